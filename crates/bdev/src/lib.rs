@@ -1,0 +1,1 @@
+//! Stackable block devices with one channel per core.

@@ -1,0 +1,1 @@
+//! A thread-per-core executor of pollers and local tasks, on io_uring.

@@ -1,0 +1,1 @@
+//! Bounds-checked access to memory shared with a guest.

@@ -1,0 +1,1 @@
+//! Serves virtual machines their disks over vhost-user.

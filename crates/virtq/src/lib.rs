@@ -1,0 +1,1 @@
+//! The device side of split and packed virtqueues.

@@ -1,0 +1,1 @@
+//! Drives the daemon from outside: processes, QEMU guests and libblkio.
