@@ -1,0 +1,29 @@
+//! The CPUs that this process may use. Their numbers are never assumed: a
+//! container can be given any of the host's.
+
+use anyhow::{Context, Result};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
+
+/// The CPUs in the process's affinity mask, in ascending order.
+pub fn allowed() -> Result<Vec<usize>> {
+    let mask = sched_getaffinity(Pid::this()).context("reading the affinity mask")?;
+    Ok((0..CpuSet::count()).filter(|&cpu| mask.is_set(cpu) == Ok(true)).collect())
+}
+
+/// Runs `work` on a thread of its own, pinned to `cpu`.
+pub fn run_on<T: Send>(cpu: usize, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let pinned = || {
+        sched_setaffinity(Pid::from_raw(0), &only(cpu)?)
+            .with_context(|| format!("pinning to CPU {cpu}"))?;
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(pinned).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+fn only(cpu: usize) -> Result<CpuSet> {
+    let mut mask = CpuSet::new();
+    mask.set(cpu).with_context(|| format!("there is no CPU {cpu}"))?;
+    Ok(mask)
+}
