@@ -1,6 +1,9 @@
 //! The CPUs that this process may use. Their numbers are never assumed: a
 //! container can be given any of the host's.
 
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
 use anyhow::{Context, Result};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
@@ -14,16 +17,21 @@ pub fn allowed() -> Result<Vec<usize>> {
 /// Runs `work` on a thread of its own, pinned to `cpu`.
 pub fn run_on<T: Send>(cpu: usize, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     let pinned = || {
-        sched_setaffinity(Pid::from_raw(0), &only(cpu)?)
-            .with_context(|| format!("pinning to CPU {cpu}"))?;
+        pin_this_thread(cpu).with_context(|| format!("pinning to CPU {cpu}"))?;
         work()
     };
     std::thread::scope(|scope| scope.spawn(pinned).join())
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-fn only(cpu: usize) -> Result<CpuSet> {
+/// Confines the process that `command` starts, with all its threads, to `cpu`.
+pub fn confine(command: &mut Command, cpu: usize) {
+    // SAFETY: the closure makes one system call, and neither allocates nor locks.
+    unsafe { command.pre_exec(move || Ok(pin_this_thread(cpu)?)) };
+}
+
+fn pin_this_thread(cpu: usize) -> nix::Result<()> {
     let mut mask = CpuSet::new();
-    mask.set(cpu).with_context(|| format!("there is no CPU {cpu}"))?;
-    Ok(mask)
+    mask.set(cpu)?;
+    sched_setaffinity(Pid::from_raw(0), &mask)
 }

@@ -9,7 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
-use crate::process::{PATIENCE, Process, scratch_dir, wait_until};
+use crate::process::{PATIENCE, Process, wait_until};
+use crate::scratch::scratch_dir;
 
 type Hook = Box<dyn Fn(&mut Command) + Send + Sync>;
 

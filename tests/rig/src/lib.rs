@@ -1,8 +1,33 @@
 //! Drives the daemon from outside: processes, QEMU guests and libblkio.
+//!
+//! The rig shares no code with the product, so that the two cannot agree on a
+//! mistake. [`Daemon`] runs the binary, [`guest`] boots Linux under QEMU, and
+//! [`blk`] is a disk client with no VM, for data checks and benchmarks.
+//!
+//! ```no_run
+//! use rig::{Daemon, blk};
+//!
+//! let topology = r#"
+//!     version = 1
+//!     bdev.scratch = { kind = "ram", size = "16MiB" }
+//!     blk.vda = { bdev = "scratch", socket = "vda.sock" }
+//! "#;
+//! let daemon = Daemon::start("target/debug/vhost-target", topology)?;
+//! let mut disk = blk::Checker::connect(&daemon.path("vda.sock"), blk::Options::default())?;
+//! disk.verify(1, 1000)?;
+//! # anyhow::Ok(())
+//! ```
 
+pub mod blk;
 pub mod cpu;
 mod daemon;
+pub mod guest;
 mod process;
+mod requirement;
+mod rng;
+mod scratch;
 
 pub use daemon::Daemon;
-pub use process::{PATIENCE, Process, scratch_dir, wait_until};
+pub use process::{PATIENCE, Process, wait_until};
+pub use requirement::{program, require};
+pub use scratch::{disk_dir, scratch_dir, tmpfs_dir};

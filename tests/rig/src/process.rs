@@ -11,7 +11,6 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::prctl;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getppid};
-use tempfile::TempDir;
 
 /// How long to wait for something that takes milliseconds on an idle machine.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -130,11 +129,3 @@ pub fn wait_until<T>(
 
 const MIN_PAUSE: Duration = Duration::from_millis(2);
 const MAX_PAUSE: Duration = Duration::from_millis(50);
-
-/// A temporary directory whose path leaves room for a socket's name.
-pub fn scratch_dir() -> Result<TempDir> {
-    let preferred = std::env::temp_dir();
-    let parent = if preferred.as_os_str().len() <= 24 { preferred } else { "/tmp".into() };
-    TempDir::with_prefix_in("vt-", &parent)
-        .with_context(|| format!("making a directory in {}", parent.display()))
-}

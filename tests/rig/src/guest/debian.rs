@@ -1,0 +1,102 @@
+//! Unpacks Debian's packages without installing them, and without root.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tempfile::TempDir;
+
+use crate::{Process, program};
+
+const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+
+/// An installed program, set to print output that can be parsed.
+pub(super) fn tool(
+    name: &str,
+    args: impl IntoIterator<Item = impl AsRef<OsStr>>,
+) -> Result<Command> {
+    let mut command = Command::new(program(name)?);
+    command.args(args).env("LC_ALL", "C");
+    Ok(command)
+}
+
+pub(super) fn run(command: Command) -> Result<String> {
+    Process::stdout_of(command, DOWNLOAD_TIMEOUT)
+}
+
+/// apt with package lists of its own: fresh ones, which include backports. The
+/// system's lists and sources are left alone.
+pub(super) struct Apt {
+    state: TempDir,
+    backports: String,
+}
+
+impl Apt {
+    pub(super) fn update() -> Result<Self> {
+        let release = fs::read_to_string("/etc/os-release")?;
+        let codename = release.lines().find_map(|line| line.strip_prefix("VERSION_CODENAME="));
+        let codename = codename.context("/etc/os-release names no Debian release")?;
+        let format = ["indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)"];
+        let sources = run(tool("apt-get", format)?)?;
+        let mirror_of = |suite: &str| {
+            sources.lines().find_map(|line| line.strip_prefix(suite)?.strip_prefix(' '))
+        };
+        let mirror = mirror_of(codename).context("apt's sources name no Debian mirror")?;
+
+        let apt = Self { state: TempDir::new()?, backports: format!("{codename}-backports") };
+        let list = [codename, &apt.backports].map(|suite| format!("deb {mirror} {suite} main\n"));
+        fs::write(apt.state.path().join("sources.list"), list.concat())?;
+        fs::create_dir_all(apt.state.path().join("lists/partial"))?;
+        run(apt.command("apt-get", ["update"])?)?;
+        Ok(apt)
+    }
+
+    fn command<'a>(&self, name: &str, args: impl IntoIterator<Item = &'a str>) -> Result<Command> {
+        let state = self.state.path().display();
+        let options = [
+            format!("-oDir::Etc::sourcelist={state}/sources.list"),
+            "-oDir::Etc::sourceparts=-".into(),
+            format!("-oDir::State::lists={state}/lists"),
+            format!("-oDir::Cache={state}"),
+            "-oAcquire::Retries=3".into(),
+        ];
+        let mut command = tool(name, options)?;
+        command.args(args);
+        Ok(command)
+    }
+
+    /// The package that the metapackage `name` stands for today.
+    pub(super) fn resolve(&self, name: &str) -> Result<String> {
+        let relations = run(self.command("apt-cache", ["depends", name])?)?;
+        let first = relations.lines().find_map(|line| line.trim().strip_prefix("Depends: "));
+        Ok(first.with_context(|| format!("{name} depends on nothing"))?.to_owned())
+    }
+
+    /// `names` from backports, and whatever they need that is not installed.
+    pub(super) fn backports_closure(&self, names: &[&str]) -> Result<Vec<String>> {
+        let simulate = ["install", "--simulate", "--reinstall", "--no-install-recommends"];
+        let mut command = self.command("apt-get", simulate)?;
+        command.args(["--target-release", &self.backports]).args(names);
+        // A line reads `Inst NAME [INSTALLED] (VERSION ORIGIN [ARCH])`.
+        let pin = |line: &str| {
+            let name = line.strip_prefix("Inst ")?.split(' ').next()?;
+            let version = line.split_once('(')?.1.split(' ').next()?;
+            Some(format!("{name}={version}"))
+        };
+        Ok(run(command)?.lines().filter_map(pin).collect())
+    }
+
+    pub(super) fn unpack(&self, packages: &[String], root: &Path) -> Result<()> {
+        let downloads = TempDir::new()?;
+        let mut download = self.command("apt-get", ["download"])?;
+        download.args(packages).current_dir(&downloads);
+        run(download)?;
+        for package in fs::read_dir(&downloads)? {
+            run(tool("dpkg-deb", [Path::new("--extract"), &package?.path(), root])?)?;
+        }
+        Ok(())
+    }
+}
