@@ -1,2 +1,51 @@
-//! Runs the tests and benchmarks.
-fn main() {}
+//! Runs the tests and benchmarks: `cargo xtask --help`.
+
+mod bench;
+mod cargo;
+mod setup;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// Tests and benchmarks vhost-target.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install and fetch what the tests need
+    Setup,
+    /// Set up, then run every test; one that cannot run fails
+    Test {
+        /// Passed on to `cargo test`, such as `--test guest` or part of a test's name
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Compare the daemon with its peers, in alternating runs
+    Bench(bench::Options),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
+        Task::Setup => setup::everything(),
+        Task::Test { arguments } => test(&arguments),
+        Task::Bench(options) => bench::run(&options),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn test(arguments: &[OsString]) -> Result<()> {
+    setup::everything()?;
+    let mut command = cargo::command();
+    command.args(["test", "--workspace", "--all-features", "--no-fail-fast"]).args(arguments);
+    // With CI set, a test that lacks something fails instead of skipping.
+    command.env("CI", "true");
+    setup::run(command)
+}

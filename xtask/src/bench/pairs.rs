@@ -1,0 +1,85 @@
+//! Alternating runs of product and peer.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+/// How many runs are made, and how long they are.
+#[derive(Clone, Copy)]
+pub(super) struct Schedule {
+    pub(super) pairs: usize,
+    pub(super) warmup: Duration,
+    pub(super) length: Duration,
+}
+
+impl Schedule {
+    pub(super) const FULL: Self =
+        Self { pairs: 11, warmup: Duration::from_millis(200), length: Duration::from_millis(600) };
+    pub(super) const QUICK: Self =
+        Self { pairs: 5, warmup: Duration::from_millis(100), length: Duration::from_millis(250) };
+
+    /// Times both sides in turn. Each returns a rate, and uses no CPU between its runs.
+    pub(super) fn alternate(
+        &self,
+        mut product: impl FnMut() -> Result<f64>,
+        mut peer: impl FnMut() -> Result<f64>,
+    ) -> Result<Vec<Pair>> {
+        let mut product = || product().context("the product's run");
+        let mut peer = || peer().context("the peer's run");
+        let pair = |index: usize| {
+            eprint!(".");
+            // Going first in turn keeps a steady drift from favouring either.
+            if index.is_multiple_of(2) {
+                Ok(Pair::of_rates(product()?, peer()?))
+            } else {
+                let peer = peer()?;
+                Ok(Pair::of_rates(product()?, peer))
+            }
+        };
+        (0..self.pairs).map(pair).collect()
+    }
+}
+
+/// Two figures taken together. In `ratio`, more is always better for the product.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Pair {
+    pub(super) product: f64,
+    pub(super) peer: f64,
+    pub(super) ratio: f64,
+}
+
+impl Pair {
+    /// A cost can be zero, and JSON has no infinity.
+    const BEST_COST_RATIO: f64 = 1000.0;
+
+    pub(super) fn of_rates(product: f64, peer: f64) -> Self {
+        Self { product, peer, ratio: product / peer }
+    }
+
+    /// For a figure that must stay under `limit`.
+    pub(super) fn of_cost(product: f64, limit: f64) -> Self {
+        Self { product, peer: limit, ratio: (limit / product).min(Self::BEST_COST_RATIO) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[test]
+    fn the_sides_take_turns_at_going_first() {
+        let clock = Cell::new(0.0);
+        let tick = || Ok(clock.replace(clock.get() + 1.0) + 1.0);
+        let pairs = Schedule { pairs: 3, ..Schedule::QUICK }.alternate(tick, tick).unwrap();
+        let order: Vec<_> = pairs.iter().map(|pair| (pair.product, pair.peer)).collect();
+        assert_eq!(order, [(1.0, 2.0), (4.0, 3.0), (5.0, 6.0)]);
+    }
+
+    #[test]
+    fn a_cost_over_its_limit_has_a_ratio_under_one() {
+        assert_eq!(Pair::of_cost(40.0, 20.0).ratio, 0.5);
+        assert!(Pair::of_cost(0.0, 20.0).ratio.is_finite());
+    }
+}

@@ -1,0 +1,89 @@
+//! Gets what the tests and benchmarks need, on Debian.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use nix::unistd::geteuid;
+use rig::guest::Qemu;
+
+/// Debian's packages for the tests.
+const TEST_PACKAGES: &[&str] = &[
+    "binutils",       // assembles the boot sector
+    "busybox-static", // a guest's commands
+    "dash",           // a guest's shell
+    "e2fsprogs",
+    "fio",
+    "kmod", // orders a guest's kernel modules
+    "qemu-system-x86",
+    "util-linux", // blkdiscard and fstrim
+    "xz-utils",   // with zstd, unpacks the kernel and its modules
+    "zstd",
+];
+
+/// Installs the missing packages, and fetches the guest kernel and the newer QEMU.
+pub(crate) fn everything() -> Result<()> {
+    ensure!(
+        is_debian() && cfg!(target_arch = "x86_64"),
+        "the guest tests need Debian on x86-64, for its kernel and QEMU packages.\n\
+         Run this in a Debian 12 container, or run the other tests with `cargo test --workspace`."
+    );
+    install(TEST_PACKAGES)?;
+    rig::guest::fetch()?;
+    let [(a, b), (c, d)] = [Qemu::system()?.version(), Qemu::backports()?.version()];
+    eprintln!("guests run under QEMU {a}.{b} (system) and {c}.{d} (backports)");
+    Ok(())
+}
+
+/// Makes sure of the program `name`, which Debian has in `package`.
+pub(crate) fn program(name: &str, package: &str) -> Result<()> {
+    if rig::program(name).is_ok() {
+        return Ok(());
+    }
+    ensure!(is_debian(), "{name} is not installed (Debian has it in {package})");
+    install(&[package])
+}
+
+fn is_debian() -> bool {
+    let release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
+    release.lines().any(|line| line == "ID=debian")
+}
+
+fn install(packages: &[&str]) -> Result<()> {
+    let missing: Vec<_> = packages.iter().copied().filter(|name| !is_installed(name)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let names = missing.join(" ");
+    ensure!(
+        geteuid().is_root() || rig::program("sudo").is_ok(),
+        "packages are missing, and there is no sudo. As root, run: apt-get install {names}"
+    );
+    eprintln!("installing {names}");
+    // One dead third-party source fails the update, though Debian's lists arrived.
+    if let Err(error) = run(apt_get(&["update"])) {
+        eprintln!("warning: {error}");
+    }
+    run(apt_get(&[&["install", "--yes", "--no-install-recommends"], &missing[..]].concat()))
+}
+
+fn is_installed(package: &str) -> bool {
+    let query = ["--show", "--showformat=${db:Status-Status}", package];
+    Command::new("dpkg-query").args(query).output().is_ok_and(|found| found.stdout == b"installed")
+}
+
+fn apt_get(args: &[&str]) -> Command {
+    let mut command = Command::new(if geteuid().is_root() { "env" } else { "sudo" });
+    command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "--quiet"]).args(args);
+    // Standard output is kept for results.
+    command.stdout(std::io::stderr());
+    command
+}
+
+/// Runs a command that must succeed, on our own terminal.
+pub(crate) fn run(mut command: Command) -> Result<()> {
+    let words = std::iter::once(command.get_program()).chain(command.get_args());
+    let shown = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
+    let status = command.status().with_context(|| format!("starting `{shown}`"))?;
+    ensure!(status.success(), "`{shown}` failed ({status})");
+    Ok(())
+}
