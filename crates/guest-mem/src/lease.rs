@@ -1,0 +1,150 @@
+//! Address translation on one core.
+
+use std::rc::Rc;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::{Atomic, GuestAddr, MemoryMap, Shared, kernels};
+
+/// Up to this many regions, a scan beats a binary search.
+const SCAN_LIMIT: usize = 8;
+
+/// A guest named memory that it does not have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{len} bytes at guest address {addr} are not in guest memory")]
+pub struct Unmapped {
+    addr: GuestAddr,
+    len: usize,
+}
+
+impl Unmapped {
+    pub(crate) fn new(addr: GuestAddr, len: usize) -> Self {
+        Self { addr, len }
+    }
+}
+
+/// A region, flattened for look-up.
+#[derive(Debug)]
+struct Entry {
+    start: u64,
+    size: u64,
+    host: *mut u8,
+}
+
+#[derive(Debug)]
+struct Table {
+    /// One for each of the map's regions, in the same order.
+    entries: Box<[Entry]>,
+    map: MemoryMap,
+}
+
+/// One thread's hold on a [`MemoryMap`]. Cloning it costs no atomic operation.
+#[derive(Clone, Debug)]
+pub struct Lease(Rc<Table>);
+
+impl Lease {
+    pub(crate) fn new(map: MemoryMap) -> Self {
+        let entries = map.regions.iter().map(|region| Entry {
+            start: region.start.0,
+            size: region.mapping.size() as u64,
+            host: region.mapping.start(),
+        });
+        Self(Rc::new(Table { entries: entries.collect(), map }))
+    }
+
+    /// Copies a value out of guest memory. It need not be aligned or within one region.
+    #[inline]
+    pub fn read<T: FromBytes + IntoBytes>(&self, addr: GuestAddr) -> Result<T, Unmapped> {
+        let mut value = T::new_zeroed();
+        let mut to = value.as_mut_bytes().as_mut_ptr();
+        self.for_each_piece(addr, size_of::<T>(), |from, len| {
+            // SAFETY: the piece is mapped, and the pieces add up to the size of `value`.
+            unsafe { kernels::snapshot(from, to, len) };
+            to = to.wrapping_add(len);
+        })?;
+        Ok(value)
+    }
+
+    /// Copies a value into guest memory. On an error, a first part of it may have been written.
+    pub fn write<T>(&self, addr: GuestAddr, value: &T) -> Result<(), Unmapped>
+    where
+        T: IntoBytes + Immutable + ?Sized,
+    {
+        let mut from = value.as_bytes().as_ptr();
+        self.for_each_piece(addr, size_of_val(value), |to, len| {
+            // SAFETY: the piece is mapped, and the pieces add up to the size of `value`.
+            unsafe { from.copy_to_nonoverlapping(to, len) };
+            from = from.wrapping_add(len);
+        })
+    }
+
+    /// `count` atomics at `addr`, if they are aligned and within one region.
+    pub fn shared<T: Atomic>(&self, addr: GuestAddr, count: usize) -> Option<Shared<T>> {
+        let region = &self.0.map.regions[self.find(addr.0)?];
+        let offset = usize::try_from(addr.0 - region.start.0).ok()?;
+        Shared::new(&region.mapping, offset, count).ok()
+    }
+
+    /// Whether any region [is faulted](crate::Mapping::is_faulted).
+    #[inline]
+    pub fn is_faulted(&self) -> bool {
+        self.0.map.regions.iter().any(|region| region.mapping.is_faulted())
+    }
+
+    #[inline]
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Visits the host ranges behind a guest range: one, unless it crosses into another region.
+    #[inline(always)]
+    pub(crate) fn for_each_piece(
+        &self,
+        addr: GuestAddr,
+        len: usize,
+        mut visit: impl FnMut(*mut u8, usize),
+    ) -> Result<(), Unmapped> {
+        let (mut at, mut left) = (addr.0, len);
+        while left > 0 {
+            let (host, room) = self.translate(at).ok_or(Unmapped::new(addr, len))?;
+            // Apart from the general case, so that a constant `len` stays constant.
+            if left == len && len <= room {
+                visit(host, len);
+                break;
+            }
+            let piece = left.min(room);
+            visit(host, piece);
+            at += piece as u64;
+            left -= piece;
+        }
+        Ok(())
+    }
+
+    /// The guest address of a host address in this map.
+    pub(crate) fn guest_address(&self, host: *mut u8) -> Option<GuestAddr> {
+        self.0.entries.iter().find_map(|entry| {
+            let offset = host.addr().wrapping_sub(entry.host.addr()) as u64;
+            (offset < entry.size).then(|| GuestAddr(entry.start + offset))
+        })
+    }
+
+    /// The host address of `addr`, and the bytes from there to the end of its region.
+    #[inline(always)]
+    #[expect(clippy::cast_possible_truncation, reason = "a region's size came from a usize")]
+    fn translate(&self, addr: u64) -> Option<(*mut u8, usize)> {
+        let entry = self.0.entries.get(self.find(addr)?)?;
+        let offset = addr - entry.start;
+        Some((entry.host.wrapping_add(offset as usize), (entry.size - offset) as usize))
+    }
+
+    #[inline(always)]
+    fn find(&self, addr: u64) -> Option<usize> {
+        let entries = &self.0.entries;
+        let holds = |entry: &Entry| addr.wrapping_sub(entry.start) < entry.size;
+        if entries.len() <= SCAN_LIMIT {
+            return entries.iter().position(holds);
+        }
+        let index = entries.partition_point(|entry| entry.start <= addr).checked_sub(1)?;
+        holds(&entries[index]).then_some(index)
+    }
+}

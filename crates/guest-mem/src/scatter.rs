@@ -1,0 +1,232 @@
+//! A list of buffers, seen as one run of bytes.
+
+use std::io;
+use std::ops::Range;
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::{GuestAddr, Lease, Mapping, MemoryMap, OutOfRange, Region, Unmapped, kernels};
+
+/// A run of host memory, laid out as the kernel's `iovec`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub(crate) struct Segment {
+    pub(crate) start: *mut u8,
+    pub(crate) len: usize,
+}
+
+/// Buffers in guest memory or in pages of our own, which stay mapped while the list lives.
+///
+/// The list is a view: writing through it needs no `&mut`. It keeps its capacity when it is
+/// refilled, so one that is reused stops allocating.
+#[derive(Debug, Default)]
+pub struct Scatter {
+    /// None is empty, and each is within one region of `lease`.
+    segments: Vec<Segment>,
+    len: usize,
+    lease: Option<Lease>,
+}
+
+impl Scatter {
+    /// An empty list.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// An empty list that takes `segments` buffers without allocating.
+    pub fn with_capacity(segments: usize) -> Self {
+        Self { segments: Vec::with_capacity(segments), len: 0, lease: None }
+    }
+
+    /// One new, page-aligned buffer of zeros that no guest can reach.
+    pub fn allocate(len: usize) -> io::Result<Self> {
+        let region = Region::new(GuestAddr(0), Mapping::anonymous(len)?);
+        let mut scatter = Self::new();
+        scatter.reset(&MemoryMap::new().with(region).map_err(io::Error::other)?.lease());
+        scatter.push(GuestAddr(0), len).map_err(io::Error::other)?;
+        Ok(scatter)
+    }
+
+    /// Empties the list.
+    #[inline]
+    pub fn clear(&mut self) {
+        self.segments.clear();
+        self.len = 0;
+    }
+
+    /// Empties the list, and makes `lease` the memory that [`push`](Self::push) refers to.
+    #[inline]
+    pub fn reset(&mut self, lease: &Lease) {
+        self.clear();
+        if !self.lease.as_ref().is_some_and(|held| held.is(lease)) {
+            self.lease = Some(lease.clone());
+        }
+    }
+
+    /// Appends a guest buffer. On an error, a first part of it may have been appended.
+    #[inline(always)]
+    pub fn push(&mut self, addr: GuestAddr, len: usize) -> Result<(), Unmapped> {
+        let lease = self.lease.as_ref().ok_or(Unmapped::new(addr, len))?;
+        lease.for_each_piece(addr, len, |start, len| {
+            self.segments.push(Segment { start, len });
+            self.len += len;
+        })
+    }
+
+    /// Makes this list a view of a part of `source`.
+    #[inline]
+    pub fn assign(&mut self, source: &Self, part: Range<usize>) -> Result<(), OutOfRange> {
+        match &source.lease {
+            Some(lease) => self.reset(lease),
+            None => self.clear(),
+        }
+        source.for_each_piece(part.start, part.len(), |piece| self.segments.push(piece))?;
+        self.len = part.len();
+        Ok(())
+    }
+
+    /// The total length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the total length is zero.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Copies a value out, once: what the guest does afterwards cannot change it.
+    #[inline]
+    pub fn read<T: FromBytes + IntoBytes>(&self, offset: usize) -> Result<T, OutOfRange> {
+        let mut value = T::new_zeroed();
+        self.read_into(offset, value.as_mut_bytes())?;
+        Ok(value)
+    }
+
+    /// Fills `bytes` from the list.
+    #[inline(always)]
+    pub fn read_into(&self, offset: usize, bytes: &mut [u8]) -> Result<(), OutOfRange> {
+        let mut to = bytes.as_mut_ptr();
+        self.for_each_piece(offset, bytes.len(), |piece| {
+            // SAFETY: the piece is mapped, and the pieces add up to the length of `bytes`.
+            unsafe { kernels::snapshot(piece.start, to, piece.len) };
+            to = to.wrapping_add(piece.len);
+        })
+    }
+
+    /// Copies `bytes` into the list.
+    #[inline(always)]
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), OutOfRange> {
+        let mut from = bytes.as_ptr();
+        self.for_each_piece(offset, bytes.len(), |piece| {
+            // SAFETY: the piece is mapped, and the pieces add up to the length of `bytes`.
+            unsafe { from.copy_to_nonoverlapping(piece.start, piece.len) };
+            from = from.wrapping_add(piece.len);
+        })
+    }
+
+    /// Copies from the start of `source` to the start of this list, until either ends.
+    pub fn copy_from(&self, source: &Self) {
+        let (mut targets, mut sources) = (self.segments.iter(), source.segments.iter());
+        let (mut to, mut from) = (targets.next().copied(), sources.next().copied());
+        while let (Some(target), Some(source)) = (to, from) {
+            let len = target.len.min(source.len);
+            // SAFETY: both segments are mapped and at least `len` long. They may overlap.
+            unsafe { source.start.copy_to(target.start, len) };
+            to = target.after(len).or_else(|| targets.next().copied());
+            from = source.after(len).or_else(|| sources.next().copied());
+        }
+    }
+
+    /// Sets every byte to zero.
+    pub fn zero(&self) {
+        for segment in &self.segments {
+            // SAFETY: the segment is mapped and writable.
+            unsafe { segment.start.write_bytes(0, segment.len) };
+        }
+    }
+
+    /// Whether every buffer's address and length are multiples of these powers of two.
+    #[inline]
+    pub fn is_aligned(&self, address: usize, len: usize) -> bool {
+        let stray = |s: &Segment| (s.start.addr() & (address - 1)) | (s.len & (len - 1));
+        self.segments.iter().all(|segment| stray(segment) == 0)
+    }
+
+    /// Starts loading the first byte into the cache.
+    #[inline]
+    pub fn prefetch_first(&self) {
+        if let Some(first) = self.segments.first() {
+            kernels::prefetch(first.start);
+        }
+    }
+
+    /// Starts taking the last byte's cache line for writing.
+    #[inline]
+    pub fn prefetch_last_for_write(&self) {
+        if let Some(last) = self.segments.last() {
+            kernels::prefetch_for_write(last.start.wrapping_add(last.len - 1));
+        }
+    }
+
+    /// The buffers as the kernel takes them, valid until the list is changed or dropped.
+    #[inline]
+    pub fn as_iovecs(&self) -> &[libc::iovec] {
+        // SAFETY: `Segment` has the layout of `iovec`.
+        unsafe { std::slice::from_raw_parts(self.segments.as_ptr().cast(), self.segments.len()) }
+    }
+
+    #[inline]
+    pub(crate) fn segments(&self) -> &[Segment] {
+        &self.segments
+    }
+
+    /// Looks each buffer up backwards, so that nothing is kept for this while no one asks.
+    pub(crate) fn guest_ranges(&self) -> impl Iterator<Item = (GuestAddr, usize)> {
+        let locate = |s: &Segment| Some((self.lease.as_ref()?.guest_address(s.start)?, s.len));
+        self.segments.iter().filter_map(locate)
+    }
+
+    /// Visits the parts of segments that make up `len` bytes at `offset`.
+    #[inline(always)]
+    fn for_each_piece(
+        &self,
+        offset: usize,
+        len: usize,
+        mut visit: impl FnMut(Segment),
+    ) -> Result<(), OutOfRange> {
+        if offset > self.len || len > self.len - offset {
+            return Err(OutOfRange);
+        }
+        let (mut skip, mut left) = (offset, len);
+        for segment in &self.segments {
+            if left == 0 {
+                break;
+            }
+            let Some(rest) = segment.after(skip) else {
+                skip -= segment.len;
+                continue;
+            };
+            // Apart from the general case, so that a constant `len` stays constant.
+            if left == len && len <= rest.len {
+                visit(Segment { start: rest.start, len });
+                break;
+            }
+            let piece = Segment { start: rest.start, len: left.min(rest.len) };
+            visit(piece);
+            (skip, left) = (0, left - piece.len);
+        }
+        Ok(())
+    }
+}
+
+impl Segment {
+    /// What is left after `skip` bytes, if anything.
+    #[inline(always)]
+    pub(crate) fn after(self, skip: usize) -> Option<Self> {
+        (skip < self.len)
+            .then(|| Self { start: self.start.wrapping_add(skip), len: self.len - skip })
+    }
+}
