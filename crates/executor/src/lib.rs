@@ -1,1 +1,55 @@
-//! A thread-per-core executor of pollers and local tasks, on io_uring.
+//! A thread-per-core executor that polls while there is work and sleeps when there is none.
+//!
+//! An [`Executor`] runs two kinds of work, in turns that give each of them one go:
+//!
+//! - A [`Poller`] is called on every turn and does a bounded burst. After a short idle window it
+//!   is *parked*, and costs nothing until its waker is woken. When all are parked, the thread
+//!   sleeps. [`PollMode::Busy`] never parks.
+//! - A task is an ordinary future, which need not be `Send`.
+//!
+//! Both reach the executor's services through [`Local`]: file I/O on its one io_uring
+//! ([`IoQueue`]), descriptor readiness ([`Watch`]) and timers. Other threads send work through a
+//! [`Handle`]. A [`Core`] is an executor on a thread of its own; an embedder with a loop of its
+//! own calls [`Executor::turn`] instead.
+//!
+//! Where io_uring is forbidden, the executor sleeps in epoll and does file I/O on helper threads.
+//!
+//! ```
+//! use std::time::Duration;
+//! use executor::{Core, PollMode};
+//!
+//! let cpu = executor::allowed_cpus()?[0];
+//! let core = Core::spawn("example", Some(cpu), PollMode::Adaptive)?;
+//!
+//! let (sender, receiver) = std::sync::mpsc::channel();
+//! core.handle().send(move |local| {
+//!     let nap = local.sleep(Duration::from_millis(1));
+//!     local.spawn(async move {
+//!         nap.await;
+//!         sender.send("awake").unwrap();
+//!     });
+//! });
+//! assert_eq!(receiver.recv()?, "awake");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod affinity;
+mod core;
+mod executor;
+mod file;
+mod idle;
+mod mailbox;
+mod poller;
+mod reactor;
+mod timer;
+mod uring;
+mod watch;
+
+pub use affinity::{allowed_cpus, usable_cpus};
+pub use core::Core;
+pub use executor::{Executor, Local};
+pub use file::{FileOp, IoQueue};
+pub use mailbox::Handle;
+pub use poller::{Activity, PollMode, Poller};
+pub use timer::Sleep;
+pub use watch::Watch;

@@ -1,0 +1,58 @@
+//! Waking on a descriptor's readiness.
+
+use std::future::poll_fn;
+use std::io;
+use std::os::fd::AsFd;
+use std::task::{Poll, Waker};
+
+use nix::sys::epoll::EpollFlags;
+
+use crate::Local;
+
+/// A descriptor whose events wake a poller or a task.
+#[derive(Debug)]
+pub struct Watch<F: AsFd> {
+    source: F,
+    local: Local,
+    key: usize,
+}
+
+impl<F: AsFd> Watch<F> {
+    /// Wakes `waker` each time something is written to `source`, whether it is read or not.
+    pub fn on_input(local: &Local, source: F, waker: &Waker) -> io::Result<Self> {
+        Self::new(local, source, EpollFlags::EPOLLIN, waker)
+    }
+
+    /// Prepares a non-blocking socket for [`retry`](Self::retry).
+    pub fn socket(local: &Local, source: F) -> io::Result<Self> {
+        Self::new(local, source, EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT, Waker::noop())
+    }
+
+    fn new(local: &Local, source: F, events: EpollFlags, waker: &Waker) -> io::Result<Self> {
+        let key = local.0.reactor.borrow_mut().watch(&source, events, waker.clone())?;
+        Ok(Self { source, local: local.clone(), key })
+    }
+
+    /// Calls `attempt` until it gives anything but [`WouldBlock`](io::ErrorKind::WouldBlock).
+    /// Only the task that called this last is woken.
+    pub async fn retry<T>(&self, mut attempt: impl FnMut(&F) -> io::Result<T>) -> io::Result<T> {
+        poll_fn(|cx| match attempt(&self.source) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                self.local.0.reactor.borrow_mut().watches[self.key].clone_from(cx.waker());
+                Poll::Pending
+            }
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {
+                cx.waker().wake_by_ref();
+                Poll::Pending
+            }
+            result => Poll::Ready(result),
+        })
+        .await
+    }
+}
+
+impl<F: AsFd> Drop for Watch<F> {
+    fn drop(&mut self) {
+        self.local.0.reactor.borrow_mut().unwatch(&self.source, self.key);
+    }
+}
