@@ -1,0 +1,96 @@
+//! One request's buffers.
+
+use guest_mem::{Lease, Scatter};
+
+use crate::RingError;
+use crate::descriptor::{Descriptor, Flags};
+
+/// The most buffers in one chain. An indirect table may exceed the ring's size, up to this.
+pub const MAX_DESCRIPTORS: u16 = 1024;
+
+/// Names a chain from its `pop` to its `complete`. It is below the queue's depth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ChainId(pub u16);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum State {
+    #[default]
+    Free,
+    InFlight,
+    Complete,
+}
+
+/// The buffers of one request, however the driver cut them into descriptors.
+#[derive(Debug, Default)]
+pub struct Chain {
+    readable: Scatter,
+    writable: Scatter,
+    buffers: u16,
+    seen_writable: bool,
+    /// What the driver calls this chain: its head on a split ring, its buffer ID on a packed one.
+    pub(crate) driver_id: u16,
+    /// The places that it took in a packed ring.
+    pub(crate) ring_slots: u16,
+    /// Its first entry in a packed ring's in-flight log.
+    pub(crate) log_entry: u16,
+    pub(crate) written: u32,
+    pub(crate) state: State,
+}
+
+impl Chain {
+    pub(crate) fn new(memory: &Lease) -> Self {
+        let list = || {
+            let mut list = Scatter::with_capacity(4);
+            list.reset(memory);
+            list
+        };
+        Self { readable: list(), writable: list(), ..Self::default() }
+    }
+
+    /// What the driver wrote for the device.
+    #[inline]
+    pub fn readable(&self) -> &Scatter {
+        &self.readable
+    }
+
+    /// Where the device answers.
+    #[inline]
+    pub fn writable(&self) -> &Scatter {
+        &self.writable
+    }
+
+    #[inline]
+    pub(crate) fn begin(&mut self) {
+        self.readable.clear();
+        self.writable.clear();
+        (self.buffers, self.seen_writable) = (0, false);
+    }
+
+    /// Appends a buffer. Its count of them is what ends a chain that loops.
+    #[inline(always)]
+    pub(crate) fn add(&mut self, buffer: Descriptor, flags: Flags) -> Result<(), RingError> {
+        if self.buffers == MAX_DESCRIPTORS {
+            return Err(RingError::ChainTooLong);
+        }
+        self.buffers += 1;
+        let list = if flags.is_writable() {
+            self.seen_writable = true;
+            &mut self.writable
+        } else if self.seen_writable {
+            return Err(RingError::ReadableAfterWritable);
+        } else {
+            &mut self.readable
+        };
+        Ok(list.push(buffer.addr, buffer.len() as usize)?)
+    }
+
+    /// Checks the whole, and starts loading the bytes that a device looks at first and last.
+    #[inline]
+    pub(crate) fn end(&self) -> Result<(), RingError> {
+        if self.readable.len() + self.writable.len() > u32::MAX as usize {
+            return Err(RingError::ChainTooLarge);
+        }
+        self.readable.prefetch_first();
+        Ok(())
+    }
+}

@@ -1,0 +1,67 @@
+//! A place in a packed ring, with its wrap counter (2.8.1).
+
+use crate::descriptor::Flags;
+use crate::{Position, RingError};
+
+const WRAP: u16 = 1 << 15;
+const F_WRITE: u16 = 1 << 1;
+const F_AVAIL: u16 = 1 << 7;
+const F_USED: u16 = 1 << 15;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Cursor {
+    /// Below `size`.
+    index: u16,
+    wrap: bool,
+    size: u16,
+}
+
+impl Cursor {
+    /// At `position`, or where a new ring starts.
+    pub(crate) fn new(position: Option<Position>, size: u16) -> Result<Self, RingError> {
+        let bits = position.map_or(WRAP, |position| position.0);
+        let cursor = Self { index: bits & !WRAP, wrap: bits & WRAP != 0, size };
+        if cursor.index < size { Ok(cursor) } else { Err(RingError::Position(bits)) }
+    }
+
+    #[inline]
+    pub(crate) fn position(self) -> Position {
+        Position(self.index | if self.wrap { WRAP } else { 0 })
+    }
+
+    #[inline]
+    pub(crate) fn index(self) -> usize {
+        self.index.into()
+    }
+
+    /// `count` places on, which is at most the ring's size.
+    #[inline]
+    pub(crate) fn advanced(self, count: u16) -> Self {
+        match self.index + count {
+            index if index < self.size => Self { index, ..self },
+            index => Self { index: index - self.size, wrap: !self.wrap, ..self },
+        }
+    }
+
+    /// Whether a descriptor here with these flags is on offer in this lap.
+    #[inline]
+    pub(crate) fn sees_available(self, flags: Flags) -> bool {
+        flags.0 & (F_AVAIL | F_USED) == if self.wrap { F_AVAIL } else { F_USED }
+    }
+
+    /// The flags of a used descriptor here.
+    #[inline]
+    pub(crate) fn used_flags(self, wrote: bool) -> Flags {
+        Flags(if self.wrap { F_AVAIL | F_USED } else { 0 } | if wrote { F_WRITE } else { 0 })
+    }
+
+    /// Whether `event` is among the `count` places before this one.
+    #[inline]
+    pub(crate) fn just_passed(self, event: Position, count: usize) -> bool {
+        // The wrap counter makes the ring repeat every two laps.
+        let size = usize::from(self.size);
+        let linear =
+            |bits: u16| usize::from(bits & !WRAP) % size + if bits & WRAP == 0 { size } else { 0 };
+        (linear(self.position().0) + 2 * size - linear(event.0) - 1) % (2 * size) < count
+    }
+}

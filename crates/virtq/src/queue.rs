@@ -1,0 +1,236 @@
+//! What both layouts share: the chains, and the order in which they are returned.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::atomic::{Ordering, fence};
+
+use guest_mem::{DirtyLog, Lease};
+
+use crate::chain::State;
+use crate::packed::Packed;
+use crate::split::Split;
+use crate::{Chain, ChainId, Layout, Position, QueueConfig, RingError};
+
+/// One layout of ring.
+pub(crate) trait Ring {
+    /// Starts a burst of at most `max` chains, and returns how many there may be.
+    fn begin_burst(&mut self, max: usize) -> Result<usize, RingError>;
+
+    /// Fills `chain` with the next one. An error, or false for none, leaves the ring as it was.
+    fn pop(&mut self, chain: &mut Chain, memory: &Lease) -> Result<bool, RingError>;
+
+    /// Returns these chains, of which there is at least one, to the driver.
+    fn publish(&mut self, chains: &[Chain], ids: &[ChainId], dirty: Option<&DirtyLog>);
+
+    /// The chains that the in-flight log had, and that are still to be popped.
+    fn replays(&self) -> usize;
+
+    fn has_available(&self) -> bool;
+
+    fn set_notifications(&mut self, wanted: bool, dirty: Option<&DirtyLog>);
+
+    /// Whether the driver asked to hear of anything published since the last call.
+    fn wants_interrupt(&mut self) -> bool;
+
+    fn position(&self) -> Position;
+}
+
+#[derive(Debug)]
+enum AnyRing {
+    Split(Split),
+    Packed(Packed),
+}
+
+/// Runs `$body` with `$name` as the ring's own type.
+macro_rules! with_ring {
+    ($ring:expr, $name:ident => $body:expr) => {
+        match $ring {
+            AnyRing::Split($name) => $body,
+            AnyRing::Packed($name) => $body,
+        }
+    };
+}
+
+#[derive(Debug)]
+struct Chains {
+    all: Vec<Chain>,
+    free: Vec<ChainId>,
+    /// With `IN_ORDER`, the popped chains that are not yet in `finished`, oldest first.
+    order: Option<VecDeque<ChainId>>,
+    /// What the next `publish` returns.
+    finished: Vec<ChainId>,
+}
+
+/// A running queue.
+#[derive(Debug)]
+pub struct Queue {
+    ring: AnyRing,
+    chains: Chains,
+    memory: Lease,
+    dirty: Option<DirtyLog>,
+    closed: bool,
+    unannounced: bool,
+}
+
+impl Queue {
+    pub(crate) fn new(config: &QueueConfig, memory: &Lease, depth: u16) -> Result<Self, RingError> {
+        let ring = match config.layout() {
+            Layout::Split => AnyRing::Split(Split::new(config, memory)?),
+            Layout::Packed => AnyRing::Packed(Packed::new(config, memory)?),
+        };
+        let chains = Chains {
+            all: (0..depth).map(|_| Chain::new(memory)).collect(),
+            free: (0..depth).rev().map(ChainId).collect(),
+            order: config.is_in_order().then(|| VecDeque::with_capacity(depth.into())),
+            finished: Vec::with_capacity(depth.into()),
+        };
+        let (memory, dirty) = (memory.clone(), config.dirty.clone());
+        let mut queue = Self { ring, chains, memory, dirty, closed: false, unannounced: false };
+        queue.disable_notifications();
+        Ok(queue)
+    }
+
+    /// The most chains that can be popped and not yet published.
+    pub fn depth(&self) -> usize {
+        self.chains.all.len()
+    }
+
+    /// Appends up to `max` new chains to `popped`.
+    ///
+    /// After an error, the chains before the bad one are in `popped` and are to be completed as
+    /// usual. The bad one stays in the ring.
+    #[inline]
+    pub fn pop(&mut self, max: usize, popped: &mut Vec<ChainId>) -> Result<(), RingError> {
+        let Self { chains, memory, closed, .. } = self;
+        with_ring!(&mut self.ring, ring => {
+            let max = if *closed { max.min(ring.replays()) } else { max };
+            chains.pop(ring, max, memory, popped)
+        })
+    }
+
+    /// The buffers of a popped chain.
+    ///
+    /// # Panics
+    ///
+    /// If `id` is not from this queue.
+    #[inline]
+    pub fn chain(&self, id: ChainId) -> &Chain {
+        &self.chains.all[usize::from(id.0)]
+    }
+
+    /// Ends a chain, into whose writable buffers `written` bytes went.
+    /// Does nothing to a chain that is not in flight.
+    #[inline]
+    pub fn complete(&mut self, id: ChainId, written: u32) {
+        let Chains { all, order, finished, .. } = &mut self.chains;
+        let Some(chain) = all.get_mut(usize::from(id.0)).filter(|c| c.state == State::InFlight)
+        else {
+            return;
+        };
+        (chain.state, chain.written) = (State::Complete, written);
+        if let Some(dirty) = &self.dirty {
+            // A device may write more than it reports, as when it sets a status after an error.
+            dirty.mark_all(chain.writable());
+        }
+        let Some(order) = order else { return finished.push(id) };
+        while let Some(id) =
+            order.pop_front_if(|id| all[usize::from(id.0)].state == State::Complete)
+        {
+            finished.push(id);
+        }
+    }
+
+    /// Returns the completed chains to the driver: all, or with `IN_ORDER` those whose turn it is.
+    #[inline]
+    pub fn publish(&mut self) {
+        let Chains { all, free, finished, .. } = &mut self.chains;
+        if finished.is_empty() {
+            return;
+        }
+        with_ring!(&mut self.ring, ring => ring.publish(all, finished, self.dirty.as_ref()));
+        self.unannounced = true;
+        for id in finished.drain(..) {
+            all[usize::from(id.0)].state = State::Free;
+            free.push(id);
+        }
+    }
+
+    /// Whether the driver wants an interrupt for what was published since the last call.
+    #[inline]
+    pub fn needs_interrupt(&mut self) -> bool {
+        mem::take(&mut self.unannounced) && {
+            // The driver asks, fences, then looks at the ring: one of us sees the other's store.
+            fence(Ordering::SeqCst);
+            with_ring!(&mut self.ring, ring => ring.wants_interrupt())
+        }
+    }
+
+    /// Asks the driver to notify. Returns false if [`pop`](Self::pop) has work already, for which
+    /// no notification may come.
+    pub fn enable_notifications(&mut self) -> bool {
+        with_ring!(&mut self.ring, ring => {
+            ring.set_notifications(true, self.dirty.as_ref());
+            fence(Ordering::SeqCst);
+            let offered = ring.replays() > 0 || (!self.closed && ring.has_available());
+            !offered || self.chains.free.is_empty()
+        })
+    }
+
+    /// Asks the driver not to notify.
+    pub fn disable_notifications(&mut self) {
+        with_ring!(&mut self.ring, ring => ring.set_notifications(false, self.dirty.as_ref()));
+    }
+
+    /// Takes nothing new from the driver. Chains from the in-flight log are still popped.
+    pub fn close(&mut self) {
+        self.closed = true;
+    }
+
+    /// Whether every popped chain is published.
+    pub fn is_idle(&self) -> bool {
+        self.chains.free.len() == self.chains.all.len()
+    }
+
+    /// Whether it [is idle](Self::is_idle), and has nothing left from the in-flight log.
+    pub fn is_drained(&self) -> bool {
+        self.is_idle() && with_ring!(&self.ring, ring => ring.replays()) == 0
+    }
+
+    /// Where a drained queue goes on.
+    pub fn position(&self) -> Position {
+        with_ring!(&self.ring, ring => ring.position())
+    }
+}
+
+impl Chains {
+    #[inline]
+    fn pop(
+        &mut self,
+        ring: &mut impl Ring,
+        max: usize,
+        memory: &Lease,
+        popped: &mut Vec<ChainId>,
+    ) -> Result<(), RingError> {
+        // What the ring says after such a fault is zeros, not the driver's doing.
+        let lost = |error| if memory.is_faulted() { RingError::MemoryLost } else { error };
+        let count = ring.begin_burst(max.min(self.free.len())).map_err(lost)?;
+        if count > 0 && memory.is_faulted() {
+            return Err(RingError::MemoryLost);
+        }
+        for _ in 0..count {
+            let Some(&id) = self.free.last() else { break };
+            let chain = &mut self.all[usize::from(id.0)];
+            chain.begin();
+            if !ring.pop(chain, memory).map_err(lost)? {
+                break;
+            }
+            chain.state = State::InFlight;
+            self.free.pop();
+            if let Some(order) = &mut self.order {
+                order.push_back(id);
+            }
+            popped.push(id);
+        }
+        Ok(())
+    }
+}
