@@ -1,1 +1,65 @@
-//! Stackable block devices with one channel per core.
+//! Block devices that stack, with one channel per core and no allocation per request.
+//!
+//! A [`Bdev`] is shared between threads. Each thread that uses it opens a [`Channel`], hands it
+//! owned [`Request`]s through `submit`, and gets each one back, exactly once, from `poll`.
+//!
+//! | Device | What it is |
+//! |---|---|
+//! | [`Null`] | Completes everything and stores nothing |
+//! | [`Ram`] | Memory |
+//! | [`File`] | A raw file or block device, buffered or direct |
+//! | [`Split`] | A range of another device |
+//! | [`Faulty`] | Another device, with errors and stalls on demand |
+//!
+//! A back end implements the two traits, and wraps its channel with [`checked`] so that it sees
+//! only valid requests. Code off the fast path can use [`execute`] in place of a channel.
+//!
+//! ```
+//! use std::sync::Arc;
+//! use bdev::{BlockSize, Op, Ram, Request, Split, execute};
+//! use executor::{Executor, PollMode};
+//! use guest_mem::Scatter;
+//!
+//! let ram = Arc::new(Ram::new(1 << 20, BlockSize::B512)?);
+//! let upper_half = Split::new(ram.clone(), 1 << 19, None)?;
+//!
+//! let mut executor = Executor::new(PollMode::Adaptive)?;
+//! let local = executor.local().clone();
+//! let first_byte = executor.block_on(async move {
+//!     let mut request = Request::new();
+//!     *request.data_mut() = Scatter::allocate(512).unwrap();
+//!     request.data().write(0, &[7]).unwrap();
+//!     request.prepare(Op::Write, 0);
+//!     let mut request = execute(&local, &upper_half, request).await;
+//!
+//!     request.data().zero();
+//!     request.prepare(Op::Read, 1 << 19);
+//!     let request = execute(&local, &*ram, request).await;
+//!     request.result().map(|()| request.data().read::<u8>(0))
+//! });
+//! assert_eq!(first_byte, Ok(Ok(7)));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![deny(unsafe_code)]
+
+mod channel;
+mod error;
+mod faulty;
+mod file;
+mod info;
+mod mapped;
+mod null;
+mod ram;
+mod request;
+mod split;
+
+pub use channel::{Bdev, Channel, Opening, checked, execute};
+pub use error::{IoError, OpenError};
+pub use faulty::{Fault, Faulty};
+pub use file::{File, FileOptions};
+pub use info::{BlockSize, Info};
+pub use null::Null;
+pub use ram::Ram;
+pub use request::{Op, Request};
+pub use split::Split;

@@ -1,0 +1,118 @@
+//! The two traits that every device implements.
+
+use std::future::poll_fn;
+use std::task::{Poll, Waker};
+use std::{fmt, io};
+
+use executor::Local;
+
+use crate::{Info, Op, Request};
+
+/// A block device, shared between cores.
+pub trait Bdev: Send + Sync + fmt::Debug {
+    /// Its size and limits.
+    fn info(&self) -> Info;
+
+    /// Opens a channel for the calling thread.
+    fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>>;
+}
+
+/// One thread's queue of requests to a device. Dropping it waits for the host's I/O, if any is in
+/// flight, and drops the requests that it holds.
+pub trait Channel {
+    /// Takes a request, without blocking. The caller keeps at most the channel's depth in flight.
+    /// Requests that are in flight together take effect in any order.
+    fn submit(&mut self, request: Request);
+
+    /// Does a bounded amount of work, and appends finished requests to `done`.
+    ///
+    /// Call this after submitting, and after each wake-up: a channel that still holds requests
+    /// wakes its waker when it can go on.
+    fn poll(&mut self, done: &mut Vec<Request>);
+}
+
+/// Where a channel is opened, and for whom.
+#[derive(Clone, Copy, Debug)]
+pub struct Opening<'a> {
+    local: &'a Local,
+    waker: &'a Waker,
+    depth: usize,
+}
+
+impl<'a> Opening<'a> {
+    /// For a user on `local`, woken by `waker`, with at most `depth` requests in flight.
+    pub fn new(local: &'a Local, waker: &'a Waker, depth: usize) -> Self {
+        Self { local, waker, depth: depth.max(1) }
+    }
+
+    /// The executor of the channel's thread.
+    pub fn local(&self) -> &'a Local {
+        self.local
+    }
+
+    /// Has the channel polled again.
+    pub fn waker(&self) -> &'a Waker {
+        self.waker
+    }
+
+    /// The most requests in flight. A channel sets aside room for them when it is opened.
+    pub fn depth(&self) -> usize {
+        self.depth
+    }
+}
+
+/// Wraps a channel so that it gets only flushes, and aligned, non-empty operations that lie within
+/// the device and that the device allows. The others are completed for it.
+pub fn checked(
+    info: Info,
+    opening: &Opening<'_>,
+    inner: impl Channel + 'static,
+) -> Box<dyn Channel> {
+    Box::new(Checked { info, settled: Vec::with_capacity(opening.depth), inner })
+}
+
+struct Checked<C> {
+    info: Info,
+    settled: Vec<Request>,
+    inner: C,
+}
+
+impl<C: Channel> Channel for Checked<C> {
+    #[inline]
+    fn submit(&mut self, mut request: Request) {
+        let verdict = self.info.allows(&request);
+        request.set_result(verdict);
+        if verdict.is_ok() && (request.size() > 0 || request.op() == Op::Flush) {
+            self.inner.submit(request);
+        } else {
+            self.settled.push(request);
+        }
+    }
+
+    #[inline]
+    fn poll(&mut self, done: &mut Vec<Request>) {
+        if !self.settled.is_empty() {
+            done.append(&mut self.settled);
+        }
+        self.inner.poll(done);
+    }
+}
+
+/// Runs one request on a channel opened for it, and returns it with its result.
+pub async fn execute(local: &Local, bdev: &dyn Bdev, mut request: Request) -> Request {
+    let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+    let mut channel = match bdev.open(&Opening::new(local, &waker, 1)) {
+        Ok(channel) => channel,
+        Err(error) => {
+            request.set_result(Err(error.into()));
+            return request;
+        }
+    };
+    channel.submit(request);
+    let mut done = Vec::new();
+    poll_fn(|_| {
+        channel.poll(&mut done);
+        done.pop().map_or(Poll::Pending, Poll::Ready)
+    })
+    .await
+}

@@ -1,0 +1,76 @@
+//! Why a device cannot be made, and why a request failed.
+
+use std::io;
+use std::path::PathBuf;
+
+/// Why a request failed. Making one allocates nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum IoError {
+    /// It reaches past the end of the device.
+    #[error("the request reaches past the end of the device")]
+    OutOfRange,
+    /// Its offset or length is no multiple of the block size.
+    #[error("the request is not aligned to the block size")]
+    Unaligned,
+    /// It would change a read-only device.
+    #[error("the device is read-only")]
+    ReadOnly,
+    /// The storage under the device is full, or a quota is reached.
+    #[error("the storage under the device has no space left")]
+    NoSpace,
+    /// The file under the device has become shorter than the device.
+    #[error("the file under the device was cut short")]
+    Truncated,
+    /// The host reported this error number.
+    #[error("{}", io::Error::from_raw_os_error(*.0))]
+    Os(i32),
+}
+
+impl From<io::Error> for IoError {
+    fn from(error: io::Error) -> Self {
+        match error.raw_os_error().unwrap_or(libc::EIO) {
+            libc::ENOSPC | libc::EDQUOT => Self::NoSpace,
+            other => Self::Os(other),
+        }
+    }
+}
+
+impl From<guest_mem::OutOfRange> for IoError {
+    fn from(_: guest_mem::OutOfRange) -> Self {
+        Self::OutOfRange
+    }
+}
+
+/// Why a device cannot be made.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each message describes its variant")]
+pub enum OpenError {
+    #[error("a block size of {0} is not supported; use 512 or 4096")]
+    BlockSize(u32),
+    #[error("the size is 0; a device needs at least one block")]
+    Empty,
+    #[error("the {what} of {bytes} bytes is no multiple of the {block}-byte block size; round it")]
+    Unaligned { what: &'static str, bytes: u64, block: u32 },
+    #[error("the range ends past the {base} bytes of its base; lower the offset or the size")]
+    OutsideBase { base: u64 },
+    #[error("cannot reserve {size} bytes of memory: {cause}; lower the size")]
+    Memory { size: u64, cause: io::Error },
+    #[error("{path:?} does not exist; correct the path, or give a size to have it created")]
+    Missing { path: PathBuf },
+    #[error("{path:?} is neither a regular file nor a block device")]
+    NotStorage { path: PathBuf },
+    #[error("{path:?} is in use by another program, device or mount; stop that one first")]
+    InUse { path: PathBuf },
+    #[error("{path:?} holds {actual} bytes, not {wanted}; leave the size out, or resize the file")]
+    SizeDiffers { path: PathBuf, actual: u64, wanted: u64 },
+    #[error("the filesystem of {path:?} has no direct I/O; turn direct off")]
+    NoDirectIo { path: PathBuf },
+    #[error(
+        "direct I/O on {path:?} needs {needed}-byte blocks; raise the block size or turn direct off"
+    )]
+    DirectBlockSize { path: PathBuf, needed: u32 },
+    #[error("cannot {action} {path:?}: {cause}")]
+    Io { action: &'static str, path: PathBuf, cause: io::Error },
+}

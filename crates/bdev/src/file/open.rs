@@ -1,0 +1,153 @@
+//! Opening, creating and sizing the file.
+
+use std::fs::{self, OpenOptions};
+use std::io::{self, Seek, SeekFrom};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+
+use super::probe::{self, Medium};
+use super::{File, Store, Tmpfs, lock};
+use crate::{BlockSize, Info, OpenError};
+
+/// How to open a [`File`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct FileOptions {
+    direct: bool,
+    read_only: bool,
+    block_size: Option<BlockSize>,
+    size: Option<u64>,
+    create: bool,
+}
+
+impl FileOptions {
+    /// Bypasses the host's page cache. Buffers that are not aligned for that are copied.
+    pub fn direct(self, direct: bool) -> Self {
+        Self { direct, ..self }
+    }
+
+    /// Refuses changes, and shares the file with other readers.
+    pub fn read_only(self, read_only: bool) -> Self {
+        Self { read_only, ..self }
+    }
+
+    /// The block size. The default is a block device's own, and 512 for a file.
+    pub fn block_size(self, block_size: BlockSize) -> Self {
+        Self { block_size: Some(block_size), ..self }
+    }
+
+    /// The length that the file must have. A file is never resized, unless it is empty.
+    pub fn size(self, size: u64) -> Self {
+        Self { size: Some(size), ..self }
+    }
+
+    /// Creates a missing file, or extends an empty one, to a sparse file of the given
+    /// [`size`](Self::size). A new file is accessible to its owner alone.
+    pub fn create(self, create: bool) -> Self {
+        Self { create, ..self }
+    }
+
+    /// Opens and locks the file. On an error, a file that this call created is removed again.
+    pub fn open(&self, path: &Path) -> Result<File, OpenError> {
+        if let Some(size) = self.size {
+            Info::new(size, self.block_size.unwrap_or_default())?;
+        }
+        let (file, created) = self.open_or_create(path)?;
+        // If this fails, the file is another's now, even if we made it.
+        lock::acquire(&file, path, self.read_only)?;
+        let opened = self.set_up(file, path, created);
+        if created && opened.is_err() {
+            // The first error is the one to report.
+            let _ = fs::remove_file(path);
+        }
+        opened
+    }
+
+    fn size_to_create(&self) -> Option<u64> {
+        self.size.filter(|_| self.create && !self.read_only)
+    }
+
+    fn open_or_create(&self, path: &Path) -> Result<(fs::File, bool), OpenError> {
+        let mut options = OpenOptions::new();
+        options.read(true).write(!self.read_only);
+        // Looked at first, since opening a pipe or a terminal can block or have effects.
+        let kind = match fs::metadata(path) {
+            Ok(metadata) => metadata.file_type(),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                return Err(failed("open", path)(error));
+            }
+            Err(_) if self.size_to_create().is_some() => {
+                let file = options.create_new(true).mode(0o600).open(path);
+                return Ok((file.map_err(failed("create", path))?, true));
+            }
+            Err(_) => return Err(OpenError::Missing { path: path.into() }),
+        };
+        if !kind.is_file() && !kind.is_block_device() {
+            return Err(OpenError::NotStorage { path: path.into() });
+        }
+        if kind.is_block_device() && !self.read_only {
+            // Refuses a device that is mounted or part of another.
+            options.custom_flags(libc::O_EXCL);
+        }
+        let file = lock::patiently(path, || match options.open(path) {
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Ok(None),
+            opened => opened.map(Some).map_err(failed("open", path)),
+        })?;
+        Ok((file, false))
+    }
+
+    fn set_up(&self, mut file: fs::File, path: &Path, created: bool) -> Result<File, OpenError> {
+        let mut medium = probe::medium(&file).map_err(failed("examine", path))?;
+        let block_size = self.block_size.map_or_else(|| medium.block_size().try_into(), Ok)?;
+        // tmpfs is its own cache: there is nothing to bypass.
+        if self.direct && !medium.is_tmpfs() {
+            medium = go_direct(&file, path, medium, block_size)?;
+        }
+
+        let actual = file.seek(SeekFrom::End(0)).map_err(failed("measure", path))?;
+        let size = match (self.size, self.size_to_create()) {
+            (_, Some(size)) if actual == 0 => {
+                extend(&file, path, size).map_err(failed("extend", path))?;
+                size
+            }
+            (Some(wanted), _) if wanted != actual => {
+                return Err(OpenError::SizeDiffers { path: path.into(), actual, wanted });
+            }
+            _ => actual,
+        };
+        let info = Info::new(size, block_size)?.with_read_only(self.read_only);
+        let tmpfs = medium.is_tmpfs().then(|| Tmpfs::map(&file, info)).flatten();
+        let store = Store { file: Arc::new(file), medium, sync_failure: OnceLock::new() };
+        Ok(File { info, store: Arc::new(store), tmpfs, created })
+    }
+}
+
+fn go_direct(
+    file: &fs::File,
+    path: &Path,
+    medium: Medium,
+    block: BlockSize,
+) -> Result<Medium, OpenError> {
+    let unsupported = || OpenError::NoDirectIo { path: path.into() };
+    fcntl(file, FcntlArg::F_SETFL(OFlag::O_DIRECT)).map_err(|_| unsupported())?;
+    let alignment = probe::direct_alignment(file, medium).ok_or_else(unsupported)?;
+    if alignment.block > block.bytes() {
+        return Err(OpenError::DirectBlockSize { path: path.into(), needed: alignment.block });
+    }
+    Ok(medium.with_direct(alignment))
+}
+
+/// Makes the length and the name durable, or a guest's flush would save data that has no name.
+fn extend(file: &fs::File, path: &Path, size: u64) -> io::Result<()> {
+    file.set_len(size)?;
+    file.sync_all()?;
+    let path = fs::canonicalize(path)?;
+    fs::File::open(path.parent().unwrap_or(&path))?.sync_all()
+}
+
+pub(super) fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> OpenError {
+    move |cause| OpenError::Io { action, path: path.into(), cause }
+}

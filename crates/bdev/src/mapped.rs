@@ -1,0 +1,121 @@
+//! Requests served by copying to and from mapped memory.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::task::Waker;
+
+use guest_mem::{Copier, Mapping, OutOfRange, Scatter};
+
+use crate::{Channel, Op, Opening, Request};
+
+/// The bytes that one poll copies, about 10 µs of work, so that large requests take turns with
+/// the core's other devices.
+const COPY_BUDGET: usize = 128 << 10;
+
+/// The bytes that one poll frees: one huge page, which then need not be split.
+const RELEASE_STEP: usize = 2 << 20;
+
+/// Works through its requests in order. They must lie within the mapping.
+pub(crate) struct MappedChannel {
+    memory: Arc<Mapping>,
+    waiting: VecDeque<Request>,
+    /// How much of the first waiting request is done.
+    progress: usize,
+    part: Scatter,
+    waker: Waker,
+}
+
+impl MappedChannel {
+    pub(crate) fn new(memory: Arc<Mapping>, opening: &Opening<'_>) -> Self {
+        Self {
+            memory,
+            waiting: VecDeque::with_capacity(opening.depth()),
+            progress: 0,
+            part: Scatter::with_capacity(32),
+            waker: opening.waker().clone(),
+        }
+    }
+}
+
+impl Channel for MappedChannel {
+    #[inline]
+    fn submit(&mut self, request: Request) {
+        self.waiting.push_back(request);
+    }
+
+    #[inline]
+    fn poll(&mut self, done: &mut Vec<Request>) {
+        let Some(first) = self.waiting.front() else { return };
+        // Dropped, and so fenced, before the caller sees `done`.
+        let mut copier = Copier::new(&self.memory);
+        if first.op() == Op::Read && self.progress == 0 {
+            let range = byte_range(first);
+            copier.prefetch(range.start, range.len());
+        }
+
+        let mut budget = COPY_BUDGET;
+        while let Some(mut request) = self.waiting.pop_front() {
+            let whole = byte_range(&request);
+            let start = whole.start + self.progress;
+            let frees =
+                matches!(request.op(), Op::Discard { .. } | Op::WriteZeroes { unmap: true, .. });
+            let limit = if frees { RELEASE_STEP - start % RELEASE_STEP } else { budget };
+            let len = (whole.end - start).min(limit);
+            let finishes = start + len == whole.end;
+
+            let data = part_of(request.data(), self.progress, len, &mut self.part);
+            let outcome = match request.op() {
+                Op::Read => {
+                    let following = self.waiting.front().filter(|next| next.op() == Op::Read);
+                    let next = if finishes {
+                        following.map(|r| byte_range(r).start)
+                    } else {
+                        Some(start + len)
+                    };
+                    data.and_then(|data| copier.read(start, data, next))
+                }
+                Op::Write => data.and_then(|data| copier.write(start, data)),
+                Op::Flush => Ok(()),
+                _ if frees => self.memory.release(start, len),
+                _ => self.memory.zero(start, len),
+            };
+
+            if finishes || outcome.is_err() {
+                request.set_result(outcome.map_err(Into::into));
+                done.push(request);
+                self.progress = 0;
+            } else {
+                self.waiting.push_front(request);
+                self.progress += len;
+            }
+            budget = budget.saturating_sub(len);
+            if budget == 0 && !self.waiting.is_empty() {
+                self.waker.wake_by_ref();
+                break;
+            }
+        }
+    }
+}
+
+/// `len` bytes of `data` from `skip` on, viewed through `spare` unless that is all of it.
+#[inline]
+fn part_of<'a>(
+    data: &'a Scatter,
+    skip: usize,
+    len: usize,
+    spare: &'a mut Scatter,
+) -> Result<&'a Scatter, OutOfRange> {
+    if len == data.len() {
+        Ok(data)
+    } else {
+        spare.assign(data, skip..skip + len).map(|()| &*spare)
+    }
+}
+
+#[inline]
+#[expect(clippy::cast_possible_truncation, reason = "the request lies within a mapping")]
+fn byte_range(request: &Request) -> Range<usize> {
+    let start = request.offset() as usize;
+    start..start + request.size() as usize
+}
