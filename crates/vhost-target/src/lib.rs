@@ -1,1 +1,41 @@
-//! Serves virtual machines their disks over vhost-user.
+//! Serves virtual machines their disks over vhost-user, from polling cores.
+//!
+//! This is the library under the `vhost-target` daemon. Without the default `daemon` feature it
+//! needs neither tokio nor clap.
+//!
+//! [`Cores`] are the threads. A [`Blk`] puts any [`bdev::Bdev`] behind a socket, and its queues
+//! are spread over the cores as a VMM starts them.
+//!
+//! ```
+//! use std::os::unix::net::UnixListener;
+//! use std::sync::Arc;
+//!
+//! use bdev::{BlockSize, Ram};
+//! use executor::PollMode;
+//! use vhost_target::{Blk, Cores, Endpoint};
+//!
+//! let cores = Cores::start(&executor::allowed_cpus()?[..1], PollMode::Adaptive)?;
+//! let disk = Arc::new(Ram::new(64 << 20, BlockSize::B512)?);
+//!
+//! let dir = tempfile::tempdir()?;
+//! let socket = Endpoint::Listen(UnixListener::bind(dir.path().join("vda.sock"))?);
+//! let server = Blk::new(disk).serial("scratch").serve("vda", &cores, socket)?;
+//!
+//! assert!(!server.status().connected);
+//! server.stop()?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod blk;
+mod cores;
+mod device;
+mod report;
+mod vhost_user;
+mod worker;
+
+pub use blk::{Blk, BlkServer, BlkStats, ServeError};
+pub use cores::{CoreStatus, Cores};
+pub use report::{DeviceStatus, QueueStatus};
+pub use vhost_user::Endpoint;

@@ -1,0 +1,130 @@
+//! One queue's requests, from the ring to a channel and back.
+
+use std::sync::Arc;
+
+use bdev::{Channel, IoError, Op, Request};
+use virtq::{ChainId, Queue};
+
+use super::decode::{Command, decode};
+use super::device::Disk;
+use super::stats::Counters;
+use super::wire::Status;
+use crate::device::Handler;
+
+pub(super) struct BlkHandler {
+    channel: Box<dyn Channel>,
+    /// As many as the queue has chains, less those in flight.
+    spare: Vec<Request>,
+    done: Vec<Request>,
+    disk: Arc<Disk>,
+    index: usize,
+    features: u64,
+}
+
+impl BlkHandler {
+    pub(super) fn new(
+        disk: Arc<Disk>,
+        index: u16,
+        features: u64,
+        channel: Box<dyn Channel>,
+        depth: usize,
+    ) -> Self {
+        let spare = (0..depth).map(|_| Request::new()).collect();
+        Self {
+            channel,
+            spare,
+            done: Vec::with_capacity(depth),
+            disk,
+            index: index.into(),
+            features,
+        }
+    }
+}
+
+impl Handler for BlkHandler {
+    fn serve(&mut self, queue: &mut Queue, popped: &[ChainId]) -> bool {
+        let disk = &*self.disk;
+        let counters = &disk.counters[self.index];
+        let writes_through = disk.writes_through(self.features);
+        let mut completed = false;
+        for &id in popped {
+            let mut request = self.spare.pop().unwrap_or_default();
+            let (status, data_len) = match decode(queue.chain(id), &mut request) {
+                Ok(Command::Io)
+                    if disk.read_only && !matches!(request.op(), Op::Read | Op::Flush) =>
+                {
+                    (Status::IoError, 0)
+                }
+                Ok(Command::Io) => {
+                    request.set_tag(id.0.into());
+                    request.set_durable(writes_through);
+                    self.channel.submit(request);
+                    continue;
+                }
+                Ok(Command::Identify) => (Status::Ok, identify(queue, id, &disk.serial)),
+                Err(status) => (status, 0),
+            };
+            self.spare.push(request);
+            respond(queue, id, status, data_len, counters);
+            completed = true;
+        }
+
+        self.channel.poll(&mut self.done);
+        completed |= !self.done.is_empty();
+        for request in self.done.drain(..) {
+            #[expect(clippy::cast_possible_truncation, reason = "the tag is a chain's id")]
+            let id = ChainId(request.tag() as u16);
+            match request.result() {
+                Ok(()) => {
+                    counters.count(&request);
+                    let data_len = if request.op() == Op::Read { request.data().len() } else { 0 };
+                    respond(queue, id, Status::Ok, data_len, counters);
+                }
+                Err(error) => {
+                    log_failure(disk, &request, error);
+                    respond(queue, id, Status::IoError, 0, counters);
+                }
+            }
+            self.spare.push(request);
+        }
+        completed
+    }
+}
+
+/// Ends a chain with a status in its last byte. One with no such byte is returned untouched.
+#[inline(always)]
+fn respond(queue: &mut Queue, id: ChainId, status: Status, data_len: usize, counters: &Counters) {
+    if status != Status::Ok {
+        counters.count_error();
+    }
+    let writable = queue.chain(id).writable();
+    let written = match writable.write(writable.len().wrapping_sub(1), &[status as u8]) {
+        Ok(()) => u32::try_from(data_len + size_of::<Status>()).unwrap_or(u32::MAX),
+        Err(_) => 0,
+    };
+    queue.complete(id, written);
+}
+
+/// Writes as much of the serial number as fits before the status, and returns how much that is.
+#[cold]
+fn identify(queue: &Queue, id: ChainId, serial: &[u8]) -> usize {
+    let writable = queue.chain(id).writable();
+    let len = serial.len().min(writable.len().saturating_sub(size_of::<Status>()));
+    writable.write(0, &serial[..len]).map_or(0, |()| len)
+}
+
+/// A guest's own mistakes are only counted; what goes wrong on the host is the operator's to know.
+#[cold]
+fn log_failure(disk: &Disk, request: &Request, error: IoError) {
+    if !matches!(error, IoError::OutOfRange | IoError::Unaligned | IoError::ReadOnly) {
+        let what = match request.op() {
+            Op::Flush => return disk.report.error(format_args!("a flush failed: {error}")),
+            Op::Read => "reading",
+            Op::Write => "writing",
+            Op::Discard { .. } => "discarding",
+            _ => "zeroing",
+        };
+        let (len, offset) = (request.size(), request.offset());
+        disk.report.error(format_args!("{what} {len} bytes at {offset} failed: {error}"));
+    }
+}

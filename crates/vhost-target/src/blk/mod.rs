@@ -1,0 +1,173 @@
+//! vhost-user-blk: a bdev as a guest's disk.
+
+mod decode;
+mod device;
+mod handler;
+mod stats;
+mod wire;
+
+use std::io;
+use std::sync::{Arc, mpsc};
+
+use bdev::{Bdev, Op, Request};
+
+pub use stats::BlkStats;
+
+use crate::report::Report;
+use crate::vhost_user::Server;
+use crate::{Cores, DeviceStatus, Endpoint};
+use device::{BlkDevice, Disk};
+use stats::Counters;
+use wire::ID_BYTES;
+
+/// QEMU asks for a queue for each vCPU, and fails if there are fewer. Unused ones cost nothing.
+const DEFAULT_QUEUES: u16 = 64;
+
+/// vhost-user numbers a ring's descriptors with eight bits.
+const MAX_QUEUES: u16 = 256;
+
+/// Why a disk cannot be served.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ServeError {
+    /// The number of queues is out of range.
+    #[error("a disk has 1 to {MAX_QUEUES} queues, not {0}")]
+    Queues(u16),
+    /// The serial number cannot be given to a guest.
+    #[error("the serial {0:?} is not at most {ID_BYTES} printable ASCII characters")]
+    Serial(String),
+    /// The socket cannot be watched.
+    #[error("cannot watch the socket: {0}")]
+    Socket(io::Error),
+}
+
+/// A virtio-blk disk that is not served yet.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Blk {
+    bdev: Arc<dyn Bdev>,
+    queues: u16,
+    serial: String,
+    read_only: bool,
+    write_cache: bool,
+}
+
+impl Blk {
+    /// A disk with up to 64 queues, a write cache and an empty serial number.
+    pub fn new(bdev: Arc<dyn Bdev>) -> Self {
+        Self {
+            bdev,
+            queues: DEFAULT_QUEUES,
+            serial: String::new(),
+            read_only: false,
+            write_cache: true,
+        }
+    }
+
+    /// The most queues that a VMM may use.
+    pub fn queues(self, queues: u16) -> Self {
+        Self { queues, ..self }
+    }
+
+    /// The serial number: up to 20 printable ASCII characters.
+    pub fn serial(self, serial: &str) -> Self {
+        Self { serial: serial.into(), ..self }
+    }
+
+    /// Refuses the guest's writes. A disk on a read-only bdev always does.
+    pub fn read_only(self, read_only: bool) -> Self {
+        Self { read_only, ..self }
+    }
+
+    /// Whether writes need a flush to be durable, until the guest chooses otherwise.
+    pub fn write_cache(self, write_cache: bool) -> Self {
+        Self { write_cache, ..self }
+    }
+
+    /// Serves the disk at `endpoint`. `name` identifies it in the log.
+    pub fn serve(
+        self,
+        name: &str,
+        cores: &Cores,
+        endpoint: Endpoint,
+    ) -> Result<BlkServer, ServeError> {
+        if !(1..=MAX_QUEUES).contains(&self.queues) {
+            return Err(ServeError::Queues(self.queues));
+        }
+        let mut serial = [0; ID_BYTES];
+        let is_printable = self.serial.bytes().all(|byte| (b' '..=b'~').contains(&byte));
+        match serial.get_mut(..self.serial.len()) {
+            Some(start) if is_printable => start.copy_from_slice(self.serial.as_bytes()),
+            _ => return Err(ServeError::Serial(self.serial)),
+        }
+
+        let disk = Arc::new(Disk {
+            serial,
+            read_only: self.read_only || self.bdev.info().read_only(),
+            write_cache: self.write_cache,
+            cache_mode: 0.into(),
+            counters: (0..self.queues).map(|_| Counters::default()).collect(),
+            report: Arc::new(Report::new(name)),
+        });
+        let device = BlkDevice { bdev: self.bdev.clone(), queues: self.queues, disk: disk.clone() };
+        let server = Server::start(Arc::new(device), disk.report.clone(), cores, endpoint)
+            .map_err(ServeError::Socket)?;
+        Ok(BlkServer { server, disk, bdev: self.bdev, cores: cores.clone() })
+    }
+}
+
+/// A disk that is being served. Dropping it [stops](Self::stop) it.
+#[derive(Debug)]
+pub struct BlkServer {
+    server: Server,
+    disk: Arc<Disk>,
+    bdev: Arc<dyn Bdev>,
+    cores: Cores,
+}
+
+impl BlkServer {
+    /// Who is attached, and how its queues are doing.
+    pub fn status(&self) -> DeviceStatus {
+        self.disk.report.status()
+    }
+
+    /// The disk's counters.
+    pub fn stats(&self) -> BlkStats {
+        stats::total(&self.disk.counters, self.disk.report.ring_errors())
+    }
+
+    /// Completes the requests in flight, hangs up, flushes, and lets go of the bdev.
+    ///
+    /// This blocks, so it must not be called on one of the [`Cores`]' own threads.
+    pub fn stop(mut self) -> io::Result<()> {
+        self.shut_down()
+    }
+
+    fn shut_down(&mut self) -> io::Result<()> {
+        if !self.server.stop() || self.disk.read_only {
+            return Ok(());
+        }
+        let (reply, flushed) = mpsc::channel();
+        let bdev = self.bdev.clone();
+        self.cores.control.handle().send(move |local| {
+            let executor = local.clone();
+            local.spawn(async move {
+                let mut flush = Request::new();
+                flush.prepare(Op::Flush, 0);
+                let result = bdev::execute(&executor, &*bdev, flush).await.result();
+                drop(bdev);
+                // The receiver waits for this.
+                let _ = reply.send(result);
+            });
+        });
+        flushed.recv().map_err(io::Error::other)?.map_err(io::Error::other)
+    }
+}
+
+impl Drop for BlkServer {
+    fn drop(&mut self) {
+        if let Err(error) = self.shut_down() {
+            self.disk.report.error(format_args!("the last flush failed: {error}"));
+        }
+    }
+}

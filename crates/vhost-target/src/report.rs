@@ -1,0 +1,172 @@
+//! What a device tells its operator: a status, and log lines at a bounded rate.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::mem;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+/// A device may log this many lines at once, and then one for each interval.
+const LOG_BURST: u32 = 20;
+const LOG_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A device, at one moment.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceStatus {
+    /// Whether a VMM is attached.
+    pub connected: bool,
+    /// The virtio feature bits that it negotiated.
+    pub features: u64,
+    /// The queues that it has started.
+    pub queues: Vec<QueueStatus>,
+    /// The last thing that went wrong, with this VMM or an earlier one.
+    pub last_error: Option<String>,
+}
+
+/// A queue that a VMM has started.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct QueueStatus {
+    /// Its number within the device.
+    pub index: u16,
+    /// The descriptors in its ring.
+    pub size: u16,
+    /// Whether the ring is packed rather than split.
+    pub packed: bool,
+    /// The CPU that serves it.
+    pub cpu: usize,
+    /// Why it has stopped, if it has. Resetting the device starts it again.
+    pub error: Option<String>,
+}
+
+#[derive(Debug)]
+struct State {
+    connected: bool,
+    features: u64,
+    queues: BTreeMap<u16, QueueStatus>,
+    last_error: Option<String>,
+    ring_errors: u64,
+    budget: LogBudget,
+}
+
+/// Shared by a device's server and its queues, which touch it only when something happens.
+#[derive(Debug)]
+pub(crate) struct Report {
+    name: String,
+    state: Mutex<State>,
+}
+
+impl Report {
+    pub(crate) fn new(name: &str) -> Self {
+        let state = State {
+            connected: false,
+            features: 0,
+            queues: BTreeMap::new(),
+            last_error: None,
+            ring_errors: 0,
+            budget: LogBudget::new(Instant::now()),
+        };
+        Self { name: name.into(), state: Mutex::new(state) }
+    }
+
+    pub(crate) fn status(&self) -> DeviceStatus {
+        let state = self.lock();
+        DeviceStatus {
+            connected: state.connected,
+            features: state.features,
+            queues: state.queues.values().cloned().collect(),
+            last_error: state.last_error.clone(),
+        }
+    }
+
+    pub(crate) fn ring_errors(&self) -> u64 {
+        self.lock().ring_errors
+    }
+
+    pub(crate) fn set_connected(&self, connected: bool) {
+        let mut state = self.lock();
+        (state.connected, state.features) = (connected, 0);
+        let allowed = state.budget.spend(Instant::now());
+        drop(state);
+        if let Some(suppressed) = allowed {
+            let event = if connected { "connected" } else { "disconnected" };
+            tracing::info!(device = self.name, suppressed, "VMM {event}");
+        }
+    }
+
+    pub(crate) fn set_features(&self, features: u64) {
+        self.lock().features = features;
+    }
+
+    pub(crate) fn queue_started(&self, queue: QueueStatus) {
+        self.lock().queues.insert(queue.index, queue);
+    }
+
+    pub(crate) fn queue_stopped(&self, index: u16) {
+        self.lock().queues.remove(&index);
+    }
+
+    pub(crate) fn queue_failed(&self, index: u16, cause: impl Display) {
+        let mut state = self.lock();
+        state.ring_errors += 1;
+        if let Some(queue) = state.queues.get_mut(&index) {
+            queue.error = Some(cause.to_string());
+        }
+        drop(state);
+        self.error(format_args!("queue {index} stopped: {cause}"));
+    }
+
+    pub(crate) fn error(&self, problem: impl Display) {
+        let mut state = self.lock();
+        state.last_error = Some(problem.to_string());
+        let allowed = state.budget.spend(Instant::now());
+        drop(state);
+        if let Some(suppressed) = allowed {
+            tracing::warn!(device = self.name, suppressed, "{problem}");
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A token bucket for log lines.
+#[derive(Debug)]
+struct LogBudget {
+    /// When the bucket is full again.
+    full_at: Instant,
+    suppressed: u64,
+}
+
+impl LogBudget {
+    fn new(now: Instant) -> Self {
+        Self { full_at: now, suppressed: 0 }
+    }
+
+    /// `Some` if a line may be logged, holding the number suppressed before it if there are any.
+    fn spend(&mut self, now: Instant) -> Option<Option<u64>> {
+        let full_at = self.full_at.max(now) + LOG_INTERVAL;
+        if full_at - now > LOG_INTERVAL * LOG_BURST {
+            self.suppressed += 1;
+            return None;
+        }
+        self.full_at = full_at;
+        Some(Some(mem::take(&mut self.suppressed)).filter(|&count| count > 0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_gets_one_burst_then_a_line_a_second_that_counts_the_rest() {
+        let start = Instant::now();
+        let mut budget = LogBudget::new(start);
+        assert_eq!((0..1000).filter_map(|_| budget.spend(start)).count(), 20);
+        assert_eq!(budget.spend(start + LOG_INTERVAL), Some(Some(980)));
+        assert_eq!(budget.spend(start + LOG_INTERVAL), None);
+    }
+}

@@ -1,0 +1,44 @@
+//! What a front end can get wrong.
+
+use std::io;
+
+use guest_mem::MapError;
+use virtq::RingError;
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Error {
+    #[error("the socket failed: {0}")]
+    Socket(io::Error),
+    #[error("the peer does not speak vhost-user version 1 (flags {0:#x})")]
+    Version(u32),
+    #[error("a payload of {0} bytes is over the limit of 4096")]
+    Oversized(u32),
+    #[error("the peer sent only part of a message")]
+    Incomplete,
+    #[error("the message carries too many descriptors, or this process may open no more")]
+    DescriptorsLost,
+    #[error("it is not supported")]
+    Unsupported,
+    #[error("its payload of {0} bytes is too short")]
+    Short(usize),
+    #[error("it carries {got} descriptors, not {wanted}; is guest memory shared (share=on)?")]
+    Descriptors { got: usize, wanted: usize },
+    #[error("its descriptor is no eventfd")]
+    NotEventFd,
+    #[error("there is no queue {index}; this device has {count}")]
+    NoQueue { index: u32, count: usize },
+    #[error("a queue size of {0} is not 1 to 32768")]
+    QueueSize(u32),
+    #[error("protocol features {0:#x} were not offered")]
+    ProtocolFeatures(u64),
+    #[error("those bytes of the configuration space are out of range or read-only")]
+    Config,
+    #[error("there are more than {0} memory regions")]
+    TooManyRegions(usize),
+    #[error("its memory cannot be mapped: {0}")]
+    Mapping(io::Error),
+    #[error(transparent)]
+    Map(#[from] MapError),
+    #[error(transparent)]
+    Ring(#[from] RingError),
+}

@@ -1,0 +1,75 @@
+//! The memory that a front end shares: the guest's, the dirty log and the in-flight log.
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+
+use guest_mem::{DirtyLog, GuestAddr, Mapping, MemoryMap, Region};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use vhost::vhost_user::message::{VhostUserInflight, VhostUserLog, VhostUserMemoryRegion};
+use virtq::InflightRegion;
+
+use super::error::Error;
+
+/// As many as KVM has long had slots, and about as many as QEMU can use.
+pub(super) const MAX_REGIONS: usize = 509;
+
+/// Guest memory, and where the front end has it mapped: that is how it names rings.
+#[derive(Clone, Default)]
+pub(super) struct Memory {
+    pub(super) map: MemoryMap,
+    regions: Vec<VhostUserMemoryRegion>,
+}
+
+impl Memory {
+    pub(super) fn with(&self, region: VhostUserMemoryRegion, file: File) -> Result<Self, Error> {
+        if self.regions.len() == MAX_REGIONS {
+            return Err(Error::TooManyRegions(MAX_REGIONS));
+        }
+        let mapping = map(file, region.mmap_offset, region.memory_size)?;
+        let map = self.map.with(Region::new(GuestAddr(region.guest_phys_addr), mapping))?;
+        Ok(Self { map, regions: [&self.regions[..], &[region]].concat() })
+    }
+
+    pub(super) fn without(&self, region: VhostUserMemoryRegion) -> Result<Self, Error> {
+        let start = region.guest_phys_addr;
+        let map = self.map.without(GuestAddr(start), region.memory_size)?;
+        let others = self.regions.iter().filter(|other| other.guest_phys_addr != start);
+        Ok(Self { map, regions: others.copied().collect() })
+    }
+
+    /// The guest address of an address in the front end's own process.
+    pub(super) fn guest_address(&self, user_addr: u64) -> Option<GuestAddr> {
+        self.regions.iter().find_map(|region| {
+            let offset = user_addr.checked_sub(region.user_addr)?;
+            (offset < region.memory_size).then(|| GuestAddr(region.guest_phys_addr + offset))
+        })
+    }
+}
+
+pub(super) fn dirty_log(log: VhostUserLog, file: File) -> Result<DirtyLog, Error> {
+    let bitmap = Arc::new(map(file, log.mmap_offset, log.mmap_size)?);
+    DirtyLog::new(&bitmap).map_err(|error| Error::Mapping(io::Error::other(error)))
+}
+
+pub(super) fn inflight_region(
+    shape: VhostUserInflight,
+    file: File,
+) -> Result<InflightRegion, Error> {
+    let mapping = map(file, shape.mmap_offset, shape.mmap_size)?;
+    Ok(InflightRegion::open(mapping, shape.num_queues, shape.queue_size)?)
+}
+
+/// An in-flight region of zeros, for the front end to keep.
+pub(super) fn new_inflight_file(size: u64) -> io::Result<File> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = File::from(memfd_create("vhost-target-inflight", flags)?);
+    file.set_len(size)?;
+    fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+fn map(file: File, offset: u64, size: u64) -> Result<Mapping, Error> {
+    Mapping::shared(file, offset, usize::try_from(size).unwrap_or(usize::MAX))
+        .map_err(Error::Mapping)
+}

@@ -1,0 +1,18 @@
+//! The back end's side of the vhost-user protocol (QEMU's `docs/interop/vhost-user.rst`).
+//!
+//! A `server` takes a front end from its `door`, a `connection` frames the bytes, `message` decodes
+//! them, and a `session` acts on them by changing `memory` and `vrings`.
+
+mod connection;
+mod door;
+mod error;
+mod eventfd;
+mod memory;
+mod message;
+mod server;
+mod session;
+mod vrings;
+
+pub use door::Endpoint;
+pub(crate) use eventfd::EventFd;
+pub(crate) use server::Server;

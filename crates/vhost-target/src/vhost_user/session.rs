@@ -1,0 +1,215 @@
+//! One front end's stay: what each of its messages does.
+
+use std::sync::Arc;
+
+use vhost::vhost_user::message::{
+    VhostUserConfig, VhostUserInflight, VhostUserProtocolFeatures as Protocol,
+    VhostUserVirtioFeatures, VhostUserVringState,
+};
+use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
+use virtq::{InflightRegion, Layout};
+use vm_memory::ByteValued;
+use zerocopy::IntoBytes;
+
+use super::connection::{Frame, Reply};
+use super::error::Error;
+use super::memory::{self, MAX_REGIONS, Memory};
+use super::message::{self, Message};
+use super::vrings::{Environment, Vrings};
+use crate::cores::Pool;
+use crate::device::Device;
+use crate::report::Report;
+
+const TRANSPORT_FEATURES: u64 =
+    1 << VIRTIO_F_VERSION_1 | virtq::FEATURES | VhostUserVirtioFeatures::all().bits();
+
+const PROTOCOL_FEATURES: Protocol = Protocol::MQ
+    .union(Protocol::LOG_SHMFD)
+    .union(Protocol::REPLY_ACK)
+    .union(Protocol::CONFIG)
+    .union(Protocol::INFLIGHT_SHMFD)
+    .union(Protocol::RESET_DEVICE)
+    .union(Protocol::CONFIGURE_MEM_SLOTS);
+
+/// The most configuration space that the protocol carries.
+const MAX_CONFIG: usize = 256;
+
+/// What follows a message.
+pub(super) enum Outcome {
+    Reply(Reply),
+    Silence,
+    /// It was refused, and the front end has no way to hear of that.
+    HangUp,
+}
+
+pub(super) struct Session {
+    device: Arc<dyn Device>,
+    report: Arc<Report>,
+    protocol: Protocol,
+    environment: Environment,
+    rings: Vrings,
+}
+
+impl Session {
+    pub(super) fn new(device: Arc<dyn Device>, report: Arc<Report>, pool: Arc<Pool>) -> Self {
+        device.set_driver_state(0);
+        report.set_connected(true);
+        let rings = Vrings::new(device.clone(), report.clone(), pool);
+        Self {
+            device,
+            report,
+            protocol: Protocol::empty(),
+            environment: Environment::default(),
+            rings,
+        }
+    }
+
+    pub(super) async fn handle(&mut self, frame: Frame) -> Outcome {
+        let Frame { request, needs_reply, payload, fds } = frame;
+        let result = match message::decode(request, &payload, fds) {
+            Ok(message) => self.act(message).await,
+            Err(error) => Err(error),
+        };
+        if let Some(region) = &self.environment.inflight {
+            region.set_device_state(self.device.driver_state());
+        }
+        self.rings.resume(&self.environment).await;
+
+        if let Err(error) = &result {
+            self.report.error(format_args!("refused {}: {error}", message::name(request)));
+        }
+        let acknowledge = needs_reply
+            && self.protocol.contains(Protocol::REPLY_ACK)
+            && !message::has_own_reply(request);
+        match result {
+            Ok(Some(reply)) => Outcome::Reply(reply),
+            _ if acknowledge => Outcome::Reply(Reply::number(result.is_err().into())),
+            Ok(None) => Outcome::Silence,
+            Err(_) => Outcome::HangUp,
+        }
+    }
+
+    /// Spreads the rings over the cores that there are now.
+    pub(super) async fn reseat(&mut self) {
+        self.rings.unseat_all().await;
+        self.rings.resume(&self.environment).await;
+    }
+
+    /// Drains the rings, and lets go of all that the front end shared.
+    pub(super) async fn end(mut self) {
+        self.rings.reset().await;
+        self.rings.resume(&self.environment).await;
+        let report = self.report.clone();
+        drop(self);
+        report.set_connected(false);
+    }
+
+    /// May leave rings paused. A message that is refused changes nothing.
+    async fn act(&mut self, message: Message) -> Result<Option<Reply>, Error> {
+        let number = |value| Ok(Some(Reply::number(value)));
+        let offered = self.device.features() | TRANSPORT_FEATURES;
+        match message {
+            Message::GetFeatures => return number(offered),
+            Message::GetProtocolFeatures => return number(PROTOCOL_FEATURES.bits()),
+            Message::GetQueueNum => return number(self.device.max_queues().into()),
+            Message::GetMaxMemSlots => return number(MAX_REGIONS as u64),
+            Message::GetConfig(range) => return Ok(Some(self.config(range))),
+            Message::GetInflightFd(shape) => return self.new_inflight(shape).map(Some),
+            Message::GetVringBase { index } => return self.stop_ring(index).await.map(Some),
+            Message::SetLogBase(log, file) => {
+                let bitmap = memory::dirty_log(log, file)?;
+                self.paused().await.dirty_log = Some(bitmap);
+                return Ok(Some(Reply::bytes(log.as_slice())));
+            }
+
+            Message::Nothing => {}
+            Message::SetVring { index, setting } => self.rings.set(index, setting).await?,
+            // QEMU passes on all that the guest accepted, its own transport's features included.
+            Message::SetFeatures(features) if features & offered == self.environment.features => {}
+            Message::SetFeatures(features) => {
+                self.paused().await.features = features & offered;
+                self.report.set_features(features & offered);
+            }
+            Message::SetProtocolFeatures(bits) => match bits & !PROTOCOL_FEATURES.bits() {
+                0 => self.protocol = Protocol::from_bits_truncate(bits),
+                others => return Err(Error::ProtocolFeatures(others)),
+            },
+            Message::SetConfig { offset, bytes } => {
+                if !self.device.write_config(offset as usize, &bytes) {
+                    return Err(Error::Config);
+                }
+            }
+            // Memory stays: with slots, QEMU does not send it again.
+            Message::Reset => {
+                self.rings.reset().await;
+                self.environment.inflight = None;
+            }
+            Message::SetMemTable(regions) => {
+                let add = |memory: Memory, (region, file)| memory.with(region, file);
+                let memory = regions.into_iter().try_fold(Memory::default(), add)?;
+                self.paused().await.memory = memory;
+            }
+            Message::AddMemReg(region, file) => {
+                let memory = self.environment.memory.with(region, file)?;
+                self.paused().await.memory = memory;
+            }
+            Message::RemMemReg(region) => {
+                let memory = self.environment.memory.without(region)?;
+                self.paused().await.memory = memory;
+            }
+            Message::SetInflightFd(shape, file) => {
+                let region = memory::inflight_region(shape, file)?;
+                if self.device.driver_state() == 0 {
+                    self.device.set_driver_state(region.device_state());
+                }
+                self.paused().await.inflight = Some(region);
+            }
+        }
+        Ok(None)
+    }
+
+    /// The environment, once no ring is using it.
+    async fn paused(&mut self) -> &mut Environment {
+        self.rings.pause_all().await;
+        &mut self.environment
+    }
+
+    async fn stop_ring(&mut self, index: u32) -> Result<Reply, Error> {
+        let position = u32::from(self.rings.stop(index).await?.0);
+        let base = match Layout::of(self.environment.features) {
+            Layout::Split => position,
+            // The available position, and above it the used one.
+            Layout::Packed => position | position << u16::BITS,
+        };
+        Ok(Reply::bytes(VhostUserVringState::new(index, base).as_slice()))
+    }
+
+    /// Fields newer than ours read as zeros. A reply with no bytes reports a bad range.
+    fn config(&self, mut range: VhostUserConfig) -> Reply {
+        let mut space = self.device.read_config();
+        space.resize(MAX_CONFIG, 0);
+        let start = range.offset as usize;
+        let bytes =
+            space.get(start..start.saturating_add(range.size as usize)).unwrap_or_else(|| {
+                self.report.error(format_args!("refused GET_CONFIG: {}", Error::Config));
+                range.size = 0;
+                &[]
+            });
+        Reply::bytes(&[range.as_slice(), bytes].concat())
+    }
+
+    fn new_inflight(&self, shape: VhostUserInflight) -> Result<Reply, Error> {
+        let (queues, size, count) = (shape.num_queues, shape.queue_size, self.device.max_queues());
+        if queues > count {
+            return Err(Error::NoQueue { index: u32::from(queues) - 1, count: count.into() });
+        }
+        if size > virtq::MAX_SIZE {
+            return Err(Error::QueueSize(size.into()));
+        }
+        let bytes = InflightRegion::size(queues, size) as u64;
+        let file = memory::new_inflight_file(bytes).map_err(Error::Mapping)?;
+        // Field by field, since the structure's padding is not initialised.
+        let payload = [[bytes, 0].as_bytes(), [queues, size, 0, 0].as_bytes()].concat();
+        Ok(Reply { payload, fd: Some(file.into()) })
+    }
+}

@@ -1,0 +1,228 @@
+//! A device's rings as the front end has described them, and their workers ("Ring states").
+//!
+//! A ring runs while it is started and enabled. To change anything that a running ring depends
+//! on, the session pauses it, makes the change and resumes.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use guest_mem::DirtyLog;
+use vhost::vhost_user::message::{VhostUserVirtioFeatures, VhostUserVringAddr};
+use virtq::{Areas, InflightRegion, Layout, Position, QueueConfig};
+
+use super::error::Error;
+use super::eventfd::EventFd;
+use super::memory::Memory;
+use super::message::Setting;
+use crate::cores::{Pool, Seat};
+use crate::device::Device;
+use crate::report::{QueueStatus, Report};
+use crate::worker::{Assignment, Running};
+
+/// What all of a device's rings depend on.
+#[derive(Default)]
+pub(super) struct Environment {
+    pub(super) features: u64,
+    pub(super) memory: Memory,
+    pub(super) dirty_log: Option<DirtyLog>,
+    pub(super) inflight: Option<InflightRegion>,
+}
+
+impl Environment {
+    fn has(&self, feature: VhostUserVirtioFeatures) -> bool {
+        self.features & feature.bits() != 0
+    }
+}
+
+#[derive(Default)]
+struct Vring {
+    size: Option<u16>,
+    addresses: Option<VhostUserVringAddr>,
+    position: Option<Position>,
+    /// From `SET_VRING_KICK` to `GET_VRING_BASE`.
+    started: bool,
+    enabled: bool,
+    kick: Option<EventFd>,
+    call: Option<EventFd>,
+    error: Option<EventFd>,
+    /// The front end stopped the ring, so it, not the in-flight log, knows where it goes on.
+    log_is_stale: bool,
+    /// Kept over a pause, so that the ring stays on its core.
+    seat: Option<Seat>,
+    worker: Option<Running>,
+}
+
+pub(super) struct Vrings {
+    rings: Vec<Vring>,
+    device: Arc<dyn Device>,
+    report: Arc<Report>,
+    pool: Arc<Pool>,
+}
+
+impl Vrings {
+    pub(super) fn new(device: Arc<dyn Device>, report: Arc<Report>, pool: Arc<Pool>) -> Self {
+        let rings = (0..device.max_queues()).map(|_| Vring::default()).collect();
+        Self { rings, device, report, pool }
+    }
+
+    /// Drains the rings, all at once.
+    pub(super) async fn pause_all(&mut self) {
+        self.pause(0..self.rings.len()).await;
+    }
+
+    /// Drains the rings and frees their seats, so that they are placed afresh when they resume.
+    pub(super) async fn unseat_all(&mut self) {
+        self.pause_all().await;
+        self.rings.iter_mut().for_each(|ring| ring.seat = None);
+    }
+
+    /// Leaves the ring paused.
+    pub(super) async fn set(&mut self, index: u32, setting: Setting) -> Result<(), Error> {
+        let ring = self.pause_one(index).await?;
+        match setting {
+            Setting::Size(size) => ring.size = Some(size),
+            Setting::Addresses(addresses) => ring.addresses = Some(addresses),
+            Setting::Base(base) => ring.position = Some(Position(base)),
+            Setting::Enabled(enabled) => ring.enabled = enabled,
+            Setting::Kick(kick) => (ring.kick, ring.started) = (kick, true),
+            Setting::Call(call) => ring.call = call,
+            Setting::Error(error) => ring.error = error,
+        }
+        Ok(())
+    }
+
+    /// Stops a ring until its next `SET_VRING_KICK`, and returns where it got to.
+    pub(super) async fn stop(&mut self, index: u32) -> Result<Position, Error> {
+        let ring = self.pause_one(index).await?;
+        ring.stop();
+        Ok(ring.position.unwrap_or(Position(0)))
+    }
+
+    /// Stops and disables every ring. Call descriptors stay, as QEMU sends some only once.
+    pub(super) async fn reset(&mut self) {
+        self.pause_all().await;
+        for ring in &mut self.rings {
+            ring.stop();
+            ring.enabled = false;
+        }
+    }
+
+    /// Runs every ring that should run and does not.
+    pub(super) async fn resume(&mut self, environment: &Environment) {
+        // Without protocol features there is no message to enable a ring with.
+        let always_enabled = !environment.has(VhostUserVirtioFeatures::PROTOCOL_FEATURES);
+        for index in 0..self.device.max_queues() {
+            let ring = &self.rings[usize::from(index)];
+            match (ring.size, ring.addresses) {
+                _ if ring.worker.is_some() => {}
+                (Some(size), Some(addresses))
+                    if ring.started && (ring.enabled || always_enabled) =>
+                {
+                    if let Err(cause) = self.run(index, size, addresses, environment).await {
+                        self.report.queue_failed(index, cause);
+                    }
+                }
+                _ => self.report.queue_stopped(index),
+            }
+        }
+    }
+
+    async fn pause_one(&mut self, index: u32) -> Result<&mut Vring, Error> {
+        let (at, count) = (index as usize, self.rings.len());
+        if at >= count {
+            return Err(Error::NoQueue { index, count });
+        }
+        self.pause(at..at + 1).await;
+        Ok(&mut self.rings[at])
+    }
+
+    async fn pause(&mut self, which: Range<usize>) {
+        let rings = &mut self.rings[which];
+        rings.iter().filter_map(|ring| ring.worker.as_ref()).for_each(Running::request_stop);
+        for ring in rings {
+            if let Some(worker) = ring.worker.take() {
+                ring.position = worker.stopped().await.or(ring.position);
+            }
+        }
+    }
+
+    async fn run(
+        &mut self,
+        index: u16,
+        size: u16,
+        addresses: VhostUserVringAddr,
+        environment: &Environment,
+    ) -> io::Result<()> {
+        let siblings: Vec<_> =
+            self.rings.iter().filter_map(|r| Some(r.seat.as_ref()?.cpu())).collect();
+        let ring = &mut self.rings[usize::from(index)];
+        let seat = ring.seat.take().or_else(|| self.pool.seat(&siblings));
+        let seat = ring.seat.insert(seat.ok_or_else(|| io::Error::other("there is no core"))?);
+        let features = environment.features;
+        let packed = Layout::of(features) == Layout::Packed;
+        self.report.queue_started(QueueStatus {
+            index,
+            size,
+            packed,
+            cpu: seat.cpu(),
+            error: None,
+        });
+
+        let mut config = QueueConfig::new(size, areas(addresses, &environment.memory)?, features);
+        if let Some(position) = ring.position {
+            config = config.position(position);
+        }
+        if let Some(log) = &environment.dirty_log
+            && environment.has(VhostUserVirtioFeatures::LOG_ALL)
+        {
+            config = config.dirty_log(log.clone());
+        }
+        match environment.inflight.as_ref().map(|region| region.log(index, size)) {
+            Some(Some(log)) => {
+                if std::mem::take(&mut ring.log_is_stale) {
+                    log.forget();
+                }
+                config = config.inflight(log);
+            }
+            Some(None) => self.report.error(format_args!(
+                "queue {index} does not fit the in-flight log, and would not survive a crash"
+            )),
+            None => {}
+        }
+
+        let assignment = Assignment {
+            device: self.device.clone(),
+            report: self.report.clone(),
+            index,
+            features,
+            config,
+            memory: environment.memory.map.clone(),
+            kick: ring.kick.clone(),
+            call: ring.call.clone(),
+            error: ring.error.clone(),
+        };
+        ring.worker = Some(Running::start(seat.handle(), assignment).await?);
+        Ok(())
+    }
+}
+
+impl Vring {
+    fn stop(&mut self) {
+        self.log_is_stale |= self.started;
+        (self.started, self.kick, self.seat) = (false, None, None);
+    }
+}
+
+fn areas(addresses: VhostUserVringAddr, memory: &Memory) -> io::Result<Areas> {
+    let locate = |address: u64| {
+        let outside =
+            || io::Error::other(format!("ring address {address:#x} is not in shared memory"));
+        memory.guest_address(address).ok_or_else(outside)
+    };
+    Ok(Areas::new(
+        locate(addresses.descriptor)?,
+        locate(addresses.available)?,
+        locate(addresses.used)?,
+    ))
+}
