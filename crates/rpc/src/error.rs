@@ -10,7 +10,7 @@ pub struct Error {
     code: i32,
     message: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    data: Option<Value>,
+    data: Option<Box<Value>>,
 }
 
 impl Error {
@@ -39,7 +39,7 @@ impl Error {
 
     /// Adds detail for programs to read.
     pub fn with_data(self, data: Value) -> Self {
-        Self { data: Some(data), ..self }
+        Self { data: Some(Box::new(data)), ..self }
     }
 
     /// The error's code.
@@ -49,6 +49,6 @@ impl Error {
 
     /// The detail given to [`Error::with_data`].
     pub fn data(&self) -> Option<&Value> {
-        self.data.as_ref()
+        self.data.as_deref()
     }
 }

@@ -1,0 +1,125 @@
+//! The command line. The flags of `create` and `set` come from the specs, in [`super::flags`].
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+use super::flags::{Create, Set, parse};
+use super::vmm::VmmArgs;
+use crate::topology::Name;
+use crate::topology::access::{Group, Mode};
+
+/// Serves virtual machines their disks over vhost-user
+#[derive(Debug, Parser)]
+#[command(version, after_help = "To try it, `vhost-target run` serves a demo disk.")]
+pub(super) struct Cli {
+    /// The daemon's control socket [default: control.sock in $XDG_RUNTIME_DIR/vhost-target, or for
+    /// root in /run/vhost-target]
+    #[arg(long, global = true, value_name = "SOCKET", env = "VHOST_TARGET_CONTROL")]
+    #[arg(display_order = 900)]
+    pub(super) control: Option<PathBuf>,
+    #[command(subcommand)]
+    pub(super) command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+pub(super) enum Command {
+    /// Serve the saved state and FILE, or with neither a demo disk, until SIGTERM or SIGINT
+    Run(Run),
+    /// Validate a topology file, with no daemon and without touching anything
+    Check {
+        /// TOML or JSON, or - for standard input
+        file: PathBuf,
+    },
+    /// Bring the running daemon in line with a topology file, entirely or not at all
+    Apply {
+        /// TOML or JSON, or - for standard input
+        file: PathBuf,
+        /// Also delete what FILE does not have
+        #[arg(long)]
+        prune: bool,
+        #[command(flatten)]
+        caution: Caution,
+    },
+    /// Add a resource
+    #[command(subcommand_value_name = "KIND", subcommand_help_heading = "Kinds")]
+    Create {
+        #[command(subcommand)]
+        edit: Create,
+        #[command(flatten)]
+        caution: Caution,
+    },
+    /// Change some keys of a resource, or with none retry one that has failed
+    #[command(subcommand_value_name = "KIND", subcommand_help_heading = "Kinds")]
+    Set {
+        #[command(subcommand)]
+        edit: Set,
+        #[command(flatten)]
+        caution: Caution,
+    },
+    /// Remove a resource. Its file stays
+    Delete {
+        /// bdev or blk
+        #[arg(value_parser = super::flags::section)]
+        kind: crate::topology::Section,
+        /// The resource's name
+        #[arg(value_parser = parse::<Name>)]
+        name: Name,
+        #[command(flatten)]
+        caution: Caution,
+    },
+    /// Show the cores, bdevs and devices, and why any has failed
+    Status(Format),
+    /// Show counters since each device and core started
+    Stats(Format),
+    /// Print the running topology, as `apply` takes it
+    Config(Format),
+    /// Print what a VMM needs to attach a device
+    VmmArgs(VmmArgs),
+}
+
+#[derive(Debug, Args)]
+pub(super) struct Run {
+    /// A topology to apply over the saved state
+    pub(super) file: Option<PathBuf>,
+    /// Where changes are saved [default: $XDG_STATE_HOME/vhost-target, or for root
+    /// /var/lib/vhost-target]
+    #[arg(long, value_name = "DIR")]
+    pub(super) state_dir: Option<PathBuf>,
+    /// Forget saved resources that FILE does not have
+    #[arg(long, requires = "file")]
+    pub(super) prune: bool,
+    /// The group that owns the control socket. Its members get all of the daemon's rights
+    #[arg(long, value_name = "GROUP", value_parser = parse::<Group>)]
+    pub(super) control_group: Option<Group>,
+    /// The control socket's permissions [default: 0600, or 0660 with a group]
+    #[arg(long, value_name = "MODE", value_parser = parse::<Mode>)]
+    pub(super) control_mode: Option<Mode>,
+}
+
+#[derive(Clone, Copy, Debug, Args)]
+pub(super) struct Caution {
+    /// Print what would change, and change nothing
+    #[arg(long, global = true, display_order = 800)]
+    pub(super) dry_run: bool,
+    /// Go ahead even if a VM is disconnected or a RAM disk's contents are dropped
+    #[arg(long, global = true, display_order = 801)]
+    pub(super) force: bool,
+}
+
+#[derive(Debug, Args)]
+pub(super) struct Format {
+    /// Print JSON
+    #[arg(long)]
+    pub(super) json: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn no_key_of_any_spec_clashes_with_another_flag() {
+        super::Cli::command().debug_assert();
+    }
+}

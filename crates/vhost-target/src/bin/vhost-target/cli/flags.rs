@@ -1,0 +1,153 @@
+//! The subcommands and flags of `create` and `set`, built from the specs' keys.
+
+use std::path::PathBuf;
+
+use clap::error::ErrorKind;
+use clap::{Arg, ArgAction, ArgMatches, Command, FromArgMatches, Subcommand};
+use serde_json::Value as Json;
+
+use crate::daemon::api::DAEMON;
+use crate::topology::bdev::{KINDS, Kind};
+use crate::topology::blk::BlkSpec;
+use crate::topology::settings::Settings;
+use crate::topology::spec::{Key, Spec, Table};
+use crate::topology::value::Value;
+use crate::topology::{Name, Problem, Section};
+
+/// The flags that stand for keys, as against `--force` and the like.
+const KEYS: &str = "keys";
+
+/// `KIND NAME --key value ...`.
+#[derive(Debug)]
+pub(super) struct Edit<const SET: bool> {
+    pub(super) kind: String,
+    pub(super) name: String,
+    pub(super) keys: Table,
+}
+
+pub(super) type Create = Edit<false>;
+pub(super) type Set = Edit<true>;
+
+/// Reads a flag as the same key in a file would be read.
+pub(super) fn parse<T: Value>(text: &str) -> Result<T, String> {
+    T::read(&text.into(), None).map_err(|problem| problem.message)
+}
+
+/// A section's name, or a kind of bdev standing for `bdev`.
+pub(super) fn section(word: &str) -> Result<Section, String> {
+    if KINDS.iter().any(|kind| kind.name.eq_ignore_ascii_case(word)) {
+        return Ok(Section::Bdev);
+    }
+    Section::parse(word).map_err(|problem| problem.message)
+}
+
+fn flag(key: &'static Key) -> Arg {
+    let normalise = |text: &str| {
+        let cwd: Option<PathBuf> = std::env::current_dir().ok();
+        (key.normalise)(&text.into(), cwd.as_deref()).map_err(|Problem { message, .. }| message)
+    };
+    let mut flag = Arg::new(key.name)
+        .long(key.name.replace('_', "-"))
+        .help(key.help.trim())
+        .value_name(key.placeholder)
+        .value_parser(normalise)
+        .group(KEYS);
+    if key.name.contains('_') {
+        flag = flag.alias(key.name);
+    }
+    if key.placeholder == bool::PLACEHOLDER {
+        flag = flag.num_args(0..=1).default_missing_value("true");
+    }
+    flag
+}
+
+/// `--kind`, and each key that some kind has. The daemon refuses those that the kind at hand lacks.
+fn bdev_flags() -> Vec<Arg> {
+    let kinds = clap::builder::PossibleValuesParser::new(KINDS.iter().map(|kind| kind.name));
+    let kind = Arg::new("kind").long("kind").value_name("KIND").help("The kind of bdev");
+    let kinds = clap::builder::TypedValueParser::map(kinds, Json::from);
+    let mut flags = vec![kind.value_parser(kinds).ignore_case(true).group(KEYS)];
+    for key in KINDS.iter().flat_map(|kind| (kind.keys)()) {
+        if flags.iter().any(|flag| flag.get_id() == key.name) {
+            continue;
+        }
+        let help: Vec<_> = (KINDS.iter())
+            .filter_map(|kind| Some((kind, (kind.keys)().iter().find(|own| own.name == key.name)?)))
+            .map(|(kind, own)| format!("{}:{}", kind.name, own.help))
+            .collect();
+        flags.push(flag(key).help(help.join("\n")));
+    }
+    flags
+}
+
+fn flags(keys: &'static [Key]) -> Vec<Arg> {
+    keys.iter().map(flag).collect()
+}
+
+fn subcommand(name: &'static str, about: &'static str, flags: Vec<Arg>) -> Command {
+    let capitalised = name[..1].to_ascii_uppercase() + &name[1..];
+    Command::new(name)
+        .about(about)
+        .aliases([name.to_ascii_uppercase(), capitalised])
+        .group(clap::ArgGroup::new(KEYS).multiple(true))
+        .args(flags)
+}
+
+fn named(command: Command) -> Command {
+    command.arg(Arg::new("NAME").required(true).value_parser(parse::<Name>).help("Its name"))
+}
+
+fn with_unset(command: Command) -> Command {
+    let unset = Arg::new("unset").long("unset").value_name("KEY").action(ArgAction::Append);
+    command.arg(unset.help("Take a key back to its default"))
+}
+
+impl<const SET: bool> Subcommand for Edit<SET> {
+    fn augment_subcommands(command: Command) -> Command {
+        let bdev =
+            named(subcommand(Section::Bdev.key(), "A block device of any kind", bdev_flags()));
+        let blk = subcommand(Section::Blk.key(), "A virtio-blk device", flags(BlkSpec::keys()));
+        if SET {
+            let bdev = bdev.aliases(KINDS.iter().map(|kind| kind.name));
+            let daemon = subcommand(DAEMON, "The cores and how they poll", flags(Settings::keys()));
+            command.subcommands([bdev, named(blk), daemon].map(with_unset))
+        } else {
+            let shorthand =
+                |kind: &Kind| named(subcommand(kind.name, kind.about, flags((kind.keys)())));
+            command.subcommands([bdev, named(blk)]).subcommands(KINDS.iter().map(shorthand))
+        }
+    }
+
+    fn augment_subcommands_for_update(command: Command) -> Command {
+        Self::augment_subcommands(command)
+    }
+
+    fn has_subcommand(name: &str) -> bool {
+        Self::augment_subcommands(Command::default()).find_subcommand(name).is_some()
+    }
+}
+
+impl<const SET: bool> FromArgMatches for Edit<SET> {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let (mut kind, matches) =
+            matches.subcommand().ok_or_else(|| clap::Error::new(ErrorKind::MissingSubcommand))?;
+        let mut keys = Table::new();
+        if KINDS.iter().any(|shorthand| shorthand.name == kind) {
+            keys.insert("kind".to_owned(), kind.into());
+            kind = Section::Bdev.key();
+        }
+        let unset = matches.try_get_many::<String>("unset").ok().flatten().into_iter().flatten();
+        keys.extend(unset.map(|key| (key.replace('-', "_"), Json::Null)));
+        for key in matches.get_many::<clap::Id>(KEYS).into_iter().flatten() {
+            keys.extend(
+                matches.get_one(key.as_str()).cloned().map(|value| (key.to_string(), value)),
+            );
+        }
+        let name = matches.try_get_one::<Name>("NAME").ok().flatten().map_or("", Name::as_str);
+        Ok(Self { kind: kind.to_owned(), name: name.to_owned(), keys })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|edit| *self = edit)
+    }
+}

@@ -1,0 +1,137 @@
+//! The commands. All but `run` and `check` are one call to the daemon.
+
+mod args;
+mod flags;
+mod paths;
+mod remote;
+mod run;
+mod tables;
+mod vmm;
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::Parser;
+use serde::de::DeserializeOwned;
+use serde_json::Value as Json;
+
+use self::args::{Caution, Cli, Command, Format};
+use self::paths::{CONTROL, Defaults};
+use self::remote::{Remote, RemoteError};
+use crate::daemon::allowed_cpus;
+use crate::daemon::api::{ApplyParams, EditParams};
+use crate::daemon::report::Outcome;
+use crate::text::printable;
+use crate::topology::file::TopologyFile;
+use crate::topology::host::{self, Standing};
+use crate::topology::spec::Table;
+use crate::topology::{Problems, Topology, rules};
+
+/// Only ever printed: each module's own error has said all there is to say.
+type Failure = Box<dyn std::error::Error>;
+
+/// Exits with 0 for success, 1 for failure and, through clap, 2 for usage.
+pub(crate) fn main() -> ExitCode {
+    let Cli { control, command } = Cli::parse();
+    match dispatch(command, control) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            complain("error", &failure.to_string());
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn dispatch(command: Command, control: Option<PathBuf>) -> Result<(), Failure> {
+    let remote = || -> Result<Remote, Failure> {
+        let default = || Defaults::of_this_user().runtime().trusted().map(|dir| dir.join(CONTROL));
+        Ok(Remote { socket: control.clone().map_or_else(default, Ok)? })
+    };
+    let edit = |method, kind, name, spec: Table, Caution { dry_run, force }| {
+        let outcome = remote()?.change(method, EditParams { kind, name, spec, dry_run, force })?;
+        print_outcome(outcome, dry_run)
+    };
+    match command {
+        Command::Run(args) => run::run(args, control),
+        Command::Check { file } => check(&file),
+        Command::Apply { file, prune, caution } => apply(&remote()?, &file, prune, caution),
+        Command::Create { edit: e, caution } => edit("create", e.kind, e.name, e.keys, caution),
+        Command::Set { edit: e, caution } => edit("set", e.kind, e.name, e.keys, caution),
+        Command::Delete { kind, name, caution } => {
+            edit("delete", kind.key().to_owned(), name.as_str().to_owned(), Table::new(), caution)
+        }
+        Command::Status(format) => show(&remote()?, "status", &format, |s| Ok(tables::status(&s))),
+        Command::Stats(format) => show(&remote()?, "stats", &format, |s| Ok(tables::stats(&s))),
+        Command::Config(format) => {
+            show(&remote()?, "config", &format, |json: Json| Ok(toml::to_string(&json)?))
+        }
+        Command::VmmArgs(args) => {
+            let topology = Topology::read(&remote()?.query("config")?, None)?;
+            print(&(args.render(&topology).map_err(Problems::from)? + "\n"))
+        }
+    }
+}
+
+fn check(path: &Path) -> Result<(), Failure> {
+    let TopologyFile { topology, source } = TopologyFile::load(path)?;
+    let mut problems = Problems::default();
+    problems.note(allowed_cpus().and_then(|allowed| topology.settings.check_cores(&allowed)));
+    problems.note(rules::check(&topology));
+    problems.note(host::survey(&topology, |_| Standing::Pending { may_create: true }));
+    problems.or(()).map_err(|problems| source.locate(problems))?;
+    let count = topology.resources.len();
+    let plural = if count == 1 { "" } else { "s" };
+    print(&format!("{}: ok, {count} resource{plural}\n", printable(path.display())))
+}
+
+fn apply(remote: &Remote, path: &Path, prune: bool, caution: Caution) -> Result<(), Failure> {
+    let TopologyFile { topology, source } = TopologyFile::load(path)?;
+    let Caution { dry_run, force } = caution;
+    match remote.change("apply", ApplyParams { topology: topology.write(), prune, dry_run, force })
+    {
+        Err(RemoteError::Refused(problems)) => Err(source.locate(problems).into()),
+        outcome => print_outcome(outcome?, dry_run),
+    }
+}
+
+fn show<T: DeserializeOwned>(
+    remote: &Remote,
+    method: &str,
+    format: &Format,
+    for_people: fn(T) -> Result<String, Failure>,
+) -> Result<(), Failure> {
+    if format.json {
+        print(&format!("{:#}\n", remote.query::<Json>(method)?))
+    } else {
+        print(&for_people(remote.query(method)?)?)
+    }
+}
+
+fn print_outcome(outcome: Outcome, dry_run: bool) -> Result<(), Failure> {
+    complain("warning", &outcome.warnings.to_string());
+    if outcome.changes.is_empty() {
+        return print("no changes\n");
+    }
+    let mood = if dry_run { "would " } else { "" };
+    let lines = outcome.changes.iter().map(|change| format!("{mood}{}\n", printable(change)));
+    print(&lines.collect::<String>())
+}
+
+/// A reader that has had enough, such as `head`, is no failure.
+fn print(text: &str) -> Result<(), Failure> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(format!("cannot write to standard output: {error}").into())
+        }
+        _ => Ok(()),
+    }
+}
+
+fn complain(severity: &str, text: &str) {
+    for line in text.lines() {
+        // There is nowhere left to report that standard error is closed.
+        let _ = writeln!(io::stderr(), "{severity}: {}", printable(line));
+    }
+}

@@ -1,0 +1,73 @@
+//! Calls to a running daemon.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rpc::{CallError, Client};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::daemon::api;
+use crate::daemon::report::Outcome;
+use crate::text::printable;
+use crate::topology::Problems;
+
+/// A query waits for nothing in a healthy daemon. A change has no bound, as a drain has none.
+const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum RemoteError {
+    #[error(
+        "no daemon is listening on {0:?}; start one with `vhost-target run`, or give --control"
+    )]
+    NotRunning(PathBuf),
+    #[error("cannot connect to {0:?}: {1}; check --control, and run as the daemon's user or group")]
+    Connect(PathBuf, io::Error),
+    #[error("the call to the daemon on {0:?} failed: {why}; see its log, and `status`", why = printable(.1))]
+    Call(PathBuf, CallError),
+    #[error(transparent)]
+    Refused(Problems),
+}
+
+pub(super) struct Remote {
+    pub(super) socket: PathBuf,
+}
+
+impl Remote {
+    pub(super) fn query<T: DeserializeOwned>(&self, method: &str) -> Result<T, RemoteError> {
+        self.call(method, (), Some(QUERY_TIMEOUT))
+    }
+
+    pub(super) fn change(
+        &self,
+        method: &str,
+        params: impl Serialize,
+    ) -> Result<Outcome, RemoteError> {
+        self.call(method, params, None)
+    }
+
+    fn call<T: DeserializeOwned>(
+        &self,
+        method: &str,
+        params: impl Serialize,
+        timeout: Option<Duration>,
+    ) -> Result<T, RemoteError> {
+        let socket = self.socket.clone();
+        let connected = Client::connect(&socket)
+            .and_then(|mut client| client.set_timeout(timeout).map(|()| client));
+        let mut client = connected.map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+                RemoteError::NotRunning(socket.clone())
+            }
+            _ => RemoteError::Connect(socket.clone(), error),
+        })?;
+        client.call(method, params).map_err(|error| {
+            let problems = match &error {
+                CallError::Refused(refusal) => api::problems(refusal),
+                _ => None,
+            };
+            problems.map_or_else(|| RemoteError::Call(socket, error), RemoteError::Refused)
+        })
+    }
+}

@@ -1,0 +1,68 @@
+//! `run`: from flags and a file to a daemon, and what it prints when it is ready.
+
+use std::fmt::Write;
+use std::path::{self, PathBuf};
+
+use super::args::Run;
+use super::paths::{CONTROL, Defaults};
+use super::vmm::VmmArgs;
+use super::{Failure, print};
+use crate::daemon::report::{State, Status};
+use crate::daemon::{self, Config, RunError, demo};
+use crate::topology::access::Access;
+use crate::topology::file::TopologyFile;
+use crate::topology::{Name, Topology};
+
+pub(super) fn run(args: Run, control: Option<PathBuf>) -> Result<(), Failure> {
+    let file = args.file.as_deref().map(TopologyFile::load).transpose()?;
+    let control_access = Access::new(args.control_group.as_ref(), args.control_mode);
+    let control_access = control_access.map_err(RunError::Control)?;
+    let control = match control {
+        Some(path) => path::absolute(path)?,
+        None => Defaults::of_this_user().runtime().create()?.join(CONTROL),
+    };
+    let state_dir = match args.state_dir {
+        Some(path) => path::absolute(path)?,
+        None => Defaults::of_this_user().state().create()?,
+    };
+
+    let (topology, source) = file.map(|file| (file.topology, file.source)).unzip();
+    let config =
+        Config { control: control.clone(), control_access, state_dir, topology, prune: args.prune };
+    let ready = |status: &Status, topology: &Topology| {
+        let text = format!(
+            "{}ready: {}, control socket {control:?}\n",
+            demo_help(status, topology),
+            summary(status)
+        );
+        // The guests are served whether or not anyone reads this.
+        let _ = print(&text);
+    };
+    match (daemon::run(config, ready), source) {
+        (Err(RunError::Refused(problems)), Some(source)) => Err(source.locate(problems).into()),
+        (result, _) => Ok(result?),
+    }
+}
+
+fn summary(status: &Status) -> String {
+    let count = |state| status.blk.values().filter(|blk| blk.health.state == state).count();
+    let (running, failed) = (count(State::Running), count(State::Failed));
+    let mut text = format!("{running} device{}", if running == 1 { "" } else { "s" });
+    if failed > 0 {
+        let _ = write!(text, " and {failed} failed");
+    }
+    text
+}
+
+fn demo_help(status: &Status, topology: &Topology) -> String {
+    let demo = status.blk.iter().find(|(_, blk)| blk.health.demo);
+    let line =
+        demo.and_then(|(name, _)| VmmArgs::plain(Name::new(name).ok()?).render(topology).ok());
+    line.map_or_else(String::new, |line| {
+        format!(
+            "Serving a demo RAM disk of {}, of which nothing is saved.\n\
+             To attach it, add these arguments to a QEMU command:\n\n  {line}\n\n",
+            demo::SIZE
+        )
+    })
+}

@@ -1,0 +1,160 @@
+//! `vmm-args`: what each VMM has to be told to attach a device.
+
+mod cloud_hypervisor;
+mod libvirt;
+mod qemu;
+
+use clap::{Args, ValueEnum};
+
+use super::flags::parse;
+use crate::topology::blk::BlkSpec;
+use crate::topology::size::Size;
+use crate::topology::{Name, Problem, Resource, Section, Topology};
+
+const MIB: u64 = 1 << 20;
+const DEFAULT_MEMORY: Size = Size(1024 * MIB);
+
+#[derive(Debug, Args)]
+pub(super) struct VmmArgs {
+    /// The device
+    #[arg(value_parser = parse::<Name>)]
+    name: Name,
+    /// The VMM
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Vmm::Qemu)]
+    format: Vmm,
+    /// The size of the guest's memory, which it must share with the daemon
+    #[arg(long, value_name = "SIZE", value_parser = memory, default_value_t = DEFAULT_MEMORY)]
+    memory: Size,
+    /// Leave the memory out, as for a second disk
+    #[arg(long, conflicts_with = "memory")]
+    no_memory: bool,
+    /// Such as 7.2 or 10 [default: that of the QEMU on the PATH, or else 7.2]
+    #[arg(long, value_name = "VERSION")]
+    qemu_version: Option<qemu::Version>,
+    /// The disk's target name for libvirt
+    #[arg(long, value_name = "DEV", default_value = "vda", value_parser = parse::<Name>)]
+    target: Name,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Vmm {
+    Qemu,
+    Libvirt,
+    CloudHypervisor,
+}
+
+fn memory(text: &str) -> Result<Size, String> {
+    let size = parse::<Size>(text)?;
+    if size.0 == 0 || !size.0.is_multiple_of(MIB) {
+        return Err("give a whole number of MiB with its unit, such as 512M or 4G".to_owned());
+    }
+    Ok(size)
+}
+
+/// One device, and the guest memory to go with it.
+struct Disk<'a> {
+    name: &'a Name,
+    spec: &'a BlkSpec,
+    memory_mib: Option<u64>,
+}
+
+impl VmmArgs {
+    /// As `vmm-args NAME` with no flags.
+    pub(super) fn plain(name: Name) -> Self {
+        let (format, memory, target) = (Vmm::Qemu, DEFAULT_MEMORY, name.clone());
+        Self { name, format, memory, no_memory: false, qemu_version: None, target }
+    }
+
+    pub(super) fn render(&self, topology: &Topology) -> Result<String, Problem> {
+        let id = Section::Blk.id(&self.name);
+        let Resource::Blk(spec) = topology.find(&id)? else {
+            return Err(Problem::new("it is no device", "name one that `status` lists").of(&id));
+        };
+        let memory_mib = (!self.no_memory).then_some(self.memory.0 / MIB);
+        let disk = Disk { name: &self.name, spec, memory_mib };
+        let text = match self.format {
+            Vmm::Qemu => {
+                let version = self.qemu_version.unwrap_or_else(qemu::Version::installed);
+                Ok(shell_line(&qemu::arguments(&disk, version)))
+            }
+            Vmm::Libvirt => libvirt::xml(&disk, &self.target),
+            Vmm::CloudHypervisor => {
+                cloud_hypervisor::arguments(&disk).map(|words| shell_line(&words))
+            }
+        };
+        text.map_err(|problem| problem.of(&id))
+    }
+}
+
+fn needs_server(vmm: &str) -> Problem {
+    Problem::new(format_args!("{vmm} cannot listen for a disk"), "set the mode to server")
+        .under("mode")
+}
+
+/// Quotes only what a shell would touch. Quoting crates also quote `=`, which would break
+/// `qemu $(vhost-target vmm-args NAME)`, where the shell splits words and removes no quotes.
+fn shell_line(words: &[String]) -> String {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./,:=+@%".contains(c);
+    let quote = |word: &String| match word.chars().all(is_plain) {
+        true => word.clone(),
+        false => format!("'{}'", word.replace('\'', r"'\''")),
+    };
+    words.iter().map(quote).collect::<Vec<_>>().join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+    use crate::topology::examples::topology;
+
+    #[derive(Parser)]
+    struct Line {
+        #[command(flatten)]
+        args: VmmArgs,
+    }
+
+    fn render(keys: &str, flags: &str) -> Result<String, String> {
+        let topology = topology(&format!("blk.vda = {{ bdev = 'b', {keys} }}"));
+        let line = Line::parse_from(["vmm-args", "vda"].into_iter().chain(flags.split(' ')));
+        line.args.render(&topology).map_err(|problem| problem.to_string())
+    }
+
+    #[test]
+    fn qemu_gets_shared_memory_and_the_reconnect_option_of_its_version() {
+        assert_eq!(
+            render("socket = 's'", "--qemu-version 7.2 --memory 2G").unwrap(),
+            "-m 2048M -object memory-backend-memfd,id=guest-memory,size=2048M,share=on \
+             -machine memory-backend=guest-memory \
+             -chardev socket,id=blk-vda,path=/vm/s,reconnect=1 \
+             -device vhost-user-blk-pci,chardev=blk-vda"
+        );
+        assert_eq!(
+            render("socket = 's', queues = 4", "--qemu-version 10 --no-memory").unwrap(),
+            "-chardev socket,id=blk-vda,path=/vm/s,reconnect-ms=500 \
+             -device vhost-user-blk-pci,chardev=blk-vda,num-queues=4"
+        );
+    }
+
+    #[test]
+    fn an_awkward_path_stays_one_value_in_every_format() {
+        let socket = r#"socket = "a,b'<&> $c""#;
+        let line =
+            |format| render(socket, &format!("--qemu-version 7.2 --format {format}")).unwrap();
+        assert!(line("qemu").contains(r"'socket,id=blk-vda,path=/vm/a,,b'\''<&> $c,reconnect=1'"));
+        assert!(line("libvirt").contains("path='/vm/a,b&apos;&lt;&amp;&gt; $c'"));
+        assert!(
+            line("cloud-hypervisor").ends_with(r#"'vhost_user=on,socket="/vm/a,b'\''<&> $c"'"#)
+        );
+    }
+
+    #[test]
+    fn only_qemu_can_listen() {
+        let line = |flags| render("socket = 's', mode = 'client'", flags);
+        assert!(line("--qemu-version 7.2").unwrap().contains("path=/vm/s,server=on -device"));
+        for flags in ["--format libvirt", "--format cloud-hypervisor"] {
+            assert!(line(flags).unwrap_err().contains("set the mode to server"));
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! QEMU's command line.
+
+use std::process::{Command, Stdio};
+use std::str::FromStr;
+
+use super::Disk;
+use crate::topology::blk::Role;
+
+/// Major and minor.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub(super) struct Version(u32, u32);
+
+const OLDEST: Version = Version(7, 2);
+/// `reconnect` is deprecated from here on, and later versions drop it.
+const HAS_RECONNECT_MS: Version = Version(9, 2);
+
+impl FromStr for Version {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let mut numbers = text.split('.').map(str::parse);
+        match (numbers.next(), numbers.next().unwrap_or(Ok(0))) {
+            (Some(Ok(major)), Ok(minor)) => Ok(Self(major, minor)),
+            _ => Err("give a version such as 7.2 or 10"),
+        }
+    }
+}
+
+impl Version {
+    pub(super) fn installed() -> Self {
+        let program = format!("qemu-system-{}", std::env::consts::ARCH);
+        let output = Command::new(program).arg("--version").stdin(Stdio::null()).output();
+        let banner = output.map(|output| output.stdout).unwrap_or_default();
+        Self::in_banner(&String::from_utf8_lossy(&banner)).unwrap_or(OLDEST)
+    }
+
+    fn in_banner(banner: &str) -> Option<Self> {
+        banner.split_once("version ")?.1.split_whitespace().next()?.parse().ok()
+    }
+}
+
+pub(super) fn arguments(disk: &Disk, version: Version) -> Vec<String> {
+    let mut options = Vec::new();
+    if let Some(mib) = disk.memory_mib {
+        options.extend([
+            ("-m", format!("{mib}M")),
+            ("-object", format!("memory-backend-memfd,id=guest-memory,size={mib}M,share=on")),
+            ("-machine", "memory-backend=guest-memory".to_owned()),
+        ]);
+    }
+    // An id begins with a letter, and has only letters, digits, `-`, `_` and `.`.
+    let id = format!("blk-{}", disk.name.abbreviated(32));
+    let path = disk.spec.socket.to_string_lossy().replace(',', ",,");
+    let role = match disk.spec.mode {
+        Role::Client => "server=on",
+        Role::Server if version >= HAS_RECONNECT_MS => "reconnect-ms=500",
+        Role::Server => "reconnect=1",
+    };
+    let queues = disk.spec.queues.map(|count| format!(",num-queues={}", count.0));
+    options.extend([
+        ("-chardev", format!("socket,id={id},path={path},{role}")),
+        ("-device", format!("vhost-user-blk-pci,chardev={id}{}", queues.unwrap_or_default())),
+    ]);
+    options.into_iter().flat_map(|(option, value)| [option.to_owned(), value]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_version_is_found_in_a_distributions_banner() {
+        let banner = "QEMU emulator version 10.0.2 (Debian 1:10.0.2+ds-2~bpo12+1)\nCopyright";
+        assert_eq!(Version::in_banner(banner), Some(Version(10, 0)));
+        assert_eq!(Version::in_banner(""), None);
+    }
+}

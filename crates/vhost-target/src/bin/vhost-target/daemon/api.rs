@@ -1,0 +1,133 @@
+//! The methods on the control socket.
+
+use std::sync::Arc;
+
+use rpc::{Error, Handler, Params};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value as Json, json};
+use tokio::sync::Mutex;
+
+use super::engine::{Engine, Options};
+use super::live::Live;
+use super::report::{Stats, Status};
+use super::request::Request;
+use crate::text::suggest;
+use crate::topology::spec::Table;
+use crate::topology::{Id, Name, Problem, Problems, Section, Topology};
+
+/// The error code of a change that was refused. Its data is `{"problems": [...]}`.
+const REFUSED: i32 = -32001;
+
+/// The `kind` under which `set` takes the top-level keys.
+pub(crate) const DAEMON: &str = "daemon";
+
+const METHODS: [&str; 7] = ["status", "stats", "config", "apply", "create", "set", "delete"];
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ApplyParams {
+    pub(crate) topology: Json,
+    #[serde(default)]
+    pub(crate) prune: bool,
+    #[serde(default)]
+    pub(crate) dry_run: bool,
+    #[serde(default)]
+    pub(crate) force: bool,
+}
+
+/// The parameters of `create`, `set` and `delete`.
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct EditParams {
+    pub(crate) kind: String,
+    #[serde(default)]
+    pub(crate) name: String,
+    #[serde(default)]
+    pub(crate) spec: Table,
+    #[serde(default)]
+    pub(crate) dry_run: bool,
+    #[serde(default)]
+    pub(crate) force: bool,
+}
+
+impl EditParams {
+    fn into_request(self, method: &str) -> Result<Request, Problem> {
+        let keys = self.spec;
+        if method == "set" && self.kind.eq_ignore_ascii_case(DAEMON) {
+            return Ok(Request::Tune { keys });
+        }
+        let id = Id { section: Section::parse(&self.kind)?, name: Name::new(&self.name)? };
+        Ok(match method {
+            "create" => Request::Create { id, keys },
+            "set" => Request::Set { id, keys },
+            _ => Request::Delete { id },
+        })
+    }
+}
+
+pub(super) struct Api {
+    /// Read without waiting for a change.
+    pub(super) live: Arc<Live>,
+    /// Changes queue here, in the order of their arrival.
+    pub(super) engine: Arc<Mutex<Engine>>,
+}
+
+impl Handler for Api {
+    async fn call(&self, method: &str, params: Params) -> Result<Json, Error> {
+        match method {
+            "status" => self.read(|live| json!(Status::of(live))).await,
+            "stats" => self.read(|live| json!(Stats::of(live))).await,
+            "config" => self.read(|live| live.lock().declared.topology.write()).await,
+            "apply" => {
+                let ApplyParams { topology, prune, dry_run, force } = params.parse()?;
+                let topology = Topology::read(&topology, None).map_err(invalid)?;
+                self.change(Request::Apply { topology, prune }, Options { dry_run, force }).await
+            }
+            "create" | "set" | "delete" => {
+                let params: EditParams = params.parse()?;
+                let options = Options { dry_run: params.dry_run, force: params.force };
+                self.change(params.into_request(method).map_err(invalid)?, options).await
+            }
+            _ => {
+                let message =
+                    format!("{}; {}", Error::method_not_found(method), suggest(method, &METHODS));
+                Err(Error::new(Error::METHOD_NOT_FOUND, message))
+            }
+        }
+    }
+}
+
+impl Api {
+    async fn read(&self, report: fn(&Live) -> Json) -> Result<Json, Error> {
+        let live = self.live.clone();
+        off_thread(move || report(&live)).await
+    }
+
+    async fn change(&self, request: Request, options: Options) -> Result<Json, Error> {
+        let mut engine = self.engine.clone().lock_owned().await;
+        match off_thread(move || engine.change(request, options)).await? {
+            Ok(outcome) => Ok(json!(outcome)),
+            Err(problems) => Err(failure(REFUSED, &problems)),
+        }
+    }
+}
+
+async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Error> {
+    let done = tokio::task::spawn_blocking(work).await;
+    done.map_err(|error| Error::new(Error::INTERNAL, error.to_string()))
+}
+
+fn invalid(problems: impl Into<Problems>) -> Error {
+    failure(Error::INVALID_PARAMS, &problems.into())
+}
+
+fn failure(code: i32, problems: &Problems) -> Error {
+    Error::new(code, problems.to_string()).with_data(json!({ "problems": problems }))
+}
+
+/// The problems behind an error from one of these methods.
+pub(crate) fn problems(error: &Error) -> Option<Problems> {
+    Problems::deserialize(error.data()?.get("problems")?).ok()
+}

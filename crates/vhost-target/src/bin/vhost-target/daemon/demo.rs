@@ -1,0 +1,103 @@
+//! What a daemon serves when it has been told nothing, and how that makes room for real work.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use serde_json::json;
+
+use super::request::Declared;
+use crate::topology::{Id, Problems, Resource, Topology};
+
+pub(crate) const SIZE: &str = "256MiB";
+
+/// A RAM disk with its socket beside the control socket, and named after that if it is not the
+/// default, so that two daemons can share a folder.
+pub(crate) fn topology(control: &Path) -> Result<Topology, Problems> {
+    let socket = match control.file_stem().map(|stem| stem.to_string_lossy()) {
+        Some(stem) if stem != "control" => format!("./{stem}-demo.sock"),
+        _ => "demo.sock".to_owned(),
+    };
+    let json = json!({
+        "bdev": { "demo": { "kind": "ram", "size": SIZE } },
+        "blk": { "demo": { "bdev": "demo", "socket": socket } },
+    });
+    Topology::read(&json, control.parent())
+}
+
+/// Whatever of the demo the `named` resources replace or stand on becomes the user's, and is saved
+/// from now on. The rest of it goes if it is in their way: a demo must never be the reason for a
+/// refusal, nor come to serve a user's own bdev.
+pub(super) fn give_way(declared: &mut Declared, named: &BTreeSet<Id>) {
+    let Declared { topology, demo } = declared;
+    let taken = topology.with_bases(named);
+    demo.retain(|id| !taken.contains(id));
+
+    let path = |id| Some(topology.resources.get(id).and_then(Resource::claim)?.path);
+    let in_the_way: Vec<_> = (demo.iter())
+        .filter(|&id| {
+            topology.resources[id].uses().iter().any(|used| taken.contains(&used.bdev))
+                || path(id).is_some_and(|own| named.iter().any(|other| path(other) == Some(own)))
+        })
+        .cloned()
+        .collect();
+    for id in in_the_way {
+        demo.remove(&id);
+        topology.resources.remove(&id);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::daemon::request::Request;
+    use crate::text::list;
+    use crate::topology::examples::{self, id};
+
+    /// What is served, then what is saved, once `request` follows the demo.
+    fn after(request: Request) -> [String; 2] {
+        let demo = Request::Demo { topology: topology(Path::new("/vm/control.sock")).unwrap() };
+        let demo = demo.goal(&Declared::default()).unwrap().declared;
+        assert_eq!(demo.saved(), Topology::default());
+        let declared = request.goal(&demo).unwrap().declared;
+        [list(declared.topology.resources.keys()), list(declared.saved().resources.keys())]
+    }
+
+    fn after_applying(toml: &str) -> [String; 2] {
+        after(Request::Apply { topology: examples::topology(toml), prune: false })
+    }
+
+    #[test]
+    fn unrelated_resources_are_saved_without_the_demo() {
+        assert_eq!(
+            after_applying("bdev.a = { kind = 'ram', size = '1M' }"),
+            ["bdev.a, bdev.demo, blk.demo", "bdev.a"]
+        );
+    }
+
+    #[test]
+    fn building_on_the_demos_bdev_adopts_it_and_ends_the_demos_device() {
+        assert_eq!(
+            after_applying("blk.a = { bdev = 'demo', socket = 's' }"),
+            ["bdev.demo, blk.a"; 2]
+        );
+    }
+
+    #[test]
+    fn a_users_bdev_named_demo_is_not_served_on_the_demos_socket() {
+        let keys = serde_json::from_value(json!({ "kind": "file", "path": "/secret" })).unwrap();
+        assert_eq!(after(Request::Create { id: id("bdev.demo"), keys }), ["bdev.demo"; 2]);
+    }
+
+    #[test]
+    fn a_users_device_may_take_the_demos_socket() {
+        let toml = "bdev.a = { kind = 'ram', size = '1M' }
+                    blk.a = { bdev = 'a', socket = 'demo.sock' }";
+        assert_eq!(after_applying(toml), ["bdev.a, bdev.demo, blk.a", "bdev.a, blk.a"]);
+    }
+
+    #[test]
+    fn editing_the_demo_adopts_all_of_it() {
+        let keys = serde_json::from_value(json!({ "size": "1G" })).unwrap();
+        assert_eq!(after(Request::Set { id: id("bdev.demo"), keys }), ["bdev.demo, blk.demo"; 2]);
+    }
+}

@@ -1,0 +1,146 @@
+//! The one path by which anything changes: request, goal, plan, checks, transaction, saved state.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::live::{Live, allowed_cpus};
+use super::report::{Change, Outcome};
+use super::request::{Declared, Goal, Request};
+use super::state::StateDir;
+use super::transaction::Transaction;
+use crate::topology::host::{self, Standing};
+use crate::topology::plan::{Action, Plan, plan};
+use crate::topology::{Id, Problem, Problems, Topology};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Options {
+    /// Check and plan, and change nothing.
+    pub(super) dry_run: bool,
+    /// Go ahead even if a VM is disconnected or a RAM disk's contents are dropped.
+    pub(super) force: bool,
+}
+
+pub(super) struct Engine {
+    pub(super) live: Arc<Live>,
+    state: StateDir,
+    stopped: bool,
+}
+
+impl Engine {
+    /// Knows `saved`, and runs none of it until [`Self::restore`].
+    pub(super) fn new(state: StateDir, saved: Topology) -> Result<Self, Problem> {
+        let live = Live::new(Declared { topology: saved, demo: BTreeSet::new() })?;
+        Ok(Self { live: Arc::new(live), state, stopped: false })
+    }
+
+    /// Starts whatever is declared and has not been tried yet.
+    pub(super) fn restore(&mut self) {
+        let inventory = self.live.lock();
+        let untried = (inventory.declared.topology.resources.keys())
+            .filter(|id| !inventory.failures.contains_key(id))
+            .cloned()
+            .collect();
+        let cores_failure = inventory.cores_failure.clone();
+        drop(inventory);
+        if let Some(failure) = cores_failure {
+            tracing::error!("not all of the saved cores are in use: {failure}");
+        }
+        self.live.revive(&untried, &[]);
+    }
+
+    pub(super) fn change(
+        &mut self,
+        request: Request,
+        options: Options,
+    ) -> Result<Outcome, Problems> {
+        if self.stopped {
+            return Err(Problem::new("the daemon is stopping", "start it again first").into());
+        }
+        let current = self.live.lock().declared.clone();
+        let goal = request.goal(&current)?;
+        let plan = self.plan(&current.topology, &goal);
+        self.survey(&goal, &plan)?;
+        if !options.force {
+            self.check_harmless(&plan)?;
+        }
+        let mut outcome = Outcome { changes: Change::of(&plan), warnings: Problems::default() };
+        if options.dry_run {
+            return Ok(outcome);
+        }
+
+        outcome.warnings = self.carry_out(&current, &goal, &plan)?;
+        let users = goal.declared.topology.with_users(&plan.ids(Action::starts).cloned().collect());
+        let revived = self.live.revive(&users, &[]);
+        outcome.changes.extend(revived.iter().map(|id| Change::new(Action::Create, id, &[])));
+        outcome.changes.iter().for_each(|change| tracing::info!("{change}"));
+        outcome.warnings.clone().into_iter().for_each(|warning| tracing::warn!("{warning}"));
+        Ok(outcome)
+    }
+
+    /// Plans from what really runs. What has failed is created again if the request needs it, and
+    /// is otherwise left alone.
+    fn plan(&self, current: &Topology, goal: &Goal) -> Plan {
+        let desired = &goal.declared.topology;
+        let needed = desired.with_bases(&goal.named);
+        let inventory = self.live.lock();
+        let mut from =
+            current.filtered(|id| inventory.is_running(id) || !desired.resources.contains_key(id));
+        if goal.names_cores && inventory.cores_failure.is_some() {
+            from.settings.cores = None;
+        }
+        plan(&from, &desired.filtered(|id| inventory.is_running(id) || needed.contains(id)))
+    }
+
+    fn survey(&self, goal: &Goal, plan: &Plan) -> Result<(), Problems> {
+        let desired = &goal.declared.topology;
+        let pending: BTreeSet<_> = plan.ids(|action| action != Action::Delete).collect();
+        let mut problems = Problems::default();
+        if goal.names_cores {
+            problems.note(desired.settings.check_cores(&allowed_cpus()?));
+        }
+        problems.note(host::survey(desired, |id| {
+            if pending.contains(id) {
+                return Standing::Pending { may_create: goal.may_create(id) };
+            }
+            Standing::Settled(self.live.lock().bdevs.get(id).map(|open| open.opened.bdev.info()))
+        }));
+        problems.or(())
+    }
+
+    fn check_harmless(&self, plan: &Plan) -> Result<(), Problems> {
+        let inventory = self.live.lock();
+        let harm = |id: &Id| {
+            if inventory.devices.get(id).is_some_and(|device| device.server.status().connected) {
+                let cause = "this change would disconnect the attached VM";
+                return Some(Problem::new(cause, "stop the VM first, or use --force").of(id));
+            }
+            (inventory.bdevs.get(id)?.opened.holds_only_copy)().then(|| {
+                let cause = "this change would drop what was written to the RAM disk";
+                Problem::new(cause, "use --force if that is no longer needed").of(id)
+            })
+        };
+        plan.ids(Action::stops).filter_map(harm).collect::<Problems>().or(())
+    }
+
+    fn carry_out(&self, current: &Declared, goal: &Goal, plan: &Plan) -> Result<Problems, Problem> {
+        let (before, after) = (current.saved(), goal.declared.saved());
+        let staged = (before != after).then(|| self.state.stage(&after));
+        let staged = staged.transpose().map_err(Problem::from_error)?;
+        Transaction::new(&self.live, &current.topology, goal, plan).run(|| {
+            staged.map_or(Ok(()), |staged| staged.commit(&before)).map_err(Problem::from_error)?;
+            let mut inventory = self.live.lock();
+            inventory.declared = goal.declared.clone();
+            for step in &plan.steps {
+                inventory.failures.remove(&step.id);
+            }
+            Ok(())
+        })
+    }
+
+    /// Stops every device, and refuses changes from now on. Fails if a flush did.
+    pub(super) fn stop(&mut self) -> Result<(), Problems> {
+        self.stopped = true;
+        let devices: Vec<_> = self.live.lock().devices.keys().cloned().collect();
+        self.live.stop(&devices).or(())
+    }
+}

@@ -1,0 +1,138 @@
+//! The running daemon, from its first socket to its last flush.
+//!
+//! One thread runs the control socket and waits for signals. It sets no timer while idle, and hands
+//! all that can block to a short-lived thread, so `status` answers during a slow change.
+
+pub(crate) mod api;
+pub(crate) mod demo;
+mod engine;
+mod live;
+mod process;
+pub(crate) mod report;
+mod request;
+mod socket;
+mod state;
+mod transaction;
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tokio::sync::Mutex;
+use tokio::task::{JoinError, spawn_blocking};
+
+use self::api::Api;
+use self::engine::{Engine, Options};
+pub(crate) use self::live::allowed_cpus;
+use self::process::StopSignals;
+use self::report::Status;
+use self::request::Request;
+use self::socket::Socket;
+use self::state::{StateDir, StateError};
+use crate::topology::access::Access;
+use crate::topology::{Id, Problem, Problems, Topology};
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum RunError {
+    #[error(transparent)]
+    State(#[from] StateError),
+    #[error("control socket: {0}")]
+    Control(Problem),
+    /// The topology given, or the demo, cannot be served.
+    #[error(transparent)]
+    Refused(#[from] Problems),
+    #[error("{0}")]
+    Flush(Problems),
+    #[error("stopped without waiting for the devices; writes that were not flushed may be lost")]
+    Interrupted,
+    #[error("cannot run the control plane: {0}")]
+    Runtime(#[from] io::Error),
+    #[error("the control plane failed: {0}")]
+    Panicked(#[from] JoinError),
+}
+
+pub(crate) struct Config {
+    pub(crate) control: PathBuf,
+    pub(crate) control_access: Access,
+    pub(crate) state_dir: PathBuf,
+    /// Applied over the saved state.
+    pub(crate) topology: Option<Topology>,
+    pub(crate) prune: bool,
+}
+
+/// Serves until SIGTERM or SIGINT. `ready` is called once every socket listens.
+pub(crate) fn run(config: Config, ready: impl FnOnce(&Status, &Topology)) -> Result<(), RunError> {
+    process::prepare();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(serve(config, ready));
+    // After a second signal, a thread may still be stuck on its storage.
+    runtime.shutdown_background();
+    result
+}
+
+async fn serve(config: Config, ready: impl FnOnce(&Status, &Topology)) -> Result<(), RunError> {
+    let mut signals = StopSignals::new()?;
+    let (engine, control) = signals.unless_repeated(spawn_blocking(|| start(config))).await???;
+    let live = engine.live.clone();
+    let listener = control.listener().map_err(RunError::Control)?;
+    let topology = live.lock().declared.topology.clone();
+    ready(&Status::of(&live), &topology);
+    drop(topology);
+
+    let engine = Arc::new(Mutex::new(engine));
+    let api = Api { live, engine: engine.clone() };
+    let (asked, stop) = tokio::sync::oneshot::channel();
+    let server = rpc::serve(listener, api, rpc::Limits::default(), async {
+        let _ = stop.await;
+        let mut engine = engine.lock_owned().await;
+        spawn_blocking(move || engine.stop()).await
+    });
+    let mut server = std::pin::pin!(server);
+    let stopped = tokio::select! {
+        failed = &mut server => failed,
+        () = signals.first() => {
+            tracing::info!("stopping; signal again to exit without waiting for the devices");
+            let _ = asked.send(());
+            signals.unless_repeated(server).await?
+        }
+    };
+    stopped??.map_err(RunError::Flush)
+}
+
+/// The file goes first and the rest of the saved state after it, so that a VM which is waiting to
+/// reconnect never meets a saved spec that the file is about to replace.
+fn start(config: Config) -> Result<(Engine, Socket), RunError> {
+    let state = StateDir::lock(&config.state_dir)?;
+    let saved = state.load()?;
+    let control =
+        Socket::bind(&config.control, config.control_access).map_err(RunError::Control)?;
+    let leftovers: Vec<_> = (saved.iter().flat_map(|saved| saved.resources.keys()))
+        .filter(|id| config.topology.as_ref().is_some_and(|file| !file.resources.contains_key(id)))
+        .cloned()
+        .collect();
+    let request = match (config.topology, &saved) {
+        (Some(topology), _) => Some(Request::Apply { topology, prune: config.prune }),
+        (None, None) => Some(Request::Demo { topology: demo::topology(&config.control)? }),
+        (None, Some(_)) => None,
+    };
+    let mut engine = Engine::new(state, saved.unwrap_or_default()).map_err(Problems::from)?;
+    if let Some(request) = request {
+        engine
+            .change(request, Options::default())
+            .map_err(|problems| with_hint(problems, &leftovers))?;
+    }
+    engine.restore();
+    Ok((engine, control))
+}
+
+/// A file that is sound by itself can clash with what was saved under other names, and its author
+/// would look for those names in vain.
+fn with_hint(mut problems: Problems, leftovers: &[Id]) -> Problems {
+    let text = problems.to_string();
+    if let Some(id) = leftovers.iter().find(|id| text.contains(&id.to_string())) {
+        let cause = format!("{id} comes from the saved state");
+        problems
+            .push(Problem::new(cause, "run with --prune to forget what the file does not have"));
+    }
+    problems
+}

@@ -1,0 +1,213 @@
+//! From what a user asks for to the topology that would satisfy it. Nothing here touches the host.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value as Json;
+
+use super::demo;
+use crate::text::list;
+use crate::topology::settings::Settings;
+use crate::topology::spec::{Spec, Table};
+use crate::topology::{Id, Problem, Problems, Resource, Topology, rules};
+
+/// What the daemon has been told to serve.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Declared {
+    pub(crate) topology: Topology,
+    /// The resources that the daemon made up by itself.
+    pub(crate) demo: BTreeSet<Id>,
+}
+
+impl Declared {
+    /// The part that outlives the process.
+    pub(crate) fn saved(&self) -> Topology {
+        self.topology.filtered(|id| !self.demo.contains(id))
+    }
+}
+
+#[derive(Debug)]
+pub(crate) enum Request {
+    Apply {
+        topology: Topology,
+        prune: bool,
+    },
+    Create {
+        id: Id,
+        keys: Table,
+    },
+    /// Changes some keys. A null takes a key back to its default.
+    Set {
+        id: Id,
+        keys: Table,
+    },
+    /// [`Request::Set`] for the top-level keys.
+    Tune {
+        keys: Table,
+    },
+    Delete {
+        id: Id,
+    },
+    Demo {
+        topology: Topology,
+    },
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Goal {
+    pub(crate) declared: Declared,
+    /// What the request speaks of. These must run afterwards, even if they had failed before.
+    pub(crate) named: BTreeSet<Id>,
+    pub(crate) names_cores: bool,
+    /// Whether the named bdevs may create their files.
+    creates_files: bool,
+}
+
+impl Request {
+    pub(crate) fn goal(self, current: &Declared) -> Result<Goal, Problems> {
+        let mut goal = Goal { declared: current.clone(), ..Goal::default() };
+        match self {
+            Self::Apply { topology, prune } => goal.apply(topology, prune),
+            Self::Create { id, keys } => goal.create(id, &keys)?,
+            Self::Set { id, keys } => goal.set(id, keys)?,
+            Self::Tune { keys } => goal.tune(keys)?,
+            Self::Delete { id } => goal.delete(&id)?,
+            Self::Demo { topology } => {
+                goal.apply(topology, false);
+                goal.declared.demo.clone_from(&goal.named);
+            }
+        }
+        rules::check(&goal.declared.topology)?;
+        Ok(goal)
+    }
+}
+
+impl Goal {
+    /// Whether the bdev may create its file. One that is only being restored never does.
+    pub(crate) fn may_create(&self, id: &Id) -> bool {
+        self.creates_files && self.named.contains(id)
+    }
+
+    fn apply(&mut self, Topology { settings, resources }: Topology, prune: bool) {
+        if prune {
+            self.declared = Declared::default();
+        }
+        self.named = resources.keys().cloned().collect();
+        self.names_cores = settings.cores.is_some();
+        self.creates_files = true;
+        let topology = &mut self.declared.topology;
+        topology.settings = settings.or(&topology.settings);
+        topology.resources.extend(resources);
+        demo::give_way(&mut self.declared, &self.named);
+    }
+
+    fn create(&mut self, id: Id, keys: &Table) -> Result<(), Problems> {
+        if self.declared.topology.resources.contains_key(&id) && !self.declared.demo.contains(&id) {
+            let remedy = "change it with `set`, or choose another name";
+            return Err(Problem::new("it already exists", remedy).of(&id).into());
+        }
+        self.creates_files = true;
+        self.put(id, keys)
+    }
+
+    fn set(&mut self, id: Id, keys: Table) -> Result<(), Problems> {
+        let mut before = self.declared.topology.find(&id)?.write();
+        let kind = |table: &Table| Some(table.get("kind")?.as_str()?.trim().to_ascii_lowercase());
+        if kind(&keys).is_some_and(|next| Some(next) != kind(&before)) {
+            // One kind's keys mean nothing to another.
+            before.clear();
+        }
+        if self.declared.demo.contains(&id) {
+            self.declared.demo.clear();
+        }
+        // Only retrying must not put an empty file in the place of a lost one.
+        self.creates_files = keys.contains_key("size") || keys.contains_key("path");
+        self.put(id, &overlay(before, keys))
+    }
+
+    fn put(&mut self, id: Id, keys: &Table) -> Result<(), Problems> {
+        self.declared.topology.resources.insert(id.clone(), Resource::read(&id, keys, None)?);
+        self.named.insert(id);
+        demo::give_way(&mut self.declared, &self.named);
+        Ok(())
+    }
+
+    fn tune(&mut self, keys: Table) -> Result<(), Problems> {
+        self.names_cores = keys.get("cores").is_some_and(|cores| *cores != Json::Null);
+        let settings = &mut self.declared.topology.settings;
+        *settings = Settings::read(&overlay(settings.write(), keys), &[], None)?;
+        Ok(())
+    }
+
+    fn delete(&mut self, id: &Id) -> Result<(), Problems> {
+        let topology = &mut self.declared.topology;
+        topology.find(id)?;
+        if let Some(users) = topology.users().get(id) {
+            let cause = format!("it is in use by {}", list(users));
+            return Err(Problem::new(cause, "delete what uses it first").of(id).into());
+        }
+        topology.resources.remove(id);
+        self.declared.demo.remove(id);
+        Ok(())
+    }
+}
+
+fn overlay(mut table: Table, keys: Table) -> Table {
+    table.extend(keys);
+    table
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::topology::examples::{id, topology};
+
+    const DISK: &str = "poll = 'busy'
+        bdev.a = { kind = 'file', path = 'a', size = '1M', direct = true }";
+    const OTHER: &str = "bdev.b = { kind = 'ram', size = '1M' }";
+
+    fn goal(current: &str, request: Request) -> Result<Goal, String> {
+        let current = Declared { topology: topology(current), demo: BTreeSet::new() };
+        request.goal(&current).map_err(|problems| problems.to_string())
+    }
+
+    fn set(keys: Json) -> Result<Goal, String> {
+        goal(DISK, Request::Set { id: id("bdev.a"), keys: serde_json::from_value(keys).unwrap() })
+    }
+
+    #[test]
+    fn apply_keeps_what_it_does_not_mention_unless_it_prunes() {
+        let apply =
+            |prune| goal(DISK, Request::Apply { topology: topology(OTHER), prune }).unwrap();
+        assert_eq!(apply(false).declared.topology, topology(&format!("{DISK}\n{OTHER}")));
+        assert_eq!(apply(true).declared.topology, topology(OTHER));
+    }
+
+    #[test]
+    fn set_changes_only_the_keys_given_and_null_restores_a_default() {
+        let after = set(json!({ "direct": null, "read_only": true })).unwrap().declared.topology;
+        assert_eq!(after, topology(&DISK.replace("direct", "read_only")));
+        assert!(set(json!({ "dierct": null })).unwrap_err().contains("did you mean \"direct\""));
+    }
+
+    #[test]
+    fn a_change_of_kind_starts_from_no_keys() {
+        let after = set(json!({ "kind": "null", "size": "1M" })).unwrap().declared.topology;
+        assert_eq!(after, topology("poll = 'busy'\nbdev.a = { kind = 'null', size = '1M' }"));
+        assert_eq!(set(json!({ "kind": "FILE" })).unwrap().declared.topology, topology(DISK));
+    }
+
+    #[test]
+    fn a_bare_retry_may_not_create_a_file() {
+        assert!(!set(json!({})).unwrap().may_create(&id("bdev.a")));
+        assert!(set(json!({ "size": "1M" })).unwrap().may_create(&id("bdev.a")));
+    }
+
+    #[test]
+    fn deleting_something_in_use_names_its_user() {
+        let used = format!("{DISK}\nblk.vm = {{ bdev = 'a', socket = 's' }}");
+        let error = goal(&used, Request::Delete { id: id("bdev.a") }).unwrap_err();
+        assert!(error.starts_with("bdev.a: it is in use by blk.vm;"), "{error}");
+    }
+}

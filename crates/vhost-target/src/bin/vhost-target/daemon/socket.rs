@@ -1,0 +1,123 @@
+//! Listening sockets, and their files.
+
+use std::fs::{self, Metadata};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, lchown};
+use std::os::unix::net::{UnixDatagram, UnixListener};
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::fcntl::AT_FDCWD;
+use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
+use nix::sys::stat::{FchmodatFlags, Mode, fchmod, fchmodat};
+use nix::unistd::Gid;
+
+use crate::topology::Problem;
+use crate::topology::access::{Access, check_socket_length};
+use crate::topology::host::check_socket_or_absent;
+
+/// A listening socket. Dropping it removes its file, unless another has taken that path.
+#[derive(Debug)]
+pub(crate) struct Socket {
+    listener: UnixListener,
+    path: PathBuf,
+    /// The file as `bind` made it. The open listener keeps its inode number from being reused.
+    made: Metadata,
+}
+
+impl Socket {
+    pub(crate) fn bind(path: &Path, access: Access) -> Result<Self, Problem> {
+        check_socket_length(path)?;
+        check_socket_or_absent(path)?;
+        remove_if_stale(path)?;
+        let failed = |error: io::Error| {
+            let cause = format!("cannot listen on {path:?}: {error}");
+            Problem::new(cause, "check that its folder exists and that the daemon may write there")
+        };
+        let listener = bind_private(path).map_err(|errno| failed(errno.into()))?;
+        let made = fs::symlink_metadata(path).map_err(failed)?;
+        let socket = Self { listener, path: path.to_owned(), made };
+        // No one can connect before `listen`, so no one gets in on an access that is not final.
+        socket.set_access(access)?;
+        socket::listen(&socket.listener, Backlog::MAXCONN).map_err(|errno| failed(errno.into()))?;
+        Ok(socket)
+    }
+
+    /// Another handle on the same queue of connections, which outlives any one device.
+    pub(crate) fn listener(&self) -> Result<UnixListener, Problem> {
+        self.listener.try_clone().map_err(|error| {
+            let cause = format!("cannot listen on {:?}: {error}", self.path);
+            Problem::new(cause, "raise the daemon's limit on open files")
+        })
+    }
+
+    /// Whether `path` leads to this very socket.
+    pub(crate) fn is_at(&self, path: &Path) -> bool {
+        fs::symlink_metadata(path)
+            .is_ok_and(|found| (found.dev(), found.ino()) == (self.made.dev(), self.made.ino()))
+    }
+
+    pub(crate) fn set_access(&self, access: Access) -> Result<(), Problem> {
+        let path = &self.path;
+        if !self.is_at(path) {
+            let cause = format!("the socket {path:?} has been removed or replaced");
+            return Err(Problem::new(cause, "delete the device and create it again"));
+        }
+        let chmod = |bits| {
+            let mode = Mode::from_bits_truncate(bits);
+            fchmodat(AT_FDCWD, path, mode, FchmodatFlags::NoFollowSymlink).map_err(|errno| {
+                let cause = format!("cannot set the mode of {path:?}: {errno}");
+                Problem::new(cause, "put it on a local filesystem, and mount /proc")
+            })
+        };
+        let group = access.group.map_or(self.made.gid(), Gid::as_raw);
+        if !fs::symlink_metadata(path).is_ok_and(|found| found.gid() == group) {
+            // The new group must not have the old mode even for a moment, nor the old the new.
+            chmod(OWNER_ONLY)?;
+            lchown(path, None, Some(group)).map_err(|error| {
+                let cause = format!("cannot give {path:?} to group {group}: {error}");
+                Problem::new(cause, "run the daemon as a member of that group")
+            })?;
+        }
+        chmod(access.mode)
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        if self.is_at(&self.path)
+            && let Err(error) = fs::remove_file(&self.path)
+        {
+            tracing::warn!("cannot remove the socket {:?}: {error}", self.path);
+        }
+    }
+}
+
+const OWNER_ONLY: u32 = 0o600;
+
+fn bind_private(path: &Path) -> nix::Result<UnixListener> {
+    let fd = socket::socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
+    // Linux gives the file the mode that the socket has when it is bound.
+    fchmod(&fd, Mode::from_bits_truncate(OWNER_ONLY))?;
+    socket::bind(fd.as_raw_fd(), &UnixAddr::new(path)?)?;
+    Ok(fd.into())
+}
+
+/// Probes with a datagram socket. A live stream socket refuses that for its type, so the probe
+/// cannot block on a full backlog, and the owner never sees a connection.
+fn remove_if_stale(path: &Path) -> Result<(), Problem> {
+    let probe = UnixDatagram::unbound().and_then(|probe| probe.connect(path));
+    let outcome = match probe.map_err(|error| Errno::from_raw(error.raw_os_error().unwrap_or(0))) {
+        Ok(()) | Err(Errno::EPROTOTYPE) => {
+            let cause = format!("the socket {path:?} is in use by a running program");
+            return Err(Problem::new(cause, "stop that program, or choose another path"));
+        }
+        Err(Errno::ENOENT) => Ok(()),
+        Err(Errno::ECONNREFUSED) => fs::remove_file(path),
+        Err(errno) => Err(errno.into()),
+    };
+    outcome.map_err(|error| {
+        Problem::new(format_args!("cannot take over {path:?}: {error}"), "choose another path")
+    })
+}

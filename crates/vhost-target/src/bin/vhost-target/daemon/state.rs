@@ -1,0 +1,136 @@
+//! The state directory: one daemon's saved topology, and the lock that makes it one daemon's.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use serde_json::Value as Json;
+
+use crate::topology::{Topology, VERSION, rules};
+
+const SAVED: &str = "topology.json";
+const STAGED: &str = "topology.json.new";
+const LOCK: &str = "lock";
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum StateError {
+    #[error(
+        "cannot {0} {1:?}: {2}; check its permissions and free space, or give another --state-dir"
+    )]
+    Io(&'static str, PathBuf, io::Error),
+    #[error(
+        "the state directory {0:?} is in use by another daemon; stop that one, or give another --state-dir"
+    )]
+    Locked(PathBuf),
+    #[error(
+        "the saved state {0:?} has version {1}, which is newer than this program; use a newer vhost-target"
+    )]
+    Newer(PathBuf, u64),
+    #[error("the saved state {0:?} is damaged; mend it, or move it away to start afresh:\n{1}")]
+    Damaged(PathBuf, String),
+}
+
+fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> StateError {
+    move |error| StateError::Io(action, path.to_owned(), error)
+}
+
+#[derive(Debug)]
+pub(crate) struct StateDir {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl StateDir {
+    /// Creates the directory if need be, and holds it until the process ends.
+    pub(crate) fn lock(path: &Path) -> Result<Self, StateError> {
+        create_durably(path).map_err(failed("create", path))?;
+        let lock = private_file().open(path.join(LOCK)).map_err(failed("lock", path))?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { path: path.to_owned(), _lock: lock }),
+            Err(TryLockError::WouldBlock) => Err(StateError::Locked(path.to_owned())),
+            Err(TryLockError::Error(error)) => Err(failed("lock", path)(error)),
+        }
+    }
+
+    /// The saved topology, if one was ever saved.
+    pub(crate) fn load(&self) -> Result<Option<Topology>, StateError> {
+        let path = self.path.join(SAVED);
+        let bytes = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => {
+                return Ok(None);
+            }
+            read => read.map_err(failed("read", &path))?,
+        };
+        let damaged = |why: &dyn ToString| StateError::Damaged(path.clone(), why.to_string());
+        let json: Json = serde_json::from_slice(&bytes).map_err(|error| damaged(&error))?;
+        match json["version"].as_u64() {
+            Some(newer) if newer > VERSION => return Err(StateError::Newer(path, newer)),
+            None => return Err(damaged(&"it has no version")),
+            Some(_) => {}
+        }
+        let topology = Topology::read(&json, None).map_err(|problems| damaged(&problems))?;
+        rules::check(&topology).map_err(|problems| damaged(&problems))?;
+        Ok(Some(topology))
+    }
+
+    /// Does all of saving that can run out of space, and leaves the saved state as it is.
+    pub(crate) fn stage(&self, topology: &Topology) -> Result<Staged<'_>, StateError> {
+        let (staged, path) = (Staged(self), self.path.join(STAGED));
+        let write = |mut file: File| {
+            file.write_all(format!("{:#}\n", topology.write()).as_bytes())?;
+            file.sync_all()
+        };
+        private_file()
+            .truncate(true)
+            .open(&path)
+            .and_then(write)
+            .map_err(failed("write", &path))?;
+        Ok(staged)
+    }
+}
+
+/// A new state that is on the disk, and is forgotten unless it is committed.
+pub(crate) struct Staged<'a>(&'a StateDir);
+
+impl Staged<'_> {
+    /// Replaces the saved state in one step. On an error it is `previous` again, as far as the
+    /// disk allows.
+    pub(crate) fn commit(self, previous: &Topology) -> Result<(), StateError> {
+        self.rename()?;
+        sync_folder(&self.0.path).map_err(failed("sync", &self.0.path)).inspect_err(|_| {
+            if let Err(error) = self.0.stage(previous).and_then(|staged| staged.rename()) {
+                tracing::error!("a refused change may remain in the saved state: {error}");
+            }
+        })
+    }
+
+    fn rename(&self) -> Result<(), StateError> {
+        let saved = self.0.path.join(SAVED);
+        fs::rename(self.0.path.join(STAGED), &saved).map_err(failed("replace", &saved))
+    }
+}
+
+impl Drop for Staged<'_> {
+    fn drop(&mut self) {
+        // It is gone after a commit, and one that stays is never read.
+        let _ = fs::remove_file(self.0.path.join(STAGED));
+    }
+}
+
+fn private_file() -> fs::OpenOptions {
+    let mut options = File::options();
+    options.write(true).create(true).mode(0o600);
+    options
+}
+
+/// A synced file is still lost with the power if the folder that holds it was never synced.
+fn create_durably(path: &Path) -> io::Result<()> {
+    let missing: Vec<_> = path.ancestors().take_while(|folder| !folder.exists()).collect();
+    DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+    missing.into_iter().filter_map(Path::parent).try_for_each(sync_folder)
+}
+
+fn sync_folder(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
+}

@@ -1,0 +1,15 @@
+//! The `vhost-target` command: the daemon, and the client that controls it.
+//!
+//! [`topology`] says what to serve, [`daemon`] serves it with the library, and [`cli`] is what an
+//! operator types. No request of a guest passes through any of them.
+
+#![forbid(unsafe_code)]
+
+mod cli;
+mod daemon;
+mod text;
+mod topology;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

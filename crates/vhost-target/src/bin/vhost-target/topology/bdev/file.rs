@@ -1,0 +1,120 @@
+//! `kind = "file"`.
+
+use std::fs::{self, Metadata};
+use std::io;
+use std::os::unix::fs::FileTypeExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bdev::{Bdev, BlockSize, File, Info, OpenError};
+
+use super::{Backend, Opened};
+use crate::topology::Problem;
+use crate::topology::host::check_folder;
+use crate::topology::resource::Claim;
+use crate::topology::size::Size;
+use crate::topology::spec::spec;
+
+spec! {
+    struct FileSpec {
+        /// The raw file or block device
+        path: PathBuf,
+        /// The length that the file has, or is created with if it is missing
+        size: Option<Size>,
+        /// Bypass the host's page cache
+        direct: bool = false,
+        /// Refuse writes, and share the file with other readers
+        read_only: bool = false,
+        /// 512 or 4096 [default: 512, or a block device's own]
+        block_size: Option<BlockSize>,
+    }
+}
+
+impl FileSpec {
+    fn refuse(&self, cause: impl std::fmt::Display, remedy: impl std::fmt::Display) -> Problem {
+        Problem::new(format_args!("{:?} {cause}", self.path), remedy).under("path")
+    }
+
+    fn survey_missing(&self, may_create: bool) -> Result<(), Problem> {
+        let remedy = match self.size {
+            _ if self.read_only => "correct the path",
+            None => "correct the path, or give a size to have it created",
+            Some(_) if !may_create => "put it back, or apply a topology file to create it empty",
+            Some(_) if self.path.is_symlink() => "create the file that this link points to",
+            Some(_) if self.path.parent().is_some_and(|folder| folder == "/dev") => {
+                "attach the device, or correct the path"
+            }
+            Some(_) => return check_folder(&self.path).map_err(|problem| problem.under("path")),
+        };
+        Err(self.refuse("does not exist", remedy))
+    }
+
+    fn survey_existing(&self, file: &Metadata, may_create: bool) -> Result<Size, Problem> {
+        let (length, block) = (Size(file.len()), self.block_size.unwrap_or_default());
+        match self.size {
+            Some(size) if length.0 == 0 && may_create && !self.read_only => Ok(size),
+            _ if length.0 == 0 => {
+                Err(self.refuse("is empty", "extend it, or apply it with a size"))
+            }
+            Some(size) if size != length => {
+                let cause = format!("{:?} holds {length}, not {size}", self.path);
+                Err(Problem::new(cause, "leave the size out, or resize the file").under("size"))
+            }
+            _ if length.check_aligned(block).is_err() => Err(self.refuse(
+                format_args!("holds {length}, which is not a multiple of the block size"),
+                format_args!("pad it with `truncate -s %{}`", block.bytes()),
+            )),
+            _ => Ok(length),
+        }
+    }
+}
+
+impl Backend for FileSpec {
+    fn claim(&self) -> Option<Claim<'_>> {
+        Some(Claim { key: "path", path: &self.path, shared: self.read_only })
+    }
+
+    fn is_read_only(&self) -> bool {
+        self.read_only
+    }
+
+    fn survey(&self, _: &[Option<Info>], may_create: bool) -> Result<Option<Info>, Problem> {
+        let block = self.block_size.unwrap_or_default();
+        let asked = self.size.map(|size| size.capacity(block)).transpose()?;
+        match fs::metadata(&self.path) {
+            Ok(file) if file.is_file() => {
+                self.survey_existing(&file, may_create)?.capacity(block).map(Some)
+            }
+            Ok(file) if file.file_type().is_block_device() => Ok(asked),
+            Ok(_) => Err(self.refuse("is no regular file or block device", "correct the path")),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                self.survey_missing(may_create).map(|()| asked)
+            }
+            Err(error) => {
+                Err(self.refuse(format_args!("is out of reach: {error}"), "check its folders"))
+            }
+        }
+    }
+
+    fn open(&self, _: &[Arc<dyn Bdev>], may_create: bool) -> Result<Opened, OpenError> {
+        let mut options =
+            File::options().direct(self.direct).read_only(self.read_only).create(may_create);
+        if let Some(size) = self.size {
+            options = options.size(size.0);
+        }
+        if let Some(block_size) = self.block_size {
+            options = options.block_size(block_size);
+        }
+        let was_empty =
+            fs::metadata(&self.path).is_ok_and(|file| file.is_file() && file.len() == 0);
+        let file = options.open(&self.path)?;
+        let (was_created, path) = (file.was_created(), self.path.clone());
+        let mut opened = Opened::new(Arc::new(file));
+        if was_created {
+            opened.undo = Some(Box::new(|| fs::remove_file(path)));
+        } else if was_empty {
+            opened.undo = Some(Box::new(|| fs::File::options().write(true).open(path)?.set_len(0)));
+        }
+        Ok(opened)
+    }
+}

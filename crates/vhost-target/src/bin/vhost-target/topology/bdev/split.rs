@@ -1,0 +1,61 @@
+//! `kind = "split"`.
+
+use std::sync::Arc;
+
+use bdev::{Bdev, BlockSize, Info, OpenError, Split};
+
+use super::{Backend, Opened};
+use crate::topology::resource::Use;
+use crate::topology::size::Size;
+use crate::topology::spec::spec;
+use crate::topology::{Name, Problem};
+
+spec! {
+    struct SplitSpec {
+        /// The bdev that it is a range of
+        base: Name,
+        /// Where the range starts [default: 0]
+        offset: Size = Size(0),
+        /// The length of the range [default: the rest of the base]
+        size: Option<Size>,
+    }
+}
+
+impl Backend for SplitSpec {
+    fn uses(&self) -> Vec<Use> {
+        let end = self.size.map_or(u64::MAX, |size| self.offset.0.saturating_add(size.0));
+        vec![Use { bytes: self.offset.0..end, ..Use::whole("base", &self.base) }]
+    }
+
+    fn survey(&self, bases: &[Option<Info>], _: bool) -> Result<Option<Info>, Problem> {
+        let block = bases[0].map_or(BlockSize::B512, |base| base.block_size());
+        self.offset.check_aligned(block).map_err(|problem| problem.under("offset"))?;
+        let own = self.size.map(|size| size.capacity(block)).transpose()?;
+        let Some(base) = bases[0] else { return Ok(None) };
+
+        let past_the_end = |what| {
+            format!(
+                "the range {what} past the end of {:?}, at {}",
+                self.base.as_str(),
+                Size(base.size())
+            )
+        };
+        let rest = Size(base.size().saturating_sub(self.offset.0));
+        match own {
+            _ if rest.0 == 0 => {
+                Err(Problem::new(past_the_end("starts"), "lower the offset").under("offset"))
+            }
+            Some(own) if own.size() > rest.0 => {
+                let remedy = format!("give at most {rest}, or leave the size out");
+                Err(Problem::new(past_the_end("runs"), remedy).under("size"))
+            }
+            Some(own) => Ok(Some(own)),
+            None => rest.capacity(block).map(Some),
+        }
+    }
+
+    fn open(&self, bases: &[Arc<dyn Bdev>], _: bool) -> Result<Opened, OpenError> {
+        let split = Split::new(bases[0].clone(), self.offset.0, self.size.map(|size| size.0))?;
+        Ok(Opened::new(Arc::new(split)))
+    }
+}

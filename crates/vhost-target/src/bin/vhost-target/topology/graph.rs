@@ -1,0 +1,63 @@
+//! Who is stacked on whom. Nothing here recurses, so no topology can exhaust the stack.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Id, Resource, Topology};
+
+impl Topology {
+    /// The resources, each after those it uses. Any on or above a cycle are left out.
+    pub(crate) fn bottom_up(&self) -> Vec<(&Id, &Resource)> {
+        let users = self.users();
+        let mut waiting: BTreeMap<&Id, usize> = BTreeMap::new();
+        for (_, users) in users.iter().filter(|(base, _)| self.resources.contains_key(base)) {
+            users.iter().for_each(|user| *waiting.entry(user).or_default() += 1);
+        }
+        let mut order: Vec<_> =
+            self.resources.iter().filter(|(id, _)| !waiting.contains_key(id)).collect();
+        let mut next = 0;
+        while let Some(&(id, _)) = order.get(next) {
+            for &user in users.get(id).into_iter().flatten() {
+                if *waiting.entry(user).and_modify(|bases| *bases -= 1).or_default() == 0 {
+                    order.push((user, &self.resources[user]));
+                }
+            }
+            next += 1;
+        }
+        order
+    }
+
+    /// For each bdev in use, those that use it directly.
+    pub(crate) fn users(&self) -> BTreeMap<Id, Vec<&Id>> {
+        let mut users: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for (id, resource) in &self.resources {
+            resource
+                .uses()
+                .into_iter()
+                .for_each(|used| users.entry(used.bdev).or_default().push(id));
+        }
+        users
+    }
+
+    /// `ids` and everything under them.
+    pub(crate) fn with_bases(&self, ids: &BTreeSet<Id>) -> BTreeSet<Id> {
+        reach(ids, |id| {
+            let uses = self.resources.get(id).map(Resource::uses).unwrap_or_default();
+            uses.into_iter().map(|used| used.bdev).collect()
+        })
+    }
+
+    /// `ids` and everything above them.
+    pub(crate) fn with_users(&self, ids: &BTreeSet<Id>) -> BTreeSet<Id> {
+        let users = self.users();
+        reach(ids, |id| users.get(id).into_iter().flatten().map(|&user| user.clone()).collect())
+    }
+}
+
+fn reach(start: &BTreeSet<Id>, neighbours: impl Fn(&Id) -> Vec<Id>) -> BTreeSet<Id> {
+    let mut reached = start.clone();
+    let mut pending: Vec<_> = start.iter().cloned().collect();
+    while let Some(id) = pending.pop() {
+        pending.extend(neighbours(&id).into_iter().filter(|next| reached.insert(next.clone())));
+    }
+    reached
+}

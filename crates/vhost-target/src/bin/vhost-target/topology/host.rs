@@ -1,0 +1,118 @@
+//! Whether a topology can be served on this host. Metadata is read, and nothing is opened.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use bdev::Info;
+
+use super::blk::{BlkSpec, Role};
+use super::{Id, Problem, Problems, Resource, Topology};
+
+/// What a path leads to, whichever links or spelling lead there.
+#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub(crate) enum Identity {
+    BlockDevice(u64),
+    Inode(u64, u64),
+    Absent(PathBuf),
+}
+
+impl Identity {
+    pub(crate) fn of(path: &Path) -> Self {
+        match fs::metadata(path) {
+            Ok(file) if file.file_type().is_block_device() => Self::BlockDevice(file.rdev()),
+            Ok(file) => Self::Inode(file.dev(), file.ino()),
+            Err(_) => {
+                let folder = path.parent().and_then(|folder| folder.canonicalize().ok());
+                let resolved = folder.zip(path.file_name()).map(|(folder, name)| folder.join(name));
+                Self::Absent(resolved.unwrap_or_else(|| path.to_owned()))
+            }
+        }
+    }
+}
+
+/// How one resource enters a [`survey`].
+pub(crate) enum Standing {
+    /// It stays as it is. A bdev that is open has this shape.
+    Settled(Option<Info>),
+    /// It is about to be made or changed.
+    Pending { may_create: bool },
+}
+
+/// Finds what would keep the pending resources from starting.
+pub(crate) fn survey(
+    topology: &Topology,
+    standing: impl Fn(&Id) -> Standing,
+) -> Result<(), Problems> {
+    let mut problems = Problems::default();
+    let mut shapes: BTreeMap<&Id, Info> = BTreeMap::new();
+    for (id, resource) in topology.bottom_up() {
+        let shape = match (standing(id), resource) {
+            (Standing::Settled(shape), _) => Ok(shape),
+            (Standing::Pending { may_create }, Resource::Bdev(spec)) => {
+                let uses = resource.uses();
+                let bases: Vec<_> = uses.iter().map(|u| shapes.get(&u.bdev).copied()).collect();
+                spec.backend().survey(&bases, may_create)
+            }
+            (Standing::Pending { .. }, Resource::Blk(spec)) => survey_device(spec).map(|()| None),
+        };
+        let shape = problems.note(shape.map_err(|problem| problem.of(id))).flatten();
+        shapes.extend(shape.map(|shape| (id, shape)));
+    }
+    problems
+        .extend(contested_paths(topology, |id| matches!(standing(id), Standing::Pending { .. })));
+    problems.or(())
+}
+
+fn survey_device(spec: &BlkSpec) -> Result<(), Problem> {
+    spec.access()?;
+    // A VMM that listens may make the folder later.
+    let folder = if spec.mode == Role::Server { check_folder(&spec.socket) } else { Ok(()) };
+    folder.and_then(|()| check_socket_or_absent(&spec.socket)).map_err(|p| p.under("socket"))
+}
+
+/// Checks that there is a folder for `path` to be made in.
+pub(crate) fn check_folder(path: &Path) -> Result<(), Problem> {
+    let folder = path.parent().unwrap_or(path);
+    let cause = match fs::metadata(folder) {
+        Ok(found) if found.is_dir() => return Ok(()),
+        Ok(_) => "it is not a folder".to_owned(),
+        Err(error) => error.to_string(),
+    };
+    let cause = format!("cannot use the folder {folder:?}: {cause}");
+    Err(Problem::new(cause, "create it, or correct the path"))
+}
+
+/// A symbolic link is no socket, whatever it points to.
+pub(crate) fn check_socket_or_absent(path: &Path) -> Result<(), Problem> {
+    match fs::symlink_metadata(path) {
+        Ok(found) if !found.file_type().is_socket() => Err(Problem::new(
+            format_args!("{path:?} exists and is not a socket"),
+            "move it away, or choose another path",
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// Blames only pending resources, so that an old clash cannot block an unrelated change.
+fn contested_paths(topology: &Topology, is_pending: impl Fn(&Id) -> bool) -> Problems {
+    let (pending, settled): (Vec<_>, Vec<_>) =
+        topology.resources.iter().partition(|(id, _)| is_pending(id));
+    let mut problems = Problems::default();
+    if pending.is_empty() {
+        return problems;
+    }
+    let mut holders = BTreeMap::new();
+    for (id, resource) in settled.into_iter().chain(pending) {
+        let Some(claim) = resource.claim() else { continue };
+        let (holder, shared) =
+            *holders.entry(Identity::of(claim.path)).or_insert((id, claim.shared));
+        if holder != id && !(shared && claim.shared) && is_pending(id) {
+            let cause = format!("{:?} is already used by {holder}", claim.path);
+            let remedy = format!("give each its own {}", claim.key);
+            problems.push(Problem::new(cause, remedy).under(claim.key).of(id));
+        }
+    }
+    problems
+}

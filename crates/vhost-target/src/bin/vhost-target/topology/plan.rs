@@ -1,0 +1,149 @@
+//! What has to happen for one topology to become another.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::spec::{Spec, Table};
+use super::{Id, Topology};
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Action {
+    Create,
+    /// Changed while it runs.
+    Update,
+    /// Stopped and made again, because it changes or stands on something that is replaced.
+    Replace,
+    Delete,
+}
+
+impl Action {
+    pub(crate) fn stops(self) -> bool {
+        matches!(self, Self::Replace | Self::Delete)
+    }
+
+    pub(crate) fn starts(self) -> bool {
+        matches!(self, Self::Create | Self::Replace)
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Step {
+    pub(crate) action: Action,
+    pub(crate) id: Id,
+    /// The keys that an update or a replacement changes.
+    pub(crate) keys: Vec<String>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Plan {
+    /// The top-level keys that change.
+    pub(crate) settings: Vec<String>,
+    /// Deletions from the top of each stack down, then the rest from the bottom up.
+    pub(crate) steps: Vec<Step>,
+}
+
+impl Plan {
+    /// The resources whose action passes `test`, in the plan's order.
+    pub(crate) fn ids(&self, test: impl Fn(Action) -> bool) -> impl Iterator<Item = &Id> {
+        self.steps.iter().filter(move |step| test(step.action)).map(|step| &step.id)
+    }
+}
+
+/// Both topologies must have passed [`super::rules::check`].
+pub(crate) fn plan(current: &Topology, desired: &Topology) -> Plan {
+    let mut steps: Vec<_> = (current.bottom_up().into_iter().rev())
+        .filter(|(id, _)| !desired.resources.contains_key(id))
+        .map(|(id, _)| Step { action: Action::Delete, id: id.clone(), keys: Vec::new() })
+        .collect();
+    let mut renewed = BTreeSet::new();
+    for (id, next) in desired.bottom_up() {
+        let now = current.resources.get(id);
+        let action = match now {
+            None => Action::Create,
+            Some(_) if next.uses().iter().any(|u| renewed.contains(&u.bdev)) => Action::Replace,
+            Some(now) if now == next => continue,
+            Some(now) if now.can_become(next) => Action::Update,
+            Some(_) => Action::Replace,
+        };
+        if action.starts() {
+            renewed.insert(id);
+        }
+        let keys = now.map(|now| differences(&now.write(), &next.write())).unwrap_or_default();
+        steps.push(Step { action, id: id.clone(), keys });
+    }
+    Plan { settings: differences(&current.settings.write(), &desired.settings.write()), steps }
+}
+
+fn differences(a: &Table, b: &Table) -> Vec<String> {
+    let keys: BTreeSet<_> = a.keys().chain(b.keys()).collect();
+    keys.into_iter().filter(|&key| a.get(key) != b.get(key)).cloned().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::topology::examples::{any_topology, seeded, topology};
+
+    const STACK: &str = "
+        blk.a = { bdev = 'm', socket = 's' }
+        bdev.m = { kind = 'split', base = 'z' }
+        bdev.z = { kind = 'ram', size = '1M' }
+        bdev.other = { kind = 'null', size = '4M' }";
+
+    fn steps(current: &str, desired: &str) -> Vec<String> {
+        let plan = plan(&topology(current), &topology(desired));
+        plan.steps.iter().map(|s| format!("{:?} {} {:?}", s.action, s.id, s.keys)).collect()
+    }
+
+    #[test]
+    fn replacing_a_base_replaces_what_stands_on_it_and_nothing_else() {
+        assert_eq!(
+            steps(STACK, &STACK.replace("1M", "2M")),
+            ["Replace bdev.z [\"size\"]", "Replace bdev.m []", "Replace blk.a []"]
+        );
+    }
+
+    #[test]
+    fn socket_access_changes_while_the_device_runs() {
+        let opened = STACK.replace("socket = 's'", "socket = 's', socket_mode = '0660'");
+        assert_eq!(steps(STACK, &opened), ["Update blk.a [\"socket_mode\"]"]);
+    }
+
+    #[test]
+    fn settings_change_without_touching_a_resource() {
+        let plan = plan(&topology(STACK), &topology(&format!("poll = 'busy'\n{STACK}")));
+        assert_eq!(plan, Plan { settings: vec!["poll".into()], steps: Vec::new() });
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_topology_needs_no_steps_to_become_itself(topology in any_topology()) {
+            prop_assert_eq!(plan(&topology, &topology), Plan::default());
+        }
+
+        #[test]
+        fn following_the_steps_reaches_the_goal_with_every_base_in_place(
+            current in any_topology(),
+            desired in any_topology(),
+        ) {
+            let plan = plan(&current, &desired);
+            let mut model = current.clone();
+            plan.ids(Action::stops).for_each(|id| drop(model.resources.remove(id)));
+            for used in model.resources.values().flat_map(|survivor| survivor.uses()) {
+                prop_assert!(model.resources.contains_key(&used.bdev));
+            }
+            for id in plan.ids(|action| action != Action::Delete) {
+                let next = desired.resources[id].clone();
+                prop_assert!(next.uses().iter().all(|u| model.resources.contains_key(&u.bdev)));
+                model.resources.insert(id.clone(), next);
+            }
+            prop_assert_eq!(model.resources, desired.resources);
+        }
+    }
+}

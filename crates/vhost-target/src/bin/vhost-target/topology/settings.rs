@@ -1,0 +1,135 @@
+//! The top-level keys, which belong to the daemon as a whole.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value as Json;
+
+use super::Problem;
+use super::spec::{Folder, spec};
+use super::value::{Value, text, words, wrong_type};
+use crate::text::list;
+
+/// The most CPUs that Linux can be built for.
+const MAX_CPUS: usize = 8192;
+
+spec! {
+    /// A key that is `None` is left as it is by `apply`, and otherwise has its default.
+    #[derive(Default)]
+    struct Settings {
+        /// CPUs that serve I/O, such as 2,4-7 [default: the last one allowed]
+        cores: Option<Cpus>,
+        /// "adaptive" sleeps when idle, "busy" never does [default: adaptive]
+        poll: Option<Poll>,
+    }
+}
+
+words! {
+    /// What a core does when it finds no work.
+    enum Poll { Adaptive = "adaptive", Busy = "busy" }
+}
+
+impl Settings {
+    /// These settings, with those of `base` for the keys that are left out.
+    pub(crate) fn or(self, base: &Self) -> Self {
+        Self { cores: self.cores.or_else(|| base.cores.clone()), poll: self.poll.or(base.poll) }
+    }
+
+    pub(crate) fn poll(&self) -> Poll {
+        self.poll.unwrap_or(Poll::Adaptive)
+    }
+
+    /// Checks that every core asked for is among `allowed`.
+    pub(crate) fn check_cores(&self, allowed: &[usize]) -> Result<(), Problem> {
+        let mut wanted = self.cores.iter().flat_map(|cpus| &cpus.0);
+        let Some(absent) = wanted.find(|cpu| !allowed.contains(cpu)) else { return Ok(()) };
+        let cause = format!("core {absent} does not exist, or this process may not run on it");
+        Err(Problem::new(cause, format_args!("choose from {}", ranges(allowed))).under("cores"))
+    }
+
+    /// The cores to run on: those asked for that are `allowed`, or else the last allowed one,
+    /// since the first ones take most of a host's interrupts.
+    pub(crate) fn usable_cores(&self, allowed: &[usize]) -> Vec<usize> {
+        let wanted = self.cores.iter().flat_map(|cpus| &cpus.0);
+        let usable: Vec<_> = wanted.copied().filter(|cpu| allowed.contains(cpu)).collect();
+        if usable.is_empty() { allowed.iter().copied().max().into_iter().collect() } else { usable }
+    }
+}
+
+/// Ascending numbers in the kernel's list notation.
+fn ranges(cpus: &[usize]) -> String {
+    list(cpus.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => list(run),
+    }))
+}
+
+/// A set of CPU numbers that is not empty.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Cpus(BTreeSet<usize>);
+
+impl Value for Cpus {
+    const PLACEHOLDER: &'static str = "LIST";
+    const EXPECTED: &'static str = "core numbers such as [2, 3] or \"2,4-7\"";
+
+    fn read(json: &Json, _: Folder) -> Result<Self, Problem> {
+        let mut cpus = BTreeSet::new();
+        for item in json.as_array().map_or(std::slice::from_ref(json), Vec::as_slice) {
+            for range in text::<Self>(item)?.split(',') {
+                let (first, last) = range.split_once('-').unwrap_or((range, range));
+                let bounds = first.trim().parse().ok().zip(last.trim().parse().ok());
+                let (first, last): (usize, usize) = bounds
+                    .filter(|(first, last)| first <= last)
+                    .ok_or_else(|| wrong_type(item, Self::EXPECTED))?;
+                if last >= MAX_CPUS {
+                    let cause = format!("core {last} does not exist");
+                    return Err(Problem::new(cause, "choose from those that `lscpu` lists"));
+                }
+                if let Some(twice) = (first..=last).find(|&cpu| !cpus.insert(cpu)) {
+                    let cause = format!("core {twice} is listed twice");
+                    return Err(Problem::new(cause, "list each core once"));
+                }
+            }
+        }
+        if cpus.is_empty() {
+            return Err(Problem::new("the list is empty", "name a core, or leave the key out"));
+        }
+        Ok(Self(cpus))
+    }
+
+    fn write(&self) -> Json {
+        self.0.iter().copied().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn on(cores: Json) -> Settings {
+        Settings { cores: Some(Cpus::read(&cores, None).unwrap()), poll: None }
+    }
+
+    #[test]
+    fn cores_are_a_list_a_number_or_ranges() {
+        assert_eq!(on(json!("5, 1-3")), on(json!([1, 2, 3, 5])));
+        assert_eq!(on(json!(1)), on(json!([1])));
+        for bad in [json!([]), json!([1, 1]), json!("3-1"), json!(-1), json!("0-99999999999")] {
+            assert!(Cpus::read(&bad, None).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn an_absent_core_is_named_with_those_that_are_there() {
+        let problem = on(json!([1, 4])).check_cores(&[0, 1, 2, 6]).unwrap_err().to_string();
+        assert!(problem.contains("core 4") && problem.ends_with("choose from 0-2, 6"), "{problem}");
+    }
+
+    #[test]
+    fn the_last_allowed_core_stands_in_when_no_chosen_one_is_left() {
+        assert_eq!(Settings::default().usable_cores(&[0, 1, 2]), [2]);
+        assert_eq!(on(json!([0, 7])).usable_cores(&[0, 1, 2]), [0]);
+        assert_eq!(on(json!([7])).usable_cores(&[0, 1, 2]), [2]);
+    }
+}

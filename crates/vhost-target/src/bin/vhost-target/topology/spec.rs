@@ -1,0 +1,138 @@
+//! One declaration per kind of resource, from which its topology keys, its RPC parameters and its
+//! command-line flags all follow.
+//!
+//! serde's derives stop at the first mistake and cannot list a type's keys with their help text,
+//! which suggestions and flags both need.
+
+use std::fmt::Debug;
+use std::path::Path;
+
+use serde_json::Value as Json;
+
+use super::value::{Value, wrong_type};
+use super::{Problem, Problems};
+use crate::text::{quoted, suggest};
+
+/// Keys and values, whichever syntax they came in.
+pub(crate) type Table = serde_json::Map<String, Json>;
+
+/// Where relative paths start. There is none over RPC, where they are refused.
+pub(crate) type Folder<'a> = Option<&'a Path>;
+
+/// One key of a spec.
+#[derive(Debug)]
+pub(crate) struct Key {
+    pub(crate) name: &'static str,
+    pub(crate) help: &'static str,
+    /// What stands for the value in a usage line.
+    pub(crate) placeholder: &'static str,
+    /// Checks a value and spells it the standard way.
+    pub(crate) normalise: fn(&Json, Folder) -> Result<Json, Problem>,
+}
+
+/// Implemented by [`spec!`].
+pub(crate) trait Spec: Debug {
+    fn keys() -> &'static [Key]
+    where
+        Self: Sized;
+
+    /// Reads `table`, in which the caller has dealt with the keys in `also`.
+    fn read(table: &Table, also: &[&str], folder: Folder) -> Result<Self, Problems>
+    where
+        Self: Sized;
+
+    /// The keys that differ from their defaults, so that equal specs give equal tables.
+    fn write(&self) -> Table;
+}
+
+/// Declares a struct whose fields are keys: `/// help`, then `name: Type`, then `= default`.
+///
+/// A key is required unless it has a default or is an `Option`.
+macro_rules! spec {
+    (
+        $(#[$attribute:meta])*
+        struct $spec:ident {
+            $($(#[doc = $help:literal])+ $key:ident: $type:ty $(= $default:expr)?,)+
+        }
+    ) => {
+        $(#[$attribute])*
+        #[derive(Clone, Debug, PartialEq)]
+        pub(crate) struct $spec {
+            $($(#[doc = $help])+ pub(crate) $key: $type,)+
+        }
+
+        const _: () = {
+            use $crate::topology::Problems;
+            use $crate::topology::spec::{self, Folder, Key, Spec, Table};
+            use $crate::topology::value::Value;
+
+            impl Spec for $spec {
+                fn keys() -> &'static [Key] {
+                    &[$(Key {
+                        name: stringify!($key),
+                        help: concat!($($help),+),
+                        placeholder: <$type as Value>::PLACEHOLDER,
+                        normalise: |json, folder| {
+                            <$type as Value>::read(json, folder).map(|value| value.write())
+                        },
+                    }),+]
+                }
+
+                fn read(table: &Table, also: &[&str], folder: Folder) -> Result<Self, Problems> {
+                    let mut problems = spec::unknown_keys(table, Self::keys(), also);
+                    $(
+                        let default = <$type as Value>::absent()$(.or(Some($default)))?;
+                        let $key = spec::read_key(table, stringify!($key), default, folder);
+                        let $key = problems.note($key);
+                    )+
+                    match ($($key,)+) {
+                        ($(Some($key),)+) => problems.or(Self { $($key),+ }),
+                        _ => Err(problems),
+                    }
+                }
+
+                fn write(&self) -> Table {
+                    let mut table = Table::new();
+                    $(
+                        let default = <$type as Value>::absent()$(.or(Some($default)))?;
+                        if default.as_ref() != Some(&self.$key) {
+                            table.insert(stringify!($key).into(), self.$key.write());
+                        }
+                    )+
+                    table
+                }
+            }
+        };
+    };
+}
+pub(super) use spec;
+
+pub(super) fn as_table(json: &Json) -> Result<&Table, Problem> {
+    json.as_object().ok_or_else(|| wrong_type(json, "a table of keys and values"))
+}
+
+pub(super) fn unknown_keys(table: &Table, keys: &[Key], also: &[&str]) -> Problems {
+    let known: Vec<_> = also.iter().copied().chain(keys.iter().map(|key| key.name)).collect();
+    let unknown = table.keys().filter(|key| !known.contains(&key.as_str()));
+    unknown
+        .map(|key| {
+            Problem::new(format_args!("unknown key {}", quoted(key)), suggest(key, &known))
+                .under(key)
+        })
+        .collect()
+}
+
+/// A null counts as an absent key.
+pub(super) fn read_key<T: Value>(
+    table: &Table,
+    key: &str,
+    default: Option<T>,
+    folder: Folder,
+) -> Result<T, Problem> {
+    match table.get(key).filter(|json| !json.is_null()) {
+        Some(json) => T::read(json, folder).map_err(|problem| problem.under(key)),
+        None => default.ok_or_else(|| {
+            Problem::new(format_args!("{key:?} is missing"), format_args!("give {}", T::EXPECTED))
+        }),
+    }
+}

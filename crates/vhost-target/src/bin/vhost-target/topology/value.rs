@@ -1,0 +1,228 @@
+//! The types that keys hold, and the spellings each accepts.
+//!
+//! Every type also reads from text, which is how command-line flags arrive.
+
+use std::borrow::Cow;
+use std::path::{Component, Path, PathBuf};
+
+use serde_json::Value as Json;
+
+use super::spec::Folder;
+use super::{Name, Problem};
+use crate::text::{is_unprintable, quoted, suggest};
+
+/// Linux's PATH_MAX, less the terminator.
+const MAX_PATH_BYTES: usize = 4095;
+
+/// A type that a key of a spec can have.
+pub(crate) trait Value: Sized + PartialEq {
+    /// Stands for the value in a usage line.
+    const PLACEHOLDER: &'static str;
+    /// Completes the advice "give ...".
+    const EXPECTED: &'static str;
+
+    fn read(json: &Json, folder: Folder) -> Result<Self, Problem>;
+
+    fn write(&self) -> Json;
+
+    /// What leaving the key out means, if the type itself can say.
+    fn absent() -> Option<Self> {
+        None
+    }
+}
+
+pub(super) fn wrong_type(json: &Json, expected: &str) -> Problem {
+    let found = match json {
+        Json::Array(_) => "a list".into(),
+        Json::Object(_) => "a table".into(),
+        Json::String(text) => quoted(text),
+        other => other.to_string(),
+    };
+    Problem::new(format_args!("{found} is not valid here"), format_args!("give {expected}"))
+}
+
+/// A string, or the digits of a number.
+pub(super) fn text<'a, T: Value>(json: &'a Json) -> Result<Cow<'a, str>, Problem> {
+    match json {
+        Json::String(text) => Ok(text.into()),
+        Json::Number(number) => Ok(match number.as_f64() {
+            Some(float) if number.is_f64() => float.to_string().into(),
+            _ => number.to_string().into(),
+        }),
+        _ => Err(wrong_type(json, T::EXPECTED)),
+    }
+}
+
+/// Reads a `T` from trimmed text with `parse`, which need not explain a failure.
+pub(super) fn parsed<T: Value>(
+    json: &Json,
+    parse: impl FnOnce(&str) -> Option<T>,
+) -> Result<T, Problem> {
+    parse(text::<T>(json)?.trim()).ok_or_else(|| wrong_type(json, T::EXPECTED))
+}
+
+/// The position in `words` of the word in `json`, in any letter case.
+pub(super) fn word(json: &Json, words: &[&str]) -> Result<usize, Problem> {
+    let given = json.as_str().ok_or_else(|| wrong_type(json, &words.join(" or ")))?.trim();
+    words.iter().position(|word| word.eq_ignore_ascii_case(given)).ok_or_else(|| {
+        Problem::new(format_args!("unknown value {}", quoted(given)), suggest(given, words))
+    })
+}
+
+/// Declares an enum that is written as one of a few words.
+macro_rules! words {
+    ($(#[$attribute:meta])* enum $name:ident { $($variant:ident = $word:literal),+ $(,)? }) => {
+        $(#[$attribute])*
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        pub(crate) enum $name { $($variant),+ }
+
+        impl $name {
+            pub(crate) fn word(self) -> &'static str {
+                match self { $(Self::$variant => $word),+ }
+            }
+        }
+
+        impl $crate::topology::value::Value for $name {
+            const PLACEHOLDER: &'static str = "WORD";
+            const EXPECTED: &'static str = concat!("one of" $(, " \"", $word, "\"")+);
+
+            fn read(
+                json: &serde_json::Value,
+                _: $crate::topology::spec::Folder,
+            ) -> Result<Self, $crate::topology::Problem> {
+                let index = $crate::topology::value::word(json, &[$($word),+])?;
+                Ok([$(Self::$variant),+][index])
+            }
+
+            fn write(&self) -> serde_json::Value {
+                self.word().into()
+            }
+        }
+    };
+}
+pub(super) use words;
+
+impl<T: Value> Value for Option<T> {
+    const PLACEHOLDER: &'static str = T::PLACEHOLDER;
+    const EXPECTED: &'static str = T::EXPECTED;
+
+    fn read(json: &Json, folder: Folder) -> Result<Self, Problem> {
+        T::read(json, folder).map(Some)
+    }
+
+    fn write(&self) -> Json {
+        self.as_ref().map_or(Json::Null, T::write)
+    }
+
+    fn absent() -> Option<Self> {
+        Some(None)
+    }
+}
+
+impl Value for bool {
+    const PLACEHOLDER: &'static str = "BOOL";
+    const EXPECTED: &'static str = "true or false";
+
+    fn read(json: &Json, _: Folder) -> Result<Self, Problem> {
+        if let Json::Bool(value) = json {
+            return Ok(*value);
+        }
+        parsed(json, |text| match text.to_ascii_lowercase().as_str() {
+            "true" | "yes" | "on" | "1" => Some(true),
+            "false" | "no" | "off" | "0" => Some(false),
+            _ => None,
+        })
+    }
+
+    fn write(&self) -> Json {
+        (*self).into()
+    }
+}
+
+impl Value for Name {
+    const PLACEHOLDER: &'static str = "NAME";
+    const EXPECTED: &'static str = "a name";
+
+    fn read(json: &Json, _: Folder) -> Result<Self, Problem> {
+        Self::new(&text::<Self>(json)?)
+    }
+
+    fn write(&self) -> Json {
+        self.as_str().into()
+    }
+}
+
+/// Always absolute and UTF-8, so that it means the same in the daemon and in the saved state.
+impl Value for PathBuf {
+    const PLACEHOLDER: &'static str = "PATH";
+    const EXPECTED: &'static str = "the path of a file";
+
+    fn read(json: &Json, folder: Folder) -> Result<Self, Problem> {
+        let text = text::<Self>(json)?;
+        let refuse = |cause: &str, remedy: &str| {
+            Err(Problem::new(format_args!("the path {} {cause}", quoted(&text)), remedy))
+        };
+        let given = Path::new(&*text);
+        if given.file_name().is_none() || text.ends_with('/') {
+            return refuse("names no file", "end it with a file name");
+        }
+        if text.starts_with("~/") {
+            return refuse("begins with ~, which only a shell expands", "write the folder in full");
+        }
+        let path = match folder {
+            Some(folder) if given.is_relative() => join(folder, given),
+            None if given.is_relative() => return refuse("is relative", "give an absolute path"),
+            _ => given.components().collect(),
+        };
+        match path.to_str() {
+            None => refuse("is in a folder whose name is not UTF-8", "use another folder"),
+            Some(path) if path.contains(is_unprintable) => {
+                refuse("has a control character", "rename the file or folder")
+            }
+            Some(path) if path.len() > MAX_PATH_BYTES => refuse("is too long", "use a shorter one"),
+            Some(_) => Ok(path),
+        }
+    }
+
+    fn write(&self) -> Json {
+        self.to_string_lossy().into()
+    }
+}
+
+/// Resolves leading `..` in the text, which is sound because `folder` has no symbolic links.
+fn join(folder: &Path, relative: &Path) -> PathBuf {
+    let mut path = folder.to_owned();
+    let mut parts = relative.components().filter(|part| *part != Component::CurDir).peekable();
+    while parts.next_if_eq(&Component::ParentDir).is_some() {
+        path.pop();
+    }
+    path.extend(parts);
+    path
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn relative_paths_start_at_the_folder_and_have_one_spelling() {
+        for (given, meant) in [
+            ("a.raw", "/etc/vm/a.raw"),
+            ("./x//a.raw", "/etc/vm/x/a.raw"),
+            ("../a.raw", "/etc/a.raw"),
+            ("link/../a.raw", "/etc/vm/link/../a.raw"),
+            ("/srv/./a.raw", "/srv/a.raw"),
+        ] {
+            let path = PathBuf::read(&given.into(), Some(Path::new("/etc/vm"))).unwrap();
+            assert_eq!(path.to_str(), Some(meant));
+        }
+    }
+
+    #[test]
+    fn paths_that_cannot_mean_what_was_meant_are_refused() {
+        for given in ["", "/", "dir/", "..", "~/a.raw", "a\0b", "a\nb"] {
+            assert!(PathBuf::read(&given.into(), Some(Path::new("/etc"))).is_err(), "{given:?}");
+        }
+        assert!(PathBuf::read(&"a.raw".into(), None).is_err());
+    }
+}
