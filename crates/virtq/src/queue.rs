@@ -211,7 +211,7 @@ impl Chains {
         memory: &Lease,
         popped: &mut Vec<ChainId>,
     ) -> Result<(), RingError> {
-        // What the ring says after such a fault is zeros, not the driver's doing.
+        // What is read after such a fault is zeros, not the driver's doing.
         let lost = |error| if memory.is_faulted() { RingError::MemoryLost } else { error };
         let count = ring.begin_burst(max.min(self.free.len())).map_err(lost)?;
         if count > 0 && memory.is_faulted() {

@@ -1,0 +1,137 @@
+//! `File`, on a disk and on tmpfs.
+
+use std::fs;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use bdev::{Bdev, BlockSize, File, FileOptions, IoError, Op, OpenError};
+use conformance::{Keeps, User, check};
+use tempfile::TempDir;
+
+use crate::{BLOCK_SIZES, SIZE};
+
+fn creating() -> FileOptions {
+    File::options().size(SIZE).create(true)
+}
+
+fn image_in(dir: &TempDir) -> PathBuf {
+    dir.path().join("image")
+}
+
+/// A directory on a disk and one on tmpfs, or as many of them as this machine has.
+fn dirs() -> impl Iterator<Item = TempDir> {
+    [rig::disk_dir(), rig::tmpfs_dir()].into_iter().filter_map(rig::require)
+}
+
+#[test]
+fn a_buffered_file_conforms() {
+    for (dir, block) in dirs().zip(BLOCK_SIZES.into_iter().rev()) {
+        check(&creating().block_size(block).open(&image_in(&dir)).unwrap(), Keeps::Data);
+        check(&File::options().read_only(true).open(&image_in(&dir)).unwrap(), Keeps::Data);
+    }
+}
+
+#[test]
+fn a_direct_file_conforms() {
+    for dir in dirs() {
+        let open = |block| creating().direct(true).block_size(block).open(&image_in(&dir));
+        // Some disks take nothing smaller than 4096 bytes.
+        check(&open(BlockSize::B512).or_else(|_| open(BlockSize::B4096)).unwrap(), Keeps::Data);
+    }
+}
+
+#[test]
+fn data_written_before_opening_is_read_and_holes_stay_holes() {
+    for dir in dirs() {
+        let host = fs::File::create(image_in(&dir)).unwrap();
+        host.set_len(SIZE).unwrap();
+        host.write_all_at(&[3; 4096], 1 << 20).unwrap();
+        let allocated = || host.metadata().unwrap().blocks() * 512;
+
+        let mut user = User::new(&File::options().open(&image_in(&dir)).unwrap(), true);
+        assert_eq!(user.read(1 << 20, 4096), Ok(vec![3; 4096]));
+        user.write(4 << 20, &vec![1; 4 << 20]).unwrap();
+        user.run(Op::Flush, 0, &[]).unwrap();
+        assert!(allocated() > 4 << 20);
+        user.run(Op::Discard { len: 4 << 20 }, 4 << 20, &[]).unwrap();
+        assert_eq!(user.read(2 << 20, 8 << 20), Ok(vec![0; 8 << 20]));
+        assert!(allocated() < 1 << 20);
+    }
+}
+
+#[test]
+fn a_file_cut_short_gives_errors_past_its_end_and_its_data_before() {
+    for dir in dirs() {
+        let mut user = User::new(&creating().open(&image_in(&dir)).unwrap(), true);
+        user.write(0, &[5; 16384]).unwrap();
+        let host = fs::File::options().read(true).write(true).open(image_in(&dir)).unwrap();
+        host.set_len(8192).unwrap();
+        assert_eq!(user.read(4096, 8192), Err(IoError::Truncated));
+        assert_eq!(user.read(0, 8192), Ok(vec![5; 8192]));
+
+        user.write(0, &[6; 512]).unwrap();
+        let mut first = [0; 512];
+        host.read_exact_at(&mut first, 0).unwrap();
+        assert_eq!(first, [6; 512]);
+    }
+}
+
+#[test]
+fn a_file_has_one_writer_or_many_readers() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = image_in(&dir);
+    let open = |read_only| File::options().read_only(read_only).open(&path);
+    let writer = creating().open(&path).unwrap();
+    std::thread::scope(|scope| {
+        for read_only in [false, true] {
+            scope.spawn(move || assert!(matches!(open(read_only), Err(OpenError::InUse { .. }))));
+        }
+    });
+    drop(writer);
+    let readers = [open(true).unwrap(), open(true).unwrap()];
+    assert!(matches!(open(false), Err(OpenError::InUse { .. })));
+    drop(readers);
+    open(false).unwrap();
+}
+
+#[test]
+fn qemu_may_read_what_we_read_and_write_nothing_that_we_hold() {
+    let Some(qemu_io) = rig::require(rig::program("qemu-io")) else { return };
+    let dir = tempfile::tempdir().unwrap();
+    let path = image_in(&dir);
+    let qemu = |flags: &[&str]| {
+        let mut command = Command::new(&qemu_io);
+        command.args(flags).args(["-f", "raw", "-c", "read 0 512"]).arg(&path);
+        command.output().unwrap().status.success()
+    };
+    let writer = creating().open(&path).unwrap();
+    assert_eq!([qemu(&[]), qemu(&["-r"])], [false, false]);
+    drop(writer);
+    let _reader = File::options().read_only(true).open(&path).unwrap();
+    assert_eq!([qemu(&[]), qemu(&["-r"])], [false, true]);
+}
+
+#[test]
+fn a_file_is_created_only_when_asked_and_never_resized() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = image_in(&dir);
+    for options in [File::options(), creating().create(false), creating().read_only(true)] {
+        assert!(matches!(options.open(&path), Err(OpenError::Missing { .. })));
+    }
+    assert!(matches!(creating().size(1000).open(&path), Err(OpenError::Unaligned { .. })));
+    assert!(matches!(creating().size(u64::MAX - 511).open(&path), Err(OpenError::Io { .. })));
+    assert!(!path.exists());
+
+    assert!(creating().open(&path).unwrap().was_created());
+    assert_eq!(fs::metadata(&path).unwrap().mode() & 0o777, 0o600);
+    assert!(!creating().open(&path).unwrap().was_created());
+    for wrong in [SIZE - 512, SIZE + 512] {
+        assert!(matches!(creating().size(wrong).open(&path), Err(OpenError::SizeDiffers { .. })));
+    }
+    assert_eq!(fs::metadata(&path).unwrap().len(), SIZE);
+    for other in [dir.path(), Path::new("/dev/null")] {
+        assert!(matches!(creating().open(other), Err(OpenError::NotStorage { .. })));
+    }
+    assert_eq!(File::options().open(&path).unwrap().info().size(), SIZE);
+}
