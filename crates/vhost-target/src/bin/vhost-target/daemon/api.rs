@@ -10,7 +10,7 @@ use tokio::sync::Mutex;
 use super::engine::{Engine, Options};
 use super::live::Live;
 use super::report::{Stats, Status};
-use super::request::Request;
+use super::request::{ChangeError, Request};
 use crate::text::suggest;
 use crate::topology::spec::Table;
 use crate::topology::{Id, Name, Problem, Problems, Section, Topology};
@@ -107,7 +107,8 @@ impl Api {
         let mut engine = self.engine.clone().lock_owned().await;
         match off_thread(move || engine.change(request, options)).await? {
             Ok(outcome) => Ok(json!(outcome)),
-            Err(problems) => Err(failure(REFUSED, &problems)),
+            Err(ChangeError::Invalid(problems)) => Err(invalid(problems)),
+            Err(ChangeError::Refused(problems)) => Err(failure(REFUSED, &problems)),
         }
     }
 }

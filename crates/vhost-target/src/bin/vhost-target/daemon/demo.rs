@@ -24,6 +24,13 @@ pub(crate) fn topology(control: &Path) -> Result<Topology, Problems> {
     Topology::read(&json, control.parent())
 }
 
+/// Whether `file` has the whole demo just as `config` prints it, and builds nothing on it.
+pub(super) fn is_only_echoed(Declared { topology, demo }: &Declared, file: &Topology) -> bool {
+    let others = file.resources.keys().filter(|id| !demo.contains(id)).cloned().collect();
+    demo.iter().all(|id| file.resources.get(id) == topology.resources.get(id))
+        && file.with_bases(&others).is_disjoint(demo)
+}
+
 /// Whatever of the demo the `named` resources replace or stand on becomes the user's, and is saved
 /// from now on. The rest of it goes if it is in their way: a demo must never be the reason for a
 /// refusal, nor come to serve a user's own bdev.
@@ -93,6 +100,14 @@ mod tests {
         let toml = "bdev.a = { kind = 'ram', size = '1M' }
                     blk.a = { bdev = 'a', socket = 'demo.sock' }";
         assert_eq!(after_applying(toml), ["bdev.a, bdev.demo, blk.a", "bdev.a, blk.a"]);
+    }
+
+    #[test]
+    fn applying_the_printed_config_does_not_save_the_demo() {
+        for prune in [false, true] {
+            let topology = topology(Path::new("/vm/control.sock")).unwrap();
+            assert_eq!(after(Request::Apply { topology, prune }), ["bdev.demo, blk.demo", ""]);
+        }
     }
 
     #[test]

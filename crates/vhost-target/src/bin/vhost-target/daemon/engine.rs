@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::live::{Live, allowed_cpus};
 use super::report::{Change, Outcome};
-use super::request::{Declared, Goal, Request};
+use super::request::{ChangeError, Declared, Goal, Request};
 use super::state::StateDir;
 use super::transaction::Transaction;
 use crate::topology::host::{self, Standing};
@@ -52,7 +52,7 @@ impl Engine {
         &mut self,
         request: Request,
         options: Options,
-    ) -> Result<Outcome, Problems> {
+    ) -> Result<Outcome, ChangeError> {
         if self.stopped {
             return Err(Problem::new("the daemon is stopping", "start it again first").into());
         }

@@ -26,7 +26,7 @@ use self::engine::{Engine, Options};
 pub(crate) use self::live::allowed_cpus;
 use self::process::StopSignals;
 use self::report::Status;
-use self::request::Request;
+use self::request::{ChangeError, Request};
 use self::socket::Socket;
 use self::state::{StateDir, StateError};
 use crate::topology::access::Access;
@@ -117,9 +117,7 @@ fn start(config: Config) -> Result<(Engine, Socket), RunError> {
     };
     let mut engine = Engine::new(state, saved.unwrap_or_default()).map_err(Problems::from)?;
     if let Some(request) = request {
-        engine
-            .change(request, Options::default())
-            .map_err(|problems| with_hint(problems, &leftovers))?;
+        engine.change(request, Options::default()).map_err(|error| with_hint(error, &leftovers))?;
     }
     engine.restore();
     Ok((engine, control))
@@ -127,7 +125,8 @@ fn start(config: Config) -> Result<(Engine, Socket), RunError> {
 
 /// A file that is sound by itself can clash with what was saved under other names, and its author
 /// would look for those names in vain.
-fn with_hint(mut problems: Problems, leftovers: &[Id]) -> Problems {
+fn with_hint(error: ChangeError, leftovers: &[Id]) -> Problems {
+    let (ChangeError::Invalid(mut problems) | ChangeError::Refused(mut problems)) = error;
     let text = problems.to_string();
     if let Some(id) = leftovers.iter().find(|id| text.contains(&id.to_string())) {
         let cause = format!("{id} comes from the saved state");

@@ -52,6 +52,22 @@ pub(crate) enum Request {
     },
 }
 
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ChangeError {
+    /// A spec is wrong in itself.
+    #[error(transparent)]
+    Invalid(Problems),
+    /// It does not fit the rest of the topology, or the host.
+    #[error(transparent)]
+    Refused(#[from] Problems),
+}
+
+impl From<Problem> for ChangeError {
+    fn from(problem: Problem) -> Self {
+        Self::Refused(problem.into())
+    }
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Goal {
     pub(crate) declared: Declared,
@@ -63,7 +79,7 @@ pub(crate) struct Goal {
 }
 
 impl Request {
-    pub(crate) fn goal(self, current: &Declared) -> Result<Goal, Problems> {
+    pub(crate) fn goal(self, current: &Declared) -> Result<Goal, ChangeError> {
         let mut goal = Goal { declared: current.clone(), ..Goal::default() };
         match self {
             Self::Apply { topology, prune } => goal.apply(topology, prune),
@@ -87,9 +103,12 @@ impl Goal {
         self.creates_files && self.named.contains(id)
     }
 
-    fn apply(&mut self, Topology { settings, resources }: Topology, prune: bool) {
+    fn apply(&mut self, file: Topology, prune: bool) {
+        let keeps_demo = demo::is_only_echoed(&self.declared, &file);
+        let Topology { settings, resources } = file;
         if prune {
-            self.declared = Declared::default();
+            self.declared.topology = Topology::default();
+            self.declared.demo.retain(|_| keeps_demo);
         }
         self.named = resources.keys().cloned().collect();
         self.names_cores = settings.cores.is_some();
@@ -97,10 +116,12 @@ impl Goal {
         let topology = &mut self.declared.topology;
         topology.settings = settings.or(&topology.settings);
         topology.resources.extend(resources);
-        demo::give_way(&mut self.declared, &self.named);
+        if !keeps_demo {
+            demo::give_way(&mut self.declared, &self.named);
+        }
     }
 
-    fn create(&mut self, id: Id, keys: &Table) -> Result<(), Problems> {
+    fn create(&mut self, id: Id, keys: &Table) -> Result<(), ChangeError> {
         if self.declared.topology.resources.contains_key(&id) && !self.declared.demo.contains(&id) {
             let remedy = "change it with `set`, or choose another name";
             return Err(Problem::new("it already exists", remedy).of(&id).into());
@@ -109,7 +130,7 @@ impl Goal {
         self.put(id, keys)
     }
 
-    fn set(&mut self, id: Id, keys: Table) -> Result<(), Problems> {
+    fn set(&mut self, id: Id, keys: Table) -> Result<(), ChangeError> {
         let mut before = self.declared.topology.find(&id)?.write();
         let kind = |table: &Table| Some(table.get("kind")?.as_str()?.trim().to_ascii_lowercase());
         if kind(&keys).is_some_and(|next| Some(next) != kind(&before)) {
@@ -124,21 +145,23 @@ impl Goal {
         self.put(id, &overlay(before, keys))
     }
 
-    fn put(&mut self, id: Id, keys: &Table) -> Result<(), Problems> {
-        self.declared.topology.resources.insert(id.clone(), Resource::read(&id, keys, None)?);
+    fn put(&mut self, id: Id, keys: &Table) -> Result<(), ChangeError> {
+        let resource = Resource::read(&id, keys, None).map_err(ChangeError::Invalid)?;
+        self.declared.topology.resources.insert(id.clone(), resource);
         self.named.insert(id);
         demo::give_way(&mut self.declared, &self.named);
         Ok(())
     }
 
-    fn tune(&mut self, keys: Table) -> Result<(), Problems> {
+    fn tune(&mut self, keys: Table) -> Result<(), ChangeError> {
         self.names_cores = keys.get("cores").is_some_and(|cores| *cores != Json::Null);
         let settings = &mut self.declared.topology.settings;
-        *settings = Settings::read(&overlay(settings.write(), keys), &[], None)?;
+        *settings = Settings::read(&overlay(settings.write(), keys), &[], None)
+            .map_err(ChangeError::Invalid)?;
         Ok(())
     }
 
-    fn delete(&mut self, id: &Id) -> Result<(), Problems> {
+    fn delete(&mut self, id: &Id) -> Result<(), ChangeError> {
         let topology = &mut self.declared.topology;
         topology.find(id)?;
         if let Some(users) = topology.users().get(id) {

@@ -1,0 +1,96 @@
+//! The daemon as a Unix process: signals, pipes, limits and default paths.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+use nix::unistd::Uid;
+use rig::{Daemon, PATIENCE, Process, wait_until};
+
+use crate::{BINARY, FILE, Operator, RAM, assert_says, start, stopped};
+
+fn await_answer(daemon: &Daemon) {
+    wait_until("the daemon to answer", PATIENCE, || Ok(daemon.cli(["status"]).ok())).unwrap();
+}
+
+#[test]
+fn either_signal_stops_it_cleanly_with_a_vm_attached() {
+    for signal in [Signal::SIGTERM, Signal::SIGINT] {
+        let mut daemon = start(FILE);
+        let mut vm = daemon.attach("vdb.sock");
+        let expected = vm.verify(1, 20).unwrap();
+        daemon.process().signal(signal).unwrap();
+        assert!(daemon.process().wait(PATIENCE).unwrap().success());
+        assert!(!daemon.path("vdb.sock").exists() && !daemon.control_socket().exists());
+        assert!(fs::read(daemon.path("disk.raw")).unwrap() == expected);
+    }
+}
+
+#[test]
+fn closed_pipes_change_no_exit_status() {
+    let daemon = stopped();
+    let spawn = |line: &str| {
+        let (_, closed) = io::pipe().unwrap();
+        let mut command = daemon.command(line.split(' '));
+        command.stdout(closed.try_clone().unwrap()).stderr(closed);
+        Process::spawn(command).unwrap()
+    };
+    let mut running = spawn("run --state-dir state");
+    await_answer(&daemon);
+    for (line, code) in [("config", 0), ("create null a --size 1M", 0), ("delete blk absent", 1)] {
+        assert_eq!(spawn(line).wait(PATIENCE).unwrap().code(), Some(code), "{line}");
+    }
+    running.signal(Signal::SIGTERM).unwrap();
+    assert!(running.wait(PATIENCE).unwrap().success());
+}
+
+#[test]
+fn a_low_limit_on_open_files_is_raised_and_one_on_file_size_kills_nothing() {
+    let daemon = stopped();
+    let mut shell = Command::new("sh");
+    let script = r#"ulimit -Sn 40; ulimit -f 1024; exec "$0" run --control "$1" --state-dir state"#;
+    shell.args(["-c", script, BINARY]).arg(daemon.control_socket()).current_dir(daemon.dir());
+    shell.stdout(std::process::Stdio::null()).stderr(std::process::Stdio::null());
+    let _running = Process::spawn(shell).unwrap();
+    await_answer(&daemon);
+
+    assert_says(&daemon.refused("create file big --path big.raw --size 1G"), &["too large"]);
+    assert!(!daemon.path("big.raw").exists());
+    let disk = |n| RAM.replace("vda", &format!("d{n}")).replace("v.ram", &format!("v.r{n}"));
+    let disks = (0..50).map(|n| disk(n).replace("bdev = \"ram", &format!("bdev = \"r{n}")));
+    daemon.write("many.toml", disks.collect::<String>());
+    daemon.ok("apply many.toml");
+    daemon.attach("d49.sock").verify(1, 10).unwrap();
+}
+
+#[test]
+fn an_ordinary_user_gets_xdg_paths_and_needs_no_flags() {
+    const UNUSED_ID: u32 = 54321;
+    let home = rig::scratch_dir().unwrap();
+    let binary = home.path().join("binary");
+    // By another process: one of our threads could fork while we had the copy open for writing.
+    assert!(Command::new("cp").arg(BINARY).arg(&binary).status().unwrap().success());
+    let mut daemon = Daemon::new(&binary).unwrap();
+    let is_root = Uid::effective().is_root();
+    if is_root {
+        chown(home.path(), Some(UNUSED_ID), None).unwrap();
+        fs::set_permissions(daemon.dir(), fs::Permissions::from_mode(0o755)).unwrap();
+    }
+    let folder = home.path().to_owned();
+    daemon.use_default_paths();
+    daemon.configure(move |command| {
+        command.env_clear().env("HOME", &folder).env("XDG_RUNTIME_DIR", &folder);
+        if is_root {
+            command.uid(UNUSED_ID).gid(UNUSED_ID);
+        }
+    });
+
+    daemon.run_without_file().unwrap();
+    daemon.ok("create null a --size 1M");
+    for path in ["vhost-target/control.sock", ".local/state/vhost-target/topology.json"] {
+        assert!(home.path().join(path).exists(), "{path}");
+    }
+}
