@@ -15,7 +15,7 @@ use super::qemu::Qemu;
 use crate::{Process, scratch_dir, wait_until};
 
 /// Many times what any script needs on an idle machine.
-const TIMEOUT: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(300);
 const MEMORY_MIB: u32 = 512;
 const FIRST_DISK_SLOT: usize = 8;
 const CONSOLE_LINES_SHOWN: usize = 40;
