@@ -22,6 +22,14 @@ fn a_dry_run_tells_what_apply_then_does_and_a_second_apply_does_nothing() {
 }
 
 #[test]
+fn a_blank_file_prunes_nothing() {
+    let daemon = start(RAM);
+    daemon.write("blank.toml", "\n");
+    assert_says(&daemon.refused("apply blank.toml --prune"), &["is empty"]);
+    assert_eq!(daemon.ok("apply blank.toml"), "no changes\n");
+}
+
+#[test]
 fn flags_make_the_same_specs_as_a_file() {
     let daemon = start("");
     daemon.ok("create ram ram --size 1m");
@@ -53,7 +61,7 @@ fn an_attached_vm_is_disconnected_only_by_force() {
     let daemon = start(FILE);
     let mut vm = daemon.attach("vdb.sock");
     vm.fill(1).unwrap();
-    daemon.write("empty.toml", "");
+    daemon.write("empty.toml", "version = 1");
     for line in [
         "delete blk vdb",
         "set blk vdb --serial other",

@@ -1,5 +1,6 @@
 //! Showing users' own words back to them, safely and helpfully.
 
+use std::cmp::Reverse;
 use std::fmt::Display;
 
 /// `text` with everything escaped that could move a terminal's cursor or forge a log line.
@@ -30,18 +31,31 @@ pub(crate) fn quoted(text: &str) -> String {
 
 const MAX_QUOTED: usize = 200;
 
+/// Edit distance is quadratic, so among thousands of names only the likeliest are measured.
+const MAX_COMPARED: usize = 32;
+
 /// The candidate that `word` is most likely a slip for.
 pub(crate) fn closest<'a>(
     word: &str,
     candidates: impl IntoIterator<Item = &'a str>,
 ) -> Option<&'a str> {
     let word: String = word.chars().take(MAX_QUOTED).flat_map(char::to_lowercase).collect();
+    let mut candidates: Vec<_> = candidates.into_iter().collect();
+    candidates.sort_by_cached_key(|candidate| Reverse(shared_ends(&word, candidate)));
     candidates
         .into_iter()
+        .take(MAX_COMPARED)
         .map(|candidate| (likeness(&word, &candidate.to_lowercase()), candidate))
         .filter(|&(likeness, _)| likeness >= 0.5)
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, candidate)| candidate)
+}
+
+/// How many bytes the two have in common at their starts and their ends.
+fn shared_ends(a: &str, b: &str) -> usize {
+    let same = |(a, b): &(u8, u8)| a.eq_ignore_ascii_case(b);
+    a.bytes().zip(b.bytes()).take_while(same).count()
+        + a.bytes().rev().zip(b.bytes().rev()).take_while(same).count()
 }
 
 fn likeness(word: &str, candidate: &str) -> f64 {
@@ -71,6 +85,12 @@ mod tests {
     #[test]
     fn escapes_and_newlines_are_shown_and_not_obeyed() {
         assert_eq!(printable("é\x1b[2J\n\u{202e}"), r"é\u{1b}[2J\n\u{202e}");
+    }
+
+    #[test]
+    fn the_intended_name_is_found_among_thousands() {
+        let names: Vec<_> = (0..4096).map(|n| format!("vm{n}-root")).collect();
+        assert_eq!(closest("vm3071-rot", names.iter().map(String::as_str)), Some("vm3071-root"));
     }
 
     #[test]

@@ -86,7 +86,7 @@ fn check(path: &Path) -> Result<(), Failure> {
 }
 
 fn apply(remote: &Remote, path: &Path, prune: bool, caution: Caution) -> Result<(), Failure> {
-    let TopologyFile { topology, source } = TopologyFile::load(path)?;
+    let TopologyFile { topology, source } = TopologyFile::load_to_apply(path, prune)?;
     let Caution { dry_run, force } = caution;
     match remote.change("apply", ApplyParams { topology: topology.write(), prune, dry_run, force })
     {

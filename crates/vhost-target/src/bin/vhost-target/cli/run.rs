@@ -14,7 +14,7 @@ use crate::topology::file::TopologyFile;
 use crate::topology::{Name, Topology};
 
 pub(super) fn run(args: Run, control: Option<PathBuf>) -> Result<(), Failure> {
-    let file = args.file.as_deref().map(TopologyFile::load).transpose()?;
+    let file = args.file.map(|path| TopologyFile::load_to_apply(&path, args.prune)).transpose()?;
     let control_access = Access::new(args.control_group.as_ref(), args.control_mode);
     let control_access = control_access.map_err(RunError::Control)?;
     let control = match control {

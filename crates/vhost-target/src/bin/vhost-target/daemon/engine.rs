@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::live::{Live, allowed_cpus};
+use super::live::{Live, Spare, allowed_cpus};
 use super::report::{Change, Outcome};
 use super::request::{ChangeError, Declared, Goal, Request};
 use super::state::StateDir;
@@ -45,7 +45,7 @@ impl Engine {
         if let Some(failure) = cores_failure {
             tracing::error!("not all of the saved cores are in use: {failure}");
         }
-        self.live.revive(&untried, &[]);
+        self.live.revive(&untried, &Spare::new());
     }
 
     pub(super) fn change(
@@ -70,7 +70,7 @@ impl Engine {
 
         outcome.warnings = self.carry_out(&current, &goal, &plan)?;
         let users = goal.declared.topology.with_users(&plan.ids(Action::starts).cloned().collect());
-        let revived = self.live.revive(&users, &[]);
+        let revived = self.live.revive(&users, &Spare::new());
         outcome.changes.extend(revived.iter().map(|id| Change::new(Action::Create, id, &[])));
         outcome.changes.iter().for_each(|change| tracing::info!("{change}"));
         outcome.warnings.clone().into_iter().for_each(|warning| tracing::warn!("{warning}"));

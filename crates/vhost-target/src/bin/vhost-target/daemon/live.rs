@@ -31,6 +31,9 @@ pub(super) struct Device {
     pub(super) socket: Option<Arc<Socket>>,
 }
 
+/// Sockets that still listen although their devices are leaving.
+pub(super) type Spare = BTreeMap<Identity, Arc<Socket>>;
+
 #[derive(Default)]
 pub(super) struct Inventory {
     pub(super) declared: Declared,
@@ -162,7 +165,7 @@ impl Live {
 
     /// Starts whichever of `ids` are declared and not running, and returns those that now run. One
     /// that cannot is marked as failed. No file is created.
-    pub(super) fn revive(&self, ids: &BTreeSet<Id>, spare: &[Arc<Socket>]) -> Vec<Id> {
+    pub(super) fn revive(&self, ids: &BTreeSet<Id>, spare: &Spare) -> Vec<Id> {
         let topology = self.lock().declared.topology.clone();
         let mut revived = Vec::new();
         for (id, resource) in topology.bottom_up() {
@@ -192,17 +195,15 @@ impl Live {
 }
 
 /// The socket that `spec` listens on: one of `spare` if it is there already, or else a new one.
-pub(super) fn socket_for(
-    spec: &BlkSpec,
-    spare: &[Arc<Socket>],
-) -> Result<Option<Arc<Socket>>, Problem> {
+pub(super) fn socket_for(spec: &BlkSpec, spare: &Spare) -> Result<Option<Arc<Socket>>, Problem> {
     if spec.mode == Role::Client {
         return Ok(None);
     }
     let access = spec.access()?;
-    let socket = match spare.iter().find(|socket| socket.is_at(&spec.socket)) {
-        Some(socket) => socket.set_access(access).map(|()| socket.clone()),
-        None => Socket::bind(&spec.socket, access).map(Arc::new),
-    };
+    let socket =
+        match spare.get(&Identity::of(&spec.socket)).filter(|socket| socket.is_at(&spec.socket)) {
+            Some(socket) => socket.set_access(access).map(|()| socket.clone()),
+            None => Socket::bind(&spec.socket, access).map(Arc::new),
+        };
     socket.map(Some).map_err(|problem| problem.under("socket"))
 }

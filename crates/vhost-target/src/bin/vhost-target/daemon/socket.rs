@@ -15,7 +15,7 @@ use nix::unistd::Gid;
 
 use crate::topology::Problem;
 use crate::topology::access::{Access, check_socket_length};
-use crate::topology::host::check_socket_or_absent;
+use crate::topology::host::{Identity, check_socket_or_absent};
 
 /// A listening socket. Dropping it removes its file, unless another has taken that path.
 #[derive(Debug)]
@@ -50,6 +50,10 @@ impl Socket {
             let cause = format!("cannot listen on {:?}: {error}", self.path);
             Problem::new(cause, "raise the daemon's limit on open files")
         })
+    }
+
+    pub(crate) fn identity(&self) -> Identity {
+        Identity::Inode(self.made.dev(), self.made.ino())
     }
 
     /// Whether `path` leads to this very socket.

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::sync::Arc;
 
-use super::live::{Live, OpenBdev, socket_for};
+use super::live::{Live, OpenBdev, Spare, socket_for};
 use super::request::Goal;
 use super::socket::Socket;
 use crate::topology::host::Identity;
@@ -23,8 +23,7 @@ pub(super) struct Transaction<'a> {
     plan: &'a Plan,
     /// What was running and has to stop.
     leaving: BTreeSet<Id>,
-    /// The sockets of the devices that are leaving.
-    spare: Vec<Arc<Socket>>,
+    spare: Spare,
     /// The sockets of the devices that are starting.
     sockets: BTreeMap<&'a Id, Arc<Socket>>,
     /// Bdevs that are open and not yet live.
@@ -47,7 +46,7 @@ impl<'a> Transaction<'a> {
             old,
             goal,
             plan,
-            spare: spare.collect(),
+            spare: spare.map(|socket| (socket.identity(), socket)).collect(),
             leaving,
             sockets: BTreeMap::new(),
             fresh: BTreeMap::new(),

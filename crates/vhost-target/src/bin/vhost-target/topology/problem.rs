@@ -58,7 +58,7 @@ pub(crate) struct Problems(Vec<Problem>);
 impl Problems {
     /// Takes from `more` only while there is room, so a lazy iterator does no needless work.
     pub(crate) fn extend(&mut self, more: impl IntoIterator<Item = Problem>) {
-        self.0.extend(more.into_iter().take(MAX_PROBLEMS - self.0.len()));
+        self.0.extend(more.into_iter().take(MAX_PROBLEMS.saturating_sub(self.0.len())));
     }
 
     pub(crate) fn push(&mut self, problem: Problem) {

@@ -21,6 +21,8 @@ pub(crate) enum FileError {
     Unreadable(PathBuf, io::Error),
     #[error("{0:?} is larger than the limit of 2 MiB; check that it is a topology file")]
     TooLarge(PathBuf),
+    #[error("{0:?} is empty, so --prune would delete everything; to mean that, write version = 1")]
+    Blank(PathBuf),
     /// A line for each problem.
     #[error("{0}")]
     Mistakes(String),
@@ -41,6 +43,16 @@ impl TopologyFile {
             return Err(FileError::TooLarge(path.to_owned()));
         }
         Self::parse(path, &bytes, &folder)
+    }
+
+    /// As [`Self::load`], for a file that is to be applied. A blank one is what a failed export
+    /// leaves behind, so it is no licence to prune.
+    pub(crate) fn load_to_apply(path: &Path, prune: bool) -> Result<Self, FileError> {
+        let file = Self::load(path)?;
+        if prune && file.source.text.trim().is_empty() {
+            return Err(FileError::Blank(path.to_owned()));
+        }
+        Ok(file)
     }
 
     fn parse(path: &Path, bytes: &[u8], folder: &Path) -> Result<Self, FileError> {
@@ -157,6 +169,7 @@ mod tests {
             ("\n\n[bdevs.a]", 3, "did you mean \"bdev\"?"),
             ("\n[[bdev]]\nkind = 'ram'", 2, "[bdev.NAME]"),
             ("\n[bdev]\nkind = 'ram'", 2, "[bdev.NAME]"),
+            ("```toml\npoll = 'busy'\n```", 1, "Markdown fence"),
             ("poll = “busy”", 1, "curly quotes"),
             ("poll = 'busy'\npoll = 'busy'", 2, "duplicate key"),
             ("\nversion = 2\nfuture = true", 2, "newer"),

@@ -74,6 +74,8 @@ fn toml_remedy(text: &str, offset: usize, message: &str) -> &'static str {
     let value = line.split_once('=').map(|(_, value)| value.trim_start());
     if message.contains("duplicate") {
         "keep only one of the two"
+    } else if line.starts_with("```") {
+        "remove the Markdown fence around the text"
     } else if line.contains(['“', '”', '‘', '’']) {
         "replace the curly quotes with straight ones"
     } else if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
