@@ -1,0 +1,130 @@
+//! Serving a request allocates nothing.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::io;
+use std::os::unix::net::UnixListener;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use bdev::{Bdev, BlockSize, Channel, File, Info, Null, Opening, Split};
+use driver::{Buffer, EVENT_IDX, INDIRECT};
+use vhost::vhost_user::VhostUserFrontend;
+use vhost::vhost_user::message::VhostUserInflight;
+use vhost_target::{Blk, Endpoint};
+
+use crate::LAYOUTS;
+use crate::target::{DISK_SIZE, one_core, ram};
+use crate::vmm::*;
+
+thread_local! {
+    /// Set on a core whose allocations are being counted.
+    static COUNTER: Cell<Option<&'static AtomicU64>> = const { Cell::new(None) };
+}
+
+struct Counting;
+
+// SAFETY: it is the system's allocator, whose reallocation by default goes through these two.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if let Some(counter) = COUNTER.get() {
+            counter.fetch_add(1, Ordering::SeqCst);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// Starts counting on the core that opens it.
+#[derive(Debug)]
+struct Counted(Arc<dyn Bdev>, OnceLock<&'static AtomicU64>);
+
+impl Bdev for Counted {
+    fn info(&self) -> Info {
+        self.0.info()
+    }
+
+    fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
+        COUNTER.set(Some(self.1.get_or_init(|| Box::leak(Box::default()))));
+        self.0.open(opening)
+    }
+}
+
+/// Rounds of 32 requests of all shapes, with the core left to fall asleep now and then.
+fn load(vmm: &mut Vmm, rounds: u64) {
+    for round in 0..rounds {
+        for slot in 0..32 {
+            // Every fourth is unaligned, so direct I/O bounces it.
+            let at = DATA + slot * 16384 + u64::from(slot % 4 == 0);
+            let sector = 32 * slot;
+            match (slot + round) % 16 {
+                0 => vmm.submit(0, slot, header(T_FLUSH, 0), &[]),
+                1..4 => vmm.submit(
+                    0,
+                    slot,
+                    header(T_OUT, sector),
+                    &[0, 8192].map(|gap| Buffer::readable(at + gap, 4096)),
+                ),
+                4..8 => vmm.submit(0, slot, header(T_OUT, sector), &[Buffer::readable(at, 4096)]),
+                _ => vmm.submit(0, slot, header(T_IN, sector), &[Buffer::writable(at, 4096)]),
+            };
+        }
+        (0..32).for_each(|_| _ = vmm.reap(0));
+        (0..32).for_each(|slot| assert_eq!(vmm.status(slot), S_OK));
+        if round % 16 == 0 {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+    }
+}
+
+fn assert_no_allocation(bdev: Arc<dyn Bdev>) {
+    for layout in LAYOUTS {
+        let (dir, cores) = (rig::scratch_dir().unwrap(), one_core());
+        let counted = Arc::new(Counted(bdev.clone(), OnceLock::new()));
+        let socket = dir.path().join("socket");
+        let endpoint = Endpoint::Listen(UnixListener::bind(&socket).unwrap());
+        let _server = Blk::new(counted.clone()).serve("disk", &cores, endpoint).unwrap();
+        let mut vmm = Vmm::boot(&socket, layout | EVENT_IDX | INDIRECT);
+        let (shape, log) =
+            vmm.frontend.get_inflight_fd(&VhostUserInflight::new(0, 0, 1, RING_SIZE)).unwrap();
+        vmm.frontend.set_inflight_fd(&shape, std::os::fd::AsRawFd::as_raw_fd(&log)).unwrap();
+
+        // Pools grow to the most requests that were ever in flight, which depends on timing. They
+        // are bounded, so a stretch of 2,048 requests with no allocation at all must come.
+        let count = || counted.1.get().unwrap().load(Ordering::SeqCst);
+        assert!(count() > 0, "the counter must see the queue's own set-up");
+        let stretch = |_| {
+            let before = count();
+            load(&mut vmm, 64);
+            count() - before
+        };
+        assert!((0..20).map(stretch).any(|allocations| allocations == 0), "{bdev:?} allocates");
+    }
+}
+
+#[test]
+fn memory_back_ends_and_layers_allocate_nothing_per_request() {
+    assert_no_allocation(Arc::new(Null::new(DISK_SIZE, BlockSize::B512).unwrap()));
+    assert_no_allocation(Arc::new(Split::new(ram(), 4096, None).unwrap()));
+}
+
+#[test]
+fn files_allocate_nothing_per_request() {
+    for (dir, direct) in
+        [(rig::tmpfs_dir(), false), (rig::disk_dir(), false), (rig::disk_dir(), true)]
+    {
+        let Some(dir) = rig::require(dir) else { continue };
+        let options = File::options().size(DISK_SIZE).create(true).block_size(BlockSize::B4096);
+        assert_no_allocation(Arc::new(
+            options.direct(direct).open(&dir.path().join("image")).unwrap(),
+        ));
+    }
+}

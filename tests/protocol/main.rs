@@ -1,0 +1,14 @@
+//! The library behind a socket, driven by rust-vmm's vhost-user front end and our own ring driver.
+//! Unlike a guest, this pair can see every status byte and used length, and can misbehave.
+
+mod allocation;
+mod cache;
+mod lifecycle;
+mod memory;
+mod messages;
+mod privileged;
+mod requests;
+mod target;
+mod vmm;
+
+const LAYOUTS: [u64; 2] = [0, driver::PACKED];
