@@ -51,6 +51,8 @@ trait Operator {
     fn attach(&self, socket: &str) -> Checker;
     /// Waits until the daemon has seen the device's client come or go.
     fn await_connected(&self, device: &str, connected: bool);
+    /// Waits for a daemon that was started by hand.
+    fn await_answer(&self);
     fn mode_of(&self, name: &str) -> u32;
 }
 
@@ -81,6 +83,10 @@ impl Operator for Daemon {
     fn await_connected(&self, device: &str, connected: bool) {
         let seen = || Ok((self.status()["blk"][device]["connected"] == connected).then_some(()));
         wait_until("the client to come or go", PATIENCE, seen).unwrap();
+    }
+
+    fn await_answer(&self) {
+        wait_until("the daemon to answer", PATIENCE, || Ok(self.cli(["status"]).ok())).unwrap();
     }
 
     fn mode_of(&self, name: &str) -> u32 {

@@ -8,13 +8,9 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 use nix::unistd::Uid;
-use rig::{Daemon, PATIENCE, Process, wait_until};
+use rig::{Daemon, PATIENCE, Process};
 
 use crate::{BINARY, FILE, Operator, RAM, assert_says, start, stopped};
-
-fn await_answer(daemon: &Daemon) {
-    wait_until("the daemon to answer", PATIENCE, || Ok(daemon.cli(["status"]).ok())).unwrap();
-}
 
 #[test]
 fn either_signal_stops_it_cleanly_with_a_vm_attached() {
@@ -39,7 +35,7 @@ fn closed_pipes_change_no_exit_status() {
         Process::spawn(command).unwrap()
     };
     let mut running = spawn("run --state-dir state");
-    await_answer(&daemon);
+    daemon.await_answer();
     for (line, code) in [("config", 0), ("create null a --size 1M", 0), ("delete blk absent", 1)] {
         assert_eq!(spawn(line).wait(PATIENCE).unwrap().code(), Some(code), "{line}");
     }
@@ -55,7 +51,7 @@ fn a_low_limit_on_open_files_is_raised_and_one_on_file_size_kills_nothing() {
     shell.args(["-c", script, BINARY]).arg(daemon.control_socket()).current_dir(daemon.dir());
     shell.stdout(std::process::Stdio::null()).stderr(std::process::Stdio::null());
     let _running = Process::spawn(shell).unwrap();
-    await_answer(&daemon);
+    daemon.await_answer();
 
     assert_says(&daemon.refused("create file big --path big.raw --size 1G"), &["too large"]);
     assert!(!daemon.path("big.raw").exists());

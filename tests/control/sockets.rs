@@ -3,7 +3,9 @@
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::process::Stdio;
 
+use nix::sys::signal::Signal;
 use nix::unistd::{Gid, Uid, getgroups};
 
 use crate::{Operator, RAM, assert_says, start, stopped};
@@ -49,6 +51,18 @@ fn stale_sockets_are_replaced() {
     assert_says(&daemon.refused("status"), &["no daemon is listening"]);
     daemon.restart().unwrap();
     daemon.attach("vda.sock").verify(1, 10).unwrap();
+}
+
+#[test]
+fn a_restart_need_not_wait_for_the_killed_daemon_to_be_gone() {
+    let mut first = start(RAM);
+    let _vm = first.attach("vda.sock");
+    let mut again = first.command(["run", "--state-dir", "state"]);
+    again.stdout(Stdio::null()).stderr(Stdio::null());
+    first.process().signal(Signal::SIGKILL).unwrap();
+    let _second = rig::Process::spawn(again).unwrap();
+    first.await_answer();
+    first.attach("vda.sock").verify(1, 10).unwrap();
 }
 
 #[test]

@@ -25,9 +25,8 @@
 //! let path = dir.path().join("adder.sock");
 //! let listener = UnixListener::bind(&path)?;
 //! let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-//! std::thread::spawn(move || {
-//!     runtime.block_on(rpc::serve(listener, Adder, Limits::default(), std::future::pending::<()>()))
-//! });
+//! let server = rpc::serve(listener, Adder, Limits::default(), std::future::pending::<()>());
+//! std::thread::spawn(move || runtime.block_on(server));
 //!
 //! let sum: u8 = Client::connect(&path)?.call("add", [2, 3])?;
 //! assert_eq!(sum, 5);

@@ -10,7 +10,6 @@ use serde::de::DeserializeOwned;
 
 use crate::daemon::api;
 use crate::daemon::report::Outcome;
-use crate::text::printable;
 use crate::topology::Problems;
 
 /// A query waits for nothing in a healthy daemon. A change has no bound, as a drain has none.
@@ -24,7 +23,7 @@ pub(super) enum RemoteError {
     NotRunning(PathBuf),
     #[error("cannot connect to {0:?}: {1}; check --control, and run as the daemon's user or group")]
     Connect(PathBuf, io::Error),
-    #[error("the call to the daemon on {0:?} failed: {why}; see its log, and `status`", why = printable(.1))]
+    #[error("the call to the daemon on {0:?} failed: {1}; see its log, and `status`")]
     Call(PathBuf, CallError),
     #[error(transparent)]
     Refused(Problems),

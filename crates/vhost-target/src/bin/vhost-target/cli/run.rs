@@ -61,7 +61,7 @@ fn demo_help(status: &Status, topology: &Topology) -> String {
     line.map_or_else(String::new, |line| {
         format!(
             "Serving a demo RAM disk of {}, of which nothing is saved.\n\
-             To attach it, add these arguments to a QEMU command:\n\n  {line}\n\n",
+             To attach it, add these arguments to a QEMU command:\n\n{line}\n\n",
             demo::SIZE
         )
     })

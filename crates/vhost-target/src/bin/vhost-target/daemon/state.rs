@@ -4,6 +4,8 @@ use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use serde_json::Value as Json;
 
@@ -13,6 +15,10 @@ const SAVED: &str = "topology.json";
 const STAGED: &str = "topology.json.new";
 const LOCK: &str = "lock";
 
+/// A killed daemon keeps its lock while the kernel frees its memory, and a restart may come sooner.
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+const LOCK_RETRY: Duration = Duration::from_millis(10);
+
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum StateError {
     #[error(
@@ -20,11 +26,13 @@ pub(crate) enum StateError {
     )]
     Io(&'static str, PathBuf, io::Error),
     #[error(
-        "the state directory {0:?} is in use by another daemon; stop that one, or give another --state-dir"
+        "the state directory {0:?} is in use by another daemon; \
+         stop that one, or give another --state-dir"
     )]
     Locked(PathBuf),
     #[error(
-        "the saved state {0:?} has version {1}, which is newer than this program; use a newer vhost-target"
+        "the saved state {0:?} has version {1}, which is newer than this program; \
+         use a newer vhost-target"
     )]
     Newer(PathBuf, u64),
     #[error("the saved state {0:?} is damaged; mend it, or move it away to start afresh:\n{1}")]
@@ -46,10 +54,16 @@ impl StateDir {
     pub(crate) fn lock(path: &Path) -> Result<Self, StateError> {
         create_durably(path).map_err(failed("create", path))?;
         let lock = private_file().open(path.join(LOCK)).map_err(failed("lock", path))?;
-        match lock.try_lock() {
-            Ok(()) => Ok(Self { path: path.to_owned(), _lock: lock }),
-            Err(TryLockError::WouldBlock) => Err(StateError::Locked(path.to_owned())),
-            Err(TryLockError::Error(error)) => Err(failed("lock", path)(error)),
+        let deadline = Instant::now() + LOCK_PATIENCE;
+        loop {
+            match lock.try_lock() {
+                Ok(()) => return Ok(Self { path: path.to_owned(), _lock: lock }),
+                Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
+                    thread::sleep(LOCK_RETRY)
+                }
+                Err(TryLockError::WouldBlock) => return Err(StateError::Locked(path.to_owned())),
+                Err(TryLockError::Error(error)) => return Err(failed("lock", path)(error)),
+            }
         }
     }
 

@@ -56,7 +56,7 @@ impl<'a> Transaction<'a> {
         }
     }
 
-    /// Makes the change, with `commit` as its last step. Returns what went wrong without stopping it.
+    /// Makes the change, with `commit` as its last step. Returns its warnings.
     pub(super) fn run(
         mut self,
         commit: impl FnOnce() -> Result<(), Problem>,

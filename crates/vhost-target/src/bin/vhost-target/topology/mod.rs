@@ -1,6 +1,6 @@
 //! What the daemon should serve, as plain data.
 //!
-//! A topology comes from a [`file`], from flags or over RPC, and passes through these in turn:
+//! A topology comes from a [file](mod@file), from flags or over RPC, and passes through these in turn:
 //!
 //! | Step | Finds | Touches |
 //! |---|---|---|
@@ -152,7 +152,10 @@ mod tests {
     fn every_mistake_is_found_in_one_pass() {
         let json = serde_json::json!({
             "pol": "busy",
-            "bdev": { "a": { "kind": "rma" }, "b": { "kind": "ram", "size": "x", "block_size": 1 } },
+            "bdev": {
+                "a": { "kind": "rma" },
+                "b": { "kind": "ram", "size": "x", "block_size": 1 },
+            },
         });
         let problems = Topology::read(&json, None).unwrap_err();
         let places: Vec<_> = problems.into_iter().map(|problem| problem.place.join(".")).collect();
