@@ -134,6 +134,18 @@ fn cores_and_polling_change_under_an_attached_vm() {
 }
 
 #[test]
+fn a_core_outside_the_affinity_mask_may_be_named() {
+    let cpus = rig::cpu::allowed().unwrap();
+    let (first, last) = (cpus[0], cpus[cpus.len() - 1]);
+    let mut daemon = crate::stopped();
+    daemon.configure(move |command| rig::cpu::confine(command, first));
+    daemon.run(RAM).unwrap();
+    assert_eq!(daemon.status()["cores"][0]["cpu"], first);
+    daemon.ok(&format!("set daemon --cores {last}"));
+    assert_eq!(daemon.status()["cores"][0]["cpu"], last);
+}
+
+#[test]
 fn status_and_stats_show_what_a_vm_did() {
     let daemon = start(RAM);
     let mut vm = daemon.attach("vda.sock");

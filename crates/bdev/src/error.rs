@@ -57,7 +57,7 @@ pub enum OpenError {
     OutsideBase { base: u64 },
     #[error("cannot reserve {size} bytes of memory: {cause}; lower the size")]
     Memory { size: u64, cause: io::Error },
-    #[error("{path:?} does not exist; correct the path, or give a size to have it created")]
+    #[error("{path:?} does not exist; correct the path, or create the file")]
     Missing { path: PathBuf },
     #[error("{path:?} is neither a regular file nor a block device")]
     NotStorage { path: PathBuf },

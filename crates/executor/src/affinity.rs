@@ -16,13 +16,15 @@ pub fn allowed_cpus() -> io::Result<Vec<usize>> {
 ///
 /// Unlike [`allowed_cpus`], this includes those that `isolcpus` keeps out of the default mask.
 pub fn usable_cpus() -> io::Result<Vec<usize>> {
-    let before = sched_getaffinity(THIS_THREAD)?;
-    let mut all = CpuSet::new();
-    (0..CpuSet::count()).try_for_each(|cpu| all.set(cpu))?;
-    sched_setaffinity(THIS_THREAD, &all)?;
-    let granted = sched_getaffinity(THIS_THREAD);
-    sched_setaffinity(THIS_THREAD, &before)?;
-    Ok(members(&granted?))
+    // The kernel says which it grants only to a thread that has asked for all of them.
+    let probe = std::thread::Builder::new().spawn(|| {
+        let mut all = CpuSet::new();
+        (0..CpuSet::count()).try_for_each(|cpu| all.set(cpu))?;
+        sched_setaffinity(THIS_THREAD, &all)?;
+        sched_getaffinity(THIS_THREAD)
+    })?;
+    let granted = probe.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+    Ok(members(&granted))
 }
 
 pub(crate) fn pin(cpu: usize) -> io::Result<()> {

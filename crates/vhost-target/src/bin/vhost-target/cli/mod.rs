@@ -19,8 +19,8 @@ use serde_json::Value as Json;
 use self::args::{Caution, Cli, Command, Format};
 use self::paths::{CONTROL, Defaults};
 use self::remote::{Remote, RemoteError};
-use crate::daemon::allowed_cpus;
 use crate::daemon::api::{ApplyParams, EditParams};
+use crate::daemon::check_cores;
 use crate::daemon::report::Outcome;
 use crate::text::printable;
 use crate::topology::file::TopologyFile;
@@ -76,7 +76,7 @@ fn dispatch(command: Command, control: Option<PathBuf>) -> Result<(), Failure> {
 fn check(path: &Path) -> Result<(), Failure> {
     let TopologyFile { topology, source } = TopologyFile::load(path)?;
     let mut problems = Problems::default();
-    problems.note(allowed_cpus().and_then(|allowed| topology.settings.check_cores(&allowed)));
+    problems.note(check_cores(&topology.settings));
     problems.note(rules::check(&topology));
     problems.note(host::survey(&topology, |_| Standing::Pending { may_create: true }));
     problems.or(()).map_err(|problems| source.locate(problems))?;

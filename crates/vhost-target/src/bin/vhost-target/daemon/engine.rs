@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::live::{Live, Spare, allowed_cpus};
+use super::live::{Live, Spare, check_cores};
 use super::report::{Change, Outcome};
 use super::request::{ChangeError, Declared, Goal, Request};
 use super::state::StateDir;
@@ -96,7 +96,7 @@ impl Engine {
         let pending: BTreeSet<_> = plan.ids(|action| action != Action::Delete).collect();
         let mut problems = Problems::default();
         if goal.names_cores {
-            problems.note(desired.settings.check_cores(&allowed_cpus()?));
+            problems.note(check_cores(&desired.settings));
         }
         problems.note(host::survey(desired, |id| {
             if pending.contains(id) {

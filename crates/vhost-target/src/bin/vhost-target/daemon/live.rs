@@ -67,16 +67,21 @@ fn cores_problem(error: io::Error) -> Problem {
     Problem::new(format_args!("cannot start the cores: {error}"), "choose others").under("cores")
 }
 
-pub(crate) fn allowed_cpus() -> Result<Vec<usize>, Problem> {
-    executor::allowed_cpus().map_err(cores_problem)
+/// A core need not be in the affinity mask, which leaves out the isolated ones that poll best.
+pub(crate) fn check_cores(settings: &Settings) -> Result<(), Problem> {
+    settings.check_cores(&executor::usable_cpus().map_err(cores_problem)?)
+}
+
+fn cpus_for(settings: &Settings) -> io::Result<Vec<usize>> {
+    Ok(settings.cores_among(&executor::usable_cpus()?, &executor::allowed_cpus()?))
 }
 
 impl Live {
     /// Starts the cores and nothing else.
     pub(super) fn new(declared: Declared) -> Result<Self, Problem> {
-        let (settings, allowed) = (&declared.topology.settings, allowed_cpus()?);
-        let cores = Cores::start(&settings.usable_cores(&allowed), poll_mode(settings));
-        let cores_failure = settings.check_cores(&allowed).err().map(|problem| problem.message);
+        let settings = &declared.topology.settings;
+        let cores = cpus_for(settings).and_then(|cpus| Cores::start(&cpus, poll_mode(settings)));
+        let cores_failure = check_cores(settings).err().map(|problem| problem.message);
         let inventory = Inventory { declared, cores_failure, ..Inventory::default() };
         Ok(Self { inventory: Mutex::new(inventory), cores: cores.map_err(cores_problem)? })
     }
@@ -86,10 +91,10 @@ impl Live {
     }
 
     pub(super) fn tune(&self, settings: &Settings) -> Result<(), Problem> {
-        let allowed = allowed_cpus()?;
-        self.cores.set_cpus(&settings.usable_cores(&allowed)).map_err(cores_problem)?;
+        cpus_for(settings).and_then(|cpus| self.cores.set_cpus(&cpus)).map_err(cores_problem)?;
         self.cores.set_mode(poll_mode(settings));
-        self.lock().cores_failure = settings.check_cores(&allowed).err().map(|p| p.message);
+        let failure = check_cores(settings).err().map(|problem| problem.message);
+        self.lock().cores_failure = failure;
         Ok(())
     }
 

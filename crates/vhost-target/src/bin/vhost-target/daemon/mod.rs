@@ -23,7 +23,7 @@ use tokio::task::{JoinError, spawn_blocking};
 
 use self::api::Api;
 use self::engine::{Engine, Options};
-pub(crate) use self::live::allowed_cpus;
+pub(crate) use self::live::check_cores;
 use self::process::StopSignals;
 use self::report::Status;
 use self::request::{ChangeError, Request};

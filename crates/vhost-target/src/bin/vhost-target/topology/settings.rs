@@ -38,20 +38,20 @@ impl Settings {
         self.poll.unwrap_or(Poll::Adaptive)
     }
 
-    /// Checks that every core asked for is among `allowed`.
-    pub(crate) fn check_cores(&self, allowed: &[usize]) -> Result<(), Problem> {
+    /// Checks that every core asked for is among `usable`.
+    pub(crate) fn check_cores(&self, usable: &[usize]) -> Result<(), Problem> {
         let mut wanted = self.cores.iter().flat_map(|cpus| &cpus.0);
-        let Some(absent) = wanted.find(|cpu| !allowed.contains(cpu)) else { return Ok(()) };
+        let Some(absent) = wanted.find(|cpu| !usable.contains(cpu)) else { return Ok(()) };
         let cause = format!("core {absent} does not exist, or this process may not run on it");
-        Err(Problem::new(cause, format_args!("choose from {}", ranges(allowed))).under("cores"))
+        Err(Problem::new(cause, format_args!("choose from {}", ranges(usable))).under("cores"))
     }
 
-    /// The cores to run on: those asked for that are `allowed`, or else the last allowed one,
-    /// since the first ones take most of a host's interrupts.
-    pub(crate) fn usable_cores(&self, allowed: &[usize]) -> Vec<usize> {
+    /// The cores to run on: those asked for that are `usable`, or else the last in the affinity
+    /// `mask`, since the first ones take most of a host's interrupts.
+    pub(crate) fn cores_among(&self, usable: &[usize], mask: &[usize]) -> Vec<usize> {
         let wanted = self.cores.iter().flat_map(|cpus| &cpus.0);
-        let usable: Vec<_> = wanted.copied().filter(|cpu| allowed.contains(cpu)).collect();
-        if usable.is_empty() { allowed.iter().copied().max().into_iter().collect() } else { usable }
+        let chosen: Vec<_> = wanted.copied().filter(|cpu| usable.contains(cpu)).collect();
+        if chosen.is_empty() { mask.iter().copied().max().into_iter().collect() } else { chosen }
     }
 }
 
@@ -128,8 +128,8 @@ mod tests {
 
     #[test]
     fn the_last_allowed_core_stands_in_when_no_chosen_one_is_left() {
-        assert_eq!(Settings::default().usable_cores(&[0, 1, 2]), [2]);
-        assert_eq!(on(json!([0, 7])).usable_cores(&[0, 1, 2]), [0]);
-        assert_eq!(on(json!([7])).usable_cores(&[0, 1, 2]), [2]);
+        assert_eq!(Settings::default().cores_among(&[0, 1, 2, 3], &[0, 1, 2]), [2]);
+        assert_eq!(on(json!([3, 7])).cores_among(&[0, 1, 2, 3], &[0, 1, 2]), [3]);
+        assert_eq!(on(json!([7])).cores_among(&[0, 1, 2, 3], &[0, 1, 2]), [2]);
     }
 }
