@@ -46,14 +46,11 @@ impl Channel for MappedChannel {
 
     #[inline]
     fn poll(&mut self, done: &mut Vec<Request>) {
-        let Some(first) = self.waiting.front() else { return };
+        if self.waiting.is_empty() {
+            return;
+        }
         // Dropped, and so fenced, before the caller sees `done`.
         let mut copier = Copier::new(&self.memory);
-        if first.op() == Op::Read && self.progress == 0 {
-            let range = byte_range(first);
-            copier.prefetch(range.start, range.len());
-        }
-
         let mut budget = COPY_BUDGET;
         while let Some(mut request) = self.waiting.pop_front() {
             let whole = byte_range(&request);

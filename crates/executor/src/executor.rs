@@ -23,6 +23,7 @@ struct Entry {
     work: Box<dyn Work>,
     signal: Arc<Signal>,
     waker: Waker,
+    woke_itself: bool,
 }
 
 enum Slot {
@@ -93,7 +94,7 @@ impl Local {
         let signal = Arc::new(Signal::new(slot, self.0.mailbox.clone()));
         let waker = Waker::from(signal.clone());
         let work = build(&waker).inspect_err(|_| drop(self.0.slots.borrow_mut().remove(slot)))?;
-        self.0.ready.borrow_mut().push(Entry { slot, work: Box::new(work), signal, waker });
+        self.0.ready.borrow_mut().push(Entry { slot, work: Box::new(work), signal, waker, woke_itself: false });
         Ok(())
     }
 
@@ -184,8 +185,15 @@ impl Executor {
             if woken {
                 entry.signal.acknowledge();
             }
+            let woken = woken || entry.woke_itself;
             let turn = Turn { now, mode: services.mode.get(), waker: &entry.waker, woken };
-            match entry.work.run(&turn) {
+            let (next, woke_itself) = entry.signal.run(|| entry.work.run(&turn));
+            entry.woke_itself = woke_itself;
+            match next {
+                Next::Again { .. } | Next::WhenWoken { .. } if woke_itself => {
+                    any_worked = true;
+                    index += 1;
+                }
                 Next::Again { worked } => {
                     any_worked |= worked;
                     index += 1;

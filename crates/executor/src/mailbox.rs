@@ -3,11 +3,12 @@
 //! The executor announces sleep under the same lock that senders post under, so either it sees
 //! the post or the sender sees the announcement and rings the bell.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Wake;
 use std::time::Duration;
-use std::{fmt, io, mem};
+use std::{fmt, io, mem, ptr};
 
 use nix::sys::eventfd::EventFd;
 
@@ -112,6 +113,11 @@ impl Mailbox {
     }
 }
 
+thread_local! {
+    /// The signal of the work that is running on this thread, until that wakes itself.
+    static RUNNING: Cell<*const Signal> = const { Cell::new(ptr::null()) };
+}
+
 /// The waker of one poller or task.
 pub(crate) struct Signal {
     slot: usize,
@@ -129,6 +135,15 @@ impl Signal {
     pub(crate) fn acknowledge(&self) {
         self.posted.swap(false, Ordering::AcqRel);
     }
+
+    /// Runs this signal's work, and also returns whether it woke itself. Such a wake-up skips the
+    /// mailbox, whose locked instructions would wait for all of the work's stores to drain.
+    #[inline]
+    pub(crate) fn run<T>(&self, work: impl FnOnce() -> T) -> (T, bool) {
+        let outer = RUNNING.replace(self);
+        let output = work();
+        (output, RUNNING.replace(outer).is_null())
+    }
 }
 
 impl Wake for Signal {
@@ -137,7 +152,9 @@ impl Wake for Signal {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        if !self.posted.swap(true, Ordering::AcqRel) {
+        if RUNNING.get() == Arc::as_ptr(self) {
+            RUNNING.set(ptr::null());
+        } else if !self.posted.swap(true, Ordering::AcqRel) {
             self.mailbox.post(|mail| mail.woken.push(self.slot));
         }
     }

@@ -47,15 +47,6 @@ impl<'a> Copier<'a> {
         Ok(())
     }
 
-    /// Starts loading the `len` bytes at `offset`, for a read that nothing came before.
-    #[inline]
-    pub fn prefetch(&self, offset: usize, len: usize) {
-        let start = self.mapping.start().wrapping_add(offset);
-        for line in (0..len.min(STRIDE)).step_by(kernels::LINE) {
-            kernels::prefetch(start.wrapping_add(line));
-        }
-    }
-
     /// Writes `from` at `offset`.
     #[inline]
     pub fn write(&mut self, offset: usize, from: &Scatter) -> Result<(), OutOfRange> {

@@ -74,7 +74,7 @@ impl Scatter {
     }
 
     /// Makes this list a view of a part of `source`.
-    #[inline]
+    #[inline(always)]
     pub fn assign(&mut self, source: &Self, part: Range<usize>) -> Result<(), OutOfRange> {
         match &source.lease {
             Some(lease) => self.reset(lease),
@@ -167,8 +167,15 @@ impl Scatter {
     #[inline]
     pub fn prefetch_last_for_write(&self) {
         if let Some(last) = self.segments.last() {
-            kernels::prefetch_for_write(last.start.wrapping_add(last.len - 1));
+            kernels::prefetch_for_write(last.last_byte());
         }
+    }
+
+    /// Sets the last byte, and returns false if there is none.
+    #[inline]
+    pub fn set_last(&self, value: u8) -> bool {
+        // SAFETY: the byte is mapped and writable.
+        self.segments.last().map(|last| unsafe { last.last_byte().write(value) }).is_some()
     }
 
     /// The buffers as the kernel takes them, valid until the list is changed or dropped.
@@ -223,6 +230,11 @@ impl Scatter {
 }
 
 impl Segment {
+    #[inline(always)]
+    fn last_byte(self) -> *mut u8 {
+        self.start.wrapping_add(self.len - 1)
+    }
+
     /// What is left after `skip` bytes, if anything.
     #[inline(always)]
     pub(crate) fn after(self, skip: usize) -> Option<Self> {

@@ -48,12 +48,6 @@ impl<T: Atomic> Shared<T> {
     pub fn prefetch(&self, index: usize) {
         kernels::prefetch(self.items.cast::<T>().wrapping_add(index).cast());
     }
-
-    /// Starts taking an item's cache line for writing. An index out of range is harmless.
-    #[inline]
-    pub fn prefetch_for_write(&self, index: usize) {
-        kernels::prefetch_for_write(self.items.cast::<T>().wrapping_add(index).cast());
-    }
 }
 
 impl<T> Clone for Shared<T> {

@@ -124,12 +124,15 @@ impl Worker {
         Ok(Running { stop, waker: own_waker, stopped })
     }
 
-    /// Stops popping. What is in flight still completes.
-    #[cold]
-    fn fail(&mut self, cause: virtq::RingError) {
-        self.failed = true;
-        self.report.queue_failed(self.index, cause);
-        self.error.iter().for_each(EventFd::signal);
+    /// Fills up the next burst. After an error nothing more is popped, and the rest completes.
+    fn pop(&mut self) {
+        if !self.failed
+            && let Err(cause) = self.queue.pop(BURST - self.popped.len(), &mut self.popped)
+        {
+            self.failed = true;
+            self.report.queue_failed(self.index, cause);
+            self.error.iter().for_each(EventFd::signal);
+        }
     }
 }
 
@@ -139,16 +142,16 @@ impl Poller for Worker {
         if stopping {
             self.queue.close();
         }
-        self.popped.clear();
-        if !self.failed
-            && let Err(cause) = self.queue.pop(BURST, &mut self.popped)
-        {
-            self.fail(cause);
-        }
-        let completed = self.handler.serve(&mut self.queue, &self.popped);
-        self.queue.publish();
-        if self.queue.needs_interrupt() {
-            self.call.iter().for_each(EventFd::signal);
+        self.pop();
+        let worked = self.handler.serve(&mut self.queue, &self.popped) || !self.popped.is_empty();
+        if worked {
+            self.popped.clear();
+            self.queue.publish();
+            // Ahead of the fence below, so that the next burst's cache misses overlap with it.
+            self.pop();
+            if self.queue.needs_interrupt() {
+                self.call.iter().for_each(EventFd::signal);
+            }
         }
 
         if stopping && (self.queue.is_drained() || self.failed && self.queue.is_idle()) {
@@ -156,7 +159,7 @@ impl Poller for Worker {
             self.queue.enable_notifications();
             self.farewell.position = self.queue.position();
             Activity::Finished
-        } else if completed || !self.popped.is_empty() {
+        } else if worked {
             Activity::Worked
         } else {
             Activity::Idle

@@ -90,6 +90,7 @@ impl Chain {
         if self.readable.len() + self.writable.len() > u32::MAX as usize {
             return Err(RingError::ChainTooLarge);
         }
+        self.writable.prefetch_last_for_write();
         self.readable.prefetch_first();
         Ok(())
     }

@@ -120,7 +120,7 @@ impl Queue {
 
     /// Ends a chain, into whose writable buffers `written` bytes went.
     /// Does nothing to a chain that is not in flight.
-    #[inline]
+    #[inline(always)]
     pub fn complete(&mut self, id: ChainId, written: u32) {
         let Chains { all, order, finished, .. } = &mut self.chains;
         let Some(chain) = all.get_mut(usize::from(id.0)).filter(|c| c.state == State::InFlight)

@@ -161,6 +161,7 @@ impl Ring for Split {
         }
         // The index's cache line is the driver's: leave it there while we have enough to do.
         if usize::from(self.seen_avail.wrapping_sub(self.next_avail)) < max {
+            self.avail.prefetch(self.slot(self.seen_avail));
             let index = self.avail_index();
             let outstanding = index.wrapping_sub(self.next_used);
             if usize::from(outstanding) > self.table.len()

@@ -97,12 +97,9 @@ fn respond(queue: &mut Queue, id: ChainId, status: Status, data_len: usize, coun
     if status != Status::Ok {
         counters.count_error();
     }
-    let writable = queue.chain(id).writable();
-    let written = match writable.write(writable.len().wrapping_sub(1), &[status as u8]) {
-        Ok(()) => u32::try_from(data_len + size_of::<Status>()).unwrap_or(u32::MAX),
-        Err(_) => 0,
-    };
-    queue.complete(id, written);
+    let has_status = queue.chain(id).writable().set_last(status as u8);
+    let written = if has_status { data_len + size_of::<Status>() } else { 0 };
+    queue.complete(id, u32::try_from(written).unwrap_or(u32::MAX));
 }
 
 /// Writes as much of the serial number as fits before the status, and returns how much that is.
