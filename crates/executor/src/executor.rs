@@ -94,7 +94,13 @@ impl Local {
         let signal = Arc::new(Signal::new(slot, self.0.mailbox.clone()));
         let waker = Waker::from(signal.clone());
         let work = build(&waker).inspect_err(|_| drop(self.0.slots.borrow_mut().remove(slot)))?;
-        self.0.ready.borrow_mut().push(Entry { slot, work: Box::new(work), signal, waker, woke_itself: false });
+        self.0.ready.borrow_mut().push(Entry {
+            slot,
+            work: Box::new(work),
+            signal,
+            waker,
+            woke_itself: false,
+        });
         Ok(())
     }
 

@@ -33,7 +33,7 @@ struct Entry {
 
 #[derive(Debug)]
 struct Table {
-    /// One for each of the map's regions, in the same order.
+    /// One for each of the map's regions.
     entries: Box<[Entry]>,
     map: MemoryMap,
 }
@@ -57,11 +57,15 @@ impl Lease {
     pub fn read<T: FromBytes + IntoBytes>(&self, addr: GuestAddr) -> Result<T, Unmapped> {
         let mut value = T::new_zeroed();
         let mut to = value.as_mut_bytes().as_mut_ptr();
-        self.for_each_piece(addr, size_of::<T>(), |from, len| {
+        let mut copy = |from: *mut u8, len| {
             // SAFETY: the piece is mapped, and the pieces add up to the size of `value`.
             unsafe { kernels::snapshot(from, to, len) };
             to = to.wrapping_add(len);
-        })?;
+        };
+        match self.contiguous(addr, size_of::<T>()) {
+            Some(from) => copy(from, size_of::<T>()),
+            None => self.for_each_piece(addr, size_of::<T>(), &mut copy)?,
+        }
         Ok(value)
     }
 
@@ -71,7 +75,7 @@ impl Lease {
         T: IntoBytes + Immutable + ?Sized,
     {
         let mut from = value.as_bytes().as_ptr();
-        self.for_each_piece(addr, size_of_val(value), |to, len| {
+        self.for_each_piece(addr, size_of_val(value), &mut |to, len| {
             // SAFETY: the piece is mapped, and the pieces add up to the size of `value`.
             unsafe { from.copy_to_nonoverlapping(to, len) };
             from = from.wrapping_add(len);
@@ -80,7 +84,7 @@ impl Lease {
 
     /// `count` atomics at `addr`, if they are aligned and within one region.
     pub fn shared<T: Atomic>(&self, addr: GuestAddr, count: usize) -> Option<Shared<T>> {
-        let region = &self.0.map.regions[self.find(addr.0)?];
+        let region = self.0.map.regions.iter().rfind(|region| region.start <= addr)?;
         let offset = usize::try_from(addr.0 - region.start.0).ok()?;
         Shared::new(&region.mapping, offset, count).ok()
     }
@@ -96,22 +100,24 @@ impl Lease {
         Rc::ptr_eq(&self.0, &other.0)
     }
 
-    /// Visits the host ranges behind a guest range: one, unless it crosses into another region.
+    /// The host address of a range that is not empty and lies within one region, as nearly all do.
     #[inline(always)]
+    pub(crate) fn contiguous(&self, addr: GuestAddr, len: usize) -> Option<*mut u8> {
+        let (host, room) = self.translate(addr.0)?;
+        (len.wrapping_sub(1) < room).then_some(host)
+    }
+
+    /// Visits the host ranges behind any guest range.
+    #[cold]
     pub(crate) fn for_each_piece(
         &self,
         addr: GuestAddr,
         len: usize,
-        mut visit: impl FnMut(*mut u8, usize),
+        visit: &mut dyn FnMut(*mut u8, usize),
     ) -> Result<(), Unmapped> {
         let (mut at, mut left) = (addr.0, len);
         while left > 0 {
             let (host, room) = self.translate(at).ok_or(Unmapped::new(addr, len))?;
-            // Apart from the general case, so that a constant `len` stays constant.
-            if left == len && len <= room {
-                visit(host, len);
-                break;
-            }
             let piece = left.min(room);
             visit(host, piece);
             at += piece as u64;
@@ -132,19 +138,22 @@ impl Lease {
     #[inline(always)]
     #[expect(clippy::cast_possible_truncation, reason = "a region's size came from a usize")]
     fn translate(&self, addr: u64) -> Option<(*mut u8, usize)> {
-        let entry = self.0.entries.get(self.find(addr)?)?;
+        let entry = self.find(addr)?;
         let offset = addr - entry.start;
         Some((entry.host.wrapping_add(offset as usize), (entry.size - offset) as usize))
     }
 
     #[inline(always)]
-    fn find(&self, addr: u64) -> Option<usize> {
-        let entries = &self.0.entries;
-        let holds = |entry: &Entry| addr.wrapping_sub(entry.start) < entry.size;
-        if entries.len() <= SCAN_LIMIT {
-            return entries.iter().position(holds);
-        }
-        let index = entries.partition_point(|entry| entry.start <= addr).checked_sub(1)?;
-        holds(&entries[index]).then_some(index)
+    fn find(&self, addr: u64) -> Option<&Entry> {
+        let entries = &self.0.entries[..];
+        let candidates = if entries.len() <= SCAN_LIMIT { entries } else { search(entries, addr) };
+        candidates.iter().find(|entry| addr.wrapping_sub(entry.start) < entry.size)
     }
+}
+
+/// The one entry that may hold `addr`, if any.
+#[inline(never)]
+fn search(entries: &[Entry], addr: u64) -> &[Entry] {
+    let end = entries.partition_point(|entry| entry.start <= addr);
+    &entries[end.saturating_sub(1)..end]
 }

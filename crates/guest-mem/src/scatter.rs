@@ -66,8 +66,18 @@ impl Scatter {
     /// Appends a guest buffer. On an error, a first part of it may have been appended.
     #[inline(always)]
     pub fn push(&mut self, addr: GuestAddr, len: usize) -> Result<(), Unmapped> {
+        let Some(start) = self.lease.as_ref().and_then(|lease| lease.contiguous(addr, len)) else {
+            return self.push_pieces(addr, len);
+        };
+        self.segments.push(Segment { start, len });
+        self.len += len;
+        Ok(())
+    }
+
+    #[cold]
+    fn push_pieces(&mut self, addr: GuestAddr, len: usize) -> Result<(), Unmapped> {
         let lease = self.lease.as_ref().ok_or(Unmapped::new(addr, len))?;
-        lease.for_each_piece(addr, len, |start, len| {
+        lease.for_each_piece(addr, len, &mut |start, len| {
             self.segments.push(Segment { start, len });
             self.len += len;
         })
@@ -101,12 +111,18 @@ impl Scatter {
     #[inline]
     pub fn read<T: FromBytes + IntoBytes>(&self, offset: usize) -> Result<T, OutOfRange> {
         let mut value = T::new_zeroed();
-        self.read_into(offset, value.as_mut_bytes())?;
+        let (to, len) = (value.as_mut_bytes(), size_of::<T>());
+        match self.segments.first().and_then(|first| first.after(offset)) {
+            // SAFETY: both have `len` bytes. With a constant length, this is a load or two.
+            Some(from) if len <= from.len => unsafe {
+                kernels::snapshot(from.start, to.as_mut_ptr(), len);
+            },
+            _ => self.read_into(offset, to)?,
+        }
         Ok(value)
     }
 
     /// Fills `bytes` from the list.
-    #[inline(always)]
     pub fn read_into(&self, offset: usize, bytes: &mut [u8]) -> Result<(), OutOfRange> {
         let mut to = bytes.as_mut_ptr();
         self.for_each_piece(offset, bytes.len(), |piece| {
@@ -117,7 +133,6 @@ impl Scatter {
     }
 
     /// Copies `bytes` into the list.
-    #[inline(always)]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), OutOfRange> {
         let mut from = bytes.as_ptr();
         self.for_each_piece(offset, bytes.len(), |piece| {
@@ -208,19 +223,14 @@ impl Scatter {
             return Err(OutOfRange);
         }
         let (mut skip, mut left) = (offset, len);
-        for segment in &self.segments {
-            if left == 0 {
-                break;
-            }
+        let mut segments = self.segments.iter();
+        while left > 0
+            && let Some(segment) = segments.next()
+        {
             let Some(rest) = segment.after(skip) else {
                 skip -= segment.len;
                 continue;
             };
-            // Apart from the general case, so that a constant `len` stays constant.
-            if left == len && len <= rest.len {
-                visit(Segment { start: rest.start, len });
-                break;
-            }
             let piece = Segment { start: rest.start, len: left.min(rest.len) };
             visit(piece);
             (skip, left) = (0, left - piece.len);

@@ -25,11 +25,9 @@ pub(crate) enum State {
 pub struct Chain {
     readable: Scatter,
     writable: Scatter,
-    buffers: u16,
-    seen_writable: bool,
     /// What the driver calls this chain: its head on a split ring, its buffer ID on a packed one.
     pub(crate) driver_id: u16,
-    /// The places that it took in a packed ring.
+    /// The places that it took in the ring.
     pub(crate) ring_slots: u16,
     /// Its first entry in a packed ring's in-flight log.
     pub(crate) log_entry: u16,
@@ -59,13 +57,23 @@ impl Chain {
         &self.writable
     }
 
-    #[inline]
-    pub(crate) fn begin(&mut self) {
+    /// Empties the chain, to be filled again.
+    #[inline(always)]
+    pub(crate) fn refill(&mut self) -> Filler<'_> {
         self.readable.clear();
         self.writable.clear();
-        (self.buffers, self.seen_writable) = (0, false);
+        Filler { chain: self, buffers: 0, seen_writable: false }
     }
+}
 
+/// A chain that is being read from a ring.
+pub(crate) struct Filler<'a> {
+    chain: &'a mut Chain,
+    buffers: u16,
+    seen_writable: bool,
+}
+
+impl Filler<'_> {
     /// Appends a buffer. Its count of them is what ends a chain that loops.
     #[inline(always)]
     pub(crate) fn add(&mut self, buffer: Descriptor, flags: Flags) -> Result<(), RingError> {
@@ -73,25 +81,26 @@ impl Chain {
             return Err(RingError::ChainTooLong);
         }
         self.buffers += 1;
-        let list = if flags.is_writable() {
+        if flags.is_writable() {
             self.seen_writable = true;
-            &mut self.writable
+            Ok(self.chain.writable.push(buffer.addr, buffer.len() as usize)?)
         } else if self.seen_writable {
-            return Err(RingError::ReadableAfterWritable);
+            Err(RingError::ReadableAfterWritable)
         } else {
-            &mut self.readable
-        };
-        Ok(list.push(buffer.addr, buffer.len() as usize)?)
+            Ok(self.chain.readable.push(buffer.addr, buffer.len() as usize)?)
+        }
     }
 
     /// Checks the whole, and starts loading the bytes that a device looks at first and last.
-    #[inline]
-    pub(crate) fn end(&self) -> Result<(), RingError> {
-        if self.readable.len() + self.writable.len() > u32::MAX as usize {
+    #[inline(always)]
+    pub(crate) fn finish(self, driver_id: u16, ring_slots: u16) -> Result<(), RingError> {
+        let chain = self.chain;
+        if chain.readable.len() + chain.writable.len() > u32::MAX as usize {
             return Err(RingError::ChainTooLarge);
         }
-        self.writable.prefetch_last_for_write();
-        self.readable.prefetch_first();
+        (chain.driver_id, chain.ring_slots) = (driver_id, ring_slots);
+        chain.writable.prefetch_last_for_write();
+        chain.readable.prefetch_first();
         Ok(())
     }
 }

@@ -203,7 +203,7 @@ impl Queue {
 }
 
 impl Chains {
-    #[inline]
+    #[inline(never)]
     fn pop(
         &mut self,
         ring: &mut impl Ring,
@@ -220,7 +220,6 @@ impl Chains {
         for _ in 0..count {
             let Some(&id) = self.free.last() else { break };
             let chain = &mut self.all[usize::from(id.0)];
-            chain.begin();
             if !ring.pop(chain, memory).map_err(lost)? {
                 break;
             }

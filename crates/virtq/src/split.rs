@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU16, AtomicU32};
 use guest_mem::{DirtyLog, GuestAddr, Lease, Shared};
 use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 
+use crate::chain::Filler;
 use crate::config::part;
 use crate::descriptor::{Cell, Descriptor, IndirectTable};
 use crate::inflight::SplitLog;
@@ -105,7 +106,7 @@ impl Split {
 
     #[inline(always)]
     fn walk(&self, head: u16, chain: &mut Chain, memory: &Lease) -> Result<(), RingError> {
-        let mut index = head;
+        let (mut chain, mut index) = (chain.refill(), head);
         loop {
             let cell = self.table.get(usize::from(index)).ok_or(RingError::Index(index))?;
             let descriptor = Descriptor::load(cell);
@@ -114,14 +115,16 @@ impl Split {
                 if !self.indirect || flags.has_next() {
                     return Err(RingError::MisplacedIndirect);
                 }
-                return walk_indirect(&IndirectTable::new(memory, descriptor)?, chain);
+                walk_indirect(&IndirectTable::new(memory, descriptor)?, &mut chain)?;
+                break;
             }
             chain.add(descriptor, flags)?;
             if !flags.has_next() {
-                return Ok(());
+                break;
             }
             index = descriptor.split_next();
         }
+        chain.finish(head, 1)
     }
 
     fn mark(&self, dirty: &DirtyLog, offset: usize, len: usize) {
@@ -129,7 +132,8 @@ impl Split {
     }
 }
 
-fn walk_indirect(table: &IndirectTable<'_>, chain: &mut Chain) -> Result<(), RingError> {
+#[inline(always)]
+fn walk_indirect(table: &IndirectTable<'_>, chain: &mut Filler<'_>) -> Result<(), RingError> {
     let mut index = 0;
     loop {
         let descriptor = table.get(index.into())?;
@@ -188,8 +192,6 @@ impl Ring for Split {
         let replay = self.log.as_ref().and_then(SplitLog::next_replay);
         let head = replay.unwrap_or_else(|| self.head_at(self.next_avail));
         self.walk(head, chain, memory)?;
-        chain.end()?;
-        chain.driver_id = head;
         if let Some(log) = &mut self.log {
             log.popped(head);
         }

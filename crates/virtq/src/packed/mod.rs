@@ -13,6 +13,7 @@ use virtio_bindings::virtio_ring::{
 
 pub(crate) use cursor::Cursor;
 
+use crate::chain::Filler;
 use crate::config::part;
 use crate::descriptor::{Cell, Descriptor, IndirectTable};
 use crate::inflight::PackedLog;
@@ -81,19 +82,19 @@ impl Packed {
         memory: &Lease,
         mut next: impl FnMut() -> Descriptor,
     ) -> Result<(), RingError> {
-        for count in 1..=limit {
+        let mut chain = chain.refill();
+        for before in 0..limit {
             let descriptor = next();
             let flags = descriptor.packed_flags();
             if !flags.is_indirect() {
                 chain.add(descriptor, flags)?;
             } else if indirect && !flags.has_next() {
-                walk_indirect(&IndirectTable::new(memory, descriptor)?, chain)?;
+                walk_indirect(&IndirectTable::new(memory, descriptor)?, &mut chain)?;
             } else {
                 return Err(RingError::MisplacedIndirect);
             }
             if !flags.has_next() {
-                (chain.driver_id, chain.ring_slots) = (descriptor.packed_id(), count);
-                return chain.end();
+                return chain.finish(descriptor.packed_id(), before + 1);
             }
         }
         Err(RingError::ChainTooLong)
@@ -106,7 +107,8 @@ fn is_on_offer(ring: &[Cell], at: Cursor) -> bool {
 }
 
 /// In a table only the write flag counts, and the descriptors follow one another (2.8.7).
-fn walk_indirect(table: &IndirectTable<'_>, chain: &mut Chain) -> Result<(), RingError> {
+#[inline(always)]
+fn walk_indirect(table: &IndirectTable<'_>, chain: &mut Filler<'_>) -> Result<(), RingError> {
     (0..table.count()).try_for_each(|index| {
         let descriptor = table.get(index)?;
         chain.add(descriptor, descriptor.packed_flags())
