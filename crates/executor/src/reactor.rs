@@ -58,6 +58,11 @@ impl Reactor {
         self.uring.is_some()
     }
 
+    /// The entries that the kernel has not seen yet.
+    pub(crate) fn queued(&mut self) -> usize {
+        self.uring.as_mut().map_or(0, Uring::queued)
+    }
+
     pub(crate) fn watch(
         &mut self,
         fd: impl AsFd,

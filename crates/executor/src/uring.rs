@@ -52,6 +52,10 @@ impl Uring {
         unsafe { self.ring.submission().push(entry) }.is_ok()
     }
 
+    pub(crate) fn queued(&mut self) -> usize {
+        self.ring.submission().len()
+    }
+
     /// Submits what is queued and has the kernel post what is complete, if there is either.
     #[inline]
     pub(crate) fn enter(&mut self) {
@@ -80,7 +84,7 @@ impl Uring {
     /// What can go wrong (a signal, the timeout, no memory, a full completion queue) leaves the
     /// entries queued, and the next turn tries again.
     fn call(&mut self, wait_for: u32, args: &SubmitArgs<'_, '_>) {
-        let queued = u32::try_from(self.ring.submission().len()).unwrap_or(SUBMISSIONS);
+        let queued = u32::try_from(self.queued()).unwrap_or(SUBMISSIONS);
         let flags = (EnterFlags::GETEVENTS | EnterFlags::EXT_ARG).bits();
         // SAFETY: `SubmitArgs` is the argument that `EXT_ARG` announces.
         let _ = unsafe { self.ring.submitter().enter(queued, wait_for, flags, Some(args)) };

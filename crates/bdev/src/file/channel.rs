@@ -73,6 +73,9 @@ impl FileChannel {
         // SAFETY: the buffer list is on the heap and belongs to the slot, whose lists keep their
         // memory mapped. The slot is left alone until `tag` is popped or `io` is dropped.
         unsafe { if inline { self.io.run(op, tag) } else { self.io.submit(op, tag) } }
+        if self.store.medium.direct.is_some() {
+            self.io.keep_device_busy();
+        }
     }
 
     /// The next call and whether to make it at once, or `None` if no bounce buffer is free.

@@ -15,6 +15,9 @@ use threads::Threads;
 use crate::Local;
 use crate::reactor::Sink;
 
+/// A batch is worth a system call of its own once it is this fraction of what is in flight.
+const BATCH_SHARE: usize = 4;
+
 /// Operations on one file, which complete in any order. Dropping it waits for those in flight.
 pub struct IoQueue {
     local: Local,
@@ -62,6 +65,19 @@ impl IoQueue {
                     self.on_threads += 1;
                 }
             }
+        }
+    }
+
+    /// Starts what was submitted now, unless the device has plenty to do until the next turn.
+    ///
+    /// A disk that gets whole batches also completes them whole, and idles between them. Small
+    /// batches while few operations are in flight measured a fifth faster.
+    #[inline]
+    pub fn keep_device_busy(&mut self) {
+        let mut reactor = self.local.0.reactor.borrow_mut();
+        let in_flight = self.in_ring - reactor.sinks[self.sink].done.len();
+        if reactor.queued() * BATCH_SHARE >= in_flight {
+            reactor.exchange();
         }
     }
 
