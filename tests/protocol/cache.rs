@@ -71,3 +71,27 @@ fn after_a_reconnection_the_mode_is_the_logged_one_or_else_the_safe_one() {
         assert_eq!(writes_through(&new, &mut vmm), !(on && has_log));
     }
 }
+
+#[test]
+fn a_guest_that_has_run_elsewhere_is_not_taken_for_a_new_one() {
+    for has_log in [false, true] {
+        let (old, new) = (Target::new(), Target::new());
+        let mut vmm = Vmm::boot(&old.socket(), 0);
+        let shape = VhostUserInflight::new(0, 0, 1, RING_SIZE);
+        let (shape, log) = vmm.frontend.get_inflight_fd(&shape).unwrap();
+        vmm.frontend.set_inflight_fd(&shape, log.as_raw_fd()).unwrap();
+        set_writeback(&mut vmm, false);
+        assert!(writes_through(&old, &mut vmm));
+
+        // As at a migration's destination, the configuration is read as if for a new machine.
+        vmm.reconnect(&new.socket());
+        old.wait_for("the hang-up", |status| !status.connected);
+        vmm.config();
+        if has_log {
+            vmm.frontend.set_inflight_fd(&shape, log.as_raw_fd()).unwrap();
+        }
+        vmm.start_ring(0, if has_log { 0 } else { 1 });
+        assert_eq!(vmm.config()[WRITEBACK as usize], 0);
+        assert!(writes_through(&new, &mut vmm));
+    }
+}

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use bdev::{BlockSize, Fault, IoError, Op, Ram};
 use driver::{Buffer, EVENT_IDX, IN_ORDER, INDIRECT};
+use vhost::vhost_user::VhostUserFrontend;
+use vhost::vhost_user::message::VhostUserConfigFlags;
 use zerocopy::IntoBytes;
 
 use crate::LAYOUTS;
@@ -117,6 +119,9 @@ fn the_configuration_describes_the_disk_and_large_blocks_are_enforced() {
     let target = Target::with(disk, &one_core(), |blk| blk.queues(3));
     let mut vmm = Vmm::boot(&target.socket(), 0);
     let config = vmm.config();
+    let flags = VhostUserConfigFlags::WRITABLE;
+    let as_cloud_hypervisor_asks = vmm.frontend.get_config(0x100, 96, flags, &[0; 96]).unwrap();
+    assert_eq!(as_cloud_hypervisor_asks.1, config);
     assert_eq!(config[..8], SECTORS.to_le_bytes());
     assert_eq!(config[20..24], 4096_u32.to_le_bytes());
     assert_eq!(config[32..36], [1, 0, 3, 0]);

@@ -71,6 +71,18 @@ pub enum OpenError {
         "direct I/O on {path:?} needs {needed}-byte blocks; raise the block size or turn direct off"
     )]
     DirectBlockSize { path: PathBuf, needed: u32 },
-    #[error("cannot {action} {path:?}: {cause}")]
+    #[error("cannot {action} {path:?}: {cause}; {}", remedy(cause))]
     Io { action: &'static str, path: PathBuf, cause: io::Error },
+}
+
+fn remedy(cause: &io::Error) -> &'static str {
+    match cause.raw_os_error() {
+        Some(libc::EACCES | libc::EPERM) => "give this user access to it and to its folder",
+        Some(libc::EROFS) => "open it read-only, or mount its filesystem for writing",
+        Some(libc::ENOENT | libc::ENOTDIR) => "create its folder, or correct the path",
+        Some(libc::EFBIG) => "lower the size, or use a filesystem that takes larger files",
+        Some(libc::ENOSPC | libc::EDQUOT) => "free some space on its filesystem",
+        Some(libc::EMFILE | libc::ENFILE) => "raise the limit on open files",
+        _ => "check the path, the size and the filesystem",
+    }
 }

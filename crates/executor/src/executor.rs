@@ -15,7 +15,7 @@ use crate::poller::{Next, Polled, Task, Turn, Work};
 use crate::reactor::Reactor;
 use crate::timer::Timers;
 use crate::uring::Uring;
-use crate::{Handle, PollMode, Poller, Sleep};
+use crate::{Handle, PollMode, Poller, Sleep, Team};
 
 /// A poller or task with its waker.
 struct Entry {
@@ -58,9 +58,10 @@ impl Local {
     /// Runs the poller that `build` makes, given the waker that unparks it.
     pub fn spawn_poller<P: Poller + 'static, E>(
         &self,
+        team: &Team,
         build: impl FnOnce(&Waker) -> Result<P, E>,
     ) -> Result<(), E> {
-        self.add(|waker| build(waker).map(Polled::new))
+        self.add(|waker| build(waker).map(|poller| Polled::new(poller, team)))
     }
 
     /// A future that ends once `time` has passed.

@@ -4,7 +4,7 @@
 //!
 //! - A [`Poller`] is called on every turn and does a bounded burst. After a short idle window it
 //!   is *parked*, and costs nothing until its waker is woken. When all are parked, the thread
-//!   sleeps. [`PollMode::Busy`] never parks.
+//!   sleeps. [`PollMode::Busy`] never parks. The pollers of a [`Team`] share one go.
 //! - A task is an ordinary future, which need not be `Send`.
 //!
 //! Both reach the executor's services through [`Local`]: file I/O on its one io_uring
@@ -12,7 +12,7 @@
 //! [`Handle`]. A [`Core`] is an executor on a thread of its own; an embedder with a loop of its
 //! own calls [`Executor::turn`] instead.
 //!
-//! Where io_uring is forbidden, the executor sleeps in epoll and does file I/O on helper threads.
+//! Where io_uring is forbidden, the executor sleeps in epoll and does all file I/O on helper threads.
 //!
 //! ```
 //! use std::time::Duration;
@@ -41,6 +41,7 @@ mod idle;
 mod mailbox;
 mod poller;
 mod reactor;
+mod team;
 mod timer;
 mod uring;
 mod watch;
@@ -51,5 +52,6 @@ pub use executor::{Executor, Local};
 pub use file::{FileOp, IoQueue};
 pub use mailbox::Handle;
 pub use poller::{Activity, PollMode, Poller};
+pub use team::Team;
 pub use timer::Sleep;
 pub use watch::Watch;

@@ -5,6 +5,7 @@ use std::task::{Context, Waker};
 use std::time::Instant;
 
 use crate::idle::IdleWindow;
+use crate::team::{Member, Team};
 
 /// What an executor does with a poller that has no work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -19,6 +20,7 @@ pub enum PollMode {
 
 /// What came of one [`Poller::poll`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Activity {
     /// It did something.
     Worked,
@@ -76,6 +78,7 @@ impl Work for Task {
 
 pub(crate) struct Polled<P> {
     poller: P,
+    member: Member,
     idle: IdleWindow,
     parked: bool,
     /// Whether the last poll worked. The window starts when that work ended, which is the time
@@ -84,8 +87,9 @@ pub(crate) struct Polled<P> {
 }
 
 impl<P> Polled<P> {
-    pub(crate) fn new(poller: P) -> Self {
-        Self { poller, idle: IdleWindow::new(Instant::now()), parked: false, worked: true }
+    pub(crate) fn new(poller: P, team: &Team) -> Self {
+        let member = Member::of(team);
+        Self { poller, member, idle: IdleWindow::new(Instant::now()), parked: false, worked: true }
     }
 }
 
@@ -95,8 +99,15 @@ impl<P: Poller> Work for Polled<P> {
             self.parked = false;
             self.idle.woken(turn.now);
             self.poller.unpark();
-        } else if self.worked || turn.woken {
-            self.idle.worked(turn.now);
+        } else {
+            self.worked |= turn.woken;
+            self.member.set_busy(self.worked);
+            if self.member.rests() {
+                return Next::Again { worked: false };
+            }
+            if self.worked {
+                self.idle.worked(turn.now);
+            }
         }
         self.worked = match self.poller.poll() {
             Activity::Finished => return Next::Never,

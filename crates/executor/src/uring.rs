@@ -9,6 +9,10 @@ use io_uring::{EnterFlags, IoUring, opcode, squeue};
 const SUBMISSIONS: u32 = 256;
 const COMPLETIONS: u32 = 4096;
 
+/// The most threads on which the kernel runs transfers that would block. Its default is four for
+/// each CPU, all of which one slow file could occupy.
+const WORKERS: u32 = 1024;
+
 pub(crate) struct Uring {
     ring: IoUring,
 }
@@ -38,6 +42,8 @@ impl Uring {
         unsafe { ring.submission().push(&opcode::Nop::new().build()) }.map_err(io::Error::other)?;
         ring.submit()?;
         ring.completion().for_each(drop);
+        // Before Linux 5.15 the limit cannot be changed, which only makes it easier to reach.
+        let _ = ring.submitter().register_iowq_max_workers(&mut [WORKERS, 0]);
         Ok(Self { ring })
     }
 

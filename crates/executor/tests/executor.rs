@@ -11,7 +11,7 @@ use std::task::{Poll, Waker};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use executor::{Activity, Core, Executor, FileOp, IoQueue, PollMode, Poller, Watch};
+use executor::{Activity, Core, Executor, FileOp, IoQueue, PollMode, Poller, Team, Watch};
 use futures_channel::oneshot;
 
 fn both(mode: PollMode) -> [Executor; 2] {
@@ -51,12 +51,16 @@ impl Poller for Probed {
 }
 
 fn probe(executor: &Executor, work: u32) -> Rc<Probe> {
+    member(executor, &Team::default(), work)
+}
+
+fn member(executor: &Executor, team: &Team, work: u32) -> Rc<Probe> {
     let probe = Rc::new(Probe { work: work.into(), ..Probe::default() });
     let build = |waker: &Waker| {
         probe.waker.replace(Some(waker.clone()));
         Ok::<_, ()>(Probed(probe.clone()))
     };
-    executor.local().spawn_poller(build).unwrap();
+    executor.local().spawn_poller(team, build).unwrap();
     probe
 }
 
@@ -82,6 +86,19 @@ fn busy_pollers_get_one_go_each_and_a_parked_one_none_until_woken() {
         executor.turn();
         assert_eq!(idle.work.get(), 0);
     }
+}
+
+#[test]
+fn a_team_gets_one_pollers_share_split_among_its_busy_members() {
+    let (mut executor, team) = (Executor::new(PollMode::Busy).unwrap(), Team::default());
+    let alone = probe(&executor, u32::MAX);
+    let members = [u32::MAX, u32::MAX, u32::MAX, 0].map(|work| member(&executor, &team, work));
+    (0..20).for_each(|_| _ = executor.turn());
+    let all = || [&alone].into_iter().chain(&members).map(|probe| probe.work.get());
+    let before: Vec<_> = all().collect();
+    (0..300).for_each(|_| _ = executor.turn());
+    let worked: Vec<_> = before.iter().zip(all()).map(|(before, now)| before - now).collect();
+    assert_eq!(worked, [300, 100, 100, 100, 0]);
 }
 
 #[test]
@@ -197,7 +214,7 @@ fn more_operations_than_the_ring_holds_each_complete_once() {
             for tag in 0..COUNT {
                 let (offset, buffers) = (4 * u64::from(tag), leaked(tag.to_le_bytes().into()));
                 // SAFETY: the buffer lives for ever.
-                unsafe { queue.submit(FileOp::Write { offset, buffers, durable: false }, tag) };
+                unsafe { queue.submit(FileOp::Write { offset, buffers }, tag) };
             }
             // SAFETY: it has no buffer.
             unsafe { queue.submit(FileOp::Discard { offset: 0, len: 512 }, COUNT) };
@@ -223,7 +240,7 @@ fn dropping_a_queue_finishes_its_operations_and_lets_go_of_the_file() {
     for executor in both(PollMode::Adaptive) {
         let file = Arc::new(tempfile::tempfile().unwrap());
         let mut queue = IoQueue::new(executor.local(), file.clone(), 1, Waker::noop());
-        let write = FileOp::Write { offset: 0, buffers: leaked(vec![7; 1 << 20]), durable: true };
+        let write = FileOp::Write { offset: 0, buffers: leaked(vec![7; 1 << 20]) };
         // SAFETY: the buffer lives for ever.
         unsafe { queue.submit(write, 0) };
         drop(queue);

@@ -1,5 +1,6 @@
 //! The page bitmap that live migration reads (vhost-user, "Migration").
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 
@@ -31,8 +32,8 @@ impl DirtyLog {
         }
     }
 
-    /// Marks the pages under every buffer of a list.
-    pub fn mark_all(&self, written: &Scatter) {
-        written.guest_ranges().for_each(|(addr, len)| self.mark(addr, len));
+    /// Marks the pages under a part of a list, as far as the list reaches.
+    pub fn mark_part(&self, list: &Scatter, part: Range<usize>) {
+        list.for_each_guest_range(part, |addr, len| self.mark(addr, len));
     }
 }

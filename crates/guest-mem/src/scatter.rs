@@ -206,9 +206,20 @@ impl Scatter {
     }
 
     /// Looks each buffer up backwards, so that nothing is kept for this while no one asks.
-    pub(crate) fn guest_ranges(&self) -> impl Iterator<Item = (GuestAddr, usize)> {
-        let locate = |s: &Segment| Some((self.lease.as_ref()?.guest_address(s.start)?, s.len));
-        self.segments.iter().filter_map(locate)
+    pub(crate) fn for_each_guest_range(
+        &self,
+        part: Range<usize>,
+        mut visit: impl FnMut(GuestAddr, usize),
+    ) {
+        let len = part.end.min(self.len).saturating_sub(part.start);
+        // The only error left is a start past the end, where there is nothing to visit.
+        let _ = self.for_each_piece(part.start, len, |piece| {
+            if let Some(addr) =
+                self.lease.as_ref().and_then(|lease| lease.guest_address(piece.start))
+            {
+                visit(addr, piece.len);
+            }
+        });
     }
 
     /// Visits the parts of segments that make up `len` bytes at `offset`.

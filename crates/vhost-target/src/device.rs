@@ -24,6 +24,9 @@ pub(crate) trait Device: Send + Sync + 'static {
 
     fn set_driver_state(&self, state: u64);
 
+    /// The driver's state on a machine that has just been switched on.
+    fn initial_driver_state(&self) -> u64;
+
     /// Called on the core that will serve the queue.
     fn open_queue(
         &self,

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
 
 use bdev::Opening;
-use executor::{Activity, Handle, Local, Poller, Watch};
+use executor::{Activity, Handle, Local, Poller, Team, Watch};
 use futures_channel::oneshot;
 use guest_mem::MemoryMap;
 use virtq::{ChainId, Position, Queue, QueueConfig};
@@ -29,6 +29,8 @@ const DEPTH: u16 = 256;
 pub(crate) struct Assignment {
     pub(crate) device: Arc<dyn Device>,
     pub(crate) report: Arc<Report>,
+    /// The device's queues on this core.
+    pub(crate) team: Team,
     pub(crate) index: u16,
     pub(crate) features: u64,
     pub(crate) config: QueueConfig,
@@ -104,7 +106,7 @@ impl Worker {
         let stop = Arc::<AtomicBool>::default();
         let (farewell, stopped) = oneshot::channel();
         let mut own_waker = Waker::noop().clone();
-        local.spawn_poller(|waker| {
+        local.spawn_poller(&job.team, |waker| {
             own_waker.clone_from(waker);
             let opening = Opening::new(local, waker, queue.depth());
             io::Result::Ok(Self {

@@ -8,9 +8,26 @@ use crate::descriptor::{Descriptor, Flags};
 /// The most buffers in one chain. An indirect table may exceed the ring's size, up to this.
 pub const MAX_DESCRIPTORS: u16 = 1024;
 
+/// A buffer is cut where it crosses into another region. This leaves room for each to do so once.
+const MAX_PIECES: usize = 2 * MAX_DESCRIPTORS as usize;
+
 /// Names a chain from its `pop` to its `complete`. It is below the queue's depth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ChainId(pub u16);
+pub struct ChainId(pub(crate) u16);
+
+impl ChainId {
+    /// The id as a number, for a request's tag.
+    #[inline]
+    pub fn index(self) -> u16 {
+        self.0
+    }
+
+    /// The id whose [`index`](Self::index) this was.
+    #[inline]
+    pub fn from_index(index: u16) -> Self {
+        Self(index)
+    }
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum State {
@@ -83,11 +100,11 @@ impl Filler<'_> {
         self.buffers += 1;
         if flags.is_writable() {
             self.seen_writable = true;
-            Ok(self.chain.writable.push(buffer.addr, buffer.len() as usize)?)
+            append(&mut self.chain.writable, buffer)
         } else if self.seen_writable {
             Err(RingError::ReadableAfterWritable)
         } else {
-            Ok(self.chain.readable.push(buffer.addr, buffer.len() as usize)?)
+            append(&mut self.chain.readable, buffer)
         }
     }
 
@@ -103,4 +120,10 @@ impl Filler<'_> {
         chain.readable.prefetch_first();
         Ok(())
     }
+}
+
+#[inline(always)]
+fn append(list: &mut Scatter, buffer: Descriptor) -> Result<(), RingError> {
+    list.push(buffer.addr, buffer.len() as usize)?;
+    if list.as_iovecs().len() <= MAX_PIECES { Ok(()) } else { Err(RingError::ChainTooLong) }
 }

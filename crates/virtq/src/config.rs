@@ -81,7 +81,7 @@ impl QueueConfig {
         Self { inflight: Some(log), ..self }
     }
 
-    /// Marks the pages of the ring, and of each completed chain's writable buffers.
+    /// Marks the pages of the ring, and those that are written in each chain.
     pub fn dirty_log(self, log: DirtyLog) -> Self {
         Self { dirty: Some(log), ..self }
     }

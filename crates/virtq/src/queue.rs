@@ -120,6 +120,8 @@ impl Queue {
 
     /// Ends a chain, into whose writable buffers `written` bytes went.
     /// Does nothing to a chain that is not in flight.
+    ///
+    /// The dirty log gets that many bytes from the start, and the last byte, where a status goes.
     #[inline(always)]
     pub fn complete(&mut self, id: ChainId, written: u32) {
         let Chains { all, order, finished, .. } = &mut self.chains;
@@ -129,14 +131,23 @@ impl Queue {
         };
         (chain.state, chain.written) = (State::Complete, written);
         if let Some(dirty) = &self.dirty {
-            // A device may write more than it reports, as when it sets a status after an error.
-            dirty.mark_all(chain.writable());
+            let (list, end) = (chain.writable(), chain.writable().len());
+            dirty.mark_part(list, 0..written as usize);
+            dirty.mark_part(list, end.saturating_sub(1)..end);
         }
         let Some(order) = order else { return finished.push(id) };
         while let Some(id) =
             order.pop_front_if(|id| all[usize::from(id.0)].state == State::Complete)
         {
             finished.push(id);
+        }
+    }
+
+    /// Puts all of a chain's writable buffers in the dirty log, when more than
+    /// [`complete`](Self::complete) is told may have been written, as by a read that failed.
+    pub fn mark_written(&self, id: ChainId) {
+        if let Some(dirty) = &self.dirty {
+            dirty.mark_part(self.chain(id).writable(), 0..usize::MAX);
         }
     }
 

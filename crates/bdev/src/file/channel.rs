@@ -1,231 +1,181 @@
-//! Issues each request's system calls, through bounce buffers where direct I/O needs them.
+//! Issues the requests' system calls, a bounded amount in each poll.
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::Arc;
+use std::task::Waker;
 
 use executor::{FileOp, IoQueue};
-use guest_mem::Scatter;
 
-use super::Store;
-use super::steps::{Progress, Step, Then};
+use super::File;
+use super::probe::Medium;
+use super::slot::{Bounces, Slot};
+use super::steps::{Progress, Then};
+use super::syncs::SyncQueue;
 use crate::{Channel, IoError, Op, Opening, Request};
 
-/// The most that one call moves. The kernel copies cached data on our core, so this bounds how
-/// long one call keeps the core from its other devices.
-const MAX_TRANSFER: usize = 1 << 20;
-
-/// The most buffers that one call takes.
-const MAX_BUFFERS: usize = libc::UIO_MAXIOV as usize;
+/// The bytes that one poll has copied, by us or by the kernel on our core, before it gives way to
+/// the core's other devices. Every step counts as at least `STEP_COST`.
+const BUDGET: usize = 256 << 10;
+const STEP_COST: usize = 2 << 10;
 
 /// Up to this size, a tmpfs transfer is done at once: io_uring would hand it to another thread.
-const MAX_INLINE: u64 = 32 << 10;
+const MAX_INLINE: usize = 32 << 10;
 
-/// Bounce buffers are made when first needed, and take memory only as far as they are used.
-const BOUNCE_SIZE: usize = 128 << 10;
-const MAX_BOUNCES: usize = 32;
-
-/// A request in flight.
-struct Slot {
-    request: Option<Request>,
-    progress: Progress,
-    bounce: Option<Scatter>,
-    /// The buffers of the current call, where they are not simply the request's.
-    part: Scatter,
-}
+/// The tag of a sync. Every other tag is a slot's index.
+const SYNC: u32 = u32::MAX;
 
 pub(super) struct FileChannel {
     /// Declared first: dropping it waits until the kernel is done with the buffers below.
     io: IoQueue,
-    store: Arc<Store>,
+    medium: Medium,
     slots: Vec<Slot>,
     free_slots: Vec<u32>,
-    free_bounces: Vec<Scatter>,
-    bounces_made: usize,
+    /// Slots whose next call is due.
+    ready: VecDeque<u32>,
     awaiting_bounce: VecDeque<u32>,
-    finished: Vec<Request>,
+    bounces: Bounces,
+    syncs: SyncQueue,
+    waker: Waker,
 }
 
 impl FileChannel {
-    pub(super) fn new(store: Arc<Store>, opening: &Opening<'_>) -> Self {
+    pub(super) fn new(file: &File, opening: &Opening<'_>) -> Self {
         let depth = opening.depth();
         Self {
-            io: IoQueue::new(opening.local(), store.file.clone(), depth, opening.waker()),
-            store,
+            io: IoQueue::new(opening.local(), file.file.clone(), depth, opening.waker()),
+            medium: file.medium,
             slots: Vec::with_capacity(depth),
             free_slots: Vec::with_capacity(depth),
-            free_bounces: Vec::with_capacity(MAX_BOUNCES),
-            bounces_made: 0,
+            ready: VecDeque::with_capacity(depth),
             awaiting_bounce: VecDeque::with_capacity(depth),
-            finished: Vec::with_capacity(depth),
+            bounces: Bounces::new(),
+            syncs: SyncQueue::new(&file.syncs, opening),
+            waker: opening.waker().clone(),
         }
+    }
+
+    /// Does one thing, and returns the bytes that it copied, or `None` if there is nothing to do.
+    #[inline]
+    fn step(&mut self, done: &mut Vec<Request>) -> Option<usize> {
+        let (tag, result) = if let Some((tag, outcome)) = self.io.pop() {
+            if tag == SYNC {
+                self.syncs.sync_ended(outcome.map(drop).map_err(Into::into));
+                return Some(0);
+            }
+            (tag, self.advance(tag, outcome, done))
+        } else if self.syncs.poll(done) {
+            return Some(self.start(FileOp::Sync, 0, SYNC));
+        } else {
+            let tag = self.ready.pop_front()?;
+            (tag, self.call(tag))
+        };
+        Some(result.unwrap_or_else(|error| {
+            done.extend(self.vacate(tag, Err(error)));
+            0
+        }))
     }
 
     /// Makes the next call of the request in slot `tag`.
     #[inline]
-    #[allow(unsafe_code)]
-    fn call(&mut self, tag: u32) {
-        let (op, inline) = match self.prepare(tag) {
-            Ok(Some(call)) => call,
-            Ok(None) => return self.awaiting_bounce.push_back(tag),
-            Err(error) => return self.finish(tag, Err(error)),
+    fn call(&mut self, tag: u32) -> Result<usize, IoError> {
+        let Some((op, len)) = self.slots[tag as usize].next_call(self.medium, &mut self.bounces)?
+        else {
+            self.awaiting_bounce.push_back(tag);
+            return Ok(0);
         };
-        // SAFETY: the buffer list is on the heap and belongs to the slot, whose lists keep their
-        // memory mapped. The slot is left alone until `tag` is popped or `io` is dropped.
-        unsafe { if inline { self.io.run(op, tag) } else { self.io.submit(op, tag) } }
-        if self.store.medium.direct.is_some() {
+        Ok(self.start(op, len, tag))
+    }
+
+    /// Starts a sync, or the call that slot `tag` has just made up. Returns `len`.
+    #[inline]
+    #[allow(unsafe_code)]
+    fn start(&mut self, op: FileOp, len: usize, tag: u32) -> usize {
+        let is_quick = (1..=MAX_INLINE).contains(&len) || tag == SYNC;
+        // SAFETY: the buffer list belongs to the slot, whose lists keep their memory mapped. The
+        // slot is left alone until `tag` is popped or `io` is dropped.
+        unsafe {
+            if is_quick && self.medium.is_tmpfs() {
+                self.io.run(op, tag);
+            } else {
+                self.io.submit(op, tag);
+            }
+        }
+        if self.medium.direct.is_some() {
             self.io.keep_device_busy();
         }
+        len
     }
 
-    /// The next call and whether to make it at once, or `None` if no bounce buffer is free.
+    /// Takes the outcome of slot `tag`'s call.
     #[inline]
-    fn prepare(&mut self, tag: u32) -> Result<Option<(FileOp, bool)>, IoError> {
+    fn advance(
+        &mut self,
+        tag: u32,
+        outcome: io::Result<usize>,
+        done: &mut Vec<Request>,
+    ) -> Result<usize, IoError> {
         let slot = &mut self.slots[tag as usize];
-        let Some(request) = &slot.request else { return Ok(None) };
-        let Progress { step, moved } = slot.progress;
-        let (offset, len) = (request.offset().wrapping_add(moved), request.size() - moved);
-        let allocate =
-            |mode| FileOp::Allocate { offset, len, mode: mode | libc::FALLOC_FL_KEEP_SIZE };
-        let is_tmpfs = self.store.medium.is_tmpfs();
-        match step {
-            Step::Sync => return Ok(Some((FileOp::Sync, is_tmpfs))),
-            Step::DiscardBlocks => return Ok(Some((FileOp::Discard { offset, len }, false))),
-            Step::PunchHole => return Ok(Some((allocate(libc::FALLOC_FL_PUNCH_HOLE), false))),
-            Step::ZeroRange => return Ok(Some((allocate(libc::FALLOC_FL_ZERO_RANGE), false))),
-            Step::Transfer | Step::WriteZeros => {}
-        }
-
-        let left = usize::try_from(len).unwrap_or(usize::MAX);
-        let mut source = request.data();
-        if step == Step::Transfer && (moved > 0 || left > MAX_TRANSFER) {
-            let skip = source.len() - left;
-            slot.part.assign(source, skip..skip + left.min(MAX_TRANSFER))?;
-            source = &slot.part;
-        }
-        let as_it_is = step == Step::Transfer
-            && slot.bounce.is_none()
-            && source.as_iovecs().len() <= MAX_BUFFERS
-            && (self.store.medium.direct)
-                .is_none_or(|align| source.is_aligned(align.memory as usize, align.block as usize));
-
-        let buffers = if as_it_is {
-            std::ptr::from_ref(source.as_iovecs())
-        } else {
-            if slot.bounce.is_none() {
-                slot.bounce = self.free_bounces.pop();
-            }
-            if slot.bounce.is_none() && self.bounces_made < MAX_BOUNCES {
-                slot.bounce = Some(Scatter::allocate(BOUNCE_SIZE)?);
-                self.bounces_made += 1;
-            }
-            let Some(bounce) = &slot.bounce else { return Ok(None) };
-            let len = left.min(BOUNCE_SIZE);
-            if request.op() == Op::Write {
-                let skip = request.data().len() - left;
-                slot.part.assign(request.data(), skip..skip + len)?;
-                bounce.copy_from(&slot.part);
-            }
-            slot.part.assign(bounce, 0..len)?;
-            if step == Step::WriteZeros {
-                slot.part.zero();
-            }
-            std::ptr::from_ref(slot.part.as_iovecs())
-        };
-        let op = match request.op() {
-            Op::Read => FileOp::Read { offset, buffers },
-            _ => FileOp::Write { offset, buffers, durable: slot.progress.syncs(request) },
-        };
-        Ok(Some((op, is_tmpfs && request.size() <= MAX_INLINE)))
-    }
-
-    #[inline]
-    fn advance(&mut self, tag: u32, outcome: io::Result<usize>) {
-        let slot = &mut self.slots[tag as usize];
-        let Some(request) = &slot.request else { return };
-        if let (Op::Read, Some(bounce), &Ok(count)) = (request.op(), &slot.bounce, &outcome)
-            && let Err(error) =
-                deliver(bounce, count, request.data(), slot.progress, &mut slot.part)
-        {
-            return self.finish(tag, Err(error));
-        }
-        match slot.progress.after(request, outcome) {
+        let copied = outcome.as_ref().map_or(Ok(0), |&count| slot.deliver(count))?;
+        let Some(request) = &slot.request else { return Ok(0) };
+        match slot.progress.after(request, outcome)? {
             Then::Call(progress) => {
                 slot.progress = progress;
-                self.call(tag);
+                self.ready.push_back(tag);
             }
-            Then::Finish(mut result) => {
-                if slot.progress.syncs(request) {
-                    result = self.store.judge_sync(slot.progress.step, result);
-                }
-                self.finish(tag, result);
-            }
+            Then::Sync => self.vacate(tag, Ok(())).into_iter().for_each(|r| self.syncs.push(r)),
+            Then::Finish => done.extend(self.vacate(tag, Ok(()))),
         }
+        Ok(copied)
     }
 
     #[inline]
-    fn finish(&mut self, tag: u32, result: Result<(), IoError>) {
-        let slot = &mut self.slots[tag as usize];
-        self.free_bounces.extend(slot.bounce.take());
-        if let Some(mut request) = slot.request.take() {
-            request.set_result(result);
-            self.finished.push(request);
-            self.free_slots.push(tag);
+    fn vacate(&mut self, tag: u32, result: Result<(), IoError>) -> Option<Request> {
+        let mut request = self.slots[tag as usize].vacate(&mut self.bounces)?;
+        request.set_result(result);
+        self.free_slots.push(tag);
+        if self.bounces.has_free() {
+            self.ready.extend(self.awaiting_bounce.pop_front());
         }
+        Some(request)
     }
 }
 
 impl Channel for FileChannel {
     #[inline]
     fn submit(&mut self, request: Request) {
-        let progress = Progress::start(request.op(), self.store.medium.is_device());
+        if request.op() == Op::Flush {
+            return self.syncs.push(request);
+        }
+        let progress = Progress::start(request.op(), self.medium.is_device());
         let tag = self.free_slots.pop().unwrap_or_else(|| {
-            self.slots.push(Slot { request: None, progress, bounce: None, part: Scatter::new() });
+            self.slots.push(Slot::new(progress));
             u32::try_from(self.slots.len() - 1).unwrap_or(u32::MAX)
         });
         let slot = &mut self.slots[tag as usize];
         (slot.request, slot.progress) = (Some(request), progress);
-        self.call(tag);
+        self.ready.push_back(tag);
     }
 
     #[inline]
     fn poll(&mut self, done: &mut Vec<Request>) {
-        while let Some((tag, outcome)) = self.io.pop() {
-            self.advance(tag, outcome);
-            while !self.free_bounces.is_empty()
-                && let Some(tag) = self.awaiting_bounce.pop_front()
-            {
-                self.call(tag);
+        let mut spent = 0;
+        while let Some(copied) = self.step(done) {
+            spent += copied.max(STEP_COST);
+            if spent >= BUDGET {
+                return self.waker.wake_by_ref();
             }
-        }
-        done.append(&mut self.finished);
-    }
-}
-
-impl Store {
-    /// Remembers a failure to make data durable, and fails every later sync with it.
-    fn judge_sync(&self, step: Step, result: Result<(), IoError>) -> Result<(), IoError> {
-        match (step, result) {
-            (Step::Sync, Ok(())) => self.sync_failure.get().copied().map_or(Ok(()), Err),
-            // A durable write also ends in a sync, and may be the one to hear of lost pages.
-            (Step::Sync, Err(error)) | (_, Err(error @ IoError::Os(libc::EIO))) => {
-                Err(*self.sync_failure.get_or_init(|| error))
-            }
-            _ => result,
         }
     }
 }
 
-/// Copies the `count` bytes that were read into `bounce` to their place in `data`.
-fn deliver(
-    bounce: &Scatter,
-    count: usize,
-    data: &Scatter,
-    progress: Progress,
-    spare: &mut Scatter,
-) -> Result<(), IoError> {
-    let skip = usize::try_from(progress.moved).map_err(|_| IoError::OutOfRange)?;
-    spare.assign(data, skip..skip + count)?;
-    spare.copy_from(bounce);
-    Ok(())
+impl Drop for FileChannel {
+    /// The file's other channels wait for the end of our sync, and need its result.
+    fn drop(&mut self) {
+        if self.syncs.is_leading() {
+            self.io.drain();
+            let sync = std::iter::from_fn(|| self.io.pop()).find(|(tag, _)| *tag == SYNC);
+            let outcome = sync.map_or(Err(io::ErrorKind::Other.into()), |(_, outcome)| outcome);
+            self.syncs.sync_ended(outcome.map(drop).map_err(Into::into));
+        }
+    }
 }

@@ -4,34 +4,29 @@ mod channel;
 mod lock;
 mod open;
 mod probe;
+mod slot;
 mod steps;
+mod syncs;
 mod tmpfs;
 
 use std::io;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 pub use open::FileOptions;
 
-use crate::{Bdev, Channel, Info, IoError, Opening, checked};
+use crate::{Bdev, Channel, Info, Opening, checked};
 use channel::FileChannel;
 use probe::Medium;
+use syncs::Syncs;
 use tmpfs::{Tmpfs, TmpfsChannel};
-
-/// What a file's channels share.
-#[derive(Debug)]
-struct Store {
-    file: Arc<std::fs::File>,
-    medium: Medium,
-    /// The first failure to make data durable. Linux reports it once and forgets the dirty
-    /// pages, so a later sync would succeed with the data lost.
-    sync_failure: OnceLock<IoError>,
-}
 
 /// A raw file or block device, locked against other writers for as long as it is in use.
 #[derive(Debug)]
 pub struct File {
     info: Info,
-    store: Arc<Store>,
+    file: Arc<std::fs::File>,
+    medium: Medium,
+    syncs: Syncs,
     tmpfs: Option<Tmpfs>,
     created: bool,
 }
@@ -54,7 +49,7 @@ impl Bdev for File {
     }
 
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
-        let calls = FileChannel::new(self.store.clone(), opening);
+        let calls = FileChannel::new(self, opening);
         Ok(match &self.tmpfs {
             Some(tmpfs) => checked(self.info, opening, TmpfsChannel::new(tmpfs, calls, opening)),
             None => checked(self.info, opening, calls),

@@ -4,12 +4,12 @@ use std::fs::{self, OpenOptions};
 use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use super::probe::{self, Medium};
-use super::{File, Store, Tmpfs, lock};
+use super::{File, Syncs, Tmpfs, lock};
 use crate::{BlockSize, Info, OpenError};
 
 /// How to open a [`File`].
@@ -120,8 +120,7 @@ impl FileOptions {
         };
         let info = Info::new(size, block_size)?.with_read_only(self.read_only);
         let tmpfs = medium.is_tmpfs().then(|| Tmpfs::map(&file, info)).flatten();
-        let store = Store { file: Arc::new(file), medium, sync_failure: OnceLock::new() };
-        Ok(File { info, store: Arc::new(store), tmpfs, created })
+        Ok(File { info, file: Arc::new(file), medium, syncs: Syncs::default(), tmpfs, created })
     }
 }
 

@@ -14,7 +14,6 @@ pub(super) enum Step {
     /// Writes zeros over some of what is left.
     WriteZeros,
     DiscardBlocks,
-    Sync,
 }
 
 /// How far a request has come.
@@ -25,62 +24,56 @@ pub(super) struct Progress {
     pub(super) moved: u64,
 }
 
-/// What follows a system call.
+/// What follows a system call that did not fail the request.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Then {
     Call(Progress),
-    Finish(Result<(), IoError>),
+    /// The change is made, and has to be made durable.
+    Sync,
+    Finish,
 }
 
 impl Progress {
+    /// For any operation but a flush, which makes no call of its own.
     pub(super) fn start(op: Op, is_device: bool) -> Self {
         let step = match op {
-            Op::Read | Op::Write => Step::Transfer,
-            Op::Flush => Step::Sync,
             Op::Discard { .. } if is_device => Step::DiscardBlocks,
             Op::Discard { .. } | Op::WriteZeroes { unmap: true, .. } => Step::PunchHole,
             Op::WriteZeroes { unmap: false, .. } => Step::ZeroRange,
+            Op::Read | Op::Write | Op::Flush => Step::Transfer,
         };
         Self { step, moved: 0 }
     }
 
-    /// Whether this call makes data durable, so that its failure may have lost other writes too.
-    pub(super) fn syncs(self, request: &Request) -> bool {
-        let durable_write = request.op() == Op::Write && request.is_durable();
-        self.step == Step::Sync || durable_write
-    }
-
     #[inline]
-    pub(super) fn after(self, request: &Request, outcome: io::Result<usize>) -> Then {
+    pub(super) fn after(
+        self,
+        request: &Request,
+        outcome: io::Result<usize>,
+    ) -> Result<Then, IoError> {
         let then = |step| Then::Call(Self { step, ..self });
-        // A write carries its own durability; nothing else that changes the file can.
-        let conclude = || match request.op() {
-            Op::Discard { .. } | Op::WriteZeroes { .. } if request.is_durable() => then(Step::Sync),
-            _ => Then::Finish(Ok(())),
-        };
-        match (self.step, outcome) {
-            (Step::Transfer, Ok(0)) if request.op() == Op::Read => {
-                Then::Finish(Err(IoError::Truncated))
-            }
-            (Step::Transfer | Step::WriteZeros, Ok(0)) => Then::Finish(Err(IoError::NoSpace)),
+        let is_read = request.op() == Op::Read;
+        let conclusion = if request.is_durable() && !is_read { Then::Sync } else { Then::Finish };
+        Ok(match (self.step, outcome) {
+            (Step::Transfer, Ok(0)) if is_read => return Err(IoError::Truncated),
+            (Step::Transfer | Step::WriteZeros, Ok(0)) => return Err(IoError::NoSpace),
             (Step::Transfer | Step::WriteZeros, Ok(count)) => match self.moved + count as u64 {
                 moved if moved < request.size() => Then::Call(Self { moved, ..self }),
-                _ => conclude(),
+                _ => conclusion,
             },
-            (Step::Sync, Ok(_)) => Then::Finish(Ok(())),
-            (_, Ok(_)) => conclude(),
+            (_, Ok(_)) => conclusion,
             (_, Err(error)) if error.kind() == io::ErrorKind::Interrupted => Then::Call(self),
             (Step::PunchHole | Step::ZeroRange | Step::DiscardBlocks, Err(error))
                 if is_unsupported(&error) =>
             {
                 match (request.op(), self.step) {
-                    (Op::Discard { .. }, _) => Then::Finish(Ok(())),
+                    (Op::Discard { .. }, _) => Then::Finish,
                     (_, Step::PunchHole) => then(Step::ZeroRange),
                     _ => then(Step::WriteZeros),
                 }
             }
-            (_, Err(error)) => Then::Finish(Err(error.into())),
-        }
+            (_, Err(error)) => return Err(error.into()),
+        })
     }
 }
 
@@ -96,7 +89,7 @@ mod tests {
     use super::*;
 
     /// The calls made, and the result, when the kernel answers with these counts or `-errno`s.
-    fn trace(op: Op, durable: bool, answers: &[i32]) -> (Vec<(Step, u64)>, Result<(), IoError>) {
+    fn trace(op: Op, durable: bool, answers: &[i32]) -> (Vec<(Step, u64)>, Result<Then, IoError>) {
         let mut request = Request::new();
         *request.data_mut() = Scatter::allocate(4096).unwrap();
         request.prepare(op, 0);
@@ -107,8 +100,8 @@ mod tests {
             let outcome =
                 usize::try_from(answer).map_err(|_| io::Error::from_raw_os_error(-answer));
             match progress.after(&request, outcome) {
-                Then::Call(next) => progress = next,
-                Then::Finish(result) => return (calls, result),
+                Ok(Then::Call(next)) => progress = next,
+                end => return (calls, end),
             }
         }
         panic!("unfinished after {calls:?}");
@@ -118,7 +111,10 @@ mod tests {
     fn a_short_or_interrupted_transfer_goes_on_where_it_stopped() {
         let calls = [0, 1000, 1000, 4095].map(|moved| (Step::Transfer, moved)).to_vec();
         for op in [Op::Read, Op::Write] {
-            assert_eq!(trace(op, false, &[1000, -libc::EINTR, 3095, 1]), (calls.clone(), Ok(())));
+            assert_eq!(
+                trace(op, false, &[1000, -libc::EINTR, 3095, 1]),
+                (calls.clone(), Ok(Then::Finish))
+            );
         }
     }
 
@@ -138,14 +134,19 @@ mod tests {
             (Step::ZeroRange, 0),
             (Step::WriteZeros, 0),
             (Step::WriteZeros, 512),
-            (Step::Sync, 512),
         ];
-        assert_eq!(trace(op, true, &[no, no, 512, 512, 0]), (calls, Ok(())));
+        assert_eq!(trace(op, true, &[no, no, 512, 512]), (calls, Ok(Then::Sync)));
+    }
+
+    #[test]
+    fn a_durable_write_ends_in_a_sync_and_a_read_does_not() {
+        assert_eq!(trace(Op::Write, true, &[4096]).1, Ok(Then::Sync));
+        assert_eq!(trace(Op::Read, true, &[4096]).1, Ok(Then::Finish));
     }
 
     #[test]
     fn a_discard_that_the_filesystem_lacks_succeeds() {
         let traced = trace(Op::Discard { len: 512 }, false, &[-libc::EOPNOTSUPP]);
-        assert_eq!(traced, (vec![(Step::PunchHole, 0)], Ok(())));
+        assert_eq!(traced, (vec![(Step::PunchHole, 0)], Ok(Then::Finish)));
     }
 }

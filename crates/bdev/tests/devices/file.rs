@@ -61,6 +61,37 @@ fn data_written_before_opening_is_read_and_holes_stay_holes() {
 }
 
 #[test]
+fn large_reads_are_spread_over_many_polls_even_if_the_kernel_finishes_them_at_once() {
+    let Some(dir) = rig::require(rig::disk_dir()) else { return };
+    for direct in [false, true] {
+        let options = creating().direct(direct).block_size(BlockSize::B4096);
+        let mut user = User::new(&options.open(&image_in(&dir)).unwrap(), true);
+        (0..16).for_each(|nth| user.submit(User::request(Op::Read, nth << 18, &[1; 1 << 18])));
+        assert!((0..8).flat_map(|_| user.poll()).count() <= 8);
+    }
+}
+
+#[test]
+fn flushes_on_many_channels_all_complete_even_if_one_is_dropped_during_its_own() {
+    let Some(dir) = rig::require(rig::disk_dir()) else { return };
+    let file = creating().open(&image_in(&dir)).unwrap();
+    std::thread::scope(|scope| {
+        for stays in [true, true, false] {
+            let file = &file;
+            scope.spawn(move || {
+                for _ in 0..20 {
+                    let mut user = User::new(file, true);
+                    user.write(0, &[1; 512]).unwrap();
+                    user.submit(User::request(Op::Flush, 0, &[]));
+                    let done = if stays { user.reap() } else { user.poll() };
+                    assert!(done.iter().all(|flush| flush.result().is_ok()));
+                }
+            });
+        }
+    });
+}
+
+#[test]
 fn a_file_cut_short_gives_errors_past_its_end_and_its_data_before() {
     for dir in dirs() {
         let mut user = User::new(&creating().open(&image_in(&dir)).unwrap(), true);

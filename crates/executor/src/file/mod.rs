@@ -103,6 +103,15 @@ impl IoQueue {
         Some((tag, usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))))
     }
 
+    /// Blocks until every operation's result can be popped.
+    pub fn drain(&mut self) {
+        let mut reactor = self.local.0.reactor.borrow_mut();
+        while reactor.sinks[self.sink].done.len() < self.in_ring {
+            reactor.await_completion();
+        }
+        self.threads.drain();
+    }
+
     /// Refills `done`, which is empty, with the oldest result last.
     #[inline]
     fn collect(&mut self) {
@@ -122,11 +131,8 @@ impl IoQueue {
 
 impl Drop for IoQueue {
     fn drop(&mut self) {
-        let mut reactor = self.local.0.reactor.borrow_mut();
-        while reactor.sinks[self.sink].done.len() < self.in_ring {
-            reactor.await_completion();
-        }
-        reactor.sinks.remove(self.sink);
+        self.drain();
+        self.local.0.reactor.borrow_mut().sinks.remove(self.sink);
     }
 }
 

@@ -1,4 +1,4 @@
-//! File operations, each as a ring entry and as a blocking call.
+//! File operations, each as a blocking call, and the transfers as ring entries too.
 
 use std::io;
 use std::os::fd::RawFd;
@@ -17,52 +17,46 @@ const BLKDISCARD: libc::Ioctl = libc::_IO(0x12, 119);
 pub enum FileOp {
     /// Reads into `buffers`.
     Read { offset: u64, buffers: *const [libc::iovec] },
-    /// Writes from `buffers`. If `durable`, it completes once the data is on stable storage.
-    Write { offset: u64, buffers: *const [libc::iovec], durable: bool },
+    /// Writes from `buffers`.
+    Write { offset: u64, buffers: *const [libc::iovec] },
     /// `fdatasync`.
     Sync,
-    /// `fallocate`, with its `FALLOC_FL_*` flags as `mode`.
-    Allocate { offset: u64, len: u64, mode: i32 },
+    /// Frees a range, which then reads as zeros.
+    PunchHole { offset: u64, len: u64 },
+    /// Makes a range read as zeros, and keeps it allocated.
+    ZeroRange { offset: u64, len: u64 },
     /// Discards a range of a block device.
     Discard { offset: u64, len: u64 },
 }
 
 impl FileOp {
-    /// The ring entry, if every kernel that we use io_uring on has one for this.
+    /// The ring entry of a transfer. The ring would run the others on threads that all of a
+    /// core's files share, where one slow file holds up the rest.
     ///
     /// # Safety
     ///
     /// `buffers` is valid.
     #[inline]
     pub(super) unsafe fn entry(self, fd: RawFd) -> Option<squeue::Entry> {
+        let (Self::Read { offset, buffers } | Self::Write { offset, buffers }) = self else {
+            return None;
+        };
         let fd = types::Fd(fd);
         let narrow = |len: usize| u32::try_from(len).unwrap_or(u32::MAX);
-        Some(match self {
-            // SAFETY: the caller's promise.
-            Self::Read { offset, buffers } => match unsafe { &*buffers } {
-                [one] => opcode::Read::new(fd, one.iov_base.cast(), narrow(one.iov_len))
-                    .offset(offset)
-                    .build(),
-                many => {
-                    opcode::Readv::new(fd, many.as_ptr(), narrow(many.len())).offset(offset).build()
-                }
-            },
-            // SAFETY: the caller's promise.
-            Self::Write { offset, buffers, durable } => match unsafe { &*buffers } {
-                [one] => opcode::Write::new(fd, one.iov_base.cast(), narrow(one.iov_len))
-                    .offset(offset)
-                    .rw_flags(write_flags(durable))
-                    .build(),
-                many => opcode::Writev::new(fd, many.as_ptr(), narrow(many.len()))
-                    .offset(offset)
-                    .rw_flags(write_flags(durable))
-                    .build(),
-            },
-            Self::Sync => opcode::Fsync::new(fd).flags(types::FsyncFlags::DATASYNC).build(),
-            Self::Allocate { offset, len, mode } => {
-                opcode::Fallocate::new(fd, len).offset(offset).mode(mode).build()
+        // SAFETY: the caller's promise.
+        Some(match (matches!(self, Self::Read { .. }), unsafe { &*buffers }) {
+            (true, [one]) => opcode::Read::new(fd, one.iov_base.cast(), narrow(one.iov_len))
+                .offset(offset)
+                .build(),
+            (false, [one]) => opcode::Write::new(fd, one.iov_base.cast(), narrow(one.iov_len))
+                .offset(offset)
+                .build(),
+            (true, many) => {
+                opcode::Readv::new(fd, many.as_ptr(), narrow(many.len())).offset(offset).build()
             }
-            Self::Discard { .. } => return None,
+            (false, many) => {
+                opcode::Writev::new(fd, many.as_ptr(), narrow(many.len())).offset(offset).build()
+            }
         })
     }
 
@@ -76,17 +70,23 @@ impl FileOp {
             |buffers: *const [libc::iovec]| i32::try_from(buffers.len()).unwrap_or(i32::MAX);
         // SAFETY: the caller's promise. A value that turns negative is refused by the kernel.
         let result = unsafe {
+            let allocate = |mode: i32, offset: u64, len: u64| {
+                let mode = mode | libc::FALLOC_FL_KEEP_SIZE;
+                libc::fallocate(fd, mode, offset.cast_signed(), len.cast_signed()) as isize
+            };
             match self {
                 Self::Read { offset, buffers } => {
                     libc::preadv(fd, buffers.cast(), count(buffers), offset.cast_signed())
                 }
-                Self::Write { offset, buffers, durable } => {
-                    let flags = write_flags(durable);
-                    libc::pwritev2(fd, buffers.cast(), count(buffers), offset.cast_signed(), flags)
+                Self::Write { offset, buffers } => {
+                    libc::pwritev(fd, buffers.cast(), count(buffers), offset.cast_signed())
                 }
                 Self::Sync => libc::fdatasync(fd) as isize,
-                Self::Allocate { offset, len, mode } => {
-                    libc::fallocate(fd, mode, offset.cast_signed(), len.cast_signed()) as isize
+                Self::PunchHole { offset, len } => {
+                    allocate(libc::FALLOC_FL_PUNCH_HOLE, offset, len)
+                }
+                Self::ZeroRange { offset, len } => {
+                    allocate(libc::FALLOC_FL_ZERO_RANGE, offset, len)
                 }
                 Self::Discard { offset, len } => {
                     libc::ioctl(fd, BLKDISCARD, &[offset, len]) as isize
@@ -100,8 +100,4 @@ impl FileOp {
             i32::try_from(result).unwrap_or(i32::MAX)
         }
     }
-}
-
-fn write_flags(durable: bool) -> i32 {
-    if durable { libc::RWF_DSYNC } else { 0 }
 }

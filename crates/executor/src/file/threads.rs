@@ -1,4 +1,4 @@
-//! Blocking file operations on helper threads, for what io_uring cannot or may not do.
+//! Blocking file operations on helper threads, for all but the transfers that io_uring takes.
 //!
 //! Each queue has threads of its own, so a file that hangs holds up no other.
 
@@ -74,6 +74,12 @@ impl Threads {
         }
     }
 
+    /// Waits until every operation has ended.
+    pub(super) fn drain(&self) {
+        let busy = |state: &mut State| state.running + state.jobs.len() > 0;
+        drop(self.0.has_finished.wait_while(self.0.lock(), busy));
+    }
+
     pub(super) fn reap(&self, into: &mut Vec<(u32, i32)>) {
         into.append(&mut self.0.lock().done);
     }
@@ -81,9 +87,8 @@ impl Threads {
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        let busy = |state: &mut State| state.running + state.jobs.len() > 0;
-        let idle = self.0.has_finished.wait_while(self.0.lock(), busy);
-        idle.unwrap_or_else(PoisonError::into_inner).file = None;
+        self.drain();
+        self.0.lock().file = None;
         self.0.has_jobs.notify_all();
     }
 }

@@ -28,7 +28,6 @@ pub(super) const MAX_EXTENT_SECTORS: u32 = 1 << 21;
 const DISCARD_ALIGNMENT_SECTORS: u32 = 4096 / Sectors::BYTES;
 
 /// The cache mode that the driver believes in. These values are kept in the in-flight log.
-const UNKNOWN: u64 = 0;
 const WRITE_THROUGH: u64 = 1;
 const WRITE_BACK: u64 = 2;
 
@@ -47,8 +46,7 @@ pub(super) struct Disk {
 impl Disk {
     /// Whether each write must be durable when it completes (5.2.5, 5.2.6.2).
     ///
-    /// A front end that reconnects does not say which mode its driver chose. Unless the in-flight
-    /// log remembers it, the mode is unknown, and the safe one is used.
+    /// Where the mode that the driver chose is unknown, the safe one is used.
     #[inline]
     pub(super) fn writes_through(&self, features: u64) -> bool {
         if features >> VIRTIO_BLK_F_FLUSH & 1 == 0 {
@@ -85,11 +83,7 @@ impl Device for BlkDevice {
         self.queues
     }
 
-    /// Telling a front end the cache mode is what makes it known.
     fn read_config(&self) -> Vec<u8> {
-        if self.driver_state() == UNKNOWN {
-            self.set_driver_state(if self.disk.write_cache { WRITE_BACK } else { WRITE_THROUGH });
-        }
         let info = self.bdev.info();
         let config = Config {
             capacity: (info.size() / u64::from(Sectors::BYTES)).into(),
@@ -124,6 +118,10 @@ impl Device for BlkDevice {
 
     fn set_driver_state(&self, state: u64) {
         self.disk.cache_mode.store(state, Relaxed);
+    }
+
+    fn initial_driver_state(&self) -> u64 {
+        if self.disk.write_cache { WRITE_BACK } else { WRITE_THROUGH }
     }
 
     fn open_queue(

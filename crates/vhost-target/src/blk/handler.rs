@@ -56,7 +56,7 @@ impl Handler for BlkHandler {
                     (Status::IoError, 0)
                 }
                 Ok(Command::Io) => {
-                    request.set_tag(id.0.into());
+                    request.set_tag(id.index().into());
                     request.set_durable(writes_through);
                     self.channel.submit(request);
                     continue;
@@ -73,7 +73,7 @@ impl Handler for BlkHandler {
         completed |= !self.done.is_empty();
         for request in self.done.drain(..) {
             #[expect(clippy::cast_possible_truncation, reason = "the tag is a chain's id")]
-            let id = ChainId(request.tag() as u16);
+            let id = ChainId::from_index(request.tag() as u16);
             match request.result() {
                 Ok(()) => {
                     counters.count(&request);
@@ -81,7 +81,14 @@ impl Handler for BlkHandler {
                     respond(queue, id, Status::Ok, data_len, counters);
                 }
                 Err(error) => {
-                    log_failure(disk, &request, error);
+                    // A guest's own mistakes are only counted, and have touched no buffer.
+                    if !matches!(
+                        error,
+                        IoError::OutOfRange | IoError::Unaligned | IoError::ReadOnly
+                    ) {
+                        queue.mark_written(id);
+                        log_failure(disk, &request, error);
+                    }
                     respond(queue, id, Status::IoError, 0, counters);
                 }
             }
@@ -110,18 +117,15 @@ fn identify(queue: &Queue, id: ChainId, serial: &[u8]) -> usize {
     writable.write(0, &serial[..len]).map_or(0, |()| len)
 }
 
-/// A guest's own mistakes are only counted; what goes wrong on the host is the operator's to know.
 #[cold]
 fn log_failure(disk: &Disk, request: &Request, error: IoError) {
-    if !matches!(error, IoError::OutOfRange | IoError::Unaligned | IoError::ReadOnly) {
-        let what = match request.op() {
-            Op::Flush => return disk.report.error(format_args!("a flush failed: {error}")),
-            Op::Read => "reading",
-            Op::Write => "writing",
-            Op::Discard { .. } => "discarding",
-            _ => "zeroing",
-        };
-        let (len, offset) = (request.size(), request.offset());
-        disk.report.error(format_args!("{what} {len} bytes at {offset} failed: {error}"));
-    }
+    let what = match request.op() {
+        Op::Flush => return disk.report.error(format_args!("a flush failed: {error}")),
+        Op::Read => "reading",
+        Op::Write => "writing",
+        Op::Discard { .. } => "discarding",
+        _ => "zeroing",
+    };
+    let (len, offset) = (request.size(), request.offset());
+    disk.report.error(format_args!("{what} {len} bytes at {offset} failed: {error}"));
 }

@@ -5,6 +5,7 @@
 
 mod connection;
 mod door;
+mod driver_state;
 mod error;
 mod eventfd;
 mod memory;

@@ -3,18 +3,19 @@
 use std::sync::Arc;
 
 use vhost::vhost_user::message::{
-    VhostUserConfig, VhostUserInflight, VhostUserProtocolFeatures as Protocol,
-    VhostUserVirtioFeatures, VhostUserVringState,
+    VHOST_USER_CONFIG_OFFSET, VhostUserConfig, VhostUserInflight,
+    VhostUserProtocolFeatures as Protocol, VhostUserVirtioFeatures, VhostUserVringState,
 };
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
-use virtq::{InflightRegion, Layout};
+use virtq::{InflightRegion, Layout, Position};
 use vm_memory::ByteValued;
 use zerocopy::IntoBytes;
 
 use super::connection::{Frame, Reply};
+use super::driver_state::DriverState;
 use super::error::Error;
 use super::memory::{self, MAX_REGIONS, Memory};
-use super::message::{self, Message};
+use super::message::{self, Message, Setting};
 use super::vrings::{Environment, Vrings};
 use crate::cores::Pool;
 use crate::device::Device;
@@ -46,16 +47,17 @@ pub(super) struct Session {
     device: Arc<dyn Device>,
     report: Arc<Report>,
     protocol: Protocol,
+    driver_state: DriverState,
     environment: Environment,
     rings: Vrings,
 }
 
 impl Session {
     pub(super) fn new(device: Arc<dyn Device>, report: Arc<Report>, pool: Arc<Pool>) -> Self {
-        device.set_driver_state(0);
         report.set_connected(true);
         let rings = Vrings::new(device.clone(), report.clone(), pool);
         Self {
+            driver_state: DriverState::new(device.clone()),
             device,
             report,
             protocol: Protocol::empty(),
@@ -71,7 +73,7 @@ impl Session {
             Err(error) => Err(error),
         };
         if let Some(region) = &self.environment.inflight {
-            region.set_device_state(self.device.driver_state());
+            self.driver_state.save(region);
         }
         self.rings.resume(&self.environment).await;
 
@@ -123,7 +125,13 @@ impl Session {
             }
 
             Message::Nothing => {}
-            Message::SetVring { index, setting } => self.rings.set(index, setting).await?,
+            Message::SetVring { index, setting } => {
+                if let Setting::Base(base) = setting {
+                    let layout = Layout::of(self.environment.features);
+                    self.driver_state.ring_starts_at(Position(base), layout);
+                }
+                self.rings.set(index, setting).await?;
+            }
             // QEMU passes on all that the guest accepted, its own transport's features included.
             Message::SetFeatures(features) if features & offered == self.environment.features => {}
             Message::SetFeatures(features) => {
@@ -135,9 +143,10 @@ impl Session {
                 others => return Err(Error::ProtocolFeatures(others)),
             },
             Message::SetConfig { offset, bytes } => {
-                if !self.device.write_config(offset as usize, &bytes) {
+                if !self.device.write_config(config_offset(offset), &bytes) {
                     return Err(Error::Config);
                 }
+                self.driver_state.config_was_written();
             }
             // Memory stays: with slots, QEMU does not send it again.
             Message::Reset => {
@@ -159,9 +168,7 @@ impl Session {
             }
             Message::SetInflightFd(shape, file) => {
                 let region = memory::inflight_region(shape, file)?;
-                if self.device.driver_state() == 0 {
-                    self.device.set_driver_state(region.device_state());
-                }
+                self.driver_state.log_arrived(&region);
                 self.paused().await.inflight = Some(region);
             }
         }
@@ -186,9 +193,10 @@ impl Session {
 
     /// Fields newer than ours read as zeros. A reply with no bytes reports a bad range.
     fn config(&self, mut range: VhostUserConfig) -> Reply {
+        self.driver_state.config_is_read();
         let mut space = self.device.read_config();
         space.resize(MAX_CONFIG, 0);
-        let start = range.offset as usize;
+        let start = config_offset(range.offset);
         let bytes =
             space.get(start..start.saturating_add(range.size as usize)).unwrap_or_else(|| {
                 self.report.error(format_args!("refused GET_CONFIG: {}", Error::Config));
@@ -212,4 +220,9 @@ impl Session {
         let payload = [[bytes, 0].as_bytes(), [queues, size, 0, 0].as_bytes()].concat();
         Ok(Reply { payload, fd: Some(file.into()) })
     }
+}
+
+/// Cloud Hypervisor counts from where an MMIO transport has the space, just past its largest size.
+fn config_offset(offset: u32) -> usize {
+    offset.checked_sub(VHOST_USER_CONFIG_OFFSET).unwrap_or(offset) as usize
 }

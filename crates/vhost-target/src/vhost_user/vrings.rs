@@ -3,10 +3,12 @@
 //! A ring runs while it is started and enabled. To change anything that a running ring depends
 //! on, the session pauses it, makes the change and resumes.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use executor::Team;
 use guest_mem::DirtyLog;
 use vhost::vhost_user::message::{VhostUserVirtioFeatures, VhostUserVringAddr};
 use virtq::{Areas, InflightRegion, Layout, Position, QueueConfig};
@@ -55,6 +57,8 @@ struct Vring {
 
 pub(super) struct Vrings {
     rings: Vec<Vring>,
+    /// By CPU. A device gets one share of a core, however many queues it has there.
+    teams: BTreeMap<usize, Team>,
     device: Arc<dyn Device>,
     report: Arc<Report>,
     pool: Arc<Pool>,
@@ -63,7 +67,7 @@ pub(super) struct Vrings {
 impl Vrings {
     pub(super) fn new(device: Arc<dyn Device>, report: Arc<Report>, pool: Arc<Pool>) -> Self {
         let rings = (0..device.max_queues()).map(|_| Vring::default()).collect();
-        Self { rings, device, report, pool }
+        Self { rings, teams: BTreeMap::new(), device, report, pool }
     }
 
     /// Drains the rings, all at once.
@@ -194,6 +198,7 @@ impl Vrings {
         let assignment = Assignment {
             device: self.device.clone(),
             report: self.report.clone(),
+            team: self.teams.entry(seat.cpu()).or_default().clone(),
             index,
             features,
             config,

@@ -24,15 +24,17 @@ pub(crate) struct PackedLog {
 
 impl PackedLog {
     /// Also returns the used position and the number of descriptors in flight.
-    /// `is_on_offer` tells whether a place in the ring still holds what the driver put there.
+    /// `position` counts only if the log is new. `is_on_offer` tells whether a place in the ring
+    /// still holds what the driver put there.
     pub(crate) fn open(
         log: &InflightLog,
         config: &QueueConfig,
+        position: Option<Position>,
         is_on_offer: impl Fn(Cursor) -> bool,
     ) -> Result<(Self, Cursor, u16), RingError> {
         let size = config.size;
         if !log.describes(config) {
-            log.begin(config, Cursor::new(config.position, size)?.position().0.into());
+            log.begin(config, Cursor::new(position, size)?.position().0.into());
         }
         let progress = get(&log.header[PROGRESS]);
         let (position, entry, count) = (field(progress, 0), field(progress, 1), field(progress, 2));

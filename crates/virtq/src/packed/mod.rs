@@ -50,13 +50,17 @@ impl Packed {
         let ring: Shared<Cell> = part(memory, areas.descriptors, 0, config.size.into())?;
         let driver_event = part(memory, areas.driver, 0, 1)?;
         let device_event = part(memory, areas.device, 0, 1)?;
+        // Some front ends start a new ring at 0, not at its wrap counter. That place is never blank
+        // on a ring that has really come round to it.
+        let is_blank = Descriptor::load(&ring[0]).packed_flags().0 == 0;
+        let position = config.position.filter(|&position| position != Position(0) || !is_blank);
         let (log, next_used, in_flight) = match &config.inflight {
             Some(log) => {
                 let (log, next_used, in_flight) =
-                    PackedLog::open(log, config, |at| is_on_offer(&ring, at))?;
+                    PackedLog::open(log, config, position, |at| is_on_offer(&ring, at))?;
                 (Some(log), next_used, in_flight)
             }
-            None => (None, Cursor::new(config.position, config.size)?, 0),
+            None => (None, Cursor::new(position, config.size)?, 0),
         };
         Ok(Self {
             ring,

@@ -131,18 +131,33 @@ fn a_queue_at_its_depth_or_closed_leaves_chains_in_the_ring() {
 }
 
 #[test]
+fn a_new_packed_ring_may_be_started_at_zero() {
+    let mut guest = Guest::new(8, PACKED);
+    guest.config = guest.config.position(virtq::Position(0));
+    let mut queue = guest.queue();
+    guest.offer();
+    assert_eq!(serve(&mut queue), 1);
+}
+
+#[test]
 fn the_dirty_log_marks_the_pages_written_and_no_others() {
     // The ring's areas start at pages 0, 1 and 2.
     for (layout, ring_pages) in [(0, vec![2]), (PACKED, vec![0, 2])] {
         let bitmap = Arc::new(Mapping::anonymous(4096).unwrap());
         let mut guest = Guest::new(8, layout | EVENT_IDX);
         guest.config = guest.config.dirty_log(DirtyLog::new(&bitmap).unwrap());
-        guest.driver.offer(&[Buffer::readable(DATA, 9000), Buffer::writable(BORDER - 1, 4098)]);
-        serve(&mut guest.queue());
+        guest.driver.offer(&[Buffer::readable(DATA, 9000), Buffer::writable(BORDER - 1, 40_000)]);
+        guest.driver.offer(&[Buffer::writable(BORDER + 400 * 4096, 3 * 4096)]);
+        let mut queue = guest.queue();
+        let [partly, failed] = pop_all(&mut queue)[..] else { panic!("two were offered") };
+        queue.complete(partly, 4098);
+        queue.mark_written(failed);
+        queue.complete(failed, 0);
+        queue.publish();
 
         let bits: Shared<AtomicU8> = Shared::new(&bitmap, 0, 4096).unwrap();
         let is_set = |page: &usize| bits[page / 8].load(Ordering::Relaxed) >> (page % 8) & 1 == 1;
         let marked: Vec<_> = (0..8 * 4096).filter(is_set).collect();
-        assert_eq!(marked, [ring_pages, vec![511, 512, 513]].concat());
+        assert_eq!(marked, [ring_pages, vec![511, 512, 513, 521, 912, 913, 914]].concat());
     }
 }

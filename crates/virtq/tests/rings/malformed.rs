@@ -1,7 +1,7 @@
 //! What a broken or hostile driver gets.
 
 use driver::{Buffer, F_INDIRECT, F_NEXT, INDIRECT, PACKED};
-use guest_mem::GuestAddr;
+use guest_mem::{GuestAddr, Mapping, MemoryMap, Region};
 use virtq::{Areas, Position, QueueConfig, RingError};
 
 use crate::fixture::{BORDER, DATA, END, Guest, LAYOUTS, pop_all};
@@ -91,6 +91,24 @@ fn a_split_ring_refuses_loops_stray_indices_and_nested_tables() {
 fn a_packed_chain_may_not_run_into_descriptors_in_flight() {
     let endless = [Buffer { addr: DATA, len: 1, flags: F_NEXT }; 6];
     assert_eq!(error_of(PACKED, offering(&endless)), RingError::ChainTooLong);
+}
+
+#[test]
+fn buffers_that_cross_many_regions_cannot_multiply_without_bound() {
+    let region = |start, len| Region::new(GuestAddr(start), Mapping::anonymous(len).unwrap());
+    let ring = MemoryMap::new().with(region(0, 1 << 16)).unwrap();
+    let memory = (0..500).fold(ring, |map, n| map.with(region(DATA + n, 1)).unwrap()).lease();
+    let mut driver = driver::Driver::new(&memory, 0, 16, 0);
+    let [descriptors, avail, used] = driver.areas();
+    let config = QueueConfig::new(16, Areas::new(descriptors, avail, used), 0);
+    driver.offer(&[Buffer::readable(DATA, 500); 4]).unwrap();
+    driver.offer(&[Buffer::readable(DATA, 500); 5]).unwrap();
+    let mut popped = Vec::new();
+    assert_eq!(
+        config.activate(&memory, 16).unwrap().pop(16, &mut popped),
+        Err(RingError::ChainTooLong)
+    );
+    assert_eq!(popped.len(), 1);
 }
 
 #[test]

@@ -1,0 +1,135 @@
+//! A request in flight, and the buffers of its next system call.
+
+use executor::FileOp;
+use guest_mem::Scatter;
+
+use super::probe::Medium;
+use super::steps::{Progress, Step};
+use crate::{IoError, Op, Request};
+
+/// The most that one call moves. The kernel copies cached data on our core, so for buffered I/O
+/// this bounds how long one call keeps the core from its other devices.
+const MAX_BUFFERED: usize = 256 << 10;
+const MAX_DIRECT: usize = 1 << 20;
+
+/// The most buffers that one call takes.
+const MAX_BUFFERS: usize = libc::UIO_MAXIOV as usize;
+
+const BOUNCE_SIZE: usize = 128 << 10;
+const MAX_BOUNCES: usize = 32;
+
+/// Aligned buffers, for zeros and for data that the kernel cannot take as it lies. They are made
+/// when first needed, and take memory only as far as they are used.
+pub(super) struct Bounces {
+    free: Vec<Scatter>,
+    made: usize,
+}
+
+impl Bounces {
+    pub(super) fn new() -> Self {
+        Self { free: Vec::with_capacity(MAX_BOUNCES), made: 0 }
+    }
+
+    pub(super) fn has_free(&self) -> bool {
+        !self.free.is_empty()
+    }
+
+    fn take(&mut self) -> Result<Option<Scatter>, IoError> {
+        if self.free.is_empty() && self.made < MAX_BOUNCES {
+            self.free.push(Scatter::allocate(BOUNCE_SIZE)?);
+            self.made += 1;
+        }
+        Ok(self.free.pop())
+    }
+}
+
+pub(super) struct Slot {
+    pub(super) request: Option<Request>,
+    pub(super) progress: Progress,
+    bounce: Option<Scatter>,
+    /// The buffers of the current call, where they are not simply the request's.
+    part: Scatter,
+}
+
+impl Slot {
+    pub(super) fn new(progress: Progress) -> Self {
+        Self { request: None, progress, bounce: None, part: Scatter::new() }
+    }
+
+    /// The next call and the bytes that it moves, or `None` if it has to wait for a bounce buffer.
+    /// Its buffer list is on the heap, and valid until this slot is next changed.
+    #[inline]
+    pub(super) fn next_call(
+        &mut self,
+        medium: Medium,
+        bounces: &mut Bounces,
+    ) -> Result<Option<(FileOp, usize)>, IoError> {
+        let Some(request) = &self.request else { return Ok(None) };
+        let Progress { step, moved } = self.progress;
+        let (offset, len) = (request.offset() + moved, request.size() - moved);
+        match step {
+            Step::DiscardBlocks => return Ok(Some((FileOp::Discard { offset, len }, 0))),
+            Step::PunchHole => return Ok(Some((FileOp::PunchHole { offset, len }, 0))),
+            Step::ZeroRange => return Ok(Some((FileOp::ZeroRange { offset, len }, 0))),
+            Step::Transfer | Step::WriteZeros => {}
+        }
+
+        let left = usize::try_from(len).unwrap_or(usize::MAX);
+        let most = if medium.direct.is_some() { MAX_DIRECT } else { MAX_BUFFERED };
+        let mut source = request.data();
+        let skip = source.len().saturating_sub(left);
+        if step == Step::Transfer && (moved > 0 || left > most) {
+            self.part.assign(source, skip..skip + left.min(most))?;
+            source = &self.part;
+        }
+        let as_it_is = step == Step::Transfer
+            && self.bounce.is_none()
+            && source.as_iovecs().len() <= MAX_BUFFERS
+            && (medium.direct)
+                .is_none_or(|align| source.is_aligned(align.memory as usize, align.block as usize));
+
+        if !as_it_is {
+            if self.bounce.is_none() {
+                self.bounce = bounces.take()?;
+            }
+            let Some(bounce) = &self.bounce else { return Ok(None) };
+            let len = left.min(BOUNCE_SIZE);
+            if request.op() == Op::Write {
+                self.part.assign(request.data(), skip..skip + len)?;
+                bounce.copy_from(&self.part);
+            }
+            self.part.assign(bounce, 0..len)?;
+            if step == Step::WriteZeros {
+                self.part.zero();
+            }
+            source = &self.part;
+        }
+        let buffers = std::ptr::from_ref(source.as_iovecs());
+        let op = match request.op() {
+            Op::Read => FileOp::Read { offset, buffers },
+            _ => FileOp::Write { offset, buffers },
+        };
+        Ok(Some((op, source.len())))
+    }
+
+    /// If the last call read `count` bytes into a bounce buffer, copies them to their place.
+    /// Returns the bytes copied.
+    #[inline]
+    pub(super) fn deliver(&mut self, count: usize) -> Result<usize, IoError> {
+        match (&self.request, &self.bounce) {
+            (Some(request), Some(bounce)) if request.op() == Op::Read => {
+                let skip = usize::try_from(self.progress.moved).map_err(|_| IoError::OutOfRange)?;
+                self.part.assign(request.data(), skip..skip + count)?;
+                self.part.copy_from(bounce);
+                Ok(count)
+            }
+            _ => Ok(0),
+        }
+    }
+
+    #[inline]
+    pub(super) fn vacate(&mut self, bounces: &mut Bounces) -> Option<Request> {
+        bounces.free.extend(self.bounce.take());
+        self.request.take()
+    }
+}
