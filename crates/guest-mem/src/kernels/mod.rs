@@ -10,9 +10,6 @@ pub(crate) use portable::*;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86::*;
 
-/// The bytes in a cache line.
-pub(crate) const LINE: usize = 64;
-
 /// Copies shared bytes so that the compiler cannot read the source again in place of the copy.
 ///
 /// # Safety

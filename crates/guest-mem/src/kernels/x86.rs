@@ -6,7 +6,8 @@ use std::arch::x86_64::{
     _mm256_stream_si256,
 };
 
-use super::LINE;
+/// The bytes in a cache line.
+const LINE: usize = 64;
 
 #[inline(always)]
 pub(crate) fn prefetch(address: *const u8) {
