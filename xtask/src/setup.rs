@@ -13,8 +13,10 @@ const TEST_PACKAGES: &[&str] = &[
     "dash",           // a guest's shell
     "e2fsprogs",
     "fio",
-    "kmod", // orders a guest's kernel modules
+    "kmod",  // orders a guest's kernel modules
+    "mount", // losetup
     "qemu-system-x86",
+    "qemu-utils", // qemu-io, whose image locks must agree with ours
     "util-linux", // blkdiscard and fstrim
     "xz-utils",   // with zstd, unpacks the kernel and its modules
     "zstd",
