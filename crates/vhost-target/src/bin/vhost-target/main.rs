@@ -7,9 +7,12 @@
 
 mod cli;
 mod daemon;
+mod log;
 mod text;
 mod topology;
 
 fn main() -> std::process::ExitCode {
-    cli::main()
+    let code = cli::main();
+    log::flush();
+    code
 }

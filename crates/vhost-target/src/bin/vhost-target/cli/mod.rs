@@ -22,6 +22,7 @@ use self::remote::{Remote, RemoteError};
 use crate::daemon::api::{ApplyParams, EditParams};
 use crate::daemon::check_cores;
 use crate::daemon::report::Outcome;
+use crate::log;
 use crate::text::printable;
 use crate::topology::file::TopologyFile;
 use crate::topology::host::{self, Standing};
@@ -132,6 +133,6 @@ fn print(text: &str) -> Result<(), Failure> {
 fn complain(severity: &str, text: &str) {
     for line in text.lines() {
         // There is nowhere left to report that standard error is closed.
-        let _ = writeln!(io::stderr(), "{severity}: {}", printable(line));
+        let _ = log::Stderr.write_all(format!("{severity}: {}\n", printable(line)).as_bytes());
     }
 }

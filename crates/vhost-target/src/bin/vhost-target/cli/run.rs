@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 use std::path::{self, PathBuf};
+use std::thread;
 
 use super::args::Run;
 use super::paths::{CONTROL, Defaults};
@@ -9,6 +10,7 @@ use super::vmm::VmmArgs;
 use super::{Failure, print};
 use crate::daemon::report::{State, Status};
 use crate::daemon::{self, Config, RunError, demo};
+use crate::log;
 use crate::topology::access::Access;
 use crate::topology::file::TopologyFile;
 use crate::topology::{Name, Topology};
@@ -35,8 +37,14 @@ pub(super) fn run(args: Run, control: Option<PathBuf>) -> Result<(), Failure> {
             demo_help(status, topology),
             summary(status)
         );
-        // The guests are served whether or not anyone reads this.
-        let _ = print(&text);
+        let announce = move || {
+            log::flush();
+            let _ = print(&text);
+        };
+        // The daemon serves, and can be stopped, whether or not anyone reads this.
+        if thread::Builder::new().spawn(announce.clone()).is_err() {
+            announce();
+        }
     };
     match (daemon::run(config, ready), source) {
         (Err(RunError::Refused(problems)), Some(source)) => Err(source.locate(problems).into()),

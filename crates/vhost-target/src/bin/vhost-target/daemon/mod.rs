@@ -60,9 +60,9 @@ pub(crate) struct Config {
     pub(crate) prune: bool,
 }
 
-/// Serves until SIGTERM or SIGINT. `ready` is called once every socket listens.
+/// Serves until SIGTERM, SIGINT or SIGHUP. `ready` is called once every socket listens.
 pub(crate) fn run(config: Config, ready: impl FnOnce(&Status, &Topology)) -> Result<(), RunError> {
-    process::prepare();
+    process::prepare()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(serve(config, ready));
     // After a second signal, a thread may still be stuck on its storage.

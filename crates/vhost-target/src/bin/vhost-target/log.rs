@@ -1,0 +1,105 @@
+//! Standard error for a daemon, which must not wait for whoever reads it.
+//!
+//! Polling cores log, and so do changes and the way out. Their lines go into a bounded queue, and
+//! one thread, asleep while that is empty, does all the writing. What does not fit is counted.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+use std::{mem, thread};
+
+use tracing::level_filters::LevelFilter;
+
+/// Room for the lines of the largest change, should they all come before the writer runs.
+const MAX_QUEUED_BYTES: usize = 1 << 20;
+const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+
+struct Queue {
+    has_writer: bool,
+    bytes: Vec<u8>,
+    dropped: u64,
+    /// Whether anything is queued or being written.
+    is_busy: bool,
+}
+
+static QUEUE: Mutex<Queue> =
+    Mutex::new(Queue { has_writer: false, bytes: Vec::new(), dropped: 0, is_busy: false });
+/// Signals a change of `is_busy`.
+static CHANGED: Condvar = Condvar::new();
+
+fn queue() -> MutexGuard<'static, Queue> {
+    QUEUE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Starts the writer, and sends `tracing`'s events to it.
+pub(crate) fn start() -> io::Result<()> {
+    thread::Builder::new().name("log".to_owned()).spawn(write_forever)?;
+    queue().has_writer = true;
+    let level = std::env::var("VHOST_TARGET_LOG").ok().filter(|level| !level.is_empty());
+    tracing_subscriber::fmt()
+        .with_writer(|| Stderr)
+        .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
+        .with_max_level(level.and_then(|level| level.parse().ok()).unwrap_or(LevelFilter::INFO))
+        .with_target(false)
+        // It would report them straight to stderr, which can block or panic.
+        .log_internal_errors(false)
+        .init();
+    Ok(())
+}
+
+/// Waits until the queue is written, unless standard error seems to be blocked.
+pub(crate) fn flush() {
+    drop(CHANGED.wait_timeout_while(queue(), FLUSH_PATIENCE, |queue| queue.is_busy));
+}
+
+/// Standard error, through the queue once [`start`] has run. Each write is kept or dropped whole.
+pub(crate) struct Stderr;
+
+impl Write for Stderr {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let mut queue = queue();
+        if !queue.has_writer {
+            drop(queue);
+            return io::stderr().write(line);
+        }
+        if queue.bytes.len() + line.len() <= MAX_QUEUED_BYTES {
+            queue.bytes.extend_from_slice(line);
+        } else {
+            queue.dropped += 1;
+        }
+        if !mem::replace(&mut queue.is_busy, true) {
+            CHANGED.notify_all();
+        }
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn write_forever() {
+    loop {
+        let (mut bytes, dropped) = next_batch();
+        if dropped > 0 {
+            let note = format!("dropped {dropped} log lines: standard error was not being read\n");
+            bytes.extend(note.bytes());
+        }
+        // Line by line, so that others who share the pipe cannot split one.
+        for line in bytes.split_inclusive(|&byte| byte == b'\n') {
+            // There is nowhere left to report that standard error is closed.
+            let _ = io::stderr().write_all(line);
+        }
+    }
+}
+
+fn next_batch() -> (Vec<u8>, u64) {
+    let mut queue = queue();
+    if queue.bytes.is_empty() && queue.dropped == 0 {
+        queue.is_busy = false;
+        CHANGED.notify_all();
+    }
+    let woken = CHANGED.wait_while(queue, |queue| !queue.is_busy);
+    let mut queue = woken.unwrap_or_else(PoisonError::into_inner);
+    (mem::take(&mut queue.bytes), mem::take(&mut queue.dropped))
+}
