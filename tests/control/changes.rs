@@ -69,6 +69,9 @@ fn an_attached_vm_is_disconnected_only_by_force() {
         "apply empty.toml --prune",
     ] {
         assert_says(&daemon.refused(line), &["blk.vdb", "attached VM", "--force"]);
+        let dry_run = format!("{line} --dry-run");
+        assert_says(&daemon.ok(&dry_run), &["would ", "blk.vdb"]);
+        assert_says(&daemon.warned(&dry_run), &["warning: blk.vdb", "--force"]);
     }
     vm.check(1).unwrap();
 
@@ -79,7 +82,7 @@ fn an_attached_vm_is_disconnected_only_by_force() {
 }
 
 #[test]
-fn a_ram_disk_outlives_its_device_and_is_dropped_only_by_force_once_written() {
+fn a_ram_disk_outlives_its_device_and_once_written_is_replaced_only_by_force() {
     let daemon = start(RAM);
     daemon.ok("set bdev ram --size 2M");
     daemon.attach("vda.sock").fill(1).unwrap();
@@ -90,8 +93,10 @@ fn a_ram_disk_outlives_its_device_and_is_dropped_only_by_force_once_written() {
     daemon.ok("create blk again --bdev ram --socket again.sock");
     daemon.attach("again.sock").check(1).unwrap();
     daemon.ok("delete blk again --force");
-    daemon.refused("delete bdev ram");
-    assert_eq!(daemon.ok("delete bdev ram --force"), "delete bdev.ram\n");
+    daemon.write("empty.toml", "version = 1");
+    for line in ["apply empty.toml --prune --dry-run", "delete bdev ram"] {
+        assert_says(&daemon.warned(line), &["warning: bdev.ram: deleting it drops"]);
+    }
 }
 
 #[test]
@@ -155,4 +160,35 @@ fn status_and_stats_show_what_a_vm_did() {
     assert_eq!([&vda["bytes_written"], &vda["reads"]], [&json!(vm.span()), &json!(0)]);
     assert_says(&daemon.ok("stats"), &["vda", "1.0MiB"]);
     assert_says(&daemon.ok("status"), &["vda", "connected", "1 split", "1MiB"]);
+}
+
+#[test]
+fn spelling_out_a_default_disturbs_no_vm() {
+    let daemon = start(
+        &FILE
+            .replace("bdev = \"image\"", "bdev = 'part'\n")
+            .replace("[blk.vdb]", "[bdev.part]\nkind = 'split'\nbase = 'image'\n[blk.vdb]"),
+    );
+    let mut vm = daemon.attach("vdb.sock");
+    vm.fill(1).unwrap();
+    for (line, step) in [
+        ("set blk vdb --serial vdb --queues 64", "blk.vdb (queues, serial)"),
+        ("set bdev image --block-size 512", "bdev.image (block_size)"),
+        ("set bdev image --unset size", "bdev.image (size)"),
+        ("set bdev part --size 1M", "bdev.part (size)"),
+    ] {
+        assert_eq!(daemon.ok(line), format!("update {step}\n"));
+    }
+    assert_says(&daemon.ok("config"), &["serial = \"vdb\""]);
+    vm.check(1).unwrap();
+}
+
+#[test]
+fn a_kind_word_must_be_the_bdevs_own() {
+    let daemon = start("bdev.r = { kind = 'ram', size = '1M' }");
+    for line in ["delete null r", "set file r --size 2M"] {
+        assert_says(&daemon.refused(line), &["its kind is ram, not"]);
+    }
+    assert_eq!(daemon.ok("set RAM r --kind null --size 2M"), "replace bdev.r (kind, size)\n");
+    assert_eq!(daemon.ok("delete Null r"), "delete bdev.r\n");
 }

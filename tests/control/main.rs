@@ -2,6 +2,7 @@
 
 mod changes;
 mod check;
+mod drift;
 mod process;
 mod rollback;
 mod rpc;
@@ -45,6 +46,8 @@ trait Operator {
     fn ok(&self, line: &str) -> String;
     /// Runs a command that must exit with 1, and returns its complaint.
     fn refused(&self, line: &str) -> String;
+    /// Runs a command that must succeed, and returns its warnings.
+    fn warned(&self, line: &str) -> String;
     fn write(&self, name: &str, contents: impl AsRef<[u8]>);
     fn status(&self) -> Value;
     /// Attaches a client, as a VM would.
@@ -66,6 +69,13 @@ impl Operator for Daemon {
         let complaint = String::from_utf8(stderr).unwrap();
         assert_eq!((status.code(), stdout.as_slice()), (Some(1), &[][..]), "{line}: {complaint}");
         complaint
+    }
+
+    fn warned(&self, line: &str) -> String {
+        let Output { status, stderr, .. } = self.try_cli(line.split(' ')).unwrap();
+        let warnings = String::from_utf8(stderr).unwrap();
+        assert!(status.success(), "{line}: {warnings}");
+        warnings
     }
 
     fn write(&self, name: &str, contents: impl AsRef<[u8]>) {

@@ -4,7 +4,7 @@ use std::fs;
 use std::io;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use nix::sys::signal::Signal;
 use nix::unistd::Uid;
@@ -49,7 +49,7 @@ fn a_low_limit_on_open_files_is_raised_and_one_on_file_size_kills_nothing() {
     let mut shell = Command::new("sh");
     let script = r#"ulimit -Sn 40; ulimit -f 1024; exec "$0" run --control "$1" --state-dir state"#;
     shell.args(["-c", script, BINARY]).arg(daemon.control_socket()).current_dir(daemon.dir());
-    shell.stdout(std::process::Stdio::null()).stderr(std::process::Stdio::null());
+    shell.stdout(Stdio::null()).stderr(Stdio::null());
     let _running = Process::spawn(shell).unwrap();
     daemon.await_answer();
 
@@ -86,7 +86,48 @@ fn an_ordinary_user_gets_xdg_paths_and_needs_no_flags() {
 
     daemon.run_without_file().unwrap();
     daemon.ok("create null a --size 1M");
+    daemon.write("locked.raw", [0; 512]);
+    fs::set_permissions(daemon.path("locked.raw"), fs::Permissions::from_mode(0o444)).unwrap();
+    daemon.write("t.toml", "[bdev.f]\nkind = 'file'\npath = 'locked.raw'");
+    for line in ["check t.toml", "apply t.toml --dry-run"] {
+        assert_says(&daemon.refused(line), &["t.toml:3: ", "cannot be written", "read_only"]);
+    }
     for path in ["vhost-target/control.sock", ".local/state/vhost-target/topology.json"] {
         assert!(home.path().join(path).exists(), "{path}");
     }
+}
+
+#[test]
+fn a_hangup_stops_it_cleanly_unless_it_was_told_to_ignore_them() {
+    for is_ignored in [false, true] {
+        let daemon = stopped();
+        let mut env = Command::new("env");
+        env.arg(if is_ignored { "--ignore-signal=HUP" } else { "--default-signal=HUP" });
+        env.args([BINARY, "run", "--state-dir", "state", "--control"]).arg(daemon.control_socket());
+        env.current_dir(daemon.dir()).stdout(Stdio::null()).stderr(Stdio::null());
+        let mut running = Process::spawn(env).unwrap();
+        daemon.await_answer();
+        running.signal(Signal::SIGHUP).unwrap();
+        if is_ignored {
+            daemon.ok("create null a --size 1M");
+            running.signal(Signal::SIGTERM).unwrap();
+        }
+        assert!(running.wait(PATIENCE).unwrap().success());
+        assert!(!daemon.control_socket().exists());
+    }
+}
+
+#[test]
+fn output_that_no_one_reads_holds_up_neither_changes_nor_the_exit() {
+    let daemon = stopped();
+    let disks = (0..1000).map(|n| format!("bdev.{n:0100} = {{ kind = 'null', size = '1M' }}\n"));
+    daemon.write("many.toml", disks.collect::<String>());
+    let (_unread, pipe) = io::pipe().unwrap();
+    let mut command = daemon.command(["run", "many.toml", "--state-dir", "state"]);
+    command.stdout(pipe.try_clone().unwrap()).stderr(pipe);
+    let mut running = Process::spawn(command).unwrap();
+    daemon.await_answer();
+    assert_eq!(daemon.ok("create null a --size 1M"), "create bdev.a\n");
+    running.signal(Signal::SIGTERM).unwrap();
+    assert!(running.wait(PATIENCE).unwrap().success());
 }

@@ -24,7 +24,7 @@ pub(super) struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub(super) enum Command {
-    /// Serve the saved state and FILE, or with neither a demo disk, until SIGTERM or SIGINT
+    /// Serve the saved state and FILE, or with neither a demo disk, until a signal stops it
     Run(Run),
     /// Validate a topology file, with no daemon and without touching anything
     Check {
@@ -59,9 +59,9 @@ pub(super) enum Command {
     },
     /// Remove a resource. Its file stays
     Delete {
-        /// bdev or blk
-        #[arg(value_parser = super::flags::section)]
-        kind: crate::topology::Section,
+        /// blk, bdev, or the kind that the bdev must have
+        #[arg(value_parser = super::flags::kind)]
+        kind: &'static str,
         /// The resource's name
         #[arg(value_parser = parse::<Name>)]
         name: Name,
@@ -102,7 +102,7 @@ pub(super) struct Caution {
     /// Print what would change, and change nothing
     #[arg(long, global = true, display_order = 800)]
     pub(super) dry_run: bool,
-    /// Go ahead even if a VM is disconnected or a RAM disk's contents are dropped
+    /// Go ahead even if a VM is disconnected or data is dropped as a side effect
     #[arg(long, global = true, display_order = 801)]
     pub(super) force: bool,
 }

@@ -33,12 +33,12 @@ pub(super) fn parse<T: Value>(text: &str) -> Result<T, String> {
     T::read(&text.into(), None).map_err(|problem| problem.message)
 }
 
-/// A section's name, or a kind of bdev standing for `bdev`.
-pub(super) fn section(word: &str) -> Result<Section, String> {
-    if KINDS.iter().any(|kind| kind.name.eq_ignore_ascii_case(word)) {
-        return Ok(Section::Bdev);
+/// A section's name or a kind of bdev, in its standard spelling.
+pub(super) fn kind(word: &str) -> Result<&'static str, String> {
+    match Kind::named(word) {
+        Some(kind) => Ok(kind.name),
+        None => Section::parse(word).map(Section::key).map_err(|problem| problem.message),
     }
-    Section::parse(word).map_err(|problem| problem.message)
 }
 
 fn flag(key: &'static Key) -> Arg {
@@ -108,9 +108,12 @@ impl<const SET: bool> Subcommand for Edit<SET> {
             named(subcommand(Section::Bdev.key(), "A block device of any kind", bdev_flags()));
         let blk = subcommand(Section::Blk.key(), "A virtio-blk device", flags(BlkSpec::keys()));
         if SET {
-            let bdev = bdev.aliases(KINDS.iter().map(|kind| kind.name));
+            let of_kind =
+                |kind: &Kind| with_unset(named(subcommand(kind.name, kind.about, bdev_flags())));
             let daemon = subcommand(DAEMON, "The cores and how they poll", flags(Settings::keys()));
-            command.subcommands([bdev, named(blk), daemon].map(with_unset))
+            command
+                .subcommands([bdev, named(blk), daemon].map(with_unset))
+                .subcommands(KINDS.iter().map(of_kind))
         } else {
             let shorthand =
                 |kind: &Kind| named(subcommand(kind.name, kind.about, flags((kind.keys)())));
@@ -132,7 +135,7 @@ impl<const SET: bool> FromArgMatches for Edit<SET> {
         let (mut kind, matches) =
             matches.subcommand().ok_or_else(|| clap::Error::new(ErrorKind::MissingSubcommand))?;
         let mut keys = Table::new();
-        if KINDS.iter().any(|shorthand| shorthand.name == kind) {
+        if !SET && Kind::named(kind).is_some() {
             keys.insert("kind".to_owned(), kind.into());
             kind = Section::Bdev.key();
         }

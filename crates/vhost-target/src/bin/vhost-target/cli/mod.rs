@@ -60,7 +60,7 @@ fn dispatch(command: Command, control: Option<PathBuf>) -> Result<(), Failure> {
         Command::Create { edit: e, caution } => edit("create", e.kind, e.name, e.keys, caution),
         Command::Set { edit: e, caution } => edit("set", e.kind, e.name, e.keys, caution),
         Command::Delete { kind, name, caution } => {
-            edit("delete", kind.key().to_owned(), name.as_str().to_owned(), Table::new(), caution)
+            edit("delete", kind.to_owned(), name.as_str().to_owned(), Table::new(), caution)
         }
         Command::Status(format) => show(&remote()?, "status", &format, |s| Ok(tables::status(&s))),
         Command::Stats(format) => show(&remote()?, "stats", &format, |s| Ok(tables::stats(&s))),
@@ -110,7 +110,7 @@ fn show<T: DeserializeOwned>(
 }
 
 fn print_outcome(outcome: Outcome, dry_run: bool) -> Result<(), Failure> {
-    complain("warning", &outcome.warnings.to_string());
+    outcome.warnings.iter().for_each(|warning| complain("warning", &warning.to_string()));
     if outcome.changes.is_empty() {
         return print("no changes\n");
     }

@@ -35,6 +35,7 @@ fn or_dash(value: Option<impl ToString>) -> String {
 /// `running` is the word for a resource that is.
 fn state(health: &Health, running: &str, read_only: bool) -> String {
     let word = match health.state {
+        State::Running if health.error.is_some() => &format!("{running}, unreachable"),
         State::Running => running,
         State::Changing => "changing",
         State::Failed => "failed",

@@ -12,6 +12,7 @@ use super::live::Live;
 use super::report::{Stats, Status};
 use super::request::{ChangeError, Request};
 use crate::text::suggest;
+use crate::topology::bdev::Kind;
 use crate::topology::spec::Table;
 use crate::topology::{Id, Name, Problem, Problems, Section, Topology};
 
@@ -56,11 +57,13 @@ impl EditParams {
         if method == "set" && self.kind.eq_ignore_ascii_case(DAEMON) {
             return Ok(Request::Tune { keys });
         }
-        let id = Id { section: Section::parse(&self.kind)?, name: Name::new(&self.name)? };
+        let kind = Kind::named(&self.kind).filter(|_| method != "create").map(|kind| kind.name);
+        let section = if kind.is_some() { Section::Bdev } else { Section::parse(&self.kind)? };
+        let id = Id { section, name: Name::new(&self.name)? };
         Ok(match method {
             "create" => Request::Create { id, keys },
-            "set" => Request::Set { id, keys },
-            _ => Request::Delete { id },
+            "set" => Request::Set { id, kind, keys },
+            _ => Request::Delete { id, kind },
         })
     }
 }

@@ -113,6 +113,9 @@ mod tests {
     #[test]
     fn editing_the_demo_adopts_all_of_it() {
         let keys = serde_json::from_value(json!({ "size": "1G" })).unwrap();
-        assert_eq!(after(Request::Set { id: id("bdev.demo"), keys }), ["bdev.demo, blk.demo"; 2]);
+        assert_eq!(
+            after(Request::Set { id: id("bdev.demo"), kind: None, keys }),
+            ["bdev.demo, blk.demo"; 2]
+        );
     }
 }

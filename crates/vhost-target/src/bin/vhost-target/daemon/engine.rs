@@ -8,15 +8,16 @@ use super::report::{Change, Outcome};
 use super::request::{ChangeError, Declared, Goal, Request};
 use super::state::StateDir;
 use super::transaction::Transaction;
+use super::{guard, observe};
 use crate::topology::host::{self, Standing};
-use crate::topology::plan::{Action, Plan, plan};
+use crate::topology::plan::{Action, Observed, Plan, plan};
 use crate::topology::{Id, Problem, Problems, Topology};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Options {
     /// Check and plan, and change nothing.
     pub(super) dry_run: bool,
-    /// Go ahead even if a VM is disconnected or a RAM disk's contents are dropped.
+    /// Go ahead even if a VM is disconnected or data is dropped as a side effect.
     pub(super) force: bool,
 }
 
@@ -58,29 +59,33 @@ impl Engine {
         }
         let current = self.live.lock().declared.clone();
         let goal = request.goal(&current)?;
-        let plan = self.plan(&current.topology, &goal);
+        let (stale, unreachable) = observe::to_rebind(&self.live, &goal.named, options.force);
+        let plan = self.plan(&current.topology, &goal, stale);
         self.survey(&goal, &plan)?;
-        if !options.force {
-            self.check_harmless(&plan)?;
-        }
-        let mut outcome = Outcome { changes: Change::of(&plan), warnings: Problems::default() };
+        let costs = guard::assess(&self.live, &current.topology, &goal, &plan);
+        let harms = if options.force { Vec::new() } else { costs.harms };
+        let mut outcome = Outcome { changes: Change::of(&plan), warnings: costs.warnings };
+        outcome.warnings.extend(unreachable);
         if options.dry_run {
+            outcome.warnings.extend(harms);
             return Ok(outcome);
         }
+        Problems::from_iter(harms).or(())?;
 
-        outcome.warnings = self.carry_out(&current, &goal, &plan)?;
+        outcome.warnings.extend(self.carry_out(&current, &goal, &plan)?);
         let users = goal.declared.topology.with_users(&plan.ids(Action::starts).cloned().collect());
         let revived = self.live.revive(&users, &Spare::new());
         outcome.changes.extend(revived.iter().map(|id| Change::new(Action::Create, id, &[])));
         outcome.changes.iter().for_each(|change| tracing::info!("{change}"));
-        outcome.warnings.clone().into_iter().for_each(|warning| tracing::warn!("{warning}"));
+        outcome.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         Ok(outcome)
     }
 
     /// Plans from what really runs. What has failed is created again if the request needs it, and
     /// is otherwise left alone.
-    fn plan(&self, current: &Topology, goal: &Goal) -> Plan {
+    fn plan(&self, current: &Topology, goal: &Goal, stale: BTreeSet<Id>) -> Plan {
         let desired = &goal.declared.topology;
+        let respelled = observe::respelled(&self.live, current, desired);
         let needed = desired.with_bases(&goal.named);
         let inventory = self.live.lock();
         let mut from =
@@ -88,7 +93,8 @@ impl Engine {
         if goal.names_cores && inventory.cores_failure.is_some() {
             from.settings.cores = None;
         }
-        plan(&from, &desired.filtered(|id| inventory.is_running(id) || needed.contains(id)))
+        let to = desired.filtered(|id| inventory.is_running(id) || needed.contains(id));
+        plan(&from, &to, &Observed { stale, respelled })
     }
 
     fn survey(&self, goal: &Goal, plan: &Plan) -> Result<(), Problems> {
@@ -107,22 +113,12 @@ impl Engine {
         problems.or(())
     }
 
-    fn check_harmless(&self, plan: &Plan) -> Result<(), Problems> {
-        let inventory = self.live.lock();
-        let harm = |id: &Id| {
-            if inventory.devices.get(id).is_some_and(|device| device.server.status().connected) {
-                let cause = "this change would disconnect the attached VM";
-                return Some(Problem::new(cause, "stop the VM first, or use --force").of(id));
-            }
-            (inventory.bdevs.get(id)?.opened.holds_only_copy)().then(|| {
-                let cause = "this change would drop what was written to the RAM disk";
-                Problem::new(cause, "use --force if that is no longer needed").of(id)
-            })
-        };
-        plan.ids(Action::stops).filter_map(harm).collect::<Problems>().or(())
-    }
-
-    fn carry_out(&self, current: &Declared, goal: &Goal, plan: &Plan) -> Result<Problems, Problem> {
+    fn carry_out(
+        &self,
+        current: &Declared,
+        goal: &Goal,
+        plan: &Plan,
+    ) -> Result<Problems, Problems> {
         let (before, after) = (current.saved(), goal.declared.saved());
         let staged = (before != after).then(|| self.state.stage(&after));
         let staged = staged.transpose().map_err(Problem::from_error)?;

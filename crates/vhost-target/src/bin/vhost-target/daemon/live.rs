@@ -8,6 +8,7 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
+use bdev::OpenError;
 use executor::PollMode;
 use vhost_target::{Blk, BlkServer, Cores, Endpoint};
 
@@ -90,6 +91,11 @@ impl Live {
         self.inventory.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Whether `id` is a device with a VM attached.
+    pub(super) fn is_connected(&self, id: &Id) -> bool {
+        self.lock().devices.get(id).is_some_and(|device| device.server.status().connected)
+    }
+
     pub(super) fn tune(&self, settings: &Settings) -> Result<(), Problem> {
         cpus_for(settings).and_then(|cpus| self.cores.set_cpus(&cpus)).map_err(cores_problem)?;
         self.cores.set_mode(poll_mode(settings));
@@ -116,9 +122,16 @@ impl Live {
         let bases: Vec<_> =
             backend.uses().into_iter().map(|used| base(used.bdev)).collect::<Result<_, _>>()?;
         let shapes: Vec<_> = bases.iter().map(|base| Some(base.info())).collect();
-        // The survey knows which key is at fault, and the back end's own error does not.
+        // The survey's remedies speak of keys, and the back end's own do not.
         backend.survey(&shapes, may_create)?;
-        let opened = backend.open(&bases, may_create).map_err(Problem::from_error)?;
+        let opened = backend.open(&bases, may_create).map_err(|error| {
+            let key = match error {
+                OpenError::Memory { .. } | OpenError::SizeDiffers { .. } => Some("size"),
+                OpenError::NoDirectIo { .. } | OpenError::DirectBlockSize { .. } => Some("direct"),
+                _ => backend.claim().map(|claim| claim.key),
+            };
+            key.into_iter().fold(Problem::from_error(error), Problem::under)
+        })?;
         Ok(OpenBdev { opened, file: backend.claim().map(|claim| Identity::of(claim.path)) })
     }
 
@@ -130,11 +143,9 @@ impl Live {
     ) -> Result<(), Problem> {
         let bdev = self.bdev(&Section::Bdev.id(&spec.bdev))?;
         let serial = spec.serial(&id.name);
-        let mut blk =
-            Blk::new(bdev).serial(&serial).read_only(spec.read_only).write_cache(spec.write_cache);
-        if let Some(queues) = spec.queues {
-            blk = blk.queues(queues.0);
-        }
+        let blk = (Blk::new(bdev).serial(&serial).queues(spec.queues()))
+            .read_only(spec.read_only)
+            .write_cache(spec.write_cache);
         let endpoint = match &socket {
             Some(socket) => Endpoint::Listen(socket.listener()?),
             None => Endpoint::Connect(spec.socket.clone()),

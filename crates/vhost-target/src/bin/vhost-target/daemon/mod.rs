@@ -6,7 +6,9 @@
 pub(crate) mod api;
 pub(crate) mod demo;
 mod engine;
+mod guard;
 mod live;
+mod observe;
 mod process;
 pub(crate) mod report;
 mod request;

@@ -7,17 +7,18 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::live::{Inventory, Live};
+use super::observe;
 use crate::text::list;
 use crate::topology::bdev::BdevSpec;
 use crate::topology::blk::BlkSpec;
 use crate::topology::plan::{Action, Plan};
-use crate::topology::{Id, Problems, Resource, Section};
+use crate::topology::{Id, Problem, Resource, Section};
 
 /// What a change did, or in a dry run would do.
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) struct Outcome {
     pub(crate) changes: Vec<Change>,
-    pub(crate) warnings: Problems,
+    pub(crate) warnings: Vec<Problem>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -80,7 +81,7 @@ pub(crate) enum State {
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) struct Health {
     pub(crate) state: State,
-    /// Why it has failed.
+    /// Why it has failed, or why it runs and cannot be reached.
     pub(crate) error: Option<String>,
     pub(crate) demo: bool,
 }
@@ -130,6 +131,7 @@ impl Status {
             io_uring: core.io_uring.is_ok(),
             io_uring_error: core.io_uring.err(),
         });
+        let lost_sockets = observe::lost_sockets(live);
         let inventory = live.lock();
         let topology = &inventory.declared.topology;
         let mut status = Self {
@@ -150,6 +152,12 @@ impl Status {
                 Resource::Blk(spec) => {
                     status.blk.insert(name, BlkStatus::of(&inventory, id, spec));
                 }
+            }
+        }
+        for (id, loss) in lost_sockets {
+            if let Some(blk) = status.blk.get_mut(id.name.as_str()) {
+                let remedy = "bind it again with `set blk NAME` or `apply`";
+                blk.health.error = Some(Problem::new(loss, remedy).message);
             }
         }
         status

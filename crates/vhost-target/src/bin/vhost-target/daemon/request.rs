@@ -38,6 +38,8 @@ pub(crate) enum Request {
     /// Changes some keys. A null takes a key back to its default.
     Set {
         id: Id,
+        /// The kind of bdev that the user takes it for.
+        kind: Option<&'static str>,
         keys: Table,
     },
     /// [`Request::Set`] for the top-level keys.
@@ -46,6 +48,8 @@ pub(crate) enum Request {
     },
     Delete {
         id: Id,
+        /// As in [`Request::Set`].
+        kind: Option<&'static str>,
     },
     Demo {
         topology: Topology,
@@ -84,9 +88,15 @@ impl Request {
         match self {
             Self::Apply { topology, prune } => goal.apply(topology, prune),
             Self::Create { id, keys } => goal.create(id, &keys)?,
-            Self::Set { id, keys } => goal.set(id, keys)?,
+            Self::Set { id, kind, keys } => {
+                goal.check_kind(&id, kind)?;
+                goal.set(id, keys)?;
+            }
             Self::Tune { keys } => goal.tune(keys)?,
-            Self::Delete { id } => goal.delete(&id)?,
+            Self::Delete { id, kind } => {
+                goal.check_kind(&id, kind)?;
+                goal.delete(&id)?;
+            }
             Self::Demo { topology } => {
                 goal.apply(topology, false);
                 goal.declared.demo.clone_from(&goal.named);
@@ -101,6 +111,17 @@ impl Goal {
     /// Whether the bdev may create its file. One that is only being restored never does.
     pub(crate) fn may_create(&self, id: &Id) -> bool {
         self.creates_files && self.named.contains(id)
+    }
+
+    fn check_kind(&self, id: &Id, expected: Option<&str>) -> Result<(), Problem> {
+        match (self.declared.topology.bdev(id).map(|spec| spec.kind()), expected) {
+            (Some(actual), Some(expected)) if actual != expected => {
+                let cause = format!("its kind is {actual}, not {expected}");
+                let remedy = format!("check the name, or call it {actual} or bdev");
+                Err(Problem::new(cause, remedy).of(id))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn apply(&mut self, file: Topology, prune: bool) {
@@ -140,8 +161,8 @@ impl Goal {
         if self.declared.demo.contains(&id) {
             self.declared.demo.clear();
         }
-        // Only retrying must not put an empty file in the place of a lost one.
-        self.creates_files = keys.contains_key("size") || keys.contains_key("path");
+        // Neither a retry nor a mistyped path may put a blank file in the place of the real one.
+        self.creates_files = keys.get("size").is_some_and(|size| !size.is_null());
         self.put(id, &overlay(before, keys))
     }
 
@@ -196,7 +217,14 @@ mod tests {
     }
 
     fn set(keys: Json) -> Result<Goal, String> {
-        goal(DISK, Request::Set { id: id("bdev.a"), keys: serde_json::from_value(keys).unwrap() })
+        goal(
+            DISK,
+            Request::Set {
+                id: id("bdev.a"),
+                kind: None,
+                keys: serde_json::from_value(keys).unwrap(),
+            },
+        )
     }
 
     #[test]
@@ -222,7 +250,8 @@ mod tests {
     }
 
     #[test]
-    fn a_bare_retry_may_not_create_a_file() {
+    fn set_may_create_a_file_only_when_given_a_size() {
+        assert!(!set(json!({ "path": "/typo" })).unwrap().may_create(&id("bdev.a")));
         assert!(!set(json!({})).unwrap().may_create(&id("bdev.a")));
         assert!(set(json!({ "size": "1M" })).unwrap().may_create(&id("bdev.a")));
     }
@@ -230,7 +259,7 @@ mod tests {
     #[test]
     fn deleting_something_in_use_names_its_user() {
         let used = format!("{DISK}\nblk.vm = {{ bdev = 'a', socket = 's' }}");
-        let error = goal(&used, Request::Delete { id: id("bdev.a") }).unwrap_err();
+        let error = goal(&used, Request::Delete { id: id("bdev.a"), kind: None }).unwrap_err();
         assert!(error.starts_with("bdev.a: it is in use by blk.vm;"), "{error}");
     }
 }

@@ -33,7 +33,7 @@ impl Socket {
         remove_if_stale(path)?;
         let failed = |error: io::Error| {
             let cause = format!("cannot listen on {path:?}: {error}");
-            Problem::new(cause, "check that its folder exists and that the daemon may write there")
+            Problem::new(cause, remedy(&error, "put it on a local filesystem"))
         };
         let listener = bind_private(path).map_err(|errno| failed(errno.into()))?;
         let made = fs::symlink_metadata(path).map_err(failed)?;
@@ -48,7 +48,7 @@ impl Socket {
     pub(crate) fn listener(&self) -> Result<UnixListener, Problem> {
         self.listener.try_clone().map_err(|error| {
             let cause = format!("cannot listen on {:?}: {error}", self.path);
-            Problem::new(cause, "raise the daemon's limit on open files")
+            Problem::new(cause, remedy(&error, "try again"))
         })
     }
 
@@ -62,17 +62,24 @@ impl Socket {
             .is_ok_and(|found| (found.dev(), found.ino()) == (self.made.dev(), self.made.ino()))
     }
 
+    /// Why no one can connect any more, if that is so.
+    pub(crate) fn loss(&self) -> Option<String> {
+        let path = &self.path;
+        (!self.is_at(path)).then(|| format!("the socket {path:?} has been removed or replaced"))
+    }
+
     pub(crate) fn set_access(&self, access: Access) -> Result<(), Problem> {
         let path = &self.path;
-        if !self.is_at(path) {
-            let cause = format!("the socket {path:?} has been removed or replaced");
-            return Err(Problem::new(cause, "delete the device and create it again"));
+        if let Some(loss) = self.loss() {
+            return Err(Problem::new(loss, "stop the VM or use --force, to have it bound again"));
         }
         let chmod = |bits| {
             let mode = Mode::from_bits_truncate(bits);
             fchmodat(AT_FDCWD, path, mode, FchmodatFlags::NoFollowSymlink).map_err(|errno| {
                 let cause = format!("cannot set the mode of {path:?}: {errno}");
-                Problem::new(cause, "put it on a local filesystem, and mount /proc")
+                // The C library goes through /proc so as not to follow a link.
+                let otherwise = "put it on a local filesystem, and mount /proc";
+                Problem::new(cause, remedy(&errno.into(), otherwise))
             })
         };
         let group = access.group.map_or(self.made.gid(), Gid::as_raw);
@@ -81,7 +88,7 @@ impl Socket {
             chmod(OWNER_ONLY)?;
             lchown(path, None, Some(group)).map_err(|error| {
                 let cause = format!("cannot give {path:?} to group {group}: {error}");
-                Problem::new(cause, "run the daemon as a member of that group")
+                Problem::new(cause, remedy(&error, "run the daemon as a member of that group"))
             })?;
         }
         chmod(access.mode)
@@ -122,6 +129,34 @@ fn remove_if_stale(path: &Path) -> Result<(), Problem> {
         Err(errno) => Err(errno.into()),
     };
     outcome.map_err(|error| {
-        Problem::new(format_args!("cannot take over {path:?}: {error}"), "choose another path")
+        let cause = format!("cannot take over {path:?}: {error}");
+        Problem::new(cause, remedy(&error, "choose another path"))
     })
+}
+
+/// The remedy for an error that means the same at every step, and `otherwise` for the rest.
+fn remedy(error: &io::Error, otherwise: &'static str) -> &'static str {
+    match error.raw_os_error().map(Errno::from_raw) {
+        Some(Errno::EMFILE) => "raise the daemon's limit on open files",
+        Some(Errno::ENFILE) => "raise the host's limit on open files, fs.file-max",
+        Some(Errno::ENOMEM | Errno::ENOBUFS) => "free some memory",
+        Some(Errno::ENOSPC | Errno::EDQUOT) => "free some space on its filesystem",
+        Some(Errno::EROFS) => "choose a path on a writable filesystem",
+        Some(Errno::EACCES) => "let the daemon's user write there, or choose another path",
+        Some(Errno::ENOENT | Errno::ENOTDIR) => "create its folder, or correct the path",
+        Some(Errno::EADDRINUSE) => "stop the program that has just taken it",
+        _ => otherwise,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_remedy_follows_the_error_and_not_the_step() {
+        let of = |errno: Errno| remedy(&errno.into(), "mount /proc");
+        assert_eq!(of(Errno::EMFILE), "raise the daemon's limit on open files");
+        assert_eq!(of(Errno::EOPNOTSUPP), "mount /proc");
+    }
 }

@@ -60,12 +60,13 @@ impl<'a> Transaction<'a> {
     pub(super) fn run(
         mut self,
         commit: impl FnOnce() -> Result<(), Problem>,
-    ) -> Result<Problems, Problem> {
+    ) -> Result<Problems, Problems> {
         match self.advance().and_then(|()| commit()) {
             Ok(()) => Ok(self.warnings),
             Err(problem) => {
-                self.roll_back();
-                Err(problem)
+                let mut problems = Problems::from(problem);
+                problems.extend(self.roll_back());
+                Err(problems)
             }
         }
     }
@@ -156,7 +157,8 @@ impl<'a> Transaction<'a> {
         ids.into_iter().filter_map(|id| self.live.lock().bdevs.remove_entry(id)).collect()
     }
 
-    fn roll_back(mut self) {
+    /// Returns what was running and could not be brought back.
+    fn roll_back(mut self) -> Problems {
         if self.switched {
             self.warnings.extend(self.live.stop(self.plan.ids(Action::starts)));
             self.fresh = self.take_bdevs(self.plan.ids(Action::starts));
@@ -179,5 +181,12 @@ impl<'a> Transaction<'a> {
         for warning in self.warnings {
             tracing::warn!("while rolling back: {warning}");
         }
+        let inventory = self.live.lock();
+        let lost = self.leaving.iter().filter(|id| !inventory.is_running(id)).filter_map(|id| {
+            let reason = inventory.failures.get(id)?;
+            let message = format!("it was stopped for this change and is now failed: {reason}");
+            Some(Problem::from_error(message).of(id))
+        });
+        lost.collect()
     }
 }

@@ -10,6 +10,7 @@ use super::value::{Value, parsed, text, words};
 use super::{Name, Problem};
 use crate::text::quoted;
 
+const DEFAULT_QUEUES: u16 = 64;
 const MAX_QUEUES: u16 = 256;
 /// VIRTIO_BLK_ID_BYTES (virtio 1.2, section 5.2.6).
 const MAX_SERIAL_BYTES: usize = 20;
@@ -47,15 +48,25 @@ impl BlkSpec {
         self.serial.as_ref().map_or_else(|| name.abbreviated(MAX_SERIAL_BYTES), |own| own.0.clone())
     }
 
+    pub(crate) fn queues(&self) -> u16 {
+        self.queues.map_or(DEFAULT_QUEUES, |queues| queues.0)
+    }
+
     pub(crate) fn access(&self) -> Result<Access, Problem> {
         Access::new(self.socket_group.as_ref(), self.socket_mode)
             .map_err(|problem| problem.under("socket_group"))
     }
 
     /// Whether a running device can become `next` without its VM noticing.
-    pub(super) fn can_become(&self, next: &Self) -> bool {
-        let (socket_group, socket_mode) = (next.socket_group.clone(), next.socket_mode);
-        *next == Self { socket_group, socket_mode, ..self.clone() }
+    pub(super) fn can_become(&self, next: &Self, name: &Name) -> bool {
+        let as_seen = |spec: &Self| Self {
+            queues: Some(Queues(spec.queues())),
+            serial: Some(Serial(spec.serial(name))),
+            socket_group: None,
+            socket_mode: None,
+            ..spec.clone()
+        };
+        as_seen(self) == as_seen(next)
     }
 
     pub(super) fn check(&self) -> Result<(), Problem> {

@@ -6,6 +6,9 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use bdev::Info;
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, AtFlags};
+use nix::unistd::{AccessFlags, faccessat};
 
 use super::blk::{BlkSpec, Role};
 use super::{Id, Problem, Problems, Resource, Topology};
@@ -68,15 +71,31 @@ pub(crate) fn survey(
 fn survey_device(spec: &BlkSpec) -> Result<(), Problem> {
     spec.access()?;
     // A VMM that listens may make the folder later.
-    let folder = if spec.mode == Role::Server { check_folder(&spec.socket) } else { Ok(()) };
+    let is_to_be_made = spec.mode == Role::Server && !spec.socket.exists();
+    let folder = if is_to_be_made { check_folder(&spec.socket) } else { Ok(()) };
     folder.and_then(|()| check_socket_or_absent(&spec.socket)).map_err(|p| p.under("socket"))
+}
+
+/// Why this user may not use `path` so. Any less certain answer, such as a sandbox's refusal of the
+/// question itself, is left for the real attempt to confirm.
+pub(crate) fn denial(path: &Path, wanted: AccessFlags) -> Option<&'static str> {
+    let errno = faccessat(AT_FDCWD, path, wanted, AtFlags::AT_EACCESS).err()?;
+    matches!(errno, Errno::EACCES | Errno::EROFS).then(|| errno.desc())
 }
 
 /// Checks that there is a folder for `path` to be made in.
 pub(crate) fn check_folder(path: &Path) -> Result<(), Problem> {
     let folder = path.parent().unwrap_or(path);
     let cause = match fs::metadata(folder) {
-        Ok(found) if found.is_dir() => return Ok(()),
+        Ok(found) if found.is_dir() => {
+            return denial(folder, AccessFlags::W_OK | AccessFlags::X_OK).map_or(Ok(()), |why| {
+                let cause = format!("cannot create files in {folder:?}: {why}");
+                Err(Problem::new(
+                    cause,
+                    "let the daemon's user write there, or choose another path",
+                ))
+            });
+        }
         Ok(_) => "it is not a folder".to_owned(),
         Err(error) => error.to_string(),
     };

@@ -86,6 +86,14 @@ impl Topology {
         copy
     }
 
+    /// The spec of `id`, if that is a bdev of this topology.
+    pub(crate) fn bdev(&self, id: &Id) -> Option<&bdev::BdevSpec> {
+        match self.resources.get(id)? {
+            Resource::Bdev(spec) => Some(spec),
+            Resource::Blk(_) => None,
+        }
+    }
+
     /// The resource, or a problem that suggests a name that does exist.
     pub(crate) fn find(&self, id: &Id) -> Result<&Resource, Problem> {
         self.resources.get(id).ok_or_else(|| {

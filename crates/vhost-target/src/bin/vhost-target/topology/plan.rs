@@ -51,8 +51,17 @@ impl Plan {
     }
 }
 
+/// What only the running resources can tell.
+#[derive(Debug, Default)]
+pub(crate) struct Observed {
+    /// These must be replaced even if their specs stay.
+    pub(crate) stale: BTreeSet<Id>,
+    /// These already are what their new specs ask for.
+    pub(crate) respelled: BTreeSet<Id>,
+}
+
 /// Both topologies must have passed [`super::rules::check`].
-pub(crate) fn plan(current: &Topology, desired: &Topology) -> Plan {
+pub(crate) fn plan(current: &Topology, desired: &Topology, observed: &Observed) -> Plan {
     let mut steps: Vec<_> = (current.bottom_up().into_iter().rev())
         .filter(|(id, _)| !desired.resources.contains_key(id))
         .map(|(id, _)| Step { action: Action::Delete, id: id.clone(), keys: Vec::new() })
@@ -63,8 +72,11 @@ pub(crate) fn plan(current: &Topology, desired: &Topology) -> Plan {
         let action = match now {
             None => Action::Create,
             Some(_) if next.uses().iter().any(|u| renewed.contains(&u.bdev)) => Action::Replace,
+            Some(_) if observed.stale.contains(id) => Action::Replace,
             Some(now) if now == next => continue,
-            Some(now) if now.can_become(next) => Action::Update,
+            Some(now) if now.can_become(next, &id.name) || observed.respelled.contains(id) => {
+                Action::Update
+            }
             Some(_) => Action::Replace,
         };
         if action.starts() {
@@ -76,7 +88,7 @@ pub(crate) fn plan(current: &Topology, desired: &Topology) -> Plan {
     Plan { settings: differences(&current.settings.write(), &desired.settings.write()), steps }
 }
 
-fn differences(a: &Table, b: &Table) -> Vec<String> {
+pub(super) fn differences(a: &Table, b: &Table) -> Vec<String> {
     let keys: BTreeSet<_> = a.keys().chain(b.keys()).collect();
     keys.into_iter().filter(|&key| a.get(key) != b.get(key)).cloned().collect()
 }
@@ -93,6 +105,10 @@ mod tests {
         bdev.m = { kind = 'split', base = 'z' }
         bdev.z = { kind = 'ram', size = '1M' }
         bdev.other = { kind = 'null', size = '4M' }";
+
+    fn plan(current: &Topology, desired: &Topology) -> Plan {
+        super::plan(current, desired, &Observed::default())
+    }
 
     fn steps(current: &str, desired: &str) -> Vec<String> {
         let plan = plan(&topology(current), &topology(desired));

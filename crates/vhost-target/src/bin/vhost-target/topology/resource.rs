@@ -75,7 +75,7 @@ impl Resource {
     }
 
     /// Whether the running resource can become `next` without being stopped.
-    pub(super) fn can_become(&self, next: &Self) -> bool {
-        matches!((self, next), (Self::Blk(now), Self::Blk(next)) if now.can_become(next))
+    pub(super) fn can_become(&self, next: &Self, name: &Name) -> bool {
+        matches!((self, next), (Self::Blk(now), Self::Blk(next)) if now.can_become(next, name))
     }
 }

@@ -7,10 +7,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bdev::{Bdev, BlockSize, File, Info, OpenError};
+use nix::unistd::AccessFlags;
 
 use super::{Backend, Opened};
 use crate::topology::Problem;
-use crate::topology::host::check_folder;
+use crate::topology::host::{check_folder, denial};
 use crate::topology::resource::Claim;
 use crate::topology::size::Size;
 use crate::topology::spec::spec;
@@ -39,7 +40,9 @@ impl FileSpec {
         let remedy = match self.size {
             _ if self.read_only => "correct the path",
             None => "correct the path, or give a size to have it created",
-            Some(_) if !may_create => "put it back, or apply a topology file to create it empty",
+            Some(_) if !may_create => {
+                "correct the path, put the file back, or give its size again to create it blank"
+            }
             Some(_) if self.path.is_symlink() => "create the file that this link points to",
             Some(_) if self.path.parent().is_some_and(|folder| folder == "/dev") => {
                 "attach the device, or correct the path"
@@ -47,6 +50,17 @@ impl FileSpec {
             Some(_) => return check_folder(&self.path).map_err(|problem| problem.under("path")),
         };
         Err(self.refuse("does not exist", remedy))
+    }
+
+    fn check_access(&self) -> Result<(), Problem> {
+        let (verb, why, remedy) = match denial(&self.path, AccessFlags::R_OK) {
+            Some(why) => ("read", why, "give the daemon's user access to it"),
+            None => match denial(&self.path, AccessFlags::W_OK).filter(|_| !self.read_only) {
+                Some(why) => ("written", why, "let the daemon's user write it, or set read_only"),
+                None => return Ok(()),
+            },
+        };
+        Err(self.refuse(format_args!("cannot be {verb}: {why}"), remedy))
     }
 
     fn survey_existing(&self, file: &Metadata, may_create: bool) -> Result<Size, Problem> {
@@ -83,9 +97,13 @@ impl Backend for FileSpec {
         let asked = self.size.map(|size| size.capacity(block)).transpose()?;
         match fs::metadata(&self.path) {
             Ok(file) if file.is_file() => {
+                self.check_access()?;
                 self.survey_existing(&file, may_create)?.capacity(block).map(Some)
             }
-            Ok(file) if file.file_type().is_block_device() => Ok(asked),
+            Ok(file) if file.file_type().is_block_device() => {
+                // Without both keys, only opening it reveals its shape.
+                self.check_access().map(|()| asked.filter(|_| self.block_size.is_some()))
+            }
             Ok(_) => Err(self.refuse("is no regular file or block device", "correct the path")),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 self.survey_missing(may_create).map(|()| asked)

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use bdev::{Bdev, Info, OpenError};
 
+use super::plan::differences;
 use super::resource::{Claim, Use};
 use super::spec::{Folder, Key, Spec, Table};
 use super::value::word;
@@ -78,6 +79,11 @@ impl Kind {
         Self { name, about, keys: B::keys, read }
     }
 
+    /// The kind that `word` names, in any letter case.
+    pub(crate) fn named(word: &str) -> Option<&'static Self> {
+        KINDS.iter().find(|kind| kind.name.eq_ignore_ascii_case(word))
+    }
+
     fn find(table: &Table) -> Result<&'static Self, Problem> {
         let names: Vec<_> = KINDS.iter().map(|kind| kind.name).collect();
         if let Some(json) = table.get("kind") {
@@ -111,6 +117,10 @@ impl BdevSpec {
 
     pub(super) fn write(&self) -> Table {
         [("kind".to_owned(), self.kind.into())].into_iter().chain(self.backend.write()).collect()
+    }
+
+    pub(crate) fn differs_only_in(&self, other: &Self, keys: &[&str]) -> bool {
+        differences(&self.write(), &other.write()).iter().all(|key| keys.contains(&key.as_str()))
     }
 
     pub(crate) fn kind(&self) -> &'static str {
