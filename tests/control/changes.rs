@@ -24,9 +24,11 @@ fn a_dry_run_tells_what_apply_then_does_and_a_second_apply_does_nothing() {
 #[test]
 fn a_blank_file_prunes_nothing() {
     let daemon = start(RAM);
-    daemon.write("blank.toml", "\n");
-    assert_says(&daemon.refused("apply blank.toml --prune"), &["is empty"]);
-    assert_eq!(daemon.ok("apply blank.toml"), "no changes\n");
+    for blank in ["\n", "# [bdev.ram]\n", "// nothing\n", "{}"] {
+        daemon.write("blank.toml", blank);
+        assert_says(&daemon.refused("apply blank.toml --prune"), &["is empty"]);
+        assert_eq!(daemon.ok("apply blank.toml"), "no changes\n");
+    }
 }
 
 #[test]

@@ -10,7 +10,8 @@ const SAVED: &str = "state/topology.json";
 fn acknowledged_changes_survive_kill_9() {
     let mut daemon = start(&[RAM, FILE].concat());
     daemon.ok("create null extra --size 1G");
-    daemon.ok("set blk vdb --serial kept");
+    daemon.ok("set blk vdb --serial 123");
+    daemon.ok("create null \u{fffd}\u{1f4be}\\\"//\u{feff}. --size 1G");
     daemon.ok("delete blk vda");
     let config = daemon.ok("config");
     daemon.kill().unwrap();
@@ -127,6 +128,19 @@ fn damaged_or_newer_state_stops_the_daemon_and_is_never_overwritten() {
         }
         assert_eq!(fs::read_to_string(daemon.path(SAVED)).unwrap(), bad);
     }
+}
+
+#[test]
+fn edited_state_may_have_a_byte_order_mark_and_a_mistake_gets_its_line() {
+    let mut daemon = start(RAM);
+    daemon.terminate().unwrap();
+    let good = format!("\u{feff}{}", fs::read_to_string(daemon.path(SAVED)).unwrap());
+    daemon.write(SAVED, good.replace("\"size\"", "\"szie\""));
+    let complaint = daemon.refused("run --state-dir state");
+    assert_says(&complaint, &["topology.json:6: bdev.ram.szie", "did you mean \"size\"?"]);
+    daemon.write(SAVED, good);
+    daemon.run_without_file().unwrap();
+    assert_eq!(daemon.status()["blk"]["vda"]["state"], "running");
 }
 
 #[test]

@@ -75,7 +75,7 @@ fn dispatch(command: Command, control: Option<PathBuf>) -> Result<(), Failure> {
 }
 
 fn check(path: &Path) -> Result<(), Failure> {
-    let TopologyFile { topology, source } = TopologyFile::load(path)?;
+    let TopologyFile { topology, source, .. } = TopologyFile::load(path)?;
     let mut problems = Problems::default();
     problems.note(check_cores(&topology.settings));
     problems.note(rules::check(&topology));
@@ -87,7 +87,7 @@ fn check(path: &Path) -> Result<(), Failure> {
 }
 
 fn apply(remote: &Remote, path: &Path, prune: bool, caution: Caution) -> Result<(), Failure> {
-    let TopologyFile { topology, source } = TopologyFile::load_to_apply(path, prune)?;
+    let TopologyFile { topology, source, .. } = TopologyFile::load_to_apply(path, prune)?;
     let Caution { dry_run, force } = caution;
     match remote.change("apply", ApplyParams { topology: topology.write(), prune, dry_run, force })
     {

@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use serde_json::Value as Json;
-
+use crate::topology::file::Source;
 use crate::topology::{Topology, VERSION, rules};
 
 const SAVED: &str = "topology.json";
@@ -77,14 +76,15 @@ impl StateDir {
             read => read.map_err(failed("read", &path))?,
         };
         let damaged = |why: &dyn ToString| StateError::Damaged(path.clone(), why.to_string());
-        let json: Json = serde_json::from_slice(&bytes).map_err(|error| damaged(&error))?;
+        let (json, source) = Source::parse(&path, &bytes).map_err(|error| damaged(&error))?;
         match json["version"].as_u64() {
             Some(newer) if newer > VERSION => return Err(StateError::Newer(path, newer)),
             None => return Err(damaged(&"it has no version")),
             Some(_) => {}
         }
-        let topology = Topology::read(&json, None).map_err(|problems| damaged(&problems))?;
-        rules::check(&topology).map_err(|problems| damaged(&problems))?;
+        let located = |problems| damaged(&source.locate(problems));
+        let topology = Topology::read(&json, None).map_err(located)?;
+        rules::check(&topology).map_err(located)?;
         Ok(Some(topology))
     }
 

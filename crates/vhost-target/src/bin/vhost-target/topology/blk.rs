@@ -6,7 +6,7 @@ use serde_json::Value as Json;
 
 use super::access::{Access, Group, Mode, check_socket_length};
 use super::spec::{Folder, spec};
-use super::value::{Value, parsed, text, words};
+use super::value::{Value, parsed, verbatim, words};
 use super::{Name, Problem};
 use crate::text::quoted;
 
@@ -40,7 +40,15 @@ spec! {
 
 words! {
     /// Which end of the socket the daemon is.
-    enum Role { Server = "server", Client = "client" }
+    enum Role { Server = "server", Client = "client" } unless permissions
+}
+
+fn permissions(json: &Json) -> Result<(), Problem> {
+    if Mode::read(json, None).is_err() {
+        return Ok(());
+    }
+    let cause = "the mode is \"server\" or \"client\"";
+    Err(Problem::new(cause, "for permissions, use socket_mode"))
 }
 
 impl BlkSpec {
@@ -107,14 +115,14 @@ impl Value for Serial {
     const EXPECTED: &'static str = "1 to 20 printable ASCII characters";
 
     fn read(json: &Json, _: Folder) -> Result<Self, Problem> {
-        let text = text::<Self>(json)?;
+        let text = verbatim::<Self>(json)?;
         let cause = match text.len() {
             _ if !text.bytes().all(|byte| matches!(byte, b' '..=b'~')) => "is not printable ASCII",
             0 => "is empty",
-            1..=MAX_SERIAL_BYTES => return Ok(Self(text.into_owned())),
+            1..=MAX_SERIAL_BYTES => return Ok(Self(text.to_owned())),
             _ => "is too long",
         };
-        let cause = format!("the serial {} {cause}", quoted(&text));
+        let cause = format!("the serial {} {cause}", quoted(text));
         Err(Problem::new(cause, format_args!("give {}", Self::EXPECTED)))
     }
 

@@ -135,10 +135,29 @@ fn read_entry(
     folder: Folder,
 ) -> Result<(Id, Resource), Problems> {
     let table = json.as_object().ok_or_else(|| unnamed(section))?;
+    if let Some(rest) = rest_of_dotted_name(table) {
+        let header = format!("[{}.{}]", section.key(), quoted(&format!("{name}.{rest}")));
+        let problem =
+            Problem::new("a name with a dot needs quotes", format_args!("write {header}"));
+        let problem = rest.rsplit('.').fold(problem, Problem::under);
+        return Err(problem.under(name).under(section.key()).into());
+    }
     let name = Name::new(name).map_err(|problem| problem.under(name).under(section.key()))?;
     let id = section.id(&name);
     let resource = Resource::read(&id, table, folder)?;
     Ok((id, resource))
+}
+
+/// `[bdev.vm1.root]` is to TOML a table `root` inside a bdev `vm1`. No key of a resource holds
+/// another resource, so one that does is the rest of a name.
+fn rest_of_dotted_name(table: &Table) -> Option<String> {
+    table.iter().find_map(|(key, json)| {
+        let inner = json.as_object()?;
+        if ["kind", "bdev", "socket"].iter().any(|key| inner.contains_key(*key)) {
+            return Some(key.clone());
+        }
+        Some(format!("{key}.{}", rest_of_dotted_name(inner)?))
+    })
 }
 
 #[cfg(test)]

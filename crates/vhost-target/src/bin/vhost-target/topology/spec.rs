@@ -9,6 +9,7 @@ use std::path::Path;
 
 use serde_json::Value as Json;
 
+use super::settings::Settings;
 use super::value::{Value, wrong_type};
 use super::{Problem, Problems};
 use crate::text::{quoted, suggest};
@@ -116,8 +117,13 @@ pub(super) fn unknown_keys(table: &Table, keys: &[Key], also: &[&str]) -> Proble
     let unknown = table.keys().filter(|key| !known.contains(&key.as_str()));
     unknown
         .map(|key| {
-            Problem::new(format_args!("unknown key {}", quoted(key)), suggest(key, &known))
-                .under(key)
+            // In TOML, a key belongs to the last table above it.
+            let remedy = if key == "version" || Settings::keys().iter().any(|top| top.name == key) {
+                "it is a top-level key, so move it above the first table".to_owned()
+            } else {
+                suggest(key, &known)
+            };
+            Problem::new(format_args!("unknown key {}", quoted(key)), remedy).under(key)
         })
         .collect()
 }

@@ -53,6 +53,18 @@ pub(super) fn text<'a, T: Value>(json: &'a Json) -> Result<Cow<'a, str>, Problem
     }
 }
 
+/// A string, for a key whose every character counts. A number has lost its spelling by now: `1.10`
+/// and `1.1` are one, and so are `2024_001` and `2024001`.
+pub(super) fn verbatim<T: Value>(json: &Json) -> Result<&str, Problem> {
+    match json {
+        Json::String(text) => Ok(text),
+        Json::Number(_) | Json::Bool(_) => {
+            Err(Problem::new("this must be text", "put it in quotes"))
+        }
+        _ => Err(wrong_type(json, T::EXPECTED)),
+    }
+}
+
 /// Reads a `T` from trimmed text with `parse`, which need not explain a failure.
 pub(super) fn parsed<T: Value>(
     json: &Json,
@@ -69,9 +81,10 @@ pub(super) fn word(json: &Json, words: &[&str]) -> Result<usize, Problem> {
     })
 }
 
-/// Declares an enum that is written as one of a few words.
+/// Declares an enum that is written as one of a few words. `unless` names a function that knows a
+/// likelier mistake than a misspelt word.
 macro_rules! words {
-    ($(#[$attribute:meta])* enum $name:ident { $($variant:ident = $word:literal),+ $(,)? }) => {
+    ($(#[$attribute:meta])* enum $name:ident { $($variant:ident = $word:literal),+ $(,)? } $(unless $mistake:path)?) => {
         $(#[$attribute])*
         #[derive(Clone, Copy, Debug, PartialEq)]
         pub(crate) enum $name { $($variant),+ }
@@ -90,6 +103,7 @@ macro_rules! words {
                 json: &serde_json::Value,
                 _: $crate::topology::spec::Folder,
             ) -> Result<Self, $crate::topology::Problem> {
+                $($mistake(json)?;)?
                 let index = $crate::topology::value::word(json, &[$($word),+])?;
                 Ok([$(Self::$variant),+][index])
             }
@@ -144,7 +158,7 @@ impl Value for Name {
     const EXPECTED: &'static str = "a name";
 
     fn read(json: &Json, _: Folder) -> Result<Self, Problem> {
-        Self::new(&text::<Self>(json)?)
+        Self::new(verbatim::<Self>(json)?)
     }
 
     fn write(&self) -> Json {
@@ -158,11 +172,11 @@ impl Value for PathBuf {
     const EXPECTED: &'static str = "the path of a file";
 
     fn read(json: &Json, folder: Folder) -> Result<Self, Problem> {
-        let text = text::<Self>(json)?;
+        let text = verbatim::<Self>(json)?;
         let refuse = |cause: &str, remedy: &str| {
-            Err(Problem::new(format_args!("the path {} {cause}", quoted(&text)), remedy))
+            Err(Problem::new(format_args!("the path {} {cause}", quoted(text)), remedy))
         };
-        let given = Path::new(&*text);
+        let given = Path::new(text);
         if given.file_name().is_none() || text.ends_with('/') {
             return refuse("names no file", "end it with a file name");
         }

@@ -87,6 +87,10 @@ impl Kind {
     fn find(table: &Table) -> Result<&'static Self, Problem> {
         let names: Vec<_> = KINDS.iter().map(|kind| kind.name).collect();
         if let Some(json) = table.get("kind") {
+            if json.is_null() {
+                let remedy = format!("give one of {}, in quotes", list(names));
+                return Err(Problem::new("a bdev needs a kind", remedy).under("kind"));
+            }
             return Ok(&KINDS[word(json, &names).map_err(|problem| problem.under("kind"))?]);
         }
         let slip = table.keys().find(|&key| key == "type" || closest(key, ["kind"]).is_some());

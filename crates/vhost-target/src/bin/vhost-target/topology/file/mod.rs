@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value as Json;
 
+use self::encoding::Decoded;
 use self::syntax::Offsets;
 use super::{Problem, Problems, Topology};
 use crate::text::printable;
@@ -32,6 +33,8 @@ pub(crate) enum FileError {
 pub(crate) struct TopologyFile {
     pub(crate) topology: Topology,
     pub(crate) source: Source,
+    /// Whether it has no key at all, comments aside.
+    is_blank: bool,
 }
 
 impl TopologyFile {
@@ -49,7 +52,7 @@ impl TopologyFile {
     /// leaves behind, so it is no licence to prune.
     pub(crate) fn load_to_apply(path: &Path, prune: bool) -> Result<Self, FileError> {
         let file = Self::load(path)?;
-        if prune && file.source.text.trim().is_empty() {
+        if prune && file.is_blank {
             return Err(FileError::Blank(path.to_owned()));
         }
         Ok(file)
@@ -57,8 +60,9 @@ impl TopologyFile {
 
     fn parse(path: &Path, bytes: &[u8], folder: &Path) -> Result<Self, FileError> {
         let (json, source) = Source::parse(path, bytes)?;
+        let is_blank = json.as_object().is_some_and(|top| top.values().all(Json::is_null));
         match Topology::read(&json, Some(folder)) {
-            Ok(topology) => Ok(Self { topology, source }),
+            Ok(topology) => Ok(Self { topology, source, is_blank }),
             Err(problems) => Err(source.locate(problems)),
         }
     }
@@ -79,15 +83,16 @@ fn read(path: &Path) -> io::Result<(Vec<u8>, PathBuf)> {
 #[derive(Debug)]
 pub(crate) struct Source {
     name: String,
-    text: String,
+    file: Decoded,
     offsets: Offsets,
 }
 
 impl Source {
-    fn parse(path: &Path, bytes: &[u8]) -> Result<(Json, Self), FileError> {
-        let (name, text) = (printable(path.display()), encoding::decode(bytes));
-        let source = Self { name, text, offsets: Offsets::default() };
-        match syntax::parse(&source.text) {
+    /// The tree of values in `bytes`, not yet read as a topology.
+    pub(crate) fn parse(path: &Path, bytes: &[u8]) -> Result<(Json, Self), FileError> {
+        let (name, file) = (printable(path.display()), encoding::decode(bytes));
+        let source = Self { name, file, offsets: Offsets::default() };
+        match syntax::parse(&source.file) {
             Ok((json, offsets)) => Ok((json, Self { offsets, ..source })),
             Err(error) => {
                 Err(FileError::Mistakes(source.describe(Some(error.offset), &error.problem)))
@@ -120,7 +125,7 @@ impl Source {
 
     fn describe(&self, offset: Option<usize>, problem: &Problem) -> String {
         let Some(offset) = offset else { return format!("{}: {problem}", self.name) };
-        let line = self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
+        let line = self.file.text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
         format!("{}:{line}: {problem}", self.name)
     }
 }
@@ -153,6 +158,18 @@ mod tests {
     }
 
     #[test]
+    fn an_unquoted_serial_is_refused_or_kept_as_written() {
+        let blk =
+            |serial: &str| parse(format!("[blk.a]\nbdev = 'a'\nsocket = 's'\nserial = {serial}"));
+        for number in ["1.10", "12e3", "2024_001", "0x10", "123", "true"] {
+            assert!(blk(number).unwrap_err().ends_with("put it in quotes"), "{number}");
+        }
+        for other in ["0o1_7", "+1_0.5", "2024-01-01 10:00:00"] {
+            assert_eq!(blk(other).unwrap(), blk(&format!("'{other}'")).unwrap());
+        }
+    }
+
+    #[test]
     fn a_legacy_encoding_matters_only_outside_comments() {
         assert_eq!(parse(b"# caf\xe9\n"), Ok(Topology::default()));
         assert!(
@@ -176,6 +193,14 @@ mod tests {
             ("{\"poll\": \"busy\",\n\"poll\": \"busy\"}", 2, "duplicate key \"poll\""),
             ("{\"poll\": \"busy\",\n\n\"coers\": [1]}", 3, "did you mean \"cores\"?"),
             ("{\n\"poll\" \"busy\"}", 2, "not valid JSON"),
+            ("[bdev.vm1.root]\nkind = 'ram'", 1, "write [bdev.\"vm1.root\"]"),
+            ("\n[blk.a.b.c]\nbdev = 'a'", 2, "write [blk.\"a.b.c\"]"),
+            ("[bdev.a]\nkind = 'ram'\nsize = '1M'\ncores = [1]", 4, "above the first table"),
+            ("[blk.a]\nbdev = 'a'\nsocket = 's'\nmode = '0660'", 4, "use socket_mode"),
+            ("[blk.a]\nsocket_mode = 0660", 2, "socket_mode = \"0660\""),
+            ("{\"bdev\": {\"a\": {\n\"kind\": null}}}", 2, "in quotes"),
+            ("[blk.a]\nsocket = 's'\nbdev = 1.10", 3, "put it in quotes"),
+            ("[blk.a]\nbdev = 'a'\nsocket = 1_0", 3, "put it in quotes"),
             ("[{}]", 1, "one JSON object"),
         ] {
             let error = parse(text).unwrap_err();

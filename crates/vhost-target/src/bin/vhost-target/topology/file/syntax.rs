@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 use jsonc_parser::common::Ranged;
 use jsonc_parser::{CollectOptions, ParseOptions, ast};
 use serde_json::Value as Json;
+use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::encoding::Decoded;
 use crate::text::quoted;
 use crate::topology::Problem;
 use crate::topology::spec::Table;
@@ -52,20 +54,21 @@ impl Offsets {
 type Parsed = Result<(Json, Offsets), SyntaxError>;
 
 /// JSON is told by its first character, whatever the file is called.
-pub(super) fn parse(text: &str) -> Parsed {
-    let start = text.trim_start();
+pub(super) fn parse(file: &Decoded) -> Parsed {
+    let start = file.text.trim_start();
     let is_json_list =
         start.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with('{'));
-    if start.starts_with(['{', '/']) || is_json_list { parse_json(text) } else { parse_toml(text) }
+    if start.starts_with(['{', '/']) || is_json_list { parse_json(file) } else { parse_toml(file) }
 }
 
-fn parse_toml(text: &str) -> Parsed {
+fn parse_toml(file: &Decoded) -> Parsed {
+    let text = &file.text;
     let table = DeTable::parse(text).map_err(|error| {
         let offset = error.span().map_or(0, |span| span.start);
         let cause = format!("not valid TOML: {}", error.message());
         SyntaxError::new(offset, cause, toml_remedy(text, offset, error.message()))
     })?;
-    from_toml(&DeValue::Table(table.into_inner()), 0, 0)
+    from_toml(file, &Spanned::new(table.span(), DeValue::Table(table.into_inner())), 0, 0)
 }
 
 fn toml_remedy(text: &str, offset: usize, message: &str) -> &'static str {
@@ -82,6 +85,8 @@ fn toml_remedy(text: &str, offset: usize, message: &str) -> &'static str {
         "replace the non-breaking space on this line with a plain one"
     } else if message.contains("escape") {
         "double each backslash, or use 'single quotes'"
+    } else if line.contains("mode") && message.contains("zero") {
+        "put the mode in quotes, as in socket_mode = \"0660\""
     } else if value.is_some_and(|value| !value.starts_with(['"', '\'', '[', '{'])) {
         "put the value in quotes, as in size = \"256M\""
     } else {
@@ -89,62 +94,67 @@ fn toml_remedy(text: &str, offset: usize, message: &str) -> &'static str {
     }
 }
 
-fn from_toml(value: &DeValue, offset: usize, depth: usize) -> Parsed {
+fn from_toml(file: &Decoded, value: &Spanned<DeValue>, offset: usize, depth: usize) -> Parsed {
     check_depth(offset, depth)?;
-    let json = match value {
+    let as_written = || Json::from(&file.text[value.span()]);
+    let json = match value.get_ref() {
         DeValue::Table(entries) => {
             let mut entries: Vec<_> = entries.iter().collect();
             entries.sort_by_key(|(key, _)| key.span().start);
-            return table(entries.into_iter().map(|(key, value)| {
-                let offset = key.span().start;
-                (&**key.get_ref(), offset, from_toml(value.get_ref(), offset, depth + 1))
-            }));
+            return table(
+                file,
+                entries.into_iter().map(|(key, value)| {
+                    let offset = key.span().start;
+                    (&**key.get_ref(), offset, from_toml(file, value, offset, depth + 1))
+                }),
+            );
         }
         DeValue::Array(items) => {
-            list(items.iter().map(|item| from_toml(item.get_ref(), offset, depth + 1)))?
+            list(items.iter().map(|item| from_toml(file, item, offset, depth + 1)))?
         }
-        DeValue::String(text) => string(text, offset)?,
+        DeValue::String(text) => string(file, text, offset)?,
         DeValue::Boolean(value) => (*value).into(),
         // An octal number can only be a mode, which must keep its digits.
-        DeValue::Integer(integer) if integer.radix() == 8 => integer.to_string().into(),
+        DeValue::Integer(integer) if integer.radix() == 8 => as_written(),
         DeValue::Integer(integer) => i64::from_str_radix(integer.as_str(), integer.radix())
-            .map_or_else(|_| integer.to_string().into(), Json::from),
-        DeValue::Float(float) => number(float.as_str()),
-        DeValue::Datetime(date) => date.to_string().into(),
+            .map_or_else(|_| as_written(), Json::from),
+        DeValue::Float(float) => float.as_str().parse().map_or_else(|_| as_written(), Json::Number),
+        DeValue::Datetime(_) => as_written(),
     };
     Ok((json, Offsets::default()))
 }
 
-fn parse_json(text: &str) -> Parsed {
+fn parse_json(file: &Decoded) -> Parsed {
     // Comments, trailing commas and the like have one meaning. A missing comma may be a lost line.
     let options = ParseOptions { allow_missing_commas: false, ..ParseOptions::default() };
-    let parsed = jsonc_parser::parse_to_ast(text, &CollectOptions::default(), &options);
+    let parsed = jsonc_parser::parse_to_ast(&file.text, &CollectOptions::default(), &options);
     let parsed = parsed.map_err(|error| {
         let cause = format!("not valid JSON: {}", error.kind());
         SyntaxError::new(error.range().start, cause, "check the quotes, commas and brackets here")
     })?;
     match parsed.value {
-        Some(value @ ast::Value::Object(_)) => from_json(&value, 0),
+        Some(value @ ast::Value::Object(_)) => from_json(file, &value, 0),
         Some(other) => {
             Err(SyntaxError::new(other.start(), "a topology is one JSON object", "begin it with {"))
         }
-        None => table([].into_iter()),
+        None => table(file, [].into_iter()),
     }
 }
 
-fn from_json(value: &ast::Value, depth: usize) -> Parsed {
+fn from_json(file: &Decoded, value: &ast::Value, depth: usize) -> Parsed {
     check_depth(value.start(), depth)?;
     let json = match value {
         ast::Value::Object(object) => {
             let entries = object.properties.iter();
             return table(
-                entries.map(|p| (p.name.as_str(), p.start(), from_json(&p.value, depth + 1))),
+                file,
+                entries.map(|p| (p.name.as_str(), p.start(), from_json(file, &p.value, depth + 1))),
             );
         }
         ast::Value::Array(array) => {
-            list(array.elements.iter().map(|item| from_json(item, depth + 1)))?
+            list(array.elements.iter().map(|item| from_json(file, item, depth + 1)))?
         }
-        ast::Value::StringLit(text) => string(&text.value, value.start())?,
+        ast::Value::StringLit(text) => string(file, &text.value, value.start())?,
         ast::Value::NumberLit(digits) => number(digits.value),
         ast::Value::BooleanLit(boolean) => boolean.value.into(),
         ast::Value::NullKeyword(_) => Json::Null,
@@ -160,10 +170,10 @@ fn check_depth(offset: usize, depth: usize) -> Result<(), SyntaxError> {
     Err(SyntaxError::new(offset, cause, "check the brackets"))
 }
 
-fn table<'a>(entries: impl Iterator<Item = (&'a str, usize, Parsed)>) -> Parsed {
+fn table<'a>(file: &Decoded, entries: impl Iterator<Item = (&'a str, usize, Parsed)>) -> Parsed {
     let (mut table, mut offsets) = (Table::new(), Offsets::default());
     for (key, own, parsed) in entries {
-        string(key, own)?;
+        string(file, key, own)?;
         let (value, inner) = parsed?;
         if table.insert(key.to_owned(), value).is_some() {
             let cause = format!("duplicate key {}", quoted(key));
@@ -178,8 +188,8 @@ fn list(items: impl Iterator<Item = Parsed>) -> Result<Json, SyntaxError> {
     items.map(|item| Ok(item?.0)).collect()
 }
 
-fn string(text: &str, offset: usize) -> Result<Json, SyntaxError> {
-    if text.contains(char::REPLACEMENT_CHARACTER) {
+fn string(file: &Decoded, text: &str, offset: usize) -> Result<Json, SyntaxError> {
+    if file.is_lossy && text.contains(char::REPLACEMENT_CHARACTER) {
         let cause = format!("{} is not UTF-8", quoted(text));
         return Err(SyntaxError::new(offset, cause, "save the file as UTF-8"));
     }
