@@ -2,11 +2,12 @@
 
 use std::fs::{self, Metadata};
 use std::io;
-use std::os::unix::fs::FileTypeExt;
-use std::path::PathBuf;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bdev::{Bdev, BlockSize, File, Info, OpenError};
+use nix::sys::stat::{major, minor};
 use nix::unistd::AccessFlags;
 
 use super::{Backend, Opened};
@@ -15,6 +16,9 @@ use crate::topology::host::{check_folder, denial};
 use crate::topology::resource::Claim;
 use crate::topology::size::Size;
 use crate::topology::spec::spec;
+
+/// sysfs counts in these, whatever the device's block size.
+const SYSFS_SECTOR_BYTES: u64 = 512;
 
 spec! {
     struct FileSpec {
@@ -63,6 +67,26 @@ impl FileSpec {
         Err(self.refuse(format_args!("cannot be {verb}: {why}"), remedy))
     }
 
+    fn wrong_size(&self, length: Size, size: Size) -> Problem {
+        let cause = format!("{:?} holds {length}, not {size}", self.path);
+        Problem::new(cause, "leave the size out, or resize the file").under("size")
+    }
+
+    /// Asks a block device's folder in sysfs, as opening the device could have effects.
+    fn survey_device(&self, sysfs: &Path) -> Result<Option<Info>, Problem> {
+        let number = |name| fs::read_to_string(sysfs.join(name)).ok()?.trim().parse::<u64>().ok();
+        let Some(sectors) = number("size") else { return Ok(None) };
+        let length = Size(sectors * SYSFS_SECTOR_BYTES);
+        if let Some(size) = self.size.filter(|&size| size != length) {
+            return Err(self.wrong_size(length, size));
+        }
+        // A partition has its disk's queue.
+        let own =
+            number("queue/logical_block_size").or_else(|| number("../queue/logical_block_size"));
+        let block = self.block_size.or_else(|| u32::try_from(own?).ok()?.try_into().ok());
+        Ok(block.and_then(|block| length.capacity(block).ok()))
+    }
+
     fn survey_existing(&self, file: &Metadata, may_create: bool) -> Result<Size, Problem> {
         let (length, block) = (Size(file.len()), self.block_size.unwrap_or_default());
         match self.size {
@@ -70,10 +94,7 @@ impl FileSpec {
             _ if length.0 == 0 => {
                 Err(self.refuse("is empty", "extend it, or apply it with a size"))
             }
-            Some(size) if size != length => {
-                let cause = format!("{:?} holds {length}, not {size}", self.path);
-                Err(Problem::new(cause, "leave the size out, or resize the file").under("size"))
-            }
+            Some(size) if size != length => Err(self.wrong_size(length, size)),
             _ if length.check_aligned(block).is_err() => Err(self.refuse(
                 format_args!("holds {length}, which is not a multiple of the block size"),
                 format_args!("pad it with `truncate -s %{}`", block.bytes()),
@@ -101,8 +122,9 @@ impl Backend for FileSpec {
                 self.survey_existing(&file, may_create)?.capacity(block).map(Some)
             }
             Ok(file) if file.file_type().is_block_device() => {
-                // Without both keys, only opening it reveals its shape.
-                self.check_access().map(|()| asked.filter(|_| self.block_size.is_some()))
+                self.check_access()?;
+                let (major, minor) = (major(file.rdev()), minor(file.rdev()));
+                self.survey_device(Path::new(&format!("/sys/dev/block/{major}:{minor}")))
             }
             Ok(_) => Err(self.refuse("is no regular file or block device", "correct the path")),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
@@ -134,5 +156,30 @@ impl Backend for FileSpec {
             opened.undo = Some(Box::new(|| fs::File::options().write(true).open(path)?.set_len(0)));
         }
         Ok(opened)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_partition_has_its_own_size_and_its_disks_block_size() {
+        let disk = tempfile::tempdir().unwrap();
+        for (name, value) in [("queue/logical_block_size", "4096\n"), ("part/size", "2048\n")] {
+            let path = disk.path().join(name);
+            fs::create_dir(path.parent().unwrap()).unwrap();
+            fs::write(path, value).unwrap();
+        }
+        let survey = |size, folder| {
+            let path = "/dev/part".into();
+            let spec = FileSpec { path, size, direct: false, read_only: false, block_size: None };
+            spec.survey_device(&disk.path().join(folder))
+        };
+        let shape = survey(None, "part").unwrap().unwrap();
+        assert_eq!((shape.size(), shape.block_size().bytes()), (1 << 20, 4096));
+        let refusal = survey(Some(Size(4096)), "part").unwrap_err();
+        assert!(refusal.message.contains("holds 1MiB, not 4KiB"), "{refusal}");
+        assert_eq!(survey(None, "absent"), Ok(None));
     }
 }
