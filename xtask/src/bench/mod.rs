@@ -23,7 +23,7 @@ use crate::cargo;
 pub(crate) struct Options {
     /// The suite to run [default: all]
     suite: Option<Suite>,
-    /// Fewer and shorter runs
+    /// Fewer runs
     #[arg(long)]
     quick: bool,
     /// Print one JSON line per comparison, instead of a table

@@ -14,9 +14,8 @@ pub(super) struct Schedule {
 
 impl Schedule {
     pub(super) const FULL: Self =
-        Self { pairs: 11, warmup: Duration::from_millis(200), length: Duration::from_millis(600) };
-    pub(super) const QUICK: Self =
-        Self { pairs: 5, warmup: Duration::from_millis(100), length: Duration::from_millis(250) };
+        Self { pairs: 25, warmup: Duration::from_millis(100), length: Duration::from_millis(250) };
+    pub(super) const QUICK: Self = Self { pairs: 7, ..Self::FULL };
 
     /// Times both sides in turn. Each returns a rate, and uses no CPU between its runs.
     pub(super) fn alternate(

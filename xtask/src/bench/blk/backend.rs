@@ -45,12 +45,6 @@ impl Storage {
     }
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Poll {
-    Adaptive,
-    Busy,
-}
-
 pub(super) struct Backend {
     pub(super) socket: PathBuf,
     /// `None` for another's process that we may not stop.
@@ -59,12 +53,12 @@ pub(super) struct Backend {
     /// How much of the disk is used.
     pub(super) span: usize,
     /// Keeps the process alive, where it is ours.
-    _owner: Box<dyn Any>,
+    owner: Box<dyn Any>,
     image_dir: Option<TempDir>,
 }
 
 impl Backend {
-    pub(super) fn product(bench: &Bench, storage: Storage, poll: Poll) -> Result<Self> {
+    pub(super) fn product(bench: &Bench, storage: Storage) -> Result<Self> {
         let image_dir = storage.make_image()?;
         let bdev = match &image_dir {
             Some(dir) => {
@@ -74,17 +68,12 @@ impl Backend {
             None if storage == Storage::Null => format!("kind = 'null', size = {DISK_LEN}"),
             None => format!("kind = 'ram', size = {DISK_LEN}"),
         };
-        let poll = match poll {
-            Poll::Adaptive => "adaptive",
-            Poll::Busy => "busy",
-        };
         let core = bench.backend_cpu;
         let mut daemon = Daemon::new(&bench.daemon)?;
         daemon.configure(move |command| cpu::confine(command, core));
         daemon.run(&format!(
             "version = 1
              cores = [{core}]
-             poll = '{poll}'
              bdev.disk = {{ {bdev} }}
              blk.vda = {{ bdev = 'disk', socket = '{SOCKET}' }}"
         ))?;
@@ -138,11 +127,11 @@ impl Backend {
     pub(super) fn at(socket: PathBuf, pid: Option<u32>) -> Self {
         let pid = pid.map(|pid| Pid::from_raw(pid.cast_signed()));
         let (memory, span) = (Memory::Slots, DISK_LEN);
-        Self { socket, pid, memory, span, _owner: Box::new(()), image_dir: None }
+        Self { socket, pid, memory, span, owner: Box::new(()), image_dir: None }
     }
 
     fn owning(mut self, owner: impl Any, image_dir: Option<TempDir>) -> Self {
-        (self._owner, self.image_dir) = (Box::new(owner), image_dir);
+        (self.owner, self.image_dir) = (Box::new(owner), image_dir);
         self
     }
 
@@ -170,6 +159,12 @@ impl Backend {
         };
         let (socket, options) = (&self.socket, Options { depth: work.depth, ..self.options() });
         Ok(self.awake(|| cpu::run_on(bench.client_cpu, || load.run(socket, options)))?.iops)
+    }
+
+    /// Changes how the product polls, from its default of "adaptive".
+    pub(super) fn set_poll(&self, mode: &str) -> Result<()> {
+        let daemon: &Daemon = self.owner.downcast_ref().context("this is not the product")?;
+        self.awake(|| daemon.cli(["set", "daemon", "--poll", mode])).map(drop)
     }
 
     pub(super) fn options(&self) -> Options {

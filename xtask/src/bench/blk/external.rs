@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::Args;
 use rig::blk::{Checker, Memory};
 
-use super::backend::{Backend, Poll, Storage};
+use super::backend::{Backend, Storage};
 use super::{Bench, Comparison, DEPTH, Direction, Pair, Workload};
 
 #[derive(Args, Clone)]
@@ -71,7 +71,7 @@ fn measure(
     if options.overwrite_peer {
         peer.fill(bench)?;
     }
-    let mut product = Backend::product(bench, options.storage, Poll::Adaptive)?;
+    let mut product = Backend::product(bench, options.storage)?;
     // A smaller disk fits the caches better, so both get the same.
     product.span = peer.span;
     bench.schedule.alternate(|| product.iops(bench, work), || peer.iops(bench, work))

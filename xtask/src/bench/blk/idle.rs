@@ -9,7 +9,7 @@ use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 use rig::blk::{Checker, Notify, Options};
 
-use super::backend::{Backend, Poll, Storage};
+use super::backend::{Backend, Storage};
 use super::{Bench, Comparison, DISK_LEN, Pair};
 
 const CPU_LIMIT_PERCENT: f64 = 1.0;
@@ -33,7 +33,7 @@ pub(super) fn comparisons() -> [Comparison; 2] {
 }
 
 fn measure(bench: &Bench, limit: f64, probe: Probe) -> Result<Vec<Pair>> {
-    let product = Backend::product(bench, Storage::Ram, Poll::Adaptive)?;
+    let product = Backend::product(bench, Storage::Ram)?;
     let pid = product.pid.context("the daemon has no process id")?;
     product.awake(|| {
         // As a VM would: interrupts on, and some work done before it falls silent.

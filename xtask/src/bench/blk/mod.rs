@@ -8,7 +8,7 @@ mod idle;
 
 use anyhow::Result;
 
-use self::backend::{Backend, Poll, Storage};
+use self::backend::{Backend, Storage};
 pub(super) use self::external::PeerOptions;
 use super::pairs::Pair;
 use super::{Bench, Comparison};
@@ -45,7 +45,7 @@ enum Peer {
     StorageDaemon(Storage),
     /// fio on the product's own file.
     Fio,
-    /// The product again, with `poll = "busy"`.
+    /// The same daemon with `poll = "busy"`. Another's RAM disk would lie in other memory.
     BusyPolling,
 }
 
@@ -98,7 +98,7 @@ pub(super) fn comparisons(options: &PeerOptions) -> Vec<Comparison> {
 }
 
 fn measure(bench: &Bench, storage: Storage, peer: Peer, work: Workload) -> Result<Vec<Pair>> {
-    let product = Backend::product(bench, storage, Poll::Adaptive)?;
+    let product = Backend::product(bench, storage)?;
     let ours = || product.iops(bench, work);
     match peer {
         Peer::PlainCopy => {
@@ -115,8 +115,8 @@ fn measure(bench: &Bench, storage: Storage, peer: Peer, work: Workload) -> Resul
             bench.schedule.alternate(ours, || fio::iops(bench, &image, work))
         }
         Peer::BusyPolling => {
-            let peer = Backend::product(bench, storage, Poll::Busy)?;
-            bench.schedule.alternate(ours, || peer.iops(bench, work))
+            let polling = |mode| product.set_poll(mode).and_then(|()| ours());
+            bench.schedule.alternate(|| polling("adaptive"), || polling("busy"))
         }
     }
 }
