@@ -6,15 +6,27 @@ use std::{fmt, io};
 
 use executor::Local;
 
-use crate::{Info, Op, Request};
+use crate::{Extent, Info, IoError, Op, Request, Shape};
 
 /// A block device, shared between cores.
 pub trait Bdev: Send + Sync + fmt::Debug {
-    /// Its size and limits.
+    /// Its size and limits. The size may grow, and nothing else changes.
     fn info(&self) -> Info;
 
     /// Opens a channel for the calling thread.
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>>;
+
+    /// Grows with what is directly under it, if that has grown and this device follows its size.
+    /// It may block, so it is not for a polling core.
+    fn refresh(&self) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// What lies at `offset`, and for at least how long. Never blocks: a device that would have to
+    /// ask its storage calls everything allocated.
+    fn extent(&self, offset: u64) -> Extent {
+        Extent::allocated(self.info().size().saturating_sub(offset))
+    }
 }
 
 /// One thread's queue of requests to a device. Dropping it waits for the host's I/O, if any is in
@@ -29,6 +41,11 @@ pub trait Channel {
     /// Call this after submitting, and after each wake-up: a channel that still holds requests
     /// wakes its waker when it can go on.
     fn poll(&mut self, done: &mut Vec<Request>);
+
+    /// Says that the user is draining the channel, to drop it. From the next poll on, a request
+    /// that waits for what may never come, such as free space, goes ahead or fails instead.
+    /// A layer passes this on to its bases.
+    fn hurry(&mut self) {}
 }
 
 /// Where a channel is opened, and for whom.
@@ -63,16 +80,21 @@ impl<'a> Opening<'a> {
 
 /// Wraps a channel so that it gets only flushes, and aligned, non-empty operations that lie within
 /// the device and that the device allows. The others are completed for it.
+///
+/// `shape` is an [`Info`], or a [`Shape`] for a device that can grow.
 pub fn checked(
-    info: Info,
+    shape: impl Into<Shape>,
     opening: &Opening<'_>,
     inner: impl Channel + 'static,
 ) -> Box<dyn Channel> {
-    Box::new(Checked { info, settled: Vec::with_capacity(opening.depth), inner })
+    let (shape, settled) = (shape.into(), Vec::with_capacity(opening.depth));
+    Box::new(Checked { info: shape.info(), shape, settled, inner })
 }
 
 struct Checked<C> {
+    /// A copy of `shape`, renewed when a request reaches past it.
     info: Info,
+    shape: Shape,
     settled: Vec<Request>,
     inner: C,
 }
@@ -80,7 +102,11 @@ struct Checked<C> {
 impl<C: Channel> Channel for Checked<C> {
     #[inline]
     fn submit(&mut self, mut request: Request) {
-        let verdict = self.info.allows(&request);
+        let mut verdict = self.info.allows(&request);
+        if verdict == Err(IoError::OutOfRange) {
+            self.info = self.shape.info();
+            verdict = self.info.allows(&request);
+        }
         request.set_result(verdict);
         if verdict.is_ok() && (request.size() > 0 || request.op() == Op::Flush) {
             self.inner.submit(request);
@@ -95,6 +121,10 @@ impl<C: Channel> Channel for Checked<C> {
             done.append(&mut self.settled);
         }
         self.inner.poll(done);
+    }
+
+    fn hurry(&mut self) {
+        self.inner.hurry();
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 use std::{fmt, io, mem};
 
-use crate::{Bdev, Channel, Info, IoError, Opening, Request};
+use crate::{Bdev, Channel, Extent, Info, IoError, Opening, Request};
 
 /// What [`Faulty`] does to a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,6 +67,10 @@ impl Faulty {
 impl Bdev for Faulty {
     fn info(&self) -> Info {
         self.base.info()
+    }
+
+    fn extent(&self, offset: u64) -> Extent {
+        self.base.extent(offset)
     }
 
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
@@ -138,5 +142,9 @@ impl Channel for FaultyChannel {
         }
         done.append(&mut self.failed);
         self.base.poll(done);
+    }
+
+    fn hurry(&mut self) {
+        self.base.hurry();
     }
 }

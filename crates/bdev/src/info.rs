@@ -2,6 +2,9 @@
 
 use crate::{IoError, Op, OpenError, Request};
 
+/// What memory and filesystems free at a time.
+const PAGE: u32 = 4096;
+
 /// The unit of a device's offsets and lengths.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
@@ -46,6 +49,7 @@ impl TryFrom<u32> for BlockSize {
 pub struct Info {
     size: u64,
     block_size: BlockSize,
+    granule: u32,
     read_only: bool,
 }
 
@@ -56,7 +60,17 @@ impl Info {
         if size == 0 {
             return Err(OpenError::Empty);
         }
-        Ok(Self { size, block_size, read_only: false })
+        Ok(Self { size, block_size, granule: PAGE, read_only: false })
+    }
+
+    /// The same device, freeing space in units of `granule` bytes: a power of two, 4096 or more.
+    #[must_use]
+    pub fn with_granule(self, granule: u32) -> Self {
+        Self { granule: 1 << granule.max(PAGE).ilog2(), ..self }
+    }
+
+    pub(crate) fn with_size(self, size: u64) -> Self {
+        Self { size, ..self }
     }
 
     /// The same device, refusing changes or not.
@@ -73,6 +87,11 @@ impl Info {
     /// The unit of offsets and lengths.
     pub fn block_size(&self) -> BlockSize {
         self.block_size
+    }
+
+    /// The unit in which a discard frees space, in bytes.
+    pub fn granule(&self) -> u32 {
+        self.granule
     }
 
     /// Whether writes, discards and zeroing are refused.

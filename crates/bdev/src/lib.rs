@@ -52,6 +52,7 @@ mod mapped;
 mod null;
 mod ram;
 mod request;
+mod shape;
 mod split;
 
 pub use channel::{Bdev, Channel, Opening, checked, execute};
@@ -62,4 +63,5 @@ pub use info::{BlockSize, Info};
 pub use null::Null;
 pub use ram::Ram;
 pub use request::{Op, Request};
+pub use shape::{Extent, Shape};
 pub use split::Split;

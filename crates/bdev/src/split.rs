@@ -3,39 +3,56 @@
 use std::io;
 use std::sync::Arc;
 
-use crate::{Bdev, Channel, Info, OpenError, Opening, Request, checked};
+use crate::{Bdev, Channel, Extent, Info, OpenError, Opening, Request, Shape, checked};
 
 /// A range of a base device, from which no request can reach the rest.
 #[derive(Debug)]
 pub struct Split {
     base: Arc<dyn Bdev>,
     offset: u64,
-    info: Info,
+    /// Whether it ends where its base does.
+    follows: bool,
+    shape: Shape,
 }
 
 impl Split {
-    /// The `size` bytes at `offset`, or all from there on. Both must be whole blocks.
+    /// The `size` bytes at `offset`, or all from there on, however the base grows.
+    /// Both must be whole blocks.
     pub fn new(base: Arc<dyn Bdev>, offset: u64, size: Option<u64>) -> Result<Self, OpenError> {
         let whole = base.info();
         whole.block_size().check("offset", offset)?;
         let rest = whole.size().saturating_sub(offset);
-        let size = size.unwrap_or(rest);
+        let (follows, size) = (size.is_none(), size.unwrap_or(rest));
         if rest == 0 || size > rest {
             return Err(OpenError::OutsideBase { base: whole.size() });
         }
         let info = Info::new(size, whole.block_size())?.with_read_only(whole.read_only());
-        Ok(Self { base, offset, info })
+        let is_on_grid = offset.is_multiple_of(whole.granule().into());
+        let info = if is_on_grid { info.with_granule(whole.granule()) } else { info };
+        Ok(Self { base, offset, follows, shape: info.into() })
     }
 }
 
 impl Bdev for Split {
     fn info(&self) -> Info {
-        self.info
+        self.shape.info()
     }
 
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
         let base = self.base.open(opening)?;
-        Ok(checked(self.info, opening, SplitChannel { base, offset: self.offset }))
+        Ok(checked(&self.shape, opening, SplitChannel { base, offset: self.offset }))
+    }
+
+    fn refresh(&self) -> io::Result<()> {
+        if self.follows {
+            self.shape.grow(self.base.info().size() - self.offset).map_err(io::Error::other)?;
+        }
+        Ok(())
+    }
+
+    fn extent(&self, offset: u64) -> Extent {
+        let rest = self.info().size().saturating_sub(offset);
+        self.base.extent(offset.saturating_add(self.offset)).at_most(rest)
     }
 }
 
@@ -59,5 +76,9 @@ impl Channel for SplitChannel {
         for request in &mut done[before..] {
             request.set_offset(request.offset().wrapping_sub(self.offset));
         }
+    }
+
+    fn hurry(&mut self) {
+        self.base.hurry();
     }
 }

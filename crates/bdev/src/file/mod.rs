@@ -9,12 +9,13 @@ mod steps;
 mod syncs;
 mod tmpfs;
 
-use std::io;
+use std::io::{self, Seek, SeekFrom};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 pub use open::FileOptions;
 
-use crate::{Bdev, Channel, Info, Opening, checked};
+use crate::{Bdev, Channel, Info, IoError, Opening, Shape, checked};
 use channel::FileChannel;
 use probe::Medium;
 use syncs::Syncs;
@@ -23,7 +24,7 @@ use tmpfs::{Tmpfs, TmpfsChannel};
 /// A raw file or block device, locked against other writers for as long as it is in use.
 #[derive(Debug)]
 pub struct File {
-    info: Info,
+    shape: Shape,
     file: Arc<std::fs::File>,
     medium: Medium,
     syncs: Syncs,
@@ -41,18 +42,49 @@ impl File {
     pub fn was_created(&self) -> bool {
         self.created
     }
+
+    /// Grows to `size` bytes while in use, and durably lengthens the file if it is shorter.
+    pub fn grow(&self, size: u64) -> io::Result<()> {
+        self.info().block_size().check("size", size).map_err(io::Error::other)?;
+        if self.length()? < size {
+            self.file.set_len(size)?;
+        }
+        self.admit(size)
+    }
+
+    /// A file that was cut short must not be filled up with zeros, as if nothing were lost.
+    fn length(&self) -> io::Result<u64> {
+        let length = (&*self.file).seek(SeekFrom::End(0))?;
+        if length < self.info().size() {
+            return Err(io::Error::other(IoError::Truncated));
+        }
+        Ok(length)
+    }
+
+    fn admit(&self, size: u64) -> io::Result<()> {
+        if size > self.info().size() && !self.info().read_only() {
+            // Opened anew, since each descriptor hears of a failed write-back once, and ours must
+            // keep that for the guest's next flush.
+            std::fs::File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd()))?.sync_all()?;
+        }
+        self.shape.grow(size).map_err(io::Error::other)
+    }
 }
 
 impl Bdev for File {
     fn info(&self) -> Info {
-        self.info
+        self.shape.info()
     }
 
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
         let calls = FileChannel::new(self, opening);
         Ok(match &self.tmpfs {
-            Some(tmpfs) => checked(self.info, opening, TmpfsChannel::new(tmpfs, calls, opening)),
-            None => checked(self.info, opening, calls),
+            Some(tmpfs) => checked(&self.shape, opening, TmpfsChannel::new(tmpfs, calls, opening)),
+            None => checked(&self.shape, opening, calls),
         })
+    }
+
+    fn refresh(&self) -> io::Result<()> {
+        self.admit(self.length()?)
     }
 }

@@ -39,7 +39,7 @@ impl FileOptions {
         Self { block_size: Some(block_size), ..self }
     }
 
-    /// The length that the file must have. A file is never resized, unless it is empty.
+    /// The length that the file must have. Opening never resizes a file, unless it is empty.
     pub fn size(self, size: u64) -> Self {
         Self { size: Some(size), ..self }
     }
@@ -120,7 +120,8 @@ impl FileOptions {
         };
         let info = Info::new(size, block_size)?.with_read_only(self.read_only);
         let tmpfs = medium.is_tmpfs().then(|| Tmpfs::map(&file, info)).flatten();
-        Ok(File { info, file: Arc::new(file), medium, syncs: Syncs::default(), tmpfs, created })
+        let (shape, file) = (info.into(), Arc::new(file));
+        Ok(File { shape, file, medium, syncs: Syncs::default(), tmpfs, created })
     }
 }
 

@@ -48,7 +48,9 @@ impl Tmpfs {
 
     #[inline]
     fn is_allocated(&self, bytes: Range<u64>) -> bool {
-        self.words(bytes).all(|(word, mask)| word.load(Relaxed) & mask == mask)
+        // What the file has grown by is not mapped.
+        bytes.end <= self.memory.size() as u64
+            && self.words(bytes).all(|(word, mask)| word.load(Relaxed) & mask == mask)
     }
 
     fn mark(&self, bytes: Range<u64>, allocated: bool) {
