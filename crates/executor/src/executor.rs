@@ -41,6 +41,7 @@ pub(crate) struct Services {
     /// Joins the run list on the next turn.
     ready: RefCell<Vec<Entry>>,
     mailbox: Arc<Mailbox>,
+    now: Cell<Instant>,
     mode: Cell<PollMode>,
     stopped: Cell<bool>,
 }
@@ -67,6 +68,12 @@ impl Local {
     /// A future that ends once `time` has passed.
     pub fn sleep(&self, time: Duration) -> Sleep {
         Sleep::new(self.clone(), time)
+    }
+
+    /// When this turn began. It is free, where reading the clock is not.
+    #[inline]
+    pub fn now(&self) -> Instant {
+        self.0.now.get()
     }
 
     /// A handle for other threads.
@@ -157,6 +164,7 @@ impl Executor {
             slots: RefCell::default(),
             ready: RefCell::default(),
             mailbox: Arc::new(Mailbox::new(bell, error)),
+            now: Cell::new(Instant::now()),
             mode: Cell::new(mode),
             stopped: Cell::new(false),
         };
@@ -175,6 +183,7 @@ impl Executor {
         let now = Instant::now();
         self.account(now);
         let services = &self.local.0;
+        services.now.set(now);
         services.reactor.borrow_mut().poll(now);
         services.timers.borrow_mut().fire(now);
         if services.mailbox.has_mail() {

@@ -34,6 +34,7 @@
 //! ```
 
 mod affinity;
+mod bucket;
 mod core;
 mod executor;
 mod file;
@@ -47,11 +48,12 @@ mod uring;
 mod watch;
 
 pub use affinity::{allowed_cpus, usable_cpus};
+pub use bucket::Bucket;
 pub use core::Core;
 pub use executor::{Executor, Local};
 pub use file::{FileOp, IoQueue};
 pub use mailbox::Handle;
 pub use poller::{Activity, PollMode, Poller};
 pub use team::Team;
-pub use timer::Sleep;
+pub use timer::{Alarm, Sleep};
 pub use watch::Watch;
