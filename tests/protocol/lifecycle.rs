@@ -103,7 +103,7 @@ fn a_new_back_end_finishes_what_the_old_one_left_in_flight() {
         vmm.start_ring(0, 0);
         assert_eq!((vmm.reap(0).id, vmm.status(1)), (write, S_OK));
         assert_eq!(vmm.read(3, 512), [5; 512]);
-        assert_eq!((new.server.stats().writes, new.server.stats().reads), (1, 1));
+        assert_eq!((new.server.stats().writes.count, new.server.stats().reads.count), (1, 1));
         drop(new);
         old.faults.heal();
     }
@@ -117,7 +117,7 @@ fn a_split_ring_resumes_from_its_used_index_whatever_the_base() {
     vmm.reconnect(&target.socket());
     vmm.start_ring(0, 0);
     vmm.assert_works();
-    assert_eq!(target.server.stats().writes, 2);
+    assert_eq!(target.server.stats().writes.count, 2);
 }
 
 #[test]
@@ -134,7 +134,7 @@ fn a_malformed_ring_stops_alone_until_it_is_set_up_again() {
             errors,
             [None, Some("16 bytes at guest address 0x800000 are not in guest memory".into())]
         );
-        assert_eq!(target.server.stats().ring_errors, 1);
+        assert_eq!(target.server.status().ring_errors, 1);
         vmm.assert_works();
 
         vmm.frontend.get_vring_base(1).unwrap();
@@ -214,7 +214,7 @@ fn as_a_client_it_waits_for_the_vmm_and_calls_again() {
         vmm.add_ring();
         vmm.assert_works();
     }
-    assert_eq!((server.stats().writes, server.status().last_error), (2, None));
+    assert_eq!((server.stats().writes.count, server.status().last_error), (2, None));
 }
 
 #[test]

@@ -3,9 +3,11 @@
 
 mod allocation;
 mod cache;
+mod growth;
 mod lifecycle;
 mod memory;
 mod messages;
+mod pacing;
 mod privileged;
 mod requests;
 mod target;

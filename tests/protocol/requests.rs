@@ -36,8 +36,9 @@ fn good_requests_succeed_and_are_counted() {
         assert_eq!(vmm.get(DATA + 99, 8), b"exactly\0");
 
         let s = target.server.stats();
-        assert_eq!([s.reads, s.writes, s.flushes, s.discards, s.write_zeroes], [1, 1, 1, 1, 2]);
-        assert_eq!([s.bytes_read, s.bytes_written, s.errors, s.ring_errors], [2048, 2048, 0, 0]);
+        let kinds = [&s.reads, &s.writes, &s.flushes, &s.discards, &s.write_zeroes];
+        assert_eq!(kinds.map(|kind| kind.count), [1, 1, 1, 1, 2]);
+        assert_eq!([s.reads.bytes, s.writes.bytes, s.errors], [2048, 2048, 0]);
     }
 }
 
@@ -168,7 +169,7 @@ fn a_slow_request_is_overtaken_unless_order_was_negotiated() {
         let _held = target.hold_writes();
         let write = vmm.submit(0, 0, header(T_OUT, 0), &[Buffer::readable(DATA, 512)]);
         let read = vmm.submit(0, 1, header(T_IN, 9), &[Buffer::writable(DATA + 512, 512)]);
-        target.wait_for("the read", |_| target.server.stats().reads == 1);
+        target.wait_for("the read", |_| target.server.stats().reads.count == 1);
         target.faults.heal();
         let expected = if features & IN_ORDER == 0 { [read, write] } else { [write, read] };
         assert_eq!([vmm.reap(0).id, vmm.reap(0).id], expected);

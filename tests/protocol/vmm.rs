@@ -47,7 +47,7 @@ pub(crate) struct Ring {
     pub(crate) driver: Driver,
     pub(crate) error: EventFd,
     kick: EventFd,
-    call: EventFd,
+    pub(crate) call: EventFd,
 }
 
 pub(crate) struct Vmm {

@@ -5,6 +5,8 @@ use std::io;
 use bdev::Opening;
 use virtq::{ChainId, Queue};
 
+use crate::interrupts::Coalescing;
+
 /// A virtio device, apart from its transport.
 pub(crate) trait Device: Send + Sync + 'static {
     /// The feature bits of its own kind. The server adds those of rings and transport.
@@ -27,6 +29,11 @@ pub(crate) trait Device: Send + Sync + 'static {
     /// The driver's state on a machine that has just been switched on.
     fn initial_driver_state(&self) -> u64;
 
+    /// The least time between a queue's interrupts.
+    fn coalescing(&self) -> Coalescing {
+        Coalescing::default()
+    }
+
     /// Called on the core that will serve the queue.
     fn open_queue(
         &self,
@@ -41,4 +48,10 @@ pub(crate) trait Handler {
     /// Starts the chains just popped, and completes those that are done.
     /// Returns whether it completed any.
     fn serve(&mut self, queue: &mut Queue, popped: &[ChainId]) -> bool;
+
+    /// Whether the first chains may be popped. If not, the handler has the queue woken when they may.
+    fn is_open(&mut self) -> bool;
+
+    /// Called once, when the queue starts to drain: see [`bdev::Channel::hurry`].
+    fn hurry(&mut self);
 }

@@ -31,11 +31,14 @@
 mod blk;
 mod cores;
 mod device;
+mod disk;
+mod interrupts;
 mod report;
 mod vhost_user;
 mod worker;
 
-pub use blk::{Blk, BlkServer, BlkStats, ServeError};
+pub use blk::{Blk, BlkServer, ServeError};
 pub use cores::{CoreStatus, Cores};
+pub use disk::{Direction, DiskStats, Histogram, Limit, OpStats};
 pub use report::{DeviceStatus, QueueStatus};
 pub use vhost_user::Endpoint;

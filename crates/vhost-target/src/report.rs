@@ -22,6 +22,8 @@ pub struct DeviceStatus {
     pub queues: Vec<QueueStatus>,
     /// The last thing that went wrong, with this VMM or an earlier one.
     pub last_error: Option<String>,
+    /// How often a queue could not start or had to stop.
+    pub ring_errors: u64,
 }
 
 /// A queue that a VMM has started.
@@ -77,11 +79,8 @@ impl Report {
             features: state.features,
             queues: state.queues.values().cloned().collect(),
             last_error: state.last_error.clone(),
+            ring_errors: state.ring_errors,
         }
-    }
-
-    pub(crate) fn ring_errors(&self) -> u64 {
-        self.lock().ring_errors
     }
 
     pub(crate) fn set_connected(&self, connected: bool) {

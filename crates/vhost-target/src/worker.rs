@@ -15,6 +15,7 @@ use guest_mem::MemoryMap;
 use virtq::{ChainId, Position, Queue, QueueConfig};
 
 use crate::device::{Device, Handler};
+use crate::interrupts::Interrupts;
 use crate::report::Report;
 use crate::vhost_user::EventFd;
 
@@ -73,11 +74,13 @@ struct Worker {
     handler: Box<dyn Handler>,
     popped: Vec<ChainId>,
     kick: Option<Watch<EventFd>>,
-    call: Option<EventFd>,
+    interrupts: Interrupts,
     error: Option<EventFd>,
     report: Arc<Report>,
     index: u16,
     failed: bool,
+    stopping: bool,
+    is_open: bool,
     stop: Arc<AtomicBool>,
     /// Declared last, so that it is sent after all of the above is gone.
     farewell: Farewell,
@@ -113,11 +116,13 @@ impl Worker {
                 handler: job.device.open_queue(job.index, job.features, &opening)?,
                 popped: Vec::with_capacity(BURST),
                 kick: job.kick.map(|kick| Watch::on_input(local, kick, waker)).transpose()?,
-                call: job.call,
+                interrupts: Interrupts::new(job.call, job.device.coalescing(), &opening),
                 error: job.error,
                 report: job.report,
                 index: job.index,
                 failed: false,
+                stopping: false,
+                is_open: false,
                 stop: stop.clone(),
                 farewell: Farewell { position: queue.position(), to: Some(farewell) },
                 queue,
@@ -129,6 +134,7 @@ impl Worker {
     /// Fills up the next burst. After an error nothing more is popped, and the rest completes.
     fn pop(&mut self) {
         if !self.failed
+            && self.is_open
             && let Err(cause) = self.queue.pop(BURST - self.popped.len(), &mut self.popped)
         {
             self.failed = true;
@@ -140,10 +146,13 @@ impl Worker {
 
 impl Poller for Worker {
     fn poll(&mut self) -> Activity {
-        let stopping = self.stop.load(Ordering::Relaxed);
-        if stopping {
+        if !self.stopping && self.stop.load(Ordering::Relaxed) {
+            self.stopping = true;
             self.queue.close();
+            self.handler.hurry();
         }
+        // A closed queue gives only what the in-flight log had, which a drain must finish.
+        self.is_open = self.is_open || self.stopping || self.handler.is_open();
         self.pop();
         let worked = self.handler.serve(&mut self.queue, &self.popped) || !self.popped.is_empty();
         if worked {
@@ -152,11 +161,12 @@ impl Poller for Worker {
             // Ahead of the fence below, so that the next burst's cache misses overlap with it.
             self.pop();
             if self.queue.needs_interrupt() {
-                self.call.iter().for_each(EventFd::signal);
+                self.interrupts.raise();
             }
         }
+        self.interrupts.poll();
 
-        if stopping && (self.queue.is_drained() || self.failed && self.queue.is_idle()) {
+        if self.stopping && (self.queue.is_drained() || self.failed && self.queue.is_idle()) {
             // Whoever serves the ring next may expect to be notified.
             self.queue.enable_notifications();
             self.farewell.position = self.queue.position();
@@ -169,6 +179,9 @@ impl Poller for Worker {
     }
 
     fn park(&mut self) -> bool {
+        if !self.is_open {
+            return !self.handler.is_open();
+        }
         self.failed || self.kick.is_some() && self.queue.enable_notifications()
     }
 

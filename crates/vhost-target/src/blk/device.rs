@@ -13,9 +13,10 @@ use virtio_bindings::virtio_blk::{
 use zerocopy::IntoBytes;
 
 use super::handler::BlkHandler;
-use super::stats::Counters;
 use super::wire::{Config, ID_BYTES, Sectors};
 use crate::device::{Device, Handler};
+use crate::disk::Meter;
+use crate::interrupts::Coalescing;
 use crate::report::Report;
 
 /// With its header and status, a request then fits QEMU's default ring of 128 descriptors.
@@ -23,9 +24,6 @@ const MAX_SEGMENTS: u32 = 126;
 
 /// The most that one discard or write of zeroes covers: 1 GiB.
 pub(super) const MAX_EXTENT_SECTORS: u32 = 1 << 21;
-
-/// Memory and filesystems free whole pages.
-const DISCARD_ALIGNMENT_SECTORS: u32 = 4096 / Sectors::BYTES;
 
 /// The cache mode that the driver believes in. These values are kept in the in-flight log.
 const WRITE_THROUGH: u64 = 1;
@@ -38,8 +36,8 @@ pub(super) struct Disk {
     pub(super) read_only: bool,
     pub(super) write_cache: bool,
     pub(super) cache_mode: AtomicU64,
-    /// One for each queue.
-    pub(super) counters: Box<[Counters]>,
+    pub(super) meter: Arc<Meter>,
+    pub(super) coalescing: Coalescing,
     pub(super) report: Arc<Report>,
 }
 
@@ -93,7 +91,7 @@ impl Device for BlkDevice {
             num_queues: self.queues.into(),
             max_discard_sectors: MAX_EXTENT_SECTORS.into(),
             max_discard_seg: 1.into(),
-            discard_sector_alignment: DISCARD_ALIGNMENT_SECTORS.into(),
+            discard_sector_alignment: (info.granule() / Sectors::BYTES).into(),
             max_write_zeroes_sectors: MAX_EXTENT_SECTORS.into(),
             max_write_zeroes_seg: 1.into(),
             write_zeroes_may_unmap: 1,
@@ -124,13 +122,17 @@ impl Device for BlkDevice {
         if self.disk.write_cache { WRITE_BACK } else { WRITE_THROUGH }
     }
 
+    fn coalescing(&self) -> Coalescing {
+        self.disk.coalescing.clone()
+    }
+
     fn open_queue(
         &self,
-        index: u16,
+        _: u16,
         features: u64,
         opening: &Opening<'_>,
     ) -> io::Result<Box<dyn Handler>> {
-        let channel = self.bdev.open(opening)?;
-        Ok(Box::new(BlkHandler::new(self.disk.clone(), index, features, channel, opening.depth())))
+        let channel = self.disk.meter.open(self.bdev.open(opening)?, opening);
+        Ok(Box::new(BlkHandler::new(self.disk.clone(), features, channel, opening.depth())))
     }
 }

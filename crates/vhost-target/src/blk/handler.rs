@@ -7,44 +7,29 @@ use virtq::{ChainId, Queue};
 
 use super::decode::{Command, decode};
 use super::device::Disk;
-use super::stats::Counters;
 use super::wire::Status;
 use crate::device::Handler;
+use crate::disk::Metered;
 
 pub(super) struct BlkHandler {
-    channel: Box<dyn Channel>,
+    channel: Metered,
     /// As many as the queue has chains, less those in flight.
     spare: Vec<Request>,
     done: Vec<Request>,
     disk: Arc<Disk>,
-    index: usize,
     features: u64,
 }
 
 impl BlkHandler {
-    pub(super) fn new(
-        disk: Arc<Disk>,
-        index: u16,
-        features: u64,
-        channel: Box<dyn Channel>,
-        depth: usize,
-    ) -> Self {
+    pub(super) fn new(disk: Arc<Disk>, features: u64, channel: Metered, depth: usize) -> Self {
         let spare = (0..depth).map(|_| Request::new()).collect();
-        Self {
-            channel,
-            spare,
-            done: Vec::with_capacity(depth),
-            disk,
-            index: index.into(),
-            features,
-        }
+        Self { channel, spare, done: Vec::with_capacity(depth), disk, features }
     }
 }
 
 impl Handler for BlkHandler {
     fn serve(&mut self, queue: &mut Queue, popped: &[ChainId]) -> bool {
         let disk = &*self.disk;
-        let counters = &disk.counters[self.index];
         let writes_through = disk.writes_through(self.features);
         let mut completed = false;
         for &id in popped {
@@ -65,7 +50,7 @@ impl Handler for BlkHandler {
                 Err(status) => (status, 0),
             };
             self.spare.push(request);
-            respond(queue, id, status, data_len, counters);
+            respond(queue, id, status, data_len, &self.channel);
             completed = true;
         }
 
@@ -76,9 +61,8 @@ impl Handler for BlkHandler {
             let id = ChainId::from_index(request.tag() as u16);
             match request.result() {
                 Ok(()) => {
-                    counters.count(&request);
                     let data_len = if request.op() == Op::Read { request.data().len() } else { 0 };
-                    respond(queue, id, Status::Ok, data_len, counters);
+                    respond(queue, id, Status::Ok, data_len, &self.channel);
                 }
                 Err(error) => {
                     // A guest's own mistakes are only counted, and have touched no buffer.
@@ -89,20 +73,28 @@ impl Handler for BlkHandler {
                         queue.mark_written(id);
                         log_failure(disk, &request, error);
                     }
-                    respond(queue, id, Status::IoError, 0, counters);
+                    respond(queue, id, Status::IoError, 0, &self.channel);
                 }
             }
             self.spare.push(request);
         }
         completed
     }
+
+    fn is_open(&mut self) -> bool {
+        self.channel.is_open()
+    }
+
+    fn hurry(&mut self) {
+        self.channel.hurry();
+    }
 }
 
 /// Ends a chain with a status in its last byte. One with no such byte is returned untouched.
 #[inline(always)]
-fn respond(queue: &mut Queue, id: ChainId, status: Status, data_len: usize, counters: &Counters) {
+fn respond(queue: &mut Queue, id: ChainId, status: Status, data_len: usize, meter: &Metered) {
     if status != Status::Ok {
-        counters.count_error();
+        meter.count_error();
     }
     let has_status = queue.chain(id).writable().set_last(status as u8);
     let written = if has_status { data_len + size_of::<Status>() } else { 0 };

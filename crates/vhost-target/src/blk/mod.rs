@@ -3,21 +3,19 @@
 mod decode;
 mod device;
 mod handler;
-mod stats;
 mod wire;
 
 use std::io;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
-use bdev::{Bdev, Op, Request};
-
-pub use stats::BlkStats;
+use bdev::Bdev;
 
 use crate::report::Report;
 use crate::vhost_user::Server;
-use crate::{Cores, DeviceStatus, Endpoint};
+use crate::{Cores, DeviceStatus, DiskStats, Endpoint, Limit, disk};
 use device::{BlkDevice, Disk};
-use stats::Counters;
 use wire::ID_BYTES;
 
 /// QEMU asks for a queue for each vCPU, and fails if there are fewer. Unused ones cost nothing.
@@ -50,6 +48,7 @@ pub struct Blk {
     serial: String,
     read_only: bool,
     write_cache: bool,
+    limits: Vec<Limit>,
 }
 
 impl Blk {
@@ -61,6 +60,7 @@ impl Blk {
             serial: String::new(),
             read_only: false,
             write_cache: true,
+            limits: Vec::new(),
         }
     }
 
@@ -82,6 +82,11 @@ impl Blk {
     /// Whether writes need a flush to be durable, until the guest chooses otherwise.
     pub fn write_cache(self, write_cache: bool) -> Self {
         Self { write_cache, ..self }
+    }
+
+    /// The rates that the guest may not exceed.
+    pub fn limits(self, limits: &[Limit]) -> Self {
+        Self { limits: limits.into(), ..self }
     }
 
     /// Serves the disk at `endpoint`. `name` identifies it in the log.
@@ -106,13 +111,16 @@ impl Blk {
             read_only: self.read_only || self.bdev.info().read_only(),
             write_cache: self.write_cache,
             cache_mode: 0.into(),
-            counters: (0..self.queues).map(|_| Counters::default()).collect(),
+            meter: Arc::default(),
+            coalescing: Default::default(),
             report: Arc::new(Report::new(name)),
         });
+        disk.meter.set_limits(&self.limits);
+        let size = self.bdev.info().size().into();
         let device = BlkDevice { bdev: self.bdev.clone(), queues: self.queues, disk: disk.clone() };
         let server = Server::start(Arc::new(device), disk.report.clone(), cores, endpoint)
             .map_err(ServeError::Socket)?;
-        Ok(BlkServer { server, disk, bdev: self.bdev, cores: cores.clone() })
+        Ok(BlkServer { server, disk, bdev: self.bdev, size, cores: cores.clone() })
     }
 }
 
@@ -122,6 +130,8 @@ pub struct BlkServer {
     server: Server,
     disk: Arc<Disk>,
     bdev: Arc<dyn Bdev>,
+    /// The size that the guest was last told of.
+    size: AtomicU64,
     cores: Cores,
 }
 
@@ -132,8 +142,26 @@ impl BlkServer {
     }
 
     /// The disk's counters.
-    pub fn stats(&self) -> BlkStats {
-        stats::total(&self.disk.counters, self.disk.report.ring_errors())
+    pub fn stats(&self) -> DiskStats {
+        self.disk.meter.stats()
+    }
+
+    /// Replaces the rates that the guest may not exceed, also for requests that are waiting.
+    pub fn set_limits(&self, limits: &[Limit]) {
+        self.disk.meter.set_limits(limits);
+    }
+
+    /// Keeps each queue's interrupts at least `interval` apart, up to a second. It starts as zero.
+    pub fn set_interrupt_interval(&self, interval: Duration) {
+        self.disk.coalescing.set(interval);
+    }
+
+    /// Tells the guest of its disk's new size, if the bdev has grown.
+    pub fn refresh(&self) {
+        let size = self.bdev.info().size();
+        if self.size.swap(size, Relaxed) != size {
+            self.server.config_changed();
+        }
     }
 
     /// Completes the requests in flight, hangs up, flushes, and lets go of the bdev.
@@ -147,20 +175,7 @@ impl BlkServer {
         if !self.server.stop() || self.disk.read_only {
             return Ok(());
         }
-        let (reply, flushed) = mpsc::channel();
-        let bdev = self.bdev.clone();
-        self.cores.control.handle().send(move |local| {
-            let executor = local.clone();
-            local.spawn(async move {
-                let mut flush = Request::new();
-                flush.prepare(Op::Flush, 0);
-                let result = bdev::execute(&executor, &*bdev, flush).await.result();
-                drop(bdev);
-                // The receiver waits for this.
-                let _ = reply.send(result);
-            });
-        });
-        flushed.recv().map_err(io::Error::other)?.map_err(io::Error::other)
+        disk::flush(&self.cores, self.bdev.clone())
     }
 }
 

@@ -1,91 +1,123 @@
 //! A disk's counters.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use bdev::{Op, Request};
 
-/// What a disk has done since it was made. Only `errors` counts requests that failed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+use super::histogram::{self, BUCKETS, Histogram, UNIT_NANOS};
+
+/// What a disk has done since it was made.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct BlkStats {
+pub struct DiskStats {
     /// Reads.
-    pub reads: u64,
+    pub reads: OpStats,
     /// Writes.
-    pub writes: u64,
+    pub writes: OpStats,
     /// Flushes.
-    pub flushes: u64,
+    pub flushes: OpStats,
     /// Discards.
-    pub discards: u64,
+    pub discards: OpStats,
     /// Writes of zeroes.
-    pub write_zeroes: u64,
-    /// The bytes of all reads.
-    pub bytes_read: u64,
-    /// The bytes of all writes.
-    pub bytes_written: u64,
+    pub write_zeroes: OpStats,
     /// Requests that failed, were malformed or are not supported.
     pub errors: u64,
-    /// Times that a queue could not start or had to stop.
-    pub ring_errors: u64,
+    /// Requests that had to wait for a [`Limit`](crate::Limit).
+    pub throttled: u64,
 }
 
-/// One queue's counters, in a cache line of their own. Only that queue's core writes them, so
+/// The requests of one kind that succeeded.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OpStats {
+    /// How many there were.
+    pub count: u64,
+    /// The bytes that they covered.
+    pub bytes: u64,
+    /// The sum of their latencies.
+    pub time: Duration,
+    /// From the core's turn that found each in the ring to its completion, limits included.
+    pub latency: Histogram,
+}
+
+#[derive(Debug)]
+#[repr(C)]
+struct OpCounters {
+    bytes: AtomicU64,
+    units: AtomicU64,
+    buckets: [AtomicU64; BUCKETS],
+}
+
+impl Default for OpCounters {
+    fn default() -> Self {
+        Self { bytes: 0.into(), units: 0.into(), buckets: [0; BUCKETS].map(AtomicU64::new) }
+    }
+}
+
+impl OpCounters {
+    fn add_to(&self, total: &mut OpStats) {
+        total.bytes = total.bytes.wrapping_add(self.bytes.load(Relaxed));
+        total.time += Duration::from_nanos(self.units.load(Relaxed)) * UNIT_NANOS;
+        total.latency.0.resize(BUCKETS, 0);
+        for (sum, bucket) in total.latency.0.iter_mut().zip(&self.buckets) {
+            let count = bucket.load(Relaxed);
+            *sum += count;
+            total.count += count;
+        }
+    }
+}
+
+/// One queue's counters, in cache lines of their own. Only that queue's core writes them, so
 /// counting needs no locked instruction.
 #[derive(Debug, Default)]
 #[repr(align(64))]
 pub(super) struct Counters {
-    reads: AtomicU64,
-    writes: AtomicU64,
-    flushes: AtomicU64,
-    discards: AtomicU64,
-    write_zeroes: AtomicU64,
-    bytes_read: AtomicU64,
-    bytes_written: AtomicU64,
+    reads: OpCounters,
+    writes: OpCounters,
+    flushes: OpCounters,
+    discards: OpCounters,
+    write_zeroes: OpCounters,
     errors: AtomicU64,
+    throttled: AtomicU64,
 }
 
 impl Counters {
-    /// Counts a request that succeeded.
+    /// Counts a request that succeeded after this many of the histogram's units.
     #[inline(always)]
-    pub(super) fn count(&self, request: &Request) {
-        match request.op() {
-            Op::Read => {
-                add(&self.reads, 1);
-                add(&self.bytes_read, request.size());
-            }
-            Op::Write => {
-                add(&self.writes, 1);
-                add(&self.bytes_written, request.size());
-            }
-            Op::Flush => add(&self.flushes, 1),
-            Op::Discard { .. } => add(&self.discards, 1),
-            Op::WriteZeroes { .. } => add(&self.write_zeroes, 1),
-            _ => {}
-        }
+    pub(super) fn count(&self, request: &Request, units: u64) {
+        let counters = match request.op() {
+            Op::Read => &self.reads,
+            Op::Write => &self.writes,
+            Op::Flush => &self.flushes,
+            Op::Discard { .. } => &self.discards,
+            _ => &self.write_zeroes,
+        };
+        add(&counters.bytes, request.size());
+        add(&counters.units, units);
+        add(&counters.buckets[histogram::bucket(units)], 1);
     }
 
     pub(super) fn count_error(&self) {
         add(&self.errors, 1);
+    }
+
+    pub(super) fn count_throttled(&self) {
+        add(&self.throttled, 1);
+    }
+
+    pub(super) fn add_to(&self, total: &mut DiskStats) {
+        self.reads.add_to(&mut total.reads);
+        self.writes.add_to(&mut total.writes);
+        self.flushes.add_to(&mut total.flushes);
+        self.discards.add_to(&mut total.discards);
+        self.write_zeroes.add_to(&mut total.write_zeroes);
+        total.errors += self.errors.load(Relaxed);
+        total.throttled += self.throttled.load(Relaxed);
     }
 }
 
 #[inline(always)]
 fn add(counter: &AtomicU64, amount: u64) {
     counter.store(counter.load(Relaxed).wrapping_add(amount), Relaxed);
-}
-
-pub(super) fn total(queues: &[Counters], ring_errors: u64) -> BlkStats {
-    let sum = |pick: fn(&Counters) -> &AtomicU64| {
-        queues.iter().map(|queue| pick(queue).load(Relaxed)).fold(0, u64::wrapping_add)
-    };
-    BlkStats {
-        reads: sum(|queue| &queue.reads),
-        writes: sum(|queue| &queue.writes),
-        flushes: sum(|queue| &queue.flushes),
-        discards: sum(|queue| &queue.discards),
-        write_zeroes: sum(|queue| &queue.write_zeroes),
-        bytes_read: sum(|queue| &queue.bytes_read),
-        bytes_written: sum(|queue| &queue.bytes_written),
-        errors: sum(|queue| &queue.errors),
-        ring_errors,
-    }
 }

@@ -20,10 +20,17 @@ const VERSION: u32 = 1;
 /// "Message Specification: Header". Like all of the protocol, it is in the host's byte order.
 #[derive(Clone, Copy, Debug, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
-struct Header {
+pub(super) struct Header {
     request: u32,
     flags: u32,
     size: u32,
+}
+
+impl Header {
+    /// Of a request that has no payload and wants no reply.
+    pub(super) fn request(request: u32) -> Self {
+        Self { request, flags: VERSION, size: 0 }
+    }
 }
 
 /// A whole message, not yet decoded.

@@ -36,6 +36,7 @@ pub(super) enum Message {
     SetLogBase(VhostUserLog, File),
     GetInflightFd(VhostUserInflight),
     SetInflightFd(VhostUserInflight, File),
+    SetBackendReqFd(OwnedFd),
     GetConfig(VhostUserConfig),
     SetConfig {
         offset: u32,
@@ -106,6 +107,7 @@ pub(super) fn decode(request: u32, payload: &[u8], fds: Vec<OwnedFd>) -> Result<
         R::SET_LOG_BASE => Message::SetLogBase(body(payload)?, only(fds)?.into()),
         R::GET_INFLIGHT_FD => Message::GetInflightFd(inflight(payload)?),
         R::SET_INFLIGHT_FD => Message::SetInflightFd(inflight(payload)?, only(fds)?.into()),
+        R::SET_BACKEND_REQ_FD => Message::SetBackendReqFd(only(fds)?),
         R::GET_CONFIG => Message::GetConfig(body(payload)?),
         R::SET_CONFIG => {
             let config: VhostUserConfig = body(payload)?;

@@ -10,6 +10,7 @@ mod error;
 mod eventfd;
 mod memory;
 mod message;
+mod news;
 mod server;
 mod session;
 mod vrings;

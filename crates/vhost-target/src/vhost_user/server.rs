@@ -5,7 +5,7 @@ use std::io;
 use std::sync::{Arc, Mutex, mpsc};
 
 use executor::Local;
-use futures_channel::mpsc::UnboundedReceiver;
+use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures_channel::oneshot;
 use futures_lite::StreamExt;
 use futures_lite::future::{or, yield_now};
@@ -24,6 +24,7 @@ use crate::report::Report;
 pub(crate) struct Server {
     /// Dropping this is the request to stop.
     stop: Option<oneshot::Sender<Infallible>>,
+    config_changes: UnboundedSender<()>,
     /// Disconnects once the device is released.
     stopped: Mutex<mpsc::Receiver<Infallible>>,
 }
@@ -38,6 +39,7 @@ impl Server {
         let (stop, stop_requested) = oneshot::channel();
         let (alive, stopped) = mpsc::channel();
         let (reply, started) = mpsc::channel();
+        let (config_changes, config_changed) = unbounded();
         let pool = cores.pool.clone();
         cores.control.handle().send(move |local| {
             let result = Door::new(local, endpoint).map(|door| {
@@ -47,6 +49,7 @@ impl Server {
                     report,
                     changes: pool.changes(),
                     pool,
+                    config_changed,
                     stop_requested,
                 };
                 local.spawn(async move {
@@ -57,7 +60,13 @@ impl Server {
             drop(reply.send(result));
         });
         started.recv().map_err(io::Error::other)??;
-        Ok(Self { stop: Some(stop), stopped: stopped.into() })
+        Ok(Self { stop: Some(stop), config_changes, stopped: stopped.into() })
+    }
+
+    /// Has the front end read the configuration space again.
+    pub(crate) fn config_changed(&self) {
+        // A server that has stopped has no one to tell.
+        let _ = self.config_changes.unbounded_send(());
     }
 
     /// Drains the queues and hangs up. Returns false if that was done before.
@@ -73,6 +82,7 @@ impl Server {
 enum Event {
     Received(Result<Option<Frame>, Error>),
     CoresChanged,
+    ConfigChanged,
     Stop,
 }
 
@@ -82,6 +92,7 @@ struct Task {
     report: Arc<Report>,
     pool: Arc<Pool>,
     changes: UnboundedReceiver<()>,
+    config_changed: UnboundedReceiver<()>,
     stop_requested: oneshot::Receiver<Infallible>,
 }
 
@@ -114,6 +125,10 @@ impl Task {
                 self.changes.next().await;
                 Event::CoresChanged
             };
+            let changed = or(changed, async {
+                self.config_changed.next().await;
+                Event::ConfigChanged
+            });
             let received = async { Event::Received(connection.receive().await) };
             let frame =
                 match or(until(&mut self.stop_requested, Event::Stop), or(changed, received)).await
@@ -121,6 +136,10 @@ impl Task {
                     Event::Stop => return false,
                     Event::CoresChanged => {
                         session.reseat().await;
+                        continue;
+                    }
+                    Event::ConfigChanged => {
+                        session.config_changed();
                         continue;
                     }
                     Event::Received(Ok(Some(frame))) => frame,

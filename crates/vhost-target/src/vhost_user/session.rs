@@ -16,6 +16,7 @@ use super::driver_state::DriverState;
 use super::error::Error;
 use super::memory::{self, MAX_REGIONS, Memory};
 use super::message::{self, Message, Setting};
+use super::news::News;
 use super::vrings::{Environment, Vrings};
 use crate::cores::Pool;
 use crate::device::Device;
@@ -27,6 +28,7 @@ const TRANSPORT_FEATURES: u64 =
 const PROTOCOL_FEATURES: Protocol = Protocol::MQ
     .union(Protocol::LOG_SHMFD)
     .union(Protocol::REPLY_ACK)
+    .union(Protocol::BACKEND_REQ)
     .union(Protocol::CONFIG)
     .union(Protocol::INFLIGHT_SHMFD)
     .union(Protocol::RESET_DEVICE)
@@ -48,6 +50,7 @@ pub(super) struct Session {
     report: Arc<Report>,
     protocol: Protocol,
     driver_state: DriverState,
+    news: News,
     environment: Environment,
     rings: Vrings,
 }
@@ -61,6 +64,7 @@ impl Session {
             device,
             report,
             protocol: Protocol::empty(),
+            news: News::default(),
             environment: Environment::default(),
             rings,
         }
@@ -97,6 +101,10 @@ impl Session {
         self.rings.resume(&self.environment).await;
     }
 
+    pub(super) fn config_changed(&mut self) {
+        self.news.config_changed();
+    }
+
     /// Drains the rings, and lets go of all that the front end shared.
     pub(super) async fn end(mut self) {
         self.rings.reset().await;
@@ -125,10 +133,16 @@ impl Session {
             }
 
             Message::Nothing => {}
+            Message::SetBackendReqFd(channel) => {
+                self.news.set_channel(channel, self.protocol.contains(Protocol::CONFIG));
+            }
             Message::SetVring { index, setting } => {
                 if let Setting::Base(base) = setting {
                     let layout = Layout::of(self.environment.features);
                     self.driver_state.ring_starts_at(Position(base), layout);
+                }
+                if let (0, Setting::Kick(_)) = (index, &setting) {
+                    self.news.remind();
                 }
                 self.rings.set(index, setting).await?;
             }
@@ -192,7 +206,8 @@ impl Session {
     }
 
     /// Fields newer than ours read as zeros. A reply with no bytes reports a bad range.
-    fn config(&self, mut range: VhostUserConfig) -> Reply {
+    fn config(&mut self, mut range: VhostUserConfig) -> Reply {
+        self.news.config_is_read();
         self.driver_state.config_is_read();
         let mut space = self.device.read_config();
         space.resize(MAX_CONFIG, 0);

@@ -255,15 +255,15 @@ impl Stats {
         let blk = inventory.devices.iter().map(|(id, device)| {
             let stats = device.server.stats();
             let stats = BlkStats {
-                reads: stats.reads,
-                writes: stats.writes,
-                flushes: stats.flushes,
-                discards: stats.discards,
-                write_zeroes: stats.write_zeroes,
-                bytes_read: stats.bytes_read,
-                bytes_written: stats.bytes_written,
+                reads: stats.reads.count,
+                writes: stats.writes.count,
+                flushes: stats.flushes.count,
+                discards: stats.discards.count,
+                write_zeroes: stats.write_zeroes.count,
+                bytes_read: stats.reads.bytes,
+                bytes_written: stats.writes.bytes,
                 errors: stats.errors,
-                ring_errors: stats.ring_errors,
+                ring_errors: device.server.status().ring_errors,
             };
             (id.name.as_str().to_owned(), stats)
         });

@@ -1,0 +1,63 @@
+//! One rate that some disks may not exceed together.
+
+use std::num::NonZeroU64;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bdev::{Op, Request};
+use executor::Bucket;
+
+/// Requests are let go in batches, and a guest needs time to follow up on each. A smaller burst
+/// would lose it part of its rate.
+const LEAST_BURST: Duration = Duration::from_millis(10);
+
+/// The requests that a [`Limit`] counts. A flush is never limited.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Direction {
+    /// Reads.
+    Reads,
+    /// Writes. A discard or a write of zeroes counts as a write of no bytes.
+    Writes,
+    /// Both together.
+    Both,
+}
+
+/// A rate limit. Disks that are given clones of one share it, exactly, whichever cores serve them.
+#[derive(Clone, Debug)]
+pub struct Limit {
+    direction: Direction,
+    counts_bytes: bool,
+    pub(super) bucket: Arc<Bucket>,
+}
+
+impl Limit {
+    /// So many requests a second. What goes unused is saved up for `burst`, or at least 10 ms.
+    pub fn requests(direction: Direction, per_second: NonZeroU64, burst: Duration) -> Self {
+        let bucket = Arc::new(Bucket::new(per_second, burst.max(LEAST_BURST), Instant::now()));
+        Self { direction, counts_bytes: false, bucket }
+    }
+
+    /// So many bytes a second, saved up in the same way.
+    pub fn bytes(direction: Direction, per_second: NonZeroU64, burst: Duration) -> Self {
+        Self { counts_bytes: true, ..Self::requests(direction, per_second, burst) }
+    }
+
+    /// What a request other than a flush takes from the bucket, if this limit applies to it.
+    #[inline]
+    pub(super) fn amount(&self, request: &Request) -> Option<u64> {
+        let op = request.op();
+        match (self.direction, op == Op::Read) {
+            (Direction::Reads, false) | (Direction::Writes, true) => None,
+            _ if !self.counts_bytes => Some(1),
+            _ => matches!(op, Op::Read | Op::Write).then(|| request.size()),
+        }
+    }
+}
+
+/// Limits are equal if one is a clone of the other.
+impl PartialEq for Limit {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.bucket, &other.bucket)
+    }
+}
