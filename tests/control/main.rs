@@ -3,6 +3,8 @@
 mod changes;
 mod check;
 mod drift;
+mod growth;
+mod limits;
 mod process;
 mod rollback;
 mod rpc;

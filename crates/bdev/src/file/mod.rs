@@ -46,19 +46,15 @@ impl File {
     /// Grows to `size` bytes while in use, and durably lengthens the file if it is shorter.
     pub fn grow(&self, size: u64) -> io::Result<()> {
         self.info().block_size().check("size", size).map_err(io::Error::other)?;
-        if self.length()? < size {
-            self.file.set_len(size)?;
-        }
-        self.admit(size)
-    }
-
-    /// A file that was cut short must not be filled up with zeros, as if nothing were lost.
-    fn length(&self) -> io::Result<u64> {
         let length = (&*self.file).seek(SeekFrom::End(0))?;
+        // Filling it up with zeros would make it look as if nothing were lost.
         if length < self.info().size() {
             return Err(io::Error::other(IoError::Truncated));
         }
-        Ok(length)
+        if length < size {
+            self.file.set_len(size)?;
+        }
+        self.admit(size)
     }
 
     fn admit(&self, size: u64) -> io::Result<()> {
@@ -85,6 +81,7 @@ impl Bdev for File {
     }
 
     fn refresh(&self) -> io::Result<()> {
-        self.admit(self.length()?)
+        let length = (&*self.file).seek(SeekFrom::End(0))?;
+        self.admit(length - length % u64::from(self.info().block_size().bytes()))
     }
 }

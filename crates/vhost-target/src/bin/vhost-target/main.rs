@@ -1,13 +1,15 @@
 //! The `vhost-target` command: the daemon, and the client that controls it.
 //!
-//! [`topology`] says what to serve, [`daemon`] serves it with the library, and [`cli`] is what an
-//! operator types. No request of a guest passes through any of them.
+//! [`topology`] says what to serve, [`resources`] knows each kind of thing in it, [`daemon`] serves
+//! it with the library, and [`cli`] is what an operator types.
+//! No request of a guest passes through any of them.
 
 #![forbid(unsafe_code)]
 
 mod cli;
 mod daemon;
 mod log;
+mod resources;
 mod text;
 mod topology;
 

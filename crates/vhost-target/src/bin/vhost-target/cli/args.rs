@@ -59,7 +59,7 @@ pub(super) enum Command {
     },
     /// Remove a resource. Its file stays
     Delete {
-        /// blk, bdev, or the kind that the bdev must have
+        /// Such as blk or bdev, or the kind that it must have, such as ram
         #[arg(value_parser = super::flags::kind)]
         kind: &'static str,
         /// The resource's name
@@ -68,7 +68,7 @@ pub(super) enum Command {
         #[command(flatten)]
         caution: Caution,
     },
-    /// Show the cores, bdevs and devices, and why any has failed
+    /// Show the cores and the resources, and why any has failed
     Status(Format),
     /// Show counters since each device and core started
     Stats(Format),

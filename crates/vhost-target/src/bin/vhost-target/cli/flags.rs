@@ -7,8 +7,7 @@ use clap::{Arg, ArgAction, ArgMatches, Command, FromArgMatches, Subcommand};
 use serde_json::Value as Json;
 
 use crate::daemon::api::DAEMON;
-use crate::topology::bdev::{KINDS, Kind};
-use crate::topology::blk::BlkSpec;
+use crate::resources::{Family, Kind};
 use crate::topology::settings::Settings;
 use crate::topology::spec::{Key, Spec, Table};
 use crate::topology::value::Value;
@@ -29,14 +28,14 @@ pub(super) type Create = Edit<false>;
 pub(super) type Set = Edit<true>;
 
 /// Reads a flag as the same key in a file would be read.
-pub(super) fn parse<T: Value>(text: &str) -> Result<T, String> {
+pub(crate) fn parse<T: Value>(text: &str) -> Result<T, String> {
     T::read(&text.into(), None).map_err(|problem| problem.message)
 }
 
-/// A section's name or a kind of bdev, in its standard spelling.
+/// A section's name or a kind, in its standard spelling.
 pub(super) fn kind(word: &str) -> Result<&'static str, String> {
     match Kind::named(word) {
-        Some(kind) => Ok(kind.name),
+        Some((_, kind)) => Ok(kind.name),
         None => Section::parse(word).map(Section::key).map_err(|problem| problem.message),
     }
 }
@@ -62,16 +61,19 @@ fn flag(key: &'static Key) -> Arg {
 }
 
 /// `--kind`, and each key that some kind has. The daemon refuses those that the kind at hand lacks.
-fn bdev_flags() -> Vec<Arg> {
-    let kinds = clap::builder::PossibleValuesParser::new(KINDS.iter().map(|kind| kind.name));
-    let kind = Arg::new("kind").long("kind").value_name("KIND").help("The kind of bdev");
+fn family_flags(family: &Family) -> Vec<Arg> {
+    if family.choices().next().is_none() {
+        return family.kinds.iter().flat_map(|kind| flags((kind.keys)())).collect();
+    }
+    let kinds = clap::builder::PossibleValuesParser::new(family.choices().map(|kind| kind.name));
+    let kind = Arg::new("kind").long("kind").value_name("KIND").help("Its kind");
     let kinds = clap::builder::TypedValueParser::map(kinds, Json::from);
     let mut flags = vec![kind.value_parser(kinds).ignore_case(true).group(KEYS)];
-    for key in KINDS.iter().flat_map(|kind| (kind.keys)()) {
+    for key in family.choices().flat_map(|kind| (kind.keys)()) {
         if flags.iter().any(|flag| flag.get_id() == key.name) {
             continue;
         }
-        let help: Vec<_> = (KINDS.iter())
+        let help: Vec<_> = (family.choices())
             .filter_map(|kind| Some((kind, (kind.keys)().iter().find(|own| own.name == key.name)?)))
             .map(|(kind, own)| format!("{}:{}", kind.name, own.help))
             .collect();
@@ -104,20 +106,20 @@ fn with_unset(command: Command) -> Command {
 
 impl<const SET: bool> Subcommand for Edit<SET> {
     fn augment_subcommands(command: Command) -> Command {
-        let bdev =
-            named(subcommand(Section::Bdev.key(), "A block device of any kind", bdev_flags()));
-        let blk = subcommand(Section::Blk.key(), "A virtio-blk device", flags(BlkSpec::keys()));
+        let families = Section::ALL.iter().map(|section| section.family());
+        let whole = (families.clone()).map(|f| named(subcommand(f.key, f.about, family_flags(f))));
+        let by_kind = families.flat_map(|family| {
+            family.choices().map(move |kind| {
+                // `set` can also change the kind.
+                let flags = if SET { family_flags(family) } else { flags((kind.keys)()) };
+                named(subcommand(kind.name, kind.about, flags))
+            })
+        });
         if SET {
-            let of_kind =
-                |kind: &Kind| with_unset(named(subcommand(kind.name, kind.about, bdev_flags())));
             let daemon = subcommand(DAEMON, "The cores and how they poll", flags(Settings::keys()));
-            command
-                .subcommands([bdev, named(blk), daemon].map(with_unset))
-                .subcommands(KINDS.iter().map(of_kind))
+            command.subcommands(whole.chain([daemon]).chain(by_kind).map(with_unset))
         } else {
-            let shorthand =
-                |kind: &Kind| named(subcommand(kind.name, kind.about, flags((kind.keys)())));
-            command.subcommands([bdev, named(blk)]).subcommands(KINDS.iter().map(shorthand))
+            command.subcommands(whole.chain(by_kind))
         }
     }
 
@@ -135,9 +137,9 @@ impl<const SET: bool> FromArgMatches for Edit<SET> {
         let (mut kind, matches) =
             matches.subcommand().ok_or_else(|| clap::Error::new(ErrorKind::MissingSubcommand))?;
         let mut keys = Table::new();
-        if !SET && Kind::named(kind).is_some() {
+        if let Some((section, _)) = Kind::named(kind).filter(|_| !SET) {
             keys.insert("kind".to_owned(), kind.into());
-            kind = Section::Bdev.key();
+            kind = section.key();
         }
         let unset = matches.try_get_many::<String>("unset").ok().flatten().into_iter().flatten();
         keys.extend(unset.map(|key| (key.replace('-', "_"), Json::Null)));

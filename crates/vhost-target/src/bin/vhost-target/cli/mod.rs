@@ -1,11 +1,11 @@
 //! The commands. All but `run` and `check` are one call to the daemon.
 
 mod args;
-mod flags;
+pub(crate) mod flags;
 mod paths;
-mod remote;
+pub(crate) mod remote;
 mod run;
-mod tables;
+pub(crate) mod tables;
 mod vmm;
 
 use std::io::{self, Write};
@@ -23,6 +23,7 @@ use crate::daemon::api::{ApplyParams, EditParams};
 use crate::daemon::check_cores;
 use crate::daemon::report::Outcome;
 use crate::log;
+use crate::resources::Intent;
 use crate::text::printable;
 use crate::topology::file::TopologyFile;
 use crate::topology::host::{self, Standing};
@@ -30,7 +31,7 @@ use crate::topology::spec::Table;
 use crate::topology::{Problems, Topology, rules};
 
 /// Only ever printed: each module's own error has said all there is to say.
-type Failure = Box<dyn std::error::Error>;
+pub(crate) type Failure = Box<dyn std::error::Error>;
 
 /// Exits with 0 for success, 1 for failure and, through clap, 2 for usage.
 pub(crate) fn main() -> ExitCode {
@@ -79,7 +80,8 @@ fn check(path: &Path) -> Result<(), Failure> {
     let mut problems = Problems::default();
     problems.note(check_cores(&topology.settings));
     problems.note(rules::check(&topology));
-    problems.note(host::survey(&topology, |_| Standing::Pending { may_create: true }));
+    let intent = Intent { may_create: true, ..Intent::default() };
+    problems.note(host::survey(&topology, |_| Standing::Pending { intent, running: None }));
     problems.or(()).map_err(|problems| source.locate(problems))?;
     let count = topology.resources.len();
     let plural = if count == 1 { "" } else { "s" };
@@ -109,7 +111,7 @@ fn show<T: DeserializeOwned>(
     }
 }
 
-fn print_outcome(outcome: Outcome, dry_run: bool) -> Result<(), Failure> {
+pub(crate) fn print_outcome(outcome: Outcome, dry_run: bool) -> Result<(), Failure> {
     outcome.warnings.iter().for_each(|warning| complain("warning", &warning.to_string()));
     if outcome.changes.is_empty() {
         return print("no changes\n");
@@ -120,7 +122,7 @@ fn print_outcome(outcome: Outcome, dry_run: bool) -> Result<(), Failure> {
 }
 
 /// A reader that has had enough, such as `head`, is no failure.
-fn print(text: &str) -> Result<(), Failure> {
+pub(crate) fn print(text: &str) -> Result<(), Failure> {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {

@@ -16,7 +16,7 @@ use crate::topology::Problems;
 const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum RemoteError {
+pub(crate) enum RemoteError {
     #[error(
         "no daemon is listening on {0:?}; start one with `vhost-target run`, or give --control"
     )]
@@ -29,16 +29,16 @@ pub(super) enum RemoteError {
     Refused(Problems),
 }
 
-pub(super) struct Remote {
-    pub(super) socket: PathBuf,
+pub(crate) struct Remote {
+    pub(crate) socket: PathBuf,
 }
 
 impl Remote {
-    pub(super) fn query<T: DeserializeOwned>(&self, method: &str) -> Result<T, RemoteError> {
+    pub(crate) fn query<T: DeserializeOwned>(&self, method: &str) -> Result<T, RemoteError> {
         self.call(method, (), Some(QUERY_TIMEOUT))
     }
 
-    pub(super) fn change(
+    pub(crate) fn change(
         &self,
         method: &str,
         params: impl Serialize,
@@ -46,7 +46,7 @@ impl Remote {
         self.call(method, params, None)
     }
 
-    fn call<T: DeserializeOwned>(
+    pub(crate) fn call<T: DeserializeOwned>(
         &self,
         method: &str,
         params: impl Serialize,

@@ -6,14 +6,15 @@ use std::thread;
 
 use super::args::Run;
 use super::paths::{CONTROL, Defaults};
+use super::tables::Rows;
 use super::vmm::VmmArgs;
 use super::{Failure, print};
-use crate::daemon::report::{State, Status};
+use crate::daemon::report::{Health, State, Status};
 use crate::daemon::{self, Config, RunError, demo};
 use crate::log;
 use crate::topology::access::Access;
 use crate::topology::file::TopologyFile;
-use crate::topology::{Name, Topology};
+use crate::topology::{Name, Section, Topology};
 
 pub(super) fn run(args: Run, control: Option<PathBuf>) -> Result<(), Failure> {
     let file = args.file.map(|path| TopologyFile::load_to_apply(&path, args.prune)).transpose()?;
@@ -52,8 +53,13 @@ pub(super) fn run(args: Run, control: Option<PathBuf>) -> Result<(), Failure> {
     }
 }
 
+fn devices(status: &Status) -> impl Iterator<Item = (String, Health)> {
+    let sections = Section::ALL.iter().filter(|section| section.family().is_device);
+    sections.flat_map(|&section| Rows::of(&status.sections, section).each())
+}
+
 fn summary(status: &Status) -> String {
-    let count = |state| status.blk.values().filter(|blk| blk.health.state == state).count();
+    let count = |state| devices(status).filter(|(_, health)| health.state == state).count();
     let (running, failed) = (count(State::Running), count(State::Failed));
     let mut text = format!("{running} device{}", if running == 1 { "" } else { "s" });
     if failed > 0 {
@@ -63,9 +69,9 @@ fn summary(status: &Status) -> String {
 }
 
 fn demo_help(status: &Status, topology: &Topology) -> String {
-    let demo = status.blk.iter().find(|(_, blk)| blk.health.demo);
+    let demo = devices(status).find(|(_, health)| health.demo);
     let line =
-        demo.and_then(|(name, _)| VmmArgs::plain(Name::new(name).ok()?).render(topology).ok());
+        demo.and_then(|(name, _)| VmmArgs::plain(Name::new(&name).ok()?).render(topology).ok());
     line.map_or_else(String::new, |line| {
         format!(
             "Serving a demo RAM disk of {}, of which nothing is saved.\n\

@@ -11,8 +11,8 @@ use super::engine::{Engine, Options};
 use super::live::Live;
 use super::report::{Stats, Status};
 use super::request::{ChangeError, Request};
+use crate::resources::{self, Kind};
 use crate::text::suggest;
-use crate::topology::bdev::Kind;
 use crate::topology::spec::Table;
 use crate::topology::{Id, Name, Problem, Problems, Section, Topology};
 
@@ -23,6 +23,24 @@ const REFUSED: i32 = -32001;
 pub(crate) const DAEMON: &str = "daemon";
 
 const METHODS: [&str; 7] = ["status", "stats", "config", "apply", "create", "set", "delete"];
+
+/// An RPC method of some kind of resource, with its name. It runs on a thread of its own, and may
+/// block. A [`Problem`] or a [`ChangeError`] converts into its error.
+#[derive(Clone, Copy)]
+#[allow(dead_code, reason = "for kinds that have commands of their own")]
+pub(crate) enum Method {
+    /// Answers at once, even during a change.
+    Query(&'static str, fn(&Live, Params) -> Result<Json, Error>),
+    /// Takes its turn among the changes.
+    Change(&'static str, fn(&mut Engine, Params) -> Result<Json, Error>),
+}
+
+impl Method {
+    fn name(&self) -> &'static str {
+        let (Self::Query(name, _) | Self::Change(name, _)) = self;
+        name
+    }
+}
 
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -57,8 +75,10 @@ impl EditParams {
         if method == "set" && self.kind.eq_ignore_ascii_case(DAEMON) {
             return Ok(Request::Tune { keys });
         }
-        let kind = Kind::named(&self.kind).filter(|_| method != "create").map(|kind| kind.name);
-        let section = if kind.is_some() { Section::Bdev } else { Section::parse(&self.kind)? };
+        let (section, kind) = match Kind::named(&self.kind).filter(|_| method != "create") {
+            Some((section, kind)) => (section, Some(kind.name)),
+            None => (Section::parse(&self.kind)?, None),
+        };
         let id = Id { section, name: Name::new(&self.name)? };
         Ok(match method {
             "create" => Request::Create { id, keys },
@@ -91,16 +111,33 @@ impl Handler for Api {
                 let options = Options { dry_run: params.dry_run, force: params.force };
                 self.change(params.into_request(method).map_err(invalid)?, options).await
             }
-            _ => {
-                let message =
-                    format!("{}; {}", Error::method_not_found(method), suggest(method, &METHODS));
-                Err(Error::new(Error::METHOD_NOT_FOUND, message))
-            }
+            _ => self.call_other(method, params).await,
         }
     }
 }
 
 impl Api {
+    async fn call_other(&self, name: &str, params: Params) -> Result<Json, Error> {
+        let others = resources::METHODS.concat();
+        match others.iter().find(|method| method.name() == name) {
+            Some(&Method::Query(_, answer)) => {
+                let live = self.live.clone();
+                off_thread(move || answer(&live, params)).await?
+            }
+            Some(&Method::Change(_, act)) => {
+                let mut engine = self.engine.clone().lock_owned().await;
+                off_thread(move || act(&mut engine, params)).await?
+            }
+            None => {
+                let known: Vec<_> =
+                    METHODS.into_iter().chain(others.iter().map(Method::name)).collect();
+                let message =
+                    format!("{}; {}", Error::method_not_found(name), suggest(name, &known));
+                Err(Error::new(Error::METHOD_NOT_FOUND, message))
+            }
+        }
+    }
+
     async fn read(&self, report: fn(&Live) -> Json) -> Result<Json, Error> {
         let live = self.live.clone();
         off_thread(move || report(&live)).await
@@ -108,11 +145,22 @@ impl Api {
 
     async fn change(&self, request: Request, options: Options) -> Result<Json, Error> {
         let mut engine = self.engine.clone().lock_owned().await;
-        match off_thread(move || engine.change(request, options)).await? {
-            Ok(outcome) => Ok(json!(outcome)),
-            Err(ChangeError::Invalid(problems)) => Err(invalid(problems)),
-            Err(ChangeError::Refused(problems)) => Err(failure(REFUSED, &problems)),
+        Ok(json!(off_thread(move || engine.change(request, options)).await??))
+    }
+}
+
+impl From<ChangeError> for Error {
+    fn from(error: ChangeError) -> Self {
+        match error {
+            ChangeError::Invalid(problems) => invalid(problems),
+            ChangeError::Refused(problems) => failure(REFUSED, &problems),
         }
+    }
+}
+
+impl From<Problem> for Error {
+    fn from(problem: Problem) -> Self {
+        ChangeError::from(problem).into()
     }
 }
 

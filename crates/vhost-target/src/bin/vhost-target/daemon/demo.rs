@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::json;
 
 use super::request::Declared;
-use crate::topology::{Id, Problems, Resource, Topology};
+use crate::topology::{Id, Problems, Topology};
 
 pub(crate) const SIZE: &str = "256MiB";
 
@@ -39,10 +39,10 @@ pub(super) fn give_way(declared: &mut Declared, named: &BTreeSet<Id>) {
     let taken = topology.with_bases(named);
     demo.retain(|id| !taken.contains(id));
 
-    let path = |id| Some(topology.resources.get(id).and_then(Resource::claim)?.path);
+    let path = |id| Some(topology.resources.get(id)?.claim()?.path);
     let in_the_way: Vec<_> = (demo.iter())
         .filter(|&id| {
-            topology.resources[id].uses().iter().any(|used| taken.contains(&used.bdev))
+            topology.resources[id].uses().iter().any(|used| taken.contains(&used.base))
                 || path(id).is_some_and(|own| named.iter().any(|other| path(other) == Some(own)))
         })
         .cloned()

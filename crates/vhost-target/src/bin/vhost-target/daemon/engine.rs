@@ -1,28 +1,31 @@
 //! The one path by which anything changes: request, goal, plan, checks, transaction, saved state.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::live::{Live, Spare, check_cores};
+use bdev::Info;
+
+use super::live::{Live, Spare, check_cores, end};
 use super::report::{Change, Outcome};
 use super::request::{ChangeError, Declared, Goal, Request};
 use super::state::StateDir;
 use super::transaction::Transaction;
 use super::{guard, observe};
+use crate::resources::Running;
 use crate::topology::host::{self, Standing};
 use crate::topology::plan::{Action, Observed, Plan, plan};
 use crate::topology::{Id, Problem, Problems, Topology};
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Options {
+pub(crate) struct Options {
     /// Check and plan, and change nothing.
-    pub(super) dry_run: bool,
+    pub(crate) dry_run: bool,
     /// Go ahead even if a VM is disconnected or data is dropped as a side effect.
-    pub(super) force: bool,
+    pub(crate) force: bool,
 }
 
-pub(super) struct Engine {
-    pub(super) live: Arc<Live>,
+pub(crate) struct Engine {
+    pub(crate) live: Arc<Live>,
     state: StateDir,
     stopped: bool,
 }
@@ -49,7 +52,7 @@ impl Engine {
         self.live.revive(&untried, &Spare::new());
     }
 
-    pub(super) fn change(
+    pub(crate) fn change(
         &mut self,
         request: Request,
         options: Options,
@@ -58,7 +61,8 @@ impl Engine {
             return Err(Problem::new("the daemon is stopping", "start it again first").into());
         }
         let current = self.live.lock().declared.clone();
-        let goal = request.goal(&current)?;
+        let mut goal = request.goal(&current)?;
+        goal.force = options.force;
         let (stale, unreachable) = observe::to_rebind(&self.live, &goal.named, options.force);
         let plan = self.plan(&current.topology, &goal, stale);
         self.survey(&goal, &plan)?;
@@ -72,21 +76,40 @@ impl Engine {
         }
         Problems::from_iter(harms).or(())?;
 
+        let sizes = self.sizes(&goal.named);
         outcome.warnings.extend(self.carry_out(&current, &goal, &plan)?);
+        let planned: BTreeSet<_> = plan.ids(|_| true).collect();
+        let mut grown = self.sizes(&goal.named);
+        grown.retain(|id, size| !planned.contains(id) && sizes.get(id) != Some(size));
+        outcome
+            .changes
+            .extend(grown.keys().map(|id| Change::new(Action::Update, id, &["size".into()])));
         let users = goal.declared.topology.with_users(&plan.ids(Action::starts).cloned().collect());
         let revived = self.live.revive(&users, &Spare::new());
+        let (topology, returned) = (&goal.declared.topology, revived.iter().cloned().collect());
+        let told =
+            self.live.adjust(topology, &topology.with_users(&returned), |r, cx| r.update(cx));
+        outcome.warnings.extend(told.err());
         outcome.changes.extend(revived.iter().map(|id| Change::new(Action::Create, id, &[])));
         outcome.changes.iter().for_each(|change| tracing::info!("{change}"));
         outcome.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         Ok(outcome)
     }
 
+    fn shape(&self, id: &Id) -> Option<Info> {
+        Some(self.live.instance(id)?.running.bdev()?.info())
+    }
+
+    fn sizes<'a>(&self, ids: &'a BTreeSet<Id>) -> BTreeMap<&'a Id, u64> {
+        ids.iter().filter_map(|id| Some((id, self.shape(id)?.size()))).collect()
+    }
+
     /// Plans from what really runs. What has failed is created again if the request needs it, and
     /// is otherwise left alone.
     fn plan(&self, current: &Topology, goal: &Goal, stale: BTreeSet<Id>) -> Plan {
         let desired = &goal.declared.topology;
-        let respelled = observe::respelled(&self.live, current, desired);
-        let needed = desired.with_bases(&goal.named);
+        let adaptable = observe::adaptable(&self.live, current, desired);
+        let needed = desired.with_needs(&goal.named);
         let inventory = self.live.lock();
         let mut from =
             current.filtered(|id| inventory.is_running(id) || !desired.resources.contains_key(id));
@@ -94,21 +117,23 @@ impl Engine {
             from.settings.cores = None;
         }
         let to = desired.filtered(|id| inventory.is_running(id) || needed.contains(id));
-        plan(&from, &to, &Observed { stale, respelled })
+        plan(&from, &to, &Observed { stale, adaptable })
     }
 
     fn survey(&self, goal: &Goal, plan: &Plan) -> Result<(), Problems> {
         let desired = &goal.declared.topology;
-        let pending: BTreeSet<_> = plan.ids(|action| action != Action::Delete).collect();
+        let actions: BTreeMap<_, _> =
+            plan.steps.iter().map(|step| (&step.id, step.action)).collect();
         let mut problems = Problems::default();
         if goal.names_cores {
             problems.note(check_cores(&desired.settings));
         }
-        problems.note(host::survey(desired, |id| {
-            if pending.contains(id) {
-                return Standing::Pending { may_create: goal.may_create(id) };
-            }
-            Standing::Settled(self.live.lock().bdevs.get(id).map(|open| open.opened.bdev.info()))
+        problems.note(host::survey(desired, |id| match actions.get(id) {
+            None => Standing::Settled(self.shape(id)),
+            Some(action) => Standing::Pending {
+                intent: goal.intent(id),
+                running: self.shape(id).filter(|_| !action.starts()),
+            },
         }));
         problems.or(())
     }
@@ -133,10 +158,10 @@ impl Engine {
         })
     }
 
-    /// Stops every device, and refuses changes from now on. Fails if a flush did.
+    /// Stops everything, and refuses changes from now on. Fails if a flush did.
     pub(super) fn stop(&mut self) -> Result<(), Problems> {
         self.stopped = true;
-        let devices: Vec<_> = self.live.lock().devices.keys().cloned().collect();
-        self.live.stop(&devices).or(())
+        let topology = self.live.lock().declared.topology.clone();
+        end(self.live.take(topology.resources.keys()), &topology, Running::stop).or(())
     }
 }

@@ -5,10 +5,10 @@ use std::fs;
 
 use super::live::Live;
 use super::request::Goal;
-use crate::topology::bdev::BdevSpec;
+use crate::resources::{Intent, Survey};
 use crate::topology::host::Identity;
 use crate::topology::plan::{Action, Plan};
-use crate::topology::{Id, Problem, Topology};
+use crate::topology::{Id, Problem, Resource, Topology};
 
 #[derive(Default)]
 pub(super) struct Costs {
@@ -19,17 +19,17 @@ pub(super) struct Costs {
 }
 
 /// A bdev that has or wants a file, with that file.
-type Holding<'a> = (&'a Id, &'a BdevSpec, Identity);
+type Holding<'a> = (&'a Id, &'a Resource, Identity);
 
 pub(super) fn assess(live: &Live, current: &Topology, goal: &Goal, plan: &Plan) -> Costs {
     let wanted: Vec<Holding> = (plan.ids(Action::starts))
         .filter_map(|id| {
-            let spec = goal.declared.topology.bdev(id)?;
-            Some((id, spec, Identity::of(spec.backend().claim()?.path)))
+            let spec = goal.declared.topology.resources.get(id).filter(|r| r.socket().is_none())?;
+            Some((id, spec, Identity::of(spec.claim()?.path)))
         })
         .collect();
     let held: Vec<Holding> = (plan.ids(Action::stops))
-        .filter_map(|id| Some((id, current.bdev(id)?, live.lock().bdevs.get(id)?.file.clone()?)))
+        .filter_map(|id| Some((id, current.resources.get(id)?, live.instance(id)?.file.clone()?)))
         .collect();
 
     let mut costs = Costs::default();
@@ -57,11 +57,11 @@ pub(super) fn assess(live: &Live, current: &Topology, goal: &Goal, plan: &Plan) 
 
 /// Describes the data that would go with a running bdev.
 fn only_copy(live: &Live, id: &Id, file: Option<&Holding>, wanted: &[Holding]) -> Option<String> {
-    if (live.lock().bdevs.get(id)?.opened.holds_only_copy)() {
+    if live.instance(id)?.running.holds_only_copy() {
         return Some("what was written to the RAM disk".to_owned());
     }
     let (_, spec, file) = file?;
-    let path = spec.backend().claim()?.path;
+    let path = spec.claim()?.path;
     // A block device outlives its names, and a file that is wanted again has only moved.
     let is_safe = matches!(file, Identity::BlockDevice(_))
         || Identity::of(path) == *file
@@ -84,8 +84,9 @@ fn no_way_back(held: &[Holding], wanted: &[Holding]) -> Vec<Problem> {
         closed.extend((!heirs.is_empty()).then_some((id, old)));
     }
     let stranded = closed.into_iter().filter(|_| may_fail).filter_map(|(id, old)| {
-        let bases = vec![None; old.backend().uses().len()];
-        let obstacle = old.backend().survey(&bases, false).err()?;
+        let bases = vec![None; old.uses().len()];
+        let obstacle =
+            old.survey(&Survey { bases, intent: Intent::default(), running: None }).err()?;
         let cause = format!(
             "if this change failed, the bdev could not be reopened as it is now ({})",
             obstacle.message
@@ -99,7 +100,7 @@ fn no_way_back(held: &[Holding], wanted: &[Holding]) -> Vec<Problem> {
 fn made_anew(current: &Topology, goal: &Goal, wanted: &[Holding]) -> Vec<Problem> {
     let blank: Vec<_> = (wanted.iter().filter(|(id, ..)| goal.may_create(id)))
         .filter_map(|(id, spec, file)| {
-            let claim = spec.backend().claim()?;
+            let claim = spec.claim()?;
             let state = match fs::metadata(claim.path) {
                 Ok(found) if found.is_file() && found.len() == 0 => "empty",
                 Ok(_) => return None,
@@ -112,7 +113,7 @@ fn made_anew(current: &Topology, goal: &Goal, wanted: &[Holding]) -> Vec<Problem
         return Vec::new();
     }
     let known: BTreeSet<_> = (current.resources.keys())
-        .filter_map(|id| Some(Identity::of(current.bdev(id)?.backend().claim()?.path)))
+        .filter_map(|id| Some(Identity::of(current.resources.get(id)?.claim()?.path)))
         .collect();
     (blank.into_iter().filter(|(_, _, file, _)| known.contains(file)))
         .map(|(id, claim, _, state)| {

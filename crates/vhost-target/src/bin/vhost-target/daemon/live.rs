@@ -7,39 +7,31 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
+use std::time::Duration;
 
-use bdev::OpenError;
 use executor::PollMode;
-use vhost_target::{Blk, BlkServer, Cores, Endpoint};
+use vhost_target::Cores;
 
 use super::request::Declared;
 use super::socket::Socket;
-use crate::topology::bdev::{BdevSpec, Opened};
-use crate::topology::blk::{BlkSpec, Role};
+use crate::resources::device::Role;
+use crate::resources::{Context, Instance, Intent, Running};
 use crate::topology::host::Identity;
 use crate::topology::settings::{Poll, Settings};
-use crate::topology::{Id, Problem, Problems, Resource, Section};
+use crate::topology::{Id, Problem, Problems, Resource, Topology};
 
-pub(super) struct OpenBdev {
-    pub(super) opened: Opened,
-    /// The file that it has locked, which may since have moved from its path.
-    pub(super) file: Option<Identity>,
-}
-
-pub(super) struct Device {
-    pub(super) server: BlkServer,
-    /// Absent in client mode. Shared with a change in progress, which can pass it to a successor.
-    pub(super) socket: Option<Arc<Socket>>,
-}
+pub(super) type Instances = BTreeMap<Id, Arc<Instance>>;
 
 /// Sockets that still listen although their devices are leaving.
 pub(super) type Spare = BTreeMap<Identity, Arc<Socket>>;
 
+/// [`Running::stop`] or [`Running::undo`].
+pub(super) type Ending = fn(Box<dyn Running>) -> Result<(), Problem>;
+
 #[derive(Default)]
-pub(super) struct Inventory {
-    pub(super) declared: Declared,
-    pub(super) bdevs: BTreeMap<Id, OpenBdev>,
-    pub(super) devices: BTreeMap<Id, Device>,
+pub(crate) struct Inventory {
+    pub(crate) declared: Declared,
+    pub(crate) running: Instances,
     /// Why a declared resource is not running.
     pub(super) failures: BTreeMap<Id, String>,
     /// Why the cores in use are not those declared.
@@ -48,13 +40,13 @@ pub(super) struct Inventory {
 
 impl Inventory {
     pub(super) fn is_running(&self, id: &Id) -> bool {
-        self.bdevs.contains_key(id) || self.devices.contains_key(id)
+        self.running.contains_key(id)
     }
 }
 
-pub(super) struct Live {
+pub(crate) struct Live {
     inventory: Mutex<Inventory>,
-    pub(super) cores: Cores,
+    pub(crate) cores: Cores,
 }
 
 fn poll_mode(settings: &Settings) -> PollMode {
@@ -87,13 +79,18 @@ impl Live {
         Ok(Self { inventory: Mutex::new(inventory), cores: cores.map_err(cores_problem)? })
     }
 
-    pub(super) fn lock(&self) -> MutexGuard<'_, Inventory> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Inventory> {
         self.inventory.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A running resource. It cannot stop until this is dropped, so drop it soon.
+    pub(crate) fn instance(&self, id: &Id) -> Option<Arc<Instance>> {
+        self.lock().running.get(id).cloned()
     }
 
     /// Whether `id` is a device with a VM attached.
     pub(super) fn is_connected(&self, id: &Id) -> bool {
-        self.lock().devices.get(id).is_some_and(|device| device.server.status().connected)
+        self.instance(id).is_some_and(|instance| instance.running.is_connected())
     }
 
     pub(super) fn tune(&self, settings: &Settings) -> Result<(), Problem> {
@@ -104,79 +101,54 @@ impl Live {
         Ok(())
     }
 
-    fn bdev(&self, id: &Id) -> Result<Arc<dyn bdev::Bdev>, Problem> {
-        let found = self.lock().bdevs.get(id).map(|open| open.opened.bdev.clone());
-        found.ok_or_else(|| Problem::new(format_args!("{id} has failed"), "mend that first"))
+    /// For `resource`, as it and its bases run now.
+    pub(super) fn context<'a>(&'a self, id: &'a Id, resource: &Resource) -> Context<'a> {
+        let ids = resource.uses().into_iter().map(|used| used.base).chain([id.clone()]);
+        let instances = ids.filter_map(|id| self.instance(&id).map(|found| (id, found))).collect();
+        Context { id, cores: &self.cores, intent: Intent::default(), instances, socket: None }
     }
 
-    /// Opens a bdev without making it live. Bases in `fresh` stand in for live ones.
-    pub(super) fn open(
+    /// Starts a resource without making it live. Bases in `fresh` stand in for live ones.
+    pub(super) fn start(
         &self,
-        spec: &BdevSpec,
-        fresh: &BTreeMap<Id, OpenBdev>,
-        may_create: bool,
-    ) -> Result<OpenBdev, Problem> {
-        let backend = spec.backend();
-        let base =
-            |id| fresh.get(&id).map_or_else(|| self.bdev(&id), |b| Ok(b.opened.bdev.clone()));
-        let bases: Vec<_> =
-            backend.uses().into_iter().map(|used| base(used.bdev)).collect::<Result<_, _>>()?;
-        let shapes: Vec<_> = bases.iter().map(|base| Some(base.info())).collect();
-        // The survey's remedies speak of keys, and the back end's own do not.
-        backend.survey(&shapes, may_create)?;
-        let opened = backend.open(&bases, may_create).map_err(|error| {
-            let key = match error {
-                OpenError::Memory { .. } | OpenError::SizeDiffers { .. } => Some("size"),
-                OpenError::NoDirectIo { .. } | OpenError::DirectBlockSize { .. } => Some("direct"),
-                _ => backend.claim().map(|claim| claim.key),
-            };
-            key.into_iter().fold(Problem::from_error(error), Problem::under)
-        })?;
-        Ok(OpenBdev { opened, file: backend.claim().map(|claim| Identity::of(claim.path)) })
-    }
-
-    pub(super) fn serve(
-        &self,
-        id: &Id,
-        spec: &BlkSpec,
+        (id, resource): (&Id, &Resource),
+        fresh: &Instances,
+        intent: Intent,
         socket: Option<Arc<Socket>>,
-    ) -> Result<(), Problem> {
-        let bdev = self.bdev(&Section::Bdev.id(&spec.bdev))?;
-        let serial = spec.serial(&id.name);
-        let blk = (Blk::new(bdev).serial(&serial).queues(spec.queues()))
-            .read_only(spec.read_only)
-            .write_cache(spec.write_cache);
-        let endpoint = match &socket {
-            Some(socket) => Endpoint::Listen(socket.listener()?),
-            None => Endpoint::Connect(spec.socket.clone()),
-        };
-        let server = blk.serve(id.name.as_str(), &self.cores, endpoint);
-        let device = Device { server: server.map_err(Problem::from_error)?, socket };
-        self.lock().devices.insert(id.clone(), device);
-        Ok(())
+    ) -> Result<Arc<Instance>, Problem> {
+        let uses = resource.uses();
+        let mut cx = Context { intent, socket, ..self.context(id, resource) };
+        cx.instances.remove(id);
+        let stand_ins = uses.iter().filter_map(|used| fresh.get_key_value(&used.base));
+        cx.instances.extend(stand_ins.map(|(id, base)| (id.clone(), base.clone())));
+        cx.check_bases(&uses)?;
+        // The survey's remedies speak of keys, and a back end's own do not.
+        resource.survey(&cx.survey(&uses))?;
+        let running = resource.start(&cx)?;
+        let locks = resource.claim().filter(|_| resource.socket().is_none());
+        let file = locks.map(|claim| Identity::of(claim.path));
+        Ok(Arc::new(Instance { running, socket: cx.socket, file }))
     }
 
-    /// Drains, flushes and ends those of `ids` that are running devices. They stop side by side,
-    /// so that one stuck on its storage keeps no other's data from being flushed.
-    pub(super) fn stop<'a>(&self, ids: impl IntoIterator<Item = &'a Id>) -> Problems {
-        let devices: Vec<_> =
-            ids.into_iter().filter_map(|id| self.lock().devices.remove_entry(id)).collect();
-        thread::scope(|scope| {
-            // A device for which there is no thread is dropped here, which stops it too.
-            let stopping: Vec<_> = (devices.into_iter())
-                .filter_map(|(id, Device { server, socket })| {
-                    let thread = thread::Builder::new().spawn_scoped(scope, || server.stop());
-                    Some((id, thread.ok()?, socket))
-                })
-                .collect();
-            let failures: Vec<_> = (stopping.into_iter())
-                .filter_map(|(id, thread, _socket)| {
-                    let cause = format!("the last flush failed: {}", thread.join().ok()?.err()?);
-                    Some(Problem::new(cause, "check the storage and the guest's data").of(&id))
-                })
-                .collect();
-            failures.into_iter().collect()
+    /// Calls `change`, which is `update` or `grow`, on those of `ids` that run, from the bottom up.
+    pub(super) fn adjust(
+        &self,
+        topology: &Topology,
+        ids: &BTreeSet<Id>,
+        change: fn(&Resource, &Context) -> Result<(), Problem>,
+    ) -> Result<(), Problem> {
+        let mut chosen = topology.bottom_up().into_iter().filter(|(id, _)| ids.contains(id));
+        chosen.try_for_each(|(id, resource)| {
+            let cx = self.context(id, resource);
+            let result = cx.instances.contains_key(id).then(|| change(resource, &cx));
+            result.unwrap_or(Ok(())).map_err(|problem| problem.of(id))
         })
+    }
+
+    /// Takes those of `ids` that run out of the inventory.
+    pub(super) fn take<'a>(&self, ids: impl IntoIterator<Item = &'a Id>) -> Instances {
+        let mut inventory = self.lock();
+        ids.into_iter().filter_map(|id| inventory.running.remove_entry(id)).collect()
     }
 
     /// Starts whichever of `ids` are declared and not running, and returns those that now run. One
@@ -188,21 +160,23 @@ impl Live {
             if !ids.contains(id) || self.lock().is_running(id) {
                 continue;
             }
-            let started = match resource {
-                Resource::Bdev(spec) => (self.open(spec, &BTreeMap::new(), false))
-                    .map(|open| drop(self.lock().bdevs.insert(id.clone(), open))),
-                Resource::Blk(spec) => (self.bdev(&Section::Bdev.id(&spec.bdev)))
-                    .and_then(|_| socket_for(spec, spare))
-                    .and_then(|socket| self.serve(id, spec, socket)),
-            };
+            let bases = self.context(id, resource).check_bases(&resource.uses());
+            let started = bases.and_then(|()| socket_for(resource, spare)).and_then(|socket| {
+                let is_volatile = resource.keeps_state_on_bases() && topology.is_volatile(id);
+                let intent =
+                    Intent { may_create: is_volatile, is_known: !is_volatile, force: false };
+                self.start((id, resource), &Instances::new(), intent, socket)
+            });
+            let mut inventory = self.lock();
             match started {
-                Ok(()) => {
-                    self.lock().failures.remove(id);
+                Ok(instance) => {
+                    inventory.running.insert(id.clone(), instance);
+                    inventory.failures.remove(id);
                     revived.push(id.clone());
                 }
                 Err(problem) => {
                     tracing::error!("{id} has failed: {}", problem.message);
-                    self.lock().failures.insert(id.clone(), problem.message);
+                    inventory.failures.insert(id.clone(), problem.message);
                 }
             }
         }
@@ -210,16 +184,55 @@ impl Live {
     }
 }
 
-/// The socket that `spec` listens on: one of `spare` if it is there already, or else a new one.
-pub(super) fn socket_for(spec: &BlkSpec, spare: &Spare) -> Result<Option<Arc<Socket>>, Problem> {
-    if spec.mode == Role::Client {
-        return Ok(None);
-    }
-    let access = spec.access()?;
-    let socket =
-        match spare.get(&Identity::of(&spec.socket)).filter(|socket| socket.is_at(&spec.socket)) {
-            Some(socket) => socket.set_access(access).map(|()| socket.clone()),
-            None => Socket::bind(&spec.socket, access).map(Arc::new),
+/// Ends resources of `topology`: the devices side by side, so that one stuck on its storage keeps
+/// no other's data from being flushed, and then the bases from the top down.
+pub(super) fn end(mut instances: Instances, topology: &Topology, how: Ending) -> Problems {
+    let end_one = move |id: &Id, instance| {
+        let Instance { running, socket: _kept_until_it_has_stopped, .. } = sole(instance);
+        how(running).err().map(|problem| problem.of(id))
+    };
+    let devices = instances.extract_if(.., |id, _| id.section.family().is_device);
+    let mut problems: Problems = thread::scope(|scope| {
+        // A device for which there is no thread is dropped here, which stops it too.
+        let spawn = |(id, device)| {
+            thread::Builder::new().spawn_scoped(scope, move || end_one(&id, device)).ok()
         };
+        let threads: Vec<_> = devices.filter_map(spawn).collect();
+        let failures: Vec<_> = threads.into_iter().filter_map(|t| t.join().ok()?).collect();
+        failures.into_iter().collect()
+    });
+    if !instances.is_empty() {
+        for (id, _) in topology.bottom_up().into_iter().rev() {
+            problems.extend(instances.remove(id).and_then(|base| end_one(id, base)));
+        }
+    }
+    problems
+}
+
+/// Waits for a report that is still looking at `instance`.
+fn sole(mut instance: Arc<Instance>) -> Instance {
+    loop {
+        match Arc::try_unwrap(instance) {
+            Ok(instance) => return instance,
+            Err(shared) => instance = shared,
+        }
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// The socket that `resource` listens on: one of `spare` if it is there already, or else a new one.
+pub(super) fn socket_for(
+    resource: &Resource,
+    spare: &Spare,
+) -> Result<Option<Arc<Socket>>, Problem> {
+    let Some(keys) = resource.socket().filter(|keys| keys.role == Role::Server) else {
+        return Ok(None);
+    };
+    let access = keys.access()?;
+    let socket = match spare.get(&Identity::of(keys.path)).filter(|socket| socket.is_at(keys.path))
+    {
+        Some(socket) => socket.set_access(access).map(|()| socket.clone()),
+        None => Socket::bind(keys.path, access).map(Arc::new),
+    };
     socket.map(Some).map_err(|problem| problem.under("socket"))
 }

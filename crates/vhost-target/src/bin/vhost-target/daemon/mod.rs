@@ -5,14 +5,14 @@
 
 pub(crate) mod api;
 pub(crate) mod demo;
-mod engine;
+pub(crate) mod engine;
 mod guard;
-mod live;
+pub(crate) mod live;
 mod observe;
 mod process;
 pub(crate) mod report;
-mod request;
-mod socket;
+pub(crate) mod request;
+pub(crate) mod socket;
 mod state;
 mod transaction;
 

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 
 use super::live::Live;
-use crate::topology::{Id, Problem, Topology};
+use crate::resources::bdev::is_respelled;
+use crate::topology::{Id, Problem, Resource, Topology};
 
 /// The devices that no VM can connect to, as their socket's file is no longer there.
 pub(super) fn lost_sockets(live: &Live) -> Vec<(Id, String)> {
-    let sockets: Vec<_> = (live.lock().devices.iter())
+    let sockets: Vec<_> = (live.lock().running.iter())
         .filter_map(|(id, device)| Some((id.clone(), device.socket.clone()?)))
         .collect();
     sockets.into_iter().filter_map(|(id, socket)| Some((id, socket.loss()?))).collect()
@@ -30,17 +31,14 @@ pub(super) fn to_rebind(
     (rebound.into_iter().map(|(id, _)| id).collect(), warnings.collect())
 }
 
-/// The running bdevs whose new spec only spells out, or leaves out, the shape that they have.
-pub(super) fn respelled(live: &Live, current: &Topology, desired: &Topology) -> BTreeSet<Id> {
-    let shape = |id: &Id| live.lock().bdevs.get(id).map(|open| open.opened.bdev.info());
-    let is_respelled = |id: &Id| {
-        let (now, next, running) = (current.bdev(id)?, desired.bdev(id)?, shape(id)?);
-        if now == next || !now.differs_only_in(next, &["size", "block_size"]) {
-            return None;
-        }
-        let bases: Vec<_> = next.backend().uses().iter().map(|used| shape(&used.bdev)).collect();
-        let foreseen = next.backend().survey(&bases, false).ok()??;
-        Some(foreseen.size() == running.size() && foreseen.block_size() == running.block_size())
+/// The running resources that can become what `desired` has in their place.
+pub(super) fn adaptable(live: &Live, current: &Topology, desired: &Topology) -> BTreeSet<Id> {
+    let can_adapt = |(id, next): &(&Id, &Resource)| {
+        let now = current.resources.get(id).filter(|now| now.kind() == next.kind() && now != next);
+        now.is_some_and(|now| {
+            let cx = live.context(id, now);
+            now.can_become(next, &cx) || is_respelled(now, next, &cx)
+        })
     };
-    desired.resources.keys().filter(|id| is_respelled(id) == Some(true)).cloned().collect()
+    desired.resources.iter().filter(can_adapt).map(|(id, _)| id.clone()).collect()
 }

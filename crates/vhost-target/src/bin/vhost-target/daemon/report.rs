@@ -1,17 +1,14 @@
 //! What the daemon tells its clients. These types are the JSON of `--json` and of the RPC results.
 
-use std::collections::BTreeMap;
 use std::fmt::{self, Display};
-use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Value as Json, json};
 
-use super::live::{Inventory, Live};
-use super::observe;
+use super::live::Live;
 use crate::text::list;
-use crate::topology::bdev::BdevSpec;
-use crate::topology::blk::BlkSpec;
 use crate::topology::plan::{Action, Plan};
+use crate::topology::spec::Table;
 use crate::topology::{Id, Problem, Resource, Section};
 
 /// What a change did, or in a dry run would do.
@@ -56,8 +53,9 @@ pub(crate) struct Status {
     pub(crate) poll: String,
     pub(crate) cores: Vec<CoreStatus>,
     pub(crate) cores_error: Option<String>,
-    pub(crate) bdev: BTreeMap<String, BdevStatus>,
-    pub(crate) blk: BTreeMap<String, BlkStatus>,
+    /// For each section, its resources by name: a [`Health`], and what their kinds add to it.
+    #[serde(flatten)]
+    pub(crate) sections: Json,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -80,47 +78,55 @@ pub(crate) enum State {
 /// What is reported of every kind of resource.
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) struct Health {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) kind: Option<String>,
     pub(crate) state: State,
     /// Why it has failed, or why it runs and cannot be reached.
     pub(crate) error: Option<String>,
+    pub(crate) warnings: Vec<String>,
     pub(crate) demo: bool,
 }
 
-#[derive(Debug, Deserialize, Serialize)]
-pub(crate) struct BdevStatus {
-    pub(crate) kind: String,
-    #[serde(flatten)]
-    pub(crate) health: Health,
-    pub(crate) size: Option<u64>,
-    pub(crate) block_size: Option<u32>,
-    pub(crate) read_only: bool,
-    /// The path of its file, or the names of its bases.
-    pub(crate) source: Option<String>,
+impl Health {
+    fn of(live: &Live, id: &Id, resource: &Resource) -> Self {
+        let (instance, inventory) = (live.instance(id), live.lock());
+        let (failure, demo) =
+            (inventory.failures.get(id).cloned(), inventory.declared.demo.contains(id));
+        drop(inventory);
+        let (state, error) = match (&instance, failure) {
+            (Some(instance), _) => {
+                let remedy =
+                    format!("bind it again with `set {} NAME` or `apply`", id.section.key());
+                let loss = instance.socket.as_ref().and_then(|socket| socket.loss());
+                (State::Running, loss.map(|loss| Problem::new(loss, remedy).message))
+            }
+            (None, Some(reason)) => (State::Failed, Some(reason)),
+            (None, None) => (State::Changing, None),
+        };
+        let warnings = instance.map(|instance| instance.running.warnings()).unwrap_or_default();
+        Self { kind: resource.kind().map(str::to_owned), state, error, warnings, demo }
+    }
+
+    /// The state for people. `running` is the word for that, and `marks` that hold are added.
+    pub(crate) fn describe(&self, running: &str, marks: &[(bool, &str)]) -> String {
+        let word = match self.state {
+            State::Running if self.error.is_some() => &format!("{running}, unreachable"),
+            State::Running => running,
+            State::Changing => "changing",
+            State::Failed => "failed",
+        };
+        let all = [&[(true, word)], marks, &[(self.demo, "demo")]].concat();
+        list(all.into_iter().filter_map(|(holds, mark)| holds.then_some(mark)))
+    }
 }
 
-#[derive(Debug, Deserialize, Serialize)]
-pub(crate) struct BlkStatus {
-    pub(crate) bdev: String,
-    #[serde(flatten)]
-    pub(crate) health: Health,
-    pub(crate) socket: PathBuf,
-    pub(crate) mode: String,
-    pub(crate) serial: String,
-    pub(crate) read_only: bool,
-    pub(crate) connected: bool,
-    pub(crate) features: u64,
-    pub(crate) queues: Vec<QueueStatus>,
-    /// The latest fault of a front end.
-    pub(crate) last_error: Option<String>,
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-pub(crate) struct QueueStatus {
-    pub(crate) index: u16,
-    pub(crate) size: u16,
-    pub(crate) packed: bool,
-    pub(crate) cpu: usize,
-    pub(crate) error: Option<String>,
+/// An object for each section, even an empty one, that holds the `entries` by name.
+fn by_section(entries: impl Iterator<Item = (Id, Json)>) -> Json {
+    let mut sections = Json::from_iter(Section::keys().into_iter().map(|key| (key, json!({}))));
+    for (id, entry) in entries {
+        sections[id.section.key()][id.name.as_str()] = entry;
+    }
+    sections
 }
 
 impl Status {
@@ -131,97 +137,39 @@ impl Status {
             io_uring: core.io_uring.is_ok(),
             io_uring_error: core.io_uring.err(),
         });
-        let lost_sockets = observe::lost_sockets(live);
         let inventory = live.lock();
-        let topology = &inventory.declared.topology;
-        let mut status = Self {
+        let (topology, cores_error) =
+            (inventory.declared.topology.clone(), inventory.cores_failure.clone());
+        drop(inventory);
+        let entries = topology.resources.iter().map(|(id, resource)| {
+            let cx = live.context(id, resource);
+            let family = (id.section.family().status)(resource, &cx);
+            let mut entry = Table::new();
+            for part in [json!(Health::of(live, id, resource)), family, resource.status(&cx)] {
+                if let Json::Object(members) = part {
+                    entry.extend(members);
+                }
+            }
+            (id.clone(), entry.into())
+        });
+        Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             pid: std::process::id(),
             poll: topology.settings.poll().word().to_owned(),
             cores: cores.collect(),
-            cores_error: inventory.cores_failure.clone(),
-            bdev: BTreeMap::new(),
-            blk: BTreeMap::new(),
-        };
-        for (id, resource) in &topology.resources {
-            let name = id.name.as_str().to_owned();
-            match resource {
-                Resource::Bdev(spec) => {
-                    status.bdev.insert(name, BdevStatus::of(&inventory, id, spec));
-                }
-                Resource::Blk(spec) => {
-                    status.blk.insert(name, BlkStatus::of(&inventory, id, spec));
-                }
-            }
-        }
-        for (id, loss) in lost_sockets {
-            if let Some(blk) = status.blk.get_mut(id.name.as_str()) {
-                let remedy = "bind it again with `set blk NAME` or `apply`";
-                blk.health.error = Some(Problem::new(loss, remedy).message);
-            }
-        }
-        status
-    }
-}
-
-impl Health {
-    fn of(inventory: &Inventory, id: &Id) -> Self {
-        let (state, error) = match inventory.failures.get(id) {
-            _ if inventory.is_running(id) => (State::Running, None),
-            Some(reason) => (State::Failed, Some(reason.clone())),
-            None => (State::Changing, None),
-        };
-        Self { state, error, demo: inventory.declared.demo.contains(id) }
-    }
-}
-
-impl BdevStatus {
-    fn of(inventory: &Inventory, id: &Id, spec: &BdevSpec) -> Self {
-        let info = inventory.bdevs.get(id).map(|open| open.opened.bdev.info());
-        let file = spec.backend().claim().map(|claim| claim.path.display().to_string());
-        let bases = list(spec.backend().uses().iter().map(|used| used.bdev.name.as_str()));
-        Self {
-            kind: spec.kind().to_owned(),
-            health: Health::of(inventory, id),
-            size: info.map(|info| info.size()),
-            block_size: info.map(|info| info.block_size().bytes()),
-            read_only: info.map_or(spec.backend().is_read_only(), |info| info.read_only()),
-            source: file.or(Some(bases).filter(|bases| !bases.is_empty())),
+            cores_error,
+            sections: by_section(entries),
         }
     }
 }
 
-impl BlkStatus {
-    fn of(inventory: &Inventory, id: &Id, spec: &BlkSpec) -> Self {
-        let device = inventory.devices.get(id).map(|device| device.server.status());
-        let bdev = inventory.bdevs.get(&Section::Bdev.id(&spec.bdev));
-        let queues = device.iter().flat_map(|device| &device.queues).map(|queue| QueueStatus {
-            index: queue.index,
-            size: queue.size,
-            packed: queue.packed,
-            cpu: queue.cpu,
-            error: queue.error.clone(),
-        });
-        Self {
-            bdev: spec.bdev.as_str().to_owned(),
-            health: Health::of(inventory, id),
-            socket: spec.socket.clone(),
-            mode: spec.mode.word().to_owned(),
-            serial: spec.serial(&id.name),
-            read_only: spec.read_only || bdev.is_some_and(|b| b.opened.bdev.info().read_only()),
-            connected: device.as_ref().is_some_and(|device| device.connected),
-            features: device.as_ref().map_or(0, |device| device.features),
-            queues: queues.collect(),
-            last_error: device.and_then(|device| device.last_error),
-        }
-    }
-}
-
-/// Counters since each core or device started.
+/// Counters since each core or resource started.
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) struct Stats {
     pub(crate) cores: Vec<CoreStats>,
-    pub(crate) blk: BTreeMap<String, BlkStats>,
+    /// For each section, those of its resources that count anything.
+    #[serde(flatten)]
+    pub(crate) sections: Json,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -231,19 +179,6 @@ pub(crate) struct CoreStats {
     pub(crate) sleeps: u64,
 }
 
-#[derive(Debug, Deserialize, Serialize)]
-pub(crate) struct BlkStats {
-    pub(crate) reads: u64,
-    pub(crate) writes: u64,
-    pub(crate) flushes: u64,
-    pub(crate) discards: u64,
-    pub(crate) write_zeroes: u64,
-    pub(crate) bytes_read: u64,
-    pub(crate) bytes_written: u64,
-    pub(crate) errors: u64,
-    pub(crate) ring_errors: u64,
-}
-
 impl Stats {
     pub(super) fn of(live: &Live) -> Self {
         let cores = live.cores.status().into_iter().map(|core| CoreStats {
@@ -251,22 +186,8 @@ impl Stats {
             busy_seconds: core.busy.as_secs_f64(),
             sleeps: core.sleeps,
         });
-        let inventory = live.lock();
-        let blk = inventory.devices.iter().map(|(id, device)| {
-            let stats = device.server.stats();
-            let stats = BlkStats {
-                reads: stats.reads.count,
-                writes: stats.writes.count,
-                flushes: stats.flushes.count,
-                discards: stats.discards.count,
-                write_zeroes: stats.write_zeroes.count,
-                bytes_read: stats.reads.bytes,
-                bytes_written: stats.writes.bytes,
-                errors: stats.errors,
-                ring_errors: device.server.status().ring_errors,
-            };
-            (id.name.as_str().to_owned(), stats)
-        });
-        Self { cores: cores.collect(), blk: blk.collect() }
+        let running = live.lock().running.clone();
+        let entries = running.into_iter().filter_map(|(id, own)| Some((id, own.running.stats()?)));
+        Self { cores: cores.collect(), sections: by_section(entries) }
     }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value as Json;
 
 use super::demo;
+use crate::resources::Intent;
 use crate::text::list;
 use crate::topology::settings::Settings;
 use crate::topology::spec::{Spec, Table};
@@ -38,7 +39,7 @@ pub(crate) enum Request {
     /// Changes some keys. A null takes a key back to its default.
     Set {
         id: Id,
-        /// The kind of bdev that the user takes it for.
+        /// The kind that the user takes it for.
         kind: Option<&'static str>,
         keys: Table,
     },
@@ -80,6 +81,9 @@ pub(crate) struct Goal {
     pub(crate) names_cores: bool,
     /// Whether the named bdevs may create their files.
     creates_files: bool,
+    pub(super) force: bool,
+    /// What was declared before, with the kind and some of the bases that it is to have.
+    known: BTreeSet<Id>,
 }
 
 impl Request {
@@ -103,6 +107,13 @@ impl Request {
             }
         }
         rules::check(&goal.declared.topology)?;
+        let bases = |r: &Resource| r.uses().into_iter().map(|u| u.base).collect::<BTreeSet<_>>();
+        let is_known = |id: &&Id| {
+            let both =
+                current.topology.resources.get(id).zip(goal.declared.topology.resources.get(id));
+            both.is_some_and(|(a, b)| a.kind() == b.kind() && !bases(a).is_disjoint(&bases(b)))
+        };
+        goal.known = current.topology.resources.keys().filter(is_known).cloned().collect();
         Ok(goal)
     }
 }
@@ -113,11 +124,22 @@ impl Goal {
         self.creates_files && self.named.contains(id)
     }
 
+    pub(super) fn intent(&self, id: &Id) -> Intent {
+        let topology = &self.declared.topology;
+        let formats = topology.resources.get(id).is_some_and(|r| r.keeps_state_on_bases());
+        let is_volatile = formats && topology.is_volatile(id);
+        Intent {
+            may_create: self.may_create(id) || is_volatile,
+            is_known: self.known.contains(id) && !is_volatile,
+            force: self.force && self.named.contains(id),
+        }
+    }
+
     fn check_kind(&self, id: &Id, expected: Option<&str>) -> Result<(), Problem> {
-        match (self.declared.topology.bdev(id).map(|spec| spec.kind()), expected) {
+        match (self.declared.topology.resources.get(id).and_then(Resource::kind), expected) {
             (Some(actual), Some(expected)) if actual != expected => {
                 let cause = format!("its kind is {actual}, not {expected}");
-                let remedy = format!("check the name, or call it {actual} or bdev");
+                let remedy = format!("check the name, or call it {actual} or {}", id.section.key());
                 Err(Problem::new(cause, remedy).of(id))
             }
             _ => Ok(()),

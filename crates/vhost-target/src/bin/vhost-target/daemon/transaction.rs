@@ -1,17 +1,20 @@
 //! Carries out a plan entirely, or leaves things as they were.
 //!
 //! All that can be made beside the old is made first, so nearly every failure comes before any VM
-//! is disturbed. Old sockets and bdevs are kept until the change is saved, and with them a RAM
-//! disk's contents. The exception is a file that the new topology opens again: its lock admits
-//! one holder, so it is closed first and a rollback reopens it.
+//! is disturbed. Old sockets and bases are kept until the change is saved, and with them a RAM
+//! disk's contents. The exception is storage that the new topology opens again: it admits one
+//! holder, so the old one is closed first and a rollback reopens it.
+//!
+//! Growth cannot be undone. It comes last, unless something new stands on what grows.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::sync::Arc;
 
-use super::live::{Live, OpenBdev, Spare, socket_for};
+use super::live::{Instances, Live, Spare, end, socket_for};
 use super::request::Goal;
 use super::socket::Socket;
+use crate::resources::Running;
 use crate::topology::host::Identity;
 use crate::topology::plan::{Action, Plan};
 use crate::topology::{Id, Problem, Problems, Resource, Topology};
@@ -19,38 +22,49 @@ use crate::topology::{Id, Problem, Problems, Resource, Topology};
 pub(super) struct Transaction<'a> {
     live: &'a Live,
     old: &'a Topology,
+    new: &'a Topology,
     goal: &'a Goal,
     plan: &'a Plan,
     /// What was running and has to stop.
     leaving: BTreeSet<Id>,
+    /// What keeps running, and is updated or stands on something that is.
+    touched: BTreeSet<Id>,
     spare: Spare,
     /// The sockets of the devices that are starting.
     sockets: BTreeMap<&'a Id, Arc<Socket>>,
-    /// Bdevs that are open and not yet live.
-    fresh: BTreeMap<Id, OpenBdev>,
-    /// Bdevs that are no longer live and not yet closed.
-    retired: BTreeMap<Id, OpenBdev>,
+    /// Bases that are open and not yet live.
+    fresh: Instances,
+    /// Bases that are no longer live and not yet closed.
+    retired: Instances,
     /// Whether `fresh` has taken the place of `retired`.
     switched: bool,
     warnings: Problems,
 }
 
+fn is_device(id: &Id) -> bool {
+    id.section.family().is_device
+}
+
 impl<'a> Transaction<'a> {
     pub(super) fn new(live: &'a Live, old: &'a Topology, goal: &'a Goal, plan: &'a Plan) -> Self {
-        let inventory = live.lock();
+        let (inventory, new) = (live.lock(), &goal.declared.topology);
         let leaving: BTreeSet<_> =
             plan.ids(Action::stops).filter(|id| inventory.is_running(id)).cloned().collect();
-        let spare = leaving.iter().filter_map(|id| inventory.devices.get(id)?.socket.clone());
+        let spare = leaving.iter().filter_map(|id| inventory.running.get(id)?.socket.clone());
+        let mut touched = new.with_users(&plan.ids(|a| a == Action::Update).cloned().collect());
+        touched.retain(|id| inventory.is_running(id) && !leaving.contains(id));
         Self {
             live,
             old,
+            new,
             goal,
             plan,
             spare: spare.map(|socket| (socket.identity(), socket)).collect(),
             leaving,
+            touched,
             sockets: BTreeMap::new(),
-            fresh: BTreeMap::new(),
-            retired: BTreeMap::new(),
+            fresh: Instances::new(),
+            retired: Instances::new(),
             switched: false,
             warnings: Problems::default(),
         }
@@ -62,7 +76,10 @@ impl<'a> Transaction<'a> {
         commit: impl FnOnce() -> Result<(), Problem>,
     ) -> Result<Problems, Problems> {
         match self.advance().and_then(|()| commit()) {
-            Ok(()) => Ok(self.warnings),
+            Ok(()) => {
+                self.warnings.extend(end(self.retired, self.old, Running::stop));
+                Ok(self.warnings)
+            }
             Err(problem) => {
                 let mut problems = Problems::from(problem);
                 problems.extend(self.roll_back());
@@ -72,108 +89,119 @@ impl<'a> Transaction<'a> {
     }
 
     fn advance(&mut self) -> Result<(), Problem> {
-        let (in_the_way, waiting) = self.contested_files();
-        self.open_bdevs(|id| !waiting.contains(id))?;
         self.bind_sockets()?;
-        self.update(&self.goal.declared.topology)?;
+        let new_bases = self.plan.ids(Action::starts).filter(|id| !is_device(id)).cloned();
+        self.grow(&(&self.new.with_bases(&new_bases.collect()) & &self.touched))?;
+        let (in_the_way, waiting) = self.contested();
+        self.start_bases(|id| !waiting.contains(id))?;
+        self.tune(self.new)?;
 
-        self.warnings.extend(self.live.stop(&in_the_way));
-        drop(self.take_bdevs(&in_the_way));
-        self.open_bdevs(|id| waiting.contains(id))?;
+        self.stop(&in_the_way);
+        self.start_bases(|id| waiting.contains(id))?;
 
-        self.warnings.extend(self.live.stop(&self.leaving));
-        self.retired = self.take_bdevs(&self.leaving);
-        self.live.lock().bdevs.append(&mut self.fresh);
+        self.stop(&self.leaving.iter().filter(|id| is_device(id)).cloned().collect());
+        self.retired = self.live.take(&self.leaving);
+        self.live.lock().running.append(&mut self.fresh);
         self.switched = true;
-        for (id, resource) in self.starting() {
-            if let Resource::Blk(spec) = resource {
-                let socket = self.sockets.remove(id);
-                self.live.serve(id, spec, socket).map_err(|problem| problem.of(id))?;
-            }
+        self.live.adjust(self.new, &self.touched, |resource, cx| resource.update(cx))?;
+        for (id, resource) in self.starting().filter(|(id, _)| is_device(id)) {
+            let (intent, socket) = (self.goal.intent(id), self.sockets.remove(id));
+            let device = self.live.start((id, resource), &self.fresh, intent, socket);
+            self.live.lock().running.insert(id.clone(), device.map_err(|problem| problem.of(id))?);
         }
-        Ok(())
+        // What is named may have had its file grown from outside.
+        self.grow(&(&self.new.with_users(&self.goal.named) | &self.touched))
     }
 
     fn starting(&self) -> impl Iterator<Item = (&'a Id, &'a Resource)> + use<'a> {
-        let resources = &self.goal.declared.topology.resources;
+        let resources = &self.new.resources;
         self.plan.ids(Action::starts).map(move |id| (id, &resources[id]))
     }
 
-    /// The old stacks that hold a file which a new bdev needs, and the new stacks that wait for it.
-    fn contested_files(&self) -> (BTreeSet<Id>, BTreeSet<Id>) {
+    /// The old stacks that hold storage which a new base needs, and the new stacks that wait for it.
+    fn contested(&self) -> (BTreeSet<Id>, BTreeSet<Id>) {
         let held: Vec<_> = (self.leaving.iter())
-            .filter_map(|id| Some((id, self.live.lock().bdevs.get(id)?.file.clone()?)))
+            .filter_map(|id| Some((id, self.live.instance(id)?.file.clone()?)))
             .collect();
         let (mut holders, mut seekers) = (BTreeSet::new(), BTreeSet::new());
-        for (id, resource) in self.starting() {
+        for (id, resource) in self.starting().filter(|_| !self.leaving.is_empty()) {
             let wanted = resource.claim().map(|claim| Identity::of(claim.path));
-            for &(holder, _) in held.iter().filter(|(_, file)| Some(file) == wanted.as_ref()) {
-                holders.insert(holder.clone());
+            let same_file = held.iter().filter(|(_, file)| Some(file) == wanted.as_ref());
+            let mut rivals: BTreeSet<_> = same_file.map(|&(holder, _)| holder.clone()).collect();
+            if resource.keeps_state_on_bases() {
+                let staying = &self.new.with_bases(&[id.clone()].into()) - &self.leaving;
+                rivals.extend(&self.old.with_users(&staying) & &self.leaving);
+            }
+            if !rivals.is_empty() {
+                holders.append(&mut rivals);
                 seekers.insert(id.clone());
             }
         }
-        (self.old.with_users(&holders), self.goal.declared.topology.with_users(&seekers))
+        (&self.old.with_users(&holders) & &self.leaving, self.new.with_users(&seekers))
     }
 
-    fn open_bdevs(&mut self, now: impl Fn(&Id) -> bool) -> Result<(), Problem> {
-        for (id, resource) in self.starting().filter(|(id, _)| now(id)) {
-            if let Resource::Bdev(spec) = resource {
-                let open = self.live.open(spec, &self.fresh, self.goal.may_create(id));
-                self.fresh.insert(id.clone(), open.map_err(|problem| problem.of(id))?);
-            }
+    fn start_bases(&mut self, now: impl Fn(&Id) -> bool) -> Result<(), Problem> {
+        for (id, resource) in self.starting().filter(|(id, _)| !is_device(id) && now(id)) {
+            let base = self.live.start((id, resource), &self.fresh, self.goal.intent(id), None);
+            self.fresh.insert(id.clone(), base.map_err(|problem| problem.of(id))?);
         }
         Ok(())
     }
 
     fn bind_sockets(&mut self) -> Result<(), Problem> {
         for (id, resource) in self.starting() {
-            if let Resource::Blk(spec) = resource {
-                let socket = socket_for(spec, &self.spare).map_err(|problem| problem.of(id))?;
-                self.sockets.extend(socket.map(|socket| (id, socket)));
-            }
+            let socket = socket_for(resource, &self.spare).map_err(|problem| problem.of(id))?;
+            self.sockets.extend(socket.map(|socket| (id, socket)));
         }
         Ok(())
     }
 
-    /// Makes the changes that need nothing stopped.
-    fn update(&self, topology: &Topology) -> Result<(), Problem> {
+    fn grow(&self, ids: &BTreeSet<Id>) -> Result<(), Problem> {
+        self.live.adjust(self.new, ids, |resource, cx| resource.grow(cx))
+    }
+
+    fn stop(&mut self, ids: &BTreeSet<Id>) {
+        self.warnings.extend(end(self.live.take(ids), self.old, Running::stop));
+    }
+
+    /// Changes the cores, and who may use the sockets that stay.
+    fn tune(&self, topology: &Topology) -> Result<(), Problem> {
         if !self.plan.settings.is_empty() {
             self.live.tune(&topology.settings)?;
         }
-        self.plan
-            .ids(|action| action == Action::Update)
-            .try_for_each(|id| self.set_access(topology, id))
+        let changes_access = |key: &String| key.starts_with("socket_");
+        let mut steps = self.plan.steps.iter().filter(|step| step.action == Action::Update);
+        steps.try_for_each(|step| match step.keys.iter().any(changes_access) {
+            true => self.set_access(topology, &step.id),
+            false => Ok(()),
+        })
     }
 
     fn set_access(&self, topology: &Topology, id: &Id) -> Result<(), Problem> {
-        let socket = self.live.lock().devices.get(id).and_then(|device| device.socket.clone());
-        let (Some(socket), Some(Resource::Blk(spec))) = (socket, topology.resources.get(id)) else {
-            return Ok(());
-        };
-        spec.access().and_then(|access| socket.set_access(access)).map_err(|problem| problem.of(id))
-    }
-
-    fn take_bdevs<'i>(&self, ids: impl IntoIterator<Item = &'i Id>) -> BTreeMap<Id, OpenBdev> {
-        ids.into_iter().filter_map(|id| self.live.lock().bdevs.remove_entry(id)).collect()
+        let socket = self.live.instance(id).and_then(|device| device.socket.clone());
+        let keys = topology.resources.get(id).and_then(|resource| resource.socket());
+        let Some((socket, keys)) = socket.zip(keys) else { return Ok(()) };
+        keys.access().and_then(|access| socket.set_access(access)).map_err(|problem| problem.of(id))
     }
 
     /// Returns what was running and could not be brought back.
     fn roll_back(mut self) -> Problems {
+        let update_back = |live: &Live| live.adjust(self.old, &self.touched, |r, cx| r.update(cx));
         if self.switched {
-            self.warnings.extend(self.live.stop(self.plan.ids(Action::starts)));
-            self.fresh = self.take_bdevs(self.plan.ids(Action::starts));
-            self.live.lock().bdevs.append(&mut self.retired);
+            self.fresh = self.live.take(self.plan.ids(Action::starts));
+            let devices = self.fresh.extract_if(.., |id, _| is_device(id)).collect();
+            self.warnings.extend(end(devices, self.new, Running::undo));
+            self.live.lock().running.append(&mut self.retired);
+            // To let go of the fresh bases. What fails for want of an old one is tried again below.
+            let _ = update_back(self.live);
         }
         self.sockets.clear();
-        for (id, mut open) in mem::take(&mut self.fresh) {
-            if let Some(Err(error)) = open.opened.undo.take().map(|undo| undo()) {
-                self.warnings.push(Problem::from_error(error).of(&id));
-            }
-        }
+        self.warnings.extend(end(mem::take(&mut self.fresh), self.new, Running::undo));
         if !self.plan.settings.is_empty() {
             self.warnings.note(self.live.tune(&self.old.settings));
         }
         self.live.revive(&self.leaving, &self.spare);
+        self.warnings.note(update_back(self.live));
         for id in self.plan.ids(|action| action != Action::Create) {
             let restored = self.set_access(self.old, id);
             self.warnings.note(restored);

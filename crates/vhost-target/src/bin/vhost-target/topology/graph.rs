@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Id, Resource, Topology};
+use crate::resources::Use;
 
 impl Topology {
     /// The resources, each after those it uses. Any on or above a cycle are left out.
@@ -26,23 +27,38 @@ impl Topology {
         order
     }
 
-    /// For each bdev in use, those that use it directly.
+    /// For each base in use, those that use it directly.
     pub(crate) fn users(&self) -> BTreeMap<Id, Vec<&Id>> {
         let mut users: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for (id, resource) in &self.resources {
             resource
                 .uses()
                 .into_iter()
-                .for_each(|used| users.entry(used.bdev).or_default().push(id));
+                .for_each(|used| users.entry(used.base).or_default().push(id));
         }
         users
     }
 
     /// `ids` and everything under them.
     pub(crate) fn with_bases(&self, ids: &BTreeSet<Id>) -> BTreeSet<Id> {
+        self.descend(ids, |_| true)
+    }
+
+    /// `ids` and everything that they cannot run without.
+    pub(crate) fn with_needs(&self, ids: &BTreeSet<Id>) -> BTreeSet<Id> {
+        self.descend(ids, |used| !used.optional)
+    }
+
+    /// Whether some of what `id` stores is gone after a restart.
+    pub(crate) fn is_volatile(&self, id: &Id) -> bool {
+        let below = self.with_bases(&[id.clone()].into());
+        below.iter().filter_map(|id| self.resources.get(id)).any(|base| base.is_volatile())
+    }
+
+    fn descend(&self, ids: &BTreeSet<Id>, follow: fn(&Use) -> bool) -> BTreeSet<Id> {
         reach(ids, |id| {
-            let uses = self.resources.get(id).map(Resource::uses).unwrap_or_default();
-            uses.into_iter().map(|used| used.bdev).collect()
+            let uses = self.resources.get(id).map(|resource| resource.uses()).unwrap_or_default();
+            uses.into_iter().filter(follow).map(|used| used.base).collect()
         })
     }
 

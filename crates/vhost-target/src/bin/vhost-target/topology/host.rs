@@ -10,8 +10,8 @@ use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags};
 use nix::unistd::{AccessFlags, faccessat};
 
-use super::blk::{BlkSpec, Role};
-use super::{Id, Problem, Problems, Resource, Topology};
+use super::{Id, Problem, Problems, Topology};
+use crate::resources::{Intent, Survey};
 
 /// What a path leads to, whichever links or spelling lead there.
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
@@ -39,8 +39,8 @@ impl Identity {
 pub(crate) enum Standing {
     /// It stays as it is. A bdev that is open has this shape.
     Settled(Option<Info>),
-    /// It is about to be made or changed.
-    Pending { may_create: bool },
+    /// It is about to be made, or changed from the shape that it is `running` with.
+    Pending { intent: Intent, running: Option<Info> },
 }
 
 /// Finds what would keep the pending resources from starting.
@@ -51,14 +51,13 @@ pub(crate) fn survey(
     let mut problems = Problems::default();
     let mut shapes: BTreeMap<&Id, Info> = BTreeMap::new();
     for (id, resource) in topology.bottom_up() {
-        let shape = match (standing(id), resource) {
-            (Standing::Settled(shape), _) => Ok(shape),
-            (Standing::Pending { may_create }, Resource::Bdev(spec)) => {
-                let uses = resource.uses();
-                let bases: Vec<_> = uses.iter().map(|u| shapes.get(&u.bdev).copied()).collect();
-                spec.backend().survey(&bases, may_create)
+        let shape = match standing(id) {
+            Standing::Settled(shape) => Ok(shape),
+            Standing::Pending { intent, running } => {
+                let bases = resource.uses().iter().map(|u| shapes.get(&u.base).copied()).collect();
+                let socket = resource.socket().map_or(Ok(()), |socket| socket.survey());
+                socket.and_then(|()| resource.survey(&Survey { bases, intent, running }))
             }
-            (Standing::Pending { .. }, Resource::Blk(spec)) => survey_device(spec).map(|()| None),
         };
         let shape = problems.note(shape.map_err(|problem| problem.of(id))).flatten();
         shapes.extend(shape.map(|shape| (id, shape)));
@@ -66,14 +65,6 @@ pub(crate) fn survey(
     problems
         .extend(contested_paths(topology, |id| matches!(standing(id), Standing::Pending { .. })));
     problems.or(())
-}
-
-fn survey_device(spec: &BlkSpec) -> Result<(), Problem> {
-    spec.access()?;
-    // A VMM that listens may make the folder later.
-    let is_to_be_made = spec.mode == Role::Server && !spec.socket.exists();
-    let folder = if is_to_be_made { check_folder(&spec.socket) } else { Ok(()) };
-    folder.and_then(|()| check_socket_or_absent(&spec.socket)).map_err(|p| p.under("socket"))
 }
 
 /// Why this user may not use `path` so. Any less certain answer, such as a sandbox's refusal of the

@@ -10,8 +10,6 @@
 //! | [`host::survey`] | missing files, sizes that do not fit, paths used twice | reads metadata |
 
 pub(crate) mod access;
-pub(crate) mod bdev;
-pub(crate) mod blk;
 #[cfg(test)]
 pub(crate) mod examples;
 pub(crate) mod file;
@@ -31,11 +29,12 @@ use std::collections::BTreeMap;
 
 use serde_json::Value as Json;
 
-pub(crate) use self::name::{Id, Name, Section};
+pub(crate) use self::name::{Id, Name};
 pub(crate) use self::problem::{Problem, Problems};
 pub(crate) use self::resource::Resource;
 use self::settings::Settings;
 use self::spec::{Folder, Spec, Table, as_table};
+pub(crate) use crate::resources::Section;
 use crate::text::{closest, quoted};
 
 /// The version of the format that this build reads and writes.
@@ -52,11 +51,11 @@ impl Topology {
     pub(crate) fn read(json: &Json, folder: Folder) -> Result<Self, Problems> {
         let top = as_table(json)?;
         check_version(top)?;
-        let also: Vec<_> = ["version"].into_iter().chain(Section::ALL.map(Section::key)).collect();
+        let also: Vec<_> = ["version"].into_iter().chain(Section::keys()).collect();
         let mut problems = Problems::default();
         let settings = problems.note(Settings::read(top, &also, folder)).unwrap_or_default();
         let mut resources = BTreeMap::new();
-        for section in Section::ALL {
+        for &section in Section::ALL {
             let Some(json) = top.get(section.key()).filter(|json| !json.is_null()) else {
                 continue;
             };
@@ -84,14 +83,6 @@ impl Topology {
         let mut copy = self.clone();
         copy.resources.retain(|id, _| keep(id));
         copy
-    }
-
-    /// The spec of `id`, if that is a bdev of this topology.
-    pub(crate) fn bdev(&self, id: &Id) -> Option<&bdev::BdevSpec> {
-        match self.resources.get(id)? {
-            Resource::Bdev(spec) => Some(spec),
-            Resource::Blk(_) => None,
-        }
     }
 
     /// The resource, or a problem that suggests a name that does exist.

@@ -2,8 +2,8 @@
 
 use std::fmt::{self, Display};
 
-use super::Problem;
-use crate::text::{is_unprintable, quoted, suggest};
+use super::{Problem, Section};
+use crate::text::{is_unprintable, quoted};
 
 const MAX_NAME_BYTES: usize = 128;
 
@@ -46,37 +46,6 @@ impl Name {
         });
         let suffix = format!("-{:010x}", (hash ^ (hash >> 40)) & ((1 << 40) - 1));
         plain().take(length - suffix.len()).chain(suffix.chars()).collect()
-    }
-}
-
-/// A top-level table of the topology. Each has its own names.
-#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub(crate) enum Section {
-    Bdev,
-    Blk,
-}
-
-impl Section {
-    pub(crate) const ALL: [Self; 2] = [Self::Bdev, Self::Blk];
-
-    pub(crate) fn key(self) -> &'static str {
-        match self {
-            Self::Bdev => "bdev",
-            Self::Blk => "blk",
-        }
-    }
-
-    pub(crate) fn parse(word: &str) -> Result<Self, Problem> {
-        Self::ALL.into_iter().find(|section| section.key().eq_ignore_ascii_case(word)).ok_or_else(
-            || {
-                let cause = format!("{} is no kind of resource", quoted(word));
-                Problem::new(cause, suggest(word, &Self::ALL.map(Self::key)))
-            },
-        )
-    }
-
-    pub(crate) fn id(self, name: &Name) -> Id {
-        Id { section: self, name: name.clone() }
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::spec::{Spec, Table};
-use super::{Id, Topology};
+use super::{Id, Resource, Topology};
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -56,8 +56,8 @@ impl Plan {
 pub(crate) struct Observed {
     /// These must be replaced even if their specs stay.
     pub(crate) stale: BTreeSet<Id>,
-    /// These already are what their new specs ask for.
-    pub(crate) respelled: BTreeSet<Id>,
+    /// These can become what their new specs ask for, beyond their live keys.
+    pub(crate) adaptable: BTreeSet<Id>,
 }
 
 /// Both topologies must have passed [`super::rules::check`].
@@ -66,21 +66,27 @@ pub(crate) fn plan(current: &Topology, desired: &Topology, observed: &Observed) 
         .filter(|(id, _)| !desired.resources.contains_key(id))
         .map(|(id, _)| Step { action: Action::Delete, id: id.clone(), keys: Vec::new() })
         .collect();
-    let mut renewed = BTreeSet::new();
+    let (mut created, mut replaced) = (BTreeSet::new(), BTreeSet::new());
     for (id, next) in desired.bottom_up() {
         let now = current.resources.get(id);
+        let is_on =
+            |r: &Resource, ids: &BTreeSet<&Id>| r.uses().iter().any(|u| ids.contains(&u.base));
         let action = match now {
             None => Action::Create,
-            Some(_) if next.uses().iter().any(|u| renewed.contains(&u.bdev)) => Action::Replace,
+            Some(now) if is_on(now, &replaced) => Action::Replace,
             Some(_) if observed.stale.contains(id) => Action::Replace,
+            // It was running without a base, which is back.
+            Some(now) if now == next && is_on(next, &created) => Action::Update,
             Some(now) if now == next => continue,
-            Some(now) if now.can_become(next, &id.name) || observed.respelled.contains(id) => {
+            Some(now) if now.can_update_to(next) || observed.adaptable.contains(id) => {
                 Action::Update
             }
             Some(_) => Action::Replace,
         };
-        if action.starts() {
-            renewed.insert(id);
+        match action {
+            Action::Create => _ = created.insert(id),
+            Action::Replace => _ = replaced.insert(id),
+            _ => {}
         }
         let keys = now.map(|now| differences(&now.write(), &next.write())).unwrap_or_default();
         steps.push(Step { action, id: id.clone(), keys });
@@ -152,11 +158,11 @@ mod tests {
             let mut model = current.clone();
             plan.ids(Action::stops).for_each(|id| drop(model.resources.remove(id)));
             for used in model.resources.values().flat_map(|survivor| survivor.uses()) {
-                prop_assert!(model.resources.contains_key(&used.bdev));
+                prop_assert!(model.resources.contains_key(&used.base));
             }
             for id in plan.ids(|action| action != Action::Delete) {
                 let next = desired.resources[id].clone();
-                prop_assert!(next.uses().iter().all(|u| model.resources.contains_key(&u.bdev)));
+                prop_assert!(next.uses().iter().all(|u| model.resources.contains_key(&u.base)));
                 model.resources.insert(id.clone(), next);
             }
             prop_assert_eq!(model.resources, desired.resources);

@@ -1,81 +1,67 @@
-//! What all kinds of resource have in common.
+//! A spec of any kind.
 
-use std::ops::Range;
-use std::path::Path;
+use std::any::Any;
+use std::ops::Deref;
+use std::sync::Arc;
 
-use super::bdev::BdevSpec;
-use super::blk::BlkSpec;
-use super::spec::{Folder, Spec, Table};
-use super::{Id, Name, Problems, Section};
+use super::plan::differences;
+use super::spec::{Folder, Table};
+use super::{Id, Problems};
+use crate::resources::{Definition, Kind};
 
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Resource {
-    Bdev(BdevSpec),
-    Blk(BlkSpec),
-}
-
-/// One resource's need of a bdev.
-pub(crate) struct Use {
-    /// The key that names the bdev.
-    pub(crate) key: &'static str,
-    pub(crate) bdev: Id,
-    pub(crate) bytes: Range<u64>,
-    pub(crate) writes: bool,
-}
-
-impl Use {
-    /// Reading and writing all of `bdev`.
-    pub(crate) fn whole(key: &'static str, bdev: &Name) -> Self {
-        Self { key, bdev: Section::Bdev.id(bdev), bytes: 0..u64::MAX, writes: true }
-    }
-}
-
-/// One resource's need of a path on the host.
-pub(crate) struct Claim<'a> {
-    /// The key that holds the path.
-    pub(crate) key: &'static str,
-    pub(crate) path: &'a Path,
-    /// Whether others that also share may have it too.
-    pub(crate) shared: bool,
+#[derive(Clone, Debug)]
+pub(crate) struct Resource {
+    kind: &'static Kind,
+    definition: Arc<dyn Definition>,
 }
 
 impl Resource {
     pub(crate) fn read(id: &Id, table: &Table, folder: Folder) -> Result<Self, Problems> {
-        let resource = match id.section {
-            Section::Bdev => BdevSpec::read(table, folder).map(Self::Bdev),
-            Section::Blk => BlkSpec::read(table, &[], folder).and_then(|spec| {
-                spec.check()?;
-                Ok(Self::Blk(spec))
-            }),
+        let read = || -> Result<Self, Problems> {
+            let kind = id.section.family().kind_of(table)?;
+            let definition = kind.read(table, folder)?;
+            definition.socket().map_or(Ok(()), |socket| socket.check())?;
+            definition.check()?;
+            Ok(Self { kind, definition })
         };
-        resource.map_err(|problems| problems.of(id))
+        read().map_err(|problems| problems.of(id))
     }
 
     pub(crate) fn write(&self) -> Table {
-        match self {
-            Self::Bdev(spec) => spec.write(),
-            Self::Blk(spec) => spec.write(),
-        }
+        let kind = self.kind().map(|kind| ("kind".to_owned(), kind.into()));
+        kind.into_iter().chain(self.definition.write()).collect()
     }
 
-    pub(crate) fn uses(&self) -> Vec<Use> {
-        match self {
-            Self::Bdev(spec) => spec.backend().uses(),
-            Self::Blk(spec) => {
-                vec![Use { writes: !spec.read_only, ..Use::whole("bdev", &spec.bdev) }]
-            }
-        }
+    /// The value of its `kind` key, if it has one.
+    pub(crate) fn kind(&self) -> Option<&'static str> {
+        Some(self.kind.name).filter(|name| !name.is_empty())
     }
 
-    pub(crate) fn claim(&self) -> Option<Claim<'_>> {
-        match self {
-            Self::Bdev(spec) => spec.backend().claim(),
-            Self::Blk(spec) => Some(Claim { key: "socket", path: &spec.socket, shared: false }),
-        }
+    /// The spec, if it is of this type.
+    pub(crate) fn spec<D: Definition>(&self) -> Option<&D> {
+        (&*self.definition as &dyn Any).downcast_ref()
     }
 
-    /// Whether the running resource can become `next` without being stopped.
-    pub(super) fn can_become(&self, next: &Self, name: &Name) -> bool {
-        matches!((self, next), (Self::Blk(now), Self::Blk(next)) if now.can_become(next, name))
+    pub(crate) fn differs_only_in(&self, other: &Self, keys: &[&str]) -> bool {
+        differences(&self.write(), &other.write()).iter().all(|key| keys.contains(&key.as_str()))
+    }
+
+    /// Whether `next` differs only in keys that change while the resource runs.
+    pub(super) fn can_update_to(&self, next: &Self) -> bool {
+        self.differs_only_in(next, &[self.live_keys(), &["socket_group", "socket_mode"]].concat())
+    }
+}
+
+impl Deref for Resource {
+    type Target = dyn Definition;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.definition
+    }
+}
+
+impl PartialEq for Resource {
+    fn eq(&self, other: &Self) -> bool {
+        self.write() == other.write()
     }
 }

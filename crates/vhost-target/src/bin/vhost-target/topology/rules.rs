@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::resource::Use;
 use super::{Id, Problem, Problems, Resource, Topology};
+use crate::resources::Use;
 
 const MAX_RESOURCES: usize = 4096;
 /// A request passes through the layers by nested calls.
@@ -28,7 +28,7 @@ fn missing_bases(topology: &Topology) -> impl Iterator<Item = Problem> {
         resource
             .uses()
             .into_iter()
-            .filter_map(move |used| Some(topology.find(&used.bdev).err()?.under(used.key).of(id)))
+            .filter_map(move |used| Some(topology.find(&used.base).err()?.under(used.key).of(id)))
     })
 }
 
@@ -42,8 +42,8 @@ fn cycle(topology: &Topology, order: &[(&Id, &Resource)]) -> Option<Problem> {
     let mut trail = vec![(*stuck.first()?).clone()];
     loop {
         let id = trail.last()?;
-        let used = topology.resources[id].uses().into_iter().find(|u| stuck.contains(&u.bdev))?;
-        if let Some(start) = trail.iter().position(|seen| *seen == used.bdev) {
+        let used = topology.resources[id].uses().into_iter().find(|u| stuck.contains(&u.base))?;
+        if let Some(start) = trail.iter().position(|seen| *seen == used.base) {
             let mut names: Vec<_> = trail[start..].iter().map(|id| id.name.as_str()).collect();
             if names.len() > MAX_LAYERS {
                 names.splice(MAX_LAYERS.., ["..."]);
@@ -52,16 +52,14 @@ fn cycle(topology: &Topology, order: &[(&Id, &Resource)]) -> Option<Problem> {
             let remedy = "base one of them on a bdev outside the cycle";
             return Some(Problem::new(cause, remedy).under(used.key).of(id));
         }
-        trail.push(used.bdev);
+        trail.push(used.base);
     }
 }
 
 fn too_deep(order: &[(&Id, &Resource)]) -> Option<Problem> {
     let mut layers: BTreeMap<&Id, usize> = BTreeMap::new();
-    for &(id, resource) in
-        order.iter().filter(|(_, resource)| matches!(resource, Resource::Bdev(_)))
-    {
-        let below = resource.uses().iter().filter_map(|used| layers.get(&used.bdev)).max().copied();
+    for &(id, resource) in order.iter().filter(|(id, _)| !id.section.family().is_device) {
+        let below = resource.uses().iter().filter_map(|used| layers.get(&used.base)).max().copied();
         if below == Some(MAX_LAYERS) {
             let cause = format!("bdevs are stacked more than {MAX_LAYERS} deep");
             return Some(Problem::new(cause, "base this one lower down").of(id));
@@ -78,13 +76,16 @@ fn unsafe_sharing(order: &[(&Id, &Resource)]) -> Problems {
     let mut earlier: BTreeMap<Id, Vec<(&Id, Use)>> = BTreeMap::new();
     for &(id, resource) in order {
         let uses = resource.uses();
-        let on_read_only = uses.iter().any(|used| read_only.contains(&used.bdev));
-        if on_read_only || matches!(resource, Resource::Bdev(spec) if spec.backend().is_read_only())
-        {
+        let on_read_only =
+            !uses.is_empty() && uses.iter().all(|used| read_only.contains(&used.base));
+        if on_read_only || resource.is_read_only() {
             read_only.insert(id);
         }
-        for used in uses.into_iter().filter(|used| !read_only.contains(&used.bdev)) {
-            let others = earlier.entry(used.bdev.clone()).or_default();
+        for used in uses
+            .into_iter()
+            .filter(|used| !used.bytes.is_empty() && !read_only.contains(&used.base))
+        {
+            let others = earlier.entry(used.base.clone()).or_default();
             let clash = others.iter().find(|(_, other)| {
                 (used.writes || other.writes)
                     && used.bytes.start < other.bytes.end
@@ -98,7 +99,7 @@ fn unsafe_sharing(order: &[(&Id, &Resource)]) -> Problems {
 }
 
 fn sharing_problem(id: &Id, used: &Use, rival: &Id, other: &Use) -> Problem {
-    let bdev = &used.bdev;
+    let bdev = &used.base;
     let problem = if id.section == bdev.section && rival.section == bdev.section {
         let from = used.bytes.start.max(other.bytes.start);
         Problem::new(

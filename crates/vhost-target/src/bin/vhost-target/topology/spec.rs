@@ -106,13 +106,33 @@ macro_rules! spec {
         };
     };
 }
-pub(super) use spec;
+pub(crate) use spec;
 
-pub(super) fn as_table(json: &Json) -> Result<&Table, Problem> {
+pub(crate) fn as_table(json: &Json) -> Result<&Table, Problem> {
     json.as_object().ok_or_else(|| wrong_type(json, "a table of keys and values"))
 }
 
-pub(super) fn unknown_keys(table: &Table, keys: &[Key], also: &[&str]) -> Problems {
+/// The value of a key that holds a table, which a flag spells `key=value,key=value`.
+pub(crate) fn nested_table<T: Value>(json: &Json) -> Result<Table, Problem> {
+    let pair = |pair: &str| {
+        let (key, value) = pair.split_once('=')?;
+        Some((key.trim().replace('-', "_"), Json::from(value.trim())))
+    };
+    let table = match json {
+        Json::String(text) => text.split(',').map(pair).collect(),
+        _ => json.as_object().cloned(),
+    };
+    table.ok_or_else(|| wrong_type(json, T::EXPECTED))
+}
+
+/// Reads a spec that is the value of a key, and so can report only one mistake.
+pub(crate) fn nested<S: Spec>(table: &Table, also: &[&str], folder: Folder) -> Result<S, Problem> {
+    S::read(table, also, folder).map_err(|problems| {
+        problems.into_iter().next().unwrap_or_else(|| Problem::from_error("it is not valid"))
+    })
+}
+
+pub(crate) fn unknown_keys(table: &Table, keys: &[Key], also: &[&str]) -> Problems {
     let known: Vec<_> = also.iter().copied().chain(keys.iter().map(|key| key.name)).collect();
     let unknown = table.keys().filter(|key| !known.contains(&key.as_str()));
     unknown
@@ -129,7 +149,7 @@ pub(super) fn unknown_keys(table: &Table, keys: &[Key], also: &[&str]) -> Proble
 }
 
 /// A null counts as an absent key.
-pub(super) fn read_key<T: Value>(
+pub(crate) fn read_key<T: Value>(
     table: &Table,
     key: &str,
     default: Option<T>,

@@ -4,6 +4,7 @@
 
 use std::borrow::Cow;
 use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
 
 use serde_json::Value as Json;
 
@@ -31,7 +32,7 @@ pub(crate) trait Value: Sized + PartialEq {
     }
 }
 
-pub(super) fn wrong_type(json: &Json, expected: &str) -> Problem {
+pub(crate) fn wrong_type(json: &Json, expected: &str) -> Problem {
     let found = match json {
         Json::Array(_) => "a list".into(),
         Json::Object(_) => "a table".into(),
@@ -42,7 +43,7 @@ pub(super) fn wrong_type(json: &Json, expected: &str) -> Problem {
 }
 
 /// A string, or the digits of a number.
-pub(super) fn text<'a, T: Value>(json: &'a Json) -> Result<Cow<'a, str>, Problem> {
+pub(crate) fn text<'a, T: Value>(json: &'a Json) -> Result<Cow<'a, str>, Problem> {
     match json {
         Json::String(text) => Ok(text.into()),
         Json::Number(number) => Ok(match number.as_f64() {
@@ -55,7 +56,7 @@ pub(super) fn text<'a, T: Value>(json: &'a Json) -> Result<Cow<'a, str>, Problem
 
 /// A string, for a key whose every character counts. A number has lost its spelling by now: `1.10`
 /// and `1.1` are one, and so are `2024_001` and `2024001`.
-pub(super) fn verbatim<T: Value>(json: &Json) -> Result<&str, Problem> {
+pub(crate) fn verbatim<T: Value>(json: &Json) -> Result<&str, Problem> {
     match json {
         Json::String(text) => Ok(text),
         Json::Number(_) | Json::Bool(_) => {
@@ -66,7 +67,7 @@ pub(super) fn verbatim<T: Value>(json: &Json) -> Result<&str, Problem> {
 }
 
 /// Reads a `T` from trimmed text with `parse`, which need not explain a failure.
-pub(super) fn parsed<T: Value>(
+pub(crate) fn parsed<T: Value>(
     json: &Json,
     parse: impl FnOnce(&str) -> Option<T>,
 ) -> Result<T, Problem> {
@@ -74,7 +75,7 @@ pub(super) fn parsed<T: Value>(
 }
 
 /// The position in `words` of the word in `json`, in any letter case.
-pub(super) fn word(json: &Json, words: &[&str]) -> Result<usize, Problem> {
+pub(crate) fn word(json: &Json, words: &[&str]) -> Result<usize, Problem> {
     let given = json.as_str().ok_or_else(|| wrong_type(json, &words.join(" or ")))?.trim();
     words.iter().position(|word| word.eq_ignore_ascii_case(given)).ok_or_else(|| {
         Problem::new(format_args!("unknown value {}", quoted(given)), suggest(given, words))
@@ -114,7 +115,7 @@ macro_rules! words {
         }
     };
 }
-pub(super) use words;
+pub(crate) use words;
 
 impl<T: Value> Value for Option<T> {
     const PLACEHOLDER: &'static str = T::PLACEHOLDER;
@@ -163,6 +164,19 @@ impl Value for Name {
 
     fn write(&self) -> Json {
         self.as_str().into()
+    }
+}
+
+impl Value for Duration {
+    const PLACEHOLDER: &'static str = "TIME";
+    const EXPECTED: &'static str = "a time with its unit, such as \"50us\", \"10ms\" or \"5s\"";
+
+    fn read(json: &Json, _: Folder) -> Result<Self, Problem> {
+        parsed(json, |text| humantime::parse_duration(text).ok())
+    }
+
+    fn write(&self) -> Json {
+        humantime::format_duration(*self).to_string().into()
     }
 }
 

@@ -1,8 +1,8 @@
 //! Cloud Hypervisor's command line.
 
 use super::{Disk, needs_server};
+use crate::resources::device::Role;
 use crate::topology::Problem;
-use crate::topology::blk::Role;
 
 pub(super) fn arguments(disk: &Disk) -> Result<Vec<String>, Problem> {
     if disk.spec.mode == Role::Client {

@@ -1,7 +1,7 @@
 //! libvirt's domain XML.
 
 use super::{Disk, needs_server};
-use crate::topology::blk::Role;
+use crate::resources::device::Role;
 use crate::topology::{Name, Problem};
 
 /// libvirt's vhost-user disks need the guest's memory shared, which is set elsewhere in a domain.

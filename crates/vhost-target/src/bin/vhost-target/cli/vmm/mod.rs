@@ -7,9 +7,9 @@ mod qemu;
 use clap::{Args, ValueEnum};
 
 use super::flags::parse;
-use crate::topology::blk::BlkSpec;
+use crate::resources::blk::BlkSpec;
 use crate::topology::size::Size;
-use crate::topology::{Name, Problem, Resource, Section, Topology};
+use crate::topology::{Name, Problem, Section, Topology};
 
 const MIB: u64 = 1 << 20;
 const DEFAULT_MEMORY: Size = Size(1024 * MIB);
@@ -67,7 +67,7 @@ impl VmmArgs {
 
     pub(super) fn render(&self, topology: &Topology) -> Result<String, Problem> {
         let id = Section::Blk.id(&self.name);
-        let Resource::Blk(spec) = topology.find(&id)? else {
+        let Some(spec) = topology.find(&id)?.spec::<BlkSpec>() else {
             return Err(Problem::new("it is no device", "name one that `status` lists").of(&id));
         };
         let memory_mib = (!self.no_memory).then_some(self.memory.0 / MIB);

@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 use std::str::FromStr;
 
 use super::Disk;
-use crate::topology::blk::Role;
+use crate::resources::device::Role;
 
 /// Major and minor.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]

@@ -6,16 +6,15 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bdev::{Bdev, BlockSize, File, Info, OpenError};
+use bdev::{Bdev, BlockSize, File, Info};
 use nix::sys::stat::{major, minor};
 use nix::unistd::AccessFlags;
 
-use super::{Backend, Opened};
-use crate::topology::Problem;
-use crate::topology::host::{check_folder, denial};
-use crate::topology::resource::Claim;
+use crate::resources::{Claim, Context, Definition, Running, Survey};
+use crate::topology::host::{Identity, check_folder, denial};
 use crate::topology::size::Size;
 use crate::topology::spec::spec;
+use crate::topology::{Problem, Resource};
 
 /// sysfs counts in these, whatever the device's block size.
 const SYSFS_SECTOR_BYTES: u64 = 512;
@@ -24,7 +23,7 @@ spec! {
     struct FileSpec {
         /// The raw file or block device
         path: PathBuf,
-        /// The length that the file has, or is created with if it is missing
+        /// The length that the file has, or is created with, or grows to while in use
         size: Option<Size>,
         /// Bypass the host's page cache
         direct: bool = false,
@@ -87,10 +86,12 @@ impl FileSpec {
         Ok(block.and_then(|block| length.capacity(block).ok()))
     }
 
-    fn survey_existing(&self, file: &Metadata, may_create: bool) -> Result<Size, Problem> {
+    fn survey_existing(&self, file: &Metadata, survey: &Survey) -> Result<Size, Problem> {
+        let is_intact = survey.running.is_some_and(|running| running.size() <= file.len());
         let (length, block) = (Size(file.len()), self.block_size.unwrap_or_default());
         match self.size {
-            Some(size) if length.0 == 0 && may_create && !self.read_only => Ok(size),
+            Some(size) if length.0 == 0 && survey.intent.may_create && !self.read_only => Ok(size),
+            Some(size) if is_intact && size > length && !self.read_only => Ok(size),
             _ if length.0 == 0 => {
                 Err(self.refuse("is empty", "extend it, or apply it with a size"))
             }
@@ -104,7 +105,7 @@ impl FileSpec {
     }
 }
 
-impl Backend for FileSpec {
+impl Definition for FileSpec {
     fn claim(&self) -> Option<Claim<'_>> {
         Some(Claim { key: "path", path: &self.path, shared: self.read_only })
     }
@@ -113,13 +114,14 @@ impl Backend for FileSpec {
         self.read_only
     }
 
-    fn survey(&self, _: &[Option<Info>], may_create: bool) -> Result<Option<Info>, Problem> {
+    fn survey(&self, survey: &Survey) -> Result<Option<Info>, Problem> {
+        let may_create = survey.intent.may_create;
         let block = self.block_size.unwrap_or_default();
         let asked = self.size.map(|size| size.capacity(block)).transpose()?;
         match fs::metadata(&self.path) {
             Ok(file) if file.is_file() => {
                 self.check_access()?;
-                self.survey_existing(&file, may_create)?.capacity(block).map(Some)
+                self.survey_existing(&file, survey)?.capacity(block).map(Some)
             }
             Ok(file) if file.file_type().is_block_device() => {
                 self.check_access()?;
@@ -136,26 +138,64 @@ impl Backend for FileSpec {
         }
     }
 
-    fn open(&self, _: &[Arc<dyn Bdev>], may_create: bool) -> Result<Opened, OpenError> {
-        let mut options =
-            File::options().direct(self.direct).read_only(self.read_only).create(may_create);
+    fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
+        let mut options = File::options().direct(self.direct).read_only(self.read_only);
         if let Some(size) = self.size {
-            options = options.size(size.0);
+            options = options.size(size.0).create(cx.intent.may_create);
         }
         if let Some(block_size) = self.block_size {
             options = options.block_size(block_size);
         }
         let was_empty =
             fs::metadata(&self.path).is_ok_and(|file| file.is_file() && file.len() == 0);
-        let file = options.open(&self.path)?;
-        let (was_created, path) = (file.was_created(), self.path.clone());
-        let mut opened = Opened::new(Arc::new(file));
-        if was_created {
-            opened.undo = Some(Box::new(|| fs::remove_file(path)));
-        } else if was_empty {
-            opened.undo = Some(Box::new(|| fs::File::options().write(true).open(path)?.set_len(0)));
-        }
-        Ok(opened)
+        let file = Arc::new(options.open(&self.path)?);
+        Ok(Box::new(OpenFile { file, path: self.path.clone(), was_empty }))
+    }
+
+    /// It can grow, if the path still leads to the file that is open.
+    fn can_become(&self, next: &Resource, cx: &Context) -> bool {
+        let (Some(next), Some(own)) = (next.spec::<Self>(), cx.instances.get(cx.id)) else {
+            return false;
+        };
+        let length = fs::metadata(&self.path).ok().filter(Metadata::is_file).map(|file| file.len());
+        let mut sizes = [next.size.map(|size| size.0), length].into_iter().flatten();
+        *self == Self { size: self.size, ..next.clone() }
+            && own.file == Some(Identity::of(&self.path))
+            && cx.own_bdev().is_some_and(|own| sizes.all(|size| size >= own.info().size()))
+    }
+
+    fn grow(&self, cx: &Context) -> Result<(), Problem> {
+        let Some(OpenFile { file, .. }) = cx.own() else { return Ok(()) };
+        let grown = match self.size {
+            Some(size) if size.0 <= file.info().size() => Ok(()),
+            Some(size) => file.grow(size.0),
+            None => file.refresh(),
+        };
+        let remedy = "check the file, and the space for it";
+        grown.map_err(|error| self.refuse(format_args!("cannot grow: {error}"), remedy))
+    }
+}
+
+struct OpenFile {
+    file: Arc<File>,
+    path: PathBuf,
+    was_empty: bool,
+}
+
+impl Running for OpenFile {
+    fn bdev(&self) -> Option<Arc<dyn Bdev>> {
+        Some(self.file.clone())
+    }
+
+    fn undo(self: Box<Self>) -> Result<(), Problem> {
+        let undone = if self.file.was_created() {
+            fs::remove_file(&self.path)
+        } else if self.was_empty {
+            fs::File::options().write(true).open(&self.path).and_then(|file| file.set_len(0))
+        } else {
+            Ok(())
+        };
+        undone.map_err(Problem::from_error)
     }
 }
 

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use bdev::{Bdev, BlockSize, Info, OpenError, Split};
+use bdev::{Bdev, BlockSize, Info, Split};
 
-use super::{Backend, Opened};
-use crate::topology::resource::Use;
+use crate::resources::{Context, Definition, Running, Survey, Use};
 use crate::topology::size::Size;
 use crate::topology::spec::spec;
 use crate::topology::{Name, Problem};
@@ -21,13 +20,13 @@ spec! {
     }
 }
 
-impl Backend for SplitSpec {
+impl Definition for SplitSpec {
     fn uses(&self) -> Vec<Use> {
         let end = self.size.map_or(u64::MAX, |size| self.offset.0.saturating_add(size.0));
         vec![Use { bytes: self.offset.0..end, ..Use::whole("base", &self.base) }]
     }
 
-    fn survey(&self, bases: &[Option<Info>], _: bool) -> Result<Option<Info>, Problem> {
+    fn survey(&self, Survey { bases, .. }: &Survey) -> Result<Option<Info>, Problem> {
         let block = bases[0].map_or(BlockSize::B512, |base| base.block_size());
         self.offset.check_aligned(block).map_err(|problem| problem.under("offset"))?;
         let own = self.size.map(|size| size.capacity(block)).transpose()?;
@@ -54,8 +53,8 @@ impl Backend for SplitSpec {
         }
     }
 
-    fn open(&self, bases: &[Arc<dyn Bdev>], _: bool) -> Result<Opened, OpenError> {
-        let split = Split::new(bases[0].clone(), self.offset.0, self.size.map(|size| size.0))?;
-        Ok(Opened::new(Arc::new(split)))
+    fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
+        let split = Split::new(cx.bdev(&self.base)?, self.offset.0, self.size.map(|size| size.0))?;
+        Ok(Box::new(Arc::new(split) as Arc<dyn Bdev>))
     }
 }

@@ -1,0 +1,100 @@
+//! What a resource is given to start, change and describe itself with.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bdev::Bdev;
+use vhost_target::{Cores, Endpoint};
+
+use super::device::SocketKeys;
+use super::{Running, Section, Survey, Use};
+use crate::daemon::socket::Socket;
+use crate::topology::host::Identity;
+use crate::topology::{Id, Name, Problem};
+
+/// A running resource, with what the daemon holds for it.
+pub(crate) struct Instance {
+    pub(crate) running: Box<dyn Running>,
+    /// Shared with a change in progress, which can pass it to a successor.
+    pub(crate) socket: Option<Arc<Socket>>,
+    /// The file that it has locked, which may since have moved from its path.
+    pub(crate) file: Option<Identity>,
+}
+
+impl Instance {
+    pub(crate) fn downcast<T: Running>(&self) -> Option<&T> {
+        (&*self.running as &dyn Any).downcast_ref()
+    }
+}
+
+/// What a request lets a resource do to the host as it starts. The default allows nothing.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Intent {
+    /// It may create what it stands for, if that is missing.
+    pub(crate) may_create: bool,
+    /// It was declared before, on storage that outlives the daemon, so what it stands for should
+    /// be there already.
+    #[allow(dead_code, reason = "for kinds that format their bases")]
+    pub(crate) is_known: bool,
+    /// The request named it and gave `--force`.
+    #[allow(dead_code, reason = "for kinds that format their bases")]
+    pub(crate) force: bool,
+}
+
+pub(crate) struct Context<'a> {
+    pub(crate) id: &'a Id,
+    pub(crate) cores: &'a Cores,
+    pub(crate) intent: Intent,
+    /// Itself and its bases, those that run.
+    pub(crate) instances: BTreeMap<Id, Arc<Instance>>,
+    /// The socket that was bound for a device that is starting.
+    pub(crate) socket: Option<Arc<Socket>>,
+}
+
+impl Context<'_> {
+    /// The resource itself, if it runs.
+    pub(crate) fn own<T: Running>(&self) -> Option<&T> {
+        self.instances.get(self.id)?.downcast()
+    }
+
+    pub(crate) fn own_bdev(&self) -> Option<Arc<dyn Bdev>> {
+        self.instances.get(self.id)?.running.bdev()
+    }
+
+    /// One of the resources that it uses.
+    pub(crate) fn base<T: Running>(&self, id: &Id) -> Result<&T, Problem> {
+        self.instances.get(id).and_then(|base| base.downcast()).ok_or_else(|| failed(id))
+    }
+
+    /// One of the bdevs that it uses.
+    pub(crate) fn bdev(&self, name: &Name) -> Result<Arc<dyn Bdev>, Problem> {
+        let id = Section::Bdev.id(name);
+        self.instances.get(&id).and_then(|base| base.running.bdev()).ok_or_else(|| failed(&id))
+    }
+
+    /// Where a device that is starting meets its VMM.
+    pub(crate) fn endpoint(&self, keys: SocketKeys) -> Result<Endpoint, Problem> {
+        match &self.socket {
+            Some(socket) => socket.listener().map(Endpoint::Listen),
+            None => Ok(Endpoint::Connect(keys.path.to_owned())),
+        }
+    }
+
+    /// For a spec with these `uses`, on the bases as they run.
+    pub(crate) fn survey(&self, uses: &[Use]) -> Survey {
+        let shape = |id| Some(self.instances.get(id)?.running.bdev()?.info());
+        let bases = uses.iter().map(|used| shape(&used.base)).collect();
+        Survey { bases, intent: self.intent, running: shape(self.id) }
+    }
+
+    /// Fails if a base that it cannot do without is not running.
+    pub(crate) fn check_bases(&self, uses: &[Use]) -> Result<(), Problem> {
+        let is_missing = |used: &&Use| !used.optional && !self.instances.contains_key(&used.base);
+        uses.iter().find(is_missing).map_or(Ok(()), |used| Err(failed(&used.base)))
+    }
+}
+
+fn failed(base: &Id) -> Problem {
+    Problem::new(format_args!("{base} has failed"), "mend that first")
+}

@@ -1,0 +1,179 @@
+//! What the daemon needs to know of a resource, before it runs and while it does.
+
+use std::any::Any;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use bdev::{Bdev, Info};
+use serde_json::Value as Json;
+
+use super::device::SocketKeys;
+use super::{Context, Intent, Section};
+use crate::topology::spec::Spec;
+use crate::topology::{Id, Name, Problem, Resource};
+
+/// What a spec knows beyond its keys. A [`Problem`] from here is placed under the resource.
+pub(crate) trait Definition: Spec + Any + Send + Sync {
+    /// Finds keys that contradict each other.
+    fn check(&self) -> Result<(), Problem> {
+        Ok(())
+    }
+
+    /// The resources that it stands on.
+    fn uses(&self) -> Vec<Use> {
+        Vec::new()
+    }
+
+    /// A device's vhost-user socket, which is bound for it: see [`Context::endpoint`].
+    fn socket(&self) -> Option<SocketKeys<'_>> {
+        None
+    }
+
+    /// The path that it has for itself: a file that it locks, or its socket.
+    fn claim(&self) -> Option<Claim<'_>> {
+        self.socket().map(|socket| Claim { key: "socket", path: socket.path, shared: false })
+    }
+
+    /// Whether it refuses writes even if its bases take them.
+    fn is_read_only(&self) -> bool {
+        false
+    }
+
+    /// Whether it is blank each time that it starts.
+    fn is_volatile(&self) -> bool {
+        false
+    }
+
+    /// Whether starting it reads, writes or locks its bases. If so, whatever a change takes off
+    /// those bases is stopped first, where otherwise the new is made beside the old.
+    fn keeps_state_on_bases(&self) -> bool {
+        false
+    }
+
+    /// Foresees what starting or updating it would do, and changes nothing. A bdev gives its shape,
+    /// unless only starting would reveal it.
+    fn survey(&self, _: &Survey) -> Result<Option<Info>, Problem> {
+        Ok(None)
+    }
+
+    fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem>;
+
+    /// The keys that [`Self::update`] can change.
+    fn live_keys(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// Whether the running resource can become `next`, which is of the same kind but differs in more
+    /// than live keys, without being stopped.
+    fn can_become(&self, _next: &Resource, _: &Context) -> bool {
+        false
+    }
+
+    /// Brings the running resource in line with this spec and with its bases as they now are. It
+    /// is also called when there is nothing to do, and with the old spec to undo a change.
+    fn update(&self, _: &Context) -> Result<(), Problem> {
+        Ok(())
+    }
+
+    /// The same for what cannot be undone, and so comes last: growing with its size or its bases.
+    /// It is called from the bottom of a stack up.
+    fn grow(&self, cx: &Context) -> Result<(), Problem> {
+        let refreshed = cx.own_bdev().map_or(Ok(()), |bdev| bdev.refresh());
+        refreshed.map_err(|error| {
+            Problem::new(format_args!("cannot grow: {error}"), "check its storage")
+        })
+    }
+
+    /// Its own members of `status`, as an object. It may not be running, and this must not block.
+    fn status(&self, _: &Context) -> Json {
+        Json::Null
+    }
+}
+
+/// A resource that has started. [`Context::own`] and [`Context::base`] give it its type back.
+/// Only `stop` and `undo` may block.
+pub(crate) trait Running: Any + Send + Sync {
+    fn bdev(&self) -> Option<Arc<dyn Bdev>> {
+        None
+    }
+
+    /// Whether stopping it would disconnect a VM.
+    fn is_connected(&self) -> bool {
+        false
+    }
+
+    /// Whether stopping it would lose data.
+    fn holds_only_copy(&self) -> bool {
+        false
+    }
+
+    /// What its operator should attend to. `status` prints these.
+    fn warnings(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Its entry in `stats`.
+    fn stats(&self) -> Option<Json> {
+        None
+    }
+
+    /// Drains, flushes and lets go. What stood on it has stopped before.
+    fn stop(self: Box<Self>) -> Result<(), Problem> {
+        Ok(())
+    }
+
+    /// Stops, and takes back what starting did to the host, since the change has failed.
+    fn undo(self: Box<Self>) -> Result<(), Problem> {
+        self.stop()
+    }
+}
+
+/// A bdev that needs no more care than to be dropped.
+impl Running for Arc<dyn Bdev> {
+    fn bdev(&self) -> Option<Arc<dyn Bdev>> {
+        Some(self.clone())
+    }
+}
+
+/// What a [survey](Definition::survey) goes by.
+pub(crate) struct Survey {
+    /// The shapes of its bases, in the order of its uses, where they are known.
+    pub(crate) bases: Vec<Option<Info>>,
+    pub(crate) intent: Intent,
+    /// Its own shape, if it is a bdev that is to be updated while it runs.
+    pub(crate) running: Option<Info>,
+}
+
+/// One resource's need of another.
+pub(crate) struct Use {
+    /// The key that names the base.
+    pub(crate) key: &'static str,
+    pub(crate) base: Id,
+    /// The part of a bdev that it uses.
+    pub(crate) bytes: Range<u64>,
+    pub(crate) writes: bool,
+    /// Whether it can run while this base has failed. It is updated when the base is back.
+    pub(crate) optional: bool,
+}
+
+impl Use {
+    /// Reading and writing all of `bdev`.
+    pub(crate) fn whole(key: &'static str, bdev: &Name) -> Self {
+        Self { bytes: 0..u64::MAX, writes: true, ..Self::shared(key, Section::Bdev.id(bdev)) }
+    }
+
+    /// Of something that any number of resources may stand on.
+    pub(crate) fn shared(key: &'static str, base: Id) -> Self {
+        Self { key, base, bytes: 0..0, writes: false, optional: false }
+    }
+}
+
+/// One resource's need of a path on the host.
+pub(crate) struct Claim<'a> {
+    /// The key that holds the path.
+    pub(crate) key: &'static str,
+    pub(crate) path: &'a Path,
+    /// Whether others that also share may have it too.
+    pub(crate) shared: bool,
+}

@@ -1,0 +1,164 @@
+//! What every disk has, whichever protocol its guest speaks: a serial number and counters.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
+use vhost_target::OpStats;
+
+use crate::cli::tables::{or_dash, paragraphs, table};
+use crate::text::quoted;
+use crate::topology::spec::Folder;
+use crate::topology::value::{Value, verbatim};
+use crate::topology::{Name, Problem};
+
+/// VIRTIO_BLK_ID_BYTES (virtio 1.2, section 5.2.6).
+const MAX_SERIAL_BYTES: usize = 20;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Serial(pub(crate) String);
+
+impl Serial {
+    /// The serial of a disk that is given none.
+    pub(crate) fn from_name(name: &Name) -> Self {
+        Self(name.abbreviated(MAX_SERIAL_BYTES))
+    }
+}
+
+impl Value for Serial {
+    const PLACEHOLDER: &'static str = "TEXT";
+    const EXPECTED: &'static str = "1 to 20 printable ASCII characters";
+
+    fn read(json: &Json, _: Folder) -> Result<Self, Problem> {
+        let text = verbatim::<Self>(json)?;
+        let cause = match text.len() {
+            _ if !text.bytes().all(|byte| matches!(byte, b' '..=b'~')) => "is not printable ASCII",
+            0 => "is empty",
+            1..=MAX_SERIAL_BYTES => return Ok(Self(text.to_owned())),
+            _ => "is too long",
+        };
+        let cause = format!("the serial {} {cause}", quoted(text));
+        Err(Problem::new(cause, format_args!("give {}", Self::EXPECTED)))
+    }
+
+    fn write(&self) -> Json {
+        self.0.as_str().into()
+    }
+}
+
+/// Longer than this, a guest would take its disk for hung.
+pub(crate) fn check_interrupt_interval(interval: Duration) -> Result<(), Problem> {
+    if interval <= Duration::from_secs(1) {
+        return Ok(());
+    }
+    Err(Problem::new("the interval is too long", "give at most 1s").under("interrupt_interval"))
+}
+
+pub(crate) fn flush_problem(error: std::io::Error) -> Problem {
+    let cause = format!("the last flush failed: {error}");
+    Problem::new(cause, "check the storage and the guest's data")
+}
+
+/// A disk in `stats`.
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) struct DiskStats {
+    reads: u64,
+    writes: u64,
+    flushes: u64,
+    discards: u64,
+    write_zeroes: u64,
+    bytes_read: u64,
+    bytes_written: u64,
+    pub(crate) errors: u64,
+    throttled: u64,
+    latency: Latencies,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+struct Latencies {
+    reads: Latency,
+    writes: Latency,
+    flushes: Latency,
+    discards: Latency,
+    write_zeroes: Latency,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+struct Latency {
+    total_ns: u64,
+    p50_ns: Option<u64>,
+    p99_ns: Option<u64>,
+    p999_ns: Option<u64>,
+    /// For each bucket that is not empty: the nanoseconds at which it ends, and its requests.
+    histogram: Vec<(u64, u64)>,
+}
+
+impl Latency {
+    fn of(stats: &OpStats) -> Self {
+        let nanos = |time: Duration| u64::try_from(time.as_nanos()).unwrap_or(u64::MAX);
+        let [p50_ns, p99_ns, p999_ns] =
+            [0.5, 0.99, 0.999].map(|fraction| stats.latency.quantile(fraction).map(nanos));
+        let histogram = stats.latency.buckets().map(|(end, count)| (nanos(end), count)).collect();
+        Self { total_ns: nanos(stats.time), p50_ns, p99_ns, p999_ns, histogram }
+    }
+}
+
+impl DiskStats {
+    pub(crate) fn of(stats: &vhost_target::DiskStats) -> Self {
+        Self {
+            reads: stats.reads.count,
+            writes: stats.writes.count,
+            flushes: stats.flushes.count,
+            discards: stats.discards.count,
+            write_zeroes: stats.write_zeroes.count,
+            bytes_read: stats.reads.bytes,
+            bytes_written: stats.writes.bytes,
+            errors: stats.errors,
+            throttled: stats.throttled,
+            latency: Latencies {
+                reads: Latency::of(&stats.reads),
+                writes: Latency::of(&stats.writes),
+                flushes: Latency::of(&stats.flushes),
+                discards: Latency::of(&stats.discards),
+                write_zeroes: Latency::of(&stats.write_zeroes),
+            },
+        }
+    }
+
+    /// A table of counters and one of latencies, with the disks' names under `title`.
+    pub(crate) fn tables(title: &str, disks: &[(String, Self)]) -> String {
+        let mebibytes = |bytes: u64| format!("{:.1}MiB", bytes as f64 / f64::from(1 << 20));
+        let counters = disks.iter().map(|(name, disk)| {
+            [
+                name.clone(),
+                disk.reads.to_string(),
+                mebibytes(disk.bytes_read),
+                disk.writes.to_string(),
+                mebibytes(disk.bytes_written),
+                disk.flushes.to_string(),
+                disk.discards.to_string(),
+                disk.write_zeroes.to_string(),
+                disk.errors.to_string(),
+            ]
+        });
+        let time =
+            |nanos: Option<u64>| or_dash(nanos.map(|n| format!("{:.1?}", Duration::from_nanos(n))));
+        let latencies = disks.iter().map(|(name, Self { latency, throttled, .. })| {
+            [
+                name.clone(),
+                time(latency.reads.p50_ns),
+                time(latency.reads.p99_ns),
+                time(latency.writes.p50_ns),
+                time(latency.writes.p99_ns),
+                time(latency.flushes.p99_ns),
+                throttled.to_string(),
+            ]
+        });
+        let counted = [
+            title, "READS", "READ", "WRITES", "WRITTEN", "FLUSHES", "DISCARDS", "ZEROES", "ERRORS",
+        ];
+        let timed =
+            [title, "READ_P50", "READ_P99", "WRITE_P50", "WRITE_P99", "FLUSH_P99", "THROTTLED"];
+        paragraphs([table(counted, counters), table(timed, latencies)])
+    }
+}
