@@ -44,3 +44,4 @@ pub use map::{GuestAddr, MapError, MemoryMap, Region};
 pub use mapping::{Mapping, OutOfRange};
 pub use scatter::Scatter;
 pub use shared::{Atomic, Shared};
+pub use sigbus::Rescue;

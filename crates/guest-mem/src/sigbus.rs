@@ -5,9 +5,11 @@
 //! that order, a thread that touched a replacement page always sees the mark afterwards.
 
 use std::ffi::c_void;
-use std::io;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Mutex, OnceLock, PoisonError};
+use std::{fmt, io, ptr};
+
+type Rescuer = Box<dyn Fn(usize) -> bool + Send + Sync>;
 
 /// One guarded range. The handler cannot lock, so slots are reused and never freed.
 #[derive(Debug, Default)]
@@ -17,6 +19,8 @@ struct Slot {
     start: AtomicUsize,
     len: AtomicUsize,
     tripped: AtomicBool,
+    /// Null, or kept alive by a [`Rescue`].
+    rescuer: AtomicPtr<Rescuer>,
     next: OnceLock<&'static Slot>,
 }
 
@@ -81,7 +85,42 @@ impl Guard {
 impl Drop for Guard {
     fn drop(&mut self) {
         self.0.set(0, 0);
+        self.0.rescuer.store(ptr::null_mut(), SeqCst);
         REGISTRY.lock().unwrap_or_else(PoisonError::into_inner).free.push(self.0);
+    }
+}
+
+/// Survives `SIGBUS` in a mapping that its owner made, and would rather lose a page at a time.
+pub struct Rescue {
+    /// Declared first, so that the handler forgets the rescuer before that is freed.
+    _guard: Guard,
+    _rescuer: Box<Rescuer>,
+}
+
+impl Rescue {
+    /// Has `rescuer` called with the offset of each fault. It returns true if it has made the
+    /// access possible; otherwise the whole range is replaced by zeros.
+    ///
+    /// # Safety
+    ///
+    /// The range is a whole mapping that outlives this and may be replaced by zeros. `rescuer`
+    /// does only what is safe in a signal handler.
+    pub unsafe fn new(
+        start: *mut u8,
+        len: usize,
+        rescuer: impl Fn(usize) -> bool + Send + Sync + 'static,
+    ) -> io::Result<Self> {
+        let rescuer: Box<Rescuer> = Box::new(Box::new(rescuer));
+        // SAFETY: the caller's promise.
+        let guard = unsafe { Guard::new(start, len)? };
+        guard.0.rescuer.store(ptr::from_ref(&*rescuer).cast_mut(), SeqCst);
+        Ok(Self { _guard: guard, _rescuer: rescuer })
+    }
+}
+
+impl fmt::Debug for Rescue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Rescue").finish_non_exhaustive()
     }
 }
 
@@ -130,6 +169,10 @@ fn detach(address: usize) -> bool {
     else {
         return false;
     };
+    // SAFETY: the faulting thread keeps the range alive, and with it the rescuer.
+    if unsafe { slot.rescuer.load(SeqCst).as_ref() }.is_some_and(|rescue| rescue(address - start)) {
+        return true;
+    }
     slot.tripped.store(true, SeqCst);
     let protection = libc::PROT_READ | libc::PROT_WRITE;
     let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;

@@ -85,3 +85,10 @@ impl Bdev for File {
         self.admit(length - length % u64::from(self.info().block_size().bytes()))
     }
 }
+
+/// For mapping the file, or asking where its holes are.
+impl std::os::fd::AsFd for File {
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
