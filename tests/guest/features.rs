@@ -36,6 +36,7 @@ fn linux_uses_every_virtio_blk_feature(qemu: &Qemu, ring: Ring) {
         ("discard", file("discard.raw"), ""),
         ("zero-ram", ram.clone(), ""),
         ("zero-file", file("zero.raw"), ""),
+        ("growing", file("growing.raw"), "limit = { iops = 2000 }\ninterrupt_interval = '1ms'"),
         ("client", ram, "mode = 'client'"),
     ];
     let mut topology = String::from("version = 1\n[bdev]\n");
@@ -57,7 +58,10 @@ fn linux_uses_every_virtio_blk_feature(qemu: &Qemu, ring: Ring) {
     daemon.run(&topology).unwrap();
 
     guest.file("pattern", original.clone()).env("SERIAL", SERIAL);
-    guest.run(include_str!("scripts/features.sh")).unwrap();
+    let mut guest = guest.start(include_str!("scripts/features.sh")).unwrap();
+    guest.wait_for("ready to grow").unwrap();
+    daemon.cli(["set", "file", "growing", "--size", "16M"]).unwrap();
+    guest.finish().unwrap();
 
     let image = |name| std::fs::read(daemon.path(name)).unwrap();
     assert!(image("ro-device.raw") == original, "the read-only device's image changed");

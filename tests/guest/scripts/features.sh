@@ -59,6 +59,14 @@ for disk in zero-ram zero-file; do
     dd if="/dev/disk/$disk" bs=1M iflag=direct status=none | cmp - /tmp/zeroed
 done
 
+echo "growth, behind a limit and with coalesced interrupts"
+expect_attribute growing size 16384
+echo "ready to grow"
+until [ "$(cat "$(sysfs growing)/size")" = 32768 ]; do sleep 0.1; done
+dd if=/pattern of=/dev/disk/growing bs=64k seek=128 oflag=direct status=none
+cat /pattern /pattern >/tmp/twice
+dd if=/dev/disk/growing bs=64k iflag=direct status=none | cmp - /tmp/twice
+
 echo "the daemon as client"
 round_trip client
 

@@ -145,18 +145,25 @@ impl Client {
         unsafe { std::slice::from_raw_parts_mut(start, self.slot_len) }
     }
 
+    /// Kicks where needed, and appends the completions that there are to `done`.
+    #[inline]
+    pub(super) fn collect(&mut self, done: &mut Vec<Done>) -> Result<()> {
+        let mut batch = [const { MaybeUninit::<Completion>::uninit() }; REAP_BATCH];
+        for queue in &mut self.queues {
+            let count = queue.do_io(&mut batch, 0, None, None)?;
+            // SAFETY: `do_io` initialised the first `count` entries.
+            let filled = batch[..count].iter().map(|entry| unsafe { entry.assume_init_ref() });
+            done.extend(filled.map(|completion| (completion.user_data, completion.ret)));
+        }
+        Ok(())
+    }
+
     /// Kicks where needed, then replaces `done` with at least one completion.
     pub(super) fn reap(&mut self, done: &mut Vec<Done>) -> Result<()> {
-        let mut batch = [const { MaybeUninit::<Completion>::uninit() }; REAP_BATCH];
         let (mut spins, mut since) = (0u32, None);
         done.clear();
         loop {
-            for queue in &mut self.queues {
-                let count = queue.do_io(&mut batch, 0, None, None)?;
-                // SAFETY: `do_io` initialised the first `count` entries.
-                let filled = batch[..count].iter().map(|entry| unsafe { entry.assume_init_ref() });
-                done.extend(filled.map(|completion| (completion.user_data, completion.ret)));
-            }
+            self.collect(done)?;
             if !done.is_empty() {
                 return Ok(());
             }

@@ -8,10 +8,12 @@ mod bridge;
 mod buffer;
 mod checker;
 mod client;
+mod fleet;
 mod load;
 mod model;
 
 pub use checker::Checker;
 pub use client::{Memory, Notify, Options};
+pub use fleet::Fleet;
 pub use load::{Load, Timing};
 pub use model::pattern;

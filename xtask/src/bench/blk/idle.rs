@@ -12,7 +12,7 @@ use rig::blk::{Checker, Notify, Options};
 use super::backend::{Backend, Storage};
 use super::{Bench, Comparison, DISK_LEN, Pair};
 
-const CPU_LIMIT_PERCENT: f64 = 1.0;
+pub(super) const CPU_LIMIT_PERCENT: f64 = 1.0;
 const MEMORY_LIMIT_MIB: f64 = 20.0;
 
 type Probe = fn(&Bench, Pid) -> Result<f64>;
@@ -49,11 +49,18 @@ fn measure(bench: &Bench, limit: f64, probe: Probe) -> Result<Vec<Pair>> {
     })
 }
 
-/// The share of one core that all the threads of `pid` use.
 fn cpu_percent(bench: &Bench, pid: Pid) -> Result<f64> {
+    cpu_percent_during(pid, || {
+        std::thread::sleep(bench.schedule.length * 2);
+        Ok(())
+    })
+}
+
+/// The share of one core that all the threads of `pid` use while `work` runs.
+pub(super) fn cpu_percent_during<T>(pid: Pid, work: impl FnOnce() -> Result<T>) -> Result<f64> {
     let clock = clock_getcpuclockid(pid)?;
     let (start, before) = (Instant::now(), clock.now()?);
-    std::thread::sleep(bench.schedule.length * 2);
+    work()?;
     let used = std::time::Duration::from(clock.now()? - before);
     Ok(100.0 * used.div_duration_f64(start.elapsed()))
 }

@@ -5,6 +5,7 @@ mod copy;
 mod external;
 mod fio;
 mod idle;
+mod limits;
 
 use anyhow::Result;
 
@@ -93,6 +94,7 @@ pub(super) fn comparisons(options: &PeerOptions) -> Vec<Comparison> {
             }),
         }));
     }
+    all.extend(limits::comparisons());
     all.extend(idle::comparisons());
     all
 }
