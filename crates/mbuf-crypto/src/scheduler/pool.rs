@@ -1,0 +1,83 @@
+//! The jobs that a scheduler holds, by ticket.
+
+use super::{Finished, Job, TICKETS, Ticket};
+
+pub(super) struct Pool<J: Job, T> {
+    jobs: [Option<(J, T)>; TICKETS],
+    len: usize,
+    /// A job that has had no company yet. It stays out of the lanes, which would only slow it.
+    lone: Option<Ticket>,
+    lanes: J::Lanes,
+    finished: Finished,
+}
+
+// SAFETY: the lanes point only to what jobs have borrowed, and jobs are `Send`.
+unsafe impl<J: Job, T: Send> Send for Pool<J, T> {}
+
+impl<J: Job, T> Pool<J, T> {
+    #[inline]
+    pub(super) fn new() -> Self {
+        let (lanes, finished) = Default::default();
+        Self { jobs: [const { None }; _], len: 0, lone: None, lanes, finished }
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Takes a job under a `ticket` that is not in use.
+    #[inline]
+    pub(super) fn insert(&mut self, ticket: Ticket, job: J, token: T) {
+        let Self { jobs, len, lone, lanes, finished } = self;
+        *len += 1;
+        if *len == 1 {
+            *lone = Some(ticket);
+        } else {
+            if let Some(first) = lone.take()
+                && let Some((job, _)) = &jobs[usize::from(first)]
+            {
+                // SAFETY: a job stays here until it has finished, and `J` keeps the borrows alive.
+                unsafe { job.start(lanes, first, finished) };
+            }
+            // SAFETY: the same.
+            unsafe { job.start(lanes, ticket, finished) };
+        }
+        jobs[usize::from(ticket)] = Some((job, token));
+    }
+
+    /// The ticket of a job that has ended. Each is reported once.
+    #[inline]
+    pub(super) fn finished(&mut self) -> Option<Ticket> {
+        self.finished.pop()
+    }
+
+    /// The same, but works until there is one, unless all have been reported.
+    #[inline]
+    pub(super) fn finish_one(&mut self) -> Option<Ticket> {
+        if let Some(ticket) = self.lone.take() {
+            let (job, _) = self.jobs[usize::from(ticket)].as_ref()?;
+            // SAFETY: it never entered the lanes.
+            unsafe { job.run_alone() };
+            return Some(ticket);
+        }
+        while self.len > 0 {
+            if let Some(ticket) = self.finished.pop() {
+                return Some(ticket);
+            }
+            // SAFETY: as in `insert`.
+            if !unsafe { J::advance(&mut self.lanes, &mut self.finished) } {
+                break;
+            }
+        }
+        None
+    }
+
+    /// # Safety
+    /// `ticket` has been reported as finished since it was last inserted.
+    #[inline]
+    pub(super) unsafe fn remove(&mut self, ticket: Ticket) -> Option<(J, T)> {
+        self.len -= 1;
+        self.jobs[usize::from(ticket)].take()
+    }
+}
