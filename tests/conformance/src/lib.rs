@@ -1,14 +1,17 @@
-//! The one suite that every bdev passes, and a [`User`] for tests of a single back end.
+//! The one suite that every bdev passes, a [`User`] for tests of a single back end, and a disk
+//! that suffers [`PowerLoss`].
 
 #![forbid(unsafe_code)]
 
 mod model;
+mod power_loss;
 mod user;
 
 use std::thread;
 
 use bdev::{Bdev, IoError, Op};
 
+pub use power_loss::PowerLoss;
 pub use user::User;
 
 /// What a device does with data.
