@@ -7,6 +7,8 @@
 use crate::aes::{Block, CbcRegisters, HashPowers, RoundKeys, Sectors};
 use crate::in_out::Span;
 use crate::sha::{InnerRegisters, OuterRegisters};
+#[cfg(target_arch = "x86_64")]
+pub(crate) use crate::x86::select;
 
 /// One bit for each lane.
 pub(crate) type LaneSet = u32;
@@ -71,6 +73,7 @@ pub(crate) struct HashKernels {
     pub(crate) narrow: Option<(HashKernel, usize)>,
 }
 
+#[cfg(not(target_arch = "x86_64"))]
 pub(crate) mod select {
     use super::{AesKernels, FieldKernels, HashKernels};
     use crate::{Cpu, Hash};

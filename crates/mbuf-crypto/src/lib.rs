@@ -43,8 +43,8 @@
 //! there is none, the RustCrypto crates do the work. Only making a key allocates.
 //! Keys and lanes are zeroised when dropped, and never printed.
 
-// No kernel reads the lanes yet.
-#![allow(dead_code)]
+// Elsewhere no kernel reads the lanes.
+#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 
 mod aes;
 mod cpu;
@@ -55,6 +55,8 @@ mod kernels;
 mod scheduler;
 mod secret;
 mod sha;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 pub use self::aes::{AesKey, CbcEncrypt, GcmKey, Sectors, XtsKey};
 pub use self::cpu::{Cpu, Feature};

@@ -131,6 +131,7 @@ fn a_dropped_scheduler_holds_no_key() {
         std::io::Read::read_exact(&mut from, &mut bytes).unwrap();
         bytes.windows(16).any(|window| window == KEY)
     };
+    assert!(holds_key(&place) || !Cpu::detect().has(Feature::AesNi));
     // SAFETY: it was written above, and is dropped once.
     unsafe { place.assume_init_drop() };
     assert!(!holds_key(&place));

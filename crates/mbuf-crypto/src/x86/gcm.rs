@@ -1,0 +1,184 @@
+//! GCM in one pass, with GHASH stitched between the rounds of AES.
+//!
+//! With its blocks reversed, GHASH is POLYVAL (RFC 8452, appendix A), whose Montgomery
+//! product needs no reflection of bits. A run of blocks is multiplied by falling powers
+//! of the key, and reduced once.
+
+use std::arch::x86_64::*;
+
+use super::aes::{Cipher, GROUP};
+use super::vector::{Binary, Vector, reversal};
+use crate::aes::{BLOCK, Block, HashPowers, RoundKeys};
+use crate::in_out::Span;
+
+/// The field's polynomial, less its highest term.
+const POLYNOMIAL: u128 = 0xc2 << 120 | 1;
+
+/// A sum of products, not yet reduced.
+struct Sum<V> {
+    low: V,
+    middle: V,
+    high: V,
+}
+
+impl<V: Vector> Sum<V> {
+    #[inline(always)]
+    unsafe fn new() -> Self {
+        Self { low: V::zero(), middle: V::zero(), high: V::zero() }
+    }
+
+    #[inline(always)]
+    unsafe fn add(&mut self, a: V, b: V) {
+        self.low = self.low.xor(a.clmul::<0x00>(b));
+        self.middle = self.middle.xor3(a.clmul::<0x01>(b), a.clmul::<0x10>(b));
+        self.high = self.high.xor(a.clmul::<0x11>(b));
+    }
+
+    /// Divides by x^128, 64 bits at a time.
+    #[inline(always)]
+    unsafe fn reduce(self) -> __m128i {
+        let polynomial = V::splat(Vector::load(&POLYNOMIAL));
+        let middle = self.middle.xor3(self.low.swap_halves(), self.low.clmul::<0x10>(polynomial));
+        self.high.xor3(middle.swap_halves(), middle.clmul::<0x10>(polynomial)).fold()
+    }
+}
+
+#[inline(always)]
+pub(super) unsafe fn powers(key: &Block, powers: &mut HashPowers) {
+    let key = u128::from_be_bytes(*key);
+    let times_x = (key << 1) ^ ((key.cast_signed() >> 127).cast_unsigned() & POLYNOMIAL);
+    let first = __m128i::load(&times_x);
+    let mut power = first;
+    for place in powers.0[..HashPowers::HIGHEST].iter_mut().rev() {
+        power.store(place);
+        let mut product = Sum::new();
+        product.add(power, first);
+        power = product.reduce();
+    }
+}
+
+/// GHASH of a run of blocks, whose number is known from the start.
+struct Run<V> {
+    sum: Sum<V>,
+    /// The hash so far, until it has gone into the run's first block.
+    carried: V,
+    power: *const Block,
+}
+
+impl<V: Vector> Run<V> {
+    #[inline(always)]
+    unsafe fn new(powers: &HashPowers, so_far: __m128i, blocks: usize) -> Self {
+        let power = powers.0.as_ptr().add(HashPowers::HIGHEST - blocks);
+        Self { sum: Sum::new(), carried: V::widen(so_far), power }
+    }
+
+    /// Takes `blocks` of them, which zeros follow if they do not fill the vector.
+    #[inline(always)]
+    unsafe fn add(&mut self, vector: V, blocks: usize) {
+        self.sum.add(vector.shuffle_bytes(reversal()).xor(self.carried), V::load(self.power));
+        (self.carried, self.power) = (V::zero(), self.power.add(blocks));
+    }
+}
+
+/// Counter blocks, kept reversed so that they can be added to.
+struct Counter<V>(V);
+
+impl<V: Vector> Counter<V> {
+    /// The next `N` vectors of them, with the first round key.
+    #[inline(always)]
+    #[expect(clippy::cast_possible_truncation, reason = "a small constant")]
+    unsafe fn next<const N: usize>(&mut self, first_key: V) -> [V; N] {
+        let mut state = [V::zero(); N];
+        for vector in &mut state {
+            *vector = self.0.shuffle_bytes(reversal()).xor(first_key);
+            self.0 = self.0.add32(V::splat(_mm_cvtsi32_si128(V::BLOCKS as i32)));
+        }
+        state
+    }
+}
+
+/// Finishes `state`'s key stream and applies it to `span`. Returns the ciphertext.
+#[inline(always)]
+unsafe fn apply<V: Vector, const SEAL: bool, const N: usize>(
+    cipher: &Cipher<'_, V, false>,
+    mut state: [V; N],
+    span: Span,
+) -> [V; N] {
+    for index in 0..N {
+        let input = V::load(span.input.add(index * V::BYTES));
+        let output = cipher.finish(state[index], input);
+        output.store(span.output.add(index * V::BYTES));
+        state[index] = if SEAL { output } else { input };
+    }
+    state
+}
+
+#[inline(always)]
+pub(super) unsafe fn message<V: Vector, const SEAL: bool>(
+    keys: &RoundKeys,
+    powers: &HashPowers,
+    nonce: &[u8; 12],
+    associated: &[u8],
+    span: &Span,
+) -> Block {
+    let (cipher, mut span) = (Cipher::<V, false>::new(keys), *span);
+    let (group_blocks, group_bytes) = (GROUP * V::BLOCKS, GROUP * V::BYTES);
+    let lengths = _mm_set_epi64x(associated.len() as i64 * 8, span.len as i64 * 8);
+
+    // Word by word, as it may well have just been written, so that the stores can be forwarded.
+    let words = nonce.as_chunks().0;
+    let word = |index: usize| i32::from_ne_bytes(words[index]);
+    let first = _mm_setr_epi32(word(0), word(1), word(2), 1i32.to_be());
+    let mask = Cipher::<__m128i, false>::new(keys).apply(first, Vector::zero());
+    let offsets = V::load([1u128, 2, 3, 4].as_ptr());
+    let mut counter = Counter(V::splat(first.shuffle_bytes(reversal())).add32(offsets));
+
+    let mut hash = __m128i::zero();
+    for part in associated.chunks(group_bytes) {
+        let mut run = Run::new(powers, hash, part.len().div_ceil(BLOCK));
+        for bytes in part.chunks(V::BYTES) {
+            run.add(V::load_first(bytes.as_ptr(), bytes.len()), bytes.len().div_ceil(BLOCK));
+        }
+        hash = run.sum.reduce();
+    }
+
+    if span.len >= group_bytes {
+        let state = cipher.middle(counter.next::<GROUP>(cipher.first));
+        let mut unhashed = apply::<V, SEAL, GROUP>(&cipher, state, span.take(group_bytes));
+        while span.len >= group_bytes {
+            let mut run = Run::new(powers, hash, group_blocks);
+            let mut state = counter.next(cipher.first);
+            unroll!(index in [0 1 2 3 4 5 6 7] {
+                cipher.round(index + 1, &mut state);
+                run.add(unhashed[index], V::BLOCKS);
+            });
+            hash = run.sum.reduce();
+            cipher.later_rounds(&mut state);
+            unhashed = apply::<V, SEAL, GROUP>(&cipher, state, span.take(group_bytes));
+        }
+        let mut run = Run::new(powers, hash, group_blocks);
+        unroll!(index in [0 1 2 3 4 5 6 7] { run.add(unhashed[index], V::BLOCKS) });
+        hash = run.sum.reduce();
+    }
+
+    let mut run = Run::new(powers, hash, span.len.div_ceil(BLOCK) + 1);
+    if span.len >= group_bytes / 2 {
+        let state = cipher.middle(counter.next::<{ GROUP / 2 }>(cipher.first));
+        for vector in apply::<V, SEAL, _>(&cipher, state, span.take(group_bytes / 2)) {
+            run.add(vector, V::BLOCKS);
+        }
+    }
+    while span.len > 0 {
+        let part = span.take(V::BYTES);
+        let [state] = cipher.middle(counter.next(cipher.first));
+        let input = V::load_first(part.input, part.len);
+        let output = cipher.finish(state, input);
+        output.store_first(part.output, part.len);
+        run.add(if SEAL { output.keep_first(part.len) } else { input }, part.len.div_ceil(BLOCK));
+    }
+    run.add(V::widen(lengths.shuffle_bytes(reversal())), 1);
+
+    let mut tag = [0; BLOCK];
+    run.sum.reduce().shuffle_bytes(reversal()).xor(mask).store(&raw mut tag);
+    tag
+}
