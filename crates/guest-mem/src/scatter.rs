@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Range;
 
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{GuestAddr, Lease, Mapping, MemoryMap, OutOfRange, Region, Unmapped, kernels};
 
@@ -142,6 +142,24 @@ impl Scatter {
         })
     }
 
+    /// Copies a small value in.
+    #[inline]
+    pub fn put<T: Immutable + IntoBytes>(
+        &self,
+        offset: usize,
+        value: &T,
+    ) -> Result<(), OutOfRange> {
+        let (from, len) = (value.as_bytes(), size_of::<T>());
+        match self.segments.first().and_then(|first| first.after(offset)) {
+            // SAFETY: both have `len` bytes. With a constant length, this is a store or two.
+            Some(to) if len <= to.len => unsafe {
+                from.as_ptr().copy_to_nonoverlapping(to.start, len)
+            },
+            _ => self.write(offset, from)?,
+        }
+        Ok(())
+    }
+
     /// Copies from the start of `source` to the start of this list, until either ends.
     pub fn copy_from(&self, source: &Self) {
         let (mut targets, mut sources) = (self.segments.iter(), source.segments.iter());
@@ -175,6 +193,14 @@ impl Scatter {
     pub fn prefetch_first(&self) {
         if let Some(first) = self.segments.first() {
             kernels::prefetch(first.start);
+        }
+    }
+
+    /// Starts taking the first byte's cache line for writing.
+    #[inline]
+    pub fn prefetch_first_for_write(&self) {
+        if let Some(first) = self.segments.first() {
+            kernels::prefetch_for_write(first.start);
         }
     }
 

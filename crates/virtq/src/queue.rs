@@ -68,6 +68,7 @@ pub struct Queue {
     chains: Chains,
     memory: Lease,
     dirty: Option<DirtyLog>,
+    size: u16,
     closed: bool,
     unannounced: bool,
 }
@@ -85,9 +86,16 @@ impl Queue {
             finished: Vec::with_capacity(depth.into()),
         };
         let (memory, dirty) = (memory.clone(), config.dirty.clone());
-        let mut queue = Self { ring, chains, memory, dirty, closed: false, unannounced: false };
+        let size = config.size;
+        let mut queue =
+            Self { ring, chains, memory, dirty, size, closed: false, unannounced: false };
         queue.disable_notifications();
         Ok(queue)
+    }
+
+    /// The descriptors in the ring.
+    pub fn size(&self) -> u16 {
+        self.size
     }
 
     /// The most chains that can be popped and not yet published.
@@ -124,6 +132,17 @@ impl Queue {
     /// The dirty log gets that many bytes from the start, and the last byte, where a status goes.
     #[inline(always)]
     pub fn complete(&mut self, id: ChainId, written: u32) {
+        self.end(id, written, true);
+    }
+
+    /// The same for a chain of which only the first `written` bytes were touched.
+    #[inline(always)]
+    pub fn complete_prefix(&mut self, id: ChainId, written: usize) {
+        self.end(id, u32::try_from(written).unwrap_or(u32::MAX), false);
+    }
+
+    #[inline(always)]
+    fn end(&mut self, id: ChainId, written: u32, has_trailer: bool) {
         let Chains { all, order, finished, .. } = &mut self.chains;
         let Some(chain) = all.get_mut(usize::from(id.0)).filter(|c| c.state == State::InFlight)
         else {
@@ -133,7 +152,7 @@ impl Queue {
         if let Some(dirty) = &self.dirty {
             let (list, end) = (chain.writable(), chain.writable().len());
             dirty.mark_part(list, 0..written as usize);
-            dirty.mark_part(list, end.saturating_sub(1)..end);
+            dirty.mark_part(list, end.saturating_sub(has_trailer.into())..end);
         }
         let Some(order) = order else { return finished.push(id) };
         while let Some(id) =
