@@ -11,9 +11,10 @@ use bdev::{Bdev, BlockSize, Channel, File, Info, Null, Opening, Split};
 use driver::{Buffer, EVENT_IDX, INDIRECT};
 use vhost::vhost_user::VhostUserFrontend;
 use vhost::vhost_user::message::VhostUserInflight;
-use vhost_target::{Blk, Endpoint};
+use vhost_target::{Blk, Endpoint, Lun, Scsi};
 
 use crate::LAYOUTS;
+use crate::scsi::{self, End, Guest, at, ten};
 use crate::target::{DISK_SIZE, one_core, ram};
 use crate::vmm::*;
 
@@ -46,6 +47,22 @@ static ALLOCATOR: Counting = Counting;
 /// Starts counting on the core that opens it.
 #[derive(Debug)]
 struct Counted(Arc<dyn Bdev>, OnceLock<&'static AtomicU64>);
+
+impl Counted {
+    /// Pools grow to the most requests that were ever in flight, which depends on timing. They are
+    /// bounded, so a stretch of requests with no allocation at all must come.
+    fn assert_settles(&self, mut stretch: impl FnMut()) {
+        stretch();
+        let count = || self.1.get().unwrap().load(Ordering::SeqCst);
+        assert!(count() > 0, "the counter must see the queue's own set-up");
+        let allocations = |_| {
+            let before = count();
+            stretch();
+            count() - before
+        };
+        assert!((0..20).map(allocations).any(|count| count == 0), "{:?} allocates", self.0);
+    }
+}
 
 impl Bdev for Counted {
     fn info(&self) -> Info {
@@ -97,16 +114,7 @@ fn assert_no_allocation(bdev: Arc<dyn Bdev>) {
             vmm.frontend.get_inflight_fd(&VhostUserInflight::new(0, 0, 1, RING_SIZE)).unwrap();
         vmm.frontend.set_inflight_fd(&shape, std::os::fd::AsRawFd::as_raw_fd(&log)).unwrap();
 
-        // Pools grow to the most requests that were ever in flight, which depends on timing. They
-        // are bounded, so a stretch of 2,048 requests with no allocation at all must come.
-        let count = || counted.1.get().unwrap().load(Ordering::SeqCst);
-        assert!(count() > 0, "the counter must see the queue's own set-up");
-        let stretch = |_| {
-            let before = count();
-            load(&mut vmm, 64);
-            count() - before
-        };
-        assert!((0..20).map(stretch).any(|allocations| allocations == 0), "{bdev:?} allocates");
+        counted.assert_settles(|| load(&mut vmm, 64));
     }
 }
 
@@ -127,4 +135,33 @@ fn files_allocate_nothing_per_request() {
             options.direct(direct).open(&dir.path().join("image")).unwrap(),
         ));
     }
+}
+
+#[test]
+fn scsi_allocates_nothing_for_the_commands_that_filesystems_send() {
+    let (dir, cores) = (rig::scratch_dir().unwrap(), one_core());
+    let counted = Arc::new(Counted(ram(), OnceLock::new()));
+    let socket = dir.path().join("socket");
+    let endpoint = Endpoint::Listen(UnixListener::bind(&socket).unwrap());
+    let controller = Scsi::new().lun(at(0, 0), Lun::new(counted.clone(), "disk"));
+    let _server = controller.serve("scsi", &cores, endpoint).unwrap();
+    let mut guest = Guest::boot(&socket, EVENT_IDX);
+    guest.put(DATA, &[0x0016_0010, 0, 0, 64, 8, 0].map(u32::to_be_bytes).concat());
+    // READ, WRITE, SYNCHRONIZE CACHE, UNMAP, and WRITE SAME of zeros.
+    let commands = [
+        (ten(0x28, 0, 0, 8), vec![Buffer::writable(DATA + 4096, 4096)]),
+        (ten(0x2a, 0, 8, 8), vec![Buffer::readable(DATA + 8192, 4096)]),
+        (ten(0x35, 0, 0, 0), vec![]),
+        (ten(0x42, 0, 0, 24), vec![Buffer::readable(DATA, 24)]),
+        (ten(0x41, 0, 16, 8), vec![Buffer::readable(DATA + 512, 512)]),
+    ];
+    counted.assert_settles(|| {
+        for _ in 0..16 {
+            for (slot, (cdb, data)) in (0..30).zip(commands.iter().cycle()) {
+                guest.send(scsi::A, slot, at(0, 0), cdb, data);
+            }
+            (0..30).for_each(|_| _ = guest.reap(scsi::A));
+            (0..30).for_each(|slot| assert_eq!(guest.end(slot), End::Good));
+        }
+    });
 }

@@ -10,6 +10,7 @@ mod messages;
 mod pacing;
 mod privileged;
 mod requests;
+mod scsi;
 mod target;
 mod vmm;
 

@@ -3,7 +3,7 @@
 use std::io;
 
 use bdev::Opening;
-use virtq::{ChainId, Queue};
+use virtq::{ChainId, InflightRegion, Queue};
 
 use crate::interrupts::Coalescing;
 
@@ -12,7 +12,17 @@ pub(crate) trait Device: Send + Sync + 'static {
     /// The feature bits of its own kind. The server adds those of rings and transport.
     fn features(&self) -> u64;
 
+    /// Those of the rings' feature bits that it does not offer.
+    fn withheld_features(&self) -> u64 {
+        0
+    }
+
     fn max_queues(&self) -> u16;
+
+    /// The most chains that a queue has in flight. The rest wait in the ring.
+    fn depth(&self, _index: u16) -> u16 {
+        256
+    }
 
     /// The whole configuration space.
     fn read_config(&self) -> Vec<u8>;
@@ -28,6 +38,18 @@ pub(crate) trait Device: Send + Sync + 'static {
 
     /// The driver's state on a machine that has just been switched on.
     fn initial_driver_state(&self) -> u64;
+
+    /// Called after each message, and with `None` at the end of a connection. A device whose
+    /// driver's state also changes between messages holds on to the log.
+    fn save_driver_state(&self, log: Option<&InflightRegion>) {
+        log.inspect(|log| log.set_device_state(self.driver_state()));
+    }
+
+    /// The front end has said where a ring goes on, which is at its start if it `is_new`.
+    fn ring_starts(&self, _index: u32, _is_new: bool) {}
+
+    /// The driver has reset the device, whose queues have stopped.
+    fn reset(&self) {}
 
     /// The least time between a queue's interrupts.
     fn coalescing(&self) -> Coalescing {
@@ -50,8 +72,15 @@ pub(crate) trait Handler {
     fn serve(&mut self, queue: &mut Queue, popped: &[ChainId]) -> bool;
 
     /// Whether the first chains may be popped. If not, the handler has the queue woken when they may.
-    fn is_open(&mut self) -> bool;
+    fn is_open(&mut self) -> bool {
+        true
+    }
+
+    /// The most chains that it has a use for now. If none, it has the queue woken when it has.
+    fn appetite(&self) -> usize {
+        usize::MAX
+    }
 
     /// Called once, when the queue starts to drain: see [`bdev::Channel::hurry`].
-    fn hurry(&mut self);
+    fn hurry(&mut self) {}
 }

@@ -4,7 +4,7 @@
 //! needs neither tokio nor clap.
 //!
 //! [`Cores`] are the threads. A [`Blk`] puts any [`bdev::Bdev`] behind a socket, and its queues
-//! are spread over the cores as a VMM starts them.
+//! are spread over the cores as a VMM starts them. A [`Scsi`] controller does that for many.
 //!
 //! ```
 //! use std::os::unix::net::UnixListener;
@@ -34,6 +34,7 @@ mod device;
 mod disk;
 mod interrupts;
 mod report;
+mod scsi;
 mod vhost_user;
 mod worker;
 
@@ -41,4 +42,5 @@ pub use blk::{Blk, BlkServer, ServeError};
 pub use cores::{CoreStatus, Cores};
 pub use disk::{Direction, DiskStats, Histogram, Limit, OpStats};
 pub use report::{DeviceStatus, QueueStatus};
+pub use scsi::{Lun, LunAddress, Scsi, ScsiError, ScsiServer};
 pub use vhost_user::Endpoint;

@@ -23,9 +23,6 @@ use crate::vhost_user::EventFd;
 /// one half while we work on the other.
 const BURST: usize = 16;
 
-/// The most requests that one queue has in flight. The rest wait in the ring.
-const DEPTH: u16 = 256;
-
 /// All that a queue needs, on its way to a core.
 pub(crate) struct Assignment {
     pub(crate) device: Arc<dyn Device>,
@@ -102,7 +99,8 @@ impl Drop for Farewell {
 
 impl Worker {
     fn spawn(local: &Local, job: Assignment) -> io::Result<Running> {
-        let queue = job.config.activate(&job.memory.lease(), DEPTH).map_err(io::Error::other)?;
+        let depth = job.device.depth(job.index);
+        let queue = job.config.activate(&job.memory.lease(), depth).map_err(io::Error::other)?;
         // An interrupt may have gone to an earlier descriptor, or been lost with an earlier process.
         job.call.iter().for_each(EventFd::signal);
 
@@ -133,9 +131,11 @@ impl Worker {
 
     /// Fills up the next burst. After an error nothing more is popped, and the rest completes.
     fn pop(&mut self) {
+        let burst = if self.stopping { BURST } else { BURST.min(self.handler.appetite()) };
         if !self.failed
             && self.is_open
-            && let Err(cause) = self.queue.pop(BURST - self.popped.len(), &mut self.popped)
+            && let Err(cause) =
+                self.queue.pop(burst.saturating_sub(self.popped.len()), &mut self.popped)
         {
             self.failed = true;
             self.report.queue_failed(self.index, cause);
@@ -182,7 +182,8 @@ impl Poller for Worker {
         if !self.is_open {
             return !self.handler.is_open();
         }
-        self.failed || self.kick.is_some() && self.queue.enable_notifications()
+        let is_sated = !self.stopping && self.handler.appetite() == 0;
+        self.failed || is_sated || self.kick.is_some() && self.queue.enable_notifications()
     }
 
     fn unpark(&mut self) {

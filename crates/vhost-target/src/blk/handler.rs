@@ -9,7 +9,7 @@ use super::decode::{Command, decode};
 use super::device::Disk;
 use super::wire::Status;
 use crate::device::Handler;
-use crate::disk::Metered;
+use crate::disk::{Metered, failure};
 
 pub(super) struct BlkHandler {
     channel: Metered,
@@ -71,7 +71,7 @@ impl Handler for BlkHandler {
                         IoError::OutOfRange | IoError::Unaligned | IoError::ReadOnly
                     ) {
                         queue.mark_written(id);
-                        log_failure(disk, &request, error);
+                        disk.report.error(failure(&request, error));
                     }
                     respond(queue, id, Status::IoError, 0, &self.channel);
                 }
@@ -107,17 +107,4 @@ fn identify(queue: &Queue, id: ChainId, serial: &[u8]) -> usize {
     let writable = queue.chain(id).writable();
     let len = serial.len().min(writable.len().saturating_sub(size_of::<Status>()));
     writable.write(0, &serial[..len]).map_or(0, |()| len)
-}
-
-#[cold]
-fn log_failure(disk: &Disk, request: &Request, error: IoError) {
-    let what = match request.op() {
-        Op::Flush => return disk.report.error(format_args!("a flush failed: {error}")),
-        Op::Read => "reading",
-        Op::Write => "writing",
-        Op::Discard { .. } => "discarding",
-        _ => "zeroing",
-    };
-    let (len, offset) = (request.size(), request.offset());
-    disk.report.error(format_args!("{what} {len} bytes at {offset} failed: {error}"));
 }

@@ -10,7 +10,7 @@ mod throttle;
 use std::io;
 use std::sync::{Arc, mpsc};
 
-use bdev::{Bdev, Op, Request};
+use bdev::{Bdev, IoError, Op, Request};
 
 pub use histogram::Histogram;
 pub use limit::{Direction, Limit};
@@ -34,4 +34,17 @@ pub(crate) fn flush(cores: &Cores, bdev: Arc<dyn Bdev>) -> io::Result<()> {
         });
     });
     flushed.recv().map_err(io::Error::other)?.map_err(io::Error::other)
+}
+
+/// Says what failed, for the log.
+#[cold]
+pub(crate) fn failure(request: &Request, error: IoError) -> String {
+    let what = match request.op() {
+        Op::Flush => return format!("a flush failed: {error}"),
+        Op::Read => "reading",
+        Op::Write => "writing",
+        Op::Discard { .. } => "discarding",
+        _ => "zeroing",
+    };
+    format!("{what} {} bytes at {} failed: {error}", request.size(), request.offset())
 }

@@ -46,15 +46,16 @@ impl DriverState {
     }
 
     /// A first ring that is not at its start has run elsewhere, so the machine is not new.
-    pub(super) fn ring_starts_at(&mut self, base: Position, layout: Layout) {
+    pub(super) fn ring_starts_at(&mut self, index: u32, base: Position, layout: Layout) {
         let is_new = base == Position(0) || (base, layout) == (PACKED_START, Layout::Packed);
         if !self.settled && !is_new {
             self.device.set_driver_state(UNKNOWN);
         }
         self.settled = true;
+        self.device.ring_starts(index, is_new);
     }
 
-    pub(super) fn save(&self, log: &InflightRegion) {
-        log.set_device_state(self.device.driver_state());
+    pub(super) fn save(&self, log: Option<&InflightRegion>) {
+        self.device.save_driver_state(log);
     }
 }

@@ -76,9 +76,7 @@ impl Session {
             Ok(message) => self.act(message).await,
             Err(error) => Err(error),
         };
-        if let Some(region) = &self.environment.inflight {
-            self.driver_state.save(region);
-        }
+        self.driver_state.save(self.environment.inflight.as_ref());
         self.rings.resume(&self.environment).await;
 
         if let Err(error) = &result {
@@ -109,6 +107,7 @@ impl Session {
     pub(super) async fn end(mut self) {
         self.rings.reset().await;
         self.rings.resume(&self.environment).await;
+        self.driver_state.save(None);
         let report = self.report.clone();
         drop(self);
         report.set_connected(false);
@@ -117,7 +116,8 @@ impl Session {
     /// May leave rings paused. A message that is refused changes nothing.
     async fn act(&mut self, message: Message) -> Result<Option<Reply>, Error> {
         let number = |value| Ok(Some(Reply::number(value)));
-        let offered = self.device.features() | TRANSPORT_FEATURES;
+        let offered =
+            self.device.features() | TRANSPORT_FEATURES & !self.device.withheld_features();
         match message {
             Message::GetFeatures => return number(offered),
             Message::GetProtocolFeatures => return number(PROTOCOL_FEATURES.bits()),
@@ -139,7 +139,7 @@ impl Session {
             Message::SetVring { index, setting } => {
                 if let Setting::Base(base) = setting {
                     let layout = Layout::of(self.environment.features);
-                    self.driver_state.ring_starts_at(Position(base), layout);
+                    self.driver_state.ring_starts_at(index, Position(base), layout);
                 }
                 if let (0, Setting::Kick(_)) = (index, &setting) {
                     self.news.remind();
@@ -165,6 +165,7 @@ impl Session {
             // Memory stays: with slots, QEMU does not send it again.
             Message::Reset => {
                 self.rings.reset().await;
+                self.device.reset();
                 self.environment.inflight = None;
             }
             Message::SetMemTable(regions) => {

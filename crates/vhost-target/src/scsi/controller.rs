@@ -1,0 +1,236 @@
+//! What all of a controller's queues share: its LUNs, and what its driver has done to them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use virtq::InflightRegion;
+
+use super::command::{self, Action, Cdb, DataOut, Disk, Flag, Sense, State};
+use super::events::{Backlog, News};
+use super::lun::Unit;
+use super::memo::Memo;
+use super::orders::{Audience, Inbox, Order, Receipts};
+use super::wire::Response;
+use super::{LunAddress, ScsiError, lock};
+use crate::interrupts::Coalescing;
+use crate::report::Report;
+
+#[derive(Debug)]
+pub(super) struct Controller {
+    pub(super) report: Arc<Report>,
+    pub(super) coalescing: Coalescing,
+    shared: Mutex<Shared>,
+    backlog: Mutex<Backlog>,
+}
+
+#[derive(Debug, Default)]
+struct Shared {
+    units: BTreeMap<LunAddress, Arc<Unit>>,
+    /// Addresses whose last LUN is still draining.
+    leaving: BTreeSet<LunAddress>,
+    queues: Audience,
+    log: Option<InflightRegion>,
+    /// Whether it is settled that the driver has run before this connection.
+    is_recalled: bool,
+    /// The rings that have started since the driver was last new.
+    started: BTreeSet<u32>,
+}
+
+/// What came of a command that a target answers.
+pub(super) struct Planned {
+    pub(super) unit: Option<Arc<Unit>>,
+    pub(super) action: Result<Action, Sense>,
+}
+
+impl Shared {
+    /// Called before the command that made a change completes, so no guest relies on a change that
+    /// the log does not have.
+    fn record(&self) {
+        if let Some(log) = &self.log {
+            log.set_device_state(self.memo().0);
+        }
+    }
+
+    fn memo(&self) -> Memo {
+        Memo::of(self.units.values().map(|unit| (unit.address, unit.state())))
+    }
+
+    fn change(&self, luns: RangeInclusive<LunAddress>, change: impl Fn(&mut State)) {
+        self.units.range(luns).for_each(|(_, unit)| unit.change(&change));
+        self.record();
+    }
+}
+
+impl Controller {
+    pub(super) fn new(name: &str) -> Self {
+        let (coalescing, shared, backlog) = Default::default();
+        Self { report: Arc::new(Report::new(name)), coalescing, shared, backlog }
+    }
+
+    pub(super) fn backlog(&self) -> MutexGuard<'_, Backlog> {
+        lock(&self.backlog)
+    }
+
+    pub(super) fn unit(&self, address: LunAddress) -> Option<Arc<Unit>> {
+        lock(&self.shared).units.get(&address).cloned()
+    }
+
+    pub(super) fn add(&self, unit: Unit) -> Result<(), ScsiError> {
+        let (mut shared, address) = (lock(&self.shared), unit.address);
+        if shared.units.contains_key(&address) || shared.leaving.contains(&address) {
+            return Err(ScsiError::Occupied(address));
+        }
+        if let Some(twin) = shared.units.values().find(|other| other.serial == unit.serial) {
+            return Err(ScsiError::SameSerial(unit.serial, twin.address));
+        }
+        // A driver that knew another disk here must not go on as if this were the same.
+        unit.change(|state| state.set(Flag::PowerOn, true));
+        shared.change(address.siblings(), |state| state.set(Flag::LunsChanged, true));
+        shared.units.insert(address, Arc::new(unit));
+        shared.record();
+        self.backlog().push(address, News::Added);
+        Ok(())
+    }
+
+    /// Returns once no queue has a command for it or holds on to it.
+    pub(super) fn remove(&self, address: LunAddress) -> Option<Arc<Unit>> {
+        let mut shared = lock(&self.shared);
+        let unit = shared.units.remove(&address)?;
+        shared.leaving.insert(address);
+        shared.change(address.siblings(), |state| state.set(Flag::LunsChanged, true));
+        let (receipt, receipts) = Receipts::new();
+        shared.queues.tell(Order::Retire(address, receipt));
+        self.backlog().push(address, News::Removed);
+        drop(shared);
+        receipts.wait();
+        lock(&self.shared).leaving.remove(&address);
+        Some(unit)
+    }
+
+    /// For a controller whose queues have stopped.
+    pub(super) fn remove_all(&self) -> impl Iterator<Item = Arc<Unit>> + use<> {
+        std::mem::take(&mut lock(&self.shared).units).into_values()
+    }
+
+    /// Tells the driver of each LUN that has grown.
+    pub(super) fn refresh(&self) {
+        let shared = lock(&self.shared);
+        for unit in shared.units.values().filter(|unit| unit.resize()) {
+            unit.change(|state| state.set(Flag::CapacityChanged, true));
+            self.backlog().push(unit.address, News::Resized);
+        }
+        shared.record();
+    }
+
+    pub(super) fn join(&self, inbox: &Arc<Inbox>) {
+        lock(&self.shared).queues.join(inbox);
+    }
+
+    pub(super) fn tell_queues(&self, order: Order) {
+        lock(&self.shared).queues.tell(order);
+    }
+
+    /// `Ok` if there is a LUN at `address`, and otherwise what is missing.
+    pub(super) fn find(&self, address: LunAddress) -> Response {
+        let shared = lock(&self.shared);
+        if shared.units.contains_key(&address) {
+            Response::Ok
+        } else if shared.units.range(address.siblings()).next().is_some() {
+            Response::IncorrectLun
+        } else {
+            Response::BadTarget
+        }
+    }
+
+    /// Puts LUNs back to their default settings, with `attention` for their next command.
+    pub(super) fn reset(&self, luns: RangeInclusive<LunAddress>, attention: Flag) {
+        lock(&self.shared).change(luns, |state| {
+            state.reset();
+            state.set(attention, true);
+        });
+    }
+
+    /// Decodes any command, and makes the changes of state that it asks for. `None` if there is
+    /// no such target.
+    pub(super) fn plan(&self, address: LunAddress, cdb: &Cdb, out: DataOut<'_>) -> Option<Planned> {
+        let shared = lock(&self.shared);
+        let siblings = shared.units.range(address.siblings());
+        siblings.clone().next()?;
+        let luns = || siblings.map(|(address, _)| address.lun()).collect();
+        let Some(unit) = shared.units.get(&address) else {
+            let action = command::plan(cdb, out, None, &mut State::default(), luns);
+            return Some(Planned { unit: None, action });
+        };
+        let disk = Disk {
+            geometry: unit.geometry(),
+            serial: &unit.serial,
+            granule: unit.bdev.info().granule().into(),
+            write_cache: unit.write_cache,
+            extent: &|offset| {
+                let extent = unit.bdev.extent(offset);
+                (!extent.is_allocated(), extent.size())
+            },
+        };
+        let before = unit.state();
+        let action = unit.change(|state| command::plan(cdb, out, Some(&disk), state, luns));
+        if unit.state() != before {
+            shared.record();
+        }
+        // A target has one list, so a driver that has read it need not hear of it from each LUN.
+        if before.has(Flag::LunsChanged) && !unit.state().has(Flag::LunsChanged) {
+            shared.change(address.siblings(), |state| state.set(Flag::LunsChanged, false));
+        }
+        Some(Planned { unit: Some(unit.clone()), action })
+    }
+
+    /// The driver is a new one, which will look at everything, unless it turns out otherwise.
+    ///
+    /// After a reset of the same machine, a cache that it knew of stays: a guest that resumes from
+    /// suspension does not ask again, and would be slow for no reason.
+    pub(super) fn forget_driver(&self, is_same_machine: bool) {
+        let mut shared = lock(&self.shared);
+        for unit in shared.units.values() {
+            unit.change(|state| {
+                state.reset();
+                state.clear_attentions();
+                state.set_cache(state.cache().filter(|&on| on && is_same_machine));
+            });
+        }
+        shared.record();
+        (shared.log, shared.is_recalled, shared.started) = Default::default();
+        self.backlog().clear();
+    }
+
+    /// The driver has run before, and has missed whatever happened since.
+    pub(super) fn recall(&self, memo: Memo) {
+        let mut shared = lock(&self.shared);
+        let all = shared.units.keys().copied();
+        for unit in shared.units.values() {
+            unit.change(|state| memo.recall(unit.address, all.clone(), state));
+        }
+        self.backlog().doubt(all);
+        shared.is_recalled = true;
+        shared.record();
+    }
+
+    /// A ring that has been used, and not here, gives away a driver that has run elsewhere.
+    pub(super) fn ring_starts(&self, index: u32, is_new: bool) {
+        let mut shared = lock(&self.shared);
+        if shared.started.insert(index) && !is_new && !shared.is_recalled {
+            drop(shared);
+            self.recall(Memo::WORST);
+        }
+    }
+
+    pub(super) fn memo(&self) -> Memo {
+        lock(&self.shared).memo()
+    }
+
+    /// Keeps the memo in `log` from now on.
+    pub(super) fn record_in(&self, log: Option<&InflightRegion>) {
+        let mut shared = lock(&self.shared);
+        shared.log = log.cloned();
+        shared.record();
+    }
+}

@@ -1,0 +1,150 @@
+//! virtio-scsi's structures (virtio 1.2, section 5.6).
+
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, big_endian};
+
+use super::LunAddress;
+use super::command::{Cdb, lun_field};
+
+/// 5.6.3.
+pub(super) const F_HOTPLUG: u64 = 1 << 1;
+pub(super) const F_CHANGE: u64 = 1 << 2;
+
+/// 5.6.2. The request queues follow.
+pub(super) const CONTROL_QUEUE: u16 = 0;
+pub(super) const EVENT_QUEUE: u16 = 1;
+pub(super) const FIXED_QUEUES: u16 = 2;
+
+/// The room for sense data after each [`Outcome`]. QEMU lets no driver change it.
+pub(super) const SENSE_SIZE: usize = 96;
+
+/// Where a command's data starts, in each direction.
+pub(super) const DATA_OUT_AT: usize = size_of::<Header>();
+pub(super) const DATA_IN_AT: usize = size_of::<Outcome>() + SENSE_SIZE;
+
+/// 5.6.4.
+#[derive(Clone, Copy, Debug, Immutable, IntoBytes)]
+#[repr(C)]
+pub(super) struct Config {
+    pub(super) num_queues: U32,
+    pub(super) seg_max: U32,
+    pub(super) max_sectors: U32,
+    pub(super) cmd_per_lun: U32,
+    pub(super) event_info_size: U32,
+    pub(super) sense_size: U32,
+    pub(super) cdb_size: U32,
+    pub(super) max_channel: U16,
+    pub(super) max_target: U16,
+    pub(super) max_lun: U32,
+}
+
+/// 5.6.6.1: a 1, the target, and a single-level LUN.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+pub(super) struct Nexus {
+    one: u8,
+    target: u8,
+    lun: big_endian::U16,
+    zeros: [u8; 4],
+}
+
+impl Nexus {
+    /// `None` unless it uses peripheral or flat addressing, the two that drivers mix freely.
+    #[inline(always)]
+    pub(super) fn address(self) -> Option<LunAddress> {
+        let field = self.lun.get();
+        let address = LunAddress::new(self.target, field & !0x4000)?;
+        (self.one == 1 && self.zeros == [0; 4]).then_some(address)
+    }
+}
+
+impl From<LunAddress> for Nexus {
+    fn from(address: LunAddress) -> Self {
+        let lun = lun_field(address.lun()).into();
+        Self { one: 1, target: address.target(), lun, zeros: [0; 4] }
+    }
+}
+
+/// What every command starts with (5.6.6).
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes)]
+#[repr(C)]
+pub(super) struct Header {
+    pub(super) nexus: Nexus,
+    pub(super) tag: U64,
+    /// A device may take every task attribute for SIMPLE.
+    attribute_priority_crn: [u8; 3],
+    pub(super) cdb: Cdb,
+}
+
+/// How a command went (5.6.6).
+#[derive(Clone, Copy, Debug, Default, Immutable, IntoBytes)]
+#[repr(C)]
+pub(super) struct Outcome {
+    pub(super) sense_len: U32,
+    pub(super) residual: U32,
+    pub(super) status_qualifier: U16,
+    pub(super) status: Status,
+    pub(super) response: Response,
+}
+
+/// SAM-5, 5.3.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes)]
+#[repr(u8)]
+pub(super) enum Status {
+    #[default]
+    Good = 0x00,
+    CheckCondition = 0x02,
+    Busy = 0x08,
+}
+
+/// 5.6.6 and 5.6.6.2. To a task management function, `Ok` is FUNCTION COMPLETE.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes)]
+#[repr(u8)]
+pub(super) enum Response {
+    #[default]
+    Ok = 0,
+    Overrun = 1,
+    Aborted = 2,
+    BadTarget = 3,
+    Reset = 4,
+    Busy = 5,
+    Failure = 9,
+    FunctionSucceeded = 10,
+    FunctionRejected = 11,
+    IncorrectLun = 12,
+}
+
+/// A task management function (5.6.6.2), whose answer is a [`Response`].
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes)]
+#[repr(C)]
+pub(super) struct TaskFunction {
+    kind: U32,
+    pub(super) subtype: U32,
+    pub(super) nexus: Nexus,
+    pub(super) tag: U64,
+}
+
+/// A query of, or subscription to, asynchronous notifications (5.6.6.2).
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes)]
+#[repr(C)]
+pub(super) struct Notification {
+    kind: U32,
+    pub(super) nexus: Nexus,
+    requested: U32,
+}
+
+#[derive(Clone, Copy, Debug, Immutable, IntoBytes)]
+#[repr(C)]
+pub(super) struct NotificationReply {
+    pub(super) supported: U32,
+    pub(super) response: Response,
+}
+
+/// 5.6.6.3.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes)]
+#[repr(C)]
+pub(super) struct Event {
+    pub(super) kind: U32,
+    pub(super) nexus: Nexus,
+    pub(super) reason: U32,
+}
