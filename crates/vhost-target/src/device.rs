@@ -71,7 +71,7 @@ pub(crate) trait Handler {
     /// Returns whether it completed any.
     fn serve(&mut self, queue: &mut Queue, popped: &[ChainId]) -> bool;
 
-    /// Whether the first chains may be popped. If not, the handler has the queue woken when they may.
+    /// Whether chains may be popped now. If not, the handler has the queue woken when they may.
     fn is_open(&mut self) -> bool {
         true
     }

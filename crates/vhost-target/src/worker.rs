@@ -152,7 +152,7 @@ impl Poller for Worker {
             self.handler.hurry();
         }
         // A closed queue gives only what the in-flight log had, which a drain must finish.
-        self.is_open = self.is_open || self.stopping || self.handler.is_open();
+        self.is_open = self.stopping || self.handler.is_open();
         self.pop();
         let worked = self.handler.serve(&mut self.queue, &self.popped) || !self.popped.is_empty();
         if worked {

@@ -26,7 +26,7 @@ pub enum Direction {
 /// A rate limit. Disks that are given clones of one share it, exactly, whichever cores serve them.
 #[derive(Clone, Debug)]
 pub struct Limit {
-    direction: Direction,
+    pub(super) direction: Direction,
     counts_bytes: bool,
     pub(super) bucket: Arc<Bucket>,
 }

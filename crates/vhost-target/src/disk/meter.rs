@@ -20,6 +20,9 @@ const TAG_BITS: u32 = 24;
 /// The waiting requests that one poll lets go, so that a backlog takes turns with other devices.
 const RELEASE_BURST: usize = 16;
 
+/// How long a request, which may be a flush, is left in the ring behind others that wait.
+const LONGEST_UNSEEN: Duration = Duration::from_millis(20);
+
 /// Shared by all disks, so that those on one core wake at the same ticks.
 static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
 
@@ -114,8 +117,8 @@ impl Metered {
         self.counters.count_error();
     }
 
-    /// Whether to take requests from the ring. A guest can cause drains, so what one let through
-    /// must be paid for before there is more for the next.
+    /// Whether to take requests from the ring. They stay there until the next tick while others
+    /// wait, and after a drain until what it let through is paid for, since a guest can cause drains.
     #[inline]
     pub(crate) fn is_open(&mut self) -> bool {
         self.opens_at = self.opens_at.filter(|&time| time > self.local.now());
@@ -146,7 +149,14 @@ impl Metered {
         self.is_throttled = self.throttle.is_active();
         match next {
             Some(due) if due <= now => self.alarm.set(now),
-            Some(due) => self.alarm.set(self.tick_after(due)),
+            Some(due) => {
+                let tick = self.tick_after(due);
+                self.alarm.set(tick);
+                // One batch a tick is cheaper than taking each request as it comes.
+                if self.throttle.holds_all_alike() && tick - now <= LONGEST_UNSEEN {
+                    self.opens_at = self.opens_at.max(Some(tick));
+                }
+            }
             None => self.alarm.clear(),
         }
     }
