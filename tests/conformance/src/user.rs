@@ -61,6 +61,12 @@ impl User {
         self.alarm.rung.store(true, Ordering::SeqCst);
     }
 
+    /// Tells the channel that it is being drained.
+    pub fn hurry(&mut self) {
+        self.channel.hurry();
+        self.alarm.rung.store(true, Ordering::SeqCst);
+    }
+
     /// The requests that one poll returns, if one is due.
     pub fn poll(&mut self) -> Vec<Request> {
         let mut done = Vec::new();

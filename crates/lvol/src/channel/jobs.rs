@@ -1,0 +1,259 @@
+//! Requests that span clusters, find a hole, allocate, unmap or wait for a commit.
+
+use std::collections::VecDeque;
+
+use bdev::{IoError, Op, Request};
+use guest_mem::Scatter;
+use slab::Slab;
+
+use super::{Flight, Seat};
+use crate::Volume;
+use crate::epoch::Presence;
+use crate::map::{Hint, Route};
+
+/// The work of one poll, as bytes zeroed. Every step counts as at least `STEP_COST`.
+const BUDGET: u32 = 256 << 10;
+const STEP_COST: u32 = 2 << 10;
+
+enum Stage {
+    /// So many bytes have been dealt with or sent on.
+    Routing(u64),
+    /// It waits for its parts.
+    Routed,
+    /// It waits for a commit, with a ticket once it has asked.
+    Flushing(Option<u64>),
+}
+
+struct Job {
+    request: Request,
+    stage: Stage,
+    parts: usize,
+}
+
+pub(super) struct Jobs {
+    jobs: Slab<Job>,
+    ready: VecDeque<usize>,
+    /// Those that go on when the channel is rung.
+    waiting: Vec<usize>,
+    /// For parts.
+    spare: Vec<Request>,
+    view: Scatter,
+    /// Claims that have ended in this poll: offset, length, and whether they were written.
+    ended: Vec<(u64, u32, bool)>,
+    is_hurried: bool,
+}
+
+impl Jobs {
+    pub(super) fn new(depth: usize) -> Self {
+        Self {
+            jobs: Slab::with_capacity(depth),
+            ready: VecDeque::with_capacity(depth),
+            waiting: Vec::with_capacity(depth),
+            spare: (0..depth).map(|_| Request::new()).collect(),
+            view: Scatter::with_capacity(32),
+            ended: Vec::with_capacity(depth),
+            is_hurried: false,
+        }
+    }
+
+    #[inline]
+    pub(super) fn add(&mut self, request: Request) {
+        let is_flush = request.op() == Op::Flush;
+        self.start(request, if is_flush { Stage::Flushing(None) } else { Stage::Routing(0) });
+    }
+
+    #[inline]
+    fn start(&mut self, request: Request, stage: Stage) {
+        self.ready.push_back(self.jobs.insert(Job { request, stage, parts: 0 }));
+    }
+
+    pub(super) fn hurry(&mut self) {
+        self.is_hurried = true;
+        self.ready.extend(self.waiting.drain(..));
+    }
+
+    #[inline]
+    pub(super) fn is_due(&mut self, presence: &Presence) -> bool {
+        if !self.waiting.is_empty() && presence.was_rung() {
+            self.ready.extend(self.waiting.drain(..));
+        }
+        self.can_advance()
+    }
+
+    #[inline]
+    pub(super) fn can_advance(&self) -> bool {
+        !self.ready.is_empty() && !self.spare.is_empty()
+    }
+
+    /// Takes jobs a step further in turn, and appends parts to `to_base`. The map is locked only if
+    /// one of them needs it, and then once for all.
+    pub(super) fn advance(
+        &mut self,
+        seat: &mut Seat,
+        to_base: &mut Vec<Request>,
+        done: &mut Vec<Request>,
+    ) {
+        let Seat { flights, pin, table, geometry, volume } = seat;
+        let (mut map, mut spent) = (None, 0);
+        pin.enter();
+        while spent < BUDGET
+            && !self.spare.is_empty()
+            && let Some(key) = self.ready.pop_front()
+        {
+            spent += STEP_COST;
+            let job = &mut self.jobs[key];
+            let moved = match &mut job.stage {
+                Stage::Routing(moved) => *moved,
+                Stage::Routed => continue,
+                Stage::Flushing(ticket) => {
+                    let map = map.get_or_insert_with(|| volume.state.lock());
+                    let ticket = *ticket.get_or_insert_with(|| map.ask_flush());
+                    if let Some(outcome) = map.flush_outcome(ticket) {
+                        job.request.set_result(outcome);
+                        done.push(self.jobs.remove(key).request);
+                    } else {
+                        map.await_change(pin.presence());
+                        self.waiting.push(key);
+                    }
+                    continue;
+                }
+            };
+
+            let (op, left) = (job.request.op(), job.request.size() - moved);
+            let offset = job.request.offset() + moved;
+            let (index, start) = geometry.locate(offset);
+            let room = geometry.cluster_size() - start;
+            let len = u32::try_from(left).map_or(room, |left| left.min(room));
+            let hint = table.get(index);
+            let route = match (op, hint.cluster(op == Op::Read)) {
+                (Op::Read | Op::Write, Some(cluster)) => {
+                    let at = geometry.bytes(cluster) + u64::from(start);
+                    Route::Base { at, len, is_claim: false }
+                }
+                (Op::Read, None) if hint == Hint::HOLE => Route::Done { len: len.into() },
+                _ => map.get_or_insert_with(|| volume.state.lock()).route(op, offset, left),
+            };
+
+            let step = match route {
+                Route::Base { at, len, is_claim } => {
+                    let Some(mut part) = self.spare.pop() else { continue };
+                    make_part(&mut part, &job.request, moved, at, len);
+                    let claim = is_claim.then_some(len);
+                    let flight = Flight::Part { job: key, offset, claim, cohort: pin.hold() };
+                    part.set_tag(flights.insert(flight) as u64);
+                    to_base.push(part);
+                    job.parts += 1;
+                    len.into()
+                }
+                Route::Done { len } if op == Op::Read => {
+                    map = None;
+                    let len = u32::try_from(len).map_or(BUDGET, |len| len.min(BUDGET));
+                    view(&mut self.view, &job.request, moved, len);
+                    self.view.zero();
+                    spent += len;
+                    len.into()
+                }
+                Route::Done { len } => {
+                    // It may have unmapped a whole leaf.
+                    spent += BUDGET / 8;
+                    len
+                }
+                Route::Full if self.is_hurried => {
+                    job.request.set_result(Err(IoError::NoSpace));
+                    left
+                }
+                Route::Fail(error) => {
+                    job.request.set_result(Err(error));
+                    left
+                }
+                Route::Wait | Route::Full => {
+                    map.iter_mut().for_each(|map| map.await_change(pin.presence()));
+                    self.waiting.push(key);
+                    continue;
+                }
+            };
+            if step < left && job.request.result().is_ok() {
+                job.stage = Stage::Routing(moved + step);
+                // A transfer keeps its turn, so that the base sees it in order.
+                match route {
+                    Route::Base { .. } if !self.spare.is_empty() => self.ready.push_front(key),
+                    _ => self.ready.push_back(key),
+                }
+            } else {
+                job.stage = Stage::Routed;
+                self.conclude_if_done(key, volume, done);
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn part_ended(
+        &mut self,
+        key: usize,
+        claim: Option<(u64, u32)>,
+        part: Request,
+        volume: &Volume,
+        done: &mut Vec<Request>,
+    ) {
+        let job = &mut self.jobs[key];
+        job.parts -= 1;
+        job.request.set_result(job.request.result().and(part.result()));
+        self.ended.extend(claim.map(|(offset, len)| (offset, len, part.result().is_ok())));
+        self.spare.push(part);
+        self.conclude_if_done(key, volume, done);
+    }
+
+    /// Comes before the poll returns, so the map and the journal know of a write before its user.
+    #[inline]
+    pub(super) fn end_claims(&mut self, volume: &Volume) {
+        if !self.ended.is_empty() {
+            let mut map = volume.state.lock();
+            self.ended.drain(..).for_each(|(offset, len, ok)| map.end_claim(offset, len, ok));
+            map.ring();
+        }
+    }
+
+    #[inline]
+    fn conclude_if_done(&mut self, key: usize, volume: &Volume, done: &mut Vec<Request>) {
+        if let Job { stage: Stage::Routed, parts: 0, .. } = self.jobs[key] {
+            let request = self.jobs.remove(key).request;
+            self.conclude(request, volume, done);
+        }
+    }
+
+    /// Returns a request whose I/O has ended, unless it is durable and the map may not be.
+    #[inline]
+    pub(super) fn conclude(&mut self, request: Request, volume: &Volume, done: &mut Vec<Request>) {
+        if request.is_durable()
+            && request.op() != Op::Read
+            && request.result().is_ok()
+            && volume.state.is_dirty()
+        {
+            self.start(request, Stage::Flushing(None));
+        } else {
+            done.push(request);
+        }
+    }
+}
+
+/// Makes `part` do `len` bytes of `whole`, from byte `skip` on, at offset `at` of the base.
+#[inline]
+fn make_part(part: &mut Request, whole: &Request, skip: u64, at: u64, len: u32) {
+    let op = match whole.op() {
+        Op::Discard { .. } => Op::Discard { len: len.into() },
+        Op::WriteZeroes { unmap, .. } => Op::WriteZeroes { len: len.into(), unmap },
+        transfer => {
+            view(part.data_mut(), whole, skip, len);
+            transfer
+        }
+    };
+    part.prepare(op, at);
+    part.set_durable(whole.is_durable());
+}
+
+#[inline]
+#[expect(clippy::cast_possible_truncation, reason = "`skip` lies within the request's data")]
+fn view(list: &mut Scatter, whole: &Request, skip: u64, len: u32) {
+    let outcome = list.assign(whole.data(), skip as usize..skip as usize + len as usize);
+    debug_assert!(outcome.is_ok());
+}

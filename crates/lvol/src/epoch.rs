@@ -1,0 +1,134 @@
+//! How the keeper learns that every request which could have seen an old map has ended.
+//!
+//! A channel publishes the oldest epoch in which it looked up a request that is still in flight.
+//! Whoever has changed a map starts a new epoch, and waits until no channel is in an older one.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+use crate::shared::lock;
+
+const IDLE: u64 = u64::MAX;
+
+/// What other threads see of a channel. It has its cache lines to itself.
+#[repr(align(128))]
+pub(crate) struct Presence {
+    volume: u64,
+    oldest: AtomicU64,
+    rung: AtomicBool,
+    waker: Waker,
+}
+
+impl Presence {
+    /// Has the channel try its waiting requests again.
+    pub(crate) fn ring(&self) {
+        self.rung.store(true, Ordering::Release);
+        self.waker.wake_by_ref();
+    }
+
+    pub(crate) fn was_rung(&self) -> bool {
+        self.rung.load(Ordering::Relaxed) && self.rung.swap(false, Ordering::Acquire)
+    }
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct Epochs {
+    now: AtomicU64,
+    channels: Mutex<Vec<Arc<Presence>>>,
+}
+
+impl Epochs {
+    /// Ends the present epoch, and returns it.
+    pub(crate) fn advance(&self) -> u64 {
+        let ended = self.now.fetch_add(1, Ordering::SeqCst);
+        // Pairs with the fence in `Pin::catch_up`: we see the channel, or it sees the new map.
+        fence(Ordering::SeqCst);
+        ended
+    }
+
+    /// Whether the channels of the chosen volumes have left `epoch` behind.
+    pub(crate) fn has_passed(&self, epoch: u64, is_chosen: impl Fn(u64) -> bool) -> bool {
+        let has_left = |channel: &Presence| channel.oldest.load(Ordering::Acquire) > epoch;
+        lock(&self.channels).iter().all(|channel| has_left(channel) || !is_chosen(channel.volume))
+    }
+}
+
+/// Which of a channel's two counts a request is in.
+#[derive(Clone, Copy)]
+pub(crate) struct Cohort(bool);
+
+/// A channel's own side. It costs one fence for each time that the channel stops being idle.
+pub(crate) struct Pin {
+    epochs: Arc<Epochs>,
+    presence: Arc<Presence>,
+    /// That of the `current` cohort.
+    epoch: u64,
+    published: u64,
+    current: bool,
+    counts: [usize; 2],
+}
+
+impl Pin {
+    pub(crate) fn new(epochs: &Arc<Epochs>, volume: u64, waker: &Waker) -> Self {
+        let (oldest, rung, waker) = (IDLE.into(), false.into(), waker.clone());
+        let presence = Arc::new(Presence { volume, oldest, rung, waker });
+        lock(&epochs.channels).push(presence.clone());
+        let epochs = epochs.clone();
+        Self { epochs, presence, epoch: IDLE, published: IDLE, current: false, counts: [0; 2] }
+    }
+
+    pub(crate) fn presence(&self) -> &Arc<Presence> {
+        &self.presence
+    }
+
+    /// Comes before any lookup, whose result then holds until [`settle`](Self::settle).
+    #[inline]
+    pub(crate) fn enter(&mut self) {
+        let now = self.epochs.now.load(Ordering::Acquire);
+        if now != self.epoch {
+            self.catch_up(now);
+        }
+    }
+
+    fn catch_up(&mut self, now: u64) {
+        if self.epoch == IDLE {
+            (self.epoch, self.published) = (now, now);
+            self.presence.oldest.store(now, Ordering::Relaxed);
+            fence(Ordering::SeqCst);
+        } else if self.counts[usize::from(!self.current)] == 0 {
+            (self.epoch, self.current) = (now, !self.current);
+        }
+    }
+
+    /// Makes a lookup hold until its request has ended.
+    #[inline]
+    pub(crate) fn hold(&mut self) -> Cohort {
+        self.counts[usize::from(self.current)] += 1;
+        Cohort(self.current)
+    }
+
+    #[inline]
+    pub(crate) fn release(&mut self, cohort: Cohort) {
+        self.counts[usize::from(cohort.0)] -= 1;
+    }
+
+    /// Publishes how far the channel has come.
+    #[inline]
+    pub(crate) fn settle(&mut self) {
+        if self.counts == [0; 2] {
+            self.epoch = IDLE;
+        }
+        if self.published != self.epoch && self.counts[usize::from(!self.current)] == 0 {
+            self.published = self.epoch;
+            self.presence.oldest.store(self.epoch, Ordering::Release);
+        }
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        lock(&self.epochs.channels).retain(|other| !Arc::ptr_eq(other, &self.presence));
+    }
+}

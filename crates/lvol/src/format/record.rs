@@ -1,0 +1,122 @@
+//! A volume's page in the directory.
+
+use uuid::Uuid;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::{Geometry, Page, Root, page_of};
+
+const MAGIC: [u8; 8] = *b"VHT-LVOL";
+const MAX_NAME: usize = 255;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Thin = 1,
+    Thick = 2,
+    Snapshot = 3,
+}
+
+/// All that is known of a volume, but for its map.
+#[derive(Clone, Debug)]
+pub(crate) struct Record {
+    /// Never used twice in a pool, and never 0.
+    pub(crate) id: u64,
+    pub(crate) uuid: Uuid,
+    pub(crate) name: String,
+    pub(crate) kind: Kind,
+    /// Volumes can share clusters only if they have the same.
+    pub(crate) family: u32,
+    pub(crate) size: u64,
+    /// Seconds since 1970.
+    pub(crate) created: u64,
+    /// The snapshot that it last had all in common with, or 0.
+    pub(crate) parent: u64,
+    /// The volume that a snapshot was taken of, or 0.
+    pub(crate) source: u64,
+    /// Counts changes of the map, to tell which of the journal's it has.
+    pub(crate) sequence: u64,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Stored {
+    magic: [u8; 8],
+    id: U64,
+    uuid: [u8; 16],
+    kind: U32,
+    family: U32,
+    size: U64,
+    created: U64,
+    parent: U64,
+    source: U64,
+    sequence: U64,
+    map: Root,
+    name_len: u8,
+    name: [u8; MAX_NAME],
+}
+
+pub(crate) fn is_valid_name(name: &str) -> bool {
+    (1..=MAX_NAME).contains(&name.len()) && !name.contains(char::is_control)
+}
+
+impl Record {
+    pub(crate) fn encode(&self, map: Root) -> Page {
+        let mut name = [0; MAX_NAME];
+        name.iter_mut().zip(self.name.bytes()).for_each(|(to, from)| *to = from);
+        let stored = Stored {
+            magic: MAGIC,
+            id: self.id.into(),
+            uuid: self.uuid.into_bytes(),
+            kind: (self.kind as u32).into(),
+            family: self.family.into(),
+            size: self.size.into(),
+            created: self.created.into(),
+            parent: self.parent.into(),
+            source: self.source.into(),
+            sequence: self.sequence.into(),
+            map,
+            name_len: u8::try_from(self.name.len()).unwrap_or(u8::MAX),
+            name,
+        };
+        page_of(stored.as_bytes())
+    }
+
+    pub(crate) fn decode(page: &Page, geometry: Geometry) -> Option<(Self, Root)> {
+        let (stored, _) = Stored::ref_from_prefix(page).ok()?;
+        let kinds = [Kind::Thin, Kind::Thick, Kind::Snapshot];
+        let record = Self {
+            id: stored.id.get(),
+            uuid: Uuid::from_bytes(stored.uuid),
+            name: str::from_utf8(&stored.name[..stored.name_len.into()]).ok()?.to_owned(),
+            kind: kinds.into_iter().find(|&kind| stored.kind == kind as u32)?,
+            family: stored.family.get(),
+            size: stored.size.get(),
+            created: stored.created.get(),
+            parent: stored.parent.get(),
+            source: stored.source.get(),
+            sequence: stored.sequence.get(),
+        };
+        let is_sound = stored.magic == MAGIC
+            && record.id != 0
+            && record.sequence < 1 << 63
+            && is_valid_name(&record.name)
+            && geometry.volume_info(record.size).is_ok();
+        is_sound.then_some((record, stored.map))
+    }
+
+    /// Stands in for the one that directory page `index` held.
+    pub(crate) fn lost(index: u32, family: u32, geometry: Geometry) -> Self {
+        Self {
+            id: u64::MAX - u64::from(index),
+            uuid: Uuid::nil(),
+            name: format!("damaged-{index}"),
+            kind: Kind::Thin,
+            family,
+            size: geometry.bytes(1_u32),
+            created: 0,
+            parent: 0,
+            source: 0,
+            sequence: 0,
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! The one sector whose replacement commits a change.
+
+use bdev::BlockSize;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
+
+use super::{Geometry, Page, Root, page_of};
+use crate::Error;
+
+/// The offsets of the two superblocks.
+pub(crate) const SLOTS: [u64; 2] = [0, 64 << 10];
+
+const MAGIC: [u8; 8] = *b"VHT-POOL";
+const VERSION: u32 = 1;
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(crate) struct Superblock {
+    magic: [u8; 8],
+    version: U32,
+    /// Of all 512 bytes, with this field as zeros.
+    crc: U32,
+    /// A writer clears those that it does not know.
+    compatible: U64,
+    /// A reader refuses the pool if it does not know one.
+    incompatible: U64,
+    pub(crate) uuid: [u8; 16],
+    pub(crate) generation: U64,
+    /// Names the journal that goes with this pool.
+    pub(crate) session: U64,
+    block_size: U32,
+    cluster_size: U32,
+    pub(crate) clusters: U32,
+    reserved: U32,
+    /// The number that the next volume gets.
+    pub(crate) next_id: U64,
+    pub(crate) directory: Root,
+    pub(crate) bitmap: Root,
+    unused: [u8; 376],
+}
+
+const _: () = assert!(size_of::<Superblock>() == 512);
+
+/// What the two slots hold.
+pub(crate) struct Copies {
+    pub(crate) newest: Superblock,
+    pub(crate) geometry: Geometry,
+    /// The offset of the one that is not a superblock, if any.
+    pub(crate) broken: Option<u64>,
+    /// The offset of the slot that a next commit may tear.
+    pub(crate) spare: u64,
+}
+
+impl Superblock {
+    /// That of an empty pool.
+    pub(crate) fn new(geometry: Geometry, clusters: u32) -> Self {
+        Self {
+            magic: MAGIC,
+            version: VERSION.into(),
+            uuid: uuid::Uuid::new_v4().into_bytes(),
+            block_size: geometry.block.bytes().into(),
+            cluster_size: geometry.cluster_size().into(),
+            clusters: clusters.into(),
+            next_id: 1.into(),
+            ..Self::new_zeroed()
+        }
+    }
+
+    pub(crate) fn encode(mut self) -> Page {
+        (self.compatible, self.unused) = (0.into(), [0; 376]);
+        self.crc = self.checksum().into();
+        page_of(self.as_bytes())
+    }
+
+    fn checksum(mut self) -> u32 {
+        self.crc = 0.into();
+        crc32fast::hash(self.as_bytes())
+    }
+
+    /// `None` if neither slot claims to be a superblock.
+    pub(crate) fn choose(slots: &[Page; 2]) -> Result<Option<Copies>, Error> {
+        let read = slots.each_ref().map(|page| Self::read_from_prefix(page).ok().map(|(it, _)| it));
+        let claimed = read.map(|block| block.filter(|block| block.magic == MAGIC));
+        if claimed.iter().all(Option::is_none) {
+            return Ok(None);
+        }
+        let sound = claimed.map(|block| block.filter(|block| block.crc == block.checksum()));
+        let age = |slot: usize| sound[slot].map(|block| block.generation.get());
+        let slot = usize::from(age(1) > age(0));
+        let newest = sound[slot].ok_or(Error::PoolDamaged("superblock"))?;
+
+        let (version, features) = (newest.version.get(), newest.incompatible.get());
+        if version != VERSION || features != 0 {
+            return Err(Error::Unsupported { version, features });
+        }
+        let geometry = newest.geometry().ok_or(Error::PoolDamaged("superblock"))?;
+        let spare = SLOTS[1 - slot];
+        let broken = sound[1 - slot].is_none().then_some(spare);
+        Ok(Some(Copies { newest, geometry, broken, spare }))
+    }
+
+    fn geometry(&self) -> Option<Geometry> {
+        let block = BlockSize::try_from(self.block_size.get()).ok()?;
+        let geometry = Geometry::new(block, self.cluster_size.get().into()).ok()?;
+        let sizes = geometry.first_cluster() + 1..=Geometry::MAX_POOL_CLUSTERS;
+        let can_count_on = self.generation.get().max(self.next_id.get()) < 1 << 63;
+        (sizes.contains(&self.clusters.get()) && can_count_on).then_some(geometry)
+    }
+}

@@ -1,0 +1,100 @@
+//! Flushes that wait for the keeper, as numbered tickets.
+
+use std::sync::atomic::Ordering;
+
+use bdev::IoError;
+
+use super::Map;
+
+#[derive(Default)]
+pub(super) struct Flushes {
+    asked: u64,
+    answered: u64,
+    /// The last ticket that failed.
+    refused: Option<(u64, IoError)>,
+    /// The ticket that the keeper works on, and the serial below which it needs fills complete.
+    /// Later tickets wait their turn, so that a stream of them cannot starve the first.
+    serving: Option<(u64, u64)>,
+}
+
+impl Map {
+    /// Asks that all completed changes be made durable, and returns the ticket.
+    pub(crate) fn ask_flush(&mut self) -> u64 {
+        self.flushes.asked += 1;
+        self.mark_dirty();
+        self.shared.keeper.ring();
+        self.flushes.asked
+    }
+
+    pub(crate) fn flush_outcome(&self, ticket: u64) -> Option<Result<(), IoError>> {
+        match self.flushes.refused {
+            Some((last, error)) if ticket <= last => Some(Err(error)),
+            _ if ticket <= self.flushes.answered => Some(Ok(())),
+            _ => self.shared.health().err().map(Err),
+        }
+    }
+
+    /// Whether a flush now would free slots of the journal: none is under way, and fills work.
+    pub(crate) fn can_use_flush(&self) -> bool {
+        !self.is_flushing() && self.fills.error.is_none()
+    }
+
+    fn is_flushing(&self) -> bool {
+        self.flushes.asked > self.flushes.answered
+    }
+
+    /// Has the keeper complete the fills that there are, and returns a mark for [`Self::settled`].
+    pub(crate) fn ask_settle(&mut self) -> u64 {
+        (self.fills.due, self.fills.error) = (self.fills.next_serial, None);
+        self.fills.due
+    }
+
+    pub(crate) fn settled(&mut self, mark: u64) -> Option<Result<(), IoError>> {
+        if !self.fills.any_before(mark) {
+            return Some(Ok(()));
+        }
+        // A failure has called the work off, and a success has then hidden that failure.
+        if self.fills.error.is_none() && self.fills.due < mark {
+            self.fills.due = mark;
+            self.shared.keeper.ring();
+        }
+        self.fills.error.map(Err)
+    }
+
+    /// Starts on the tickets that wait, unless earlier ones are under way.
+    pub(crate) fn serve_flushes(&mut self) {
+        if self.is_flushing() && self.flushes.serving.is_none() {
+            self.flushes.serving = Some((self.flushes.asked, self.ask_settle()));
+        }
+    }
+
+    /// The ticket that a commit would now satisfy.
+    pub(crate) fn take_ripe_flush(&mut self) -> Option<u64> {
+        let serving = self.flushes.serving.take_if(|(_, mark)| !self.fills.any_before(*mark));
+        serving.map(|(ticket, _)| ticket)
+    }
+
+    /// Takes the outcome of the keeper's work on gaps. What failed stays open, and in the journal,
+    /// so a later flush that succeeds hides nothing.
+    pub(crate) fn gaps_ended(&mut self, error: Option<IoError>) {
+        self.fills.error = error;
+        if let Some(error) = error {
+            self.fills.due = 0;
+            if let Some((ticket, _)) = self.flushes.serving.take() {
+                (self.flushes.answered, self.flushes.refused) = (ticket, Some((ticket, error)));
+            }
+        }
+        self.ring();
+    }
+
+    /// Notes a commit, which had all changes that were taken and satisfied `ticket`.
+    pub(crate) fn committed(&mut self, ticket: Option<u64>) {
+        self.flushes.answered = ticket.unwrap_or(self.flushes.answered);
+        if !self.changes.any && !self.fills.any_before(u64::MAX) && !self.is_flushing() {
+            self.is_dirty.store(false, Ordering::Release);
+        }
+        if ticket.is_some() {
+            self.ring();
+        }
+    }
+}

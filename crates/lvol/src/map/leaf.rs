@@ -1,0 +1,98 @@
+//! One page of a map, which snapshots and clones share until one of them changes it.
+
+use std::sync::{Arc, OnceLock};
+
+use zerocopy::little_endian::U32;
+use zerocopy::transmute;
+
+use crate::format::{LEAF, Page, Pointer};
+use crate::shared::Shared;
+
+/// It counts as one reference to each of its clusters, however many maps have it.
+pub(crate) struct Leaf {
+    /// The pool's cluster for each of the volume's, or 0.
+    entries: [U32; LEAF as usize],
+    mapped: u32,
+    /// Where a commit has put it, unless it has changed since.
+    pub(crate) stored: OnceLock<Pointer>,
+}
+
+impl Leaf {
+    pub(crate) fn empty() -> Self {
+        Self { entries: [U32::ZERO; _], mapped: 0, stored: OnceLock::new() }
+    }
+
+    pub(crate) fn decode(page: &Page, pointer: Pointer) -> Self {
+        let mut leaf = Self { entries: transmute!(*page), mapped: 0, stored: pointer.into() };
+        leaf.mapped = leaf.entries.iter().map(|entry| u32::from(*entry != 0)).sum();
+        leaf
+    }
+
+    pub(crate) fn encode(&self) -> Page {
+        transmute!(self.entries)
+    }
+
+    /// The same entries, whose clusters the caller is to count once more.
+    pub(crate) fn copy(&self) -> Self {
+        Self { stored: OnceLock::new(), ..*self }
+    }
+
+    pub(crate) fn mapped(&self) -> u32 {
+        self.mapped
+    }
+
+    /// `index` is that of the cluster in the whole volume.
+    #[inline]
+    pub(crate) fn get(&self, index: u32) -> u32 {
+        self.entries[(index % LEAF) as usize].get()
+    }
+
+    pub(crate) fn replace(&mut self, index: u32, cluster: u32) -> u32 {
+        let old = self.get(index);
+        self.entries[(index % LEAF) as usize] = cluster.into();
+        self.mapped = self.mapped + u32::from(cluster != 0) - u32::from(old != 0);
+        self.stored.take();
+        old
+    }
+
+    /// The volume's and the pool's cluster of each entry, if this is leaf number `number`.
+    pub(crate) fn mappings(&self, number: u32) -> impl Iterator<Item = (u32, u32)> {
+        let clusters = self.entries.iter().map(|entry| entry.get());
+        (number * LEAF..).zip(clusters).filter(|(_, cluster)| *cluster != 0)
+    }
+
+    pub(crate) fn clusters(&self) -> impl Iterator<Item = u32> {
+        self.mappings(0).map(|(_, cluster)| cluster)
+    }
+}
+
+/// References that a map has given up, but that still count: until that is durable and the requests
+/// in flight have ended, no one may reuse those clusters or take them for their own.
+#[derive(Default)]
+pub(crate) struct Retired {
+    pub(crate) clusters: Vec<u32>,
+    pub(crate) leaves: Vec<Arc<Leaf>>,
+}
+
+impl Retired {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.clusters.is_empty() && self.leaves.is_empty()
+    }
+
+    pub(crate) fn append(&mut self, other: &mut Self) {
+        self.clusters.append(&mut other.clusters);
+        self.leaves.append(&mut other.leaves);
+    }
+
+    /// Stops counting them, and appends the clusters that this leaves unused.
+    pub(crate) fn release(self, shared: &Shared, unused: &mut Vec<u32>) {
+        let mut unshare = |clusters: &mut dyn Iterator<Item = u32>| {
+            let mut space = shared.space();
+            unused.extend(clusters.filter(|&cluster| space.unshare(cluster)));
+        };
+        self.clusters.chunks(LEAF as usize).for_each(|some| unshare(&mut some.iter().copied()));
+        for leaf in self.leaves.into_iter().filter_map(Arc::into_inner) {
+            unshare(&mut leaf.clusters());
+        }
+    }
+}

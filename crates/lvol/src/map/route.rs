@@ -1,0 +1,172 @@
+//! Where the next part of a request goes, when the table cannot say.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering;
+
+use bdev::{IoError, Op};
+
+use super::{Condition, Hint, Map};
+use crate::format::{Kind, LEAF};
+use crate::journal::Entry;
+
+/// What becomes of the first bytes of a range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Route {
+    /// They go to the base. If `is_claim`, the map must be told how that ended.
+    Base {
+        at: u64,
+        len: u32,
+        is_claim: bool,
+    },
+    /// They need no I/O: a read finds zeros, and any other operation is done with them.
+    Done {
+        len: u64,
+    },
+    /// Try again when rung, which will be soon.
+    Wait,
+    /// Try again when rung, which takes free space.
+    Full,
+    Fail(IoError),
+}
+
+impl Map {
+    /// Routes `op` on `len` bytes at `offset`, which are within the volume.
+    #[inline]
+    pub(crate) fn route(&mut self, op: Op, offset: u64, len: u64) -> Route {
+        let geometry = self.shared.geometry;
+        let (index, start) = geometry.locate(offset);
+        let room = geometry.cluster_size() - start;
+        let part = start..start + u32::try_from(len).map_or(room, |len| len.min(room));
+        match op {
+            Op::Read => self.route_read(index, part),
+            _ if self.condition != Condition::Sound => Route::Wait,
+            Op::Write => self.route_write(index, part),
+            _ => self.route_erase(op, index, part, offset + len),
+        }
+    }
+
+    fn route_read(&self, index: u32, mut part: Range<u32>) -> Route {
+        let mut cluster = self.get(index);
+        if let Some(fill) = self.fills.find(index) {
+            let (is_written, end) = fill.written.run(part.clone());
+            (cluster, part.end) = (if is_written { fill.cluster } else { cluster }, end);
+        }
+        match cluster {
+            0 => Route::Done { len: (part.end - part.start).into() },
+            _ => self.to_base(cluster, part, false),
+        }
+    }
+
+    #[inline]
+    fn route_write(&mut self, index: u32, part: Range<u32>) -> Route {
+        if self.fills.find(index).is_none() && self.owns(index) {
+            let cluster = self.get(index);
+            self.hint(index, Hint::writable(cluster));
+            return self.to_base(cluster, part, false);
+        }
+        if let Err(error) = self.shared.health() {
+            return Route::Fail(error);
+        }
+        if self.fills.find(index).is_none()
+            && let Err(refusal) = self.start_fill(index)
+        {
+            return refusal;
+        }
+        let Some(fill) = self.fills.find_mut(index) else { return Route::Wait };
+        let (end, is_claim) = match fill.claimed.run(part.clone()) {
+            (false, end) => (end, true),
+            (true, _) => match fill.written.run(part.clone()) {
+                (true, end) => (end, false),
+                (false, _) => return Route::Wait,
+            },
+        };
+        if is_claim {
+            fill.claim(part.start..end);
+        }
+        let cluster = fill.cluster;
+        self.to_base(cluster, part.start..end, is_claim)
+    }
+
+    /// For a discard or zeroing that ends at byte `end` of the volume.
+    fn route_erase(&mut self, op: Op, index: u32, part: Range<u32>, end: u64) -> Route {
+        let geometry = self.shared.geometry;
+        let offset = geometry.bytes(index) + u64::from(part.start);
+        let done_to = |index: u32| Route::Done { len: geometry.bytes(index).min(end) - offset };
+        let next = self.next_in_leaf(index);
+        if next > index {
+            return done_to(next);
+        }
+
+        let whole_end =
+            if end == self.record.size { self.clusters() } else { geometry.locate(end).0 };
+        let is_whole = part.start == 0 && index < whole_end;
+        // A thick volume keeps its own clusters, so that it never has to wait for them again.
+        let keeps_own =
+            self.record.kind == Kind::Thick || matches!(op, Op::WriteZeroes { unmap: false, .. });
+        let stays = |index| keeps_own && (self.fills.find(index).is_some() || self.owns(index));
+        if is_whole && !stays(index) {
+            let limit = whole_end.min((index + 1).next_multiple_of(LEAF));
+            let range = index..Self::run_of(index..limit, stays).1;
+            return self.unmap(range.clone()).err().unwrap_or_else(|| done_to(range.end));
+        }
+
+        let is_filling = self.fills.find(index).is_some();
+        match op {
+            _ if !is_filling && self.get(index) == 0 => done_to(index + 1),
+            Op::Discard { .. } if is_filling || !is_whole => done_to(index + 1),
+            _ => self.route_write(index, part),
+        }
+    }
+
+    /// Makes holes of clusters of one leaf.
+    fn unmap(&mut self, range: Range<u32>) -> Result<(), Route> {
+        let filling: Vec<_> = self.fills.indexes().filter(|index| range.contains(index)).collect();
+        if filling.is_empty() && range.clone().all(|index| self.get(index) == 0) {
+            return Ok(());
+        }
+        self.shared.health().map_err(Route::Fail)?;
+        if filling.iter().filter_map(|&index| self.fills.find(index)).any(|it| it.in_flight > 0) {
+            return Err(Route::Wait);
+        }
+        let slot = self.take_slot().ok_or(Route::Wait)?;
+        self.record.sequence += 1;
+        let (sequence, volume) = (self.record.sequence, self.record.id);
+        self.shared
+            .journal
+            .record(slot, &Entry { sequence, volume, range: range.clone(), cluster: 0 });
+        self.changes.slots.push(slot);
+        self.changes.leaves.insert(range.start / LEAF);
+        self.touch();
+        for index in filling {
+            self.cancel_fill(index);
+            self.hint(index, Hint::HOLE);
+        }
+        self.clear(range);
+        self.ring();
+        if !self.shared.has_discards.swap(true, Ordering::Relaxed) {
+            self.shared.keeper.ring();
+        }
+        Ok(())
+    }
+
+    pub(super) fn clear(&mut self, range: Range<u32>) {
+        for index in range {
+            if self.get(index) != 0 {
+                self.set(index, 0);
+                self.hint(index, Hint::HOLE);
+            }
+        }
+    }
+
+    /// Starts giving the volume its own copy of a cluster, if it shares one there.
+    pub(crate) fn start_copy(&mut self, index: u32) -> Result<(), Route> {
+        let is_shared = self.get(index) != 0 && !self.owns(index);
+        if is_shared && self.fills.find(index).is_none() { self.start_fill(index) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn to_base(&self, cluster: u32, part: Range<u32>, is_claim: bool) -> Route {
+        let at = self.shared.geometry.bytes(cluster) + u64::from(part.start);
+        Route::Base { at, len: part.end - part.start, is_claim }
+    }
+}

@@ -1,0 +1,112 @@
+//! A pool's volumes by name. Whatever changes under one hold of its lock is in one commit.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use crate::Error;
+use crate::format::{Kind, MAX_VOLUMES, is_valid_name};
+use crate::map::Changes;
+use crate::space::Booking;
+use crate::volume::VolumeState;
+
+/// What the next commit is to drop.
+pub(crate) struct Deleted {
+    pub(crate) index: u32,
+    pub(crate) changes: Changes,
+    pub(crate) booking: Booking,
+}
+
+pub(crate) struct Catalog {
+    /// By page of the directory.
+    volumes: BTreeMap<u32, Arc<VolumeState>>,
+    indexes: BTreeMap<String, u32>,
+    names: HashMap<u64, String>,
+    pub(crate) next_id: u64,
+    pub(crate) deleted: Vec<Deleted>,
+    /// References that stand in for those of damaged volumes, until none of them is left.
+    pub(crate) quarantine: Vec<u32>,
+}
+
+impl Catalog {
+    pub(crate) fn new(next_id: u64) -> Self {
+        Self {
+            volumes: BTreeMap::new(),
+            indexes: BTreeMap::new(),
+            names: HashMap::new(),
+            next_id,
+            deleted: Vec::new(),
+            quarantine: Vec::new(),
+        }
+    }
+
+    pub(crate) fn insert(&mut self, index: u32, volume: Arc<VolumeState>) {
+        let map = volume.lock();
+        self.indexes.insert(map.record.name.clone(), index);
+        self.names.insert(map.record.id, map.record.name.clone());
+        drop(map);
+        self.volumes.insert(index, volume);
+    }
+
+    /// Adds a volume for which [`admit`](Self::admit) has found room.
+    pub(super) fn add(&mut self, volume: Arc<VolumeState>) {
+        let gap = (0..).zip(self.volumes.keys()).find(|(index, used)| index != *used);
+        let end = self.volumes.last_key_value().map_or(0, |(last, _)| last + 1);
+        self.insert(gap.map_or(end, |(index, _)| index), volume);
+    }
+
+    /// Returns the page that it had.
+    pub(super) fn remove(&mut self, name: &str, id: u64) -> Option<u32> {
+        self.names.remove(&id);
+        self.indexes.remove(name).inspect(|index| drop(self.volumes.remove(index)))
+    }
+
+    pub(super) fn check_name(&self, name: &str) -> Result<(), Error> {
+        if !is_valid_name(name) {
+            Err(Error::BadName)
+        } else if self.indexes.contains_key(name) {
+            Err(Error::NameTaken(name.to_owned()))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Checks that volumes with these names can be added.
+    pub(super) fn admit(&self, names: &[&str]) -> Result<(), Error> {
+        if self.volumes.len() + names.len() > MAX_VOLUMES as usize {
+            return Err(Error::TooManyVolumes(self.volumes.len()));
+        }
+        let mut sorted = names.to_vec();
+        sorted.sort_unstable();
+        if let Some(twice) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
+            return Err(Error::NameTaken(twice[0].to_owned()));
+        }
+        names.iter().try_for_each(|name| self.check_name(name))
+    }
+
+    pub(super) fn get(&self, name: &str) -> Result<Arc<VolumeState>, Error> {
+        let volume = self.indexes.get(name).and_then(|index| self.volumes.get(index));
+        volume.cloned().ok_or_else(|| Error::NoSuchVolume(name.chars().take(256).collect()))
+    }
+
+    pub(super) fn name_of(&self, id: u64) -> Option<&String> {
+        self.names.get(&id)
+    }
+
+    pub(super) fn by_name(&self) -> impl Iterator<Item = &Arc<VolumeState>> {
+        self.indexes.values().filter_map(|index| self.volumes.get(index))
+    }
+
+    /// Lets go of what is kept for thick volumes' clusters that have become their own.
+    pub(crate) fn recount(&self) {
+        let maps = self.volumes.values().map(|volume| volume.lock());
+        maps.filter(|map| map.record.kind == Kind::Thick).for_each(|mut map| map.rebook());
+    }
+
+    pub(crate) fn all(&self) -> impl Iterator<Item = (u32, &Arc<VolumeState>)> {
+        self.volumes.iter().map(|(&index, volume)| (index, volume))
+    }
+
+    pub(crate) fn dirty(&self) -> impl Iterator<Item = (u32, &Arc<VolumeState>)> {
+        self.all().filter(|(_, volume)| volume.is_dirty())
+    }
+}

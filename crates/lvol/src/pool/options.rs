@@ -1,0 +1,132 @@
+//! Making and opening a pool.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, mpsc};
+use std::{io, thread};
+
+use bdev::Bdev;
+use uuid::Uuid;
+
+use super::{Owner, Pool};
+use crate::format::{Geometry, SLOTS, Superblock};
+use crate::keeper::Keeper;
+use crate::store::{Disk, Transfer};
+use crate::{Contents, Error, probe};
+
+/// Beyond its header, a pool needs this many clusters to hold any data.
+const FEWEST_CLUSTERS: u32 = 15;
+
+/// How to make or open a [`Pool`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    cluster_size: u64,
+    pub(crate) journal_dir: Option<PathBuf>,
+    pub(crate) label: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Start {
+    Open,
+    Create,
+    Overwrite,
+}
+
+impl Options {
+    pub(super) fn new() -> Self {
+        Self { cluster_size: 1 << 20, journal_dir: None, label: "pool".to_owned() }
+    }
+
+    /// The unit of allocation of a new pool: a power of two from 16 KiB to 64 MiB. 1 MiB by default.
+    pub fn cluster_size(self, cluster_size: u64) -> Self {
+        Self { cluster_size, ..self }
+    }
+
+    /// An existing folder on a local filesystem, in which the pool keeps a file of up to 2 MiB while
+    /// it is open. If the process is killed, the next one that is given the same folder loses no
+    /// completed write. Without it, being killed is like a power failure.
+    pub fn journal_dir(self, dir: impl Into<PathBuf>) -> Self {
+        Self { journal_dir: Some(dir.into()), ..self }
+    }
+
+    /// What the pool is called in the log.
+    pub fn label(self, label: impl Into<String>) -> Self {
+        Self { label: label.into(), ..self }
+    }
+
+    /// Opens the pool on `base`, and grows it to fill that. It must have no other user.
+    pub fn open(self, base: Arc<dyn Bdev>) -> Result<Pool, Error> {
+        self.start(base, Start::Open)
+    }
+
+    /// Makes a pool on `base`, which must be [blank](Contents::Blank).
+    pub fn create(self, base: Arc<dyn Bdev>) -> Result<Pool, Error> {
+        self.start(base, Start::Create)
+    }
+
+    /// Makes a pool on `base`, and destroys whatever that holds.
+    pub fn overwrite(self, base: Arc<dyn Bdev>) -> Result<Pool, Error> {
+        self.start(base, Start::Overwrite)
+    }
+
+    fn start(self, base: Arc<dyn Bdev>, start: Start) -> Result<Pool, Error> {
+        if base.info().read_only() {
+            return Err(Error::ReadOnlyBase);
+        }
+        let (report, started) = mpsc::channel();
+        let keepers_base = base.clone();
+        let keep = move || {
+            let opened = Disk::open(&*keepers_base).and_then(|mut disk| {
+                if start != Start::Open {
+                    self.format(&*keepers_base, &mut disk, start == Start::Overwrite)?;
+                }
+                Keeper::open(keepers_base, disk, &self)
+            });
+            match opened {
+                Ok(keeper) => {
+                    let uuid = Uuid::from_bytes(keeper.store.superblock.uuid);
+                    drop(report.send(Ok((keeper.shared.clone(), keeper.catalog.clone(), uuid))));
+                    keeper.run();
+                }
+                Err(error) => drop(report.send(Err(error))),
+            }
+        };
+        let thread =
+            thread::Builder::new().name("pool".into()).spawn(keep).map_err(Error::Start)?;
+        let (shared, catalog, uuid) = match started.recv() {
+            Ok(Ok(started)) => started,
+            Ok(Err(error)) => {
+                // It holds the base, which the caller may want to open again at once.
+                drop(thread.join());
+                return Err(error);
+            }
+            Err(ended) => return Err(Error::Start(io::Error::other(ended))),
+        };
+        let (manager, keeper) = (Mutex::new(()), Some(thread));
+        Ok(Pool(Arc::new(Owner { shared, catalog, base, uuid, manager, keeper })))
+    }
+
+    fn format(&self, base: &dyn Bdev, disk: &mut Disk, is_forced: bool) -> Result<(), Error> {
+        let geometry = Geometry::new(base.info().block_size(), self.cluster_size)?;
+        let clusters = geometry.clusters_in(base.info());
+        let fewest = geometry.first_cluster() + FEWEST_CLUSTERS;
+        if !is_forced {
+            match probe::contents(disk, base.info())? {
+                Contents::Blank => {}
+                Contents::Pool(_) => return Err(Error::Occupied("a pool")),
+                Contents::Other(what) => return Err(Error::Occupied(what)),
+            }
+        }
+        if clusters < fewest {
+            return Err(Error::BaseTooSmall(geometry.bytes(fewest)));
+        }
+
+        let page = &Superblock::new(geometry, clusters).encode();
+        // Old signatures go first. Then a power failure leaves no superblock, or a new one.
+        let header = Transfer::Zero { at: 0, len: 2 * SLOTS[1] };
+        let steps =
+            [&[header][..], &[Transfer::Flush], &SLOTS.map(|at| Transfer::Write { at, page })];
+        let outcome = steps.into_iter().try_for_each(|step| disk.run_all(step.iter().copied()));
+        outcome.map_err(|cause| Error::Io { action: "write to", cause })
+    }
+}

@@ -1,0 +1,14 @@
+//! The metadata on the base: reading it, and replacing it in one step.
+
+mod assemble;
+mod commit;
+mod disk;
+mod load;
+mod pages;
+mod reader;
+mod tree;
+
+pub(crate) use assemble::assemble;
+pub(crate) use commit::Store;
+pub(crate) use disk::{Alarm, Disk, Transfer};
+pub(crate) use load::{Loaded, load, read_superblocks};

@@ -1,0 +1,76 @@
+//! The places for metadata pages, in clusters taken from the pool.
+
+use std::collections::{BTreeSet, HashMap};
+use std::mem;
+
+use bdev::IoError;
+
+use super::Transfer;
+use crate::format::{Geometry, Page, Pointer};
+use crate::shared::Shared;
+
+pub(super) struct Pages {
+    geometry: Geometry,
+    /// How many trees have each page that is in use. Only leaves have more than one.
+    holders: HashMap<u64, u32>,
+    free: BTreeSet<u64>,
+    /// What the commit under way is to write, and what it has let go of.
+    staged: Vec<(u64, Box<Page>)>,
+    retired: Vec<u64>,
+}
+
+impl Pages {
+    pub(super) fn new(geometry: Geometry, in_use: impl Iterator<Item = Pointer>) -> Self {
+        let mut holders = HashMap::new();
+        in_use.for_each(|pointer| *holders.entry(pointer.offset.get()).or_default() += 1);
+        let clusters: BTreeSet<_> = holders.keys().map(|&at| geometry.locate(at).0).collect();
+        let all = clusters.into_iter().flat_map(|cluster| geometry.pages_of(cluster));
+        let free = all.filter(|offset| !holders.contains_key(offset)).collect();
+        Self { geometry, holders, free, staged: Vec::new(), retired: Vec::new() }
+    }
+
+    /// Finds a place for a page, which a tree is then to [`hold`](Self::hold).
+    pub(super) fn stage(&mut self, page: &Page, shared: &Shared) -> Result<Pointer, IoError> {
+        if self.free.is_empty() {
+            let cluster = shared.space().allocate_metadata();
+            self.free.extend(cluster.into_iter().flat_map(|it| self.geometry.pages_of(it)));
+        }
+        let offset = self.free.pop_first().ok_or(IoError::NoSpace)?;
+        self.staged.push((offset, Box::new(*page)));
+        Ok(Pointer::new(offset, page))
+    }
+
+    pub(super) fn hold(&mut self, pointer: Pointer) {
+        *self.holders.entry(pointer.offset.get()).or_default() += 1;
+    }
+
+    pub(super) fn retire(&mut self, pointer: Pointer) {
+        self.retired.push(pointer.offset.get());
+    }
+
+    /// Both copies of each staged page.
+    pub(super) fn writes(&self) -> impl Iterator<Item = Transfer<'_>> {
+        self.staged.iter().flat_map(|(at, page)| {
+            [*at, self.geometry.mirror(*at)].map(|at| Transfer::Write { at, page })
+        })
+    }
+
+    /// Frees what only the commit before this one had.
+    pub(super) fn committed(&mut self, shared: &Shared) {
+        self.staged = Vec::new();
+        for offset in mem::take(&mut self.retired) {
+            let Some(count) = self.holders.get_mut(&offset) else { continue };
+            *count -= 1;
+            if *count > 0 {
+                continue;
+            }
+            self.holders.remove(&offset);
+            self.free.insert(offset);
+            let cluster = self.geometry.locate(offset).0;
+            if self.geometry.pages_of(cluster).all(|page| self.free.contains(&page)) {
+                self.geometry.pages_of(cluster).for_each(|page| _ = self.free.remove(&page));
+                shared.space().free(cluster, cluster + 1);
+            }
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Pools and volumes, through the library.
+
+mod damage;
+mod golden;
+mod killed;
+mod power_loss;
+mod snapshots;
+mod space;
+mod volumes;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bdev::{Bdev, BlockSize, Op, Ram};
+use conformance::User;
+use lvol::{Options, Pool, Provisioning, Volume};
+
+const MIB: u64 = 1 << 20;
+const CLUSTER: u64 = 64 << 10;
+
+fn ram(size: u64) -> Arc<Ram> {
+    Arc::new(Ram::new(size, BlockSize::B512).unwrap())
+}
+
+fn options() -> Options {
+    Pool::options().cluster_size(CLUSTER)
+}
+
+/// A pool whose free clusters are not zeros, so that showing one is noticed.
+fn pool_on(base: Arc<dyn Bdev>) -> Pool {
+    fill(&*base, 0, base.info().size().min(32 * MIB), 0xdd);
+    let pool = options().overwrite(base).unwrap();
+    pool.set_passes_discards(false);
+    pool
+}
+
+fn thin(pool: &Pool, name: &str, size: u64) -> Volume {
+    pool.create(name, size, Provisioning::Thin).unwrap()
+}
+
+fn bytes(len: u64, byte: u8) -> Vec<u8> {
+    vec![byte; usize::try_from(len).unwrap()]
+}
+
+fn fill(device: &dyn Bdev, offset: u64, len: u64, byte: u8) {
+    User::new(device, true).write(offset, &bytes(len, byte)).unwrap();
+}
+
+fn read(device: &dyn Bdev, offset: u64, len: u64) -> Vec<u8> {
+    User::new(device, false).read(offset, usize::try_from(len).unwrap()).unwrap()
+}
+
+fn run(device: &dyn Bdev, op: Op, offset: u64) {
+    User::new(device, true).run(op, offset, &[]).unwrap();
+}
+
+/// What a device holds from `offset` on, as each run's byte and length.
+#[track_caller]
+fn assert_runs(device: &dyn Bdev, offset: u64, expected: &[(u8, u64)]) {
+    let all = read(device, offset, expected.iter().map(|(_, len)| len).sum());
+    let runs: Vec<_> = all.chunk_by(|a, b| a == b).map(|run| (run[0], run.len() as u64)).collect();
+    assert!(runs == expected, "{:?} is not {expected:?}", &runs[..runs.len().min(10)]);
+}
+
+#[track_caller]
+fn assert_clean(base: &dyn Bdev) {
+    assert_eq!(lvol::check(base).unwrap().problems, [""; 0]);
+}
+
+#[track_caller]
+fn eventually(mut is_so: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !is_so() {
+        assert!(start.elapsed() < Duration::from_secs(60), "it never came about");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}

@@ -1,0 +1,258 @@
+//! Power fails at thousands of moments of random work, and what is left is held against a model.
+//!
+//! Each moment is judged by a model that has every request begun by then, and only completions
+//! from before it. The keeper is a thread, so a seed does not fix the order of all events.
+
+mod model;
+mod workload;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use bdev::{BlockSize, Info, Op, Request};
+use conformance::PowerLoss;
+use fastrand::Rng;
+use lvol::{Error, Pool, Provisioning, Volume};
+
+use crate::{MIB, read};
+use model::{Model, Stamp};
+use workload::{Models, Workload, stamps_of};
+
+const CLUSTER: u64 = 16 << 10;
+/// The work is on four clusters of each volume, which lie in two leaves.
+const START: u64 = 1022 * CLUSTER;
+const SECTORS: usize = 128;
+const SIZE: u64 = START + 4 * CLUSTER;
+
+type Contents = BTreeMap<String, Vec<Stamp>>;
+
+struct Simulation {
+    disk: PowerLoss,
+    pool: Pool,
+    work: Workload,
+    rng: Rng,
+    /// The time up to which moments have been judged, and how many were.
+    judged: u64,
+    points: usize,
+    names: u32,
+}
+
+fn stamps(volume: &Volume) -> Vec<Stamp> {
+    stamps_of(&read(volume, START, SIZE - START))
+}
+
+fn recover(disk: &PowerLoss) -> Result<(Pool, Contents), String> {
+    let problems = lvol::check(disk).map_err(|error| error.to_string())?.problems;
+    if !problems.is_empty() {
+        return Err(problems.join("; "));
+    }
+    let pool = Pool::options().open(Arc::new(disk.clone())).map_err(|error| error.to_string())?;
+    let contents = pool.volumes().iter().map(|it| (it.describe().name, stamps(it))).collect();
+    Ok((pool, contents))
+}
+
+fn agree(models: &Models, contents: &Contents) -> Result<(), String> {
+    if !models.keys().eq(contents.keys()) {
+        return Err(format!("there are {:?}, not {:?}", contents.keys(), models.keys()));
+    }
+    models.iter().try_for_each(|(name, model)| {
+        model.allows_after_loss(&contents[name]).map_err(|error| format!("{name}: {error}"))
+    })
+}
+
+impl Simulation {
+    fn new(seed: u64) -> Self {
+        let disk = PowerLoss::new(Info::new(256 * MIB, BlockSize::B512).unwrap(), seed);
+        let pool = Pool::options().cluster_size(CLUSTER).overwrite(Arc::new(disk.clone())).unwrap();
+        let (work, rng, judged) = (Workload::default(), Rng::with_seed(seed), disk.now());
+        Self { disk, pool, work, rng, judged, points: 0, names: 0 }
+    }
+
+    /// Cuts the power at moments since the last call. A manager's change may have been under way,
+    /// which must then be wholly as `before` or wholly as now.
+    fn judge(&mut self, before: Option<&Models>) -> Result<(), String> {
+        let (first, last) = (self.judged + 1, self.disk.now());
+        self.judged = last;
+        for time in first..=last {
+            if self.rng.u8(..4) > 0 {
+                continue;
+            }
+            let (_, contents) = recover(&self.disk.cut(time, self.rng.u64(..)))?;
+            let verdict = agree(&self.work.models, &contents);
+            verdict
+                .or_else(|error| before.and_then(|it| agree(it, &contents).ok()).ok_or(error))?;
+            self.points += 1;
+        }
+        Ok(())
+    }
+
+    fn poll(&mut self) -> Result<(), String> {
+        self.work.poll();
+        self.judge(None)?;
+        if self.work.acknowledge() && self.rng.u8(..4) == 0 {
+            // The hardest moment for a flush is the one at which it completes.
+            agree(&self.work.models, &recover(&self.disk.cut(self.judged, self.rng.u64(..)))?.1)?;
+            self.points += 1;
+        }
+        Ok(())
+    }
+
+    fn drain(&mut self, name: Option<&str>) -> Result<(), String> {
+        while self.work.is_busy(name) {
+            self.poll()?;
+            thread::sleep(Duration::from_micros(20));
+        }
+        Ok(())
+    }
+
+    fn pick(&mut self, is_wanted: impl Fn(&Model) -> bool) -> Option<String> {
+        let names: Vec<_> = self.work.models.iter().filter(|(_, it)| is_wanted(it)).collect();
+        self.rng.choice(names).map(|(name, _)| name.clone())
+    }
+
+    fn new_name(&mut self) -> String {
+        self.names += 1;
+        format!("v{}", self.names)
+    }
+
+    /// Makes a change while the requests in flight go on.
+    fn change<T: Send>(&mut self, change: impl FnOnce(&Pool) -> Result<T, Error> + Send) {
+        thread::scope(|scope| {
+            let manager = scope.spawn(|| change(&self.pool).unwrap());
+            while !manager.is_finished() {
+                self.work.poll();
+                thread::sleep(Duration::from_micros(20));
+            }
+        });
+    }
+
+    /// Starts using a volume that has what `origin` has, or zeros.
+    fn adopt(&mut self, name: &str, origin: Option<&str>, is_snapshot: bool) {
+        let volume = self.pool.volume(name).unwrap();
+        let blank = Model::holding(&[0; SECTORS], false, self.names);
+        let (origin, stamps) = (origin.map_or(&blank, |it| &self.work.models[it]), stamps(&volume));
+        origin.allows_now(0, &stamps).unwrap();
+        let model = Model::holding(&stamps, is_snapshot, origin.family);
+        self.work.models.insert(name.to_owned(), model);
+        self.work.attach(name, &volume);
+    }
+
+    fn manage(&mut self) -> Result<(), String> {
+        let (volume, snapshot) = (self.pick(|it| !it.is_snapshot), self.pick(|it| it.is_snapshot));
+        let how = if self.rng.u8(..4) == 0 { Provisioning::Thick } else { Provisioning::Thin };
+        let family = snapshot.as_ref().map(|name| self.work.models[name].family);
+        let relative = self.pick(|it| !it.is_snapshot && Some(it.family) == family);
+        let choice = if self.work.models.len() > 4 { 0 } else { self.rng.u8(1..10) };
+        let leaving = match choice {
+            0 => self.pick(|_| true),
+            1 | 2 => relative,
+            _ => None,
+        };
+        if let Some(name) = &leaving {
+            self.drain(Some(name))?;
+            self.work.detach(name);
+        }
+
+        let (before, new) = (self.work.models.clone(), self.new_name());
+        match (choice, leaving, volume, snapshot) {
+            (0, Some(name), ..) => {
+                self.change(|pool| pool.delete(&name));
+                self.work.models.remove(&name);
+            }
+            (_, Some(name), _, Some(snapshot)) => {
+                self.change(|pool| pool.revert(&name, &snapshot));
+                self.adopt(&name, Some(&snapshot), false);
+            }
+            (3 | 4, _, _, Some(snapshot)) => {
+                self.change(|pool| pool.create_clone(&snapshot, &new, Provisioning::Thin));
+                self.adopt(&new, Some(&snapshot), false);
+            }
+            (5, _, Some(name), _) => self.change(|pool| pool.inflate(&name)),
+            (..9, _, Some(name), _) => {
+                let other = self.pick(|it| !it.is_snapshot).filter(|other| *other != name);
+                let newer = self.new_name();
+                let pairs =
+                    [(&*name, &*new)].into_iter().chain(other.as_deref().zip(Some(&*newer)));
+                let pairs: Vec<_> = pairs.collect();
+                self.change(|pool| pool.snapshot(&pairs));
+                pairs.iter().for_each(|(name, new)| self.adopt(new, Some(name), true));
+            }
+            _ => {
+                self.change(|pool| pool.create(&new, SIZE, how));
+                self.adopt(&new, None, false);
+            }
+        }
+        self.judge(Some(&before))?;
+        agree(&self.work.models, &recover(&self.disk.cut(self.judged, self.rng.u64(..)))?.1)
+    }
+
+    /// Loses power for real, and goes on with what is left.
+    fn restart(&mut self) -> Result<(), String> {
+        self.drain(None)?;
+        self.disk = self.disk.cut(self.judged, self.rng.u64(..));
+        let (pool, contents) = recover(&self.disk)?;
+        agree(&self.work.models, &contents)?;
+        (self.pool, self.judged) = (pool, 0);
+        for (name, stamps) in contents {
+            self.work.attach(&name, &self.pool.volume(&name).unwrap());
+            let old = &self.work.models[&name];
+            let model = Model::holding(&stamps, old.is_snapshot, old.family);
+            self.work.models.insert(name, model);
+        }
+        self.pool.set_passes_discards(self.rng.bool());
+        Ok(())
+    }
+
+    fn run(&mut self, points: usize, restarts: bool) -> Result<usize, String> {
+        while self.points < points {
+            match self.rng.u16(..400) {
+                0 if restarts => self.restart()?,
+                ..10 => self.manage()?,
+                10..250 => self.work.issue(&mut self.rng),
+                _ => self.poll()?,
+            }
+        }
+        Ok(self.points)
+    }
+}
+
+#[test]
+fn ten_thousand_power_failures_lose_nothing_flushed_and_show_nothing_foreign() {
+    let points = thread::scope(|scope| {
+        let run =
+            |seed| Simulation::new(seed).run(1001, true).map_err(|it| format!("{seed}: {it}"));
+        let halves = [0..5, 5..10]
+            .map(|seeds| scope.spawn(move || seeds.map(run).sum::<Result<usize, _>>()));
+        halves.map(|half| half.join().unwrap()).into_iter().sum::<Result<usize, _>>()
+    });
+    assert!(points.unwrap() > 10_000);
+}
+
+#[test]
+fn without_any_one_of_the_flushes_the_simulation_fails() {
+    // Each tells by the request before it, on the keeper's thread or another, which flush it is.
+    type Rule = fn(bool, bool) -> bool;
+    let flushes: [(&str, Rule); 3] = [
+        ("before the superblock", |is_keeper, follows_superblock| is_keeper && !follows_superblock),
+        ("after the superblock", |is_keeper, follows_superblock| is_keeper && follows_superblock),
+        ("of a volume whose map is durable", |is_keeper, _| !is_keeper),
+    ];
+    for (which, is_taken_out) in flushes {
+        let mut simulation = Simulation::new(1);
+        let mut last = [None; 2];
+        simulation.disk.ignore_flushes(move |request: &Request| {
+            let is_keeper = thread::current().name() == Some("pool");
+            let is_superblock = request.op() == Op::Write && request.offset() < 128 << 10;
+            let follows_superblock = last == [Some(Op::Flush), Some(Op::Write)];
+            if is_keeper && (is_superblock || request.op() == Op::Flush) {
+                last = [last[1], Some(request.op())];
+            } else if is_keeper {
+                last = [None; 2];
+            }
+            request.op() == Op::Flush && is_taken_out(is_keeper, follows_superblock)
+        });
+        assert!(simulation.run(20_000, false).is_err(), "the flush {which} made no difference");
+    }
+}
