@@ -67,18 +67,18 @@ impl<'a> CbcHmacSeal<'a> {
         (self.packet.into_output(), unsafe { self.tag.into_slice() })
     }
 
-    /// Copies the header, and returns the two steps that are left.
+    /// Copies the header, and returns what to encrypt and what to do after that.
     ///
     /// # Safety
     /// Nothing else is using the job's buffers.
-    #[inline]
-    unsafe fn begin(&self) -> (CbcWork<'a>, Signing<'a>) {
+    #[inline(always)]
+    unsafe fn begin(&self) -> (Span, Signing<'a>) {
         let packet = self.packet.span;
         // SAFETY: the job holds the borrow, and `new` checked the length.
         let span = unsafe { pass_header(packet, self.header_len) };
         let signing =
             Signing { mac: self.mac, output: packet.output, len: packet.len, tag: self.tag };
-        (CbcWork { key: self.cipher, iv: self.iv, span }, signing)
+        (span, signing)
     }
 }
 
@@ -124,17 +124,20 @@ impl<'a> Engine for CbcHmacSeal<'a> {
     unsafe fn run_alone(&self) {
         // SAFETY: the job holds the borrows.
         unsafe {
-            let (encryption, signing) = self.begin();
+            let (span, signing) = self.begin();
+            let encryption = CbcWork { key: self.cipher, iv: &self.iv, span: &span };
             encryption.run_alone();
             signing.tag.write(&signing.work().run_alone());
         }
     }
 
+    #[inline(always)]
     unsafe fn start(&self, lanes: &mut Self::Lanes, ticket: Ticket, finished: &mut Finished) {
         let (cipher, hash) = lanes;
         // SAFETY: the caller keeps the borrows alive.
         unsafe {
-            let (encryption, signing) = self.begin();
+            let (span, signing) = self.begin();
+            let encryption = CbcWork { key: self.cipher, iv: &self.iv, span: &span };
             cipher.start(&encryption, (signing, ticket), Signing::hand_on(hash, finished));
         }
     }
@@ -254,6 +257,7 @@ impl<'a> Engine for CbcHmacOpen<'a> {
         unsafe { self.opening.finish(&self.work().run_alone()) }
     }
 
+    #[inline(always)]
     unsafe fn start(&self, lanes: &mut Self::Lanes, ticket: Ticket, finished: &mut Finished) {
         // SAFETY: the caller keeps the borrows alive.
         unsafe { lanes.start(&self.work(), (self.opening, ticket), Opening::deliver(finished)) }

@@ -35,6 +35,8 @@ pub(crate) struct AesKernels {
     pub(crate) encrypt_cbc: unsafe fn(&RoundKeys, &Block, &Span),
     pub(crate) decrypt_cbc: unsafe fn(&RoundKeys, &Block, &Span),
     pub(crate) lanes: usize,
+    /// Whether the lanes need their round keys side by side.
+    pub(crate) copies_keys: bool,
     /// Advances the given busy lanes, as far as the end of the shortest. Returns those that ended.
     pub(crate) encrypt_lanes: unsafe fn(&mut CbcRegisters, LaneSet) -> LaneSet,
 }

@@ -36,8 +36,8 @@ impl<'a> CbcEncrypt<'a> {
     }
 
     #[inline]
-    fn work(&self) -> CbcWork<'a> {
-        CbcWork { key: self.key, iv: self.iv, span: self.data.span }
+    fn work(&self) -> CbcWork<'_> {
+        CbcWork { key: self.key, iv: &self.iv, span: &self.data.span }
     }
 }
 
@@ -46,13 +46,13 @@ impl Job for CbcEncrypt<'_> {}
 impl Engine for CbcEncrypt<'_> {
     type Lanes = CbcLanes<Ticket>;
 
-    #[inline]
+    #[inline(always)]
     unsafe fn run_alone(&self) {
         // SAFETY: the job holds the borrow, and `new` checked the length.
         unsafe { self.work().run_alone() }
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn start(&self, lanes: &mut Self::Lanes, ticket: Ticket, finished: &mut Finished) {
         // SAFETY: the caller keeps the borrows alive, and `new` checked the length.
         unsafe { lanes.start(&self.work(), ticket, |ticket| finished.push(ticket)) }
@@ -67,20 +67,20 @@ impl Engine for CbcEncrypt<'_> {
 /// An encryption of whole blocks, under 4 GiB.
 pub(crate) struct CbcWork<'a> {
     pub(crate) key: &'a AesKey,
-    pub(crate) iv: Block,
-    pub(crate) span: Span,
+    pub(crate) iv: &'a Block,
+    pub(crate) span: &'a Span,
 }
 
 impl CbcWork<'_> {
     /// # Safety
     /// The span is live.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn run_alone(&self) {
         // SAFETY: the caller's promise.
         unsafe {
             match &self.key.0 {
-                Cipher::Native(keys, kernels) => (kernels.encrypt_cbc)(keys, &self.iv, &self.span),
-                Cipher::Portable(cipher) => cipher.encrypt_cbc(self.iv, self.span),
+                Cipher::Native(keys, kernels) => (kernels.encrypt_cbc)(keys, self.iv, self.span),
+                Cipher::Portable(cipher) => cipher.encrypt_cbc(*self.iv, *self.span),
             }
         }
     }

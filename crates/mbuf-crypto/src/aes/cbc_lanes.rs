@@ -12,15 +12,19 @@ use crate::secret::wipe;
 /// one load fetches the same thing for several of them.
 #[repr(C, align(64))]
 pub(crate) struct CbcRegisters {
+    /// Copied from `key_of`, unless the kernel has one lane to a vector and can use those.
     pub(crate) keys: [[Block; MAX_LANES]; MAX_ROUND_KEYS],
     /// The IV, and then the last block of ciphertext.
     pub(crate) chain: [Block; MAX_LANES],
+    pub(crate) key_of: [*const RoundKeys; MAX_LANES],
+    /// Each buffer is `position` further on than this, which saves moving them all.
     pub(crate) input: [*const u8; MAX_LANES],
     pub(crate) output: [*mut u8; MAX_LANES],
     /// Blocks to go: at least one in a busy lane.
     pub(crate) left: [u32; MAX_LANES],
     /// What idle lanes read and write, so that the kernel need not tell them from the others.
     pub(crate) idle: [Block; Self::IDLE_BLOCKS],
+    pub(crate) position: usize,
     pub(crate) rounds: usize,
 }
 
@@ -45,14 +49,14 @@ impl<P: Copy> CbcLanes<P> {
     /// # Safety
     /// The spans of this and all unfinished work are live, and so is every key that these
     /// lanes have ever been given.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn start(&mut self, work: &CbcWork<'_>, payload: P, mut done: impl FnMut(P)) {
         let (Cipher::Native(keys, kernels), 1..) = (&work.key.0, work.span.len) else {
             // SAFETY: the caller's promise.
             unsafe { work.run_alone() };
             return done(payload);
         };
-        let lanes = match &mut self.0[(keys.rounds - 10) / 2] {
+        let lanes = match self.for_size(keys.rounds) {
             Some(lanes) => lanes,
             unused => SameSize::create(unused, kernels, keys.rounds),
         };
@@ -61,6 +65,17 @@ impl<P: Copy> CbcLanes<P> {
             // SAFETY: the caller's promise.
             unsafe { lanes.run(&mut done) };
         }
+    }
+
+    /// By a branch, so that no address has to wait for the key to load.
+    #[inline(always)]
+    fn for_size(&mut self, rounds: usize) -> &mut Option<SameSize<P>> {
+        let [short, longer @ ..] = &mut self.0;
+        if rounds == 10 {
+            return short;
+        }
+        std::hint::cold_path();
+        &mut longer[usize::from(rounds == 14)]
     }
 
     /// Runs lanes that are not full, until some job ends. Returns false if there was none.
@@ -83,8 +98,7 @@ struct SameSize<P> {
     kernels: &'static AesKernels,
     all: LaneSet,
     busy: LaneSet,
-    /// Whose round keys each lane holds. A disk's sectors all have one key, which is copied once.
-    keys: [*const RoundKeys; MAX_LANES],
+    copies_keys: bool,
     /// Set in busy lanes.
     payloads: [MaybeUninit<P>; MAX_LANES],
 }
@@ -104,29 +118,32 @@ impl<P: Copy> SameSize<P> {
                 output: [ptr::null_mut(); MAX_LANES],
                 left: [0; MAX_LANES],
                 idle: [[0; BLOCK]; CbcRegisters::IDLE_BLOCKS],
+                key_of: [ptr::null(); MAX_LANES],
+                position: 0,
                 rounds,
             },
             kernels,
             all: (1 << kernels.lanes) - 1,
             busy: 0,
-            keys: [ptr::null(); MAX_LANES],
+            copies_keys: kernels.copies_keys,
             payloads: [MaybeUninit::uninit(); MAX_LANES],
         })
     }
 
-    #[inline]
+    #[inline(always)]
     #[expect(clippy::cast_possible_truncation, reason = "work is under 4 GiB")]
     fn fill(&mut self, keys: &RoundKeys, work: &CbcWork<'_>, payload: P) {
         let lane = self.busy.trailing_ones() as usize % MAX_LANES;
         let registers = &mut self.registers;
         self.busy |= 1 << lane;
         self.payloads[lane].write(payload);
-        registers.chain[lane] = work.iv;
-        registers.input[lane] = work.span.input;
-        registers.output[lane] = work.span.output;
+        registers.chain[lane] = *work.iv;
+        registers.input[lane] = work.span.input.wrapping_sub(registers.position);
+        registers.output[lane] = work.span.output.wrapping_sub(registers.position);
         registers.left[lane] = (work.span.len / BLOCK) as u32;
-        if !ptr::eq(self.keys[lane], keys) {
-            self.keys[lane] = keys;
+        let previous = std::mem::replace(&mut registers.key_of[lane], keys);
+        // A disk's sectors all have one key, which is copied once.
+        if self.copies_keys && !ptr::eq(previous, keys) {
             let mut copy = |round: usize| registers.keys[round][lane] = keys.encrypt.0[round];
             // Loops of a fixed length unroll.
             (0..=10).for_each(&mut copy);
@@ -151,11 +168,14 @@ impl<P: Copy> SameSize<P> {
         let busy = self.busy;
         if busy.is_power_of_two() {
             let lane = busy.trailing_zeros() as usize;
-            let CbcRegisters { chain, input, output, left, .. } = &self.registers;
-            let len = left[lane] as usize * BLOCK;
-            let rest = Span { input: input[lane], output: output[lane], len };
+            let CbcRegisters { chain, key_of, input, output, left, position, .. } = &self.registers;
+            let rest = Span {
+                input: input[lane].wrapping_add(*position),
+                output: output[lane].wrapping_add(*position),
+                len: left[lane] as usize * BLOCK,
+            };
             // SAFETY: the caller's promise.
-            unsafe { (self.kernels.encrypt_cbc)(&*self.keys[lane], &chain[lane], &rest) };
+            unsafe { (self.kernels.encrypt_cbc)(&*key_of[lane], &chain[lane], &rest) };
             self.release(busy, done);
         }
         while self.busy == busy {

@@ -12,16 +12,21 @@ use crate::{Cpu, Error, InOut};
 
 /// Powers of the hash key from the highest down to the first, then zeros that a vector may overhang.
 #[repr(C, align(64))]
-pub(crate) struct HashPowers(pub(crate) [Block; Self::HIGHEST + 4]);
+pub(crate) struct HashPowers {
+    pub(crate) whole: [Block; Self::HIGHEST + 4],
+    /// The XOR of each one's halves, for Karatsuba's multiplication.
+    pub(crate) folded: [Block; Self::HIGHEST + 4],
+}
 
 impl HashPowers {
-    /// Enough for the widest kernel's 32 blocks and the block of lengths, in whole vectors.
+    /// Enough for a short header, the widest kernel's 32 blocks, and the block of lengths.
     pub(crate) const HIGHEST: usize = 36;
 }
 
 impl Drop for HashPowers {
     fn drop(&mut self) {
-        wipe(&mut self.0, [0; BLOCK]);
+        wipe(&mut self.whole, [0; BLOCK]);
+        wipe(&mut self.folded, [0; BLOCK]);
     }
 }
 
@@ -68,7 +73,7 @@ impl GcmKey {
         cipher.encrypt_blocks(&mut hash_key);
         let hasher = match select::field(cpu) {
             Some(kernels) => {
-                let mut powers = Box::new(HashPowers([[0; BLOCK]; _]));
+                let mut powers = Box::new(HashPowers { whole: [[0; _]; _], folded: [[0; _]; _] });
                 // SAFETY: it takes only references.
                 unsafe { (kernels.powers)(&hash_key[0], &mut powers) };
                 Hasher::Native(powers, kernels)

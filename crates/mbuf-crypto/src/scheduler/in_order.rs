@@ -51,7 +51,7 @@ impl<J: Job, T> InOrder<J, T> {
     }
 
     /// Takes a job, and returns the earliest one if it has ended or the ring is full.
-    #[inline]
+    #[inline(always)]
     #[must_use = "this job has ended, and is not returned again"]
     pub fn submit(&mut self, job: J, token: T) -> Option<(J, T)> {
         self.pool.insert(self.next, job, token);
@@ -60,7 +60,7 @@ impl<J: Job, T> InOrder<J, T> {
     }
 
     /// Returns the earliest job if it has ended already, and does no work.
-    #[inline]
+    #[inline(always)]
     pub fn completed(&mut self) -> Option<(J, T)> {
         while let Some(ticket) = self.pool.finished() {
             self.ended[usize::from(ticket)] = true;
@@ -75,7 +75,7 @@ impl<J: Job, T> InOrder<J, T> {
     }
 
     /// Works until it can return the earliest job. `None` means it is empty.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self) -> Option<(J, T)> {
         while !self.ended[usize::from(self.earliest)] {
             self.ended[usize::from(self.pool.finish_one()?)] = true;

@@ -52,7 +52,7 @@ impl<J: Job, T> OutOfOrder<J, T> {
     }
 
     /// Takes a job, and returns one that has ended if there is any: seldom the same one.
-    #[inline]
+    #[inline(always)]
     #[must_use = "this job has ended, and is not returned again"]
     pub fn submit(&mut self, job: J, token: T) -> Option<(J, T)> {
         self.pool.insert(self.free[self.pool.len()], job, token);
@@ -60,7 +60,7 @@ impl<J: Job, T> OutOfOrder<J, T> {
     }
 
     /// Returns a job that has ended already, and does no work.
-    #[inline]
+    #[inline(always)]
     pub fn completed(&mut self) -> Option<(J, T)> {
         let ticket = self.pool.finished()?;
         // SAFETY: it was just reported.
@@ -68,7 +68,7 @@ impl<J: Job, T> OutOfOrder<J, T> {
     }
 
     /// Works, with lanes idle if need be, until it can return a job. `None` means it is empty.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self) -> Option<(J, T)> {
         let ticket = self.pool.finish_one()?;
         // SAFETY: it was just reported.
@@ -87,7 +87,7 @@ impl<J: Job, T> OutOfOrder<J, T> {
 
     /// # Safety
     /// As for [`Pool::remove`].
-    #[inline]
+    #[inline(always)]
     unsafe fn remove(&mut self, ticket: Ticket) -> Option<(J, T)> {
         self.free[self.pool.len() - 1] = ticket;
         // SAFETY: the caller's promise.

@@ -27,23 +27,29 @@ impl<J: Job, T> Pool<J, T> {
     }
 
     /// Takes a job under a `ticket` that is not in use.
-    #[inline]
+    #[inline(always)]
     pub(super) fn insert(&mut self, ticket: Ticket, job: J, token: T) {
-        let Self { jobs, len, lone, lanes, finished } = self;
-        *len += 1;
-        if *len == 1 {
-            *lone = Some(ticket);
-        } else {
-            if let Some(first) = lone.take()
-                && let Some((job, _)) = &jobs[usize::from(first)]
-            {
-                // SAFETY: a job stays here until it has finished, and `J` keeps the borrows alive.
-                unsafe { job.start(lanes, first, finished) };
-            }
-            // SAFETY: the same.
-            unsafe { job.start(lanes, ticket, finished) };
+        self.len += 1;
+        if self.len == 1 {
+            self.lone = Some(ticket);
+        } else if self.lone.is_some() {
+            self.start_lone();
         }
-        jobs[usize::from(ticket)] = Some((job, token));
+        let (job, _) = self.jobs[usize::from(ticket)].insert((job, token));
+        if self.len > 1 {
+            // SAFETY: a job stays here until it has finished, and `J` keeps the borrows alive.
+            unsafe { job.start(&mut self.lanes, ticket, &mut self.finished) };
+        }
+    }
+
+    #[cold]
+    fn start_lone(&mut self) {
+        if let Some(ticket) = self.lone.take()
+            && let Some((job, _)) = &self.jobs[usize::from(ticket)]
+        {
+            // SAFETY: as in `insert`.
+            unsafe { job.start(&mut self.lanes, ticket, &mut self.finished) };
+        }
     }
 
     /// The ticket of a job that has ended. Each is reported once.
@@ -53,7 +59,7 @@ impl<J: Job, T> Pool<J, T> {
     }
 
     /// The same, but works until there is one, unless all have been reported.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish_one(&mut self) -> Option<Ticket> {
         if let Some(ticket) = self.lone.take() {
             let (job, _) = self.jobs[usize::from(ticket)].as_ref()?;
@@ -61,21 +67,24 @@ impl<J: Job, T> Pool<J, T> {
             unsafe { job.run_alone() };
             return Some(ticket);
         }
-        while self.len > 0 {
+        if self.len == 0 { None } else { self.finish_one_in_lanes() }
+    }
+
+    fn finish_one_in_lanes(&mut self) -> Option<Ticket> {
+        loop {
             if let Some(ticket) = self.finished.pop() {
                 return Some(ticket);
             }
             // SAFETY: as in `insert`.
             if !unsafe { J::advance(&mut self.lanes, &mut self.finished) } {
-                break;
+                return None;
             }
         }
-        None
     }
 
     /// # Safety
     /// `ticket` has been reported as finished since it was last inserted.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn remove(&mut self, ticket: Ticket) -> Option<(J, T)> {
         self.len -= 1;
         self.jobs[usize::from(ticket)].take()

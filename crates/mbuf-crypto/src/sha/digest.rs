@@ -87,7 +87,7 @@ impl<'a> Engine for Digest<'a> {
         unsafe { self.tag.write(&self.work.run_alone()) }
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn start(&self, lanes: &mut Self::Lanes, ticket: Ticket, finished: &mut Finished) {
         // SAFETY: the caller keeps the borrows alive.
         unsafe { lanes.start(&self.work, (self.tag, ticket), Tag::deliver(finished)) }

@@ -10,38 +10,33 @@ use std::ptr;
 use super::digest::outer_alone;
 use super::tail::Tail;
 use super::{BLOCK, Hash, HashWork, Pads, State};
+use crate::Cpu;
 use crate::kernels::{HashKernel, HashKernels, LaneSet, MAX_LANES, lanes_of, select};
 use crate::secret::wipe;
 
-/// A [`State`] in each lane, word by word, so that one load fetches a word of them all.
+/// A [`State`] in each lane: all the first halves, and then all the second.
 #[repr(C, align(64))]
-pub(crate) struct States(pub(crate) [[u32; MAX_LANES]; 8]);
+pub(crate) struct States(pub(crate) [[[u32; 4]; MAX_LANES]; 2]);
 
 impl States {
-    const ZERO: Self = Self([[0; _]; _]);
+    const ZERO: Self = Self([[[0; _]; _]; _]);
 
     #[inline(always)]
-    pub(crate) fn get(&self, hash: Hash, lane: usize) -> State {
-        let word = |index: usize| self.0[index][lane];
-        match hash {
-            Hash::Sha1 => [word(0), word(1), word(2), word(3), word(4), 0, 0, 0],
-            Hash::Sha256 => std::array::from_fn(word),
-        }
+    fn get(&self, lane: usize) -> State {
+        let [[a, b, c, d], [e, f, g, h]] = [self.0[0][lane], self.0[1][lane]];
+        [a, b, c, d, e, f, g, h]
     }
 
     #[inline(always)]
-    pub(crate) fn set(&mut self, hash: Hash, lane: usize, state: &State) {
-        let mut copy = |index: usize| self.0[index][lane] = state[index];
-        (0..5).for_each(&mut copy);
-        if hash == Hash::Sha256 {
-            (5..8).for_each(copy);
-        }
+    fn set(&mut self, lane: usize, state: &State) {
+        let (halves, _) = state.as_chunks();
+        (self.0[0][lane], self.0[1][lane]) = (halves[0], halves[1]);
     }
 }
 
 impl Drop for States {
     fn drop(&mut self) {
-        wipe(&mut self.0, [0; _]);
+        wipe(self.0.as_flattened_mut(), [0; _]);
     }
 }
 
@@ -57,6 +52,8 @@ pub(crate) struct InnerRegisters {
     pub(crate) message_end: [*const u8; MAX_LANES],
     /// Where the tail ends within `tails`. It is no pointer, since lanes may move.
     pub(crate) tail_end: [usize; MAX_LANES],
+    /// The kernel's own note of each lane's next block.
+    pub(crate) next: [*const u8; MAX_LANES],
     pub(crate) tails: [Tail; MAX_LANES],
 }
 
@@ -100,7 +97,7 @@ impl<P: Copy> HashLanes<P> {
     ///
     /// # Safety
     /// The message is under 4 GiB. It and the key are live, and so are those of all unfinished work.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn start(
         &mut self,
         work: &HashWork<'_>,
@@ -109,9 +106,9 @@ impl<P: Copy> HashLanes<P> {
     ) {
         let lanes = match &mut self.0[work.hash as usize] {
             Some(lanes) => lanes,
-            unused => match SameHash::create(unused, work) {
+            unused => match SameHash::create(unused, work.cpu, work.hash) {
                 Some(lanes) => lanes,
-                None => return done(&payload, &work.run_alone()),
+                None => return done(&payload, &HashWork { ..*work }.run_alone()),
             },
         };
         lanes.fill(work, payload);
@@ -155,8 +152,8 @@ struct SameHash<P> {
 
 impl<P: Copy> SameHash<P> {
     #[inline(never)]
-    fn create<'a>(place: &'a mut Option<Self>, work: &HashWork<'_>) -> Option<&'a mut Self> {
-        let kernels = select::hash(work.cpu, work.hash)?;
+    fn create(place: &mut Option<Self>, cpu: Cpu, hash: Hash) -> Option<&mut Self> {
+        let kernels = select::hash(cpu, hash)?;
         Some(place.insert(Self {
             inner: InnerRegisters {
                 states: States::ZERO,
@@ -164,10 +161,11 @@ impl<P: Copy> SameHash<P> {
                 tail_blocks: [0; _],
                 message_end: [ptr::null(); _],
                 tail_end: [0; _],
+                next: [ptr::null(); _],
                 tails: [Tail::EMPTY; _],
             },
             outer: OuterRegisters { states: States::ZERO, digests: States::ZERO },
-            hash: work.hash,
+            hash,
             kernels,
             all: (1 << kernels.wide.lanes) - 1,
             busy: 0,
@@ -178,7 +176,7 @@ impl<P: Copy> SameHash<P> {
         }))
     }
 
-    #[inline]
+    #[inline(always)]
     #[expect(clippy::cast_possible_truncation, reason = "work is under 4 GiB")]
     fn fill(&mut self, work: &HashWork<'_>, payload: P) {
         let lane = self.busy.trailing_ones() as usize % MAX_LANES;
@@ -191,7 +189,7 @@ impl<P: Copy> SameHash<P> {
         let tail = inner.tails[lane].fill(work.message, prefix);
         let tail_blocks = (tail.end - tail.start) / BLOCK;
         let blocks = work.message.len() / BLOCK + tail_blocks;
-        inner.states.set(self.hash, lane, state);
+        inner.states.set(lane, state);
         inner.left[lane] = blocks as u32;
         inner.tail_blocks[lane] = tail_blocks as u32;
         inner.message_end[lane] = work.message.as_ptr().wrapping_add(blocks * BLOCK);
@@ -208,7 +206,7 @@ impl<P: Copy> SameHash<P> {
 
     /// # Safety
     /// At least two lanes are busy, and their messages and keys are live.
-    #[inline]
+    #[inline(never)]
     unsafe fn run(&mut self, kernel: HashKernel, done: &mut impl FnMut(&P, &State)) {
         // SAFETY: the caller's promise.
         unsafe {
@@ -224,7 +222,7 @@ impl<P: Copy> SameHash<P> {
             0 => self.run_outer(done),
             1 => {
                 let (lane, inner) = (self.busy.trailing_zeros() as usize, &mut self.inner);
-                let mut state = inner.states.get(self.hash, lane);
+                let mut state = inner.states.get(lane);
                 let (left, tail) = (inner.left[lane], inner.tail_blocks[lane]);
                 for (from, to) in [(left, tail.min(left)), (tail.min(left), 0)] {
                     let (start, len) = (inner.block(lane, from), (from - to) as usize * BLOCK);
@@ -232,7 +230,7 @@ impl<P: Copy> SameHash<P> {
                     self.hash
                         .compress(&mut state, unsafe { &*ptr::slice_from_raw_parts(start, len) });
                 }
-                inner.states.set(self.hash, lane, &state);
+                inner.states.set(lane, &state);
                 // SAFETY: the caller's promise.
                 unsafe { self.release(self.busy, done) };
             }
@@ -248,16 +246,20 @@ impl<P: Copy> SameHash<P> {
         debug_assert_eq!(ended & !self.busy, 0);
         self.busy &= !ended;
         for lane in lanes_of(ended) {
-            let digest = self.inner.states.get(self.hash, lane);
             // SAFETY: the caller's promise.
             let Some(pads) = (unsafe { self.pads[lane].as_ref() }) else {
                 // SAFETY: the same.
-                done(unsafe { self.payloads[lane].assume_init_ref() }, &digest);
+                done(
+                    unsafe { self.payloads[lane].assume_init_ref() },
+                    &self.inner.states.get(lane),
+                );
                 continue;
             };
             let next = self.waiting % MAX_LANES;
-            self.outer.states.set(self.hash, next, &pads.outer);
-            self.outer.digests.set(self.hash, next, &digest);
+            self.outer.states.set(next, &pads.outer);
+            for (to, from) in self.outer.digests.0.iter_mut().zip(&self.inner.states.0) {
+                to[next] = from[lane];
+            }
             self.outer_payloads[next] = self.payloads[lane];
             self.waiting += 1;
             if self.waiting == MAX_LANES {
@@ -271,14 +273,14 @@ impl<P: Copy> SameHash<P> {
         let (hash, count) = (self.hash, std::mem::take(&mut self.waiting));
         if count == 1 {
             let OuterRegisters { states, digests } = &mut self.outer;
-            states.set(hash, 0, &outer_alone(hash, states.get(hash, 0), &digests.get(hash, 0)));
+            states.set(0, &outer_alone(hash, states.get(0), &digests.get(0)));
         } else {
             // SAFETY: it touches only the registers.
             unsafe { (self.kernel_for(count).outer)(&mut self.outer, count) };
         }
         for (lane, payload) in self.outer_payloads[..count].iter().enumerate() {
             // SAFETY: the lane was in use.
-            done(unsafe { payload.assume_init_ref() }, &self.outer.states.get(hash, lane));
+            done(unsafe { payload.assume_init_ref() }, &self.outer.states.get(lane));
         }
     }
 }

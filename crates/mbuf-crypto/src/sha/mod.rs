@@ -8,7 +8,7 @@ use zeroize::{Zeroize, Zeroizing};
 
 pub use self::digest::Digest;
 pub(crate) use self::digest::{HashWork, Tag};
-pub(crate) use self::lanes::{HashLanes, InnerRegisters, OuterRegisters};
+pub(crate) use self::lanes::{HashLanes, InnerRegisters, OuterRegisters, States};
 use crate::secret::opaque_debug;
 use crate::{Cpu, Error};
 

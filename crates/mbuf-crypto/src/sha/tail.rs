@@ -21,7 +21,7 @@ impl Tail {
 
     /// Pads what follows the whole blocks of `message`, before which `prefix` bytes
     /// were hashed. Returns where the blocks are.
-    #[inline]
+    #[inline(always)]
     pub(super) fn fill(&mut self, message: &[u8], prefix: usize) -> Range<usize> {
         const PADDING: [u8; MAX_PADDING] = {
             let mut padding = [0; _];

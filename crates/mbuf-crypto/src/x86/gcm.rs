@@ -27,19 +27,23 @@ impl<V: Vector> Sum<V> {
         Self { low: V::zero(), middle: V::zero(), high: V::zero() }
     }
 
+    /// Adds the product with the powers from `index` on, in Karatsuba's three multiplications:
+    /// they, and not the extra XORs, compete with AES for the processor.
     #[inline(always)]
-    unsafe fn add(&mut self, a: V, b: V) {
-        self.low = self.low.xor(a.clmul::<0x00>(b));
-        self.middle = self.middle.xor3(a.clmul::<0x01>(b), a.clmul::<0x10>(b));
-        self.high = self.high.xor(a.clmul::<0x11>(b));
+    unsafe fn add(&mut self, factor: V, powers: &HashPowers, index: usize) {
+        let power = V::load(powers.whole.as_ptr().add(index));
+        let folded = V::load(powers.folded.as_ptr().add(index));
+        self.low = self.low.xor(factor.clmul::<0x00>(power));
+        self.middle = self.middle.xor(factor.xor(factor.swap_halves()).clmul::<0x00>(folded));
+        self.high = self.high.xor(factor.clmul::<0x11>(power));
     }
 
     /// Divides by x^128, 64 bits at a time.
     #[inline(always)]
     unsafe fn reduce(self) -> __m128i {
-        let polynomial = V::splat(Vector::load(&POLYNOMIAL));
-        let middle = self.middle.xor3(self.low.swap_halves(), self.low.clmul::<0x10>(polynomial));
-        self.high.xor3(middle.swap_halves(), middle.clmul::<0x10>(polynomial)).fold()
+        let (Self { low, middle, high }, polynomial) = (self, V::splat(Vector::load(&POLYNOMIAL)));
+        let middle = middle.xor3(low, high).xor3(low.swap_halves(), low.clmul::<0x10>(polynomial));
+        high.xor3(middle.swap_halves(), middle.clmul::<0x10>(polynomial)).fold()
     }
 }
 
@@ -47,36 +51,48 @@ impl<V: Vector> Sum<V> {
 pub(super) unsafe fn powers(key: &Block, powers: &mut HashPowers) {
     let key = u128::from_be_bytes(*key);
     let times_x = (key << 1) ^ ((key.cast_signed() >> 127).cast_unsigned() & POLYNOMIAL);
-    let first = __m128i::load(&times_x);
-    let mut power = first;
-    for place in powers.0[..HashPowers::HIGHEST].iter_mut().rev() {
-        power.store(place);
+    let mut power = __m128i::load(&times_x);
+    for index in (0..HashPowers::HIGHEST).rev() {
+        power.store(&raw mut powers.whole[index]);
+        power.xor(power.swap_halves()).store(&raw mut powers.folded[index]);
         let mut product = Sum::new();
-        product.add(power, first);
+        product.add(power, powers, HashPowers::HIGHEST - 1);
         power = product.reduce();
     }
 }
 
 /// GHASH of a run of blocks, whose number is known from the start.
-struct Run<V> {
+struct Run<'a, V> {
     sum: Sum<V>,
     /// The hash so far, until it has gone into the run's first block.
     carried: V,
-    power: *const Block,
+    powers: &'a HashPowers,
+    index: usize,
 }
 
-impl<V: Vector> Run<V> {
+impl<'a, V: Vector> Run<'a, V> {
     #[inline(always)]
-    unsafe fn new(powers: &HashPowers, so_far: __m128i, blocks: usize) -> Self {
-        let power = powers.0.as_ptr().add(HashPowers::HIGHEST - blocks);
-        Self { sum: Sum::new(), carried: V::widen(so_far), power }
+    unsafe fn new(powers: &'a HashPowers, so_far: __m128i, blocks: usize) -> Self {
+        Self {
+            sum: Sum::new(),
+            carried: V::widen(so_far),
+            powers,
+            index: HashPowers::HIGHEST - blocks,
+        }
     }
 
     /// Takes `blocks` of them, which zeros follow if they do not fill the vector.
     #[inline(always)]
     unsafe fn add(&mut self, vector: V, blocks: usize) {
-        self.sum.add(vector.shuffle_bytes(reversal()).xor(self.carried), V::load(self.power));
-        (self.carried, self.power) = (V::zero(), self.power.add(blocks));
+        self.sum.add(vector.shuffle_bytes(reversal()).xor(self.carried), self.powers, self.index);
+        (self.carried, self.index) = (V::zero(), self.index + blocks);
+    }
+
+    #[inline(always)]
+    unsafe fn add_padded(&mut self, bytes: &[u8]) {
+        for bytes in bytes.chunks(V::BYTES) {
+            self.add(V::load_first(bytes.as_ptr(), bytes.len()), bytes.len().div_ceil(BLOCK));
+        }
     }
 }
 
@@ -129,39 +145,41 @@ pub(super) unsafe fn message<V: Vector, const SEAL: bool>(
     let words = nonce.as_chunks().0;
     let word = |index: usize| i32::from_ne_bytes(words[index]);
     let first = _mm_setr_epi32(word(0), word(1), word(2), 1i32.to_be());
-    let mask = Cipher::<__m128i, false>::new(keys).apply(first, Vector::zero());
+    let mask = cipher.apply(V::splat(first), V::zero()).block(0);
     let offsets = V::load([1u128, 2, 3, 4].as_ptr());
     let mut counter = Counter(V::splat(first.shuffle_bytes(reversal())).add32(offsets));
 
+    // A short header joins the data's first run, which is a group or else all that there is.
+    let (long, short) =
+        associated.split_at(if associated.len() > 3 * BLOCK { associated.len() } else { 0 });
     let mut hash = __m128i::zero();
-    for part in associated.chunks(group_bytes) {
-        let mut run = Run::new(powers, hash, part.len().div_ceil(BLOCK));
-        for bytes in part.chunks(V::BYTES) {
-            run.add(V::load_first(bytes.as_ptr(), bytes.len()), bytes.len().div_ceil(BLOCK));
-        }
+    for part in long.chunks(group_bytes) {
+        let mut run = Run::<V>::new(powers, hash, part.len().div_ceil(BLOCK));
+        run.add_padded(part);
         hash = run.sum.reduce();
     }
+    let last_blocks = (span.len % group_bytes).div_ceil(BLOCK) + 1;
+    let first_blocks = if span.len >= group_bytes { group_blocks } else { last_blocks };
+    let mut run = Run::new(powers, hash, short.len().div_ceil(BLOCK) + first_blocks);
+    run.add_padded(short);
 
     if span.len >= group_bytes {
         let state = cipher.middle(counter.next::<GROUP>(cipher.first));
         let mut unhashed = apply::<V, SEAL, GROUP>(&cipher, state, span.take(group_bytes));
         while span.len >= group_bytes {
-            let mut run = Run::new(powers, hash, group_blocks);
             let mut state = counter.next(cipher.first);
             unroll!(index in [0 1 2 3 4 5 6 7] {
                 cipher.round(index + 1, &mut state);
                 run.add(unhashed[index], V::BLOCKS);
             });
-            hash = run.sum.reduce();
+            run = Run::new(powers, run.sum.reduce(), group_blocks);
             cipher.later_rounds(&mut state);
             unhashed = apply::<V, SEAL, GROUP>(&cipher, state, span.take(group_bytes));
         }
-        let mut run = Run::new(powers, hash, group_blocks);
         unroll!(index in [0 1 2 3 4 5 6 7] { run.add(unhashed[index], V::BLOCKS) });
-        hash = run.sum.reduce();
+        run = Run::new(powers, run.sum.reduce(), last_blocks);
     }
 
-    let mut run = Run::new(powers, hash, span.len.div_ceil(BLOCK) + 1);
     if span.len >= group_bytes / 2 {
         let state = cipher.middle(counter.next::<{ GROUP / 2 }>(cipher.first));
         for vector in apply::<V, SEAL, _>(&cipher, state, span.take(group_bytes / 2)) {

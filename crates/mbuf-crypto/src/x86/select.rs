@@ -37,6 +37,7 @@ macro_rules! aes_kernels {
             decrypt_cbc: compile!($features, decrypt_cbc = aes::decrypt_cbc::<$vector>,
                 (keys: &RoundKeys, iv: &Block, span: &Span)),
             lanes: $lanes,
+            copies_keys: <$vector>::BLOCKS > 1,
             encrypt_lanes: compile!($features, encrypt_lanes = $kernel,
                 (registers: &mut CbcRegisters, busy: LaneSet) -> LaneSet),
         }
@@ -65,6 +66,14 @@ macro_rules! field_kernels {
 
 /// The kernels for SHA-1 and for SHA-256.
 macro_rules! hash_kernels {
+    ($features:literal, in pairs) => {
+        [
+            hash_kernels!($features, 2,
+                sha_lanes::inner_pair::<Sha1>, sha_lanes::outer_pairs::<Sha1>),
+            hash_kernels!($features, 2,
+                sha_lanes::inner_pair::<Sha256>, sha_lanes::outer_pairs::<Sha256>),
+        ]
+    };
     ($features:literal, $vector:ty) => {
         [
             hash_kernels!($features, <$vector>::WORDS,
@@ -90,13 +99,13 @@ const POWERS: unsafe fn(&Block, &mut HashPowers) =
     compile!("pclmulqdq", powers = gcm::powers, (key: &Block, table: &mut HashPowers));
 
 static AES_SSE: AesKernels =
-    aes_kernels!("sse4.1,aes", __m128i, 8 by cbc_lanes::by_blocks::<__m128i>);
+    aes_kernels!("sse4.1,aes", __m128i, 8 by cbc_lanes::encrypt::<__m128i, 8, 0>);
 static AES_AVX: AesKernels =
-    aes_kernels!("avx2,aes", __m128i, 8 by cbc_lanes::by_blocks::<__m128i>);
+    aes_kernels!("avx2,aes", __m128i, 8 by cbc_lanes::encrypt::<__m128i, 8, 0>);
 static AES_256: AesKernels =
-    aes_kernels!("avx2,aes,vaes", __m256i, 16 by cbc_lanes::by_blocks::<__m256i>);
+    aes_kernels!("avx2,aes,vaes", __m256i, 16 by cbc_lanes::encrypt::<__m256i, 8, 0>);
 static AES_512: AesKernels =
-    aes_kernels!("avx512bw,avx512vl,aes,vaes", __m512i, 16 by cbc_lanes::by_lines);
+    aes_kernels!("avx512bw,avx512vl,aes,vaes", __m512i, 16 by cbc_lanes::encrypt::<__m512i, 4, 6>);
 
 static FIELD_SSE: FieldKernels = field_kernels!("sse4.1,aes,pclmulqdq", __m128i);
 static FIELD_AVX: FieldKernels = field_kernels!("avx2,aes,pclmulqdq", __m128i);
@@ -106,17 +115,10 @@ static FIELD_512: FieldKernels = field_kernels!("avx512bw,avx512vl,aes,vaes,vpcl
 static HASH_SSE: [HashKernel; 2] = hash_kernels!("sse4.1", __m128i);
 static HASH_256: [HashKernel; 2] = hash_kernels!("avx2", __m256i);
 static HASH_512: [HashKernel; 2] = hash_kernels!("avx512bw,avx512vl", __m512i);
-// The SHA instructions have only the old encoding, and mixing that with wide vectors
-// costs hundreds of cycles a switch. So these are compiled without AVX.
-static HASH_PAIRS: [HashKernel; 2] = [
-    hash_kernels!("sse4.1,sha", 2, sha_lanes::inner_pair::<Sha1>, sha_lanes::outer_pairs::<Sha1>),
-    hash_kernels!(
-        "sse4.1,sha",
-        2,
-        sha_lanes::inner_pair::<Sha256>,
-        sha_lanes::outer_pairs::<Sha256>
-    ),
-];
+// The SHA instructions have only the old encoding, and mixing that with 256-bit vectors costs
+// hundreds of cycles a switch. With AVX, these use only its 128-bit forms, which save copies.
+static PAIRS_SSE: [HashKernel; 2] = hash_kernels!("sse4.1,sha", in pairs);
+static PAIRS_AVX: [HashKernel; 2] = hash_kernels!("avx,sha", in pairs);
 
 pub(crate) fn aes(cpu: Cpu) -> Option<&'static AesKernels> {
     cpu.has(AesNi).then(|| match (cpu.has(Vaes), cpu.has(Avx512), cpu.has(Avx2)) {
@@ -145,8 +147,8 @@ pub(crate) fn hash(cpu: Cpu, hash: Hash) -> Option<HashKernels> {
         () if cpu.has(Sse41) => (&HASH_SSE, [usize::MAX; 2]),
         () => return None,
     };
-    let index = hash as usize;
-    let (wide, pairs, most) = (across[index], HASH_PAIRS[index], most[index]);
+    let (index, pairs) = (hash as usize, if cpu.has(Avx2) { &PAIRS_AVX } else { &PAIRS_SSE });
+    let (wide, pairs, most) = (across[index], pairs[index], most[index]);
     Some(match cpu.has(ShaNi) {
         false => HashKernels { wide, narrow: None },
         true if most >= wide.lanes => HashKernels { wide: pairs, narrow: None },

@@ -5,7 +5,6 @@ use std::arch::x86_64::*;
 use super::sha_lanes::{Compress, Packed};
 use super::vector::{Binary, Vector};
 use crate::Hash;
-use crate::sha::State;
 
 const CONSTANTS: [u32; 4] = [0x5a827999, 0x6ed9eba1, 0x8f1bbcdc, 0xca62c1d6];
 
@@ -70,15 +69,13 @@ impl Compress for Sha1 {
     }
 
     #[inline(always)]
-    unsafe fn pack(state: State) -> Packed {
-        let [a, b, c, d, e, ..] = state.map(u32::cast_signed);
-        [_mm_set_epi32(a, b, c, d), _mm_set_epi32(e, 0, 0, 0)]
+    unsafe fn pack([abcd, e]: [__m128i; 2]) -> Packed {
+        [Self::arrange(abcd), _mm_bslli_si128::<12>(e)]
     }
 
     #[inline(always)]
-    unsafe fn unpack(packed: Packed) -> State {
-        let [d, c, b, a, _, _, _, e] = std::mem::transmute::<Packed, State>(packed);
-        [a, b, c, d, e, 0, 0, 0]
+    unsafe fn unpack([abcd, e]: Packed) -> [__m128i; 2] {
+        [Self::arrange(abcd), _mm_bsrli_si128::<12>(e)]
     }
 
     #[inline(always)]

@@ -5,7 +5,6 @@ use std::arch::x86_64::*;
 use super::sha_lanes::{Compress, Packed};
 use super::vector::{Binary, Vector};
 use crate::Hash;
-use crate::sha::State;
 
 /// Section 4.2.2.
 const CONSTANTS: [u32; 64] = [
@@ -67,16 +66,21 @@ impl Compress for Sha256 {
     unsafe fn pair(states: &mut [Packed; 2], mut words: [[__m128i; 4]; 2]) {
         let mut working = *states;
         unroll!(t in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] {
-            unroll!(side in [0 1] {
-                let (w, [abef, cdgh]) = (&mut words[side], &mut working[side]);
-                if t >= 4 {
+            let constants = Vector::load(CONSTANTS[4 * t..].as_ptr());
+            let inputs = [words[0][t % 4].add32(constants), words[1][t % 4].add32(constants)];
+            // The slow expansion runs four steps ahead of its use, one side after each pair of rounds.
+            unroll!(half in [0 1] {
+                unroll!(side in [0 1] {
+                    let [abef, cdgh] = working[side];
+                    let input = if half == 0 { inputs[side] } else { inputs[side].swap_halves() };
+                    working[side] = [_mm_sha256rnds2_epu32(cdgh, abef, input), abef];
+                });
+                if t < 12 {
+                    let w = &mut words[half];
                     let seventh_last = _mm_alignr_epi8::<4>(w[(t + 3) % 4], w[(t + 2) % 4]);
                     let partial = _mm_sha256msg1_epu32(w[t % 4], w[(t + 1) % 4]).add32(seventh_last);
                     w[t % 4] = _mm_sha256msg2_epu32(partial, w[(t + 3) % 4]);
                 }
-                let input = w[t % 4].add32(Vector::load(CONSTANTS[4 * t..].as_ptr()));
-                *cdgh = _mm_sha256rnds2_epu32(*cdgh, *abef, input);
-                *abef = _mm_sha256rnds2_epu32(*abef, *cdgh, input.swap_halves());
             });
         });
         for (old, new) in states.as_flattened_mut().iter_mut().zip(working.as_flattened()) {
@@ -85,15 +89,15 @@ impl Compress for Sha256 {
     }
 
     #[inline(always)]
-    unsafe fn pack(state: State) -> Packed {
-        let [a, b, c, d, e, f, g, h] = state.map(u32::cast_signed);
-        [_mm_set_epi32(a, b, e, f), _mm_set_epi32(c, d, g, h)]
+    unsafe fn pack([abcd, efgh]: [__m128i; 2]) -> Packed {
+        let (badc, fehg) = (_mm_shuffle_epi32::<0xb1>(abcd), _mm_shuffle_epi32::<0xb1>(efgh));
+        [fehg.zip_low64(badc), fehg.zip_high64(badc)]
     }
 
     #[inline(always)]
-    unsafe fn unpack(packed: Packed) -> State {
-        let [f, e, b, a, h, g, d, c] = std::mem::transmute::<Packed, State>(packed);
-        [a, b, c, d, e, f, g, h]
+    unsafe fn unpack([feba, hgdc]: Packed) -> [__m128i; 2] {
+        let (badc, fehg) = (feba.zip_high64(hgdc), feba.zip_low64(hgdc));
+        [_mm_shuffle_epi32::<0xb1>(badc), _mm_shuffle_epi32::<0xb1>(fehg)]
     }
 
     #[inline(always)]

@@ -2,10 +2,11 @@
 
 use std::arch::x86_64::*;
 
+use super::partial::Partial;
 use super::vector::{Binary, Vector, count_down, least, word_reversal};
 use crate::Hash;
 use crate::kernels::{LaneSet, lanes_of};
-use crate::sha::{BLOCK, InnerRegisters, OuterRegisters, State};
+use crate::sha::{BLOCK, InnerRegisters, OuterRegisters, States};
 
 /// A state as the SHA instructions take it.
 pub(super) type Packed = [__m128i; 2];
@@ -20,8 +21,9 @@ pub(super) trait Compress {
 
     /// Two lanes at once, so that each hides the other's latency.
     unsafe fn pair(states: &mut [Packed; 2], blocks: [[__m128i; 4]; 2]);
-    unsafe fn pack(state: State) -> Packed;
-    unsafe fn unpack(packed: Packed) -> State;
+    /// From a state's two halves.
+    unsafe fn pack(halves: [__m128i; 2]) -> Packed;
+    unsafe fn unpack(packed: Packed) -> [__m128i; 2];
     /// Puts four words in the order that `pair` takes.
     unsafe fn arrange(words: __m128i) -> __m128i;
 }
@@ -49,41 +51,71 @@ pub(super) unsafe fn inner_across<V: Vector, C: Compress>(
         registers.message_end[lane] = registers.message_end[model];
         registers.tail_end[lane] = registers.tail_end[model];
     }
-    let (blocks, mut state) = (least(&registers.left, V::WORDS), [V::zero(); 8]);
-    for word in 0..C::WORDS {
-        state[word] = V::load(&registers.states.0[word]);
+    // Booked before the work, so that the scheduler's branches need not wait for it.
+    let blocks = least(&registers.left, V::WORDS);
+    let ended = count_down(&mut registers.left, V::WORDS, blocks) & busy;
+    let mut state = load_across::<V>(&registers.states, 0);
+    locate::<V>(registers, blocks);
+    for to_go in (0..blocks).rev() {
+        let mut block = [V::zero(); 16];
+        unroll!(quarter in [0 1 2 3] {
+            let mut rows = [V::zero(); 4];
+            unroll!(row in [0 1 2 3] {
+                let bytes = V::gather(&registers.next[row * V::BLOCKS..], 16 * quarter);
+                rows[row] = bytes.shuffle_bytes(word_reversal());
+            });
+            block.as_chunks_mut().0[quarter] = transpose(rows);
+        });
+        locate::<V>(registers, to_go);
+        C::across(&mut state, block);
     }
-    for done in 0..blocks {
-        let mut sources = [std::ptr::null(); 16];
-        for lane in 0..V::WORDS {
-            sources[lane] = registers.block(lane, registers.left[lane] - done);
-        }
-        C::across(&mut state, transposed(&sources));
-    }
-    for word in 0..C::WORDS {
-        state[word].store(&raw mut registers.states.0[word]);
-    }
-    count_down(&mut registers.left, V::WORDS, blocks) & busy
+    store_across(state, &mut registers.states, 0);
+    ended
 }
 
-/// A block from each lane, as big-endian words.
+/// Does [`InnerRegisters::block`] for every lane at once, `more` before its `left`, into `next`.
 #[inline(always)]
-unsafe fn transposed<V: Vector>(sources: &[*const u8; 16]) -> [V; 16] {
-    let mut words = [V::zero(); 16];
-    unroll!(quarter in [0 1 2 3] {
-        let mut rows = [V::zero(); 4];
-        unroll!(row in [0 1 2 3] {
-            rows[row] = V::gather(&sources[row..], 4, 16 * quarter).shuffle_bytes(word_reversal());
-        });
-        let [a, b, c, d] = rows;
-        let (ab_low, cd_low) = (a.zip_low32(b), c.zip_low32(d));
-        let (ab_high, cd_high) = (a.zip_high32(b), c.zip_high32(d));
-        words[4 * quarter] = ab_low.zip_low64(cd_low);
-        words[4 * quarter + 1] = ab_low.zip_high64(cd_low);
-        words[4 * quarter + 2] = ab_high.zip_low64(cd_high);
-        words[4 * quarter + 3] = ab_high.zip_high64(cd_high);
-    });
+unsafe fn locate<V: Vector>(registers: &mut InnerRegisters, more: u32) {
+    let tails = V::load([registers.tails.as_ptr(); 8].as_ptr());
+    let more = V::load([u64::from(more); 8].as_ptr());
+    let top_byte = V::splat(_mm_set_epi64x(0x0f0f_0f0f_0f0f_0f0f, 0x0707_0707_0707_0707));
+    for first in [0, V::WORDS / 2] {
+        let left = V::load_extended(registers.left[first..].as_ptr()).add64(more);
+        let tail_blocks = V::load_extended(registers.tail_blocks[first..].as_ptr());
+        let in_message = tail_blocks.sub64(left).shuffle_bytes(top_byte);
+        let tail_end = V::load(registers.tail_end[first..].as_ptr()).add64(tails);
+        let end = in_message.choose(V::load(registers.message_end[first..].as_ptr()), tail_end);
+        end.sub64(left.shl64(6)).store(registers.next[first..].as_mut_ptr());
+    }
+    // Read back from memory, they cost the vector units nothing.
+    std::hint::black_box(&mut registers.next);
+}
+
+/// Transposes the four words of each block with the four vectors.
+#[inline(always)]
+unsafe fn transpose<V: Vector>([a, b, c, d]: [V; 4]) -> [V; 4] {
+    let (ab_low, cd_low) = (a.zip_low32(b), c.zip_low32(d));
+    let (ab_high, cd_high) = (a.zip_high32(b), c.zip_high32(d));
+    let low = [ab_low.zip_low64(cd_low), ab_low.zip_high64(cd_low)];
+    [low[0], low[1], ab_high.zip_low64(cd_high), ab_high.zip_high64(cd_high)]
+}
+
+/// A vector's worth of lanes from the `first`, word by word.
+#[inline(always)]
+unsafe fn load_across<V: Vector>(states: &States, first: usize) -> [V; 8] {
+    let mut words = [V::zero(); 8];
+    for half in 0..2 {
+        let rows = states.0[half].as_ptr().add(first).cast();
+        words.as_chunks_mut().0[half] = transpose(*rows);
+    }
     words
+}
+
+#[inline(always)]
+unsafe fn store_across<V: Vector>(words: [V; 8], states: &mut States, first: usize) {
+    for half in 0..2 {
+        *states.0[half].as_mut_ptr().add(first).cast() = transpose(words.as_chunks().0[half]);
+    }
 }
 
 #[inline(always)]
@@ -91,19 +123,26 @@ pub(super) unsafe fn outer_across<V: Vector, C: Compress>(
     registers: &mut OuterRegisters,
     count: usize,
 ) {
-    for first in (0..count.min(16)).step_by(V::WORDS) {
-        let (mut state, mut block) = ([V::zero(); 8], [V::zero(); 16]);
-        for (vector, word) in block.iter_mut().zip(outer_padding::<C>()) {
-            *vector = V::splat32(word);
-        }
-        for word in 0..C::WORDS {
-            state[word] = V::load(registers.states.0[word].as_ptr().add(first));
-            block[word] = V::load(registers.digests.0[word].as_ptr().add(first));
+    for first in (0..count.min(16).div_ceil(V::WORDS)).map(|index| index * V::WORDS) {
+        let (mut state, mut block) = (load_across(&registers.states, first), [V::zero(); 16]);
+        let (digest, padding) = (load_across(&registers.digests, first), outer_padding::<C>());
+        for word in 0..16 {
+            block[word] = if word < C::WORDS { digest[word] } else { V::splat32(padding[word]) };
         }
         C::across(&mut state, block);
-        for word in 0..C::WORDS {
-            state[word].store(registers.states.0[word].as_mut_ptr().add(first));
-        }
+        store_across(state, &mut registers.states, first);
+    }
+}
+
+#[inline(always)]
+unsafe fn load_lane(states: &States, lane: usize) -> [__m128i; 2] {
+    [Vector::load(&states.0[0][lane]), Vector::load(&states.0[1][lane])]
+}
+
+#[inline(always)]
+unsafe fn store_lane(halves: [__m128i; 2], states: &mut States, lane: usize) {
+    for half in 0..2 {
+        halves[half].store(&raw mut states.0[half][lane]);
     }
 }
 
@@ -115,9 +154,11 @@ pub(super) unsafe fn inner_pair<C: Compress>(
 ) -> LaneSet {
     let lanes = [busy, busy & (busy - 1)].map(|set| set.trailing_zeros() as usize % 16);
     let left = lanes.map(|lane| registers.left[lane]);
-    let (blocks, mut states) = (left[0].min(left[1]), [[Vector::zero(); 2]; 2]);
+    let (blocks, mut states, mut ended) = (left[0].min(left[1]), [[Vector::zero(); 2]; 2], 0);
     for side in 0..2 {
-        states[side] = C::pack(registers.states.get(C::HASH, lanes[side]));
+        states[side] = C::pack(load_lane(&registers.states, lanes[side]));
+        registers.left[lanes[side]] = left[side] - blocks;
+        ended |= LaneSet::from(left[side] == blocks) << lanes[side];
     }
     for done in 0..blocks {
         let mut words = [[Vector::zero(); 4]; 2];
@@ -130,33 +171,29 @@ pub(super) unsafe fn inner_pair<C: Compress>(
         }
         C::pair(&mut states, words);
     }
-    let mut ended = 0;
     for side in 0..2 {
-        registers.states.set(C::HASH, lanes[side], &C::unpack(states[side]));
-        registers.left[lanes[side]] = left[side] - blocks;
-        ended |= LaneSet::from(left[side] == blocks) << lanes[side];
+        store_lane(C::unpack(states[side]), &mut registers.states, lanes[side]);
     }
     ended
 }
 
 #[inline(always)]
 pub(super) unsafe fn outer_pairs<C: Compress>(registers: &mut OuterRegisters, count: usize) {
+    let padding = std::mem::transmute::<[u32; 16], [__m128i; 4]>(outer_padding::<C>());
     for first in (0..count.min(16).div_ceil(2)).map(|pair| 2 * pair) {
-        let (mut states, mut words) = ([[Vector::zero(); 2]; 2], [[Vector::zero(); 4]; 2]);
+        let (mut states, mut words) = ([[Vector::zero(); 2]; 2], [padding; 2]);
         for side in 0..2 {
-            states[side] = C::pack(registers.states.get(C::HASH, first + side));
-            let (mut block, digest) =
-                (outer_padding::<C>(), registers.digests.get(C::HASH, first + side));
-            block[..C::WORDS].copy_from_slice(&digest[..C::WORDS]);
-            for quarter in 0..4 {
-                let word = |index: usize| block[4 * quarter + index].cast_signed();
-                words[side][quarter] =
-                    C::arrange(_mm_setr_epi32(word(0), word(1), word(2), word(3)));
+            states[side] = C::pack(load_lane(&registers.states, first + side));
+            let [low, high] = load_lane(&registers.digests, first + side);
+            words[side][0] = low;
+            words[side][1] = high.keep_first(4 * (C::WORDS - 4)).xor(padding[1]);
+            for words in &mut words[side] {
+                *words = C::arrange(*words);
             }
         }
         C::pair(&mut states, words);
         for side in 0..2 {
-            registers.states.set(C::HASH, first + side, &C::unpack(states[side]));
+            store_lane(C::unpack(states[side]), &mut registers.states, first + side);
         }
     }
 }

@@ -29,6 +29,8 @@ binary! {
     xor: _mm_xor_si128 _mm256_xor_si256 _mm512_xor_si512;
     and: _mm_and_si128 _mm256_and_si256 _mm512_and_si512;
     add32: _mm_add_epi32 _mm256_add_epi32 _mm512_add_epi32;
+    add64: _mm_add_epi64 _mm256_add_epi64 _mm512_add_epi64;
+    sub64: _mm_sub_epi64 _mm256_sub_epi64 _mm512_sub_epi64;
     shuffle_bytes: _mm_shuffle_epi8 _mm256_shuffle_epi8 _mm512_shuffle_epi8;
     zip_low32: _mm_unpacklo_epi32 _mm256_unpacklo_epi32 _mm512_unpacklo_epi32;
     zip_high32: _mm_unpackhi_epi32 _mm256_unpackhi_epi32 _mm512_unpackhi_epi32;
@@ -105,8 +107,10 @@ pub(super) trait Vector: Binary + Partial {
     unsafe fn splat(block: __m128i) -> Self;
     /// `block`, followed by zeros.
     unsafe fn widen(block: __m128i) -> Self;
-    /// A block at `offset` from every `stride`th of the pointers.
-    unsafe fn gather(from: &[*const u8], stride: usize, offset: usize) -> Self;
+    /// Words, each extended to 64 bits.
+    unsafe fn load_extended(from: *const u32) -> Self;
+    /// A block at `offset` from each of the first pointers.
+    unsafe fn gather(from: &[*const u8], offset: usize) -> Self;
     /// The last block of `previous`, followed by all but the last of these.
     unsafe fn after(self, previous: Self) -> Self;
     unsafe fn shl32(self, count: i32) -> Self;
@@ -115,6 +119,7 @@ pub(super) trait Vector: Binary + Partial {
     unsafe fn shl64_rising(self, count: i64) -> (Self, Self);
     /// Shifts each block left by `BLOCKS` bytes. Also returns what fell out.
     unsafe fn shl_bytes(self) -> (Self, Self);
+    unsafe fn shl64(self, count: i32) -> Self;
     unsafe fn swap_halves(self) -> Self;
     unsafe fn clmul<const HALVES: i32>(self, other: Self) -> Self;
 }
@@ -133,8 +138,9 @@ impl Vector for __m128i {
     methods! {
         fn splat(block: __m128i) -> Self = block;
         fn widen(block: __m128i) -> Self = block;
-        fn gather(from: &[*const u8], _: usize, offset: usize) -> Self =
-            Self::load(from[0].add(offset));
+        fn load_extended(from: *const u32) -> Self = _mm_cvtepu32_epi64(_mm_loadl_epi64(from.cast()));
+        fn gather(from: &[*const u8], offset: usize) -> Self =
+            Self::load(from[0].wrapping_add(offset));
         fn after(self, previous: Self) -> Self = previous;
         fn shl32(self, count: i32) -> Self = _mm_sll_epi32(self, _mm_cvtsi32_si128(count));
         fn shr32(self, count: i32) -> Self = _mm_srl_epi32(self, _mm_cvtsi32_si128(count));
@@ -143,6 +149,7 @@ impl Vector for __m128i {
             _mm_srl_epi64(self, _mm_cvtsi64_si128(64 - count)),
         );
         fn shl_bytes(self) -> (Self, Self) = (_mm_bslli_si128::<1>(self), _mm_bsrli_si128::<15>(self));
+        fn shl64(self, count: i32) -> Self = _mm_sll_epi64(self, _mm_cvtsi32_si128(count));
         fn swap_halves(self) -> Self = _mm_shuffle_epi32::<0x4e>(self);
         fn clmul<const HALVES>(self, other: Self) -> Self = _mm_clmulepi64_si128::<HALVES>(self, other);
     }
@@ -152,8 +159,9 @@ impl Vector for __m256i {
     methods! {
         fn splat(block: __m128i) -> Self = _mm256_broadcastsi128_si256(block);
         fn widen(block: __m128i) -> Self = _mm256_zextsi128_si256(block);
-        fn gather(from: &[*const u8], stride: usize, offset: usize) -> Self =
-            _mm256_loadu2_m128i(from[stride].add(offset).cast(), from[0].add(offset).cast());
+        fn load_extended(from: *const u32) -> Self = _mm256_cvtepu32_epi64(Vector::load(from));
+        fn gather(from: &[*const u8], offset: usize) -> Self =
+            _mm256_loadu2_m128i(from[1].wrapping_add(offset).cast(), from[0].wrapping_add(offset).cast());
         fn after(self, previous: Self) -> Self = _mm256_permute2x128_si256::<0x21>(previous, self);
         fn shl32(self, count: i32) -> Self = _mm256_sll_epi32(self, _mm_cvtsi32_si128(count));
         fn shr32(self, count: i32) -> Self = _mm256_srl_epi32(self, _mm_cvtsi32_si128(count));
@@ -164,6 +172,7 @@ impl Vector for __m256i {
         };
         fn shl_bytes(self) -> (Self, Self) =
             (_mm256_bslli_epi128::<2>(self), _mm256_bsrli_epi128::<14>(self));
+        fn shl64(self, count: i32) -> Self = _mm256_sll_epi64(self, _mm_cvtsi32_si128(count));
         fn swap_halves(self) -> Self = _mm256_shuffle_epi32::<0x4e>(self);
         fn clmul<const HALVES>(self, other: Self) -> Self =
             _mm256_clmulepi64_epi128::<HALVES>(self, other);
@@ -174,9 +183,10 @@ impl Vector for __m512i {
     methods! {
         fn splat(block: __m128i) -> Self = _mm512_broadcast_i32x4(block);
         fn widen(block: __m128i) -> Self = _mm512_zextsi128_si512(block);
-        fn gather(from: &[*const u8], stride: usize, offset: usize) -> Self = {
-            let low = _mm512_castsi256_si512(__m256i::gather(from, stride, offset));
-            _mm512_inserti64x4::<1>(low, __m256i::gather(&from[2 * stride..], stride, offset))
+        fn load_extended(from: *const u32) -> Self = _mm512_cvtepu32_epi64(Vector::load(from));
+        fn gather(from: &[*const u8], offset: usize) -> Self = {
+            let low = _mm512_castsi256_si512(__m256i::gather(from, offset));
+            _mm512_inserti64x4::<1>(low, __m256i::gather(&from[2..], offset))
         };
         fn after(self, previous: Self) -> Self = _mm512_alignr_epi64::<6>(self, previous);
         fn shl32(self, count: i32) -> Self = _mm512_sll_epi32(self, _mm_cvtsi32_si128(count));
@@ -193,6 +203,7 @@ impl Vector for __m512i {
         };
         fn shl_bytes(self) -> (Self, Self) =
             (_mm512_bslli_epi128::<4>(self), _mm512_bsrli_epi128::<12>(self));
+        fn shl64(self, count: i32) -> Self = _mm512_sll_epi64(self, _mm_cvtsi32_si128(count));
         fn swap_halves(self) -> Self = _mm512_shuffle_epi32::<0x4e>(self);
         fn clmul<const HALVES>(self, other: Self) -> Self =
             _mm512_clmulepi64_epi128::<HALVES>(self, other);

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::aes::{Cipher, GROUP};
-use super::vector::Vector;
+use super::vector::{Binary, Vector};
 use crate::aes::{RoundKeys, Sectors};
 use crate::in_out::Span;
 
@@ -20,11 +20,26 @@ unsafe fn nth<V: Vector>(first: V, index: usize) -> V {
     shifted.xor3(V::zero().zip_low64(overflow), wrap::<V, 0x01>(overflow))
 }
 
-/// The tweaks a group further on. A group has a multiple of eight blocks, so this shifts by bytes.
+/// Moves the tweaks on by a group. That has a multiple of eight blocks, so they shift by bytes.
 #[inline(always)]
-unsafe fn next_group<V: Vector>(tweaks: V) -> V {
-    let (shifted, overflow) = tweaks.shl_bytes();
-    shifted.xor(wrap::<V, 0x00>(overflow))
+unsafe fn next_group<V: Vector>(tweaks: &mut [V; GROUP]) {
+    if V::BLOCKS > 1 {
+        for tweaks in tweaks {
+            let (shifted, overflow) = tweaks.shl_bytes();
+            *tweaks = shifted.xor(wrap::<V, 0x00>(overflow));
+        }
+        return;
+    }
+    // A multiplication for each block would crowd out AES. But the eight bytes that
+    // overflow are all among the first tweak's top bits, and wrap together in 16-bit words.
+    let top = tweaks[0].block(0).shuffle_bytes(_mm_set1_epi16(0x0f0e));
+    let bytes =
+        _mm_srli_epi16::<8>(_mm_mullo_epi16(top, _mm_setr_epi16(1, 2, 4, 8, 16, 32, 64, 128)));
+    let wrapped = bytes.xor3(bytes.shl32(1), bytes.shl32(2)).xor(bytes.shl32(7));
+    unroll!(index in [0 1 2 3 4 5 6 7] {
+        let pick = _mm_set_epi64x(-1, !0xffff | (0x0100 + 0x0202 * index as i64));
+        tweaks[index] = tweaks[index].shl_bytes().0.xor(V::widen(wrapped.shuffle_bytes(pick)));
+    });
 }
 
 #[inline(always)]
@@ -60,9 +75,7 @@ pub(super) unsafe fn sectors<V: Vector, const DECRYPT: bool>(
                 cipher.finish(state[index], tweaks[index]).store(output.add(index * V::BYTES));
             }
             if sector.len > 0 {
-                for tweaks in &mut tweaks {
-                    *tweaks = next_group(*tweaks);
-                }
+                next_group(&mut tweaks);
             }
         }
         while sector.len > 0 {
