@@ -6,16 +6,19 @@
 
 mod cache;
 mod debian;
+mod emulator;
 mod initramfs;
 mod kernel;
 mod linux;
 mod qemu;
 
+pub use emulator::user_emulator;
 pub use linux::{Guest, Running};
 pub use qemu::Qemu;
 
 /// Downloads whatever the cache lacks.
 pub fn fetch() -> anyhow::Result<()> {
     kernel::Kernel::fetch()?;
+    emulator::fetch()?;
     Qemu::fetch_backports()
 }
