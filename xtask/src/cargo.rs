@@ -19,13 +19,22 @@ pub(crate) fn command() -> Command {
 
 /// Builds `package`'s program of the same name for release, and returns where cargo put it.
 pub(crate) fn build_release(package: &str) -> Result<PathBuf> {
+    build(package, ["--bin", package])
+}
+
+/// The same for its `cargo bench` program `name`.
+pub(crate) fn build_bench(package: &str, name: &str) -> Result<PathBuf> {
+    build(package, ["--bench", name])
+}
+
+fn build(package: &str, target: [&str; 2]) -> Result<PathBuf> {
     #[derive(Deserialize)]
     struct Message {
         executable: Option<PathBuf>,
     }
 
     let mut build = command();
-    build.args(["build", "--release", "--package", package, "--bin", package]);
+    build.args(["build", "--release", "--package", package]).args(target);
     build.arg("--message-format=json-render-diagnostics").stderr(Stdio::inherit());
     let output = build.output().context("starting cargo")?;
     ensure!(output.status.success(), "{package} did not build");

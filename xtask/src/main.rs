@@ -2,6 +2,7 @@
 
 mod bench;
 mod cargo;
+mod emulate;
 mod setup;
 
 use std::ffi::OsString;
@@ -22,6 +23,8 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
+    /// Set up, then run only the crypto tests under emulated older processors
+    Emulate,
     /// Compare the daemon with its peers, in alternating runs
     Bench(bench::Options),
 }
@@ -30,6 +33,7 @@ fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Setup => setup::everything(),
         Task::Test { arguments } => test(&arguments),
+        Task::Emulate => setup::everything().and_then(|()| emulate::older_processors()),
         Task::Bench(options) => bench::run(&options),
     };
     match outcome {
@@ -47,5 +51,6 @@ fn test(arguments: &[OsString]) -> Result<()> {
     command.args(["test", "--workspace", "--all-features", "--no-fail-fast"]).args(arguments);
     // With CI set, a test that lacks something fails instead of skipping.
     command.env("CI", "true");
-    setup::run(command)
+    setup::run(command)?;
+    if arguments.is_empty() { emulate::older_processors() } else { Ok(()) }
 }

@@ -45,6 +45,11 @@ pub(crate) fn program(name: &str, package: &str) -> Result<()> {
     install(&[package])
 }
 
+/// Makes sure of Debian's `names`. Elsewhere, the user must have installed their like.
+pub(crate) fn packages(names: &[&str]) -> Result<()> {
+    if is_debian() { install(names) } else { Ok(()) }
+}
+
 fn is_debian() -> bool {
     let release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
     release.lines().any(|line| line == "ID=debian")

@@ -5,6 +5,7 @@
 //! each pair of turns counts. A suite is a list of [`Comparison`]s.
 
 mod blk;
+mod crypto;
 mod pairs;
 mod report;
 
@@ -43,18 +44,23 @@ pub(crate) struct Options {
     daemon: Option<PathBuf>,
     #[command(flatten)]
     peer: blk::PeerOptions,
+    #[command(flatten)]
+    crypto: crypto::Options,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Suite {
     /// vhost-user-blk: 4 KiB random I/O on one core, and the cost of idling
     Blk,
+    /// mbuf-crypto on one core, against intel-ipsec-mb, OpenSSL and RustCrypto
+    Crypto,
 }
 
 impl Suite {
     fn comparisons(self, options: &Options) -> Vec<Comparison> {
         match self {
             Self::Blk => blk::comparisons(&options.peer),
+            Self::Crypto => crypto::comparisons(&options.crypto),
         }
     }
 }
