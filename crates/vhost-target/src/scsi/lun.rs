@@ -85,9 +85,9 @@ impl Lun {
         Self { limits: limits.into(), ..self }
     }
 
-    /// The world wide name that guests see, which follows from the serial number alone.
-    pub fn wwn(&self) -> u64 {
-        command::wwn(&self.serial)
+    /// The world wide name of a disk with this serial number, in every release.
+    pub fn wwn(serial: &str) -> u64 {
+        command::wwn(serial)
     }
 }
 

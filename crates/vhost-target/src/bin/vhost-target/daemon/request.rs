@@ -106,6 +106,9 @@ impl Request {
                 goal.declared.demo.clone_from(&goal.named);
             }
         }
+        for (id, next) in &mut goal.declared.topology.resources {
+            current.topology.resources.get(id).inspect(|before| next.follow(before));
+        }
         rules::check(&goal.declared.topology)?;
         let bases = |r: &Resource| r.uses().into_iter().map(|u| u.base).collect::<BTreeSet<_>>();
         let is_known = |id: &&Id| {

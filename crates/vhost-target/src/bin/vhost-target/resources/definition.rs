@@ -20,6 +20,12 @@ pub(crate) trait Definition: Spec + Any + Send + Sync {
         Ok(())
     }
 
+    /// This spec with what it leaves open filled in from the one that it follows, for a choice
+    /// that must last once it is made. The result is what is declared and saved.
+    fn carry_over(&self, _before: &Resource) -> Option<Arc<dyn Definition>> {
+        None
+    }
+
     /// The resources that it stands on.
     fn uses(&self) -> Vec<Use> {
         Vec::new()

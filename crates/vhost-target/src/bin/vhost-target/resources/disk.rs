@@ -15,26 +15,30 @@ use crate::topology::{Name, Problem};
 /// VIRTIO_BLK_ID_BYTES (virtio 1.2, section 5.2.6).
 const MAX_SERIAL_BYTES: usize = 20;
 
+/// At most `MAX` bytes, which is virtio-blk's 20 or SCSI's 36.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Serial(pub(crate) String);
+pub(crate) struct Serial<const MAX: usize = MAX_SERIAL_BYTES>(pub(crate) String);
 
-impl Serial {
+impl<const MAX: usize> Serial<MAX> {
     /// The serial of a disk that is given none.
     pub(crate) fn from_name(name: &Name) -> Self {
-        Self(name.abbreviated(MAX_SERIAL_BYTES))
+        Self(name.abbreviated(MAX))
     }
 }
 
-impl Value for Serial {
+impl<const MAX: usize> Value for Serial<MAX> {
     const PLACEHOLDER: &'static str = "TEXT";
-    const EXPECTED: &'static str = "1 to 20 printable ASCII characters";
+    const EXPECTED: &'static str = match MAX {
+        MAX_SERIAL_BYTES => "1 to 20 printable ASCII characters",
+        _ => "1 to 36 printable ASCII characters",
+    };
 
     fn read(json: &Json, _: Folder) -> Result<Self, Problem> {
         let text = verbatim::<Self>(json)?;
         let cause = match text.len() {
             _ if !text.bytes().all(|byte| matches!(byte, b' '..=b'~')) => "is not printable ASCII",
             0 => "is empty",
-            1..=MAX_SERIAL_BYTES => return Ok(Self(text.to_owned())),
+            len if len <= MAX => return Ok(Self(text.to_owned())),
             _ => "is too long",
         };
         let cause = format!("the serial {} {cause}", quoted(text));

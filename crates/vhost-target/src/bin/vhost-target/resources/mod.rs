@@ -18,6 +18,7 @@ pub(crate) mod device;
 pub(crate) mod disk;
 mod family;
 pub(crate) mod limit;
+pub(crate) mod scsi;
 
 pub(crate) use self::context::{Context, Instance, Intent};
 pub(crate) use self::definition::{Claim, Definition, Running, Survey, Use};
@@ -46,6 +47,7 @@ sections! {
     Bdev = bdev::SECTION,
     Limit = limit::SECTION,
     Blk = blk::SECTION,
+    Scsi = scsi::SECTION,
 }
 
 /// The RPC methods besides those that every resource has.

@@ -42,6 +42,13 @@ impl Resource {
         (&*self.definition as &dyn Any).downcast_ref()
     }
 
+    /// See [`Definition::carry_over`].
+    pub(crate) fn follow(&mut self, before: &Self) {
+        if let Some(definition) = self.definition.carry_over(before) {
+            self.definition = definition;
+        }
+    }
+
     pub(crate) fn differs_only_in(&self, other: &Self, keys: &[&str]) -> bool {
         differences(&self.write(), &other.write()).iter().all(|key| keys.contains(&key.as_str()))
     }

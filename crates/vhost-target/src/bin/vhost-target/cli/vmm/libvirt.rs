@@ -5,7 +5,7 @@ use crate::resources::device::Role;
 use crate::topology::{Name, Problem};
 
 /// libvirt's vhost-user disks need the guest's memory shared, which is set elsewhere in a domain.
-const MEMORY: &str = "\
+pub(super) const MEMORY: &str = "\
 <!-- The domain also needs:
 <memoryBacking>
   <source type='memfd'/>
@@ -34,6 +34,6 @@ pub(super) fn xml(disk: &Disk, target: &Name) -> Result<String, Problem> {
 }
 
 /// For an attribute in single quotes. Names and paths have no control characters.
-fn escape(text: &str) -> String {
+pub(super) fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('\'', "&apos;")
 }

@@ -3,20 +3,23 @@
 mod cloud_hypervisor;
 mod libvirt;
 mod qemu;
+mod scsi;
 
 use clap::{Args, ValueEnum};
 
 use super::flags::parse;
 use crate::resources::blk::BlkSpec;
+use crate::resources::scsi::ScsiSpec;
+use crate::text::closest;
 use crate::topology::size::Size;
-use crate::topology::{Name, Problem, Section, Topology};
+use crate::topology::{Id, Name, Problem, Section, Topology};
 
 const MIB: u64 = 1 << 20;
 const DEFAULT_MEMORY: Size = Size(1024 * MIB);
 
 #[derive(Debug, Args)]
 pub(super) struct VmmArgs {
-    /// The device
+    /// The device, as scsi.NAME if a blk has its name too
     #[arg(value_parser = parse::<Name>)]
     name: Name,
     /// The VMM
@@ -66,23 +69,54 @@ impl VmmArgs {
     }
 
     pub(super) fn render(&self, topology: &Topology) -> Result<String, Problem> {
-        let id = Section::Blk.id(&self.name);
-        let Some(spec) = topology.find(&id)?.spec::<BlkSpec>() else {
+        let id = self.device(topology);
+        let resource = topology.find(&id)?;
+        if let Some(spec) = resource.spec() {
+            return self.render_scsi(&id.name, spec).map_err(|problem| problem.of(&id));
+        }
+        let Some(spec) = resource.spec::<BlkSpec>() else {
             return Err(Problem::new("it is no device", "name one that `status` lists").of(&id));
         };
-        let memory_mib = (!self.no_memory).then_some(self.memory.0 / MIB);
-        let disk = Disk { name: &self.name, spec, memory_mib };
+        let disk = Disk { name: &id.name, spec, memory_mib: self.memory_mib() };
         let text = match self.format {
-            Vmm::Qemu => {
-                let version = self.qemu_version.unwrap_or_else(qemu::Version::installed);
-                Ok(shell_line(&qemu::arguments(&disk, version)))
-            }
+            Vmm::Qemu => Ok(shell_line(&qemu::arguments(&disk, self.qemu_version()))),
             Vmm::Libvirt => libvirt::xml(&disk, &self.target),
             Vmm::CloudHypervisor => {
                 cloud_hypervisor::arguments(&disk).map(|words| shell_line(&words))
             }
         };
         text.map_err(|problem| problem.of(&id))
+    }
+
+    fn render_scsi(&self, name: &Name, spec: &ScsiSpec) -> Result<String, Problem> {
+        let device = || scsi::arguments(name, spec, self.qemu_version());
+        match self.format {
+            Vmm::Qemu => Ok(shell_line(&[qemu::memory(self.memory_mib()), device()].concat())),
+            Vmm::Libvirt => Ok(scsi::xml(&device(), !self.no_memory)),
+            Vmm::CloudHypervisor => Err(scsi::cloud_hypervisor()),
+        }
+    }
+
+    /// The first device that has the name, with or without its section in front. If there is none,
+    /// the one whose section has the most like it.
+    fn device(&self, topology: &Topology) -> Id {
+        let devices = || topology.resources.keys().filter(|id| id.section.family().is_device);
+        let wanted = self.name.as_str();
+        let in_full = |id: &&Id| format!("{}.{}", id.section.key(), id.name.as_str()) == wanted;
+        let named = |name| devices().find(|id| id.name.as_str() == name);
+        if let Some(id) = named(wanted).or_else(|| devices().find(in_full)) {
+            return id.clone();
+        }
+        let alike = closest(wanted, devices().map(|id| id.name.as_str())).and_then(named);
+        alike.map_or(Section::Blk, |id| id.section).id(&self.name)
+    }
+
+    fn memory_mib(&self) -> Option<u64> {
+        (!self.no_memory).then_some(self.memory.0 / MIB)
+    }
+
+    fn qemu_version(&self) -> qemu::Version {
+        self.qemu_version.unwrap_or_else(qemu::Version::installed)
     }
 }
 
@@ -147,6 +181,24 @@ mod tests {
         assert!(
             line("cloud-hypervisor").ends_with(r#"'vhost_user=on,socket="/vm/a,b'\''<&> $c"'"#)
         );
+    }
+
+    #[test]
+    fn a_scsi_controller_is_for_qemu_alone() {
+        let topology =
+            topology("blk.a = { bdev = 'b', socket = 'a' }\nscsi.a = { socket = 's', queues = 2 }");
+        let line = |flags: &str| {
+            let words = ["vmm-args", "scsi.a", "--no-memory"].into_iter().chain(flags.split(' '));
+            Line::parse_from(words).args.render(&topology).unwrap_or_else(|problem| problem.message)
+        };
+        assert_eq!(
+            line("--qemu-version 7.2"),
+            "-chardev socket,id=scsi-a,path=/vm/s \
+             -device vhost-user-scsi-pci,chardev=scsi-a,num_queues=2"
+        );
+        let element = "<qemu:arg value='socket,id=scsi-a,path=/vm/s,reconnect-ms=500'/>";
+        assert!(line("--qemu-version 10 --format libvirt").contains(element));
+        assert!(line("--format cloud-hypervisor").contains("as a blk instead"));
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! QEMU's command line.
 
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::str::FromStr;
 
@@ -8,7 +9,7 @@ use crate::resources::device::Role;
 
 /// Major and minor.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub(super) struct Version(u32, u32);
+pub(super) struct Version(pub(super) u32, pub(super) u32);
 
 const OLDEST: Version = Version(7, 2);
 /// `reconnect` is deprecated from here on, and later versions drop it.
@@ -40,28 +41,40 @@ impl Version {
 }
 
 pub(super) fn arguments(disk: &Disk, version: Version) -> Vec<String> {
-    let mut options = Vec::new();
-    if let Some(mib) = disk.memory_mib {
-        options.extend([
-            ("-m", format!("{mib}M")),
-            ("-object", format!("memory-backend-memfd,id=guest-memory,size={mib}M,share=on")),
-            ("-machine", "memory-backend=guest-memory".to_owned()),
-        ]);
-    }
     // An id begins with a letter, and has only letters, digits, `-`, `_` and `.`.
     let id = format!("blk-{}", disk.name.abbreviated(32));
-    let path = disk.spec.socket.to_string_lossy().replace(',', ",,");
-    let role = match disk.spec.mode {
+    let queues = disk.spec.queues.map(|count| format!(",num-queues={}", count.0));
+    let mut words = memory(disk.memory_mib);
+    words.extend([
+        "-chardev".to_owned(),
+        chardev(&id, &disk.spec.socket, disk.spec.mode, version),
+        "-device".to_owned(),
+        format!("vhost-user-blk-pci,chardev={id}{}", queues.unwrap_or_default()),
+    ]);
+    words
+}
+
+/// Guest memory that the daemon can map.
+pub(super) fn memory(mib: Option<u64>) -> Vec<String> {
+    let Some(mib) = mib else { return Vec::new() };
+    let backend = format!("memory-backend-memfd,id=guest-memory,size={mib}M,share=on");
+    ["-m", &format!("{mib}M"), "-object", &backend, "-machine", "memory-backend=guest-memory"]
+        .map(str::to_owned)
+        .into()
+}
+
+/// A socket that outlasts the daemon, which has `role` on it.
+pub(super) fn chardev(id: &str, path: &Path, role: Role, version: Version) -> String {
+    let option = match role {
         Role::Client => "server=on",
         Role::Server if version >= HAS_RECONNECT_MS => "reconnect-ms=500",
         Role::Server => "reconnect=1",
     };
-    let queues = disk.spec.queues.map(|count| format!(",num-queues={}", count.0));
-    options.extend([
-        ("-chardev", format!("socket,id={id},path={path},{role}")),
-        ("-device", format!("vhost-user-blk-pci,chardev={id}{}", queues.unwrap_or_default())),
-    ]);
-    options.into_iter().flat_map(|(option, value)| [option.to_owned(), value]).collect()
+    format!("{},{option}", plain_chardev(id, path))
+}
+
+pub(super) fn plain_chardev(id: &str, path: &Path) -> String {
+    format!("socket,id={id},path={}", path.to_string_lossy().replace(',', ",,"))
 }
 
 #[cfg(test)]

@@ -1,0 +1,242 @@
+//! `[scsi.NAME]`: a virtio-scsi controller on a vhost-user socket.
+
+mod luns;
+mod report;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use serde_json::{Value as Json, json};
+use vhost_target::{Lun, LunAddress, Scsi, ScsiError, ScsiServer};
+
+use self::luns::{LunSpec, Luns};
+use self::report::{LunStats, LunStatus, ScsiStats, ScsiStatus};
+use super::device::{Attachment, Queues, Role, SocketKeys};
+use super::disk::{DiskStats, check_interrupt_interval};
+use super::limit::Buckets;
+use super::{Context, Definition, Family, Kind, Running, Section, Use};
+use crate::topology::access::{Group, Mode};
+use crate::topology::spec::spec;
+use crate::topology::value::Value;
+use crate::topology::{Name, Problem, Resource};
+
+const DEFAULT_QUEUES: u16 = 64;
+
+/// The control queue and the event queue take two of vhost-user's 256 rings.
+const MAX_QUEUES: u16 = 254;
+
+pub(super) const SECTION: Family = Family {
+    key: "scsi",
+    about: "A virtio-scsi controller",
+    is_device: true,
+    kinds: &[Kind::only::<ScsiSpec>()],
+    status_table: report::status_table,
+    stats_table: report::stats_table,
+    ..Family::PLAIN
+};
+
+spec! {
+    struct ScsiSpec {
+        /// The vhost-user socket
+        socket: PathBuf,
+        /// Its disks: root,data or, with more keys, '["root", { bdev = "data", lun = 5 }]'
+        luns: Luns = Luns::default(),
+        /// The most request queues a VM may use, from 1 to 254 [default: 64]
+        queues: Option<Queues>,
+        /// The least time between a queue's interrupts, such as 50us [default: 0]
+        interrupt_interval: Duration = Duration::ZERO,
+        /// "server" listens, "client" connects to a VMM that does [default: server]
+        mode: Role = Role::Server,
+        /// The group that owns the socket
+        socket_group: Option<Group>,
+        /// The socket's permissions [default: 0600, or 0660 with a group]
+        socket_mode: Option<Mode>,
+    }
+}
+
+struct Served {
+    server: ScsiServer,
+    /// Never held while a LUN drains, since `status` must not wait for that.
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Each with its bdev.
+    plugged: BTreeMap<LunAddress, (Name, Buckets)>,
+    warnings: Vec<String>,
+}
+
+impl Served {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl LunSpec {
+    fn open(&self, buckets: &Buckets, cx: &Context) -> Result<Lun, Problem> {
+        let lun = Lun::new(cx.bdev(&self.bdev)?, &self.serial()).read_only(self.read_only);
+        Ok(lun.write_cache(self.write_cache).limits(&self.limit.limits(buckets, cx)?))
+    }
+}
+
+impl ScsiSpec {
+    fn queues(&self) -> u16 {
+        self.queues.map_or(DEFAULT_QUEUES, |queues| queues.0)
+    }
+
+    fn socket_keys(&self) -> SocketKeys<'_> {
+        let (group, mode) = (self.socket_group.as_ref(), self.socket_mode);
+        SocketKeys { path: &self.socket, role: self.mode, group, mode }
+    }
+
+    /// The LUNs whose bdevs run, and a warning for each of the others.
+    fn available(&self, cx: &Context) -> (BTreeMap<LunAddress, &LunSpec>, Vec<String>) {
+        let mut luns = self.luns.by_address();
+        let absent = luns.extract_if(.., |_, lun| cx.bdev(&lun.bdev).is_err());
+        let warn = |(address, lun): (_, &LunSpec)| {
+            format!("LUN {address} is absent until {} is mended", Section::Bdev.id(&lun.bdev))
+        };
+        let warnings = absent.map(warn).collect();
+        (luns, warnings)
+    }
+}
+
+impl Definition for ScsiSpec {
+    fn check(&self) -> Result<(), Problem> {
+        if self.queues() > MAX_QUEUES {
+            let remedy = format!("give at most {MAX_QUEUES}");
+            return Err(Problem::new("there are too many request queues", remedy).under("queues"));
+        }
+        check_interrupt_interval(self.interrupt_interval)
+    }
+
+    fn carry_over(&self, before: &Resource) -> Option<Arc<dyn Definition>> {
+        let luns = self.luns.after(&before.spec::<Self>()?.luns);
+        Some(Arc::new(Self { luns, ..self.clone() }))
+    }
+
+    /// One damaged disk leaves the others in service.
+    fn uses(&self) -> Vec<Use> {
+        let of = |lun: &LunSpec| {
+            let bdev = Use::whole("luns", &lun.bdev);
+            [Some(Use { writes: !lun.read_only, optional: true, ..bdev }), lun.limit.uses("luns")]
+        };
+        self.luns.0.iter().flat_map(of).flatten().collect()
+    }
+
+    fn socket(&self) -> Option<SocketKeys<'_>> {
+        Some(self.socket_keys())
+    }
+
+    fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
+        let (luns, warnings) = self.available(cx);
+        let (mut scsi, mut plugged) = (Scsi::new().queues(self.queues()), BTreeMap::new());
+        for (address, lun) in luns {
+            let buckets = Buckets::default();
+            scsi = scsi.lun(address, lun.open(&buckets, cx)?);
+            plugged.insert(address, (lun.bdev.clone(), buckets));
+        }
+        let server = scsi
+            .serve(cx.id.name.as_str(), cx.cores, cx.endpoint(self.socket_keys())?)
+            .map_err(Problem::from_error)?;
+        server.set_interrupt_interval(self.interrupt_interval);
+        Ok(Box::new(Served { server, state: Mutex::new(State { plugged, warnings }) }))
+    }
+
+    /// LUNs may come and go. One that would move, or become another disk in its place, would have
+    /// an attached guest write to the wrong one.
+    fn can_become(&self, next: &Resource, _: &Context) -> bool {
+        let Some(next) = next.spec::<Self>() else { return false };
+        let (old, new) = (self.luns.by_address(), next.luns.by_address());
+        let stays = |(address, lun): (&LunAddress, &&LunSpec)| match old.get(address) {
+            Some(was) => was.identity() == lun.identity(),
+            None => old.values().all(|was| was.bdev != lun.bdev),
+        };
+        (&self.socket, self.mode, self.queues()) == (&next.socket, next.mode, next.queues())
+            && new.iter().all(stays)
+    }
+
+    fn update(&self, cx: &Context) -> Result<(), Problem> {
+        let Some(served) = cx.own::<Served>() else { return Ok(()) };
+        let (luns, mut warnings) = self.available(cx);
+        let is_gone = |address: &LunAddress, _: &mut _| !luns.contains_key(address);
+        let gone: Vec<_> = served.state().plugged.extract_if(.., is_gone).collect();
+        for (address, _) in gone {
+            // It is gone all the same, or a broken disk could never be taken out.
+            if let Err(error) = served.server.remove_lun(address) {
+                tracing::error!("{}: {error}", cx.id);
+                warnings.push(flush_problem(error).message);
+            }
+        }
+        let mut state = served.state();
+        state.warnings = warnings;
+        for (address, lun) in luns {
+            if let Some((_, buckets)) = state.plugged.get(&address) {
+                let limits = lun.limit.limits(buckets, cx)?;
+                served.server.set_limits(address, &limits).map_err(Problem::from_error)?;
+            } else {
+                let buckets = Buckets::default();
+                let opened = lun.open(&buckets, cx)?;
+                served.server.add_lun(address, opened).map_err(Problem::from_error)?;
+                state.plugged.insert(address, (lun.bdev.clone(), buckets));
+            }
+        }
+        served.server.set_interrupt_interval(self.interrupt_interval);
+        Ok(())
+    }
+
+    fn grow(&self, cx: &Context) -> Result<(), Problem> {
+        cx.own::<Served>().inspect(|served| served.server.refresh());
+        Ok(())
+    }
+
+    fn status(&self, cx: &Context) -> Json {
+        let served = cx.own::<Served>();
+        let describe = |(address, lun): (LunAddress, &LunSpec)| LunStatus {
+            target: address.target(),
+            lun: address.lun(),
+            bdev: lun.bdev.as_str().to_owned(),
+            present: served.is_some_and(|served| served.state().plugged.contains_key(&address)),
+            wwn: format!("{:#018x}", Lun::wwn(&lun.serial())),
+            serial: lun.serial(),
+            read_only: lun.read_only || cx.bdev(&lun.bdev).is_ok_and(|b| b.info().read_only()),
+            limit: lun.limit.write(),
+        };
+        let device = served.map(|served| served.server.status());
+        json!(ScsiStatus {
+            luns: self.luns.by_address().into_iter().map(describe).collect(),
+            attachment: Attachment::of(self.socket_keys(), device),
+        })
+    }
+}
+
+impl Running for Served {
+    fn is_connected(&self) -> bool {
+        self.server.status().connected
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        self.state().warnings.clone()
+    }
+
+    fn stats(&self) -> Option<Json> {
+        let state = self.state();
+        let luns = state.plugged.iter().filter_map(|(&address, (bdev, _))| {
+            let (disk, bdev) = (DiskStats::of(&self.server.stats(address)?), bdev.as_str().into());
+            Some(LunStats { target: address.target(), lun: address.lun(), bdev, disk })
+        });
+        let ring_errors = self.server.status().ring_errors;
+        Some(json!(ScsiStats { luns: luns.collect(), ring_errors }))
+    }
+
+    fn stop(self: Box<Self>) -> Result<(), Problem> {
+        self.server.stop().map_err(flush_problem)
+    }
+}
+
+fn flush_problem(error: ScsiError) -> Problem {
+    Problem::new(error, "check the storage and the guest's data")
+}
