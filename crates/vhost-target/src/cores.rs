@@ -16,7 +16,7 @@ pub struct CoreStatus {
     pub cpu: usize,
     /// Why it runs without io_uring, if it does.
     pub io_uring: Result<(), String>,
-    /// The queues that it serves.
+    /// The queues that it serves, apart from those for control and events.
     pub queues: usize,
     /// The time that it has spent on work, as opposed to spinning or sleeping.
     pub busy: Duration,
@@ -119,14 +119,15 @@ pub(crate) struct Pool(Mutex<Members>);
 
 impl Pool {
     /// A seat on the core with the fewest of `siblings`, then with the fewest queues of all.
-    pub(crate) fn seat(&self, siblings: &[usize]) -> Option<Seat> {
+    /// A light queue is not counted there.
+    pub(crate) fn seat(&self, siblings: &[usize], is_light: bool) -> Option<Seat> {
         let members = self.lock();
         let load = |core: &&Arc<PollingCore>| {
             (siblings.iter().filter(|&&cpu| cpu == core.cpu).count(), core.queues.load(Relaxed))
         };
         let core = members.cores.iter().min_by_key(load)?;
-        core.queues.fetch_add(1, Relaxed);
-        Some(Seat(core.clone()))
+        core.queues.fetch_add((!is_light).into(), Relaxed);
+        Some(Seat { core: core.clone(), is_light })
     }
 
     /// Yields each time the set of cores changes.
@@ -145,20 +146,23 @@ impl Pool {
 
 /// One queue's place on a core. A core that has left the pool runs until its last seat is gone.
 #[derive(Debug)]
-pub(crate) struct Seat(Arc<PollingCore>);
+pub(crate) struct Seat {
+    core: Arc<PollingCore>,
+    pub(crate) is_light: bool,
+}
 
 impl Seat {
     pub(crate) fn cpu(&self) -> usize {
-        self.0.cpu
+        self.core.cpu
     }
 
     pub(crate) fn handle(&self) -> &Handle {
-        self.0.thread.handle()
+        self.core.thread.handle()
     }
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        self.0.queues.fetch_sub(1, Relaxed);
+        self.core.queues.fetch_sub((!self.is_light).into(), Relaxed);
     }
 }

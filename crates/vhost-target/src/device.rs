@@ -24,6 +24,16 @@ pub(crate) trait Device: Send + Sync + 'static {
         256
     }
 
+    /// Whether a queue has work only now and then, and so is no load on its core.
+    fn is_light(&self, _index: u16) -> bool {
+        false
+    }
+
+    /// Whether to offer the configuration space, which QEMU warns of where it has its own.
+    fn offers_config(&self) -> bool {
+        true
+    }
+
     /// The whole configuration space.
     fn read_config(&self) -> Vec<u8>;
 

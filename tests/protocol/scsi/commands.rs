@@ -215,6 +215,14 @@ fn a_hung_lun_and_a_throttled_one_delay_no_other() {
 }
 
 #[test]
+fn only_request_queues_count_as_a_cores_load() {
+    let controller = Controller::new(&[]);
+    let _guest = controller.boot(0);
+    let loads: Vec<_> = controller.cores.status().iter().map(|core| core.queues).collect();
+    assert!(loads == [1, 1] || loads == [2], "{loads:?}");
+}
+
+#[test]
 fn only_written_pages_are_logged() {
     const LOG_ALL: u64 = 1 << 26;
     let lun = at(0, 0);

@@ -79,6 +79,7 @@ fn header(lun: LunAddress, tag: u64, cdb: &[u8]) -> Vec<u8> {
 
 struct Controller {
     server: ScsiServer,
+    cores: Cores,
     /// One for each LUN that it started with.
     faults: Vec<Arc<Faulty>>,
     dir: TempDir,
@@ -102,7 +103,7 @@ impl Controller {
         }
         let dir = rig::scratch_dir().unwrap();
         let endpoint = Endpoint::Listen(UnixListener::bind(dir.path().join("socket")).unwrap());
-        Self { server: scsi.serve("scsi", &cores, endpoint).unwrap(), faults, dir }
+        Self { server: scsi.serve("scsi", &cores, endpoint).unwrap(), cores, faults, dir }
     }
 
     fn socket(&self) -> PathBuf {

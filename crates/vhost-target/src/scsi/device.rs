@@ -51,7 +51,15 @@ impl Device for ScsiDevice {
         if index < FIXED_QUEUES { OTHER_DEPTH } else { REQUEST_DEPTH }
     }
 
-    /// QEMU makes this space itself, with the same values by default.
+    fn is_light(&self, index: u16) -> bool {
+        index < FIXED_QUEUES
+    }
+
+    fn offers_config(&self) -> bool {
+        false
+    }
+
+    /// QEMU's defaults, for a front end that asks all the same.
     fn read_config(&self) -> Vec<u8> {
         let size = |bytes: usize| U32::new(bytes.try_into().unwrap_or_default());
         let config = Config {

@@ -120,7 +120,11 @@ impl Session {
             self.device.features() | TRANSPORT_FEATURES & !self.device.withheld_features();
         match message {
             Message::GetFeatures => return number(offered),
-            Message::GetProtocolFeatures => return number(PROTOCOL_FEATURES.bits()),
+            Message::GetProtocolFeatures => {
+                let mut offered = PROTOCOL_FEATURES;
+                offered.set(Protocol::CONFIG, self.device.offers_config());
+                return number(offered.bits());
+            }
             Message::GetQueueNum => return number(self.device.max_queues().into()),
             Message::GetMaxMemSlots => return number(MAX_REGIONS as u64),
             Message::GetConfig(range) => return Ok(Some(self.config(range))),

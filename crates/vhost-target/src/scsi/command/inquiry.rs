@@ -132,9 +132,10 @@ fn page(code: u8, disk: Option<&Disk<'_>>) -> Option<Vec<u8>> {
     Some(match code {
         SUPPORTED_PAGES => PAGES.into(),
         SERIAL_NUMBER => disk.serial.into(),
+        // Linux ranks the two alike, and names the disk by the last.
         IDENTIFICATION => [
-            designator(BINARY_NAA, &wwn(disk.serial).to_be_bytes()),
             designator(ASCII_VENDOR_ID, &[&VENDOR, disk.serial.as_bytes()].concat()),
+            designator(BINARY_NAA, &wwn(disk.serial).to_be_bytes()),
         ]
         .concat(),
         BLOCK_LIMITS => block_limits(disk).as_bytes().into(),

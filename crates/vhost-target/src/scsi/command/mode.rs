@@ -23,9 +23,9 @@ const PAGES: [Page; 4] = [
         bytes: &[CACHING, 18, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0],
         changeable: &[(Flag::CacheOn, 2, 1 << 2)],
     },
-    // Control: GLTSD, and commands may be reordered.
+    // Control: GLTSD, commands may be reordered, and BUSY may last.
     Page {
-        bytes: &[0x0a, 10, 0x02, 0x10, 0, 0, 0, 0, 0, 0, 0, 0],
+        bytes: &[0x0a, 10, 0x02, 0x10, 0, 0, 0, 0, 0xff, 0xff, 0, 0],
         changeable: &[(Flag::DescriptorSense, 2, 1 << 2), (Flag::Protected, 4, 1 << 3)],
     },
     // Informational exceptions: disabled.

@@ -141,7 +141,7 @@ fn the_identity_never_changes() {
     let name = wwn("disk").to_be_bytes();
     assert_eq!(
         page,
-        [b"\0\x83\0\x1c\x01\x03\0\x08", &name, &b"\x02\x01\0\x0cVHOST   disk"[..]].concat()
+        [&b"\0\x83\0\x1c\x02\x01\0\x0cVHOST   disk\x01\x03\0\x08"[..], &name].concat()
     );
 }
 
