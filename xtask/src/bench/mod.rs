@@ -8,6 +8,7 @@ mod blk;
 mod crypto;
 mod pairs;
 mod report;
+mod scsi;
 
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -54,6 +55,8 @@ enum Suite {
     Blk,
     /// mbuf-crypto on one core, against intel-ipsec-mb, OpenSSL and RustCrypto
     Crypto,
+    /// vhost-user-scsi, against vhost-user-blk under the same load
+    Scsi,
 }
 
 impl Suite {
@@ -61,6 +64,7 @@ impl Suite {
         match self {
             Self::Blk => blk::comparisons(&options.peer),
             Self::Crypto => crypto::comparisons(&options.crypto),
+            Self::Scsi => scsi::comparisons(),
         }
     }
 }

@@ -1,0 +1,189 @@
+//! Random 4 KiB I/O at depth 32, for virtio-blk and virtio-scsi alike.
+//!
+//! It polls one split ring. Each request is an indirect table that is written once, so sending it
+//! costs only its header and one descriptor, and the generator is not what limits the rate.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use driver::{Buffer, Driver, EVENT_IDX, INDIRECT};
+use fastrand::Rng;
+use guest_mem::{GuestAddr, Lease, Mapping, MemoryMap, Region};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use vhost::vhost_user::message::VhostUserInflight;
+use vhost::vhost_user::{Frontend, VhostUserFrontend};
+use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
+use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
+
+use super::DISK_LEN;
+use crate::bench::pairs::Schedule;
+
+const DEPTH: u64 = 32;
+const REQUEST_LEN: u32 = 4096;
+const RING_SIZE: u16 = 128;
+
+/// Guest memory has the ring, then each request's table, its header and status, and its data.
+const TABLES: u64 = 64 << 10;
+const HEADERS: u64 = 128 << 10;
+const DATA: u64 = 256 << 10;
+const MEMORY_SIZE: u32 = 1 << 20;
+
+/// VERSION_1 and PROTOCOL_FEATURES.
+const FEATURES: u64 = 1 << 32 | 1 << 30 | INDIRECT | EVENT_IDX;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Protocol {
+    Blk,
+    Scsi,
+}
+
+pub(super) struct Generator {
+    protocol: Protocol,
+    writes: bool,
+    memory: Lease,
+    driver: Driver,
+    kick: EventFd,
+    rng: Rng,
+    /// The slot of each chain in flight.
+    slots: [u64; RING_SIZE as usize],
+    tables: Vec<Buffer>,
+    _frontend: Frontend,
+}
+
+impl Protocol {
+    /// A slot's header and its response, as far apart as in Linux's own structures.
+    fn ends(self, slot: u64) -> [Buffer; 2] {
+        let at = HEADERS + 256 * slot;
+        match self {
+            Self::Blk => [Buffer::readable(at, 16), Buffer::writable(at + 16, 1)],
+            Self::Scsi => [Buffer::readable(at + 16, 51), Buffer::writable(at + 75, 108)],
+        }
+    }
+
+    fn chain(self, slot: u64, writes: bool) -> [Buffer; 3] {
+        let ([header, response], data) = (self.ends(slot), DATA + u64::from(REQUEST_LEN) * slot);
+        match (self, writes) {
+            (_, true) => [header, Buffer::readable(data, REQUEST_LEN), response],
+            (Self::Blk, false) => [header, Buffer::writable(data, REQUEST_LEN), response],
+            (Self::Scsi, false) => [header, response, Buffer::writable(data, REQUEST_LEN)],
+        }
+    }
+}
+
+impl Generator {
+    /// Sets a device up as QEMU would, in-flight log included.
+    pub(super) fn connect(socket: &Path, protocol: Protocol, writes: bool) -> Result<Self> {
+        let file = File::from(memfd_create("guest", MFdFlags::MFD_CLOEXEC)?);
+        file.set_len(MEMORY_SIZE.into())?;
+        let mapping = Mapping::shared(file.try_clone()?, 0, MEMORY_SIZE as usize)?;
+        let memory = MemoryMap::new().with(Region::new(GuestAddr(0), mapping))?.lease();
+        let driver = Driver::new(&memory, 0, RING_SIZE, FEATURES);
+        let [desc_table_addr, avail_ring_addr, used_ring_addr] = driver.areas().map(|area| area.0);
+        let (kick, call) = (EventFd::new(EFD_NONBLOCK)?, EventFd::new(EFD_NONBLOCK)?);
+        let ring: u16 = if protocol == Protocol::Scsi { 2 } else { 0 };
+
+        let mut frontend = Frontend::connect(socket, 3)?;
+        frontend.set_owner()?;
+        frontend.get_features()?;
+        frontend.set_features(FEATURES)?;
+        let offered = frontend.get_protocol_features()?;
+        frontend.set_protocol_features(offered)?;
+        frontend.set_mem_table(&[VhostUserMemoryRegionInfo {
+            memory_size: MEMORY_SIZE.into(),
+            mmap_handle: file.as_raw_fd(),
+            ..Default::default()
+        }])?;
+        let shape = VhostUserInflight::new(0, 0, ring + 1, RING_SIZE);
+        let (shape, log) = frontend.get_inflight_fd(&shape)?;
+        frontend.set_inflight_fd(&shape, log.as_raw_fd())?;
+        let areas = VringConfigData {
+            desc_table_addr,
+            avail_ring_addr,
+            used_ring_addr,
+            ..Default::default()
+        };
+        frontend.set_vring_num(ring.into(), RING_SIZE)?;
+        frontend.set_vring_base(ring.into(), 0)?;
+        frontend.set_vring_addr(ring.into(), &areas)?;
+        frontend.set_vring_kick(ring.into(), &kick)?;
+        frontend.set_vring_call(ring.into(), &call)?;
+        frontend.set_vring_enable(ring.into(), true)?;
+
+        let (mut rng, mut data) =
+            (Rng::with_seed(1), vec![0; (u64::from(REQUEST_LEN) * DEPTH).try_into()?]);
+        rng.fill(&mut data);
+        memory.write(GuestAddr(DATA), &data[..])?;
+        let table = |slot| driver.table(TABLES + 64 * slot, &protocol.chain(slot, writes));
+        let (tables, slots) = ((0..DEPTH).map(table).collect(), [0; _]);
+        Ok(Self { protocol, writes, memory, driver, kick, rng, slots, tables, _frontend: frontend })
+    }
+
+    /// Any request that fails is an error.
+    pub(super) fn iops(mut self, schedule: Schedule) -> Result<f64> {
+        self.driver.want_interrupts(false);
+        (0..DEPTH).try_for_each(|slot| self.send(slot))?;
+        self.kick.write(1)?;
+        self.run(schedule.warmup)?;
+        self.run(schedule.length)
+    }
+
+    fn run(&mut self, length: Duration) -> Result<f64> {
+        let (start, mut completed) = (Instant::now(), 0_u32);
+        while start.elapsed() < length {
+            for _ in 0..64 {
+                let before = completed;
+                while let Some(used) = self.driver.take() {
+                    let slot = self.slots[usize::from(used.id)];
+                    ensure!(self.succeeded(slot)?, "a request failed");
+                    self.send(slot)?;
+                    completed += 1;
+                    if completed - before == 16 {
+                        break;
+                    }
+                }
+                if completed != before && self.driver.must_kick() {
+                    self.kick.write(1)?;
+                }
+            }
+        }
+        ensure!(completed > 0, "no request completed");
+        Ok(f64::from(completed) / start.elapsed().as_secs_f64())
+    }
+
+    /// Writes the whole header, and a status that is no success.
+    fn send(&mut self, slot: u64) -> Result<()> {
+        let sector = u32::try_from(self.rng.usize(..DISK_LEN / REQUEST_LEN as usize))? * 8;
+        let header = GuestAddr(self.protocol.ends(slot)[0].addr);
+        match self.protocol {
+            Protocol::Blk => {
+                self.memory.write(header, &[self.writes.into(), sector.into()].map(u64::to_le))?;
+            }
+            Protocol::Scsi => {
+                let (mut bytes, [a, b, c, d]) = ([0_u8; 51], sector.to_be_bytes());
+                let opcode = if self.writes { 0x2a } else { 0x28 };
+                bytes[..4].copy_from_slice(&[1, 0, 0x40, 0]);
+                bytes[8..16].copy_from_slice(&slot.to_le_bytes());
+                bytes[19..28].copy_from_slice(&[opcode, 0, a, b, c, d, 0, 0, 8]);
+                self.memory.write(header, &bytes)?;
+            }
+        }
+        self.memory.write(self.status(slot), &u8::MAX)?;
+        let table = self.tables[usize::try_from(slot)?];
+        self.slots[usize::from(self.driver.offer(&[table]).context("the ring is full")?)] = slot;
+        Ok(())
+    }
+
+    fn status(&self, slot: u64) -> GuestAddr {
+        let response = self.protocol.ends(slot)[1].addr;
+        GuestAddr(if self.protocol == Protocol::Scsi { response + 10 } else { response })
+    }
+
+    /// SCSI has the transport's response after its status.
+    fn succeeded(&self, slot: u64) -> Result<bool> {
+        let [status, response]: [u8; 2] = self.memory.read(self.status(slot))?;
+        Ok(status == 0 && (self.protocol == Protocol::Blk || response == 0))
+    }
+}
