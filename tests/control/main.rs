@@ -8,6 +8,7 @@ mod limits;
 mod process;
 mod rollback;
 mod rpc;
+mod scsi;
 mod sockets;
 mod state;
 

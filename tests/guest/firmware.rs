@@ -41,20 +41,22 @@ fn assemble_boot_sector(dir: &Path) -> Result<Vec<u8>> {
 
 matrix!(seabios_boots_reads_and_writes(qemu));
 fn seabios_boots_reads_and_writes(qemu: &Qemu) {
+    boot(qemu, "vhost-user-blk-pci", "blk.vda = { bdev = 'boot', socket = 'vda.sock' }");
+    boot(qemu, "vhost-user-scsi-pci", "scsi.vda = { luns = ['boot'], socket = 'vda.sock' }");
+}
+
+fn boot(qemu: &Qemu, device: &str, keys: &str) {
     let mut daemon = Daemon::new(BINARY).unwrap();
     let Some(boot_sector) = require(assemble_boot_sector(daemon.dir())) else { return };
     let mut image = pattern(1, 0..4 * MIB);
     image[..SECTOR].copy_from_slice(&boot_sector);
     fs::write(daemon.path("boot.raw"), &image).unwrap();
-    let topology = "version = 1
-                    bdev.boot = { kind = 'file', path = 'boot.raw' }
-                    blk.vda = { bdev = 'boot', socket = 'vda.sock' }";
-    daemon.run(topology).unwrap();
+    daemon.run(&format!("bdev.boot = {{ kind = 'file', path = 'boot.raw' }}\n{keys}")).unwrap();
 
     let mut command = qemu.command();
     command.current_dir(daemon.dir()).args(Qemu::shared_memory(64));
     command.args(["-chardev", "socket,id=vda,path=vda.sock"]);
-    command.args(["-device", "vhost-user-blk-pci,chardev=vda,bootindex=0"]);
+    command.args(["-device", &format!("{device},chardev=vda,bootindex=0")]);
     command.args(["-debugcon", "file:printed", "-device", "isa-debug-exit,iobase=0xf4"]);
     // With nothing to boot from, SeaBIOS then gives up instead of waiting for ever.
     command.args(["-boot", "strict=on,reboot-timeout=0"]);

@@ -35,6 +35,7 @@ mod features;
 mod firmware;
 mod printed_arguments;
 mod restart;
+mod scsi;
 
 use rig::guest::{Guest, Qemu};
 

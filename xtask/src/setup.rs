@@ -13,10 +13,12 @@ const TEST_PACKAGES: &[&str] = &[
     "dash",           // a guest's shell
     "e2fsprogs",
     "fio",
-    "kmod",  // orders a guest's kernel modules
-    "mount", // losetup
+    "kmod",         // orders a guest's kernel modules
+    "libiscsi-bin", // the SCSI conformance suite
+    "mount",        // losetup
     "qemu-system-x86",
     "qemu-utils", // qemu-io, whose image locks must agree with ours
+    "sg3-utils",
     "util-linux", // blkdiscard and fstrim
     "xz-utils",   // with zstd, unpacks the kernel and its modules
     "zstd",

@@ -95,6 +95,12 @@ impl Guest {
         self
     }
 
+    /// Adds to QEMU's arguments.
+    pub fn arguments(&mut self, words: impl IntoIterator<Item = impl Into<String>>) -> &mut Self {
+        self.arguments.extend(words.into_iter().map(Into::into));
+        self
+    }
+
     /// Has `sh` add `line` to QEMU's arguments, as if pasted there. The machine
     /// type is then QEMU's default, and the line must supply the guest's memory.
     pub fn paste_arguments(&mut self, line: &str) -> &mut Self {
