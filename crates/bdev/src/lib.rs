@@ -9,6 +9,7 @@
 //! | [`Ram`] | Memory |
 //! | [`File`] | A raw file or block device, buffered or direct |
 //! | [`Split`] | A range of another device |
+//! | [`Crypt`] | Another device, encrypted as by dm-crypt; with the `luks2` feature, a LUKS2 volume |
 //! | [`Faulty`] | Another device, with errors and stalls on demand |
 //!
 //! A back end implements the two traits, and wraps its channel with [`checked`] so that it sees
@@ -44,6 +45,7 @@
 #![deny(unsafe_code)]
 
 mod channel;
+mod crypt;
 mod error;
 mod faulty;
 mod file;
@@ -56,6 +58,7 @@ mod shape;
 mod split;
 
 pub use channel::{Bdev, Channel, Opening, checked, execute};
+pub use crypt::{Cipher, Crypt, CryptError, CryptOptions};
 pub use error::{IoError, OpenError};
 pub use faulty::{Fault, Faulty};
 pub use file::{File, FileOptions};

@@ -14,7 +14,8 @@ pub enum Op {
     Write,
     /// Makes durable every change that had completed, on any channel, when this was submitted.
     Flush,
-    /// Lets the device free a range, which then reads as zeros or as before.
+    /// Lets the device free a range, which then reads as zeros or as before. Only a
+    /// [`Crypt`](crate::Crypt) that was asked to pass discards on leaves noise instead.
     Discard {
         /// The length in bytes.
         len: u64,

@@ -1,0 +1,40 @@
+//! Why an encrypted device cannot be opened. No error holds any part of a key.
+
+use crate::{Cipher, IoError, OpenError};
+
+/// Why a [`Crypt`](crate::Crypt) cannot be opened.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each message describes its variant")]
+pub enum CryptError {
+    #[error(
+        "the key has {len} bytes, and {cipher} takes {}, {} or {}; give raw bytes, with no newline",
+        cipher.key_lengths()[0], cipher.key_lengths()[1], cipher.key_lengths()[2]
+    )]
+    KeyLength { cipher: Cipher, len: usize },
+    #[error("the two halves of the key are equal, which weakens XTS; make it from random bytes")]
+    WeakKey,
+    #[error("an IV offset of {0} is within a 4096-byte sector; give a multiple of 8")]
+    IvOffset(u64),
+    #[error(
+        "the base has a LUKS header, which writing to it as a plain device would destroy; \
+         open it as LUKS2, or erase the header with `wipefs --all`"
+    )]
+    NotPlain,
+    #[error("the base has no LUKS2 header; check the base, or run `cryptsetup luksFormat` on it")]
+    NotLuks,
+    #[error("the LUKS2 header is damaged: {0}; try `cryptsetup repair`, or restore a backup of it")]
+    Damaged(String),
+    #[error("{what} is not supported; {remedy}")]
+    Unsupported { what: String, remedy: &'static str },
+    #[error("the key opens no keyslot; check that it is this volume's")]
+    WrongKey,
+    #[error("the volume has no keyslot to try; `cryptsetup luksDump` lists those that it has")]
+    NoKeyslot,
+    #[error("no keyslot was opened, and keyslot {slot} could not be tried: {cause}")]
+    Keyslot { slot: u8, cause: Box<Self> },
+    #[error("cannot read the base: {0}; check its storage")]
+    Read(#[from] IoError),
+    #[error(transparent)]
+    Shape(#[from] OpenError),
+}

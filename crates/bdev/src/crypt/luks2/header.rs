@@ -1,0 +1,96 @@
+//! The two copies of the binary header, each with its JSON area (2.1, 2.2).
+
+use zerocopy::big_endian::{U16, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::hash::Hash;
+use super::{CryptError, Inspector, damaged};
+use crate::crypt::inspect::{PRIMARY_MAGIC, SECONDARY_MAGIC, header_sizes};
+
+/// `luks2_hdr_disk` (2.1).
+#[derive(FromBytes, Immutable, IntoBytes, KnownLayout)]
+#[repr(C)]
+struct Binary {
+    magic: [u8; 6],
+    version: U16,
+    /// Of this and the JSON area.
+    size: U64,
+    sequence: U64,
+    label: [u8; 48],
+    checksum_hash: [u8; 32],
+    salt: [u8; 64],
+    uuid: [u8; 40],
+    subsystem: [u8; 48],
+    offset: U64,
+    padding: [u8; 184],
+    checksum: [u8; 64],
+    rest: [u8; 7 * 512],
+}
+
+/// A copy whose checksum is right.
+pub(super) struct Header {
+    sequence: u64,
+    bytes: Vec<u8>,
+}
+
+fn before_nul(bytes: &[u8]) -> &[u8] {
+    bytes.split(|&byte| byte == 0).next().unwrap_or_default()
+}
+
+impl Header {
+    /// The later of the intact copies, and whether the other is damaged.
+    pub(super) fn newest(base: &mut Inspector) -> Result<(Self, bool), CryptError> {
+        let primary = Self::read(base, 0)?;
+        let mut secondary = None;
+        let may_be_at = |&at: &u64| primary.as_ref().is_none_or(|primary| primary.size() == at);
+        for offset in header_sizes().filter(may_be_at) {
+            secondary = Self::read(base, offset)?;
+            if secondary.is_some() {
+                break;
+            }
+        }
+        match (primary, secondary) {
+            (Some(a), Some(b)) => Ok((if b.sequence > a.sequence { b } else { a }, false)),
+            (Some(only), None) | (None, Some(only)) => Ok((only, true)),
+            (None, None) if base.finds_luks()? => Err(damaged("neither copy is intact")),
+            (None, None) => Err(CryptError::NotLuks),
+        }
+    }
+
+    /// The copy at `offset`, if an intact one is there.
+    fn read(base: &mut Inspector, offset: u64) -> Result<Option<Self>, CryptError> {
+        let start = base.read(offset, size_of::<Binary>())?.unwrap_or_default();
+        let magic = if offset == 0 { PRIMARY_MAGIC } else { SECONDARY_MAGIC };
+        let Some(binary) = Binary::ref_from_bytes(&start).ok().filter(|b| b.magic == magic) else {
+            return Ok(None);
+        };
+        if offset == 0 && binary.version == 1 {
+            let remedy = "convert the volume with `cryptsetup convert --type luks2`";
+            return Err(CryptError::Unsupported { what: "LUKS1".into(), remedy });
+        }
+        let size = binary.size.get();
+        let is_in_place = binary.offset == offset && (offset == 0 || offset == size);
+        if binary.version != 2 || !is_in_place || !header_sizes().any(|allowed| allowed == size) {
+            return Ok(None);
+        }
+        let bytes = base.read(offset, usize::try_from(size).unwrap_or(usize::MAX))?;
+        Ok(bytes.and_then(Self::verified))
+    }
+
+    fn verified(mut bytes: Vec<u8>) -> Option<Self> {
+        let (binary, _) = Binary::mut_from_prefix(&mut bytes).ok()?;
+        let hash = Hash::named(str::from_utf8(before_nul(&binary.checksum_hash)).ok()?).ok()?;
+        let (sequence, mut actual) = (binary.sequence.get(), [0; _]);
+        let stored = std::mem::replace(&mut binary.checksum, actual);
+        (hash.digest)(&mut actual, &[&bytes]);
+        (actual[..hash.len] == stored[..hash.len]).then_some(Self { sequence, bytes })
+    }
+
+    pub(super) fn size(&self) -> u64 {
+        self.bytes.len() as u64
+    }
+
+    pub(super) fn json(&self) -> &[u8] {
+        before_nul(&self.bytes[size_of::<Binary>()..])
+    }
+}

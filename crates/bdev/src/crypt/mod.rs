@@ -1,0 +1,144 @@
+//! Another device, encrypted as Linux's dm-crypt does it.
+
+mod channel;
+mod error;
+mod inspect;
+mod key;
+#[cfg(feature = "luks2")]
+mod luks2;
+mod piece;
+
+use std::io;
+use std::sync::Arc;
+
+use self::channel::CryptChannel;
+pub use self::error::CryptError;
+use self::inspect::Inspector;
+pub use self::key::Cipher;
+use self::key::{Layout, SectorKey};
+use crate::{Bdev, BlockSize, Channel, Info, OpenError, Opening, Shape, Split, checked};
+
+/// A device whose base holds only ciphertext, byte for byte as dm-crypt would write it.
+///
+/// What was never written reads as noise, since zeros on the base do not decrypt to zeros.
+///
+/// ```
+/// use std::sync::Arc;
+/// use bdev::{Bdev, BlockSize, Cipher, Crypt, Ram};
+///
+/// let base = Arc::new(Ram::new(1 << 20, BlockSize::B512)?);
+/// let key = [[1; 32], [2; 32]].concat();
+/// let options = Crypt::options().sector_size(BlockSize::B4096);
+/// let disk = options.open(base, Cipher::AesXtsPlain64, &key)?;
+/// assert_eq!(disk.info().block_size(), BlockSize::B4096);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug)]
+pub struct Crypt {
+    /// The part of the base that holds data.
+    data: Split,
+    key: Arc<SectorKey>,
+    discard: bool,
+    header_is_damaged: bool,
+    shape: Shape,
+}
+
+/// How a [`Crypt`] is opened. The defaults are those of `cryptsetup open`.
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct CryptOptions {
+    layout: Layout,
+    discard: bool,
+    #[cfg(feature = "luks2")]
+    key_slot: Option<u8>,
+}
+
+impl CryptOptions {
+    /// The unit of encryption of a plain device.
+    pub fn sector_size(self, sector_size: BlockSize) -> Self {
+        Self { layout: Layout { sector_size, ..self.layout }, ..self }
+    }
+
+    /// What is added to a plain device's sector numbers to make IVs, in units of 512 bytes.
+    pub fn iv_offset(self, iv_offset: u64) -> Self {
+        Self { layout: Layout { iv_offset, ..self.layout }, ..self }
+    }
+
+    /// Has a plain device's IVs count whole sectors, and not units of 512 bytes.
+    pub fn iv_large_sectors(self, iv_large_sectors: bool) -> Self {
+        Self { layout: Layout { iv_large_sectors, ..self.layout }, ..self }
+    }
+
+    /// Passes discards on, where otherwise they do nothing. The base then shows which ranges are
+    /// unused, and a discarded range may read as noise.
+    pub fn discard(self, discard: bool) -> Self {
+        Self { discard, ..self }
+    }
+
+    /// Opens a plain device: one with no header, so any key of the right length is taken.
+    ///
+    /// Blocks while it makes sure that `base` has no LUKS header, which writes would destroy.
+    pub fn open(
+        self,
+        base: Arc<dyn Bdev>,
+        cipher: Cipher,
+        key: &[u8],
+    ) -> Result<Crypt, CryptError> {
+        let key = SectorKey::new(cipher, key, self.layout)?;
+        if Inspector::new(base.clone())?.finds_luks()? {
+            return Err(CryptError::NotPlain);
+        }
+        Ok(Crypt::new(Split::new(base, 0, None)?, key, self.discard)?)
+    }
+}
+
+impl Crypt {
+    /// The first step in opening one.
+    pub fn options() -> CryptOptions {
+        CryptOptions::default()
+    }
+
+    fn new(data: Split, key: SectorKey, discard: bool) -> Result<Self, OpenError> {
+        let base = data.info();
+        let block = base.block_size().max(key.sector_size());
+        let info = Info::new(whole_blocks(base.size(), block), block)?;
+        let shape = info.with_read_only(base.read_only()).with_granule(base.granule()).into();
+        Ok(Self { data, key: Arc::new(key), discard, header_is_damaged: false, shape })
+    }
+
+    /// Its cipher.
+    pub fn cipher(&self) -> Cipher {
+        self.key.cipher()
+    }
+
+    /// Its unit of encryption. Its block size is this or its base's, whichever is larger.
+    pub fn sector_size(&self) -> BlockSize {
+        self.key.sector_size()
+    }
+
+    /// Whether one of the two copies of its LUKS2 header was unusable.
+    pub fn header_is_damaged(&self) -> bool {
+        self.header_is_damaged
+    }
+}
+
+fn whole_blocks(size: u64, block: BlockSize) -> u64 {
+    size - size % u64::from(block.bytes())
+}
+
+/// It has no `extent` of its own: a hole in the base does not read as zeros here.
+impl Bdev for Crypt {
+    fn info(&self) -> Info {
+        self.shape.info()
+    }
+
+    fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
+        Ok(checked(&self.shape, opening, CryptChannel::new(self, opening)?))
+    }
+
+    fn refresh(&self) -> io::Result<()> {
+        self.data.refresh()?;
+        let size = whole_blocks(self.data.info().size(), self.info().block_size());
+        self.shape.grow(size).map_err(io::Error::other)
+    }
+}
