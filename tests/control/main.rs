@@ -2,6 +2,7 @@
 
 mod changes;
 mod check;
+mod crypt;
 mod drift;
 mod growth;
 mod limits;

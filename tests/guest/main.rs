@@ -30,6 +30,7 @@ macro_rules! matrix {
     };
 }
 
+mod dm_crypt;
 mod ext4;
 mod features;
 mod firmware;

@@ -106,6 +106,27 @@ fn splits_of_one_file_keep_to_their_own_ranges() {
 }
 
 #[test]
+fn an_encrypted_file_matches_the_model_and_holds_none_of_it() {
+    for (cipher, sector_size) in [("aes-xts-plain64", 4096), ("aes-cbc-essiv:sha256", 512)] {
+        let mut daemon = Daemon::new(BINARY).unwrap();
+        let image = daemon.path("base.raw");
+        std::fs::write(daemon.path("key"), pattern(9, 0..32)).unwrap();
+        let crypt = format!(
+            "kind = 'crypt', base = 'base', key_file = 'key', \
+             cipher = '{cipher}', sector_size = {sector_size}"
+        );
+        let base = format!("bdev.base = {{ {} }}", file(&image, false));
+        daemon.run(&format!("{}\n{base}", one_disk(&crypt))).unwrap();
+        let mut disk = connect(&daemon, SOCKET, Options::default());
+        assert_eq!((disk.span(), disk.block_size()), (DISK_LEN, sector_size));
+        disk.unalign_segments();
+        let content = disk.verify(1, REQUESTS / 4).unwrap();
+        let stored = std::fs::read(image).unwrap();
+        assert!(stored.chunks(16).zip(content.chunks(16)).all(|(stored, plain)| stored != plain));
+    }
+}
+
+#[test]
 fn memory_may_come_as_a_table_that_grows_under_live_rings() {
     let daemon = Daemon::start(BINARY, &one_disk(&ram())).unwrap();
     let options = Options { memory: Memory::Table, ..Options::default() };

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixListener;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use bdev::{Bdev, BlockSize, Channel, File, Info, Null, Opening, Split};
+use bdev::{Bdev, BlockSize, Channel, Cipher, Crypt, File, Info, Null, Opening, Split};
 use driver::{Buffer, EVENT_IDX, INDIRECT};
 use vhost::vhost_user::VhostUserFrontend;
 use vhost::vhost_user::message::VhostUserInflight;
@@ -122,6 +122,14 @@ fn assert_no_allocation(bdev: Arc<dyn Bdev>) {
 fn memory_back_ends_and_layers_allocate_nothing_per_request() {
     assert_no_allocation(Arc::new(Null::new(DISK_SIZE, BlockSize::B512).unwrap()));
     assert_no_allocation(Arc::new(Split::new(ram(), 4096, None).unwrap()));
+}
+
+#[test]
+fn encryption_allocates_nothing_per_request() {
+    for cipher in [Cipher::AesXtsPlain64, Cipher::AesCbcEssivSha256] {
+        let key = [[1; 16], [2; 16]].concat();
+        assert_no_allocation(Arc::new(Crypt::options().open(ram(), cipher, &key).unwrap()));
+    }
 }
 
 #[test]

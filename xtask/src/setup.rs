@@ -10,6 +10,7 @@ use rig::guest::Qemu;
 const TEST_PACKAGES: &[&str] = &[
     "binutils",       // assembles the boot sector
     "busybox-static", // a guest's commands
+    "cryptsetup-bin", // makes LUKS2 volumes, and drives a guest's dm-crypt
     "dash",           // a guest's shell
     "e2fsprogs",
     "fio",

@@ -20,6 +20,7 @@
 
 pub mod blk;
 pub mod cpu;
+mod cryptsetup;
 mod daemon;
 pub mod guest;
 mod process;
@@ -27,6 +28,7 @@ mod requirement;
 mod rng;
 mod scratch;
 
+pub use cryptsetup::Cryptsetup;
 pub use daemon::Daemon;
 pub use process::{PATIENCE, Process, wait_until};
 pub use requirement::{program, require};

@@ -7,12 +7,12 @@ use conformance::{Keeps, User, check};
 
 use crate::SIZE;
 
-fn ram(size: u64) -> Arc<Ram> {
+pub(crate) fn ram(size: u64) -> Arc<Ram> {
     Arc::new(Ram::new(size, BlockSize::B512).unwrap())
 }
 
 /// A layer that has requests overtake one another.
-fn shuffling(size: u64) -> Arc<Faulty> {
+pub(crate) fn shuffling(size: u64) -> Arc<Faulty> {
     let faulty = Faulty::new(ram(size));
     let mut delays = (0..7).rev().cycle();
     faulty.set_rule(move |_| delays.next().map(Fault::Delay));

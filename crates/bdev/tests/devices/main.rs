@@ -1,7 +1,9 @@
 //! Every device against the conformance suite, and what is special to each.
 
+mod crypt;
 mod file;
 mod layers;
+mod luks2;
 mod memory;
 
 const SIZE: u64 = 10 << 20;

@@ -83,6 +83,7 @@ fn check(path: &Path) -> Result<(), Failure> {
     let intent = Intent { may_create: true, ..Intent::default() };
     problems.note(host::survey(&topology, |_| Standing::Pending { intent, running: None }));
     problems.or(()).map_err(|problems| source.locate(problems))?;
+    complain("warning", &host::cautions(&topology, topology.resources.keys()).to_string());
     let count = topology.resources.len();
     let plural = if count == 1 { "" } else { "s" };
     print(&format!("{}: ok, {count} resource{plural}\n", printable(path.display())))

@@ -70,6 +70,7 @@ impl Engine {
         let harms = if options.force { Vec::new() } else { costs.harms };
         let mut outcome = Outcome { changes: Change::of(&plan), warnings: costs.warnings };
         outcome.warnings.extend(unreachable);
+        outcome.warnings.extend(host::cautions(&goal.declared.topology, plan.ids(Action::starts)));
         if options.dry_run {
             outcome.warnings.extend(harms);
             return Ok(outcome);

@@ -63,6 +63,11 @@ pub(crate) trait Definition: Spec + Any + Send + Sync {
         Ok(None)
     }
 
+    /// What is unwise about it on this host, though it would start. This changes nothing.
+    fn cautions(&self) -> Vec<Problem> {
+        Vec::new()
+    }
+
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem>;
 
     /// The keys that [`Self::update`] can change.

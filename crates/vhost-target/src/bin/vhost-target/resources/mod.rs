@@ -17,6 +17,7 @@ mod definition;
 pub(crate) mod device;
 pub(crate) mod disk;
 mod family;
+mod key_file;
 pub(crate) mod limit;
 pub(crate) mod scsi;
 

@@ -67,6 +67,12 @@ pub(crate) fn survey(
     problems.or(())
 }
 
+/// What `check` and changes warn of, for those of `ids` that are in `topology`.
+pub(crate) fn cautions<'a>(topology: &Topology, ids: impl Iterator<Item = &'a Id>) -> Problems {
+    let found = ids.filter_map(|id| Some((id, topology.resources.get(id)?.cautions())));
+    found.flat_map(|(id, cautions)| cautions.into_iter().map(|caution| caution.of(id))).collect()
+}
+
 /// Why this user may not use `path` so. Any less certain answer, such as a sandbox's refusal of the
 /// question itself, is left for the real attempt to confirm.
 pub(crate) fn denial(path: &Path, wanted: AccessFlags) -> Option<&'static str> {

@@ -1,5 +1,6 @@
 //! `[bdev.NAME]`: block devices. A kind is one module here and one line in [`SECTION`].
 
+mod crypt;
 mod file;
 mod null;
 mod ram;
@@ -20,6 +21,7 @@ pub(super) const SECTION: Family = Family {
     key: "bdev",
     about: "A block device of any kind",
     kinds: &[
+        Kind::of::<crypt::CryptSpec>("crypt", "Another bdev, encrypted as by dm-crypt or LUKS2"),
         Kind::of::<file::FileSpec>("file", "A raw file or block device"),
         Kind::of::<null::NullSpec>("null", "A disk that drops what is written and reads as zeros"),
         Kind::of::<ram::RamSpec>("ram", "A disk in memory, which is empty after a restart"),
