@@ -1,6 +1,7 @@
 //! The two traits that every device implements.
 
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::{fmt, io};
 
@@ -26,6 +27,12 @@ pub trait Bdev: Send + Sync + fmt::Debug {
     /// ask its storage calls everything allocated.
     fn extent(&self, offset: u64) -> Extent {
         Extent::allocated(self.info().size().saturating_sub(offset))
+    }
+
+    /// If it is encrypted, the same range as it is stored. What was never written reads as noise
+    /// through a cipher, so only this tells whether the device is blank.
+    fn ciphertext(&self) -> Option<Arc<dyn Bdev>> {
+        None
     }
 }
 

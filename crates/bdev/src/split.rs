@@ -54,6 +54,11 @@ impl Bdev for Split {
         let rest = self.info().size().saturating_sub(offset);
         self.base.extent(offset.saturating_add(self.offset)).at_most(rest)
     }
+
+    fn ciphertext(&self) -> Option<Arc<dyn Bdev>> {
+        let stored = Self::new(self.base.ciphertext()?, self.offset, Some(self.info().size()));
+        Some(Arc::new(stored.ok()?))
+    }
 }
 
 /// Its sums wrap, since the offset of a flush means nothing and is not checked.

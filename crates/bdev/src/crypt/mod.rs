@@ -36,7 +36,7 @@ use crate::{Bdev, BlockSize, Channel, Info, OpenError, Opening, Shape, Split, ch
 #[derive(Debug)]
 pub struct Crypt {
     /// The part of the base that holds data.
-    data: Split,
+    data: Arc<Split>,
     key: Arc<SectorKey>,
     discard: bool,
     header_is_damaged: bool,
@@ -103,7 +103,13 @@ impl Crypt {
         let block = base.block_size().max(key.sector_size());
         let info = Info::new(whole_blocks(base.size(), block), block)?;
         let shape = info.with_read_only(base.read_only()).with_granule(base.granule()).into();
-        Ok(Self { data, key: Arc::new(key), discard, header_is_damaged: false, shape })
+        Ok(Self {
+            data: Arc::new(data),
+            key: Arc::new(key),
+            discard,
+            header_is_damaged: false,
+            shape,
+        })
     }
 
     /// Its cipher.
@@ -140,5 +146,9 @@ impl Bdev for Crypt {
         self.data.refresh()?;
         let size = whole_blocks(self.data.info().size(), self.info().block_size());
         self.shape.grow(size).map_err(io::Error::other)
+    }
+
+    fn ciphertext(&self) -> Option<Arc<dyn Bdev>> {
+        Some(self.data.ciphertext().unwrap_or_else(|| self.data.clone()))
     }
 }

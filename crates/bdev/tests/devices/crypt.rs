@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use bdev::BlockSize::{B512, B4096};
 use bdev::{Bdev, Channel, Cipher, Crypt, CryptError, CryptOptions, Fault, Faulty, File};
-use bdev::{Info, IoError, Op, Opening, Ram, Request};
+use bdev::{Info, IoError, Op, Opening, Ram, Request, Split};
 use conformance::{Keeps, User, check};
 use sha2::{Digest, Sha256};
 
@@ -26,8 +26,11 @@ fn xts(base: Arc<dyn Bdev>) -> Crypt {
     open(base, XTS, Crypt::options())
 }
 
-/// The operation, offset, length and durability of each request that reaches `base` from now on.
-fn record(base: &Faulty) -> Arc<Mutex<Vec<(Op, u64, u64, bool)>>> {
+/// A request's operation, offset, length and durability.
+type Seen = (Op, u64, u64, bool);
+
+/// Each request that reaches `base` from now on.
+fn record(base: &Faulty) -> Arc<Mutex<Vec<Seen>>> {
     let seen = Arc::<Mutex<Vec<_>>>::default();
     let log = seen.clone();
     base.set_rule(move |r| {
@@ -98,6 +101,14 @@ fn it_conforms_on_a_direct_file_and_on_a_read_only_one() {
 fn small_sectors_on_large_blocks_make_large_blocks() {
     let crypt = xts(Arc::new(Ram::new(SIZE, B4096).unwrap()));
     assert_eq!((crypt.sector_size(), crypt.info().block_size()), (B512, B4096));
+}
+
+#[test]
+fn the_ciphertext_under_any_layers_shows_what_is_blank() {
+    let top = Split::new(Arc::new(xts(Arc::new(xts(ram(8192))))), 4096, Some(1024)).unwrap();
+    User::new(&top, true).write(512, &[0; 512]).unwrap();
+    let stored = User::new(&*top.ciphertext().unwrap(), true).read(0, 1024).unwrap();
+    assert!(stored[..512] == [0; 512] && stored[512..] != [0; 512]);
 }
 
 #[test]

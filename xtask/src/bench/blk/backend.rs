@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use rig::blk::{Checker, Load, Memory, Options};
+use rig::blk::{Checker, Load, Memory, Options, pattern};
 use rig::{Daemon, PATIENCE, Process, cpu};
 use tempfile::TempDir;
 
@@ -30,13 +30,17 @@ pub(super) enum Storage {
     Tmpfs,
     /// A file on a disk, with direct I/O
     Direct,
+    /// A RAM disk under AES-256-XTS, with sectors of 512 bytes
+    Xts512,
+    /// The same, with sectors of 4096 bytes
+    Xts4096,
 }
 
 impl Storage {
     /// A directory with an image in it, if this kind has one.
     fn make_image(self) -> Result<Option<TempDir>> {
         let dir = match self {
-            Self::Null | Self::Ram => return Ok(None),
+            Self::Null | Self::Ram | Self::Xts512 | Self::Xts4096 => return Ok(None),
             Self::Tmpfs => rig::tmpfs_dir()?,
             Self::Direct => rig::disk_dir()?,
         };
@@ -71,10 +75,19 @@ impl Backend {
         let core = bench.backend_cpu;
         let mut daemon = Daemon::new(&bench.daemon)?;
         daemon.configure(move |command| cpu::confine(command, core));
+        let bdevs = match storage {
+            Storage::Xts512 | Storage::Xts4096 => {
+                std::fs::write(daemon.path("key"), pattern(1, 0..64))?;
+                let sector = if storage == Storage::Xts512 { 512 } else { 4096 };
+                let crypt = format!("base = 'base', key_file = 'key', sector_size = {sector}");
+                format!("bdev.base = {{ {bdev} }}\nbdev.disk = {{ kind = 'crypt', {crypt} }}")
+            }
+            _ => format!("bdev.disk = {{ {bdev} }}"),
+        };
         daemon.run(&format!(
             "version = 1
              cores = [{core}]
-             bdev.disk = {{ {bdev} }}
+             {bdevs}
              blk.vda = {{ bdev = 'disk', socket = '{SOCKET}' }}"
         ))?;
         let backend = Self::at(daemon.path(SOCKET), Some(daemon.pid()));

@@ -2,6 +2,7 @@
 
 mod backend;
 mod copy;
+pub(super) mod encrypted;
 mod external;
 mod fio;
 mod idle;

@@ -106,6 +106,14 @@ pub(super) fn comparisons(options: &Options) -> Vec<Comparison> {
     for len in [64, 1420] {
         add(format!("gcm-{len}"), vec![Case("gcm", len)], "alone", Peer::IpsecMb, (0.85, 1.05));
     }
+    // The daemon always uses all that the processor has.
+    if tier == Tier::Native {
+        all.extend(super::blk::encrypted::comparisons("OpenSSL's bare XTS", |bench, len| {
+            let mut openssl = Contender::peers(bench.backend_cpu, Tier::Native)?;
+            let length = bench.schedule.length;
+            Ok(move || openssl.time(Case("xts", len), "openssl", length))
+        }));
+    }
     all
 }
 
