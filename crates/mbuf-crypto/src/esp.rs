@@ -121,6 +121,11 @@ impl Job for CbcHmacSeal<'_> {}
 impl<'a> Engine for CbcHmacSeal<'a> {
     type Lanes = (CbcLanes<(Signing<'a>, Ticket)>, HashLanes<(Tag<'a>, Ticket)>);
 
+    #[inline]
+    fn cost(&self) -> usize {
+        HashWork::cost(self.packet.span.len)
+    }
+
     unsafe fn run_alone(&self) {
         // SAFETY: the job holds the borrows.
         unsafe {
@@ -251,6 +256,11 @@ impl Job for CbcHmacOpen<'_> {}
 
 impl<'a> Engine for CbcHmacOpen<'a> {
     type Lanes = HashLanes<(Opening<'a>, Ticket)>;
+
+    #[inline]
+    fn cost(&self) -> usize {
+        HashWork::cost(self.packet.span.len)
+    }
 
     unsafe fn run_alone(&self) {
         // SAFETY: the job holds the borrows.

@@ -46,6 +46,11 @@ impl Job for CbcEncrypt<'_> {}
 impl Engine for CbcEncrypt<'_> {
     type Lanes = CbcLanes<Ticket>;
 
+    #[inline]
+    fn cost(&self) -> usize {
+        self.data.span.len
+    }
+
     #[inline(always)]
     unsafe fn run_alone(&self) {
         // SAFETY: the job holds the borrow, and `new` checked the length.

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use super::{BLOCK, Block, CbcWork, Cipher, MAX_ROUND_KEYS, RoundKeys};
+use super::{BLOCK, Block, CbcWork, Cipher, LAST_ROUND_KEY, MAX_ROUND_KEYS, RoundKeys};
 use crate::in_out::Span;
 use crate::kernels::{AesKernels, LaneSet, MAX_LANES, lanes_of};
 use crate::secret::wipe;
@@ -146,9 +146,10 @@ impl<P: Copy> SameSize<P> {
         if self.copies_keys && !ptr::eq(previous, keys) {
             let mut copy = |round: usize| registers.keys[round][lane] = keys.encrypt.0[round];
             // Loops of a fixed length unroll.
-            (0..=10).for_each(&mut copy);
+            (0..10).for_each(&mut copy);
+            copy(LAST_ROUND_KEY);
             if keys.rounds > 10 {
-                (11..MAX_ROUND_KEYS).for_each(copy);
+                (10..LAST_ROUND_KEY).for_each(copy);
             }
         }
     }

@@ -23,6 +23,8 @@ pub(crate) type Block = [u8; BLOCK];
 
 /// AES-256 has 14 rounds, and one key more than that.
 pub(crate) const MAX_ROUND_KEYS: usize = 15;
+/// Where a schedule has its last key, however many rounds there are.
+pub(crate) const LAST_ROUND_KEY: usize = MAX_ROUND_KEYS - 1;
 
 /// An expanded key (FIPS 197, 5.2), and that of the equivalent inverse cipher (5.3.5).
 #[derive(Default)]

@@ -27,21 +27,33 @@ pub trait Job: Engine + Send + Sized {
 /// Does all of `jobs`, and allocates nothing.
 #[inline]
 pub fn batch<J: Job>(jobs: impl IntoIterator<Item = J>) {
+    /// What setting up, draining and wiping lanes costs, in [`Engine::cost`]'s units.
+    const LANES_COST: usize = 640;
+
     let mut jobs = jobs.into_iter();
-    let Some(first) = jobs.next() else { return };
-    match jobs.next() {
-        None => first.run(),
-        Some(second) => batch_in_lanes([first, second], jobs),
+    let mut first = [const { None }; 8];
+    // Lanes can save at most the time of all the jobs but the longest.
+    let (mut total, mut longest) = (0, 0);
+    for count in 0..first.len() {
+        let Some(job) = jobs.next() else {
+            return first[..count].iter_mut().filter_map(Option::take).for_each(J::run);
+        };
+        (total, longest) = (job.cost().saturating_add(total), job.cost().max(longest));
+        first[count] = Some(job);
+        if total - longest > LANES_COST {
+            break;
+        }
     }
+    batch_in_lanes(&first, jobs);
 }
 
-/// Apart from `batch`, so that a lone job does not pay for the lanes' stack frame.
+/// Apart from `batch`, so that a few short jobs do not pay for the lanes' stack frame.
 #[inline(never)]
-fn batch_in_lanes<J: Job>(first: [J; 2], rest: impl Iterator<Item = J>) {
+fn batch_in_lanes<J: Job>(first: &[Option<J>], rest: impl Iterator<Item = J>) {
     let (mut lanes, mut ignored) = (J::Lanes::default(), Finished::default());
     // SAFETY: each job is dropped without giving its buffers back, and `J`'s borrows outlast this call.
     unsafe {
-        for job in first {
+        for job in first.iter().flatten() {
             job.start(&mut lanes, 0, &mut ignored);
         }
         for job in rest {
@@ -62,6 +74,10 @@ pub trait Engine {
     /// Lanes take up no time until they get a job.
     #[doc(hidden)]
     type Lanes: Default;
+
+    /// About how many bytes the job passes through a serial kernel.
+    #[doc(hidden)]
+    fn cost(&self) -> usize;
 
     /// # Safety
     /// Nothing else is using the job.
@@ -87,8 +103,8 @@ pub trait Engine {
 /// A queue of the tickets whose jobs have ended. Lanes hold too few jobs to overfill it.
 pub struct Finished {
     tickets: [Ticket; TICKETS],
-    head: u8,
-    tail: u8,
+    head: usize,
+    tail: usize,
 }
 
 impl Default for Finished {
@@ -102,7 +118,7 @@ impl Finished {
     #[inline]
     pub(crate) fn push(&mut self, ticket: Ticket) {
         let tail = self.tail;
-        self.tickets[usize::from(tail)] = ticket;
+        self.tickets[tail % TICKETS] = ticket;
         self.tail = tail.wrapping_add(1);
     }
 
@@ -111,7 +127,7 @@ impl Finished {
         let head = self.head;
         (head != self.tail).then(|| {
             self.head = head.wrapping_add(1);
-            self.tickets[usize::from(head)]
+            self.tickets[head % TICKETS]
         })
     }
 }

@@ -82,6 +82,11 @@ impl<'a> Engine for Digest<'a> {
     type Lanes = HashLanes<(Tag<'a>, Ticket)>;
 
     #[inline]
+    fn cost(&self) -> usize {
+        HashWork::cost(self.work.message.len())
+    }
+
+    #[inline]
     unsafe fn run_alone(&self) {
         // SAFETY: the job holds the borrow.
         unsafe { self.tag.write(&self.work.run_alone()) }
@@ -118,6 +123,12 @@ impl<'a> HashWork<'a> {
         Self { hash: key.hash, cpu: key.cpu, pads: Some(&key.pads), message }
     }
 
+    /// The padding and the outer hash are about two more blocks.
+    #[inline]
+    pub(crate) fn cost(len: usize) -> usize {
+        len.saturating_add(2 * BLOCK)
+    }
+
     /// The state to start from, and how many bytes led to it.
     #[inline]
     pub(super) fn origin(&self) -> (&'a State, usize) {
@@ -133,7 +144,7 @@ impl<'a> HashWork<'a> {
         let (&(mut state), prefix) = self.origin();
         let padded = tail.fill(self.message, prefix);
         self.hash.compress(&mut state, self.message);
-        self.hash.compress(&mut state, &tail.0[padded]);
+        self.hash.compress(&mut state, &tail.bytes[padded]);
         self.pads.map_or(state, |pads| outer_alone(self.hash, pads.outer, &state))
     }
 }
@@ -185,15 +196,14 @@ impl<'a> Tag<'a> {
     #[inline]
     pub(crate) unsafe fn write(self, digest: &State) {
         // SAFETY: the caller's promise.
-        let (words, rest) = unsafe { self.into_slice() }.as_chunks_mut();
-        for (index, word) in digest.iter().enumerate() {
-            let Some(bytes) = words.get_mut(index) else {
-                if !rest.is_empty() {
-                    rest.copy_from_slice(&word.to_be_bytes()[..rest.len()]);
-                }
-                break;
-            };
-            *bytes = word.to_be_bytes();
+        let (tag, bytes) = (unsafe { self.into_slice() }, to_bytes(digest));
+        // The usual lengths get a few stores of their own, in place of a call.
+        match tag.len() {
+            12 => tag.copy_from_slice(&bytes[..12]),
+            16 => tag.copy_from_slice(&bytes[..16]),
+            20 => tag.copy_from_slice(&bytes[..20]),
+            32 => tag.copy_from_slice(&bytes),
+            _ => write_any(tag, *digest),
         }
     }
 
@@ -209,4 +219,9 @@ impl<'a> Tag<'a> {
             finished.push(ticket);
         }
     }
+}
+
+#[cold]
+fn write_any(tag: &mut [u8], digest: State) {
+    tag.copy_from_slice(&to_bytes(&digest)[..tag.len()]);
 }

@@ -30,7 +30,8 @@ impl States {
     #[inline(always)]
     fn set(&mut self, lane: usize, state: &State) {
         let (halves, _) = state.as_chunks();
-        (self.0[0][lane], self.0[1][lane]) = (halves[0], halves[1]);
+        self.0[0][lane] = halves[0];
+        self.0[1][lane] = halves[1];
     }
 }
 

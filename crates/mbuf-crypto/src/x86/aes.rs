@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::vector::{Binary, Vector};
-use crate::aes::{BLOCK, Block, RoundKeys};
+use crate::aes::{BLOCK, Block, LAST_ROUND_KEY, RoundKeys};
 use crate::in_out::Span;
 
 /// How many vectors are in flight: enough to hide a round's latency on two AES units.
@@ -22,7 +22,7 @@ impl<'a, V: Vector, const DECRYPT: bool> Cipher<'a, V, DECRYPT> {
     #[inline(always)]
     pub(super) unsafe fn new(keys: &'a RoundKeys) -> Self {
         let (rounds, keys) = (keys.rounds, if DECRYPT { &keys.decrypt.0 } else { &keys.encrypt.0 });
-        Self { keys, rounds, first: Self::key(keys, 0), last: Self::key(keys, rounds) }
+        Self { keys, rounds, first: Self::key(keys, 0), last: Self::key(keys, LAST_ROUND_KEY) }
     }
 
     #[inline(always)]
@@ -94,6 +94,9 @@ pub(super) unsafe fn expand(key: &[u8], keys: &mut RoundKeys) {
         let key = __m128i::load(&keys.encrypt.0[rounds - round]);
         let key = if round == 0 || round == rounds { key } else { _mm_aesimc_si128(key) };
         key.store(&raw mut keys.decrypt.0[round]);
+    }
+    for schedule in [&mut keys.encrypt.0, &mut keys.decrypt.0] {
+        schedule.swap(rounds, LAST_ROUND_KEY);
     }
 }
 

@@ -1,7 +1,7 @@
 //! CBC encryption of one buffer in each lane.
 
 use super::vector::{Vector, count_down, least};
-use crate::aes::{BLOCK, CbcRegisters};
+use crate::aes::{BLOCK, CbcRegisters, LAST_ROUND_KEY};
 use crate::kernels::{LaneSet, MAX_LANES, lanes_of};
 
 /// Gives idle lanes something harmless to do, and returns the fewest blocks that any lane has left.
@@ -51,7 +51,8 @@ impl<V: Vector, const N: usize> Keys<V, N> {
     }
 }
 
-/// `N` vectors of lanes, a block at a time. The first `HELD` rounds' keys stay in registers.
+/// `N` vectors of lanes, a block at a time. `HELD` vectors of keys stay in registers,
+/// since it is loads that set the pace.
 #[inline(always)]
 pub(super) unsafe fn encrypt<V: Vector, const N: usize, const HELD: usize>(
     registers: &mut CbcRegisters,
@@ -61,29 +62,28 @@ pub(super) unsafe fn encrypt<V: Vector, const N: usize, const HELD: usize>(
     let (mut at, ended) = book(registers, N * V::BLOCKS, blocks);
     let mut chain = registers.chain.as_ptr().cast::<[V; N]>().read();
     let (keys, rounds) = (Keys::<V, N>::of(registers), registers.rounds);
-    let mut held = [[V::zero(); N]; HELD];
-    for round in 0..HELD {
-        for index in 0..N {
-            held[round][index] = keys.get(round + 1, index);
-        }
+    let mut held = [V::zero(); HELD];
+    for index in 0..HELD {
+        held[index] = keys.get(1 + index / N, index % N);
     }
     macro_rules! rounds {
         ($($round:literal)*) => {
             unroll!(round in [$($round)*] {
                 for index in 0..N {
-                    chain[index] = chain[index].encrypt(match held.get(round - 1) {
-                        Some(held) => held[index],
+                    chain[index] = chain[index].encrypt(match held.get((round - 1) * N + index) {
+                        Some(&key) => key,
                         None => keys.get(round, index),
                     });
                 }
             })
         };
     }
-    for _ in 0..blocks {
-        for index in 0..N {
-            let plain = V::gather(&registers.input[index * V::BLOCKS..], at);
-            chain[index] = chain[index].xor3(plain, keys.get(0, index));
-        }
+    for index in 0..N {
+        let plain = V::gather(&registers.input[index * V::BLOCKS..], at);
+        chain[index] = chain[index].xor3(plain, keys.get(0, index));
+    }
+    let last = at.wrapping_add((blocks as usize - 1) * BLOCK);
+    loop {
         rounds!(1 2 3 4 5 6 7 8 9);
         if rounds > 10 {
             rounds!(10 11);
@@ -91,17 +91,31 @@ pub(super) unsafe fn encrypt<V: Vector, const N: usize, const HELD: usize>(
                 rounds!(12 13);
             }
         }
-        for index in 0..N {
-            chain[index] = chain[index].encrypt_last(keys.get(rounds, index));
+        if at == last {
+            break;
         }
-        for index in 0..N {
-            for block in 0..V::BLOCKS {
-                let output = registers.output[index * V::BLOCKS + block];
-                chain[index].block(block).store(output.wrapping_add(at));
+        // The next block goes into the last round's key, so that nothing but rounds is on the chain.
+        let next = at.wrapping_add(BLOCK);
+        unroll!(index in [0 1 2 3 4 5 6 7] {
+            if let Some(state) = chain.get_mut(index) {
+                let mask = V::gather(&registers.input[index * V::BLOCKS..], next).xor(keys.get(0, index));
+                *state = state.encrypt_last(mask.xor(keys.get(LAST_ROUND_KEY, index)));
+                scatter(state.xor(mask), &registers.output[index * V::BLOCKS..], at);
             }
-        }
-        at = at.wrapping_add(BLOCK);
+        });
+        at = next;
     }
-    registers.chain.as_mut_ptr().cast::<[V; N]>().write(chain);
+    for index in 0..N {
+        let ciphertext = chain[index].encrypt_last(keys.get(LAST_ROUND_KEY, index));
+        scatter(ciphertext, &registers.output[index * V::BLOCKS..], at);
+        ciphertext.store(registers.chain.as_mut_ptr().add(index * V::BLOCKS));
+    }
     ended & busy
+}
+
+#[inline(always)]
+unsafe fn scatter<V: Vector>(vector: V, to: &[*mut u8], offset: usize) {
+    for block in 0..V::BLOCKS {
+        vector.block(block).store(to[block].wrapping_add(offset));
+    }
 }

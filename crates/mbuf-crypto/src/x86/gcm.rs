@@ -129,6 +129,36 @@ unsafe fn apply<V: Vector, const SEAL: bool, const N: usize>(
     state
 }
 
+/// The same for a vector or less, whose ciphertext goes straight into `run`.
+#[inline(always)]
+unsafe fn apply_part<V: Vector, const SEAL: bool>(
+    cipher: &Cipher<'_, V, false>,
+    state: V,
+    Span { input, output, len }: Span,
+    run: &mut Run<'_, V>,
+) {
+    let before = V::load_first(input, len);
+    let after = cipher.finish(state, before);
+    after.store_first(output, len);
+    run.add(if SEAL { after.keep_first(len) } else { before }, len.div_ceil(BLOCK));
+}
+
+/// The middle rounds of one group, and between them the hashing of the group before.
+#[inline(always)]
+unsafe fn stitch<V: Vector>(
+    cipher: &Cipher<'_, V, false>,
+    mut state: [V; GROUP],
+    unhashed: &[V; GROUP],
+    run: &mut Run<'_, V>,
+) -> [V; GROUP] {
+    unroll!(index in [0 1 2 3 4 5 6 7] {
+        cipher.round(index + 1, &mut state);
+        run.add(unhashed[index], V::BLOCKS);
+    });
+    cipher.later_rounds(&mut state);
+    state
+}
+
 #[inline(always)]
 pub(super) unsafe fn message<V: Vector, const SEAL: bool>(
     keys: &RoundKeys,
@@ -167,17 +197,30 @@ pub(super) unsafe fn message<V: Vector, const SEAL: bool>(
         let state = cipher.middle(counter.next::<GROUP>(cipher.first));
         let mut unhashed = apply::<V, SEAL, GROUP>(&cipher, state, span.take(group_bytes));
         while span.len >= group_bytes {
-            let mut state = counter.next(cipher.first);
-            unroll!(index in [0 1 2 3 4 5 6 7] {
-                cipher.round(index + 1, &mut state);
-                run.add(unhashed[index], V::BLOCKS);
-            });
-            run = Run::new(powers, run.sum.reduce(), group_blocks);
-            cipher.later_rounds(&mut state);
+            let state = stitch(&cipher, counter.next(cipher.first), &unhashed, &mut run);
             unhashed = apply::<V, SEAL, GROUP>(&cipher, state, span.take(group_bytes));
+            run = Run::new(powers, run.sum.reduce(), group_blocks);
         }
-        unroll!(index in [0 1 2 3 4 5 6 7] { run.add(unhashed[index], V::BLOCKS) });
-        run = Run::new(powers, run.sum.reduce(), last_blocks);
+        if V::BLOCKS > 1 && span.len > 5 * V::BYTES {
+            // Most of a group is worth the key stream of a whole one.
+            let state = stitch(&cipher, counter.next(cipher.first), &unhashed, &mut run);
+            run = Run::new(powers, run.sum.reduce(), last_blocks);
+            for vector in apply::<V, SEAL, 5>(
+                &cipher,
+                *state.first_chunk().expect("5 of 8"),
+                span.take(5 * V::BYTES),
+            ) {
+                run.add(vector, V::BLOCKS);
+            }
+            unroll!(index in [5 6 7] {
+                if span.len > 0 {
+                    apply_part::<V, SEAL>(&cipher, state[index], span.take(V::BYTES), &mut run);
+                }
+            });
+        } else {
+            unroll!(index in [0 1 2 3 4 5 6 7] { run.add(unhashed[index], V::BLOCKS) });
+            run = Run::new(powers, run.sum.reduce(), last_blocks);
+        }
     }
 
     if span.len >= group_bytes / 2 {
@@ -187,12 +230,8 @@ pub(super) unsafe fn message<V: Vector, const SEAL: bool>(
         }
     }
     while span.len > 0 {
-        let part = span.take(V::BYTES);
         let [state] = cipher.middle(counter.next(cipher.first));
-        let input = V::load_first(part.input, part.len);
-        let output = cipher.finish(state, input);
-        output.store_first(part.output, part.len);
-        run.add(if SEAL { output.keep_first(part.len) } else { input }, part.len.div_ceil(BLOCK));
+        apply_part::<V, SEAL>(&cipher, state, span.take(V::BYTES), &mut run);
     }
     run.add(V::widen(lengths.shuffle_bytes(reversal())), 1);
 

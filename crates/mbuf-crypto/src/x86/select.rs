@@ -99,13 +99,13 @@ const POWERS: unsafe fn(&Block, &mut HashPowers) =
     compile!("pclmulqdq", powers = gcm::powers, (key: &Block, table: &mut HashPowers));
 
 static AES_SSE: AesKernels =
-    aes_kernels!("sse4.1,aes", __m128i, 8 by cbc_lanes::encrypt::<__m128i, 8, 0>);
+    aes_kernels!("sse4.1,aes", __m128i, 8 by cbc_lanes::encrypt::<__m128i, 8, 6>);
 static AES_AVX: AesKernels =
-    aes_kernels!("avx2,aes", __m128i, 8 by cbc_lanes::encrypt::<__m128i, 8, 0>);
+    aes_kernels!("avx2,aes", __m128i, 8 by cbc_lanes::encrypt::<__m128i, 8, 6>);
 static AES_256: AesKernels =
-    aes_kernels!("avx2,aes,vaes", __m256i, 16 by cbc_lanes::encrypt::<__m256i, 8, 0>);
+    aes_kernels!("avx2,aes,vaes", __m256i, 16 by cbc_lanes::encrypt::<__m256i, 8, 6>);
 static AES_512: AesKernels =
-    aes_kernels!("avx512bw,avx512vl,aes,vaes", __m512i, 16 by cbc_lanes::encrypt::<__m512i, 4, 6>);
+    aes_kernels!("avx512bw,avx512vl,aes,vaes", __m512i, 16 by cbc_lanes::encrypt::<__m512i, 4, 24>);
 
 static FIELD_SSE: FieldKernels = field_kernels!("sse4.1,aes,pclmulqdq", __m128i);
 static FIELD_AVX: FieldKernels = field_kernels!("avx2,aes,pclmulqdq", __m128i);

@@ -39,7 +39,7 @@ impl Compress for Sha1 {
     }
 
     #[inline(always)]
-    unsafe fn pair(states: &mut [Packed; 2], mut words: [[__m128i; 4]; 2]) {
+    unsafe fn pair(states: [Packed; 2], mut words: [[__m128i; 4]; 2]) -> [Packed; 2] {
         let mut abcd = [states[0][0], states[1][0]];
         let mut earlier = abcd;
         unroll!(t in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19] {
@@ -62,10 +62,11 @@ impl Compress for Sha1 {
                 };
             });
         });
-        for side in 0..2 {
-            let [old_abcd, old_e] = states[side];
-            states[side] = [old_abcd.add32(abcd[side]), _mm_sha1nexte_epu32(earlier[side], old_e)];
-        }
+        let zero = Vector::zero();
+        [
+            [abcd[0], _mm_sha1nexte_epu32(earlier[0], zero)],
+            [abcd[1], _mm_sha1nexte_epu32(earlier[1], zero)],
+        ]
     }
 
     #[inline(always)]

@@ -50,12 +50,17 @@ impl Compress for Sha256 {
                     let t1 = input.add32(e.choose(f, g)).add32(rotations(e, [6, 11, 25]));
                     let t2 = a.majority(b, c).add32(rotations(a, [2, 13, 22]));
                     (a, b, c, d, e, f, g, h) = (t1.add32(t2), a, b, c, d.add32(t1), e, f, g);
-                })
+                });
             };
         }
         sixteen_rounds!(0, expand: false);
-        for stage in 1..4 {
-            sixteen_rounds!(stage, expand: true);
+        // Narrower vectors take twice the instructions, which unrolled would overflow their cache.
+        if V::BLOCKS == 4 {
+            unroll!(stage in [1 2 3] { sixteen_rounds!(stage, expand: true); });
+        } else {
+            for stage in 1..4 {
+                sixteen_rounds!(stage, expand: true);
+            }
         }
         for (word, new) in state.iter_mut().zip([a, b, c, d, e, f, g, h]) {
             *word = word.add32(new);
@@ -63,8 +68,7 @@ impl Compress for Sha256 {
     }
 
     #[inline(always)]
-    unsafe fn pair(states: &mut [Packed; 2], mut words: [[__m128i; 4]; 2]) {
-        let mut working = *states;
+    unsafe fn pair(mut working: [Packed; 2], mut words: [[__m128i; 4]; 2]) -> [Packed; 2] {
         unroll!(t in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] {
             let constants = Vector::load(CONSTANTS[4 * t..].as_ptr());
             let inputs = [words[0][t % 4].add32(constants), words[1][t % 4].add32(constants)];
@@ -83,9 +87,7 @@ impl Compress for Sha256 {
                 }
             });
         });
-        for (old, new) in states.as_flattened_mut().iter_mut().zip(working.as_flattened()) {
-            *old = old.add32(*new);
-        }
+        working
     }
 
     #[inline(always)]

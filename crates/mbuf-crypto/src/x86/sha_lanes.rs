@@ -19,8 +19,8 @@ pub(super) trait Compress {
     /// Each vector has the same word of every lane.
     unsafe fn across<V: Vector>(state: &mut [V; 8], block: [V; 16]);
 
-    /// Two lanes at once, so that each hides the other's latency.
-    unsafe fn pair(states: &mut [Packed; 2], blocks: [[__m128i; 4]; 2]);
+    /// The rounds of two lanes at once, so that each hides the other's latency.
+    unsafe fn pair(states: [Packed; 2], blocks: [[__m128i; 4]; 2]) -> [Packed; 2];
     /// From a state's two halves.
     unsafe fn pack(halves: [__m128i; 2]) -> Packed;
     unsafe fn unpack(packed: Packed) -> [__m128i; 2];
@@ -58,18 +58,18 @@ pub(super) unsafe fn inner_across<V: Vector, C: Compress>(
     locate::<V>(registers, blocks);
     for to_go in (0..blocks).rev() {
         let mut block = [V::zero(); 16];
-        unroll!(quarter in [0 1 2 3] {
-            let mut rows = [V::zero(); 4];
-            unroll!(row in [0 1 2 3] {
-                let bytes = V::gather(&registers.next[row * V::BLOCKS..], 16 * quarter);
-                rows[row] = bytes.shuffle_bytes(word_reversal());
-            });
-            block.as_chunks_mut().0[quarter] = transpose(rows);
+        let mut quarters = [[V::zero(); 4]; 4];
+        unroll!(row in [0 1 2 3] {
+            let blocks = V::gather_four(&registers.next[row * V::BLOCKS..]);
+            for quarter in 0..4 {
+                quarters[quarter][row] = blocks[quarter].shuffle_bytes(word_reversal());
+            }
         });
+        unroll!(quarter in [0 1 2 3] { block.as_chunks_mut().0[quarter] = transpose(quarters[quarter]) });
         locate::<V>(registers, to_go);
         C::across(&mut state, block);
     }
-    store_across(state, &mut registers.states, 0);
+    store_across::<V, C>(state, &mut registers.states, 0);
     ended
 }
 
@@ -112,7 +112,14 @@ unsafe fn load_across<V: Vector>(states: &States, first: usize) -> [V; 8] {
 }
 
 #[inline(always)]
-unsafe fn store_across<V: Vector>(words: [V; 8], states: &mut States, first: usize) {
+unsafe fn store_across<V: Vector, C: Compress>(
+    mut words: [V; 8],
+    states: &mut States,
+    first: usize,
+) {
+    // What goes in the unused words does not matter, and copies take the fewest shuffles.
+    let last = words[C::WORDS - 1];
+    words[C::WORDS..].fill(last);
     for half in 0..2 {
         *states.0[half].as_mut_ptr().add(first).cast() = transpose(words.as_chunks().0[half]);
     }
@@ -130,7 +137,7 @@ pub(super) unsafe fn outer_across<V: Vector, C: Compress>(
             block[word] = if word < C::WORDS { digest[word] } else { V::splat32(padding[word]) };
         }
         C::across(&mut state, block);
-        store_across(state, &mut registers.states, first);
+        store_across::<V, C>(state, &mut registers.states, first);
     }
 }
 
@@ -143,6 +150,20 @@ unsafe fn load_lane(states: &States, lane: usize) -> [__m128i; 2] {
 unsafe fn store_lane(halves: [__m128i; 2], states: &mut States, lane: usize) {
     for half in 0..2 {
         halves[half].store(&raw mut states.0[half][lane]);
+    }
+}
+
+#[inline(always)]
+unsafe fn compress_pair<C: Compress>(states: &mut [Packed; 2], blocks: [[__m128i; 4]; 2]) {
+    // There are no registers for the old states. Left to itself, the compiler would
+    // keep the new ones in memory as well, and add two loads' latency to each block.
+    let mut old = [__m128i::zero(); 4];
+    for index in 0..4 {
+        (&raw mut old[index]).write_volatile(states.as_flattened()[index]);
+    }
+    *states = C::pair(*states, blocks);
+    for (index, new) in states.as_flattened_mut().iter_mut().enumerate() {
+        *new = new.add32((&raw const old[index]).read_volatile());
     }
 }
 
@@ -169,7 +190,7 @@ pub(super) unsafe fn inner_pair<C: Compress>(
                 words[side][quarter] = C::arrange(bytes.shuffle_bytes(word_reversal()));
             }
         }
-        C::pair(&mut states, words);
+        compress_pair::<C>(&mut states, words);
     }
     for side in 0..2 {
         store_lane(C::unpack(states[side]), &mut registers.states, lanes[side]);
@@ -191,7 +212,7 @@ pub(super) unsafe fn outer_pairs<C: Compress>(registers: &mut OuterRegisters, co
                 *words = C::arrange(*words);
             }
         }
-        C::pair(&mut states, words);
+        compress_pair::<C>(&mut states, words);
         for side in 0..2 {
             store_lane(C::unpack(states[side]), &mut registers.states, first + side);
         }

@@ -104,6 +104,17 @@ pub(super) trait Vector: Binary + Partial {
         (&raw const self).cast::<__m128i>().add(index).read()
     }
 
+    /// [`Self::gather`] for each of the first four blocks.
+    #[inline(always)]
+    unsafe fn gather_four(from: &[*const u8]) -> [Self; 4] {
+        [
+            Self::gather(from, 0),
+            Self::gather(from, 16),
+            Self::gather(from, 32),
+            Self::gather(from, 48),
+        ]
+    }
+
     unsafe fn splat(block: __m128i) -> Self;
     /// `block`, followed by zeros.
     unsafe fn widen(block: __m128i) -> Self;
@@ -188,6 +199,18 @@ impl Vector for __m512i {
             let low = _mm512_castsi256_si512(__m256i::gather(from, offset));
             _mm512_inserti64x4::<1>(low, __m256i::gather(&from[2..], offset))
         };
+        fn gather_four(from: &[*const u8]) -> [Self; 4] = {
+            let (a, b) = (Self::load(from[0]), Self::load(from[1]));
+            let (c, d) = (Self::load(from[2]), Self::load(from[3]));
+            let low = (_mm512_shuffle_i64x2::<0x44>(a, b), _mm512_shuffle_i64x2::<0x44>(c, d));
+            let high = (_mm512_shuffle_i64x2::<0xee>(a, b), _mm512_shuffle_i64x2::<0xee>(c, d));
+            [
+                _mm512_shuffle_i64x2::<0x88>(low.0, low.1),
+                _mm512_shuffle_i64x2::<0xdd>(low.0, low.1),
+                _mm512_shuffle_i64x2::<0x88>(high.0, high.1),
+                _mm512_shuffle_i64x2::<0xdd>(high.0, high.1),
+            ]
+        };
         fn after(self, previous: Self) -> Self = _mm512_alignr_epi64::<6>(self, previous);
         fn shl32(self, count: i32) -> Self = _mm512_sll_epi32(self, _mm_cvtsi32_si128(count));
         fn shr32(self, count: i32) -> Self = _mm512_srl_epi32(self, _mm_cvtsi32_si128(count));
@@ -241,5 +264,6 @@ pub(super) unsafe fn count_down(values: &mut [u32; 16], count: usize, step: u32)
         left.store(values[first..].as_mut_ptr());
         more |= _mm_movemask_ps(_mm_castsi128_ps(_mm_cmpgt_epi32(left, Vector::zero()))) << first;
     }
-    !more.cast_unsigned()
+    // Or the compiler would put this off until after the kernel's work.
+    std::hint::black_box(!more.cast_unsigned())
 }

@@ -131,7 +131,8 @@ fn a_dropped_scheduler_holds_no_key() {
         std::io::Read::read_exact(&mut from, &mut bytes).unwrap();
         bytes.windows(16).any(|window| window == KEY)
     };
-    assert!(holds_key(&place) || !Cpu::detect().has(Feature::AesNi));
+    // Narrower kernels use the keys where they are.
+    assert_eq!(holds_key(&place), Cpu::detect().has(Feature::Vaes));
     // SAFETY: it was written above, and is dropped once.
     unsafe { place.assume_init_drop() };
     assert!(!holds_key(&place));
