@@ -61,7 +61,11 @@ impl<'a, V: Vector, const DECRYPT: bool> Cipher<'a, V, DECRYPT> {
     /// The last round, and an XOR with `mask` that adds nothing to its latency.
     #[inline(always)]
     pub(super) unsafe fn finish(&self, state: V, mask: V) -> V {
-        let key = self.last.xor(mask);
+        self.last_round(state, self.last.xor(mask))
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn last_round(&self, state: V, key: V) -> V {
         if DECRYPT { state.decrypt_last(key) } else { state.encrypt_last(key) }
     }
 

@@ -94,13 +94,14 @@ pub(super) unsafe fn encrypt<V: Vector, const N: usize, const HELD: usize>(
         if at == last {
             break;
         }
-        // The next block goes into the last round's key, so that nothing but rounds is on the chain.
+        // Each vector goes straight on to its next block, so that the AES units never wait for all.
         let next = at.wrapping_add(BLOCK);
         unroll!(index in [0 1 2 3 4 5 6 7] {
             if let Some(state) = chain.get_mut(index) {
                 let mask = V::gather(&registers.input[index * V::BLOCKS..], next).xor(keys.get(0, index));
-                *state = state.encrypt_last(mask.xor(keys.get(LAST_ROUND_KEY, index)));
-                scatter(state.xor(mask), &registers.output[index * V::BLOCKS..], at);
+                let ciphertext = state.encrypt_last(keys.get(LAST_ROUND_KEY, index));
+                scatter(ciphertext, &registers.output[index * V::BLOCKS..], at);
+                *state = ciphertext.xor(mask);
             }
         });
         at = next;

@@ -45,10 +45,10 @@ macro_rules! aes_kernels {
 }
 
 macro_rules! field_kernels {
-    ($features:literal, $vector:ty) => {
+    ($features:literal, $vector:ty, $widest:ty) => {
         FieldKernels {
-            encrypt_xts: field_kernels!(xts $features, encrypt_xts = xts::sectors::<$vector, false>),
-            decrypt_xts: field_kernels!(xts $features, decrypt_xts = xts::sectors::<$vector, true>),
+            encrypt_xts: field_kernels!(xts $features, encrypt_xts = xts::sectors::<$vector, $widest, false>),
+            decrypt_xts: field_kernels!(xts $features, decrypt_xts = xts::sectors::<$vector, $widest, true>),
             powers: POWERS,
             seal_gcm: field_kernels!(gcm $features, seal_gcm = gcm::message::<$vector, true>),
             open_gcm: field_kernels!(gcm $features, open_gcm = gcm::message::<$vector, false>),
@@ -107,10 +107,11 @@ static AES_256: AesKernels =
 static AES_512: AesKernels =
     aes_kernels!("avx512bw,avx512vl,aes,vaes", __m512i, 16 by cbc_lanes::encrypt::<__m512i, 4, 24>);
 
-static FIELD_SSE: FieldKernels = field_kernels!("sse4.1,aes,pclmulqdq", __m128i);
-static FIELD_AVX: FieldKernels = field_kernels!("avx2,aes,pclmulqdq", __m128i);
-static FIELD_256: FieldKernels = field_kernels!("avx2,aes,vaes,vpclmulqdq", __m256i);
-static FIELD_512: FieldKernels = field_kernels!("avx512bw,avx512vl,aes,vaes,vpclmulqdq", __m512i);
+static FIELD_SSE: FieldKernels = field_kernels!("sse4.1,aes,pclmulqdq", __m128i, __m128i);
+static FIELD_AVX: FieldKernels = field_kernels!("avx2,aes,pclmulqdq", __m128i, __m256i);
+static FIELD_256: FieldKernels = field_kernels!("avx2,aes,vaes,vpclmulqdq", __m256i, __m256i);
+static FIELD_512: FieldKernels =
+    field_kernels!("avx512bw,avx512vl,aes,vaes,vpclmulqdq", __m512i, __m512i);
 
 static HASH_SSE: [HashKernel; 2] = hash_kernels!("sse4.1", __m128i);
 static HASH_256: [HashKernel; 2] = hash_kernels!("avx2", __m256i);

@@ -128,6 +128,8 @@ pub(super) trait Vector: Binary + Partial {
     unsafe fn shr32(self, count: i32) -> Self;
     /// Shifts each 64 bits left by `count` plus their block's index. Also returns what fell out.
     unsafe fn shl64_rising(self, count: i64) -> (Self, Self);
+    /// Shifts each block left by a byte.
+    unsafe fn shl_byte(self) -> Self;
     /// Shifts each block left by `BLOCKS` bytes. Also returns what fell out.
     unsafe fn shl_bytes(self) -> (Self, Self);
     unsafe fn shl64(self, count: i32) -> Self;
@@ -160,6 +162,7 @@ impl Vector for __m128i {
             _mm_srl_epi64(self, _mm_cvtsi64_si128(64 - count)),
         );
         fn shl_bytes(self) -> (Self, Self) = (_mm_bslli_si128::<1>(self), _mm_bsrli_si128::<15>(self));
+        fn shl_byte(self) -> Self = _mm_bslli_si128::<1>(self);
         fn shl64(self, count: i32) -> Self = _mm_sll_epi64(self, _mm_cvtsi32_si128(count));
         fn swap_halves(self) -> Self = _mm_shuffle_epi32::<0x4e>(self);
         fn clmul<const HALVES>(self, other: Self) -> Self = _mm_clmulepi64_si128::<HALVES>(self, other);
@@ -183,6 +186,7 @@ impl Vector for __m256i {
         };
         fn shl_bytes(self) -> (Self, Self) =
             (_mm256_bslli_epi128::<2>(self), _mm256_bsrli_epi128::<14>(self));
+        fn shl_byte(self) -> Self = _mm256_bslli_epi128::<1>(self);
         fn shl64(self, count: i32) -> Self = _mm256_sll_epi64(self, _mm_cvtsi32_si128(count));
         fn swap_halves(self) -> Self = _mm256_shuffle_epi32::<0x4e>(self);
         fn clmul<const HALVES>(self, other: Self) -> Self =
@@ -226,6 +230,7 @@ impl Vector for __m512i {
         };
         fn shl_bytes(self) -> (Self, Self) =
             (_mm512_bslli_epi128::<4>(self), _mm512_bsrli_epi128::<12>(self));
+        fn shl_byte(self) -> Self = _mm512_bslli_epi128::<1>(self);
         fn shl64(self, count: i32) -> Self = _mm512_sll_epi64(self, _mm_cvtsi32_si128(count));
         fn swap_halves(self) -> Self = _mm512_shuffle_epi32::<0x4e>(self);
         fn clmul<const HALVES>(self, other: Self) -> Self =
