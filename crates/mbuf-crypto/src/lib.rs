@@ -44,7 +44,7 @@
 //! Keys and lanes are zeroised when dropped, and never printed.
 
 // Elsewhere no kernel reads the lanes.
-#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code, unused_imports))]
 
 mod aes;
 mod cpu;

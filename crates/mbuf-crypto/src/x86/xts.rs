@@ -129,7 +129,7 @@ unsafe fn narrow_sector<V: Vector, T: Vector, const DECRYPT: bool>(
         let wrapped = T::splat(wrap_eight(tweaks[0].block(0)));
         unroll!(round in [0 1 2 3 4 5 6 7] {
             cipher.round(round + 1, &mut state);
-            if round % T::BLOCKS == 0 {
+            if round.is_multiple_of(T::BLOCKS) {
                 let (index, shuffle) = (round / T::BLOCKS, T::load(EACH_WORD[round..].as_ptr()));
                 tweaks[index] = tweaks[index].shl_byte().xor(wrapped.shuffle_bytes(shuffle));
                 store_masks(tweaks[index], &keys, next, index);
