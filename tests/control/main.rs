@@ -12,6 +12,7 @@ mod rpc;
 mod scsi;
 mod sockets;
 mod state;
+mod volumes;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;

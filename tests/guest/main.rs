@@ -37,6 +37,7 @@ mod firmware;
 mod printed_arguments;
 mod restart;
 mod scsi;
+mod volumes;
 
 use rig::guest::{Guest, Qemu};
 

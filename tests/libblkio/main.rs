@@ -4,6 +4,7 @@ mod cores;
 mod restart;
 mod sandbox;
 mod storage;
+mod volumes;
 
 use std::path::Path;
 

@@ -133,6 +133,13 @@ fn encryption_allocates_nothing_per_request() {
 }
 
 #[test]
+fn volumes_allocate_nothing_per_request() {
+    let base = Arc::new(bdev::Ram::new(4 * DISK_SIZE, BlockSize::B512).unwrap());
+    let pool = lvol::Pool::options().cluster_size(16 << 10).create(base).unwrap();
+    assert_no_allocation(Arc::new(pool.create("a", DISK_SIZE, lvol::Provisioning::Thin).unwrap()));
+}
+
+#[test]
 fn files_allocate_nothing_per_request() {
     for (dir, direct) in
         [(rig::tmpfs_dir(), false), (rig::disk_dir(), false), (rig::disk_dir(), true)]

@@ -28,7 +28,7 @@ const SIGNATURES: [(usize, &[u8], &str); 9] = [
 #[non_exhaustive]
 pub enum Contents {
     /// Only zeros: in all of a device of up to 40 MiB, or at both ends of a larger one and at 256
-    /// places between.
+    /// places between. An encrypted device is judged by what is stored.
     Blank,
     /// The pool with this identity.
     Pool(Uuid),
@@ -38,14 +38,18 @@ pub enum Contents {
 
 /// Reads what `device` holds. A pool whose superblocks cannot be used is an error.
 pub fn probe(device: &dyn Bdev) -> Result<Contents, Error> {
-    contents(&mut Disk::open(device)?, device.info())
+    contents(&mut Disk::open(device)?, device)
 }
 
-pub(crate) fn contents(disk: &mut Disk, info: Info) -> Result<Contents, Error> {
-    Ok(match read_superblocks(disk, info)? {
-        Some(found) => Contents::Pool(Uuid::from_bytes(found.newest.uuid)),
-        None => foreign(disk, info)?.map_or(Contents::Blank, Contents::Other),
-    })
+pub(crate) fn contents(disk: &mut Disk, device: &dyn Bdev) -> Result<Contents, Error> {
+    if let Some(found) = read_superblocks(disk, device.info())? {
+        return Ok(Contents::Pool(Uuid::from_bytes(found.newest.uuid)));
+    }
+    let Some(stored) = device.ciphertext() else {
+        return Ok(foreign(disk, device.info())?.map_or(Contents::Blank, Contents::Other));
+    };
+    let found = foreign(&mut Disk::open(&*stored)?, stored.info())?;
+    Ok(found.map_or(Contents::Blank, |_| Contents::Other("data that is no pool under this key")))
 }
 
 pub(crate) fn foreign(disk: &mut Disk, info: Info) -> Result<Option<&'static str>, Error> {

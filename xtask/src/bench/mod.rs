@@ -6,6 +6,7 @@
 
 mod blk;
 mod crypto;
+mod lvol;
 mod pairs;
 mod report;
 mod scsi;
@@ -53,6 +54,8 @@ pub(crate) struct Options {
 enum Suite {
     /// vhost-user-blk: 4 KiB random I/O on one core, and the cost of idling
     Blk,
+    /// Volumes and splits against their base, first writes, and opening a large pool
+    Lvol,
     /// mbuf-crypto on one core, against intel-ipsec-mb, OpenSSL and RustCrypto
     Crypto,
     /// vhost-user-scsi, against vhost-user-blk under the same load
@@ -63,6 +66,7 @@ impl Suite {
     fn comparisons(self, options: &Options) -> Vec<Comparison> {
         match self {
             Self::Blk => blk::comparisons(&options.peer),
+            Self::Lvol => lvol::comparisons(),
             Self::Crypto => crypto::comparisons(&options.crypto),
             Self::Scsi => scsi::comparisons(),
         }

@@ -11,12 +11,13 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use bdev::{Bdev, IoError};
+use bdev::{Bdev, BlockSize, IoError};
 use uuid::Uuid;
 
 pub(crate) use catalog::Catalog;
 pub use options::Options;
 
+use crate::format::Geometry;
 use crate::shared::{Shared, lock};
 use crate::volume::VolumeState;
 use crate::{Error, Volume};
@@ -81,6 +82,11 @@ impl Pool {
         Options::new()
     }
 
+    /// Fails unless a pool can have clusters of this size.
+    pub fn check_cluster_size(size: u64) -> Result<(), Error> {
+        Geometry::new(BlockSize::B512, size).map(drop)
+    }
+
     /// Its identity.
     pub fn uuid(&self) -> Uuid {
         self.0.uuid
@@ -115,6 +121,12 @@ impl Pool {
     /// All volumes and snapshots, in the order of their names.
     pub fn volumes(&self) -> Vec<Volume> {
         self.catalog().by_name().map(|state| self.handle(state.clone())).collect()
+    }
+
+    /// Whether a damaged volume has lost its record, and is listed under a made-up name. A volume
+    /// that seems to be missing may then be that one.
+    pub fn has_nameless_volumes(&self) -> bool {
+        self.catalog().all().any(|(_, volume)| volume.lock().record.uuid.is_nil())
     }
 
     /// Takes up what its base has grown by. Writes that were held go on.

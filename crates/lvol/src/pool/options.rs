@@ -111,7 +111,7 @@ impl Options {
         let clusters = geometry.clusters_in(base.info());
         let fewest = geometry.first_cluster() + FEWEST_CLUSTERS;
         if !is_forced {
-            match probe::contents(disk, base.info())? {
+            match probe::contents(disk, base)? {
                 Contents::Blank => {}
                 Contents::Pool(_) => return Err(Error::Occupied("a pool")),
                 Contents::Other(what) => return Err(Error::Occupied(what)),

@@ -11,9 +11,11 @@ mod client;
 mod fleet;
 mod load;
 mod model;
+mod sweep;
 
 pub use checker::Checker;
 pub use client::{Memory, Notify, Options};
 pub use fleet::Fleet;
 pub use load::{Load, Timing};
 pub use model::pattern;
+pub use sweep::{Sweep, read_whole};

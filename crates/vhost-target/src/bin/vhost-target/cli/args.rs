@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use super::flags::{Create, Set, parse};
+use super::lvol::{Fsck, Lvol};
 use super::vmm::VmmArgs;
 use crate::topology::Name;
 use crate::topology::access::{Group, Mode};
@@ -57,7 +58,7 @@ pub(super) enum Command {
         #[command(flatten)]
         caution: Caution,
     },
-    /// Remove a resource. Its file stays
+    /// Remove a resource. Its file or volume stays
     Delete {
         /// Such as blk or bdev, or the kind that it must have, such as ram
         #[arg(value_parser = super::flags::kind)]
@@ -76,6 +77,11 @@ pub(super) enum Command {
     Config(Format),
     /// Print what a VMM needs to attach a device
     VmmArgs(VmmArgs),
+    /// Manage the volumes and snapshots in pools. `create lvol` makes a new volume
+    #[command(subcommand)]
+    Lvol(Lvol),
+    /// Check a pool that is not in use, and change nothing
+    Fsck(Fsck),
 }
 
 #[derive(Debug, Args)]

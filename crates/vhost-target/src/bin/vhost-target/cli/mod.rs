@@ -2,6 +2,7 @@
 
 mod args;
 pub(crate) mod flags;
+mod lvol;
 mod paths;
 pub(crate) mod remote;
 mod run;
@@ -68,6 +69,8 @@ fn dispatch(command: Command, control: Option<PathBuf>) -> Result<(), Failure> {
         Command::Config(format) => {
             show(&remote()?, "config", &format, |json: Json| Ok(toml::to_string(&json)?))
         }
+        Command::Lvol(command) => command.run(&remote()?),
+        Command::Fsck(command) => command.run(remote),
         Command::VmmArgs(args) => {
             let topology = Topology::read(&remote()?.query("config")?, None)?;
             print(&(args.render(&topology).map_err(Problems::from)? + "\n"))

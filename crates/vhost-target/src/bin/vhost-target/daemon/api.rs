@@ -27,7 +27,6 @@ const METHODS: [&str; 7] = ["status", "stats", "config", "apply", "create", "set
 /// An RPC method of some kind of resource, with its name. It runs on a thread of its own, and may
 /// block. A [`Problem`] or a [`ChangeError`] converts into its error.
 #[derive(Clone, Copy)]
-#[allow(dead_code, reason = "for kinds that have commands of their own")]
 pub(crate) enum Method {
     /// Answers at once, even during a change.
     Query(&'static str, fn(&Live, Params) -> Result<Json, Error>),

@@ -33,7 +33,10 @@ pub(crate) struct Engine {
 impl Engine {
     /// Knows `saved`, and runs none of it until [`Self::restore`].
     pub(super) fn new(state: StateDir, saved: Topology) -> Result<Self, Problem> {
-        let live = Live::new(Declared { topology: saved, demo: BTreeSet::new() })?;
+        let live = Live::new(
+            Declared { topology: saved, demo: BTreeSet::new() },
+            state.path().to_owned(),
+        )?;
         Ok(Self { live: Arc::new(live), state, stopped: false })
     }
 
@@ -63,7 +66,10 @@ impl Engine {
         let current = self.live.lock().declared.clone();
         let mut goal = request.goal(&current)?;
         goal.force = options.force;
-        let (stale, unreachable) = observe::to_rebind(&self.live, &goal.named, options.force);
+        let (mut stale, unreachable) = observe::to_rebind(&self.live, &goal.named, options.force);
+        let is_stand_in =
+            |id: &&Id| self.live.instance(id).is_some_and(|it| it.running.is_stand_in());
+        stale.extend(goal.named.iter().filter(|id| options.force && is_stand_in(id)).cloned());
         let plan = self.plan(&current.topology, &goal, stale);
         self.survey(&goal, &plan)?;
         let costs = guard::assess(&self.live, &current.topology, &goal, &plan);

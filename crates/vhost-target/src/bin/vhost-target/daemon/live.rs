@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
@@ -47,6 +48,7 @@ impl Inventory {
 pub(crate) struct Live {
     inventory: Mutex<Inventory>,
     pub(crate) cores: Cores,
+    state_dir: PathBuf,
 }
 
 fn poll_mode(settings: &Settings) -> PollMode {
@@ -71,12 +73,16 @@ fn cpus_for(settings: &Settings) -> io::Result<Vec<usize>> {
 
 impl Live {
     /// Starts the cores and nothing else.
-    pub(super) fn new(declared: Declared) -> Result<Self, Problem> {
+    pub(super) fn new(declared: Declared, state_dir: PathBuf) -> Result<Self, Problem> {
         let settings = &declared.topology.settings;
         let cores = cpus_for(settings).and_then(|cpus| Cores::start(&cpus, poll_mode(settings)));
         let cores_failure = check_cores(settings).err().map(|problem| problem.message);
         let inventory = Inventory { declared, cores_failure, ..Inventory::default() };
-        Ok(Self { inventory: Mutex::new(inventory), cores: cores.map_err(cores_problem)? })
+        Ok(Self {
+            inventory: Mutex::new(inventory),
+            cores: cores.map_err(cores_problem)?,
+            state_dir,
+        })
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, Inventory> {
@@ -105,7 +111,14 @@ impl Live {
     pub(super) fn context<'a>(&'a self, id: &'a Id, resource: &Resource) -> Context<'a> {
         let ids = resource.uses().into_iter().map(|used| used.base).chain([id.clone()]);
         let instances = ids.filter_map(|id| self.instance(&id).map(|found| (id, found))).collect();
-        Context { id, cores: &self.cores, intent: Intent::default(), instances, socket: None }
+        Context {
+            id,
+            cores: &self.cores,
+            state_dir: &self.state_dir,
+            intent: Intent::default(),
+            instances,
+            socket: None,
+        }
     }
 
     /// Starts a resource without making it live. Bases in `fresh` stand in for live ones.
@@ -163,8 +176,12 @@ impl Live {
             let bases = self.context(id, resource).check_bases(&resource.uses());
             let started = bases.and_then(|()| socket_for(resource, spare)).and_then(|socket| {
                 let is_volatile = resource.keeps_state_on_bases() && topology.is_volatile(id);
-                let intent =
-                    Intent { may_create: is_volatile, is_known: !is_volatile, force: false };
+                let intent = Intent {
+                    may_create: is_volatile,
+                    is_known: !is_volatile,
+                    is_volatile,
+                    force: false,
+                };
                 self.start((id, resource), &Instances::new(), intent, socket)
             });
             let mut inventory = self.lock();

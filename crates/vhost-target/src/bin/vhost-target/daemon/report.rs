@@ -27,7 +27,7 @@ pub(crate) struct Change {
 }
 
 impl Change {
-    pub(super) fn new(action: Action, resource: impl Display, keys: &[String]) -> Self {
+    pub(crate) fn new(action: Action, resource: impl Display, keys: &[String]) -> Self {
         Self { action, resource: resource.to_string(), keys: keys.to_vec() }
     }
 

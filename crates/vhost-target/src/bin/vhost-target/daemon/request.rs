@@ -134,6 +134,7 @@ impl Goal {
         Intent {
             may_create: self.may_create(id) || is_volatile,
             is_known: self.known.contains(id) && !is_volatile,
+            is_volatile,
             force: self.force && self.named.contains(id),
         }
     }

@@ -66,6 +66,10 @@ impl StateDir {
         }
     }
 
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// The saved topology, if one was ever saved.
     pub(crate) fn load(&self) -> Result<Option<Topology>, StateError> {
         let path = self.path.join(SAVED);

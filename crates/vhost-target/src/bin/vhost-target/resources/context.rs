@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 
 use bdev::Bdev;
@@ -35,16 +36,18 @@ pub(crate) struct Intent {
     pub(crate) may_create: bool,
     /// It was declared before, on storage that outlives the daemon, so what it stands for should
     /// be there already.
-    #[allow(dead_code, reason = "for kinds that format their bases")]
     pub(crate) is_known: bool,
+    /// It keeps state on bases that do not outlive the daemon.
+    pub(crate) is_volatile: bool,
     /// The request named it and gave `--force`.
-    #[allow(dead_code, reason = "for kinds that format their bases")]
     pub(crate) force: bool,
 }
 
 pub(crate) struct Context<'a> {
     pub(crate) id: &'a Id,
     pub(crate) cores: &'a Cores,
+    /// For files of its own that only this daemon and its successors use.
+    pub(crate) state_dir: &'a Path,
     pub(crate) intent: Intent,
     /// Itself and its bases, those that run.
     pub(crate) instances: BTreeMap<Id, Arc<Instance>>,

@@ -119,6 +119,11 @@ pub(crate) trait Running: Any + Send + Sync {
         false
     }
 
+    /// Whether it only holds the place of something broken. Naming it with `--force` restarts it.
+    fn is_stand_in(&self) -> bool {
+        false
+    }
+
     /// What its operator should attend to. `status` prints these.
     fn warnings(&self) -> Vec<String> {
         Vec::new()

@@ -19,6 +19,7 @@ pub(crate) mod disk;
 mod family;
 mod key_file;
 pub(crate) mod limit;
+pub(crate) mod pool;
 pub(crate) mod scsi;
 
 pub(crate) use self::context::{Context, Instance, Intent};
@@ -46,10 +47,11 @@ macro_rules! sections {
 // In the order of `status`.
 sections! {
     Bdev = bdev::SECTION,
+    Pool = pool::SECTION,
     Limit = limit::SECTION,
     Blk = blk::SECTION,
     Scsi = scsi::SECTION,
 }
 
 /// The RPC methods besides those that every resource has.
-pub(crate) const METHODS: &[&[Method]] = &[];
+pub(crate) const METHODS: &[&[Method]] = &[pool::methods::METHODS];

@@ -55,6 +55,17 @@ impl Size {
         bytes.map(Self).ok_or_else(too_large)
     }
 
+    /// For a table: with one decimal, in the largest binary unit that it has one of.
+    pub(crate) fn rounded(self) -> String {
+        let units = (1..).map(|power| 1_u64 << (10 * power)).zip(PREFIXES);
+        match units.take_while(|&(unit, _)| self.0 >= unit).last() {
+            Some((unit, prefix)) if !self.0.is_multiple_of(unit) => {
+                format!("{:.1}{prefix}iB", self.0 as f64 / unit as f64)
+            }
+            _ => self.to_string(),
+        }
+    }
+
     /// Checks that the size is a multiple of `block`, and names its neighbours that are.
     pub(crate) fn check_aligned(self, block: BlockSize) -> Result<(), Problem> {
         let block = u64::from(block.bytes());

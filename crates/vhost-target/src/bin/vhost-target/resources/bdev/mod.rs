@@ -2,6 +2,7 @@
 
 mod crypt;
 mod file;
+pub(crate) mod lvol;
 mod null;
 mod ram;
 mod split;
@@ -23,6 +24,7 @@ pub(super) const SECTION: Family = Family {
     kinds: &[
         Kind::of::<crypt::CryptSpec>("crypt", "Another bdev, encrypted as by dm-crypt or LUKS2"),
         Kind::of::<file::FileSpec>("file", "A raw file or block device"),
+        Kind::of::<lvol::LvolSpec>("lvol", "A volume or snapshot in a pool"),
         Kind::of::<null::NullSpec>("null", "A disk that drops what is written and reads as zeros"),
         Kind::of::<ram::RamSpec>("ram", "A disk in memory, which is empty after a restart"),
         Kind::of::<split::SplitSpec>("split", "A range of another bdev"),

@@ -1,0 +1,202 @@
+//! `kind = "lvol"`.
+
+use std::sync::Arc;
+
+use bdev::{Bdev, BlockSize, Fault, Faulty, Info, IoError, Null};
+use lvol::{Error, Pool, Provisioning, Volume};
+use serde_json::{Value as Json, json};
+
+use crate::resources::pool::OpenPool;
+use crate::resources::{Context, Definition, Running, Section, Survey, Use};
+use crate::topology::size::Size;
+use crate::topology::spec::spec;
+use crate::topology::{Id, Name, Problem, Resource};
+
+spec! {
+    struct LvolSpec {
+        /// The pool that it is in
+        pool: Name,
+        /// The capacity that it is created with, or grows to. It never shrinks
+        size: Option<Size>,
+        /// Reserve all of its space in the pool [default: as it is, or false]
+        thick: Option<bool>,
+        /// The volume or snapshot in the pool [default: the bdev's name]
+        volume: Option<Name>,
+    }
+}
+
+struct OpenVolume {
+    bdev: Arc<dyn Bdev>,
+    /// `None` if it is damaged. The bdev then fails every request, and all else can start.
+    volume: Option<Arc<Volume>>,
+    pool: Pool,
+    is_new: bool,
+    found: Option<Provisioning>,
+}
+
+impl OpenVolume {
+    fn provision(&self, wanted: Option<Provisioning>) -> Result<(), Problem> {
+        match wanted.zip(self.volume.as_deref().map(Volume::describe)) {
+            Some((wanted, now)) if now.provisioning != Some(wanted) => {
+                Ok(self.pool.set_provisioning(&now.name, wanted)?)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn provisioning(is_thick: bool) -> Provisioning {
+    if is_thick { Provisioning::Thick } else { Provisioning::Thin }
+}
+
+fn shrinks(actual: u64) -> Problem {
+    let cause = format!("the volume has {}, and shrinking it would lose data", Size(actual));
+    Problem::new(cause, "give at least that, or leave the size out").under("size")
+}
+
+fn failing(size: u64) -> Result<Arc<dyn Bdev>, Problem> {
+    let device = Faulty::new(Arc::new(Null::new(size, BlockSize::B512)?));
+    device.set_rule(|_| Some(Fault::Fail(IoError::Os(nix::libc::EIO))));
+    Ok(Arc::new(device))
+}
+
+impl LvolSpec {
+    pub(crate) fn volume_name<'a>(&'a self, id: &'a Id) -> &'a str {
+        self.volume.as_ref().unwrap_or(&id.name).as_str()
+    }
+
+    /// `None` if it may be a volume that has lost its name, and so must not be made afresh.
+    fn create(&self, pool: &Pool, cx: &Context) -> Result<Option<Volume>, Problem> {
+        let (name, intent) = (self.volume_name(cx.id), cx.intent);
+        if !intent.force && pool.has_nameless_volumes() {
+            return Ok(None);
+        }
+        let remedy = match self.size {
+            None => "correct its name, or give a size to have it created",
+            Some(size) if intent.force || intent.may_create && !intent.is_known => {
+                let how = provisioning(self.thick.unwrap_or(false));
+                let created = pool.create(name, size.0, how).map(Some);
+                return created.map_err(|error| Problem::from(error).under("size"));
+            }
+            Some(_) => "correct its name, or make a blank one with `set lvol NAME --force`",
+        };
+        let cause = format!("pool {:?} has no volume {name:?}", self.pool.as_str());
+        Err(Problem::new(cause, remedy))
+    }
+
+    /// Without the key it is as it was found, so that a refused change leaves nothing behind.
+    fn provision(&self, own: &OpenVolume) -> Result<(), Problem> {
+        let is_snapshot = own.found.is_none();
+        let wanted = self.thick.filter(|&is_thick| is_thick || !is_snapshot).map(provisioning);
+        own.provision(wanted.or(own.found)).map_err(|problem| problem.under("thick"))
+    }
+
+    fn resize(&self, own: &OpenVolume) -> Result<(), Problem> {
+        match self.size.zip(own.volume.as_ref()) {
+            Some((size, volume)) if size.0 > volume.info().size() => {
+                let resized = own.pool.resize(&volume.describe().name, size.0);
+                resized.map_err(|error| Problem::from(error).under("size"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Definition for LvolSpec {
+    fn uses(&self) -> Vec<Use> {
+        vec![Use::shared("pool", Section::Pool.id(&self.pool))]
+    }
+
+    fn keeps_state_on_bases(&self) -> bool {
+        true
+    }
+
+    /// A volume that is being opened may be larger than its size, so that a file which was written
+    /// before a resize still starts the daemon.
+    fn survey(&self, survey: &Survey) -> Result<Option<Info>, Problem> {
+        let block = survey.running.map_or(BlockSize::B512, |running| running.block_size());
+        let asked = self.size.map(|size| size.capacity(block)).transpose()?;
+        match (survey.running, asked) {
+            (Some(running), Some(asked)) if asked.size() < running.size() => {
+                Err(shrinks(running.size()))
+            }
+            (Some(_), Some(asked)) => Ok(Some(asked)),
+            (running, _) => Ok(running),
+        }
+    }
+
+    fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
+        let open: &OpenPool = cx.base(&Section::Pool.id(&self.pool))?;
+        let pool = open.pool.clone();
+        let (volume, is_new) = match pool.volume(self.volume_name(cx.id)) {
+            Err(Error::NoSuchVolume(_)) => (self.create(&pool, cx)?, true),
+            found => (Some(found?), false),
+        };
+        let size = volume.as_ref().map(|volume| volume.info().size());
+        let sound = volume.filter(|volume| volume.describe().damage.is_none());
+        let volume = sound.map(|volume| open.take(volume)).transpose()?;
+        let bdev = match &volume {
+            Some(volume) => volume.clone(),
+            None => failing(size.or(self.size.map(|size| size.0)).unwrap_or(pool.cluster_size()))?,
+        };
+        let found = volume.as_ref().and_then(|volume| volume.describe().provisioning);
+        let own = OpenVolume { bdev, volume, pool, is_new, found };
+        self.provision(&own)?;
+        self.resize(&own).inspect_err(|_| drop(own.provision(own.found)))?;
+        Ok(Box::new(own))
+    }
+
+    fn live_keys(&self) -> &'static [&'static str] {
+        &["size", "thick"]
+    }
+
+    /// It follows its volume to a new name.
+    fn can_become(&self, next: &Resource, cx: &Context) -> bool {
+        let now = cx.own::<OpenVolume>().and_then(|own| Some(own.volume.as_ref()?.describe().name));
+        next.spec::<Self>().is_some_and(|next| {
+            next.pool == self.pool && now.as_deref() == Some(next.volume_name(cx.id))
+        })
+    }
+
+    fn update(&self, cx: &Context) -> Result<(), Problem> {
+        cx.own().map_or(Ok(()), |own| self.provision(own))
+    }
+
+    fn grow(&self, cx: &Context) -> Result<(), Problem> {
+        cx.own().map_or(Ok(()), |own| self.resize(own))
+    }
+
+    fn status(&self, cx: &Context) -> Json {
+        let volume = cx.own::<OpenVolume>().and_then(|own| Some(own.volume.as_ref()?.describe()));
+        json!({
+            "pool": self.pool.as_str(),
+            "volume": self.volume_name(cx.id),
+            "uuid": volume.as_ref().map(|it| it.uuid.to_string()),
+            "allocated": volume.as_ref().map(|it| it.allocated),
+            "thick": volume.as_ref().map(|it| it.provisioning == Some(Provisioning::Thick)),
+        })
+    }
+}
+
+impl Running for OpenVolume {
+    fn bdev(&self) -> Option<Arc<dyn Bdev>> {
+        Some(self.bdev.clone())
+    }
+
+    fn is_stand_in(&self) -> bool {
+        self.volume.is_none()
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let warning = "its volume is damaged, or may be one that is, so every request fails; see \
+                       `lvol list`";
+        Vec::from_iter(self.volume.is_none().then(|| warning.to_owned()))
+    }
+
+    fn undo(self: Box<Self>) -> Result<(), Problem> {
+        match self.volume.as_ref().filter(|_| self.is_new) {
+            Some(volume) => Ok(self.pool.delete(&volume.describe().name)?),
+            None => self.provision(self.found),
+        }
+    }
+}

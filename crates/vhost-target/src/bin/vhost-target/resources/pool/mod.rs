@@ -1,0 +1,261 @@
+//! `[pool.NAME]`: a pool of volumes on a bdev.
+
+mod lookup;
+pub(crate) mod methods;
+pub(crate) mod params;
+
+use std::collections::hash_map::{Entry, HashMap};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use lvol::{Contents, Error, Pool, Volume};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value as Json, json};
+
+use super::{Context, Definition, Family, Intent, Kind, Running, Use};
+use crate::cli::tables::{Rows, or_dash, table};
+use crate::daemon::report::Health;
+use crate::topology::size::Size;
+use crate::topology::spec::{Folder, spec};
+use crate::topology::value::{Value, parsed};
+use crate::topology::{Name, Problem, Resource};
+
+pub(super) const SECTION: Family = Family {
+    key: "pool",
+    about: "A pool of volumes",
+    kinds: &[Kind::only::<PoolSpec>()],
+    status_table,
+    ..Family::PLAIN
+};
+
+spec! {
+    struct PoolSpec {
+        /// The bdev that holds it
+        base: Name,
+        /// The unit of allocation, fixed at creation: a power of two from 16K to 64M [default: 1M]
+        cluster_size: Option<Size>,
+        /// How full it gets before it warns [default: 80%]
+        warn_at: Percent = Percent(80),
+        /// Discard from the base what becomes free [default: true]
+        discard: bool = true,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Percent(u8);
+
+impl Value for Percent {
+    const PLACEHOLDER: &'static str = "PERCENT";
+    const EXPECTED: &'static str = "a whole percentage from 1 to 100";
+
+    fn read(json: &Json, _: Folder) -> Result<Self, Problem> {
+        parsed(json, |text| {
+            let number = text.strip_suffix('%').unwrap_or(text).trim_end().parse().ok();
+            number.filter(|number| (1..=100).contains(number)).map(Self)
+        })
+    }
+
+    fn write(&self) -> Json {
+        self.0.into()
+    }
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::NoSpace(bytes) => Self::new(
+                format_args!("the pool is {} short for that", Size(bytes)),
+                "grow its base, or delete or discard something",
+            ),
+            error => Self::from_error(error),
+        }
+    }
+}
+
+pub(crate) struct OpenPool {
+    pub(crate) pool: Pool,
+    /// The volumes that a bdev stands for, by identity.
+    taken: Mutex<HashMap<u128, Weak<Volume>>>,
+}
+
+impl OpenPool {
+    /// Gives a volume to one bdev, so that the rules on sharing a bdev hold for the volume.
+    pub(crate) fn take(&self, volume: Volume) -> Result<Arc<Volume>, Problem> {
+        let (description, volume) = (volume.describe(), Arc::new(volume));
+        let mut taken = self.taken.lock().unwrap_or_else(PoisonError::into_inner);
+        taken.retain(|_, holder| holder.strong_count() > 0);
+        let Entry::Vacant(entry) = taken.entry(description.uuid.as_u128()) else {
+            let cause = format!("another bdev already stands for volume {:?}", description.name);
+            return Err(Problem::new(cause, "use that one").under("volume"));
+        };
+        entry.insert(Arc::downgrade(&volume));
+        Ok(volume)
+    }
+}
+
+impl PoolSpec {
+    fn open(&self, cx: &Context) -> Result<Pool, Problem> {
+        let (base, Intent { may_create, is_known, force, .. }) = (cx.bdev(&self.base)?, cx.intent);
+        let mut options = Pool::options().label(cx.id.to_string());
+        if let Some(size) = self.cluster_size {
+            options = options.cluster_size(size.0);
+        }
+        if !cx.intent.is_volatile {
+            options = options.journal_dir(cx.state_dir);
+        }
+        let name = self.base.as_str();
+        Ok(match lvol::probe(&*base)? {
+            Contents::Pool(_) => options.open(base)?,
+            _ if force => options.overwrite(base)?,
+            Contents::Blank if may_create && !is_known => options.create(base)?,
+            Contents::Other(what) => {
+                let cause = format!("{name:?} holds {what}, which is left untouched");
+                return Err(Problem::new(cause, "use a blank bdev, or --force to destroy that"));
+            }
+            _ => {
+                let cause = format!("the pool was on {name:?}, which is now blank");
+                let remedy =
+                    "put its storage back, or make an empty one with `set pool NAME --force`";
+                return Err(Problem::new(cause, remedy));
+            }
+        })
+    }
+
+    fn tune(&self, pool: &Pool) -> Result<(), Problem> {
+        let actual = Size(pool.cluster_size());
+        if self.cluster_size.is_some_and(|size| size != actual) {
+            let cause = format!("the pool has clusters of {actual}, and that cannot change");
+            return Err(Problem::new(cause, "leave the key out").under("cluster_size"));
+        }
+        pool.set_warning_level(self.warn_at.0);
+        pool.set_passes_discards(self.discard);
+        Ok(())
+    }
+}
+
+impl Definition for PoolSpec {
+    fn check(&self) -> Result<(), Problem> {
+        let checked = self.cluster_size.map_or(Ok(()), |size| Pool::check_cluster_size(size.0));
+        checked.map_err(|error| Problem::from(error).under("cluster_size"))
+    }
+
+    fn uses(&self) -> Vec<Use> {
+        vec![Use::whole("base", &self.base)]
+    }
+
+    fn keeps_state_on_bases(&self) -> bool {
+        true
+    }
+
+    fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
+        let pool = self.open(cx).map_err(|problem| problem.under("base"))?;
+        self.tune(&pool)?;
+        Ok(Box::new(OpenPool { pool, taken: Mutex::default() }))
+    }
+
+    fn can_become(&self, next: &Resource, _: &Context) -> bool {
+        next.spec::<Self>().is_some_and(|next| next.base == self.base)
+    }
+
+    fn update(&self, cx: &Context) -> Result<(), Problem> {
+        cx.own::<OpenPool>().map_or(Ok(()), |own| self.tune(&own.pool))
+    }
+
+    fn grow(&self, cx: &Context) -> Result<(), Problem> {
+        Ok(cx.own::<OpenPool>().map_or(Ok(()), |own| own.pool.refresh())?)
+    }
+
+    fn status(&self, cx: &Context) -> Json {
+        let usage = cx.own::<OpenPool>().map(|OpenPool { pool, .. }| {
+            let (usage, volumes) = (pool.usage(), pool.volumes());
+            let volumes: Vec<_> = volumes.iter().map(Volume::describe).collect();
+            let sizes = volumes.iter().filter(|it| it.provisioning.is_some()).map(|it| it.size);
+            Usage {
+                uuid: pool.uuid().to_string(),
+                cluster_size: pool.cluster_size(),
+                size: usage.size,
+                used: usage.used,
+                reserved: usage.reserved,
+                metadata: usage.metadata,
+                free: usage.free,
+                percent: usage.percent(),
+                provisioned: sizes.fold(0, u64::saturating_add),
+                volumes: volumes.len(),
+                low: usage.is_low,
+                holding_writes: volumes.iter().any(|volume| volume.held),
+            }
+        });
+        json!(PoolStatus { base: self.base.as_str().to_owned(), usage })
+    }
+}
+
+impl Running for OpenPool {
+    fn warnings(&self) -> Vec<String> {
+        let (usage, remedy) = (self.pool.usage(), "grow its base, or delete or discard something");
+        let mut warnings = Vec::from_iter(usage.failure.map(|it| Error::Failed(it).to_string()));
+        if usage.is_low {
+            let (percent, free) = (usage.percent(), Size(usage.free));
+            warnings.push(format!("it is {percent}% full, with {free} free; {remedy}"));
+        }
+        for volume in self.pool.volumes().iter().map(Volume::describe) {
+            let name = volume.name;
+            if volume.held {
+                warnings
+                    .push(format!("writes to {name:?} are held until there is space; {remedy}"));
+            }
+            warnings
+                .extend(volume.damage.map(|damage| Error::Damaged { name, damage }.to_string()));
+        }
+        warnings
+    }
+
+    fn stop(self: Box<Self>) -> Result<(), Problem> {
+        Ok(self.pool.flush()?)
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+struct PoolStatus {
+    base: String,
+    #[serde(flatten)]
+    usage: Option<Usage>,
+}
+
+/// Sizes are in bytes.
+#[derive(Deserialize, Serialize)]
+struct Usage {
+    uuid: String,
+    cluster_size: u64,
+    size: u64,
+    used: u64,
+    reserved: u64,
+    metadata: u64,
+    free: u64,
+    percent: u8,
+    /// The sizes of all volumes that are no snapshots.
+    provisioned: u64,
+    volumes: usize,
+    low: bool,
+    holding_writes: bool,
+}
+
+fn status_table(rows: &Rows) -> String {
+    let pools = rows.with_health().map(|(name, health, pool): (_, Health, PoolStatus)| {
+        let usage = pool.usage.as_ref();
+        let size = |of: fn(&Usage) -> u64| or_dash(usage.map(|usage| Size(of(usage)).rounded()));
+        let marks = [
+            (usage.is_some_and(|usage| usage.low), "low"),
+            (usage.is_some_and(|usage| usage.holding_writes), "holding writes"),
+        ];
+        [
+            name,
+            size(|usage| usage.size),
+            size(|usage| usage.used),
+            size(|usage| usage.free),
+            or_dash(usage.map(|usage| format!("{}%", usage.percent))),
+            or_dash(usage.map(|usage| usage.volumes)),
+            health.describe("running", &marks),
+            pool.base,
+        ]
+    });
+    table(["POOL", "SIZE", "USED", "FREE", "FULL", "VOLUMES", "STATE", "BASE"], pools)
+}
