@@ -10,14 +10,14 @@ use zerocopy::IntoBytes;
 use zerocopy::little_endian::U32;
 
 use super::LunAddress;
-use super::command::Cdb;
 use super::control::ControlHandler;
 use super::controller::Controller;
 use super::events::EventHandler;
 use super::memo::Memo;
 use super::request::RequestHandler;
 use super::wire::{
-    CONTROL_QUEUE, Config, EVENT_QUEUE, Event, F_CHANGE, F_HOTPLUG, FIXED_QUEUES, SENSE_SIZE,
+    CDB_SIZE, CONTROL_QUEUE, Config, EVENT_QUEUE, Event, F_CHANGE, F_HOTPLUG, FIXED_QUEUES,
+    SENSE_SIZE,
 };
 use crate::device::{Device, Handler};
 use crate::interrupts::Coalescing;
@@ -69,7 +69,7 @@ impl Device for ScsiDevice {
             cmd_per_lun: 128.into(),
             event_info_size: size(size_of::<Event>()),
             sense_size: size(SENSE_SIZE),
-            cdb_size: size(size_of::<Cdb>()),
+            cdb_size: size(CDB_SIZE),
             max_channel: 0.into(),
             max_target: u16::from(u8::MAX).into(),
             max_lun: U32::new(LunAddress::MAX_LUN.into()),

@@ -1,5 +1,8 @@
 //! virtio-scsi's structures (virtio 1.2, section 5.6).
 
+use std::mem::offset_of;
+
+use guest_mem::Scatter;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, big_endian};
 
@@ -15,11 +18,12 @@ pub(super) const CONTROL_QUEUE: u16 = 0;
 pub(super) const EVENT_QUEUE: u16 = 1;
 pub(super) const FIXED_QUEUES: u16 = 2;
 
-/// The room for sense data after each [`Outcome`]. QEMU lets no driver change it.
+/// The room for a command, and for sense data after each [`Outcome`]. QEMU lets no driver change it.
+pub(super) const CDB_SIZE: usize = 32;
 pub(super) const SENSE_SIZE: usize = 96;
 
 /// Where a command's data starts, in each direction.
-pub(super) const DATA_OUT_AT: usize = size_of::<Header>();
+pub(super) const DATA_OUT_AT: usize = offset_of!(Header, cdb) + CDB_SIZE;
 pub(super) const DATA_IN_AT: usize = size_of::<Outcome>() + SENSE_SIZE;
 
 /// 5.6.4.
@@ -65,8 +69,8 @@ impl From<LunAddress> for Nexus {
     }
 }
 
-/// What every command starts with (5.6.6).
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes)]
+/// What every command starts with (5.6.6), up to the part of its room that is never used.
+#[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub(super) struct Header {
     pub(super) nexus: Nexus,
@@ -76,8 +80,24 @@ pub(super) struct Header {
     pub(super) cdb: Cdb,
 }
 
+impl Header {
+    /// Field by field, since a copy of the whole stalls the loads of those that it misaligns.
+    #[inline(always)]
+    pub(super) fn read(from: &Scatter) -> Option<Self> {
+        if from.len() < DATA_OUT_AT {
+            return None;
+        }
+        Some(Self {
+            nexus: from.read(offset_of!(Self, nexus)).ok()?,
+            tag: from.read(offset_of!(Self, tag)).ok()?,
+            attribute_priority_crn: [0; 3],
+            cdb: from.read(offset_of!(Self, cdb)).ok()?,
+        })
+    }
+}
+
 /// How a command went (5.6.6).
-#[derive(Clone, Copy, Debug, Default, Immutable, IntoBytes)]
+#[derive(Clone, Copy, Debug, Immutable, IntoBytes)]
 #[repr(C)]
 pub(super) struct Outcome {
     pub(super) sense_len: U32,
@@ -87,21 +107,29 @@ pub(super) struct Outcome {
     pub(super) response: Response,
 }
 
+impl Outcome {
+    pub(super) const GOOD: Self = Self {
+        sense_len: U32::ZERO,
+        residual: U32::ZERO,
+        status_qualifier: U16::ZERO,
+        status: Status::Good,
+        response: Response::Ok,
+    };
+}
+
 /// SAM-5, 5.3.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Immutable, IntoBytes)]
 #[repr(u8)]
 pub(super) enum Status {
-    #[default]
     Good = 0x00,
     CheckCondition = 0x02,
     Busy = 0x08,
 }
 
 /// 5.6.6 and 5.6.6.2. To a task management function, `Ok` is FUNCTION COMPLETE.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Immutable, IntoBytes)]
 #[repr(u8)]
 pub(super) enum Response {
-    #[default]
     Ok = 0,
     Overrun = 1,
     Aborted = 2,

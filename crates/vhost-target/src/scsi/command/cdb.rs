@@ -10,10 +10,10 @@ use super::Sense;
 /// Asks for auto contingent allegiance, which we do not have.
 const NACA: u8 = 1 << 2;
 
-/// A command, padded to the size that virtio-scsi carries.
+/// A command, padded to the longest that a disk knows.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes)]
 #[repr(transparent)]
-pub(crate) struct Cdb(pub(crate) [u8; 32]);
+pub(crate) struct Cdb(pub(crate) [u8; 16]);
 
 #[derive(FromBytes)]
 #[repr(C)]

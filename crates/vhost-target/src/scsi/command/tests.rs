@@ -9,7 +9,7 @@ const GEOMETRY: Geometry = Geometry { size: 1 << 30, shift: 9 };
 const BLOCKS: u32 = 1 << 21;
 
 fn cdb(bytes: &[u8]) -> Cdb {
-    let mut cdb = Cdb([0; 32]);
+    let mut cdb = Cdb([0; 16]);
     cdb.0[..bytes.len()].copy_from_slice(bytes);
     cdb
 }
@@ -202,7 +202,7 @@ proptest! {
 
     #[test]
     fn no_command_panics_escapes_the_disk_or_changes_a_protected_one(
-        mut bytes in likely_bytes(32),
+        mut bytes in likely_bytes(16),
         list in likely_bytes(0..64),
         len in prop::sample::select(&[0, 24, 64, 512, 1024, 4096, 8192][..]),
         flags in 0..32_u16,

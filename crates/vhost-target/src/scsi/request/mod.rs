@@ -66,15 +66,11 @@ impl RequestHandler {
         }
     }
 
-    /// The header is read once, so the guest cannot change what was checked.
+    /// Each way acts on its own copy of the header, so the guest cannot change what was checked.
     #[inline(always)]
     fn start(&mut self, queue: &mut Queue, id: ChainId) {
-        let chain = queue.chain(id);
-        chain.writable().prefetch_first_for_write();
-        let Ok(header) = chain.readable().read::<Header>(0) else {
-            return respond::fail(queue, id, Failure::Transport(Response::Failure), None);
-        };
         if self.sweeps.is_empty()
+            && let Some(header) = Header::read(queue.chain(id).readable())
             && let Some(address) = header.nexus.address()
             && let Ok(at) = self.addresses.binary_search(&address)
             && let lane = &mut self.lanes[at]
@@ -90,13 +86,16 @@ impl RequestHandler {
             self.tasks.begin(id, address, header.tag.get(), work);
             lane.start(id, &mut self.tasks, queue);
         } else {
-            self.start_any(queue, id, &header);
+            self.start_any(queue, id);
         }
     }
 
     /// The way for every command, however unusual or wrong.
     #[inline(never)]
-    fn start_any(&mut self, queue: &mut Queue, id: ChainId, header: &Header) {
+    fn start_any(&mut self, queue: &mut Queue, id: ChainId) {
+        let Some(header) = &Header::read(queue.chain(id).readable()) else {
+            return respond::fail(queue, id, Failure::Transport(Response::Failure), None);
+        };
         let (unit, outcome) = match self.plan(queue, id, header) {
             Ok(Planned { unit, action }) => {
                 let action = action.map_err(Failure::Sense);
@@ -249,6 +248,8 @@ fn is_exact(queue: &Queue, id: ChainId, work: &Work) -> bool {
 impl Handler for RequestHandler {
     fn serve(&mut self, queue: &mut Queue, popped: &[ChainId]) -> bool {
         let mut worked = !popped.is_empty();
+        // The ring has fetched each chain's first and last bytes, and a response is at neither.
+        popped.iter().for_each(|&id| queue.chain(id).writable().prefetch_first_for_write());
         if self.inbox.has_orders() || !self.sweeps.is_empty() || !self.retired.is_empty() {
             worked |= self.serve_slowly(queue, popped);
         } else {

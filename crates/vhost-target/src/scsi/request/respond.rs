@@ -31,14 +31,17 @@ impl From<guest_mem::OutOfRange> for Failure {
 /// Ends a command that put `data_in` bytes in its buffer, or took `data_out` from it.
 #[inline(always)]
 pub(super) fn succeed(queue: &mut Queue, id: ChainId, data_in: usize, data_out: usize) {
-    let outcome =
-        Outcome { residual: residual(queue, id, data_in + data_out).into(), ..Outcome::default() };
-    end(queue, id, outcome, data_in);
+    match residual(queue, id, data_in + data_out) {
+        // A constant is stored directly. One put together on the stack is loaded from there,
+        // which waits for every earlier response to reach its cache line.
+        0 => end(queue, id, &Outcome::GOOD, data_in),
+        left => end(queue, id, &Outcome { residual: left.into(), ..Outcome::GOOD }, data_in),
+    }
 }
 
 #[cold]
 pub(super) fn fail(queue: &mut Queue, id: ChainId, failure: Failure, unit: Option<&Unit>) {
-    let mut outcome = Outcome { residual: residual(queue, id, 0).into(), ..Outcome::default() };
+    let mut outcome = Outcome { residual: residual(queue, id, 0).into(), ..Outcome::GOOD };
     let mut is_error = true;
     match failure {
         Failure::Transport(response) => outcome.response = response,
@@ -55,7 +58,7 @@ pub(super) fn fail(queue: &mut Queue, id: ChainId, failure: Failure, unit: Optio
     if let Some(unit) = unit.filter(|_| is_error) {
         unit.count_error();
     }
-    end(queue, id, outcome, 0);
+    end(queue, id, &outcome, 0);
 }
 
 /// The bytes of the command's buffers that were not transferred.
@@ -69,9 +72,8 @@ fn residual(queue: &Queue, id: ChainId, transferred: usize) -> u32 {
 
 /// A chain with no room for the outcome is returned untouched.
 #[inline(always)]
-fn end(queue: &mut Queue, id: ChainId, outcome: Outcome, data_in: usize) {
+fn end(queue: &mut Queue, id: ChainId, outcome: &Outcome, data_in: usize) {
     let writable = queue.chain(id).writable();
-    let written =
-        writable.put(0, &outcome).map_or(0, |()| writable.len().min(DATA_IN_AT + data_in));
+    let written = writable.put(0, outcome).map_or(0, |()| writable.len().min(DATA_IN_AT + data_in));
     queue.complete_prefix(id, written);
 }
