@@ -70,16 +70,22 @@ impl Lease {
     }
 
     /// Copies a value into guest memory. On an error, a first part of it may have been written.
+    #[inline]
     pub fn write<T>(&self, addr: GuestAddr, value: &T) -> Result<(), Unmapped>
     where
         T: IntoBytes + Immutable + ?Sized,
     {
         let mut from = value.as_bytes().as_ptr();
-        self.for_each_piece(addr, size_of_val(value), &mut |to, len| {
+        let mut copy = |to: *mut u8, len| {
             // SAFETY: the piece is mapped, and the pieces add up to the size of `value`.
             unsafe { from.copy_to_nonoverlapping(to, len) };
             from = from.wrapping_add(len);
-        })
+        };
+        match self.contiguous(addr, size_of_val(value)) {
+            Some(to) => copy(to, size_of_val(value)),
+            None => self.for_each_piece(addr, size_of_val(value), &mut copy)?,
+        }
+        Ok(())
     }
 
     /// `count` atomics at `addr`, if they are aligned and within one region.

@@ -1,5 +1,7 @@
 //! The control queue.
 
+use vhost::VhostBackend;
+
 use super::*;
 
 const ABORT_TASK: u32 = 0;
@@ -118,4 +120,21 @@ fn other_requests_get_a_plain_answer() {
         let used = guest.reap(CONTROL).len;
         assert_eq!(guest.get(DATA + 32, used.into()), reply);
     }
+}
+
+#[test]
+fn a_ring_stops_without_waiting_for_another_rings_hung_command() {
+    let lun = at(0, 0);
+    let controller = Controller::new(&[lun]);
+    let (mut guest, held) = (controller.boot(0), controller.hold(Op::Write));
+    guest.send(B, 1, lun, &ten(WRITE, 0, 0, 1), &BLOCK);
+    held.recv().unwrap();
+    guest.send(A, 2, lun, &sixteen(0x8b, 0, 1), &BLOCK);
+    let response = guest.ask_for(ABORT_TASK, lun, 1);
+    // Once this is answered, both have been taken from their rings.
+    assert_eq!(guest.manage(QUERY_TASK, lun, 2), SUCCEEDED);
+
+    [CONTROL, A].into_iter().for_each(|ring| _ = guest.frontend.get_vring_base(ring).unwrap());
+    assert_eq!((guest.get(response, 1)[0], guest.end(2)), (5, End::Status(8)), "both are BUSY");
+    controller.faults[0].heal();
 }

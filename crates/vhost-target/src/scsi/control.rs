@@ -123,7 +123,14 @@ impl Handler for ControlHandler {
     fn serve(&mut self, queue: &mut Queue, popped: &[ChainId]) -> bool {
         popped.iter().for_each(|&id| self.start(queue, id));
         let mut completed = !popped.is_empty();
-        for done in self.pending.extract_if(.., |pending| pending.receipts.are_in(&self.waker)) {
+        // A VMM stops this ring first, while the others may still wait for a full pool.
+        let is_over = |pending: &mut Pending| {
+            pending.receipts.are_in(&self.waker) || {
+                pending.receipts.cut_short |= self.is_draining;
+                self.is_draining
+            }
+        };
+        for done in self.pending.extract_if(.., is_over) {
             let response = if done.selection.abort.is_none() && done.receipts.found {
                 Response::FunctionSucceeded
             } else if done.receipts.cut_short {

@@ -153,7 +153,7 @@ impl Generator {
         Ok(f64::from(completed) / start.elapsed().as_secs_f64())
     }
 
-    /// Writes the whole header, and a status that is no success.
+    /// Writes the header, and a status that is no success.
     fn send(&mut self, slot: u64) -> Result<()> {
         let sector = u32::try_from(self.rng.usize(..DISK_LEN / REQUEST_LEN as usize))? * 8;
         let header = GuestAddr(self.protocol.ends(slot)[0].addr);
@@ -162,12 +162,13 @@ impl Generator {
                 self.memory.write(header, &[self.writes.into(), sector.into()].map(u64::to_le))?;
             }
             Protocol::Scsi => {
-                let (mut bytes, [a, b, c, d]) = ([0_u8; 51], sector.to_be_bytes());
-                let opcode = if self.writes { 0x2a } else { 0x28 };
-                bytes[..4].copy_from_slice(&[1, 0, 0x40, 0]);
-                bytes[8..16].copy_from_slice(&slot.to_le_bytes());
-                bytes[19..28].copy_from_slice(&[opcode, 0, a, b, c, d, 0, 0, 8]);
-                self.memory.write(header, &bytes)?;
+                // The LUN, the tag, then three bytes of zeros and a READ (10) or WRITE (10).
+                let opcode: u64 = if self.writes { 0x2a } else { 0x28 };
+                let lba = u64::from(sector.swap_bytes());
+                let words = [0x40_0001, slot, opcode << 24 | lba << 40, lba >> 24 | 8 << 24, 0, 0];
+                for (at, word) in (header.0..).step_by(8).zip(words) {
+                    self.memory.write(GuestAddr(at), &word.to_le())?;
+                }
             }
         }
         self.memory.write(self.status(slot), &u8::MAX)?;

@@ -127,10 +127,11 @@ impl Lane {
             return admitted;
         }
         let mut done = std::mem::take(&mut self.done);
+        // The guest's core may have fetched these lines back, along with their neighbours.
+        done.iter().for_each(|r| queue.chain(chain_of(r)).writable().prefetch_first_for_write());
+        self.running -= done.len();
         for request in done.drain(..) {
-            #[expect(clippy::cast_possible_truncation, reason = "the tag is a chain's id")]
-            let id = ChainId::from_index(request.tag() as u16);
-            self.running -= 1;
+            let id = chain_of(&request);
             if request.result().is_ok() && tasks.get(id).job.is_none() {
                 tasks.spare_requests.push(request);
                 self.end(id, Ok(()), tasks, queue);
@@ -153,11 +154,13 @@ impl Lane {
         for _ in 0..before {
             let Some(id) = self.held.pop_front() else { break };
             let task = tasks.get(id);
-            // A guest can cause drains, and must not get past its limits by doing so.
-            let unpaid = (self.is_draining && !self.is_open).then_some(Failure::Busy);
-            if let Some(failure) = task.doom.or(unpaid) {
+            let is_blocked = self.is_blocked(task);
+            // A drain waits for no other queue. And since a guest can cause one, it is no way
+            // around what the last one left to pay.
+            let put_off = (self.is_draining && is_blocked).then_some(Failure::Busy);
+            if let Some(failure) = task.doom.or(put_off) {
                 self.end(id, Err(failure), tasks, queue);
-            } else if !self.admits(task) {
+            } else if is_blocked || !self.has_room_for(task) {
                 self.held.push_back(id);
             } else if task.job.is_some() {
                 self.go_on(id, None, tasks, queue);
@@ -168,15 +171,19 @@ impl Lane {
         self.held.len() < before
     }
 
-    fn admits(&self, task: &mut Task) -> bool {
-        if !self.is_open || self.running == self.depth {
-            return false;
-        }
-        if let Some(claim) = task.job.as_mut().and_then(|job| job.claim.as_mut()) {
-            return claim.is_granted(&self.waker);
-        }
-        let is_fenced = self.fence.as_ref().is_some_and(|fence| task.touches(fence));
-        !is_fenced && (self.buffers < MAX_BUFFERS || !job::needs_buffer(task.work.kind))
+    /// Whether it waits for anything but this lane's own requests.
+    fn is_blocked(&self, task: &mut Task) -> bool {
+        !self.is_open
+            || match task.job.as_mut().and_then(|job| job.claim.as_mut()) {
+                Some(claim) => !claim.is_granted(&self.waker),
+                None => self.fence.as_ref().is_some_and(|fence| task.touches(fence)),
+            }
+    }
+
+    fn has_room_for(&self, task: &Task) -> bool {
+        let kind = task.work.kind;
+        self.running < self.depth
+            && (self.buffers < MAX_BUFFERS || !job::needs_buffer(kind) || job::is_exclusive(kind))
     }
 
     /// Starts a job, or goes on with a task whose request has failed or was not its last.
@@ -239,7 +246,9 @@ impl Lane {
             Ok(()) => respond::succeed(queue, id, 0, task.work.data),
             Err(failure) => respond::fail(queue, id, failure, Some(&self.unit)),
         }
-        self.buffers -= usize::from(task.job.as_ref().is_some_and(|job| job.buffer.is_some()));
+        if task.job.as_ref().is_some_and(|job| job.buffer.is_some()) {
+            self.buffers -= 1;
+        }
         tasks.end(id);
     }
 
@@ -283,4 +292,10 @@ impl Lane {
         self.is_draining = true;
         self.channel.hurry();
     }
+}
+
+#[inline(always)]
+#[expect(clippy::cast_possible_truncation, reason = "the tag is a chain's id")]
+fn chain_of(request: &Request) -> ChainId {
+    ChainId::from_index(request.tag() as u16)
 }

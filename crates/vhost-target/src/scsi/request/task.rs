@@ -66,7 +66,10 @@ impl Tasks {
         self.count -= 1;
         let task = self.get(id);
         task.stage = Stage::Free;
-        if let Some(job) = task.job.take() {
+        // Looking first spares the common case a store.
+        if task.job.is_some()
+            && let Some(job) = task.job.take()
+        {
             self.spare_buffer = job.buffer.or(self.spare_buffer.take());
         }
     }
