@@ -2,10 +2,12 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::task::{Poll, Waker};
 use std::{fmt, io};
 
 use executor::Local;
+use guest_mem::Shared;
 
 use crate::{Extent, Info, IoError, Op, Request, Shape};
 
@@ -27,6 +29,12 @@ pub trait Bdev: Send + Sync + fmt::Debug {
     /// ask its storage calls everything allocated.
     fn extent(&self, offset: u64) -> Extent {
         Extent::allocated(self.info().size().saturating_sub(offset))
+    }
+
+    /// Its bytes, if it is plain memory that cannot fail. A layer may read them in place of making
+    /// requests, to save a copy.
+    fn memory(&self) -> Option<Shared<AtomicU64>> {
+        None
     }
 
     /// If it is encrypted, the same range as it is stored. What was never written reads as noise

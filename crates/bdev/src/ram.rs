@@ -2,9 +2,9 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use guest_mem::Mapping;
+use guest_mem::{Mapping, Shared};
 
 use crate::mapped::MappedChannel;
 use crate::{Bdev, BlockSize, Channel, Info, Op, OpenError, Opening, Request, checked};
@@ -35,6 +35,10 @@ impl Ram {
 impl Bdev for Ram {
     fn info(&self) -> Info {
         self.info
+    }
+
+    fn memory(&self) -> Option<Shared<AtomicU64>> {
+        Shared::new(&self.memory, 0, self.memory.size() / size_of::<u64>()).ok()
     }
 
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {

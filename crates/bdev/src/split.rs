@@ -2,6 +2,9 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use guest_mem::Shared;
 
 use crate::{Bdev, Channel, Extent, Info, OpenError, Opening, Request, Shape, checked};
 
@@ -48,6 +51,11 @@ impl Bdev for Split {
             self.shape.grow(self.base.info().size() - self.offset).map_err(io::Error::other)?;
         }
         Ok(())
+    }
+
+    fn memory(&self) -> Option<Shared<AtomicU64>> {
+        let word = |byte: u64| usize::try_from(byte).ok().map(|byte| byte / size_of::<u64>());
+        self.base.memory()?.part(word(self.offset)?..word(self.offset + self.info().size())?)
     }
 
     fn extent(&self, offset: u64) -> Extent {

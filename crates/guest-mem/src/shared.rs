@@ -1,6 +1,6 @@
 //! Arrays of atomics in shared memory.
 
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
@@ -41,6 +41,11 @@ impl<T: Atomic> Shared<T> {
             return Err(OutOfRange);
         }
         Ok(Self { items: std::ptr::slice_from_raw_parts(start, count), mapping: mapping.clone() })
+    }
+
+    /// Some of the items, if the range lies within them.
+    pub fn part(&self, range: Range<usize>) -> Option<Self> {
+        Some(Self { items: self.get(range)?, mapping: self.mapping.clone() })
     }
 
     /// Starts loading an item into the cache. An index out of range is harmless.

@@ -196,10 +196,16 @@ impl SectorKey {
 
     #[inline]
     pub(super) fn decrypt(&self, run: Run<'_>) {
+        self.decrypt_prefetching(run, 0);
+    }
+
+    /// See [`Sectors::prefetching`].
+    #[inline]
+    pub(super) fn decrypt_prefetching(&self, run: Run<'_>, distance: isize) {
         match &self.keys {
             Keys::Xts(key, sectors) => {
                 let sectors = sectors.starting_at(self.layout.number(run.offset));
-                key.decrypt(sectors, run.data()).expect(WHOLE);
+                key.decrypt(sectors.prefetching(distance), run.data()).expect(WHOLE);
             }
             Keys::Essiv { data, iv } => self.with_ivs(iv, run).for_each(|(iv, sector)| {
                 data.decrypt_cbc(iv, sector.data()).expect(WHOLE);

@@ -2,6 +2,7 @@
 
 mod channel;
 mod error;
+mod in_memory;
 mod inspect;
 mod key;
 #[cfg(feature = "luks2")]
@@ -13,6 +14,7 @@ use std::sync::Arc;
 
 use self::channel::CryptChannel;
 pub use self::error::CryptError;
+use self::in_memory::InMemory;
 use self::inspect::Inspector;
 pub use self::key::Cipher;
 use self::key::{Layout, SectorKey};
@@ -139,7 +141,14 @@ impl Bdev for Crypt {
     }
 
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
-        Ok(checked(&self.shape, opening, CryptChannel::new(self, opening)?))
+        let channel = CryptChannel::new(self, opening)?;
+        Ok(match self.data.memory() {
+            Some(memory) => {
+                let channel = InMemory::new(memory, self.key.clone(), channel, opening);
+                checked(&self.shape, opening, channel)
+            }
+            None => checked(&self.shape, opening, channel),
+        })
     }
 
     fn refresh(&self) -> io::Result<()> {

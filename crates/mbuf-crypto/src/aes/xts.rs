@@ -14,6 +14,7 @@ pub struct Sectors {
     pub(crate) size: usize,
     pub(crate) first: u64,
     pub(crate) step: u64,
+    pub(crate) ahead: isize,
 }
 
 impl Sectors {
@@ -28,7 +29,11 @@ impl Sectors {
     #[inline]
     pub fn new(size: usize) -> Result<Self, Error> {
         let valid = (BLOCK..=Self::MAX_SIZE).contains(&size);
-        if valid { Ok(Self { size, first: 0, step: 1 }) } else { Err(Error::SectorSize(size)) }
+        if valid {
+            Ok(Self { size, first: 0, step: 1, ahead: 0 })
+        } else {
+            Err(Error::SectorSize(size))
+        }
     }
 
     /// Gives the first sector this number. Numbers wrap at 2^64.
@@ -44,6 +49,14 @@ impl Sectors {
     #[must_use]
     pub fn step_by(self, step: u64) -> Self {
         Self { step, ..self }
+    }
+
+    /// Has the bytes at this distance from the input loaded into the cache meanwhile, for a call
+    /// that follows on memory that is not there yet. Any distance is harmless.
+    #[inline]
+    #[must_use]
+    pub fn prefetching(self, distance: isize) -> Self {
+        Self { ahead: distance, ..self }
     }
 }
 

@@ -33,6 +33,14 @@ unsafe fn nth<V: Vector>(first: V, index: usize) -> V {
     shifted.xor3(V::zero().zip_low64(overflow), wrapped)
 }
 
+/// Loads the line at `ahead` from the group's `index`th vector, if that starts one.
+#[inline(always)]
+unsafe fn prefetch<V: Vector>(input: *const u8, index: usize, ahead: isize) {
+    if (index * V::BYTES).is_multiple_of(64) {
+        _mm_prefetch::<_MM_HINT_T0>(input.add(index * V::BYTES).wrapping_offset(ahead).cast());
+    }
+}
+
 /// A sector with several blocks to a vector. Each group's tweaks are the last group's shifted
 /// by whole bytes, and are made between its rounds.
 #[inline(always)]
@@ -40,15 +48,16 @@ unsafe fn wide_sector<V: Vector, const DECRYPT: bool>(
     cipher: &Cipher<'_, V, DECRYPT>,
     first: __m128i,
     mut span: Span,
+    ahead: isize,
 ) {
     let [mut tweaks, mut next] = [&mut [V::zero(); GROUP], &mut [V::zero(); GROUP]];
     unroll!(index in [0 1 2 3 4 5 6 7] { tweaks[index] = nth(V::splat(first), index) });
     while span.len > GROUP * V::BYTES {
-        wide_group(cipher, tweaks, Some(next), span.take(GROUP * V::BYTES));
+        wide_group(cipher, tweaks, Some(next), span.take(GROUP * V::BYTES), ahead);
         (tweaks, next) = (next, tweaks);
     }
     if span.len == GROUP * V::BYTES {
-        return wide_group(cipher, tweaks, None, span);
+        return wide_group(cipher, tweaks, None, span, ahead);
     }
     for &tweak in &tweaks[..span.len.div_ceil(V::BYTES)] {
         let Span { input, output, len } = span.take(V::BYTES);
@@ -62,6 +71,7 @@ unsafe fn wide_group<V: Vector, const DECRYPT: bool>(
     tweaks: &[V; GROUP],
     mut next: Option<&mut [V; GROUP]>,
     Span { input, output, .. }: Span,
+    ahead: isize,
 ) {
     let mut state = [V::zero(); GROUP];
     for index in 0..GROUP {
@@ -69,6 +79,7 @@ unsafe fn wide_group<V: Vector, const DECRYPT: bool>(
     }
     unroll!(index in [0 1 2 3 4 5 6 7] {
         cipher.round(index + 1, &mut state);
+        prefetch::<V>(input, index, ahead);
         if let Some(next) = &mut next {
             // Volatile, or the compiler would gather these after the rounds and idle the AES units.
             let (shifted, overflow) = (&raw const tweaks[index]).read_volatile().shl_bytes();
@@ -108,6 +119,7 @@ unsafe fn narrow_sector<V: Vector, T: Vector, const DECRYPT: bool>(
     cipher: &Cipher<'_, V, DECRYPT>,
     first: __m128i,
     mut span: Span,
+    ahead: isize,
 ) {
     let keys = black_box([T::splat(cipher.first.block(0)), T::splat(cipher.last.block(0))]);
     let (mut tweaks, mut buffers) =
@@ -129,6 +141,7 @@ unsafe fn narrow_sector<V: Vector, T: Vector, const DECRYPT: bool>(
         let wrapped = T::splat(wrap_eight(tweaks[0].block(0)));
         unroll!(round in [0 1 2 3 4 5 6 7] {
             cipher.round(round + 1, &mut state);
+            prefetch::<V>(input, round, ahead);
             if round.is_multiple_of(T::BLOCKS) {
                 let (index, shuffle) = (round / T::BLOCKS, T::load(EACH_WORD[round..].as_ptr()));
                 tweaks[index] = tweaks[index].shl_byte().xor(wrapped.shuffle_bytes(shuffle));
@@ -177,9 +190,9 @@ pub(super) unsafe fn sectors<V: Vector, T: Vector, const DECRYPT: bool>(
             upcoming = tweaker.apply(_mm_cvtsi64_si128(number.cast_signed()), Vector::zero());
         }
         if const { V::BLOCKS == 1 } {
-            narrow_sector::<V, T, DECRYPT>(&cipher, first, sector);
+            narrow_sector::<V, T, DECRYPT>(&cipher, first, sector, sectors.ahead);
         } else {
-            wide_sector(&cipher, first, sector);
+            wide_sector(&cipher, first, sector, sectors.ahead);
         }
     }
 }
