@@ -98,6 +98,11 @@ pub trait Engine {
     /// As for `start`.
     #[doc(hidden)]
     unsafe fn advance(lanes: &mut Self::Lanes, finished: &mut Finished) -> bool;
+
+    /// Tells the job that its results are in its buffers.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn mark_ended(&mut self) {}
 }
 
 /// A queue of the tickets whose jobs have ended. Lanes hold too few jobs to overfill it.

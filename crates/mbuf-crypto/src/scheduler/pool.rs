@@ -87,6 +87,8 @@ impl<J: Job, T> Pool<J, T> {
     #[inline(always)]
     pub(super) unsafe fn remove(&mut self, ticket: Ticket) -> Option<(J, T)> {
         self.len -= 1;
-        self.jobs[usize::from(ticket)].take()
+        let (mut job, token) = self.jobs[usize::from(ticket)].take()?;
+        job.mark_ended();
+        Some((job, token))
     }
 }

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use super::tail::Tail;
 use super::{BLOCK, Hash, HashLanes, HmacKey, Pads, State, to_bytes};
 use crate::scheduler::{Engine, Finished, Ticket};
-use crate::secret::opaque_debug;
+use crate::secret::{opaque_debug, starts_with};
 use crate::{Cpu, Error, Job};
 
 /// A job that computes one message's hash or HMAC.
@@ -24,6 +24,7 @@ use crate::{Cpu, Error, Job};
 pub struct Digest<'a> {
     work: HashWork<'a>,
     tag: Tag<'a>,
+    has_ended: bool,
 }
 
 opaque_debug!(Digest<'_>);
@@ -47,7 +48,8 @@ impl<'a> Digest<'a> {
         cpu: Cpu,
     ) -> Result<Self, Error> {
         Error::check_limit(message.len())?;
-        Ok(Self { work: HashWork::plain(hash, cpu, message), tag: Tag::new(hash, digest)? })
+        let work = HashWork::plain(hash, cpu, message);
+        Ok(Self { work, tag: Tag::new(hash, digest)?, has_ended: false })
     }
 
     /// A job that fills `tag` with the HMAC of `message`, or with the start of it.
@@ -57,15 +59,17 @@ impl<'a> Digest<'a> {
     #[inline]
     pub fn hmac(key: &'a HmacKey, message: &'a [u8], tag: &'a mut [u8]) -> Result<Self, Error> {
         Error::check_limit(message.len())?;
-        Ok(Self { work: HashWork::keyed(key, message), tag: Tag::new(key.hash, tag)? })
+        let work = HashWork::keyed(key, message);
+        Ok(Self { work, tag: Tag::new(key.hash, tag)?, has_ended: false })
     }
 
-    /// Whether the finished job's result is `expected`, compared in constant time.
+    /// Whether the job's result is `expected`, compared in constant time. A job that no
+    /// scheduler has returned has no result, and matches nothing.
     #[must_use]
     pub fn matches(&self, expected: &[u8]) -> bool {
         // SAFETY: the job holds the borrow, and no scheduler holds the job.
         let tag = unsafe { &*self.tag.bytes };
-        tag.len() == expected.len() && crate::secret::starts_with(tag, expected)
+        self.has_ended && tag.len() == expected.len() && starts_with(tag, expected)
     }
 
     /// Gives back the buffer for the digest or tag.
@@ -101,6 +105,11 @@ impl<'a> Engine for Digest<'a> {
     unsafe fn advance(lanes: &mut Self::Lanes, finished: &mut Finished) -> bool {
         // SAFETY: the caller keeps the borrows alive.
         unsafe { lanes.advance(Tag::deliver(finished)) }
+    }
+
+    #[inline(always)]
+    fn mark_ended(&mut self) {
+        self.has_ended = true;
     }
 }
 

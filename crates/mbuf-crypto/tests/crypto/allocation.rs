@@ -1,12 +1,17 @@
-//! Only making a key allocates.
+//! Only making a key allocates, and what it allocated is wiped before it is freed.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::slice;
 
 use mbuf_crypto::*;
 
+type Watcher = fn(&[u8]);
+
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+    /// While it is set, it is shown each allocation that is about to be freed.
+    static WATCHER: Cell<Option<Watcher>> = const { Cell::new(None) };
 }
 
 struct Counting;
@@ -16,10 +21,14 @@ unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
         // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
+        unsafe { System.alloc_zeroed(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        if let Some(watcher) = WATCHER.get() {
+            // SAFETY: a whole allocation, which began as zeros.
+            watcher(std::hint::black_box(unsafe { slice::from_raw_parts(pointer, layout.size()) }));
+        }
         // SAFETY: the caller's promise.
         unsafe { System.dealloc(pointer, layout) }
     }
@@ -56,5 +65,27 @@ fn neither_jobs_nor_schedulers_allocate() {
 
         assert_eq!((*verdict, ALLOCATIONS.get()), (Ok(()), with_keys));
         assert!(with_keys > at_first, "the count works");
+    }
+}
+
+#[test]
+fn a_dropped_key_leaves_nothing_on_the_heap() {
+    thread_local! {
+        /// How many allocations were freed, and the most 16-byte blocks in one that were not zeros.
+        static FREED: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
+    }
+    let raw: Vec<u8> = (1..=64).collect();
+    for cpu in crate::cpus() {
+        let mac = HmacKey::with_cpu(Hash::Sha256, &raw, cpu);
+        let ciphers = (XtsKey::with_cpu(&raw, cpu), GcmKey::with_cpu(&raw[..32], cpu));
+        FREED.set((0, 0));
+        WATCHER.set(Some(|bytes| {
+            let left = bytes.chunks(16).filter(|block| block.iter().any(|&byte| byte != 0)).count();
+            FREED.set((FREED.get().0 + 1, FREED.get().1.max(left)));
+        }));
+        drop((mac, ciphers));
+        WATCHER.set(None);
+        // A count of rounds or an enum's tag, and padding, may be left.
+        assert!(matches!(FREED.get(), (5, ..=2)), "{cpu:?} {:?}", FREED.get());
     }
 }

@@ -71,6 +71,23 @@ fn gcm_agrees_for_any_length_of_data_header_and_tag() {
     }
 }
 
+/// The longest header that joins the data's first run, and the longest run, take every power of the key.
+#[test]
+fn gcm_agrees_where_a_header_and_data_fill_a_run() {
+    let rng = &mut Rng::with_seed(4);
+    let (raw, nonce) = (bytes(rng, 16), array(rng));
+    let lens = [0, 127, 128, 255, 256, 511, 512, 1023];
+    for (aad_len, len) in [47, 48, 49, 512, 513].into_iter().flat_map(|a| lens.map(|n| (a, n))) {
+        let (aad, plain) = (bytes(rng, aad_len), bytes(rng, len));
+        let expected = oracle::gcm(&raw, nonce, &aad, &plain);
+        for cpu in cpus() {
+            let (key, mut tag) = (GcmKey::with_cpu(&raw, cpu).unwrap(), vec![0; 16]);
+            let sealed = output_of(&plain, |data| key.seal(&nonce, &aad, data, &mut tag));
+            assert_eq!((sealed, tag), expected, "{cpu:?} {len} {aad_len}");
+        }
+    }
+}
+
 #[test]
 fn gcm_refuses_a_change_to_any_byte_and_releases_nothing() {
     for cpu in cpus() {

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use mbuf_crypto::*;
 
-use crate::{HASHES, KEY_LENS, array, bytes, cpus, oracle};
+use crate::{HASHES, KEY_LENS, array, bytes, cpus, oracle, together};
 
 /// A mixture of jobs, and the way to run them.
 struct Trial {
@@ -145,15 +145,15 @@ fn hmacs_agree_at_every_edge_of_the_padding() {
     let message = bytes(&mut Rng::with_seed(4), 200);
     for hash in HASHES {
         let expected: Vec<_> = (0..=200).map(|n| oracle::hmac(hash, b"k", &message[..n])).collect();
-        for (cpu, together) in cpus().into_iter().flat_map(|cpu| [1, 2, 201].map(|n| (cpu, n))) {
+        for (cpu, count) in cpus().into_iter().flat_map(|cpu| [1, 2, 201].map(|n| (cpu, n))) {
             let key = HmacKey::with_cpu(hash, b"k", cpu);
             let mut tags = vec![vec![0; hash.digest_len()]; 201];
             let jobs = tags.iter_mut().enumerate();
             let mut jobs = jobs.map(|(len, tag)| Digest::hmac(&key, &message[..len], tag).unwrap());
             while jobs.len() > 0 {
-                batch(jobs.by_ref().take(together));
+                together(jobs.by_ref().take(count));
             }
-            assert_eq!(tags, expected, "{cpu:?} {hash:?} {together}");
+            assert_eq!(tags, expected, "{cpu:?} {hash:?} {count}");
         }
     }
 }

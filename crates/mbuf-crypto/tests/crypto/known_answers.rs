@@ -2,7 +2,7 @@
 
 use mbuf_crypto::*;
 
-use crate::cpus;
+use crate::{cpus, together};
 
 const COPIES: [usize; 3] = [1, 3, 35];
 
@@ -39,7 +39,9 @@ fn cbc_gives_nists_answers() {
             let key = AesKey::with_cpu(&hex(key), cpu).unwrap();
             for copies in COPIES {
                 let mut all = vec![plain.clone(); copies];
-                batch(all.iter_mut().map(|data| CbcEncrypt::new(&key, iv, &mut data[..]).unwrap()));
+                together(
+                    all.iter_mut().map(|data| CbcEncrypt::new(&key, iv, &mut data[..]).unwrap()),
+                );
                 assert_eq!(all, vec![hex(cipher); copies], "{cpu:?}");
             }
             let mut data = hex(cipher);
@@ -66,7 +68,7 @@ fn hashes_give_nists_answers() {
             for copies in COPIES {
                 let mut all = vec![vec![0; hash.digest_len()]; copies];
                 let job = |out| Digest::with_cpu(hash, message.as_bytes(), out, cpu).unwrap();
-                batch(all.iter_mut().map(Vec::as_mut_slice).map(job));
+                together(all.iter_mut().map(Vec::as_mut_slice).map(job));
                 assert_eq!(all, vec![hex(digest); copies], "{cpu:?}");
             }
         }
@@ -104,7 +106,7 @@ fn hmacs_give_the_rfcs_answers() {
             let (key, tag) = (HmacKey::with_cpu(hash, key, cpu), hex(tag));
             for copies in COPIES {
                 let mut all = vec![vec![0; tag.len()]; copies];
-                batch(
+                together(
                     all.iter_mut().map(|out| Digest::hmac(&key, message.as_bytes(), out).unwrap()),
                 );
                 assert_eq!(all, vec![tag.clone(); copies], "{cpu:?}");

@@ -12,7 +12,7 @@ mod refusals;
 mod schedulers;
 
 use fastrand::Rng;
-use mbuf_crypto::{Cpu, Feature, Hash};
+use mbuf_crypto::{Cpu, Feature, Hash, Job, OutOfOrder};
 
 const HASHES: [Hash; 2] = [Hash::Sha1, Hash::Sha256];
 const KEY_LENS: [usize; 3] = [16, 24, 32];
@@ -60,6 +60,13 @@ fn the_features_that_the_kernels_use_are_those_of_the_processor() {
         assert!(!Cpu::detect().without(feature).has(feature));
         assert!(!Cpu::PORTABLE.has(feature));
     }
+}
+
+/// Runs `jobs` in the lanes if there are two or more. `batch` would run a few short ones alone.
+fn together<J: Job>(jobs: impl Iterator<Item = J>) {
+    let mut scheduler = OutOfOrder::new();
+    jobs.for_each(|job| drop(scheduler.submit(job, ())));
+    while scheduler.flush().is_some() {}
 }
 
 fn bytes(rng: &mut Rng, len: usize) -> Vec<u8> {

@@ -5,7 +5,7 @@ use std::ptr;
 
 use mbuf_crypto::*;
 
-use crate::{HASHES, cpus, oracle};
+use crate::{HASHES, cpus, oracle, together};
 
 /// Memory between two ranges that fault when touched.
 pub(crate) struct Fenced {
@@ -54,7 +54,7 @@ fn no_kernel_touches_a_byte_beyond_its_buffers() {
         let aes = AesKey::with_cpu(&raw, cpu).unwrap();
         let (xts, gcm) =
             (XtsKey::with_cpu(&raw, cpu).unwrap(), GcmKey::with_cpu(&raw, cpu).unwrap());
-        for len in (0..80).chain((80..=600).step_by(13)) {
+        for len in (0..80).chain((80..=1100).step_by(13)).chain([128, 256, 512, 1024]) {
             let [data, aad] =
                 fenced.first_chunk_mut().unwrap().each_mut().map(|f| f.edge(len, upper));
             let (before, mut tag) = (data.to_vec(), [0; 16]);
@@ -67,7 +67,8 @@ fn no_kernel_touches_a_byte_beyond_its_buffers() {
             }
             assert_eq!(data, before);
         }
-        for blocks in 0..12 {
+        // The longest take the widest kernel's loop over whole groups.
+        for blocks in (0..12).chain([30]) {
             let lens = || (0..).map(|lane| (blocks + lane % 5) * 16);
             let buffers = fenced.iter_mut().zip(lens()).map(|(one, len)| one.edge(len, upper));
             batch(buffers.map(|data| CbcEncrypt::new(&aes, [0; 16], data).unwrap()));
@@ -102,7 +103,7 @@ fn raw_memory_gives_what_slices_do() {
             InOut::from_raw(plain.as_ptr(), output.as_mut_ptr(), 512)
         };
         xts.encrypt(Sectors::new(512).unwrap(), into(&mut outputs[0])).unwrap();
-        batch(
+        together(
             outputs[1..].iter_mut().map(|one| CbcEncrypt::new(&aes, [1; 16], into(one)).unwrap()),
         );
         let cbc = oracle::cbc(&raw, [1; 16], &plain);

@@ -63,6 +63,13 @@ fn a_job_of_4_gib_is_refused() {
     let (aes, too_long) = (AesKey::new(&[1; 16]).unwrap(), Some(Error::TooLong(1 << 32)));
     assert_eq!(Digest::new(Hash::Sha1, huge.edge(1 << 32, true), &mut [0; 20]).err(), too_long);
     assert_eq!(CbcEncrypt::new(&aes, [0; 16], huge.edge(1 << 32, true)).err(), too_long);
+
+    let (mac, gcm) = (HmacKey::new(Hash::Sha1, b""), GcmKey::new(&[1; 16]).unwrap());
+    let (huge, tag) = (huge.edge(1 << 32, true), &mut [0; 16]);
+    assert_eq!(Digest::hmac(&mac, huge, tag).err(), too_long);
+    assert_eq!(CbcHmacSeal::new(&aes, &mac, [0; 16], &mut *huge, 0, tag).err(), too_long);
+    assert_eq!(gcm.seal(&[0; 12], huge, &mut [0; 1][..], tag).err(), too_long);
+    assert_eq!(gcm.open(&[0; 12], b"", huge, tag).err(), too_long);
 }
 
 #[test]

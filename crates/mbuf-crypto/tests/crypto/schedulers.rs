@@ -4,7 +4,7 @@ use std::iter::from_fn;
 
 use mbuf_crypto::*;
 
-use crate::{cpus, oracle};
+use crate::{HASHES, cpus, oracle};
 
 const KEY: [u8; 16] = [3; 16];
 const IV: [u8; 16] = [4; 16];
@@ -65,19 +65,29 @@ fn a_scheduler_can_move_to_another_thread_with_jobs_in_its_lanes() {
 
 #[test]
 fn a_scheduler_that_is_dropped_or_leaked_abandons_its_jobs() {
-    let (cipher, mac) = (AesKey::new(&KEY).unwrap(), HmacKey::new(Hash::Sha1, &KEY));
-    let (mut packet, mut tag) = ([0; 32], [0; 12]);
-    CbcHmacSeal::new(&cipher, &mac, IV, &mut packet[..], 0, &mut tag).unwrap().run();
+    let (cipher, macs) = (AesKey::new(&KEY).unwrap(), HASHES.map(|hash| HmacKey::new(hash, &KEY)));
+    let (mut packet, mut tags) = ([0; 32], [[0; 12]; 2]);
+    for (mac, tag) in macs.iter().zip(&mut tags) {
+        let data = InOut::between(&[0; 32], &mut packet).unwrap();
+        CbcHmacSeal::new(&cipher, mac, IV, data, 0, tag).unwrap().run();
+    }
     for leak in [false, true] {
-        let (mut copy, mut verdict, mut scheduler) = (packet, Ok(()), InOrder::new());
-        let job = CbcHmacOpen::new(&cipher, &mac, IV, &mut copy[..], 0, &tag, &mut verdict);
-        assert!(scheduler.submit(job.unwrap(), ()).is_none());
+        // Of two hash functions, since one job would stay out of the lanes and two might fill them.
+        let (mut copies, mut scheduler) = ([(packet, Ok(())); 2], InOrder::new());
+        for ((copy, verdict), (mac, tag)) in copies.iter_mut().zip(macs.iter().zip(&tags)) {
+            let job = CbcHmacOpen::new(&cipher, mac, IV, &mut copy[..], 0, tag, verdict);
+            drop(scheduler.submit(job.unwrap(), ()));
+        }
+        let held = scheduler.len();
         if leak {
             std::mem::forget(scheduler)
         } else {
             drop(scheduler)
         }
-        assert_eq!((copy, verdict), (packet, Err(Error::Forged)));
+        // Without lanes, a job is done as soon as it has company.
+        if Cpu::detect().has(Feature::Sse41) {
+            assert_eq!((held, copies), (2, [(packet, Err(Error::Forged)); 2]));
+        }
     }
 }
 
@@ -92,4 +102,10 @@ fn a_finished_digest_matches_only_the_whole_of_the_right_tag() {
     for wrong in [&right[..15], &right[..17], &right[1..17], &[]] {
         assert!(!job.matches(wrong));
     }
+}
+
+#[test]
+fn a_digest_that_has_not_run_does_not_match_what_its_buffer_held() {
+    let (key, mut tag) = (HmacKey::new(Hash::Sha256, &KEY), [0; 16]);
+    assert!(!Digest::hmac(&key, b"text", &mut tag).unwrap().matches(&[0; 16]));
 }
