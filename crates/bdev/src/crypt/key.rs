@@ -147,6 +147,11 @@ impl SectorKey {
         if !layout.iv_offset.is_multiple_of(layout.units_per_sector()) {
             return Err(CryptError::IvOffset(layout.iv_offset));
         }
+        // Such numbers would wrap in mid-disk at 2^61, and XTS counts through a run to 2^64.
+        if layout.shift() > 0 && i64::try_from(layout.iv_offset).is_err() {
+            let what = "an IV offset of 2^63 or more with IVs that count large sectors".into();
+            return Err(CryptError::Unsupported { what, remedy: "give a smaller one" });
+        }
         let expand = || {
             Ok(match cipher {
                 Cipher::AesXtsPlain64 => {

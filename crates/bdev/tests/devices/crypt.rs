@@ -252,6 +252,8 @@ fn bad_keys_and_layouts_are_refused_and_no_key_is_printed() {
     assert!(matches!(refusal(small, CBC, &key(64)), CryptError::KeyLength { len: 64, .. }));
     assert!(matches!(refusal(small, XTS, &[5; 64]), CryptError::WeakKey));
     assert!(matches!(refusal(large.iv_offset(4), XTS, &key(64)), CryptError::IvOffset(4)));
+    let wrapping = large.iv_large_sectors(true).iv_offset(u64::MAX - 7);
+    assert!(refusal(wrapping, XTS, &key(64)).to_string().contains("IV offset of 2^63"));
     assert!(matches!(refusal(large, XTS, &key(64)), CryptError::Shape(_)));
     for cipher in [XTS, CBC] {
         let shown = format!("{:?}", open(ram(512), cipher, small));

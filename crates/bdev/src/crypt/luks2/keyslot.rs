@@ -1,12 +1,14 @@
 //! From a passphrase to the volume key (4.3), within limits that a header cannot raise.
 
 use std::cmp::Reverse;
+use std::path::Path;
 
 use argon2::{Algorithm, Argon2, Block, Params, Version};
 use subtle::ConstantTimeEq;
 use zeroize::Zeroizing;
 
 use super::hash::Hash;
+use super::memory::available_kib;
 use super::metadata::{Digest, Kdf, Keyslot, Volume};
 use super::{CryptError, Inspector, SectorKey, cipher_named, damaged, unknown};
 use crate::crypt::key::{Layout, Run};
@@ -117,13 +119,10 @@ fn bad_argon2(error: argon2::Error) -> CryptError {
     damaged(format!("Argon2 refuses a keyslot's parameters ({error})"))
 }
 
-/// Asks first, since Linux would rather kill the process than refuse it.
 fn argon2_memory(blocks: usize) -> Result<Zeroizing<Vec<Block>>, CryptError> {
-    let meminfo = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let line = meminfo.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
-    let available_kib = line.and_then(|line| line.split_whitespace().next()?.parse::<usize>().ok());
+    let is_short = available_kib(Path::new("/")).is_some_and(|kib| kib < blocks as u64);
     let mut memory = Vec::new();
-    if available_kib.is_some_and(|kib| kib < blocks) || memory.try_reserve_exact(blocks).is_err() {
+    if is_short || memory.try_reserve_exact(blocks).is_err() {
         let what = format!("Argon2 over {blocks} KiB, which is more memory than is free,");
         return Err(CryptError::Unsupported { what, remedy: CHEAPER });
     }

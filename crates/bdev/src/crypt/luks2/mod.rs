@@ -6,6 +6,7 @@
 mod hash;
 mod header;
 mod keyslot;
+mod memory;
 mod metadata;
 
 use std::sync::Arc;
