@@ -1,13 +1,16 @@
 //! Rate limits and interrupt coalescing. Only lower bounds on time are asserted.
 
+use std::sync::Arc;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use bdev::{Cipher, Crypt};
 use driver::Buffer;
 use executor::PollMode;
 use vhost::VhostBackend;
 use vhost_target::{Cores, Direction, Limit};
 
+use crate::requests::extent;
 use crate::target::{Target, one_core, ram};
 use crate::vmm::*;
 
@@ -58,6 +61,22 @@ fn waiting_writes_hold_up_neither_reads_nor_flushes_nor_a_neighbour() {
     vmm.submit(0, 51, header(T_FLUSH, 0), &[]);
     target.wait_for("both", |_| [vmm.status(50), vmm.status(51)] == [S_OK; 2]);
     assert_eq!(vmm.status(41), UNTOUCHED);
+}
+
+#[test]
+fn zeroes_count_against_a_limit_on_bytes_only_where_they_are_encrypted() {
+    let key: Vec<u8> = (0..32).collect();
+    let crypt = Crypt::options().open(ram(), Cipher::AesXtsPlain64, &key).unwrap();
+    for (bdev, waits) in [(ram(), false), (Arc::new(crypt), true)] {
+        let limit = Limit::bytes(Direction::Writes, 1024.try_into().unwrap(), 1000 * MS);
+        let target = Target::with(bdev, &one_core(), |blk| blk.limits(&[limit]));
+        let mut vmm = Vmm::boot(&target.socket(), 0);
+        assert_eq!(extent(&mut vmm, T_WRITE_ZEROES, 0, 2048, 0), (S_OK, 1));
+        start_writes(&mut vmm, 1);
+        let stats = || target.server.stats();
+        target.wait_for("the write", |_| stats().throttled + stats().writes.count > 0);
+        assert_eq!(stats().throttled, u64::from(waits));
+    }
 }
 
 #[test]

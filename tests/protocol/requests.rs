@@ -14,7 +14,7 @@ use crate::vmm::*;
 
 const SECTORS: u64 = DISK_SIZE / 512;
 
-fn extent(vmm: &mut Vmm, kind: u32, sector: u64, count: u32, flags: u32) -> (u8, u32) {
+pub(crate) fn extent(vmm: &mut Vmm, kind: u32, sector: u64, count: u32, flags: u32) -> (u8, u32) {
     vmm.put(DATA, [sector.to_le(), (u64::from(count) | u64::from(flags) << 32).to_le()].as_bytes());
     vmm.run(kind, 0, &[Buffer::readable(DATA, 16)])
 }

@@ -73,6 +73,10 @@ impl Bdev for Faulty {
         self.base.extent(offset)
     }
 
+    fn ciphertext(&self) -> Option<Arc<dyn Bdev>> {
+        self.base.ciphertext()
+    }
+
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
         Ok(Box::new(FaultyChannel {
             base: self.base.open(opening)?,

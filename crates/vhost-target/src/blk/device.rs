@@ -132,7 +132,7 @@ impl Device for BlkDevice {
         features: u64,
         opening: &Opening<'_>,
     ) -> io::Result<Box<dyn Handler>> {
-        let channel = self.disk.meter.open(self.bdev.open(opening)?, opening);
+        let channel = self.disk.meter.open(&*self.bdev, opening)?;
         Ok(Box::new(BlkHandler::new(self.disk.clone(), features, channel, opening.depth())))
     }
 }

@@ -17,7 +17,8 @@ const LEAST_BURST: Duration = Duration::from_millis(10);
 pub enum Direction {
     /// Reads.
     Reads,
-    /// Writes. A discard or a write of zeroes counts as a write of no bytes.
+    /// Writes. A discard counts as a write of no bytes, and so does a write of zeroes
+    /// unless the disk is encrypted.
     Writes,
     /// Both together.
     Both,
@@ -28,6 +29,8 @@ pub enum Direction {
 pub struct Limit {
     pub(super) direction: Direction,
     counts_bytes: bool,
+    /// Whether the disk that has this clone writes its zeroes out like any data.
+    pub(super) counts_zeroes: bool,
     pub(super) bucket: Arc<Bucket>,
 }
 
@@ -35,7 +38,7 @@ impl Limit {
     /// So many requests a second. What goes unused is saved up for `burst`, or at least 10 ms.
     pub fn requests(direction: Direction, per_second: NonZeroU64, burst: Duration) -> Self {
         let bucket = Arc::new(Bucket::new(per_second, burst.max(LEAST_BURST), Instant::now()));
-        Self { direction, counts_bytes: false, bucket }
+        Self { direction, counts_bytes: false, counts_zeroes: false, bucket }
     }
 
     /// So many bytes a second, saved up in the same way.
@@ -50,6 +53,7 @@ impl Limit {
         match (self.direction, op == Op::Read) {
             (Direction::Reads, false) | (Direction::Writes, true) => None,
             _ if !self.counts_bytes => Some(1),
+            _ if matches!(op, Op::WriteZeroes { .. }) => self.counts_zeroes.then(|| request.size()),
             _ => matches!(op, Op::Read | Op::Write).then(|| request.size()),
         }
     }

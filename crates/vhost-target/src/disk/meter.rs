@@ -1,11 +1,12 @@
 //! The channel that a disk's requests all pass through, to be limited, timed and counted.
 
+use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use bdev::{Channel, Op, Opening, Request};
+use bdev::{Bdev, Channel, Op, Opening, Request};
 use executor::{Alarm, Local};
 
 use super::histogram::UNIT_NANOS;
@@ -44,12 +45,13 @@ struct State {
 }
 
 impl Meter {
-    /// Puts `channel` behind the meter. Its requests' tags must be below 2²⁴.
+    /// Opens a channel to `bdev`, behind the meter. Its requests' tags must be below 2²⁴.
     pub(crate) fn open(
         self: &Arc<Self>,
-        channel: Box<dyn Channel>,
+        bdev: &dyn Bdev,
         opening: &Opening<'_>,
-    ) -> Metered {
+    ) -> io::Result<Metered> {
+        let channel = bdev.open(opening)?;
         let mut state = self.lock();
         let free = state.seats.iter().position(|(counters, _)| Arc::strong_count(counters) == 1);
         let counters = free.map_or_else(Arc::default, |free| state.seats.swap_remove(free).0);
@@ -61,7 +63,7 @@ impl Meter {
             meter: self.clone(),
             version: 0,
             is_throttled: false,
-            throttle: Throttle::default(),
+            throttle: Throttle::of(bdev),
             alarm: Alarm::new(opening.local(), opening.waker()),
             opening: Alarm::new(opening.local(), opening.waker()),
             local: opening.local().clone(),
@@ -70,7 +72,7 @@ impl Meter {
             opens_at: None,
         };
         metered.take_limits();
-        metered
+        Ok(metered)
     }
 
     /// Replaces the limits, also for the requests that are waiting.

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use bdev::{Op, Request};
+use bdev::{Bdev, Op, Request};
 
 use super::{Direction, Limit};
 
@@ -63,9 +63,15 @@ pub(super) struct Throttle {
     limits: Vec<Limit>,
     lines: [Line; 2],
     hurried: bool,
+    counts_zeroes: bool,
 }
 
 impl Throttle {
+    /// Zeros through a cipher are data, and would be a way round a limit on bytes.
+    pub(super) fn of(bdev: &dyn Bdev) -> Self {
+        Self { counts_zeroes: bdev.ciphertext().is_some(), ..Self::default() }
+    }
+
     /// Whether requests must pass through here.
     #[inline(always)]
     pub(super) fn is_active(&self) -> bool {
@@ -80,6 +86,7 @@ impl Throttle {
     /// Has the waiting requests book again, under `limits`.
     pub(super) fn set_limits(&mut self, limits: &[Limit]) {
         self.limits = limits.into();
+        self.limits.iter_mut().for_each(|limit| limit.counts_zeroes = self.counts_zeroes);
         for line in &mut self.lines {
             line.bookings.clear();
             (line.booked, line.last_due) = (Duration::ZERO, None);

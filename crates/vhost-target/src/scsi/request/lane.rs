@@ -56,7 +56,7 @@ impl Lane {
     ) -> io::Result<Self> {
         let depth = opening.depth().min(DEPTH);
         let opening = Opening::new(opening.local(), opening.waker(), depth);
-        let mut channel = unit.meter.open(unit.bdev.open(&opening)?, &opening);
+        let mut channel = unit.meter.open(&*unit.bdev, &opening)?;
         Ok(Self {
             is_open: channel.is_open(),
             channel,
