@@ -118,7 +118,9 @@ impl History {
         let flushes = &self.flushes[..self.flushes.partition_point(|&(end, _)| end <= time)];
         let flushed = flushes.last().map_or(0, |&(_, covered)| covered);
         let most = versions.partition_point(|version| version.time <= time);
-        let durable = versions[..most].iter().rposition(|v| v.is_durable || v.time <= flushed);
+        let durable = versions[..most]
+            .iter()
+            .rposition(|v| v.is_durable && v.time < time || v.time <= flushed);
         let least = durable.map_or(0, |index| index + 1);
         if least == most {
             return most;
@@ -164,6 +166,8 @@ impl History {
                 data: bytes.clone().map(|bytes| (bytes, start)),
             });
         }
+        // A durable write takes a second tick. A cut between the two can tear it.
+        self.now += u64::from(request.is_durable());
     }
 }
 
