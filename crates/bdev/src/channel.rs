@@ -42,6 +42,11 @@ pub trait Bdev: Send + Sync + fmt::Debug {
     fn ciphertext(&self) -> Option<Arc<dyn Bdev>> {
         None
     }
+
+    /// Whether cores on this NUMA node are as near to its data as any. A layer asks its base.
+    fn is_near(&self, _node: u32) -> bool {
+        true
+    }
 }
 
 /// One thread's queue of requests to a device. Dropping it waits for the host's I/O, if any is in

@@ -77,6 +77,10 @@ impl Bdev for Faulty {
         self.base.ciphertext()
     }
 
+    fn is_near(&self, node: u32) -> bool {
+        self.base.is_near(node)
+    }
+
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
         Ok(Box::new(FaultyChannel {
             base: self.base.open(opening)?,

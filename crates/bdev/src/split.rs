@@ -41,6 +41,10 @@ impl Bdev for Split {
         self.shape.info()
     }
 
+    fn is_near(&self, node: u32) -> bool {
+        self.base.is_near(node)
+    }
+
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
         let base = self.base.open(opening)?;
         Ok(checked(&self.shape, opening, SplitChannel { base, offset: self.offset }))

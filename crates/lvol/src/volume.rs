@@ -145,6 +145,10 @@ impl Bdev for Volume {
         self.state.shape.info()
     }
 
+    fn is_near(&self, node: u32) -> bool {
+        self.base().is_near(node)
+    }
+
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
         Ok(checked(&self.state.shape, opening, VolumeChannel::open(self, opening)?))
     }

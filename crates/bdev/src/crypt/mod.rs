@@ -140,6 +140,10 @@ impl Bdev for Crypt {
         self.shape.info()
     }
 
+    fn is_near(&self, node: u32) -> bool {
+        self.data.is_near(node)
+    }
+
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
         let channel = CryptChannel::new(self, opening)?;
         Ok(match self.data.memory() {

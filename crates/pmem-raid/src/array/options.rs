@@ -1,0 +1,99 @@
+//! How to open an array.
+
+use std::sync::{Arc, mpsc};
+
+use executor::{Core, PollMode};
+
+use super::{Array, Keeper};
+use crate::geometry::ROW_BYTES;
+use crate::{Error, Level, Member, keeper};
+
+const DEFAULT_RATE: u64 = 256 << 20;
+
+/// How to assemble or create an [`Array`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ArrayOptions {
+    pub(crate) level: Level,
+    pub(crate) name: String,
+    pub(crate) stripe: Option<u64>,
+    pub(crate) atomic_sectors: bool,
+    pub(crate) rebuild_rate: u64,
+    pub(crate) force: bool,
+    pub(crate) existing: bool,
+    pub(crate) spares: Vec<Member>,
+}
+
+impl ArrayOptions {
+    pub(super) fn new(level: Level) -> Self {
+        Self {
+            level,
+            name: level.to_string(),
+            stripe: None,
+            atomic_sectors: false,
+            rebuild_rate: DEFAULT_RATE,
+            force: false,
+            existing: false,
+            spares: Vec::new(),
+        }
+    }
+
+    /// What log lines call it.
+    pub fn name(self, name: &str) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
+    /// The bytes that go to one member before the next: a power of two from 4 KiB to 2 MiB.
+    /// The default is what an existing array has, and 64 KiB for a new one.
+    pub fn stripe(self, bytes: u64) -> Self {
+        Self { stripe: Some(bytes), ..self }
+    }
+
+    /// Has a crash leave each block wholly old or wholly new, by logging all data first.
+    pub fn atomic_sectors(self, atomic_sectors: bool) -> Self {
+        Self { atomic_sectors, ..self }
+    }
+
+    /// The most bytes a second that a rebuild or a scrub does on each member: 256 MiB by default,
+    /// and at least 4 KiB.
+    pub fn rebuild_rate(self, bytes: u64) -> Self {
+        Self { rebuild_rate: bytes.max(ROW_BYTES), ..self }
+    }
+
+    /// Destroys what the members hold, unless it is an array that can be assembled as asked.
+    /// It has no effect with [`existing`](Self::existing).
+    pub fn force(self, force: bool) -> Self {
+        Self { force, ..self }
+    }
+
+    /// Says that the array exists, so that none is ever created. A member that holds something
+    /// else is then left out, where it is otherwise an error.
+    pub fn existing(self, existing: bool) -> Self {
+        Self { existing, ..self }
+    }
+
+    /// A blank device that takes the place of the first member to fail or be missing.
+    pub fn spare(mut self, spare: Member) -> Self {
+        self.spares.push(spare);
+        self
+    }
+
+    /// Assembles the array that the members hold, in any order, and finishes what a crash left.
+    /// If all are blank, creates one. A blank member among others is a spare.
+    pub fn open(&self, members: impl IntoIterator<Item = Member>) -> Result<Array, Error> {
+        let thread = Core::spawn("raid", None, PollMode::Adaptive)?;
+        let (options, members) = (self.clone(), members.into_iter().collect());
+        let ((ready, opened), (ended, has_ended)) = (mpsc::channel(), mpsc::channel());
+        thread.handle().send(move |local| {
+            let keep = keeper::keep(local.clone(), options, members, move |r| drop(ready.send(r)));
+            local.spawn(async move {
+                keep.await;
+                drop(ended);
+            });
+        });
+        let shared = opened.recv().map_err(std::io::Error::other)??;
+        let keeper =
+            Keeper { shared: shared.clone(), has_ended: has_ended.into(), _thread: thread };
+        Ok(Array { shared, keeper: Arc::new(keeper) })
+    }
+}

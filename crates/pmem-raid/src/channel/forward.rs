@@ -1,0 +1,138 @@
+//! What goes to members as it is, with no copy and no lock: reads, flushes, and all changes to an
+//! array without redundancy.
+
+use std::collections::VecDeque;
+use std::task::{Poll, Waker};
+
+use bdev::{IoError, Op, Request};
+use slab::Slab;
+
+use super::work::{BACKLOG, Span, Work};
+use crate::desk::ports::Ports;
+use crate::geometry::{bit, bytes, each};
+use crate::shared::{LOST, Viewer};
+
+/// A request is passed on in parts of at most this many bytes.
+const MOST_BYTES: u64 = 2 << 20;
+
+pub(super) struct Forwarder {
+    pub(super) ports: Ports,
+    /// By the tags of the members' requests.
+    spans: Slab<Span>,
+    /// Each keeps the last byte of its flight until it may be acknowledged.
+    flushes: VecDeque<Span>,
+}
+
+impl Forwarder {
+    pub(super) fn new(ports: Ports) -> Self {
+        Self { ports, spans: Slab::new(), flushes: VecDeque::new() }
+    }
+
+    #[inline]
+    pub(super) fn is_busy(&self) -> bool {
+        !(self.spans.is_empty() && self.flushes.is_empty())
+    }
+
+    fn request(&mut self, op: Op, offset: u64, span: Span, parent: &Request) -> Request {
+        let mut request = self.ports.request(op, offset, self.spans.insert(span) as u64);
+        request.set_durable(parent.is_durable());
+        request
+    }
+
+    /// Gives each member its share of a flush, a discard or a write of zeros, in one request.
+    fn fan_out(&mut self, span: Span, work: &mut Work, viewer: &Viewer) {
+        let (geometry, op) = (&viewer.shared.geometry, work.flights.request(span).op());
+        let is_needless = op == Op::Flush && viewer.view.is_direct;
+        for member in each(if is_needless { 0 } else { viewer.view.writable }) {
+            let (op, start) = if op == Op::Flush {
+                (op, 0)
+            } else {
+                let start = geometry.share(member, span.offset);
+                match (op, geometry.share(member, span.offset + span.len) - start) {
+                    (_, 0) => continue,
+                    (Op::WriteZeroes { unmap, .. }, len) => (Op::WriteZeroes { len, unmap }, start),
+                    (_, len) => (Op::Discard { len }, start),
+                }
+            };
+            *work.flights.left(span) += 1;
+            let (part, parent) = (Span { len: 1, ..span }, work.flights.request(span));
+            let request = self.request(op, geometry.data_start + start, part, parent);
+            self.ports.submit(member, request);
+        }
+        match op {
+            Op::Flush => self.flushes.push_back(span),
+            _ => work.flights.finish(span, Ok(())),
+        }
+    }
+
+    fn start(&mut self, work: &mut Work, viewer: &Viewer) {
+        let (geometry, view) = (&viewer.shared.geometry, &viewer.view);
+        while let Some(&span) = work.forwarded.queue.front()
+            && self.spans.len() + work.hard_reads.queue.len() < BACKLOG
+        {
+            let op = work.flights.request(span).op();
+            if view.is_stopped || !matches!(op, Op::Read | Op::Write) {
+                work.forwarded.queue.pop_front();
+                match view.is_stopped {
+                    true => work.flights.finish(span, Err(LOST)),
+                    false => self.fan_out(span, work, viewer),
+                }
+            } else if let Some(piece) = work.forwarded.carve(geometry, MOST_BYTES) {
+                let Some(member) = geometry.source(&piece.place, view.readable, viewer.near) else {
+                    work.hard_reads.push(piece.span);
+                    continue;
+                };
+                let (parent, at) = (work.flights.request(span), work.flights.window(piece.span).at);
+                let offset = geometry.data_start + piece.place.offset;
+                let mut request = self.request(op, offset, piece.span, parent);
+                let viewed = request.data_mut().assign(parent.data(), at..at + piece.len());
+                debug_assert!(viewed.is_ok());
+                self.ports.submit(member, request);
+                viewer.count(bit(member));
+            }
+        }
+    }
+
+    pub(super) fn poll(&mut self, work: &mut Work, viewer: &mut Viewer, waker: &Waker) {
+        self.ports.follow(&viewer.view);
+        self.start(work, viewer);
+        let (shared, before) = (&viewer.shared, self.spans.len());
+        self.ports.poll(|outcome| {
+            let span = self.spans.remove(bytes(outcome.tag));
+            let Err(error) = outcome.result else { return work.flights.finish(span, Ok(())) };
+            match (work.flights.request(span).op(), shared.geometry.level.is_redundant()) {
+                (Op::Read, true) => work.hard_reads.push(span),
+                (Op::Flush, true) => {
+                    shared.fail(outcome.device, &format!("a flush failed: {error}"));
+                    work.flights.finish(span, Ok(()));
+                }
+                (op, _) => {
+                    if op == Op::Flush {
+                        shared.flush_failure.get_or_init(|| error);
+                    }
+                    work.flights.finish(span, Err(error));
+                }
+            }
+        });
+        if self.spans.len() < before && !work.forwarded.is_empty() {
+            waker.wake_by_ref();
+        }
+        while let Some(&span) = self.flushes.front()
+            && *work.flights.left(span) == 1
+            && let Poll::Ready(result) = verdict(viewer, waker)
+        {
+            self.flushes.pop_front();
+            work.flights.finish(span, result);
+        }
+    }
+}
+
+/// A member that missed a flush must be known to be out before the flush is acknowledged.
+fn verdict(viewer: &mut Viewer, waker: &Waker) -> Poll<Result<(), IoError>> {
+    viewer.refresh();
+    match viewer.shared.flush_failure.get() {
+        Some(&error) => Poll::Ready(Err(error)),
+        None if viewer.view.is_dormant => Poll::Ready(Ok(())),
+        None => viewer.poll_settled(&[], 0, waker),
+    }
+}

@@ -1,0 +1,244 @@
+//! A channel's requests, and the parts of them that are still to be done.
+
+use std::collections::VecDeque;
+use std::task::Waker;
+
+use bdev::{IoError, Op, Request};
+use slab::Slab;
+
+use crate::geometry::{Geometry, Place, ROW, ROW_BYTES, bytes};
+use crate::pmem::media::Window;
+use crate::shared::{Hold, RowId, Shared};
+
+/// A path that is behind by this many spans is given no more.
+pub(super) const BACKLOG: usize = 256;
+
+/// A part of a request, as a range of the array.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Span {
+    pub(super) flight: usize,
+    pub(super) offset: u64,
+    pub(super) len: u64,
+}
+
+/// A span that lies in one run on its member.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Piece {
+    pub(super) span: Span,
+    pub(super) place: Place,
+}
+
+impl Piece {
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        bytes(self.span.len)
+    }
+
+    #[inline]
+    pub(super) fn id(&self) -> RowId {
+        RowId { group: self.place.group, row: self.place.offset / ROW_BYTES }
+    }
+
+    /// Its bytes of its row, if it is within one.
+    pub(super) fn range(&self) -> std::ops::Range<usize> {
+        let start = bytes(self.place.offset) % ROW;
+        start..start + self.len()
+    }
+}
+
+/// What a batch may take.
+#[derive(Clone, Copy)]
+pub(super) struct Appetite {
+    pub(super) rows: usize,
+    /// Whether it takes several pieces of one row.
+    pub(super) merges: bool,
+    pub(super) needs_lane: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Spans {
+    pub(super) queue: VecDeque<Span>,
+    /// Room for pieces whose rows were taken.
+    deferred: Vec<Span>,
+}
+
+impl Spans {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, span: Span) {
+        self.queue.push_back(span);
+    }
+
+    /// Takes the next piece, which ends where `unit`, a power of two, divides the array.
+    #[inline]
+    pub(super) fn carve(&mut self, geometry: &Geometry, unit: u64) -> Option<Piece> {
+        let first = self.queue.front_mut()?;
+        let place = geometry.locate(first.offset);
+        let len = first.len.min(place.room).min(unit - (first.offset & (unit - 1)));
+        let span = Span { len, ..*first };
+        (first.offset, first.len) = (first.offset + len, first.len - len);
+        if first.len == 0 {
+            self.queue.pop_front();
+        }
+        Some(Piece { span, place })
+    }
+
+    /// Locks the rows of some pieces and moves those to `batch`, which is empty. If there are
+    /// spans and none can be had, `waker` is woken when that may have changed.
+    #[inline]
+    pub(super) fn take_batch(
+        &mut self,
+        shared: &Shared,
+        (hold, appetite): (&mut Hold, Appetite),
+        batch: &mut Vec<Piece>,
+        waker: &Waker,
+    ) -> bool {
+        for is_last in [false, true] {
+            let Some(first) = self.queue.front().map(|span| span.offset) else { break };
+            if !appetite.needs_lane || hold.claim_lane() {
+                self.gather(shared, hold, appetite, batch);
+                if !batch.is_empty() {
+                    hold.unreserve();
+                    return true;
+                }
+                let place = shared.geometry.locate(first);
+                hold.reserve(RowId { group: place.group, row: place.offset / ROW_BYTES });
+            }
+            if !is_last {
+                shared.waiters.add(waker);
+            }
+        }
+        false
+    }
+
+    /// Pieces whose rows are taken are passed over, so that they hold up no others.
+    #[inline]
+    fn gather(
+        &mut self,
+        shared: &Shared,
+        hold: &mut Hold,
+        wants: Appetite,
+        batch: &mut Vec<Piece>,
+    ) {
+        let mut budget = wants.rows * shared.geometry.needed().clamp(2, 8);
+        loop {
+            let (start, room) = (batch.len(), wants.rows - hold.rows().len());
+            for _ in 0..room.max(wants.merges.into()).min(budget) {
+                let Some(piece) = self.carve(&shared.geometry, ROW_BYTES) else { break };
+                shared.locks.prefetch(piece.id());
+                batch.push(piece);
+            }
+            let (end, mut kept) = (batch.len(), start);
+            for index in start..end {
+                let piece = batch[index];
+                if room > 0 && hold.try_lock(piece.id())
+                    || wants.merges && hold.rows().contains(&piece.id())
+                {
+                    batch[kept] = piece;
+                    kept += 1;
+                } else {
+                    self.deferred.push(piece.span);
+                }
+            }
+            batch.truncate(kept);
+            budget -= end - start;
+            if end == start || room == 0 && kept == start {
+                break;
+            }
+        }
+        while let Some(span) = self.deferred.pop() {
+            self.queue.push_front(span);
+        }
+    }
+}
+
+/// Requests in flight, each with how much of it is left.
+pub(super) struct Flights {
+    flights: Slab<(Request, u64)>,
+    pub(super) done: Vec<Request>,
+}
+
+impl Flights {
+    pub(super) fn new(depth: usize) -> Self {
+        Self { flights: Slab::with_capacity(depth), done: Vec::with_capacity(depth) }
+    }
+
+    /// A flush counts as one byte.
+    #[inline]
+    pub(super) fn admit(&mut self, request: Request) -> Span {
+        let (offset, len) = (request.offset(), request.size().max(1));
+        Span { flight: self.flights.insert((request, len)), offset, len }
+    }
+
+    #[inline]
+    pub(super) fn request(&self, span: Span) -> &Request {
+        &self.flights[span.flight].0
+    }
+
+    /// How much is left of the span's request.
+    pub(super) fn left(&mut self, span: Span) -> &mut u64 {
+        &mut self.flights[span.flight].1
+    }
+
+    #[inline]
+    pub(super) fn window(&self, span: Span) -> Window<'_> {
+        let request = self.request(span);
+        let data = matches!(request.op(), Op::Read | Op::Write).then(|| request.data());
+        Window { data, at: bytes(span.offset - request.offset()), len: bytes(span.len) }
+    }
+
+    #[inline]
+    pub(super) fn finish(&mut self, span: Span, result: Result<(), IoError>) {
+        let (request, left) = &mut self.flights[span.flight];
+        if result.is_err() {
+            request.set_result(result);
+        }
+        *left -= span.len;
+        if *left == 0 {
+            self.done.push(self.flights.remove(span.flight).0);
+        }
+    }
+}
+
+/// What a channel's paths share.
+pub(super) struct Work {
+    pub(super) flights: Flights,
+    /// Not yet given to a path, or being done by the fused one.
+    pub(super) reads: Spans,
+    pub(super) writes: Spans,
+    /// To be passed on to one member each.
+    pub(super) forwarded: Spans,
+    /// For the clerks.
+    pub(super) hard_reads: Spans,
+    pub(super) hard_writes: Spans,
+}
+
+impl Work {
+    pub(super) fn new(depth: usize) -> Self {
+        let spans = || Spans { queue: VecDeque::with_capacity(depth), deferred: Vec::new() };
+        Self {
+            flights: Flights::new(depth),
+            reads: spans(),
+            writes: spans(),
+            forwarded: spans(),
+            hard_reads: spans(),
+            hard_writes: spans(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_hard_work(&self) -> bool {
+        !(self.hard_reads.is_empty() && self.hard_writes.is_empty())
+    }
+
+    /// Whether the slower paths have all that they should be given.
+    #[inline]
+    pub(super) fn is_backlogged(&self) -> bool {
+        self.forwarded.queue.len() + self.hard_reads.queue.len() + self.hard_writes.queue.len()
+            > BACKLOG
+    }
+}

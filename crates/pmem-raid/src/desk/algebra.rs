@@ -1,0 +1,179 @@
+//! Computing and checking one row's redundancy, and working out what is missing from it.
+
+use super::{Desk, Sheet};
+use crate::geometry::{MOST_MEMBERS, Mask, ROW, Roles, bit, each};
+use crate::kernels::{Kernels, field};
+
+/// One row of a parity array, with two spare blocks.
+struct Row<'a> {
+    roles: Roles,
+    members: [&'a mut [u8]; MOST_MEMBERS],
+    spare: [&'a mut [u8]; 2],
+}
+
+impl<'a> Row<'a> {
+    fn new(sheet: &'a mut Sheet, line: usize, roles: Roles) -> Self {
+        let (width, columns) = (sheet.width, sheet.buffer.chunks_exact_mut(sheet.rows * ROW));
+        let mut blocks = columns.map(|column| &mut column[line * ROW..][..ROW]);
+        let mut next = |wanted| if wanted { blocks.next() } else { None }.unwrap_or_default();
+        let members = std::array::from_fn(|member| next(member < width));
+        Self { roles, members, spare: [next(true), next(true)] }
+    }
+
+    /// Sets the spare blocks to the parity of the data.
+    fn compute(&mut self) {
+        let mut units: [&[u8]; MOST_MEMBERS] = [&[]; MOST_MEMBERS];
+        let units = &mut units[..self.roles.units()];
+        for (unit, block) in units.iter_mut().enumerate() {
+            *block = self.members[self.roles.data(unit)];
+        }
+        match (&mut self.spare, self.roles.parities) {
+            ([p, _], 1) => Kernels::best().xor(units, p),
+            ([p, q], _) => Kernels::best().pq(units, p, q),
+        }
+    }
+
+    /// Sets the spare blocks to the difference between that and the row's parity.
+    fn compute_syndromes(&mut self) {
+        self.compute();
+        for nth in 0..self.roles.parities {
+            Kernels::best().add_multiple(self.spare[nth], self.members[self.roles.parity(nth)], 1);
+        }
+    }
+
+    fn renew_parity(&mut self, members: Mask) {
+        if members & self.roles.parity_mask() != 0 {
+            self.compute();
+        }
+        for nth in (0..self.roles.parities).filter(|&n| members & bit(self.roles.parity(n)) != 0) {
+            self.members[self.roles.parity(nth)].copy_from_slice(self.spare[nth]);
+        }
+    }
+
+    /// Works out the blocks of `missing`, which are no more than there are parities.
+    fn solve(&mut self, missing: Mask) {
+        let (roles, kernels) = (self.roles, Kernels::best());
+        let data = missing & !roles.parity_mask();
+        each(data).for_each(|member| self.members[member].fill(0));
+        let weight = |member| field::power(roles.unit(member));
+        let mut unknown = each(data);
+        if let Some(x) = unknown.next() {
+            self.compute_syndromes();
+            let [p, q] = &self.spare;
+            if let Some(y) = unknown.next() {
+                // From p = x + y and q = weight(x) x + weight(y) y.
+                let scale = field::inverse(weight(x) ^ weight(y));
+                for (own, other) in [(x, y), (y, x)] {
+                    kernels.add_multiple(
+                        self.members[own],
+                        p,
+                        field::multiply(weight(other), scale),
+                    );
+                    kernels.add_multiple(self.members[own], q, scale);
+                }
+            } else if missing & bit(roles.parity(0)) == 0 {
+                self.members[x].copy_from_slice(p);
+            } else {
+                kernels.add_multiple(self.members[x], q, field::inverse(weight(x)));
+            }
+        }
+        self.renew_parity(missing);
+    }
+
+    /// The one data unit whose damage would explain both syndromes, if there is one.
+    fn culprit(&self) -> Option<usize> {
+        let [p, q] = &self.spare;
+        let (&a, &b) = p.iter().zip(q.iter()).find(|&(&a, &b)| a != 0 && b != 0)?;
+        let weight = field::multiply(b, field::inverse(a));
+        let explains = p.iter().zip(q.iter()).all(|(&a, &b)| field::multiply(a, weight) == b);
+        Some(field::logarithm(weight)).filter(|&unit| explains && unit < self.roles.units())
+    }
+}
+
+impl Desk {
+    fn row(&mut self, line: usize) -> Row<'_> {
+        let roles = self.geometry().roles(self.lines[line].id.row);
+        Row::new(&mut self.sheet, line, roles)
+    }
+
+    /// Makes the content that a line needs known, if what was read allows it.
+    pub(super) fn solve(&mut self, line: usize) -> bool {
+        let (need, read) = (self.lines[line].need, self.lines[line].read);
+        if !self.sheet.is_parity {
+            if let Some(member) = each(read).next() {
+                self.adopt_copy(member, line);
+            }
+            return need == 0 || read != 0;
+        }
+        let missing = self.geometry().all() & !read;
+        let solvable = missing.count_ones() as usize <= self.geometry().parities();
+        if need & missing != 0 && solvable {
+            self.row(line).solve(missing);
+        }
+        need & missing == 0 || solvable
+    }
+
+    fn adopt_copy(&mut self, member: usize, line: usize) {
+        let (from, to) = (self.sheet.at(member % self.sheet.width, line), self.sheet.at(0, line));
+        if from != to {
+            self.sheet.buffer.copy_within(from, to.start);
+        }
+    }
+
+    /// Adds the touched data to the line's parity, which takes it out if it was in.
+    pub(super) fn toggle_in_parity(&mut self, line: usize) {
+        let touched = self.lines[line].touched;
+        let mut row = self.row(line);
+        for member in each(touched) {
+            let data = std::mem::take(&mut row.members[member]);
+            for nth in 0..row.roles.parities {
+                let weight = field::power(nth * row.roles.unit(member));
+                Kernels::best().add_multiple(row.members[row.roles.parity(nth)], data, weight);
+            }
+        }
+    }
+
+    pub(super) fn renew_parity(&mut self, line: usize) {
+        self.row(line).renew_parity(Mask::MAX);
+    }
+
+    /// Makes a wholly loaded line agree with itself, and returns the members that did not. Where
+    /// the redundancy can say who is wrong, and `judge` allows it, that one is put right.
+    /// Otherwise the data is believed, or the first mirror.
+    pub(super) fn reconcile(&mut self, line: usize, judge: bool) -> Mask {
+        let read = self.lines[line].read;
+        if !self.sheet.is_parity {
+            let Some(first) = each(read).next() else { return 0 };
+            let sheet = &self.sheet;
+            let copy = |member: usize| &sheet.buffer[sheet.at(member % sheet.width, line)];
+            let dissent = |from: usize| -> Mask {
+                each(read).filter(|&m| m != from && copy(m) != copy(from)).map(bit).sum()
+            };
+            let mut best = (first, dissent(first));
+            for other in each(best.1) {
+                let theirs = dissent(other);
+                if theirs.count_ones() < best.1.count_ones() {
+                    best = (other, theirs);
+                }
+            }
+            self.adopt_copy(best.0, line);
+            return best.1;
+        }
+        let is_complete = read == self.geometry().all();
+        let mut row = self.row(line);
+        row.compute_syndromes();
+        let differs = (0..row.roles.parities).filter(|&nth| *row.spare[nth] != [0; ROW]);
+        let wrong: Mask = differs.map(|nth| bit(row.roles.parity(nth))).sum();
+        if judge
+            && is_complete
+            && wrong.count_ones() == 2
+            && let Some(unit) = row.culprit()
+        {
+            let member = row.roles.data(unit);
+            Kernels::best().add_multiple(row.members[member], row.spare[0], 1);
+            return bit(member);
+        }
+        row.renew_parity(wrong);
+        wrong
+    }
+}

@@ -1,0 +1,86 @@
+//! Memory of our own, which members' channels read and write as well.
+
+#![expect(unsafe_code, reason = "it forms slices over a mapping")]
+
+use std::io;
+use std::ops::{Deref, DerefMut, Range};
+
+use guest_mem::{GuestAddr, Lease, Mapping, MemoryMap, Region, Scatter};
+
+/// Page-aligned zeros, which take memory as they are used.
+///
+/// Whoever lends a range to a request leaves it alone until the request is back.
+pub(crate) struct Buffer {
+    lease: Lease,
+    bytes: *mut [u8],
+}
+
+impl Buffer {
+    pub(crate) fn new(len: usize) -> io::Result<Self> {
+        #[cfg(test)]
+        if let Some(buffer) = reuse::take(len) {
+            return Ok(buffer);
+        }
+        let region = Region::new(GuestAddr(0), Mapping::anonymous(len)?);
+        let lease = MemoryMap::new().with(region).map_err(io::Error::other)?.lease();
+        let mut whole = Scatter::new();
+        whole.reset(&lease);
+        whole.push(GuestAddr(0), len).map_err(io::Error::other)?;
+        let start = whole.as_iovecs()[0].iov_base.cast();
+        Ok(Self { lease, bytes: std::ptr::slice_from_raw_parts_mut(start, len) })
+    }
+
+    /// Makes `list` a view of these ranges.
+    pub(crate) fn lend(&self, ranges: impl IntoIterator<Item = Range<usize>>, list: &mut Scatter) {
+        list.reset(&self.lease);
+        for range in ranges {
+            let pushed = list.push(GuestAddr(range.start as u64), range.len());
+            debug_assert!(pushed.is_ok());
+        }
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the lease keeps the private mapping, and no request is using it.
+        unsafe { &*self.bytes }
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as above.
+        unsafe { &mut *self.bytes }
+    }
+}
+
+/// The simulators open 100,000 arrays, and would spend half their time mapping and unmapping.
+#[cfg(test)]
+mod reuse {
+    use std::cell::RefCell;
+
+    use super::{Buffer, Lease};
+
+    thread_local! {
+        static UNUSED: RefCell<Vec<(Lease, *mut [u8])>> = const { RefCell::new(Vec::new()) };
+    }
+
+    pub(super) fn take(len: usize) -> Option<Buffer> {
+        let (lease, bytes) = UNUSED.with_borrow_mut(|unused| {
+            Some(unused.swap_remove(unused.iter().position(|(_, bytes)| bytes.len() == len)?))
+        })?;
+        let mut buffer = Buffer { lease, bytes };
+        buffer.fill(0);
+        Some(buffer)
+    }
+
+    impl Drop for Buffer {
+        fn drop(&mut self) {
+            if self.len() <= 512 << 10 {
+                UNUSED.with_borrow_mut(|unused| unused.push((self.lease.clone(), self.bytes)));
+            }
+        }
+    }
+}

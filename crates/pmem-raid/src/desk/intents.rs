@@ -1,0 +1,84 @@
+//! A write to mirrors with caches, under a log of the extents in which they may differ.
+//!
+//! An extent stays in the lane's header until it makes room for others, so most writes wait for no
+//! flush. One that is left there needlessly only costs recovery a comparison.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use bdev::{IoError, Op};
+
+use super::Desk;
+use crate::format::record::{EXTENT, Entry, Kind, MOST_ENTRIES, Record};
+use crate::geometry::{MOST_LANE_ROWS, ROW_BYTES, bytes, each};
+use crate::shared::RowId;
+
+/// This bounds what recovery compares for each lane. Half of it makes room for any transaction.
+const MOST_EXTENTS: usize = 2 * MOST_LANE_ROWS;
+const _: () = assert!(MOST_EXTENTS <= MOST_ENTRIES);
+
+impl Desk {
+    /// Writes each line's range to all of its mirrors.
+    pub(crate) async fn commit_to_mirrors(&mut self, durable: bool) -> Result<(), IoError> {
+        self.settle().await?;
+        self.declare().await?;
+        for line in &mut self.lines {
+            line.write = self.shared.geometry.group(line.id.group);
+        }
+        self.hold.is_live = true;
+        self.store(durable).await;
+        self.settle_rows().await
+    }
+
+    fn extent_of(&self, id: RowId) -> Entry {
+        let start = id.row * ROW_BYTES / EXTENT * EXTENT;
+        let len = EXTENT.min(self.geometry().rows[0] * ROW_BYTES - start);
+        Entry::new(start, bytes(len), id.group)
+    }
+
+    /// Adds the lines' extents to the lane's, and returns whether all of them had room.
+    fn add_extents(&self) -> bool {
+        let lane = self.hold.lane_state();
+        let mut intents = lane.intents();
+        let mut last = None;
+        for extent in self.lines.iter().map(|line| self.extent_of(line.id)) {
+            if last.replace(extent) != Some(extent) && !intents.extents.contains(&extent) {
+                if intents.extents.len() == MOST_EXTENTS {
+                    return false;
+                }
+                intents.extents.push(extent);
+                lane.logged_under.store(0, Relaxed);
+            }
+        }
+        true
+    }
+
+    async fn declare(&mut self) -> Result<(), IoError> {
+        if !self.add_extents() {
+            self.flush().await;
+            self.settle().await?;
+            self.hold.lane_state().intents().extents.drain(..MOST_EXTENTS / 2);
+            self.hold.lane_state().logged_under.store(0, Relaxed);
+            self.add_extents();
+        }
+        // A member that has joined since does not have the header.
+        let gate = if self.alive == self.viewer.view.writable { self.viewer.view.gate } else { 0 };
+        if gate != 0 && self.hold.lane_state().logged_under.load(Relaxed) == gate {
+            return Ok(());
+        }
+        let (transaction, range) = (self.hold.transaction(), self.sheet.header(0));
+        let record = Record { kind: Kind::Intent, transaction, peers: 0, payload_checksum: 0 };
+        let header = {
+            let intents = self.hold.lane_state().intents();
+            record.encode(intents.extents.iter().copied(), &mut self.sheet.buffer[range.clone()]);
+            self.shared.geometry.header(self.hold.lane(), intents.next)
+        };
+        for member in each(self.alive) {
+            self.ports.transfer(member, (Op::Write, header), &self.sheet.buffer, range.clone());
+        }
+        self.complete("a write to its log").await;
+        self.settle().await?;
+        self.hold.lane_state().intents().next ^= 1;
+        self.hold.lane_state().logged_under.store(gate, Relaxed);
+        Ok(())
+    }
+}

@@ -1,0 +1,188 @@
+//! Moving a desk's rows to and from members, adjacent ones in one request.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bdev::{IoError, Op};
+
+use super::buffer::Buffer;
+use super::ports::{Outcome, Ports};
+use super::{Desk, Line};
+use crate::geometry::{Mask, ROW, ROW_BYTES, bit, bytes, each};
+
+/// A member is given up once this many of its rows could not be read.
+const MOST_READ_ERRORS: u64 = 1024;
+
+/// A tag is a range of lines, in two halves.
+const HALF: u32 = 32;
+
+impl Ports {
+    /// Submits a read or a write of a part of `buffer`. A write is durable.
+    pub(crate) fn transfer(
+        &mut self,
+        member: usize,
+        (op, offset): (Op, u64),
+        buffer: &Buffer,
+        range: Range<usize>,
+    ) {
+        let mut request = self.request(op, offset, range.start as u64);
+        buffer.lend([range], request.data_mut());
+        request.set_durable(op == Op::Write);
+        self.submit(member, request);
+    }
+
+    /// Submits a durable write of zeros.
+    pub(crate) fn zero(&mut self, member: usize, offset: u64, len: u64) {
+        let mut request = self.request(Op::WriteZeroes { len, unmap: false }, offset, 0);
+        request.set_durable(true);
+        self.submit(member, request);
+    }
+
+    pub(crate) fn flush(&mut self, members: Mask) {
+        for member in each(members) {
+            let request = self.request(Op::Flush, 0, 0);
+            self.submit(member, request);
+        }
+    }
+}
+
+impl Desk {
+    /// The first run of lines from `from` on that `pick` wants on `member`, and that follow one
+    /// another there.
+    fn run(
+        &self,
+        member: usize,
+        from: usize,
+        pick: impl Fn(&Line) -> Mask,
+    ) -> Option<Range<usize>> {
+        let wanted = |line: &Line| pick(line) & bit(member) != 0;
+        let start = from + self.lines[from..].iter().position(wanted)?;
+        let follows = |pair: &&[Line]| {
+            let (last, next) = (&pair[0], &pair[1]);
+            wanted(next)
+                && (next.id.row, last.range.end, next.range.start) == (last.id.row + 1, ROW, 0)
+        };
+        Some(start..start + 1 + self.lines[start..].windows(2).take_while(follows).count())
+    }
+
+    fn submit_run(&mut self, member: usize, op: Op, lines: Range<usize>, durable: bool) {
+        let (first, last) = (&self.lines[lines.start], &self.lines[lines.end - 1]);
+        let start = match op {
+            Op::Read => self.sheet.at(member % self.sheet.width, lines.start).start,
+            _ => self.sheet.content(member, lines.start).start,
+        };
+        let range = start + first.range.start..start + (lines.len() - 1) * ROW + last.range.end;
+        let offset = self.geometry().data_start + first.id.row * ROW_BYTES;
+        let tag = (lines.start as u64) << HALF | lines.end as u64;
+        let mut request = self.ports.request(op, offset + first.range.start as u64, tag);
+        if matches!(op, Op::Read | Op::Write) {
+            self.sheet.buffer.lend([range], request.data_mut());
+        }
+        request.set_durable(durable);
+        self.ports.submit(member, request);
+        self.viewer.count(bit(member));
+    }
+
+    fn submit_runs(&mut self, op: Op, durable: bool, pick: impl Fn(&Line) -> Mask) {
+        for member in each(self.lines.iter().fold(0, |any, line| any | pick(line))) {
+            let mut from = 0;
+            while let Some(lines) = self.run(member, from, &pick) {
+                from = lines.end;
+                self.submit_run(member, op, lines, durable);
+            }
+        }
+    }
+
+    /// A run that fails is read again row by row, to lose no more than is bad.
+    async fn read(&mut self, pick: impl Fn(&Line) -> Mask) {
+        self.submit_runs(Op::Read, false, pick);
+        while self.ports.pending() > 0 {
+            let Self { ports, lines, retries, shared, alive, .. } = self;
+            let report = |outcome: Outcome<'_>| {
+                let run = bytes(outcome.tag >> HALF)..bytes(outcome.tag & ((1 << HALF) - 1));
+                let member = bit(outcome.member);
+                match outcome.result {
+                    Ok(()) => lines[run].iter_mut().for_each(|line| line.read |= member),
+                    // A repair would fill such a file up with zeros.
+                    Err(error @ IoError::Truncated) => {
+                        shared.fail(outcome.device, &format!("a read failed: {error}"));
+                        *alive &= !member;
+                    }
+                    Err(_) if run.len() > 1 => retries.push((outcome.member, run)),
+                    Err(error) => {
+                        lines[run.start].bad |= member;
+                        if outcome.device.read_errors.fetch_add(1, Relaxed) >= MOST_READ_ERRORS {
+                            let why = format!("too many reads failed, the last with: {error}");
+                            shared.dismiss(&mut shared.state(), outcome.device, &why);
+                        }
+                    }
+                }
+            };
+            ports.drain(report).await;
+            while let Some((member, run)) = self.retries.pop() {
+                run.for_each(|line| self.submit_run(member, Op::Read, line..line + 1, false));
+            }
+        }
+    }
+
+    /// Gets what each line needs, from the rest of its row where it cannot be read. What could
+    /// not be read is noted to be written again.
+    pub(crate) async fn load(&mut self) {
+        let readable = self.readable();
+        self.read(|line| line.need & readable).await;
+        let (readable, group) = (self.readable(), self.geometry().group(0));
+        let width = self.sheet.width;
+        self.read(|line| {
+            let rest = group << (line.id.group * width) & readable & !line.read & !line.bad;
+            if line.need & !line.read == 0 { 0 } else { rest }
+        })
+        .await;
+        for index in 0..self.lines.len() {
+            let solved = self.solve(index);
+            let line = &mut self.lines[index];
+            (line.is_lost, line.write) = (!solved, if solved { line.bad } else { 0 });
+        }
+    }
+
+    /// Writes what the lines have for members that are alive.
+    pub(crate) async fn store(&mut self, durable: bool) {
+        let alive = self.alive;
+        self.submit_runs(Op::Write, durable, |line| line.write & alive);
+        self.complete("a write").await;
+        for line in &self.lines {
+            for member in each(line.bad & line.write & self.alive) {
+                self.ports.device(member).map(|device| device.repaired.fetch_add(1, Relaxed));
+            }
+        }
+    }
+
+    /// If all that `member` is to get is zeros, has that done in a way that takes no space.
+    pub(super) fn store_as_hole(&mut self, member: usize) {
+        let lines = 0..self.lines.len();
+        let is_zero = |line| self.sheet.buffer[self.sheet.content(member, line)] == [0; ROW];
+        if self.run(member, 0, |line| line.write) == Some(lines.clone())
+            && lines.clone().all(is_zero)
+        {
+            let op = Op::WriteZeroes { len: (lines.len() * ROW) as u64, unmap: true };
+            self.submit_run(member, op, lines, false);
+            self.lines.iter_mut().for_each(|line| line.write &= !bit(member));
+        }
+    }
+
+    /// Waits for all that was submitted. A member that fails any of it is out.
+    pub(crate) async fn complete(&mut self, what: &str) {
+        let Self { ports, shared, alive, .. } = self;
+        let report = |outcome: Outcome<'_>| {
+            if let Err(error) = outcome.result {
+                shared.fail(outcome.device, &format!("{what} failed: {error}"));
+                *alive &= !bit(outcome.member);
+            }
+        };
+        ports.drain(report).await;
+    }
+
+    pub(crate) async fn flush(&mut self) {
+        self.ports.flush(self.alive);
+        self.complete("a flush").await;
+    }
+}

@@ -1,0 +1,82 @@
+//! Why an array cannot be opened or changed.
+
+use std::io;
+
+use bdev::IoError;
+
+use crate::{Level, MemberState};
+
+/// Why an array cannot be opened or changed. Nothing was lost.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each message describes its variant")]
+pub enum Error {
+    #[error("{level} takes {} to 32 members, not {count}", least_of(*level, *least))]
+    #[non_exhaustive]
+    MemberCount { level: Level, least: usize, count: usize },
+    #[error("a stripe of {0} bytes is not supported; use a power of two from 4KiB to 2MiB")]
+    Stripe(u64),
+    #[error("{member:?} is listed twice; give each member once")]
+    Repeated { member: String },
+    #[error("{member:?} cannot be a member: {why}")]
+    Unfit { member: String, why: String },
+    #[error("{member:?} is not blank: {holds}; use another device, or force to destroy that")]
+    NotBlank { member: String, holds: String },
+    #[error(
+        "a new array needs all its members, and {member:?} is missing: {why}; \
+         if the array exists, check the members' paths"
+    )]
+    Incomplete { member: String, why: String },
+    #[error(
+        "no member holds the array, which is known to exist, so it is not made afresh; \
+         bring its members back, or delete the array and create it again"
+    )]
+    Vanished,
+    #[error(
+        "{one:?} and {other:?} hold different arrays, and either could be meant; check the paths"
+    )]
+    Mixed { one: String, other: String },
+    #[error("the members hold an array with {actual}, not {wanted}; an array cannot be reshaped")]
+    Differs { actual: String, wanted: String },
+    #[error(
+        "too few members are up to date for {level} to have all its data: {members}; \
+         bring back one that was in service last"
+    )]
+    TooFew { level: Level, members: String },
+    #[error(
+        "{one:?} and {other:?} have diverged: each was in service without the other, and may hold \
+         writes that the other lacks; start the array without the one to give up, then add that \
+         one by force"
+    )]
+    Diverged { one: String, other: String },
+    #[error("{one:?} and {other:?} are copies of the same member; leave one out")]
+    Twins { one: String, other: String },
+    #[error(
+        "{member:?} was written by a later release, with features unknown to this one; upgrade"
+    )]
+    TooNew { member: String },
+    #[error("the array has no member {member:?}; it has {members}")]
+    NoSuchMember { member: String, members: String },
+    #[error("{member:?} is in service already")]
+    InService { member: String },
+    #[error("{member:?} is {state}, not in service")]
+    NotInService { member: String, state: MemberState },
+    #[error("the array is degraded, so it has too little to compare; let it rebuild first")]
+    Degraded,
+    #[error("without {member:?} the array would lose data; add a member and let it rebuild first")]
+    Indispensable { member: String },
+    #[error("{level} has no redundancy to {action}")]
+    NotRedundant { level: Level, action: &'static str },
+    #[error("the array cannot be mapped: {0}")]
+    Unmappable(String),
+    #[error("the array has stopped, as {0}; correct that, then open it again")]
+    Stopped(String),
+    #[error("cannot {action} {member:?}: {cause}; check that device")]
+    Member { action: &'static str, member: String, cause: IoError },
+    #[error("the host refused the array a thread or memory: {0}")]
+    Host(#[from] io::Error),
+}
+
+fn least_of(level: Level, least: usize) -> String {
+    if level == Level::Raid10 { format!("an even number of {least}") } else { least.to_string() }
+}

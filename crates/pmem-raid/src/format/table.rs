@@ -1,0 +1,131 @@
+//! What a superblock says, apart from how it is laid out.
+
+use std::io;
+use std::ops::Range;
+
+use bdev::BlockSize;
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use super::regions::Regions;
+use crate::geometry::{Geometry, Mask, bit};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Condition {
+    /// It is read and written.
+    InSync = 1,
+    /// It is written, and not yet read.
+    Rebuilding = 2,
+    /// It was not there at a start, and is taken back when it is.
+    Missing = 3,
+    /// It is taken back only on request.
+    Failed = 4,
+}
+
+impl Condition {
+    pub(crate) fn is_in_service(self) -> bool {
+        matches!(self, Self::InSync | Self::Rebuilding)
+    }
+}
+
+/// One member's place in the array.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Slot {
+    /// Tells the device that holds it from all that held it before.
+    pub(crate) id: u64,
+    pub(crate) condition: Condition,
+    /// Below this row the device is right, except in changed regions.
+    pub(crate) trusted: u64,
+    /// Below this row a rebuild has durably put it right.
+    pub(crate) cursor: u64,
+    /// The device has seen this commit. One that shows an earlier one is an old copy.
+    pub(crate) seen: u64,
+    /// The last commit that it can have seen before it left.
+    pub(crate) left: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum ScrubMode {
+    #[default]
+    Off = 0,
+    Check = 1,
+    Repair = 2,
+    /// The counts are those of a scrub that has ended.
+    Ended = 3,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Scrub {
+    pub(crate) mode: ScrubMode,
+    pub(crate) cursor: u64,
+    pub(crate) mismatched: u64,
+    pub(crate) corrected: u64,
+    pub(crate) unreadable: u64,
+}
+
+impl Scrub {
+    pub(crate) fn is_running(self) -> bool {
+        matches!(self.mode, ScrubMode::Check | ScrubMode::Repair)
+    }
+}
+
+/// The state of an array. Writing it to every member in service is a *commit*.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Table {
+    pub(crate) array: u128,
+    /// Numbers the commits. 0 is that of an array whose creation has not finished.
+    pub(crate) commit: u64,
+    pub(crate) geometry: Geometry,
+    pub(crate) block_size: BlockSize,
+    pub(crate) slots: Vec<Slot>,
+    /// From this row on, only rows that were written have their redundancy right.
+    pub(crate) synced: u64,
+    pub(crate) scrub: Scrub,
+    pub(crate) changed: Regions,
+}
+
+impl Table {
+    pub(crate) fn those(&self, test: impl Fn(Condition) -> bool) -> Mask {
+        let slots = self.slots.iter().enumerate();
+        slots.filter(|(_, slot)| test(slot.condition)).map(|(member, _)| bit(member)).sum()
+    }
+
+    pub(crate) fn in_sync(&self) -> Mask {
+        self.those(|condition| condition == Condition::InSync)
+    }
+
+    pub(crate) fn in_service(&self) -> Mask {
+        self.those(Condition::is_in_service)
+    }
+
+    pub(crate) fn slot_of(&self, id: u64) -> Option<usize> {
+        self.slots.iter().position(|slot| slot.id == id)
+    }
+
+    /// Takes a member out of service.
+    pub(crate) fn dismiss(&mut self, member: usize, condition: Condition) {
+        let slot = &mut self.slots[member];
+        if slot.condition.is_in_service() {
+            (slot.left, slot.cursor) = (self.commit, 0);
+        }
+        slot.condition = condition;
+    }
+
+    /// The first run of rows from `row` on that the rebuild of `member` has to copy.
+    pub(crate) fn owed(&self, member: usize, mut row: u64) -> Option<Range<u64>> {
+        let (trusted, end) = (self.slots[member].trusted, self.geometry.rows[member]);
+        while row < trusted && !self.changed.has(row) {
+            row = self.changed.end_of(row).min(trusted);
+        }
+        let mut stop = row;
+        while stop < trusted && self.changed.has(stop) {
+            stop = self.changed.end_of(stop);
+        }
+        (row < end).then_some(row..if stop >= trusted { end } else { stop })
+    }
+}
+
+pub(crate) fn random_id() -> io::Result<u64> {
+    let mut id = [0; 8];
+    getrandom(&mut id, GetRandomFlags::empty())?;
+    Ok(u64::from_le_bytes(id))
+}

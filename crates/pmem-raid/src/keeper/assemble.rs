@@ -1,0 +1,207 @@
+//! From a list of devices to a table and each device's standing. Only creation writes anything.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::elect::{Verdict, distrust, elect, judge};
+use super::{create, examine, join};
+use crate::array::status::state_of;
+use crate::desk::ports::Ports;
+use crate::format::superblock::Label;
+use crate::format::table::{Condition, Table};
+use crate::geometry::{each, is_stripe};
+use crate::member::Device;
+use crate::shared::{Listed, Standing};
+use crate::{ArrayOptions, Error, Member};
+
+/// The members and then the spares, each with its label if it has one.
+pub(super) type Found = Vec<(Listed, Option<Label>)>;
+
+pub(super) struct Assembled {
+    pub(super) table: Table,
+    pub(super) roster: Vec<Listed>,
+    pub(super) is_new: bool,
+}
+
+pub(super) async fn assemble(
+    ports: &mut Ports,
+    options: &ArrayOptions,
+    members: &[Member],
+) -> Result<Assembled, Error> {
+    if let Some(stripe) = options.stripe.filter(|&stripe| !is_stripe(stripe)) {
+        return Err(Error::Stripe(stripe));
+    }
+    let mut found = Found::new();
+    for member in members.iter().chain(&options.spares) {
+        let entry = inspect(ports, member).await?;
+        if found.iter().any(|(other, _)| is_same(other, &entry.0)) {
+            return Err(Error::Repeated { member: entry.0.name });
+        }
+        found.push(entry);
+    }
+    // The members of a creation that was cut short have never held data.
+    let labels = found.iter().filter_map(|(listed, label)| Some((&listed.name, label.as_ref()?)));
+    let arrays: Vec<_> = labels
+        .filter(|(_, label)| label.table.commit > 0)
+        .map(|(name, label)| (name, label.table.array))
+        .collect();
+    let votes = |id: &u128| arrays.iter().filter(|(_, other)| other == id).count();
+    let Some(id) = arrays.iter().map(|(_, id)| *id).max_by_key(votes) else {
+        if options.existing {
+            return Err(Error::Vanished);
+        }
+        return create::create(ports, options, found, members.len()).await;
+    };
+    let leaders = arrays.iter().filter(|(_, other)| votes(other) == votes(&id));
+    if let Some(((one, _), (other, _))) = leaders
+        .clone()
+        .find(|(_, other)| *other != id)
+        .zip(leaders.clone().find(|(_, own)| *own == id))
+        && options.existing
+    {
+        return Err(Error::Mixed { one: one.to_string(), other: other.to_string() });
+    }
+    match existing(ports, options, id, &found, members.len()).await {
+        Err(Error::Differs { .. } | Error::TooFew { .. } | Error::NotBlank { .. })
+            if options.force
+                && !options.existing
+                && found.iter().all(|(listed, _)| listed.device.is_some()) =>
+        {
+            create::create(ports, options, found, members.len()).await
+        }
+        assembled => assembled,
+    }
+}
+
+fn is_same(a: &Listed, b: &Listed) -> bool {
+    let devices = a.device.as_ref().zip(b.device.as_ref());
+    a.name == b.name || devices.is_some_and(|(a, b)| Arc::ptr_eq(&a.bdev, &b.bdev))
+}
+
+async fn inspect(ports: &mut Ports, member: &Member) -> Result<(Listed, Option<Label>), Error> {
+    let listed =
+        |device, standing, note| Listed { name: member.name().into(), device, standing, note };
+    let device = match member.device() {
+        Ok(device) => device,
+        Err(why) => return Ok((listed(None, Standing::Missing, why), None)),
+    };
+    join::check_writable(&device)?;
+    match examine::label(ports, &device).await {
+        Ok(label) => Ok((listed(Some(device), Standing::Foreign, String::new()), label.ok())),
+        Err(Error::Member { cause, .. }) => {
+            let why = format!("its superblock cannot be read: {cause}");
+            Ok((listed(None, Standing::Missing, why), None))
+        }
+        Err(error) => Err(error),
+    }
+}
+
+async fn existing(
+    ports: &mut Ports,
+    options: &ArrayOptions,
+    id: u128,
+    found: &Found,
+    members: usize,
+) -> Result<Assembled, Error> {
+    let own = |label: &'_ Option<Label>| label.as_ref().is_some_and(|l| l.table.array == id);
+    let voters = found.iter().filter(|(_, label)| own(label));
+    let (names, labels): (Vec<_>, Vec<_>) =
+        voters.filter_map(|(listed, label)| Some((&listed.name, label.as_ref()?))).unzip();
+    for (index, label) in labels.iter().enumerate() {
+        if let Some(twin) = labels[..index].iter().position(|other| other.id() == label.id()) {
+            return Err(Error::Twins { one: names[twin].clone(), other: names[index].clone() });
+        }
+    }
+    let diverged =
+        |one: &str, other: &str| Error::Diverged { one: one.into(), other: other.into() };
+    let best = elect(&labels).map_err(|(one, other)| diverged(names[one], names[other]))?;
+    let mut table = labels[best].table.clone();
+    check_shape(&table, options, members)?;
+
+    let mut roster = Vec::new();
+    for (mut listed, label) in found.iter().cloned() {
+        match (listed.device.clone(), label.filter(|label| label.table.array == id)) {
+            (None, _) => {}
+            (Some(device), Some(label)) => {
+                let verdict = judge(&labels[best].table, &label);
+                if verdict == Verdict::Diverged {
+                    return Err(diverged(names[best], &listed.name));
+                }
+                device.next_copy.store(label.copy ^ 1, Relaxed);
+                (listed.standing, listed.note) = place(&mut table, &device, label.slot, verdict);
+            }
+            (Some(device), None) => {
+                (listed.standing, listed.note) = stranger(ports, options, &device).await?;
+            }
+        }
+        roster.push(listed);
+    }
+    for member in each(table.in_service()) {
+        if !roster.iter().any(|listed| listed.standing == Standing::Serving(member)) {
+            table.dismiss(member, Condition::Missing);
+        }
+    }
+    if !table.geometry.survives_on(table.in_sync()) {
+        let describe = |listed: &Listed| {
+            let (state, note) = (state_of(listed, &table), &listed.note);
+            let note = if note.is_empty() { String::new() } else { format!(" ({note})") };
+            format!("{:?} is {state}{note}", listed.name)
+        };
+        let members = roster.iter().map(describe).collect::<Vec<_>>().join(", ");
+        return Err(Error::TooFew { level: options.level, members });
+    }
+    Ok(Assembled { table, roster, is_new: false })
+}
+
+/// Members may be left out, which is how one side of a divergence is chosen.
+fn check_shape(table: &Table, options: &ArrayOptions, members: usize) -> Result<(), Error> {
+    let geometry = &table.geometry;
+    let (actual, wanted) = if geometry.level != options.level {
+        (format!("level {}", geometry.level), options.level.to_string())
+    } else if members > geometry.members() {
+        (format!("{} members", geometry.members()), members.to_string())
+    } else if let Some(stripe) = options.stripe.filter(|&stripe| stripe != geometry.stripe) {
+        (format!("a stripe of {} bytes", geometry.stripe), stripe.to_string())
+    } else {
+        return Ok(());
+    };
+    Err(Error::Differs { actual, wanted })
+}
+
+/// The standing of a device with a label of this array.
+fn place(table: &mut Table, device: &Device, slot: usize, verdict: Verdict) -> (Standing, String) {
+    if verdict == Verdict::Replaced {
+        return (Standing::Replaced, String::new());
+    }
+    if let Err(why) = join::fits(table, device, slot) {
+        return (Standing::Failed(Some(slot)), why);
+    }
+    let mut note = "it has missed writes";
+    if verdict == Verdict::OldCopy {
+        distrust(table, slot);
+        note = "it is an old copy of the member";
+    }
+    match table.slots[slot].condition {
+        Condition::InSync | Condition::Rebuilding => (Standing::Serving(slot), String::new()),
+        Condition::Missing => (Standing::Returning(slot), note.into()),
+        Condition::Failed => (Standing::Failed(Some(slot)), "it failed before this start".into()),
+    }
+}
+
+/// The standing of a device without. One that holds something else is never written. An array
+/// that is known to be in use starts without it; for any other it is more likely a mistake.
+async fn stranger(
+    ports: &mut Ports,
+    options: &ArrayOptions,
+    device: &Arc<Device>,
+) -> Result<(Standing, String), Error> {
+    match examine::blank(ports, device, examine::GLANCE).await {
+        Ok(_) => Ok((Standing::Spare { vetted: false }, "it is blank".into())),
+        Err(Error::NotBlank { holds, .. }) if options.existing => Ok((Standing::Foreign, holds)),
+        Err(Error::NotBlank { .. }) if options.force => {
+            Ok((Standing::Spare { vetted: true }, String::new()))
+        }
+        Err(Error::Member { cause, .. }) => Ok((Standing::Failed(None), cause.to_string())),
+        Err(error) => Err(error),
+    }
+}

@@ -1,0 +1,141 @@
+//! Making a new array on blank members.
+//!
+//! Zeros are their own parity and their own mirror, so members that are known to be all zeros need
+//! no first sync. Larger ones get it in the background, and are protected meanwhile: a write to a
+//! row that it has not reached computes the parity afresh.
+
+use std::sync::Arc;
+
+use bdev::Op;
+
+use super::assemble::{Assembled, Found};
+use super::examine::{self, Contents, THOROUGH, failed};
+use super::{join, scribe};
+use crate::desk::buffer::Buffer;
+use crate::desk::ports::Ports;
+use crate::format::regions::Regions;
+use crate::format::superblock::SIZE;
+use crate::format::table::{Condition, Scrub, Slot, Table, random_id};
+use crate::geometry::{Geometry, LOG_START};
+use crate::member::Device;
+use crate::shared::{Listed, Standing};
+use crate::{ArrayOptions, Error};
+
+const DEFAULT_STRIPE: u64 = 64 << 10;
+
+pub(super) async fn create(
+    ports: &mut Ports,
+    options: &ArrayOptions,
+    found: Found,
+    members: usize,
+) -> Result<Assembled, Error> {
+    options.level.check_members(members)?;
+    let device = |(listed, _): &(Listed, _)| {
+        let missing =
+            || Error::Incomplete { member: listed.name.clone(), why: listed.note.clone() };
+        listed.device.clone().ok_or_else(missing)
+    };
+    let devices = found.iter().map(device).collect::<Result<Vec<_>, _>>()?;
+    let mut table = plan(options, &devices[..members])?;
+    for spare in &devices[members..] {
+        let unfit = |why| Error::Unfit { member: spare.name.clone(), why };
+        join::check_redundant(options.level, "use a spare")?;
+        join::fits(&table, spare, 0).map_err(unfit)?;
+    }
+
+    let mut all_zeros = true;
+    for (index, (device, (_, label))) in devices.iter().zip(&found).enumerate() {
+        if label.as_ref().is_some_and(|label| label.table.commit == 0) {
+            ports.set(0, Some(device));
+            ports.zero(0, 0, LOG_START);
+            ports.finish().await.map_err(failed("wipe", device))?;
+        }
+        if !options.force {
+            let contents = examine::blank(ports, device, THOROUGH).await?;
+            all_zeros &= contents == Contents::Zeros || index >= members;
+        }
+    }
+    for device in devices.iter().filter(|_| options.force) {
+        all_zeros &= wipe(ports, device).await? == Contents::Zeros;
+    }
+    if !all_zeros && options.level.is_redundant() {
+        table.synced = 0;
+    }
+    for device in devices[..members].iter().filter(|_| !all_zeros) {
+        ports.set(0, Some(device));
+        ports.zero(0, 0, table.geometry.payload(0));
+        ports.finish().await.map_err(failed("wipe", device))?;
+    }
+    label(ports, &mut table, &devices[..members]).await?;
+
+    let stand = |(index, (listed, _)): (usize, (Listed, _))| {
+        let standing = if index < members {
+            Standing::Serving(index)
+        } else {
+            Standing::Spare { vetted: true }
+        };
+        Listed { standing, ..listed }
+    };
+    Ok(Assembled {
+        table,
+        roster: found.into_iter().enumerate().map(stand).collect(),
+        is_new: true,
+    })
+}
+
+fn plan(options: &ArrayOptions, devices: &[Arc<Device>]) -> Result<Table, Error> {
+    let sizes: Vec<_> = devices.iter().map(|device| device.size()).collect();
+    let stripe = options.stripe.unwrap_or(DEFAULT_STRIPE);
+    let Some(geometry) = Geometry::plan(options.level, stripe, &sizes) else {
+        let smallest = devices.iter().min_by_key(|device| device.size());
+        let why = "it has no room for the logs and one stripe; use a larger device".into();
+        return Err(Error::Unfit { member: smallest.map_or("", |d| &d.name).into(), why });
+    };
+    let slot = |&rows| {
+        let condition = Condition::InSync;
+        Ok(Slot { id: random_id()?, condition, trusted: rows, cursor: 0, seen: 0, left: 0 })
+    };
+    Ok(Table {
+        array: u128::from(random_id()?) << 64 | u128::from(random_id()?),
+        commit: 0,
+        block_size: devices.iter().map(|d| d.bdev.info().block_size()).max().unwrap_or_default(),
+        slots: geometry.rows.iter().map(slot).collect::<Result<_, Error>>()?,
+        synced: geometry.rows[0],
+        scrub: Scrub::default(),
+        changed: Regions::new(geometry.rows[0]),
+        geometry,
+    })
+}
+
+/// A discard empties most devices at once. What it leaves is zeroed as far as it is examined.
+async fn wipe(ports: &mut Ports, device: &Arc<Device>) -> Result<Contents, Error> {
+    ports.set(0, Some(device));
+    let request = ports.request(Op::Discard { len: device.size() }, 0, 0);
+    ports.submit(0, request);
+    // It is only a short cut.
+    let _ = ports.finish().await;
+    examine::contents(ports, device, THOROUGH, true).await
+}
+
+/// Commit 0 claims every member before commit 1 makes the array exist on any.
+async fn label(ports: &mut Ports, table: &mut Table, devices: &[Arc<Device>]) -> Result<(), Error> {
+    let mut buffer = Buffer::new(devices.len() * SIZE)?;
+    devices.iter().enumerate().for_each(|(member, device)| ports.set(member, Some(device)));
+    ports.flush(table.geometry.all());
+    for commit in [Some(0), Some(1), None] {
+        let mut result = Ok(());
+        ports
+            .drain(|outcome| {
+                if let Err(cause) = outcome.result {
+                    result = Err(failed("write the superblock of", outcome.device)(cause));
+                }
+            })
+            .await;
+        result?;
+        if let Some(commit) = commit {
+            table.commit = commit;
+            scribe::submit(ports, &mut buffer, table);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,72 @@
+//! Which of the members' superblocks to believe, and what that makes of each member.
+//!
+//! No write is acknowledged under a table until every member in service in it has that table. So
+//! a table that one of those members lacks was never relied on.
+
+use crate::format::superblock::Label;
+use crate::format::table::{Condition, Table};
+
+/// What a table makes of a device with a label of the same array.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    InService,
+    /// It left, and lacks only what has changed since.
+    Behind,
+    /// It shows an earlier state than it had reached, so anything may be missing from it.
+    OldCopy,
+    /// It went on without the others.
+    Diverged,
+    Replaced,
+}
+
+fn serves(table: &Table, id: u64) -> bool {
+    table.slot_of(id).is_some_and(|slot| table.slots[slot].condition.is_in_service())
+}
+
+/// Whether `witness`, which `label` counts on, has gone on without it.
+fn is_outvoted(label: &Label, witness: &Label) -> bool {
+    serves(&label.table, witness.id())
+        && label.table.slots.get(witness.slot).is_some_and(|s| witness.table.commit >= s.seen)
+        && !serves(&witness.table, label.id())
+}
+
+/// The index of the label to believe, or of two that are as good as each other and disagree.
+pub(super) fn elect(labels: &[&Label]) -> Result<usize, (usize, usize)> {
+    let rank = |index: usize| {
+        let is_credible = !labels.iter().any(|witness| is_outvoted(labels[index], witness));
+        (is_credible, labels[index].table.commit)
+    };
+    let best = (0..labels.len()).max_by_key(|&index| rank(index)).unwrap_or(0);
+    let team =
+        |index: usize| labels[index].table.slots.iter().map(|slot| (slot.id, slot.condition));
+    match (0..labels.len()).find(|&other| rank(other) == rank(best) && team(other).ne(team(best))) {
+        Some(rival) => Err((rival, best)),
+        None => Ok(best),
+    }
+}
+
+pub(super) fn judge(table: &Table, label: &Label) -> Verdict {
+    let Some(slot) = table.slots.get(label.slot).filter(|slot| slot.id == label.id()) else {
+        return Verdict::Replaced;
+    };
+    if label.table.commit < slot.seen || label.table.geometry != table.geometry {
+        return Verdict::OldCopy;
+    }
+    if slot.condition.is_in_service() {
+        return Verdict::InService;
+    }
+    // A commit of its own was cut short if it counted on a member that stayed with us.
+    let stayed = table.slots.iter().any(|other| {
+        let outlasted = other.condition.is_in_service() || other.left > slot.left;
+        other.id != slot.id && outlasted && serves(&label.table, other.id)
+    });
+    if label.table.commit > slot.left && !stayed { Verdict::Diverged } else { Verdict::Behind }
+}
+
+/// Takes the member in `slot` out of service, as one that has to be rebuilt whole.
+pub(super) fn distrust(table: &mut Table, slot: usize) {
+    if table.slots[slot].condition != Condition::Failed {
+        table.dismiss(slot, Condition::Missing);
+    }
+    table.slots[slot].trusted = 0;
+}

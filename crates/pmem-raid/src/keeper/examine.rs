@@ -1,0 +1,125 @@
+//! Finding out what a device holds. Each function works on the port of member 0.
+
+use std::sync::Arc;
+
+use bdev::{IoError, Op};
+
+use crate::desk::buffer::Buffer;
+use crate::desk::ports::Ports;
+use crate::format::superblock::{self, Label, SIZE, Unlabelled};
+use crate::geometry::{LOG_START, bytes};
+use crate::member::Device;
+use crate::{Error, Member};
+
+/// How much of what is allocated is read to see whether a device is blank, before it is written
+/// and when it is only listed. The last chunk is read as well.
+pub(super) const THOROUGH: u64 = 1 << 30;
+pub(super) const GLANCE: u64 = CHUNK;
+const CHUNK: u64 = 1 << 20;
+
+pub(super) fn failed<'a>(
+    action: &'static str,
+    device: &'a Device,
+) -> impl Fn(IoError) -> Error + 'a {
+    move |cause| Error::Member { action, member: device.name.clone(), cause }
+}
+
+/// A bad block in one copy of the superblock leaves the other.
+pub(super) async fn label(
+    ports: &mut Ports,
+    device: &Arc<Device>,
+) -> Result<Result<Label, Unlabelled>, Error> {
+    if device.size() < LOG_START {
+        return Ok(Err(Unlabelled::Plain));
+    }
+    let (mut buffer, mut failures) = (Buffer::new(2 * SIZE)?, Vec::new());
+    ports.set(0, Some(device));
+    for start in [0, SIZE] {
+        ports.transfer(0, (Op::Read, start as u64), &buffer, start..start + SIZE);
+    }
+    ports.drain(|outcome| failures.extend(outcome.result.err().map(|e| (outcome.tag, e)))).await;
+    failures.iter().for_each(|&(start, _)| buffer[bytes(start)..][..SIZE].fill(0));
+    match (superblock::decode(&buffer), failures.first()) {
+        (Err(Unlabelled::TooNew), _) => Err(Error::TooNew { member: device.name.clone() }),
+        (Err(_), Some(&(_, cause))) => Err(failed("read the superblock of", device)(cause)),
+        (found, _) => Ok(found),
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Contents {
+    Zeros,
+    /// It seems unused, and may read as anything.
+    Blank,
+    Data {
+        at: u64,
+    },
+}
+
+/// Reads up to `budget` bytes of what is allocated. With `wipe`, zeroes what it finds.
+pub(super) async fn contents(
+    ports: &mut Ports,
+    device: &Arc<Device>,
+    mut budget: u64,
+    wipe: bool,
+) -> Result<Contents, Error> {
+    let (size, block) = (device.size(), u64::from(device.bdev.info().block_size().bytes()));
+    let buffer = Buffer::new(bytes(CHUNK.min(size)))?;
+    let (mut offset, mut allocated_to, mut verdict) = (0, 0, Contents::Zeros);
+    ports.set(0, Some(device));
+    while offset < size {
+        if offset >= allocated_to {
+            let extent = device.extent(offset);
+            if !extent.is_allocated() && extent.size() >= block {
+                offset += extent.size() / block * block;
+                continue;
+            }
+            allocated_to = offset + extent.size().max(1).next_multiple_of(block);
+        }
+        if budget == 0 && offset + CHUNK < size {
+            (offset, verdict) = (size - CHUNK, Contents::Blank);
+            continue;
+        }
+        let len = CHUNK.min(allocated_to.min(size) - offset);
+        ports.transfer(0, (Op::Read, offset), &buffer, 0..bytes(len));
+        ports.finish().await.map_err(failed("read", device))?;
+        let has_data = |sector: &[u8]| sector != [0; 512];
+        if let Some(sector) = buffer[..bytes(len)].chunks(512).position(has_data) {
+            if !wipe {
+                return Ok(Contents::Data { at: offset + sector as u64 * 512 });
+            }
+            let request = ports.request(Op::WriteZeroes { len, unmap: true }, offset, 0);
+            ports.submit(0, request);
+            ports.finish().await.map_err(failed("wipe", device))?;
+        }
+        (offset, budget) = (offset + len, budget.saturating_sub(len));
+        futures_lite::future::yield_now().await;
+    }
+    Ok(verdict)
+}
+
+/// Refuses a device that is not blank.
+pub(super) async fn blank(
+    ports: &mut Ports,
+    device: &Arc<Device>,
+    budget: u64,
+) -> Result<Contents, Error> {
+    let mut stored = device.clone();
+    while let Some(ciphertext) = stored.bdev.ciphertext() {
+        stored = Member::new(&device.name, ciphertext).device().unwrap_or(stored);
+    }
+    let at = match contents(ports, &stored, budget, false).await? {
+        Contents::Data { at } => at,
+        // What was never written reads as noise.
+        _ if !Arc::ptr_eq(&stored, device) => return Ok(Contents::Blank),
+        blank => return Ok(blank),
+    };
+    let holds = match label(ports, device).await? {
+        Ok(Label { table, .. }) => {
+            format!("it is a member of the {} array {:032x}", table.geometry.level, table.array)
+        }
+        Err(Unlabelled::Damaged) => "it has a RAID superblock that is damaged".into(),
+        Err(_) => format!("it has data at byte {at}"),
+    };
+    Err(Error::NotBlank { member: device.name.clone(), holds })
+}

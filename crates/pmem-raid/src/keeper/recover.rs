@@ -1,0 +1,234 @@
+//! Finishing what the logs hold, after a crash or for a channel that was dropped.
+
+use std::ops::Range;
+
+use bdev::Op;
+
+use crate::Error;
+use crate::desk::buffer::Buffer;
+use crate::desk::{Desk, Mending, Tally};
+use crate::format::record::{Entry, Kind, Record};
+use crate::geometry::{Mask, ROW, bit, each};
+use crate::kernels::{Kernels, field};
+use crate::shared::Shared;
+
+/// One member's part of a transaction.
+pub(super) struct Part {
+    member: usize,
+    lane: usize,
+    record: Record,
+    entries: Vec<Entry>,
+}
+
+/// Writes nothing if the logs are empty.
+pub(super) async fn recover(desk: &mut Desk) -> Result<(), Error> {
+    desk.follow();
+    recover_lanes(desk, 0..desk.geometry().lanes).await?;
+    let stopped = desk.shared.state().stopped.clone();
+    stopped.map_or(Ok(()), |cause| Err(Error::Stopped(cause)))
+}
+
+/// Never ends.
+pub(super) async fn finish_orphans(mut desk: Desk) {
+    let shared = desk.shared.clone();
+    loop {
+        let orphan = shared.until(|state| {
+            desk.ports.follow(&state.view);
+            state.orphans.pop()
+        });
+        let orphan = orphan.await;
+        desk.hold.adopt(orphan);
+        desk.follow();
+        let lane = desk.hold.lane();
+        if shared.replays_writes() {
+            if let Err(error) = recover_lanes(&mut desk, lane..lane + 1).await {
+                shared.stop(&mut shared.state(), format!("it could not finish a write: {error}"));
+            }
+        } else if desk.mend(Mending::Resync, &mut Tally::default()).await.is_ok() {
+            // Its error says that the array has stopped.
+            let _ = desk.settle_rows().await;
+        }
+        desk.hold.release();
+    }
+}
+
+async fn recover_lanes(desk: &mut Desk, lanes: Range<usize>) -> Result<(), Error> {
+    let Some(parts) = read_logs(desk, lanes.clone()).await? else { return Ok(()) };
+    // After a kill, the records may be only in a cache.
+    desk.flush().await;
+    mark_changed(&desk.shared, &parts);
+    desk.shared.commit().await?;
+    for (index, part) in parts.iter().enumerate() {
+        let is_peer = |other: &&Part| {
+            (other.lane, other.record.transaction) == (part.lane, part.record.transaction)
+                && other.record.kind == part.record.kind
+        };
+        if part.record.kind != Kind::Intent && !parts[..index].iter().any(|other| is_peer(&other)) {
+            replay(desk, &parts.iter().filter(is_peer).collect::<Vec<_>>()).await?;
+        }
+    }
+    for (group, rows) in intended(&parts) {
+        // Its error says that the array has stopped, which the commit below reports.
+        let _ = desk.mend_range(group, rows, Mending::Resync, &mut Tally::default()).await;
+    }
+    mark_changed(&desk.shared, &parts);
+    clear_logs(desk, lanes).await
+}
+
+/// The records on the members that are alive, or `None` if every header is blank.
+pub(super) async fn read_logs(
+    desk: &mut Desk,
+    lanes: Range<usize>,
+) -> Result<Option<Vec<Part>>, Error> {
+    let (shared, len) = (desk.shared.clone(), lanes.len() * 2 * ROW);
+    let buffer = Buffer::new(shared.geometry.members() * len)?;
+    for member in each(desk.alive) {
+        let start = shared.geometry.header(lanes.start, 0);
+        desk.ports.transfer(member, (Op::Read, start), &buffer, member * len..(member + 1) * len);
+    }
+    desk.complete("reading its log").await;
+    let mut parts: Option<Vec<_>> = None;
+    for member in each(desk.alive) {
+        let headers = buffer[member * len..][..len].chunks(ROW).enumerate();
+        for (index, header) in headers.filter(|(_, header)| header[..8] != [0; 8]) {
+            let part =
+                |(record, entries)| Part { member, lane: lanes.start + index / 2, record, entries };
+            parts
+                .get_or_insert_default()
+                .extend(Record::decode(header, &shared.geometry, member).map(part));
+        }
+    }
+    Ok(parts)
+}
+
+/// Notes the records' rows for any member that is not in sync. It takes a commit to last.
+pub(super) fn mark_changed(shared: &Shared, parts: &[Part]) {
+    let changed = &mut shared.state().table.changed;
+    parts.iter().flat_map(|part| &part.entries).for_each(|entry| _ = changed.mark(entry.rows()));
+}
+
+/// All that the records cover must be durable.
+pub(super) async fn clear_logs(desk: &mut Desk, lanes: Range<usize>) -> Result<(), Error> {
+    desk.viewer.refresh();
+    if !desk.shared.state().is_whole() || desk.viewer.view.is_stopped {
+        desk.shared.commit().await?;
+    }
+    for member in each(desk.alive) {
+        let start = desk.geometry().header(lanes.start, 0);
+        desk.ports.zero(member, start, (lanes.len() * 2 * ROW) as u64);
+    }
+    let before = desk.alive;
+    desk.complete("clearing its log").await;
+    if desk.alive == before { Ok(()) } else { desk.shared.commit().await }
+}
+
+/// The rows of all intents by group, each once.
+fn intended(parts: &[Part]) -> Vec<(usize, Range<u64>)> {
+    let intents = parts.iter().filter(|part| part.record.kind == Kind::Intent);
+    let entries = intents.flat_map(|part| &part.entries);
+    let mut ranges: Vec<_> = entries.map(|entry| (entry.subject(), entry.rows())).collect();
+    ranges.sort_unstable_by_key(|(group, rows)| (*group, rows.start));
+    ranges.dedup_by(|(group, rows), (last_group, last)| {
+        let joins = group == last_group && rows.start <= last.end;
+        last.end = last.end.max(if joins { rows.end } else { 0 });
+        joins
+    });
+    ranges
+}
+
+/// Where the payloads of one transaction are kept: each part's rows, then two spare ones.
+struct Payloads {
+    buffer: Buffer,
+    rows: usize,
+}
+
+impl Payloads {
+    fn at(&self, part: usize, row: usize, len: usize) -> Range<usize> {
+        let start = (part * self.rows + row) * ROW;
+        start..start + len
+    }
+}
+
+/// Finishes a transaction if it may have begun to write in place, which it has not if any peer
+/// that is still here lacks its part.
+async fn replay(desk: &mut Desk, parts: &[&Part]) -> Result<(), Error> {
+    let (shared, rows) = (desk.shared.clone(), desk.geometry().lane_rows);
+    let mut payloads = Payloads { buffer: Buffer::new((parts.len() * rows + 2) * ROW)?, rows };
+    let whole = |index: usize| payloads.at(index, 0, parts[index].entries.len() * ROW);
+    for (index, part) in parts.iter().enumerate() {
+        if desk.alive & bit(part.member) != 0 {
+            let from = (Op::Read, shared.geometry.payload(part.lane));
+            desk.ports.transfer(part.member, from, &payloads.buffer, whole(index));
+        }
+    }
+    desk.complete("reading its log").await;
+    let is_intact = |&(index, part): &(usize, &&Part)| {
+        part.record.kind == Kind::Partial
+            || part.record.payload_checksum == crc32fast::hash(&payloads.buffer[whole(index)])
+    };
+    let intact =
+        parts.iter().enumerate().filter(is_intact).fold(0, |all, (_, p)| all | bit(p.member));
+    // A member that failed just now must not be believed after another crash.
+    if desk.settle().await.is_err() || parts[0].record.peers & desk.alive & !intact != 0 {
+        return Ok(());
+    }
+    for (index, part) in parts.iter().enumerate() {
+        for (row, &entry) in part.entries.iter().enumerate() {
+            if part.record.kind == Kind::Partial
+                && !complete_parity(desk, parts, (index, row), &mut payloads).await
+            {
+                continue;
+            }
+            if desk.alive & intact & bit(part.member) != 0 {
+                let (to, from) = (shared.geometry.data_start + entry.offset(), &payloads.buffer);
+                let range = match part.record.kind {
+                    Kind::Partial => payloads.at(parts.len(), 0, entry.len()),
+                    _ => payloads.at(index, row, entry.len()),
+                };
+                desk.ports.transfer(part.member, (Op::Write, to), from, range);
+            }
+            if part.record.kind == Kind::Partial {
+                desk.complete("a write").await;
+            }
+        }
+    }
+    desk.complete("a write").await;
+    Ok(())
+}
+
+/// Puts in the first spare row the parity that an entry's partial one makes with the data as it
+/// now is. If the data is gone, P says what it is, and only Q has to follow.
+async fn complete_parity(
+    desk: &mut Desk,
+    parts: &[&Part],
+    (index, row): (usize, usize),
+    payloads: &mut Payloads,
+) -> bool {
+    let (entry, kernels) = (parts[index].entries[row], Kernels::best());
+    let (roles, len) = (desk.geometry().roles(entry.rows().start), entry.len());
+    let (result, data) = (payloads.at(parts.len(), 0, len), payloads.at(parts.len(), 1, len));
+    let is_q = parts[index].member != roles.parity(0);
+    let of_p = parts.iter().position(|part| part.member == roles.parity(0)).and_then(|index| {
+        Some(payloads.at(index, parts[index].entries.iter().position(|&e| e == entry)?, len))
+    });
+    let mut source = None;
+    for member in [Some(entry.subject()), (is_q && of_p.is_some()).then(|| roles.parity(0))] {
+        let readable: Mask = desk.readable();
+        if let Some(member) = member.filter(|&m| source.is_none() && readable & bit(m) != 0) {
+            let from = (Op::Read, desk.geometry().data_start + entry.offset());
+            desk.ports.transfer(member, from, &payloads.buffer, data.clone());
+            source = desk.ports.finish().await.ok().map(|()| member);
+        }
+    }
+    let (Some(source), own) = (source, payloads.at(index, row, len)) else { return false };
+    let (logged, spare) = payloads.buffer.split_at_mut(result.start);
+    let (result, data) = spare.split_at_mut(ROW);
+    let (result, data) = (&mut result[..len], &mut data[..len]);
+    if let Some(of_p) = of_p.filter(|_| source != entry.subject()) {
+        kernels.add_multiple(data, &logged[of_p], 1);
+    }
+    result.copy_from_slice(&logged[own]);
+    let weight = field::power(if is_q { roles.unit(entry.subject()) } else { 0 });
+    kernels.add_multiple(result, data, weight);
+    true
+}

@@ -1,0 +1,61 @@
+//! Persistent memory as a block device, and RAID that keeps its speed.
+//!
+//! - A [`Pmem`] is device DAX, a file on a DAX filesystem, or any other file, mapped whole.
+//! - An [`Array`] is linear or RAID 0, 1, 5, 6 or 10 over any [`Member`]s. If all are persistent
+//!   memory, it copies and computes parity straight between the caller and the mappings.
+//!   Either way a log closes the write hole, and cores write in parallel.
+//!
+//! Both are [`bdev::Bdev`]s. A program without a VM uses a [`Session`], or for an array without
+//! redundancy a [`DirectMapping`].
+//!
+//! ```
+//! use std::sync::Arc;
+//! use pmem_raid::{Array, Health, Level, Member, Pmem};
+//!
+//! let folder = tempfile::tempdir()?;
+//! let member = |name: &str| {
+//!     let pmem = Pmem::options().size(16 << 20).create(true).open(&folder.path().join(name))?;
+//!     Ok::<_, bdev::OpenError>(Member::pmem(name, Arc::new(pmem)))
+//! };
+//!
+//! let array = Array::options(Level::Raid5).open([member("a")?, member("b")?, member("c")?])?;
+//! let mut session = array.session()?;
+//! session.write(1000, b"kept for good")?;
+//! session.persist()?;
+//! drop((session, array));
+//!
+//! // Any order will do, and any one may be gone.
+//! let array = Array::options(Level::Raid5).open([member("c")?, member("b")?])?;
+//! assert_eq!(array.status().health, Health::Degraded);
+//! let mut text = [0; 13];
+//! array.session()?.read(1000, &mut text)?;
+//! assert_eq!(&text, b"kept for good");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! Inside, `geometry` and `format` say where things lie; `channel` serves requests, the hard ones
+//! at a `desk`; `keeper` assembles, recovers and rebuilds; and `shared` is what joins those.
+
+#![deny(unsafe_code)]
+
+mod array;
+mod channel;
+mod desk;
+mod error;
+mod format;
+mod geometry;
+mod keeper;
+mod kernels;
+mod member;
+mod pmem;
+mod shared;
+#[cfg(test)]
+mod tests;
+
+pub use array::status::{Health, MemberState, MemberStatus, Progress, ScrubReport, Status, Task};
+pub use array::{Array, ArrayOptions, DirectMapping, Session};
+pub use error::Error;
+pub use geometry::Level;
+pub use kernels::Kernels;
+pub use member::Member;
+pub use pmem::{Persistence, Pmem, PmemOptions};

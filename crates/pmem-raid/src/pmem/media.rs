@@ -1,0 +1,224 @@
+//! A mapping of persistent memory, which loses a page to a bad block and keeps the rest.
+
+#![expect(unsafe_code, reason = "it makes mappings and copies through them")]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst, compiler_fence};
+
+use guest_mem::{Rescue, Scatter};
+
+use super::Persistence;
+use crate::geometry::ROW;
+use crate::kernels::{Kernels, prefetch};
+
+/// With more lost pages than this, the whole mapping is given up.
+const MOST_LOST: usize = 256;
+
+pub(crate) const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+
+/// An address range, unmapped on drop.
+#[derive(Debug)]
+pub(crate) struct Pages {
+    start: *mut u8,
+    len: usize,
+}
+
+// SAFETY: this owns a range of addresses, and hands out only raw pointers.
+unsafe impl Send for Pages {}
+// SAFETY: as above.
+unsafe impl Sync for Pages {}
+
+impl Pages {
+    /// Maps the start of `file`, or with none only reserves addresses.
+    pub(crate) fn map(file: Option<&File>, len: usize, flags: i32) -> io::Result<Self> {
+        let (protection, fd) = file.map_or((libc::PROT_NONE, -1), |f| (READ_WRITE, f.as_raw_fd()));
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let start = unsafe { libc::mmap(std::ptr::null_mut(), len, protection, flags, fd, 0) };
+        if start == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(Self { start: start.cast(), len })
+    }
+
+    pub(crate) fn start(&self) -> *mut u8 {
+        self.start
+    }
+
+    /// Gives the kernel advice that keeps the contents, and that it is free to refuse.
+    pub(super) fn hint(&self, advice: i32) {
+        // SAFETY: the range is our own.
+        unsafe { libc::madvise(self.start.cast(), self.len, advice) };
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: the range is our own, and whoever points into it keeps this alive.
+        unsafe { libc::munmap(self.start.cast(), self.len) };
+    }
+}
+
+/// The pages that faulted, and were replaced with ordinary memory so that the access could end.
+#[derive(Debug)]
+struct Lost {
+    count: AtomicUsize,
+    /// Each is recorded before it is replaced, so whoever touched a replacement finds it here.
+    pages: [AtomicUsize; MOST_LOST],
+}
+
+#[derive(Debug)]
+pub(crate) struct Media {
+    /// Declared before `pages`, so that the handler forgets the addresses before they are reused.
+    _rescue: Rescue,
+    pages: Pages,
+    lost: Arc<Lost>,
+    /// The unit in which the kernel maps it.
+    pub(crate) page: usize,
+    pub(crate) file: Arc<File>,
+    pub(crate) persistence: Persistence,
+    /// Whether a fence is all that a write needs, since it is durable then or never.
+    pub(crate) is_direct: bool,
+}
+
+impl Media {
+    pub(super) fn new(
+        pages: Pages,
+        page: usize,
+        file: Arc<File>,
+        persistence: Persistence,
+        is_direct: bool,
+    ) -> io::Result<Self> {
+        let lost = Lost { count: 0.into(), pages: std::array::from_fn(|_| usize::MAX.into()) };
+        let lost = Arc::new(lost);
+        let (list, start) = (lost.clone(), pages.start.expose_provenance());
+        let replace = move |offset: usize| {
+            let Some(entry) = list.pages.get(list.count.fetch_add(1, SeqCst)) else { return false };
+            entry.store(offset / page, SeqCst);
+            let address = std::ptr::with_exposed_provenance_mut(start + offset / page * page);
+            let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+            // SAFETY: the page is ours, and `is_sound` disowns whatever is done with it now.
+            let done = unsafe { libc::mmap(address, page, READ_WRITE, flags, -1, 0) } == address;
+            if !done {
+                list.count.fetch_add(MOST_LOST, SeqCst);
+            }
+            done
+        };
+        // SAFETY: `pages` outlives it; `replace` uses atomics and one system call.
+        let rescue = unsafe { Rescue::new(pages.start, pages.len, replace)? };
+        pages.hint(libc::MADV_DONTDUMP);
+        Ok(Self { _rescue: rescue, pages, lost, page, file, persistence, is_direct })
+    }
+
+    /// The address of a range, which the caller knows to be within the mapping.
+    #[inline]
+    #[expect(clippy::cast_possible_truncation, reason = "it is below a length")]
+    pub(crate) fn at(&self, offset: u64, len: usize) -> *mut u8 {
+        assert!(len <= self.pages.len && offset <= (self.pages.len - len) as u64);
+        self.pages.start.wrapping_add(offset as usize)
+    }
+
+    /// Starts the walk of the page tables for an offset. A store waits for its walk alone, where
+    /// those of a whole batch can overlap: that measured 40% faster on small pages.
+    #[inline]
+    pub(crate) fn approach(&self, offset: u64) {
+        prefetch(self.at(offset, 0));
+    }
+
+    /// Whether no page has faulted. Ask *after* an access, before trusting it.
+    #[inline]
+    pub(crate) fn is_whole(&self) -> bool {
+        compiler_fence(SeqCst);
+        self.lost.count.load(SeqCst) == 0
+    }
+
+    /// The same for one range.
+    #[inline]
+    pub(crate) fn is_sound(&self, offset: u64, len: usize) -> bool {
+        self.is_whole() || !self.has_lost(offset, len)
+    }
+
+    #[cold]
+    fn has_lost(&self, offset: u64, len: usize) -> bool {
+        let pages = offset / self.page as u64..(offset + len as u64).div_ceil(self.page as u64);
+        let lost = self.lost.pages.get(..self.lost.count.load(SeqCst));
+        lost.is_none_or(|lost| lost.iter().any(|page| pages.contains(&(page.load(SeqCst) as u64))))
+    }
+
+    pub(crate) fn lost_pages(&self) -> usize {
+        self.lost.count.load(SeqCst).min(MOST_LOST)
+    }
+}
+
+/// Up to one row of a request's data, or zeros if it has none.
+#[derive(Clone, Copy)]
+pub(crate) struct Window<'a> {
+    pub(crate) data: Option<&'a Scatter>,
+    pub(crate) at: usize,
+    pub(crate) len: usize,
+}
+
+#[derive(Clone)]
+#[repr(align(4096))]
+pub(crate) struct Page(pub(crate) [u8; ROW]);
+
+pub(crate) static ZEROS: Page = Page([0; ROW]);
+
+impl Window<'_> {
+    /// Its address if it lies in one buffer, as nearly all do, and null otherwise.
+    #[inline]
+    pub(crate) fn address(&self) -> *mut u8 {
+        let Some(data) = self.data else { return ZEROS.0.as_ptr().cast_mut() };
+        let mut skip = self.at;
+        for buffer in data.as_iovecs() {
+            match skip.checked_sub(buffer.iov_len) {
+                Some(rest) => skip = rest,
+                None if self.len > buffer.iov_len - skip => break,
+                None => return buffer.iov_base.cast::<u8>().wrapping_add(skip),
+            }
+        }
+        std::ptr::null_mut()
+    }
+
+    /// Copies it out of the guest's reach.
+    pub(crate) fn read_into(&self, bytes: &mut [u8]) {
+        if self.data.is_none_or(|data| data.read_into(self.at, bytes).is_err()) {
+            bytes.fill(0);
+        }
+    }
+
+    /// Where its bytes can be loaded from in one run: in place, or gathered in `spare`.
+    #[inline]
+    pub(crate) fn source(&self, spare: &mut Page) -> *const u8 {
+        let address = self.address();
+        if address.is_null() {
+            self.read_into(&mut spare.0[..self.len]);
+            return spare.0.as_ptr();
+        }
+        address
+    }
+
+    /// Fills it from `media`, and prefetches as much at `ahead`.
+    #[inline]
+    pub(crate) fn fill(&self, media: &Media, offset: u64, ahead: *const u8, spare: &mut Page) {
+        let Some(data) = self.data else { return };
+        let (from, address) = (media.at(offset, self.len), self.address());
+        let to = if address.is_null() { spare.0[..self.len].as_mut_ptr() } else { address };
+        // SAFETY: both ranges are mapped and `len` long, which is whole sectors.
+        unsafe { (Kernels::best().copy)(from, to, self.len, ahead) };
+        if address.is_null() {
+            // It lies within the list, which is what could fail.
+            let _ = data.write(self.at, &spare.0[..self.len]);
+        }
+    }
+
+    /// Streams it to `media`, at a whole sector. It is durable after the next fence.
+    #[inline]
+    pub(crate) fn stream(&self, media: &Media, offset: u64, ahead: *const u8, spare: &mut Page) {
+        let (from, to) = (self.source(spare), media.at(offset, self.len));
+        // SAFETY: both ranges are mapped and `len` long, and a sector is aligned to a line.
+        unsafe { (Kernels::best().spread)(from, &[to], self.len, ahead) };
+    }
+}

@@ -1,0 +1,98 @@
+//! Persistent memory, or a file standing in for it, as a mapped block device.
+
+mod channel;
+pub(crate) mod host;
+pub(crate) mod media;
+mod open;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::{fmt, io};
+
+use bdev::{Bdev, Channel, Info, Opening, checked};
+
+use channel::PmemChannel;
+use media::Media;
+pub use open::PmemOptions;
+
+/// How writes to a [`Pmem`] become durable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Persistence {
+    /// It is device DAX: by streaming stores and a fence.
+    DeviceDax,
+    /// It is a file mapped with `MAP_SYNC`: likewise.
+    MapSync,
+    /// It is treated like those on request, though it is neither, and a flush does nothing.
+    Cpu,
+    /// It is in the page cache: a flush syncs it.
+    Msync,
+}
+
+impl fmt::Display for Persistence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::DeviceDax => "devdax",
+            Self::MapSync => "map-sync",
+            Self::Cpu => "cpu",
+            Self::Msync => "msync",
+        })
+    }
+}
+
+/// Device DAX or a file, mapped whole, and locked against other writers.
+///
+/// A page that raises `SIGBUS` is taken out of the mapping. In a file it is served by system calls
+/// from then on, which say what is wrong with it, and clear a bad block that is written whole.
+/// On device DAX it gives I/O errors.
+#[derive(Debug)]
+pub struct Pmem {
+    info: Info,
+    pub(crate) media: Arc<Media>,
+    /// The same file through system calls, unless it is device DAX.
+    file: Option<bdev::File>,
+    /// Set for good once the file was found too short: a write would fill it up with zeros.
+    truncated: Arc<AtomicBool>,
+    node: Option<u32>,
+}
+
+impl Pmem {
+    /// Options for opening an existing device or file.
+    pub fn options() -> PmemOptions {
+        PmemOptions::default()
+    }
+
+    /// How writes become durable.
+    pub fn persistence(&self) -> Persistence {
+        self.media.persistence
+    }
+
+    /// The NUMA node that it is attached to, if Linux knows.
+    pub fn node(&self) -> Option<u32> {
+        self.node
+    }
+
+    /// How many pages have raised `SIGBUS` since it was opened, up to 256.
+    pub fn bad_pages(&self) -> usize {
+        self.media.lost_pages()
+    }
+
+    /// Whether opening it created it.
+    pub fn was_created(&self) -> bool {
+        self.file.as_ref().is_some_and(bdev::File::was_created)
+    }
+}
+
+impl Bdev for Pmem {
+    fn info(&self) -> Info {
+        self.info
+    }
+
+    fn is_near(&self, node: u32) -> bool {
+        self.node.is_none_or(|own| own == node)
+    }
+
+    fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
+        Ok(checked(self.info, opening, PmemChannel::new(self, opening)?))
+    }
+}

@@ -1,0 +1,180 @@
+//! What all of an array's channels and its keeper share.
+//!
+//! The data path reads a [`View`], and takes rows and a lane through a [`Hold`]. It takes the
+//! [`State`]'s lock only when something has changed, and no one holds that across I/O.
+
+mod hold;
+mod state;
+mod view;
+mod waiters;
+
+use std::future::poll_fn;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::task::{Poll, Waker};
+
+use bdev::{Info, IoError};
+
+pub(crate) use hold::{Hold, Locks, Orphan, RowId};
+pub(crate) use state::{Addition, Listed, Standing, State};
+pub(crate) use view::{Post, View, Viewer};
+use waiters::Waiters;
+
+use crate::Error;
+use crate::format::table::Condition;
+use crate::geometry::{Geometry, bit};
+use crate::member::Device;
+
+/// What a request gets when the array does not have, or cannot keep, its data.
+pub(crate) const LOST: IoError = IoError::Os(libc::EIO);
+
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub(crate) name: String,
+    pub(crate) geometry: Geometry,
+    pub(crate) info: Info,
+    pub(crate) atomic_sectors: bool,
+    /// That of the state's view.
+    version: AtomicU64,
+    state: Mutex<State>,
+    pub(crate) locks: Locks,
+    pub(crate) waiters: Waiters,
+    /// Without redundancy, a member's failed flush fails every later one.
+    pub(crate) flush_failure: OnceLock<IoError>,
+    /// Held by a session while it writes a part of a block, which it has to read first.
+    pub(crate) part_of_block: Mutex<()>,
+}
+
+impl Shared {
+    pub(crate) fn new(name: &str, atomic_sectors: bool, state: State) -> Result<Arc<Self>, Error> {
+        let geometry = state.table.geometry.clone();
+        let info = Info::new(geometry.capacity(), state.table.block_size);
+        Ok(Arc::new(Self {
+            name: name.into(),
+            info: info.map_err(std::io::Error::other)?,
+            atomic_sectors,
+            version: state.view.version.into(),
+            state: Mutex::new(state),
+            locks: Locks::new(&geometry)?,
+            geometry,
+            waiters: Waiters::default(),
+            flush_failure: OnceLock::new(),
+            part_of_block: Mutex::new(()),
+        }))
+    }
+
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Whether writes go through rows' locks and a log.
+    pub(crate) fn guards_writes(&self) -> bool {
+        self.geometry.level.is_redundant() || self.atomic_sectors
+    }
+
+    /// Whether an interrupted write is finished from the log, and not from a mirror.
+    pub(crate) fn replays_writes(&self) -> bool {
+        self.geometry.parities() > 0 || self.atomic_sectors
+    }
+
+    /// Makes the state the view that everyone gets from now on.
+    pub(crate) fn publish(&self, state: &mut State) {
+        state.view = Arc::new(state.new_view());
+        self.version.store(state.view.version, SeqCst);
+        self.waiters.wake();
+        state.keeper.wake_by_ref();
+    }
+
+    /// Publishes a change that must be committed before any write goes on.
+    pub(crate) fn change(&self, state: &mut State) {
+        state.asked = state.asked.max(state.gate);
+        state.gate = state.ask();
+        self.publish(state);
+        // An idle channel has to let go of a device that has left.
+        state.posts.iter().for_each(|post| post.waker.wake_by_ref());
+    }
+
+    /// Takes a device that failed out of service, or stops the array if it cannot do without.
+    #[cold]
+    pub(crate) fn fail(&self, device: &Arc<Device>, why: &str) {
+        let mut state = self.state();
+        if state.stopped.is_none() && !self.dismiss(&mut state, device, why) {
+            self.stop(&mut state, format!("it cannot do without {:?}, and {why}", device.name));
+        }
+    }
+
+    /// Fails every request from now on, and leaves the members as they are for the next start.
+    pub(crate) fn stop(&self, state: &mut State, cause: String) {
+        if state.stopped.is_none() {
+            tracing::error!("array {:?} has stopped, as {cause}", self.name);
+            state.stopped = Some(cause);
+            self.change(state);
+        }
+    }
+
+    /// Takes a device out of service, unless the array cannot do without it.
+    pub(crate) fn dismiss(&self, state: &mut State, device: &Arc<Device>, why: &str) -> bool {
+        let Some(index) = state.roster.iter().position(|listed| listed.is(device)) else {
+            return true;
+        };
+        let serves = match state.roster[index].standing {
+            Standing::Failed(_) => return true,
+            Standing::Serving(member) => Some(member),
+            _ => None,
+        };
+        if serves.is_some_and(|m| !self.geometry.survives_on(state.table.in_sync() & !bit(m))) {
+            return false;
+        }
+        tracing::warn!("array {:?}: member {:?} is out of service: {why}", self.name, device.name);
+        let listed = &mut state.roster[index];
+        (listed.standing, listed.note) = (Standing::Failed(listed.standing.slot()), why.into());
+        if let Some(member) = serves {
+            state.table.dismiss(member, Condition::Failed);
+            // It may lose what it has not flushed.
+            self.locks.each_intent(|entry| _ = state.table.changed.mark(entry.rows()));
+            self.change(state);
+        }
+        true
+    }
+
+    /// Waits until the state as it is now is on every member in service.
+    pub(crate) async fn commit(&self) -> Result<(), Error> {
+        let ticket = self.state().ask();
+        poll_fn(|cx| {
+            self.waiters.add(cx.waker());
+            let state = self.state();
+            match &state.stopped {
+                Some(cause) => Poll::Ready(Err(Error::Stopped(cause.clone()))),
+                None if state.written >= ticket => Poll::Ready(Ok(())),
+                None => Poll::Pending,
+            }
+        })
+        .await
+    }
+
+    /// For the keeper, which every change wakes: waits until `look` finds something.
+    pub(crate) async fn until<T>(&self, mut look: impl FnMut(&mut State) -> Option<T>) -> T {
+        poll_fn(|_| look(&mut self.state()).map_or(Poll::Pending, Poll::Ready)).await
+    }
+
+    /// Has the keeper put things in order, and end.
+    pub(crate) fn close(&self) {
+        let mut state = self.state();
+        state.closing = true;
+        state.keeper.wake_by_ref();
+    }
+
+    /// Registers a channel.
+    pub(crate) fn post(&self, waker: &Waker, node: Option<u32>) -> Arc<Post> {
+        let post = Arc::new(Post::new(waker, node));
+        self.state().posts.push(post.clone());
+        post
+    }
+
+    pub(crate) fn unpost(&self, post: &Arc<Post>) {
+        let mut state = self.state();
+        state.posts.retain(|other| !Arc::ptr_eq(other, post));
+        let (past, counts) = (state.past_accesses, post.accesses());
+        state.past_accesses = [past[0] + counts[0], past[1] + counts[1]];
+    }
+}

@@ -1,0 +1,153 @@
+//! All that changes about an array, under one lock that is off the data path.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, mpsc};
+use std::task::Waker;
+
+use super::{Orphan, Post, View};
+use crate::format::regions::Regions;
+use crate::format::table::Table;
+use crate::member::Device;
+use crate::{Error, Member, Progress};
+
+/// What a device is to the array.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Standing {
+    Serving(usize),
+    /// It has left this slot, and is about to be taken back.
+    Returning(usize),
+    Failed(Option<usize>),
+    /// It will take any slot that is free, if it is vetted or proves blank.
+    Spare {
+        vetted: bool,
+    },
+    Missing,
+    /// Another device has taken its slot.
+    Replaced,
+    Foreign,
+}
+
+impl Standing {
+    pub(crate) fn slot(self) -> Option<usize> {
+        match self {
+            Self::Serving(slot) | Self::Returning(slot) => Some(slot),
+            Self::Failed(slot) => slot,
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Listed {
+    pub(crate) name: String,
+    pub(crate) device: Option<Arc<Device>>,
+    pub(crate) standing: Standing,
+    /// Why it stands so, or nothing.
+    pub(crate) note: String,
+}
+
+impl Listed {
+    pub(crate) fn is(&self, device: &Arc<Device>) -> bool {
+        self.device.as_ref().is_some_and(|own| Arc::ptr_eq(own, device))
+    }
+}
+
+/// A request to the keeper to take a device.
+#[derive(Debug)]
+pub(crate) struct Addition {
+    pub(crate) member: Member,
+    pub(crate) force: bool,
+    pub(crate) reply: mpsc::Sender<Result<(), Error>>,
+}
+
+#[derive(Debug)]
+pub(crate) struct State {
+    /// What the next commit will write.
+    pub(crate) table: Table,
+    pub(crate) roster: Vec<Listed>,
+    pub(crate) view: Arc<View>,
+    /// Tickets for commits: the last one given out, and the last that a commit has covered.
+    /// An array writes nothing until one is asked for, so that a member may come and go meanwhile.
+    pub(crate) asked: u64,
+    pub(crate) written: u64,
+    /// The ticket of the last change that writes have to wait for.
+    pub(crate) gate: u64,
+    /// The changed regions of the last commit.
+    pub(crate) changed: Regions,
+    pub(crate) stopped: Option<String>,
+    pub(crate) closing: bool,
+    /// Whether opening it created it.
+    pub(crate) is_new: bool,
+    pub(crate) orphans: Vec<Orphan>,
+    pub(crate) additions: VecDeque<Addition>,
+    /// In bytes a second on each member.
+    pub(crate) rate: u64,
+    /// With the gate under which the work began.
+    pub(crate) progress: Option<(u64, Progress)>,
+    pub(crate) rebuilt: u64,
+    pub(crate) keeper: Waker,
+    pub(crate) posts: Vec<Arc<Post>>,
+    /// The local and remote accesses of channels that are gone.
+    pub(crate) past_accesses: [u64; 2],
+}
+
+impl State {
+    pub(crate) fn new(table: Table, roster: Vec<Listed>, rate: u64, keeper: Waker) -> Self {
+        let mut state = Self {
+            view: Arc::new(View::empty(&table.changed)),
+            changed: table.changed.clone(),
+            table,
+            roster,
+            asked: 0,
+            written: 0,
+            gate: 1,
+            stopped: None,
+            closing: false,
+            is_new: false,
+            orphans: Vec::new(),
+            additions: VecDeque::new(),
+            rate,
+            progress: None,
+            rebuilt: 0,
+            keeper,
+            posts: Vec::new(),
+            past_accesses: [0; 2],
+        };
+        state.view = Arc::new(state.new_view());
+        state
+    }
+
+    /// Has the table committed, and returns the ticket for that.
+    pub(crate) fn ask(&mut self) -> u64 {
+        self.asked += 1;
+        self.keeper.wake_by_ref();
+        self.asked
+    }
+
+    pub(crate) fn is_whole(&self) -> bool {
+        self.table.in_sync() == self.table.geometry.all()
+    }
+
+    pub(super) fn new_view(&self) -> View {
+        let mut devices = vec![None; self.table.slots.len()];
+        for listed in &self.roster {
+            if let Standing::Serving(member) = listed.standing {
+                devices[member].clone_from(&listed.device);
+            }
+        }
+        let is_direct = |device: &Arc<Device>| device.media.as_ref().is_some_and(|m| m.is_direct);
+        View {
+            version: self.view.version + 1,
+            gate: self.gate,
+            readable: self.table.in_sync(),
+            writable: self.table.in_service(),
+            is_direct: devices.iter().flatten().all(is_direct),
+            is_dormant: self.asked == 0,
+            is_committed: self.written >= self.gate,
+            is_stopped: self.stopped.is_some(),
+            synced: self.table.synced,
+            changed: self.changed.clone(),
+            devices,
+        }
+    }
+}

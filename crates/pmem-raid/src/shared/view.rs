@@ -1,0 +1,169 @@
+//! The state as the data path sees it, and the one rule by which writes wait for it.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::task::{Poll, Waker};
+
+use bdev::IoError;
+
+use super::{LOST, RowId, Shared};
+use crate::format::regions::Regions;
+use crate::geometry::{Mask, bit};
+use crate::member::Device;
+use crate::pmem::media::Media;
+
+#[derive(Debug)]
+pub(crate) struct View {
+    pub(super) version: u64,
+    pub(crate) gate: u64,
+    /// By slot, those in service.
+    pub(crate) devices: Vec<Option<Arc<Device>>>,
+    pub(crate) readable: Mask,
+    pub(crate) writable: Mask,
+    /// Whether every device is a mapping that needs only a fence.
+    pub(crate) is_direct: bool,
+    /// Whether nothing has been written since the array was opened.
+    pub(crate) is_dormant: bool,
+    /// Whether the members' superblocks say who is in service.
+    pub(crate) is_committed: bool,
+    pub(crate) is_stopped: bool,
+    pub(crate) synced: u64,
+    pub(super) changed: Regions,
+}
+
+impl View {
+    pub(super) fn empty(changed: &Regions) -> Self {
+        Self {
+            version: 0,
+            gate: 0,
+            devices: Vec::new(),
+            readable: 0,
+            writable: 0,
+            is_direct: false,
+            is_dormant: true,
+            is_committed: false,
+            is_stopped: false,
+            synced: 0,
+            changed: changed.clone(),
+        }
+    }
+
+    /// The mapping of a member in service, in a view that is direct.
+    #[inline]
+    pub(crate) fn media(&self, member: usize) -> &Media {
+        let media = self.devices[member].as_ref().and_then(|device| device.media.as_deref());
+        media.expect("a direct view has a mapping for each member in service")
+    }
+}
+
+/// One channel, as other threads reach it.
+#[derive(Debug)]
+#[repr(align(128))]
+pub(crate) struct Post {
+    pub(super) waker: Waker,
+    node: Option<u32>,
+    /// Local and remote. Only the channel's thread writes them.
+    accesses: [AtomicU64; 2],
+}
+
+impl Post {
+    pub(super) fn new(waker: &Waker, node: Option<u32>) -> Self {
+        Self { waker: waker.clone(), node, accesses: Default::default() }
+    }
+
+    pub(crate) fn accesses(&self) -> [u64; 2] {
+        self.accesses.each_ref().map(|count| count.load(Relaxed))
+    }
+}
+
+/// One user's copy of the view.
+#[derive(Clone)]
+pub(crate) struct Viewer {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) view: Arc<View>,
+    post: Option<Arc<Post>>,
+    /// The members known to be on the user's node, and on others.
+    pub(crate) near: Mask,
+    far: Mask,
+}
+
+impl Viewer {
+    pub(crate) fn new(shared: &Arc<Shared>, post: Option<&Arc<Post>>) -> Self {
+        let view = shared.state().view.clone();
+        let mut viewer =
+            Self { shared: shared.clone(), view, post: post.cloned(), near: 0, far: 0 };
+        viewer.renew();
+        viewer
+    }
+
+    /// Returns whether the view was out of date.
+    #[inline]
+    pub(crate) fn refresh(&mut self) -> bool {
+        let stale = self.shared.version.load(SeqCst) != self.view.version;
+        if stale {
+            self.renew();
+        }
+        stale
+    }
+
+    #[cold]
+    fn renew(&mut self) {
+        let view = self.shared.state().view.clone();
+        (self.view, self.near, self.far) = (view, 0, 0);
+        let here = self.post.as_ref().and_then(|post| post.node);
+        for (member, device) in self.view.devices.iter().enumerate() {
+            if let Some((here, there)) = here.zip(device.as_ref().and_then(|device| device.node)) {
+                *(if here == there { &mut self.near } else { &mut self.far }) |= bit(member);
+            }
+        }
+    }
+
+    /// Counts one access to each of `members`.
+    #[inline]
+    pub(crate) fn count(&self, members: Mask) {
+        if let Some(post) = self.post.as_ref().filter(|_| self.near | self.far != 0) {
+            for (count, those) in post.accesses.iter().zip([self.near, self.far]) {
+                count.store(
+                    count.load(Relaxed) + u64::from((members & those).count_ones()),
+                    Relaxed,
+                );
+            }
+        }
+    }
+
+    /// Ready once a crash could hide nothing: the superblocks name whoever has left, and show
+    /// `rows` as changed unless every member, and so each of `reached`, has been given them.
+    ///
+    /// Nothing is written in place, acknowledged or struck from the log before that.
+    #[inline]
+    pub(crate) fn poll_settled(
+        &mut self,
+        rows: &[RowId],
+        reached: Mask,
+        waker: &Waker,
+    ) -> Poll<Result<(), IoError>> {
+        loop {
+            self.refresh();
+            let (view, all) = (&self.view, self.shared.geometry.all());
+            if view.is_stopped {
+                return Poll::Ready(Err(LOST));
+            }
+            let missed = view.readable != all && reached & view.writable != all;
+            let rows = if missed { rows } else { &[] };
+            if view.is_committed && rows.iter().all(|id| view.changed.has(id.row)) {
+                return Poll::Ready(Ok(()));
+            }
+            self.shared.waiters.add(waker);
+            let mut state = self.shared.state();
+            if state.view.version == view.version {
+                let mut news = state.asked == 0;
+                rows.iter().for_each(|id| news |= state.table.changed.mark(id.row..id.row + 1));
+                if news {
+                    state.ask();
+                }
+                return Poll::Pending;
+            }
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! Those who wait for a row, a lane or a commit. Waiting is rare, so all are woken for anything.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst, fence};
+use std::sync::{Mutex, PoisonError};
+use std::task::Waker;
+
+#[derive(Debug, Default)]
+#[repr(align(128))]
+pub(crate) struct Waiters {
+    any: AtomicBool,
+    wakers: Mutex<Vec<Waker>>,
+}
+
+impl Waiters {
+    /// The caller looks once more afterwards: either it sees a release, or that sees it.
+    pub(crate) fn add(&self, waker: &Waker) {
+        let mut wakers = self.wakers.lock().unwrap_or_else(PoisonError::into_inner);
+        if !wakers.iter().any(|other| other.will_wake(waker)) {
+            wakers.push(waker.clone());
+        }
+        self.any.store(true, SeqCst);
+        fence(SeqCst);
+    }
+
+    #[inline]
+    pub(crate) fn wake(&self) {
+        fence(SeqCst);
+        if self.any.load(SeqCst) {
+            let mut wakers = self.wakers.lock().unwrap_or_else(PoisonError::into_inner);
+            self.any.store(false, SeqCst);
+            wakers.drain(..).for_each(Waker::wake);
+        }
+    }
+}

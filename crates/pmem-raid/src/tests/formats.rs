@@ -1,0 +1,164 @@
+//! Golden images, and stored metadata that is damaged or from a later release.
+
+use std::fs;
+use std::path::PathBuf;
+
+use bdev::Op;
+use fastrand::Rng;
+
+use super::crashes::Medium;
+use super::fixture::*;
+use super::power::Lines;
+use super::stage::Stage;
+use crate::format::superblock::SIZE;
+use crate::geometry::LOG_START;
+use crate::{Health, Level};
+
+/// The logs and four rows.
+const MEMBER: usize = 20 * 4096;
+
+/// An image is its members, each without the sectors that are zeros: for each other sector, its
+/// number in 16 bits and then its bytes.
+fn path(name: &str) -> PathBuf {
+    [env!("CARGO_MANIFEST_DIR"), "golden", &format!("{name}-v1.img")].iter().collect()
+}
+
+fn load(name: &str, disks: &Disks) {
+    let mut all = vec![0; disks.0.len() * MEMBER];
+    for sector in fs::read(path(name)).unwrap().chunks(514) {
+        let number = usize::from(u16::from_le_bytes([sector[0], sector[1]]));
+        all[number * 512..][..512].copy_from_slice(&sector[2..]);
+    }
+    disks.0.iter().zip(all.chunks(MEMBER)).for_each(|(disk, image)| disk.write(0, image));
+}
+
+/// The first sector of each 4 KiB is noise, so that an image stays small.
+fn pattern(len: usize, generation: u64) -> Vec<u8> {
+    let block = |n| [noise(n + 100 * generation, 512), vec![0; 3584]].concat();
+    (0..len as u64 / 4096).flat_map(block).collect()
+}
+
+/// Each has had its first block written again, and lost the power with a record of that live.
+const IMAGES: [(&str, Level, usize, bool); 7] = [
+    ("linear", Level::Linear, 2, true),
+    ("raid0", Level::Raid0, 2, true),
+    ("raid1", Level::Raid1, 2, false),
+    ("raid5", Level::Raid5, 3, false),
+    ("raid5-atomic", Level::Raid5, 3, true),
+    ("raid6", Level::Raid6, 5, false),
+    ("raid10", Level::Raid10, 4, false),
+];
+
+#[test]
+fn golden_images_recover_and_read_back_with_any_one_member_gone() {
+    for (name, level, members, is_atomic) in IMAGES {
+        for gone in (0..=members).filter(|&gone| level.is_redundant() || gone == members) {
+            for disks in Disks::both(members, MEMBER) {
+                load(name, &disks);
+                let array = disks.open(&crate::Array::options(level), !(1 << gone)).unwrap();
+                let data = contents(&array).unwrap();
+                let (old, new) = (pattern(data.len(), 0), pattern(4096, 1));
+                let is_either = |n: usize| data[n] == new[n] || !is_atomic && data[n] == old[n];
+                assert!((0..4096).all(is_either) && data[4096..] == old[4096..], "{name}, {gone}");
+                assert!(gone < members || !level.is_redundant() || scrub(&array, false) == 0);
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "it writes the images of a new version of the format, and never replaces any"]
+fn write_golden_images() {
+    for (name, level, members, is_atomic) in IMAGES.into_iter().filter(|(n, ..)| !path(n).exists())
+    {
+        let mut medium = Lines::blank(members, MEMBER, 0);
+        medium.record();
+        let options = options(level).stripe(4096).atomic_sectors(is_atomic);
+        let mut stage =
+            Stage::open(&options, (0..members).map(|n| medium.member(n)).collect()).unwrap();
+        let size = bdev::Bdev::info(&stage.array).size() as usize;
+        let mut before = 0;
+        for bytes in [pattern(size, 0), pattern(4096, 1)] {
+            before = medium.moment();
+            stage
+                .run(Op::Write, 0, conformance::User::request(Op::Write, 0, &bytes).data())
+                .unwrap();
+        }
+        let moment = medium.first_write_from(before, stage.array.shared.geometry.data_start);
+        drop(stage);
+        let all = medium.cut(moment, &mut Rng::with_seed(3)).images().concat();
+        let sectors = all.chunks(512).enumerate().filter(|(_, sector)| *sector != [0; 512]);
+        let image = sectors.flat_map(|(n, sector)| [&(n as u16).to_le_bytes(), sector].concat());
+        fs::write(path(name), image.collect::<Vec<_>>()).unwrap();
+    }
+}
+
+/// Changes both superblocks of a disk, and gives them the checksums to match.
+fn forge(disk: &Disk, change: impl Fn(&mut [u8])) {
+    let mut both = disk.read(0, 2 * SIZE);
+    for copy in both.chunks_mut(SIZE) {
+        change(copy);
+        let sum = crc32fast::hash(&copy[12..]);
+        copy[8..12].copy_from_slice(&sum.to_le_bytes());
+    }
+    disk.write(0, &both);
+}
+
+#[test]
+fn a_later_version_or_an_incompatible_feature_is_refused_and_a_compatible_one_is_not() {
+    for (at, opens) in [(12, false), (16, true), (24, false)] {
+        let disks = Disks::block(3, MEMBER);
+        load("raid5", &disks);
+        forge(&disks.0[1], |copy| copy[at] |= 2);
+        match disks.open(&crate::Array::options(Level::Raid5).force(true), !0) {
+            Ok(array) => assert!(opens && array.status().health == Health::Healthy),
+            refused => assert_refused(refused.inspect_err(|_| assert!(!opens)), "a later release"),
+        }
+    }
+}
+
+#[test]
+fn either_superblock_is_enough() {
+    for start in [0, SIZE as u64] {
+        let disks = Disks::block(2, MIB);
+        let (array, mut data) = disks.filled(&options(Level::Raid1), 2);
+        array.fail("0").unwrap();
+        change(&array, &mut data, 0, 4096);
+        drop(array);
+        disks.0[1].write(start + 2048, &[0xff; 512]);
+        assert!(contents(&disks.open(&options(Level::Raid1), !0).unwrap()) == Ok(data));
+    }
+}
+
+#[test]
+fn nonsense_with_a_good_checksum_is_refused_or_served_and_never_a_panic() {
+    let mut rng = Rng::with_seed(1);
+    for round in 0..700 {
+        let (name, level, members, _) = IMAGES[round % IMAGES.len()];
+        let disks = Disks::mapped(members, MEMBER);
+        load(name, &disks);
+        let (value, victims) = ([0, 1, 3, 0x80, 0xff][rng.usize(..5)], rng.usize(1..=members));
+        let at = [rng.usize(32..152), 2048 + rng.usize(..64 * members)][rng.usize(..2)];
+        let in_header = rng.usize(12..48);
+        for disk in &disks.0[..victims] {
+            if round % 3 > 0 {
+                forge(disk, |copy| copy[at] = value);
+                continue;
+            }
+            let mut header = disk.read(LOG_START, 512);
+            header[in_header] = value;
+            let sum = crc32fast::hash(&header[12..(32 + 16 * usize::from(header[14])).min(512)]);
+            header[8..12].copy_from_slice(&sum.to_le_bytes());
+            disk.write(LOG_START, &header);
+        }
+        let options = crate::Array::options(level).rebuild_rate(u64::MAX);
+        if let Ok(mut stage) =
+            Stage::open(&options, (0..members).map(|n| disks.member(n)).collect())
+        {
+            let data = guest_mem::Scatter::allocate(8192).unwrap();
+            let served = [Op::Write, Op::Read].map(|op| stage.run(op, 0, &data));
+            assert_eq!(served, [Ok(()); 2]);
+            stage.settle();
+        }
+    }
+}
