@@ -7,6 +7,7 @@ mod drift;
 mod growth;
 mod limits;
 mod process;
+mod raid;
 mod rollback;
 mod rpc;
 mod scsi;

@@ -35,6 +35,7 @@ mod ext4;
 mod features;
 mod firmware;
 mod printed_arguments;
+mod raid;
 mod restart;
 mod scsi;
 mod volumes;

@@ -17,6 +17,7 @@ const TEST_PACKAGES: &[&str] = &[
     "kmod",         // orders a guest's kernel modules
     "libiscsi-bin", // the SCSI conformance suite
     "mount",        // losetup
+    "ndctl",        // makes a guest's NVDIMM namespaces
     "qemu-system-x86",
     "qemu-utils", // qemu-io, whose image locks must agree with ours
     "sg3-utils",

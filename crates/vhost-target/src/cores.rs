@@ -94,6 +94,7 @@ impl Cores {
 #[derive(Debug)]
 struct PollingCore {
     cpu: usize,
+    node: Option<u32>,
     thread: Core,
     queues: AtomicUsize,
 }
@@ -101,8 +102,14 @@ struct PollingCore {
 impl PollingCore {
     fn spawn(cpu: usize, mode: PollMode) -> io::Result<Arc<Self>> {
         let thread = Core::spawn(&format!("core-{cpu}"), Some(cpu), mode)?;
-        Ok(Arc::new(Self { cpu, thread, queues: AtomicUsize::new(0) }))
+        Ok(Arc::new(Self { cpu, node: node_of(cpu), thread, queues: AtomicUsize::new(0) }))
     }
+}
+
+/// The NUMA node of a CPU, if Linux says.
+fn node_of(cpu: usize) -> Option<u32> {
+    let mut entries = std::fs::read_dir(format!("/sys/devices/system/cpu/cpu{cpu}")).ok()?;
+    entries.find_map(|entry| entry.ok()?.file_name().to_str()?.strip_prefix("node")?.parse().ok())
 }
 
 #[derive(Debug)]
@@ -118,12 +125,18 @@ struct Members {
 pub(crate) struct Pool(Mutex<Members>);
 
 impl Pool {
-    /// A seat on the core with the fewest of `siblings`, then with the fewest queues of all.
-    /// A light queue is not counted there.
-    pub(crate) fn seat(&self, siblings: &[usize], is_light: bool) -> Option<Seat> {
+    /// A seat on a core that is near the data, if any is: the one with the fewest of `siblings`,
+    /// then with the fewest queues of all. A light queue is not counted there.
+    pub(crate) fn seat(
+        &self,
+        siblings: &[usize],
+        is_light: bool,
+        is_near: impl Fn(u32) -> bool,
+    ) -> Option<Seat> {
         let members = self.lock();
         let load = |core: &&Arc<PollingCore>| {
-            (siblings.iter().filter(|&&cpu| cpu == core.cpu).count(), core.queues.load(Relaxed))
+            let siblings = siblings.iter().filter(|&&cpu| cpu == core.cpu).count();
+            (!core.node.is_none_or(&is_near), siblings, core.queues.load(Relaxed))
         };
         let core = members.cores.iter().min_by_key(load)?;
         core.queues.fetch_add((!is_light).into(), Relaxed);

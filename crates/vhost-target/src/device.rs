@@ -29,6 +29,11 @@ pub(crate) trait Device: Send + Sync + 'static {
         false
     }
 
+    /// See [`bdev::Bdev::is_near`].
+    fn is_near(&self, _node: u32) -> bool {
+        true
+    }
+
     /// Whether to offer the configuration space, which QEMU warns of where it has its own.
     fn offers_config(&self) -> bool {
         true

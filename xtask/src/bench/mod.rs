@@ -8,6 +8,7 @@ mod blk;
 mod crypto;
 mod lvol;
 mod pairs;
+mod raid;
 mod report;
 mod scsi;
 
@@ -58,6 +59,8 @@ enum Suite {
     Lvol,
     /// mbuf-crypto on one core, against intel-ipsec-mb, OpenSSL and RustCrypto
     Crypto,
+    /// Arrays on mapped memory, against memcpy, libpmem, ISA-L and one another
+    Raid,
     /// vhost-user-scsi, against vhost-user-blk under the same load
     Scsi,
 }
@@ -68,6 +71,7 @@ impl Suite {
             Self::Blk => blk::comparisons(&options.peer),
             Self::Lvol => lvol::comparisons(),
             Self::Crypto => crypto::comparisons(&options.crypto),
+            Self::Raid => raid::comparisons(),
             Self::Scsi => scsi::comparisons(),
         }
     }

@@ -81,6 +81,10 @@ impl Device for BlkDevice {
         self.queues
     }
 
+    fn is_near(&self, node: u32) -> bool {
+        self.bdev.is_near(node)
+    }
+
     fn read_config(&self) -> Vec<u8> {
         let info = self.bdev.info();
         let config = Config {

@@ -143,6 +143,11 @@ impl Controller {
         }
     }
 
+    /// Whether cores on `node` are near the data of every LUN.
+    pub(super) fn is_near(&self, node: u32) -> bool {
+        lock(&self.shared).units.values().all(|unit| unit.bdev.is_near(node))
+    }
+
     /// Puts LUNs back to their default settings, with `attention` for their next command.
     pub(super) fn reset(&self, luns: RangeInclusive<LunAddress>, attention: Flag) {
         lock(&self.shared).change(luns, |state| {

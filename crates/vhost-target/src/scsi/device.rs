@@ -55,6 +55,10 @@ impl Device for ScsiDevice {
         index < FIXED_QUEUES
     }
 
+    fn is_near(&self, node: u32) -> bool {
+        self.controller.is_near(node)
+    }
+
     fn offers_config(&self) -> bool {
         false
     }

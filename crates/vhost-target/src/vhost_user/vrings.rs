@@ -161,8 +161,9 @@ impl Vrings {
         let seats = self.rings.iter().filter_map(|ring| ring.seat.as_ref());
         let siblings: Vec<_> = seats.filter(|seat| !seat.is_light).map(Seat::cpu).collect();
         let ring = &mut self.rings[usize::from(index)];
-        let seat =
-            ring.seat.take().or_else(|| self.pool.seat(&siblings, self.device.is_light(index)));
+        let seat = ring.seat.take().or_else(|| {
+            self.pool.seat(&siblings, self.device.is_light(index), |node| self.device.is_near(node))
+        });
         let seat = ring.seat.insert(seat.ok_or_else(|| io::Error::other("there is no core"))?);
         let features = environment.features;
         let packed = Layout::of(features) == Layout::Packed;

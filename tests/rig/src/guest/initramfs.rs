@@ -51,11 +51,14 @@ impl Initramfs {
 
     /// Adds the installed program `name` as `path`, with its shared libraries.
     pub(super) fn add_program(&mut self, name: &str, path: impl AsRef<Path>) -> Result<()> {
-        let source = program(name)?;
+        self.add_program_at(program(name)?, path)
+    }
+
+    pub(super) fn add_program_at(&mut self, source: PathBuf, path: impl AsRef<Path>) -> Result<()> {
         // ldd fails on a static program, and lists nothing, which is the right answer.
         let listing = tool("ldd", [&source])?.env_remove("LD_LIBRARY_PATH").output()?.stdout;
         let listing = String::from_utf8(listing)?;
-        ensure!(!listing.contains("not found"), "{name} lacks a library:\n{listing}");
+        ensure!(!listing.contains("not found"), "{source:?} lacks a library:\n{listing}");
         for library in listing.split_whitespace().filter(|word| word.starts_with('/')) {
             self.add(library, Entry::HostFile(library.into()));
         }

@@ -64,6 +64,12 @@ impl Guest {
         self
     }
 
+    /// Adds the program at `path`, which need not be installed, as `name`.
+    pub fn program_at(&mut self, path: impl AsRef<Path>, name: &str) -> Result<&mut Self> {
+        self.root.add_program_at(path.as_ref().into(), format!("usr/local/bin/{name}"))?;
+        Ok(self)
+    }
+
     /// Puts a file in the guest.
     pub fn file(&mut self, path: &str, contents: impl Into<Vec<u8>>) -> &mut Self {
         self.root.add_file(path, contents);

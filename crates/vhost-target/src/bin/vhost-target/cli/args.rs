@@ -82,6 +82,9 @@ pub(super) enum Command {
     Lvol(Lvol),
     /// Check a pool that is not in use, and change nothing
     Fsck(Fsck),
+    /// Watch and repair RAID arrays
+    #[command(subcommand)]
+    Raid(super::raid::Command),
 }
 
 #[derive(Debug, Args)]

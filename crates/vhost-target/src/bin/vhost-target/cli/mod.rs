@@ -4,6 +4,7 @@ mod args;
 pub(crate) mod flags;
 mod lvol;
 mod paths;
+mod raid;
 pub(crate) mod remote;
 mod run;
 pub(crate) mod tables;
@@ -71,6 +72,7 @@ fn dispatch(command: Command, control: Option<PathBuf>) -> Result<(), Failure> {
         }
         Command::Lvol(command) => command.run(&remote()?),
         Command::Fsck(command) => command.run(remote),
+        Command::Raid(command) => raid::run(&remote()?, command),
         Command::VmmArgs(args) => {
             let topology = Topology::read(&remote()?.query("config")?, None)?;
             print(&(args.render(&topology).map_err(Problems::from)? + "\n"))

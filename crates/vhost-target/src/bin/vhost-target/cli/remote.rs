@@ -13,7 +13,7 @@ use crate::daemon::report::Outcome;
 use crate::topology::Problems;
 
 /// A query waits for nothing in a healthy daemon. A change has no bound, as a drain has none.
-const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
+pub(crate) const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum RemoteError {

@@ -66,6 +66,7 @@ impl Engine {
         let current = self.live.lock().declared.clone();
         let mut goal = request.goal(&current)?;
         goal.force = options.force;
+        let absent = observe::set_aside_absent(&self.live, &mut goal);
         let (mut stale, unreachable) = observe::to_rebind(&self.live, &goal.named, options.force);
         let is_stand_in =
             |id: &&Id| self.live.instance(id).is_some_and(|it| it.running.is_stand_in());
@@ -77,6 +78,7 @@ impl Engine {
         let mut outcome = Outcome { changes: Change::of(&plan), warnings: costs.warnings };
         outcome.warnings.extend(unreachable);
         outcome.warnings.extend(host::cautions(&goal.declared.topology, plan.ids(Action::starts)));
+        outcome.warnings.extend(absent.values().flatten().cloned());
         if options.dry_run {
             outcome.warnings.extend(harms);
             return Ok(outcome);
@@ -84,7 +86,11 @@ impl Engine {
         Problems::from_iter(harms).or(())?;
 
         let sizes = self.sizes(&goal.named);
-        outcome.warnings.extend(self.carry_out(&current, &goal, &plan)?);
+        let carried_out = self.carry_out(&current, &goal, &plan).map_err(|mut problems| {
+            problems.extend(absent.values().flatten().cloned());
+            problems
+        });
+        outcome.warnings.extend(carried_out?);
         let planned: BTreeSet<_> = plan.ids(|_| true).collect();
         let mut grown = self.sizes(&goal.named);
         grown.retain(|id, size| !planned.contains(id) && sizes.get(id) != Some(size));
@@ -92,7 +98,8 @@ impl Engine {
             .changes
             .extend(grown.keys().map(|id| Change::new(Action::Update, id, &["size".into()])));
         let users = goal.declared.topology.with_users(&plan.ids(Action::starts).cloned().collect());
-        let revived = self.live.revive(&users, &Spare::new());
+        let retried = users.into_iter().chain(absent.into_keys()).collect();
+        let revived = self.live.revive(&retried, &Spare::new());
         let (topology, returned) = (&goal.declared.topology, revived.iter().cloned().collect());
         let told =
             self.live.adjust(topology, &topology.with_users(&returned), |r, cx| r.update(cx));
@@ -116,7 +123,7 @@ impl Engine {
     fn plan(&self, current: &Topology, goal: &Goal, stale: BTreeSet<Id>) -> Plan {
         let desired = &goal.declared.topology;
         let adaptable = observe::adaptable(&self.live, current, desired);
-        let needed = desired.with_needs(&goal.named);
+        let needed = desired.with_needs(&(&goal.named | &goal.wanted));
         let inventory = self.live.lock();
         let mut from =
             current.filtered(|id| inventory.is_running(id) || !desired.resources.contains_key(id));

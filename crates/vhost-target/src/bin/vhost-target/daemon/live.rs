@@ -94,6 +94,14 @@ impl Live {
         self.lock().running.get(id).cloned()
     }
 
+    /// For a resource that is declared and has no instance.
+    pub(crate) fn why_not_running(&self, id: &Id) -> Problem {
+        match self.lock().failures.get(id) {
+            Some(reason) => Problem::from_error(reason),
+            None => Problem::new("it is being changed", "try again"),
+        }
+    }
+
     /// Whether `id` is a device with a VM attached.
     pub(super) fn is_connected(&self, id: &Id) -> bool {
         self.instance(id).is_some_and(|instance| instance.running.is_connected())
@@ -108,7 +116,7 @@ impl Live {
     }
 
     /// For `resource`, as it and its bases run now.
-    pub(super) fn context<'a>(&'a self, id: &'a Id, resource: &Resource) -> Context<'a> {
+    pub(crate) fn context<'a>(&'a self, id: &'a Id, resource: &Resource) -> Context<'a> {
         let ids = resource.uses().into_iter().map(|used| used.base).chain([id.clone()]);
         let instances = ids.filter_map(|id| self.instance(&id).map(|found| (id, found))).collect();
         Context {

@@ -1,8 +1,10 @@
 //! What planning must know of the running resources, and cannot read from their specs.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::live::Live;
+use super::request::Goal;
+use crate::resources::Survey;
 use crate::resources::bdev::is_respelled;
 use crate::topology::{Id, Problem, Resource, Topology};
 
@@ -41,4 +43,41 @@ pub(super) fn adaptable(live: &Live, current: &Topology, desired: &Topology) -> 
         })
     };
     desired.resources.iter().filter(can_adapt).map(|(id, _)| id.clone()).collect()
+}
+
+/// Lets a request go ahead without the bases that cannot start, where it also names what stands on
+/// them and that can do without: an array's missing member must not keep the host's VMs down.
+/// Those that can start and have not been tried are started with it.
+///
+/// Returns those bases, each with its reason unless that is only another of them.
+pub(super) fn set_aside_absent(live: &Live, goal: &mut Goal) -> BTreeMap<Id, Option<Problem>> {
+    let topology = &goal.declared.topology;
+    let (order, users) = (topology.bottom_up(), topology.users());
+    let mut dispensable = BTreeSet::new();
+    for (id, _) in order.iter().rev().filter(|(id, _)| !live.lock().is_running(id)) {
+        let can_spare = |user: &&Id| {
+            let is_needed =
+                topology.resources[user].uses().iter().any(|u| u.base == **id && !u.optional);
+            dispensable.contains(user) || !is_needed && goal.named.contains(user)
+        };
+        if users.get(id).is_some_and(|users| users.iter().all(can_spare)) {
+            dispensable.insert(*id);
+        }
+    }
+    let mut absent = BTreeMap::new();
+    for (id, resource) in order.iter().filter(|(id, _)| dispensable.contains(id)) {
+        let uses = resource.uses();
+        let survey =
+            Survey { bases: vec![None; uses.len()], intent: goal.intent(id), running: None };
+        if uses.iter().any(|used| !used.optional && absent.contains_key(&used.base)) {
+            absent.insert((*id).clone(), None);
+        } else if let Err(problem) = resource.survey(&survey) {
+            absent.insert((*id).clone(), Some(problem.of(id)));
+        }
+    }
+    let is_untried =
+        |id: &&Id| !absent.contains_key(*id) && !live.lock().failures.contains_key(*id);
+    goal.wanted = dispensable.into_iter().filter(is_untried).cloned().collect();
+    goal.named.retain(|id| !absent.contains_key(id));
+    absent
 }

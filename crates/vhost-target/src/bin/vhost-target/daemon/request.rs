@@ -78,6 +78,8 @@ pub(crate) struct Goal {
     pub(crate) declared: Declared,
     /// What the request speaks of. These must run afterwards, even if they had failed before.
     pub(crate) named: BTreeSet<Id>,
+    /// Bases that something named could do without, and should have from its start.
+    pub(super) wanted: BTreeSet<Id>,
     pub(crate) names_cores: bool,
     /// Whether the named bdevs may create their files.
     creates_files: bool,

@@ -54,4 +54,4 @@ sections! {
 }
 
 /// The RPC methods besides those that every resource has.
-pub(crate) const METHODS: &[&[Method]] = &[pool::methods::METHODS];
+pub(crate) const METHODS: &[&[Method]] = &[pool::methods::METHODS, bdev::raid::METHODS];

@@ -146,10 +146,9 @@ impl Definition for FileSpec {
         if let Some(block_size) = self.block_size {
             options = options.block_size(block_size);
         }
-        let was_empty =
-            fs::metadata(&self.path).is_ok_and(|file| file.is_file() && file.len() == 0);
+        let origin = Origin::of(&self.path);
         let file = Arc::new(options.open(&self.path)?);
-        Ok(Box::new(OpenFile { file, path: self.path.clone(), was_empty }))
+        Ok(Box::new(OpenFile { file, origin }))
     }
 
     /// It can grow, if the path still leads to the file that is open.
@@ -176,10 +175,33 @@ impl Definition for FileSpec {
     }
 }
 
-struct OpenFile {
-    file: Arc<File>,
+pub(super) struct OpenFile {
+    pub(super) file: Arc<File>,
+    origin: Origin,
+}
+
+/// What was at a path before a bdev opened it.
+pub(super) struct Origin {
     path: PathBuf,
     was_empty: bool,
+}
+
+impl Origin {
+    pub(super) fn of(path: &Path) -> Self {
+        let was_empty = fs::metadata(path).is_ok_and(|file| file.is_file() && file.len() == 0);
+        Self { path: path.to_owned(), was_empty }
+    }
+
+    pub(super) fn restore(&self, was_created: bool) -> Result<(), Problem> {
+        let undone = if was_created {
+            fs::remove_file(&self.path)
+        } else if self.was_empty {
+            fs::File::options().write(true).open(&self.path).and_then(|file| file.set_len(0))
+        } else {
+            Ok(())
+        };
+        undone.map_err(Problem::from_error)
+    }
 }
 
 impl Running for OpenFile {
@@ -188,14 +210,7 @@ impl Running for OpenFile {
     }
 
     fn undo(self: Box<Self>) -> Result<(), Problem> {
-        let undone = if self.file.was_created() {
-            fs::remove_file(&self.path)
-        } else if self.was_empty {
-            fs::File::options().write(true).open(&self.path).and_then(|file| file.set_len(0))
-        } else {
-            Ok(())
-        };
-        undone.map_err(Problem::from_error)
+        self.origin.restore(self.file.was_created())
     }
 }
 

@@ -4,6 +4,8 @@ mod crypt;
 mod file;
 pub(crate) mod lvol;
 mod null;
+mod pmem;
+pub(crate) mod raid;
 mod ram;
 mod split;
 
@@ -26,6 +28,8 @@ pub(super) const SECTION: Family = Family {
         Kind::of::<file::FileSpec>("file", "A raw file or block device"),
         Kind::of::<lvol::LvolSpec>("lvol", "A volume or snapshot in a pool"),
         Kind::of::<null::NullSpec>("null", "A disk that drops what is written and reads as zeros"),
+        Kind::of::<pmem::PmemSpec>("pmem", "Persistent memory: device DAX or a file, mapped"),
+        Kind::of::<raid::RaidSpec>("raid", "A RAID array of other bdevs"),
         Kind::of::<ram::RamSpec>("ram", "A disk in memory, which is empty after a restart"),
         Kind::of::<split::SplitSpec>("split", "A range of another bdev"),
     ],
@@ -72,6 +76,11 @@ struct BdevStatus {
     read_only: bool,
     /// The path of its file, or the names of its bases.
     source: Option<String>,
+    /// What pmem and raid add.
+    #[serde(skip_serializing)]
+    persistence: Option<String>,
+    #[serde(skip_serializing)]
+    health: Option<String>,
 }
 
 fn status(resource: &Resource, cx: &Context) -> Json {
@@ -83,17 +92,23 @@ fn status(resource: &Resource, cx: &Context) -> Json {
         block_size: info.map(|info| info.block_size().bytes()),
         read_only: info.map_or(resource.is_read_only(), |info| info.read_only()),
         source: file.or(Some(bases).filter(|bases| !bases.is_empty())),
+        persistence: None,
+        health: None,
     })
 }
 
 fn status_table(rows: &Rows) -> String {
     let bdevs = rows.with_health().map(|(name, health, bdev): (_, Health, BdevStatus)| {
+        let detail = bdev.health.or(bdev.persistence).unwrap_or_default();
         [
             name,
             or_dash(health.kind.as_ref()),
             or_dash(bdev.size.map(Size)),
             or_dash(bdev.block_size),
-            health.describe("running", &[(bdev.read_only, "read-only")]),
+            health.describe(
+                "running",
+                &[(bdev.read_only, "read-only"), (!detail.is_empty(), &detail)],
+            ),
             or_dash(bdev.source),
         ]
     });

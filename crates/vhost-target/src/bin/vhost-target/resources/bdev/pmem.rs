@@ -1,0 +1,96 @@
+//! `kind = "pmem"`.
+
+use std::fs;
+use std::os::unix::fs::FileTypeExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bdev::{Bdev, BlockSize, Info};
+use pmem_raid::{Persistence, Pmem};
+use serde_json::{Value as Json, json};
+
+use super::file::{FileSpec, Origin};
+use crate::resources::{Claim, Context, Definition, Running, Survey};
+use crate::topology::Problem;
+use crate::topology::size::Size;
+use crate::topology::spec::spec;
+use crate::topology::value::words;
+
+words! {
+    enum Persist { Auto = "auto", Cpu = "cpu" }
+}
+
+spec! {
+    struct PmemSpec {
+        /// A device-DAX node, a file on a DAX filesystem, or any other file
+        path: PathBuf,
+        /// The length that it has, or that a missing file is created with
+        size: Option<Size>,
+        /// "auto", or "cpu" to flush only the processor's caches even without DAX, for measuring
+        persist: Persist = Persist::Auto,
+        /// 512 or 4096 [default: 512]
+        block_size: Option<BlockSize>,
+    }
+}
+
+impl Definition for PmemSpec {
+    fn claim(&self) -> Option<Claim<'_>> {
+        Some(Claim { key: "path", path: &self.path, shared: false })
+    }
+
+    fn survey(&self, survey: &Survey) -> Result<Option<Info>, Problem> {
+        if fs::metadata(&self.path).is_ok_and(|found| found.file_type().is_char_device()) {
+            return Ok(None);
+        }
+        let (path, size, block_size) = (self.path.clone(), self.size, self.block_size);
+        let file = FileSpec { path, size, direct: false, read_only: false, block_size };
+        // A mapping does not grow.
+        file.survey(&Survey { bases: Vec::new(), intent: survey.intent, running: None })
+    }
+
+    fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
+        let mut options = (Pmem::options().block_size(self.block_size.unwrap_or_default()))
+            .assume_persistent(self.persist == Persist::Cpu);
+        if let Some(size) = self.size {
+            options = options.size(size.0).create(cx.intent.may_create);
+        }
+        let origin = Origin::of(&self.path);
+        Ok(Box::new(OpenPmem { pmem: Arc::new(options.open(&self.path)?), origin }))
+    }
+
+    fn status(&self, cx: &Context) -> Json {
+        let pmem = cx.own().map(|OpenPmem { pmem, .. }| pmem);
+        json!({
+            "persistence": pmem.map(|pmem| pmem.persistence().to_string()),
+            "node": pmem.and_then(|pmem| pmem.node()),
+            "bad_pages": pmem.map(|pmem| pmem.bad_pages()),
+        })
+    }
+}
+
+pub(super) struct OpenPmem {
+    pub(super) pmem: Arc<Pmem>,
+    origin: Origin,
+}
+
+impl Running for OpenPmem {
+    fn bdev(&self) -> Option<Arc<dyn Bdev>> {
+        Some(self.pmem.clone())
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let unsafe_mode = (self.pmem.persistence() == Persistence::Cpu).then(|| {
+            "it is not persistent memory, so with persist = \"cpu\" a power failure loses \
+             flushed data; use \"auto\" except to measure"
+                .to_owned()
+        });
+        let faults = Some(self.pmem.bad_pages()).filter(|&pages| pages > 0).map(|pages| {
+            format!("pages that have faulted: {pages}; check it for bad blocks and for space")
+        });
+        unsafe_mode.into_iter().chain(faults).collect()
+    }
+
+    fn undo(self: Box<Self>) -> Result<(), Problem> {
+        self.origin.restore(self.pmem.was_created())
+    }
+}

@@ -1,0 +1,154 @@
+//! The RPC methods behind `raid`. Each returns arrays by name, as they are afterwards.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use pmem_raid::Array;
+use rpc::{Error, Params};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value as Json, json};
+
+use super::keys::Names;
+use super::report::ArrayReport;
+use super::{OpenArray, RaidSpec, problem};
+use crate::daemon::api::Method;
+use crate::daemon::engine::{Engine, Options};
+use crate::daemon::live::Live;
+use crate::daemon::request::Request;
+use crate::topology::spec::Table;
+use crate::topology::value::Value;
+use crate::topology::{Id, Name, Problem, Section};
+
+pub(crate) const METHODS: &[Method] = &[
+    Method::Query("raid_status", status),
+    Method::Change("raid_fail", fail),
+    Method::Change("raid_add", add),
+    Method::Change("raid_scrub", scrub),
+];
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct StatusParams {
+    pub(crate) array: Option<String>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct FailParams {
+    pub(crate) array: String,
+    pub(crate) member: String,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct AddParams {
+    pub(crate) array: String,
+    pub(crate) member: String,
+    #[serde(default)]
+    pub(crate) force: bool,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ScrubParams {
+    pub(crate) array: String,
+    #[serde(default)]
+    pub(crate) check: bool,
+    #[serde(default)]
+    pub(crate) stop: bool,
+}
+
+fn bdev(name: &str) -> Result<Id, Problem> {
+    Ok(Section::Bdev.id(&Name::new(name)?))
+}
+
+fn spec(live: &Live, id: &Id) -> Result<RaidSpec, Problem> {
+    let spec = live.lock().declared.topology.find(id)?.spec().cloned();
+    spec.ok_or_else(|| Problem::new("it is no array", "name a bdev of kind raid").of(id))
+}
+
+fn running(live: &Live, id: &Id) -> Result<Arc<Array>, Problem> {
+    spec(live, id)?;
+    let array = live.instance(id).and_then(|found| Some(found.downcast::<OpenArray>()?.0.clone()));
+    array.ok_or_else(|| live.why_not_running(id).of(id))
+}
+
+/// One that does not run has only a `health` of "failed" and an `error`.
+fn report(live: &Live, ids: impl IntoIterator<Item = Id>) -> Json {
+    let entry = |id: Id| {
+        let report = live
+            .instance(&id)
+            .and_then(|found| Some(ArrayReport::of(&found.downcast::<OpenArray>()?.0)));
+        let failed = || json!({ "health": "failed", "error": live.why_not_running(&id).message });
+        (id.name.as_str().to_owned(), report.map_or_else(failed, |report| json!(report)))
+    };
+    json!(ids.into_iter().map(entry).collect::<BTreeMap<_, _>>())
+}
+
+fn status(live: &Live, params: Params) -> Result<Json, Error> {
+    let StatusParams { array } = params.parse()?;
+    if let Some(name) = array {
+        let id = bdev(&name)?;
+        spec(live, &id)?;
+        return Ok(report(live, [id]));
+    }
+    let topology = live.lock().declared.topology.clone();
+    let arrays = topology.resources.into_iter().filter(|(_, r)| r.spec::<RaidSpec>().is_some());
+    Ok(report(live, arrays.map(|(id, _)| id)))
+}
+
+fn fail(engine: &mut Engine, params: Params) -> Result<Json, Error> {
+    let FailParams { array, member } = params.parse()?;
+    let id = bdev(&array)?;
+    running(&engine.live, &id)?.fail(&member).map_err(|error| problem(error).of(&id))?;
+    Ok(report(&engine.live, [id]))
+}
+
+fn scrub(engine: &mut Engine, params: Params) -> Result<Json, Error> {
+    let ScrubParams { array, check, stop } = params.parse()?;
+    let id = bdev(&array)?;
+    let array = running(&engine.live, &id)?;
+    let result = if stop { array.stop_scrub() } else { array.scrub(!check) };
+    result.map_err(|error| problem(error).of(&id))?;
+    Ok(report(&engine.live, [id]))
+}
+
+fn add(engine: &mut Engine, params: Params) -> Result<Json, Error> {
+    let AddParams { array, member, force } = params.parse()?;
+    let (id, base, live) = (bdev(&array)?, bdev(&member)?, engine.live.clone());
+    let (array, mut spec) = (running(&live, &id)?, spec(&live, &id)?);
+    let was_listed = spec.lists(&member);
+    if !was_listed {
+        spec.added.get_or_insert_default().0.push(base.name.clone());
+    }
+    spec.exclude.0.retain(|name| *name != base.name);
+    let set = |id: &Id, keys| Request::Set { id: id.clone(), kind: None, keys };
+    let lists = [("added", spec.added.write()), ("exclude", Names::write(&spec.exclude))];
+    let keys = Table::from_iter(lists.map(|(key, names)| (key.to_owned(), names)));
+
+    // Nothing is written to a bdev before it is known that no one else uses it.
+    engine.change(set(&id, keys.clone()), Options { dry_run: true, force: false })?;
+    let is_taken = || {
+        let serves = |m: &pmem_raid::MemberStatus| m.name == member && m.note.is_none();
+        array.status().members.iter().any(serves)
+    };
+    let was_running = live.instance(&base).is_some();
+    if !was_running {
+        // The array takes a member by itself when its bdev is back, if it can.
+        engine.change(set(&base, Table::new()), Options::default())?;
+    }
+    if was_running || !is_taken() {
+        let resource = live.lock().declared.topology.find(&id)?.clone();
+        let mut cx = live.context(&id, &resource);
+        cx.instances.extend(live.instance(&base).map(|instance| (base.clone(), instance)));
+        array.add(spec.member(&cx, &base.name), force).map_err(|error| problem(error).of(&id))?;
+    }
+    if let Err(error) = engine.change(set(&id, keys), Options::default()) {
+        if !was_listed {
+            // It would be gone after a restart. Each fails only if there is nothing to undo.
+            let _ = (array.fail(&member), array.remove(&member));
+        }
+        return Err(error.into());
+    }
+    Ok(report(&live, [id]))
+}

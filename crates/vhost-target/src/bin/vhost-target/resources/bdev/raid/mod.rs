@@ -1,0 +1,232 @@
+//! `kind = "raid"`.
+//!
+//! The spec only lists the devices that the array may use. Which of them holds which slot is in
+//! their superblocks, so it lasts whatever happens to the saved state.
+
+mod keys;
+mod methods;
+pub(crate) mod report;
+
+use std::sync::Arc;
+
+use bdev::{Bdev, Info};
+use pmem_raid::{Array, Error, Member, MemberState};
+use serde_json::{Value as Json, json};
+
+use self::keys::{LevelWord, Names};
+pub(crate) use self::methods::{AddParams, FailParams, METHODS, ScrubParams, StatusParams};
+use self::report::ArrayReport;
+use super::file::OpenFile;
+use super::pmem::OpenPmem;
+use crate::resources::{Context, Definition, Running, Section, Survey, Use};
+use crate::topology::size::Size;
+use crate::topology::spec::spec;
+use crate::topology::{Name, Problem, Resource};
+
+const STRIPES: std::ops::RangeInclusive<u64> = 4096..=2 << 20;
+
+spec! {
+    struct RaidSpec {
+        /// linear, raid0, raid1, raid5, raid6 or raid10
+        level: LevelWord,
+        /// The bdevs that it is made of. Their order counts only when it is created
+        members: Names,
+        /// Blank bdevs that take the place of members that fail
+        spares: Names = Names::default(),
+        /// The bytes that go to one member before the next, from 4KiB to 2MiB [default: 64KiB]
+        stripe: Option<Size>,
+        /// Have a power failure leave each block wholly old or wholly new
+        atomic_sectors: bool = false,
+        /// What a rebuild or scrub does in a second on each member, at most [default: 256MiB]
+        rebuild_rate: Size = Size(256 << 20),
+        /// The bdevs that `raid add` has added [default: as before]
+        added: Option<Names>,
+        /// Members to start without, such as one side of mirrors that have diverged
+        exclude: Names = Names::default(),
+    }
+}
+
+impl RaidSpec {
+    /// Each device with the key that lists it. One that was added may since have been listed too.
+    fn devices(&self) -> impl Iterator<Item = (&'static str, &Name)> {
+        let members = self.members.0.iter().map(|name| ("members", name));
+        let spares = self.spares.0.iter().map(|name| ("spares", name));
+        let added =
+            self.added.iter().flat_map(|added| &added.0).filter(|name| !self.declares(name));
+        members.chain(spares).chain(added.map(|name| ("added", name)))
+    }
+
+    fn declares(&self, name: &Name) -> bool {
+        self.members.0.contains(name) || self.spares.0.contains(name)
+    }
+
+    fn lists(&self, name: &str) -> bool {
+        self.devices().any(|(_, listed)| listed.as_str() == name)
+    }
+
+    fn member(&self, cx: &Context, name: &Name) -> Member {
+        let id = Section::Bdev.id(name);
+        match (cx.base::<OpenPmem>(&id), cx.base::<OpenFile>(&id), cx.bdev(name)) {
+            _ if self.exclude.0.contains(name) => Member::missing(name.as_str(), "it is excluded"),
+            (Ok(open), ..) => Member::pmem(name.as_str(), open.pmem.clone()),
+            (_, Ok(open), _) => Member::file(name.as_str(), open.file.clone()),
+            (.., Ok(bdev)) => Member::new(name.as_str(), bdev),
+            _ => Member::missing(name.as_str(), &format!("{id} has failed")),
+        }
+    }
+}
+
+/// Words the remedies that the daemon has its own way to.
+fn problem(error: Error) -> Problem {
+    match error {
+        Error::NotBlank { member, holds } => Problem::new(
+            format_args!("{member:?} is not blank: {holds}"),
+            "use another bdev, or --force to destroy what it holds",
+        ),
+        Error::Diverged { one, other } => Problem::new(
+            format_args!(
+                "{one:?} and {other:?} have diverged: each was in service without the other, and \
+                 may hold writes that the other lacks"
+            ),
+            "start the array with the one to give up in `exclude`, then `raid add --force` it",
+        ),
+        other => Problem::from_error(other),
+    }
+}
+
+impl Definition for RaidSpec {
+    fn check(&self) -> Result<(), Problem> {
+        let level = self.level.level();
+        level.check_members(self.members.0.len()).map_err(|e| problem(e).under("members"))?;
+        if let Some(Size(stripe)) = self.stripe
+            && !(stripe.is_power_of_two() && STRIPES.contains(&stripe))
+        {
+            return Err(problem(Error::Stripe(stripe)).under("stripe"));
+        }
+        if self.rebuild_rate < Size(4096) {
+            return Err(
+                Problem::new("the rate is too low", "give at least 4KiB").under("rebuild_rate")
+            );
+        }
+        for (index, (key, name)) in self.devices().enumerate() {
+            if self.devices().take(index).any(|(_, earlier)| earlier == name) {
+                return Err(problem(Error::Repeated { member: name.as_str().into() }).under(key));
+            }
+            if key != "members" && !level.is_redundant() {
+                let cause = format!("{level} has no redundancy to rebuild a member from");
+                return Err(Problem::new(cause, "remove this key").under(key));
+            }
+        }
+        let stray = self.exclude.0.iter().find(|name| !self.lists(name.as_str()));
+        stray.map_or(Ok(()), |name| {
+            let cause = format!("{:?} is no member", name.as_str());
+            Err(Problem::new(cause, "name one that is").under("exclude"))
+        })
+    }
+
+    /// A file that is applied again must not take away a device that now holds a slot.
+    fn carry_over(&self, before: &Resource) -> Option<Arc<dyn Definition>> {
+        let before = before.spec::<Self>().filter(|before| before.level == self.level)?;
+        let mut added = self.added.clone().or_else(|| before.added.clone())?;
+        added.0.retain(|name| !self.declares(name));
+        Some(Arc::new(Self {
+            added: Some(added).filter(|added| !added.0.is_empty()),
+            ..self.clone()
+        }))
+    }
+
+    fn uses(&self) -> Vec<Use> {
+        let optional = self.level.level().is_redundant();
+        self.devices().map(|(key, name)| Use { optional, ..Use::whole(key, name) }).collect()
+    }
+
+    fn keeps_state_on_bases(&self) -> bool {
+        true
+    }
+
+    fn survey(&self, survey: &Survey) -> Result<Option<Info>, Problem> {
+        let mut devices = self.devices().zip(&survey.bases);
+        match devices.find(|(_, shape)| shape.is_some_and(|shape| shape.read_only())) {
+            Some(((key, name), _)) => {
+                let cause = format!("{:?} is read-only", name.as_str());
+                Err(Problem::new(cause, "an array writes all its members, so use another")
+                    .under(key))
+            }
+            None => Ok(survey.running),
+        }
+    }
+
+    fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
+        let mut options = (Array::options(self.level.level()).name(cx.id.name.as_str()))
+            .atomic_sectors(self.atomic_sectors)
+            .rebuild_rate(self.rebuild_rate.0)
+            .existing(cx.intent.is_known)
+            .force(cx.intent.force);
+        if let Some(stripe) = self.stripe {
+            options = options.stripe(stripe.0);
+        }
+        for (_, name) in self.devices().skip(self.members.0.len()) {
+            options = options.spare(self.member(cx, name));
+        }
+        let array = options.open(self.members.0.iter().map(|name| self.member(cx, name)));
+        Ok(Box::new(OpenArray(Arc::new(array.map_err(|e| problem(e).under("members"))?))))
+    }
+
+    fn live_keys(&self) -> &'static [&'static str] {
+        &["members", "spares", "added", "exclude", "rebuild_rate"]
+    }
+
+    fn update(&self, cx: &Context) -> Result<(), Problem> {
+        let Some(OpenArray(array)) = cx.own() else { return Ok(()) };
+        let known = array.status().members;
+        let is_wanted =
+            |name: &str| self.lists(name) && !self.exclude.0.iter().any(|n| n.as_str() == name);
+        let serves = |state| matches!(state, MemberState::Active | MemberState::Rebuilding);
+        if let Some(member) = known.iter().find(|m| !is_wanted(&m.name) && serves(m.state)) {
+            let cause = format!("{:?} is in service", member.name);
+            return Err(Problem::new(cause, "keep it listed, or `raid fail` it first"));
+        }
+        array.set_rebuild_rate(self.rebuild_rate.0);
+        for member in known.iter().filter(|m| {
+            !is_wanted(&m.name) && (!self.lists(&m.name) || m.state != MemberState::Missing)
+        }) {
+            array.remove(&member.name).map_err(problem)?;
+        }
+        for (key, name) in
+            self.devices().filter(|(_, n)| is_wanted(n.as_str()) && cx.bdev(n).is_ok())
+        {
+            let add = || array.add(self.member(cx, name), false).map_err(problem);
+            match known.iter().find(|member| member.name == name.as_str()) {
+                None => add().map_err(|problem| problem.under(key))?,
+                // Its bdev is back, which is no mistake even if the array cannot take it.
+                Some(member) if member.state == MemberState::Missing => {
+                    add().unwrap_or_else(|problem| tracing::warn!("{}", problem.of(cx.id)));
+                }
+                Some(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn status(&self, cx: &Context) -> Json {
+        let report = cx.own().map(|OpenArray(array)| ArrayReport::of(array));
+        json!({ "health": report.as_ref().map(|report| &report.health), "raid": report })
+    }
+}
+
+struct OpenArray(Arc<Array>);
+
+impl Running for OpenArray {
+    fn bdev(&self) -> Option<Arc<dyn Bdev>> {
+        Some(self.0.clone())
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        ArrayReport::of(&self.0).warnings()
+    }
+
+    fn undo(self: Box<Self>) -> Result<(), Problem> {
+        let created = Arc::into_inner(self.0).filter(Array::was_created);
+        created.map_or(Ok(()), Array::erase).map_err(problem)
+    }
+}

@@ -1,0 +1,234 @@
+//! Arrays as an operator meets them: created, degraded, repaired and restarted.
+
+use std::fs;
+use std::os::unix::fs::FileExt;
+
+use rig::{Daemon, PATIENCE, wait_until};
+use serde_json::Value;
+
+use crate::{Operator, assert_says, start, stopped};
+
+const ARRAY: &str = r#"
+[bdev.array]
+kind = "raid"
+level = "raid5"
+members = ["p0", "p1", "p2"]
+
+[blk.vda]
+bdev = "array"
+socket = "vda.sock"
+"#;
+
+/// `keys` are added to each of the members.
+fn topology(keys: &str) -> String {
+    let member = |n| format!("bdev.p{n} = {{ path = 'p{n}.img', {keys} }}\n");
+    (0..3).map(member).collect::<String>() + ARRAY
+}
+
+fn mapped() -> String {
+    topology("kind = 'pmem', size = '2MiB', persist = 'cpu'")
+}
+
+fn report(daemon: &Daemon) -> Value {
+    serde_json::from_str::<Value>(&daemon.ok("raid status array --json")).unwrap()["array"].take()
+}
+
+fn states(daemon: &Daemon) -> String {
+    let state = |member: &Value| member["state"].as_str().unwrap().to_owned();
+    report(daemon)["members"].as_array().unwrap().iter().map(state).collect::<Vec<_>>().join(" ")
+}
+
+fn await_rest(daemon: &Daemon) -> Value {
+    let rests = || Ok(Some(report(daemon)).filter(|report| report["progress"].is_null()));
+    wait_until("the array to rest", PATIENCE, rests).unwrap()
+}
+
+fn create(daemon: &Daemon, name: &str) {
+    let path = daemon.path(format!("{name}.img"));
+    daemon.ok(&format!("create pmem {name} --path {} --size 2MiB --persist cpu", path.display()));
+}
+
+fn scribble(daemon: &Daemon, name: &str, offset: u64) {
+    let file = fs::File::options().write(true).open(daemon.path(name)).unwrap();
+    file.write_all_at(b"someone's data", offset).unwrap();
+}
+
+#[test]
+fn libblkio_verifies_an_array_of_each_kind_of_member_across_a_kill() {
+    for (kind, level) in
+        [("pmem", "raid5"), ("pmem", "raid1"), ("file", "raid5"), ("file", "raid0")]
+    {
+        let mut daemon =
+            start(&topology(&format!("kind = '{kind}', size = '2MiB'")).replace("raid5", level));
+        daemon.attach("vda.sock").verify(1, 100).unwrap();
+        daemon.attach("vda.sock").fill(2).unwrap();
+        daemon.kill().unwrap();
+        daemon.restart().unwrap();
+        daemon.attach("vda.sock").check(2).unwrap();
+        let status = daemon.status();
+        assert_eq!(status["bdev"]["array"]["health"], "healthy");
+        assert_eq!(status["bdev"]["p0"]["persistence"] == "msync", kind == "pmem");
+    }
+}
+
+#[test]
+fn a_replacement_lasts_through_a_kill_and_the_old_file_being_applied_again() {
+    let mut daemon = start(&mapped());
+    daemon.attach("vda.sock").fill(1).unwrap();
+    assert_says(&daemon.ok("raid fail array p1"), &["degraded, 2 of 3", "failed on request"]);
+    assert_says(&daemon.refused("raid fail array p0"), &["would lose data"]);
+    assert_says(&daemon.ok("status"), &["running, degraded", "running, cpu", "\"p1\" is failed"]);
+    daemon.kill().unwrap();
+    daemon.restart().unwrap();
+    assert_eq!(states(&daemon), "active failed active");
+
+    create(&daemon, "p3");
+    daemon.ok("set raid array --rebuild-rate 4KiB");
+    assert_says(&daemon.ok("raid add array p3"), &["rebuilding, 2 of 3", "rebuild: 0."]);
+    let has_outlook = || Ok(report(&daemon)["progress"]["seconds_left"].as_u64());
+    assert!(wait_until("a time left", PATIENCE, has_outlook).unwrap() > 100);
+    daemon.kill().unwrap();
+    daemon.run(&mapped()).unwrap();
+    assert_eq!(await_rest(&daemon)["health"], "healthy");
+    assert_eq!(states(&daemon), "active replaced active active");
+
+    assert_says(&daemon.refused("set raid array --members p0,p1,p3"), &["\"p2\" is in service"]);
+    daemon.ok("set raid array --members p0,p3,p2");
+    daemon.ok("delete pmem p1");
+    assert!(!daemon.ok("config").contains("added"));
+    daemon.ok("raid fail array p0");
+    daemon.attach("vda.sock").check(1).unwrap();
+}
+
+#[test]
+fn an_array_starts_without_a_missing_file_and_takes_it_back_later() {
+    let mut daemon = start(&mapped());
+    daemon.attach("vda.sock").fill(1).unwrap();
+    daemon.terminate().unwrap();
+    fs::rename(daemon.path("p2.img"), daemon.path("away")).unwrap();
+    daemon.run_without_file().unwrap();
+    assert_eq!(states(&daemon), "active active missing");
+    daemon.terminate().unwrap();
+    daemon.run(&topology("kind = 'pmem', persist = 'cpu'")).unwrap();
+    assert_says(&daemon.ok("status"), &["running, degraded", "p2.img\" does not exist"]);
+    daemon.attach("vda.sock").check(1).unwrap();
+    daemon.attach("vda.sock").fill(2).unwrap();
+
+    fs::rename(daemon.path("away"), daemon.path("p2.img")).unwrap();
+    daemon.ok("raid add array p2");
+    assert_eq!(await_rest(&daemon)["health"], "healthy");
+    daemon.ok("raid fail array p0");
+    daemon.attach("vda.sock").check(2).unwrap();
+}
+
+#[test]
+fn a_spare_takes_over_from_a_file_that_is_cut_short() {
+    let daemon = start(&mapped());
+    create(&daemon, "spare");
+    daemon.ok("set raid array --spares spare");
+    daemon.attach("vda.sock").fill(1).unwrap();
+    fs::File::create(daemon.path("p0.img")).unwrap();
+    daemon.attach("vda.sock").check(1).unwrap();
+    let is_done = || Ok((states(&daemon) == "replaced active active active").then_some(()));
+    wait_until("the spare", PATIENCE, is_done).unwrap();
+    daemon.attach("vda.sock").check(1).unwrap();
+}
+
+#[test]
+fn data_is_overwritten_only_by_force_and_a_known_array_is_never_made_afresh() {
+    let mut daemon = start("");
+    ["a", "b", "c"].into_iter().for_each(|name| create(&daemon, name));
+    ["b.img", "c.img"].into_iter().for_each(|name| scribble(&daemon, name, 1 << 20));
+    let line = "create raid array --level raid1 --members a,b";
+    assert_says(&daemon.refused(line), &["\"b\" is not blank", "byte 1048576", "--force"]);
+    daemon.ok(&format!("{line} --force"));
+    assert_says(&daemon.refused("raid add array c"), &["\"c\" is not blank"]);
+    daemon.ok("create split part --base c");
+    assert_says(&daemon.refused("raid add array c --force"), &["bdev.c"]);
+    assert_eq!(fs::read(daemon.path("c.img")).unwrap()[1 << 20], b's');
+
+    daemon.terminate().unwrap();
+    ["a.img", "b.img"].into_iter().for_each(|name| daemon.write(name, vec![0; 2 << 20]));
+    daemon.run_without_file().unwrap();
+    assert_says(&daemon.ok("raid status"), &["array: failed", "not made afresh"]);
+    assert_says(&daemon.refused("set raid array --force"), &["not made afresh"]);
+}
+
+#[test]
+fn a_change_that_fails_leaves_the_members_of_its_new_array_blank() {
+    let daemon = start("");
+    ["a", "b", "c", "d"].into_iter().for_each(|name| create(&daemon, name));
+    scribble(&daemon, "d.img", 0);
+    let array = |name, members| {
+        format!("bdev.{name} = {{ kind = 'raid', level = 'raid1', members = {members} }}\n")
+    };
+    let members = ["a", "b", "c", "d"].map(|n| {
+        format!(
+            "bdev.{n} = {{ kind = 'pmem', path = '{n}.img', size = '2MiB', persist = 'cpu' }}\n"
+        )
+    });
+    daemon.write(
+        "two.toml",
+        format!("version = 1\n{}", members.concat())
+            + &array("first", "['a', 'b']")
+            + &array("second", "['c', 'd']"),
+    );
+    assert_says(
+        &daemon.refused(&format!("apply {}", daemon.path("two.toml").display())),
+        &["not blank"],
+    );
+    assert!(fs::read(daemon.path("a.img")).unwrap() == vec![0; 2 << 20]);
+}
+
+#[test]
+fn diverged_mirrors_are_explained_and_one_side_can_be_chosen() {
+    let mut daemon = start(&mapped().replace("raid5", "raid1").replace(", \"p2\"]", "]"));
+    for (seed, away) in [(1, "p0.img"), (2, "p1.img")] {
+        daemon.terminate().unwrap();
+        fs::rename(daemon.path(away), daemon.path("away")).unwrap();
+        daemon.run_without_file().unwrap();
+        daemon.attach("vda.sock").fill(seed).unwrap();
+        fs::rename(daemon.path("away"), daemon.path(away)).unwrap();
+    }
+    daemon.terminate().unwrap();
+    daemon.run_without_file().unwrap();
+    assert_says(&daemon.ok("status"), &["have diverged", "`exclude`"]);
+    daemon.ok("set raid array --exclude p0");
+    assert_says(&daemon.refused("raid add array p0"), &["have diverged"]);
+    daemon.ok("raid add array p0 --force");
+    await_rest(&daemon);
+    daemon.ok("raid fail array p1");
+    daemon.attach("vda.sock").check(1).unwrap();
+}
+
+#[test]
+fn a_scrub_reports_damage_and_then_repairs_it() {
+    let daemon = start(&mapped());
+    scribble(&daemon, "p1.img", 1 << 20);
+    for (flag, found, warns) in [(" --check", 1, true), ("", 1, false), ("", 0, false)] {
+        daemon.ok(&format!("raid scrub array{flag}"));
+        assert_eq!(await_rest(&daemon)["scrub"]["mismatched"], found);
+        assert_eq!(daemon.ok("status").contains("1 rows that disagree"), warns);
+    }
+    assert_says(&daemon.refused("raid scrub p0"), &["it is no array"]);
+    assert_says(&daemon.refused("raid status aray"), &["did you mean \"array\""]);
+}
+
+#[test]
+fn mistakes_in_an_array_are_found_by_check() {
+    let daemon = stopped();
+    for (from, to, says) in [
+        ("\"raid5\"", "5", "write \"raid5\""),
+        ("raid5", "raid6", "raid6 takes 4 to 32 members, not 3"),
+        ("\"p2\"]", "\"p0\"]", "listed twice"),
+        ("\"p2\"]", "\"p2\"]\nstripe = '48K'", "a power of two from 4KiB to 2MiB"),
+        ("\"raid5\"", "'raid0'\nspares = ['x']", "no redundancy"),
+        ("persist = 'cpu'", "persist = 'cup'", "\"cpu\""),
+    ] {
+        daemon.write("bad.toml", format!("version = 1\n{}", mapped().replace(from, to)));
+        assert_says(
+            &daemon.refused(&format!("check {}", daemon.path("bad.toml").display())),
+            &[says],
+        );
+    }
+}
