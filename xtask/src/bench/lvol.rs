@@ -39,7 +39,10 @@ pub(super) fn comparisons() -> Vec<Comparison> {
             unit: "IOPS",
             floor,
             goal,
-            measure: Box::new(move |bench| over_base(bench, layer, read_percent)),
+            measure: Box::new(move |bench| match layer {
+                Layer::Split => split(bench, read_percent),
+                Layer::Volume { snapshots } => volume(bench, snapshots, read_percent),
+            }),
         }));
     }
     all.extend([("first-write", false), ("first-write-cold", true)].map(|(name, is_cold)| {
@@ -94,40 +97,49 @@ fn pool(discards: bool) -> String {
     )
 }
 
-/// One daemon serves the layer and, beside it, a RAM disk like its base.
-fn over_base(bench: &Bench, layer: Layer, read_percent: usize) -> Result<Vec<Pair>> {
-    let layered = match layer {
-        Layer::Volume { .. } => pool(true),
-        Layer::Split => format!(
-            "bdev.memory = {{ kind = 'ram', size = {} }}
-             bdev.disk = {{ kind = 'split', base = 'memory', offset = {DISK_LEN} }}
-             blk.vda = {{ bdev = 'disk', socket = '{SOCKET}' }}\n",
-            2 * DISK_LEN
-        ),
+fn random_iops(bench: &Bench, daemon: &Daemon, socket: &str, read_percent: usize) -> Result<f64> {
+    let (warmup, length) = (bench.schedule.warmup, bench.schedule.length);
+    let load = Load { read_percent, request_len: REQUEST_LEN, warmup, length };
+    let path = daemon.path(socket);
+    Ok(cpu::run_on(bench.client_cpu, || load.run(&path, Options::default()))?.iops)
+}
+
+/// One RAM disk is served with and without a split in turn, since another would lie in other
+/// memory, which matters more than the split does.
+fn split(bench: &Bench, read_percent: usize) -> Result<Vec<Pair>> {
+    let daemon = start(bench, &format!("bdev.memory = {{ kind = 'ram', size = {DISK_LEN} }}"))?;
+    let serving = |bdev: &str, work: &dyn Fn() -> Result<f64>| {
+        command(&daemon, &format!("create blk vda --bdev {bdev} --socket {SOCKET}"))?;
+        let rate = work()?;
+        command(&daemon, "delete blk vda --force").map(|()| rate)
     };
+    serving("memory", &|| write(bench, &daemon, SOCKET, 0..DISK_LEN).map(|_| 0.0))?;
+    let iops = || random_iops(bench, &daemon, SOCKET, read_percent);
+    let through_split = || {
+        command(&daemon, &format!("create split part --base memory --offset {REQUEST_LEN}"))?;
+        let rate = serving("part", &iops)?;
+        command(&daemon, "delete split part").map(|()| rate)
+    };
+    bench.schedule.alternate(through_split, || serving("memory", &iops))
+}
+
+/// One daemon serves the volume and, beside it, a RAM disk like its base.
+fn volume(bench: &Bench, snapshots: usize, read_percent: usize) -> Result<Vec<Pair>> {
     let plain = format!(
         "bdev.plain = {{ kind = 'ram', size = {DISK_LEN} }}
          blk.vdb = {{ bdev = 'plain', socket = 'plain.sock' }}"
     );
-    let daemon = start(bench, &(layered + &plain))?;
+    let daemon = start(bench, &(pool(true) + &plain))?;
     write(bench, &daemon, "plain.sock", 0..DISK_LEN)?;
-    if let Layer::Volume { snapshots: count @ 1.. } = layer {
-        // Each snapshot is the first to have one part of the data.
-        for n in 0..count {
-            write(bench, &daemon, SOCKET, n * DISK_LEN / count..(n + 1) * DISK_LEN / count)?;
-            command(&daemon, &format!("lvol snapshot disk s{n}"))?;
-        }
+    // Each snapshot is the first to have one part of the data.
+    for n in 0..snapshots {
+        write(bench, &daemon, SOCKET, n * DISK_LEN / snapshots..(n + 1) * DISK_LEN / snapshots)?;
+        command(&daemon, &format!("lvol snapshot disk s{n}"))?;
     }
-    if !matches!(layer, Layer::Volume { snapshots: 1.. }) || read_percent == 0 {
+    if snapshots == 0 || read_percent == 0 {
         write(bench, &daemon, SOCKET, 0..DISK_LEN)?;
     }
-
-    let (warmup, length) = (bench.schedule.warmup, bench.schedule.length);
-    let load = Load { read_percent, request_len: REQUEST_LEN, warmup, length };
-    let iops = |socket| {
-        let path = daemon.path(socket);
-        Ok(cpu::run_on(bench.client_cpu, || load.run(&path, Options::default()))?.iops)
-    };
+    let iops = |socket| random_iops(bench, &daemon, socket, read_percent);
     bench.schedule.alternate(|| iops(SOCKET), || iops("plain.sock"))
 }
 
