@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use crate::{GuestAddr, Mapping, OutOfRange, Scatter, Shared};
+use crate::{GuestAddr, Mapping, OutOfRange, Scatter, Shared, Span, View};
 
 /// The bytes that one bit stands for, whatever the host's page size.
 const PAGE: u64 = 4096;
@@ -35,5 +35,12 @@ impl DirtyLog {
     /// Marks the pages under a part of a list, as far as the list reaches.
     pub fn mark_part(&self, list: &Scatter, part: Range<usize>) {
         list.for_each_guest_range(part, |addr, len| self.mark(addr, len));
+    }
+
+    /// Marks the pages under a span, if it is in `memory`.
+    pub fn mark_span(&self, memory: &View, span: Span<'_>) {
+        if let Some(addr) = memory.guest_address(span.start()) {
+            self.mark(addr, span.len());
+        }
     }
 }

@@ -1,5 +1,6 @@
-//! Address translation on one core.
+//! Address translation.
 
+use std::ops::Deref;
 use std::rc::Rc;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -31,25 +32,49 @@ struct Entry {
     host: *mut u8,
 }
 
+/// A [`MemoryMap`], ready for translating addresses.
 #[derive(Debug)]
-struct Table {
+pub struct View {
     /// One for each of the map's regions.
     entries: Box<[Entry]>,
     map: MemoryMap,
 }
 
+// SAFETY: the entries point into `map`, whose pages any thread may access at any time.
+unsafe impl Send for View {}
+
 /// One thread's hold on a [`MemoryMap`]. Cloning it costs no atomic operation.
 #[derive(Clone, Debug)]
-pub struct Lease(Rc<Table>);
+pub struct Lease(Rc<View>);
 
 impl Lease {
+    pub(crate) fn new(map: MemoryMap) -> Self {
+        Self(Rc::new(View::new(map)))
+    }
+
+    #[inline]
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Deref for Lease {
+    type Target = View;
+
+    #[inline(always)]
+    fn deref(&self) -> &View {
+        &self.0
+    }
+}
+
+impl View {
     pub(crate) fn new(map: MemoryMap) -> Self {
         let entries = map.regions.iter().map(|region| Entry {
             start: region.start.0,
             size: region.mapping.size() as u64,
             host: region.mapping.start(),
         });
-        Self(Rc::new(Table { entries: entries.collect(), map }))
+        Self { entries: entries.collect(), map }
     }
 
     /// Copies a value out of guest memory. It need not be aligned or within one region.
@@ -90,7 +115,7 @@ impl Lease {
 
     /// `count` atomics at `addr`, if they are aligned and within one region.
     pub fn shared<T: Atomic>(&self, addr: GuestAddr, count: usize) -> Option<Shared<T>> {
-        let region = self.0.map.regions.iter().rfind(|region| region.start <= addr)?;
+        let region = self.map.regions.iter().rfind(|region| region.start <= addr)?;
         let offset = usize::try_from(addr.0 - region.start.0).ok()?;
         Shared::new(&region.mapping, offset, count).ok()
     }
@@ -98,12 +123,7 @@ impl Lease {
     /// Whether any region [is faulted](crate::Mapping::is_faulted).
     #[inline]
     pub fn is_faulted(&self) -> bool {
-        self.0.map.regions.iter().any(|region| region.mapping.is_faulted())
-    }
-
-    #[inline]
-    pub(crate) fn is(&self, other: &Self) -> bool {
-        Rc::ptr_eq(&self.0, &other.0)
+        self.map.regions.iter().any(|region| region.mapping.is_faulted())
     }
 
     /// The host address of a range that is not empty and lies within one region, as nearly all do.
@@ -134,7 +154,7 @@ impl Lease {
 
     /// The guest address of a host address in this map.
     pub(crate) fn guest_address(&self, host: *mut u8) -> Option<GuestAddr> {
-        self.0.entries.iter().find_map(|entry| {
+        self.entries.iter().find_map(|entry| {
             let offset = host.addr().wrapping_sub(entry.host.addr()) as u64;
             (offset < entry.size).then(|| GuestAddr(entry.start + offset))
         })
@@ -151,7 +171,7 @@ impl Lease {
 
     #[inline(always)]
     fn find(&self, addr: u64) -> Option<&Entry> {
-        let entries = &self.0.entries[..];
+        let entries = &self.entries[..];
         let candidates = if entries.len() <= SCAN_LIMIT { entries } else { search(entries, addr) };
         candidates.iter().find(|entry| addr.wrapping_sub(entry.start) < entry.size)
     }

@@ -7,6 +7,7 @@
 //!   [`Region`] makes a new map.
 //! - A [`Lease`] is one core's handle on a map. Pages stay mapped while any lease on them lives.
 //! - A [`Scatter`] is a list of buffers under a lease, seen as one run of bytes.
+//! - A [`Span`] is one buffer, and [`Spans`] are those of a burst of frames, on any thread.
 //! - [`Shared`] is an array of atomics that is validated once, which is what a ring is.
 //! - A [`DirtyLog`] tells a migrating VMM which pages were written.
 //!
@@ -36,12 +37,14 @@ mod mapping;
 mod scatter;
 mod shared;
 mod sigbus;
+mod span;
 
 pub use copier::Copier;
 pub use dirty::DirtyLog;
-pub use lease::{Lease, Unmapped};
+pub use lease::{Lease, Unmapped, View};
 pub use map::{GuestAddr, MapError, MemoryMap, Region};
 pub use mapping::{Mapping, OutOfRange};
 pub use scatter::Scatter;
 pub use shared::{Atomic, Shared};
 pub use sigbus::Rescue;
+pub use span::{Span, Spans};

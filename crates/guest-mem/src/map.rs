@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{Lease, Mapping};
+use crate::{Lease, Mapping, View};
 
 /// A physical address, as the guest sees it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -91,5 +91,10 @@ impl MemoryMap {
     /// A handle for use on the calling thread.
     pub fn lease(&self) -> Lease {
         Lease::new(self.clone())
+    }
+
+    /// A handle that can move between threads.
+    pub fn view(&self) -> View {
+        View::new(self.clone())
     }
 }

@@ -9,7 +9,7 @@ use crate::descriptor::{Descriptor, Flags};
 pub const MAX_DESCRIPTORS: u16 = 1024;
 
 /// A buffer is cut where it crosses into another region. This leaves room for each to do so once.
-const MAX_PIECES: usize = 2 * MAX_DESCRIPTORS as usize;
+pub(crate) const MAX_PIECES: usize = 2 * MAX_DESCRIPTORS as usize;
 
 /// Names a chain from its `pop` to its `complete`. It is below the queue's depth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,10 +90,15 @@ pub(crate) struct Filler<'a> {
     seen_writable: bool,
 }
 
-impl Filler<'_> {
+/// Takes the buffers of a chain as a ring is walked.
+pub(crate) trait Fill {
     /// Appends a buffer. Its count of them is what ends a chain that loops.
+    fn add(&mut self, buffer: Descriptor, flags: Flags) -> Result<(), RingError>;
+}
+
+impl Fill for Filler<'_> {
     #[inline(always)]
-    pub(crate) fn add(&mut self, buffer: Descriptor, flags: Flags) -> Result<(), RingError> {
+    fn add(&mut self, buffer: Descriptor, flags: Flags) -> Result<(), RingError> {
         if self.buffers == MAX_DESCRIPTORS {
             return Err(RingError::ChainTooLong);
         }
@@ -107,7 +112,9 @@ impl Filler<'_> {
             append(&mut self.chain.readable, buffer)
         }
     }
+}
 
+impl Filler<'_> {
     /// Checks the whole, and starts loading the bytes that a device looks at first and last.
     #[inline(always)]
     pub(crate) fn finish(self, driver_id: u16, ring_slots: u16) -> Result<(), RingError> {

@@ -1,10 +1,10 @@
 //! A queue that is not running.
 
-use guest_mem::{Atomic, DirtyLog, GuestAddr, Lease, Shared};
+use guest_mem::{Atomic, DirtyLog, GuestAddr, Lease, MemoryMap, Shared, View};
 use virtio_bindings::virtio_config::{VIRTIO_F_IN_ORDER, VIRTIO_F_RING_PACKED};
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
-use crate::{InflightLog, Queue, RingError};
+use crate::{Access, InflightLog, Queue, RingError, Stream};
 
 /// The largest ring that virtio allows.
 pub const MAX_SIZE: u16 = 32768;
@@ -89,14 +89,29 @@ impl QueueConfig {
     /// Starts the queue, with at most `depth` chains popped and not yet published.
     /// The driver is asked not to notify.
     pub fn activate(&self, memory: &Lease, depth: u16) -> Result<Queue, RingError> {
-        let fits = self.layout() == Layout::Packed || self.size.is_power_of_two();
-        if !fits || !(1..=MAX_SIZE).contains(&self.size) {
-            return Err(RingError::Size(self.size));
-        }
+        self.check_size()?;
         if self.inflight.as_ref().is_some_and(|log| log.capacity() < usize::from(self.size)) {
             return Err(RingError::Inflight);
         }
         Queue::new(self, memory, depth.clamp(1, self.size))
+    }
+
+    /// Starts the queue as a [`Stream`], which needs no in-flight log. The driver is asked not to
+    /// notify.
+    pub fn stream(&self, memory: &MemoryMap, access: Access) -> Result<Stream, RingError> {
+        self.check_size()?;
+        Stream::new(&Self { inflight: None, ..self.clone() }, memory, access)
+    }
+
+    /// The negotiated virtio feature bits.
+    pub fn features(&self) -> u64 {
+        self.features
+    }
+
+    fn check_size(&self) -> Result<(), RingError> {
+        let fits = self.layout() == Layout::Packed || self.size.is_power_of_two();
+        let is_valid = fits && (1..=MAX_SIZE).contains(&self.size);
+        if is_valid { Ok(()) } else { Err(RingError::Size(self.size)) }
     }
 
     pub(crate) fn layout(&self) -> Layout {
@@ -118,7 +133,7 @@ impl QueueConfig {
 
 /// `count` items at `offset` within the area at `area`.
 pub(crate) fn part<T: Atomic>(
-    memory: &Lease,
+    memory: &View,
     area: GuestAddr,
     offset: usize,
     count: usize,

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use guest_mem::{GuestAddr, Lease, Unmapped};
+use guest_mem::{GuestAddr, Unmapped, View};
 use virtio_bindings::virtio_ring::{VRING_DESC_F_INDIRECT, VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
 
 use crate::RingError;
@@ -25,6 +25,13 @@ impl Flags {
     #[inline]
     pub(crate) fn is_writable(self) -> bool {
         u32::from(self.0) & VRING_DESC_F_WRITE != 0
+    }
+
+    /// Whether this is a whole chain of one direct buffer, which is writable or not as given.
+    #[inline(always)]
+    pub(crate) fn is_plain(self, writable: bool) -> bool {
+        const KIND: u32 = VRING_DESC_F_NEXT | VRING_DESC_F_WRITE | VRING_DESC_F_INDIRECT;
+        u32::from(self.0) & KIND == if writable { VRING_DESC_F_WRITE } else { 0 }
     }
 
     #[inline]
@@ -84,14 +91,14 @@ impl Descriptor {
 
 /// An indirect table, which may be unaligned and may cross memory regions.
 pub(crate) struct IndirectTable<'a> {
-    memory: &'a Lease,
+    memory: &'a View,
     addr: GuestAddr,
     count: u32,
 }
 
 impl<'a> IndirectTable<'a> {
     #[inline]
-    pub(crate) fn new(memory: &'a Lease, pointer: Descriptor) -> Result<Self, RingError> {
+    pub(crate) fn new(memory: &'a View, pointer: Descriptor) -> Result<Self, RingError> {
         let len = pointer.len();
         if len == 0 || !len.is_multiple_of(SIZE) {
             return Err(RingError::IndirectLength(len));

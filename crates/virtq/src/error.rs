@@ -27,6 +27,8 @@ pub enum RingError {
     ChainTooLarge,
     #[error("a readable descriptor follows a writable one")]
     ReadableAfterWritable,
+    #[error("a transmit buffer is writable, or a receive buffer is not")]
+    Direction,
     #[error("an indirect descriptor is not negotiated, is nested, or has a successor")]
     MisplacedIndirect,
     #[error("an indirect table of {0} bytes is empty or ends within a descriptor")]

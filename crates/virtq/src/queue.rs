@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::mem;
 use std::sync::atomic::{Ordering, fence};
 
-use guest_mem::{DirtyLog, Lease};
+use guest_mem::{DirtyLog, Lease, View};
 
 use crate::chain::State;
 use crate::packed::Packed;
@@ -17,7 +17,7 @@ pub(crate) trait Ring {
     fn begin_burst(&mut self, max: usize) -> Result<usize, RingError>;
 
     /// Fills `chain` with the next one. An error, or false for none, leaves the ring as it was.
-    fn pop(&mut self, chain: &mut Chain, memory: &Lease) -> Result<bool, RingError>;
+    fn pop(&mut self, chain: &mut Chain, memory: &View) -> Result<bool, RingError>;
 
     /// Returns these chains, of which there is at least one, to the driver.
     fn publish(&mut self, chains: &[Chain], ids: &[ChainId], dirty: Option<&DirtyLog>);
@@ -36,9 +36,18 @@ pub(crate) trait Ring {
 }
 
 #[derive(Debug)]
-enum AnyRing {
+pub(crate) enum AnyRing {
     Split(Split),
     Packed(Packed),
+}
+
+impl AnyRing {
+    pub(crate) fn new(config: &QueueConfig, memory: &View) -> Result<Self, RingError> {
+        match config.layout() {
+            Layout::Split => Split::new(config, memory).map(Self::Split),
+            Layout::Packed => Packed::new(config, memory).map(Self::Packed),
+        }
+    }
 }
 
 /// Runs `$body` with `$name` as the ring's own type.
@@ -50,6 +59,7 @@ macro_rules! with_ring {
         }
     };
 }
+pub(crate) use with_ring;
 
 #[derive(Debug)]
 struct Chains {
@@ -75,10 +85,7 @@ pub struct Queue {
 
 impl Queue {
     pub(crate) fn new(config: &QueueConfig, memory: &Lease, depth: u16) -> Result<Self, RingError> {
-        let ring = match config.layout() {
-            Layout::Split => AnyRing::Split(Split::new(config, memory)?),
-            Layout::Packed => AnyRing::Packed(Packed::new(config, memory)?),
-        };
+        let ring = AnyRing::new(config, memory)?;
         let chains = Chains {
             all: (0..depth).map(|_| Chain::new(memory)).collect(),
             free: (0..depth).rev().map(ChainId).collect(),

@@ -49,6 +49,25 @@ impl Cursor {
         flags.0 & (F_AVAIL | F_USED) == if self.wrap { F_AVAIL } else { F_USED }
     }
 
+    /// Whether a descriptor here with these flags was used in this lap.
+    pub(crate) fn sees_used(self, flags: Flags) -> bool {
+        flags.0 & (F_AVAIL | F_USED) == self.used_flags(false).0
+    }
+
+    /// The cursor at `index` for which a descriptor with these flags is yet to be used.
+    pub(crate) fn awaiting(index: u16, flags: Flags, size: u16) -> Self {
+        Self { index, wrap: flags.0 & F_USED == 0, size }
+    }
+
+    /// One place back.
+    #[inline]
+    pub(crate) fn previous(self) -> Self {
+        match self.index.checked_sub(1) {
+            Some(index) => Self { index, ..self },
+            None => Self { index: self.size - 1, wrap: !self.wrap, ..self },
+        }
+    }
+
     /// The flags of a used descriptor here.
     #[inline]
     pub(crate) fn used_flags(self, wrote: bool) -> Flags {

@@ -1,19 +1,21 @@
 //! The packed ring (2.8).
 
 mod cursor;
+mod resume;
+mod stream;
 
 use std::mem;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use guest_mem::{DirtyLog, GuestAddr, Lease, Shared};
+use guest_mem::{DirtyLog, GuestAddr, Shared, View};
 use virtio_bindings::virtio_ring::{
     VRING_PACKED_EVENT_FLAG_DESC, VRING_PACKED_EVENT_FLAG_DISABLE, VRING_PACKED_EVENT_FLAG_ENABLE,
 };
 
 pub(crate) use cursor::Cursor;
 
-use crate::chain::Filler;
+use crate::chain::Fill;
 use crate::config::part;
 use crate::descriptor::{Cell, Descriptor, IndirectTable};
 use crate::inflight::PackedLog;
@@ -41,11 +43,13 @@ pub(crate) struct Packed {
     vacant: u16,
     /// The places published since the driver's wish for an interrupt was last read.
     unannounced: usize,
+    /// The places that a stream last released at once.
+    last_release: usize,
     log: Option<PackedLog>,
 }
 
 impl Packed {
-    pub(crate) fn new(config: &QueueConfig, memory: &Lease) -> Result<Self, RingError> {
+    pub(crate) fn new(config: &QueueConfig, memory: &View) -> Result<Self, RingError> {
         let areas = config.areas;
         let ring: Shared<Cell> = part(memory, areas.descriptors, 0, config.size.into())?;
         let driver_event = part(memory, areas.driver, 0, 1)?;
@@ -73,32 +77,46 @@ impl Packed {
             next_used,
             vacant: config.size - in_flight,
             unannounced: 0,
+            last_release: 0,
             log,
         })
     }
 
     /// Fills `chain` from a run of at most `limit` descriptors.
     #[inline(always)]
-    fn walk(
+    fn fill(
         indirect: bool,
         limit: u16,
         chain: &mut Chain,
-        memory: &Lease,
-        mut next: impl FnMut() -> Descriptor,
+        memory: &View,
+        next: impl FnMut() -> Descriptor,
     ) -> Result<(), RingError> {
         let mut chain = chain.refill();
+        let (id, slots) = Self::walk(indirect, limit, &mut chain, memory, next)?;
+        chain.finish(id, slots)
+    }
+
+    /// Returns the chain's buffer ID, and the places that it takes in the ring.
+    #[inline(always)]
+    fn walk(
+        indirect: bool,
+        limit: u16,
+        chain: &mut impl Fill,
+        memory: &View,
+        mut next: impl FnMut() -> Descriptor,
+    ) -> Result<(u16, u16), RingError> {
         for before in 0..limit {
             let descriptor = next();
             let flags = descriptor.packed_flags();
             if !flags.is_indirect() {
                 chain.add(descriptor, flags)?;
             } else if indirect && !flags.has_next() {
-                walk_indirect(&IndirectTable::new(memory, descriptor)?, &mut chain)?;
+                walk_indirect(&IndirectTable::new(memory, descriptor)?, chain)?;
             } else {
                 return Err(RingError::MisplacedIndirect);
             }
             if !flags.has_next() {
-                return chain.finish(descriptor.packed_id(), before + 1);
+                return Ok((descriptor.packed_id(), before + 1));
             }
         }
         Err(RingError::ChainTooLong)
@@ -112,7 +130,7 @@ fn is_on_offer(ring: &[Cell], at: Cursor) -> bool {
 
 /// In a table only the write flag counts, and the descriptors follow one another (2.8.7).
 #[inline(always)]
-fn walk_indirect(table: &IndirectTable<'_>, chain: &mut Filler<'_>) -> Result<(), RingError> {
+fn walk_indirect(table: &IndirectTable<'_>, chain: &mut impl Fill) -> Result<(), RingError> {
     (0..table.count()).try_for_each(|index| {
         let descriptor = table.get(index)?;
         chain.add(descriptor, descriptor.packed_flags())
@@ -135,11 +153,11 @@ impl Ring for Packed {
     }
 
     #[inline(always)]
-    fn pop(&mut self, chain: &mut Chain, memory: &Lease) -> Result<bool, RingError> {
+    fn pop(&mut self, chain: &mut Chain, memory: &View) -> Result<bool, RingError> {
         if let Some(log) = &mut self.log
             && let Some((entry, count)) = log.next_replay()
         {
-            Self::walk(self.indirect, count, chain, memory, log.reader(entry))?;
+            Self::fill(self.indirect, count, chain, memory, log.reader(entry))?;
             chain.log_entry = entry;
             log.replayed();
             return Ok(true);
@@ -150,7 +168,7 @@ impl Ring for Packed {
 
         let mut at = self.next_avail;
         let mut saved = 0;
-        Self::walk(self.indirect, self.vacant, chain, memory, || {
+        Self::fill(self.indirect, self.vacant, chain, memory, || {
             let descriptor = Descriptor::load(&self.ring[at.index()]);
             if let Some(log) = &self.log {
                 log.save(saved, descriptor);

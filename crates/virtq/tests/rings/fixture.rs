@@ -16,6 +16,7 @@ pub(crate) const LAYOUTS: [u64; 2] = [0, driver::PACKED];
 
 pub(crate) struct Guest {
     pub(crate) file: File,
+    pub(crate) map: MemoryMap,
     pub(crate) memory: Lease,
     pub(crate) driver: Driver,
     pub(crate) config: QueueConfig,
@@ -30,12 +31,13 @@ impl Guest {
                 Mapping::shared(file.try_clone().unwrap(), start, BORDER.try_into().unwrap());
             Region::new(GuestAddr(start), mapping.unwrap())
         };
-        let memory = MemoryMap::new().with(half(0)).unwrap().with(half(BORDER)).unwrap().lease();
+        let map = MemoryMap::new().with(half(0)).unwrap().with(half(BORDER)).unwrap();
+        let memory = map.lease();
         let driver = Driver::new(&memory, 0, size, features);
         let [descriptors, driver_area, device_area] = driver.areas();
         let config =
             QueueConfig::new(size, Areas::new(descriptors, driver_area, device_area), features);
-        Self { file, memory, driver, config }
+        Self { file, map, memory, driver, config }
     }
 
     pub(crate) fn queue(&self) -> Queue {

@@ -5,3 +5,4 @@ mod crash;
 mod fixture;
 mod malformed;
 mod oracle;
+mod stream;

@@ -1,13 +1,15 @@
 //! The split ring (2.7).
 
+mod stream;
+
 use std::mem;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU16, AtomicU32};
 
-use guest_mem::{DirtyLog, GuestAddr, Lease, Shared};
+use guest_mem::{DirtyLog, GuestAddr, Shared, View};
 use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 
-use crate::chain::Filler;
+use crate::chain::Fill;
 use crate::config::part;
 use crate::descriptor::{Cell, Descriptor, IndirectTable};
 use crate::inflight::SplitLog;
@@ -54,7 +56,7 @@ struct Events {
 }
 
 impl Split {
-    pub(crate) fn new(config: &QueueConfig, memory: &Lease) -> Result<Self, RingError> {
+    pub(crate) fn new(config: &QueueConfig, memory: &View) -> Result<Self, RingError> {
         let (size, areas) = (usize::from(config.size), config.areas);
         let events = || {
             Ok::<_, RingError>(Events {
@@ -104,9 +106,27 @@ impl Split {
         u16::from_le(self.avail[self.slot(index)].load(Relaxed))
     }
 
+    /// How many chains wait, up to `max`.
     #[inline(always)]
-    fn walk(&self, head: u16, chain: &mut Chain, memory: &Lease) -> Result<(), RingError> {
-        let (mut chain, mut index) = (chain.refill(), head);
+    fn on_offer(&mut self, max: usize) -> Result<usize, RingError> {
+        // The index's cache line is the driver's: leave it there while we have enough to do.
+        if usize::from(self.seen_avail.wrapping_sub(self.next_avail)) < max {
+            self.avail.prefetch(self.slot(self.seen_avail));
+            let index = self.avail_index();
+            let outstanding = index.wrapping_sub(self.next_used);
+            if usize::from(outstanding) > self.table.len()
+                || outstanding < self.next_avail.wrapping_sub(self.next_used)
+            {
+                return Err(RingError::Overrun);
+            }
+            self.seen_avail = index;
+        }
+        Ok(usize::from(self.seen_avail.wrapping_sub(self.next_avail)).min(max))
+    }
+
+    #[inline(always)]
+    fn walk(&self, head: u16, chain: &mut impl Fill, memory: &View) -> Result<(), RingError> {
+        let mut index = head;
         loop {
             let cell = self.table.get(usize::from(index)).ok_or(RingError::Index(index))?;
             let descriptor = Descriptor::load(cell);
@@ -115,16 +135,14 @@ impl Split {
                 if !self.indirect || flags.has_next() {
                     return Err(RingError::MisplacedIndirect);
                 }
-                walk_indirect(&IndirectTable::new(memory, descriptor)?, &mut chain)?;
-                break;
+                return walk_indirect(&IndirectTable::new(memory, descriptor)?, chain);
             }
             chain.add(descriptor, flags)?;
             if !flags.has_next() {
-                break;
+                return Ok(());
             }
             index = descriptor.split_next();
         }
-        chain.finish(head, 1)
     }
 
     fn mark(&self, dirty: &DirtyLog, offset: usize, len: usize) {
@@ -133,7 +151,7 @@ impl Split {
 }
 
 #[inline(always)]
-fn walk_indirect(table: &IndirectTable<'_>, chain: &mut Filler<'_>) -> Result<(), RingError> {
+fn walk_indirect(table: &IndirectTable<'_>, chain: &mut impl Fill) -> Result<(), RingError> {
     let mut index = 0;
     loop {
         let descriptor = table.get(index.into())?;
@@ -163,19 +181,7 @@ impl Ring for Split {
         if self.replays() > 0 {
             return Ok(max.min(self.replays()));
         }
-        // The index's cache line is the driver's: leave it there while we have enough to do.
-        if usize::from(self.seen_avail.wrapping_sub(self.next_avail)) < max {
-            self.avail.prefetch(self.slot(self.seen_avail));
-            let index = self.avail_index();
-            let outstanding = index.wrapping_sub(self.next_used);
-            if usize::from(outstanding) > self.table.len()
-                || outstanding < self.next_avail.wrapping_sub(self.next_used)
-            {
-                return Err(RingError::Overrun);
-            }
-            self.seen_avail = index;
-        }
-        let count = usize::from(self.seen_avail.wrapping_sub(self.next_avail)).min(max);
+        let count = self.on_offer(max)?;
         let mut index = self.next_avail;
         for _ in 0..count {
             let head = usize::from(self.head_at(index));
@@ -188,10 +194,12 @@ impl Ring for Split {
     }
 
     #[inline(always)]
-    fn pop(&mut self, chain: &mut Chain, memory: &Lease) -> Result<bool, RingError> {
+    fn pop(&mut self, chain: &mut Chain, memory: &View) -> Result<bool, RingError> {
         let replay = self.log.as_ref().and_then(SplitLog::next_replay);
         let head = replay.unwrap_or_else(|| self.head_at(self.next_avail));
-        self.walk(head, chain, memory)?;
+        let mut chain = chain.refill();
+        self.walk(head, &mut chain, memory)?;
+        chain.finish(head, 1)?;
         if let Some(log) = &mut self.log {
             log.popped(head);
         }

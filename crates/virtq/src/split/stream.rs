@@ -1,0 +1,77 @@
+//! A split ring under a [`Stream`](crate::Stream).
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use guest_mem::{DirtyLog, Span, View};
+
+use super::{HEADER_BYTES, INDEX, Split, UsedElement, used_offset};
+use crate::RingError;
+use crate::descriptor::Descriptor;
+use crate::stream::{Entry, Fetched};
+
+#[expect(clippy::cast_possible_truncation, reason = "no count is above the ring's size")]
+impl Split {
+    #[inline(always)]
+    pub(crate) fn fetch(
+        &mut self,
+        more: usize,
+        fetched: &mut Fetched,
+        memory: &View,
+        mut found: impl FnMut(Span<'_>),
+    ) -> Result<(), RingError> {
+        let (count, start) = (self.on_offer(more)? as u16, self.next_avail);
+        for nth in 0..count {
+            self.table.prefetch(self.head_at(start.wrapping_add(nth)).into());
+        }
+        for nth in 0..count {
+            let head = self.head_at(start.wrapping_add(nth));
+            let cell = self.table.get(usize::from(head)).ok_or(RingError::Index(head))?;
+            let descriptor = Descriptor::load(cell);
+            if descriptor.split_flags().is_plain(fetched.writable)
+                && let Some(span) = fetched.push_plain(head, descriptor)
+            {
+                found(span);
+            } else {
+                let walked =
+                    fetched.push_walked(|chain| self.walk(head, chain, memory).map(|()| (head, 1)));
+                let Some((_, span)) = walked? else { break };
+                found(span);
+            }
+            self.next_avail = start.wrapping_add(nth + 1);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn release(&mut self, entries: &[Entry], batches: bool, dirty: Option<&DirtyLog>) {
+        let start = self.next_used;
+        self.next_used = start.wrapping_add(entries.len() as u16);
+        self.next_avail = self.next_used;
+        let Some(last) = entries.len().checked_sub(1) else { return };
+        let listed = if batches { &entries[last..] } else { entries };
+        for (nth, entry) in listed.iter().enumerate() {
+            let [head, written] = &self.used[self.slot(start.wrapping_add(nth as u16))];
+            update(head, entry.id.into());
+            update(written, entry.written);
+        }
+        self.used_header[INDEX].store(self.next_used.to_le(), Release);
+        self.unannounced = self.unannounced.saturating_add(entries.len());
+        if let Some(dirty) = dirty {
+            for nth in 0..listed.len() as u16 {
+                let offset = used_offset(self.slot(start.wrapping_add(nth)));
+                self.mark(dirty, offset, size_of::<UsedElement>());
+            }
+            self.mark(dirty, 0, HEADER_BYTES);
+        }
+    }
+}
+
+/// In steady traffic an element often holds the same from lap to lap. Left unwritten, its cache
+/// line stays with the driver.
+#[inline(always)]
+fn update(field: &AtomicU32, value: u32) {
+    if field.load(Relaxed) != value.to_le() {
+        field.store(value.to_le(), Relaxed);
+    }
+}
