@@ -1,0 +1,141 @@
+//! The second half of a burst: one port gets its frames.
+
+use std::any::Any;
+
+use crate::frame::{ADDRESS_BYTES, BURST, FrameSet, Head, Held};
+use crate::offload::finish::Finisher;
+use crate::stats::Amount;
+use crate::table::Member;
+use crate::vlan::{C_TAG, TAG_BYTES, TAG_SHIFT};
+use crate::{Offloads, Packet, Reason, flow, lock};
+
+/// One of a port's receive queues. The sender's thread calls it, and it must never wait.
+pub trait Sink: Send + 'static {
+    /// The work that the receiver takes on. The switch does the rest.
+    fn offloads(&self) -> Offloads {
+        Offloads::default()
+    }
+
+    /// A burst of about this many frames follows.
+    fn begin(&mut self, frames: usize) {
+        let _ = frames;
+    }
+
+    /// Takes a frame, or says why not.
+    fn put(&mut self, packet: &Packet<'_>) -> Result<(), Reason>;
+
+    /// The burst is over: the receiver is to see its frames now.
+    fn end(&mut self) {}
+}
+
+/// A burst that has been judged.
+pub(crate) struct Burst<'a> {
+    pub(crate) heads: &'a [Head; BURST],
+    pub(crate) frames: &'a [Held<'a>],
+    pub(crate) finisher: &'a mut Finisher,
+}
+
+/// A [`Sink`] with the loop around it, so that there is one indirect call for a burst.
+pub(crate) trait Outlet: Send + Any {
+    fn deliver(&mut self, port: &Member, burst: &mut Burst<'_>, which: FrameSet) -> Amount;
+}
+
+impl<S: Sink> Outlet for S {
+    #[expect(clippy::cast_possible_truncation, reason = "a burst is 64 frames")]
+    fn deliver(&mut self, port: &Member, burst: &mut Burst<'_>, which: FrameSet) -> Amount {
+        let (offloads, mtu, is_recorded) =
+            (self.offloads(), port.config.mtu, !port.tapes.is_empty());
+        let mut sent = Amount::default();
+        self.begin(which.len() as usize);
+        for nth in which {
+            let (frame, head) = (&burst.frames[nth], &burst.heads[nth]);
+            let is_plain = port.vlans.is_untagged(frame.vlan())
+                && frame.mtu <= mtu
+                && !head.has_tag()
+                && !is_recorded
+                && (frame.offload.is_none() || offloads.covers(frame.offload));
+            let result = if is_plain {
+                let packet = frame.packet(head);
+                self.put(&packet).map(|()| sent.add_frame(packet.size()))
+            } else {
+                adapt(port, frame, head, offloads, burst.finisher, &mut |packet| {
+                    self.put(packet)?;
+                    sent.add_frame(packet.size());
+                    port.tapes.iter().for_each(|tape| tape.record(packet));
+                    Ok(())
+                })
+            };
+            if let Err(reason) = result {
+                port.queues.events.dropped(reason, 1);
+            }
+        }
+        self.end();
+        sent
+    }
+}
+
+/// Gives `put` a frame in the form that `port` takes.
+#[inline(never)]
+fn adapt(
+    port: &Member,
+    frame: &Held<'_>,
+    head: &Head,
+    offloads: Offloads,
+    finisher: &mut Finisher,
+    put: &mut dyn FnMut(&Packet<'_>) -> Result<(), Reason>,
+) -> Result<(), Reason> {
+    if frame.mtu > port.config.mtu {
+        return Err(Reason::TooBig);
+    }
+    let mut packet = frame.packet(head);
+    let mut tagged = [0; Head::BYTES + TAG_BYTES];
+    if port.vlans.is_untagged(frame.vlan()) {
+        // Whatever is behind the port would take the sender's own tag for ours.
+        if port.vlans.is_aware() && head.has_tag() {
+            return Err(Reason::Vlan);
+        }
+    } else if port.vlans.is_tagged(frame.vlan()) {
+        let (addresses, rest) = tagged.split_at_mut(ADDRESS_BYTES);
+        addresses.copy_from_slice(&head.0[..ADDRESS_BYTES]);
+        rest[..TAG_BYTES].copy_from_slice([C_TAG, frame.tag].map(u16::to_be_bytes).as_flattened());
+        rest[TAG_BYTES..].copy_from_slice(&head.0[ADDRESS_BYTES..]);
+        packet.head = &tagged[..packet.head.len() + TAG_BYTES];
+        packet.offload = packet.offload.shifted(TAG_SHIFT);
+    } else {
+        return Err(Reason::Vlan);
+    }
+    if packet.offload.is_none() || offloads.covers(packet.offload) {
+        put(&packet)
+    } else {
+        finisher.finish(&packet, offloads, put)
+    }
+}
+
+/// Spreads frames over a port's queues, and takes each of those once.
+#[inline]
+pub(crate) fn send(port: &Member, burst: &mut Burst<'_>, which: FrameSet) {
+    let attached = if port.config.up { port.queues.attached() } else { 0 };
+    if attached.is_power_of_two() {
+        send_to_queue(port, attached.trailing_zeros() as usize, burst, which);
+    } else if attached == 0 {
+        port.queues.events.dropped(Reason::Down, which.len());
+    } else {
+        let mut by_queue = [FrameSet::default(); u64::BITS as usize];
+        for nth in which {
+            let head = burst.frames[nth].packet(&burst.heads[nth]).head;
+            by_queue[flow::queue_for(head, attached)].insert(nth);
+        }
+        for queue in FrameSet(attached).filter(|&queue| !by_queue[queue].is_empty()) {
+            send_to_queue(port, queue, burst, by_queue[queue]);
+        }
+    }
+}
+
+#[inline]
+fn send_to_queue(port: &Member, queue: usize, burst: &mut Burst<'_>, which: FrameSet) {
+    let exit = &port.queues.exits[queue];
+    match &mut *lock(&exit.sink) {
+        Some((_, sink)) => exit.sent.add_alone(sink.deliver(port, burst, which)),
+        None => port.queues.events.dropped(Reason::Down, which.len()),
+    }
+}

@@ -1,0 +1,212 @@
+//! The first half of a burst: copy the headers, judge them, and group the frames by destination.
+
+use std::mem;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arrayvec::ArrayVec;
+
+use crate::admit::{Judge, Route};
+use crate::egress::{self, Burst};
+use crate::frame::{BURST, FrameSet, Head, Held};
+use crate::offload::finish::Finisher;
+use crate::port::Queues;
+use crate::stats::Amount;
+use crate::table::{Member, PortId, Table};
+use crate::{Frame, Port, Quota, Reason, Switch};
+
+/// One transmit queue's way into a switch. After its port is dropped, it takes no frames.
+#[derive(Debug)]
+pub struct Ingress {
+    switch: Switch,
+    table: Arc<Table>,
+    id: Option<PortId>,
+    queues: Arc<Queues>,
+    queue: usize,
+    heads: Box<[Head; BURST]>,
+    groups: Groups,
+    finisher: Finisher,
+}
+
+/// A burst's frames, by the port that they go to.
+#[derive(Debug, Default)]
+struct Groups {
+    by_port: Vec<FrameSet>,
+    /// The ports whose sets are not empty.
+    ports: Vec<PortId>,
+}
+
+impl Groups {
+    #[inline(always)]
+    fn add(&mut self, port: PortId, frames: FrameSet) {
+        // A port that is newer than our table may have taught the switch an address already.
+        let Some(set) = self.by_port.get_mut(usize::from(port)) else {
+            return self.add_stray(port, frames);
+        };
+        if set.is_empty() && !frames.is_empty() {
+            self.ports.push(port);
+        }
+        set.0 |= frames.0;
+    }
+
+    #[cold]
+    fn add_stray(&mut self, port: PortId, frames: FrameSet) {
+        self.make_room(usize::from(port) + 1);
+        self.add(port, frames);
+    }
+
+    fn make_room(&mut self, ports: usize) {
+        self.by_port.resize(ports.max(self.by_port.len()), FrameSet::default());
+        self.ports.reserve(ports);
+    }
+}
+
+impl Ingress {
+    pub(crate) fn new(port: &Port, queue: u16) -> Self {
+        let mut ingress = Self {
+            switch: port.switch.clone(),
+            table: port.switch.table(),
+            id: Some(port.id),
+            queues: port.queues.clone(),
+            queue: queue.into(),
+            heads: Box::new([Head([0; Head::BYTES]); BURST]),
+            groups: Groups::default(),
+            finisher: Finisher::new(),
+        };
+        ingress.take_table();
+        ingress
+    }
+
+    #[cold]
+    fn take_table(&mut self) {
+        self.table = self.switch.table();
+        let is_ours = |port: &Member| Arc::ptr_eq(&port.queues, &self.queues);
+        self.id = self.id.filter(|&id| self.table.port(id).is_some_and(is_ours));
+        self.groups.make_room(self.table.ports.len());
+    }
+
+    #[inline(always)]
+    fn refresh(&mut self) {
+        if self.switch.generation() > self.table.generation {
+            self.take_table();
+        }
+    }
+
+    /// What the port's limits allow for the next burst, or else how long to wait for one.
+    #[inline]
+    pub fn quota(&mut self, now: Instant) -> Result<Quota, Duration> {
+        self.refresh();
+        self.id.and_then(|id| self.table.port(id)).ok_or(Duration::MAX)?.limits.quota(now)
+    }
+
+    /// Counts frames that the port lost before it could hand them over.
+    pub fn count_drops(&self, reason: Reason, frames: u64) {
+        self.queues.events.dropped(reason, frames);
+    }
+
+    /// Takes frames to wherever they go. They count against the port's [`quota`](Self::quota).
+    #[inline]
+    pub fn forward<'a>(&mut self, frames: impl IntoIterator<Item = Frame<'a>>, now: Instant) {
+        let mut frames = frames.into_iter();
+        let mut held = ArrayVec::<Held<'a>, BURST>::new();
+        loop {
+            let mut amount = Amount::default();
+            for head in &mut *self.heads {
+                let Some(Frame { body, offload }) = frames.next() else { break };
+                amount.add_frame(body.len);
+                #[expect(clippy::cast_possible_truncation, reason = "a head is 64 bytes")]
+                let head_len = body.read(&mut head.0) as u8;
+                held.push(Held { body: body.skip(Head::BYTES), offload, head_len, tag: 0, mtu: 0 });
+            }
+            if !held.is_empty() {
+                self.forward_burst(&mut held, amount, now);
+            }
+            if !held.is_full() {
+                return;
+            }
+            held.clear();
+        }
+    }
+
+    #[inline(never)]
+    fn forward_burst(&mut self, frames: &mut [Held<'_>], amount: Amount, now: Instant) {
+        self.refresh();
+        let Self { table, heads, groups, finisher, queues, .. } = self;
+        queues.entrances[self.queue].0.add(amount);
+        let Some(port) = self.id.and_then(|id| table.port(id)) else {
+            return queues.events.dropped(Reason::Down, amount.frames);
+        };
+        port.limits.charge(amount, now);
+        for tape in &port.tapes {
+            frames.iter().zip(&**heads).for_each(|(frame, head)| tape.record(&frame.packet(head)));
+        }
+        if !port.config.up || port.config.is_mirror() {
+            let reason = if port.config.up { Reason::Mirror } else { Reason::Down };
+            return queues.events.dropped(reason, amount.frames);
+        }
+
+        let judge = Judge::new(table, port, now, self.switch.second(now));
+        let (mut admitted, mut flooded) = (FrameSet::default(), FrameSet::default());
+        for (nth, (frame, head)) in frames.iter_mut().zip(&mut **heads).enumerate() {
+            let route = judge.admit(head, frame).and_then(|()| {
+                judge.learn(head.source(), frame.vlan())?;
+                admitted.insert(nth);
+                judge.route(head.destination(), frame.vlan())
+            });
+            match route {
+                Ok(Route::To(port)) => groups.add(port, FrameSet(1 << nth)),
+                Ok(Route::Flood) => flooded.insert(nth),
+                Err(reason) => queues.events.dropped(reason, 1),
+            }
+        }
+        if !flooded.is_empty() {
+            flood(table, port, frames, flooded, groups);
+        }
+        port.mirrors.iter().for_each(|&mirror| groups.add(mirror, admitted));
+        dispatch(table, port, &mut Burst { heads, frames, finisher }, groups);
+    }
+}
+
+fn flood(table: &Table, from: &Member, frames: &[Held<'_>], which: FrameSet, groups: &mut Groups) {
+    let mut unheard = which;
+    for port in table.members() {
+        let listens = port.config.up && port.queues.attached() != 0 && !port.config.is_mirror();
+        if listens && port.id != from.id && !port.is_isolated_from(from) {
+            let heard = which.matching(|nth| port.vlans.carries(frames[nth].vlan()));
+            groups.add(port.id, heard);
+            unheard.0 &= !heard.0;
+        }
+    }
+    if !unheard.is_empty() {
+        from.queues.events.dropped(Reason::NoReceiver, unheard.len());
+    }
+}
+
+/// Empties the groups. Mirrors come last, so that each gets a frame once and in order.
+#[inline]
+fn dispatch(table: &Table, from: &Member, burst: &mut Burst<'_>, groups: &mut Groups) {
+    for nth in 0..groups.ports.len() {
+        let id = groups.ports[nth];
+        let port = table.port(id);
+        if port.is_some_and(|port| port.config.is_mirror()) {
+            continue;
+        }
+        let which = mem::take(&mut groups.by_port[usize::from(id)]);
+        match port {
+            Some(port) if port.is_isolated_from(from) => {
+                from.queues.events.dropped(Reason::Isolated, which.len());
+            }
+            Some(port) => {
+                egress::send(port, burst, which);
+                port.mirrors.iter().for_each(|&mirror| groups.add(mirror, which));
+            }
+            None => from.queues.events.dropped(Reason::NoReceiver, which.len()),
+        }
+    }
+    for id in groups.ports.drain(..) {
+        let which = mem::take(&mut groups.by_port[usize::from(id)]);
+        if let Some(mirror) = table.port(id).filter(|_| !which.is_empty()) {
+            egress::send(mirror, burst, which);
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! A port, and the queues by which frames leave it.
+
+use std::any::Any;
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use crate::egress::Outlet;
+use crate::stats::{Events, Tally};
+use crate::table::PortId;
+use crate::{
+    Capture, ConfigError, Frame, Ingress, MacAddr, PortConfig, PortStats, Sink, Switch, lock,
+};
+
+/// The most queues that a port has each way.
+pub const MAX_QUEUES: u16 = 64;
+
+/// Whichever core has frames for a queue takes it, for one burst.
+#[derive(Default)]
+#[repr(align(64))]
+pub(crate) struct Exit {
+    /// With the number of its attachment.
+    pub(crate) sink: Mutex<Option<(u64, Box<dyn Outlet>)>>,
+    pub(crate) sent: Tally,
+}
+
+#[derive(Default)]
+#[repr(align(64))]
+pub(crate) struct Entrance(pub(crate) Tally);
+
+/// What stays the same of a port through changes to its settings. It holds no sink that was
+/// detached, so a core that sleeps on an old table keeps no guest's memory mapped.
+pub(crate) struct Queues {
+    /// A bit for each exit with a sink.
+    attached: AtomicU64,
+    attachments: AtomicU64,
+    pub(crate) exits: [Exit; MAX_QUEUES as usize],
+    pub(crate) entrances: [Entrance; MAX_QUEUES as usize],
+    pub(crate) events: Events,
+}
+
+impl Queues {
+    pub(crate) fn new() -> Self {
+        Self {
+            attached: 0.into(),
+            attachments: 0.into(),
+            exits: std::array::from_fn(|_| Exit::default()),
+            entrances: std::array::from_fn(|_| Entrance::default()),
+            events: Events::default(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn attached(&self) -> u64 {
+        self.attached.load(Relaxed)
+    }
+}
+
+impl fmt::Debug for Queues {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Queues").field("attached", &self.attached).finish_non_exhaustive()
+    }
+}
+
+/// A port of a [`Switch`]. Dropping it removes it, with the addresses learned there.
+#[derive(Debug)]
+pub struct Port {
+    pub(crate) switch: Switch,
+    pub(crate) id: PortId,
+    pub(crate) queues: Arc<Queues>,
+}
+
+impl Port {
+    pub(crate) fn new(switch: Switch, id: PortId, queues: Arc<Queues>) -> Self {
+        Self { switch, id, queues }
+    }
+
+    /// Replaces the port's settings, from each core's next burst on.
+    pub fn configure(&self, config: PortConfig) -> Result<(), ConfigError> {
+        self.switch.configure_port(self.id, config)
+    }
+
+    /// Makes `sink` one of the port's receive queues, in place of any with that number. Flows are
+    /// spread over the queues that are attached.
+    ///
+    /// # Panics
+    ///
+    /// If `queue` is not below [`MAX_QUEUES`].
+    pub fn attach<S: Sink>(&self, queue: u16, sink: S) -> Attached<S> {
+        let number = self.queues.attachments.fetch_add(1, Relaxed);
+        let sink = Box::new(sink);
+        let mut place = lock(&self.queues.exits[usize::from(queue)].sink);
+        *place = Some((number, sink));
+        self.queues.attached.fetch_or(1 << queue, Relaxed);
+        Attached { queues: self.queues.clone(), queue, number, _sink: PhantomData }
+    }
+
+    /// A way in for one of the port's transmit queues, on any thread.
+    pub fn ingress(&self, queue: u16) -> Ingress {
+        Ingress::new(self, queue % MAX_QUEUES)
+    }
+
+    /// Whether the port is set up. It receives only if it [is attached](Self::is_attached) too.
+    pub fn is_up(&self) -> bool {
+        self.switch.table().port(self.id).is_some_and(|port| port.config.up)
+    }
+
+    /// Whether any receive queue is attached.
+    pub fn is_attached(&self) -> bool {
+        self.queues.attached() != 0
+    }
+
+    /// The port's MTU.
+    pub fn mtu(&self) -> u16 {
+        self.switch.table().port(self.id).map_or(0, |port| port.config.mtu)
+    }
+
+    /// The port's counters.
+    pub fn stats(&self) -> PortStats {
+        let mut stats = self.queues.events.read();
+        for (entrance, exit) in self.queues.entrances.iter().zip(&self.queues.exits) {
+            entrance.0.add_to(&mut stats.frames_in, &mut stats.bytes_in);
+            exit.sent.add_to(&mut stats.frames_out, &mut stats.bytes_out);
+        }
+        stats
+    }
+
+    /// Starts recording up to `snap_len` bytes of each frame that the port sends or receives.
+    pub fn capture(&self, snap_len: u32) -> Capture {
+        Capture::start(self, snap_len)
+    }
+
+    /// Tells this switch and those beyond it that `mac` is here now, as after a migration. It is a
+    /// reverse ARP request (RFC 903), and is judged like any frame from the port.
+    pub fn announce(&self, mac: MacAddr) {
+        const REQUEST: [u8; 10] = [0x80, 0x35, 0, 1, 0x08, 0, 6, 4, 0, 3];
+        const SHORTEST_FRAME: usize = 60;
+        let (mac, no_ip) = (mac.octets(), [0; 4]);
+        let mut frame = [&[0xff; 6][..], &mac, &REQUEST, &mac, &no_ip, &mac, &no_ip].concat();
+        frame.resize(SHORTEST_FRAME, 0);
+        self.ingress(0).forward([Frame::from(&mut frame[..])], Instant::now());
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        self.switch.edit_port(self.id, &self.queues, |port| *port = None);
+    }
+}
+
+/// A sink's stay at a port. Dropping this ends it.
+#[derive(Debug)]
+#[must_use = "the sink is detached when this is dropped"]
+pub struct Attached<S> {
+    queues: Arc<Queues>,
+    queue: u16,
+    number: u64,
+    _sink: PhantomData<fn() -> S>,
+}
+
+impl<S: Sink> Attached<S> {
+    /// Takes the sink back, once any burst that it is getting has ended. `None` if another has
+    /// taken its place.
+    pub fn detach(self) -> Option<S> {
+        let sink: Box<dyn Any> = self.take()?;
+        sink.downcast().ok().map(|sink| *sink)
+    }
+}
+
+impl<S> Attached<S> {
+    fn take(&self) -> Option<Box<dyn Outlet>> {
+        let mut place = lock(&self.queues.exits[usize::from(self.queue)].sink);
+        let (_, sink) = place.take_if(|(number, _)| *number == self.number)?;
+        self.queues.attached.fetch_and(!(1 << self.queue), Relaxed);
+        Some(sink)
+    }
+}
+
+impl<S> Drop for Attached<S> {
+    fn drop(&mut self) {
+        self.take();
+    }
+}

@@ -1,0 +1,81 @@
+//! Frames from a guest (5.1.6.2).
+
+use std::time::Instant;
+
+use guest_mem::{MemoryMap, Span};
+use virtio_bindings::virtio_net::VIRTIO_NET_F_CSUM;
+use virtq::{Access, Position, QueueConfig, RingError};
+
+use super::{Ring, Transport, has};
+use crate::frame::Body;
+use crate::{Frame, Ingress, Offload, Quota, Source};
+
+/// A guest's transmit queue. Its frames stay in its memory until they have been delivered.
+#[derive(Debug)]
+pub struct Transmit<T> {
+    ring: Ring<T>,
+    /// Without offloads the header is never read, which saves a cache line a frame.
+    has_offloads: bool,
+}
+
+impl<T: Transport> Transmit<T> {
+    /// Starts the queue.
+    pub fn new(config: &QueueConfig, memory: &MemoryMap, transport: T) -> Result<Self, RingError> {
+        let ring = Ring::new(config, memory, Access::Read, transport)?;
+        Ok(Self { ring, has_offloads: has(config, VIRTIO_NET_F_CSUM) })
+    }
+
+    /// Leaves the ring ready for whoever serves it next, and returns where they go on.
+    pub fn stop(&mut self) -> Position {
+        self.ring.stop()
+    }
+}
+
+/// A header that is not within one buffer.
+#[cold]
+fn cut_header(spans: &[Span<'_>], len: usize) -> [u8; Offload::BYTES] {
+    let mut header = [0; Offload::BYTES];
+    Body::new(spans, len).read(&mut header);
+    header
+}
+
+impl<T: Transport> Source for Transmit<T> {
+    fn pull(&mut self, ingress: &mut Ingress, mut quota: Quota, now: Instant) -> bool {
+        let (header_len, has_offloads) = (self.ring.header_len, self.has_offloads);
+        self.ring.fetch(quota.frames(), |buffer| {
+            if has_offloads {
+                buffer.prefetch(0);
+            }
+            buffer.prefetch(header_len);
+        });
+        self.ring.announce();
+        if self.ring.stream.fetched() == 0 {
+            return false;
+        }
+        let (stream, mut taken) = (&self.ring.stream, 0);
+        let next = || {
+            let (spans, len) = stream.chain(taken).filter(|(_, len)| quota.take(*len))?;
+            taken += 1;
+            let body = Body::new(spans, len);
+            let header =
+                has_offloads.then(|| body.first.get().unwrap_or_else(|| cut_header(spans, len)));
+            let offload = header.map_or_else(Offload::default, Offload::from_guest);
+            Some(Frame { body: body.skip(header_len), offload })
+        };
+        ingress.forward(std::iter::from_fn(next), now);
+        self.ring.stream.release(taken);
+        true
+    }
+
+    fn pause(&mut self) {
+        self.ring.announce();
+    }
+
+    fn park(&mut self) -> bool {
+        self.ring.has_failed || self.ring.stream.enable_notifications()
+    }
+
+    fn unpark(&mut self) {
+        self.ring.stream.disable_notifications();
+    }
+}

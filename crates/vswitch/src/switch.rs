@@ -1,0 +1,211 @@
+//! A switch, as its operator sees it.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use crate::config::MAX_PORTS;
+use crate::fdb::Fdb;
+use crate::limit::Limits;
+use crate::port::Queues;
+use crate::table::{Member, PortId, Table};
+use crate::{ConfigError, MacAddr, Port, PortConfig, SwitchConfig, lock};
+
+/// An address that a switch knows.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FdbEntry {
+    /// The address.
+    pub mac: MacAddr,
+    /// Its VLAN, with 0 for the default network. `None` for a static one, in all of a trunk's.
+    pub vlan: Option<u16>,
+    /// The name of the port that it is at.
+    pub port: String,
+    /// How long it has been silent. `None` if it is static.
+    pub age: Option<Duration>,
+}
+
+/// A learning Ethernet switch. Clones are the same switch.
+#[derive(Clone, Debug)]
+pub struct Switch(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    /// The current table's, for cores to check without the lock.
+    generation: AtomicU64,
+    started: Instant,
+    table: Mutex<Arc<Table>>,
+    /// Held throughout a change, so that cores never wait for one.
+    config: Mutex<SwitchConfig>,
+}
+
+impl Switch {
+    /// A switch with no ports.
+    pub fn new(config: SwitchConfig) -> Result<Self, ConfigError> {
+        let switch = Self(Arc::new(Shared {
+            generation: 0.into(),
+            started: Instant::now(),
+            table: Arc::new(Table::new(Fdb::new(0))).into(),
+            config: SwitchConfig::new().max_macs(0).into(),
+        }));
+        switch.configure(config).map(|()| switch)
+    }
+
+    /// Changes the switch's own settings.
+    pub fn configure(&self, config: SwitchConfig) -> Result<(), ConfigError> {
+        config.check()?;
+        self.change(|table, current| {
+            if config.max_macs != current.max_macs {
+                table.fdb = Arc::new(Fdb::new(config.max_macs));
+            }
+            table.ageing = u32::try_from(config.ageing.as_secs()).unwrap_or(u32::MAX);
+            *current = config;
+            Ok(())
+        })
+    }
+
+    /// Adds a port, which stays until it is dropped.
+    pub fn add_port(&self, name: &str, config: PortConfig) -> Result<Port, ConfigError> {
+        let queues = Arc::new(Queues::new());
+        let id = self.change(|table, _| {
+            if table.members().any(|port| *port.name == *name) {
+                return Err(ConfigError::NameTaken(name.into()));
+            }
+            let index = table.ports.iter().position(Option::is_none).unwrap_or(table.ports.len());
+            let id = PortId::try_from(index).ok().filter(|_| index < MAX_PORTS);
+            let id = id.ok_or(ConfigError::TooManyPorts)?;
+            check_port(table, id, &config)?;
+            table.ports.resize(table.ports.len().max(index + 1), None);
+            table.ports[index] = Some(Member {
+                id,
+                name: name.into(),
+                vlans: config.vlans(),
+                queues: queues.clone(),
+                limits: Arc::new(Limits::new(&config, self.0.started)),
+                config: Arc::new(config),
+                mirrors: Vec::new(),
+                tapes: Vec::new(),
+            });
+            Ok(id)
+        })?;
+        Ok(Port::new(self.clone(), id, queues))
+    }
+
+    /// The static addresses and those learned, by port, VLAN and address.
+    pub fn fdb(&self, now: Instant) -> Vec<FdbEntry> {
+        let (table, now) = (self.table(), self.second(now));
+        let mut entries = Vec::new();
+        for port in table.members().filter(|port| !port.config.is_mirror()) {
+            let mut vlans = port.vlans.carried();
+            let vlan = vlans.next().filter(|_| vlans.next().is_none());
+            let entry = |&mac| FdbEntry { mac, vlan, port: port.name.to_string(), age: None };
+            entries.extend(port.config.macs.iter().map(entry));
+        }
+        for (key, seen) in table.fdb.entries() {
+            let (mac, vlan, age) = (key.mac(), key.vlan(), now.saturating_sub(seen.second()));
+            if let Some(port) = table.port(seen.port())
+                && age <= table.ageing
+                && table.owner(mac, vlan).is_none()
+            {
+                let (port, age) = (port.name.to_string(), Some(Duration::from_secs(age.into())));
+                entries.push(FdbEntry { mac, vlan: Some(vlan), port, age });
+            }
+        }
+        entries.sort_by(|a, b| {
+            (&a.port, a.vlan, a.mac.octets()).cmp(&(&b.port, b.vlan, b.mac.octets()))
+        });
+        entries
+    }
+
+    /// How many addresses it has learned, and still remembers.
+    pub fn learned(&self, now: Instant) -> usize {
+        let table = self.table();
+        let oldest = self.second(now).saturating_sub(table.ageing);
+        table.fdb.entries().iter().filter(|(_, seen)| seen.second() >= oldest).count()
+    }
+
+    /// Forgets every learned address.
+    pub fn flush(&self) {
+        let _changing = lock(&self.0.config);
+        let table = self.table();
+        table.fdb.reconfigure(table.generation, table.ports.len(), |_, _| true);
+    }
+
+    pub(crate) fn configure_port(&self, id: PortId, config: PortConfig) -> Result<(), ConfigError> {
+        self.change(|table, _| {
+            check_port(table, id, &config)?;
+            if let Some(port) = &mut table.ports[usize::from(id)] {
+                let rates = |c: &PortConfig| (c.frame_rate, c.byte_rate, c.flood_rate);
+                if rates(&config) != rates(&port.config) {
+                    port.limits = Arc::new(Limits::new(&config, self.0.started));
+                }
+                (port.vlans, port.config) = (config.vlans(), Arc::new(config));
+            }
+            Ok(())
+        })
+    }
+
+    /// Changes or removes a port, if `queues` still are those at `id`.
+    pub(crate) fn edit_port(
+        &self,
+        id: PortId,
+        queues: &Arc<Queues>,
+        edit: impl FnOnce(&mut Option<Member>),
+    ) {
+        let Ok(()) = self.change::<_, std::convert::Infallible>(|table, _| {
+            let place = &mut table.ports[usize::from(id)];
+            if place.as_ref().is_some_and(|port| Arc::ptr_eq(&port.queues, queues)) {
+                edit(place);
+            }
+            Ok(())
+        });
+    }
+
+    fn change<T, E>(
+        &self,
+        edit: impl FnOnce(&mut Table, &mut SwitchConfig) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let mut config = lock(&self.0.config);
+        let old = self.table();
+        let mut table = Table::clone(&old);
+        let result = edit(&mut table, &mut config)?;
+        table.generation += 1;
+        table.derive();
+        table.fdb.reconfigure(table.generation, table.ports.len(), |key, id| {
+            let (Some(port), Some(before)) = (table.port(id), old.port(id)) else { return true };
+            let owner = table.owner(key.mac(), key.vlan());
+            !port.vlans.carries(key.vlan())
+                || port.config.is_mirror()
+                || port.config.max_macs < before.config.max_macs
+                || owner.map_or(port.config.locked, |owner| owner != id)
+        });
+        let generation = table.generation;
+        *lock(&self.0.table) = Arc::new(table);
+        self.0.generation.store(generation, Ordering::Release);
+        Ok(result)
+    }
+
+    #[inline]
+    pub(crate) fn generation(&self) -> u64 {
+        self.0.generation.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn table(&self) -> Arc<Table> {
+        lock(&self.0.table).clone()
+    }
+
+    /// Which second of the switch's life this is.
+    #[inline]
+    pub(crate) fn second(&self, now: Instant) -> u32 {
+        u32::try_from(now.saturating_duration_since(self.0.started).as_secs()).unwrap_or(u32::MAX)
+    }
+}
+
+fn check_port(table: &Table, id: PortId, config: &PortConfig) -> Result<(), ConfigError> {
+    config.check()?;
+    let mut others = table.members().filter(|other| other.id != id);
+    let clash = others.find_map(|other| Some((config.clash(&other.config)?, other)));
+    clash.map_or(Ok(()), |(mac, other)| {
+        Err(ConfigError::MacTaken { mac, port: other.name.to_string() })
+    })
+}
