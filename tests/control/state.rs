@@ -156,7 +156,9 @@ fn the_demo_is_served_until_something_is_saved_and_is_never_saved_itself() {
     daemon.run_without_file().unwrap();
     let stdout = daemon.stdout();
     let printed: Vec<_> = stdout.lines().map(str::trim).filter(|l| l.starts_with('-')).collect();
-    assert_eq!(printed, [daemon.ok("vmm-args demo").trim_end()]);
+    let [disk, first, second] = ["demo", "demo-net0 --no-memory", "demo-net1"]
+        .map(|words| daemon.ok(&format!("vmm-args {words}")).trim_end().to_owned());
+    assert_eq!(printed, [format!("{disk} {first}"), second]);
     daemon.attach("demo.sock").verify(1, 10).unwrap();
     assert!(!daemon.path(SAVED).exists());
 

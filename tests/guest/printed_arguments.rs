@@ -21,9 +21,12 @@ fn use_first_disk(mut guest: Guest, arguments: &str) {
     guest.run(include_str!("scripts/first_disk.sh")).unwrap();
 }
 
-matrix!(the_demo_serves_a_disk_with_no_file_and_no_root(qemu));
-fn the_demo_serves_a_disk_with_no_file_and_no_root(qemu: &Qemu) {
-    let Some(guest) = new_users_guest(qemu) else { return };
+matrix!(the_demo_serves_a_disk_and_joins_two_guests_with_no_file_and_no_root(qemu));
+fn the_demo_serves_a_disk_and_joins_two_guests_with_no_file_and_no_root(qemu: &Qemu) {
+    const STAY: &str = "exec sleep 600";
+    const PING: &str = "ifconfig eth0 10.0.0.1\nuntil ping -c 1 -W 1 10.0.0.2; do :; done\n";
+    let Some(mut guest) = new_users_guest(qemu) else { return };
+    let Some(mut other) = rig::require(Guest::new(qemu, &[])) else { return };
     // The build directory may be closed to other users.
     let bin = rig::scratch_dir().unwrap();
     fs::set_permissions(&bin, Permissions::from_mode(0o755)).unwrap();
@@ -55,8 +58,12 @@ fn the_demo_serves_a_disk_with_no_file_and_no_root(qemu: &Qemu) {
     let stdout = daemon.stdout();
     let before_ready = stdout.lines().take_while(|line| !line.starts_with("ready"));
     let lines: Vec<_> = before_ready.filter(|line| line.starts_with('-')).collect();
-    assert_eq!(lines.len(), 1, "the arguments are not one line of:\n{stdout}");
-    use_first_disk(guest, lines[0]);
+    assert_eq!(lines.len(), 2, "the arguments are not two lines of:\n{stdout}");
+
+    other.modules(&["virtio_net"]).paste_arguments(lines[1]);
+    let _other = other.start(&format!("#!/bin/sh\nifconfig eth0 10.0.0.2\n{STAY}")).unwrap();
+    guest.modules(&["virtio_net"]).paste_arguments(lines[0]);
+    guest.run(&[include_str!("scripts/first_disk.sh"), PING].concat()).unwrap();
 }
 
 matrix!(vmm_args_attach_a_disk_whose_socket_needs_quoting(qemu));

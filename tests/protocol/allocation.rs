@@ -1,4 +1,4 @@
-//! Serving a request allocates nothing.
+//! Serving a request or a frame allocates nothing.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -12,10 +12,12 @@ use driver::{Buffer, EVENT_IDX, INDIRECT};
 use vhost::vhost_user::VhostUserFrontend;
 use vhost::vhost_user::message::VhostUserInflight;
 use vhost_target::{Blk, Endpoint, Lun, Scsi};
+use vswitch::PortConfig;
 
 use crate::LAYOUTS;
+use crate::net::nic::{Net, datagram};
 use crate::scsi::{self, End, Guest, at, ten};
-use crate::target::{DISK_SIZE, one_core, ram};
+use crate::target::{DISK_SIZE, Target, one_core, ram};
 use crate::vmm::*;
 
 thread_local! {
@@ -76,7 +78,7 @@ impl Bdev for Counted {
 }
 
 /// Rounds of 32 requests of all shapes, with the core left to fall asleep now and then.
-fn load(vmm: &mut Vmm, rounds: u64) {
+pub(crate) fn load(vmm: &mut Vmm, rounds: u64) {
     for round in 0..rounds {
         for slot in 0..32 {
             // Every fourth is unaligned, so direct I/O bounces it.
@@ -179,4 +181,25 @@ fn scsi_allocates_nothing_for_the_commands_that_filesystems_send() {
             (0..30).for_each(|slot| assert_eq!(guest.end(slot), End::Good));
         }
     });
+}
+
+#[test]
+fn frames_allocate_nothing_whether_flooded_tagged_limited_or_dropped() {
+    for layout in LAYOUTS {
+        // A disk's queue starts the count on the core that they share.
+        let (net, counted) = (Net::new(), Arc::new(Counted(ram(), OnceLock::new())));
+        let disk = Target::with(counted.clone(), &net.cores, |blk| blk);
+        let _vmm = Vmm::boot(&disk.socket(), 0);
+        let limited = PortConfig::new().vlan(3).frame_rate(50_000.try_into().ok());
+        let (_a, mut a) = net.guest("a", limited, layout, 1);
+        let (_b, mut b) = net.guest("b", PortConfig::new().vlan(3), layout, 1);
+        let (_stalled, _guest) = net.guest("c", PortConfig::new().trunk([3]), layout, 2);
+        let mut stranger = 100;
+        counted.assert_settles(|| {
+            a.assert_reaches(&mut b, 2000);
+            stranger += 1;
+            b.send(0, &datagram(1, stranger, 0, 0));
+            assert_eq!(a.receive(), datagram(1, stranger, 0, 0));
+        });
+    }
 }

@@ -163,7 +163,7 @@ fn queues_spread_over_the_cores_and_move_when_those_change() {
             (0..4).map(|ring| vmm.submit(ring, ring as u64, header(T_OUT, 0), &SECTOR)).collect();
         cores.set_cpus(set).unwrap();
         target.wait_for("the move", |status| {
-            status.queues.iter().map(|queue| queue.cpu).eq(expected)
+            status.queues.iter().filter_map(|queue| queue.cpu).eq(expected)
         });
         assert_eq!((0..4).map(|ring| vmm.reap(ring).id).collect::<Vec<_>>(), ids);
         vmm.assert_works();

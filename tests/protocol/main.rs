@@ -7,6 +7,7 @@ mod growth;
 mod lifecycle;
 mod memory;
 mod messages;
+mod net;
 mod pacing;
 mod privileged;
 mod requests;

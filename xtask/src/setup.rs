@@ -13,7 +13,9 @@ const TEST_PACKAGES: &[&str] = &[
     "cryptsetup-bin", // makes LUKS2 volumes, and drives a guest's dm-crypt
     "dash",           // a guest's shell
     "e2fsprogs",
+    "ethtool",
     "fio",
+    "iproute2",
     "kmod",         // orders a guest's kernel modules
     "libiscsi-bin", // the SCSI conformance suite
     "mount",        // losetup
@@ -21,6 +23,7 @@ const TEST_PACKAGES: &[&str] = &[
     "qemu-system-x86",
     "qemu-utils", // qemu-io, whose image locks must agree with ours
     "sg3-utils",
+    "tcpdump",
     "util-linux", // blkdiscard and fstrim
     "xz-utils",   // with zstd, unpacks the kernel and its modules
     "zstd",
@@ -35,6 +38,7 @@ pub(crate) fn everything() -> Result<()> {
     );
     install(TEST_PACKAGES)?;
     rig::guest::fetch()?;
+    rig::net::Dpdk::fetch()?;
     let [(a, b), (c, d)] = [Qemu::system()?.version(), Qemu::backports()?.version()];
     eprintln!("guests run under QEMU {a}.{b} (system) and {c}.{d} (backports)");
     Ok(())

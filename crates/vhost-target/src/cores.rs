@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use executor::{Core, Handle, PollMode};
+use executor::{Core, Local, PollMode};
 use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
+use futures_channel::oneshot;
 
 /// One polling core, at one moment.
 #[derive(Clone, Debug)]
@@ -132,15 +133,16 @@ impl Pool {
         siblings: &[usize],
         is_light: bool,
         is_near: impl Fn(u32) -> bool,
-    ) -> Option<Seat> {
+    ) -> io::Result<Seat> {
         let members = self.lock();
         let load = |core: &&Arc<PollingCore>| {
             let siblings = siblings.iter().filter(|&&cpu| cpu == core.cpu).count();
             (!core.node.is_none_or(&is_near), siblings, core.queues.load(Relaxed))
         };
-        let core = members.cores.iter().min_by_key(load)?;
+        let core = members.cores.iter().min_by_key(load);
+        let core = core.ok_or_else(|| io::Error::other("there is no core"))?;
         core.queues.fetch_add((!is_light).into(), Relaxed);
-        Some(Seat { core: core.clone(), is_light })
+        Ok(Seat { core: core.clone(), is_light })
     }
 
     /// Yields each time the set of cores changes.
@@ -169,8 +171,14 @@ impl Seat {
         self.core.cpu
     }
 
-    pub(crate) fn handle(&self) -> &Handle {
-        self.core.thread.handle()
+    /// Does `job` on the core.
+    pub(crate) async fn run<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Local) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let (reply, done) = oneshot::channel();
+        self.core.thread.handle().send(move |local| drop(reply.send(job(local))));
+        done.await.map_err(|_| io::Error::other("its core has ended"))?
     }
 }
 

@@ -3,9 +3,13 @@
 use std::io;
 
 use bdev::Opening;
+use executor::Local;
+use vhost::vhost_user::message::VhostUserProtocolFeatures as Protocol;
 use virtq::{ChainId, InflightRegion, Queue};
 
 use crate::interrupts::Coalescing;
+use crate::running::Running;
+use crate::worker::{Assignment, Worker};
 
 /// A virtio device, apart from its transport.
 pub(crate) trait Device: Send + Sync + 'static {
@@ -15,6 +19,12 @@ pub(crate) trait Device: Send + Sync + 'static {
     /// Those of the rings' feature bits that it does not offer.
     fn withheld_features(&self) -> u64 {
         0
+    }
+
+    /// The protocol features that not every kind of device has. QEMU warns of `CONFIG` where it
+    /// has a configuration space of its own.
+    fn protocol_features(&self) -> Protocol {
+        Protocol::CONFIG | Protocol::INFLIGHT_SHMFD | Protocol::CONFIGURE_MEM_SLOTS
     }
 
     fn max_queues(&self) -> u16;
@@ -31,11 +41,6 @@ pub(crate) trait Device: Send + Sync + 'static {
 
     /// See [`bdev::Bdev::is_near`].
     fn is_near(&self, _node: u32) -> bool {
-        true
-    }
-
-    /// Whether to offer the configuration space, which QEMU warns of where it has its own.
-    fn offers_config(&self) -> bool {
         true
     }
 
@@ -71,13 +76,35 @@ pub(crate) trait Device: Send + Sync + 'static {
         Coalescing::default()
     }
 
-    /// Called on the core that will serve the queue.
+    /// A NIC's guest has arrived by migration. Returns false if this is no NIC.
+    fn announce(&self, _mac: [u8; 6]) -> bool {
+        false
+    }
+
+    /// The largest MTU that a NIC's guest may be told.
+    fn max_mtu(&self) -> Option<u16> {
+        None
+    }
+
+    /// Whether a queue needs a core of its own. One that does not is filled by other queues' cores.
+    fn is_polled(&self, _index: u16) -> bool {
+        true
+    }
+
+    /// Called on `core` for a queue that is polled.
+    fn start_queue(&self, job: Assignment, core: Option<&Local>) -> io::Result<Running> {
+        Worker::spawn(core.ok_or(io::ErrorKind::Unsupported)?, job)
+    }
+
+    /// Called by a [`Worker`], on the core that will serve the queue.
     fn open_queue(
         &self,
-        index: u16,
-        features: u64,
-        opening: &Opening<'_>,
-    ) -> io::Result<Box<dyn Handler>>;
+        _index: u16,
+        _features: u64,
+        _opening: &Opening<'_>,
+    ) -> io::Result<Box<dyn Handler>> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }
 
 /// Serves one queue's requests, on one core.

@@ -36,8 +36,8 @@ pub struct QueueStatus {
     pub size: u16,
     /// Whether the ring is packed rather than split.
     pub packed: bool,
-    /// The CPU that serves it.
-    pub cpu: usize,
+    /// The CPU that serves it. A NIC's receive queue has none: each sender's CPU fills it.
+    pub cpu: Option<usize>,
     /// Why it has stopped, if it has. Resetting the device starts it again.
     pub error: Option<String>,
 }

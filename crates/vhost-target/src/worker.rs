@@ -1,22 +1,17 @@
-//! The poller that runs one queue on one core, and the way to start and stop it.
-//!
-//! Stopping a queue, changing its memory, moving it and shutting down are one mechanism: stop
-//! popping, drain, hand back the position, and start again wherever it is needed.
+//! The poller that runs one queue of requests on one core.
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::Waker;
 
 use bdev::Opening;
-use executor::{Activity, Handle, Local, Poller, Team, Watch};
-use futures_channel::oneshot;
+use executor::{Activity, Local, Poller, Team, Watch};
 use guest_mem::MemoryMap;
-use virtq::{ChainId, Position, Queue, QueueConfig};
+use virtq::{ChainId, Queue, QueueConfig};
 
 use crate::device::{Device, Handler};
 use crate::interrupts::Interrupts;
 use crate::report::Report;
+use crate::running::{Lifeline, Running};
 use crate::vhost_user::EventFd;
 
 /// The most chains popped in one turn. Half of a common queue depth, so that the driver refills
@@ -39,34 +34,7 @@ pub(crate) struct Assignment {
     pub(crate) error: Option<EventFd>,
 }
 
-/// A queue that is running on some core.
-pub(crate) struct Running {
-    stop: Arc<AtomicBool>,
-    waker: Waker,
-    stopped: oneshot::Receiver<Position>,
-}
-
-impl Running {
-    pub(crate) async fn start(core: &Handle, assignment: Assignment) -> io::Result<Self> {
-        let (reply, started) = oneshot::channel();
-        core.send(move |local| drop(reply.send(Worker::spawn(local, assignment))));
-        started.await.map_err(|_| io::Error::other("its core has ended"))?
-    }
-
-    /// Has the queue start draining. [`stopped`](Self::stopped) waits for the end of that.
-    pub(crate) fn request_stop(&self) {
-        self.stop.store(true, Ordering::Relaxed);
-        self.waker.wake_by_ref();
-    }
-
-    /// Ends once the queue has let go of guest memory and of its device.
-    pub(crate) async fn stopped(self) -> Option<Position> {
-        self.request_stop();
-        self.stopped.await.ok()
-    }
-}
-
-struct Worker {
+pub(crate) struct Worker {
     queue: Queue,
     handler: Box<dyn Handler>,
     popped: Vec<ChainId>,
@@ -78,37 +46,18 @@ struct Worker {
     failed: bool,
     stopping: bool,
     is_open: bool,
-    stop: Arc<AtomicBool>,
-    /// Declared last, so that it is sent after all of the above is gone.
-    farewell: Farewell,
-}
-
-struct Farewell {
-    position: Position,
-    to: Option<oneshot::Sender<Position>>,
-}
-
-impl Drop for Farewell {
-    fn drop(&mut self) {
-        if let Some(to) = self.to.take() {
-            // No one listens if the server is gone already.
-            let _ = to.send(self.position);
-        }
-    }
+    /// Declared last, so that it is dropped after all of the above is gone.
+    lifeline: Lifeline,
 }
 
 impl Worker {
-    fn spawn(local: &Local, job: Assignment) -> io::Result<Running> {
+    pub(crate) fn spawn(local: &Local, job: Assignment) -> io::Result<Running> {
         let depth = job.device.depth(job.index);
         let queue = job.config.activate(&job.memory.lease(), depth).map_err(io::Error::other)?;
         // An interrupt may have gone to an earlier descriptor, or been lost with an earlier process.
         job.call.iter().for_each(EventFd::signal);
 
-        let stop = Arc::<AtomicBool>::default();
-        let (farewell, stopped) = oneshot::channel();
-        let mut own_waker = Waker::noop().clone();
-        local.spawn_poller(&job.team, |waker| {
-            own_waker.clone_from(waker);
+        Running::spawn(local, &job.team, |waker, lifeline| {
             let opening = Opening::new(local, waker, queue.depth());
             io::Result::Ok(Self {
                 handler: job.device.open_queue(job.index, job.features, &opening)?,
@@ -121,12 +70,10 @@ impl Worker {
                 failed: false,
                 stopping: false,
                 is_open: false,
-                stop: stop.clone(),
-                farewell: Farewell { position: queue.position(), to: Some(farewell) },
+                lifeline,
                 queue,
             })
-        })?;
-        Ok(Running { stop, waker: own_waker, stopped })
+        })
     }
 
     /// Fills up the next burst. After an error nothing more is popped, and the rest completes.
@@ -146,7 +93,7 @@ impl Worker {
 
 impl Poller for Worker {
     fn poll(&mut self) -> Activity {
-        if !self.stopping && self.stop.load(Ordering::Relaxed) {
+        if !self.stopping && self.lifeline.is_to_stop() {
             self.stopping = true;
             self.queue.close();
             self.handler.hurry();
@@ -169,7 +116,7 @@ impl Poller for Worker {
         if self.stopping && (self.queue.is_drained() || self.failed && self.queue.is_idle()) {
             // Whoever serves the ring next may expect to be notified.
             self.queue.enable_notifications();
-            self.farewell.position = self.queue.position();
+            self.lifeline.hand_back(self.queue.position());
             Activity::Finished
         } else if worked {
             Activity::Worked

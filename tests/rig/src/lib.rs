@@ -23,6 +23,7 @@ pub mod cpu;
 mod cryptsetup;
 mod daemon;
 pub mod guest;
+pub mod net;
 mod process;
 mod requirement;
 mod rng;

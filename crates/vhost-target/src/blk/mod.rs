@@ -24,13 +24,16 @@ const DEFAULT_QUEUES: u16 = 64;
 /// vhost-user numbers a ring's descriptors with eight bits.
 const MAX_QUEUES: u16 = 256;
 
-/// Why a disk cannot be served.
+/// Why a device cannot be served.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum ServeError {
     /// The number of queues is out of range.
     #[error("a disk has 1 to {MAX_QUEUES} queues, not {0}")]
     Queues(u16),
+    /// The number of a NIC's queue pairs is out of range.
+    #[error("a NIC has 1 to {most} queue pairs, not {0}", most = vswitch::MAX_QUEUES)]
+    QueuePairs(u16),
     /// The serial number cannot be given to a guest.
     #[error("the serial {0:?} is not at most {ID_BYTES} printable ASCII characters")]
     Serial(String),

@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use bdev::Opening;
+use vhost::vhost_user::message::VhostUserProtocolFeatures as Protocol;
 use virtio_bindings::virtio_config::VIRTIO_F_IN_ORDER;
 use virtq::InflightRegion;
 use zerocopy::IntoBytes;
@@ -59,8 +60,8 @@ impl Device for ScsiDevice {
         self.controller.is_near(node)
     }
 
-    fn offers_config(&self) -> bool {
-        false
+    fn protocol_features(&self) -> Protocol {
+        Protocol::INFLIGHT_SHMFD | Protocol::CONFIGURE_MEM_SLOTS
     }
 
     /// QEMU's defaults, for a front end that asks all the same.

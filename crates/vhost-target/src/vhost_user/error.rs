@@ -33,6 +33,8 @@ pub(super) enum Error {
     ProtocolFeatures(u64),
     #[error("those bytes of the configuration space are out of range or read-only")]
     Config,
+    #[error("an MTU of {mtu} is over the port's {most}; raise its mtu, or lower the VMM's")]
+    Mtu { mtu: u64, most: u16 },
     #[error("there are more than {0} memory regions")]
     TooManyRegions(usize),
     #[error("its memory cannot be mapped: {0}")]

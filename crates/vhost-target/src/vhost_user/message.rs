@@ -30,6 +30,8 @@ pub(super) enum Message {
     /// `SET_OWNER` and `SET_LOG_FD`, which ask nothing of us.
     Nothing,
     Reset,
+    SendRarp([u8; 6]),
+    SetMtu(u64),
     SetMemTable(Vec<(VhostUserMemoryRegion, File)>),
     AddMemReg(VhostUserMemoryRegion, File),
     RemMemReg(VhostUserMemoryRegion),
@@ -101,6 +103,11 @@ pub(super) fn decode(request: u32, payload: &[u8], fds: Vec<OwnedFd>) -> Result<
         R::GET_MAX_MEM_SLOTS => Message::GetMaxMemSlots,
         R::SET_OWNER | R::SET_LOG_FD => Message::Nothing,
         R::RESET_OWNER | R::RESET_DEVICE => Message::Reset,
+        R::SEND_RARP => {
+            let [mac @ .., _, _] = number()?.to_ne_bytes();
+            Message::SendRarp(mac)
+        }
+        R::NET_SET_MTU => Message::SetMtu(number()?),
         R::SET_MEM_TABLE => Message::SetMemTable(memory_table(payload, fds)?),
         R::ADD_MEM_REG => Message::AddMemReg(region()?, only(fds)?.into()),
         R::REM_MEM_REG => Message::RemMemReg(region()?),

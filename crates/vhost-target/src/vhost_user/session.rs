@@ -29,10 +29,7 @@ const PROTOCOL_FEATURES: Protocol = Protocol::MQ
     .union(Protocol::LOG_SHMFD)
     .union(Protocol::REPLY_ACK)
     .union(Protocol::BACKEND_REQ)
-    .union(Protocol::CONFIG)
-    .union(Protocol::INFLIGHT_SHMFD)
-    .union(Protocol::RESET_DEVICE)
-    .union(Protocol::CONFIGURE_MEM_SLOTS);
+    .union(Protocol::RESET_DEVICE);
 
 /// The most configuration space that the protocol carries.
 const MAX_CONFIG: usize = 256;
@@ -118,13 +115,10 @@ impl Session {
         let number = |value| Ok(Some(Reply::number(value)));
         let offered =
             self.device.features() | TRANSPORT_FEATURES & !self.device.withheld_features();
+        let protocol = (PROTOCOL_FEATURES | self.device.protocol_features()).bits();
         match message {
             Message::GetFeatures => return number(offered),
-            Message::GetProtocolFeatures => {
-                let mut offered = PROTOCOL_FEATURES;
-                offered.set(Protocol::CONFIG, self.device.offers_config());
-                return number(offered.bits());
-            }
+            Message::GetProtocolFeatures => return number(protocol),
             Message::GetQueueNum => return number(self.device.max_queues().into()),
             Message::GetMaxMemSlots => return number(MAX_REGIONS as u64),
             Message::GetConfig(range) => return Ok(Some(self.config(range))),
@@ -137,6 +131,12 @@ impl Session {
             }
 
             Message::Nothing => {}
+            Message::SendRarp(mac) if self.device.announce(mac) => {}
+            Message::SendRarp(_) => return Err(Error::Unsupported),
+            Message::SetMtu(mtu) => match self.device.max_mtu().ok_or(Error::Unsupported)? {
+                most if mtu > most.into() => return Err(Error::Mtu { mtu, most }),
+                _ => {}
+            },
             Message::SetBackendReqFd(channel) => {
                 self.news.set_channel(channel, self.protocol.contains(Protocol::CONFIG));
             }
@@ -156,7 +156,7 @@ impl Session {
                 self.paused().await.features = features & offered;
                 self.report.set_features(features & offered);
             }
-            Message::SetProtocolFeatures(bits) => match bits & !PROTOCOL_FEATURES.bits() {
+            Message::SetProtocolFeatures(bits) => match bits & !protocol {
                 0 => self.protocol = Protocol::from_bits_truncate(bits),
                 others => return Err(Error::ProtocolFeatures(others)),
             },

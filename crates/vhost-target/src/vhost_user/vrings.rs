@@ -20,7 +20,8 @@ use super::message::Setting;
 use crate::cores::{Pool, Seat};
 use crate::device::Device;
 use crate::report::{QueueStatus, Report};
-use crate::worker::{Assignment, Running};
+use crate::running::Running;
+use crate::worker::Assignment;
 
 /// What all of a device's rings depend on.
 #[derive(Default)]
@@ -161,19 +162,14 @@ impl Vrings {
         let seats = self.rings.iter().filter_map(|ring| ring.seat.as_ref());
         let siblings: Vec<_> = seats.filter(|seat| !seat.is_light).map(Seat::cpu).collect();
         let ring = &mut self.rings[usize::from(index)];
-        let seat = ring.seat.take().or_else(|| {
-            self.pool.seat(&siblings, self.device.is_light(index), |node| self.device.is_near(node))
-        });
-        let seat = ring.seat.insert(seat.ok_or_else(|| io::Error::other("there is no core"))?);
+        if ring.seat.is_none() && self.device.is_polled(index) {
+            let is_near = |node| self.device.is_near(node);
+            ring.seat = Some(self.pool.seat(&siblings, self.device.is_light(index), is_near)?);
+        }
+        let cpu = ring.seat.as_ref().map(Seat::cpu);
         let features = environment.features;
         let packed = Layout::of(features) == Layout::Packed;
-        self.report.queue_started(QueueStatus {
-            index,
-            size,
-            packed,
-            cpu: seat.cpu(),
-            error: None,
-        });
+        self.report.queue_started(QueueStatus { index, size, packed, cpu, error: None });
 
         let mut config = QueueConfig::new(size, areas(addresses, &environment.memory)?, features);
         if let Some(position) = ring.position {
@@ -200,7 +196,7 @@ impl Vrings {
         let assignment = Assignment {
             device: self.device.clone(),
             report: self.report.clone(),
-            team: self.teams.entry(seat.cpu()).or_default().clone(),
+            team: cpu.map(|cpu| self.teams.entry(cpu).or_default().clone()).unwrap_or_default(),
             index,
             features,
             config,
@@ -209,7 +205,11 @@ impl Vrings {
             call: ring.call.clone(),
             error: ring.error.clone(),
         };
-        ring.worker = Some(Running::start(seat.handle(), assignment).await?);
+        let device = self.device.clone();
+        ring.worker = Some(match &ring.seat {
+            Some(seat) => seat.run(move |core| device.start_queue(assignment, Some(core))).await?,
+            None => device.start_queue(assignment, None)?,
+        });
         Ok(())
     }
 }

@@ -13,7 +13,7 @@ fn root() -> Result<PathBuf> {
 }
 
 /// The directory `name`, which must have been filled already.
-pub(super) fn find(name: &str) -> Result<PathBuf> {
+pub(crate) fn find(name: &str) -> Result<PathBuf> {
     let entry = root()?.join(name);
     ensure!(entry.exists(), "{} is missing; `cargo xtask setup` fetches it", entry.display());
     Ok(entry)
@@ -21,7 +21,7 @@ pub(super) fn find(name: &str) -> Result<PathBuf> {
 
 /// Has `build` fill the directory `name`, unless it exists. An entry appears
 /// whole or not at all, however many processes ask and wherever they are killed.
-pub(super) fn fill(name: &str, build: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+pub(crate) fn fill(name: &str, build: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let root = root()?;
     fs::create_dir_all(&root).with_context(|| format!("making {}", root.display()))?;
     let lock = File::create(root.join(format!("{name}.lock")))?;

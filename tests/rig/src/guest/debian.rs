@@ -29,13 +29,13 @@ pub(super) fn run(command: Command) -> Result<String> {
 
 /// apt with package lists of its own: fresh ones, which include backports. The
 /// system's lists and sources are left alone.
-pub(super) struct Apt {
+pub(crate) struct Apt {
     state: TempDir,
     backports: String,
 }
 
 impl Apt {
-    pub(super) fn update() -> Result<Self> {
+    pub(crate) fn update() -> Result<Self> {
         let release = fs::read_to_string("/etc/os-release")?;
         let codename = release.lines().find_map(|line| line.strip_prefix("VERSION_CODENAME="));
         let codename = codename.context("/etc/os-release names no Debian release")?;
@@ -77,9 +77,14 @@ impl Apt {
 
     /// `names` from backports, and whatever they need that is not installed.
     pub(super) fn backports_closure(&self, names: &[&str]) -> Result<Vec<String>> {
+        self.closure(names, &["--target-release", &self.backports])
+    }
+
+    /// `names`, and whatever they need that is not installed, each with its version.
+    pub(crate) fn closure(&self, names: &[&str], options: &[&str]) -> Result<Vec<String>> {
         let simulate = ["install", "--simulate", "--reinstall", "--no-install-recommends"];
         let mut command = self.command("apt-get", simulate)?;
-        command.args(["--target-release", &self.backports]).args(names);
+        command.args(options).args(names);
         // A line reads `Inst NAME [INSTALLED] (VERSION ORIGIN [ARCH])`.
         let pin = |line: &str| {
             let name = line.strip_prefix("Inst ")?.split(' ').next()?;
@@ -89,7 +94,7 @@ impl Apt {
         Ok(run(command)?.lines().filter_map(pin).collect())
     }
 
-    pub(super) fn unpack(&self, packages: &[String], root: &Path) -> Result<()> {
+    pub(crate) fn unpack(&self, packages: &[String], root: &Path) -> Result<()> {
         let downloads = TempDir::new()?;
         let mut download = self.command("apt-get", ["download"])?;
         download.args(packages).current_dir(&downloads);

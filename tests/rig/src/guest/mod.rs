@@ -4,8 +4,8 @@
 //! no network. The kernel and a second QEMU come from Debian's packages, which
 //! [`fetch`] unpacks into the user's cache; nothing is installed.
 
-mod cache;
-mod debian;
+pub(crate) mod cache;
+pub(crate) mod debian;
 mod emulator;
 mod initramfs;
 mod kernel;

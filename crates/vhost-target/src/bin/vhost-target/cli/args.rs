@@ -6,13 +6,14 @@ use clap::{Args, Parser, Subcommand};
 
 use super::flags::{Create, Set, parse};
 use super::lvol::{Fsck, Lvol};
+use super::switch::SwitchCommand;
 use super::vmm::VmmArgs;
 use crate::topology::Name;
 use crate::topology::access::{Group, Mode};
 
-/// Serves virtual machines their disks over vhost-user
+/// Serves virtual machines their disks and their network over vhost-user
 #[derive(Debug, Parser)]
-#[command(version, after_help = "To try it, `vhost-target run` serves a demo disk.")]
+#[command(version, after_help = "To try it, `vhost-target run` serves a demo disk and switch.")]
 pub(super) struct Cli {
     /// The daemon's control socket [default: control.sock in $XDG_RUNTIME_DIR/vhost-target, or for
     /// root in /run/vhost-target]
@@ -25,7 +26,7 @@ pub(super) struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub(super) enum Command {
-    /// Serve the saved state and FILE, or with neither a demo disk, until a signal stops it
+    /// Serve the saved state and FILE, or with neither a demo, until a signal stops it
     Run(Run),
     /// Validate a topology file, with no daemon and without touching anything
     Check {
@@ -85,6 +86,9 @@ pub(super) enum Command {
     /// Watch and repair RAID arrays
     #[command(subcommand)]
     Raid(super::raid::Command),
+    /// Look into a switch: its addresses, or a port's frames
+    #[command(subcommand)]
+    Switch(SwitchCommand),
 }
 
 #[derive(Debug, Args)]

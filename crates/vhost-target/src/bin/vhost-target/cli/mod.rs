@@ -7,6 +7,7 @@ mod paths;
 mod raid;
 pub(crate) mod remote;
 mod run;
+mod switch;
 pub(crate) mod tables;
 mod vmm;
 
@@ -73,6 +74,7 @@ fn dispatch(command: Command, control: Option<PathBuf>) -> Result<(), Failure> {
         Command::Lvol(command) => command.run(&remote()?),
         Command::Fsck(command) => command.run(remote),
         Command::Raid(command) => raid::run(&remote()?, command),
+        Command::Switch(command) => switch::run(command, &remote()?),
         Command::VmmArgs(args) => {
             let topology = Topology::read(&remote()?.query("config")?, None)?;
             print(&(args.render(&topology).map_err(Problems::from)? + "\n"))

@@ -69,14 +69,18 @@ fn summary(status: &Status) -> String {
 }
 
 fn demo_help(status: &Status, topology: &Topology) -> String {
-    let demo = devices(status).find(|(_, health)| health.demo);
-    let line =
-        demo.and_then(|(name, _)| VmmArgs::plain(Name::new(&name).ok()?).render(topology).ok());
-    line.map_or_else(String::new, |line| {
-        format!(
-            "Serving a demo RAM disk of {}, of which nothing is saved.\n\
-             To attach it, add these arguments to a QEMU command:\n\n{line}\n\n",
-            demo::SIZE
-        )
-    })
+    let arguments = |name: &str, no_memory| {
+        devices(status).find(|(own, health)| own == name && health.demo)?;
+        VmmArgs::plain(Name::new(name).ok()?, no_memory).render(topology).ok()
+    };
+    let [first, second] = demo::PORTS;
+    let lines = (arguments(demo::DISK, false), arguments(first, true), arguments(second, false));
+    let (Some(disk), Some(first), Some(second)) = lines else { return String::new() };
+    format!(
+        "Serving a demo RAM disk of {} and a switch with two ports, of which nothing is saved.\n\
+         To attach the disk and one port, add these arguments to a QEMU command:\n\n\
+         {disk} {first}\n\n\
+         For a second guest, on the other port:\n\n{second}\n\n",
+        demo::SIZE
+    )
 }

@@ -10,16 +10,23 @@ use crate::topology::{Id, Problems, Topology};
 
 pub(crate) const SIZE: &str = "256MiB";
 
-/// A RAM disk with its socket beside the control socket, and named after that if it is not the
-/// default, so that two daemons can share a folder.
+pub(crate) const DISK: &str = "demo";
+pub(crate) const PORTS: [&str; 2] = ["demo-net0", "demo-net1"];
+
+/// A RAM disk and a switch with two ports. Their sockets are beside the control socket, and named
+/// after that if it is not the default, so that two daemons can share a folder.
 pub(crate) fn topology(control: &Path) -> Result<Topology, Problems> {
-    let socket = match control.file_stem().map(|stem| stem.to_string_lossy()) {
-        Some(stem) if stem != "control" => format!("./{stem}-demo.sock"),
-        _ => "demo.sock".to_owned(),
+    let socket = |name| match control.file_stem().map(|stem| stem.to_string_lossy()) {
+        Some(stem) if stem != "control" => format!("./{stem}-{name}.sock"),
+        _ => format!("{name}.sock"),
     };
+    let port =
+        |name| (name, json!({ "kind": "vhost-user", "switch": "demo", "socket": socket(name) }));
     let json = json!({
         "bdev": { "demo": { "kind": "ram", "size": SIZE } },
-        "blk": { "demo": { "bdev": "demo", "socket": socket } },
+        "blk": { DISK: { "bdev": "demo", "socket": socket(DISK) } },
+        "switch": { "demo": {} },
+        "port": serde_json::Value::from_iter(PORTS.map(port)),
     });
     Topology::read(&json, control.parent())
 }
@@ -60,13 +67,17 @@ mod tests {
     use crate::text::list;
     use crate::topology::examples::{self, id};
 
-    /// What is served, then what is saved, once `request` follows the demo.
+    const NETWORK: &str = ", switch.demo, port.demo-net0, port.demo-net1";
+
+    /// What is served besides the demo's network, then what is saved, once `request` follows the demo.
     fn after(request: Request) -> [String; 2] {
         let demo = Request::Demo { topology: topology(Path::new("/vm/control.sock")).unwrap() };
         let demo = demo.goal(&Declared::default()).unwrap().declared;
         assert_eq!(demo.saved(), Topology::default());
         let declared = request.goal(&demo).unwrap().declared;
-        [list(declared.topology.resources.keys()), list(declared.saved().resources.keys())]
+        let lists = [&declared.topology, &declared.saved()].map(|t| list(t.resources.keys()));
+        assert!(lists[0].ends_with(NETWORK));
+        [lists[0].replace(NETWORK, ""), lists[1].clone()]
     }
 
     fn after_applying(toml: &str) -> [String; 2] {
@@ -115,7 +126,7 @@ mod tests {
         let keys = serde_json::from_value(json!({ "size": "1G" })).unwrap();
         assert_eq!(
             after(Request::Set { id: id("bdev.demo"), kind: None, keys }),
-            ["bdev.demo, blk.demo"; 2]
+            ["bdev.demo, blk.demo".to_owned(), format!("bdev.demo, blk.demo{NETWORK}")]
         );
     }
 }

@@ -93,7 +93,7 @@ struct QueueStatus {
     index: u16,
     size: u16,
     packed: bool,
-    cpu: usize,
+    cpu: Option<usize>,
     error: Option<String>,
 }
 

@@ -147,7 +147,7 @@ impl Value for DiskLimit {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Count(u64);
+pub(crate) struct Count(pub(crate) u64);
 
 impl Value for Count {
     const PLACEHOLDER: &'static str = "COUNT";

@@ -20,7 +20,9 @@ mod family;
 mod key_file;
 pub(crate) mod limit;
 pub(crate) mod pool;
+pub(crate) mod port;
 pub(crate) mod scsi;
+pub(crate) mod switch;
 
 pub(crate) use self::context::{Context, Instance, Intent};
 pub(crate) use self::definition::{Claim, Definition, Running, Survey, Use};
@@ -51,7 +53,10 @@ sections! {
     Limit = limit::SECTION,
     Blk = blk::SECTION,
     Scsi = scsi::SECTION,
+    Switch = switch::SECTION,
+    Port = port::SECTION,
 }
 
 /// The RPC methods besides those that every resource has.
-pub(crate) const METHODS: &[&[Method]] = &[pool::methods::METHODS, bdev::raid::METHODS];
+pub(crate) const METHODS: &[&[Method]] =
+    &[pool::methods::METHODS, bdev::raid::METHODS, switch::METHODS];

@@ -31,20 +31,25 @@ impl Name {
         &self.0
     }
 
+    /// Forty bits of hash. Guests see this in serial numbers and addresses, so it must never change:
+    /// it is 64-bit FNV-1a, folded.
+    pub(crate) fn fingerprint(&self) -> u64 {
+        let hash = self.0.bytes().fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
+            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+        });
+        (hash ^ (hash >> 40)) & ((1 << 40) - 1)
+    }
+
     /// The name in at most `length` letters, digits, `-`, `_` and `.`.
     ///
-    /// A name that has to be altered ends in a hash of the whole, which keeps it distinct. Guests
-    /// see this in serial numbers, so it must never change: the hash is 64-bit FNV-1a, folded.
+    /// A name that has to be altered ends in a hash of the whole, which keeps it distinct.
     pub(crate) fn abbreviated(&self, length: usize) -> String {
         let is_plain = |c: &char| c.is_ascii_alphanumeric() || "-_.".contains(*c);
         let plain = || self.0.chars().filter(is_plain);
         if self.0.len() <= length && plain().count() == self.0.len() {
             return self.0.clone();
         }
-        let hash = self.0.bytes().fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
-            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-        });
-        let suffix = format!("-{:010x}", (hash ^ (hash >> 40)) & ((1 << 40) - 1));
+        let suffix = format!("-{:010x}", self.fingerprint());
         plain().take(length - suffix.len()).chain(suffix.chars()).collect()
     }
 }

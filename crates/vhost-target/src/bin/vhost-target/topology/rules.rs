@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Id, Problem, Problems, Resource, Topology};
-use crate::resources::Use;
+use crate::resources::{Use, port};
 
 const MAX_RESOURCES: usize = 4096;
 /// A request passes through the layers by nested calls.
@@ -20,6 +20,7 @@ pub(crate) fn check(topology: &Topology) -> Result<(), Problems> {
     problems.extend(cycle(topology, &order));
     problems.extend(too_deep(&order));
     problems.extend(unsafe_sharing(&order));
+    problems.extend(port::conflicts(topology));
     problems.or(())
 }
 

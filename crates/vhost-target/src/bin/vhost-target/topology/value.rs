@@ -134,6 +134,51 @@ impl<T: Value> Value for Option<T> {
     }
 }
 
+/// A list, which a flag spells with commas. One item needs no brackets.
+impl<T: Value> Value for Vec<T> {
+    const PLACEHOLDER: &'static str = "LIST";
+    const EXPECTED: &'static str = T::EXPECTED;
+
+    fn read(json: &Json, folder: Folder) -> Result<Self, Problem> {
+        match json {
+            Json::Array(items) => items.iter().map(|item| T::read(item, folder)).collect(),
+            Json::String(text) if text.is_empty() => Ok(Self::new()),
+            Json::String(text) => {
+                text.split(',').map(|item| T::read(&item.trim().into(), folder)).collect()
+            }
+            _ => T::read(json, folder).map(|item| vec![item]),
+        }
+    }
+
+    fn write(&self) -> Json {
+        self.iter().map(T::write).collect()
+    }
+}
+
+/// A whole number from `MIN` to `MAX`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Whole<const MIN: u32, const MAX: u32, T = u32>(pub(crate) T);
+
+impl<const MIN: u32, const MAX: u32, T> Value for Whole<MIN, MAX, T>
+where
+    T: Copy + PartialEq + TryFrom<u32> + Into<Json>,
+{
+    const PLACEHOLDER: &'static str = "NUMBER";
+    const EXPECTED: &'static str = "a whole number";
+
+    fn read(json: &Json, _: Folder) -> Result<Self, Problem> {
+        let number = text::<Self>(json)?.trim().replace('_', "").parse().ok();
+        let number = number.filter(|n| (MIN..=MAX).contains(n)).and_then(|n| T::try_from(n).ok());
+        number
+            .map(Self)
+            .ok_or_else(|| wrong_type(json, &format!("a whole number from {MIN} to {MAX}")))
+    }
+
+    fn write(&self) -> Json {
+        self.0.into()
+    }
+}
+
 impl Value for bool {
     const PLACEHOLDER: &'static str = "BOOL";
     const EXPECTED: &'static str = "true or false";

@@ -2,11 +2,13 @@
 
 mod cloud_hypervisor;
 mod libvirt;
+mod nic;
 mod qemu;
 mod scsi;
 
 use clap::{Args, ValueEnum};
 
+use self::nic::Nic;
 use super::flags::parse;
 use crate::resources::blk::BlkSpec;
 use crate::resources::scsi::ScsiSpec;
@@ -19,7 +21,7 @@ const DEFAULT_MEMORY: Size = Size(1024 * MIB);
 
 #[derive(Debug, Args)]
 pub(super) struct VmmArgs {
-    /// The device, as scsi.NAME if a blk has its name too
+    /// The device, as scsi.NAME or port.NAME if another has its name too
     #[arg(value_parser = parse::<Name>)]
     name: Name,
     /// The VMM
@@ -28,12 +30,15 @@ pub(super) struct VmmArgs {
     /// The size of the guest's memory, which it must share with the daemon
     #[arg(long, value_name = "SIZE", value_parser = memory, default_value_t = DEFAULT_MEMORY)]
     memory: Size,
-    /// Leave the memory out, as for a second disk
+    /// Leave the memory out, as for a second device
     #[arg(long, conflicts_with = "memory")]
     no_memory: bool,
     /// Such as 7.2 or 10 [default: that of the QEMU on the PATH, or else 7.2]
     #[arg(long, value_name = "VERSION")]
     qemu_version: Option<qemu::Version>,
+    /// The guest runs under KVM, so a NIC can have MSI-X even on QEMU 7
+    #[arg(long)]
+    kvm: bool,
     /// The disk's target name for libvirt
     #[arg(long, value_name = "DEV", default_value = "vda", value_parser = parse::<Name>)]
     target: Name,
@@ -62,10 +67,10 @@ struct Disk<'a> {
 }
 
 impl VmmArgs {
-    /// As `vmm-args NAME` with no flags.
-    pub(super) fn plain(name: Name) -> Self {
+    /// As `vmm-args NAME`, with no flag but perhaps `--no-memory`.
+    pub(super) fn plain(name: Name, no_memory: bool) -> Self {
         let (format, memory, target) = (Vmm::Qemu, DEFAULT_MEMORY, name.clone());
-        Self { name, format, memory, no_memory: false, qemu_version: None, target }
+        Self { name, format, memory, no_memory, qemu_version: None, kvm: false, target }
     }
 
     pub(super) fn render(&self, topology: &Topology) -> Result<String, Problem> {
@@ -74,8 +79,12 @@ impl VmmArgs {
         if let Some(spec) = resource.spec() {
             return self.render_scsi(&id.name, spec).map_err(|problem| problem.of(&id));
         }
+        if let Some(spec) = resource.spec() {
+            let nic = Nic { name: &id.name, spec, memory_mib: self.memory_mib() };
+            return self.render_nic(&nic).map_err(|problem| problem.of(&id));
+        }
         let Some(spec) = resource.spec::<BlkSpec>() else {
-            return Err(Problem::new("it is no device", "name one that `status` lists").of(&id));
+            return Err(Problem::new("no VMM attaches to it", "name one with a socket").of(&id));
         };
         let disk = Disk { name: &id.name, spec, memory_mib: self.memory_mib() };
         let text = match self.format {
@@ -94,6 +103,14 @@ impl VmmArgs {
             Vmm::Qemu => Ok(shell_line(&[qemu::memory(self.memory_mib()), device()].concat())),
             Vmm::Libvirt => Ok(scsi::xml(&device(), !self.no_memory)),
             Vmm::CloudHypervisor => Err(scsi::cloud_hypervisor()),
+        }
+    }
+
+    fn render_nic(&self, nic: &Nic) -> Result<String, Problem> {
+        match self.format {
+            Vmm::Qemu => Ok(shell_line(&nic.qemu(self.qemu_version(), self.kvm))),
+            Vmm::Libvirt => Ok(nic.libvirt()),
+            Vmm::CloudHypervisor => nic.cloud_hypervisor().map(|words| shell_line(&words)),
         }
     }
 
@@ -149,10 +166,13 @@ mod tests {
         args: VmmArgs,
     }
 
+    pub(super) fn render_in(toml: &str, words: &str) -> Result<String, String> {
+        let line = Line::parse_from(["vmm-args"].into_iter().chain(words.split(' ')));
+        line.args.render(&topology(toml)).map_err(|problem| problem.to_string())
+    }
+
     fn render(keys: &str, flags: &str) -> Result<String, String> {
-        let topology = topology(&format!("blk.vda = {{ bdev = 'b', {keys} }}"));
-        let line = Line::parse_from(["vmm-args", "vda"].into_iter().chain(flags.split(' ')));
-        line.args.render(&topology).map_err(|problem| problem.to_string())
+        render_in(&format!("blk.vda = {{ bdev = 'b', {keys} }}"), &format!("vda {flags}"))
     }
 
     #[test]

@@ -1,0 +1,99 @@
+//! `[port.NAME]`: a switch's ports. A kind is one module here and one line in [`SECTION`].
+
+/// Declares a kind of port: its own keys, and after them those that every port has.
+macro_rules! port_spec {
+    (struct $spec:ident { $($own:tt)+ }) => {
+        $crate::topology::spec::spec! {
+            struct $spec {
+                /// The switch that it is on
+                switch: $crate::topology::Name,
+                $($own)+
+                /// The VLAN of its untagged frames [default: none, the default network]
+                vlan: Option<super::keys::Vlan>,
+                /// The VLANs that it carries with tags, such as 10,20,100-199; 0 adds the default network, untagged
+                trunk: Vec<super::keys::Vlans> = Vec::new(),
+                /// Addresses that are always at this port. vmm-args gives a guest the first
+                macs: Vec<vswitch::MacAddr> = Vec::new(),
+                /// Drop frames whose source is not in macs
+                locked: bool = false,
+                /// Exchange no frames with other isolated ports
+                isolated: bool = false,
+                /// "up", or "down" to pass no frames [default: up]
+                link: super::keys::Link = super::keys::Link::Up,
+                /// The largest payload of a frame, which a guest or TAP device is then told [default: 9000]
+                mtu: Option<super::keys::Mtu>,
+                /// The most addresses learned at this port [default: 16384]
+                max_macs: Option<$crate::resources::switch::MacCount>,
+                /// The most that it may send: pps=100000,bps=100M,broadcast_pps=1000
+                limit: super::keys::PortLimit = Default::default(),
+                /// Only get copies of what these ports send and receive, or with * all ports
+                mirror: Vec<$crate::topology::Name> = Vec::new(),
+            }
+        }
+
+        impl $spec {
+            pub(crate) fn wiring(&self) -> super::Wiring<'_> {
+                let Self { switch, vlan, trunk, macs, locked, isolated, link, mtu, max_macs, limit, mirror, .. } = self;
+                super::Wiring {
+                    switch, vlan: *vlan, trunk, macs, locked: *locked, isolated: *isolated, link: *link,
+                    mtu: *mtu, max_macs: *max_macs, limit, mirror,
+                }
+            }
+        }
+    };
+}
+
+mod keys;
+mod netdev;
+mod report;
+mod rules;
+mod tap;
+pub(crate) mod vhost_user;
+mod wiring;
+
+use serde_json::Value as Json;
+use vhost_target::{HostPort, NicServer};
+use vswitch::Port;
+
+pub(crate) use self::rules::conflicts;
+use self::wiring::Wiring;
+use super::{Family, Kind, Running};
+
+pub(super) const SECTION: Family = Family {
+    key: "port",
+    about: "A switch's port of any kind",
+    is_device: true,
+    kinds: &[
+        Kind::of::<vhost_user::NicSpec>("vhost-user", "A guest's virtio-net NIC"),
+        Kind::of::<tap::TapSpec>("tap", "A TAP device, by which the host is on a switch"),
+        Kind::of::<netdev::NetdevSpec>("netdev", "An existing interface, as a switch's uplink"),
+    ],
+    status_table: report::status_table,
+    stats_table: report::stats_table,
+    ..Family::PLAIN
+};
+
+/// A port that runs.
+pub(crate) enum Served {
+    Nic(NicServer),
+    Host(HostPort),
+}
+
+impl Served {
+    pub(crate) fn port(&self) -> &Port {
+        match self {
+            Self::Nic(server) => server.port(),
+            Self::Host(server) => server.port(),
+        }
+    }
+}
+
+impl Running for Served {
+    fn is_connected(&self) -> bool {
+        matches!(self, Self::Nic(server) if server.status().connected)
+    }
+
+    fn stats(&self) -> Option<Json> {
+        Some(report::stats(self))
+    }
+}

@@ -1,0 +1,71 @@
+//! `kind = "netdev"`: an interface that exists already, such as a NIC or a veth.
+
+use bdev::Info;
+use serde_json::Value as Json;
+use vhost_target::HostPort;
+use vswitch::host::{Driver, Interface, OpenError};
+
+use super::keys::InterfaceName;
+use super::{Served, Wiring, report};
+use crate::resources::{Context, Definition, Running, Survey, Use};
+use crate::topology::Problem;
+use crate::topology::value::words;
+
+words! {
+    enum Choice { Auto = "auto", Xdp = "af_xdp", Packet = "af_packet" }
+}
+
+port_spec! {
+    struct NetdevSpec {
+        /// The interface
+        interface: InterfaceName,
+        /// "af_xdp", "af_packet", or "auto" for AF_XDP where it works [default: auto]
+        driver: Choice = Choice::Auto,
+    }
+}
+
+fn problem(error: OpenError) -> Problem {
+    Problem::from_error(error).under("interface")
+}
+
+impl Definition for NetdevSpec {
+    fn check(&self) -> Result<(), Problem> {
+        self.wiring().check()
+    }
+
+    fn uses(&self) -> Vec<Use> {
+        self.wiring().uses()
+    }
+
+    fn survey(&self, _: &Survey) -> Result<Option<Info>, Problem> {
+        match Interface::check_netdev(&self.interface.0) {
+            // Whoever checks a file need not have the daemon's privileges.
+            Ok(()) | Err(OpenError::Privilege { .. }) => Ok(None),
+            Err(error) => Err(problem(error)),
+        }
+    }
+
+    fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
+        let driver = match self.driver {
+            Choice::Auto => None,
+            Choice::Xdp => Some(Driver::Xdp),
+            Choice::Packet => Some(Driver::Packet),
+        };
+        let name = self.interface.0.clone();
+        let open = move |port: &_| Interface::netdev(port, &name, driver);
+        let server = HostPort::serve(self.wiring().join(cx)?, cx.cores, open);
+        Ok(Box::new(Served::Host(server.map_err(problem)?)))
+    }
+
+    fn live_keys(&self) -> &'static [&'static str] {
+        Wiring::LIVE_KEYS
+    }
+
+    fn update(&self, cx: &Context) -> Result<(), Problem> {
+        self.wiring().update(cx)
+    }
+
+    fn status(&self, cx: &Context) -> Json {
+        report::host_status(&self.wiring(), cx, &self.interface.0)
+    }
+}

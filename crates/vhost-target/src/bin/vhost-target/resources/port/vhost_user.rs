@@ -1,0 +1,108 @@
+//! `kind = "vhost-user"`: a guest's NIC.
+
+use std::path::PathBuf;
+
+use serde_json::{Value as Json, json};
+use vhost_target::{DeviceStatus, Nic};
+use vswitch::{MAX_QUEUES, MacAddr};
+
+use super::keys::QueueCount;
+use super::{Served, Wiring, report};
+use crate::resources::device::{Attachment, Role, SocketKeys};
+use crate::resources::{Context, Definition, Running, Use};
+use crate::topology::access::{Group, Mode};
+use crate::topology::{Name, Problem};
+
+port_spec! {
+    struct NicSpec {
+        /// The vhost-user socket
+        socket: PathBuf,
+        /// "server" listens, "client" connects to a VMM that does [default: server]
+        mode: Role = Role::Server,
+        /// The most queue pairs a VM may use, which vmm-args then asks for [default: 64]
+        queues: Option<QueueCount>,
+        /// Offer checksum offload and TSO [default: true]
+        offloads: bool = true,
+        /// Offer the link's state and the MTU to a VMM that reads them from us, as QEMU does not
+        config_space: bool = false,
+        /// The group that owns the socket
+        socket_group: Option<Group>,
+        /// The socket's permissions [default: 0600, or 0660 with a group]
+        socket_mode: Option<Mode>,
+    }
+}
+
+impl NicSpec {
+    fn socket_keys(&self) -> SocketKeys<'_> {
+        let (group, mode) = (self.socket_group.as_ref(), self.socket_mode);
+        SocketKeys { path: &self.socket, role: self.mode, group, mode }
+    }
+
+    /// The address for its guest. VMMs would give every guest the same, or a new one each time.
+    pub(crate) fn mac(&self, name: &Name) -> MacAddr {
+        const LOCALLY_ADMINISTERED: u8 = 2;
+        let [a, b, c, d, e, ..] = name.fingerprint().to_le_bytes();
+        self.macs.first().copied().unwrap_or([LOCALLY_ADMINISTERED, a, b, c, d, e].into())
+    }
+}
+
+impl Definition for NicSpec {
+    fn check(&self) -> Result<(), Problem> {
+        self.wiring().check()
+    }
+
+    fn uses(&self) -> Vec<Use> {
+        self.wiring().uses()
+    }
+
+    fn socket(&self) -> Option<SocketKeys<'_>> {
+        Some(self.socket_keys())
+    }
+
+    fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
+        let server = Nic::new(self.wiring().join(cx)?)
+            .queue_pairs(self.queues.map_or(MAX_QUEUES, |count| count.0))
+            .offloads(self.offloads)
+            .config_space(self.config_space)
+            .serve(cx.id.name.as_str(), cx.cores, cx.endpoint(self.socket_keys())?);
+        Ok(Box::new(Served::Nic(server.map_err(Problem::from_error)?)))
+    }
+
+    fn live_keys(&self) -> &'static [&'static str] {
+        Wiring::LIVE_KEYS
+    }
+
+    fn update(&self, cx: &Context) -> Result<(), Problem> {
+        self.wiring().update(cx)?;
+        if let Some(Served::Nic(server)) = cx.own() {
+            server.refresh();
+        }
+        Ok(())
+    }
+
+    fn status(&self, cx: &Context) -> Json {
+        let device = match cx.own() {
+            Some(Served::Nic(server)) => Some(server.status()),
+            _ => None,
+        };
+        let why_down = device.as_ref().and_then(|device| why_down(device, self.mode));
+        let own = json!(Attachment::of(self.socket_keys(), device));
+        report::status(&self.wiring(), cx, why_down, own)
+    }
+}
+
+fn why_down(device: &DeviceStatus, role: Role) -> Option<String> {
+    if !device.connected {
+        return Some(match role {
+            Role::Server => "no VMM has connected to its socket".into(),
+            Role::Client => "no VMM is listening on its socket".into(),
+        });
+    }
+    if let Some((queue, why)) =
+        device.queues.iter().find_map(|q| Some((q.index, q.error.as_ref()?)))
+    {
+        return Some(format!("queue {queue} has stopped: {why}"));
+    }
+    let has = |parity| device.queues.iter().any(|queue| queue.index % 2 == parity);
+    (!has(0) || !has(1)).then(|| "the guest's driver has not started its queues".into())
+}

@@ -1,0 +1,100 @@
+//! `[switch.NAME]`: an Ethernet switch, and the RPC methods that look into one.
+
+pub(crate) mod capture;
+pub(crate) mod fdb;
+
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value as Json, json};
+use vswitch::{Switch, SwitchConfig};
+
+use super::{Context, Definition, Family, Kind, Running};
+use crate::cli::tables::{Rows, or_dash, table};
+use crate::daemon::api::Method;
+use crate::daemon::report::Health;
+use crate::topology::Problem;
+use crate::topology::spec::spec;
+use crate::topology::value::Whole;
+
+pub(super) const SECTION: Family = Family {
+    key: "switch",
+    about: "An Ethernet switch",
+    kinds: &[Kind::only::<SwitchSpec>()],
+    status_table,
+    ..Family::PLAIN
+};
+
+pub(super) const METHODS: &[Method] = &[
+    Method::Query("switch_fdb", fdb::list),
+    Method::Query("switch_capture_start", capture::start),
+    Method::Query("switch_capture_read", capture::read),
+    Method::Query("switch_capture_stop", capture::stop),
+];
+
+/// A bound on learned addresses.
+pub(crate) type MacCount = Whole<0, { 1 << 20 }>;
+
+spec! {
+    struct SwitchSpec {
+        /// The most addresses that it learns [default: 32768]
+        max_macs: MacCount = Whole(32_768),
+        /// How long a silent address is remembered [default: 5m]
+        ageing: Duration = Duration::from_secs(300),
+    }
+}
+
+impl SwitchSpec {
+    fn config(&self) -> SwitchConfig {
+        SwitchConfig::new().max_macs(self.max_macs.0).ageing(self.ageing)
+    }
+}
+
+impl Running for Switch {}
+
+impl Definition for SwitchSpec {
+    fn check(&self) -> Result<(), Problem> {
+        if self.ageing >= Duration::from_secs(1) {
+            return Ok(());
+        }
+        let remedy = "give at least 1s; to learn nothing, set max_macs to 0";
+        Err(Problem::new("the time is too short", remedy).under("ageing"))
+    }
+
+    fn start(&self, _: &Context) -> Result<Box<dyn Running>, Problem> {
+        Ok(Box::new(Switch::new(self.config()).map_err(Problem::from_error)?))
+    }
+
+    fn live_keys(&self) -> &'static [&'static str] {
+        &["max_macs", "ageing"]
+    }
+
+    fn update(&self, cx: &Context) -> Result<(), Problem> {
+        let updated = cx.own::<Switch>().map_or(Ok(()), |switch| switch.configure(self.config()));
+        updated.map_err(Problem::from_error)
+    }
+
+    fn status(&self, cx: &Context) -> Json {
+        json!(SwitchStatus {
+            macs: cx.own::<Switch>().map(|switch| switch.learned(Instant::now())),
+            max_macs: self.max_macs.0,
+            ageing_seconds: self.ageing.as_secs(),
+        })
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+struct SwitchStatus {
+    /// Those that it has learned and still remembers.
+    macs: Option<usize>,
+    max_macs: u32,
+    ageing_seconds: u64,
+}
+
+fn status_table(rows: &Rows) -> String {
+    let switches = rows.with_health().map(|(name, health, switch): (_, Health, SwitchStatus)| {
+        let macs = format!("{} of {}", or_dash(switch.macs), switch.max_macs);
+        [name, health.describe("running", &[]), macs, format!("{}s", switch.ageing_seconds)]
+    });
+    table(["SWITCH", "STATE", "MACS", "AGEING"], switches)
+}

@@ -1,0 +1,44 @@
+//! A port's transmit queue on a core. It holds no frame between turns, so it stops at once.
+
+use executor::{Activity, Poller};
+use virtq::Position;
+use vswitch::{Pump, Source};
+
+use crate::running::Lifeline;
+
+pub(super) struct Stoppable<S> {
+    pump: Pump<S>,
+    stop: fn(&mut S) -> Option<Position>,
+    /// Declared last, so that it is dropped after the source is gone.
+    lifeline: Lifeline,
+}
+
+impl<S> Stoppable<S> {
+    pub(super) fn new(
+        pump: Pump<S>,
+        lifeline: Lifeline,
+        stop: fn(&mut S) -> Option<Position>,
+    ) -> Self {
+        Self { pump, stop, lifeline }
+    }
+}
+
+impl<S: Source> Poller for Stoppable<S> {
+    fn poll(&mut self) -> Activity {
+        if !self.lifeline.is_to_stop() {
+            return self.pump.poll();
+        }
+        if let Some(position) = (self.stop)(self.pump.source()) {
+            self.lifeline.hand_back(position);
+        }
+        Activity::Finished
+    }
+
+    fn park(&mut self) -> bool {
+        self.pump.park()
+    }
+
+    fn unpark(&mut self) {
+        self.pump.unpark();
+    }
+}

@@ -1,0 +1,6 @@
+#!/bin/sh
+# Reads all of its input, and then writes it back.
+file=$(mktemp)
+cat >"$file"
+cat "$file"
+rm "$file"

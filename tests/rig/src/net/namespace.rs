@@ -1,0 +1,82 @@
+//! A network namespace that starts empty, so that nothing touches the machine's own interfaces.
+
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use nix::sched::{CloneFlags, setns};
+use nix::unistd::geteuid;
+
+use crate::{PATIENCE, Process, program, wait_until};
+
+/// It lasts until this and its processes are gone.
+#[derive(Debug)]
+pub struct Namespace {
+    /// The files that stand for it, after that of the user namespace in which we are root, if any.
+    files: Arc<Vec<File>>,
+    holder: Process,
+}
+
+impl Namespace {
+    /// Makes one. It takes root, or the right to make a user namespace.
+    pub fn new() -> Result<Self> {
+        let mut unshare = Command::new(program("unshare")?);
+        if !geteuid().is_root() {
+            unshare.arg("--map-root-user");
+        }
+        Self::hold(unshare)
+    }
+
+    /// Makes another, into which this one can move interfaces.
+    pub fn neighbour(&self) -> Result<Self> {
+        Self::hold(self.command("unshare")?)
+    }
+
+    fn hold(mut unshare: Command) -> Result<Self> {
+        unshare.args(["--net", "sleep", "infinity"]);
+        let mut holder = Process::spawn(unshare)?;
+        let place = format!("/proc/{}", holder.pid());
+        wait_until("a network namespace", PATIENCE, || {
+            ensure!(holder.exit_status()?.is_none(), "this user may not make network namespaces");
+            Ok(fs::read_to_string(format!("{place}/comm"))?.starts_with("sleep").then_some(()))
+        })?;
+        let kinds = if geteuid().is_root() { &["net"][..] } else { &["user", "net"] };
+        let files = kinds.iter().map(|kind| File::open(format!("{place}/ns/{kind}")));
+        Ok(Self { files: Arc::new(files.collect::<Result<_, _>>()?), holder })
+    }
+
+    /// What `ip link set NAME netns` takes.
+    pub fn id(&self) -> u32 {
+        self.holder.pid()
+    }
+
+    /// A function that makes a command run in here, as [`Daemon::configure`](crate::Daemon::configure)
+    /// takes.
+    pub fn entrance(&self) -> impl Fn(&mut Command) + Send + Sync + use<> {
+        let files = self.files.clone();
+        move |command| {
+            let files = files.clone();
+            let enter =
+                move || Ok(files.iter().try_for_each(|file| setns(file, CloneFlags::empty()))?);
+            // SAFETY: the closure makes system calls, and neither allocates nor locks.
+            unsafe { command.pre_exec(enter) };
+        }
+    }
+
+    /// An installed program, to run in here.
+    pub fn command(&self, name: &str) -> Result<Command> {
+        let mut command = Command::new(program(name)?);
+        self.entrance()(&mut command);
+        Ok(command)
+    }
+
+    /// Runs a shell script that must succeed, and returns what it printed.
+    pub fn run(&self, script: &str) -> Result<String> {
+        let mut shell = self.command("sh")?;
+        let path = std::env::var("PATH").context("reading PATH")?;
+        shell.env("PATH", path + ":/usr/sbin:/sbin").args(["-ec", script]);
+        Process::stdout_of(shell, PATIENCE)
+    }
+}
