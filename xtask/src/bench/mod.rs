@@ -7,6 +7,7 @@
 mod blk;
 mod crypto;
 mod lvol;
+mod net;
 mod pairs;
 mod raid;
 mod report;
@@ -63,6 +64,8 @@ enum Suite {
     Raid,
     /// vhost-user-scsi, against vhost-user-blk under the same load
     Scsi,
+    /// The switch: frames through one core, beside OVS-DPDK and DPDK's vhost library
+    Net,
 }
 
 impl Suite {
@@ -73,6 +76,7 @@ impl Suite {
             Self::Crypto => crypto::comparisons(&options.crypto),
             Self::Raid => raid::comparisons(),
             Self::Scsi => scsi::comparisons(),
+            Self::Net => net::comparisons(),
         }
     }
 }

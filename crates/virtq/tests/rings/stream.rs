@@ -107,8 +107,9 @@ fn in_order_one_used_entry_stands_for_a_burst_that_was_only_read() {
 
 #[test]
 fn a_bad_chain_is_an_error_that_spares_those_before_it() {
+    type Test = fn(RingError) -> bool;
     let unmapped = |error| matches!(error, RingError::Unmapped(_));
-    let cases: [(_, fn(RingError) -> bool); 3] = [
+    let cases: [(_, Test); 3] = [
         (Buffer::writable(DATA, 1), |error| error == RingError::Direction),
         (Buffer::readable(END - 1, 2), unmapped),
         (Buffer { flags: driver::F_INDIRECT, ..Buffer::readable(DATA, 16) }, |error| {

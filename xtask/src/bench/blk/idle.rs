@@ -12,7 +12,7 @@ use rig::blk::{Checker, Notify, Options};
 use super::backend::{Backend, Storage};
 use super::{Bench, Comparison, DISK_LEN, Pair};
 
-pub(super) const CPU_LIMIT_PERCENT: f64 = 1.0;
+pub(in crate::bench) const CPU_LIMIT_PERCENT: f64 = 1.0;
 const MEMORY_LIMIT_MIB: f64 = 20.0;
 
 type Probe = fn(&Bench, Pid) -> Result<f64>;
@@ -49,7 +49,7 @@ fn measure(bench: &Bench, limit: f64, probe: Probe) -> Result<Vec<Pair>> {
     })
 }
 
-fn cpu_percent(bench: &Bench, pid: Pid) -> Result<f64> {
+pub(in crate::bench) fn cpu_percent(bench: &Bench, pid: Pid) -> Result<f64> {
     cpu_percent_during(pid, || {
         std::thread::sleep(bench.schedule.length * 2);
         Ok(())

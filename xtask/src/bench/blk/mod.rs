@@ -5,7 +5,7 @@ mod copy;
 pub(super) mod encrypted;
 mod external;
 mod fio;
-mod idle;
+pub(super) mod idle;
 mod limits;
 
 use anyhow::Result;
