@@ -46,6 +46,7 @@ reach() {
 # stream NIC ADDRESS: the noise goes there and comes back.
 stream() {
     reach "$1" "$2"
+    # shellcheck disable=SC2094
     on "$1" nc "$2" 5000 </tmp/noise | cmp - /tmp/noise || fail "TCP from $1 to $2"
 }
 
