@@ -121,6 +121,37 @@ fn a_drain_does_not_wait_for_a_limit_and_cannot_be_used_to_escape_it() {
 }
 
 #[test]
+fn a_drain_is_paid_for_by_its_own_disk_and_does_not_stop_the_rest_of_its_group() {
+    let (cores, group) = (one_core(), iops(Direction::Writes, 5));
+    let [(target, mut vmm), (_other, mut neighbour)] = [(); 2].map(|()| limited(&cores, &group));
+    start_writes(&mut vmm, 41);
+    target.wait_for("the backlog", |_| target.server.stats().throttled >= 40);
+    assert_eq!(vmm.frontend.get_vring_base(0).unwrap(), 41);
+    (0..41).for_each(|_| _ = vmm.reap(0));
+
+    vmm.start_ring(0, 41);
+    start_writes(&mut vmm, 1);
+    start_writes(&mut neighbour, 1);
+    neighbour.reap(0);
+    assert_eq!(vmm.frontend.get_vring_base(0).unwrap(), 41);
+}
+
+#[test]
+fn a_disk_goes_on_by_itself_once_its_drain_is_paid_for() {
+    let start = Instant::now();
+    let (target, mut vmm) = limited(&one_core(), &iops(Direction::Writes, 200));
+    start_writes(&mut vmm, 40);
+    let seen = || Some(target.server.stats()).map(|stats| stats.throttled.max(stats.writes.count));
+    target.wait_for("the backlog", |_| seen() >= Some(30));
+    let base = vmm.frontend.get_vring_base(0).unwrap();
+    vmm.start_ring(0, base.try_into().unwrap());
+    (0..40).for_each(|_| _ = vmm.reap(0));
+    start_writes(&mut vmm, 1);
+    vmm.reap(0);
+    assert!(start.elapsed() >= 190 * MS, "{:?}", start.elapsed());
+}
+
+#[test]
 fn latency_includes_the_time_that_a_request_was_held() {
     let target = Target::new();
     let mut vmm = Vmm::boot(&target.socket(), 0);

@@ -46,17 +46,48 @@ impl Limit {
         Self { counts_bytes: true, ..Self::requests(direction, per_second, burst) }
     }
 
-    /// What a request other than a flush takes from the bucket, if this limit applies to it.
+    /// What a request takes from the bucket, if this limit applies to it.
     #[inline]
-    pub(super) fn amount(&self, request: &Request) -> Option<u64> {
-        let op = request.op();
-        match (self.direction, op == Op::Read) {
+    fn amount(&self, charge: Charge) -> Option<u64> {
+        match (self.direction, charge.is_read) {
             (Direction::Reads, false) | (Direction::Writes, true) => None,
             _ if !self.counts_bytes => Some(1),
-            _ if matches!(op, Op::WriteZeroes { .. }) => self.counts_zeroes.then(|| request.size()),
-            _ => matches!(op, Op::Read | Op::Write).then(|| request.size()),
+            _ => charge.bytes.filter(|_| self.counts_zeroes || !charge.is_zeroes),
         }
     }
+}
+
+/// All that limits know of a request other than a flush.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Charge {
+    pub(super) is_read: bool,
+    is_zeroes: bool,
+    /// Unless it is a discard.
+    bytes: Option<u64>,
+}
+
+impl Charge {
+    #[inline]
+    pub(super) fn of(request: &Request) -> Self {
+        let op = request.op();
+        let is_zeroes = matches!(op, Op::WriteZeroes { .. });
+        let bytes = (is_zeroes || matches!(op, Op::Read | Op::Write)).then(|| request.size());
+        Self { is_read: op == Op::Read, is_zeroes, bytes }
+    }
+}
+
+/// Takes a request's place in each bucket. Returns the longest wait, and the most time that it
+/// costs any of them.
+#[inline]
+pub(super) fn book(limits: &[Limit], charge: Charge, now: Instant) -> (Duration, Duration) {
+    let (mut wait, mut cost) = (Duration::ZERO, Duration::ZERO);
+    for limit in limits {
+        if let Some(amount) = limit.amount(charge) {
+            wait = wait.max(limit.bucket.reserve(amount, now));
+            cost = cost.max(limit.bucket.cost(amount));
+        }
+    }
+    (wait, cost)
 }
 
 /// Limits are equal if one is a clone of the other.

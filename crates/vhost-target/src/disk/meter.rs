@@ -2,13 +2,14 @@
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use bdev::{Bdev, Channel, Op, Opening, Request};
 use executor::{Alarm, Local};
 
+use super::debt::Debt;
 use super::histogram::UNIT_NANOS;
 use super::stats::Counters;
 use super::throttle::{TICK, Throttle};
@@ -40,8 +41,54 @@ struct State {
     limits: Vec<Limit>,
     /// When the requests that drains let through early would have been due.
     settled_at: Option<Instant>,
+    /// The drains whose requests are not all booked yet.
+    debtors: usize,
     /// As many as there have been channels at once. One whose counters no one shares is free.
     seats: Vec<(Arc<Counters>, Waker)>,
+}
+
+impl State {
+    fn wake_seats(&self) {
+        self.seats.iter().for_each(|(_, waker)| waker.wake_by_ref());
+    }
+
+    /// Books some of `debt`, and returns how long to wait before the next part, if there is one.
+    fn pay(&mut self, debt: &mut Debt, now: Instant) -> Option<Duration> {
+        let wait = debt.pay(now);
+        self.settled_at = self.settled_at.max((!wait.is_zero()).then(|| now + wait));
+        (!debt.is_paid()).then_some(wait)
+    }
+}
+
+/// Keeps a meter's new channels closed while it pays, unless the limits change.
+struct Debtor {
+    meter: Weak<Meter>,
+    version: u64,
+}
+
+impl Debtor {
+    fn with_state<T>(&self, act: impl FnOnce(&mut State) -> T) -> Option<T> {
+        let meter = self.meter.upgrade()?;
+        let mut state = meter.lock();
+        (meter.version.load(Relaxed) == self.version).then(|| act(&mut state))
+    }
+
+    async fn pay(self, local: Local, mut debt: Debt, first_wait: Duration) {
+        let mut next = Some(first_wait);
+        while let Some(wait) = next {
+            local.sleep(wait.max(TICK)).await;
+            next = self.with_state(|state| state.pay(&mut debt, local.now())).flatten();
+        }
+    }
+}
+
+impl Drop for Debtor {
+    fn drop(&mut self) {
+        self.with_state(|state| {
+            state.debtors -= 1;
+            state.wake_seats();
+        });
+    }
 }
 
 impl Meter {
@@ -70,6 +117,7 @@ impl Meter {
             epoch: *EPOCH,
             arrival: None,
             opens_at: None,
+            awaits_debtors: false,
         };
         metered.take_limits();
         Ok(metered)
@@ -79,9 +127,9 @@ impl Meter {
     pub(crate) fn set_limits(&self, limits: &[Limit]) {
         let mut state = self.lock();
         if state.limits != limits {
-            (state.limits, state.settled_at) = (limits.into(), None);
+            (state.limits, state.settled_at, state.debtors) = (limits.into(), None, 0);
             self.version.fetch_add(1, Relaxed);
-            state.seats.iter().for_each(|(_, waker)| waker.wake_by_ref());
+            state.wake_seats();
         }
     }
 
@@ -112,6 +160,7 @@ pub(crate) struct Metered {
     /// The stamp of the requests submitted since the last poll.
     arrival: Option<u64>,
     opens_at: Option<Instant>,
+    awaits_debtors: bool,
 }
 
 impl Metered {
@@ -123,15 +172,25 @@ impl Metered {
     /// wait, and after a drain until what it let through is paid for, since a guest can cause drains.
     #[inline]
     pub(crate) fn is_open(&mut self) -> bool {
+        if self.awaits_debtors && self.still_awaits_debtors() {
+            return false;
+        }
         self.opens_at = self.opens_at.filter(|&time| time > self.local.now());
         self.opens_at.inspect(|&time| self.opening.set(time)).is_none()
+    }
+
+    #[cold]
+    fn still_awaits_debtors(&mut self) -> bool {
+        let state = self.meter.lock();
+        (self.opens_at, self.awaits_debtors) = (state.settled_at, state.debtors > 0);
+        self.awaits_debtors
     }
 
     #[cold]
     fn take_limits(&mut self) {
         let state = self.meter.lock();
         self.version = self.meter.version.load(Relaxed);
-        self.opens_at = state.settled_at;
+        (self.opens_at, self.awaits_debtors) = (state.settled_at, state.debtors > 0);
         self.throttle.set_limits(&state.limits);
         self.is_throttled = self.throttle.is_active();
     }
@@ -172,8 +231,15 @@ impl Metered {
 impl Drop for Metered {
     fn drop(&mut self) {
         let mut state = self.meter.lock();
-        if self.meter.version.load(Relaxed) == self.version {
-            state.settled_at = state.settled_at.max(self.throttle.settled_at());
+        if self.meter.version.load(Relaxed) != self.version {
+            return;
+        }
+        state.settled_at = state.settled_at.max(self.throttle.settled_at());
+        let mut debt = self.throttle.take_debt();
+        if let Some(wait) = state.pay(&mut debt, self.local.now()) {
+            state.debtors += 1;
+            let debtor = Debtor { meter: Arc::downgrade(&self.meter), version: self.version };
+            self.local.spawn(debtor.pay(self.local.clone(), debt, wait));
         }
     }
 }

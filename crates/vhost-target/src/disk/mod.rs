@@ -1,6 +1,7 @@
 //! What every kind of disk has, whichever protocol its guest speaks: counters, latency histograms
 //! and rate limits.
 
+mod debt;
 mod histogram;
 mod limit;
 mod meter;

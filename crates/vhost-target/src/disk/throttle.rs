@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 use bdev::{Bdev, Op, Request};
 
+use super::debt::Debt;
+use super::limit::{Charge, book};
 use super::{Direction, Limit};
 
 /// Waiting requests are looked at this often at most.
@@ -15,7 +17,7 @@ pub(super) const TICK: Duration = Duration::from_millis(2);
 
 /// How much of a limit's time a queue books ahead. It is over a tick, or a shared bucket would fill
 /// between ticks, and the first queue to wake would take it all.
-const HORIZON: Duration = Duration::from_millis(3);
+pub(super) const HORIZON: Duration = Duration::from_millis(3);
 
 struct Booking {
     due: Instant,
@@ -36,21 +38,22 @@ impl Line {
     /// Books the next request, if there is one without a booking.
     fn book(&mut self, limits: &[Limit], now: Instant) -> Option<()> {
         let request = self.requests.get(self.bookings.len())?;
-        let (mut wait, mut cost) = (Duration::ZERO, Duration::ZERO);
-        for limit in limits {
-            if let Some(amount) = limit.amount(request) {
-                wait = wait.max(limit.bucket.reserve(amount, now));
-                cost = cost.max(limit.bucket.cost(amount));
-            }
-        }
+        let (wait, cost) = book(limits, Charge::of(request), now);
         self.booked += cost;
         self.bookings.push_back(Booking { due: now + wait, cost });
         Some(())
     }
 
-    fn pop(&mut self, limits: &[Limit], now: Instant, hurried: bool) -> Option<Request> {
-        while self.booked < HORIZON && self.book(limits, now).is_some() {}
-        let booking = self.bookings.pop_front_if(|booking| hurried || booking.due <= now)?;
+    /// With a `debt` to run up, nothing waits.
+    fn pop(&mut self, limits: &[Limit], now: Instant, debt: &mut Option<Debt>) -> Option<Request> {
+        match debt {
+            None => while self.booked < HORIZON && self.book(limits, now).is_some() {},
+            Some(debt) if self.bookings.is_empty() => {
+                return self.requests.pop_front().inspect(|request| debt.add(Charge::of(request)));
+            }
+            Some(_) => {}
+        }
+        let booking = self.bookings.pop_front_if(|booking| debt.is_some() || booking.due <= now)?;
         self.booked -= booking.cost;
         self.last_due = Some(booking.due);
         self.requests.pop_front()
@@ -62,7 +65,8 @@ impl Line {
 pub(super) struct Throttle {
     limits: Vec<Limit>,
     lines: [Line; 2],
-    hurried: bool,
+    /// From a hurry on.
+    debt: Option<Debt>,
     counts_zeroes: bool,
 }
 
@@ -95,10 +99,15 @@ impl Throttle {
 
     /// Lets everything go from now on. It is still paid for.
     pub(super) fn hurry(&mut self) {
-        self.hurried = true;
+        self.debt.get_or_insert_default();
     }
 
-    /// When all that has gone would have gone without a hurry.
+    /// What has gone without a booking.
+    pub(super) fn take_debt(&mut self) -> Debt {
+        self.debt.take().unwrap_or_default().owed_to(&self.limits)
+    }
+
+    /// When all that has gone with a booking would have gone without a hurry.
     pub(super) fn settled_at(&self) -> Option<Instant> {
         self.lines.iter().filter_map(|line| line.last_due).max()
     }
@@ -107,7 +116,7 @@ impl Throttle {
     pub(super) fn admit(&mut self, request: Request, now: Instant) -> Option<Request> {
         let line = &mut self.lines[usize::from(request.op() == Op::Read)];
         line.requests.push_back(request);
-        (line.requests.len() == 1).then(|| line.pop(&self.limits, now, self.hurried))?
+        (line.requests.len() == 1).then(|| line.pop(&self.limits, now, &mut self.debt))?
     }
 
     /// Passes on up to `most` requests of each direction that are due. Returns when the next is.
@@ -119,7 +128,7 @@ impl Throttle {
     ) -> Option<Instant> {
         let next_of = |line: &mut Line| {
             for _ in 0..most {
-                let Some(request) = line.pop(&self.limits, now, self.hurried) else {
+                let Some(request) = line.pop(&self.limits, now, &mut self.debt) else {
                     return line.bookings.front().map(|booking| booking.due);
                 };
                 go(request);
@@ -253,7 +262,10 @@ mod tests {
         let (mut throttle, limit, now) = backlog();
         throttle.hurry();
         assert_eq!(released(&mut throttle, now), 3);
+        assert_eq!(throttle.settled_at(), Some(now + Duration::from_millis(990)));
+        let mut debt = throttle.take_debt();
+        assert_eq!([(); 2].map(|()| debt.pay(now).as_millis()), [1990, 2990]);
+        assert!(debt.is_paid());
         assert_eq!(limit.bucket.reserve(0, now).as_millis(), 3990);
-        assert_eq!(throttle.settled_at(), Some(now + Duration::from_millis(2990)));
     }
 }
