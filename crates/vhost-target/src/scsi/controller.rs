@@ -60,6 +60,11 @@ impl Shared {
         self.units.range(luns).for_each(|(_, unit)| unit.change(&change));
         self.record();
     }
+
+    /// A target has one list, so a driver that has read it need not hear of it from each LUN.
+    fn list_was_read(&self, address: LunAddress) {
+        self.change(address.siblings(), |state| state.set(Flag::LunsChanged, false));
+    }
 }
 
 impl Controller {
@@ -164,7 +169,11 @@ impl Controller {
         siblings.clone().next()?;
         let luns = || siblings.map(|(address, _)| address.lun()).collect();
         let Some(unit) = shared.units.get(&address) else {
-            let action = command::plan(cdb, out, None, &mut State::default(), luns);
+            let mut state = State(Flag::LunsChanged as u16);
+            let action = command::plan(cdb, out, None, &mut state, luns);
+            if !state.has(Flag::LunsChanged) {
+                shared.list_was_read(address);
+            }
             return Some(Planned { unit: None, action });
         };
         let disk = Disk {
@@ -182,9 +191,8 @@ impl Controller {
         if unit.state() != before {
             shared.record();
         }
-        // A target has one list, so a driver that has read it need not hear of it from each LUN.
         if before.has(Flag::LunsChanged) && !unit.state().has(Flag::LunsChanged) {
-            shared.change(address.siblings(), |state| state.set(Flag::LunsChanged, false));
+            shared.list_was_read(address);
         }
         Some(Planned { unit: Some(unit.clone()), action })
     }

@@ -30,11 +30,16 @@ impl Memo {
     pub(super) const WORST: Self = Self(KNOWN | LOSSY | ((1 << CLASSES) - 1) << CLASSES);
 
     pub(super) fn of(luns: impl Iterator<Item = (LunAddress, State)>) -> Self {
-        Self(luns.fold(KNOWN, |word, (address, state)| {
-            let set = FIELDS.iter().filter(|(flag, _)| state.has(*flag));
-            let word = set.fold(word, |word, (_, at)| word | 1 << (at + class(address)));
-            if state.is_volatile() { word | LOSSY } else { word }
-        }))
+        let (mut word, mut unasked) = (KNOWN, 0);
+        for (address, state) in luns {
+            for (_, at) in FIELDS.iter().filter(|(flag, _)| state.has(*flag)) {
+                word |= 1 << (at + class(address));
+            }
+            word |= if state.is_volatile() { LOSSY } else { 0 };
+            unasked |= u64::from(state.cache().is_none()) << class(address);
+        }
+        // A driver that has not asked about a LUN's cache may never flush it.
+        Self(word & !unasked)
     }
 
     /// Gives the LUN at `address`, which is one of `all`, what can be told of its last state.
@@ -82,6 +87,11 @@ mod tests {
     fn cache_modes_come_back_unnoticed() {
         let flags: [&[Flag]; 3] = [&[Flag::CacheOn], &[Flag::CacheOff], &[]];
         assert_eq!(recalled(&[(0, flags[0]), (1, flags[1]), (2, flags[2])]), flags.map(with));
+    }
+
+    #[test]
+    fn a_lun_that_was_never_asked_about_gets_no_cache_from_another() {
+        assert_eq!(recalled(&[(0, &[Flag::CacheOn]), (20, &[])]), [State::default(); 2]);
     }
 
     #[test]

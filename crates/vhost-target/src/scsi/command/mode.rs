@@ -16,12 +16,13 @@ struct Page {
 }
 
 const CACHING: u8 = 0x08;
+const WCE_AT: usize = 2;
 const PAGES: [Page; 4] = [
     // Read-write error recovery: AWRE and ARRE.
     Page { bytes: &[0x01, 10, 0xc0, 0, 0, 0, 0, 0, 0, 0, 0, 0], changeable: &[] },
     Page {
         bytes: &[CACHING, 18, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0],
-        changeable: &[(Flag::CacheOn, 2, 1 << 2)],
+        changeable: &[(Flag::CacheOn, WCE_AT, 1 << 2)],
     },
     // Control: GLTSD, commands may be reordered, and BUSY may last.
     Page {
@@ -116,6 +117,7 @@ pub(super) fn sense(
     disk: &Disk<'_>,
     state: &mut State,
 ) -> Result<Vec<u8>, Sense> {
+    let allocation = cdb.fields()?.length as usize;
     let cdb: ModeSense = cdb.view();
     let (control, code) = (cdb.control_and_page >> 6, cdb.control_and_page & ALL_PAGES);
     if code != ALL_PAGES && PAGES.iter().all(|page| page.code() != code) {
@@ -124,10 +126,8 @@ pub(super) fn sense(
     if ![0, ALL_SUBPAGES].contains(&cdb.subpage) {
         return Err(Sense::in_cdb(offset_of!(ModeSense, subpage)));
     }
-    if control == CURRENT && [CACHING, ALL_PAGES].contains(&code) {
-        state.set_cache(state.cache().or(Some(disk.write_cache)));
-    }
-    let mut defaults = State::default();
+    let (mut current, mut defaults) = (*state, State::default());
+    current.set_cache(state.cache().or(Some(disk.write_cache)));
     defaults.set_cache(Some(disk.write_cache));
 
     let long_lba = is_long && cdb.flags & LONG_LBA_ACCEPTED != 0;
@@ -136,9 +136,15 @@ pub(super) fn sense(
         _ => Vec::new(),
     };
     let descriptors_length = body.len();
+    let header = if is_long { size_of::<LongHeader>() } else { size_of::<ShortHeader>() };
     for page in PAGES.iter().filter(|page| [page.code(), ALL_PAGES].contains(&code)) {
+        // A driver that only looks for write protection asks for all pages, and takes the header.
+        if (control, page.code()) == (CURRENT, CACHING) && header + body.len() + WCE_AT < allocation
+        {
+            *state = current;
+        }
         body.extend(match control {
-            CURRENT => page.with(*state),
+            CURRENT => page.with(current),
             CHANGEABLE => page.mask(),
             DEFAULT => page.with(defaults),
             _ => return Err(Sense::CANNOT_SAVE),

@@ -101,6 +101,7 @@ struct Report {
 }
 
 const WITH_TIMEOUTS: u8 = 0x80;
+const REPORTING: u8 = 0x07;
 const ALL: u8 = 0;
 const BY_OPCODE: u8 = 1;
 const BY_ACTION: u8 = 2;
@@ -139,14 +140,15 @@ pub(super) fn report(cdb: &Cdb) -> Result<Vec<u8>, Sense> {
     let timeouts = if cdb.options & WITH_TIMEOUTS == 0 { &[][..] } else { &TIMEOUTS };
     let mut named = all().filter(|&(opcode, ..)| opcode == cdb.requested_opcode).peekable();
     let has_actions = named.peek().map(|(_, action, _)| action.is_some());
-    match (cdb.options & 0x07, has_actions) {
+    match (cdb.options & REPORTING, has_actions) {
         (ALL, _) => return Ok(list(timeouts)),
         (BY_OPCODE, None | Some(false)) | (BY_ACTION, None | Some(true)) | (BY_EITHER, _) => {}
         _ => return Err(Sense::in_cdb(offset_of!(Report, options))),
     }
     let wanted = cdb.requested_action.get();
-    let Some((opcode, _, usage)) = named.find(|(_, action, _)| action.is_none_or(|a| a == wanted))
-    else {
+    let is_wanted =
+        |action: Option<u16>| cdb.options & REPORTING == BY_OPCODE || action.unwrap_or(0) == wanted;
+    let Some((opcode, _, usage)) = named.find(|&(_, action, _)| is_wanted(action)) else {
         return Ok(vec![0, UNSUPPORTED, 0, 0]);
     };
     let header = [0, cdb.options & WITH_TIMEOUTS | STANDARD, 0, length(usage.len() + 2)];

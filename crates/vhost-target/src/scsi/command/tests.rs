@@ -76,6 +76,9 @@ fn writes_are_cached_only_once_the_driver_knows_of_the_cache() {
     let durable = |state: &mut State, flags| {
         work(state, &ten(op::WRITE_10, flags, 0, 1), &[]).unwrap().durable
     };
+    // Neither of these replies reaches the bit.
+    reply(&mut state, &[op::MODE_SENSE_6, 0, 0x3f, 0, 4]);
+    reply(&mut state, &[op::MODE_SENSE_6, 0x08, 8, 0, 6]);
     assert!(durable(&mut state, 0));
     let mut caching = page(&mut state, 8);
     assert_eq!((caching[2], durable(&mut state, 0), durable(&mut state, 8)), (4, false, true));
@@ -187,6 +190,15 @@ fn exactly_the_reported_commands_are_known() {
         let is_known = run(&mut State::default(), &[opcode], &[]) != Err(Sense::INVALID_OPCODE);
         assert_eq!(all[4..].chunks(8).any(|entry| entry[0] == opcode), is_known, "{opcode:#x}");
     }
+}
+
+#[test]
+fn a_command_without_service_actions_is_not_reported_to_have_one() {
+    let support = |options, action| {
+        let bytes = [op::MAINTENANCE_IN, 0x0c, options, op::READ_10, 0, action, 0, 0, 0, 4];
+        reply(&mut State::default(), &bytes)[1]
+    };
+    assert_eq!([support(1, 5), support(3, 0), support(3, 5)], [3, 3, 1]);
 }
 
 /// Mostly small numbers and known codes, or nearly nothing would get past the first check.

@@ -33,6 +33,11 @@ pub(super) fn is_exclusive(kind: Kind) -> bool {
     matches!(kind, Kind::CompareAndWrite | Kind::Or)
 }
 
+/// Whether it comes to the same if it is started again after some of it was written.
+pub(super) fn can_repeat(kind: Kind) -> bool {
+    kind != Kind::CompareAndWrite
+}
+
 pub(super) fn needs_buffer(kind: Kind) -> bool {
     is_exclusive(kind) || matches!(kind, Kind::Fill | Kind::Verify(_) | Kind::WriteAndVerify(_))
 }

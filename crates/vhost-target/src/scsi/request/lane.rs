@@ -191,9 +191,16 @@ impl Lane {
     fn go_on(&mut self, id: ChainId, last: Option<Request>, tasks: &mut Tasks, queue: &mut Queue) {
         let after = last.as_ref().map(Request::op);
         let mut request = last.or_else(|| tasks.spare_requests.pop()).unwrap_or_default();
+        let kind = tasks.get(id).work.kind;
         let outcome = match request.result() {
+            // A full pool holds a write until a drain, and then holds it again when it is resent.
+            Err(IoError::NoSpace)
+                if after.is_some() && self.is_draining && job::can_repeat(kind) =>
+            {
+                Err(Failure::Busy)
+            }
             Err(error) if after.is_some() => {
-                if tasks.get(id).work.kind.reads() && request.op() == Op::Read {
+                if kind.reads() && request.op() == Op::Read {
                     queue.mark_written(id);
                 }
                 Err(self.explain(&request, error).into())
