@@ -65,7 +65,7 @@ fn a_change_with_no_way_back_needs_force_and_tells_what_it_left_failed() {
     let reader = FILE.replace("size =", "read_only = true\nsize =");
     daemon.run(&reader).unwrap();
     let _other = start(&reader.replace("disk.raw", daemon.path("disk.raw").to_str().unwrap()));
-    File::options().write(true).open(daemon.path("disk.raw")).unwrap().set_len(2 << 20).unwrap();
+    File::options().write(true).open(daemon.path("disk.raw")).unwrap().set_len(1 << 19).unwrap();
 
     let line = "set bdev image --read-only false --unset size";
     assert_says(&daemon.refused(line), &["could not be reopened", "--force"]);

@@ -85,8 +85,8 @@ fn no_way_back(held: &[Holding], wanted: &[Holding]) -> Vec<Problem> {
     }
     let stranded = closed.into_iter().filter(|_| may_fail).filter_map(|(id, old)| {
         let bases = vec![None; old.uses().len()];
-        let obstacle =
-            old.survey(&Survey { bases, intent: Intent::default(), running: None }).err()?;
+        let intent = Intent { is_known: true, ..Intent::default() };
+        let obstacle = old.survey(&Survey { bases, intent, running: None }).err()?;
         let cause = format!(
             "if this change failed, the bdev could not be reopened as it is now ({})",
             obstacle.message

@@ -84,7 +84,7 @@ pub(crate) struct Goal {
     /// Whether the named bdevs may create their files.
     creates_files: bool,
     pub(super) force: bool,
-    /// What was declared before, with the kind and some of the bases that it is to have.
+    /// What was declared before, with the kind that it is to have, and its file or some of its bases.
     known: BTreeSet<Id>,
 }
 
@@ -116,7 +116,10 @@ impl Request {
         let is_known = |id: &&Id| {
             let both =
                 current.topology.resources.get(id).zip(goal.declared.topology.resources.get(id));
-            both.is_some_and(|(a, b)| a.kind() == b.kind() && !bases(a).is_disjoint(&bases(b)))
+            both.filter(|(a, b)| a.kind() == b.kind()).is_some_and(|(a, b)| {
+                a.claim().zip(b.claim()).is_some_and(|(a, b)| a.path == b.path)
+                    || !bases(a).is_disjoint(&bases(b))
+            })
         };
         goal.known = current.topology.resources.keys().filter(is_known).cloned().collect();
         Ok(goal)

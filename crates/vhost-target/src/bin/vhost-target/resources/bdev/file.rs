@@ -10,7 +10,7 @@ use bdev::{Bdev, BlockSize, File, Info};
 use nix::sys::stat::{major, minor};
 use nix::unistd::AccessFlags;
 
-use crate::resources::{Claim, Context, Definition, Running, Survey};
+use crate::resources::{Claim, Context, Definition, Intent, Running, Survey};
 use crate::topology::host::{Identity, check_folder, denial};
 use crate::topology::size::Size;
 use crate::topology::spec::spec;
@@ -86,16 +86,23 @@ impl FileSpec {
         Ok(block.and_then(|block| length.capacity(block).ok()))
     }
 
+    /// Growth is not undone, so a change that failed or was cut short leaves a file that is longer
+    /// than its saved size, perhaps with a guest's data at its end.
+    fn has_outgrown(&self, file: &Metadata, intent: Intent) -> bool {
+        intent.is_known && file.is_file() && self.size.is_some_and(|size| size.0 < file.len())
+    }
+
     fn survey_existing(&self, file: &Metadata, survey: &Survey) -> Result<Size, Problem> {
         let is_intact = survey.running.is_some_and(|running| running.size() <= file.len());
         let (length, block) = (Size(file.len()), self.block_size.unwrap_or_default());
+        let is_taken_whole = survey.running.is_none() && self.has_outgrown(file, survey.intent);
         match self.size {
             Some(size) if length.0 == 0 && survey.intent.may_create && !self.read_only => Ok(size),
             Some(size) if is_intact && size > length && !self.read_only => Ok(size),
             _ if length.0 == 0 => {
                 Err(self.refuse("is empty", "extend it, or apply it with a size"))
             }
-            Some(size) if size != length => Err(self.wrong_size(length, size)),
+            Some(size) if size != length && !is_taken_whole => Err(self.wrong_size(length, size)),
             _ if length.check_aligned(block).is_err() => Err(self.refuse(
                 format_args!("holds {length}, which is not a multiple of the block size"),
                 format_args!("pad it with `truncate -s %{}`", block.bytes()),
@@ -140,7 +147,14 @@ impl Definition for FileSpec {
 
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
         let mut options = File::options().direct(self.direct).read_only(self.read_only);
-        if let Some(size) = self.size {
+        if let Some(file) =
+            fs::metadata(&self.path).ok().filter(|file| self.has_outgrown(file, cx.intent))
+        {
+            let (id, length) = (cx.id, Size(file.len()));
+            tracing::warn!(
+                "{id}: its file has grown to {length}, all in use; set its size to that"
+            );
+        } else if let Some(size) = self.size {
             options = options.size(size.0).create(cx.intent.may_create);
         }
         if let Some(block_size) = self.block_size {
@@ -151,16 +165,17 @@ impl Definition for FileSpec {
         Ok(Box::new(OpenFile { file, origin }))
     }
 
-    /// It can grow, if the path still leads to the file that is open.
+    /// It can grow, if the path still leads to the file that is open. The survey refuses a size
+    /// that the file is longer than.
     fn can_become(&self, next: &Resource, cx: &Context) -> bool {
         let (Some(next), Some(own)) = (next.spec::<Self>(), cx.instances.get(cx.id)) else {
             return false;
         };
         let length = fs::metadata(&self.path).ok().filter(Metadata::is_file).map(|file| file.len());
-        let mut sizes = [next.size.map(|size| size.0), length].into_iter().flatten();
+        let least = length.or(next.size.map(|size| size.0));
         *self == Self { size: self.size, ..next.clone() }
             && own.file == Some(Identity::of(&self.path))
-            && cx.own_bdev().is_some_and(|own| sizes.all(|size| size >= own.info().size()))
+            && cx.own_bdev().is_some_and(|own| least.is_none_or(|size| size >= own.info().size()))
     }
 
     fn grow(&self, cx: &Context) -> Result<(), Problem> {

@@ -10,7 +10,7 @@ use pmem_raid::{Persistence, Pmem};
 use serde_json::{Value as Json, json};
 
 use super::file::{FileSpec, Origin};
-use crate::resources::{Claim, Context, Definition, Running, Survey};
+use crate::resources::{Claim, Context, Definition, Intent, Running, Survey};
 use crate::topology::Problem;
 use crate::topology::size::Size;
 use crate::topology::spec::spec;
@@ -45,7 +45,8 @@ impl Definition for PmemSpec {
         let (path, size, block_size) = (self.path.clone(), self.size, self.block_size);
         let file = FileSpec { path, size, direct: false, read_only: false, block_size };
         // A mapping does not grow.
-        file.survey(&Survey { bases: Vec::new(), intent: survey.intent, running: None })
+        let intent = Intent { is_known: false, ..survey.intent };
+        file.survey(&Survey { bases: Vec::new(), intent, running: None })
     }
 
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
