@@ -1,6 +1,6 @@
 //! Files that grow under a running VM.
 
-use std::fs::File;
+use std::fs::{self, File};
 
 use crate::{FILE, Operator, assert_says, start};
 
@@ -50,4 +50,44 @@ fn one_apply_can_grow_a_file_and_build_on_the_new_part() {
     );
     assert_eq!(daemon.ok("apply more.toml"), "update bdev.image (size)\ncreate bdev.new\n");
     assert_eq!(sizes(&daemon), [2, 2]);
+}
+
+#[test]
+fn a_file_that_grew_in_a_failed_change_is_served_whole_after_a_restart() {
+    let mut daemon = start(FILE);
+    daemon.attach("vdb.sock").fill(1).unwrap();
+    let (saved, aside) = (daemon.path("state/topology.json"), daemon.path("aside.json"));
+    fs::rename(&saved, &aside).unwrap();
+    fs::create_dir(&saved).unwrap();
+    assert_says(&daemon.refused("set file image --size 2M"), &["cannot replace"]);
+    fs::remove_dir(&saved).unwrap();
+    fs::rename(&aside, &saved).unwrap();
+
+    for restart in [rig::Daemon::run_without_file, rig::Daemon::restart] {
+        daemon.kill().unwrap();
+        restart(&mut daemon).unwrap();
+        assert_eq!(sizes(&daemon), [2, 2]);
+    }
+    assert_says(&daemon.log(), &["bdev.image: its file has grown to 2MiB"]);
+    assert_eq!(daemon.ok("set file image --size 2M"), "update bdev.image (size)\n");
+}
+
+#[test]
+fn a_split_follows_its_base_only_while_it_has_no_size() {
+    let daemon = start(
+        "bdev.image = { kind = 'file', path = 'disk.raw', size = '1M' }
+         bdev.first = { kind = 'split', base = 'image' }",
+    );
+    let size = |name: &str| daemon.status()["bdev"][name]["size"].as_u64().unwrap() >> 20;
+    daemon.write(
+        "more.toml",
+        "bdev.image = { kind = 'file', path = 'disk.raw', size = '2M' }
+         bdev.first = { kind = 'split', base = 'image', size = '1M' }
+         bdev.second = { kind = 'split', base = 'image', offset = '1M', size = '1M' }",
+    );
+    assert_says(&daemon.ok("apply more.toml"), &["update bdev.first"]);
+    assert_eq!(["first", "second"].map(size), [1, 1]);
+    assert_says(&daemon.ok("set split second --unset size"), &["update bdev.second"]);
+    daemon.ok("set file image --size 4M");
+    assert_eq!(["first", "second"].map(size), [1, 3]);
 }

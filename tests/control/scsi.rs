@@ -88,3 +88,14 @@ fn a_failed_bdev_leaves_the_other_luns_in_service_and_is_plugged_in_when_mended(
     assert_eq!(luns(&daemon), "0:0=a 0:1=b 0:2=c");
     assert!(!daemon.ok("status").contains("absent"));
 }
+
+#[test]
+fn a_lun_is_let_go_before_its_file_is_opened_under_another_name() {
+    let daemon = start(&format!("{DISKS}luns = ['a', 'b']"));
+    let _vm = attach(&daemon);
+    let renamed = DISKS.replace("bdev.b", "bdev.d");
+    daemon.write("topology.toml", format!("{renamed}luns = ['a', 'd']"));
+    daemon.ok("apply topology.toml --prune");
+    assert_eq!(luns(&daemon), "0:0=a 0:2=d");
+    assert_eq!(daemon.status()["scsi"]["vm"]["connected"], true);
+}

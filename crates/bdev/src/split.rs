@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use guest_mem::Shared;
 
@@ -14,7 +15,7 @@ pub struct Split {
     base: Arc<dyn Bdev>,
     offset: u64,
     /// Whether it ends where its base does.
-    follows: bool,
+    follows: AtomicBool,
     shape: Shape,
 }
 
@@ -32,7 +33,12 @@ impl Split {
         let info = Info::new(size, whole.block_size())?.with_read_only(whole.read_only());
         let is_on_grid = offset.is_multiple_of(whole.granule().into());
         let info = if is_on_grid { info.with_granule(whole.granule()) } else { info };
-        Ok(Self { base, offset, follows, shape: info.into() })
+        Ok(Self { base, offset, follows: follows.into(), shape: info.into() })
+    }
+
+    /// Whether a [`refresh`](Bdev::refresh) extends it to the end of its base from now on.
+    pub fn set_follows(&self, follows: bool) {
+        self.follows.store(follows, Relaxed);
     }
 }
 
@@ -51,7 +57,7 @@ impl Bdev for Split {
     }
 
     fn refresh(&self) -> io::Result<()> {
-        if self.follows {
+        if self.follows.load(Relaxed) {
             self.shape.grow(self.base.info().size() - self.offset).map_err(io::Error::other)?;
         }
         Ok(())

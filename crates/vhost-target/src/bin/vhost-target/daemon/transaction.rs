@@ -3,7 +3,8 @@
 //! All that can be made beside the old is made first, so nearly every failure comes before any VM
 //! is disturbed. Old sockets and bases are kept until the change is saved, and with them a RAM
 //! disk's contents. The exception is storage that the new topology opens again: it admits one
-//! holder, so the old one is closed first and a rollback reopens it.
+//! holder, so the old one is closed first and a rollback reopens it. Likewise, bytes that change
+//! hands are let go of by their old writer before the new one has them.
 //!
 //! Growth cannot be undone. It comes last, unless something new stands on what grows.
 
@@ -43,6 +44,11 @@ pub(super) struct Transaction<'a> {
 
 fn is_device(id: &Id) -> bool {
     id.section.family().is_device
+}
+
+/// Whether it writes to some bytes of its bases by itself, with no guest asking.
+fn occupies_bases(resource: &Resource) -> bool {
+    resource.keeps_state_on_bases() && resource.uses().iter().any(|used| !used.bytes.is_empty())
 }
 
 impl<'a> Transaction<'a> {
@@ -96,14 +102,16 @@ impl<'a> Transaction<'a> {
         self.start_bases(|id| !waiting.contains(id))?;
         self.tune(self.new)?;
 
+        self.release(self.new);
         self.stop(&in_the_way);
         self.start_bases(|id| waiting.contains(id))?;
 
         self.stop(&self.leaving.iter().filter(|id| is_device(id)).cloned().collect());
+        self.stop(&self.evicted());
         self.retired = self.live.take(&self.leaving);
         self.live.lock().running.append(&mut self.fresh);
         self.switched = true;
-        self.live.adjust(self.new, &self.touched, |resource, cx| resource.update(cx))?;
+        self.update(self.new)?;
         for (id, resource) in self.starting().filter(|(id, _)| is_device(id)) {
             let (intent, socket) = (self.goal.intent(id), self.sockets.remove(id));
             let device = self.live.start((id, resource), &self.fresh, intent, socket);
@@ -124,13 +132,18 @@ impl<'a> Transaction<'a> {
             .filter_map(|id| Some((id, self.live.instance(id)?.file.clone()?)))
             .collect();
         let (mut holders, mut seekers) = (BTreeSet::new(), BTreeSet::new());
-        for (id, resource) in self.starting().filter(|_| !self.leaving.is_empty()) {
+        let released = self.released();
+        let is_any_freed = !self.leaving.is_empty() || !released.is_empty();
+        for (id, resource) in self.starting().filter(|_| is_any_freed) {
             let wanted = resource.claim().map(|claim| Identity::of(claim.path));
             let same_file = held.iter().filter(|(_, file)| Some(file) == wanted.as_ref());
             let mut rivals: BTreeSet<_> = same_file.map(|&(holder, _)| holder.clone()).collect();
             if resource.keeps_state_on_bases() {
                 let staying = &self.new.with_bases(&[id.clone()].into()) - &self.leaving;
                 rivals.extend(&self.old.with_users(&staying) & &self.leaving);
+                if occupies_bases(resource) && !staying.is_disjoint(&released) {
+                    seekers.insert(id.clone());
+                }
             }
             if !rivals.is_empty() {
                 holders.append(&mut rivals);
@@ -138,6 +151,40 @@ impl<'a> Transaction<'a> {
             }
         }
         (&self.old.with_users(&holders) & &self.leaving, self.new.with_users(&seekers))
+    }
+
+    /// The bases that something which keeps running stops using, and all that is under them.
+    fn released(&self) -> BTreeSet<Id> {
+        let bases = |topology: &Topology, id| -> BTreeSet<_> {
+            let uses = topology.resources.get(id).map(|resource| resource.uses());
+            uses.into_iter().flatten().map(|used| used.base).collect()
+        };
+        let dropped =
+            self.touched.iter().flat_map(|id| &bases(self.old, id) - &bases(self.new, id));
+        self.old.with_bases(&dropped.collect())
+    }
+
+    /// The old stacks that would write, as they stop, to storage that is by then put to a new use.
+    fn evicted(&self) -> BTreeSet<Id> {
+        let changed = self.plan.ids(|action| action != Action::Delete).cloned().collect();
+        let wanted = &self.new.with_bases(&changed) - &self.leaving;
+        let mut occupiers = &self.old.with_users(&wanted) & &self.leaving;
+        occupiers.retain(|id| self.old.resources.get(id).is_some_and(occupies_bases));
+        &self.old.with_users(&occupiers) & &self.leaving
+    }
+
+    /// Has all that keeps running let go of what it does not use in `topology`.
+    fn release(&mut self, topology: &Topology) {
+        for (id, resource) in
+            self.touched.iter().filter_map(|id| topology.resources.get_key_value(id))
+        {
+            let released = resource.release(&self.live.context(id, resource));
+            self.warnings.note(released.map_err(|problem| problem.of(id)));
+        }
+    }
+
+    fn update(&self, topology: &Topology) -> Result<(), Problem> {
+        self.live.adjust(topology, &self.touched, |resource, cx| resource.update(cx))
     }
 
     fn start_bases(&mut self, now: impl Fn(&Id) -> bool) -> Result<(), Problem> {
@@ -186,14 +233,14 @@ impl<'a> Transaction<'a> {
 
     /// Returns what was running and could not be brought back.
     fn roll_back(mut self) -> Problems {
-        let update_back = |live: &Live| live.adjust(self.old, &self.touched, |r, cx| r.update(cx));
         if self.switched {
+            self.release(self.old);
             self.fresh = self.live.take(self.plan.ids(Action::starts));
             let devices = self.fresh.extract_if(.., |id, _| is_device(id)).collect();
             self.warnings.extend(end(devices, self.new, Running::undo));
             self.live.lock().running.append(&mut self.retired);
             // To let go of the fresh bases. What fails for want of an old one is tried again below.
-            let _ = update_back(self.live);
+            let _ = self.update(self.old);
         }
         self.sockets.clear();
         self.warnings.extend(end(mem::take(&mut self.fresh), self.new, Running::undo));
@@ -201,7 +248,7 @@ impl<'a> Transaction<'a> {
             self.warnings.note(self.live.tune(&self.old.settings));
         }
         self.live.revive(&self.leaving, &self.spare);
-        self.warnings.note(update_back(self.live));
+        self.warnings.note(self.update(self.old));
         for id in self.plan.ids(|action| action != Action::Create) {
             let restored = self.set_access(self.old, id);
             self.warnings.note(restored);

@@ -65,6 +65,14 @@ impl Context<'_> {
         self.instances.get(self.id)?.running.bdev()
     }
 
+    /// Has the resource grow with its bases, if it is a bdev that runs.
+    pub(crate) fn refresh_own_bdev(&self) -> Result<(), Problem> {
+        let refreshed = self.own_bdev().map_or(Ok(()), |bdev| bdev.refresh());
+        refreshed.map_err(|error| {
+            Problem::new(format_args!("cannot grow: {error}"), "check its storage")
+        })
+    }
+
     /// One of the resources that it uses.
     pub(crate) fn base<T: Running>(&self, id: &Id) -> Result<&T, Problem> {
         self.instances.get(id).and_then(|base| base.downcast()).ok_or_else(|| failed(id))

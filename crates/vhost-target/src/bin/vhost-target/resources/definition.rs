@@ -81,6 +81,12 @@ pub(crate) trait Definition: Spec + Any + Send + Sync {
         false
     }
 
+    /// Has the running resource let go of the bases that this spec does not use, before anything
+    /// else takes or stops them. As with [`Running::stop`], it has done so even if it fails.
+    fn release(&self, _: &Context) -> Result<(), Problem> {
+        Ok(())
+    }
+
     /// Brings the running resource in line with this spec and with its bases as they now are. It
     /// is also called when there is nothing to do, and with the old spec to undo a change.
     fn update(&self, _: &Context) -> Result<(), Problem> {
@@ -90,10 +96,7 @@ pub(crate) trait Definition: Spec + Any + Send + Sync {
     /// The same for what cannot be undone, and so comes last: growing with its size or its bases.
     /// It is called from the bottom of a stack up.
     fn grow(&self, cx: &Context) -> Result<(), Problem> {
-        let refreshed = cx.own_bdev().map_or(Ok(()), |bdev| bdev.refresh());
-        refreshed.map_err(|error| {
-            Problem::new(format_args!("cannot grow: {error}"), "check its storage")
-        })
+        cx.refresh_own_bdev()
     }
 
     /// Its own members of `status`, as an object. It may not be running, and this must not block.

@@ -55,6 +55,26 @@ impl Definition for SplitSpec {
 
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
         let split = Split::new(cx.bdev(&self.base)?, self.offset.0, self.size.map(|size| size.0))?;
-        Ok(Box::new(Arc::new(split) as Arc<dyn Bdev>))
+        Ok(Box::new(OpenSplit(Arc::new(split))))
+    }
+
+    /// The size that it has may be spelled out, or left out, while it runs.
+    fn update(&self, cx: &Context) -> Result<(), Problem> {
+        cx.own().inspect(|OpenSplit(split)| split.set_follows(self.size.is_none()));
+        Ok(())
+    }
+
+    /// This comes before the update if something new stands on it.
+    fn grow(&self, cx: &Context) -> Result<(), Problem> {
+        self.update(cx)?;
+        cx.refresh_own_bdev()
+    }
+}
+
+struct OpenSplit(Arc<Split>);
+
+impl Running for OpenSplit {
+    fn bdev(&self) -> Option<Arc<dyn Bdev>> {
+        Some(self.0.clone())
     }
 }

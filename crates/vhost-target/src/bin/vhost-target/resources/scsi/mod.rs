@@ -4,12 +4,13 @@ mod luns;
 mod report;
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use serde_json::{Value as Json, json};
-use vhost_target::{Lun, LunAddress, Scsi, ScsiError, ScsiServer};
+use vhost_target::{Lun, LunAddress, Scsi, ScsiServer};
 
 use self::luns::{LunSpec, Luns};
 use self::report::{LunStats, LunStatus, ScsiStats, ScsiStatus};
@@ -17,6 +18,7 @@ use super::device::{Attachment, Queues, Role, SocketKeys};
 use super::disk::{DiskStats, check_interrupt_interval};
 use super::limit::Buckets;
 use super::{Context, Definition, Family, Kind, Running, Section, Use};
+use crate::text::list;
 use crate::topology::access::{Group, Mode};
 use crate::topology::spec::spec;
 use crate::topology::value::Value;
@@ -72,6 +74,16 @@ struct State {
 impl Served {
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Removes all other LUNs. One that cannot be flushed is gone all the same, or a broken disk
+    /// could never be taken out.
+    fn keep_only(&self, luns: &BTreeMap<LunAddress, &LunSpec>) -> Result<(), Problem> {
+        let is_gone = |address: &LunAddress, _: &mut _| !luns.contains_key(address);
+        let gone: Vec<_> = self.state().plugged.extract_if(.., is_gone).collect();
+        let removals = gone.into_iter().map(|(address, _)| self.server.remove_lun(address));
+        let failures: Vec<_> = removals.filter_map(Result::err).collect();
+        if failures.is_empty() { Ok(()) } else { Err(flush_problem(list(failures))) }
     }
 }
 
@@ -159,18 +171,14 @@ impl Definition for ScsiSpec {
             && new.iter().all(stays)
     }
 
+    fn release(&self, cx: &Context) -> Result<(), Problem> {
+        cx.own::<Served>().map_or(Ok(()), |served| served.keep_only(&self.luns.by_address()))
+    }
+
     fn update(&self, cx: &Context) -> Result<(), Problem> {
         let Some(served) = cx.own::<Served>() else { return Ok(()) };
         let (luns, mut warnings) = self.available(cx);
-        let is_gone = |address: &LunAddress, _: &mut _| !luns.contains_key(address);
-        let gone: Vec<_> = served.state().plugged.extract_if(.., is_gone).collect();
-        for (address, _) in gone {
-            // It is gone all the same, or a broken disk could never be taken out.
-            if let Err(error) = served.server.remove_lun(address) {
-                tracing::error!("{}: {error}", cx.id);
-                warnings.push(flush_problem(error).message);
-            }
-        }
+        warnings.extend(served.keep_only(&luns).err().map(|problem| problem.message));
         let mut state = served.state();
         state.warnings = warnings;
         for (address, lun) in luns {
@@ -237,6 +245,6 @@ impl Running for Served {
     }
 }
 
-fn flush_problem(error: ScsiError) -> Problem {
+fn flush_problem(error: impl Display) -> Problem {
     Problem::new(error, "check the storage and the guest's data")
 }
