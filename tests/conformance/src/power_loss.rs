@@ -46,9 +46,17 @@ struct History {
     sectors: HashMap<u64, Vec<Version>>,
     /// When each flush ended, and up to when it made changes durable. Both rise.
     flushes: Vec<(u64, u64)>,
-    /// The disk, time and seed of the cut that left what has not been written since.
-    origin: Option<(PowerLoss, u64, u64)>,
+    /// The disk and the cut that left what has not been written since.
+    origin: Option<(PowerLoss, Cut)>,
     ignore: Option<Rule>,
+}
+
+#[derive(Clone, Copy)]
+struct Cut {
+    time: u64,
+    /// Up to when flushes had made changes durable.
+    flushed: u64,
+    seed: u64,
 }
 
 struct Version {
@@ -80,9 +88,12 @@ impl PowerLoss {
     /// A new disk that holds what this one would, had the power failed at `time`. Each sector has
     /// its last durable content or any later one, as `seed` chooses.
     pub fn cut(&self, time: u64, seed: u64) -> Self {
-        assert!(time <= self.now(), "a cut in the future");
+        let history = self.lock();
+        assert!(time <= history.now, "a cut in the future");
+        let flush = history.flushes.iter().rfind(|&&(end, _)| end <= time);
+        let flushed = flush.map_or(0, |&(_, covered)| covered);
         let disk = Self::new(self.info, seed);
-        disk.lock().origin = Some((self.clone(), time, seed));
+        disk.lock().origin = Some((self.clone(), Cut { time, flushed, seed }));
         disk
     }
 
@@ -98,26 +109,23 @@ impl PowerLoss {
 }
 
 impl History {
-    /// Fills `sector`, which is zeros, as it is now or as a cut at some time and seed leaves it.
-    fn read(&self, offset: u64, cut: Option<(u64, u64)>, sector: &mut [u8]) {
+    /// Fills `sector`, which is zeros, as it is now or as a cut leaves it.
+    fn read(&self, offset: u64, cut: Option<Cut>, sector: &mut [u8]) {
         let versions = self.sectors.get(&offset).map_or(&[][..], Vec::as_slice);
-        let kept = cut.map_or(versions.len(), |cut| self.survivors(versions, offset, cut));
+        let kept = cut.map_or(versions.len(), |cut| Self::survivors(versions, offset, cut));
         match (versions[..kept].last(), &self.origin) {
             (Some(Version { data: Some((bytes, start)), .. }), _) => {
                 sector.copy_from_slice(&bytes[*start..][..sector.len()]);
             }
-            (None, Some((disk, time, seed))) => {
-                disk.lock().read(offset, Some((*time, *seed)), sector);
-            }
+            (None, Some((disk, cut))) => disk.lock().read(offset, Some(*cut), sector),
             _ => {}
         }
     }
 
     /// How many of a sector's versions have reached the medium.
-    fn survivors(&self, versions: &[Version], offset: u64, (time, seed): (u64, u64)) -> usize {
-        let flushes = &self.flushes[..self.flushes.partition_point(|&(end, _)| end <= time)];
-        let flushed = flushes.last().map_or(0, |&(_, covered)| covered);
-        let most = versions.partition_point(|version| version.time <= time);
+    fn survivors(versions: &[Version], offset: u64, Cut { time, flushed, seed }: Cut) -> usize {
+        // Most cuts are recent.
+        let most = versions.iter().rposition(|v| v.time <= time).map_or(0, |index| index + 1);
         let durable = versions[..most]
             .iter()
             .rposition(|v| v.is_durable && v.time < time || v.time <= flushed);

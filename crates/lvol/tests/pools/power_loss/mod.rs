@@ -4,8 +4,10 @@
 //! from before it. The keeper is a thread, so a seed does not fix the order of all events.
 
 mod model;
+mod viewer;
 mod workload;
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::thread;
@@ -16,9 +18,10 @@ use conformance::PowerLoss;
 use fastrand::Rng;
 use lvol::{Error, Pool, Provisioning, Volume};
 
-use crate::{MIB, read};
+use crate::MIB;
 use model::{Model, Stamp};
-use workload::{Models, Workload, stamps_of};
+use viewer::Viewer;
+use workload::{Models, Workload};
 
 const CLUSTER: u64 = 16 << 10;
 /// The work is on four clusters of each volume, which lie in two leaves.
@@ -40,7 +43,8 @@ struct Simulation {
 }
 
 fn stamps(volume: &Volume) -> Vec<Stamp> {
-    stamps_of(&read(volume, START, SIZE - START))
+    thread_local!(static VIEWER: RefCell<Viewer> = RefCell::new(Viewer::new()));
+    VIEWER.with_borrow_mut(|viewer| viewer.stamps(volume))
 }
 
 fn recover(disk: &PowerLoss) -> Result<(Pool, Contents), String> {

@@ -1,0 +1,42 @@
+//! Reads what volumes hold with one executor and one buffer, since that is most of the work.
+
+use std::task::Waker;
+
+use bdev::{Bdev, Op, Opening, Request};
+use conformance::User;
+use executor::{Executor, PollMode};
+use lvol::Volume;
+
+use super::model::Stamp;
+use super::workload::stamps_of;
+use super::{SECTORS, START};
+
+pub(super) struct Viewer {
+    executor: Executor,
+    idle: Vec<Request>,
+    bytes: Vec<u8>,
+}
+
+impl Viewer {
+    pub(super) fn new() -> Self {
+        let bytes = vec![0; 512 * SECTORS];
+        let idle = vec![User::request(Op::Read, START, &bytes)];
+        Self { executor: Executor::without_io_uring(PollMode::Adaptive).unwrap(), idle, bytes }
+    }
+
+    pub(super) fn stamps(&mut self, volume: &Volume) -> Vec<Stamp> {
+        let opening = Opening::new(self.executor.local(), Waker::noop(), 4);
+        let (mut channel, mut request) = (volume.open(&opening).unwrap(), self.idle.remove(0));
+        // So that a sector which the read leaves out has a stamp that no write has.
+        self.bytes.fill(0xff);
+        request.data().write(0, &self.bytes).unwrap();
+        request.prepare(Op::Read, START);
+        channel.submit(request);
+        while self.idle.is_empty() {
+            channel.poll(&mut self.idle);
+        }
+        self.idle[0].result().unwrap();
+        self.idle[0].data().read_into(0, &mut self.bytes).unwrap();
+        stamps_of(&self.bytes)
+    }
+}
