@@ -153,6 +153,20 @@ fn neither_prune_nor_delete_removes_data_and_an_older_file_still_starts() {
 }
 
 #[test]
+fn a_file_from_before_a_rename_still_means_the_renamed_volume() {
+    let mut daemon = with_root();
+    daemon.ok("lvol rename root system");
+    daemon.write("old.toml", [POOL, ROOT].concat());
+    daemon.ok("apply old.toml --force --prune");
+    daemon.kill().unwrap();
+    daemon.restart().unwrap();
+    assert_eq!(listed(&daemon, &["name", "bdev"]), json!([["system", "root"]]));
+    daemon.ok("lvol rename system root");
+    assert_eq!(listed(&daemon, &["name", "bdev"]), json!([["root", "root"]]));
+    check_first_2_mib(&daemon, "vda.sock", 1);
+}
+
+#[test]
 fn nothing_is_formatted_over_data_or_made_afresh_without_force() {
     let mut daemon = stopped();
     let spdk = [&b"SPDKBLOB"[..], &vec![0; (16 << 20) - 8]].concat();

@@ -20,7 +20,7 @@ spec! {
         size: Option<Size>,
         /// Reserve all of its space in the pool [default: as it is, or false]
         thick: Option<bool>,
-        /// The volume or snapshot in the pool [default: the bdev's name]
+        /// The volume or snapshot in the pool [default: as it is, or the bdev's name]
         volume: Option<Name>,
     }
 }
@@ -103,6 +103,13 @@ impl LvolSpec {
 }
 
 impl Definition for LvolSpec {
+    /// A file that was written before a rename still means the same volume, and no blank one.
+    fn carry_over(&self, before: &Resource) -> Option<Arc<dyn Definition>> {
+        let before = before.spec::<Self>().filter(|before| before.pool == self.pool)?;
+        let volume = self.volume.clone().or_else(|| before.volume.clone());
+        Some(Arc::new(Self { volume, ..self.clone() }))
+    }
+
     fn uses(&self) -> Vec<Use> {
         vec![Use::shared("pool", Section::Pool.id(&self.pool))]
     }

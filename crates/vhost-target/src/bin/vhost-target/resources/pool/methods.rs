@@ -70,7 +70,9 @@ fn follow(
     let size = Size(volume.pool.volume(name.as_str()).map_err(Problem::from)?.info().size());
     let declared =
         engine.live.lock().declared.topology.find(id)?.spec().and_then(|it: &LvolSpec| it.size);
-    let (name, size) = ((id.name != *name).then(|| name.clone()), declared.map(|it| it.max(size)));
+    // Without the key, a bdev keeps the volume that it has.
+    let name = (volume.name != name.as_str()).then(|| name.clone());
+    let size = declared.map(|it| it.max(size));
     let keys = Table::from_iter([("volume".into(), name.write()), ("size".into(), size.write())]);
     set(engine, id, keys).map(Some)
 }
