@@ -73,13 +73,12 @@ impl Journal {
     /// Takes over the journal of the pool's last user if that can be believed, or starts one.
     pub(crate) fn open(dir: &Path, pool: &Superblock, geometry: Geometry) -> Result<Self, Error> {
         let mut this = Self::detached(geometry);
-        let path = |session: u64| dir.join(format!("pool-{session:016x}.journal"));
         let failed = |cause| Error::Journal { path: dir.to_owned(), cause };
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").map_err(failed)?;
         let boot = Uuid::parse_str(boot.trim()).map_err(|e| failed(io::Error::other(e)))?;
         let header = [MAGIC, boot.as_u64_pair().0, boot.as_u64_pair().1];
 
-        let old = path(pool.session.get());
+        let old = path_of(dir, pool.session.get());
         if let Some(file) = take_over(&old).map_err(failed)? {
             let words = this.map(file).ok().filter(|words| {
                 let word = |index: usize| words[index].load(Ordering::Acquire);
@@ -95,12 +94,21 @@ impl Journal {
             fs::remove_file(&old).map_err(failed)?;
         }
 
-        let path = path(this.session);
+        let path = path_of(dir, this.session);
         let words = this.create(&path).inspect_err(|_| drop(fs::remove_file(&path)));
         let words = words.map_err(failed)?;
         words.iter().zip(header).for_each(|(word, value)| word.store(value, Ordering::Release));
         this.file = Some((path, words));
         Ok(this)
+    }
+
+    /// Removes the journal of the pool's last user, whose writes the base may have dropped.
+    pub(crate) fn forget(dir: &Path, pool: &Superblock) {
+        let path = path_of(dir, pool.session.get());
+        // What cannot be opened is not believed either.
+        if let Ok(Some(_locked)) = take_over(&path) {
+            let _ = fs::remove_file(&path);
+        }
     }
 
     fn create(&self, path: &Path) -> io::Result<Shared<AtomicU64>> {
@@ -207,6 +215,10 @@ impl Journal {
             words[index].store(value, Ordering::Release);
         }
     }
+}
+
+fn path_of(dir: &Path, session: u64) -> PathBuf {
+    dir.join(format!("pool-{session:016x}.journal"))
 }
 
 /// `None` if there is no such file, or if it stays locked: then this pool is a copy of an open one.

@@ -157,6 +157,12 @@ impl Space {
 
     pub(crate) fn declare_metadata(&mut self, cluster: u32) {
         self.metadata.insert(cluster);
+        self.mark_stale(cluster / BITMAP_PAGE);
+    }
+
+    /// Whether one more cluster of metadata would break no promise to a thick volume.
+    pub(crate) fn can_add_metadata(&self) -> bool {
+        u64::from(self.free_count) > self.booked.clusters
     }
 
     pub(crate) fn can_hold_data(&self, cluster: u32) -> bool {
@@ -199,7 +205,9 @@ impl Space {
 
     /// Makes clusters free that nothing refers to, and that no request can reach.
     pub(crate) fn free(&mut self, start: u32, end: u32) {
-        self.metadata.remove(&start);
+        if self.metadata.remove(&start) {
+            self.mark_stale(start / BITMAP_PAGE);
+        }
         self.free_run(start, end);
     }
 
@@ -245,6 +253,9 @@ impl Space {
         let chunks = self.chunks.iter().skip((index * (BITMAP_PAGE / CHUNK)) as usize);
         for (bits, chunk) in page.chunks_mut(CHUNK_BITS).zip(chunks) {
             chunk.iter().for_each(|chunk| bits.copy_from_slice(&chunk.bits));
+        }
+        for cluster in self.metadata.range(index * BITMAP_PAGE..(index + 1) * BITMAP_PAGE) {
+            page[(cluster % BITMAP_PAGE / 8) as usize] |= 1 << (cluster % 8);
         }
         page
     }

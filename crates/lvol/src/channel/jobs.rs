@@ -240,7 +240,6 @@ impl Jobs {
 #[inline]
 fn make_part(part: &mut Request, whole: &Request, skip: u64, at: u64, len: u32) {
     let op = match whole.op() {
-        Op::Discard { .. } => Op::Discard { len: len.into() },
         Op::WriteZeroes { unmap, .. } => Op::WriteZeroes { len: len.into(), unmap },
         transfer => {
             view(part.data_mut(), whole, skip, len);

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use bdev::{Bdev, IoError};
 
+use crate::journal::Journal;
 use crate::map::Gap;
 use crate::pool::Catalog;
 use crate::shared::{Shared, lock};
@@ -44,7 +45,12 @@ impl Keeper {
     ) -> Result<Self, Error> {
         let mut loaded = load(&mut disk, base.info())?;
         // A process that was killed may have left its last superblock in a cache.
-        disk.run_all([Transfer::Flush]).map_err(|cause| Error::Io { action: "flush", cause })?;
+        if let Err(cause) = disk.run_all([Transfer::Flush]) {
+            // A loss is reported once, so the next attempt would know nothing of it.
+            let pool = &loaded.superblocks.newest;
+            options.journal_dir.iter().for_each(|dir| Journal::forget(dir, pool));
+            return Err(Error::Io { action: "flush", cause });
+        }
 
         let repairs = mem::take(&mut loaded.repairs);
         let bad = repairs.len() + usize::from(loaded.superblocks.broken.is_some());

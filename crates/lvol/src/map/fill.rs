@@ -132,8 +132,7 @@ impl Map {
             }
         }
         let [written, claimed] = sets;
-        let missing = geometry.bytes(1_u32).saturating_sub(written.bytes());
-        let (missing, serial) = (u32::try_from(missing).unwrap_or(0), self.fills.next_serial);
+        let (missing, serial) = (written.lacking(geometry.cluster_size()), self.fills.next_serial);
         self.fills.next_serial += 1;
         let fill = Fill { index, cluster, serial, slot, written, claimed, missing, in_flight: 0 };
         self.fills.open.push(fill);

@@ -113,7 +113,8 @@ impl Map {
         let is_filling = self.fills.find(index).is_some();
         match op {
             _ if !is_filling && self.get(index) == 0 => done_to(index + 1),
-            Op::Discard { .. } if is_filling || !is_whole => done_to(index + 1),
+            // The base must keep the space too.
+            Op::Discard { .. } => done_to(index + 1),
             _ => self.route_write(index, part),
         }
     }

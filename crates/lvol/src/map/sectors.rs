@@ -46,9 +46,9 @@ impl Sectors {
         (is_in, other.unwrap_or(range.end))
     }
 
-    /// The bytes in the set.
-    pub(crate) fn bytes(&self) -> u64 {
-        self.0.iter().map(|word| u64::from(word.count_ones() * SECTOR)).sum()
+    /// How many of the first `len` bytes are not in the set. A journal may have set bits beyond.
+    pub(crate) fn lacking(&self, len: u32) -> u32 {
+        masks(0..len).map(|(index, mask)| (!self.0[index] & mask).count_ones() * SECTOR).sum()
     }
 }
 

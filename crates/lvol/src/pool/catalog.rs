@@ -23,6 +23,7 @@ pub(crate) struct Catalog {
     names: HashMap<u64, String>,
     pub(crate) next_id: u64,
     pub(crate) deleted: Vec<Deleted>,
+    pub(crate) has_damage: bool,
     /// References that stand in for those of damaged volumes, until none of them is left.
     pub(crate) quarantine: Vec<u32>,
 }
@@ -35,6 +36,7 @@ impl Catalog {
             names: HashMap::new(),
             next_id,
             deleted: Vec::new(),
+            has_damage: false,
             quarantine: Vec::new(),
         }
     }

@@ -188,6 +188,7 @@ impl Pool {
                 other.touch();
             }
         }
+        catalog.has_damage = has_damage;
         if !has_damage {
             changes.retired.clusters.append(&mut catalog.quarantine);
         }

@@ -29,6 +29,7 @@ pub(crate) fn assemble(
         return Err(Error::PoolDamaged("bitmap of clusters"));
     }
     let mut catalog = Catalog::new(superblock.next_id.get());
+    catalog.has_damage = has_damage;
     catalog.quarantine = maybe_shared_with_damage(&loaded);
     let mut space = mem::replace(&mut loaded.space, Space::new(geometry, 0));
     space.widen(clusters);
@@ -75,7 +76,7 @@ pub(crate) fn assemble(
     space.seal();
 
     let all = trees.values().chain([&loaded.directory, &loaded.bitmap.tree]);
-    let mut pages = Pages::new(geometry, all.flat_map(Tree::pointers));
+    let mut pages = Pages::new(geometry, all.flat_map(Tree::pointers), has_damage);
     if !loaded.bitmap.lost.is_empty() {
         loaded.bitmap.tree.clear(&mut pages);
         loaded.bitmap_pages.clear();

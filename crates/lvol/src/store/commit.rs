@@ -35,6 +35,7 @@ pub(crate) struct Store {
 #[derive(Default)]
 pub(crate) struct Commit {
     has_superblock: bool,
+    has_damage: bool,
     /// Each with the flush that this satisfies, and whether it has dropped a leaf.
     volumes: Vec<(Arc<VolumeState>, Option<u64>, bool)>,
     bookings: Vec<Booking>,
@@ -78,10 +79,11 @@ impl Store {
             commit.absorb(changes);
         }
 
+        commit.has_damage = catalog.has_damage;
         commit.has_superblock = is_forced || !records.is_empty();
         if commit.has_superblock {
             self.directory.update(records, &mut self.pages, shared)?;
-            // After the maps, so that it has all of their clusters.
+            // After the maps, so that it has all of their clusters, and those of their pages.
             self.stage_bitmap(shared)?;
             let superblock = &mut self.superblock;
             superblock.generation += 1;
@@ -144,7 +146,7 @@ impl Store {
             disk.run_all([Transfer::Write { at: self.spare, page }])?;
             flush(disk)?;
             shared.journal.note_commit(self.superblock.generation.get());
-            self.pages.committed(shared);
+            self.pages.committed(shared, commit.has_damage);
         }
 
         commit.slots.into_iter().for_each(|slot| shared.journal.release(slot));

@@ -48,7 +48,7 @@ impl Found {
 }
 
 impl Loaded {
-    /// Whether the stored bitmap has the cluster as holding data.
+    /// Whether the stored bitmap has the cluster as in use.
     pub(crate) fn is_marked(&self, cluster: u32) -> bool {
         let (page, bit) = (self.bitmap_pages.get(&(cluster / BITMAP_PAGE)), cluster % BITMAP_PAGE);
         page.is_some_and(|page| page[bit as usize / 8] >> (bit % 8) & 1 == 1)
@@ -157,11 +157,17 @@ fn read_leaves(
         }
     });
 
+    // A leaf has one place in every map, or a few pages could stand for gigabytes of table.
+    let mut places = HashMap::new();
     for Found { record, leaves: own, map, .. } in volumes {
         let clusters = geometry.clusters_for(record.size);
         for (number, pointer) in map.tree.pages() {
             let mut past_end = clusters.max(number * LEAF)..(number + 1) * LEAF;
-            match leaves.get(&pointer).filter(|leaf| past_end.all(|index| leaf.get(index) == 0)) {
+            let fits = |leaf: &&Arc<Leaf>| {
+                past_end.all(|index| leaf.get(index) == 0)
+                    && *places.entry(pointer.offset).or_insert(number) == number
+            };
+            match leaves.get(&pointer).filter(fits) {
                 Some(leaf) => _ = own.insert(number, leaf.clone()),
                 None => map.lost.push(number..number + 1),
             }

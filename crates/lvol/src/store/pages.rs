@@ -14,28 +14,39 @@ pub(super) struct Pages {
     /// How many trees have each page that is in use. Only leaves have more than one.
     holders: HashMap<u64, u32>,
     free: BTreeSet<u64>,
+    /// While a volume is damaged: the clusters that may have pages of its map, and the places there
+    /// that no known tree has. A read error may pass, so only a full pool reuses them.
+    suspect: BTreeSet<u32>,
+    spared: BTreeSet<u64>,
     /// What the commit under way is to write, and what it has let go of.
     staged: Vec<(u64, Box<Page>)>,
     retired: Vec<u64>,
 }
 
 impl Pages {
-    pub(super) fn new(geometry: Geometry, in_use: impl Iterator<Item = Pointer>) -> Self {
+    pub(super) fn new(
+        geometry: Geometry,
+        in_use: impl Iterator<Item = Pointer>,
+        has_damage: bool,
+    ) -> Self {
         let mut holders = HashMap::new();
         in_use.for_each(|pointer| *holders.entry(pointer.offset.get()).or_default() += 1);
         let clusters: BTreeSet<_> = holders.keys().map(|&at| geometry.locate(at).0).collect();
-        let all = clusters.into_iter().flat_map(|cluster| geometry.pages_of(cluster));
-        let free = all.filter(|offset| !holders.contains_key(offset)).collect();
-        Self { geometry, holders, free, staged: Vec::new(), retired: Vec::new() }
+        let all = clusters.iter().flat_map(|&cluster| geometry.pages_of(cluster));
+        let mut free = all.filter(|offset| !holders.contains_key(offset)).collect();
+        let (suspect, spared) =
+            if has_damage { (clusters, mem::take(&mut free)) } else { Default::default() };
+        Self { geometry, holders, free, suspect, spared, staged: Vec::new(), retired: Vec::new() }
     }
 
     /// Finds a place for a page, which a tree is then to [`hold`](Self::hold).
     pub(super) fn stage(&mut self, page: &Page, shared: &Shared) -> Result<Pointer, IoError> {
-        if self.free.is_empty() {
+        if self.free.is_empty() && (self.spared.is_empty() || shared.space().can_add_metadata()) {
             let cluster = shared.space().allocate_metadata();
             self.free.extend(cluster.into_iter().flat_map(|it| self.geometry.pages_of(it)));
         }
-        let offset = self.free.pop_first().ok_or(IoError::NoSpace)?;
+        let offset = self.free.pop_first().or_else(|| self.spared.pop_last());
+        let offset = offset.ok_or(IoError::NoSpace)?;
         self.staged.push((offset, Box::new(*page)));
         Ok(Pointer::new(offset, page))
     }
@@ -56,21 +67,32 @@ impl Pages {
     }
 
     /// Frees what only the commit before this one had.
-    pub(super) fn committed(&mut self, shared: &Shared) {
+    pub(super) fn committed(&mut self, shared: &Shared, has_damage: bool) {
         self.staged = Vec::new();
+        if !has_damage {
+            self.suspect.clear();
+            mem::take(&mut self.spared).into_iter().rev().for_each(|at| self.vacate(at, shared));
+        }
         for offset in mem::take(&mut self.retired) {
             let Some(count) = self.holders.get_mut(&offset) else { continue };
             *count -= 1;
-            if *count > 0 {
-                continue;
+            if *count == 0 {
+                self.holders.remove(&offset);
+                self.vacate(offset, shared);
             }
-            self.holders.remove(&offset);
-            self.free.insert(offset);
-            let cluster = self.geometry.locate(offset).0;
-            if self.geometry.pages_of(cluster).all(|page| self.free.contains(&page)) {
-                self.geometry.pages_of(cluster).for_each(|page| _ = self.free.remove(&page));
-                shared.space().free(cluster, cluster + 1);
-            }
+        }
+    }
+
+    fn vacate(&mut self, offset: u64, shared: &Shared) {
+        let cluster = self.geometry.locate(offset).0;
+        if self.suspect.contains(&cluster) {
+            self.spared.insert(offset);
+            return;
+        }
+        self.free.insert(offset);
+        if self.geometry.pages_of(cluster).all(|page| self.free.contains(&page)) {
+            self.geometry.pages_of(cluster).for_each(|page| _ = self.free.remove(&page));
+            shared.space().free(cluster, cluster + 1);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bdev::{Bdev, Op, Ram};
+use bdev::{Bdev, Fault, Faulty, IoError, Op, Ram};
 use conformance::User;
 use lvol::{Error, Provisioning};
 
@@ -117,9 +117,9 @@ fn a_damaged_volume_leaves_the_others_in_service_and_keeps_its_clusters_until_de
             assert!(pool.volume(name).unwrap().describe().damage.is_some());
             assert!(matches!(pool.snapshot(&[(name, "s")]), Err(Error::Damaged { .. })));
             let [b, c] = ["b", "c"].map(|name| pool.volume(name).unwrap());
+            run(&c, Op::Discard { len: 4 * MIB }, 0);
             fill(&b, 0, 2 * CLUSTER, byte);
             run(&b, Op::Discard { len: MIB - 2 * CLUSTER }, 2 * CLUSTER);
-            run(&c, Op::Discard { len: 4 * MIB }, 0);
             eventually(|| c.describe().allocated == 0 && pool.flush().is_ok());
             fill(&c, 0, pool.usage().free - 4 * CLUSTER, byte);
             assert_runs(&b, 0, &[(byte, 2 * CLUSTER), (0, CLUSTER)]);
@@ -136,6 +136,73 @@ fn a_damaged_volume_leaves_the_others_in_service_and_keeps_its_clusters_until_de
         drop(pool);
         assert_clean(&*base);
     }
+}
+
+#[test]
+fn a_volume_whose_record_was_unreadable_for_a_while_comes_back_whole() {
+    let base = Arc::new(Faulty::new(ram(24 * MIB)));
+    let (pool, leaf) = (pool_on(base.clone()), 1024 * CLUSTER);
+    // Its map fills clusters of its own, and shares its other leaves.
+    let volume = thin(&pool, "a", 40 * leaf);
+    (0..10).for_each(|n| fill(&volume, n * leaf, 512, 1));
+    pool.snapshot(&[("a", "s")]).unwrap();
+    pool.create_clone("s", "b", Provisioning::Thin).unwrap();
+    pool.delete("s").unwrap();
+    (10..40).for_each(|n| fill(&volume, n * leaf, 512, 1));
+    drop((volume, pool));
+
+    let at = Path::record(&*base, 0).target(&*base);
+    base.set_rule(move |it| {
+        let is_record = it.op() == Op::Read && [at, at + CLUSTER / 2].contains(&it.offset());
+        is_record.then_some(Fault::Fail(IoError::Os(5)))
+    });
+    for byte in [2, 3] {
+        let pool = options().open(base.clone()).unwrap();
+        assert!(pool.has_nameless_volumes());
+        for n in 0..40 {
+            fill(&pool.volume("b").unwrap(), n * leaf, 2 * CLUSTER, byte);
+            pool.flush().unwrap();
+        }
+    }
+
+    base.heal();
+    assert_clean(&*base);
+    let volume = options().open(base).unwrap().volume("a").unwrap();
+    (0..40).for_each(|n| assert_runs(&volume, n * leaf, &[(1, 512), (0, CLUSTER)]));
+}
+
+#[test]
+fn a_full_pool_with_a_damaged_volume_still_commits() {
+    let base = three_volumes();
+    let fill_up = |pool: &Pool| {
+        let volume = pool.volume("c").unwrap();
+        let mut user = User::new(&volume, true);
+        user.hurry();
+        assert!((0..64).any(|n| user.write(n * CLUSTER, &[6; 512]) == Err(IoError::NoSpace)));
+    };
+    fill_up(&options().open(base.clone()).unwrap());
+    Path::record(&*base, 0).wreck(&*base);
+    for _ in 0..4 {
+        let pool = options().open(base.clone()).unwrap();
+        fill_up(&pool);
+        for [from, to] in [["b", "x"], ["x", "b"]].repeat(10) {
+            pool.rename(from, to).unwrap();
+        }
+    }
+    options().open(base.clone()).unwrap().delete("damaged-0").unwrap();
+    assert_clean(&*base);
+}
+
+#[test]
+fn a_map_that_has_one_leaf_in_two_places_is_damaged() {
+    let base = ram(4 * MIB);
+    let pool = pool_on(base.clone());
+    let [volume, _] = ["a", "b"].map(|name| thin(&pool, name, 1 << 40));
+    fill(&volume, 1024 * CLUSTER, 512, 1);
+    drop((volume, pool));
+    Path::record(&*base, 0).then(&*base, MAP).forge(&*base, |node| node.copy_within(16..32, 32));
+    let pool = options().open(base).unwrap();
+    assert!(pool.volume("a").unwrap().describe().damage.is_some());
 }
 
 #[test]

@@ -78,3 +78,19 @@ fn a_journal_of_another_boot_or_of_an_earlier_user_or_with_nonsense_is_not_belie
         assert_runs(&open().volume("a").unwrap(), 0, &[(1, CLUSTER), (0, MIB - CLUSTER)]);
     }
 }
+
+#[test]
+fn a_journal_is_not_believed_once_a_flush_has_failed_while_opening() {
+    let (dir, base) = (tempfile::tempdir().unwrap(), Arc::new(Faulty::new(ram(4 * MIB))));
+    let open = || options().journal_dir(dir.path()).open(base.clone());
+    thin(&pool_on(base.clone()), "a", MIB);
+    let pool = open().unwrap();
+    base.set_rule(|request| (request.op() == Op::Flush).then_some(Fault::Hold));
+    fill(&pool.volume("a").unwrap(), 0, 512, 2);
+    kill(pool, &base, dir.path());
+
+    base.set_rule(|request| (request.op() == Op::Flush).then_some(Fault::Fail(IoError::Os(5))));
+    assert!(open().is_err());
+    base.heal();
+    assert_runs(&open().unwrap().volume("a").unwrap(), 0, &[(0, MIB)]);
+}

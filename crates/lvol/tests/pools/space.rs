@@ -147,6 +147,15 @@ fn a_discard_returns_space_to_the_pool_and_to_the_base_without_a_flush() {
 }
 
 #[test]
+fn a_discard_of_a_thick_volume_takes_no_space_from_the_base() {
+    let pool = pool_on(ram(4 * MIB));
+    let volume = pool.create("a", MIB, Provisioning::Thick).unwrap();
+    fill(&volume, 0, MIB, 1);
+    run(&volume, Op::Discard { len: MIB }, 0);
+    assert_runs(&volume, 0, &[(1, MIB)]);
+}
+
+#[test]
 fn more_first_writes_than_the_journal_holds_need_no_flush() {
     let base = ram(96 * MIB);
     let pool = Pool::options().cluster_size(16 << 10).create(base.clone()).unwrap();
