@@ -1,4 +1,4 @@
-//! Serves virtual machines their disks over vhost-user, from polling cores.
+//! Serves virtual machines their disks and network over vhost-user, from polling cores.
 //!
 //! This is the library under the `vhost-target` daemon. Without the default `daemon` feature it
 //! needs neither tokio nor clap.
