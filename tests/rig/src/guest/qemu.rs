@@ -79,7 +79,9 @@ impl Qemu {
             }
         }
         command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
-        command.args(["-accel", "tcg"]);
+        // With a thread for each vCPU, QEMU 10 can abort in `iotlb_to_section` when one of them
+        // changes the memory map under another.
+        command.args(["-accel", "tcg,thread=single"]);
         command
     }
 
