@@ -7,13 +7,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 use vhost_target::{Blk, BlkServer};
 
-use super::device::{Attachment, Queues, Role, SocketKeys};
+use super::device::{Attachment, Queues, SocketKeys, with_socket};
 use super::disk::{DiskStats, Serial, check_interrupt_interval, flush_problem};
 use super::limit::{Buckets, DiskLimit};
 use super::{Context, Definition, Family, Kind, Running, Use};
 use crate::cli::tables::{Rows, or_dash, table};
 use crate::daemon::report::Health;
-use crate::topology::access::{Group, Mode};
 use crate::topology::spec::spec;
 use crate::topology::value::Value;
 use crate::topology::{Name, Problem, Resource};
@@ -30,7 +29,7 @@ pub(super) const SECTION: Family = Family {
     ..Family::PLAIN
 };
 
-spec! {
+with_socket! { spec! {
     struct BlkSpec {
         /// The bdev to serve
         bdev: Name,
@@ -48,14 +47,8 @@ spec! {
         limit: DiskLimit = DiskLimit::default(),
         /// The least time between a queue's interrupts, such as 50us [default: 0]
         interrupt_interval: Duration = Duration::ZERO,
-        /// "server" listens, "client" connects to a VMM that does [default: server]
-        mode: Role = Role::Server,
-        /// The group that owns the socket
-        socket_group: Option<Group>,
-        /// The socket's permissions [default: 0600, or 0660 with a group]
-        socket_mode: Option<Mode>,
     }
-}
+}}
 
 struct Served {
     server: BlkServer,
@@ -69,11 +62,6 @@ impl BlkSpec {
 
     fn queues(&self) -> u16 {
         self.queues.map_or(DEFAULT_QUEUES, |queues| queues.0)
-    }
-
-    fn socket_keys(&self) -> SocketKeys<'_> {
-        let (group, mode) = (self.socket_group.as_ref(), self.socket_mode);
-        SocketKeys { path: &self.socket, role: self.mode, group, mode }
     }
 }
 

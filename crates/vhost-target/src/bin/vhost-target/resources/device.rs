@@ -26,6 +26,31 @@ fn permissions(json: &Json) -> Result<(), Problem> {
     Err(Problem::new(cause, "for permissions, use socket_mode"))
 }
 
+/// Declares, with the macro `$declare`, a spec that has a `socket`, and adds the keys that go with it.
+macro_rules! with_socket {
+    ($declare:ident! { struct $spec:ident { $($own:tt)+ } }) => {
+        $declare! {
+            struct $spec {
+                $($own)+
+                /// "server" listens, "client" connects to a VMM that does [default: server]
+                mode: $crate::resources::device::Role = $crate::resources::device::Role::Server,
+                /// The group that owns the socket
+                socket_group: Option<$crate::topology::access::Group>,
+                /// The socket's permissions [default: 0600, or 0660 with a group]
+                socket_mode: Option<$crate::topology::access::Mode>,
+            }
+        }
+
+        impl $spec {
+            fn socket_keys(&self) -> $crate::resources::device::SocketKeys<'_> {
+                let (path, group, mode) = (&self.socket, self.socket_group.as_ref(), self.socket_mode);
+                $crate::resources::device::SocketKeys { path, role: self.mode, group, mode }
+            }
+        }
+    };
+}
+pub(crate) use with_socket;
+
 /// A spec's `socket`, `mode`, `socket_group` and `socket_mode`.
 #[derive(Clone, Copy)]
 pub(crate) struct SocketKeys<'a> {

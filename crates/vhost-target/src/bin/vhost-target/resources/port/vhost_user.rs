@@ -8,36 +8,24 @@ use vswitch::{MAX_QUEUES, MacAddr};
 
 use super::keys::QueueCount;
 use super::{Served, Wiring, report};
-use crate::resources::device::{Attachment, Role, SocketKeys};
+use crate::resources::device::{Attachment, Role, SocketKeys, with_socket};
 use crate::resources::{Context, Definition, Running, Use};
-use crate::topology::access::{Group, Mode};
 use crate::topology::{Name, Problem};
 
-port_spec! {
+with_socket! { port_spec! {
     struct NicSpec {
         /// The vhost-user socket
         socket: PathBuf,
-        /// "server" listens, "client" connects to a VMM that does [default: server]
-        mode: Role = Role::Server,
         /// The most queue pairs a VM may use, which vmm-args then asks for [default: 64]
         queues: Option<QueueCount>,
         /// Offer checksum offload and TSO [default: true]
         offloads: bool = true,
         /// Offer the link's state and the MTU to a VMM that reads them from us, as QEMU does not
         config_space: bool = false,
-        /// The group that owns the socket
-        socket_group: Option<Group>,
-        /// The socket's permissions [default: 0600, or 0660 with a group]
-        socket_mode: Option<Mode>,
     }
-}
+}}
 
 impl NicSpec {
-    fn socket_keys(&self) -> SocketKeys<'_> {
-        let (group, mode) = (self.socket_group.as_ref(), self.socket_mode);
-        SocketKeys { path: &self.socket, role: self.mode, group, mode }
-    }
-
     /// The address for its guest. VMMs would give every guest the same, or a new one each time.
     pub(crate) fn mac(&self, name: &Name) -> MacAddr {
         const LOCALLY_ADMINISTERED: u8 = 2;

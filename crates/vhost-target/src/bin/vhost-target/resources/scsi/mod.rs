@@ -14,12 +14,11 @@ use vhost_target::{Lun, LunAddress, Scsi, ScsiServer};
 
 use self::luns::{LunSpec, Luns};
 use self::report::{LunStats, LunStatus, ScsiStats, ScsiStatus};
-use super::device::{Attachment, Queues, Role, SocketKeys};
+use super::device::{Attachment, Queues, SocketKeys, with_socket};
 use super::disk::{DiskStats, check_interrupt_interval};
 use super::limit::Buckets;
 use super::{Context, Definition, Family, Kind, Running, Section, Use};
 use crate::text::list;
-use crate::topology::access::{Group, Mode};
 use crate::topology::spec::spec;
 use crate::topology::value::Value;
 use crate::topology::{Name, Problem, Resource};
@@ -39,7 +38,7 @@ pub(super) const SECTION: Family = Family {
     ..Family::PLAIN
 };
 
-spec! {
+with_socket! { spec! {
     struct ScsiSpec {
         /// The vhost-user socket
         socket: PathBuf,
@@ -49,14 +48,8 @@ spec! {
         queues: Option<Queues>,
         /// The least time between a queue's interrupts, such as 50us [default: 0]
         interrupt_interval: Duration = Duration::ZERO,
-        /// "server" listens, "client" connects to a VMM that does [default: server]
-        mode: Role = Role::Server,
-        /// The group that owns the socket
-        socket_group: Option<Group>,
-        /// The socket's permissions [default: 0600, or 0660 with a group]
-        socket_mode: Option<Mode>,
     }
-}
+}}
 
 struct Served {
     server: ScsiServer,
@@ -97,11 +90,6 @@ impl LunSpec {
 impl ScsiSpec {
     fn queues(&self) -> u16 {
         self.queues.map_or(DEFAULT_QUEUES, |queues| queues.0)
-    }
-
-    fn socket_keys(&self) -> SocketKeys<'_> {
-        let (group, mode) = (self.socket_group.as_ref(), self.socket_mode);
-        SocketKeys { path: &self.socket, role: self.mode, group, mode }
     }
 
     /// The LUNs whose bdevs run, and a warning for each of the others.
