@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use vswitch::ConfigError;
+use vswitch::host::Interface;
 
 use super::netdev::NetdevSpec;
 use super::tap::TapSpec;
@@ -27,6 +28,10 @@ pub(crate) fn conflicts(topology: &Topology) -> Vec<Problem> {
     let mut interfaces = BTreeMap::new();
     let mut owners = HashMap::<_, Vec<(&Id, &Wiring)>>::new();
     for (id, (wiring, interface)) in &ports {
+        // Only a port's own name, which a TAP device takes by default, can get here and be unfit.
+        if let Some(Err(error)) = interface.map(Interface::check_name) {
+            problems.push(Problem::from_error(error).under("interface").of(id));
+        }
         if let Some((name, other)) =
             interface.and_then(|name| Some((name, interfaces.insert(name, id)?)))
         {
@@ -78,6 +83,13 @@ mod tests {
             clash.starts_with("port.b.macs: 02:00:00:00:00:01 belongs to port \"a\""),
             "{clash}"
         );
+    }
+
+    #[test]
+    fn a_tap_port_whose_name_no_interface_can_have_needs_another_for_it() {
+        let port = |keys| format!("port.sixteen-letters1 = {{ kind = 'tap', switch = 's'{keys} }}");
+        assert!(list(conflicts(&topology(&port("")))).contains("interface: \"sixteen-letters1\""));
+        assert!(conflicts(&topology(&port(", interface = 'short'"))).is_empty());
     }
 
     #[test]
