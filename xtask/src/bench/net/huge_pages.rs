@@ -1,14 +1,17 @@
 //! Huge pages for the peers and the guests, as DPDK is deployed.
 
 use std::fs;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
 const POOL: &str = "/sys/kernel/mm/hugepages/hugepages-2048kB";
 const NEEDED: u64 = 512;
 
-/// Holds the pool's size from before, if it had to grow, and puts that back when dropped.
-pub(super) struct Reservation(Option<u64>);
+/// If the pool had to grow, a process that puts its size back once its input ends. So that happens
+/// when this is dropped, and also if we are interrupted or killed.
+pub(super) struct Reservation(Option<Child>);
 
 fn read(name: &str) -> Result<u64> {
     let text =
@@ -16,8 +19,9 @@ fn read(name: &str) -> Result<u64> {
     Ok(text.trim().parse()?)
 }
 
-fn resize(pages: u64) -> std::io::Result<()> {
-    fs::write(format!("{POOL}/nr_hugepages"), pages.to_string())
+fn restorer(pages: u64) -> std::io::Result<Child> {
+    let script = format!("trap '' HUP INT TERM; read -r _; echo {pages} >{POOL}/nr_hugepages");
+    Command::new("sh").args(["-c", &script]).stdin(Stdio::piped()).process_group(0).spawn()
 }
 
 impl Reservation {
@@ -27,9 +31,9 @@ impl Reservation {
             return Ok(Self(None));
         }
         let wanted = total + NEEDED - free;
-        resize(wanted)
+        let reservation = Self(Some(restorer(total).context("starting sh")?));
+        fs::write(format!("{POOL}/nr_hugepages"), wanted.to_string())
             .with_context(|| format!("run as root, or set vm.nr_hugepages to {wanted}"))?;
-        let reservation = Self(Some(total));
         ensure!(read("free_hugepages")? >= NEEDED, "the kernel cannot find {NEEDED} huge pages");
         Ok(reservation)
     }
@@ -37,8 +41,7 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        if let Some(Err(error)) = self.0.map(resize) {
-            eprintln!("warning: vm.nr_hugepages stays raised: {error}");
-        }
+        // Waiting closes its input. If it fails, it says so itself.
+        let _ = self.0.as_mut().map(Child::wait);
     }
 }
