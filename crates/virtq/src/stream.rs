@@ -37,6 +37,8 @@ pub(crate) struct Entry {
 pub(crate) struct Fetched {
     entries: Vec<Entry>,
     spans: Spans,
+    /// The buffers of the chains that were walked. Empty ones leave no span, but take time too.
+    walked: usize,
     pub(crate) writable: bool,
 }
 
@@ -59,12 +61,13 @@ impl Fetched {
         walk: impl FnOnce(&mut Walked<'_>) -> Result<(u16, u16), RingError>,
     ) -> Result<Option<(u16, Span<'_>)>, RingError> {
         let first = self.spans.as_slice().len();
-        if first >= MAX_PIECES {
+        if first.max(self.walked) >= MAX_PIECES {
             return Ok(None);
         }
         let mut chain = Walked { fetched: self, first, buffers: 0, len: 0 };
         let (id, slots) = walk(&mut chain)?;
-        let len = chain.len;
+        let (len, buffers) = (chain.len, chain.buffers);
+        self.walked += usize::from(buffers);
         let spans = &self.spans.as_slice()[first..];
         let (first_span, count) = (first as u16, spans.len() as u16);
         self.entries.push(Entry { id, slots, first_span, spans: count, len, written: 0 });
@@ -133,6 +136,7 @@ impl Stream {
         let fetched = Fetched {
             entries: Vec::with_capacity(Self::CAPACITY),
             spans: Spans::new(map, 2 * MAX_PIECES + Self::CAPACITY),
+            walked: 0,
             writable: access == Access::Write,
         };
         let (dirty, batches) = (config.dirty.clone(), config.is_in_order() && !fetched.writable);
@@ -195,6 +199,7 @@ impl Stream {
         self.unannounced |= !entries.is_empty();
         self.fetched.entries.clear();
         self.fetched.spans.truncate(0);
+        self.fetched.walked = 0;
     }
 
     /// Whether the driver wants an interrupt for what was released since the last call.

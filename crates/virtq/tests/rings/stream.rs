@@ -130,6 +130,17 @@ fn a_bad_chain_is_an_error_that_spares_those_before_it() {
 }
 
 #[test]
+fn chains_of_empty_buffers_are_fetched_a_few_at_a_time() {
+    for layout in LAYOUTS {
+        let mut guest = Guest::new(64, layout | INDIRECT);
+        let table = guest.driver.table(DATA, &[Buffer::writable(DATA, 0); 1024]);
+        (0..64).for_each(|_| _ = guest.driver.offer(&[table]).unwrap());
+        let mut stream = start(&guest, Access::Write);
+        assert_eq!([(); 32].map(|()| release_all(&mut stream, 0)), [2; 32]);
+    }
+}
+
+#[test]
 fn a_ring_full_of_noise_gives_errors_and_no_panic() {
     let mut random = fastrand::Rng::with_seed(1);
     for layout in LAYOUTS {

@@ -31,6 +31,9 @@ use bits::{DATA_VALID, ECN, NEEDS_CSUM, TCPV4, TCPV6};
 /// Bounds the work that one frame can ask for. Linux's smallest segments, of 48 bytes, are within it.
 const MAX_SEGMENTS: usize = 2048;
 
+/// Making a segment, however small, takes about as long as copying this many bytes.
+const LEAST_WEIGHT: usize = 512;
+
 /// The work that is left to do on a frame: a `virtio_net_hdr` (5.1.6). The default is none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Offload {
@@ -139,6 +142,14 @@ impl Offload {
     pub(crate) fn is_none(self) -> bool {
         // The flags and the kind of segments.
         self.first & 0xffff == 0
+    }
+
+    /// What a frame of `len` bytes takes of a burst, which is more if its segments are tiny.
+    #[inline(always)]
+    pub(crate) fn weigh(self, len: usize) -> usize {
+        let size = usize::from(self.header().gso_size.get());
+        let is_tiny = self.header().gso_type != 0 && size < LEAST_WEIGHT;
+        if is_tiny { len.div_ceil(size.max(1)).saturating_mul(LEAST_WEIGHT) } else { len }
     }
 
     fn needs_checksum(self) -> bool {

@@ -180,6 +180,23 @@ fn a_receiver_that_is_full_cramped_or_malformed_costs_only_its_own_frames() {
 }
 
 #[test]
+fn frames_that_ask_for_thousands_of_segments_take_a_burst_each() {
+    const CSUM: u64 = 1;
+    for (segment_size, per_burst) in [(1_u16, 1), (1448, 20)] {
+        let switch = switch();
+        let mut guest = Guest::new(&switch, "guest", VERSION_1 | CSUM);
+        let mut queue = Transmit::new(&guest.config, &guest.map, guest.signals.clone()).unwrap();
+        let [low, high] = segment_size.to_le_bytes();
+        guest.memory.write(GuestAddr(DATA), &[1, 1, 54, 0, low, high, 34, 0, 16, 0_u8]).unwrap();
+        (0..20).for_each(|_| _ = guest.driver.offer(&[Buffer::readable(DATA, 2000)]).unwrap());
+        let (mut ingress, now) = (guest.port.ingress(0), Instant::now());
+        let quota = ingress.quota(now).unwrap();
+        queue.pull(&mut ingress, quota, now);
+        assert_eq!(guest.port.stats().frames_in, per_burst);
+    }
+}
+
+#[test]
 fn a_burst_may_fill_more_buffers_than_are_fetched_at_one_time() {
     let switch = switch();
     let [mut sender] = hosts(&switch);

@@ -54,12 +54,13 @@ impl<T: Transport> Source for Transmit<T> {
         }
         let (stream, mut taken) = (&self.ring.stream, 0);
         let next = || {
-            let (spans, len) = stream.chain(taken).filter(|(_, len)| quota.take(*len))?;
-            taken += 1;
+            let (spans, len) = stream.chain(taken)?;
             let body = Body::new(spans, len);
             let header =
                 has_offloads.then(|| body.first.get().unwrap_or_else(|| cut_header(spans, len)));
             let offload = header.map_or_else(Offload::default, Offload::from_guest);
+            quota.take(offload.weigh(len)).then_some(())?;
+            taken += 1;
             Some(Frame { body: body.skip(header_len), offload })
         };
         ingress.forward(std::iter::from_fn(next), now);
