@@ -77,6 +77,12 @@ fn linux_moves_tcp_between_nics_vlans_and_namespaces(qemu: &Qemu, ring: Ring) {
             daemon.cli(["vmm-args", &nic, "--no-memory", "--qemu-version", &version]).unwrap();
         guest.arguments(format!("{},romfile=,{}", line.trim_end(), ring.option()).split(' '));
     }
+    // More regions than one table holds. QEMU 7 tells a NIC of each once for every queue pair.
+    guest.arguments(["-m", "slots=10,maxmem=2G"]);
+    for nth in 0..10 {
+        let memory = format!("memory-backend-memfd,id=dimm{nth},size=2M,share=on");
+        guest.arguments(["-object", &memory, "-device", &format!("pc-dimm,memdev=dimm{nth}")]);
+    }
     guest.modules(&["virtio_net", "8021q"]).file("echo.sh", include_str!("scripts/echo.sh"));
     let mut guest = guest.start(include_str!("scripts/network.sh")).unwrap();
     guest.wait_for("ready for a restart").unwrap();
@@ -87,6 +93,7 @@ fn linux_moves_tcp_between_nics_vlans_and_namespaces(qemu: &Qemu, ring: Ring) {
     let ports = status["port"].as_object().unwrap();
     assert!(ports.values().all(|port| port["up"] == true), "{status:#}");
     assert_eq!(ports["nic1"]["queues"].as_array().unwrap().len(), 4);
+    assert!(ports.values().all(|port| port["last_error"].is_null()), "{status:#}");
     assert_eq!(ports["packet"]["driver"], "af_packet");
     // Only root may load an XDP program, and anyone else is told so.
     let why_not = ports["xdp"]["why_not_af_xdp"].as_str().unwrap_or_default();

@@ -86,7 +86,13 @@ pub(crate) trait Device: Send + Sync + 'static {
         None
     }
 
+    /// Whether adding a region that is there, or removing one that is not, is no mistake.
+    fn hears_of_regions_repeatedly(&self) -> bool {
+        false
+    }
+
     /// Whether a queue needs a core of its own. One that does not is filled by other queues' cores.
+    /// It may be started while it runs, and then takes over from where it has got to.
     fn is_polled(&self, _index: u16) -> bool {
         true
     }

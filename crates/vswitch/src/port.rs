@@ -1,6 +1,7 @@
 //! A port, and the queues by which frames leave it.
 
 use std::any::Any;
+use std::convert::Infallible;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -89,12 +90,30 @@ impl Port {
     ///
     /// If `queue` is not below [`MAX_QUEUES`].
     pub fn attach<S: Sink>(&self, queue: u16, sink: S) -> Attached<S> {
+        let Ok(attached) = self.attach_with::<_, Infallible>(queue, |_| Ok(sink));
+        attached
+    }
+
+    /// Like [`attach`](Self::attach), for a sink that `make` derives from the one it replaces.
+    /// Senders wait for `make`, so no frame is lost or steered elsewhere meanwhile.
+    ///
+    /// # Panics
+    ///
+    /// If `queue` is not below [`MAX_QUEUES`].
+    pub fn attach_with<S: Sink, E>(
+        &self,
+        queue: u16,
+        make: impl FnOnce(Option<&mut S>) -> Result<S, E>,
+    ) -> Result<Attached<S>, E> {
         let number = self.queues.attachments.fetch_add(1, Relaxed);
-        let sink = Box::new(sink);
         let mut place = lock(&self.queues.exits[usize::from(queue)].sink);
-        *place = Some((number, sink));
+        let old = place.as_mut().and_then(|(_, old)| (&mut **old as &mut dyn Any).downcast_mut());
+        let sink = Box::new(make(old)?);
+        let _old = place.replace((number, sink));
         self.queues.attached.fetch_or(1 << queue, Relaxed);
-        Attached { queues: self.queues.clone(), queue, number, _sink: PhantomData }
+        // The old one may unmap a guest's memory as it goes, which no sender is to wait for.
+        drop(place);
+        Ok(Attached { queues: self.queues.clone(), queue, number, _sink: PhantomData })
     }
 
     /// A way in for one of the port's transmit queues, on any thread.

@@ -11,6 +11,8 @@ use std::time::Instant;
 
 use driver::{Buffer, EVENT_IDX};
 use rig::{PATIENCE, wait_until};
+use rustix::fs::MemfdFlags;
+use vhost::VhostBackend;
 use vhost::vhost_user::VhostUserFrontend;
 use vhost_target::{Cores, NicServer};
 use vswitch::{PortConfig, Reason};
@@ -19,7 +21,7 @@ use zerocopy::IntoBytes;
 use self::nic::{Guest, Net, datagram, identify, mac};
 use crate::LAYOUTS;
 use crate::target::{Target, ram};
-use crate::vmm::{Vmm, await_signal};
+use crate::vmm::{DATA, MEMORY_SIZE, Vmm, await_signal, memfd, region};
 
 fn await_frames_in(server: &NicServer, count: u64) {
     let is_done = || Ok((server.port().stats().frames_in >= count).then_some(()));
@@ -39,7 +41,7 @@ fn frames_cross_through_sleeps_memory_changes_and_moves_between_cores() {
             b.assert_reaches(&mut a, 1);
             a.vmm.share_memory();
             net.cores.set_cpus(&[cpus[round % cpus.len()]]).unwrap();
-            // A port is down while it moves, and answers only once it has.
+            // A port answers only once it has moved.
             for guest in [&mut a, &mut b] {
                 guest.vmm.frontend.get_queue_num().unwrap();
             }
@@ -48,6 +50,79 @@ fn frames_cross_through_sleeps_memory_changes_and_moves_between_cores() {
             server.status().queues.iter().map(|queue| queue.cpu.is_some()).collect();
         assert_eq!(polled, [false, true]);
     }
+}
+
+/// The receiver's VMM never stops changing things, and each frame must come to the same queue.
+#[test]
+fn no_frame_is_lost_or_steered_elsewhere_while_the_receivers_memory_and_rings_change() {
+    for layout in LAYOUTS {
+        let net = Net::new();
+        let (_a, mut a) = net.guest("a", PortConfig::new(), 0, 1);
+        let (server, mut b) = net.guest("b", PortConfig::new(), layout, 2);
+        let (mut frontend, call) =
+            (b.vmm.frontend.clone(), b.vmm.rings[0].call.try_clone().unwrap());
+        let (dimm, mut queues) = (memfd(1 << 20, MemfdFlags::empty()), [None; 16]);
+        std::thread::scope(|scope| {
+            let changes = scope.spawn(move || {
+                for _ in 0..100 {
+                    frontend.add_mem_region(&region(&dimm, 0, 1 << 32, 1 << 20)).unwrap();
+                    frontend.set_vring_call(0, &call).unwrap();
+                    frontend.set_vring_enable(2, true).unwrap();
+                    frontend.remove_mem_region(&region(&dimm, 0, 1 << 32, 1 << 20)).unwrap();
+                }
+            });
+            for nth in (0..).take_while(|_| !changes.is_finished()) {
+                let flow = u8::try_from(nth % 16).unwrap();
+                a.send(0, &datagram(99, 1, flow, nth));
+                let (start, mut pairs) = (Instant::now(), [0, 1].into_iter().cycle());
+                let (pair, frame) = loop {
+                    assert!(start.elapsed() < PATIENCE, "{:?}", server.port().stats());
+                    let pair = pairs.next().unwrap();
+                    match b.try_receive(pair) {
+                        Some(frame) => break (pair, frame),
+                        None => std::thread::yield_now(),
+                    }
+                };
+                assert_eq!(frame, datagram(99, 1, flow, nth));
+                assert_eq!(*queues[usize::from(flow)].get_or_insert(pair), pair);
+            }
+        });
+    }
+}
+
+#[test]
+fn a_nic_takes_many_regions_and_may_hear_of_each_once_for_every_queue_pair() {
+    let net = Net::new();
+    let (server, mut a) = net.guest("a", PortConfig::new(), 0, 1);
+    let (_b, mut b) = net.guest("b", PortConfig::new(), 0, 1);
+    let (file, frontend) = (a.vmm.file.try_clone().unwrap(), &mut a.vmm.frontend);
+    let dimm = |nth: u64, size| region(&file, 0, (4 + nth) << 30, size);
+    for _pair in 0..2 {
+        (0..20).for_each(|nth| _ = frontend.add_mem_region(&dimm(nth, 4096)).unwrap());
+    }
+    for _pair in 0..2 {
+        frontend.remove_mem_region(&dimm(0, 4096)).unwrap();
+        frontend.add_mem_region(&dimm(0, MEMORY_SIZE)).unwrap();
+    }
+    assert_eq!(server.status().last_error, None);
+    frontend.add_mem_region(&dimm(1, 8192)).unwrap_err();
+
+    let frame = datagram(99, 1, 0, 0);
+    a.vmm.put(DATA, &[&[0; 12][..], &frame].concat());
+    a.vmm.offer(1, &[Buffer::readable((4 << 30) + DATA, 12 + u32::try_from(frame.len()).unwrap())]);
+    assert_eq!(b.receive(), frame);
+}
+
+#[test]
+fn a_receive_ring_whose_memory_is_taken_away_is_written_no_more() {
+    let net = Net::new();
+    let (_a, mut a) = net.guest("a", PortConfig::new(), 0, 1);
+    let (server, mut b) = net.guest("b", PortConfig::new(), 0, 1);
+    let rings = region(&b.vmm.file, 0, 0, 0xc_0000);
+    b.vmm.frontend.remove_mem_region(&rings).unwrap();
+    assert!(!server.port().is_attached());
+    b.vmm.frontend.add_mem_region(&rings).unwrap();
+    a.assert_reaches(&mut b, 200);
 }
 
 #[test]

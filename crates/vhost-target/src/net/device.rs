@@ -7,7 +7,7 @@ use std::sync::Arc;
 use executor::Local;
 use vhost::vhost_user::message::VhostUserProtocolFeatures as Protocol;
 use virtio_bindings::virtio_net as net;
-use virtq::RingError;
+use virtq::{QueueConfig, RingError};
 use vswitch::Pump;
 use vswitch::virtio::{self, Receive, Transmit, Transport};
 use zerocopy::little_endian::U16;
@@ -48,10 +48,14 @@ impl Device for NetDevice {
         if self.0.offloads { FEATURES } else { FEATURES & !virtio::OFFLOAD_FEATURES }
     }
 
-    /// No memory slots: QEMU 7.2 would add and remove each region once for every queue pair.
     fn protocol_features(&self) -> Protocol {
         let config = if self.0.config_space { Protocol::CONFIG } else { Protocol::empty() };
-        Protocol::RARP | Protocol::MTU | config
+        Protocol::RARP | Protocol::MTU | Protocol::CONFIGURE_MEM_SLOTS | config
+    }
+
+    /// QEMU 7 adds and removes each region once for every queue pair.
+    fn hears_of_regions_repeatedly(&self) -> bool {
+        true
     }
 
     fn max_queues(&self) -> u16 {
@@ -101,8 +105,11 @@ impl Device for NetDevice {
         let (port, pair, signals) =
             (&self.0.port, index / 2, Signals { call, error, report, index });
         let Some(core) = core else {
-            let queue = Receive::new(&config, &memory, signals).map_err(io::Error::other)?;
-            let queue = port.attach(pair, queue);
+            let queue = port.attach_with(pair, |old| {
+                let positions = old.map(Receive::stop).into_iter();
+                Receive::new(&positions.fold(config, QueueConfig::position), &memory, signals)
+            });
+            let queue = queue.map_err(io::Error::other)?;
             return Ok(Running::Lent(Box::new(|| Some(queue.detach()?.stop()))));
         };
         let queue = Transmit::new(&config, &memory, signals).map_err(io::Error::other)?;

@@ -38,6 +38,12 @@ impl Memory {
         Ok(Self { map, regions: others.copied().collect() })
     }
 
+    /// Whether it has this very region, by what `REM_MEM_REG` identifies one with.
+    pub(super) fn has(&self, region: VhostUserMemoryRegion) -> bool {
+        let identity = |r: &VhostUserMemoryRegion| (r.guest_phys_addr, r.memory_size, r.user_addr);
+        self.regions.iter().any(|other| identity(other) == identity(&region))
+    }
+
     /// The guest address of an address in the front end's own process.
     pub(super) fn guest_address(&self, user_addr: u64) -> Option<GuestAddr> {
         self.regions.iter().find_map(|region| {

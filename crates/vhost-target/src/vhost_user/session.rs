@@ -116,6 +116,7 @@ impl Session {
         let offered =
             self.device.features() | TRANSPORT_FEATURES & !self.device.withheld_features();
         let protocol = (PROTOCOL_FEATURES | self.device.protocol_features()).bits();
+        let repeats = self.device.hears_of_regions_repeatedly();
         match message {
             Message::GetFeatures => return number(offered),
             Message::GetProtocolFeatures => return number(protocol),
@@ -177,6 +178,8 @@ impl Session {
                 let memory = regions.into_iter().try_fold(Memory::default(), add)?;
                 self.paused().await.memory = memory;
             }
+            Message::AddMemReg(region, _) if repeats && self.environment.memory.has(region) => {}
+            Message::RemMemReg(region) if repeats && !self.environment.memory.has(region) => {}
             Message::AddMemReg(region, file) => {
                 let memory = self.environment.memory.with(region, file)?;
                 self.paused().await.memory = memory;
@@ -194,9 +197,9 @@ impl Session {
         Ok(None)
     }
 
-    /// The environment, once no ring is using it.
+    /// The environment, to be changed. The rings take it up when they resume.
     async fn paused(&mut self) -> &mut Environment {
-        self.rings.pause_all().await;
+        self.rings.outdate_all().await;
         &mut self.environment
     }
 

@@ -1,7 +1,9 @@
 //! A device's rings as the front end has described them, and their workers ("Ring states").
 //!
 //! A ring runs while it is started and enabled. To change anything that a running ring depends
-//! on, the session pauses it, makes the change and resumes.
+//! on, the session pauses it, makes the change and resumes. A ring that other queues fill would
+//! lose what they have for it meanwhile, so it is only *outdated*: it runs on as it was until it
+//! resumes, which is before the front end has its answer.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -54,6 +56,8 @@ struct Vring {
     /// Kept over a pause, so that the ring stays on its core.
     seat: Option<Seat>,
     worker: Option<Running>,
+    /// Its worker is to be replaced.
+    is_outdated: bool,
 }
 
 pub(super) struct Vrings {
@@ -76,15 +80,25 @@ impl Vrings {
         self.pause(0..self.rings.len()).await;
     }
 
+    /// Drains the rings that are polled, and has the others start afresh when they resume.
+    pub(super) async fn outdate_all(&mut self) {
+        self.outdate(0..self.rings.len()).await;
+    }
+
     /// Drains the rings and frees their seats, so that they are placed afresh when they resume.
     pub(super) async fn unseat_all(&mut self) {
-        self.pause_all().await;
+        self.outdate_all().await;
         self.rings.iter_mut().for_each(|ring| ring.seat = None);
     }
 
-    /// Leaves the ring paused.
+    /// Leaves the ring paused or outdated.
     pub(super) async fn set(&mut self, index: u32, setting: Setting) -> Result<(), Error> {
-        let ring = self.pause_one(index).await?;
+        let at = self.find(index)?;
+        match setting {
+            Setting::Size(_) | Setting::Base(_) => self.pause(at..at + 1).await,
+            _ => self.outdate(at..at + 1).await,
+        }
+        let ring = &mut self.rings[at];
         match setting {
             Setting::Size(size) => ring.size = Some(size),
             Setting::Addresses(addresses) => ring.addresses = Some(addresses),
@@ -99,7 +113,9 @@ impl Vrings {
 
     /// Stops a ring until its next `SET_VRING_KICK`, and returns where it got to.
     pub(super) async fn stop(&mut self, index: u32) -> Result<Position, Error> {
-        let ring = self.pause_one(index).await?;
+        let at = self.find(index)?;
+        self.pause(at..at + 1).await;
+        let ring = &mut self.rings[at];
         ring.stop();
         Ok(ring.position.unwrap_or(Position(0)))
     }
@@ -118,28 +134,41 @@ impl Vrings {
         // Without protocol features there is no message to enable a ring with.
         let always_enabled = !environment.has(VhostUserVirtioFeatures::PROTOCOL_FEATURES);
         for index in 0..self.device.max_queues() {
-            let ring = &self.rings[usize::from(index)];
+            let at = usize::from(index);
+            let ring = &mut self.rings[at];
+            let is_outdated = std::mem::take(&mut ring.is_outdated);
             match (ring.size, ring.addresses) {
-                _ if ring.worker.is_some() => {}
+                _ if ring.worker.is_some() && !is_outdated => {}
                 (Some(size), Some(addresses))
                     if ring.started && (ring.enabled || always_enabled) =>
                 {
                     if let Err(cause) = self.run(index, size, addresses, environment).await {
+                        self.pause(at..at + 1).await;
                         self.report.queue_failed(index, cause);
                     }
                 }
-                _ => self.report.queue_stopped(index),
+                _ => {
+                    self.pause(at..at + 1).await;
+                    self.report.queue_stopped(index);
+                }
             }
         }
     }
 
-    async fn pause_one(&mut self, index: u32) -> Result<&mut Vring, Error> {
+    fn find(&self, index: u32) -> Result<usize, Error> {
         let (at, count) = (index as usize, self.rings.len());
-        if at >= count {
-            return Err(Error::NoQueue { index, count });
+        if at < count { Ok(at) } else { Err(Error::NoQueue { index, count }) }
+    }
+
+    async fn outdate(&mut self, which: Range<usize>) {
+        let workers = self.rings[which.clone()].iter().filter_map(|ring| ring.worker.as_ref());
+        workers.for_each(Running::request_stop);
+        for at in which {
+            match self.rings[at].worker {
+                Some(Running::Lent(_)) => self.rings[at].is_outdated = true,
+                _ => self.pause(at..at + 1).await,
+            }
         }
-        self.pause(at..at + 1).await;
-        Ok(&mut self.rings[at])
     }
 
     async fn pause(&mut self, which: Range<usize>) {
