@@ -36,7 +36,7 @@ pub(crate) fn pin(cpu: usize) -> io::Result<()> {
 }
 
 /// Lets a thread that inherited a core's pinning run wherever the process may.
-pub(crate) fn unpin() -> io::Result<()> {
+pub fn unpin() -> io::Result<()> {
     Ok(sched_setaffinity(THIS_THREAD, &sched_getaffinity(Pid::this())?)?)
 }
 

@@ -13,6 +13,7 @@ use slab::Slab;
 use crate::mailbox::{Mail, Mailbox, Signal};
 use crate::poller::{Next, Polled, Task, Turn, Work};
 use crate::reactor::Reactor;
+use crate::shares::Shares;
 use crate::timer::Timers;
 use crate::uring::Uring;
 use crate::{Handle, PollMode, Poller, Sleep, Team};
@@ -140,6 +141,7 @@ pub struct Executor {
     local: Local,
     running: Vec<Entry>,
     mail: Mail,
+    shares: Shares,
     /// When the last turn began, if it did work.
     busy_since: Option<Instant>,
 }
@@ -169,7 +171,8 @@ impl Executor {
             stopped: Cell::new(false),
         };
         let local = Local(Rc::new(services));
-        Ok(Self { local, running: Vec::new(), mail: Mail::default(), busy_since: None })
+        let (running, mail, shares) = Default::default();
+        Ok(Self { local, running, mail, shares, busy_since: None })
     }
 
     /// This executor's services.
@@ -195,6 +198,8 @@ impl Executor {
             self.running.append(&mut services.ready.borrow_mut());
         }
 
+        self.shares.begin_turn();
+        let (shares, reactor) = (&self.shares, &services.reactor);
         let (mut index, mut any_worked) = (0, false);
         while let Some(entry) = self.running.get_mut(index) {
             let woken = self.local.take_woken(entry.slot);
@@ -202,7 +207,8 @@ impl Executor {
                 entry.signal.acknowledge();
             }
             let woken = woken || entry.woke_itself;
-            let turn = Turn { now, mode: services.mode.get(), waker: &entry.waker, woken };
+            let mode = services.mode.get();
+            let turn = Turn { now, mode, waker: &entry.waker, woken, shares, reactor };
             let (next, woke_itself) = entry.signal.run(|| entry.work.run(&turn));
             entry.woke_itself = woke_itself;
             match next {

@@ -42,12 +42,13 @@ mod idle;
 mod mailbox;
 mod poller;
 mod reactor;
+mod shares;
 mod team;
 mod timer;
 mod uring;
 mod watch;
 
-pub use affinity::{allowed_cpus, usable_cpus};
+pub use affinity::{allowed_cpus, unpin, usable_cpus};
 pub use bucket::Bucket;
 pub use core::Core;
 pub use executor::{Executor, Local};

@@ -1,11 +1,18 @@
 //! Pollers, and the step from spinning to parked and back.
 
+use std::cell::RefCell;
 use std::pin::Pin;
 use std::task::{Context, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::idle::IdleWindow;
+use crate::reactor::Reactor;
+use crate::shares::Shares;
 use crate::team::{Member, Team};
+
+/// For this long after its last work a poller still counts as wanting the core. A polling driver
+/// has answered by then, and would otherwise wait out a neighbour's whole burst for each request.
+const GRACE: Duration = Duration::from_micros(2);
 
 /// What an executor does with a poller that has no work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -50,6 +57,8 @@ pub(crate) struct Turn<'a> {
     pub(crate) waker: &'a Waker,
     /// Whether the waker was woken since the last run.
     pub(crate) woken: bool,
+    pub(crate) shares: &'a Shares,
+    pub(crate) reactor: &'a RefCell<Reactor>,
 }
 
 /// When a piece of work runs next.
@@ -84,17 +93,30 @@ pub(crate) struct Polled<P> {
     /// Whether the last poll worked. The window starts when that work ended, which is the time
     /// of the turn after it.
     worked: bool,
+    /// When its last work ended, until the grace is over.
+    idle_since: Option<Instant>,
 }
 
 impl<P> Polled<P> {
     pub(crate) fn new(poller: P, team: &Team) -> Self {
         let member = Member::of(team);
-        Self { poller, member, idle: IdleWindow::new(Instant::now()), parked: false, worked: true }
+        let idle = IdleWindow::new(Instant::now());
+        Self { poller, member, idle, parked: false, worked: true, idle_since: None }
+    }
+
+    #[inline]
+    fn sit_out(&self, turn: &Turn<'_>) -> Next {
+        turn.shares.wanted_by(&self.member.team);
+        Next::Again { worked: false }
     }
 }
 
 impl<P: Poller> Work for Polled<P> {
     fn run(&mut self, turn: &Turn<'_>) -> Next {
+        if turn.shares.is_ahead(&self.member.team) {
+            self.worked |= turn.woken;
+            return self.sit_out(turn);
+        }
         if self.parked {
             self.parked = false;
             self.idle.woken(turn.now);
@@ -103,16 +125,32 @@ impl<P: Poller> Work for Polled<P> {
             self.worked |= turn.woken;
             self.member.set_busy(self.worked);
             if self.member.rests() {
-                return Next::Again { worked: false };
+                return self.sit_out(turn);
             }
             if self.worked {
                 self.idle.worked(turn.now);
+                self.idle_since = Some(turn.now);
             }
         }
+        let start = turn.shares.is_timed().then(Instant::now);
         self.worked = match self.poller.poll() {
             Activity::Finished => return Next::Never,
             activity => activity == Activity::Worked,
         };
+        if let Some(start) = start {
+            // The kernel copies cached data as it is submitted, which is this team's work too.
+            let mut reactor = turn.reactor.borrow_mut();
+            if reactor.queued() > 0 {
+                reactor.exchange();
+            }
+            turn.shares.charge(&self.member.team, start.elapsed());
+        }
+        if !self.worked {
+            self.idle_since.take_if(|since| turn.now - *since > GRACE);
+        }
+        if self.worked || self.idle_since.is_some() {
+            turn.shares.wanted_by(&self.member.team);
+        }
         if !self.worked && turn.mode == PollMode::Adaptive && self.idle.has_passed(turn.now) {
             self.parked = self.poller.park();
             if self.parked {

@@ -1,0 +1,124 @@
+//! Equal time for the teams that want a core, whatever one of their polls costs.
+//!
+//! Each team has an account of the time that it has had while others wanted the core too. One that
+//! is well ahead of the least served sits out. A core with one busy team keeps no accounts.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use crate::Team;
+
+/// How far ahead a team may get before it sits out, in nanoseconds.
+const SLACK: u64 = 50_000;
+
+/// How far behind a team is counted after a pause, and so the most that it can save up.
+const CREDIT: u64 = 1_000_000;
+
+/// A longer poll was probably preempted, which is not its team's doing.
+const LONGEST_POLL: Duration = Duration::from_millis(1);
+
+/// One turn in this many is timed, at random, since reading the clock costs as much as a frame.
+const SAMPLING: u32 = 8;
+
+/// The teams that wanted the core in one turn.
+#[derive(Clone, Copy, Default)]
+struct Demand {
+    /// The identity of the first, and the least account of all.
+    least: Option<(usize, u64)>,
+    is_contended: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Shares {
+    demand: Cell<Demand>,
+    /// A team whose account is over this sits out the turn.
+    ceiling: u64,
+    /// The highest that the least account has been.
+    pace: u64,
+    is_timed: bool,
+    random: u32,
+}
+
+impl Shares {
+    #[inline]
+    pub(crate) fn begin_turn(&mut self) {
+        let Demand { least, is_contended } = self.demand.take();
+        let least = least.map_or(0, |(_, account)| account);
+        self.pace = self.pace.max(least);
+        (self.ceiling, self.is_timed) = (u64::MAX, false);
+        if is_contended {
+            self.random = self.random.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+            (self.ceiling, self.is_timed) = (least + SLACK, self.random < u32::MAX / SAMPLING);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_ahead(&self, team: &Team) -> bool {
+        team.account() > self.ceiling
+    }
+
+    #[inline]
+    pub(crate) fn is_timed(&self) -> bool {
+        self.is_timed
+    }
+
+    /// Notes that `team` has work, or may have.
+    #[inline]
+    pub(crate) fn wanted_by(&self, team: &Team) {
+        let (id, account) = (team.id(), team.account().max(self.pace.saturating_sub(CREDIT)));
+        team.set_account(account);
+        let Demand { least, is_contended } = self.demand.get();
+        let (first, least) = least.unwrap_or((id, account));
+        let is_contended = is_contended || first != id;
+        self.demand.set(Demand { least: Some((first, least.min(account))), is_contended });
+    }
+
+    /// Books a poll of a timed turn, which stands for those of the turns that were not.
+    pub(crate) fn charge(&self, team: &Team, time: Duration) {
+        let nanos = u64::from(time.min(LONGEST_POLL).subsec_nanos()) * u64::from(SAMPLING);
+        team.set_account(team.account() + nanos);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The time that each team gets, when one of its polls takes this many microseconds.
+    fn contend<const N: usize>(shares: &mut Shares, teams: [(&Team, u64); N]) -> [u64; N] {
+        let mut had = [0; N];
+        while had.iter().sum::<u64>() < 1_000_000 {
+            shares.begin_turn();
+            for (&(team, cost), had) in teams.iter().zip(&mut had) {
+                if !shares.is_ahead(team) {
+                    *had += cost;
+                    if shares.is_timed() {
+                        shares.charge(team, Duration::from_micros(cost));
+                    }
+                }
+                shares.wanted_by(team);
+            }
+        }
+        had
+    }
+
+    #[test]
+    fn teams_get_equal_time_whatever_a_poll_costs_and_whenever_they_came() {
+        let (mut shares, [a, b, late]) = (Shares::default(), <[Team; 3]>::default());
+        let had = contend(&mut shares, [(&a, 2), (&b, 40)]);
+        assert!(had.iter().all(|&time| time > 475_000), "{had:?}");
+        let had = contend(&mut shares, [(&a, 2), (&b, 40), (&late, 7)]);
+        assert!(had.iter().all(|&time| time > 310_000), "{had:?}");
+    }
+
+    #[test]
+    fn a_team_alone_is_never_timed_or_held_back() {
+        let (mut shares, team) = (Shares::default(), Team::default());
+        team.set_account(u64::MAX / 2);
+        for _ in 0..100 {
+            shares.begin_turn();
+            assert!(!shares.is_timed() && !shares.is_ahead(&team));
+            shares.wanted_by(&team);
+        }
+    }
+}
