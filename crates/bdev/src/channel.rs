@@ -9,7 +9,7 @@ use std::{fmt, io};
 use executor::Local;
 use guest_mem::Shared;
 
-use crate::{Extent, Info, IoError, Op, Request, Shape};
+use crate::{Extent, Info, IoError, Op, Request, Shape, WriteClaim};
 
 /// A block device, shared between cores.
 pub trait Bdev: Send + Sync + fmt::Debug {
@@ -40,6 +40,13 @@ pub trait Bdev: Send + Sync + fmt::Debug {
     /// If it is encrypted, the same range as it is stored. What was never written reads as noise
     /// through a cipher, so only this tells whether the device is blank.
     fn ciphertext(&self) -> Option<Arc<dyn Bdev>> {
+        None
+    }
+
+    /// If its storage passes between processes as guests migrate, asks for it and keeps it here.
+    /// Reads may be stale until the claim is granted, and changes wait. Never blocks. A layer that
+    /// caches nothing asks its base; any other is not to be put on such storage.
+    fn claim_writing(&self) -> Option<WriteClaim> {
         None
     }
 

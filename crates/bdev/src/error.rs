@@ -22,6 +22,9 @@ pub enum IoError {
     /// The file under the device has become shorter than the device.
     #[error("the file under the device was cut short")]
     Truncated,
+    /// The channel was hurried while another process was the file's writer.
+    #[error("another daemon has the lock of the file under the device")]
+    Locked,
     /// The host reported this error number.
     #[error("{}", io::Error::from_raw_os_error(*.0))]
     Os(i32),
@@ -63,6 +66,13 @@ pub enum OpenError {
     NotStorage { path: PathBuf },
     #[error("{path:?} is in use by another program, device or mount; stop that one first")]
     InUse { path: PathBuf },
+    #[error(
+        "{path:?} is in use by a program that does not hand it over; \
+         make it migratable there too, or stop that one first"
+    )]
+    NotMigratable { path: PathBuf },
+    #[error("{path:?} is a block device, whose lock no other host sees; leave migratable out")]
+    MigratableDevice { path: PathBuf },
     #[error("{path:?} holds {actual} bytes, not {wanted}; leave the size out, or resize the file")]
     SizeDiffers { path: PathBuf, actual: u64, wanted: u64 },
     #[error("the filesystem of {path:?} has no direct I/O; turn direct off")]

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 use std::{fmt, io, mem};
 
-use crate::{Bdev, Channel, Extent, Info, IoError, Opening, Request};
+use crate::{Bdev, Channel, Extent, Info, IoError, Opening, Request, WriteClaim};
 
 /// What [`Faulty`] does to a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +75,10 @@ impl Bdev for Faulty {
 
     fn ciphertext(&self) -> Option<Arc<dyn Bdev>> {
         self.base.ciphertext()
+    }
+
+    fn claim_writing(&self) -> Option<WriteClaim> {
+        self.base.claim_writing()
     }
 
     fn is_near(&self, node: u32) -> bool {

@@ -61,7 +61,7 @@ pub use channel::{Bdev, Channel, Opening, checked, execute};
 pub use crypt::{Cipher, Crypt, CryptError, CryptOptions};
 pub use error::{IoError, OpenError};
 pub use faulty::{Fault, Faulty};
-pub use file::{File, FileOptions};
+pub use file::{File, FileOptions, LockState, WriteClaim};
 pub use info::{BlockSize, Info};
 pub use null::Null;
 pub use ram::Ram;

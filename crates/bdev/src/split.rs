@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use guest_mem::Shared;
 
-use crate::{Bdev, Channel, Extent, Info, OpenError, Opening, Request, Shape, checked};
+use crate::{Bdev, Channel, Extent, Info, OpenError, Opening, Request, Shape, WriteClaim, checked};
 
 /// A range of a base device, from which no request can reach the rest.
 #[derive(Debug)]
@@ -45,6 +45,10 @@ impl Split {
 impl Bdev for Split {
     fn info(&self) -> Info {
         self.shape.info()
+    }
+
+    fn claim_writing(&self) -> Option<WriteClaim> {
+        self.base.claim_writing()
     }
 
     fn is_near(&self, node: u32) -> bool {

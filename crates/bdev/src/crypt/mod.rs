@@ -18,7 +18,9 @@ use self::in_memory::InMemory;
 use self::inspect::Inspector;
 pub use self::key::Cipher;
 use self::key::{Layout, SectorKey};
-use crate::{Bdev, BlockSize, Channel, Info, OpenError, Opening, Shape, Split, checked};
+use crate::{
+    Bdev, BlockSize, Channel, Info, OpenError, Opening, Shape, Split, WriteClaim, checked,
+};
 
 /// A device whose base holds only ciphertext, byte for byte as dm-crypt would write it.
 ///
@@ -138,6 +140,10 @@ fn whole_blocks(size: u64, block: BlockSize) -> u64 {
 impl Bdev for Crypt {
     fn info(&self) -> Info {
         self.shape.info()
+    }
+
+    fn claim_writing(&self) -> Option<WriteClaim> {
+        self.data.claim_writing()
     }
 
     fn is_near(&self, node: u32) -> bool {

@@ -1,6 +1,10 @@
 //! One writer or many readers, by locks that QEMU's image locking also sees.
+//!
+//! The processes that have a migratable file open share its first bytes, which keeps all others
+//! out, and take turns at locking the rest. `docs/formats.md` has the layout.
 
 use std::fs::File;
+use std::io;
 use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -13,7 +17,7 @@ use crate::OpenError;
 
 /// A killed process keeps its files until the kernel has finished its last I/O, a moment after
 /// its end. Its successor has to wait for that, so that no old write lands on a new one.
-const PATIENCE: Duration = Duration::from_secs(2);
+pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_millis(5);
 
 /// QEMU locks this byte of an image that it writes.
@@ -21,13 +25,64 @@ const QEMU_WRITES: i64 = 101;
 /// QEMU locks this byte of an image that no one else may write.
 const QEMU_FORBIDS_WRITES: i64 = 201;
 
+/// Locked by each process that has a migratable file open, once it has seen that no stranger has.
+const PEER: i64 = 1023;
+/// From here on, locked by the one of those that may write.
+const TURN: i64 = 1024;
+
+/// What a process has a file open as.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    Reader,
+    Writer,
+    /// One of those that take turns at writing.
+    Peer,
+}
+
 /// Locks `file` until its last descriptor is closed.
-pub(super) fn acquire(file: &File, path: &Path, read_only: bool) -> Result<(), OpenError> {
-    patiently(path, || match try_lock(file, read_only) {
-        Ok(()) => Ok(Some(())),
-        Err(Errno::EAGAIN | Errno::EACCES) => Ok(None),
-        Err(errno) => Err(failed("lock", path)(errno.into())),
-    })
+pub(super) fn acquire(file: &File, path: &Path, role: Role) -> Result<(), OpenError> {
+    let attempt = || match role {
+        Role::Reader => lock_as_reader(file),
+        Role::Writer => set(file, libc::F_WRLCK, 0, 0),
+        Role::Peer => lock_as_peer(file),
+    };
+    let locked =
+        patiently(path, || Ok(is_had(attempt()).map_err(failed("lock", path))?.then_some(())));
+    match locked {
+        Err(OpenError::InUse { path }) if role == Role::Peer => {
+            Err(OpenError::NotMigratable { path })
+        }
+        other => other,
+    }
+}
+
+/// Makes a writer the peer whose turn it is.
+pub(super) fn admit_peers(file: &File) -> io::Result<()> {
+    Ok(set(file, libc::F_RDLCK, 0, TURN)?)
+}
+
+/// Makes a peer the writer, if it is the only one.
+pub(super) fn exclude_peers(file: &File) -> io::Result<()> {
+    let is_alone = is_had(set(file, libc::F_WRLCK, 0, 0))?;
+    let busy = || io::Error::new(io::ErrorKind::ResourceBusy, "another daemon has it open");
+    is_alone.then_some(()).ok_or_else(busy)
+}
+
+/// Returns false if it is another peer's turn.
+pub(super) fn take_turn(file: &File) -> io::Result<bool> {
+    is_had(set(file, libc::F_WRLCK, TURN, 0))
+}
+
+pub(super) fn leave_turn(file: &File) -> io::Result<()> {
+    Ok(set(file, libc::F_UNLCK, TURN, 0)?)
+}
+
+fn is_had(attempt: nix::Result<()>) -> io::Result<bool> {
+    match attempt {
+        Ok(()) => Ok(true),
+        Err(Errno::EAGAIN | Errno::EACCES) => Ok(false),
+        Err(errno) => Err(errno.into()),
+    }
 }
 
 /// Repeats `attempt` for a short while, as long as it finds the file in use.
@@ -45,14 +100,31 @@ pub(super) fn patiently<T>(
     }
 }
 
-fn try_lock(file: &File, read_only: bool) -> nix::Result<()> {
-    if !read_only {
-        return fcntl(file, FcntlArg::F_OFD_SETLK(&range(libc::F_WRLCK, 0, 0))).map(drop);
+fn lock_as_reader(file: &File) -> nix::Result<()> {
+    set(file, libc::F_RDLCK, QEMU_FORBIDS_WRITES, 1)?;
+    if is_locked(file, QEMU_WRITES, 1)? { Err(Errno::EAGAIN) } else { Ok(()) }
+}
+
+/// Where a peer is, it has kept strangers out.
+fn lock_as_peer(file: &File) -> nix::Result<()> {
+    set(file, libc::F_RDLCK, 0, PEER)?;
+    if is_locked(file, 0, PEER)? && !is_locked(file, PEER, 1)? {
+        // The other may be a peer that has come just as far.
+        set(file, libc::F_UNLCK, 0, PEER)?;
+        return Err(Errno::EAGAIN);
     }
-    fcntl(file, FcntlArg::F_OFD_SETLK(&range(libc::F_RDLCK, QEMU_FORBIDS_WRITES, 1)))?;
-    let mut writer = range(libc::F_WRLCK, QEMU_WRITES, 1);
-    fcntl(file, FcntlArg::F_OFD_GETLK(&mut writer))?;
-    if i32::from(writer.l_type) == libc::F_UNLCK { Ok(()) } else { Err(Errno::EAGAIN) }
+    set(file, libc::F_RDLCK, PEER, 1)
+}
+
+fn set(file: &File, kind: i32, start: i64, len: i64) -> nix::Result<()> {
+    fcntl(file, FcntlArg::F_OFD_SETLK(&range(kind, start, len))).map(drop)
+}
+
+/// Whether anyone else has a lock on these bytes.
+fn is_locked(file: &File, start: i64, len: i64) -> nix::Result<bool> {
+    let mut other = range(libc::F_WRLCK, start, len);
+    fcntl(file, FcntlArg::F_OFD_GETLK(&mut other))?;
+    Ok(i32::from(other.l_type) != libc::F_UNLCK)
 }
 
 /// A length of 0 means the whole file.

@@ -1,12 +1,14 @@
 //! A raw file or block device.
 
 mod channel;
+mod gate;
 mod lock;
 mod open;
 mod probe;
 mod slot;
 mod steps;
 mod syncs;
+mod tenure;
 mod tmpfs;
 
 use std::io::{self, Seek, SeekFrom};
@@ -14,11 +16,14 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 pub use open::FileOptions;
+pub use tenure::{LockState, WriteClaim};
 
 use crate::{Bdev, Channel, Info, IoError, Opening, Shape, checked};
 use channel::FileChannel;
+use gate::Gate;
 use probe::Medium;
 use syncs::Syncs;
+use tenure::Tenure;
 use tmpfs::{Tmpfs, TmpfsChannel};
 
 /// A raw file or block device, locked against other writers for as long as it is in use.
@@ -28,6 +33,7 @@ pub struct File {
     file: Arc<std::fs::File>,
     medium: Medium,
     syncs: Syncs,
+    tenure: Arc<Tenure>,
     tmpfs: Option<Tmpfs>,
     created: bool,
 }
@@ -41,6 +47,20 @@ impl File {
     /// Whether opening it created it.
     pub fn was_created(&self) -> bool {
         self.created
+    }
+
+    /// Whether this process may write it now.
+    pub fn lock_state(&self) -> LockState {
+        self.tenure.lock_state()
+    }
+
+    /// Changes [`FileOptions::migratable`] while it is in use. Turning it off fails if another
+    /// process has the file open. This may block.
+    pub fn set_migratable(&self, migratable: bool) -> io::Result<()> {
+        if migratable && (self.medium.is_device() || self.info().read_only()) {
+            return Err(io::Error::new(io::ErrorKind::Unsupported, "it is no writable file"));
+        }
+        self.tenure.set_migratable(migratable)
     }
 
     /// Grows to `size` bytes while in use, and durably lengthens the file if it is shorter.
@@ -73,11 +93,18 @@ impl Bdev for File {
     }
 
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
-        let calls = FileChannel::new(self, opening);
+        let (calls, tenure) = (FileChannel::new(self, opening), &self.tenure);
         Ok(match &self.tmpfs {
-            Some(tmpfs) => checked(&self.shape, opening, TmpfsChannel::new(tmpfs, calls, opening)),
-            None => checked(&self.shape, opening, calls),
+            Some(tmpfs) => {
+                let copies = TmpfsChannel::new(tmpfs, calls, opening);
+                checked(&self.shape, opening, Gate::new(copies, tenure, opening))
+            }
+            None => checked(&self.shape, opening, Gate::new(calls, tenure, opening)),
         })
+    }
+
+    fn claim_writing(&self) -> Option<WriteClaim> {
+        Some(self.tenure.claim())
     }
 
     fn refresh(&self) -> io::Result<()> {

@@ -8,8 +8,9 @@ use std::sync::Arc;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
+use super::lock::Role;
 use super::probe::{self, Medium};
-use super::{File, Syncs, Tmpfs, lock};
+use super::{File, Syncs, Tenure, Tmpfs, lock};
 use crate::{BlockSize, Info, OpenError};
 
 /// How to open a [`File`].
@@ -21,6 +22,7 @@ pub struct FileOptions {
     block_size: Option<BlockSize>,
     size: Option<u64>,
     create: bool,
+    migratable: bool,
 }
 
 impl FileOptions {
@@ -50,6 +52,21 @@ impl FileOptions {
         Self { create, ..self }
     }
 
+    /// Lets other processes that also say so have the file open, for a guest to migrate between
+    /// them. One at a time writes it: see [`WriteClaim`](crate::WriteClaim). This is for a regular
+    /// file that is not read-only.
+    pub fn migratable(self, migratable: bool) -> Self {
+        Self { migratable, ..self }
+    }
+
+    fn role(&self) -> Role {
+        match (self.read_only, self.migratable) {
+            (true, _) => Role::Reader,
+            (false, false) => Role::Writer,
+            (false, true) => Role::Peer,
+        }
+    }
+
     /// Opens and locks the file. On an error, a file that this call created is removed again.
     pub fn open(&self, path: &Path) -> Result<File, OpenError> {
         if let Some(size) = self.size {
@@ -57,7 +74,7 @@ impl FileOptions {
         }
         let (file, created) = self.open_or_create(path)?;
         // If this fails, the file is another's now, even if we made it.
-        lock::acquire(&file, path, self.read_only)?;
+        lock::acquire(&file, path, self.role())?;
         let opened = self.set_up(file, path, created);
         if created && opened.is_err() {
             // The first error is the one to report.
@@ -87,6 +104,9 @@ impl FileOptions {
         };
         if !kind.is_file() && !kind.is_block_device() {
             return Err(OpenError::NotStorage { path: path.into() });
+        }
+        if kind.is_block_device() && self.role() == Role::Peer {
+            return Err(OpenError::MigratableDevice { path: path.into() });
         }
         if kind.is_block_device() && !self.read_only {
             // Refuses a device that is mounted or part of another.
@@ -120,8 +140,9 @@ impl FileOptions {
         };
         let info = Info::new(size, block_size)?.with_read_only(self.read_only);
         let tmpfs = medium.is_tmpfs().then(|| Tmpfs::map(&file, info)).flatten();
-        let (shape, file) = (info.into(), Arc::new(file));
-        Ok(File { shape, file, medium, syncs: Syncs::default(), tmpfs, created })
+        let (shape, file, syncs) = (info.into(), Arc::new(file), Syncs::default());
+        let tenure = Tenure::new(file.clone(), syncs.clone(), self.role() == Role::Peer);
+        Ok(File { shape, file, medium, syncs, tenure, tmpfs, created })
     }
 }
 

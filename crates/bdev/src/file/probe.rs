@@ -4,9 +4,12 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileTypeExt;
 
-use rustix::fs::{AtFlags, StatxFlags};
+use rustix::fs::{Advice, AtFlags, StatxFlags};
 
 const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
+
+/// tmpfs, ext4, XFS and Btrfs, which only one kernel can have mounted.
+const LOCAL_MAGICS: [u32; 4] = [0x0102_1994, 0xef53, 0x5846_5342, 0x9123_683e];
 
 /// What direct I/O requires, in bytes. Both are powers of two.
 #[derive(Clone, Copy, Debug)]
@@ -75,4 +78,13 @@ pub(super) fn direct_alignment(file: &File, medium: Medium) -> Option<Alignment>
         None => Alignment { memory: medium.block_size(), block: medium.block_size() },
     };
     (alignment.memory.is_power_of_two() && alignment.block.is_power_of_two()).then_some(alignment)
+}
+
+/// Drops the cached pages of a file that another host may have written.
+pub(super) fn forget_stale_pages(file: &File) {
+    let kind = rustix::fs::fstatfs(file).ok().and_then(|stat| u32::try_from(stat.f_type).ok());
+    if !kind.is_some_and(|kind| LOCAL_MAGICS.contains(&kind)) {
+        // On a regular file, this advice cannot fail.
+        let _ = rustix::fs::fadvise(file, 0, None, Advice::DontNeed);
+    }
 }

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
+use std::time::Duration;
 
 use crate::{IoError, Opening, Request};
 
@@ -25,7 +26,31 @@ struct State {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Syncs(Arc<Mutex<State>>);
 
+impl State {
+    fn end(&mut self, result: Result<(), IoError>) {
+        (self.ended, self.running) = (self.begun, false);
+        self.failure = self.failure.or(result.err());
+        self.waiters.drain(..).for_each(Waker::wake);
+    }
+}
+
 impl Syncs {
+    /// Syncs `file` on this thread, in its turn among the channels' syncs.
+    pub(super) fn run_here(&self, file: &std::fs::File) -> Result<(), IoError> {
+        let mut state = self.lock();
+        while state.running {
+            drop(state);
+            std::thread::sleep(Duration::from_millis(1));
+            state = self.lock();
+        }
+        (state.begun, state.running) = (state.begun + 1, true);
+        drop(state);
+        let result = file.sync_data().map_err(Into::into);
+        let mut state = self.lock();
+        state.end(result);
+        state.failure.map_or(Ok(()), Err)
+    }
+
     fn lock(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -75,10 +100,8 @@ impl SyncQueue {
     }
 
     pub(super) fn sync_ended(&mut self, result: Result<(), IoError>) {
-        let mut state = self.shared.lock();
-        (state.ended, state.running, self.leading) = (state.begun, false, false);
-        state.failure = state.failure.or(result.err());
-        state.waiters.drain(..).for_each(Waker::wake);
+        self.leading = false;
+        self.shared.lock().end(result);
     }
 
     pub(super) fn is_leading(&self) -> bool {

@@ -20,6 +20,7 @@ pub(crate) fn check(topology: &Topology) -> Result<(), Problems> {
     problems.extend(cycle(topology, &order));
     problems.extend(too_deep(&order));
     problems.extend(unsafe_sharing(&order));
+    problems.extend(crate::resources::bdev::migratable::conflicts(&order));
     problems.extend(port::conflicts(topology));
     problems.or(())
 }

@@ -6,9 +6,10 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bdev::{Bdev, BlockSize, File, Info};
+use bdev::{Bdev, BlockSize, File, Info, LockState, OpenError};
 use nix::sys::stat::{major, minor};
 use nix::unistd::AccessFlags;
+use serde_json::{Value as Json, json};
 
 use crate::resources::{Claim, Context, Definition, Intent, Running, Survey};
 use crate::topology::host::{Identity, check_folder, denial};
@@ -31,6 +32,8 @@ spec! {
         read_only: bool = false,
         /// 512 or 4096 [default: 512, or a block device's own]
         block_size: Option<BlockSize>,
+        /// Let other daemons that say so too have the file open, and hand it over as its VM migrates
+        migratable: bool = false,
     }
 }
 
@@ -113,6 +116,14 @@ impl FileSpec {
 }
 
 impl Definition for FileSpec {
+    fn check(&self) -> Result<(), Problem> {
+        if self.migratable && self.read_only {
+            let cause = "readers share a file anyway";
+            return Err(Problem::new(cause, "leave this out").under("migratable"));
+        }
+        Ok(())
+    }
+
     fn claim(&self) -> Option<Claim<'_>> {
         Some(Claim { key: "path", path: &self.path, shared: self.read_only })
     }
@@ -132,6 +143,9 @@ impl Definition for FileSpec {
             }
             Ok(file) if file.file_type().is_block_device() => {
                 self.check_access()?;
+                if self.migratable {
+                    return Err(OpenError::MigratableDevice { path: self.path.clone() }.into());
+                }
                 let (major, minor) = (major(file.rdev()), minor(file.rdev()));
                 self.survey_device(Path::new(&format!("/sys/dev/block/{major}:{minor}")))
             }
@@ -147,6 +161,7 @@ impl Definition for FileSpec {
 
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
         let mut options = File::options().direct(self.direct).read_only(self.read_only);
+        options = options.migratable(self.migratable);
         if let Some(file) =
             fs::metadata(&self.path).ok().filter(|file| self.has_outgrown(file, cx.intent))
         {
@@ -165,6 +180,27 @@ impl Definition for FileSpec {
         Ok(Box::new(OpenFile { file, origin }))
     }
 
+    fn live_keys(&self) -> &'static [&'static str] {
+        &["migratable"]
+    }
+
+    fn update(&self, cx: &Context) -> Result<(), Problem> {
+        let Some(OpenFile { file, .. }) = cx.own() else { return Ok(()) };
+        file.set_migratable(self.migratable).map_err(|error| {
+            let cause = format!("the lock of {:?} cannot be changed: {error}", self.path);
+            Problem::new(cause, "delete the bdev in other daemons first").under("migratable")
+        })
+    }
+
+    fn status(&self, cx: &Context) -> Json {
+        let lock = cx.own().map(|OpenFile { file, .. }| match file.lock_state() {
+            LockState::Held | LockState::Withheld(_) => "held",
+            LockState::Released => "released",
+            _ => "awaited",
+        });
+        json!({ "migratable": self.migratable, "lock": lock })
+    }
+
     /// It can grow, if the path still leads to the file that is open. The survey refuses a size
     /// that the file is longer than.
     fn can_become(&self, next: &Resource, cx: &Context) -> bool {
@@ -173,7 +209,7 @@ impl Definition for FileSpec {
         };
         let length = fs::metadata(&self.path).ok().filter(Metadata::is_file).map(|file| file.len());
         let least = length.or(next.size.map(|size| size.0));
-        *self == Self { size: self.size, ..next.clone() }
+        *self == Self { size: self.size, migratable: self.migratable, ..next.clone() }
             && own.file == Some(Identity::of(&self.path))
             && cx.own_bdev().is_some_and(|own| least.is_none_or(|size| size >= own.info().size()))
     }
@@ -188,6 +224,10 @@ impl Definition for FileSpec {
         let remedy = "check the file, and the space for it";
         grown.map_err(|error| self.refuse(format_args!("cannot grow: {error}"), remedy))
     }
+}
+
+pub(super) fn is_migratable(resource: &Resource) -> bool {
+    resource.spec::<FileSpec>().is_some_and(|file| file.migratable)
 }
 
 pub(super) struct OpenFile {
@@ -224,6 +264,24 @@ impl Running for OpenFile {
         Some(self.file.clone())
     }
 
+    fn warnings(&self) -> Vec<String> {
+        vec![match self.file.lock_state() {
+            LockState::Awaited => {
+                "its VM's requests wait, since another daemon has the file's lock; \
+                 that one hands it over when its own VM has migrated or ended"
+                    .into()
+            }
+            LockState::Unavailable(error) => {
+                format!("its VM's requests wait, since the file cannot be locked: {error}")
+            }
+            LockState::Withheld(error) => format!(
+                "the file's lock is not handed over, since writes may be lost: {error}; \
+                 check the guest's data, and delete this bdev to let go"
+            ),
+            _ => return Vec::new(),
+        }]
+    }
+
     fn undo(self: Box<Self>) -> Result<(), Problem> {
         self.origin.restore(self.file.was_created())
     }
@@ -243,7 +301,8 @@ mod tests {
         }
         let survey = |size, folder| {
             let path = "/dev/part".into();
-            let spec = FileSpec { path, size, direct: false, read_only: false, block_size: None };
+            let (direct, read_only, block_size, migratable) = Default::default();
+            let spec = FileSpec { path, size, direct, read_only, block_size, migratable };
             spec.survey_device(&disk.path().join(folder))
         };
         let shape = survey(None, "part").unwrap().unwrap();

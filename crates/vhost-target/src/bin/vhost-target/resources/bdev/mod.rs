@@ -3,6 +3,7 @@
 mod crypt;
 mod file;
 pub(crate) mod lvol;
+pub(crate) mod migratable;
 mod null;
 mod pmem;
 pub(crate) mod raid;
@@ -59,9 +60,11 @@ impl From<OpenError> for Problem {
         let key = match error {
             OpenError::Memory { .. } | OpenError::SizeDiffers { .. } => Some("size"),
             OpenError::NoDirectIo { .. } | OpenError::DirectBlockSize { .. } => Some("direct"),
+            OpenError::MigratableDevice { .. } => Some("migratable"),
             OpenError::Missing { .. }
             | OpenError::NotStorage { .. }
             | OpenError::InUse { .. }
+            | OpenError::NotMigratable { .. }
             | OpenError::Io { .. } => Some("path"),
             _ => None,
         };

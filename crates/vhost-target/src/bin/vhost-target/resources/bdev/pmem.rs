@@ -43,7 +43,8 @@ impl Definition for PmemSpec {
             return Ok(None);
         }
         let (path, size, block_size) = (self.path.clone(), self.size, self.block_size);
-        let file = FileSpec { path, size, direct: false, read_only: false, block_size };
+        let file =
+            FileSpec { path, size, direct: false, read_only: false, block_size, migratable: false };
         // A mapping does not grow.
         let intent = Intent { is_known: false, ..survey.intent };
         file.survey(&Survey { bases: Vec::new(), intent, running: None })
