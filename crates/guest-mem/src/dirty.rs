@@ -32,6 +32,15 @@ impl DirtyLog {
         }
     }
 
+    /// Marks the pages that are marked in `other`, as far as the bitmap reaches.
+    pub fn absorb(&self, other: &Self) {
+        for (ours, theirs) in self.0.iter().zip(other.0.iter()) {
+            if let bits @ 1.. = theirs.load(Ordering::Acquire) {
+                ours.fetch_or(bits, Ordering::Release);
+            }
+        }
+    }
+
     /// Marks the pages under a part of a list, as far as the list reaches.
     pub fn mark_part(&self, list: &Scatter, part: Range<usize>) {
         list.for_each_guest_range(part, |addr, len| self.mark(addr, len));

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::{Atomic, GuestAddr, MemoryMap, Shared, kernels};
+use crate::{Atomic, GuestAddr, MemoryMap, Shared, kernels, sigbus};
 
 /// Up to this many regions, a scan beats a binary search.
 const SCAN_LIMIT: usize = 8;
@@ -123,7 +123,8 @@ impl View {
     /// Whether any region [is faulted](crate::Mapping::is_faulted).
     #[inline]
     pub fn is_faulted(&self) -> bool {
-        self.map.regions.iter().any(|region| region.mapping.is_faulted())
+        sigbus::is_any_tripped()
+            && self.map.regions.iter().any(|region| region.mapping.is_faulted())
     }
 
     /// The host address of a range that is not empty and lies within one region, as nearly all do.

@@ -29,7 +29,7 @@ impl Slot {
         self.version.fetch_add(1, SeqCst);
         self.start.store(start, SeqCst);
         self.len.store(len, SeqCst);
-        self.tripped.store(false, SeqCst);
+        TRIPPED.fetch_sub(self.tripped.swap(false, SeqCst).into(), SeqCst);
         self.version.fetch_add(1, SeqCst);
     }
 
@@ -51,6 +51,16 @@ struct Registry {
 static FIRST: OnceLock<&'static Slot> = OnceLock::new();
 static REGISTRY: Mutex<Registry> = Mutex::new(Registry { tail: &FIRST, free: Vec::new() });
 static REPLACED: OnceLock<libc::sigaction> = OnceLock::new();
+
+/// How many slots are tripped.
+static TRIPPED: AtomicUsize = AtomicUsize::new(0);
+
+/// Whether any guard [is tripped](Guard::is_tripped), which spares asking each.
+#[inline]
+pub(crate) fn is_any_tripped() -> bool {
+    std::sync::atomic::compiler_fence(SeqCst);
+    TRIPPED.load(SeqCst) > 0
+}
 
 /// Keeps a range registered with the handler.
 #[derive(Debug)]
@@ -173,7 +183,9 @@ fn detach(address: usize) -> bool {
     if unsafe { slot.rescuer.load(SeqCst).as_ref() }.is_some_and(|rescue| rescue(address - start)) {
         return true;
     }
-    slot.tripped.store(true, SeqCst);
+    // Counted first, so that no slot is ever tripped and not counted.
+    TRIPPED.fetch_add(1, SeqCst);
+    TRIPPED.fetch_sub(slot.tripped.swap(true, SeqCst).into(), SeqCst);
     let protection = libc::PROT_READ | libc::PROT_WRITE;
     let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     // SAFETY: the range's owner allowed this, and the faulting thread keeps the range alive.

@@ -1,12 +1,14 @@
 //! What a kind of virtio device gives the vhost-user server and the queue workers.
 
 use std::io;
+use std::sync::Arc;
 
-use bdev::Opening;
+use bdev::{Bdev, Opening};
 use executor::Local;
 use vhost::vhost_user::message::VhostUserProtocolFeatures as Protocol;
 use virtq::{ChainId, InflightRegion, Queue};
 
+use crate::disk::Meter;
 use crate::interrupts::Coalescing;
 use crate::running::Running;
 use crate::worker::{Assignment, Worker};
@@ -42,6 +44,11 @@ pub(crate) trait Device: Send + Sync + 'static {
     /// See [`bdev::Bdev::is_near`].
     fn is_near(&self, _node: u32) -> bool {
         true
+    }
+
+    /// What it stores a guest's data on.
+    fn disks(&self) -> Vec<(Arc<dyn Bdev>, Arc<Meter>)> {
+        Vec::new()
     }
 
     /// The whole configuration space.

@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::mem;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
+
+use crate::vhost_user::Courier;
 
 /// A device may log this many lines at once, and then one for each interval.
 const LOG_BURST: u32 = 20;
@@ -57,6 +59,8 @@ struct State {
 pub(crate) struct Report {
     name: String,
     state: Mutex<State>,
+    /// There once a VMM has shown that the cores must not signal it themselves.
+    pub(crate) courier: OnceLock<Courier>,
 }
 
 impl Report {
@@ -69,7 +73,7 @@ impl Report {
             ring_errors: 0,
             budget: LogBudget::new(Instant::now()),
         };
-        Self { name: name.into(), state: Mutex::new(state) }
+        Self { name: name.into(), state: Mutex::new(state), courier: OnceLock::new() }
     }
 
     pub(crate) fn status(&self) -> DeviceStatus {

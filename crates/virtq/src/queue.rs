@@ -136,7 +136,7 @@ impl Queue {
     /// Ends a chain, into whose writable buffers `written` bytes went.
     /// Does nothing to a chain that is not in flight.
     ///
-    /// The dirty log gets that many bytes from the start, and the last byte, where a status goes.
+    /// For the dirty log, one of those is the last byte, where a status goes. The rest come first.
     #[inline(always)]
     pub fn complete(&mut self, id: ChainId, written: u32) {
         self.end(id, written, true);
@@ -158,7 +158,7 @@ impl Queue {
         (chain.state, chain.written) = (State::Complete, written);
         if let Some(dirty) = &self.dirty {
             let (list, end) = (chain.writable(), chain.writable().len());
-            dirty.mark_part(list, 0..written as usize);
+            dirty.mark_part(list, 0..written.saturating_sub(has_trailer.into()) as usize);
             dirty.mark_part(list, end.saturating_sub(has_trailer.into())..end);
         }
         let Some(order) = order else { return finished.push(id) };
@@ -251,7 +251,7 @@ impl Chains {
         // What is read after such a fault is zeros, not the driver's doing.
         let lost = |error| if memory.is_faulted() { RingError::MemoryLost } else { error };
         let count = ring.begin_burst(max.min(self.free.len())).map_err(lost)?;
-        if count > 0 && memory.is_faulted() {
+        if memory.is_faulted() {
             return Err(RingError::MemoryLost);
         }
         for _ in 0..count {

@@ -85,6 +85,10 @@ impl Device for BlkDevice {
         self.bdev.is_near(node)
     }
 
+    fn disks(&self) -> Vec<(Arc<dyn Bdev>, Arc<Meter>)> {
+        vec![(self.bdev.clone(), self.disk.meter.clone())]
+    }
+
     fn read_config(&self) -> Vec<u8> {
         let info = self.bdev.info();
         let config = Config {

@@ -6,17 +6,18 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use bdev::{Bdev, Channel, Op, Opening, Request};
+use bdev::{Bdev, Channel, Op, Opening, Request, WriteClaim};
 use executor::{Alarm, Local};
 
 use super::debt::Debt;
 use super::histogram::UNIT_NANOS;
+use super::overdue::{COLOUR_BIT, Finding, Overdue};
 use super::stats::Counters;
 use super::throttle::{TICK, Throttle};
 use super::{DiskStats, Limit};
 
-/// A request's tag has this many bits for its submitter. The rest hold the time of its arrival,
-/// and wrap after 19 hours.
+/// A request's tag has this many bits for its submitter and its colour. The rest hold the time of
+/// its arrival, and wrap after 19 hours.
 const TAG_BITS: u32 = 24;
 
 /// The waiting requests that one poll lets go, so that a backlog takes turns with other devices.
@@ -45,6 +46,8 @@ struct State {
     debtors: usize,
     /// As many as there have been channels at once. One whose counters no one shares is free.
     seats: Vec<(Arc<Counters>, Waker)>,
+    /// Keeps the storage here while the guest's rings stop and start.
+    claim: Option<WriteClaim>,
 }
 
 impl State {
@@ -92,13 +95,14 @@ impl Drop for Debtor {
 }
 
 impl Meter {
-    /// Opens a channel to `bdev`, behind the meter. Its requests' tags must be below 2²⁴.
+    /// Opens a channel to `bdev`, behind the meter. Its requests' tags must be below 2²³.
     pub(crate) fn open(
         self: &Arc<Self>,
         bdev: &dyn Bdev,
         opening: &Opening<'_>,
     ) -> io::Result<Metered> {
         let channel = bdev.open(opening)?;
+        self.claim(bdev);
         let mut state = self.lock();
         let free = state.seats.iter().position(|(counters, _)| Arc::strong_count(counters) == 1);
         let counters = free.map_or_else(Arc::default, |free| state.seats.swap_remove(free).0);
@@ -118,9 +122,22 @@ impl Meter {
             arrival: None,
             opens_at: None,
             awaits_debtors: false,
+            awaited_claim: bdev.claim_writing().map(|claim| (claim, opening.waker().clone())),
+            overdue: Overdue::default(),
         };
         metered.take_limits();
         Ok(metered)
+    }
+
+    /// Makes this process the writer of `bdev` as soon as it can be, and until the claim is dropped.
+    pub(crate) fn claim(&self, bdev: &dyn Bdev) {
+        let claim = bdev.claim_writing();
+        self.lock().claim = claim;
+    }
+
+    /// For a disk that has no channel open.
+    pub(crate) fn drop_claim(&self) {
+        self.lock().claim = None;
     }
 
     /// Replaces the limits, also for the requests that are waiting.
@@ -135,7 +152,14 @@ impl Meter {
 
     pub(crate) fn stats(&self) -> DiskStats {
         let mut total = DiskStats::default();
-        self.lock().seats.iter().for_each(|(counters, _)| counters.add_to(&mut total));
+        for (counters, _) in &self.lock().seats {
+            counters.add_to(&mut total);
+            if let since @ 1.. = counters.waiting_since.load(Relaxed) {
+                let units = (stamp(EPOCH.elapsed()) | 1).wrapping_sub(since) >> TAG_BITS;
+                total.longest_wait =
+                    total.longest_wait.max(Duration::from_nanos(units) * UNIT_NANOS);
+            }
+        }
         total
     }
 
@@ -161,6 +185,9 @@ pub(crate) struct Metered {
     arrival: Option<u64>,
     opens_at: Option<Instant>,
     awaits_debtors: bool,
+    /// Until it is granted.
+    awaited_claim: Option<(WriteClaim, Waker)>,
+    overdue: Overdue,
 }
 
 impl Metered {
@@ -170,13 +197,22 @@ impl Metered {
 
     /// Whether to take requests from the ring. They stay there until the next tick while others
     /// wait, and after a drain until what it let through is paid for, since a guest can cause drains.
+    /// After a migration, they also stay there until the storage has been handed over.
     #[inline]
     pub(crate) fn is_open(&mut self) -> bool {
-        if self.awaits_debtors && self.still_awaits_debtors() {
+        if self.awaited_claim.is_some() && self.still_awaits_claim()
+            || self.awaits_debtors && self.still_awaits_debtors()
+        {
             return false;
         }
         self.opens_at = self.opens_at.filter(|&time| time > self.local.now());
         self.opens_at.inspect(|&time| self.opening.set(time)).is_none()
+    }
+
+    #[cold]
+    fn still_awaits_claim(&mut self) -> bool {
+        self.awaited_claim.take_if(|(claim, waker)| claim.is_granted(waker));
+        self.awaited_claim.is_some()
     }
 
     #[cold]
@@ -198,7 +234,7 @@ impl Metered {
     #[inline(never)]
     fn submit_throttled(&mut self, request: Request) {
         match self.throttle.admit(request, self.local.now()) {
-            Some(request) => self.channel.submit(request),
+            Some(request) => self.channel.submit(self.overdue.send(request)),
             None => self.counters.count_throttled(),
         }
     }
@@ -206,7 +242,8 @@ impl Metered {
     #[inline(never)]
     fn release(&mut self) {
         let now = self.local.now();
-        let next = self.throttle.release(now, RELEASE_BURST, |r| self.channel.submit(r));
+        let submit = |request| self.channel.submit(self.overdue.send(request));
+        let next = self.throttle.release(now, RELEASE_BURST, submit);
         self.is_throttled = self.throttle.is_active();
         match next {
             Some(due) if due <= now => self.alarm.set(now),
@@ -230,6 +267,7 @@ impl Metered {
 
 impl Drop for Metered {
     fn drop(&mut self) {
+        self.counters.waiting_since.store(0, Relaxed);
         let mut state = self.meter.lock();
         if self.meter.version.load(Relaxed) != self.version {
             return;
@@ -255,13 +293,13 @@ fn stamp(since_epoch: Duration) -> u64 {
 impl Channel for Metered {
     #[inline(always)]
     fn submit(&mut self, mut request: Request) {
-        debug_assert!(request.tag() >> TAG_BITS == 0);
+        debug_assert!(request.tag() >> COLOUR_BIT == 0);
         let arrival = *self.arrival.get_or_insert_with(|| stamp(self.local.now() - self.epoch));
         request.set_tag(request.tag() | arrival);
         if self.is_throttled && request.op() != Op::Flush {
             self.submit_throttled(request);
         } else {
-            self.channel.submit(request);
+            self.channel.submit(self.overdue.send(request));
         }
     }
 
@@ -276,17 +314,24 @@ impl Channel for Metered {
         }
         let before = done.len();
         self.channel.poll(done);
-        if done.len() == before {
-            return;
-        }
-        let now = stamp(self.epoch.elapsed());
-        for request in &mut done[before..] {
-            let tag = request.tag() % (1 << TAG_BITS);
-            if request.result().is_ok() {
-                self.counters.count(request, now.wrapping_sub(request.tag() - tag) >> TAG_BITS);
+        if done.len() > before {
+            let now = stamp(self.epoch.elapsed());
+            for request in &mut done[before..] {
+                let tag = request.tag();
+                if request.result().is_ok() {
+                    let arrival = tag >> TAG_BITS << TAG_BITS;
+                    self.counters.count(request, now.wrapping_sub(arrival) >> TAG_BITS);
+                }
+                self.overdue.take_back(tag);
+                request.set_tag(tag % (1 << COLOUR_BIT));
             }
-            request.set_tag(tag);
         }
+        let since = match self.overdue.look() {
+            Finding::NothingOut => 0,
+            Finding::Fresh => stamp(self.local.now() - self.epoch) | 1,
+            Finding::Unchanged => return,
+        };
+        self.counters.waiting_since.store(since, Relaxed);
     }
 
     fn hurry(&mut self) {

@@ -5,6 +5,7 @@ mod debt;
 mod histogram;
 mod limit;
 mod meter;
+mod overdue;
 mod stats;
 mod throttle;
 
@@ -12,6 +13,7 @@ use std::io;
 use std::sync::{Arc, mpsc};
 
 use bdev::{Bdev, IoError, Op, Request};
+use executor::Local;
 
 pub use histogram::Histogram;
 pub use limit::{Direction, Limit};
@@ -24,17 +26,26 @@ use crate::Cores;
 pub(crate) fn flush(cores: &Cores, bdev: Arc<dyn Bdev>) -> io::Result<()> {
     let (reply, flushed) = mpsc::channel();
     cores.control.handle().send(move |local| {
-        let executor = local.clone();
-        local.spawn(async move {
-            let mut flush = Request::new();
-            flush.prepare(Op::Flush, 0);
-            let result = bdev::execute(&executor, &*bdev, flush).await.result();
-            drop(bdev);
-            // The receiver waits for this.
-            let _ = reply.send(result);
-        });
+        // The receiver waits for this.
+        start_flush(local, bdev, move |result| _ = reply.send(result));
     });
     flushed.recv().map_err(io::Error::other)?.map_err(io::Error::other)
+}
+
+/// Flushes `bdev` in a task, lets go of it, and calls `done`.
+pub(crate) fn start_flush(
+    local: &Local,
+    bdev: Arc<dyn Bdev>,
+    done: impl FnOnce(Result<(), IoError>) + 'static,
+) {
+    let executor = local.clone();
+    local.spawn(async move {
+        let mut flush = Request::new();
+        flush.prepare(Op::Flush, 0);
+        let result = bdev::execute(&executor, &*bdev, flush).await.result();
+        drop(bdev);
+        done(result);
+    });
 }
 
 /// Says what failed, for the log.

@@ -25,6 +25,8 @@ pub struct DiskStats {
     pub errors: u64,
     /// Requests that had to wait for a [`Limit`](crate::Limit).
     pub throttled: u64,
+    /// For how long, at least, the bdev has had a request that it has not completed yet.
+    pub longest_wait: Duration,
 }
 
 /// The requests of one kind that succeeded.
@@ -80,6 +82,8 @@ pub(super) struct Counters {
     write_zeroes: OpCounters,
     errors: AtomicU64,
     throttled: AtomicU64,
+    /// 0, or a stamp since before which the bdev has had a request.
+    pub(super) waiting_since: AtomicU64,
 }
 
 impl Counters {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::Waker;
 
 use virtq::InflightRegion;
 
@@ -11,7 +12,7 @@ use super::events::{Backlog, News};
 use super::lun::Unit;
 use super::memo::Memo;
 use super::orders::{Audience, Inbox, Order, Receipts};
-use super::wire::Response;
+use super::wire::{CONTROL_QUEUE, FIXED_QUEUES, Response};
 use super::{LunAddress, ScsiError, lock};
 use crate::interrupts::Coalescing;
 use crate::report::Report;
@@ -30,6 +31,10 @@ struct Shared {
     /// Addresses whose last LUN is still draining.
     leaving: BTreeSet<LunAddress>,
     queues: Audience,
+    /// The request rings that are set up or have run, and take no orders now.
+    paused: BTreeSet<u32>,
+    /// The control queue, while it waits for those.
+    sweeper: Option<Waker>,
     log: Option<InflightRegion>,
     /// Whether it is settled that the driver has run before this connection.
     is_recalled: bool,
@@ -81,6 +86,10 @@ impl Controller {
         lock(&self.shared).units.get(&address).cloned()
     }
 
+    pub(super) fn units(&self) -> Vec<Arc<Unit>> {
+        lock(&self.shared).units.values().cloned().collect()
+    }
+
     pub(super) fn add(&self, unit: Unit) -> Result<(), ScsiError> {
         let (mut shared, address) = (lock(&self.shared), unit.address);
         if shared.units.contains_key(&address) || shared.leaving.contains(&address) {
@@ -128,12 +137,28 @@ impl Controller {
         shared.record();
     }
 
-    pub(super) fn join(&self, inbox: &Arc<Inbox>) {
-        lock(&self.shared).queues.join(inbox);
+    pub(super) fn join(&self, ring: u16, inbox: &Arc<Inbox>) {
+        let mut shared = lock(&self.shared);
+        shared.queues.join(inbox);
+        shared.paused.remove(&ring.into());
+        shared.sweeper.take().into_iter().for_each(Waker::wake);
     }
 
-    pub(super) fn tell_queues(&self, order: Order) {
-        lock(&self.shared).queues.tell(order);
+    /// No sweep reaches the ring's inbox after this.
+    pub(super) fn leave(&self, ring: u16) {
+        lock(&self.shared).paused.insert(ring.into());
+    }
+
+    /// Gives the order to every request queue. While one is paused, with commands in its ring that
+    /// no one would look at, this gives it back, and has `waker` woken when that may have changed.
+    pub(super) fn tell_every_queue(&self, order: Order, waker: &Waker) -> Option<Order> {
+        let mut shared = lock(&self.shared);
+        if !shared.paused.is_empty() {
+            shared.sweeper = Some(waker.clone());
+            return Some(order);
+        }
+        shared.queues.tell(order);
+        None
     }
 
     /// `Ok` if there is a LUN at `address`, and otherwise what is missing.
@@ -211,7 +236,7 @@ impl Controller {
             });
         }
         shared.record();
-        (shared.log, shared.is_recalled, shared.started) = Default::default();
+        (shared.log, shared.is_recalled, shared.started, shared.paused) = Default::default();
         self.backlog().clear();
     }
 
@@ -230,6 +255,12 @@ impl Controller {
     /// A ring that has been used, and not here, gives away a driver that has run elsewhere.
     pub(super) fn ring_starts(&self, index: u32, is_new: bool) {
         let mut shared = lock(&self.shared);
+        // A VMM sets the control ring up first, and then each that the driver has now.
+        if index == u32::from(CONTROL_QUEUE) {
+            shared.paused.clear();
+        } else if index >= FIXED_QUEUES.into() {
+            shared.paused.insert(index);
+        }
         if shared.started.insert(index) && !is_new && !shared.is_recalled {
             drop(shared);
             self.recall(Memo::WORST);

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use bdev::Opening;
+use bdev::{Bdev, Opening};
 use vhost::vhost_user::message::VhostUserProtocolFeatures as Protocol;
 use virtio_bindings::virtio_config::VIRTIO_F_IN_ORDER;
 use virtq::InflightRegion;
@@ -21,6 +21,7 @@ use super::wire::{
     SENSE_SIZE,
 };
 use crate::device::{Device, Handler};
+use crate::disk::Meter;
 use crate::interrupts::Coalescing;
 
 /// All of QEMU's largest ring, so that one LUN's waiting commands keep no other's out.
@@ -58,6 +59,10 @@ impl Device for ScsiDevice {
 
     fn is_near(&self, node: u32) -> bool {
         self.controller.is_near(node)
+    }
+
+    fn disks(&self) -> Vec<(Arc<dyn Bdev>, Arc<Meter>)> {
+        self.controller.units().iter().map(|unit| (unit.bdev.clone(), unit.meter.clone())).collect()
     }
 
     fn protocol_features(&self) -> Protocol {
@@ -129,7 +134,7 @@ impl Device for ScsiDevice {
         Ok(match index {
             CONTROL_QUEUE => Box::new(ControlHandler::new(controller, opening)),
             EVENT_QUEUE => Box::new(EventHandler::new(controller, features, opening.waker())),
-            _ => Box::new(RequestHandler::new(controller, opening)),
+            _ => Box::new(RequestHandler::new(controller, index, opening)),
         })
     }
 }

@@ -4,8 +4,10 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use executor::{Local, Watch};
+use futures_lite::future::{or, pending};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
@@ -14,8 +16,12 @@ use vhost::vhost_user::message::{MAX_ATTACHED_FD_ENTRIES, MAX_MSG_SIZE, VhostUse
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::error::Error;
+use crate::report::Report;
 
 const VERSION: u32 = 1;
+
+/// A front end that leaves a message unfinished for this long is reported.
+const STALL: Duration = Duration::from_secs(1);
 
 /// "Message Specification: Header". Like all of the protocol, it is in the host's byte order.
 #[derive(Clone, Copy, Debug, FromBytes, Immutable, IntoBytes)]
@@ -60,6 +66,7 @@ impl Reply {
 
 pub(super) struct Connection {
     socket: Watch<UnixStream>,
+    local: Local,
     /// What has come of the next message.
     bytes: Vec<u8>,
     fds: Vec<OwnedFd>,
@@ -68,11 +75,16 @@ pub(super) struct Connection {
 impl Connection {
     pub(super) fn new(local: &Local, socket: UnixStream) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
-        Ok(Self { socket: Watch::socket(local, socket)?, bytes: Vec::new(), fds: Vec::new() })
+        Ok(Self {
+            socket: Watch::socket(local, socket)?,
+            local: local.clone(),
+            bytes: Vec::new(),
+            fds: Vec::new(),
+        })
     }
 
     /// The next message, or `None` once the peer has left. Cancelling this loses nothing.
-    pub(super) async fn receive(&mut self) -> Result<Option<Frame>, Error> {
+    pub(super) async fn receive(&mut self, report: &Report) -> Result<Option<Frame>, Error> {
         loop {
             // Never more than this message, so that the next one's descriptors stay with it.
             let missing = match Header::read_from_prefix(&self.bytes) {
@@ -94,13 +106,20 @@ impl Connection {
                     missing => missing,
                 },
             };
-            if self.read(missing).await? == 0 {
+            let what = (!self.bytes.is_empty()).then_some("in the middle of a message");
+            let stall = report_stall(self.local.clone(), report, what);
+            if or(self.read(missing), stall).await? == 0 {
                 return if self.bytes.is_empty() { Ok(None) } else { Err(Error::Incomplete) };
             }
         }
     }
 
-    pub(super) async fn send(&self, request: u32, reply: Reply) -> Result<(), Error> {
+    pub(super) async fn send(
+        &self,
+        request: u32,
+        reply: Reply,
+        report: &Report,
+    ) -> Result<(), Error> {
         let size = u32::try_from(reply.payload.len()).unwrap_or(u32::MAX);
         let header = Header { request, flags: VERSION | VhostUserHeaderFlag::REPLY.bits(), size };
         let bytes = [header.as_bytes(), &reply.payload].concat();
@@ -120,7 +139,8 @@ impl Connection {
                     SendFlags::NOSIGNAL,
                 )?)
             };
-            sent += self.socket.retry(attempt).await.map_err(Error::Socket)?;
+            let stall = report_stall(self.local.clone(), report, Some("with its replies unread"));
+            sent += or(self.socket.retry(attempt), stall).await.map_err(Error::Socket)?;
         }
         Ok(())
     }
@@ -152,6 +172,15 @@ impl Connection {
             Err(error) => Err(Error::Socket(error)),
         }
     }
+}
+
+/// Never ends. `how` is `None` where silence is in order.
+async fn report_stall<T>(local: Local, report: &Report, how: Option<&str>) -> T {
+    if let Some(how) = how {
+        local.sleep(STALL).await;
+        report.error(format_args!("the VMM has stalled {how}"));
+    }
+    pending().await
 }
 
 fn payload_size(header: Header) -> Result<usize, Error> {

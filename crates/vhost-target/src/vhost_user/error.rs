@@ -37,6 +37,8 @@ pub(super) enum Error {
     Mtu { mtu: u64, most: u16 },
     #[error("there are more than {0} memory regions")]
     TooManyRegions(usize),
+    #[error("{0} may take at most {gibibytes} GiB", gibibytes = .1 >> 30)]
+    TooLarge(&'static str, u64),
     #[error("its memory cannot be mapped: {0}")]
     Mapping(io::Error),
     #[error(transparent)]

@@ -1,37 +1,145 @@
 //! The descriptors that carry notifications.
+//!
+//! Linux has no way to signal an eventfd that is sure not to block: its flags and its counter are
+//! the front end's too. So the [`watchdog`] frees a thread that is caught on a full one, and from
+//! then on that device's signals go by a [`Courier`], which has nothing else to do.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
+use std::io::IoSliceMut;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::{fs, thread};
 
 use nix::sys::statfs::{FsType, fstatfs};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{ReadWriteFlags, preadv2};
 
 use super::error::Error;
+use super::watchdog;
+use crate::report::Report;
 
 /// `ANON_INODE_FS_MAGIC` of `<linux/magic.h>`.
 const ANONYMOUS_INODE: FsType = FsType(0x0904_1934);
 
+/// The offset that has `preadv2` act as `readv`.
+const NO_OFFSET: u64 = u64::MAX;
+
 /// A front end's eventfd. Its flags are shared with the front end, so they are left alone.
 #[derive(Clone, Debug)]
-pub(crate) struct EventFd(Arc<OwnedFd>);
+pub(crate) struct EventFd(Arc<Notifier>);
+
+#[derive(Debug)]
+pub(super) struct Notifier {
+    fd: OwnedFd,
+    /// Set once it is watched.
+    device: OnceLock<Arc<Report>>,
+    is_writing: AtomicBool,
+    is_with_courier: AtomicBool,
+}
 
 impl EventFd {
     /// Refuses a file, a pipe or a socket, where writing could block a core or fill a disk.
     pub(super) fn new(fd: OwnedFd) -> Result<Self, Error> {
-        match fstatfs(&fd) {
-            Ok(stat) if stat.filesystem_type() == ANONYMOUS_INODE => Ok(Self(Arc::new(fd))),
-            _ => Err(Error::NotEventFd),
+        let is_eventfd = match fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd())) {
+            Ok(name) => name.as_os_str() == "anon_inode:[eventfd]",
+            Err(_) => fstatfs(&fd).is_ok_and(|stat| stat.filesystem_type() == ANONYMOUS_INODE),
+        };
+        let (device, is_writing, is_with_courier) = Default::default();
+        let notifier = Notifier { fd, device, is_writing, is_with_courier };
+        is_eventfd.then(|| Self(Arc::new(notifier))).ok_or(Error::NotEventFd)
+    }
+
+    /// Makes it safe to signal on a core.
+    pub(super) fn watch_for(&self, device: &Arc<Report>) {
+        if self.0.device.set(device.clone()).is_ok() {
+            watchdog::watch(&self.0);
+        }
+        if self.0.is_full() {
+            self.0.distrust();
         }
     }
 
     #[inline]
     pub(crate) fn signal(&self) {
-        // This fails only on a counter that is full, and so signalled already.
-        let _ = nix::unistd::write(&self.0, &1_u64.to_ne_bytes());
+        match self.0.device.get().and_then(|device| device.courier.get()) {
+            None => self.0.write(),
+            Some(courier) => courier.carry(&self.0),
+        }
     }
 }
 
 impl AsFd for EventFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.0.fd.as_fd()
+    }
+}
+
+impl Notifier {
+    #[inline]
+    fn write(&self) {
+        // The watchdog stands down, then looks at this: one of us sees the other's store.
+        self.is_writing.store(true, Ordering::SeqCst);
+        watchdog::rouse();
+        // This fails only on a counter that is full, and so signalled already.
+        let _ = nix::unistd::write(&self.fd, &1_u64.to_ne_bytes());
+        self.is_writing.store(false, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_writing(&self) -> bool {
+        self.is_writing.load(Ordering::SeqCst)
+    }
+
+    /// No front end gets there by counting signals.
+    pub(super) fn is_full(&self) -> bool {
+        let mut fds = [PollFd::new(&self.fd, PollFlags::OUT)];
+        poll(&mut fds, Some(&Timespec::default())).is_ok()
+            && !fds[0].revents().contains(PollFlags::OUT)
+    }
+
+    /// Lets a blocked write through, which leaves it signalled as it was.
+    pub(super) fn make_room(&self) {
+        let mut count = [0; size_of::<u64>()];
+        let buffers = &mut [IoSliceMut::new(&mut count)];
+        // It may have been emptied meanwhile.
+        let _ = preadv2(&self.fd, buffers, NO_OFFSET, ReadWriteFlags::NOWAIT);
+    }
+
+    /// Keeps the cores from its device's descriptors for good. Returns false if they were already.
+    pub(super) fn distrust(&self) -> bool {
+        let Some(device) = self.device.get().filter(|device| device.courier.get().is_none()) else {
+            return false;
+        };
+        device.error(
+            "the VMM filled an eventfd's counter, which could stall a core; \
+             this device's interrupts now take a slower way",
+        );
+        device.courier.get_or_init(Courier::start);
+        true
+    }
+}
+
+/// A thread that signals one device's descriptors. It ends when this is dropped.
+#[derive(Debug)]
+pub(crate) struct Courier(mpsc::Sender<Arc<Notifier>>);
+
+impl Courier {
+    fn start() -> Self {
+        let (sender, errands) = mpsc::channel::<Arc<Notifier>>();
+        let run = move || {
+            for notifier in errands {
+                notifier.is_with_courier.swap(false, Ordering::AcqRel);
+                notifier.write();
+            }
+        };
+        // With no thread to be had, the device goes without interrupts.
+        let _ = thread::Builder::new().name("interrupts".into()).spawn(run);
+        Self(sender)
+    }
+
+    #[cold]
+    fn carry(&self, notifier: &Arc<Notifier>) {
+        if !notifier.is_with_courier.swap(true, Ordering::AcqRel) {
+            let _ = self.0.send(notifier.clone());
+        }
     }
 }

@@ -14,6 +14,11 @@ use super::error::Error;
 /// As many as KVM has long had slots, and about as many as QEMU can use.
 pub(super) const MAX_REGIONS: usize = 509;
 
+/// A sparse file costs a front end nothing, and could take all of this process's addresses.
+const MAX_MEMORY: u64 = 8 << 40;
+/// Enough for a dirty log of 256 TiB of guest addresses.
+const MAX_LOG: u64 = 8 << 30;
+
 /// Guest memory, and where the front end has it mapped: that is how it names rings.
 #[derive(Clone, Default)]
 pub(super) struct Memory {
@@ -25,6 +30,10 @@ impl Memory {
     pub(super) fn with(&self, region: VhostUserMemoryRegion, file: File) -> Result<Self, Error> {
         if self.regions.len() == MAX_REGIONS {
             return Err(Error::TooManyRegions(MAX_REGIONS));
+        }
+        let taken: u64 = self.regions.iter().map(|region| region.memory_size).sum();
+        if region.memory_size > MAX_MEMORY - taken {
+            return Err(Error::TooLarge("guest memory", MAX_MEMORY));
         }
         let mapping = map(file, region.mmap_offset, region.memory_size)?;
         let map = self.map.with(Region::new(GuestAddr(region.guest_phys_addr), mapping))?;
@@ -54,7 +63,7 @@ impl Memory {
 }
 
 pub(super) fn dirty_log(log: VhostUserLog, file: File) -> Result<DirtyLog, Error> {
-    let bitmap = Arc::new(map(file, log.mmap_offset, log.mmap_size)?);
+    let bitmap = Arc::new(map_log(file, log.mmap_offset, log.mmap_size)?);
     DirtyLog::new(&bitmap).map_err(|error| Error::Mapping(io::Error::other(error)))
 }
 
@@ -62,7 +71,7 @@ pub(super) fn inflight_region(
     shape: VhostUserInflight,
     file: File,
 ) -> Result<InflightRegion, Error> {
-    let mapping = map(file, shape.mmap_offset, shape.mmap_size)?;
+    let mapping = map_log(file, shape.mmap_offset, shape.mmap_size)?;
     Ok(InflightRegion::open(mapping, shape.num_queues, shape.queue_size)?)
 }
 
@@ -73,6 +82,10 @@ pub(super) fn new_inflight_file(size: u64) -> io::Result<File> {
     file.set_len(size)?;
     fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file)
+}
+
+fn map_log(file: File, offset: u64, size: u64) -> Result<Mapping, Error> {
+    if size > MAX_LOG { Err(Error::TooLarge("a log", MAX_LOG)) } else { map(file, offset, size) }
 }
 
 fn map(file: File, offset: u64, size: u64) -> Result<Mapping, Error> {

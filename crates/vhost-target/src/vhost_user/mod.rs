@@ -10,11 +10,13 @@ mod error;
 mod eventfd;
 mod memory;
 mod message;
+mod migration;
 mod news;
 mod server;
 mod session;
 mod vrings;
+mod watchdog;
 
 pub use door::Endpoint;
-pub(crate) use eventfd::EventFd;
+pub(crate) use eventfd::{Courier, EventFd};
 pub(crate) use server::Server;

@@ -129,7 +129,7 @@ impl Task {
                 self.config_changed.next().await;
                 Event::ConfigChanged
             });
-            let received = async { Event::Received(connection.receive().await) };
+            let received = async { Event::Received(connection.receive(&self.report).await) };
             let frame =
                 match or(until(&mut self.stop_requested, Event::Stop), or(changed, received)).await
                 {
@@ -152,7 +152,7 @@ impl Task {
                 Outcome::Silence => continue,
                 Outcome::HangUp => return true,
             };
-            let sent = async { Some(connection.send(request, reply).await) };
+            let sent = async { Some(connection.send(request, reply, &self.report).await) };
             match or(sent, until(&mut self.stop_requested, None)).await {
                 Some(Ok(())) => {}
                 Some(Err(error)) => break error,

@@ -127,7 +127,7 @@ impl Session {
             Message::GetVringBase { index } => return self.stop_ring(index).await.map(Some),
             Message::SetLogBase(log, file) => {
                 let bitmap = memory::dirty_log(log, file)?;
-                self.paused().await.dirty_log = Some(bitmap);
+                self.rings.set_dirty_log(bitmap, &mut self.environment).await;
                 return Ok(Some(Reply::bytes(log.as_slice())));
             }
 
@@ -204,7 +204,7 @@ impl Session {
     }
 
     async fn stop_ring(&mut self, index: u32) -> Result<Reply, Error> {
-        let position = u32::from(self.rings.stop(index).await?.0);
+        let position = u32::from(self.rings.stop(index, &self.environment).await?.0);
         let base = match Layout::of(self.environment.features) {
             Layout::Split => position,
             // The available position, and above it the used one.

@@ -11,32 +11,48 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use executor::Team;
-use guest_mem::DirtyLog;
-use vhost::vhost_user::message::{VhostUserVirtioFeatures, VhostUserVringAddr};
+use guest_mem::{DirtyLog, GuestAddr};
+use vhost::vhost_user::message::{
+    VhostUserVirtioFeatures, VhostUserVringAddr, VhostUserVringAddrFlags,
+};
 use virtq::{Areas, InflightRegion, Layout, Position, QueueConfig};
 
 use super::error::Error;
 use super::eventfd::EventFd;
 use super::memory::Memory;
 use super::message::Setting;
+use super::migration::Residence;
 use crate::cores::{Pool, Seat};
 use crate::device::Device;
 use crate::report::{QueueStatus, Report};
 use crate::running::Running;
 use crate::worker::Assignment;
 
+/// The bytes of a descriptor, of an element of a used ring, and of that ring's other fields
+/// (virtio 1.2, 2.7).
+const DESCRIPTOR: usize = 16;
+const USED_ELEMENT: usize = 8;
+const USED_FIELDS: usize = 6;
+
 /// What all of a device's rings depend on.
 #[derive(Default)]
 pub(super) struct Environment {
     pub(super) features: u64,
     pub(super) memory: Memory,
-    pub(super) dirty_log: Option<DirtyLog>,
+    dirty_log: Option<DirtyLog>,
     pub(super) inflight: Option<InflightRegion>,
 }
 
 impl Environment {
     fn has(&self, feature: VhostUserVirtioFeatures) -> bool {
         self.features & feature.bits() != 0
+    }
+
+    /// Whether the front end has asked for a ring's writes to be logged, and not yet said where.
+    fn awaits_log(&self, ring: VhostUserVringAddr) -> bool {
+        ring.flags & VhostUserVringAddrFlags::VHOST_VRING_F_LOG.bits() != 0
+            && self.has(VhostUserVirtioFeatures::LOG_ALL)
+            && self.dirty_log.is_none()
     }
 }
 
@@ -53,6 +69,8 @@ struct Vring {
     error: Option<EventFd>,
     /// The front end stopped the ring, so it, not the in-flight log, knows where it goes on.
     log_is_stale: bool,
+    /// Whether it has run since this front end connected.
+    has_run: bool,
     /// Kept over a pause, so that the ring stays on its core.
     seat: Option<Seat>,
     worker: Option<Running>,
@@ -67,12 +85,24 @@ pub(super) struct Vrings {
     device: Arc<dyn Device>,
     report: Arc<Report>,
     pool: Arc<Pool>,
+    residence: Residence,
+    /// A ring has stopped since the dirty log came, so the front end may have stopped reading that.
+    is_log_abandoned: bool,
 }
 
 impl Vrings {
     pub(super) fn new(device: Arc<dyn Device>, report: Arc<Report>, pool: Arc<Pool>) -> Self {
         let rings = (0..device.max_queues()).map(|_| Vring::default()).collect();
-        Self { rings, teams: BTreeMap::new(), device, report, pool }
+        let residence = Residence::new(device.clone());
+        Self {
+            rings,
+            teams: BTreeMap::new(),
+            device,
+            report,
+            pool,
+            residence,
+            is_log_abandoned: false,
+        }
     }
 
     /// Drains the rings, all at once.
@@ -112,12 +142,34 @@ impl Vrings {
     }
 
     /// Stops a ring until its next `SET_VRING_KICK`, and returns where it got to.
-    pub(super) async fn stop(&mut self, index: u32) -> Result<Position, Error> {
+    pub(super) async fn stop(
+        &mut self,
+        index: u32,
+        environment: &Environment,
+    ) -> Result<Position, Error> {
         let at = self.find(index)?;
         self.pause(at..at + 1).await;
         let ring = &mut self.rings[at];
         ring.stop();
-        Ok(ring.position.unwrap_or(Position(0)))
+        let position = ring.position.unwrap_or(Position(0));
+        self.is_log_abandoned = true;
+        if environment.has(VhostUserVirtioFeatures::LOG_ALL)
+            && self.rings.iter().all(|ring| !ring.started)
+        {
+            self.residence.depart(&self.pool, &self.report).await;
+        }
+        Ok(position)
+    }
+
+    /// QEMU starts a device's rings before it sends a new log, so the last may have marks that it
+    /// has not seen.
+    pub(super) async fn set_dirty_log(&mut self, log: DirtyLog, environment: &mut Environment) {
+        self.outdate_all().await;
+        let last = environment.dirty_log.replace(log.clone());
+        self.resume(environment).await;
+        if std::mem::take(&mut self.is_log_abandoned) {
+            last.inspect(|last| log.absorb(last));
+        }
     }
 
     /// Stops and disables every ring. Call descriptors stay, as QEMU sends some only once.
@@ -139,6 +191,10 @@ impl Vrings {
             let is_outdated = std::mem::take(&mut ring.is_outdated);
             match (ring.size, ring.addresses) {
                 _ if ring.worker.is_some() && !is_outdated => {}
+                (_, Some(addresses)) if environment.awaits_log(addresses) => {
+                    self.pause(at..at + 1).await;
+                    self.report.queue_stopped(index);
+                }
                 (Some(size), Some(addresses))
                     if ring.started && (ring.enabled || always_enabled) =>
                 {
@@ -200,7 +256,12 @@ impl Vrings {
         let packed = Layout::of(features) == Layout::Packed;
         self.report.queue_started(QueueStatus { index, size, packed, cpu, error: None });
 
-        let mut config = QueueConfig::new(size, areas(addresses, &environment.memory)?, features);
+        self.residence.arrive();
+        ring.call.iter().chain(&ring.error).for_each(|fd| fd.watch_for(&self.report));
+
+        let [descriptors, driver, device] = areas(addresses, &environment.memory)?;
+        let mut config = QueueConfig::new(size, Areas::new(descriptors, driver, device), features);
+        let is_first_run = !std::mem::replace(&mut ring.has_run, true);
         if let Some(position) = ring.position {
             config = config.position(position);
         }
@@ -208,6 +269,15 @@ impl Vrings {
             && environment.has(VhostUserVirtioFeatures::LOG_ALL)
         {
             config = config.dirty_log(log.clone());
+            // An earlier process may have been killed between a store to the ring and its mark.
+            if is_first_run {
+                match Layout::of(features) {
+                    Layout::Split => {
+                        log.mark(device, USED_FIELDS + USED_ELEMENT * usize::from(size))
+                    }
+                    Layout::Packed => log.mark(descriptors, DESCRIPTOR * usize::from(size)),
+                }
+            }
         }
         match environment.inflight.as_ref().map(|region| region.log(index, size)) {
             Some(Some(log)) => {
@@ -250,15 +320,11 @@ impl Vring {
     }
 }
 
-fn areas(addresses: VhostUserVringAddr, memory: &Memory) -> io::Result<Areas> {
+fn areas(addresses: VhostUserVringAddr, memory: &Memory) -> io::Result<[GuestAddr; 3]> {
     let locate = |address: u64| {
         let outside =
             || io::Error::other(format!("ring address {address:#x} is not in shared memory"));
         memory.guest_address(address).ok_or_else(outside)
     };
-    Ok(Areas::new(
-        locate(addresses.descriptor)?,
-        locate(addresses.available)?,
-        locate(addresses.used)?,
-    ))
+    Ok([locate(addresses.descriptor)?, locate(addresses.available)?, locate(addresses.used)?])
 }

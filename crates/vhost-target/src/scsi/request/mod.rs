@@ -43,12 +43,13 @@ pub(super) struct RequestHandler {
     local: Local,
     waker: Waker,
     inbox: Arc<Inbox>,
+    ring: u16,
 }
 
 impl RequestHandler {
-    pub(super) fn new(controller: Arc<Controller>, opening: &Opening<'_>) -> Self {
+    pub(super) fn new(controller: Arc<Controller>, ring: u16, opening: &Opening<'_>) -> Self {
         let inbox = Inbox::new(opening.waker());
-        controller.join(&inbox);
+        controller.join(ring, &inbox);
         Self {
             lanes: Vec::new(),
             addresses: Vec::new(),
@@ -63,6 +64,7 @@ impl RequestHandler {
             local: opening.local().clone(),
             waker: opening.waker().clone(),
             inbox,
+            ring,
         }
     }
 
@@ -271,6 +273,7 @@ impl Handler for RequestHandler {
 
 impl Drop for RequestHandler {
     fn drop(&mut self) {
+        self.controller.leave(self.ring);
         // Ahead of the orders, which count as carried out once they are dropped.
         (self.lanes, self.retired) = Default::default();
         self.sweeps.iter_mut().for_each(|sweep| _ = sweep.saw(0, false, true));

@@ -8,7 +8,7 @@ use serde_json::{Value as Json, json};
 use vhost_target::{Blk, BlkServer};
 
 use super::device::{Attachment, Queues, SocketKeys, with_socket};
-use super::disk::{DiskStats, Serial, check_interrupt_interval, flush_problem};
+use super::disk::{DiskStats, Serial, check_interrupt_interval, flush_problem, hang_warning};
 use super::limit::{Buckets, DiskLimit};
 use super::{Context, Definition, Family, Kind, Running, Use};
 use crate::cli::tables::{Rows, or_dash, table};
@@ -134,6 +134,10 @@ impl Definition for BlkSpec {
 impl Running for Served {
     fn is_connected(&self) -> bool {
         self.server.status().connected
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        hang_warning(&self.server.stats()).into_iter().collect()
     }
 
     fn stats(&self) -> Option<Json> {

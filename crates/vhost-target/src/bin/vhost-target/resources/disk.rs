@@ -58,6 +58,16 @@ pub(crate) fn check_interrupt_interval(interval: Duration) -> Result<(), Problem
     Err(Problem::new("the interval is too long", "give at most 1s").under("interrupt_interval"))
 }
 
+/// Storage that is merely busy answers sooner than this.
+const LONGEST_HEALTHY_WAIT: Duration = Duration::from_secs(2);
+
+/// For `status`, if the disk's storage seems to hang.
+pub(crate) fn hang_warning(stats: &vhost_target::DiskStats) -> Option<String> {
+    let seconds = stats.longest_wait.as_secs();
+    (stats.longest_wait >= LONGEST_HEALTHY_WAIT)
+        .then(|| format!("its storage has not answered a request for {seconds}s; check its bdev"))
+}
+
 pub(crate) fn flush_problem(error: std::io::Error) -> Problem {
     let cause = format!("the last flush failed: {error}");
     Problem::new(cause, "check the storage and the guest's data")

@@ -15,7 +15,7 @@ use vhost_target::{Lun, LunAddress, Scsi, ScsiServer};
 use self::luns::{LunSpec, Luns};
 use self::report::{LunStats, LunStatus, ScsiStats, ScsiStatus};
 use super::device::{Attachment, Queues, SocketKeys, with_socket};
-use super::disk::{DiskStats, check_interrupt_interval};
+use super::disk::{DiskStats, check_interrupt_interval, hang_warning};
 use super::limit::Buckets;
 use super::{Context, Definition, Family, Kind, Running, Section, Use};
 use crate::text::list;
@@ -215,7 +215,11 @@ impl Running for Served {
     }
 
     fn warnings(&self) -> Vec<String> {
-        self.state().warnings.clone()
+        let state = self.state();
+        let hung = state.plugged.keys().filter_map(|&address| {
+            Some(format!("LUN {address}: {}", hang_warning(&self.server.stats(address)?)?))
+        });
+        state.warnings.iter().cloned().chain(hung).collect()
     }
 
     fn stats(&self) -> Option<Json> {
