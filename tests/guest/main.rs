@@ -34,6 +34,7 @@ mod dm_crypt;
 mod ext4;
 mod features;
 mod firmware;
+mod migration;
 mod network;
 mod printed_arguments;
 mod raid;

@@ -10,10 +10,12 @@ mod emulator;
 mod initramfs;
 mod kernel;
 mod linux;
+mod monitor;
 mod qemu;
 
 pub use emulator::user_emulator;
 pub use linux::{Guest, Running};
+pub use monitor::Monitor;
 pub use qemu::Qemu;
 
 /// Downloads whatever the cache lacks.
