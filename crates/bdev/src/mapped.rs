@@ -7,18 +7,22 @@ use std::task::Waker;
 
 use guest_mem::{Copier, Mapping, OutOfRange, Scatter};
 
+use crate::ram::Chunks;
 use crate::{Channel, Op, Opening, Request};
 
 /// The bytes that one poll copies, about 10 µs of work, so that large requests take turns with
 /// the core's other devices.
 const COPY_BUDGET: usize = 128 << 10;
 
-/// The bytes that one poll frees: one huge page, which then need not be split.
-const RELEASE_STEP: usize = 2 << 20;
+/// The bytes that one poll frees: one huge page, which then need not be split. No step of a
+/// request crosses a multiple of it.
+const RELEASE_STEP: usize = Mapping::HUGE_PAGE;
 
 /// Works through its requests in order. They must lie within the mapping.
 pub(crate) struct MappedChannel {
     memory: Arc<Mapping>,
+    /// Which parts of `memory` exist, unless all that it is asked for do.
+    pub(crate) chunks: Option<Chunks>,
     waiting: VecDeque<Request>,
     /// How much of the first waiting request is done.
     progress: usize,
@@ -30,6 +34,7 @@ impl MappedChannel {
     pub(crate) fn new(memory: Arc<Mapping>, opening: &Opening<'_>) -> Self {
         Self {
             memory,
+            chunks: None,
             waiting: VecDeque::with_capacity(opening.depth()),
             progress: 0,
             part: Scatter::with_capacity(32),
@@ -57,12 +62,15 @@ impl Channel for MappedChannel {
             let start = whole.start + self.progress;
             let frees =
                 matches!(request.op(), Op::Discard { .. } | Op::WriteZeroes { unmap: true, .. });
-            let limit = if frees { RELEASE_STEP - start % RELEASE_STEP } else { budget };
+            let limit = RELEASE_STEP - start % RELEASE_STEP;
+            let limit = if frees { limit } else { limit.min(budget) };
             let len = (whole.end - start).min(limit);
             let finishes = start + len == whole.end;
 
             let data = part_of(request.data(), self.progress, len, &mut self.part);
+            let absent = self.chunks.as_ref().filter(|chunks| !chunks.has(start));
             let outcome = match request.op() {
+                Op::Read if absent.is_some() => data.map(Scatter::zero),
                 Op::Read => {
                     let following = self.waiting.front().filter(|next| next.op() == Op::Read);
                     let next = if finishes {
@@ -72,9 +80,19 @@ impl Channel for MappedChannel {
                     };
                     data.and_then(|data| copier.read(start, data, next))
                 }
-                Op::Write => data.and_then(|data| copier.write(start, data)),
+                Op::Write => {
+                    if let Some(chunks) = absent {
+                        chunks.add(start);
+                        budget = 0;
+                    }
+                    data.and_then(|data| copier.write(start, data))
+                }
                 Op::Flush => Ok(()),
-                _ if frees => self.memory.release(start, len),
+                _ if absent.is_some() => Ok(()),
+                _ if frees => match &self.chunks {
+                    Some(chunks) if len == RELEASE_STEP => chunks.remove(start),
+                    _ => self.memory.release(start, len),
+                },
                 _ => self.memory.zero(start, len),
             };
 

@@ -88,6 +88,12 @@ impl MemoryMap {
         Ok(Self { regions: regions.into() })
     }
 
+    /// The NUMA node of the page at `addr`, if Linux says.
+    pub fn node_of(&self, addr: GuestAddr) -> Option<u32> {
+        let region = self.regions.iter().rfind(|region| region.start <= addr)?;
+        region.mapping.node_of(usize::try_from(addr.0 - region.start.0).ok()?)
+    }
+
     /// A handle for use on the calling thread.
     pub fn lease(&self) -> Lease {
         Lease::new(self.clone())

@@ -9,8 +9,10 @@ mod key;
 mod luks2;
 mod piece;
 
-use std::io;
 use std::sync::Arc;
+use std::{fmt, io};
+
+use zeroize::Zeroizing;
 
 use self::channel::CryptChannel;
 pub use self::error::CryptError;
@@ -42,9 +44,18 @@ pub struct Crypt {
     /// The part of the base that holds data.
     data: Arc<Split>,
     key: Arc<SectorKey>,
+    volume_key: VolumeKey,
     discard: bool,
     header_is_damaged: bool,
     shape: Shape,
+}
+
+struct VolumeKey(Zeroizing<Vec<u8>>);
+
+impl fmt::Debug for VolumeKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
 }
 
 /// How a [`Crypt`] is opened. The defaults are those of `cryptsetup open`.
@@ -88,11 +99,11 @@ impl CryptOptions {
         cipher: Cipher,
         key: &[u8],
     ) -> Result<Crypt, CryptError> {
-        let key = SectorKey::new(cipher, key, self.layout)?;
+        let sector_key = SectorKey::new(cipher, key, self.layout)?;
         if Inspector::new(base.clone())?.finds_luks()? {
             return Err(CryptError::NotPlain);
         }
-        Ok(Crypt::new(Split::new(base, 0, None)?, key, self.discard)?)
+        Ok(Crypt::new(Split::new(base, 0, None)?, sector_key, key, self.discard)?)
     }
 }
 
@@ -102,7 +113,7 @@ impl Crypt {
         CryptOptions::default()
     }
 
-    fn new(data: Split, key: SectorKey, discard: bool) -> Result<Self, OpenError> {
+    fn new(data: Split, key: SectorKey, raw_key: &[u8], discard: bool) -> Result<Self, OpenError> {
         let base = data.info();
         let block = base.block_size().max(key.sector_size());
         let info = Info::new(whole_blocks(base.size(), block), block)?;
@@ -110,6 +121,7 @@ impl Crypt {
         Ok(Self {
             data: Arc::new(data),
             key: Arc::new(key),
+            volume_key: VolumeKey(raw_key.to_vec().into()),
             discard,
             header_is_damaged: false,
             shape,
@@ -119,6 +131,11 @@ impl Crypt {
     /// Its cipher.
     pub fn cipher(&self) -> Cipher {
         self.key.cipher()
+    }
+
+    /// The key that encrypts its data, with which another process can open it again at once.
+    pub fn volume_key(&self) -> &[u8] {
+        &self.volume_key.0
     }
 
     /// Its unit of encryption. Its block size is this or its base's, whichever is larger.

@@ -63,6 +63,17 @@ impl File {
         self.tenure.set_migratable(migratable)
     }
 
+    /// Why every flush fails, if one has.
+    pub fn flush_failure(&self) -> Option<IoError> {
+        self.syncs.failure()
+    }
+
+    /// Has every flush fail, because one did in the process that it was
+    /// [adopted](FileOptions::adopt) from.
+    pub fn fail_flushes(&self, error: IoError) {
+        self.syncs.fail(error);
+    }
+
     /// Grows to `size` bytes while in use, and durably lengthens the file if it is shorter.
     pub fn grow(&self, size: u64) -> io::Result<()> {
         self.info().block_size().check("size", size).map_err(io::Error::other)?;

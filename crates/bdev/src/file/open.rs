@@ -2,6 +2,7 @@
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, Seek, SeekFrom};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
@@ -81,6 +82,13 @@ impl FileOptions {
             let _ = fs::remove_file(path);
         }
         opened
+    }
+
+    /// Goes on with a file that another process has [opened](Self::open) at `path` with these
+    /// options, by a copy of its descriptor. The lock comes with that. Only one of the two may have
+    /// channels, and the first must end without closing its own in order.
+    pub fn adopt(&self, file: OwnedFd, path: &Path) -> Result<File, OpenError> {
+        Self { size: None, ..self.clone() }.set_up(file.into(), path, false)
     }
 
     fn size_to_create(&self) -> Option<u64> {

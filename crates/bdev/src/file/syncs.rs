@@ -51,6 +51,14 @@ impl Syncs {
         state.failure.map_or(Ok(()), Err)
     }
 
+    pub(super) fn failure(&self) -> Option<IoError> {
+        self.lock().failure
+    }
+
+    pub(super) fn fail(&self, error: IoError) {
+        self.lock().failure.get_or_insert(error);
+    }
+
     fn lock(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

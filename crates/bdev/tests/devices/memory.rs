@@ -1,5 +1,7 @@
 //! `Null` and `Ram`.
 
+use std::os::unix::fs::MetadataExt;
+
 use bdev::{BlockSize, Null, Op, OpenError, Ram};
 use conformance::{Keeps, User, check};
 
@@ -13,6 +15,37 @@ fn null_conforms() {
 #[test]
 fn ram_conforms() {
     BLOCK_SIZES.iter().for_each(|&block| check(&Ram::new(SIZE, block).unwrap(), Keeps::Data));
+}
+
+#[test]
+fn shared_ram_conforms() {
+    check(&Ram::shared(SIZE + 4096, BlockSize::B512).unwrap(), Keeps::Data);
+}
+
+#[test]
+fn shared_ram_takes_memory_only_for_what_is_written_and_is_whole_when_adopted() {
+    const CHUNK: u64 = 2 << 20;
+    let first = Ram::shared(4 * CHUNK, BlockSize::B512).unwrap();
+    let memfd = || first.memfd().unwrap().try_clone_to_owned().unwrap();
+    let taken = || std::fs::File::from(memfd()).metadata().unwrap().blocks() * 512;
+    let second = Ram::adopt(memfd(), 4 * CHUNK, BlockSize::B512).unwrap();
+    assert!(Ram::adopt(memfd(), 5 * CHUNK, BlockSize::B512).is_err());
+
+    let mut user = User::new(&first, true);
+    assert_eq!(user.read(0, 8 << 20), Ok(vec![0; 8 << 20]));
+    assert!(taken() <= 4096 && !second.is_written());
+    user.write(CHUNK - 512, &[1; 1024]).unwrap();
+    drop(user);
+
+    let mut user = User::new(&second, true);
+    assert!(second.is_written());
+    assert_eq!(
+        user.read(CHUNK - 1024, 2048),
+        Ok([[0; 512], [1; 512], [1; 512], [0; 512]].concat())
+    );
+    user.run(Op::Discard { len: 2 * CHUNK }, 0, &[]).unwrap();
+    assert_eq!(user.read(CHUNK - 512, 1024), Ok(vec![0; 1024]));
+    assert!(taken() <= 4096);
 }
 
 #[test]

@@ -77,9 +77,21 @@ impl Pmem {
         self.media.lost_pages()
     }
 
+    /// The same bytes through system calls, unless it is device DAX.
+    pub fn file(&self) -> Option<&bdev::File> {
+        self.file.as_ref()
+    }
+
     /// Whether opening it created it.
     pub fn was_created(&self) -> bool {
         self.file.as_ref().is_some_and(bdev::File::was_created)
+    }
+}
+
+/// For another process to [adopt](PmemOptions::adopt) it.
+impl std::os::fd::AsFd for Pmem {
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.media.file.as_fd()
     }
 }
 

@@ -1,7 +1,7 @@
 //! Opening and mapping, and finding out what makes a write durable.
 
 use std::fs::{self, File, Metadata, TryLockError};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -52,7 +52,11 @@ impl PmemOptions {
     /// Opens, locks and maps it. On an error, a file that this call created is removed again.
     pub fn open(&self, path: &Path) -> Result<Pmem, OpenError> {
         if let Some(device) = fs::metadata(path).ok().filter(|m| m.file_type().is_char_device()) {
-            return self.open_device(path, &device);
+            return self.map_device(path, &device, || {
+                let file = File::options().read(true).write(true).open(path);
+                let file = file.map_err(failed("open", path))?;
+                lock(&file, path).map(|()| file)
+            });
         }
         let options = bdev::File::options().create(self.create).block_size(self.block_size);
         let file = self.size.into_iter().fold(options, bdev::FileOptions::size).open(path)?;
@@ -66,6 +70,19 @@ impl PmemOptions {
                 Err(failed("map", path)(cause))
             }
         }
+    }
+
+    /// Goes on with what another process has [opened](Self::open) at `path`, by a copy of its
+    /// descriptor: see [`bdev::FileOptions::adopt`].
+    pub fn adopt(&self, fd: OwnedFd, path: &Path) -> Result<Pmem, OpenError> {
+        let file = File::from(fd);
+        let device = file.metadata().map_err(failed("examine", path))?;
+        if device.file_type().is_char_device() {
+            return self.map_device(path, &device, || Ok(file));
+        }
+        let file = bdev::File::options().block_size(self.block_size).adopt(file.into(), path)?;
+        let media = self.map_file(&file).map_err(failed("map", path))?;
+        Ok(assemble(file.info(), media, Some(file)))
     }
 
     fn map_file(&self, opened: &bdev::File) -> io::Result<Media> {
@@ -87,7 +104,12 @@ impl PmemOptions {
         Media::new(pages, rustix::param::page_size(), file, persistence, is_direct)
     }
 
-    fn open_device(&self, path: &Path, device: &Metadata) -> Result<Pmem, OpenError> {
+    fn map_device(
+        &self,
+        path: &Path,
+        device: &Metadata,
+        open: impl FnOnce() -> Result<File, OpenError>,
+    ) -> Result<Pmem, OpenError> {
         let (actual, page) =
             host::dax(device).ok_or(OpenError::NotStorage { path: path.into() })?;
         if !CAN_PERSIST {
@@ -98,9 +120,7 @@ impl PmemOptions {
             return Err(OpenError::SizeDiffers { path: path.into(), actual, wanted });
         }
         let info = Info::new(actual, self.block_size)?;
-        let file = File::options().read(true).write(true).open(path);
-        let file = Arc::new(file.map_err(failed("open", path))?);
-        lock(&file, path)?;
+        let file = Arc::new(open()?);
         let len = usize::try_from(actual).unwrap_or(usize::MAX);
         let media = Pages::map(Some(&file), len, libc::MAP_SHARED)
             .and_then(|pages| Media::new(pages, page, file, Persistence::DeviceDax, true));

@@ -18,6 +18,11 @@ use super::key::SectorKey;
 use super::{Cipher, Crypt, CryptError, CryptOptions};
 use crate::{Bdev, OpenError, Split};
 
+enum Secret<'a> {
+    Passphrase(&'a [u8]),
+    VolumeKey(&'a [u8]),
+}
+
 impl CryptOptions {
     /// Tries only this keyslot of a LUKS2 volume.
     pub fn key_slot(self, slot: u8) -> Self {
@@ -29,6 +34,16 @@ impl CryptOptions {
     ///
     /// Blocks while it derives keys, which typically takes seconds and 1 GiB for each keyslot tried.
     pub fn open_luks2(self, base: Arc<dyn Bdev>, passphrase: &[u8]) -> Result<Crypt, CryptError> {
+        self.open_with(base, Secret::Passphrase(passphrase))
+    }
+
+    /// Opens a LUKS2 volume with the [`Crypt::volume_key`] that it had when last open. Checking the
+    /// key is slow by design, so that is not done: with any other, its data is noise.
+    pub fn reopen_luks2(self, base: Arc<dyn Bdev>, volume_key: &[u8]) -> Result<Crypt, CryptError> {
+        self.open_with(base, Secret::VolumeKey(volume_key))
+    }
+
+    fn open_with(self, base: Arc<dyn Bdev>, secret: Secret) -> Result<Crypt, CryptError> {
         let mut inspector = Inspector::new(base.clone())?;
         let (header, header_is_damaged) = Header::newest(&mut inspector)?;
         let metadata = Metadata::parse(header.json())?;
@@ -41,9 +56,16 @@ impl CryptOptions {
             },
             other => other.into(),
         })?;
-        let key = keyslot::unlock(&mut inspector, &volume, self.key_slot, passphrase)?;
-        let key = SectorKey::new(volume.cipher, &key, volume.layout)?;
-        Ok(Crypt { header_is_damaged, ..Crypt::new(data, key, self.discard)? })
+        let unlocked;
+        let raw_key = match secret {
+            Secret::VolumeKey(key) => key,
+            Secret::Passphrase(words) => {
+                unlocked = keyslot::unlock(&mut inspector, &volume, self.key_slot, words)?;
+                &unlocked
+            }
+        };
+        let key = SectorKey::new(volume.cipher, raw_key, volume.layout)?;
+        Ok(Crypt { header_is_damaged, ..Crypt::new(data, key, raw_key, self.discard)? })
     }
 }
 

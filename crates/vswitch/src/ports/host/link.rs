@@ -26,6 +26,17 @@ pub(super) struct Link {
 
 impl Link {
     pub(super) fn find(text: &str) -> Result<Self, OpenError> {
+        let link = Self::elsewhere(text)?;
+        let index = netdevice::name_to_index(&link.socket, text);
+        let index = index.map_err(|_| OpenError::Missing(text.into()))?;
+        match sys::ioctl(&link.socket, Ioctl::GetAddress, link.name, 0_u16) {
+            Ok(libc::ARPHRD_ETHER) => Ok(Self { index, ..link }),
+            _ => Err(OpenError::NotEthernet(text.into())),
+        }
+    }
+
+    /// One that has been moved to another namespace, and so counts as gone.
+    pub(super) fn elsewhere(text: &str) -> Result<Self, OpenError> {
         let name = Name::new(text)?;
         let socket =
             socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
@@ -33,12 +44,7 @@ impl Link {
                     action: "making a socket".into(),
                     cause: cause.into(),
                 })?;
-        let index =
-            netdevice::name_to_index(&socket, text).map_err(|_| OpenError::Missing(text.into()))?;
-        match sys::ioctl(&socket, Ioctl::GetAddress, name, 0_u16) {
-            Ok(libc::ARPHRD_ETHER) => Ok(Self { text: text.into(), index, name, socket }),
-            _ => Err(OpenError::NotEthernet(text.into())),
-        }
+        Ok(Self { text: text.into(), index: 0, name, socket })
     }
 
     /// Sets it up. Without the privilege it stays as its owner made it.

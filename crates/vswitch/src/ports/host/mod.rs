@@ -11,7 +11,7 @@ mod xdp;
 mod xsk;
 
 use std::any::Any;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::task::Waker;
 use std::{fmt, io};
@@ -99,6 +99,18 @@ impl Interface {
         let link = Link::find(name)?;
         link.prepare(mtu);
         Ok(Self { link, driver: Driver::Tap, why_not_xdp: None, queues, _held: Vec::new() })
+    }
+
+    /// Goes on with the [`tap_queues`](Self::tap_queues) of another process.
+    pub fn adopt_tap(port: &Port, name: &str, fds: Vec<OwnedFd>) -> Result<Self, OpenError> {
+        let queues = (0..MAX_QUEUES).zip(fds).map(|(n, fd)| tap::queue(port, n, fd)).collect();
+        let link = Link::find(name).or_else(|_| Link::elsewhere(name))?;
+        Ok(Self { link, driver: Driver::Tap, why_not_xdp: None, queues, _held: Vec::new() })
+    }
+
+    /// The descriptors of its queues, if it is a TAP device.
+    pub fn tap_queues(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.queues.iter().filter(|_| self.driver == Driver::Tap).map(|queue| queue.fd.as_fd())
     }
 
     /// Whether [`netdev`](Self::netdev) would find `name` and have the right to open it.

@@ -22,16 +22,17 @@ pub(super) fn open(port: &Port, name: &str, queues: u16) -> Result<Vec<Queue>, O
     if !(1..=MAX_QUEUES).contains(&queues) {
         return Err(OpenError::Queues(queues));
     }
-    let queue = |number| {
-        let fd = Arc::new(open_queue(name, queues)?);
-        let reader = fd.clone();
-        Ok(Queue {
-            source: Box::new(move || Box::new(Reader { fd: reader.clone(), inbox: Inbox::new() })),
-            _sink: Box::new(port.attach(number, Writer(fd.clone()))),
-            fd,
-        })
-    };
-    (0..queues).map(queue).collect()
+    (0..queues).map(|number| Ok(queue(port, number, open_queue(name, queues)?))).collect()
+}
+
+pub(super) fn queue(port: &Port, number: u16, fd: OwnedFd) -> Queue {
+    let fd = Arc::new(fd);
+    let reader = fd.clone();
+    Queue {
+        source: Box::new(move || Box::new(Reader { fd: reader.clone(), inbox: Inbox::new() })),
+        _sink: Box::new(port.attach(number, Writer(fd.clone()))),
+        fd,
+    }
 }
 
 #[expect(clippy::cast_possible_truncation, reason = "the flags and the header's length are small")]

@@ -1,5 +1,7 @@
 //! Mapped pages and their lifetime.
 
+mod huge;
+
 use std::fs::File;
 use std::io;
 
@@ -34,6 +36,8 @@ pub struct Mapping {
     len: usize,
     page: usize,
     writable: bool,
+    /// The advice that frees its pages, if they are ours to free.
+    freeing: Option<i32>,
 }
 
 impl Mapping {
@@ -41,7 +45,8 @@ impl Mapping {
     pub fn anonymous(len: usize) -> io::Result<Self> {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         let pages = map(None, len, READ_WRITE, flags)?;
-        Ok(Self { guard: None, pages, lead: 0, len, page: page_size()?, writable: true })
+        let (page, freeing) = (page_size()?, Some(libc::MADV_DONTNEED));
+        Ok(Self { guard: None, pages, lead: 0, len, page, writable: true, freeing })
     }
 
     /// Like [`anonymous`](Self::anonymous), on transparent huge pages where the host has them.
@@ -89,7 +94,7 @@ impl Mapping {
         let pages = map(Some(source), total, protection, libc::MAP_SHARED | libc::MAP_NORESERVE)?;
         // SAFETY: `pages` outlives the guard, and tolerates its bytes turning into zeros.
         let guard = unsafe { Guard::new(pages.as_ptr(), total)? };
-        let mapping = Self { guard: Some(guard), pages, lead, len, page, writable };
+        let mapping = Self { guard: Some(guard), pages, lead, len, page, writable, freeing: None };
         mapping.hint(libc::MADV_DONTDUMP);
         Ok(mapping)
     }
@@ -117,14 +122,15 @@ impl Mapping {
         Ok(())
     }
 
-    /// Sets a range to zeros and, if the mapping is anonymous, returns its whole pages to the host.
+    /// Sets a range to zeros and, unless the mapping is `shared`, returns its whole pages to the host.
     pub fn release(&self, offset: usize, len: usize) -> Result<(), OutOfRange> {
         let start = self.writable_range(offset, len)?;
         let head = start.align_offset(self.page).min(len);
         let whole = (len - head) / self.page * self.page;
-        let released = self.guard.is_none()
-            // SAFETY: these are whole pages of our own private mapping, which then read as zeros.
-            && unsafe { libc::madvise(start.add(head).cast(), whole, libc::MADV_DONTNEED) } == 0;
+        let released = self.freeing.is_some_and(|advice| {
+            // SAFETY: these are whole pages of our own mapping, which then read as zeros.
+            unsafe { libc::madvise(start.add(head).cast(), whole, advice) == 0 }
+        });
         if released {
             self.zero(offset, head)?;
             self.zero(offset + head + whole, len - head - whole)

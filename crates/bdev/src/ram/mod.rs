@@ -1,11 +1,15 @@
 //! A device in memory.
 
+mod chunks;
+
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use guest_mem::{Mapping, Shared};
 
+pub(crate) use self::chunks::Chunks;
 use crate::mapped::MappedChannel;
 use crate::{Bdev, BlockSize, Channel, Info, Op, OpenError, Opening, Request, checked};
 
@@ -15,6 +19,7 @@ pub struct Ram {
     info: Info,
     memory: Arc<Mapping>,
     written: Arc<AtomicBool>,
+    shared: Option<(OwnedFd, Chunks)>,
 }
 
 impl Ram {
@@ -23,12 +28,36 @@ impl Ram {
         let info = Info::new(size, block_size)?;
         let memory = Mapping::anonymous_huge(usize::try_from(size).unwrap_or(usize::MAX))
             .map_err(|cause| OpenError::Memory { size, cause })?;
-        Ok(Self { info, memory: Arc::new(memory), written: Arc::default() })
+        Ok(Self { info, memory: Arc::new(memory), written: Arc::default(), shared: None })
+    }
+
+    /// The same in a [`memfd`](Self::memfd), by which it can outlive this process. It gets huge
+    /// pages from Linux 6.1 on, and before that only if shared memory is set up for them.
+    pub fn shared(size: u64, block_size: BlockSize) -> Result<Self, OpenError> {
+        Info::new(size, block_size)?;
+        let memfd = Chunks::new_memfd(size).map_err(|cause| OpenError::Memory { size, cause })?;
+        Self::adopt(memfd, size, block_size)
+    }
+
+    /// The device of this size whose [`memfd`](Self::memfd) this is. Only one process at a time may
+    /// have channels to it.
+    pub fn adopt(memfd: OwnedFd, size: u64, block_size: BlockSize) -> Result<Self, OpenError> {
+        let info = Info::new(size, block_size)?;
+        let chunks =
+            Chunks::map(&memfd, size).map_err(|cause| OpenError::Memory { size, cause })?;
+        let memory = chunks.memory.clone();
+        Ok(Self { info, memory, written: Arc::default(), shared: Some((memfd, chunks)) })
+    }
+
+    /// What holds a [`shared`](Self::shared) one.
+    pub fn memfd(&self) -> Option<BorrowedFd<'_>> {
+        self.shared.as_ref().map(|(memfd, _)| memfd.as_fd())
     }
 
     /// Whether it was ever written, so that dropping it may lose something.
     pub fn is_written(&self) -> bool {
         self.written.load(Ordering::Relaxed)
+            || self.shared.as_ref().is_some_and(|(_, chunks)| chunks.has_any())
     }
 }
 
@@ -38,11 +67,13 @@ impl Bdev for Ram {
     }
 
     fn memory(&self) -> Option<Shared<AtomicU64>> {
-        Shared::new(&self.memory, 0, self.memory.size() / size_of::<u64>()).ok()
+        let size = usize::try_from(self.info.size()).ok()?;
+        Shared::new(&self.memory, 0, size / size_of::<u64>()).ok()
     }
 
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
-        let mapped = MappedChannel::new(self.memory.clone(), opening);
+        let mut mapped = MappedChannel::new(self.memory.clone(), opening);
+        mapped.chunks = self.shared.as_ref().map(|(_, chunks)| chunks.clone());
         Ok(checked(
             self.info,
             opening,

@@ -1,0 +1,64 @@
+//! Where the host puts a mapping's pages: on huge ones, and on which NUMA node.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use super::{HUGE_PAGE, Mapping, OutOfRange, READ_WRITE};
+
+/// Of `<linux/mman.h>`, since Linux 6.1.
+const MADV_COLLAPSE: i32 = 25;
+
+/// Of `<linux/mempolicy.h>`.
+const MPOL_F_NODE: libc::c_ulong = 1;
+const MPOL_F_ADDR: libc::c_ulong = 2;
+
+impl Mapping {
+    /// The size of a transparent huge page on hosts with 4 KiB pages.
+    pub const HUGE_PAGE: usize = HUGE_PAGE;
+
+    /// Like [`anonymous_huge`](Self::anonymous_huge), in the first `len` bytes of a memfd that is
+    /// sealed against shrinking. Reading takes memory too, and on most hosts only
+    /// [`make_huge`](Self::make_huge) gives huge pages.
+    pub fn memfd_huge(memfd: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
+        // SAFETY: this command takes no argument.
+        let seals = unsafe { libc::fcntl(memfd.as_raw_fd(), libc::F_GET_SEALS) };
+        let size = nix::sys::stat::fstat(memfd)?.st_size;
+        if seals < 0 || seals & libc::F_SEAL_SHRINK == 0 || size.cast_unsigned() < len as u64 {
+            let problem = format!("it is no sealed memfd of {len} bytes");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
+        }
+        // This aligns it, and has the host refuse a size that it could never supply.
+        let room = Self::anonymous_huge(len)?;
+        let (start, flags) = (room.start().cast(), libc::MAP_SHARED | libc::MAP_FIXED);
+        // SAFETY: this replaces pages of `room`, to which nothing refers, and which unmaps them.
+        let mapped = unsafe { libc::mmap(start, len, READ_WRITE, flags, memfd.as_raw_fd(), 0) };
+        if mapped == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        room.hint(libc::MADV_HUGEPAGE);
+        room.hint(libc::MADV_DONTDUMP);
+        Ok(Self { freeing: Some(libc::MADV_REMOVE), ..room })
+    }
+
+    /// Sets the [`HUGE_PAGE`](Self::HUGE_PAGE) bytes at `offset` to zeros, on one page if the host
+    /// can.
+    pub fn make_huge(&self, offset: usize) -> Result<(), OutOfRange> {
+        self.release(offset, HUGE_PAGE)?;
+        // Linux collapses no range that is empty.
+        self.zero(offset, 1)?;
+        let start = self.writable_range(offset, HUGE_PAGE)?;
+        // SAFETY: the range is our own, and keeps its contents.
+        unsafe { libc::madvise(start.cast(), HUGE_PAGE, MADV_COLLAPSE) };
+        Ok(())
+    }
+
+    pub(crate) fn node_of(&self, offset: usize) -> Option<u32> {
+        let (address, mut node) = (self.range(offset, 1).ok()?, 0 as libc::c_int);
+        let (no_mask, flags) = (0_usize, MPOL_F_NODE | MPOL_F_ADDR);
+        // SAFETY: Linux writes one int to `node`, and only looks the address up.
+        let result = unsafe {
+            libc::syscall(libc::SYS_get_mempolicy, &raw mut node, no_mask, no_mask, address, flags)
+        };
+        u32::try_from(node).ok().filter(|_| result == 0)
+    }
+}
