@@ -4,6 +4,7 @@
 mod allocation;
 mod cache;
 mod growth;
+mod handover;
 mod lifecycle;
 mod memory;
 mod messages;

@@ -133,7 +133,7 @@ impl<P: Poller> Work for Polled<P> {
             }
         }
         let start = turn.shares.is_timed().then(Instant::now);
-        self.worked = match self.poller.poll() {
+        self.worked = match self.member.time(|| self.poller.poll()) {
             Activity::Finished => return Next::Never,
             activity => activity == Activity::Worked,
         };

@@ -3,11 +3,20 @@
 use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use crate::Activity;
+
+/// One poll in this many is timed. It is prime, so as not to fall in step with a workload.
+const SAMPLE: u8 = 61;
 
 /// Pollers on one executor that together get one poller's share of it: while several of them
 /// have work, they take turns.
 #[derive(Clone, Debug, Default)]
-pub struct Team(Arc<Tally>);
+pub struct Team {
+    tally: Arc<Tally>,
+    nanos: Arc<AtomicU64>,
+}
 
 /// Only the executor's thread writes these.
 #[derive(Debug, Default)]
@@ -18,19 +27,30 @@ struct Tally {
 }
 
 impl Team {
+    /// The same team, for pollers whose time is counted by itself.
+    #[must_use]
+    pub fn timed_apart(&self) -> Self {
+        Self { tally: self.tally.clone(), nanos: Arc::default() }
+    }
+
+    /// The time that its pollers have worked, estimated from a sample.
+    pub fn busy_time(&self) -> Duration {
+        Duration::from_nanos(self.nanos.load(Relaxed))
+    }
+
     #[inline]
     pub(crate) fn id(&self) -> usize {
-        Arc::as_ptr(&self.0).addr()
+        Arc::as_ptr(&self.tally).addr()
     }
 
     #[inline]
     pub(crate) fn account(&self) -> u64 {
-        self.0.account.load(Relaxed)
+        self.tally.account.load(Relaxed)
     }
 
     #[inline]
     pub(crate) fn set_account(&self, account: u64) {
-        self.0.account.store(account, Relaxed);
+        self.tally.account.store(account, Relaxed);
     }
 }
 
@@ -38,18 +58,34 @@ pub(crate) struct Member {
     pub(crate) team: Team,
     is_busy: bool,
     rested: usize,
+    untimed: u8,
 }
 
 impl Member {
     pub(crate) fn of(team: &Team) -> Self {
-        Self { team: team.clone(), is_busy: false, rested: 0 }
+        Self { team: team.clone(), is_busy: false, rested: 0, untimed: 0 }
+    }
+
+    #[inline]
+    pub(crate) fn time(&mut self, poll: impl FnOnce() -> Activity) -> Activity {
+        self.untimed += 1;
+        let start = (self.untimed == SAMPLE).then(Instant::now);
+        let activity = poll();
+        if let Some(start) = start {
+            self.untimed = 0;
+            if activity == Activity::Worked {
+                let nanos = (start.elapsed() * SAMPLE.into()).as_nanos();
+                self.team.nanos.fetch_add(nanos.try_into().unwrap_or_default(), Relaxed);
+            }
+        }
+        activity
     }
 
     #[inline]
     pub(crate) fn set_busy(&mut self, busy: bool) {
         match (mem::replace(&mut self.is_busy, busy), busy) {
-            (false, true) => _ = self.team.0.busy.fetch_add(1, Relaxed),
-            (true, false) => _ = self.team.0.busy.fetch_sub(1, Relaxed),
+            (false, true) => _ = self.team.tally.busy.fetch_add(1, Relaxed),
+            (true, false) => _ = self.team.tally.busy.fetch_sub(1, Relaxed),
             _ => {}
         }
     }
@@ -57,7 +93,7 @@ impl Member {
     /// Whether to sit this turn out: a busy member does so once for each other busy member.
     #[inline]
     pub(crate) fn rests(&mut self) -> bool {
-        let rests = self.is_busy && self.rested + 1 < self.team.0.busy.load(Relaxed);
+        let rests = self.is_busy && self.rested + 1 < self.team.tally.busy.load(Relaxed);
         self.rested = if rests { self.rested + 1 } else { 0 };
         rests
     }

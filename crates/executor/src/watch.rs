@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::task::{Poll, Waker};
 
 use nix::sys::epoll::EpollFlags;
@@ -48,6 +48,12 @@ impl<F: AsFd> Watch<F> {
             result => Poll::Ready(result),
         })
         .await
+    }
+}
+
+impl<F: AsFd> AsFd for Watch<F> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.source.as_fd()
     }
 }
 

@@ -15,6 +15,9 @@ use crate::worker::{Assignment, Worker};
 
 /// A virtio device, apart from its transport.
 pub(crate) trait Device: Send + Sync + 'static {
+    /// What it is called in a handover.
+    fn kind(&self) -> &'static str;
+
     /// The feature bits of its own kind. The server adds those of rings and transport.
     fn features(&self) -> u64;
 
@@ -138,4 +141,8 @@ pub(crate) trait Handler {
 
     /// Called once, when the queue starts to drain: see [`bdev::Channel::hurry`].
     fn hurry(&mut self) {}
+
+    /// Called before that if the ring will run again, so that a request which the hurry cuts short
+    /// can be [left](Queue::leave) to the next queue.
+    fn will_resume(&mut self) {}
 }

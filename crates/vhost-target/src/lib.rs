@@ -41,9 +41,9 @@ mod vhost_user;
 mod worker;
 
 pub use blk::{Blk, BlkServer, ServeError};
-pub use cores::{CoreStatus, Cores};
+pub use cores::{CoreStatus, Cores, Frozen, HandoverError};
 pub use disk::{Direction, DiskStats, Histogram, Limit, OpStats};
 pub use net::{HostPort, HostStatus, Nic, NicServer};
 pub use report::{DeviceStatus, QueueStatus};
 pub use scsi::{Lun, LunAddress, Scsi, ScsiError, ScsiServer};
-pub use vhost_user::Endpoint;
+pub use vhost_user::{Endpoint, Handover};

@@ -76,6 +76,10 @@ impl Report {
         Self { name: name.into(), state: Mutex::new(state), courier: OnceLock::new() }
     }
 
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
     pub(crate) fn status(&self) -> DeviceStatus {
         let state = self.lock();
         DeviceStatus {

@@ -5,16 +5,25 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::task::Waker;
 
 use executor::{Local, Poller, Team};
 use futures_channel::oneshot;
 use virtq::Position;
 
+/// Why a queue is to drain.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Halt {
+    /// The ring goes on with the same in-flight log, here or in a later process.
+    Pause = 1,
+    /// The front end may take the ring back, so nothing can stay in flight.
+    Stop = 2,
+}
+
 pub(crate) enum Running {
     /// By a poller on some core.
-    Polled { stop: Arc<AtomicBool>, waker: Waker, stopped: oneshot::Receiver<Position> },
+    Polled { stop: Arc<AtomicU8>, waker: Waker, stopped: oneshot::Receiver<Position> },
     /// By whichever core has something for it. This takes it back, and there is nothing to drain.
     Lent(Box<dyn FnOnce() -> Option<Position> + Send>),
 }
@@ -26,7 +35,7 @@ impl Running {
         team: &Team,
         build: impl FnOnce(&Waker, Lifeline) -> io::Result<P>,
     ) -> io::Result<Self> {
-        let stop = Arc::<AtomicBool>::default();
+        let stop = Arc::<AtomicU8>::default();
         let (farewell, stopped) = oneshot::channel();
         let lifeline = Lifeline { stop: stop.clone(), position: None, farewell: Some(farewell) };
         let mut waker = Waker::noop().clone();
@@ -38,16 +47,17 @@ impl Running {
     }
 
     /// Has the queue start draining. [`stopped`](Self::stopped) waits for the end of that.
-    pub(crate) fn request_stop(&self) {
-        if let Self::Polled { stop, waker, .. } = self {
-            stop.store(true, Ordering::Relaxed);
+    pub(crate) fn request(&self, halt: Halt) {
+        if let Self::Polled { stop, waker, .. } = self
+            && stop.compare_exchange(0, halt as u8, Ordering::Relaxed, Ordering::Relaxed).is_ok()
+        {
             waker.wake_by_ref();
         }
     }
 
     /// Ends once the queue has let go of guest memory and of its device.
     pub(crate) async fn stopped(self) -> Option<Position> {
-        self.request_stop();
+        self.request(Halt::Stop);
         match self {
             Self::Polled { stopped, .. } => stopped.await.ok(),
             Self::Lent(take_back) => take_back(),
@@ -57,7 +67,7 @@ impl Running {
 
 /// A poller's end of [`Running`]. Dropping it says that the poller has let go of everything.
 pub(crate) struct Lifeline {
-    stop: Arc<AtomicBool>,
+    stop: Arc<AtomicU8>,
     position: Option<Position>,
     farewell: Option<oneshot::Sender<Position>>,
 }
@@ -65,7 +75,11 @@ pub(crate) struct Lifeline {
 impl Lifeline {
     #[inline]
     pub(crate) fn is_to_stop(&self) -> bool {
-        self.stop.load(Ordering::Relaxed)
+        self.stop.load(Ordering::Relaxed) != 0
+    }
+
+    pub(crate) fn is_to_pause(&self) -> bool {
+        self.stop.load(Ordering::Relaxed) == Halt::Pause as u8
     }
 
     /// Says where the queue goes on.

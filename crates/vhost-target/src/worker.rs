@@ -96,6 +96,9 @@ impl Poller for Worker {
         if !self.stopping && self.lifeline.is_to_stop() {
             self.stopping = true;
             self.queue.close();
+            if self.lifeline.is_to_pause() {
+                self.handler.will_resume();
+            }
             self.handler.hurry();
         }
         // A closed queue gives only what the in-flight log had, which a drain must finish.

@@ -35,6 +35,8 @@ pub(crate) enum State {
     Free,
     InFlight,
     Complete,
+    /// Given up, and still in the in-flight log.
+    Left,
 }
 
 /// The buffers of one request, however the driver cut them into descriptors.

@@ -80,6 +80,7 @@ pub struct Queue {
     dirty: Option<DirtyLog>,
     size: u16,
     closed: bool,
+    is_logged: bool,
     unannounced: bool,
 }
 
@@ -93,9 +94,9 @@ impl Queue {
             finished: Vec::with_capacity(depth.into()),
         };
         let (memory, dirty) = (memory.clone(), config.dirty.clone());
-        let size = config.size;
+        let (size, is_logged, closed) = (config.size, config.inflight.is_some(), false);
         let mut queue =
-            Self { ring, chains, memory, dirty, size, closed: false, unannounced: false };
+            Self { ring, chains, memory, dirty, size, closed, is_logged, unannounced: false };
         queue.disable_notifications();
         Ok(queue)
     }
@@ -223,14 +224,30 @@ impl Queue {
         self.closed = true;
     }
 
-    /// Whether every popped chain is published.
-    pub fn is_idle(&self) -> bool {
-        self.chains.free.len() == self.chains.all.len()
+    /// Gives up a chain unfinished, for the next queue on this ring to pop from the in-flight log.
+    /// Returns false, and does nothing, unless the queue is closed and has such a log.
+    pub fn leave(&mut self, id: ChainId) -> bool {
+        let chain = self.chains.all.get_mut(usize::from(id.0));
+        let chain = chain.filter(|c| c.state == State::InFlight && self.closed && self.is_logged);
+        chain.map(|chain| chain.state = State::Left).is_some()
     }
 
-    /// Whether it [is idle](Self::is_idle), and has nothing left from the in-flight log.
+    /// Whether every popped chain is published, or is [left](Self::leave) or waits for one that is.
+    pub fn is_idle(&self) -> bool {
+        let Chains { all, free, finished, .. } = &self.chains;
+        free.len() == all.len()
+            || self.has_left()
+                && finished.is_empty()
+                && all.iter().all(|c| c.state != State::InFlight)
+    }
+
+    /// Whether it [is idle](Self::is_idle), and has taken all that it will from the in-flight log.
     pub fn is_drained(&self) -> bool {
-        self.is_idle() && with_ring!(&self.ring, ring => ring.replays()) == 0
+        self.is_idle() && (with_ring!(&self.ring, ring => ring.replays()) == 0 || self.has_left())
+    }
+
+    fn has_left(&self) -> bool {
+        self.closed && self.chains.all.iter().any(|chain| chain.state == State::Left)
     }
 
     /// Where a drained queue goes on.

@@ -64,6 +64,10 @@ pub(super) struct BlkDevice {
 }
 
 impl Device for BlkDevice {
+    fn kind(&self) -> &'static str {
+        "blk"
+    }
+
     fn features(&self) -> u64 {
         let always = 1 << VIRTIO_BLK_F_SEG_MAX
             | 1 << VIRTIO_BLK_F_BLK_SIZE

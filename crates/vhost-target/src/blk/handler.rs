@@ -18,12 +18,14 @@ pub(super) struct BlkHandler {
     done: Vec<Request>,
     disk: Arc<Disk>,
     features: u64,
+    will_resume: bool,
 }
 
 impl BlkHandler {
     pub(super) fn new(disk: Arc<Disk>, features: u64, channel: Metered, depth: usize) -> Self {
         let spare = (0..depth).map(|_| Request::new()).collect();
-        Self { channel, spare, done: Vec::with_capacity(depth), disk, features }
+        let done = Vec::with_capacity(depth);
+        Self { channel, spare, done, disk, features, will_resume: false }
     }
 }
 
@@ -64,6 +66,9 @@ impl Handler for BlkHandler {
                     let data_len = if request.op() == Op::Read { request.data().len() } else { 0 };
                     respond(queue, id, Status::Ok, data_len, &self.channel);
                 }
+                Err(_) if self.will_resume && can_repeat(&request) && queue.leave(id) => {
+                    queue.mark_written(id);
+                }
                 Err(error) => {
                     // A guest's own mistakes are only counted, and have touched no buffer.
                     if !matches!(
@@ -87,6 +92,20 @@ impl Handler for BlkHandler {
 
     fn hurry(&mut self) {
         self.channel.hurry();
+    }
+
+    fn will_resume(&mut self) {
+        self.will_resume = true;
+    }
+}
+
+/// Whether a request that failed can be tried again. A sync cannot: the second might succeed, and
+/// hide that the first lost data.
+fn can_repeat(request: &Request) -> bool {
+    match request.op() {
+        Op::Read => true,
+        Op::Flush => false,
+        _ => !request.is_durable() || request.result() == Err(IoError::NoSpace),
     }
 }
 

@@ -159,6 +159,12 @@ impl BlkServer {
         self.disk.coalescing.set(interval);
     }
 
+    /// Keeps its queues to those of the cores that are on `cpus`, and moves them there. With no such
+    /// core they may use any, as they do at first.
+    pub fn set_cpus(&self, cpus: &[usize]) {
+        self.server.tenant.set_cpus(cpus);
+    }
+
     /// Tells the guest of its disk's new size, if the bdev has grown.
     pub fn refresh(&self) {
         let size = self.bdev.info().size();

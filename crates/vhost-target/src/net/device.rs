@@ -44,6 +44,10 @@ const STATUS_LINK_UP: u16 = 1;
 pub(super) struct NetDevice(pub(super) Nic);
 
 impl Device for NetDevice {
+    fn kind(&self) -> &'static str {
+        "port"
+    }
+
     fn features(&self) -> u64 {
         if self.0.offloads { FEATURES } else { FEATURES & !virtio::OFFLOAD_FEATURES }
     }

@@ -6,16 +6,15 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Duration;
 
-use executor::{Local, Team};
+use executor::Local;
 use futures_channel::oneshot;
-use futures_lite::StreamExt;
 use futures_lite::future::or;
 use vswitch::Port;
 use vswitch::host::{Driver, Interface, OpenError};
 
 use super::poller::Stoppable;
 use crate::Cores;
-use crate::cores::{Pool, Seat};
+use crate::cores::{Gate, Order, Orders, Seat, Tenant, Wish};
 use crate::running::Running;
 
 /// How often it is checked that the interface still exists.
@@ -39,6 +38,7 @@ pub struct HostStatus {
 
 struct Shared {
     port: Port,
+    tenant: Arc<Tenant>,
     open: Opener,
     /// Or else why it is not open.
     interface: Mutex<Result<Arc<Interface>, String>>,
@@ -64,11 +64,12 @@ impl HostPort {
         open: impl Fn(&Port) -> Result<Interface, OpenError> + Send + Sync + 'static,
     ) -> Result<Self, OpenError> {
         let interface = Mutex::new(Ok(Arc::new(open(&port)?)));
-        let shared = Arc::new(Shared { port, open: Box::new(open), interface });
+        let (tenant, orders) = Tenant::join(cores, "host", "interface");
+        let shared = Arc::new(Shared { port, tenant, open: Box::new(open), interface });
         let ((stop, stop_requested), (alive, stopped)) = (oneshot::channel(), mpsc::channel());
-        let (own, pool) = (shared.clone(), cores.pool.clone());
+        let own = shared.clone();
         cores.control.handle().send(move |local| {
-            let task = own.run(local.clone(), pool, stop_requested);
+            let task = own.run(local.clone(), orders, stop_requested);
             local.spawn(async move {
                 task.await;
                 drop(alive);
@@ -80,6 +81,17 @@ impl HostPort {
     /// Its port, for settings and counters.
     pub fn port(&self) -> &Port {
         &self.shared.port
+    }
+
+    /// Keeps its queues to those of the cores that are on `cpus`, and moves them there. With no such
+    /// core they may use any, as they do at first.
+    pub fn set_cpus(&self, cpus: &[usize]) {
+        self.shared.tenant.set_cpus(cpus);
+    }
+
+    /// The interface, while it is open.
+    pub fn interface(&self) -> Option<Arc<Interface>> {
+        self.shared.interface().clone().ok()
     }
 
     /// How the interface is doing.
@@ -112,7 +124,7 @@ impl std::fmt::Debug for HostPort {
 
 enum Event {
     Stop,
-    CoresChanged,
+    Order(Order),
     Tick,
 }
 
@@ -124,27 +136,35 @@ impl Shared {
     async fn run(
         self: Arc<Self>,
         local: Local,
-        pool: Arc<Pool>,
+        mut orders: Orders,
         mut stop: oneshot::Receiver<Infallible>,
     ) {
-        let (mut changes, mut queues) = (pool.changes(), Vec::new());
+        let (mut queues, mut moved) = (Queues::new(), None);
         loop {
-            if queues.is_empty()
-                && let Err(cause) = self.start(&pool, &mut queues).await
-            {
+            let is_open = orders.gate == Gate::Open;
+            if is_open && let Err(cause) = self.start(&mut queues, moved.take()).await {
                 stop_all(&mut queues).await;
                 *self.interface() = Err(cause.to_string());
             }
             let stopped = async { (&mut stop).await.map_or(Event::Stop, |never| match never {}) };
-            let changed =
-                async { changes.next().await.map_or(Event::Stop, |()| Event::CoresChanged) };
+            let order = async { Event::Order(orders.next().await) };
             let tick = async {
                 local.sleep(CHECK_INTERVAL).await;
                 Event::Tick
             };
-            match or(stopped, or(changed, tick)).await {
+            match or(stopped, or(order, tick)).await {
                 Event::Stop => return stop_all(&mut queues).await,
-                Event::CoresChanged => stop_all(&mut queues).await,
+                Event::Order(Order::Move { queue, cpu }) => {
+                    moved = Some(cpu);
+                    if let Some((_seat, running)) = queues.remove(&queue) {
+                        running.stopped().await;
+                    }
+                }
+                Event::Order(_held_until_done @ (Order::Reseat | Order::Gate(..))) => {
+                    stop_all(&mut queues).await;
+                }
+                Event::Order(_) => {}
+                Event::Tick if !is_open => {}
                 Event::Tick if self.interface().as_ref().is_ok_and(|open| !open.is_gone()) => {}
                 Event::Tick => {
                     stop_all(&mut queues).await;
@@ -156,33 +176,33 @@ impl Shared {
         }
     }
 
-    async fn start(
-        self: &Arc<Self>,
-        pool: &Pool,
-        queues: &mut Vec<(Seat, Running)>,
-    ) -> io::Result<()> {
+    /// Starts the queues that do not run, on `cpu` if there is one.
+    async fn start(self: &Arc<Self>, queues: &mut Queues, cpu: Option<usize>) -> io::Result<()> {
         let Ok(interface) = self.interface().clone() else { return Ok(()) };
-        let mut teams = BTreeMap::<_, Team>::new();
-        for nth in 0..interface.queues() {
-            let siblings: Vec<_> = queues.iter().map(|(seat, _)| seat.cpu()).collect();
-            let seat = pool.seat(&siblings, false, |_| true)?;
-            let team = teams.entry(seat.cpu()).or_default().clone();
-            let (own, interface) = (self.clone(), interface.clone());
+        for queue in (0..).take(interface.queues()) {
+            if queues.contains_key(&queue) {
+                continue;
+            }
+            let siblings = &queues.values().map(|(seat, _)| seat.cpu()).collect::<Vec<_>>();
+            let seat = self.tenant.seat(&Wish { queue, siblings, cpu, ..Wish::default() })?;
+            let (own, interface, team) = (self.clone(), interface.clone(), seat.team());
             let running = seat.run(move |core| {
                 Running::spawn(core, &team, |waker, lifeline| {
-                    let pump = interface.pump(nth, &own.port, core, waker)?;
+                    let pump = interface.pump(queue.into(), &own.port, core, waker)?;
                     Ok(Stoppable::new(pump, lifeline, |_| None))
                 })
             });
             let running = running.await?;
-            queues.push((seat, running));
+            queues.insert(queue, (seat, running));
         }
         Ok(())
     }
 }
 
-async fn stop_all(queues: &mut Vec<(Seat, Running)>) {
-    for (_seat, running) in queues.drain(..) {
+type Queues = BTreeMap<u16, (Seat, Running)>;
+
+async fn stop_all(queues: &mut Queues) {
+    while let Some((_, (_seat, running))) = queues.pop_first() {
         running.stopped().await;
     }
 }

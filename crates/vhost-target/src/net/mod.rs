@@ -102,6 +102,12 @@ impl NicServer {
         self.report.status()
     }
 
+    /// Keeps its queues to those of the cores that are on `cpus`, and moves them there. With no such
+    /// core they may use any, as they do at first.
+    pub fn set_cpus(&self, cpus: &[usize]) {
+        self.server.tenant.set_cpus(cpus);
+    }
+
     /// Tells the guest of a change to the port's link or MTU, if it has our configuration space.
     pub fn refresh(&self) {
         self.server.config_changed();

@@ -36,6 +36,10 @@ pub(super) struct ScsiDevice {
 }
 
 impl Device for ScsiDevice {
+    fn kind(&self) -> &'static str {
+        "scsi"
+    }
+
     fn features(&self) -> u64 {
         F_HOTPLUG | F_CHANGE
     }

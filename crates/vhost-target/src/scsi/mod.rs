@@ -180,6 +180,12 @@ impl ScsiServer {
         self.controller.coalescing.set(interval);
     }
 
+    /// Keeps its queues to those of the cores that are on `cpus`, and moves them there. With no such
+    /// core they may use any, as they do at first.
+    pub fn set_cpus(&self, cpus: &[usize]) {
+        self.server.tenant.set_cpus(cpus);
+    }
+
     /// Tells the guest the new size of each LUN whose bdev has grown.
     pub fn refresh(&self) {
         self.controller.refresh();

@@ -16,6 +16,7 @@ use vhost::vhost_user::message::{MAX_ATTACHED_FD_ENTRIES, MAX_MSG_SIZE, VhostUse
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::error::Error;
+use super::handover::{Handover, request};
 use crate::report::Report;
 
 const VERSION: u32 = 1;
@@ -81,6 +82,22 @@ impl Connection {
             bytes: Vec::new(),
             fds: Vec::new(),
         })
+    }
+
+    /// Goes on where [`export`](Self::export) left off.
+    pub(super) fn import(local: &Local, mut record: Frame) -> io::Result<Self> {
+        let overruns = |bytes| match Header::read_from_prefix(bytes) {
+            Ok((header, payload)) => payload.len() > header.size as usize,
+            Err(_) => false,
+        };
+        let is_sound = record.request == request::CONNECTION && !overruns(&record.payload);
+        let socket = record.fds.pop().filter(|_| is_sound).ok_or(io::ErrorKind::InvalidData)?;
+        Ok(Self { bytes: record.payload, fds: record.fds, ..Self::new(local, socket.into())? })
+    }
+
+    pub(super) fn export(&self, handover: &mut Handover) -> io::Result<()> {
+        let fds = self.fds.iter().map(AsFd::as_fd).chain([self.socket.as_fd()]);
+        handover.add_with(request::CONNECTION, &self.bytes, fds)
     }
 
     /// The next message, or `None` once the peer has left. Cancelling this loses nothing.

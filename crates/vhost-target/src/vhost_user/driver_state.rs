@@ -6,7 +6,9 @@
 use std::sync::Arc;
 
 use virtq::{InflightRegion, Layout, Position};
+use zerocopy::{FromBytes, IntoBytes};
 
+use super::handover::{Handover, request};
 use crate::device::Device;
 
 const UNKNOWN: u64 = 0;
@@ -53,6 +55,17 @@ impl DriverState {
         }
         self.settled = true;
         self.device.ring_starts(index, is_new);
+    }
+
+    pub(super) fn export(&self, handover: &mut Handover) {
+        handover.add(request::DRIVER, [self.device.driver_state(), self.settled.into()].as_bytes());
+    }
+
+    pub(super) fn import(&mut self, record: &[u8]) -> Option<()> {
+        let ([state, settled], _) = <[u64; 2]>::read_from_prefix(record).ok()?;
+        self.device.set_driver_state(state);
+        self.settled = settled != 0;
+        Some(())
     }
 
     pub(super) fn save(&self, log: Option<&InflightRegion>) {

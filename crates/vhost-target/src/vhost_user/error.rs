@@ -15,6 +15,8 @@ pub(super) enum Error {
     Oversized(u32),
     #[error("the peer sent only part of a message")]
     Incomplete,
+    #[error("it does not read the replies")]
+    Unread,
     #[error("the message carries too many descriptors, or this process may open no more")]
     DescriptorsLost,
     #[error("it is not supported")]

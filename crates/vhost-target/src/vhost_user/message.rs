@@ -15,7 +15,7 @@ use super::eventfd::EventFd;
 
 /// In the payload that goes with a ring's descriptor.
 const RING_INDEX_MASK: u64 = 0xff;
-const RING_HAS_NO_FD: u64 = 0x100;
+pub(super) const RING_HAS_NO_FD: u64 = 0x100;
 
 /// The in-flight description without its padding, which not every front end sends.
 const INFLIGHT_BYTES: usize = 20;

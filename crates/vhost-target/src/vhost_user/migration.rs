@@ -10,19 +10,21 @@ use std::sync::Arc;
 use bdev::Bdev;
 use futures_channel::oneshot;
 
-use crate::cores::Pool;
+use crate::cores::{Tenant, Wish};
 use crate::device::Device;
 use crate::disk;
 use crate::report::Report;
 
 pub(super) struct Residence {
     device: Arc<dyn Device>,
-    is_here: bool,
+    pub(super) is_here: bool,
+    /// The guest was here under the process that has handed its device over.
+    pub(super) was_here: bool,
 }
 
 impl Residence {
     pub(super) fn new(device: Arc<dyn Device>) -> Self {
-        Self { device, is_here: false }
+        Self { device, is_here: false, was_here: false }
     }
 
     /// Asks for the disks' locks. Requests stay in their rings until those are granted.
@@ -32,14 +34,21 @@ impl Residence {
         }
     }
 
+    /// Takes up that process's claims, once it is certain to have no more use for them.
+    pub(super) fn resume(&mut self) {
+        if std::mem::take(&mut self.was_here) {
+            self.arrive();
+        }
+    }
+
     /// Flushes, since a flush on the next host does not reach a cache on this one.
-    pub(super) async fn depart(&mut self, pool: &Pool, report: &Report) {
+    pub(super) async fn depart(&mut self, tenant: &Tenant, report: &Report) {
         if !self.is_here {
             return;
         }
         for (bdev, _) in self.device.disks() {
             if !bdev.info().read_only()
-                && let Err(cause) = flush(pool, bdev).await
+                && let Err(cause) = flush(tenant, bdev).await
             {
                 report.error(format_args!("the flush for a migration failed: {cause}"));
             }
@@ -59,9 +68,10 @@ impl Drop for Residence {
     }
 }
 
-async fn flush(pool: &Pool, bdev: Arc<dyn Bdev>) -> io::Result<()> {
+async fn flush(tenant: &Tenant, bdev: Arc<dyn Bdev>) -> io::Result<()> {
     let (reply, flushed) = oneshot::channel();
-    let seat = pool.seat(&[], true, |node| bdev.is_near(node))?;
+    let is_near = |node| bdev.is_near(node);
+    let seat = tenant.seat(&Wish { is_light: true, is_near: Some(&is_near), ..Wish::default() })?;
     let start = seat.run(move |core| {
         disk::start_flush(core, bdev, move |result| _ = reply.send(result));
         Ok(())

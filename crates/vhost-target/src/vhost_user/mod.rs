@@ -1,13 +1,15 @@
 //! The back end's side of the vhost-user protocol (QEMU's `docs/interop/vhost-user.rst`).
 //!
 //! A `server` takes a front end from its `door`, a `connection` frames the bytes, `message` decodes
-//! them, and a `session` acts on them by changing `memory` and `vrings`.
+//! them, and a `session` acts on them by changing `memory` and `vrings`. A `handover` describes a
+//! session to another process.
 
 mod connection;
 mod door;
 mod driver_state;
 mod error;
 mod eventfd;
+mod handover;
 mod memory;
 mod message;
 mod migration;
@@ -19,4 +21,5 @@ mod watchdog;
 
 pub use door::Endpoint;
 pub(crate) use eventfd::{Courier, EventFd};
+pub use handover::Handover;
 pub(crate) use server::Server;

@@ -1,12 +1,14 @@
 //! Tells a front end that the configuration space has changed ("Back-end message types").
 
+use std::io;
 use std::os::fd::OwnedFd;
 
 use rustix::net::{SendFlags, send};
-use vhost::vhost_user::message::BackendReq;
+use vhost::vhost_user::message::{BackendReq, FrontendReq};
 use zerocopy::IntoBytes;
 
 use super::connection::Header;
+use super::handover::{Handover, request};
 
 #[derive(Default)]
 pub(super) struct News {
@@ -30,6 +32,14 @@ impl News {
     pub(super) fn config_changed(&mut self) {
         self.is_current = false;
         self.remind();
+    }
+
+    pub(super) fn export(&self, handover: &mut Handover) -> io::Result<()> {
+        if self.is_current {
+            handover.add(request::CONFIG_IS_READ, &[]);
+        }
+        let add = |channel| handover.add_with(FrontendReq::SET_BACKEND_REQ_FD, &[], [channel]);
+        self.channel.as_ref().map_or(Ok(()), add)
     }
 
     /// For when the device starts, since QEMU ignores what it is told before that.

@@ -3,28 +3,31 @@
 use std::convert::Infallible;
 use std::io;
 use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
 
 use executor::Local;
-use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures_channel::oneshot;
-use futures_lite::StreamExt;
-use futures_lite::future::{or, yield_now};
+use futures_lite::future::{or, pending, yield_now};
 
 use super::connection::{Connection, Frame};
 use super::door::{Door, Endpoint};
 use super::error::Error;
+use super::handover::Handover;
 use super::session::{Outcome, Session};
 use crate::Cores;
-use crate::cores::Pool;
+use crate::cores::{Gate, Order, Orders, Tenant};
 use crate::device::Device;
 use crate::report::Report;
+
+/// How long a front end that has filled its socket with unread replies can hold up a handover.
+const SEND_PATIENCE: Duration = Duration::from_millis(100);
 
 /// Keeps a device served by the control thread.
 #[derive(Debug)]
 pub(crate) struct Server {
+    pub(crate) tenant: Arc<Tenant>,
     /// Dropping this is the request to stop.
     stop: Option<oneshot::Sender<Infallible>>,
-    config_changes: UnboundedSender<()>,
     /// Disconnects once the device is released.
     stopped: Mutex<mpsc::Receiver<Infallible>>,
 }
@@ -39,19 +42,12 @@ impl Server {
         let (stop, stop_requested) = oneshot::channel();
         let (alive, stopped) = mpsc::channel();
         let (reply, started) = mpsc::channel();
-        let (config_changes, config_changed) = unbounded();
-        let pool = cores.pool.clone();
+        let (tenant, orders) = Tenant::join(cores, device.kind(), report.name());
+        let server = Self { tenant: tenant.clone(), stop: Some(stop), stopped: stopped.into() };
         cores.control.handle().send(move |local| {
             let result = Door::new(local, endpoint).map(|door| {
-                let task = Task {
-                    local: local.clone(),
-                    device,
-                    report,
-                    changes: pool.changes(),
-                    pool,
-                    config_changed,
-                    stop_requested,
-                };
+                let task =
+                    Task { local: local.clone(), device, report, tenant, orders, stop_requested };
                 local.spawn(async move {
                     task.run(door).await;
                     drop(alive);
@@ -60,13 +56,12 @@ impl Server {
             drop(reply.send(result));
         });
         started.recv().map_err(io::Error::other)??;
-        Ok(Self { stop: Some(stop), config_changes, stopped: stopped.into() })
+        Ok(server)
     }
 
     /// Has the front end read the configuration space again.
     pub(crate) fn config_changed(&self) {
-        // A server that has stopped has no one to tell.
-        let _ = self.config_changes.unbounded_send(());
+        self.tenant.send(Order::ConfigChanged);
     }
 
     /// Drains the queues and hangs up. Returns false if that was done before.
@@ -79,33 +74,26 @@ impl Server {
     }
 }
 
-enum Event {
-    Received(Result<Option<Frame>, Error>),
-    CoresChanged,
-    ConfigChanged,
+enum Event<T> {
     Stop,
+    Order(Order),
+    /// From the outside.
+    Input(T),
 }
 
 struct Task {
     local: Local,
     device: Arc<dyn Device>,
     report: Arc<Report>,
-    pool: Arc<Pool>,
-    changes: UnboundedReceiver<()>,
-    config_changed: UnboundedReceiver<()>,
+    tenant: Arc<Tenant>,
+    orders: Orders,
     stop_requested: oneshot::Receiver<Infallible>,
 }
 
 impl Task {
     async fn run(mut self, door: Door) {
         let (local, report) = (self.local.clone(), self.report.clone());
-        loop {
-            let arrival = async { Some(door.next(&local, &report).await) };
-            let Some(mut connection) = or(until(&mut self.stop_requested, None), arrival).await
-            else {
-                return;
-            };
-            let mut session = Session::new(self.device.clone(), report.clone(), self.pool.clone());
+        while let Some((mut connection, mut session)) = self.admit(&door).await {
             let others = async { match door.turn_away(&local, &report).await {} };
             let go_on = or(self.converse(&mut connection, &mut session), others).await;
             // Drained before hanging up: the front end then takes the rings back.
@@ -116,44 +104,77 @@ impl Task {
         }
     }
 
+    /// `input` is waited for only while the gate is open.
+    async fn next<T>(&mut self, input: impl Future<Output = T>) -> Event<T> {
+        let is_open = self.orders.gate == Gate::Open;
+        let input = async { if is_open { Event::Input(input.await) } else { pending().await } };
+        let order = async { Event::Order(self.orders.next().await) };
+        or(until(&mut self.stop_requested, Event::Stop), or(order, input)).await
+    }
+
+    fn new_session(&self) -> Session {
+        Session::new(self.device.clone(), self.report.clone(), self.tenant.clone())
+    }
+
+    /// The next front end, unless the server is to stop.
+    async fn admit(&mut self, door: &Door) -> Option<(Connection, Session)> {
+        let (local, report) = (self.local.clone(), self.report.clone());
+        loop {
+            match self.next(door.next(&local, &report)).await {
+                Event::Stop => return None,
+                Event::Input(connection) => return Some((connection, self.new_session())),
+                Event::Order(Order::Import(handover, reply)) => match self.import(handover).await {
+                    Ok(imported) => return Some(imported),
+                    Err(error) => drop(reply.send(Err(error))),
+                },
+                Event::Order(_) => {}
+            }
+        }
+    }
+
+    async fn import(&self, handover: Handover) -> io::Result<(Connection, Session)> {
+        let mut records = handover.into_frames().unwrap_or_default().into_iter();
+        let first = records.next().ok_or(io::ErrorKind::InvalidData)?;
+        let connection = Connection::import(&self.local, first)?;
+        let mut session = self.new_session();
+        if let Err(error) = session.import(records).await {
+            session.end().await;
+            return Err(error);
+        }
+        session.set_gate(self.orders.gate).await;
+        Ok((connection, session))
+    }
+
     /// Serves one front end. Returns false if the server is to stop.
     async fn converse(&mut self, connection: &mut Connection, session: &mut Session) -> bool {
+        let report = self.report.clone();
         let failure = loop {
             // A front end that never pauses must not keep the other devices waiting.
             yield_now().await;
-            let changed = async {
-                self.changes.next().await;
-                Event::CoresChanged
+            let frame: Frame = match self.next(connection.receive(&report)).await {
+                Event::Stop => return false,
+                Event::Order(order) => {
+                    obey(order, connection, session).await;
+                    continue;
+                }
+                Event::Input(Ok(Some(frame))) => frame,
+                Event::Input(Ok(None)) => return true,
+                Event::Input(Err(error)) => break error,
             };
-            let changed = or(changed, async {
-                self.config_changed.next().await;
-                Event::ConfigChanged
-            });
-            let received = async { Event::Received(connection.receive(&self.report).await) };
-            let frame =
-                match or(until(&mut self.stop_requested, Event::Stop), or(changed, received)).await
-                {
-                    Event::Stop => return false,
-                    Event::CoresChanged => {
-                        session.reseat().await;
-                        continue;
-                    }
-                    Event::ConfigChanged => {
-                        session.config_changed();
-                        continue;
-                    }
-                    Event::Received(Ok(Some(frame))) => frame,
-                    Event::Received(Ok(None)) => return true,
-                    Event::Received(Err(error)) => break error,
-                };
             let request = frame.request;
             let reply = match session.handle(frame).await {
                 Outcome::Reply(reply) => reply,
                 Outcome::Silence => continue,
                 Outcome::HangUp => return true,
             };
-            let sent = async { Some(connection.send(request, reply, &self.report).await) };
-            match or(sent, until(&mut self.stop_requested, None)).await {
+            let sent = async { Some(connection.send(request, reply, &report).await) };
+            let in_the_way = async {
+                while !self.tenant.is_frozen() {
+                    self.local.sleep(SEND_PATIENCE).await;
+                }
+                Some(Err(Error::Unread))
+            };
+            match or(or(sent, in_the_way), until(&mut self.stop_requested, None)).await {
                 Some(Ok(())) => {}
                 Some(Err(error)) => break error,
                 None => return false,
@@ -161,6 +182,23 @@ impl Task {
         };
         self.report.error(format_args!("hung up on the VMM: {failure}"));
         true
+    }
+}
+
+async fn obey(order: Order, connection: &Connection, session: &mut Session) {
+    match order {
+        Order::Reseat => session.reseat().await,
+        Order::Move { queue, cpu } => session.move_ring(queue, cpu).await,
+        Order::ConfigChanged => session.config_changed(),
+        Order::Gate(gate, _held_until_it_is_done) => session.set_gate(gate).await,
+        Order::Export(reply) => {
+            let mut handover = Handover::default();
+            let done =
+                connection.export(&mut handover).and_then(|()| session.export(&mut handover));
+            // No one listens if the handover has failed already.
+            let _ = reply.send(done.map(|()| handover));
+        }
+        Order::Import(..) => {}
     }
 }
 

@@ -1,5 +1,7 @@
 //! One front end's stay: what each of its messages does.
 
+mod transfer;
+
 use std::sync::Arc;
 
 use vhost::vhost_user::message::{
@@ -9,7 +11,6 @@ use vhost::vhost_user::message::{
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtq::{InflightRegion, Layout, Position};
 use vm_memory::ByteValued;
-use zerocopy::IntoBytes;
 
 use super::connection::{Frame, Reply};
 use super::driver_state::DriverState;
@@ -18,9 +19,10 @@ use super::memory::{self, MAX_REGIONS, Memory};
 use super::message::{self, Message, Setting};
 use super::news::News;
 use super::vrings::{Environment, Vrings};
-use crate::cores::Pool;
+use crate::cores::{Gate, Tenant};
 use crate::device::Device;
 use crate::report::Report;
+use crate::running::Halt;
 
 const TRANSPORT_FEATURES: u64 =
     1 << VIRTIO_F_VERSION_1 | virtq::FEATURES | VhostUserVirtioFeatures::all().bits();
@@ -53,9 +55,9 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub(super) fn new(device: Arc<dyn Device>, report: Arc<Report>, pool: Arc<Pool>) -> Self {
+    pub(super) fn new(device: Arc<dyn Device>, report: Arc<Report>, tenant: Arc<Tenant>) -> Self {
         report.set_connected(true);
-        let rings = Vrings::new(device.clone(), report.clone(), pool);
+        let rings = Vrings::new(device.clone(), report.clone(), tenant);
         Self {
             driver_state: DriverState::new(device.clone()),
             device,
@@ -73,7 +75,7 @@ impl Session {
             Ok(message) => self.act(message).await,
             Err(error) => Err(error),
         };
-        self.driver_state.save(self.environment.inflight.as_ref());
+        self.driver_state.save(self.environment.inflight());
         self.rings.resume(&self.environment).await;
 
         if let Err(error) = &result {
@@ -96,13 +98,23 @@ impl Session {
         self.rings.resume(&self.environment).await;
     }
 
+    pub(super) async fn move_ring(&mut self, index: u16, cpu: usize) {
+        self.rings.unseat(index, cpu).await;
+        self.rings.resume(&self.environment).await;
+    }
+
+    pub(super) async fn set_gate(&mut self, gate: Gate) {
+        self.rings.set_gate(gate).await;
+        self.rings.resume(&self.environment).await;
+    }
+
     pub(super) fn config_changed(&mut self) {
         self.news.config_changed();
     }
 
     /// Drains the rings, and lets go of all that the front end shared.
     pub(super) async fn end(mut self) {
-        self.rings.reset().await;
+        self.rings.reset(Halt::Pause).await;
         self.rings.resume(&self.environment).await;
         self.driver_state.save(None);
         let report = self.report.clone();
@@ -113,8 +125,7 @@ impl Session {
     /// May leave rings paused. A message that is refused changes nothing.
     async fn act(&mut self, message: Message) -> Result<Option<Reply>, Error> {
         let number = |value| Ok(Some(Reply::number(value)));
-        let offered =
-            self.device.features() | TRANSPORT_FEATURES & !self.device.withheld_features();
+        let offered = self.offered();
         let protocol = (PROTOCOL_FEATURES | self.device.protocol_features()).bits();
         let repeats = self.device.hears_of_regions_repeatedly();
         match message {
@@ -154,6 +165,10 @@ impl Session {
             // QEMU passes on all that the guest accepted, its own transport's features included.
             Message::SetFeatures(features) if features & offered == self.environment.features => {}
             Message::SetFeatures(features) => {
+                let changed = self.environment.features ^ features & offered;
+                if changed != VhostUserVirtioFeatures::LOG_ALL.bits() {
+                    self.rings.outdate_all(Halt::Stop).await;
+                }
                 self.paused().await.features = features & offered;
                 self.report.set_features(features & offered);
             }
@@ -169,7 +184,7 @@ impl Session {
             }
             // Memory stays: with slots, QEMU does not send it again.
             Message::Reset => {
-                self.rings.reset().await;
+                self.rings.reset(Halt::Stop).await;
                 self.device.reset();
                 self.environment.inflight = None;
             }
@@ -190,16 +205,21 @@ impl Session {
             }
             Message::SetInflightFd(shape, file) => {
                 let region = memory::inflight_region(shape, file)?;
-                self.driver_state.log_arrived(&region);
+                self.driver_state.log_arrived(&region.log);
+                self.rings.outdate_all(Halt::Stop).await;
                 self.paused().await.inflight = Some(region);
             }
         }
         Ok(None)
     }
 
+    fn offered(&self) -> u64 {
+        self.device.features() | TRANSPORT_FEATURES & !self.device.withheld_features()
+    }
+
     /// The environment, to be changed. The rings take it up when they resume.
     async fn paused(&mut self) -> &mut Environment {
-        self.rings.outdate_all().await;
+        self.rings.outdate_all(Halt::Pause).await;
         &mut self.environment
     }
 
@@ -239,8 +259,7 @@ impl Session {
         }
         let bytes = InflightRegion::size(queues, size) as u64;
         let file = memory::new_inflight_file(bytes).map_err(Error::Mapping)?;
-        // Field by field, since the structure's padding is not initialised.
-        let payload = [[bytes, 0].as_bytes(), [queues, size, 0, 0].as_bytes()].concat();
+        let payload = memory::inflight_payload(VhostUserInflight::new(bytes, 0, queues, size));
         Ok(Reply { payload, fd: Some(file.into()) })
     }
 }

@@ -5,12 +5,12 @@
 //! lose what they have for it meanwhile, so it is only *outdated*: it runs on as it was until it
 //! resumes, which is before the front end has its answer.
 
-use std::collections::BTreeMap;
+mod export;
+
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use executor::Team;
 use guest_mem::{DirtyLog, GuestAddr};
 use vhost::vhost_user::message::{
     VhostUserVirtioFeatures, VhostUserVringAddr, VhostUserVringAddrFlags,
@@ -19,13 +19,13 @@ use virtq::{Areas, InflightRegion, Layout, Position, QueueConfig};
 
 use super::error::Error;
 use super::eventfd::EventFd;
-use super::memory::Memory;
+use super::memory::{Log, Memory};
 use super::message::Setting;
 use super::migration::Residence;
-use crate::cores::{Pool, Seat};
+use crate::cores::{Gate, Seat, Tenant, Wish};
 use crate::device::Device;
 use crate::report::{QueueStatus, Report};
-use crate::running::Running;
+use crate::running::{Halt, Running};
 use crate::worker::Assignment;
 
 /// The bytes of a descriptor, of an element of a used ring, and of that ring's other fields
@@ -39,11 +39,15 @@ const USED_FIELDS: usize = 6;
 pub(super) struct Environment {
     pub(super) features: u64,
     pub(super) memory: Memory,
-    dirty_log: Option<DirtyLog>,
-    pub(super) inflight: Option<InflightRegion>,
+    pub(super) dirty_log: Option<Log<DirtyLog>>,
+    pub(super) inflight: Option<Log<InflightRegion>>,
 }
 
 impl Environment {
+    pub(super) fn inflight(&self) -> Option<&InflightRegion> {
+        self.inflight.as_ref().map(|inflight| &inflight.log)
+    }
+
     fn has(&self, feature: VhostUserVirtioFeatures) -> bool {
         self.features & feature.bits() != 0
     }
@@ -73,6 +77,8 @@ struct Vring {
     has_run: bool,
     /// Kept over a pause, so that the ring stays on its core.
     seat: Option<Seat>,
+    /// Where its next seat is to be.
+    destination: Option<usize>,
     worker: Option<Running>,
     /// Its worker is to be replaced.
     is_outdated: bool,
@@ -80,53 +86,59 @@ struct Vring {
 
 pub(super) struct Vrings {
     rings: Vec<Vring>,
-    /// By CPU. A device gets one share of a core, however many queues it has there.
-    teams: BTreeMap<usize, Team>,
+    gate: Gate,
     device: Arc<dyn Device>,
     report: Arc<Report>,
-    pool: Arc<Pool>,
+    tenant: Arc<Tenant>,
     residence: Residence,
     /// A ring has stopped since the dirty log came, so the front end may have stopped reading that.
     is_log_abandoned: bool,
 }
 
 impl Vrings {
-    pub(super) fn new(device: Arc<dyn Device>, report: Arc<Report>, pool: Arc<Pool>) -> Self {
+    pub(super) fn new(device: Arc<dyn Device>, report: Arc<Report>, tenant: Arc<Tenant>) -> Self {
         let rings = (0..device.max_queues()).map(|_| Vring::default()).collect();
         let residence = Residence::new(device.clone());
-        Self {
-            rings,
-            teams: BTreeMap::new(),
-            device,
-            report,
-            pool,
-            residence,
-            is_log_abandoned: false,
+        Self { rings, gate: Gate::Open, device, report, tenant, residence, is_log_abandoned: false }
+    }
+
+    /// Drains the rings that are not to run, and keeps them from resuming.
+    pub(super) async fn set_gate(&mut self, gate: Gate) {
+        self.gate = gate;
+        match gate {
+            Gate::Open => self.residence.resume(),
+            Gate::Receiving => self.outdate_all(Halt::Pause).await,
+            Gate::Shut => self.pause(0..self.rings.len(), Halt::Pause).await,
         }
     }
 
-    /// Drains the rings, all at once.
-    pub(super) async fn pause_all(&mut self) {
-        self.pause(0..self.rings.len()).await;
-    }
-
     /// Drains the rings that are polled, and has the others start afresh when they resume.
-    pub(super) async fn outdate_all(&mut self) {
-        self.outdate(0..self.rings.len()).await;
+    pub(super) async fn outdate_all(&mut self, halt: Halt) {
+        self.outdate(0..self.rings.len(), halt).await;
     }
 
     /// Drains the rings and frees their seats, so that they are placed afresh when they resume.
     pub(super) async fn unseat_all(&mut self) {
-        self.outdate_all().await;
+        self.outdate_all(Halt::Pause).await;
         self.rings.iter_mut().for_each(|ring| ring.seat = None);
+    }
+
+    /// The same for one ring, which is to go to `cpu`.
+    pub(super) async fn unseat(&mut self, index: u16, cpu: usize) {
+        let at = usize::from(index);
+        if self.rings.get(at).is_some_and(|ring| ring.seat.is_some()) {
+            self.pause(at..at + 1, Halt::Pause).await;
+            (self.rings[at].seat, self.rings[at].destination) = (None, Some(cpu));
+        }
     }
 
     /// Leaves the ring paused or outdated.
     pub(super) async fn set(&mut self, index: u32, setting: Setting) -> Result<(), Error> {
         let at = self.find(index)?;
         match setting {
-            Setting::Size(_) | Setting::Base(_) => self.pause(at..at + 1).await,
-            _ => self.outdate(at..at + 1).await,
+            Setting::Size(_) | Setting::Base(_) => self.pause(at..at + 1, Halt::Stop).await,
+            Setting::Call(_) | Setting::Error(_) => self.outdate(at..at + 1, Halt::Pause).await,
+            _ => self.outdate(at..at + 1, Halt::Stop).await,
         }
         let ring = &mut self.rings[at];
         match setting {
@@ -148,7 +160,7 @@ impl Vrings {
         environment: &Environment,
     ) -> Result<Position, Error> {
         let at = self.find(index)?;
-        self.pause(at..at + 1).await;
+        self.pause(at..at + 1, Halt::Stop).await;
         let ring = &mut self.rings[at];
         ring.stop();
         let position = ring.position.unwrap_or(Position(0));
@@ -156,25 +168,29 @@ impl Vrings {
         if environment.has(VhostUserVirtioFeatures::LOG_ALL)
             && self.rings.iter().all(|ring| !ring.started)
         {
-            self.residence.depart(&self.pool, &self.report).await;
+            self.residence.depart(&self.tenant, &self.report).await;
         }
         Ok(position)
     }
 
     /// QEMU starts a device's rings before it sends a new log, so the last may have marks that it
     /// has not seen.
-    pub(super) async fn set_dirty_log(&mut self, log: DirtyLog, environment: &mut Environment) {
-        self.outdate_all().await;
-        let last = environment.dirty_log.replace(log.clone());
+    pub(super) async fn set_dirty_log(
+        &mut self,
+        log: Log<DirtyLog>,
+        environment: &mut Environment,
+    ) {
+        self.outdate_all(Halt::Pause).await;
+        let (bitmap, last) = (log.log.clone(), environment.dirty_log.replace(log));
         self.resume(environment).await;
         if std::mem::take(&mut self.is_log_abandoned) {
-            last.inspect(|last| log.absorb(last));
+            last.inspect(|last| bitmap.absorb(&last.log));
         }
     }
 
     /// Stops and disables every ring. Call descriptors stay, as QEMU sends some only once.
-    pub(super) async fn reset(&mut self) {
-        self.pause_all().await;
+    pub(super) async fn reset(&mut self, halt: Halt) {
+        self.pause(0..self.rings.len(), halt).await;
         for ring in &mut self.rings {
             ring.stop();
             ring.enabled = false;
@@ -189,22 +205,29 @@ impl Vrings {
             let at = usize::from(index);
             let ring = &mut self.rings[at];
             let is_outdated = std::mem::take(&mut ring.is_outdated);
+            let is_held = match self.gate {
+                Gate::Open => false,
+                Gate::Receiving => self.device.is_polled(index),
+                Gate::Shut => true,
+            };
             match (ring.size, ring.addresses) {
-                _ if ring.worker.is_some() && !is_outdated => {}
+                _ if ring.worker.is_some() && !is_outdated || is_held && ring.started => {}
+                // Most of a device's rings are never used.
+                (None, _) => {}
                 (_, Some(addresses)) if environment.awaits_log(addresses) => {
-                    self.pause(at..at + 1).await;
+                    self.pause(at..at + 1, Halt::Stop).await;
                     self.report.queue_stopped(index);
                 }
                 (Some(size), Some(addresses))
                     if ring.started && (ring.enabled || always_enabled) =>
                 {
                     if let Err(cause) = self.run(index, size, addresses, environment).await {
-                        self.pause(at..at + 1).await;
+                        self.pause(at..at + 1, Halt::Stop).await;
                         self.report.queue_failed(index, cause);
                     }
                 }
                 _ => {
-                    self.pause(at..at + 1).await;
+                    self.pause(at..at + 1, Halt::Stop).await;
                     self.report.queue_stopped(index);
                 }
             }
@@ -216,20 +239,21 @@ impl Vrings {
         if at < count { Ok(at) } else { Err(Error::NoQueue { index, count }) }
     }
 
-    async fn outdate(&mut self, which: Range<usize>) {
+    async fn outdate(&mut self, which: Range<usize>, halt: Halt) {
         let workers = self.rings[which.clone()].iter().filter_map(|ring| ring.worker.as_ref());
-        workers.for_each(Running::request_stop);
+        workers.for_each(|worker| worker.request(halt));
         for at in which {
             match self.rings[at].worker {
                 Some(Running::Lent(_)) => self.rings[at].is_outdated = true,
-                _ => self.pause(at..at + 1).await,
+                Some(_) => self.pause(at..at + 1, halt).await,
+                None => {}
             }
         }
     }
 
-    async fn pause(&mut self, which: Range<usize>) {
+    async fn pause(&mut self, which: Range<usize>, halt: Halt) {
         let rings = &mut self.rings[which];
-        rings.iter().filter_map(|ring| ring.worker.as_ref()).for_each(Running::request_stop);
+        rings.iter().filter_map(|ring| ring.worker.as_ref()).for_each(|it| it.request(halt));
         for ring in rings {
             if let Some(worker) = ring.worker.take() {
                 ring.position = worker.stopped().await.or(ring.position);
@@ -248,8 +272,15 @@ impl Vrings {
         let siblings: Vec<_> = seats.filter(|seat| !seat.is_light).map(Seat::cpu).collect();
         let ring = &mut self.rings[usize::from(index)];
         if ring.seat.is_none() && self.device.is_polled(index) {
-            let is_near = |node| self.device.is_near(node);
-            ring.seat = Some(self.pool.seat(&siblings, self.device.is_light(index), is_near)?);
+            let memory = &environment.memory;
+            ring.seat = Some(self.tenant.seat(&Wish {
+                queue: index,
+                siblings: &siblings,
+                is_light: self.device.is_light(index),
+                cpu: ring.destination.take(),
+                is_near: Some(&|node| self.device.is_near(node)),
+                home: Some(&|| memory.map.node_of(memory.guest_address(addresses.descriptor)?)),
+            })?);
         }
         let cpu = ring.seat.as_ref().map(Seat::cpu);
         let features = environment.features;
@@ -265,7 +296,7 @@ impl Vrings {
         if let Some(position) = ring.position {
             config = config.position(position);
         }
-        if let Some(log) = &environment.dirty_log
+        if let Some(Log { log, .. }) = &environment.dirty_log
             && environment.has(VhostUserVirtioFeatures::LOG_ALL)
         {
             config = config.dirty_log(log.clone());
@@ -279,7 +310,7 @@ impl Vrings {
                 }
             }
         }
-        match environment.inflight.as_ref().map(|region| region.log(index, size)) {
+        match environment.inflight().map(|region| region.log(index, size)) {
             Some(Some(log)) => {
                 if std::mem::take(&mut ring.log_is_stale) {
                     log.forget();
@@ -295,7 +326,7 @@ impl Vrings {
         let assignment = Assignment {
             device: self.device.clone(),
             report: self.report.clone(),
-            team: cpu.map(|cpu| self.teams.entry(cpu).or_default().clone()).unwrap_or_default(),
+            team: ring.seat.as_ref().map(Seat::team).unwrap_or_default(),
             index,
             features,
             config,

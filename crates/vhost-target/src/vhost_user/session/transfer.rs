@@ -1,0 +1,63 @@
+//! A session's way into another process.
+
+use std::io;
+
+use vhost::vhost_user::message::FrontendReq;
+use zerocopy::IntoBytes;
+
+use super::Session;
+use crate::vhost_user::connection::Frame;
+use crate::vhost_user::handover::{Handover, request};
+use crate::vhost_user::message::{self, Message};
+
+impl Session {
+    /// Its gate is shut.
+    pub(in crate::vhost_user) fn export(&self, handover: &mut Handover) -> io::Result<()> {
+        let environment = &self.environment;
+        handover.add(FrontendReq::SET_PROTOCOL_FEATURES, self.protocol.bits().as_bytes());
+        handover.add(FrontendReq::SET_FEATURES, environment.features.as_bytes());
+        self.news.export(handover)?;
+        environment.memory.export(handover)?;
+        environment.dirty_log.iter().try_for_each(|log| log.export(handover))?;
+        environment.inflight.iter().try_for_each(|log| log.export(handover))?;
+        self.rings.export(handover)?;
+        // Last, to overrule what is guessed from the messages before it.
+        self.driver_state.export(handover);
+        Ok(())
+    }
+
+    /// Starts no ring.
+    pub(in crate::vhost_user) async fn import(
+        &mut self,
+        records: impl Iterator<Item = Frame>,
+    ) -> io::Result<()> {
+        for Frame { request, payload, fds, .. } in records {
+            let taken = match request {
+                request::DRIVER => self.driver_state.import(&payload),
+                request::CONFIG_IS_READ => {
+                    self.news.config_is_read();
+                    Some(())
+                }
+                request::DEVICE.. => self.rings.import(request, &payload),
+                _ => {
+                    let message = message::decode(request, &payload, fds);
+                    self.replay(message.map_err(io::Error::other)?).await?;
+                    Some(())
+                }
+            };
+            taken.ok_or(io::ErrorKind::InvalidData)?;
+        }
+        self.driver_state.save(self.environment.inflight());
+        Ok(())
+    }
+
+    async fn replay(&mut self, message: Message) -> io::Result<()> {
+        match message {
+            Message::SetFeatures(features) if features & !self.offered() != 0 => {
+                let lacking = features & !self.offered();
+                Err(io::Error::other(format!("its guest uses features {lacking:#x}, not offered")))
+            }
+            _ => self.act(message).await.map(drop).map_err(io::Error::other),
+        }
+    }
+}
