@@ -31,6 +31,7 @@ macro_rules! matrix {
 }
 
 mod dm_crypt;
+mod endurance;
 mod ext4;
 mod features;
 mod firmware;

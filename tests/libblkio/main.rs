@@ -1,9 +1,11 @@
 //! libblkio against the daemon: random multi-segment I/O, checked against a model.
 
 mod cores;
+mod moves;
 mod restart;
 mod sandbox;
 mod storage;
+mod upgrade;
 mod volumes;
 
 use std::path::Path;

@@ -6,7 +6,7 @@ mod emulate;
 mod setup;
 
 use std::ffi::OsString;
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
@@ -25,6 +25,12 @@ enum Task {
     },
     /// Set up, then run only the crypto tests under emulated older processors
     Emulate,
+    /// Set up, then crash and upgrade the daemon under a busy guest, many times over
+    Soak {
+        /// How often to do each
+        #[arg(long, default_value_t = 300)]
+        rounds: u32,
+    },
     /// Compare the daemon with its peers, in alternating runs
     Bench(bench::Options),
 }
@@ -34,6 +40,7 @@ fn main() -> ExitCode {
         Task::Setup => setup::everything(),
         Task::Test { arguments } => test(&arguments),
         Task::Emulate => setup::everything().and_then(|()| emulate::older_processors()),
+        Task::Soak { rounds } => soak(rounds),
         Task::Bench(options) => bench::run(&options),
     };
     match outcome {
@@ -46,11 +53,21 @@ fn main() -> ExitCode {
 }
 
 fn test(arguments: &[OsString]) -> Result<()> {
+    setup::run(test_command(arguments)?)?;
+    if arguments.is_empty() { emulate::older_processors() } else { Ok(()) }
+}
+
+fn soak(rounds: u32) -> Result<()> {
+    let mut command = test_command(&["--test", "guest", "endurance"].map(OsString::from))?;
+    command.env("VHOST_TARGET_SOAK_ROUNDS", rounds.to_string());
+    setup::run(command)
+}
+
+fn test_command(arguments: &[OsString]) -> Result<Command> {
     setup::everything()?;
     let mut command = cargo::command();
     command.args(["test", "--workspace", "--all-features", "--no-fail-fast"]).args(arguments);
     // With CI set, a test that lacks something fails instead of skipping.
     command.env("CI", "true");
-    setup::run(command)?;
-    if arguments.is_empty() { emulate::older_processors() } else { Ok(()) }
+    Ok(command)
 }

@@ -32,18 +32,39 @@ impl Fleet {
     pub fn read_for(&mut self, length: Duration) -> Result<Vec<f64>> {
         let (start, mut counts) = (Instant::now(), vec![0; self.clients.len()]);
         while start.elapsed() < length {
-            for ((client, free), count) in self.clients.iter_mut().zip(&mut counts) {
-                for (slot, result) in free.drain(..) {
-                    ensure!(result == 0, "a read failed with {result}");
-                    let offset = (self.rng.below(client.span / REQUEST_LEN) * REQUEST_LEN) as u64;
-                    let buffer = client.buffer(slot).as_mut_ptr();
-                    client.queue(slot).read(offset, buffer, REQUEST_LEN, slot, ReqFlags::empty());
-                }
-                client.collect(free)?;
-                *count += free.len();
-            }
+            self.round(|disk, completed| counts[disk] += completed)?;
         }
         let seconds = start.elapsed().as_secs_f64();
         Ok(counts.into_iter().map(|count| count as f64 / seconds).collect())
+    }
+
+    /// Reads for as long as `goes_on` says, and returns the longest that any disk completed nothing.
+    pub fn longest_gap(&mut self, mut goes_on: impl FnMut() -> Result<bool>) -> Result<Duration> {
+        let (mut last, mut longest) = (vec![Instant::now(); self.clients.len()], Duration::ZERO);
+        while goes_on()? {
+            let now = Instant::now();
+            self.round(|disk, completed| {
+                longest = longest.max(now - last[disk]);
+                if completed > 0 {
+                    last[disk] = now;
+                }
+            })?;
+        }
+        Ok(longest)
+    }
+
+    /// Refills each disk's queue, and tells `note` how many of its requests have completed.
+    fn round(&mut self, mut note: impl FnMut(usize, usize)) -> Result<()> {
+        for (disk, (client, free)) in self.clients.iter_mut().enumerate() {
+            for (slot, result) in free.drain(..) {
+                ensure!(result == 0, "a read failed with {result}");
+                let offset = (self.rng.below(client.span / REQUEST_LEN) * REQUEST_LEN) as u64;
+                let buffer = client.buffer(slot).as_mut_ptr();
+                client.queue(slot).read(offset, buffer, REQUEST_LEN, slot, ReqFlags::empty());
+            }
+            client.collect(free)?;
+            note(disk, free.len());
+        }
+        Ok(())
     }
 }

@@ -26,9 +26,32 @@ impl Sweep {
     /// Connects, writes and disconnects, and returns how long the requests took. Any failed one is
     /// an error.
     pub fn run(&self, socket: &Path, options: Options) -> Result<Duration> {
+        self.write_at(self.offsets(), socket, options)
+    }
+
+    /// The same again and again on one connection, for as long as `goes_on` says.
+    pub fn repeat(
+        &self,
+        socket: &Path,
+        options: Options,
+        goes_on: impl Fn() -> bool,
+    ) -> Result<()> {
+        let offsets = self.offsets().cycle().take_while(|_| goes_on());
+        self.write_at(offsets, socket, options).map(drop)
+    }
+
+    fn offsets(&self) -> impl Iterator<Item = usize> + Clone {
+        self.range.clone().step_by(self.request_len)
+    }
+
+    fn write_at(
+        &self,
+        mut offsets: impl Iterator<Item = usize>,
+        socket: &Path,
+        options: Options,
+    ) -> Result<Duration> {
         let mut client = Client::connect(socket, options, self.request_len)?;
         (0..client.slots).for_each(|slot| client.buffer(slot).fill(self.byte));
-        let mut offsets = self.range.clone().step_by(self.request_len);
         let mut free: Vec<Done> = (0..client.slots).map(|slot| (slot, 0)).collect();
         let (start, mut in_flight, mut flushes) = (Instant::now(), 0, self.flushes);
         loop {

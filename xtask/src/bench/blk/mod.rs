@@ -7,6 +7,7 @@ mod external;
 mod fio;
 pub(super) mod idle;
 mod limits;
+mod upgrade;
 
 use anyhow::Result;
 
@@ -96,6 +97,7 @@ pub(super) fn comparisons(options: &PeerOptions) -> Vec<Comparison> {
         }));
     }
     all.extend(limits::comparisons());
+    all.extend(upgrade::comparisons());
     all.extend(idle::comparisons());
     all
 }

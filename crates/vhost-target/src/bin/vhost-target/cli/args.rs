@@ -70,6 +70,11 @@ pub(super) enum Command {
         #[command(flatten)]
         caution: Caution,
     },
+    /// Have a new daemon take over from the running one, unnoticed by the guests
+    Upgrade(super::upgrade::Upgrade),
+    /// What the first daemon's process becomes in an upgrade
+    #[command(hide = true)]
+    StandBy,
     /// Show the cores and the resources, and why any has failed
     Status(Format),
     /// Show counters since each device and core started

@@ -9,6 +9,7 @@ pub(crate) mod remote;
 mod run;
 mod switch;
 pub(crate) mod tables;
+mod upgrade;
 mod vmm;
 
 use std::io::{self, Write};
@@ -66,6 +67,8 @@ fn dispatch(command: Command, control: Option<PathBuf>) -> Result<(), Failure> {
         Command::Delete { kind, name, caution } => {
             edit("delete", kind.to_owned(), name.as_str().to_owned(), Table::new(), caution)
         }
+        Command::Upgrade(args) => args.run(&remote()?),
+        Command::StandBy => std::process::exit(crate::daemon::upgrade::stand_by::run()?),
         Command::Status(format) => show(&remote()?, "status", &format, |s| Ok(tables::status(&s))),
         Command::Stats(format) => show(&remote()?, "stats", &format, |s| Ok(tables::stats(&s))),
         Command::Config(format) => {

@@ -17,6 +17,9 @@ use crate::topology::file::TopologyFile;
 use crate::topology::{Name, Section, Topology};
 
 pub(super) fn run(args: Run, control: Option<PathBuf>) -> Result<(), Failure> {
+    if daemon::is_successor() {
+        return Ok(daemon::run(None, |status, _| tracing::info!("serving {}", summary(status)))?);
+    }
     let file = args.file.map(|path| TopologyFile::load_to_apply(&path, args.prune)).transpose()?;
     let control_access = Access::new(args.control_group.as_ref(), args.control_mode);
     let control_access = control_access.map_err(RunError::Control)?;
@@ -47,7 +50,7 @@ pub(super) fn run(args: Run, control: Option<PathBuf>) -> Result<(), Failure> {
             announce();
         }
     };
-    match (daemon::run(config, ready), source) {
+    match (daemon::run(Some(config), ready), source) {
         (Err(RunError::Refused(problems)), Some(source)) => Err(source.locate(problems).into()),
         (result, _) => Ok(result?),
     }

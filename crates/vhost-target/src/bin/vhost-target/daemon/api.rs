@@ -117,7 +117,7 @@ impl Handler for Api {
 
 impl Api {
     async fn call_other(&self, name: &str, params: Params) -> Result<Json, Error> {
-        let others = resources::METHODS.concat();
+        let others = [resources::METHODS, &[&[super::upgrade::METHOD]]].concat().concat();
         match others.iter().find(|method| method.name() == name) {
             Some(&Method::Query(_, answer)) => {
                 let live = self.live.clone();
@@ -125,6 +125,7 @@ impl Api {
             }
             Some(&Method::Change(_, act)) => {
                 let mut engine = self.engine.clone().lock_owned().await;
+                engine.check_in_office()?;
                 off_thread(move || act(&mut engine, params)).await?
             }
             None => {

@@ -5,12 +5,14 @@ use std::sync::Arc;
 
 use bdev::Info;
 
-use super::live::{Live, Spare, check_cores, end};
+use super::live::{Live, Spare, check_cores, check_own_cores, end};
 use super::report::{Change, Outcome};
 use super::request::{ChangeError, Declared, Goal, Request};
 use super::state::StateDir;
 use super::transaction::Transaction;
-use super::{guard, observe};
+use super::upgrade::Office;
+use super::upgrade::stand_by::Departure;
+use super::{guard, observe, service};
 use crate::resources::Running;
 use crate::topology::host::{self, Standing};
 use crate::topology::plan::{Action, Observed, Plan, plan};
@@ -26,18 +28,33 @@ pub(crate) struct Options {
 
 pub(crate) struct Engine {
     pub(crate) live: Arc<Live>,
-    state: StateDir,
+    /// Declared before `state`, so that the control socket is gone by the time the lock is.
+    pub(super) office: Office,
+    pub(super) state: StateDir,
     stopped: bool,
 }
 
 impl Engine {
-    /// Knows `saved`, and runs none of it until [`Self::restore`].
-    pub(super) fn new(state: StateDir, saved: Topology) -> Result<Self, Problem> {
-        let live = Live::new(
-            Declared { topology: saved, demo: BTreeSet::new() },
-            state.path().to_owned(),
-        )?;
-        Ok(Self { live: Arc::new(live), state, stopped: false })
+    /// Runs none of what `live` declares until [`Self::restore`].
+    pub(super) fn new(live: Live, state: StateDir, office: Office) -> Self {
+        Self { live: Arc::new(live), office, state, stopped: false }
+    }
+
+    /// Fails once this process is on its way out.
+    pub(super) fn check_in_office(&self) -> Result<(), Problem> {
+        match self.office.departure {
+            Some(_) => Err(Problem::new("the daemon has just been upgraded", "try again")),
+            None if self.stopped => {
+                Err(Problem::new("the daemon is stopping", "start it again first"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// A successor has all that ran here.
+    pub(super) fn vacate(&mut self, departure: Departure) {
+        self.office.departure = Some(departure);
+        self.office.vacated.take().map(|vacated| vacated.send(()));
     }
 
     /// Starts whatever is declared and has not been tried yet.
@@ -60,9 +77,7 @@ impl Engine {
         request: Request,
         options: Options,
     ) -> Result<Outcome, ChangeError> {
-        if self.stopped {
-            return Err(Problem::new("the daemon is stopping", "start it again first").into());
-        }
+        self.check_in_office()?;
         let current = self.live.lock().declared.clone();
         let mut goal = request.goal(&current)?;
         goal.force = options.force;
@@ -142,6 +157,10 @@ impl Engine {
         if goal.names_cores {
             problems.note(check_cores(&desired.settings));
         }
+        for (id, resource) in desired.resources.iter().filter(|(id, _)| goal.named.contains(id)) {
+            let checked = resource.cores().map(|cpus| check_own_cores(cpus, &desired.settings));
+            problems.note(checked.unwrap_or(Ok(())).map_err(|problem| problem.of(id)));
+        }
         problems.note(host::survey(desired, |id| match actions.get(id) {
             None => Standing::Settled(self.shape(id)),
             Some(action) => Standing::Pending {
@@ -174,7 +193,11 @@ impl Engine {
 
     /// Stops everything, and refuses changes from now on. Fails if a flush did.
     pub(super) fn stop(&mut self) -> Result<(), Problems> {
+        if self.office.departure.is_some() {
+            return Ok(());
+        }
         self.stopped = true;
+        service::stopping();
         let topology = self.live.lock().declared.topology.clone();
         end(self.live.take(topology.resources.keys()), &topology, Running::stop).or(())
     }

@@ -16,9 +16,9 @@ use vhost_target::Cores;
 use super::request::Declared;
 use super::socket::Socket;
 use crate::resources::device::Role;
-use crate::resources::{Context, Instance, Intent, Running};
+use crate::resources::{Context, Instance, Intent, Legacy, Running};
 use crate::topology::host::Identity;
-use crate::topology::settings::{Poll, Settings};
+use crate::topology::settings::{Cpus, Poll, Settings};
 use crate::topology::{Id, Problem, Problems, Resource, Topology};
 
 pub(super) type Instances = BTreeMap<Id, Arc<Instance>>;
@@ -49,6 +49,8 @@ pub(crate) struct Live {
     inventory: Mutex<Inventory>,
     pub(crate) cores: Cores,
     state_dir: PathBuf,
+    /// For resources that ran in the last daemon, and have yet to start here.
+    legacies: Mutex<BTreeMap<Id, Legacy>>,
 }
 
 fn poll_mode(settings: &Settings) -> PollMode {
@@ -67,6 +69,11 @@ pub(crate) fn check_cores(settings: &Settings) -> Result<(), Problem> {
     settings.check_cores(&executor::usable_cpus().map_err(cores_problem)?)
 }
 
+/// Checks a device's `cores` against the daemon's.
+pub(super) fn check_own_cores(cpus: &Cpus, settings: &Settings) -> Result<(), Problem> {
+    cpus.check_among(&cpus_for(settings).map_err(cores_problem)?, "is none of the daemon's")
+}
+
 fn cpus_for(settings: &Settings) -> io::Result<Vec<usize>> {
     Ok(settings.cores_among(&executor::usable_cpus()?, &executor::allowed_cpus()?))
 }
@@ -76,13 +83,20 @@ impl Live {
     pub(super) fn new(declared: Declared, state_dir: PathBuf) -> Result<Self, Problem> {
         let settings = &declared.topology.settings;
         let cores = cpus_for(settings).and_then(|cpus| Cores::start(&cpus, poll_mode(settings)));
+        let cores = cores.map_err(cores_problem)?;
+        cores.set_balancing(settings.balance());
         let cores_failure = check_cores(settings).err().map(|problem| problem.message);
         let inventory = Inventory { declared, cores_failure, ..Inventory::default() };
-        Ok(Self {
-            inventory: Mutex::new(inventory),
-            cores: cores.map_err(cores_problem)?,
-            state_dir,
-        })
+        Ok(Self { inventory: Mutex::new(inventory), cores, state_dir, legacies: Mutex::default() })
+    }
+
+    /// Has these resources take up their legacies when they next start.
+    pub(super) fn inherit(&self, legacies: BTreeMap<Id, Legacy>) {
+        *self.legacies() = legacies;
+    }
+
+    fn legacies(&self) -> MutexGuard<'_, BTreeMap<Id, Legacy>> {
+        self.legacies.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, Inventory> {
@@ -110,6 +124,7 @@ impl Live {
     pub(super) fn tune(&self, settings: &Settings) -> Result<(), Problem> {
         cpus_for(settings).and_then(|cpus| self.cores.set_cpus(&cpus)).map_err(cores_problem)?;
         self.cores.set_mode(poll_mode(settings));
+        self.cores.set_balancing(settings.balance());
         let failure = check_cores(settings).err().map(|problem| problem.message);
         self.lock().cores_failure = failure;
         Ok(())
@@ -126,6 +141,7 @@ impl Live {
             intent: Intent::default(),
             instances,
             socket: None,
+            legacy: None,
         }
     }
 
@@ -138,14 +154,19 @@ impl Live {
         socket: Option<Arc<Socket>>,
     ) -> Result<Arc<Instance>, Problem> {
         let uses = resource.uses();
-        let mut cx = Context { intent, socket, ..self.context(id, resource) };
+        let legacy = self.legacies().remove(id);
+        let mut cx = Context { intent, socket, legacy, ..self.context(id, resource) };
         cx.instances.remove(id);
         let stand_ins = uses.iter().filter_map(|used| fresh.get_key_value(&used.base));
         cx.instances.extend(stand_ins.map(|(id, base)| (id.clone(), base.clone())));
         cx.check_bases(&uses)?;
-        // The survey's remedies speak of keys, and a back end's own do not.
-        resource.survey(&cx.survey(&uses))?;
+        // The survey's remedies speak of keys, and a back end's own do not. What has its
+        // predecessor's descriptors needs none of the files that a survey looks for.
+        if cx.legacy.as_ref().is_none_or(|legacy| legacy.fds.is_empty()) {
+            resource.survey(&cx.survey(&uses))?;
+        }
         let running = resource.start(&cx)?;
+        place(resource, &*running);
         let locks = resource.claim().filter(|_| resource.socket().is_none());
         let file = locks.map(|claim| Identity::of(claim.path));
         Ok(Arc::new(Instance { running, socket: cx.socket, file }))
@@ -161,7 +182,10 @@ impl Live {
         let mut chosen = topology.bottom_up().into_iter().filter(|(id, _)| ids.contains(id));
         chosen.try_for_each(|(id, resource)| {
             let cx = self.context(id, resource);
-            let result = cx.instances.contains_key(id).then(|| change(resource, &cx));
+            let result = cx.instances.get(id).map(|own| {
+                place(resource, &*own.running);
+                change(resource, &cx)
+            });
             result.unwrap_or(Ok(())).map_err(|problem| problem.of(id))
         })
     }
@@ -183,13 +207,7 @@ impl Live {
             }
             let bases = self.context(id, resource).check_bases(&resource.uses());
             let started = bases.and_then(|()| socket_for(resource, spare)).and_then(|socket| {
-                let is_volatile = resource.keeps_state_on_bases() && topology.is_volatile(id);
-                let intent = Intent {
-                    may_create: is_volatile,
-                    is_known: !is_volatile,
-                    is_volatile,
-                    force: false,
-                };
+                let intent = Intent { is_known: true, ..Intent::default() }.on_bases(&topology, id);
                 self.start((id, resource), &Instances::new(), intent, socket)
             });
             let mut inventory = self.lock();
@@ -207,6 +225,10 @@ impl Live {
         }
         revived
     }
+}
+
+fn place(resource: &Resource, running: &dyn Running) {
+    running.set_cpus(&resource.cores().map(Cpus::list).unwrap_or_default());
 }
 
 /// Ends resources of `topology`: the devices side by side, so that one stuck on its storage keeps

@@ -12,27 +12,37 @@ mod observe;
 mod process;
 pub(crate) mod report;
 pub(crate) mod request;
+mod service;
+mod signals;
 pub(crate) mod socket;
 mod state;
 mod transaction;
+pub(crate) mod upgrade;
 
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::Mutex;
 use tokio::task::{JoinError, spawn_blocking};
 
 use self::api::Api;
 use self::engine::{Engine, Options};
+use self::live::Live;
 pub(crate) use self::live::check_cores;
-use self::process::StopSignals;
 use self::report::Status;
-use self::request::{ChangeError, Request};
+use self::request::{ChangeError, Declared, Request};
+use self::signals::StopSignals;
 use self::socket::Socket;
 use self::state::{StateDir, StateError};
+use self::upgrade::Office;
+pub(crate) use self::upgrade::successor::is_called_for as is_successor;
 use crate::topology::access::Access;
 use crate::topology::{Id, Problem, Problems, Topology};
+
+/// How long calls in progress may keep a daemon that has handed over, and with it the locks.
+const LAST_CALLS: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum RunError {
@@ -62,8 +72,12 @@ pub(crate) struct Config {
     pub(crate) prune: bool,
 }
 
-/// Serves until SIGTERM, SIGINT or SIGHUP. `ready` is called once every socket listens.
-pub(crate) fn run(config: Config, ready: impl FnOnce(&Status, &Topology)) -> Result<(), RunError> {
+/// Serves until SIGTERM, SIGINT or SIGHUP. `ready` is called once every socket listens. With no
+/// `config`, it takes over from the daemon that has started this process.
+pub(crate) fn run(
+    config: Option<Config>,
+    ready: impl FnOnce(&Status, &Topology),
+) -> Result<(), RunError> {
     process::prepare()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(serve(config, ready));
@@ -72,25 +86,41 @@ pub(crate) fn run(config: Config, ready: impl FnOnce(&Status, &Topology)) -> Res
     result
 }
 
-async fn serve(config: Config, ready: impl FnOnce(&Status, &Topology)) -> Result<(), RunError> {
+async fn serve(
+    config: Option<Config>,
+    ready: impl FnOnce(&Status, &Topology),
+) -> Result<(), RunError> {
     let mut signals = StopSignals::new()?;
-    let (engine, control) = signals.unless_repeated(spawn_blocking(|| start(config))).await???;
+    let starting =
+        spawn_blocking(|| config.map_or_else(|| Ok(upgrade::successor::take_over()?), start));
+    let mut engine = signals.unless_repeated(starting).await???;
+    signals.follow(engine.office.predecessor, engine.office.lifeline.as_ref())?;
     let live = engine.live.clone();
-    let listener = control.listener().map_err(RunError::Control)?;
+    let listener = engine.office.control.listener().map_err(RunError::Control)?;
     let topology = live.lock().declared.topology.clone();
     ready(&Status::of(&live), &topology);
     drop(topology);
+    service::ready();
 
+    let (vacated, mut has_vacated) = tokio::sync::oneshot::channel();
+    engine.office.vacated = Some(vacated);
     let engine = Arc::new(Mutex::new(engine));
     let api = Api { live, engine: engine.clone() };
     let (asked, stop) = tokio::sync::oneshot::channel();
     let server = rpc::serve(listener, api, rpc::Limits::default(), async {
-        let _ = stop.await;
-        let mut engine = engine.lock_owned().await;
+        if stop.await.is_err() {
+            return Ok(Ok(()));
+        }
+        let mut engine = engine.clone().lock_owned().await;
         spawn_blocking(move || engine.stop()).await
     });
     let mut server = std::pin::pin!(server);
     let stopped = tokio::select! {
+        biased;
+        _ = &mut has_vacated => {
+            drop(asked);
+            tokio::time::timeout(LAST_CALLS, server).await.unwrap_or(Ok(Ok(Ok(()))))
+        }
         failed = &mut server => failed,
         () = signals.first() => {
             tracing::info!("stopping; signal again to exit without waiting for the devices");
@@ -98,12 +128,15 @@ async fn serve(config: Config, ready: impl FnOnce(&Status, &Topology)) -> Result
             signals.unless_repeated(server).await?
         }
     };
+    if let Some(departure) = engine.lock().await.office.departure.take() {
+        departure.leave(signals.count() > 0);
+    }
     stopped??.map_err(RunError::Flush)
 }
 
 /// The file goes first and the rest of the saved state after it, so that a VM which is waiting to
 /// reconnect never meets a saved spec that the file is about to replace.
-fn start(config: Config) -> Result<(Engine, Socket), RunError> {
+fn start(config: Config) -> Result<Engine, RunError> {
     let state = StateDir::lock(&config.state_dir)?;
     let saved = state.load()?;
     let control =
@@ -117,12 +150,14 @@ fn start(config: Config) -> Result<(Engine, Socket), RunError> {
         (None, None) => Some(Request::Demo { topology: demo::topology(&config.control)? }),
         (None, Some(_)) => None,
     };
-    let mut engine = Engine::new(state, saved.unwrap_or_default()).map_err(Problems::from)?;
+    let declared = Declared { topology: saved.unwrap_or_default(), ..Declared::default() };
+    let live = Live::new(declared, state.path().into()).map_err(Problems::from)?;
+    let mut engine = Engine::new(live, state, Office::new(control));
     if let Some(request) = request {
         engine.change(request, Options::default()).map_err(|error| with_hint(error, &leftovers))?;
     }
     engine.restore();
-    Ok((engine, control))
+    Ok(engine)
 }
 
 /// A file that is sound by itself can clash with what was saved under other names, and its author

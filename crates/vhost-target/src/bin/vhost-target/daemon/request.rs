@@ -133,15 +133,13 @@ impl Goal {
     }
 
     pub(super) fn intent(&self, id: &Id) -> Intent {
-        let topology = &self.declared.topology;
-        let formats = topology.resources.get(id).is_some_and(|r| r.keeps_state_on_bases());
-        let is_volatile = formats && topology.is_volatile(id);
-        Intent {
-            may_create: self.may_create(id) || is_volatile,
-            is_known: self.known.contains(id) && !is_volatile,
-            is_volatile,
+        let intent = Intent {
+            may_create: self.may_create(id),
+            is_known: self.known.contains(id),
+            is_volatile: false,
             force: self.force && self.named.contains(id),
-        }
+        };
+        intent.on_bases(&self.declared.topology, id)
     }
 
     fn check_kind(&self, id: &Id, expected: Option<&str>) -> Result<(), Problem> {

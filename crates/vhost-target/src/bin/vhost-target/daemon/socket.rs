@@ -1,17 +1,18 @@
 //! Listening sockets, and their files.
 
-use std::fs::{self, Metadata};
-use std::io;
-use std::os::fd::AsRawFd;
+use std::ffi::OsString;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, lchown};
 use std::os::unix::net::{UnixDatagram, UnixListener};
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::{fs, io};
 
 use nix::errno::Errno;
 use nix::fcntl::AT_FDCWD;
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
 use nix::sys::stat::{FchmodatFlags, Mode, fchmod, fchmodat};
 use nix::unistd::Gid;
+use serde::{Deserialize, Serialize};
 
 use crate::topology::Problem;
 use crate::topology::access::{Access, check_socket_length};
@@ -21,9 +22,16 @@ use crate::topology::host::{Identity, check_socket_or_absent};
 #[derive(Debug)]
 pub(crate) struct Socket {
     listener: UnixListener,
-    path: PathBuf,
-    /// The file as `bind` made it. The open listener keeps its inode number from being reused.
-    made: Metadata,
+    made: Made,
+}
+
+/// The file as `bind` made it. The open listener keeps its inode number from being reused.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(super) struct Made {
+    path: OsString,
+    device: u64,
+    inode: u64,
+    group: u32,
 }
 
 impl Socket {
@@ -36,40 +44,54 @@ impl Socket {
             Problem::new(cause, remedy(&error, "put it on a local filesystem"))
         };
         let listener = bind_private(path).map_err(|errno| failed(errno.into()))?;
-        let made = fs::symlink_metadata(path).map_err(failed)?;
-        let socket = Self { listener, path: path.to_owned(), made };
+        let file = fs::symlink_metadata(path).map_err(failed)?;
+        let (device, inode, group) = (file.dev(), file.ino(), file.gid());
+        let socket = Self { listener, made: Made { path: path.into(), device, inode, group } };
         // No one can connect before `listen`, so no one gets in on an access that is not final.
         socket.set_access(access)?;
         socket::listen(&socket.listener, Backlog::MAXCONN).map_err(|errno| failed(errno.into()))?;
         Ok(socket)
     }
 
+    /// One that another daemon has bound.
+    pub(super) fn adopt(listener: OwnedFd, made: Made) -> Self {
+        Self { listener: listener.into(), made }
+    }
+
+    pub(super) fn made(&self) -> &Made {
+        &self.made
+    }
+
+    fn path(&self) -> &Path {
+        self.made.path.as_ref()
+    }
+
     /// Another handle on the same queue of connections, which outlives any one device.
     pub(crate) fn listener(&self) -> Result<UnixListener, Problem> {
         self.listener.try_clone().map_err(|error| {
-            let cause = format!("cannot listen on {:?}: {error}", self.path);
+            let cause = format!("cannot listen on {:?}: {error}", self.path());
             Problem::new(cause, remedy(&error, "try again"))
         })
     }
 
     pub(crate) fn identity(&self) -> Identity {
-        Identity::Inode(self.made.dev(), self.made.ino())
+        Identity::Inode(self.made.device, self.made.inode)
     }
 
     /// Whether `path` leads to this very socket.
     pub(crate) fn is_at(&self, path: &Path) -> bool {
         fs::symlink_metadata(path)
-            .is_ok_and(|found| (found.dev(), found.ino()) == (self.made.dev(), self.made.ino()))
+            .is_ok_and(|found| (found.dev(), found.ino()) == (self.made.device, self.made.inode))
     }
 
     /// Why no one can connect any more, if that is so.
     pub(crate) fn loss(&self) -> Option<String> {
-        let path = &self.path;
+        let path = self.path();
         (!self.is_at(path)).then(|| format!("the socket {path:?} has been removed or replaced"))
     }
 
     pub(crate) fn set_access(&self, access: Access) -> Result<(), Problem> {
-        let path = &self.path;
+        let path = self.path();
         if let Some(loss) = self.loss() {
             return Err(Problem::new(loss, "stop the VM or use --force, to have it bound again"));
         }
@@ -82,7 +104,7 @@ impl Socket {
                 Problem::new(cause, remedy(&errno.into(), otherwise))
             })
         };
-        let group = access.group.map_or(self.made.gid(), Gid::as_raw);
+        let group = access.group.map_or(self.made.group, Gid::as_raw);
         if !fs::symlink_metadata(path).is_ok_and(|found| found.gid() == group) {
             // The new group must not have the old mode even for a moment, nor the old the new.
             chmod(OWNER_ONLY)?;
@@ -97,10 +119,10 @@ impl Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        if self.is_at(&self.path)
-            && let Err(error) = fs::remove_file(&self.path)
+        if self.is_at(self.path())
+            && let Err(error) = fs::remove_file(self.path())
         {
-            tracing::warn!("cannot remove the socket {:?}: {error}", self.path);
+            tracing::warn!("cannot remove the socket {:?}: {error}", self.path());
         }
     }
 }

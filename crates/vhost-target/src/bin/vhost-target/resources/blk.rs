@@ -13,6 +13,7 @@ use super::limit::{Buckets, DiskLimit};
 use super::{Context, Definition, Family, Kind, Running, Use};
 use crate::cli::tables::{Rows, or_dash, table};
 use crate::daemon::report::Health;
+use crate::topology::settings::Cpus;
 use crate::topology::spec::spec;
 use crate::topology::value::Value;
 use crate::topology::{Name, Problem, Resource};
@@ -47,6 +48,8 @@ with_socket! { spec! {
         limit: DiskLimit = DiskLimit::default(),
         /// The least time between a queue's interrupts, such as 50us [default: 0]
         interrupt_interval: Duration = Duration::ZERO,
+        /// Those of the daemon's cores that its queues may use [default: any]
+        cores: Option<Cpus>,
     }
 }}
 
@@ -77,6 +80,10 @@ impl Definition for BlkSpec {
 
     fn socket(&self) -> Option<SocketKeys<'_>> {
         Some(self.socket_keys())
+    }
+
+    fn cores(&self) -> Option<&Cpus> {
+        self.cores.as_ref()
     }
 
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
@@ -143,6 +150,10 @@ impl Running for Served {
     fn stats(&self) -> Option<Json> {
         let (disk, status) = (DiskStats::of(&self.server.stats()), self.server.status());
         Some(json!(BlkStats { disk, ring_errors: status.ring_errors }))
+    }
+
+    fn set_cpus(&self, cpus: &[usize]) {
+        self.server.set_cpus(cpus);
     }
 
     fn stop(self: Box<Self>) -> Result<(), Problem> {

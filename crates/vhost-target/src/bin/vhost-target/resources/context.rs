@@ -9,10 +9,10 @@ use bdev::Bdev;
 use vhost_target::{Cores, Endpoint};
 
 use super::device::SocketKeys;
-use super::{Running, Section, Survey, Use};
+use super::{Legacy, Running, Section, Survey, Use};
 use crate::daemon::socket::Socket;
 use crate::topology::host::Identity;
-use crate::topology::{Id, Name, Problem};
+use crate::topology::{Id, Name, Problem, Topology};
 
 /// A running resource, with what the daemon holds for it.
 pub(crate) struct Instance {
@@ -43,6 +43,17 @@ pub(crate) struct Intent {
     pub(crate) force: bool,
 }
 
+impl Intent {
+    /// What keeps its state on bases that start blank is made afresh each time.
+    pub(crate) fn on_bases(self, topology: &Topology, id: &Id) -> Self {
+        let formats = topology.resources.get(id).is_some_and(|it| it.keeps_state_on_bases());
+        match formats && topology.is_volatile(id) {
+            true => Self { may_create: true, is_known: false, is_volatile: true, ..self },
+            false => self,
+        }
+    }
+}
+
 pub(crate) struct Context<'a> {
     pub(crate) id: &'a Id,
     pub(crate) cores: &'a Cores,
@@ -53,9 +64,16 @@ pub(crate) struct Context<'a> {
     pub(crate) instances: BTreeMap<Id, Arc<Instance>>,
     /// The socket that was bound for a device that is starting.
     pub(crate) socket: Option<Arc<Socket>>,
+    /// What was left to a resource that is starting, if it ran in the last daemon.
+    pub(crate) legacy: Option<Legacy>,
 }
 
 impl Context<'_> {
+    /// The first descriptor of its legacy.
+    pub(crate) fn inherited(&self) -> Result<Option<std::os::fd::OwnedFd>, Problem> {
+        self.legacy.as_ref().map_or(Ok(None), Legacy::fd)
+    }
+
     /// The resource itself, if it runs.
     pub(crate) fn own<T: Running>(&self) -> Option<&T> {
         self.instances.get(self.id)?.downcast()

@@ -9,7 +9,8 @@ use bdev::{Bdev, Info};
 use serde_json::Value as Json;
 
 use super::device::SocketKeys;
-use super::{Context, Intent, Section};
+use super::{Context, Intent, Legacy, Section};
+use crate::topology::settings::Cpus;
 use crate::topology::spec::Spec;
 use crate::topology::{Id, Name, Problem, Resource};
 
@@ -55,6 +56,18 @@ pub(crate) trait Definition: Spec + Any + Send + Sync {
     /// those bases is stopped first, where otherwise the new is made beside the old.
     fn keeps_state_on_bases(&self) -> bool {
         false
+    }
+
+    /// Whether an upgrade can start it in the new daemon while it still runs in the old, which
+    /// then never stops it. That takes keeping nothing that guests' requests change, beyond its
+    /// [`Running::postscript`]. Any other is stopped and started again while guests wait.
+    fn can_overlap(&self) -> bool {
+        self.socket().is_some()
+    }
+
+    /// The cores that a device's queues are kept to: see [`Running::set_cpus`].
+    fn cores(&self) -> Option<&Cpus> {
+        None
     }
 
     /// Foresees what starting or updating it would do, and changes nothing. A bdev gives its shape,
@@ -136,6 +149,22 @@ pub(crate) trait Running: Any + Send + Sync {
     fn stats(&self) -> Option<Json> {
         None
     }
+
+    /// Keeps its queues to these cores, or with none lets them use any.
+    fn set_cpus(&self, _: &[usize]) {}
+
+    /// What the next daemon cannot open for itself. It arrives as [`Context::legacy`].
+    fn bequeath(&self) -> Result<Legacy, Problem> {
+        Ok(Legacy::default())
+    }
+
+    /// For a successor that has overlapped, what may have changed until the guests were paused.
+    fn postscript(&self) -> Json {
+        Json::Null
+    }
+
+    /// Takes a [`Self::postscript`] that is not null.
+    fn catch_up(&self, _postscript: &Json) {}
 
     /// Drains, flushes and lets go. What stood on it has stopped before.
     fn stop(self: Box<Self>) -> Result<(), Problem> {

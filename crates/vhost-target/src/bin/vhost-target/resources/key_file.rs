@@ -18,6 +18,13 @@ use crate::topology::host::denial;
 /// cryptsetup's limit.
 const MAX_MIB: usize = 8;
 
+/// From here on the process leaves no core dump, and its user's debuggers cannot attach.
+pub(super) fn guard_secrets() {
+    if let Err(errno) = set_dumpable(false) {
+        tracing::warn!("cannot keep keys out of core dumps: {errno}");
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct KeyFile<'a> {
     /// The key of the spec that holds the path.
@@ -70,11 +77,8 @@ impl KeyFile<'_> {
         Some(self.problem("can be read by other users", format_args!("run `{remedy}` on it")))
     }
 
-    /// From here on the process leaves no core dump, and its user's debuggers cannot attach.
     pub(crate) fn read(self) -> Result<Zeroizing<Vec<u8>>, Problem> {
-        if let Err(errno) = set_dumpable(false) {
-            tracing::warn!("cannot keep keys out of core dumps: {errno}");
-        }
+        guard_secrets();
         let opened =
             File::options().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(self.path);
         let mut file = opened.map_err(|error| self.unreadable(&error))?;

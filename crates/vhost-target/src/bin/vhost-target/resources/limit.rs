@@ -91,6 +91,10 @@ impl Definition for Rates {
         Ok(())
     }
 
+    fn can_overlap(&self) -> bool {
+        true
+    }
+
     fn start(&self, _: &Context) -> Result<Box<dyn Running>, Problem> {
         Ok(Box::new(Buckets((self.clone(), self.limits()).into())))
     }

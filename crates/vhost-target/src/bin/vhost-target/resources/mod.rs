@@ -18,6 +18,7 @@ pub(crate) mod device;
 pub(crate) mod disk;
 mod family;
 mod key_file;
+mod legacy;
 pub(crate) mod limit;
 pub(crate) mod pool;
 pub(crate) mod port;
@@ -27,6 +28,7 @@ pub(crate) mod switch;
 pub(crate) use self::context::{Context, Instance, Intent};
 pub(crate) use self::definition::{Claim, Definition, Running, Survey, Use};
 pub(crate) use self::family::{Family, Kind};
+pub(crate) use self::legacy::Legacy;
 use crate::daemon::api::Method;
 
 /// Declares [`Section`].

@@ -55,7 +55,10 @@ impl Resource {
 
     /// Whether `next` differs only in keys that change while the resource runs.
     pub(super) fn can_update_to(&self, next: &Self) -> bool {
-        self.differs_only_in(next, &[self.live_keys(), &["socket_group", "socket_mode"]].concat())
+        self.differs_only_in(
+            next,
+            &[self.live_keys(), &["socket_group", "socket_mode", "cores"]].concat(),
+        )
     }
 }
 

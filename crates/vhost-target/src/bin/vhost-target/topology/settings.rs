@@ -20,6 +20,8 @@ spec! {
         cores: Option<Cpus>,
         /// "adaptive" sleeps when idle, "busy" never does [default: adaptive]
         poll: Option<Poll>,
+        /// Move queues between cores by load and NUMA node [default: true]
+        balance: Option<bool>,
     }
 }
 
@@ -31,7 +33,15 @@ words! {
 impl Settings {
     /// These settings, with those of `base` for the keys that are left out.
     pub(crate) fn or(self, base: &Self) -> Self {
-        Self { cores: self.cores.or_else(|| base.cores.clone()), poll: self.poll.or(base.poll) }
+        Self {
+            cores: self.cores.or_else(|| base.cores.clone()),
+            poll: self.poll.or(base.poll),
+            balance: self.balance.or(base.balance),
+        }
+    }
+
+    pub(crate) fn balance(&self) -> bool {
+        self.balance.unwrap_or(true)
     }
 
     pub(crate) fn poll(&self) -> Poll {
@@ -40,10 +50,8 @@ impl Settings {
 
     /// Checks that every core asked for is among `usable`.
     pub(crate) fn check_cores(&self, usable: &[usize]) -> Result<(), Problem> {
-        let mut wanted = self.cores.iter().flat_map(|cpus| &cpus.0);
-        let Some(absent) = wanted.find(|cpu| !usable.contains(cpu)) else { return Ok(()) };
-        let cause = format!("core {absent} does not exist, or this process may not run on it");
-        Err(Problem::new(cause, format_args!("choose from {}", ranges(usable))).under("cores"))
+        let fault = "does not exist, or this process may not run on it";
+        self.cores.as_ref().map_or(Ok(()), |cpus| cpus.check_among(usable, fault))
     }
 
     /// The cores to run on: those asked for that are `usable`, or else the last in the affinity
@@ -66,6 +74,19 @@ fn ranges(cpus: &[usize]) -> String {
 /// A set of CPU numbers that is not empty.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Cpus(BTreeSet<usize>);
+
+impl Cpus {
+    pub(crate) fn list(&self) -> Vec<usize> {
+        self.0.iter().copied().collect()
+    }
+
+    /// `fault` says what is wrong with a core that is not among `choices`.
+    pub(crate) fn check_among(&self, choices: &[usize], fault: &str) -> Result<(), Problem> {
+        let Some(other) = self.0.iter().find(|cpu| !choices.contains(cpu)) else { return Ok(()) };
+        let remedy = format!("choose from {}", ranges(choices));
+        Err(Problem::new(format_args!("core {other} {fault}"), remedy).under("cores"))
+    }
+}
 
 impl Value for Cpus {
     const PLACEHOLDER: &'static str = "LIST";
@@ -108,7 +129,7 @@ mod tests {
     use super::*;
 
     fn on(cores: Json) -> Settings {
-        Settings { cores: Some(Cpus::read(&cores, None).unwrap()), poll: None }
+        Settings { cores: Some(Cpus::read(&cores, None).unwrap()), ..Settings::default() }
     }
 
     #[test]

@@ -7,7 +7,7 @@ use bdev::{Bdev, BlockSize, Cipher, Crypt, CryptError, Info};
 use serde_json::{Value as Json, json};
 
 use crate::resources::key_file::KeyFile;
-use crate::resources::{Context, Definition, Running, Survey, Use};
+use crate::resources::{Context, Definition, Legacy, Running, Survey, Use};
 use crate::topology::size::Size;
 use crate::topology::spec::{Folder, spec};
 use crate::topology::value::{Value, parsed, words};
@@ -88,6 +88,24 @@ impl CryptSpec {
 
     fn plain_cipher(&self) -> Cipher {
         self.cipher.unwrap_or(CipherName::Xts).into()
+    }
+
+    fn unlock(&self, base: Arc<dyn Bdev>) -> Result<Crypt, Problem> {
+        let file = self.secret()?;
+        let contents = file.read()?;
+        let secret = match self.passphrase_file {
+            Some(_) => contents.split(|&byte| byte == b'\n').next().unwrap_or_default(),
+            None => &contents,
+        };
+        self.open(base, secret).map_err(|error| self.explain(error, file, &contents))
+    }
+
+    /// With the key that the last daemon had.
+    fn reopen(&self, base: Arc<dyn Bdev>, key: &[u8]) -> Result<Crypt, CryptError> {
+        match self.format {
+            Format::Plain => self.open(base, key),
+            Format::Luks2 => Crypt::options().discard(self.discard).reopen_luks2(base, key),
+        }
     }
 
     fn open(&self, base: Arc<dyn Bdev>, secret: &[u8]) -> Result<Crypt, CryptError> {
@@ -211,15 +229,16 @@ impl Definition for CryptSpec {
         self.secret().ok().and_then(KeyFile::exposure).into_iter().collect()
     }
 
+    fn can_overlap(&self) -> bool {
+        true
+    }
+
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
-        let file = self.secret()?;
-        let contents = file.read()?;
-        let secret = match self.passphrase_file {
-            Some(_) => contents.split(|&byte| byte == b'\n').next().unwrap_or_default(),
-            None => &contents,
+        let base = cx.bdev(&self.base)?;
+        let crypt = match cx.legacy.as_ref().map_or(Ok(None), Legacy::secret)? {
+            Some(key) => self.reopen(base, &key).map_err(Problem::from_error)?,
+            None => self.unlock(base)?,
         };
-        let opened = self.open(cx.bdev(&self.base)?, secret);
-        let crypt = opened.map_err(|error| self.explain(error, file, &contents))?;
         self.check_against(&crypt)?;
 
         let mut warnings: Vec<_> = self.cautions().iter().map(Problem::to_string).collect();
@@ -263,5 +282,9 @@ impl Running for Unlocked {
 
     fn warnings(&self) -> Vec<String> {
         self.warnings.clone()
+    }
+
+    fn bequeath(&self) -> Result<Legacy, Problem> {
+        Legacy::of_secret(self.crypt.volume_key())
     }
 }

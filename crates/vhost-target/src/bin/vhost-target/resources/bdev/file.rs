@@ -6,12 +6,13 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bdev::{Bdev, BlockSize, File, Info, LockState, OpenError};
+use bdev::{Bdev, BlockSize, File, Info, IoError, LockState, OpenError};
+use nix::errno::Errno;
 use nix::sys::stat::{major, minor};
 use nix::unistd::AccessFlags;
 use serde_json::{Value as Json, json};
 
-use crate::resources::{Claim, Context, Definition, Intent, Running, Survey};
+use crate::resources::{Claim, Context, Definition, Intent, Legacy, Running, Survey};
 use crate::topology::host::{Identity, check_folder, denial};
 use crate::topology::size::Size;
 use crate::topology::spec::spec;
@@ -159,6 +160,10 @@ impl Definition for FileSpec {
         }
     }
 
+    fn can_overlap(&self) -> bool {
+        true
+    }
+
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
         let mut options = File::options().direct(self.direct).read_only(self.read_only);
         options = options.migratable(self.migratable);
@@ -176,7 +181,10 @@ impl Definition for FileSpec {
             options = options.block_size(block_size);
         }
         let origin = Origin::of(&self.path);
-        let file = Arc::new(options.open(&self.path)?);
+        let file = Arc::new(match cx.inherited()? {
+            Some(fd) => options.adopt(fd, &self.path)?,
+            None => options.open(&self.path)?,
+        });
         Ok(Box::new(OpenFile { file, origin }))
     }
 
@@ -230,6 +238,22 @@ pub(super) fn is_migratable(resource: &Resource) -> bool {
     resource.spec::<FileSpec>().is_some_and(|file| file.migratable)
 }
 
+/// Linux reports a lost write-back once, so the next daemon must hear of it from this one.
+pub(super) fn postscript(file: &File) -> Json {
+    let errno = |error| match error {
+        IoError::Os(errno) => errno,
+        IoError::NoSpace => Errno::ENOSPC as i32,
+        _ => Errno::EIO as i32,
+    };
+    file.flush_failure().map_or(Json::Null, |error| json!({ "flush_error": errno(error) }))
+}
+
+pub(super) fn catch_up(file: &File, postscript: &Json) {
+    if let Some(errno) = postscript["flush_error"].as_i64().and_then(|it| it.try_into().ok()) {
+        file.fail_flushes(io::Error::from_raw_os_error(errno).into());
+    }
+}
+
 pub(super) struct OpenFile {
     pub(super) file: Arc<File>,
     origin: Origin,
@@ -280,6 +304,18 @@ impl Running for OpenFile {
             ),
             _ => return Vec::new(),
         }]
+    }
+
+    fn bequeath(&self) -> Result<Legacy, Problem> {
+        Legacy::of([&self.file])
+    }
+
+    fn postscript(&self) -> Json {
+        postscript(&self.file)
+    }
+
+    fn catch_up(&self, postscript: &Json) {
+        catch_up(&self.file, postscript);
     }
 
     fn undo(self: Box<Self>) -> Result<(), Problem> {

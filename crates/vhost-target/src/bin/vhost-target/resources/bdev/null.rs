@@ -27,6 +27,10 @@ impl Definition for NullSpec {
         self.size.capacity(self.block_size).map(Some)
     }
 
+    fn can_overlap(&self) -> bool {
+        true
+    }
+
     fn start(&self, _: &Context) -> Result<Box<dyn Running>, Problem> {
         let null: Arc<dyn Bdev> = Arc::new(Null::new(self.size.0, self.block_size)?);
         Ok(Box::new(null))

@@ -9,8 +9,8 @@ use bdev::{Bdev, BlockSize, Info};
 use pmem_raid::{Persistence, Pmem};
 use serde_json::{Value as Json, json};
 
-use super::file::{FileSpec, Origin};
-use crate::resources::{Claim, Context, Definition, Intent, Running, Survey};
+use super::file::{self, FileSpec, Origin};
+use crate::resources::{Claim, Context, Definition, Intent, Legacy, Running, Survey};
 use crate::topology::Problem;
 use crate::topology::size::Size;
 use crate::topology::spec::spec;
@@ -50,6 +50,10 @@ impl Definition for PmemSpec {
         file.survey(&Survey { bases: Vec::new(), intent, running: None })
     }
 
+    fn can_overlap(&self) -> bool {
+        true
+    }
+
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
         let mut options = (Pmem::options().block_size(self.block_size.unwrap_or_default()))
             .assume_persistent(self.persist == Persist::Cpu);
@@ -57,7 +61,11 @@ impl Definition for PmemSpec {
             options = options.size(size.0).create(cx.intent.may_create);
         }
         let origin = Origin::of(&self.path);
-        Ok(Box::new(OpenPmem { pmem: Arc::new(options.open(&self.path)?), origin }))
+        let pmem = Arc::new(match cx.inherited()? {
+            Some(fd) => options.adopt(fd, &self.path)?,
+            None => options.open(&self.path)?,
+        });
+        Ok(Box::new(OpenPmem { pmem, origin }))
     }
 
     fn status(&self, cx: &Context) -> Json {
@@ -90,6 +98,18 @@ impl Running for OpenPmem {
             format!("pages that have faulted: {pages}; check it for bad blocks and for space")
         });
         unsafe_mode.into_iter().chain(faults).collect()
+    }
+
+    fn bequeath(&self) -> Result<Legacy, Problem> {
+        Legacy::of([&self.pmem])
+    }
+
+    fn postscript(&self) -> Json {
+        self.pmem.file().map_or(Json::Null, file::postscript)
+    }
+
+    fn catch_up(&self, postscript: &Json) {
+        self.pmem.file().inspect(|own| file::catch_up(own, postscript));
     }
 
     fn undo(self: Box<Self>) -> Result<(), Problem> {

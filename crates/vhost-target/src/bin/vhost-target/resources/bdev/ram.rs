@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bdev::{Bdev, BlockSize, Info, Ram};
 
-use crate::resources::{Context, Definition, Running, Survey};
+use crate::resources::{Context, Definition, Legacy, Running, Survey};
 use crate::topology::Problem;
 use crate::topology::size::Size;
 use crate::topology::spec::spec;
@@ -27,8 +27,17 @@ impl Definition for RamSpec {
         self.size.capacity(self.block_size).map(Some)
     }
 
-    fn start(&self, _: &Context) -> Result<Box<dyn Running>, Problem> {
-        Ok(Box::new(Arc::new(Ram::new(self.size.0, self.block_size)?)))
+    fn can_overlap(&self) -> bool {
+        true
+    }
+
+    fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
+        let (size, block) = (self.size.0, self.block_size);
+        Ok(Box::new(Arc::new(match cx.inherited()? {
+            Some(memfd) => Ram::adopt(memfd, size, block)?,
+            // A limit on the size of files binds a memfd too.
+            None => Ram::shared(size, block).or_else(|_| Ram::new(size, block))?,
+        })))
     }
 }
 
@@ -39,5 +48,11 @@ impl Running for Arc<Ram> {
 
     fn holds_only_copy(&self) -> bool {
         self.is_written()
+    }
+
+    fn bequeath(&self) -> Result<Legacy, Problem> {
+        let cause = "it could not be made in a memfd, and so cannot be passed on";
+        let remedy = "delete it, or restart the daemon with no limit on the size of files";
+        Legacy::of([self.memfd().ok_or_else(|| Problem::new(cause, remedy))?])
     }
 }

@@ -53,6 +53,10 @@ impl Definition for SplitSpec {
         }
     }
 
+    fn can_overlap(&self) -> bool {
+        true
+    }
+
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
         let split = Split::new(cx.bdev(&self.base)?, self.offset.0, self.size.map(|size| size.0))?;
         Ok(Box::new(OpenSplit(Arc::new(split))))

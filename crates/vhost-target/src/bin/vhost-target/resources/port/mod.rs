@@ -28,6 +28,8 @@ macro_rules! port_spec {
                 limit: super::keys::PortLimit = Default::default(),
                 /// Only get copies of what these ports send and receive, or with * all ports
                 mirror: Vec<$crate::topology::Name> = Vec::new(),
+                /// Those of the daemon's cores that its queues may use [default: any]
+                cores: Option<$crate::topology::settings::Cpus>,
             }
         }
 
@@ -57,7 +59,8 @@ use vswitch::Port;
 
 pub(crate) use self::rules::conflicts;
 use self::wiring::Wiring;
-use super::{Family, Kind, Running};
+use super::{Family, Kind, Legacy, Running};
+use crate::topology::Problem;
 
 pub(super) const SECTION: Family = Family {
     key: "port",
@@ -91,6 +94,19 @@ impl Served {
 impl Running for Served {
     fn is_connected(&self) -> bool {
         matches!(self, Self::Nic(server) if server.status().connected)
+    }
+
+    fn set_cpus(&self, cpus: &[usize]) {
+        match self {
+            Self::Nic(server) => server.set_cpus(cpus),
+            Self::Host(server) => server.set_cpus(cpus),
+        }
+    }
+
+    /// A TAP device would vanish with its last descriptor, and its addresses with it.
+    fn bequeath(&self) -> Result<Legacy, Problem> {
+        let interface = if let Self::Host(server) = self { server.interface() } else { None };
+        Legacy::of(interface.iter().flat_map(|interface| interface.tap_queues()))
     }
 
     fn stats(&self) -> Option<Json> {

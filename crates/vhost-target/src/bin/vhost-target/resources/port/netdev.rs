@@ -9,6 +9,7 @@ use super::keys::InterfaceName;
 use super::{Served, Wiring, report};
 use crate::resources::{Context, Definition, Running, Survey, Use};
 use crate::topology::Problem;
+use crate::topology::settings::Cpus;
 use crate::topology::value::words;
 
 words! {
@@ -43,6 +44,10 @@ impl Definition for NetdevSpec {
             Ok(()) | Err(OpenError::Privilege { .. }) => Ok(None),
             Err(error) => Err(problem(error)),
         }
+    }
+
+    fn cores(&self) -> Option<&Cpus> {
+        self.cores.as_ref()
     }
 
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {

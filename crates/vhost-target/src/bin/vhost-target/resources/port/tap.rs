@@ -1,12 +1,15 @@
 //! `kind = "tap"`: a TAP device, by which the host is on a switch.
 
+use std::sync::Mutex;
+
 use serde_json::Value as Json;
 use vhost_target::HostPort;
 use vswitch::host::Interface;
 
 use super::keys::{InterfaceName, QueueCount};
 use super::{Served, Wiring, report};
-use crate::resources::{Context, Definition, Running, Use};
+use crate::resources::{Context, Definition, Legacy, Running, Use};
+use crate::topology::settings::Cpus;
 use crate::topology::value::Whole;
 use crate::topology::{Id, Problem};
 
@@ -34,10 +37,22 @@ impl Definition for TapSpec {
         self.wiring().uses()
     }
 
+    fn can_overlap(&self) -> bool {
+        true
+    }
+
+    fn cores(&self) -> Option<&Cpus> {
+        self.cores.as_ref()
+    }
+
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
         let (name, queues, mtu) =
             (self.interface(cx.id).to_owned(), self.queues.0, self.mtu.map(|mtu| mtu.0));
-        let open = move |port: &_| Interface::tap(port, &name, queues, mtu);
+        let inherited = Mutex::new(cx.legacy.as_ref().map(|it| Legacy::of(&it.fds)).transpose()?);
+        let open = move |port: &_| match inherited.lock().ok().and_then(|mut once| once.take()) {
+            Some(Legacy { fds, .. }) if !fds.is_empty() => Interface::adopt_tap(port, &name, fds),
+            _ => Interface::tap(port, &name, queues, mtu),
+        };
         let server = HostPort::serve(self.wiring().join(cx)?, cx.cores, open);
         Ok(Box::new(Served::Host(server.map_err(|e| Problem::from_error(e).under("interface"))?)))
     }

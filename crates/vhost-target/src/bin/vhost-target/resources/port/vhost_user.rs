@@ -10,6 +10,7 @@ use super::keys::QueueCount;
 use super::{Served, Wiring, report};
 use crate::resources::device::{Attachment, Role, SocketKeys, with_socket};
 use crate::resources::{Context, Definition, Running, Use};
+use crate::topology::settings::Cpus;
 use crate::topology::{Name, Problem};
 
 with_socket! { port_spec! {
@@ -45,6 +46,10 @@ impl Definition for NicSpec {
 
     fn socket(&self) -> Option<SocketKeys<'_>> {
         Some(self.socket_keys())
+    }
+
+    fn cores(&self) -> Option<&Cpus> {
+        self.cores.as_ref()
     }
 
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {

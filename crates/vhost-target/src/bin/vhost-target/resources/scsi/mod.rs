@@ -19,6 +19,7 @@ use super::disk::{DiskStats, check_interrupt_interval, hang_warning};
 use super::limit::Buckets;
 use super::{Context, Definition, Family, Kind, Running, Section, Use};
 use crate::text::list;
+use crate::topology::settings::Cpus;
 use crate::topology::spec::spec;
 use crate::topology::value::Value;
 use crate::topology::{Name, Problem, Resource};
@@ -48,6 +49,8 @@ with_socket! { spec! {
         queues: Option<Queues>,
         /// The least time between a queue's interrupts, such as 50us [default: 0]
         interrupt_interval: Duration = Duration::ZERO,
+        /// Those of the daemon's cores that its queues may use [default: any]
+        cores: Option<Cpus>,
     }
 }}
 
@@ -129,6 +132,10 @@ impl Definition for ScsiSpec {
 
     fn socket(&self) -> Option<SocketKeys<'_>> {
         Some(self.socket_keys())
+    }
+
+    fn cores(&self) -> Option<&Cpus> {
+        self.cores.as_ref()
     }
 
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
@@ -230,6 +237,10 @@ impl Running for Served {
         });
         let ring_errors = self.server.status().ring_errors;
         Some(json!(ScsiStats { luns: luns.collect(), ring_errors }))
+    }
+
+    fn set_cpus(&self, cpus: &[usize]) {
+        self.server.set_cpus(cpus);
     }
 
     fn stop(self: Box<Self>) -> Result<(), Problem> {

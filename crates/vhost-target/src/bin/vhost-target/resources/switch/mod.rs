@@ -61,6 +61,10 @@ impl Definition for SwitchSpec {
         Err(Problem::new("the time is too short", remedy).under("ageing"))
     }
 
+    fn can_overlap(&self) -> bool {
+        true
+    }
+
     fn start(&self, _: &Context) -> Result<Box<dyn Running>, Problem> {
         Ok(Box::new(Switch::new(self.config()).map_err(Problem::from_error)?))
     }

@@ -1,0 +1,261 @@
+//! The old daemon's side: it gives everything away, or else goes on as before.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::{Child, Command};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+use std::{env, io, mem, thread};
+
+use vhost_target::{Frozen, Handover, HandoverError};
+
+use super::stand_by::Departure;
+use super::wire::{Entry, Estate, Go, Key, PROTOCOL, Paused, Progress, Wire};
+use super::{TAKE_OVER, Upgraded, settle};
+use crate::daemon::engine::Engine;
+use crate::daemon::live::{Live, Spare, end};
+use crate::resources::{Legacy, Running};
+use crate::topology::{Id, Problem, Topology};
+
+/// For each of the successor's steps: while guests run, and while they wait.
+const PREPARATION: Duration = Duration::from_secs(60);
+const PAUSE: Duration = Duration::from_secs(10);
+
+const REMEDY: &str = "the old daemon goes on, and its log may say more";
+
+fn failed(cause: impl Display) -> Problem {
+    Problem::new(cause, REMEDY)
+}
+
+/// The new process, which is killed unless it has taken over.
+struct Successor {
+    child: Option<Child>,
+    wire: Wire,
+}
+
+impl Successor {
+    /// It gets our own arguments, for the sake of those that are no part of the estate.
+    fn start(binary: &Path) -> Result<(Self, String), Problem> {
+        let spawned = UnixStream::pair().and_then(|(ours, theirs)| {
+            let mut command = Command::new(binary);
+            command.args(env::args_os().skip(1)).env(TAKE_OVER, "1").stdin(OwnedFd::from(theirs));
+            let wire = Wire(ours);
+            wire.set_patience(PREPARATION)?;
+            Ok(Self { child: Some(command.spawn()?), wire })
+        });
+        let mut this = spawned.map_err(|error| {
+            let cause = format!("cannot start {binary:?}: {error}");
+            Problem::new(cause, "give a --binary that the daemon can run")
+        })?;
+        match this.hear()? {
+            Progress::Hello { version, protocols } if protocols.contains(&PROTOCOL) => {
+                Ok((this, version))
+            }
+            _ => Err(failed(format_args!("{binary:?} cannot take over from this version"))),
+        }
+    }
+
+    fn pid(&self) -> u32 {
+        self.child.as_ref().map_or(0, Child::id)
+    }
+
+    fn hear(&mut self) -> Result<Progress, Problem> {
+        match self.wire.receive().map_err(|error| self.lost(&error))?.message {
+            Progress::Failed(why) => Err(failed(format_args!("the new daemon has failed: {why}"))),
+            progress => Ok(progress),
+        }
+    }
+
+    /// Sends a message, and waits for the answer.
+    fn ask(
+        &mut self,
+        message: &impl serde::Serialize,
+        (bytes, fds): (&[u8], &[BorrowedFd]),
+        answer: Progress,
+    ) -> Result<(), Problem> {
+        self.wire.send(message, bytes, fds).map_err(|error| self.lost(&error))?;
+        match self.hear()? {
+            heard if mem::discriminant(&heard) == mem::discriminant(&answer) => Ok(()),
+            heard => Err(failed(format_args!("the new daemon has answered {heard:?}"))),
+        }
+    }
+
+    fn lost(&mut self, error: &io::Error) -> Problem {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof, WouldBlock};
+        match (error.kind(), self.kill()) {
+            (WouldBlock, _) => failed("the new daemon has not answered in time"),
+            (BrokenPipe | ConnectionReset | UnexpectedEof, Some(status)) => {
+                failed(format_args!("the new daemon has ended early ({status})"))
+            }
+            _ => failed(format_args!("cannot talk to the new daemon: {error}")),
+        }
+    }
+
+    /// Returns once it has let go of everything.
+    fn kill(&mut self) -> Option<std::process::ExitStatus> {
+        let mut child = self.child.take()?;
+        child.kill().and_then(|()| child.wait()).ok()
+    }
+}
+
+impl Drop for Successor {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// What stops in the pause, with what it takes to start it again here.
+#[derive(Default)]
+struct Closing {
+    ids: BTreeSet<Id>,
+    legacies: BTreeMap<Id, Legacy>,
+    sockets: Spare,
+}
+
+pub(super) fn hand_over(
+    engine: &mut Engine,
+    binary: &Path,
+    patience: Duration,
+) -> Result<Upgraded, Problem> {
+    let live = engine.live.clone();
+    let topology = live.lock().declared.topology.clone();
+    let (mut successor, version) = Successor::start(binary)?;
+    let mut departure = Departure::new(binary, successor.pid(), engine.office.lifeline.is_some())
+        .map_err(failed)?;
+    let closing = prepare(engine, &topology, &mut successor, &departure)?;
+    departure.drop_daemons_end();
+    let disk = |id: &Id| Some((id.clone(), live.instance(id)?.running.bdev()?));
+    let disks = closing.ids.iter().filter_map(disk).filter(|(_, disk)| !disk.info().read_only());
+    settle::flush(disks.collect())?;
+    successor.wire.set_patience(PAUSE).map_err(failed)?;
+
+    let start = Instant::now();
+    let frozen = live.cores.freeze(patience).map_err(|error| match error {
+        HandoverError::Busy(_) => {
+            Problem::new(error, "check their storage, or give a longer --drain-timeout")
+        }
+        _ => failed(error),
+    })?;
+    let (bytes, fds) = frozen.export().map_err(failed)?.into_parts();
+    let mut frozen = Some(frozen);
+    let outcome = close(&live, &topology, &closing.ids, &mut frozen).and_then(|()| {
+        let borrowed: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
+        successor.ask(&postscripts(&live), (&bytes, &borrowed), Progress::Ready)?;
+        successor.wire.say(&Go {}).map_err(|error| successor.lost(&error))
+    });
+    if let Err(problem) = outcome {
+        drop(successor);
+        take_back(&live, closing, Handover::from_parts(bytes, fds));
+        return Err(problem);
+    }
+
+    // From here on it may have served requests, so nothing of ours may run or be closed in order.
+    let (pid, _released) = (successor.pid(), successor.child.take());
+    mem::forget((frozen, closing, live));
+    let serving = successor.hear();
+    let pause = start.elapsed();
+    departure.announce();
+    engine.vacate(departure);
+    serving.map_err(|problem| {
+        tracing::error!("{problem}");
+        Problem::new("the new daemon has failed after it took over", "start the daemon again")
+    })?;
+    tracing::info!("process {pid}, of version {version}, has taken over after {pause:.1?}");
+    Ok(Upgraded { version, pid, pause_us: pause.as_micros().try_into().unwrap_or(u64::MAX) })
+}
+
+/// Has the successor start all that it can while we serve.
+fn prepare(
+    engine: &Engine,
+    topology: &Topology,
+    successor: &mut Successor,
+    departure: &Departure,
+) -> Result<Closing, Problem> {
+    let inventory = engine.live.lock();
+    let (running, demo) = (inventory.running.clone(), inventory.declared.demo.clone());
+    drop(inventory);
+    let alone = topology.resources.iter().filter(|(_, resource)| !resource.can_overlap());
+    let mut closing = Closing {
+        ids: topology.with_users(&alone.map(|(id, _)| id.clone()).collect()),
+        ..Closing::default()
+    };
+    closing.ids.retain(|id| running.contains_key(id));
+
+    let (mut resources, mut fds) = (Vec::new(), Vec::new());
+    for (id, instance) in &running {
+        let bequeath = || instance.running.bequeath().map_err(|problem| problem.of(id));
+        let (legacy, overlaps) = (bequeath()?, !closing.ids.contains(id));
+        if let Some(socket) = &instance.socket {
+            fds.push(socket.listener()?.into());
+            closing.sockets.insert(socket.identity(), socket.clone());
+        }
+        if !overlaps {
+            closing.legacies.insert(id.clone(), bequeath()?);
+        }
+        let socket = instance.socket.as_ref().map(|socket| socket.made().clone());
+        let (facts, descriptors) = (legacy.facts, legacy.fds.len());
+        resources.push(Entry { id: Key::of(id), overlaps, socket, facts, descriptors });
+        fds.extend(legacy.fds);
+    }
+    drop(running);
+
+    let lifeline = engine.office.lifeline.as_ref().or(departure.daemons_end());
+    let estate = Estate {
+        protocol: PROTOCOL,
+        pid: std::process::id(),
+        state_dir: engine.state.path().into(),
+        control: engine.office.control.made().clone(),
+        has_lifeline: lifeline.is_some(),
+        topology: topology.write(),
+        demo: demo.iter().map(Key::of).collect(),
+        resources,
+    };
+    let control = engine.office.control.listener()?;
+    let own = [engine.state.as_fd(), control.as_fd()].into_iter().chain(lifeline.map(AsFd::as_fd));
+    let fds: Vec<_> = own.chain(fds.iter().map(AsFd::as_fd)).collect();
+    successor.ask(&estate, (&[], &fds), Progress::Prepared)?;
+    Ok(closing)
+}
+
+/// Stops `ids`. If that takes too long, it lets the other devices go on, and fails in the end.
+fn close(
+    live: &Live,
+    topology: &Topology,
+    ids: &BTreeSet<Id>,
+    frozen: &mut Option<Frozen>,
+) -> Result<(), Problem> {
+    if ids.is_empty() {
+        return Ok(());
+    }
+    let (done, waiting) = mpsc::channel::<()>();
+    let problems = thread::scope(|scope| {
+        let frozen = &mut *frozen;
+        let watchdog = move || {
+            frozen.take_if(|_| waiting.recv_timeout(PAUSE) == Err(mpsc::RecvTimeoutError::Timeout));
+        };
+        thread::Builder::new().spawn_scoped(scope, watchdog).map_err(failed)?;
+        let problems = end(live.take(ids), topology, Running::stop);
+        drop(done);
+        Ok::<_, Problem>(problems)
+    });
+    problems?.or(()).map_err(failed)?;
+    frozen.as_ref().map(drop).ok_or_else(|| failed("the storage was too slow to close"))
+}
+
+fn postscripts(live: &Live) -> Paused {
+    let running = live.lock().running.clone();
+    let said = running.iter().map(|(id, instance)| (Key::of(id), instance.running.postscript()));
+    Paused { postscripts: said.filter(|(_, postscript)| !postscript.is_null()).collect() }
+}
+
+fn take_back(live: &Live, closing: Closing, sessions: Handover) {
+    live.inherit(closing.legacies);
+    live.revive(&closing.ids, &closing.sockets);
+    live.inherit(BTreeMap::new());
+    if let Err(error) = live.cores.import(sessions) {
+        tracing::error!("{error}; its VMM must connect again");
+    }
+}

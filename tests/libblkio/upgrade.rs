@@ -1,0 +1,211 @@
+//! `upgrade` under load. libblkio cannot reconnect, so it would notice any help that was needed.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixDatagram;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+
+use rig::blk::Options;
+use rig::{Daemon, PATIENCE, require, wait_until};
+use serde_json::Value;
+
+use crate::{BINARY, SOCKET, connect, one_disk, ram};
+
+const DISKS: [&str; 4] = ["ram", "file", "secret", "volume"];
+
+/// Stacks that overlap with their successors, and one that must stop.
+fn stacks(dir: &Path) -> Daemon {
+    let mut daemon = Daemon::new(BINARY).unwrap();
+    fs::write(daemon.path("key"), rig::blk::pattern(1, 0..64)).unwrap();
+    let mut topology = format!(
+        "bdev.ram = {{ kind = 'ram', size = '3M' }}
+         bdev.file = {{ kind = 'file', path = '{}', size = '1M', direct = true }}
+         bdev.plain = {{ kind = 'ram', size = '1M' }}
+         bdev.secret = {{ kind = 'crypt', base = 'plain', key_file = 'key' }}
+         bdev.array = {{ kind = 'raid', level = 'raid5', members = ['p0', 'p1', 'p2'] }}
+         bdev.cipher = {{ kind = 'crypt', base = 'array', key_file = 'key' }}
+         pool.main = {{ base = 'cipher', cluster_size = '64K' }}
+         bdev.volume = {{ kind = 'lvol', pool = 'main', size = '1M' }}\n",
+        dir.join("disk.raw").display()
+    );
+    for member in ["p0", "p1", "p2"] {
+        topology +=
+            &format!("bdev.{member} = {{ kind = 'pmem', path = '{member}', size = '32M' }}\n");
+    }
+    for disk in DISKS {
+        topology += &format!("blk.{disk} = {{ bdev = '{disk}', socket = '{disk}.sock' }}\n");
+    }
+    daemon.run(&topology).unwrap();
+    daemon
+}
+
+/// Does each step while every disk is being verified, and lets each get on between them.
+fn under_load(daemon: &Daemon, steps: usize, step: impl Fn(usize)) {
+    struct Ending<'a>(&'a AtomicBool);
+    impl Drop for Ending<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, SeqCst);
+        }
+    }
+    let (is_over, rounds) = (&AtomicBool::new(false), DISKS.map(|_| AtomicUsize::new(0)));
+    std::thread::scope(|scope| {
+        for (name, rounds) in DISKS.iter().zip(&rounds) {
+            let options = Options { queues: 2, depth: 8, span: 1 << 19, ..Options::default() };
+            scope.spawn(move || {
+                let _ending = Ending(is_over);
+                let mut disk = connect(daemon, &format!("{name}.sock"), options);
+                while !is_over.load(SeqCst) {
+                    disk.verify(rounds.fetch_add(1, SeqCst) as u64, 100).unwrap();
+                }
+            });
+        }
+        let _ending = Ending(is_over);
+        for nth in 0..=steps {
+            let before = rounds.each_ref().map(|rounds| rounds.load(SeqCst));
+            let have_gone_on =
+                || rounds.iter().zip(before).all(|(now, then)| now.load(SeqCst) > then);
+            let waited = || Ok((is_over.load(SeqCst) || have_gone_on()).then_some(()));
+            wait_until("every disk to go on", PATIENCE, waited).unwrap();
+            (nth < steps).then(|| step(nth));
+        }
+    });
+}
+
+fn status(daemon: &Daemon) -> Value {
+    serde_json::from_str(&daemon.cli(["status", "--json"]).unwrap()).unwrap()
+}
+
+fn pid(daemon: &Daemon) -> u64 {
+    status(daemon)["pid"].as_u64().unwrap()
+}
+
+fn await_end(pid: u64) {
+    let has_ended = || {
+        let stat = fs::read_to_string(format!("/proc/{pid}/stat"));
+        Ok(stat.map_or(true, |stat| stat.contains(") Z ")).then_some(()))
+    };
+    wait_until("the process to end", PATIENCE, has_ended).unwrap();
+}
+
+#[test]
+fn every_kind_of_stack_is_handed_over_under_load_even_with_its_files_gone() {
+    let Some(dir) = require(rig::disk_dir()) else { return };
+    let daemon = stacks(dir.path());
+    let config = daemon.cli(["config"]).unwrap();
+    fs::remove_file(daemon.path("key")).unwrap();
+    fs::remove_file(dir.path().join("disk.raw")).unwrap();
+    under_load(&daemon, 4, |_| {
+        let before = pid(&daemon);
+        let said = daemon.cli(["upgrade", "--drain-timeout", "60s"]).unwrap();
+        assert!(pid(&daemon) != before && said.contains(&pid(&daemon).to_string()), "{said}");
+    });
+    assert_eq!(daemon.cli(["config"]).unwrap(), config);
+    assert!(!daemon.log().contains("ERROR"), "{}", daemon.log());
+}
+
+#[test]
+fn what_was_stored_before_an_upgrade_is_there_after_it_and_stays_locked() {
+    let Some(dir) = require(rig::disk_dir()) else { return };
+    let daemon = stacks(dir.path());
+    let disks = || DISKS.map(|name| connect(&daemon, &format!("{name}.sock"), Options::default()));
+    disks().iter_mut().for_each(|disk| disk.fill(7).unwrap());
+    daemon.cli(["upgrade", "--drain-timeout", "60s"]).unwrap();
+    disks().iter_mut().for_each(|disk| disk.check(7).unwrap());
+
+    let refusal = daemon.try_cli(["set", "ram", "ram", "--size", "8M"]).unwrap();
+    assert!(!refusal.status.success(), "the RAM disk is known to hold data");
+    let rival = Daemon::start(
+        BINARY,
+        &one_disk(&format!("kind = 'file', path = '{}'", daemon.path("p0").display())),
+    );
+    assert!(rival.err().unwrap().to_string().contains("is in use"));
+}
+
+/// A program that gives these answers on the wire, and then ends.
+fn impostor(daemon: &Daemon, answers: &[&str]) -> PathBuf {
+    let framed = answers.iter().flat_map(|json| {
+        let len = u32::try_from(json.len()).unwrap().to_ne_bytes();
+        [b"VHTU", &len[..], &[0; 8], json.as_bytes()].concat()
+    });
+    fs::write(daemon.path("answers"), framed.collect::<Vec<_>>()).unwrap();
+    let path = daemon.path("impostor");
+    // It listens until it has been told of the pause, or has no more to say.
+    let listen = if answers.len() > 1 { "grep -qaz postscripts" } else { "" };
+    fs::write(&path, format!("#!/bin/sh\ncat answers >&0\n{listen}\nexit 3\n")).unwrap();
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o700)).unwrap();
+    path
+}
+
+#[test]
+fn the_old_daemon_goes_on_at_whichever_step_the_new_one_fails() {
+    const HELLO: &str = r#"{"hello":{"version":"9","protocols":[1]}}"#;
+    let cases: [(&[&str], &str); 5] = [
+        (&[], "ended early (exit status: 3)"),
+        (&[r#"{"hello":{"version":"9","protocols":[2]}}"#], "cannot take over from this version"),
+        (&[HELLO, r#"{"failed":"no room"}"#], "has failed: no room"),
+        (&[HELLO, r#""prepared""#, r#"{"failed":"too late"}"#], "has failed: too late"),
+        (&[HELLO, r#""prepared""#], "ended early"),
+    ];
+    let Some(dir) = require(rig::disk_dir()) else { return };
+    let daemon = stacks(dir.path());
+    let refusal = |binary: &Path| {
+        let args = ["upgrade", "--drain-timeout", "60s", "--binary", binary.to_str().unwrap()];
+        let output = daemon.try_cli(args).unwrap();
+        assert_eq!((output.status.code(), pid(&daemon)), (Some(1), daemon.pid().into()));
+        String::from_utf8(output.stderr).unwrap()
+    };
+    assert!(refusal(&daemon.path("absent")).contains("cannot start"));
+    fs::remove_file(daemon.path("key")).unwrap();
+    under_load(&daemon, cases.len() + 1, |nth| match cases.get(nth) {
+        Some((answers, cause)) => {
+            let said = refusal(&impostor(&daemon, answers));
+            assert!(said.contains(cause), "{said}");
+        }
+        None => drop(daemon.cli(["upgrade", "--drain-timeout", "60s"]).unwrap()),
+    });
+}
+
+#[test]
+fn the_first_process_id_still_stops_the_daemon_and_kills_it() {
+    let mut daemon = Daemon::start(BINARY, &one_disk(&ram())).unwrap();
+    for is_orderly in [false, true] {
+        (0..2).for_each(|_| drop(daemon.cli(["upgrade"]).unwrap()));
+        let last = pid(&daemon);
+        if is_orderly {
+            assert!(daemon.terminate().unwrap().success());
+            assert!(!daemon.path(SOCKET).exists() && !daemon.control_socket().exists());
+        } else {
+            daemon.kill().unwrap();
+            daemon.restart().unwrap();
+        }
+        await_end(last);
+    }
+}
+
+#[test]
+fn a_service_manager_hears_who_serves_and_no_process_stands_by() {
+    let mut daemon = Daemon::new(BINARY).unwrap();
+    let path = daemon.path("notify");
+    let manager = UnixDatagram::bind(&path).unwrap();
+    manager.set_read_timeout(Some(PATIENCE)).unwrap();
+    let hear = || {
+        let mut message = [0; 64];
+        let len = manager.recv(&mut message).unwrap();
+        String::from_utf8_lossy(&message[..len]).trim_end().to_owned()
+    };
+    daemon.configure(move |command| _ = command.env("NOTIFY_SOCKET", &path));
+    daemon.run(&one_disk(&ram())).unwrap();
+    assert_eq!(hear(), "READY=1");
+
+    daemon.cli(["upgrade"]).unwrap();
+    let new = pid(&daemon);
+    let (mut heard, old) = ([hear(), hear()], daemon.process().wait(PATIENCE));
+    let mut kill = std::process::Command::new("sh");
+    kill.args(["-c", &format!("kill {new}")]).status().unwrap();
+    heard.sort();
+    assert_eq!(heard, [format!("MAINPID={new}"), "READY=1".into()]);
+    assert!(old.unwrap().success());
+    assert_eq!(hear(), "STOPPING=1");
+    await_end(new);
+}
