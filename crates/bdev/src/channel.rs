@@ -1,6 +1,7 @@
 //! The two traits that every device implements.
 
 use std::future::poll_fn;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::task::{Poll, Waker};
@@ -54,6 +55,23 @@ pub trait Bdev: Send + Sync + fmt::Debug {
     fn is_near(&self, _node: u32) -> bool {
         true
     }
+
+    /// Whether its data is on another host, or behind another process. A layer asks its base.
+    fn is_remote(&self) -> bool {
+        false
+    }
+
+    /// Whether it is in touch with its storage. Never blocks. While it is not, requests wait for a
+    /// limited time and then fail, and the device keeps trying by itself. One that has never been
+    /// in touch may claim a single block, and grow when it learns better. A layer asks its base.
+    fn is_reachable(&self) -> bool {
+        true
+    }
+
+    /// Says that the user has given up the changes to `range` that were not flushed, as a mirror
+    /// does when it drops a member. A device that is out of touch then does not send them again
+    /// on its return, by when the storage may have another owner.
+    fn forget_unflushed(&self, _range: Range<u64>) {}
 }
 
 /// One thread's queue of requests to a device. Dropping it waits for the host's I/O, if any is in

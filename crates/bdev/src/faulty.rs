@@ -85,6 +85,18 @@ impl Bdev for Faulty {
         self.base.is_near(node)
     }
 
+    fn is_remote(&self) -> bool {
+        self.base.is_remote()
+    }
+
+    fn is_reachable(&self) -> bool {
+        self.base.is_reachable()
+    }
+
+    fn forget_unflushed(&self, range: std::ops::Range<u64>) {
+        self.base.forget_unflushed(range);
+    }
+
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
         Ok(Box::new(FaultyChannel {
             base: self.base.open(opening)?,

@@ -55,6 +55,19 @@ impl Bdev for Split {
         self.base.is_near(node)
     }
 
+    fn is_remote(&self) -> bool {
+        self.base.is_remote()
+    }
+
+    fn is_reachable(&self) -> bool {
+        self.base.is_reachable()
+    }
+
+    fn forget_unflushed(&self, range: std::ops::Range<u64>) {
+        let place = |at: u64| self.offset + at.min(self.info().size());
+        self.base.forget_unflushed(place(range.start)..place(range.end));
+    }
+
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
         let base = self.base.open(opening)?;
         Ok(checked(&self.shape, opening, SplitChannel { base, offset: self.offset }))

@@ -23,6 +23,11 @@ impl<F: AsFd> Watch<F> {
         Self::new(local, source, EpollFlags::EPOLLIN, waker)
     }
 
+    /// Wakes `waker` each time `source`, which has refused a write, has room again.
+    pub fn on_room(local: &Local, source: F, waker: &Waker) -> io::Result<Self> {
+        Self::new(local, source, EpollFlags::EPOLLOUT, waker)
+    }
+
     /// Prepares a non-blocking socket for [`retry`](Self::retry).
     pub fn socket(local: &Local, source: F) -> io::Result<Self> {
         Self::new(local, source, EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT, Waker::noop())

@@ -149,6 +149,14 @@ impl Bdev for Volume {
         self.base().is_near(node)
     }
 
+    fn is_remote(&self) -> bool {
+        self.base().is_remote()
+    }
+
+    fn is_reachable(&self) -> bool {
+        self.base().is_reachable()
+    }
+
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
         Ok(checked(&self.state.shape, opening, VolumeChannel::open(self, opening)?))
     }

@@ -167,6 +167,18 @@ impl Bdev for Crypt {
         self.data.is_near(node)
     }
 
+    fn is_remote(&self) -> bool {
+        self.data.is_remote()
+    }
+
+    fn is_reachable(&self) -> bool {
+        self.data.is_reachable()
+    }
+
+    fn forget_unflushed(&self, range: std::ops::Range<u64>) {
+        self.data.forget_unflushed(range);
+    }
+
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
         let channel = CryptChannel::new(self, opening)?;
         Ok(match self.data.memory() {
