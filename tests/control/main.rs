@@ -6,6 +6,7 @@ mod crypt;
 mod drift;
 mod growth;
 mod limits;
+mod nbd;
 mod ports;
 mod process;
 mod raid;

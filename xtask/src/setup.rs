@@ -18,8 +18,11 @@ const TEST_PACKAGES: &[&str] = &[
     "iproute2",
     "kmod",         // orders a guest's kernel modules
     "libiscsi-bin", // the SCSI conformance suite
+    "libnbd-bin",   // nbdinfo and nbdcopy
     "mount",        // losetup
-    "ndctl",        // makes a guest's NVDIMM namespaces
+    "nbdkit",
+    "ndctl",   // makes a guest's NVDIMM namespaces
+    "openssl", // makes certificates
     "qemu-system-x86",
     "qemu-utils", // qemu-io, whose image locks must agree with ours
     "sg3-utils",

@@ -25,6 +25,7 @@ mod daemon;
 pub mod guest;
 pub mod net;
 mod process;
+pub mod remote;
 mod requirement;
 mod rng;
 mod scratch;

@@ -84,7 +84,8 @@ pub(crate) struct Goal {
     /// Whether the named bdevs may create their files.
     creates_files: bool,
     pub(super) force: bool,
-    /// What was declared before, with the kind that it is to have, and its file or some of its bases.
+    /// What was declared before, with the kind that it is to have, and its file or some of its
+    /// bases unless it is remote.
     known: BTreeSet<Id>,
 }
 
@@ -118,6 +119,7 @@ impl Request {
                 current.topology.resources.get(id).zip(goal.declared.topology.resources.get(id));
             both.filter(|(a, b)| a.kind() == b.kind()).is_some_and(|(a, b)| {
                 a.claim().zip(b.claim()).is_some_and(|(a, b)| a.path == b.path)
+                    || a.is_remote()
                     || !bases(a).is_disjoint(&bases(b))
             })
         };
@@ -136,8 +138,8 @@ impl Goal {
         let intent = Intent {
             may_create: self.may_create(id),
             is_known: self.known.contains(id),
-            is_volatile: false,
             force: self.force && self.named.contains(id),
+            ..Intent::default()
         };
         intent.on_bases(&self.declared.topology, id)
     }

@@ -41,6 +41,8 @@ pub(crate) struct Intent {
     pub(crate) is_volatile: bool,
     /// The request named it and gave `--force`.
     pub(crate) force: bool,
+    /// It is remote, and what stands on it can do without it.
+    pub(crate) is_optional: bool,
 }
 
 impl Intent {
@@ -49,7 +51,7 @@ impl Intent {
         let formats = topology.resources.get(id).is_some_and(|it| it.keeps_state_on_bases());
         match formats && topology.is_volatile(id) {
             true => Self { may_create: true, is_known: false, is_volatile: true, ..self },
-            false => self,
+            false => Self { is_optional: topology.is_optional_remote(id), ..self },
         }
     }
 }

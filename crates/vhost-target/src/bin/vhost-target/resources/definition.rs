@@ -52,6 +52,11 @@ pub(crate) trait Definition: Spec + Any + Send + Sync {
         false
     }
 
+    /// Whether it can start while its storage is away, and reach that later by itself.
+    fn is_remote(&self) -> bool {
+        false
+    }
+
     /// Whether starting it reads, writes or locks its bases. If so, whatever a change takes off
     /// those bases is stopped first, where otherwise the new is made beside the old.
     fn keeps_state_on_bases(&self) -> bool {

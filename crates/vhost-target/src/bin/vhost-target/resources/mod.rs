@@ -12,6 +12,7 @@
 
 pub(crate) mod bdev;
 pub(crate) mod blk;
+mod certificates;
 mod context;
 mod definition;
 pub(crate) mod device;

@@ -55,6 +55,15 @@ impl Topology {
         below.iter().filter_map(|id| self.resources.get(id)).any(|base| base.is_volatile())
     }
 
+    /// Whether `id` is remote, and the tops of all stacks on it can run without it.
+    pub(crate) fn is_optional_remote(&self, id: &Id) -> bool {
+        self.resources.get(id).is_some_and(|resource| resource.is_remote()) && {
+            let (users, mut tops) = (self.users(), self.with_users(&[id.clone()].into()));
+            tops.retain(|id| !users.contains_key(id));
+            !self.with_needs(&tops).contains(id)
+        }
+    }
+
     fn descend(&self, ids: &BTreeSet<Id>, follow: fn(&Use) -> bool) -> BTreeSet<Id> {
         reach(ids, |id| {
             let uses = self.resources.get(id).map(|resource| resource.uses()).unwrap_or_default();

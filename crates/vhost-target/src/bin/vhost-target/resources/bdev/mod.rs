@@ -4,6 +4,7 @@ mod crypt;
 mod file;
 pub(crate) mod lvol;
 pub(crate) mod migratable;
+mod nbd;
 mod null;
 mod pmem;
 pub(crate) mod raid;
@@ -28,6 +29,7 @@ pub(super) const SECTION: Family = Family {
         Kind::of::<crypt::CryptSpec>("crypt", "Another bdev, encrypted as by dm-crypt or LUKS2"),
         Kind::of::<file::FileSpec>("file", "A raw file or block device"),
         Kind::of::<lvol::LvolSpec>("lvol", "A volume or snapshot in a pool"),
+        Kind::of::<nbd::NbdSpec>("nbd", "An export of an NBD server"),
         Kind::of::<null::NullSpec>("null", "A disk that drops what is written and reads as zeros"),
         Kind::of::<pmem::PmemSpec>("pmem", "Persistent memory: device DAX or a file, mapped"),
         Kind::of::<raid::RaidSpec>("raid", "A RAID array of other bdevs"),

@@ -1,0 +1,166 @@
+//! One core's share of the connection: its polls, its wake-ups and its timeouts.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, TryLockError};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use bdev::{Channel, IoError, Opening, Request};
+use executor::{Alarm, Local, Watch};
+use rustix::io::Errno;
+
+use super::Shared;
+use super::jobs::Jobs;
+use super::link::Link;
+use crate::Error;
+
+/// After this long with no request, a channel stops being woken by the others' replies.
+const LINGER: Duration = Duration::from_millis(10);
+
+pub(super) struct NbdChannel {
+    shared: Arc<Shared>,
+    /// The key of its mailbox.
+    key: usize,
+    jobs: Jobs,
+    local: Local,
+    waker: Waker,
+    /// For replies, with the generation of the connection; and for room, while there is none.
+    input: Option<(u64, Watch<OwnedFd>)>,
+    room: Option<Watch<OwnedFd>>,
+    last_busy: Instant,
+    /// No request times out before this.
+    next_check: Instant,
+    alarm: Alarm,
+}
+
+impl NbdChannel {
+    pub(super) fn new(shared: &Arc<Shared>, opening: &Opening<'_>) -> Self {
+        let (local, waker) = (opening.local(), opening.waker());
+        Self {
+            shared: shared.clone(),
+            key: shared.link().attach(waker),
+            jobs: Jobs::new(opening.depth(), shared.shape.info().block_size().bytes()),
+            local: local.clone(),
+            waker: waker.clone(),
+            input: None,
+            room: None,
+            last_busy: local.now(),
+            next_check: local.now(),
+            alarm: Alarm::new(local, waker),
+        }
+    }
+}
+
+/// A channel, less what it locks.
+struct Turn<'a> {
+    link: &'a mut Link,
+    jobs: &'a mut Jobs,
+    key: usize,
+    now: Instant,
+    done: &'a mut Vec<Request>,
+}
+
+impl Turn<'_> {
+    #[inline]
+    fn read_mail(&mut self) {
+        let mailbox = &mut self.link.mailboxes[self.key];
+        let mut data = &mailbox.data[..];
+        while let Some((piece, outcome)) = mailbox.outcomes.pop_front() {
+            let own;
+            (own, data) =
+                data.split_at(if outcome == Some(Ok(())) { piece.order.yields() } else { 0 });
+            self.jobs.settle((piece, outcome, own), self.now, self.done);
+        }
+        mailbox.data.clear();
+    }
+
+    /// Returns whether the socket is full.
+    #[inline]
+    fn exchange(&mut self) -> bool {
+        self.link.mailboxes[self.key].is_waiting = false;
+        self.read_mail();
+        self.link.receive(self.key, self.now, |piece, outcome, data| {
+            self.jobs.settle((piece, outcome, data), self.now, self.done);
+        });
+        self.jobs.send(self.link, self.key, self.done);
+        self.link.mailboxes[self.key].is_waiting = self.jobs.has_unsent();
+        self.link.transmit(self.now)
+    }
+
+    /// Fails what has waited for `timeout`, and returns when the next request will have.
+    fn expire(&mut self, timeout: Duration) -> Instant {
+        if let Some(limit) = self.now.checked_sub(timeout) {
+            if let Some(since) = self.jobs.oldest(self.link).filter(|&since| since <= limit) {
+                self.link.disconnect(Error::of_link(ErrorKind::TimedOut.into()), since);
+            }
+            self.read_mail();
+            let error = IoError::Os(Errno::TIMEDOUT.raw_os_error());
+            self.jobs.expire(self.link, (limit, error), self.done);
+        }
+        self.jobs.oldest(self.link).unwrap_or(self.now) + timeout
+    }
+}
+
+impl Channel for NbdChannel {
+    #[inline]
+    fn submit(&mut self, request: Request) {
+        // The executor's time is that of its last turn, which for a user outside one may be long ago.
+        if self.jobs.is_empty() {
+            self.last_busy = Instant::now();
+        }
+        self.jobs.add(request, self.last_busy.max(self.local.now()));
+    }
+
+    fn poll(&mut self, done: &mut Vec<Request>) {
+        let now = self.last_busy.max(self.local.now());
+        if self.jobs.is_empty() {
+            if self.input.is_some() && now > self.last_busy + LINGER {
+                (self.input, self.room) = (None, None);
+            }
+            return;
+        }
+        self.last_busy = now;
+        let mut link = match self.shared.link.try_lock() {
+            Ok(link) => link,
+            Err(TryLockError::Poisoned(link)) => link.into_inner(),
+            Err(TryLockError::WouldBlock) => return self.waker.wake_by_ref(),
+        };
+        let mut turn = Turn { link: &mut link, jobs: &mut self.jobs, key: self.key, now, done };
+        let is_full = turn.exchange();
+        if now >= self.next_check || turn.link.connection.is_none() {
+            self.next_check = turn.expire(self.shared.timeout());
+            self.alarm.set(self.next_check);
+        }
+
+        let mut watch = || -> io::Result<()> {
+            let Some(connection) = &link.connection else {
+                (self.input, self.room) = (None, None);
+                return Ok(());
+            };
+            // An epoll set takes each descriptor once.
+            let socket = || connection.stream.as_fd().try_clone_to_owned();
+            if self.input.as_ref().is_none_or(|(generation, _)| *generation != link.generation) {
+                let watch = Watch::on_input(&self.local, socket()?, &self.waker)?;
+                (self.input, self.room) = (Some((link.generation, watch)), None);
+            }
+            if !is_full {
+                self.room = None;
+            } else if self.room.is_none() {
+                self.room = Some(Watch::on_room(&self.local, socket()?, &self.waker)?);
+            }
+            Ok(())
+        };
+        // With no descriptor to spare, it spins.
+        if watch().is_err() {
+            self.waker.wake_by_ref();
+        }
+    }
+}
+
+/// It holds none of the requests' memory on the wire, so there is nothing to wait for.
+impl Drop for NbdChannel {
+    fn drop(&mut self) {
+        self.shared.link().detach(self.key);
+    }
+}

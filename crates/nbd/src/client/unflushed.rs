@@ -1,0 +1,221 @@
+//! A copy of the changes that the server has not made durable, for a server that comes back
+//! without them.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+
+use crate::wire::{Order, command, flag};
+
+/// What an entry with no data counts as, which bounds their number.
+const LEAST_COST: usize = 512;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    Sent,
+    /// Acknowledged, when this many flushes had been sent.
+    Done(u64),
+    Durable,
+    /// It failed, or was given up, or its owner is to send it again.
+    Void,
+}
+
+/// Changes in the order of sending. One may leave only from the front, since a durable
+/// one must still hide the older ones under it.
+#[derive(Default)]
+pub(super) struct Unflushed {
+    entries: VecDeque<(Order, State)>,
+    /// The entries' payloads, end to end.
+    data: VecDeque<u8>,
+    /// The number of the entry at the front.
+    first: u64,
+    cost: usize,
+    capacity: usize,
+    /// The numbers of the last flush to be sent, and of the highest to succeed.
+    flushes: u64,
+    flushed: u64,
+}
+
+impl Unflushed {
+    pub(super) fn new(capacity: usize) -> Self {
+        Self { data: VecDeque::with_capacity(capacity), capacity, ..Self::default() }
+    }
+
+    #[inline]
+    pub(super) fn has_room(&self, order: Order) -> bool {
+        self.cost + order.payload().max(LEAST_COST) <= self.capacity
+    }
+
+    /// Returns the entry's number.
+    #[inline]
+    pub(super) fn push(&mut self, order: Order, payload: &[u8]) -> u64 {
+        self.entries.push_back((order, State::Sent));
+        self.data.extend(payload);
+        self.cost += payload.len().max(LEAST_COST);
+        self.first + self.entries.len() as u64 - 1
+    }
+
+    #[inline]
+    pub(super) fn settle(&mut self, number: u64, has_succeeded: bool) {
+        let index = usize::try_from(number.wrapping_sub(self.first)).unwrap_or(usize::MAX);
+        if let Some((order, state)) = self.entries.get_mut(index) {
+            *state = match has_succeeded {
+                true if order.flags & flag::FUA != 0 => State::Durable,
+                true => State::Done(self.flushes),
+                false => State::Void,
+            };
+        }
+        self.trim();
+    }
+
+    /// Whether a flush should be sent unasked, so that there is room again before it is needed.
+    #[inline]
+    pub(super) fn is_flush_due(&self) -> bool {
+        self.cost >= self.capacity / 2
+            && self.entries.front().is_some_and(|(_, state)| *state != State::Sent)
+    }
+
+    /// Returns the number of a flush that is being sent.
+    pub(super) fn begin_flush(&mut self) -> u64 {
+        self.flushes += 1;
+        self.flushes
+    }
+
+    pub(super) fn end_flush(&mut self, number: u64) {
+        self.flushed = self.flushed.max(number);
+        self.trim();
+    }
+
+    pub(super) fn forget(&mut self, range: &Range<u64>) {
+        for (order, state) in &mut self.entries {
+            if range.contains(&order.offset) {
+                *state = State::Void;
+            }
+        }
+        self.trim();
+    }
+
+    /// The bytes of data that are kept.
+    pub(super) fn size(&self) -> usize {
+        self.data.len()
+    }
+
+    #[inline]
+    fn is_at_risk(&self, state: State) -> bool {
+        matches!(state, State::Done(flushes) if flushes >= self.flushed)
+    }
+
+    #[inline]
+    fn trim(&mut self) {
+        while let Some(&(order, state)) = self.entries.front()
+            && state != State::Sent
+            && !self.is_at_risk(state)
+        {
+            self.entries.pop_front();
+            self.data.drain(..order.payload());
+            self.cost -= order.payload().max(LEAST_COST);
+            self.first += 1;
+        }
+        if self.entries.is_empty() {
+            // Back to the start, so that a guest which flushes often touches few of the pages.
+            self.data.clear();
+        }
+    }
+
+    /// The changes to make again, each with the place of its payload: writes and zeroings, and then
+    /// discards. The first do not overlap and hold only the newest data, so any order will do and
+    /// an interruption undoes nothing durable. A discard hides nothing, as it may do nothing.
+    pub(super) fn to_replay(&self) -> [Vec<(Order, usize)>; 2] {
+        let (mut hidden, mut at) = (BTreeMap::new(), self.data.len());
+        let mut replay = [Vec::new(), Vec::new()];
+        for &(order, state) in self.entries.iter().rev() {
+            at -= order.payload();
+            if matches!(state, State::Sent | State::Void) {
+                continue;
+            }
+            let is_discard = order.command == command::TRIM;
+            for gap in gaps(&hidden, order.offset..order.offset + u64::from(order.len)) {
+                let within = |offset| u32::try_from(offset - order.offset).unwrap_or(order.len);
+                let (skip, end) = (within(gap.start), within(gap.end));
+                if is_discard || self.is_at_risk(state) {
+                    let part = Order { offset: gap.start, len: end - skip, ..order };
+                    replay[usize::from(is_discard)].push((part, at + skip as usize));
+                }
+                hidden.extend((!is_discard).then_some((gap.start, gap.end)));
+            }
+        }
+        replay[0].reverse();
+        replay
+    }
+
+    /// Fills `to` from a place that [`to_replay`](Self::to_replay) gave.
+    pub(super) fn copy(&mut self, at: usize, to: &mut [u8]) {
+        if !to.is_empty() {
+            to.copy_from_slice(&self.data.make_contiguous()[at..at + to.len()]);
+        }
+    }
+}
+
+/// The parts of `range` that are not in a set of disjoint ranges.
+fn gaps(set: &BTreeMap<u64, u64>, range: Range<u64>) -> Vec<Range<u64>> {
+    let (mut gaps, mut rest) = (Vec::new(), range.end);
+    for (&start, &end) in set.range(..range.end).rev().take_while(|(_, end)| **end > range.start) {
+        gaps.extend((end < rest).then_some(end..rest));
+        rest = start;
+    }
+    gaps.extend((range.start < rest).then_some(range.start..rest));
+    gaps
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn write(offset: u8, len: u8, flags: u16) -> Order {
+        Order { command: command::WRITE, flags, offset: offset.into(), len: len.into() }
+    }
+
+    #[test]
+    fn a_replay_onto_what_was_durable_gives_what_was_acknowledged() {
+        for seed in 0..200 {
+            let (mut rng, mut log) = (fastrand::Rng::with_seed(seed), Unflushed::new(1 << 20));
+            let (mut acknowledged, mut durable) = ([0; 64], [0; 64]);
+            for value in 1..40 {
+                let (offset, len) = (rng.u8(..48), rng.u8(1..16));
+                let (flags, succeeds) = (u16::from(rng.u8(..4) == 0), rng.u8(..6) > 0);
+                let number = log.push(write(offset, len, flags), &vec![value; len.into()]);
+                log.settle(number, succeeds);
+                let range = usize::from(offset)..usize::from(offset + len);
+                if succeeds {
+                    acknowledged[range.clone()].fill(value);
+                }
+                if succeeds && flags == flag::FUA {
+                    durable[range].fill(value);
+                }
+                if rng.u8(..15) == 0 {
+                    let flush = log.begin_flush();
+                    log.end_flush(flush);
+                    durable = acknowledged;
+                    assert_eq!(log.size(), 0);
+                }
+            }
+            for (order, at) in log.to_replay().concat() {
+                let start = usize::try_from(order.offset).unwrap();
+                let range = start..start + order.payload();
+                log.copy(at, &mut durable[range.clone()]);
+                assert_eq!(durable[range.clone()], acknowledged[range], "old data, seed {seed}");
+            }
+            assert_eq!(durable, acknowledged, "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn a_flush_covers_only_what_was_acknowledged_before_it_was_sent() {
+        let mut log = Unflushed::new(1 << 20);
+        let [slow, quick] = [0, 1].map(|offset| log.push(write(offset, 1, 0), &[7]));
+        log.settle(quick, true);
+        let flush = log.begin_flush();
+        log.settle(slow, true);
+        log.end_flush(flush);
+        assert_eq!(log.to_replay().concat(), [(write(0, 1, 0), 0)]);
+    }
+}

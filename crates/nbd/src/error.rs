@@ -1,0 +1,46 @@
+//! Why a connection, an address or a certificate is refused.
+
+use std::fmt::Display;
+use std::io::{self, ErrorKind};
+
+/// A cause and its remedy, in words.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{cause}; {remedy}")]
+pub struct Error {
+    cause: String,
+    remedy: &'static str,
+}
+
+impl Error {
+    pub(crate) fn new(cause: impl Display, remedy: &'static str) -> Self {
+        Self { cause: cause.to_string(), remedy }
+    }
+
+    /// For a failure to talk to a server.
+    pub(crate) fn of_link(error: io::Error) -> Self {
+        match error.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => Self::new(
+                format_args!("no server is listening: {error}"),
+                "start it, or correct the URI",
+            ),
+            ErrorKind::PermissionDenied => Self::new(
+                format_args!("cannot connect: {error}"),
+                "give this user access to the socket",
+            ),
+            ErrorKind::TimedOut => Self::new(
+                "the server does not answer",
+                "check it, the network, and that it takes another client",
+            ),
+            ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => {
+                Self::new("the server closed the connection", "see its log")
+            }
+            ErrorKind::InvalidData => {
+                Self::new(format_args!("TLS failed: {error}"), "check both sides' certificates")
+            }
+            _ => Self::new(
+                format_args!("the connection failed: {error}"),
+                "check the URI and the network",
+            ),
+        }
+    }
+}

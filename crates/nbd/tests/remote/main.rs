@@ -1,0 +1,57 @@
+//! The client against nbdkit and qemu-nbd.
+
+mod client;
+mod outages;
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bdev::Bdev;
+use nbd::{Nbd, Options, Uri};
+use rig::remote::NbdServer;
+use rig::{PATIENCE, wait_until};
+use tempfile::TempDir;
+
+/// A folder with a blank image of 16 MiB, and a place for a socket.
+struct Site(TempDir);
+
+impl Site {
+    /// `None` if the programs are not installed.
+    fn new() -> Option<Self> {
+        rig::require(rig::program("nbdkit").and(rig::program("qemu-nbd")))?;
+        let site = Self(rig::tmpfs_dir().unwrap());
+        File::create(site.path("disk.raw")).unwrap().set_len(16 << 20).unwrap();
+        Some(site)
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn uri(&self) -> Uri {
+        format!("nbd+unix:///?socket={}", self.path("nbd.sock").display()).parse().unwrap()
+    }
+
+    fn nbdkit(&self, line: &str) -> NbdServer {
+        NbdServer::nbdkit(&self.path("nbd.sock"), line.split_whitespace()).unwrap()
+    }
+
+    fn open(&self, options: Options) -> Nbd {
+        options.open(&self.uri()).unwrap()
+    }
+}
+
+/// For a server that is expected to answer, however busy the machine is.
+fn patient() -> Options {
+    Nbd::options().timeout(PATIENCE)
+}
+
+fn hasty() -> Options {
+    Nbd::options().timeout(Duration::from_millis(200))
+}
+
+fn await_reachable(device: &Nbd, wanted: bool) {
+    let has_happened = || Ok((device.is_reachable() == wanted).then_some(()));
+    wait_until("the connection to come or go", PATIENCE, has_happened).unwrap();
+}

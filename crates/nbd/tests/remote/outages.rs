@@ -1,0 +1,149 @@
+//! Servers that crash, hang and come back.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use bdev::{Bdev, Cipher, Crypt, IoError, Op};
+use conformance::{Keeps, User};
+use nbd::Nbd;
+use rig::PATIENCE;
+
+use crate::{Site, await_reachable, hasty, patient};
+
+/// Killing it loses all that was not flushed.
+const FORGETFUL: &str = "--filter=cache file disk.raw cache=writeback";
+const TIMED_OUT: IoError = IoError::Os(110);
+
+fn stored(site: &Site, len: usize) -> Vec<u8> {
+    fs::read(site.path("disk.raw")).unwrap()[..len].to_vec()
+}
+
+#[test]
+fn writes_that_a_crash_lost_are_made_again_before_a_flush_succeeds() {
+    let Some(site) = Site::new() else { return };
+    let server = site.nbdkit(FORGETFUL);
+    let device = site.open(patient());
+    let mut user = User::new(&device, true);
+    user.write(0, &[1; 2048]).unwrap();
+    user.write(512, &[2; 512]).unwrap();
+    user.run(Op::WriteZeroes { len: 512, unmap: true }, 1024, &[]).unwrap();
+    drop(server);
+    assert_eq!(stored(&site, 2048), [0; 2048], "the server must have lost them");
+
+    device.set_timeout(Duration::from_millis(100));
+    assert_eq!(User::new(&device, true).run(Op::Flush, 0, &[]), Err(TIMED_OUT));
+    device.set_timeout(PATIENCE);
+    let _server = site.nbdkit(FORGETFUL);
+    user.run(Op::Flush, 0, &[]).unwrap();
+    assert_eq!(stored(&site, 2048), [[1; 512], [2; 512], [0; 512], [1; 512]].concat());
+}
+
+#[test]
+fn writes_that_were_given_up_are_not_made_again() {
+    let Some(site) = Site::new() else { return };
+    let server = site.nbdkit(FORGETFUL);
+    let device = site.open(patient());
+    let mut user = User::new(&device, true);
+    [0, 512].into_iter().for_each(|offset| user.write(offset, &[1; 512]).unwrap());
+    drop(server);
+    await_reachable(&device, false);
+    device.forget_unflushed(512..1024);
+    let _server = site.nbdkit(FORGETFUL);
+    user.run(Op::Flush, 0, &[]).unwrap();
+    assert_eq!(stored(&site, 1024), [[1; 512], [0; 512]].concat());
+}
+
+fn conforms_through_crashes(line: &str, stack: fn(Arc<Nbd>) -> Arc<dyn Bdev>) {
+    let Some(site) = Site::new() else { return };
+    let mut server = site.nbdkit(line);
+    let device = Arc::new(site.open(patient().replay_size(4 << 20)));
+    let (top, is_over) = (stack(device.clone()), AtomicBool::new(false));
+    thread::scope(|scope| {
+        let check = scope.spawn(|| {
+            while !is_over.load(SeqCst) {
+                conformance::check(&*top, Keeps::Data);
+            }
+        });
+        for round in 0..6 {
+            thread::sleep(Duration::from_millis(20 + 30 * round));
+            drop(server);
+            await_reachable(&device, false);
+            server = site.nbdkit(line);
+            await_reachable(&device, true);
+        }
+        is_over.store(true, SeqCst);
+        check.join().unwrap();
+    });
+    assert_eq!(device.status().connections, 7);
+}
+
+#[test]
+fn it_conforms_while_its_server_is_killed_again_and_again() {
+    conforms_through_crashes("file disk.raw", |device| device);
+}
+
+/// The cipher keeps discards from nbdkit's cache, which passes them on and keeps the old data.
+#[test]
+fn it_conforms_while_a_server_that_loses_unflushed_writes_is_killed_again_and_again() {
+    conforms_through_crashes(FORGETFUL, |device| {
+        let key: Vec<_> = (0..32).collect();
+        Arc::new(Crypt::options().open(device, Cipher::AesXtsPlain64, &key).unwrap())
+    });
+}
+
+#[test]
+fn a_server_that_hangs_fails_requests_after_the_timeout_and_is_used_again_when_it_goes_on() {
+    let Some(site) = Site::new() else { return };
+    let mut server = site.nbdkit("memory 16M");
+    let device = site.open(hasty());
+    let mut user = User::new(&device, true);
+    server.set_frozen(true).unwrap();
+    let start = Instant::now();
+    assert_eq!(user.write(0, &[1; 512]), Err(TIMED_OUT));
+    assert!(start.elapsed() >= Duration::from_millis(200) && !device.is_reachable());
+
+    user.submit(User::request(Op::Flush, 0, &[]));
+    assert_eq!(user.poll()[0].result(), Err(TIMED_OUT), "later requests fail at once");
+    device.set_timeout(PATIENCE);
+    server.set_frozen(false).unwrap();
+    user.write(0, &[2; 512]).unwrap();
+    assert_eq!(user.read(0, 512), Ok(vec![2; 512]));
+}
+
+#[test]
+fn after_a_failed_flush_the_writes_are_sent_again() {
+    let Some(site) = Site::new() else { return };
+    // The first flush fails, and drops what was written.
+    let script = [
+        "eval",
+        "get_size=echo 1M",
+        "pread=head -c $3 /dev/zero",
+        &format!("pwrite=cat > {}", site.path("cache").display()),
+        &format!("flush=cd {}; mkdir once && rm cache; mv cache stored", site.0.path().display()),
+    ];
+    let _server = rig::remote::NbdServer::nbdkit(&site.path("nbd.sock"), script).unwrap();
+    let device = site.open(patient());
+    let mut user = User::new(&device, true);
+    user.write(0, &[7; 512]).unwrap();
+    assert!(user.run(Op::Flush, 0, &[]).is_err());
+    user.read(0, 512).unwrap();
+    assert_eq!(fs::read(site.path("stored")).unwrap(), [7; 512]);
+}
+
+#[test]
+fn an_optional_device_opens_without_its_server_and_learns_its_size_later() {
+    let Some(site) = Site::new() else { return };
+    let device = site.open(patient().optional(true));
+    assert_eq!((device.is_reachable(), device.info().size()), (false, 512));
+    let server = site.nbdkit("memory 16M");
+    await_reachable(&device, true);
+    assert_eq!(device.info().size(), 16 << 20);
+
+    drop(server);
+    let _smaller = site.nbdkit("memory 1M");
+    let is_refused = |why: nbd::Error| why.to_string().contains("has 1048576 bytes");
+    let refusal = || Ok(device.status().trouble.is_some_and(is_refused).then_some(()));
+    rig::wait_until("the smaller disk to be refused", PATIENCE, refusal).unwrap();
+}

@@ -1,0 +1,197 @@
+//! `kind = "nbd"`.
+
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bdev::{Bdev, BlockSize, Info};
+use nbd::{Nbd, Uri};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value as Json, json};
+
+use crate::resources::certificates::Certificates;
+use crate::resources::{Context, Definition, Running, Survey};
+use crate::topology::Problem;
+use crate::topology::access::check_socket_length;
+use crate::topology::size::Size;
+use crate::topology::spec::{Folder, spec};
+use crate::topology::value::{Value, verbatim};
+
+spec! {
+    struct NbdSpec {
+        /// nbd+unix:///EXPORT?socket=PATH, nbd://HOST:PORT/EXPORT, or nbds:// for TLS
+        uri: Uri,
+        /// How long a request waits for the server before it fails [default: 30s]
+        timeout: Duration = Duration::from_secs(30),
+        /// The most unflushed data kept for a server that restarts [default: 32MiB]
+        replay_size: Size = Size(32 << 20),
+        /// Refuse writes
+        read_only: bool = false,
+        /// 512 or 4096 [default: 512, or what the server needs]
+        block_size: Option<BlockSize>,
+        /// For nbds: a folder with ca-cert.pem, and client-cert.pem and client-key.pem if needed
+        tls_certificates: Option<PathBuf>,
+    }
+}
+
+/// Its socket's path is absolute, like every other.
+impl Value for Uri {
+    const PLACEHOLDER: &'static str = "URI";
+    const EXPECTED: &'static str = "a URI such as \"nbd+unix:///?socket=remote.sock\"";
+
+    fn read(json: &Json, folder: Folder) -> Result<Self, Problem> {
+        let uri: Self = verbatim::<Self>(json)?.trim().parse().map_err(Problem::from_error)?;
+        let Some(path) = uri.socket() else { return Ok(uri) };
+        let path = PathBuf::read(&path.to_string_lossy().into(), folder)?;
+        check_socket_length(&path)?;
+        Ok(uri.with_socket(path))
+    }
+
+    fn write(&self) -> Json {
+        self.to_string().into()
+    }
+}
+
+/// The shape that an export last had, so that a restart need not wait for its server. Losing the
+/// note costs only that.
+#[derive(Deserialize, PartialEq, Serialize)]
+struct Note {
+    uri: String,
+    size: u64,
+    block_size: u32,
+    read_only: bool,
+}
+
+impl Note {
+    fn path(cx: &Context) -> PathBuf {
+        cx.state_dir.join(format!("nbd-{}.json", cx.id.name.abbreviated(64)))
+    }
+
+    fn load(cx: &Context) -> Option<Self> {
+        serde_json::from_slice(&fs::read(Self::path(cx)).ok()?).ok()
+    }
+}
+
+impl NbdSpec {
+    fn certificates(&self) -> Option<Certificates<'_>> {
+        self.tls_certificates.as_deref().map(Certificates)
+    }
+
+    fn remembered(&self, cx: &Context) -> Option<Info> {
+        let note =
+            Note::load(cx).filter(|it| cx.intent.is_known && it.uri == self.uri.to_string())?;
+        let block = self.block_size.or(note.block_size.try_into().ok())?;
+        Some(Info::new(note.size, block).ok()?.with_read_only(note.read_only || self.read_only))
+    }
+
+    fn remember(&self, device: &Nbd, cx: &Context) {
+        let info = device.info();
+        let note = Note {
+            uri: self.uri.to_string(),
+            size: info.size(),
+            block_size: info.block_size().bytes(),
+            read_only: info.read_only() && !self.read_only,
+        };
+        if device.is_reachable()
+            && Note::load(cx).as_ref() != Some(&note)
+            && let Err(error) = fs::write(Note::path(cx), json!(note).to_string())
+        {
+            tracing::warn!("{}: cannot note its size in the state directory: {error}", cx.id);
+        }
+    }
+}
+
+impl Definition for NbdSpec {
+    fn check(&self) -> Result<(), Problem> {
+        let (key, cause, remedy) = match (self.uri.is_tls(), &self.tls_certificates) {
+            (true, None) => ("uri", "TLS needs certificates", "give tls_certificates"),
+            (false, Some(_)) => ("uri", "it is plain text", "use nbds, or no tls_certificates"),
+            _ if !(100..=3_600_000).contains(&self.timeout.as_millis()) => {
+                ("timeout", "it is out of range", "give from 100ms to 1h")
+            }
+            _ if !(1 << 20..=1 << 30).contains(&self.replay_size.0) => {
+                ("replay_size", "it is out of range", "give from 1MiB to 1GiB")
+            }
+            _ => return Ok(()),
+        };
+        Err(Problem::new(cause, remedy).under(key))
+    }
+
+    fn is_read_only(&self) -> bool {
+        self.read_only
+    }
+
+    fn is_remote(&self) -> bool {
+        true
+    }
+
+    fn survey(&self, survey: &Survey) -> Result<Option<Info>, Problem> {
+        self.certificates().map_or(Ok(()), Certificates::survey_client)?;
+        Ok(survey.running)
+    }
+
+    fn cautions(&self) -> Vec<Problem> {
+        Vec::from_iter(self.certificates().and_then(|it| it.exposure("client")))
+    }
+
+    fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
+        let mut options = (Nbd::options().label(cx.id.to_string()))
+            .timeout(self.timeout)
+            .replay_size(self.replay_size.0)
+            .read_only(self.read_only)
+            .optional(cx.intent.is_optional);
+        if let Some(block_size) = self.block_size {
+            options = options.block_size(block_size);
+        }
+        if let Some(certificates) = self.certificates() {
+            options = options.tls(certificates.client()?);
+        }
+        if let Some(info) = self.remembered(cx) {
+            options = options.assume(info);
+        }
+        let device =
+            options.open(&self.uri).map_err(|why| Problem::from_error(why).under("uri"))?;
+        self.remember(&device, cx);
+        Ok(Box::new(OpenNbd(Arc::new(device))))
+    }
+
+    fn live_keys(&self) -> &'static [&'static str] {
+        &["timeout"]
+    }
+
+    fn update(&self, cx: &Context) -> Result<(), Problem> {
+        cx.own().inspect(|OpenNbd(device)| device.set_timeout(self.timeout));
+        Ok(())
+    }
+
+    /// It grows by itself when it connects.
+    fn grow(&self, cx: &Context) -> Result<(), Problem> {
+        cx.own().inspect(|OpenNbd(device)| self.remember(device, cx));
+        Ok(())
+    }
+
+    fn status(&self, cx: &Context) -> Json {
+        let status = cx.own().map(|OpenNbd(device)| device.status());
+        let connected = status.as_ref().is_some_and(|status| status.trouble.is_none());
+        json!({
+            "source": self.uri.to_string(),
+            "health": if connected { "connected" } else { "disconnected" },
+            "connected": connected,
+            "connections": status.as_ref().map(|status| status.connections),
+            "unflushed": status.as_ref().map(|status| status.unflushed),
+        })
+    }
+}
+
+struct OpenNbd(Arc<Nbd>);
+
+impl Running for OpenNbd {
+    fn bdev(&self) -> Option<Arc<dyn Bdev>> {
+        Some(self.0.clone())
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        Vec::from_iter(self.0.status().trouble.map(|why| format!("it is reconnecting: {why}")))
+    }
+}

@@ -1,0 +1,54 @@
+//! A folder of certificates for NBD over TLS, laid out as QEMU, nbdkit and libnbd have theirs.
+
+use std::fs;
+use std::path::Path;
+
+use nbd::ClientTls;
+use zeroize::Zeroizing;
+
+use super::key_file::KeyFile;
+use crate::topology::Problem;
+
+const KEY: &str = "tls_certificates";
+const AUTHORITY: &str = "ca-cert.pem";
+const CLIENT: [&str; 2] = ["client-cert.pem", "client-key.pem"];
+
+#[derive(Clone, Copy)]
+pub(crate) struct Certificates<'a>(pub(crate) &'a Path);
+
+impl Certificates<'_> {
+    fn survey(self, names: &[&str]) -> Result<(), Problem> {
+        let survey = |name| KeyFile { key: KEY, path: &self.0.join(name) }.survey().map(drop);
+        names.iter().try_for_each(survey)
+    }
+
+    fn read(self, name: &str) -> Result<Zeroizing<Vec<u8>>, Problem> {
+        KeyFile { key: KEY, path: &self.0.join(name) }.read()
+    }
+
+    /// Either file means that both were meant to be there.
+    fn has_client(self) -> bool {
+        CLIENT.iter().any(|name| fs::symlink_metadata(self.0.join(name)).is_ok())
+    }
+
+    /// Says so if others can read the key of `role`, which is "client" or "server".
+    pub(crate) fn exposure(self, role: &str) -> Option<Problem> {
+        KeyFile { key: KEY, path: &self.0.join(format!("{role}-key.pem")) }.exposure()
+    }
+
+    pub(crate) fn survey_client(self) -> Result<(), Problem> {
+        self.survey(&[AUTHORITY])?;
+        if self.has_client() { self.survey(&CLIENT) } else { Ok(()) }
+    }
+
+    pub(crate) fn client(self) -> Result<ClientTls, Problem> {
+        let own = self.has_client().then(|| Ok((self.read(CLIENT[0])?, self.read(CLIENT[1])?)));
+        let own: Option<_> = own.transpose().map_err(|problem: Problem| problem)?;
+        let own = own.as_ref().map(|(certificate, key)| (&certificate[..], &key[..]));
+        ClientTls::new(&self.read(AUTHORITY)?, own).map_err(unusable)
+    }
+}
+
+fn unusable(error: nbd::Error) -> Problem {
+    Problem::from_error(error).under(KEY)
+}

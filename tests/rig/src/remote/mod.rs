@@ -1,0 +1,7 @@
+//! Other people's storage servers, on Unix sockets and loopback.
+
+mod certificates;
+mod nbd;
+
+pub use certificates::make_certificates;
+pub use nbd::{NbdServer, free_port};

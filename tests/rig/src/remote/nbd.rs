@@ -1,0 +1,84 @@
+//! nbdkit and qemu-nbd.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Result, bail};
+use nix::sys::signal::Signal;
+
+use crate::{PATIENCE, Process, program, wait_until};
+
+/// A port on loopback that nothing listens on just now.
+pub fn free_port() -> Result<u16> {
+    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port())
+}
+
+/// A server that listens. Dropping it kills it, as a crash would.
+#[derive(Debug)]
+pub struct NbdServer {
+    process: Process,
+    /// Files that would keep the next server from starting.
+    leftovers: [PathBuf; 2],
+}
+
+impl NbdServer {
+    /// nbdkit on `socket`, with the filters, plugin and parameters in `args`.
+    pub fn nbdkit(socket: &Path, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<Self> {
+        let mut command = Command::new(program("nbdkit")?);
+        command.arg("--foreground").arg("--unix").arg(socket).args(args);
+        Self::start(command, "--pidfile", socket)
+    }
+
+    /// nbdkit on a port of loopback. It runs in `dir`.
+    pub fn nbdkit_on_port(dir: &Path, port: u16, args: &[&str]) -> Result<Self> {
+        let mut command = Command::new(program("nbdkit")?);
+        command.args(["--foreground", "--ipaddr=127.0.0.1", &format!("--port={port}")]).args(args);
+        Self::start(command, "--pidfile", &dir.join(format!("nbdkit-{port}")))
+    }
+
+    /// qemu-nbd on `socket`, serving a raw image to one client at a time.
+    pub fn qemu(socket: &Path, image: &Path) -> Result<Self> {
+        let mut command = Command::new(program("qemu-nbd")?);
+        command.args(["--persistent", "--format=raw", "--discard=unmap", "--socket"]);
+        command.arg(socket).arg(image);
+        Self::start(command, "--pid-file", socket)
+    }
+
+    /// Both write their process id once they listen.
+    fn start(mut command: Command, pid_option: &str, socket: &Path) -> Result<Self> {
+        let pid_file = socket.with_extension("pid");
+        command.arg(pid_option).arg(&pid_file).current_dir(socket.parent().unwrap_or(socket));
+        let leftovers = [socket.to_owned(), pid_file.clone()];
+        let mut server = Self { process: Process::spawn(command)?, leftovers };
+        wait_until("the NBD server", PATIENCE, || match server.process.exit_status()? {
+            Some(status) => bail!("the NBD server ended ({status})"),
+            None => Ok(pid_file.exists().then_some(())),
+        })?;
+        Ok(server)
+    }
+
+    /// The process id.
+    pub fn pid(&self) -> u32 {
+        self.process.pid()
+    }
+
+    /// Makes it hang, or go on.
+    pub fn set_frozen(&mut self, is_frozen: bool) -> Result<()> {
+        self.process.signal(if is_frozen { Signal::SIGSTOP } else { Signal::SIGCONT })?;
+        let tasks = format!("/proc/{}/task", self.pid());
+        wait_until("the NBD server's threads to stop", PATIENCE, || {
+            let mut states = (fs::read_dir(&tasks)?.flatten())
+                .filter_map(|task| fs::read_to_string(task.path().join("status")).ok());
+            Ok((!is_frozen || states.all(|status| status.contains("(stopped)"))).then_some(()))
+        })
+    }
+}
+
+impl Drop for NbdServer {
+    fn drop(&mut self) {
+        self.leftovers.iter().for_each(|path| drop(fs::remove_file(path)));
+    }
+}
