@@ -1,6 +1,8 @@
 //! The library behind a socket, driven by rust-vmm's vhost-user front end and our own ring driver.
 //! Unlike a guest, this pair can see every status byte and used length, and can misbehave.
 
+#[cfg(feature = "vhost-user-backend")]
+mod adapters;
 mod allocation;
 mod cache;
 mod growth;

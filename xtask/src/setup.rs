@@ -16,13 +16,16 @@ const TEST_PACKAGES: &[&str] = &[
     "ethtool",
     "fio",
     "iproute2",
-    "kmod",         // orders a guest's kernel modules
-    "libiscsi-bin", // the SCSI conformance suite
-    "libnbd-bin",   // nbdinfo and nbdcopy
-    "mount",        // losetup
+    "kmod",            // orders a guest's kernel modules
+    "libiscsi-bin",    // the SCSI conformance suite
+    "libnbd-bin",      // nbdinfo and nbdcopy
+    "libvirt-clients", // virt-xml-validate
+    "libxml2-utils",
+    "mount", // losetup
     "nbdkit",
     "ndctl",   // makes a guest's NVDIMM namespaces
     "openssl", // makes certificates
+    "python3-jsonschema",
     "qemu-system-x86",
     "qemu-utils", // qemu-io, whose image locks must agree with ours
     "sg3-utils",
@@ -42,6 +45,7 @@ pub(crate) fn everything() -> Result<()> {
     install(TEST_PACKAGES)?;
     rig::guest::fetch()?;
     rig::net::Dpdk::fetch()?;
+    rig::Promtool::fetch()?;
     let [(a, b), (c, d)] = [Qemu::system()?.version(), Qemu::backports()?.version()];
     eprintln!("guests run under QEMU {a}.{b} (system) and {c}.{d} (backports)");
     Ok(())

@@ -34,6 +34,8 @@ mod kernels;
 mod lease;
 mod map;
 mod mapping;
+#[cfg(feature = "rust-vmm")]
+mod rust_vmm;
 mod scatter;
 mod shared;
 mod sigbus;

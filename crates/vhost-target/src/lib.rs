@@ -6,6 +6,9 @@
 //! [`Cores`] are the threads. A [`Blk`] puts any [`bdev::Bdev`] behind a socket, and its queues
 //! are spread over the cores as a VMM starts them. A [`Scsi`] controller does that for many.
 //!
+//! Two features fit a [`Blk`] into rust-vmm instead. With `virtio-queue`, `Blk::in_process` serves a
+//! VMM's own queues, and with `vhost-user-backend`, `Blk::into_backend` makes a `VhostUserBackend`.
+//!
 //! ```
 //! use std::os::unix::net::UnixListener;
 //! use std::sync::Arc;
@@ -40,6 +43,10 @@ mod scsi;
 mod vhost_user;
 mod worker;
 
+#[cfg(feature = "vhost-user-backend")]
+pub use blk::backend::BlkBackend;
+#[cfg(feature = "virtio-queue")]
+pub use blk::in_process::{InProcessBlk, QueueSetup, ServedQueue};
 pub use blk::{Blk, BlkServer, ServeError};
 pub use cores::{CoreStatus, Cores, Frozen, HandoverError};
 pub use disk::{Direction, DiskStats, Histogram, Limit, OpStats};

@@ -4,6 +4,7 @@ mod huge;
 
 use std::fs::File;
 use std::io;
+use std::sync::Arc;
 
 use nix::sys::statfs::{HUGETLBFS_MAGIC, fstatfs};
 use nix::unistd::{SysconfVar, sysconf};
@@ -38,6 +39,8 @@ pub struct Mapping {
     writable: bool,
     /// The advice that frees its pages, if they are ours to free.
     freeing: Option<i32>,
+    /// Keeps `pages` mapped, if they are another's.
+    _lender: Option<Arc<MmapRegion>>,
 }
 
 impl Mapping {
@@ -46,7 +49,7 @@ impl Mapping {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         let pages = map(None, len, READ_WRITE, flags)?;
         let (page, freeing) = (page_size()?, Some(libc::MADV_DONTNEED));
-        Ok(Self { guard: None, pages, lead: 0, len, page, writable: true, freeing })
+        Ok(Self { guard: None, pages, lead: 0, len, page, writable: true, freeing, _lender: None })
     }
 
     /// Like [`anonymous`](Self::anonymous), on transparent huge pages where the host has them.
@@ -94,9 +97,41 @@ impl Mapping {
         let pages = map(Some(source), total, protection, libc::MAP_SHARED | libc::MAP_NORESERVE)?;
         // SAFETY: `pages` outlives the guard, and tolerates its bytes turning into zeros.
         let guard = unsafe { Guard::new(pages.as_ptr(), total)? };
-        let mapping = Self { guard: Some(guard), pages, lead, len, page, writable, freeing: None };
+        let mapping = Self {
+            guard: Some(guard),
+            pages,
+            lead,
+            len,
+            page,
+            writable,
+            freeing: None,
+            _lender: None,
+        };
         mapping.hint(libc::MADV_DONTDUMP);
         Ok(mapping)
+    }
+
+    /// The pages of `lender`, if they can be read and written.
+    #[cfg(feature = "rust-vmm")]
+    pub(crate) fn borrowed(lender: Arc<MmapRegion>) -> io::Result<Option<Self>> {
+        if lender.prot() & READ_WRITE != READ_WRITE {
+            return Ok(None);
+        }
+        let len = lender.size();
+        // SAFETY: these are the lender's own values, and it is kept for as long as the result.
+        let pages =
+            unsafe { MmapRegion::build_raw(lender.as_ptr(), len, READ_WRITE, lender.flags()) };
+        let (pages, page) = (pages.map_err(io::Error::other)?, page_size()?);
+        Ok(Some(Self {
+            guard: None,
+            pages,
+            lead: 0,
+            len,
+            page,
+            writable: true,
+            freeing: None,
+            _lender: Some(lender),
+        }))
     }
 
     /// The usable length in bytes.

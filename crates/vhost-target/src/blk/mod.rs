@@ -1,8 +1,12 @@
 //! vhost-user-blk: a bdev as a guest's disk.
 
+#[cfg(feature = "vhost-user-backend")]
+pub(crate) mod backend;
 mod decode;
 mod device;
 mod handler;
+#[cfg(feature = "virtio-queue")]
+pub(crate) mod in_process;
 mod wire;
 
 use std::io;
@@ -99,6 +103,15 @@ impl Blk {
         cores: &Cores,
         endpoint: Endpoint,
     ) -> Result<BlkServer, ServeError> {
+        let device = self.device(name)?;
+        let (disk, bdev) = (device.disk.clone(), device.bdev.clone());
+        let size = bdev.info().size().into();
+        let server = Server::start(Arc::new(device), disk.report.clone(), cores, endpoint)
+            .map_err(ServeError::Socket)?;
+        Ok(BlkServer { server, disk, bdev, size, cores: cores.clone() })
+    }
+
+    fn device(self, name: &str) -> Result<BlkDevice, ServeError> {
         if !(1..=MAX_QUEUES).contains(&self.queues) {
             return Err(ServeError::Queues(self.queues));
         }
@@ -119,11 +132,7 @@ impl Blk {
             report: Arc::new(Report::new(name)),
         });
         disk.meter.set_limits(&self.limits);
-        let size = self.bdev.info().size().into();
-        let device = BlkDevice { bdev: self.bdev.clone(), queues: self.queues, disk: disk.clone() };
-        let server = Server::start(Arc::new(device), disk.report.clone(), cores, endpoint)
-            .map_err(ServeError::Socket)?;
-        Ok(BlkServer { server, disk, bdev: self.bdev, size, cores: cores.clone() })
+        Ok(BlkDevice { bdev: self.bdev, queues: self.queues, disk })
     }
 }
 

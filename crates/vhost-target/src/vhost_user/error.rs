@@ -6,7 +6,7 @@ use guest_mem::MapError;
 use virtq::RingError;
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Error {
+pub(crate) enum Error {
     #[error("the socket failed: {0}")]
     Socket(io::Error),
     #[error("the peer does not speak vhost-user version 1 (flags {0:#x})")]

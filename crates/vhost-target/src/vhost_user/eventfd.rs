@@ -39,7 +39,7 @@ pub(super) struct Notifier {
 
 impl EventFd {
     /// Refuses a file, a pipe or a socket, where writing could block a core or fill a disk.
-    pub(super) fn new(fd: OwnedFd) -> Result<Self, Error> {
+    pub(crate) fn new(fd: OwnedFd) -> Result<Self, Error> {
         let is_eventfd = match fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd())) {
             Ok(name) => name.as_os_str() == "anon_inode:[eventfd]",
             Err(_) => fstatfs(&fd).is_ok_and(|stat| stat.filesystem_type() == ANONYMOUS_INODE),

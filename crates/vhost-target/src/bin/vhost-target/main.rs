@@ -8,7 +8,9 @@
 
 mod cli;
 mod daemon;
+mod doctor;
 mod log;
+mod monitor;
 mod resources;
 mod text;
 mod topology;

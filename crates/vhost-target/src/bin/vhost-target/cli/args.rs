@@ -81,6 +81,25 @@ pub(super) enum Command {
     Stats(Format),
     /// Print the running topology, as `apply` takes it
     Config(Format),
+    /// Watch the cores, disks, ports, pools and arrays
+    Top(crate::monitor::top::Top),
+    /// Print the Prometheus metrics once. `create metrics` serves them over HTTP
+    Metrics,
+    /// Check this host and this user's rights, and say how to mend what is lacking
+    Doctor(crate::doctor::Doctor),
+    /// Print the JSON Schema of a topology
+    Schema,
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    /// Write a man page for each command
+    Manual {
+        /// An existing folder, such as ~/.local/share/man/man1
+        dir: PathBuf,
+    },
     /// Print what a VMM needs to attach a device
     VmmArgs(VmmArgs),
     /// Manage the volumes and snapshots in pools. `create lvol` makes a new volume
@@ -113,6 +132,8 @@ pub(super) struct Run {
     /// The control socket's permissions [default: 0600, or 0660 with a group]
     #[arg(long, value_name = "MODE", value_parser = parse::<Mode>)]
     pub(super) control_mode: Option<Mode>,
+    #[command(flatten)]
+    pub(super) log: crate::log::Options,
 }
 
 #[derive(Clone, Copy, Debug, Args)]

@@ -1,9 +1,10 @@
-//! The commands. All but `run` and `check` are one call to the daemon.
+//! The commands. Most are one call to the daemon.
 
 mod args;
 pub(crate) mod flags;
 mod lvol;
-mod paths;
+mod manual;
+pub(crate) mod paths;
 mod raid;
 pub(crate) mod remote;
 mod run;
@@ -27,12 +28,13 @@ use crate::daemon::api::{ApplyParams, EditParams};
 use crate::daemon::check_cores;
 use crate::daemon::report::Outcome;
 use crate::log;
+use crate::monitor::{Sample, metrics};
 use crate::resources::Intent;
 use crate::text::printable;
 use crate::topology::file::TopologyFile;
 use crate::topology::host::{self, Standing};
 use crate::topology::spec::Table;
-use crate::topology::{Problems, Topology, rules};
+use crate::topology::{Problems, Topology, rules, schema};
 
 /// Only ever printed: each module's own error has said all there is to say.
 pub(crate) type Failure = Box<dyn std::error::Error>;
@@ -59,7 +61,10 @@ fn dispatch(command: Command, control: Option<PathBuf>) -> Result<(), Failure> {
         print_outcome(outcome, dry_run)
     };
     match command {
-        Command::Run(args) => run::run(args, control),
+        Command::Run(args) => {
+            log::configure(args.log);
+            run::run(args, control)
+        }
         Command::Check { file } => check(&file),
         Command::Apply { file, prune, caution } => apply(&remote()?, &file, prune, caution),
         Command::Create { edit: e, caution } => edit("create", e.kind, e.name, e.keys, caution),
@@ -74,6 +79,12 @@ fn dispatch(command: Command, control: Option<PathBuf>) -> Result<(), Failure> {
         Command::Config(format) => {
             show(&remote()?, "config", &format, |json: Json| Ok(toml::to_string(&json)?))
         }
+        Command::Top(command) => command.run(remote()?),
+        Command::Metrics => print(&metrics::text(&Sample::fetch(&remote()?)?)?),
+        Command::Doctor(command) => command.run(remote()),
+        Command::Schema => print(&format!("{:#}\n", schema::of_topology())),
+        Command::Completions { shell } => print(&manual::completions(shell)),
+        Command::Manual { dir } => manual::write_pages(&dir),
         Command::Lvol(command) => command.run(&remote()?),
         Command::Fsck(command) => command.run(remote),
         Command::Raid(command) => raid::run(&remote()?, command),
@@ -146,6 +157,6 @@ pub(crate) fn print(text: &str) -> Result<(), Failure> {
 fn complain(severity: &str, text: &str) {
     for line in text.lines() {
         // There is nowhere left to report that standard error is closed.
-        let _ = log::Stderr.write_all(format!("{severity}: {}\n", printable(line)).as_bytes());
+        let _ = log::Stderr.write_all(log::notice(severity, &printable(line)).as_bytes());
     }
 }

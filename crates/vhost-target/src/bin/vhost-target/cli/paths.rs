@@ -12,7 +12,7 @@ const APP: &str = "vhost-target";
 pub(super) const CONTROL: &str = "control.sock";
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum FolderError {
+pub(crate) enum FolderError {
     #[error("cannot create {0:?}: {1}; give --control and --state-dir")]
     Create(PathBuf, io::Error),
     #[error("{0:?} is not a folder of yours alone; remove it, or give --control and --state-dir")]
@@ -21,7 +21,7 @@ pub(super) enum FolderError {
 
 /// A default folder.
 #[derive(Debug, PartialEq)]
-pub(super) enum Folder {
+pub(crate) enum Folder {
     /// Root's. Others may look inside, so that a socket's own group and mode decide.
     System(PathBuf),
     /// Inside a folder of the user's.
@@ -32,7 +32,7 @@ pub(super) enum Folder {
 
 /// The user's folders. One that belongs to someone else, as after `su`, counts as absent.
 #[derive(Default)]
-pub(super) struct Defaults {
+pub(crate) struct Defaults {
     uid: u32,
     runtime: Option<PathBuf>,
     state: Option<PathBuf>,
@@ -40,7 +40,7 @@ pub(super) struct Defaults {
 }
 
 impl Defaults {
-    pub(super) fn of_this_user() -> Self {
+    pub(crate) fn of_this_user() -> Self {
         let uid = Uid::effective();
         // A folder that does not exist yet is ours once we have made it.
         let is_ours = |path: &PathBuf| {
@@ -66,7 +66,7 @@ impl Defaults {
         }
     }
 
-    pub(super) fn state(&self) -> Folder {
+    pub(crate) fn state(&self) -> Folder {
         match (&self.state, &self.home) {
             _ if self.uid == 0 => Folder::System(Path::new("/var/lib").join(APP)),
             (Some(state), _) => Folder::Own(state.join(APP)),
@@ -78,7 +78,7 @@ impl Defaults {
 
 impl Folder {
     /// The path, unless someone else could have planted a socket or a topology there.
-    pub(super) fn trusted(self) -> Result<PathBuf, FolderError> {
+    pub(crate) fn trusted(self) -> Result<PathBuf, FolderError> {
         let is_private = |found: fs::Metadata| {
             found.is_dir() && found.uid() == Uid::effective().as_raw() && found.mode() & 0o022 == 0
         };

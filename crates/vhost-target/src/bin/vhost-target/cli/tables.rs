@@ -81,7 +81,7 @@ pub(super) fn status(status: &Status) -> String {
     paragraphs(head.into_iter().chain(sections).chain([troubles]))
 }
 
-fn troubles(status: &Status) -> Vec<String> {
+pub(crate) fn troubles(status: &Status) -> Vec<String> {
     let mut lines: Vec<_> = status.cores_error.iter().map(|why| format!("cores: {why}")).collect();
     for &section in Section::ALL {
         let (key, rows) = (section.key(), Rows::of(&status.sections, section));

@@ -7,6 +7,7 @@ use bdev::Info;
 
 use super::live::{Live, Spare, check_cores, check_own_cores, end};
 use super::report::{Change, Outcome};
+use super::reporter::Reporter;
 use super::request::{ChangeError, Declared, Goal, Request};
 use super::state::StateDir;
 use super::transaction::Transaction;
@@ -37,7 +38,7 @@ pub(crate) struct Engine {
 impl Engine {
     /// Runs none of what `live` declares until [`Self::restore`].
     pub(super) fn new(live: Live, state: StateDir, office: Office) -> Self {
-        Self { live: Arc::new(live), office, state, stopped: false }
+        Self { live: Reporter::share(live), office, state, stopped: false }
     }
 
     /// Fails once this process is on its way out.

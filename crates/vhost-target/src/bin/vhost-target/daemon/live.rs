@@ -13,6 +13,7 @@ use std::time::Duration;
 use executor::PollMode;
 use vhost_target::Cores;
 
+use super::reporter::Reporter;
 use super::request::Declared;
 use super::socket::Socket;
 use crate::resources::device::Role;
@@ -51,6 +52,7 @@ pub(crate) struct Live {
     state_dir: PathBuf,
     /// For resources that ran in the last daemon, and have yet to start here.
     legacies: Mutex<BTreeMap<Id, Legacy>>,
+    pub(super) reporter: Reporter,
 }
 
 fn poll_mode(settings: &Settings) -> PollMode {
@@ -87,7 +89,13 @@ impl Live {
         cores.set_balancing(settings.balance());
         let cores_failure = check_cores(settings).err().map(|problem| problem.message);
         let inventory = Inventory { declared, cores_failure, ..Inventory::default() };
-        Ok(Self { inventory: Mutex::new(inventory), cores, state_dir, legacies: Mutex::default() })
+        Ok(Self {
+            inventory: Mutex::new(inventory),
+            cores,
+            state_dir,
+            legacies: Mutex::default(),
+            reporter: Reporter::default(),
+        })
     }
 
     /// Has these resources take up their legacies when they next start.
@@ -138,6 +146,7 @@ impl Live {
             id,
             cores: &self.cores,
             state_dir: &self.state_dir,
+            reporter: &self.reporter,
             intent: Intent::default(),
             instances,
             socket: None,

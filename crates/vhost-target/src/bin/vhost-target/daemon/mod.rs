@@ -11,6 +11,7 @@ pub(crate) mod live;
 mod observe;
 mod process;
 pub(crate) mod report;
+pub(crate) mod reporter;
 pub(crate) mod request;
 mod service;
 mod signals;

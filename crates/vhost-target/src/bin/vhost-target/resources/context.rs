@@ -10,6 +10,7 @@ use vhost_target::{Cores, Endpoint};
 
 use super::device::SocketKeys;
 use super::{Legacy, Running, Section, Survey, Use};
+use crate::daemon::reporter::Reporter;
 use crate::daemon::socket::Socket;
 use crate::topology::host::Identity;
 use crate::topology::{Id, Name, Problem, Topology};
@@ -61,6 +62,7 @@ pub(crate) struct Context<'a> {
     pub(crate) cores: &'a Cores,
     /// For files of its own that only this daemon and its successors use.
     pub(crate) state_dir: &'a Path,
+    pub(crate) reporter: &'a Reporter,
     pub(crate) intent: Intent,
     /// Itself and its bases, those that run.
     pub(crate) instances: BTreeMap<Id, Arc<Instance>>,

@@ -5,11 +5,11 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-use crate::topology::Problem;
 use crate::topology::access::{Access, Group, Mode, check_socket_length};
 use crate::topology::host::{check_folder, check_socket_or_absent};
 use crate::topology::spec::Folder;
 use crate::topology::value::{Value, parsed, words};
+use crate::topology::{Problem, schema};
 
 const MAX_QUEUES: u16 = 256;
 
@@ -98,6 +98,10 @@ impl Value for Queues {
 
     fn write(&self) -> Json {
         self.0.into()
+    }
+
+    fn schema() -> Json {
+        schema::whole(1, MAX_QUEUES.into())
     }
 }
 

@@ -10,7 +10,7 @@ use crate::cli::tables::{or_dash, paragraphs, table};
 use crate::text::quoted;
 use crate::topology::spec::Folder;
 use crate::topology::value::{Value, verbatim};
-use crate::topology::{Name, Problem};
+use crate::topology::{Name, Problem, schema};
 
 /// VIRTIO_BLK_ID_BYTES (virtio 1.2, section 5.2.6).
 const MAX_SERIAL_BYTES: usize = 20;
@@ -47,6 +47,10 @@ impl<const MAX: usize> Value for Serial<MAX> {
 
     fn write(&self) -> Json {
         self.0.as_str().into()
+    }
+
+    fn schema() -> Json {
+        schema::text(&format!("^[ -~]{{1,{MAX}}}$"))
     }
 }
 

@@ -13,7 +13,7 @@ use crate::text::list;
 use crate::topology::size::Size;
 use crate::topology::spec::{Folder, Spec, nested, nested_table, read_key, spec};
 use crate::topology::value::{Value, parsed};
-use crate::topology::{Name, Problem};
+use crate::topology::{Name, Problem, schema};
 
 const LONGEST_BURST: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -148,6 +148,10 @@ impl Value for DiskLimit {
         let group = self.group.iter().map(|group| ("group".to_owned(), group.write()));
         Json::Object(self.rates.write().into_iter().chain(group).collect())
     }
+
+    fn schema() -> Json {
+        schema::nested(Rates::keys(), &[("group", Name::schema())])
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -164,6 +168,10 @@ impl Value for Count {
 
     fn write(&self) -> Json {
         self.0.into()
+    }
+
+    fn schema() -> Json {
+        schema::whole(0, i64::MAX.unsigned_abs())
     }
 }
 

@@ -21,6 +21,7 @@ mod family;
 mod key_file;
 mod legacy;
 pub(crate) mod limit;
+mod metrics;
 pub(crate) mod pool;
 pub(crate) mod port;
 pub(crate) mod scsi;
@@ -58,6 +59,7 @@ sections! {
     Scsi = scsi::SECTION,
     Switch = switch::SECTION,
     Port = port::SECTION,
+    Metrics = metrics::SECTION,
 }
 
 /// The RPC methods besides those that every resource has.

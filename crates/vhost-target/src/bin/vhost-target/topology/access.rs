@@ -5,9 +5,9 @@ use std::path::Path;
 use nix::unistd::Gid;
 use serde_json::Value as Json;
 
-use super::Problem;
 use super::spec::Folder;
 use super::value::{Value, parsed, text};
+use super::{Problem, schema};
 use crate::text::quoted;
 
 /// The length of `sockaddr_un::sun_path`, less the terminator.
@@ -67,6 +67,10 @@ impl Value for Group {
     fn write(&self) -> Json {
         self.0.as_str().into()
     }
+
+    fn schema() -> Json {
+        schema::either([schema::text(r"\S"), schema::whole(0, u32::MAX.into())])
+    }
 }
 
 /// Permission bits. Digits are octal with or without quotes, as they are to chmod.
@@ -92,6 +96,10 @@ impl Value for Mode {
 
     fn write(&self) -> Json {
         format!("{:04o}", self.0).into()
+    }
+
+    fn schema() -> Json {
+        schema::either([schema::text(r"^\s*(0o)?0*[67][0-7]{2}\s*$"), schema::whole(600, 777)])
     }
 }
 

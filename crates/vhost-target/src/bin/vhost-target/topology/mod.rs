@@ -20,11 +20,13 @@ pub(crate) mod plan;
 mod problem;
 mod resource;
 pub(crate) mod rules;
+pub(crate) mod schema;
 pub(crate) mod settings;
 pub(crate) mod size;
 pub(crate) mod spec;
 pub(crate) mod value;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use serde_json::Value as Json;
@@ -49,7 +51,11 @@ pub(crate) struct Topology {
 impl Topology {
     /// Reads each resource on its own. How they fit together is for [`rules::check`].
     pub(crate) fn read(json: &Json, folder: Folder) -> Result<Self, Problems> {
-        let top = as_table(json)?;
+        let mut top = Cow::Borrowed(as_table(json)?);
+        if top.contains_key(schema::POINTER) {
+            top.to_mut().shift_remove(schema::POINTER);
+        }
+        let top = &*top;
         check_version(top)?;
         let also: Vec<_> = ["version"].into_iter().chain(Section::keys()).collect();
         let mut problems = Problems::default();

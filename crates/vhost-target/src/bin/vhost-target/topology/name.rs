@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use super::{Problem, Section};
 use crate::text::{is_unprintable, quoted};
 
-const MAX_NAME_BYTES: usize = 128;
+pub(super) const MAX_NAME_BYTES: usize = 128;
 
 /// A resource's name: any printable text. Each place that shows one quotes it in its own way.
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]

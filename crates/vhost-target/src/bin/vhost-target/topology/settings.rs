@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use serde_json::Value as Json;
 
-use super::Problem;
 use super::spec::{Folder, spec};
 use super::value::{Value, text, words, wrong_type};
+use super::{Problem, schema};
 use crate::text::list;
 
 /// The most CPUs that Linux can be built for.
@@ -119,6 +119,10 @@ impl Value for Cpus {
 
     fn write(&self) -> Json {
         self.0.iter().copied().collect()
+    }
+
+    fn schema() -> Json {
+        schema::list(schema::ranges(MAX_CPUS as u64 - 1))
     }
 }
 

@@ -8,9 +8,9 @@ use std::fmt::{self, Display};
 use bdev::{BlockSize, Info};
 use serde_json::Value as Json;
 
-use super::Problem;
 use super::spec::Folder;
 use super::value::{Value, parsed, text};
+use super::{Problem, schema};
 use crate::text::quoted;
 
 /// Unit prefixes, from the first power up.
@@ -126,6 +126,14 @@ impl Value for Size {
     fn write(&self) -> Json {
         self.to_string().into()
     }
+
+    fn schema() -> Json {
+        let unit = "([KkMmGgTtPp][Ii]?[Bb]?|[Bb]([Yy][Tt][Ee][Ss]?)?)?";
+        schema::either([
+            schema::whole(0, MAX_BYTES),
+            schema::text(&format!(r"^\s*[0-9._]+\s*{unit}\s*$")),
+        ])
+    }
 }
 
 impl Value for BlockSize {
@@ -138,6 +146,13 @@ impl Value for BlockSize {
 
     fn write(&self) -> Json {
         self.bytes().into()
+    }
+
+    fn schema() -> Json {
+        schema::either([
+            serde_json::json!({ "enum": [512, 4096] }),
+            schema::text(r"^\s*(512|4096|4|0?\.5)([^0-9].*)?$"),
+        ])
     }
 }
 

@@ -29,6 +29,9 @@ pub(crate) struct Key {
     pub(crate) placeholder: &'static str,
     /// Checks a value and spells it the standard way.
     pub(crate) normalise: fn(&Json, Folder) -> Result<Json, Problem>,
+    pub(crate) schema: fn() -> Json,
+    /// What leaving it out means, which may be null. There is none if it is required.
+    pub(crate) default: fn() -> Option<Json>,
 }
 
 /// Implemented by [`spec!`].
@@ -75,6 +78,11 @@ macro_rules! spec {
                         placeholder: <$type as Value>::PLACEHOLDER,
                         normalise: |json, folder| {
                             <$type as Value>::read(json, folder).map(|value| value.write())
+                        },
+                        schema: <$type as Value>::schema,
+                        default: || {
+                            let default = <$type as Value>::absent()$(.or(Some($default)))?;
+                            default.as_ref().map(Value::write)
                         },
                     }),+]
                 }

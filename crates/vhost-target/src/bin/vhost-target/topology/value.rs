@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde_json::Value as Json;
 
 use super::spec::Folder;
-use super::{Name, Problem};
+use super::{Name, Problem, schema};
 use crate::text::{is_unprintable, quoted, suggest};
 
 /// Linux's PATH_MAX, less the terminator.
@@ -25,6 +25,11 @@ pub(crate) trait Value: Sized + PartialEq {
     fn read(json: &Json, folder: Folder) -> Result<Self, Problem>;
 
     fn write(&self) -> Json;
+
+    /// A JSON Schema that takes all that [`Self::read`] does, and as little else as is practical.
+    fn schema() -> Json {
+        schema::anything()
+    }
 
     /// What leaving the key out means, if the type itself can say.
     fn absent() -> Option<Self> {
@@ -112,6 +117,10 @@ macro_rules! words {
             fn write(&self) -> serde_json::Value {
                 self.word().into()
             }
+
+            fn schema() -> serde_json::Value {
+                $crate::topology::schema::words(&[$($word),+])
+            }
         }
     };
 }
@@ -131,6 +140,10 @@ impl<T: Value> Value for Option<T> {
 
     fn absent() -> Option<Self> {
         Some(None)
+    }
+
+    fn schema() -> Json {
+        T::schema()
     }
 }
 
@@ -152,6 +165,10 @@ impl<T: Value> Value for Vec<T> {
 
     fn write(&self) -> Json {
         self.iter().map(T::write).collect()
+    }
+
+    fn schema() -> Json {
+        schema::list(T::schema())
     }
 }
 
@@ -177,6 +194,10 @@ where
     fn write(&self) -> Json {
         self.0.into()
     }
+
+    fn schema() -> Json {
+        schema::whole(MIN.into(), MAX.into())
+    }
 }
 
 impl Value for bool {
@@ -197,6 +218,10 @@ impl Value for bool {
     fn write(&self) -> Json {
         (*self).into()
     }
+
+    fn schema() -> Json {
+        schema::boolean()
+    }
 }
 
 impl Value for Name {
@@ -210,6 +235,10 @@ impl Value for Name {
     fn write(&self) -> Json {
         self.as_str().into()
     }
+
+    fn schema() -> Json {
+        schema::name()
+    }
 }
 
 impl Value for Duration {
@@ -222,6 +251,13 @@ impl Value for Duration {
 
     fn write(&self) -> Json {
         humantime::format_duration(*self).to_string().into()
+    }
+
+    fn schema() -> Json {
+        schema::either([
+            schema::text(r"^\s*(0|[0-9].*[^0-9\s])\s*$"),
+            serde_json::json!({ "const": 0 }),
+        ])
     }
 }
 
@@ -259,6 +295,10 @@ impl Value for PathBuf {
 
     fn write(&self) -> Json {
         self.to_string_lossy().into()
+    }
+
+    fn schema() -> Json {
+        schema::text("[^/]$")
     }
 }
 

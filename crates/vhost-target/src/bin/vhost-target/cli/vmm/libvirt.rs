@@ -14,6 +14,16 @@ pub(super) const MEMORY: &str = "\
 -->
 ";
 
+/// A disk's name as libvirt's schema wants it.
+pub(super) fn target(text: &str) -> Result<Name, String> {
+    let rest = ["vd", "sd", "hd", "xvd"].iter().find_map(|prefix| text.strip_prefix(prefix));
+    let is_plain = |rest: &str| rest.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'_');
+    if !rest.is_some_and(|rest| !rest.is_empty() && is_plain(rest)) {
+        return Err("libvirt takes names such as vda and vdb".to_owned());
+    }
+    Name::new(text).map_err(|problem| problem.message)
+}
+
 /// One `<disk>` element, so that `virsh attach-device` takes it as it is.
 pub(super) fn xml(disk: &Disk, target: &Name) -> Result<String, Problem> {
     if disk.spec.mode == Role::Client {

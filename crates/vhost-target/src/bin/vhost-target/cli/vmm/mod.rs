@@ -40,7 +40,7 @@ pub(super) struct VmmArgs {
     #[arg(long)]
     kvm: bool,
     /// The disk's target name for libvirt
-    #[arg(long, value_name = "DEV", default_value = "vda", value_parser = parse::<Name>)]
+    #[arg(long, value_name = "DEV", default_value = "vda", value_parser = libvirt::target)]
     target: Name,
 }
 

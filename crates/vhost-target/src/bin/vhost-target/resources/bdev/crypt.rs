@@ -11,7 +11,7 @@ use crate::resources::{Context, Definition, Legacy, Running, Survey, Use};
 use crate::topology::size::Size;
 use crate::topology::spec::{Folder, spec};
 use crate::topology::value::{Value, parsed, words};
-use crate::topology::{Name, Problem, Resource};
+use crate::topology::{Name, Problem, Resource, schema};
 
 const LAST_KEY_SLOT: u64 = 31;
 
@@ -46,6 +46,10 @@ impl Value for Whole {
 
     fn write(&self) -> Json {
         self.0.into()
+    }
+
+    fn schema() -> Json {
+        schema::whole(0, i64::MAX.unsigned_abs())
     }
 }
 

@@ -17,7 +17,7 @@ use crate::daemon::report::Health;
 use crate::topology::size::Size;
 use crate::topology::spec::{Folder, spec};
 use crate::topology::value::{Value, parsed};
-use crate::topology::{Name, Problem, Resource};
+use crate::topology::{Name, Problem, Resource, schema};
 
 pub(super) const SECTION: Family = Family {
     key: "pool",
@@ -56,6 +56,10 @@ impl Value for Percent {
 
     fn write(&self) -> Json {
         self.0.into()
+    }
+
+    fn schema() -> Json {
+        schema::either([schema::whole(1, 100), schema::text(r"^\s*[0-9]+\s*%\s*$")])
     }
 }
 

@@ -8,10 +8,10 @@ use vswitch::host::Interface;
 use vswitch::{MAX_MTU, MAX_QUEUES, MacAddr, PortConfig};
 
 use crate::resources::limit::Count;
-use crate::topology::Problem;
 use crate::topology::size::Size;
 use crate::topology::spec::{Folder, Spec, nested, nested_table, spec};
 use crate::topology::value::{Value, Whole, parsed, verbatim, words};
+use crate::topology::{Problem, schema};
 
 const MAX_VLAN: u16 = 4094;
 
@@ -45,6 +45,10 @@ impl Value for Vlans {
             (first, last) => format!("{first}-{last}").into(),
         }
     }
+
+    fn schema() -> Json {
+        schema::ranges(MAX_VLAN.into())
+    }
 }
 
 impl Value for MacAddr {
@@ -57,6 +61,10 @@ impl Value for MacAddr {
 
     fn write(&self) -> Json {
         self.to_string().into()
+    }
+
+    fn schema() -> Json {
+        schema::text(r"^\s*[0-9A-Fa-f]{2}([:-][0-9A-Fa-f]{2}){5}\s*$")
     }
 }
 
@@ -74,6 +82,10 @@ impl Value for InterfaceName {
 
     fn write(&self) -> Json {
         self.0.as_str().into()
+    }
+
+    fn schema() -> Json {
+        schema::text(r"^[^/:\s]{1,15}$")
     }
 }
 
@@ -112,5 +124,9 @@ impl Value for PortLimit {
 
     fn write(&self) -> Json {
         self.0.write().into()
+    }
+
+    fn schema() -> Json {
+        schema::nested(Rates::keys(), &[])
     }
 }

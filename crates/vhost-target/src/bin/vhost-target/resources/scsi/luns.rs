@@ -10,7 +10,7 @@ use crate::resources::limit::DiskLimit;
 use crate::text::quoted;
 use crate::topology::spec::{Folder, Spec, Table, nested, spec};
 use crate::topology::value::{Value, parsed, wrong_type};
-use crate::topology::{Name, Problem};
+use crate::topology::{Name, Problem, schema};
 
 const MAX_LUNS: usize = 1024;
 const MAX_SERIAL_BYTES: usize = 36;
@@ -158,6 +158,10 @@ impl Value for Luns {
         };
         self.0.iter().map(entry).collect()
     }
+
+    fn schema() -> Json {
+        schema::list(schema::nested(LunSpec::keys(), &[]))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -174,6 +178,10 @@ impl Value for Target {
     fn write(&self) -> Json {
         self.0.into()
     }
+
+    fn schema() -> Json {
+        schema::whole(0, u8::MAX.into())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -189,6 +197,10 @@ impl Value for Number {
 
     fn write(&self) -> Json {
         self.0.into()
+    }
+
+    fn schema() -> Json {
+        schema::whole(0, LunAddress::MAX_LUN.into())
     }
 }
 

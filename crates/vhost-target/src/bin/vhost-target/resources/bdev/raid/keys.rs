@@ -5,7 +5,7 @@ use serde_json::Value as Json;
 
 use crate::topology::spec::Folder;
 use crate::topology::value::{Value, words, wrong_type};
-use crate::topology::{Name, Problem};
+use crate::topology::{Name, Problem, schema};
 
 const MOST_NAMES: usize = 64;
 
@@ -66,5 +66,9 @@ impl Value for Names {
 
     fn write(&self) -> Json {
         self.0.iter().map(Name::write).collect()
+    }
+
+    fn schema() -> Json {
+        schema::list(Name::schema())
     }
 }
