@@ -2,6 +2,7 @@
 
 mod bench;
 mod cargo;
+mod dist;
 mod emulate;
 mod setup;
 
@@ -33,6 +34,11 @@ enum Task {
     },
     /// Compare the daemon with its peers, in alternating runs
     Bench(bench::Options),
+    /// Make a Debian package
+    Dist(dist::Options),
+    /// Install into a scratch folder, and serve a disk from there as an ordinary user
+    #[command(subcommand)]
+    TryInstall(dist::trial::Source),
 }
 
 fn main() -> ExitCode {
@@ -42,6 +48,8 @@ fn main() -> ExitCode {
         Task::Emulate => setup::everything().and_then(|()| emulate::older_processors()),
         Task::Soak { rounds } => soak(rounds),
         Task::Bench(options) => bench::run(&options),
+        Task::Dist(options) => dist::run(options),
+        Task::TryInstall(source) => dist::trial::run(&source),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -54,7 +62,13 @@ fn main() -> ExitCode {
 
 fn test(arguments: &[OsString]) -> Result<()> {
     setup::run(test_command(arguments)?)?;
-    if arguments.is_empty() { emulate::older_processors() } else { Ok(()) }
+    if !arguments.is_empty() {
+        return Ok(());
+    }
+    // The tests have built the daemon beside this program.
+    let binary = std::env::current_exe()?.with_file_name("vhost-target");
+    dist::trial::run(&dist::trial::Source::Deb { binary })?;
+    emulate::older_processors()
 }
 
 fn soak(rounds: u32) -> Result<()> {
