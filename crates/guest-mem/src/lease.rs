@@ -25,11 +25,25 @@ impl Unmapped {
 }
 
 /// A region, flattened for look-up.
-#[derive(Debug)]
-struct Entry {
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Entry {
     start: u64,
     size: u64,
     host: *mut u8,
+}
+
+impl Entry {
+    /// It holds no address.
+    pub(crate) const EMPTY: Self = Self { start: 0, size: 0, host: std::ptr::null_mut() };
+
+    /// The host address of a range that is not empty and lies within this region.
+    #[inline(always)]
+    #[expect(clippy::cast_possible_truncation, reason = "a region's size came from a usize")]
+    pub(crate) fn contiguous(self, addr: GuestAddr, len: usize) -> Option<*mut u8> {
+        let offset = addr.0.wrapping_sub(self.start);
+        let room = self.size.checked_sub(offset)?;
+        (len.wrapping_sub(1) < room as usize).then(|| self.host.wrapping_add(offset as usize))
+    }
 }
 
 /// A [`MemoryMap`], ready for translating addresses.
@@ -171,7 +185,7 @@ impl View {
     }
 
     #[inline(always)]
-    fn find(&self, addr: u64) -> Option<&Entry> {
+    pub(crate) fn find(&self, addr: u64) -> Option<&Entry> {
         let entries = &self.entries[..];
         let candidates = if entries.len() <= SCAN_LIMIT { entries } else { search(entries, addr) };
         candidates.iter().find(|entry| addr.wrapping_sub(entry.start) < entry.size)

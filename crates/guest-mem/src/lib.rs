@@ -50,3 +50,9 @@ pub use scatter::Scatter;
 pub use shared::{Atomic, Shared};
 pub use sigbus::Rescue;
 pub use span::{Span, Spans};
+
+/// Starts loading the first cache line of `value`.
+#[inline(always)]
+pub fn prefetch<T>(value: &T) {
+    kernels::prefetch(std::ptr::from_ref(value).cast());
+}

@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 
 use zerocopy::{FromBytes, IntoBytes};
 
+use crate::lease::Entry;
 use crate::scatter::Segment;
 use crate::{GuestAddr, MemoryMap, Unmapped, View, kernels};
 
@@ -166,6 +167,34 @@ impl Spans {
         Some(Span(segment, PhantomData))
     }
 
+    /// Appends up to `most` buffers that `nth_buffer` gives, for as long as each is one span and
+    /// there is capacity, and shows each to `added`. Returns how many that was.
+    #[inline(always)]
+    pub fn extend_whole(
+        &mut self,
+        most: usize,
+        mut nth_buffer: impl FnMut(usize) -> Option<(GuestAddr, usize)>,
+        mut added: impl FnMut(Span<'_>),
+    ) -> usize {
+        let places = self.segments.spare_capacity_mut();
+        let (most, mut count, mut region) = (most.min(places.len()), 0, Entry::EMPTY);
+        while count < most
+            && let Some((addr, len)) = nth_buffer(count)
+        {
+            let mut start = region.contiguous(addr, len);
+            if start.is_none() {
+                region = region_of(&self.memory, addr).copied().unwrap_or(Entry::EMPTY);
+                start = region.contiguous(addr, len);
+            }
+            let Some(start) = start else { break };
+            added(Span(*places[count].write(Segment { start, len }), PhantomData));
+            count += 1;
+        }
+        // SAFETY: that many more have been written.
+        unsafe { self.segments.set_len(self.segments.len() + count) };
+        count
+    }
+
     /// Appends any buffer, as a span for each region that it is in. On an error, a first part of
     /// it may have been appended.
     #[inline]
@@ -189,4 +218,11 @@ impl Spans {
         // SAFETY: a span is a segment, and these stay mapped while `self` is borrowed.
         unsafe { std::slice::from_raw_parts(self.segments.as_ptr().cast(), self.segments.len()) }
     }
+}
+
+/// Out of line, so that a loop keeps only its last region in registers.
+#[cold]
+#[inline(never)]
+fn region_of(memory: &View, addr: GuestAddr) -> Option<&Entry> {
+    memory.find(addr.0)
 }

@@ -16,7 +16,12 @@ const SIZE: u32 = 16;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Flags(pub(crate) u16);
 
+#[expect(clippy::cast_possible_truncation, reason = "the flags have 16 bits")]
 impl Flags {
+    /// Those that say what a descriptor stands for.
+    pub(crate) const KIND: u16 =
+        (VRING_DESC_F_NEXT | VRING_DESC_F_WRITE | VRING_DESC_F_INDIRECT) as u16;
+
     #[inline]
     pub(crate) fn has_next(self) -> bool {
         u32::from(self.0) & VRING_DESC_F_NEXT != 0
@@ -27,11 +32,10 @@ impl Flags {
         u32::from(self.0) & VRING_DESC_F_WRITE != 0
     }
 
-    /// Whether this is a whole chain of one direct buffer, which is writable or not as given.
+    /// The [`KIND`](Self::KIND) of a whole chain of one direct buffer.
     #[inline(always)]
-    pub(crate) fn is_plain(self, writable: bool) -> bool {
-        const KIND: u32 = VRING_DESC_F_NEXT | VRING_DESC_F_WRITE | VRING_DESC_F_INDIRECT;
-        u32::from(self.0) & KIND == if writable { VRING_DESC_F_WRITE } else { 0 }
+    pub(crate) fn plain(writable: bool) -> Self {
+        Self(if writable { VRING_DESC_F_WRITE as u16 } else { 0 })
     }
 
     #[inline]

@@ -46,6 +46,7 @@ mod chain;
 mod config;
 mod descriptor;
 mod error;
+mod fetched;
 mod inflight;
 mod packed;
 mod queue;

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use crate::fdb::{Fdb, Key, Learned, Licence, Sighting};
+use crate::fdb::{Home, Index, Key, Learned, Licence, Sighting};
 use crate::frame::{ETHERNET_BYTES, Head, Held, MAX_FRAME};
 use crate::table::{Member, PortId, Table};
 use crate::vlan::{C_TAG, TAG_BYTES, TAG_SHIFT};
@@ -18,7 +18,7 @@ pub(crate) enum Route {
 /// Judges the frames of one burst from one port.
 pub(crate) struct Judge<'a> {
     table: &'a Table,
-    fdb: &'a Fdb,
+    index: Index<'a>,
     port: &'a Member,
     now: Instant,
     /// The entry of an address that has been heard here in this second.
@@ -34,7 +34,7 @@ impl<'a> Judge<'a> {
     pub(crate) fn new(table: &'a Table, port: &'a Member, now: Instant, second: u32) -> Self {
         Self {
             table,
-            fdb: &table.fdb,
+            index: table.fdb.index(),
             port,
             now,
             here: Sighting::new(port.id, second),
@@ -95,25 +95,34 @@ impl<'a> Judge<'a> {
         Ok((len - TAG_BYTES, if head.has_tag() { TAGGED_BYTES } else { ETHERNET_BYTES }))
     }
 
+    /// Starts looking up an admitted frame's source and destination.
+    #[inline(always)]
+    pub(crate) fn approach(&self, head: &Head, vlan: u16) -> [Home; 2] {
+        let (source, destination) =
+            (Key::new(head.source(), vlan), Key::new(head.destination(), vlan));
+        [self.index.approach(source), self.index.approach(destination)]
+    }
+
     /// Checks the source address, and learns it.
     #[inline(always)]
-    pub(crate) fn learn(&self, source: MacAddr, vlan: u16) -> Result<(), Reason> {
+    pub(crate) fn learn(&self, source: MacAddr, vlan: u16, home: Home) -> Result<(), Reason> {
         if self.is_locked && !self.port.config.macs.contains(&source) {
             return Err(if source.is_station() { Reason::Spoofed } else { Reason::BadSource });
         }
         let key = Key::new(source, vlan);
-        match self.fdb.find(key) {
+        match self.index.find(key, home) {
             Some(seen) if seen == self.here => Ok(()),
             seen => self.learn_anew(key, seen),
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn learn_anew(&self, key: Key, seen: Option<Sighting>) -> Result<(), Reason> {
         if let Some(seen) = seen.filter(|seen| seen.port() == self.port.id) {
             // Another core's clock may be ahead of ours.
             if seen.second() < self.here.second() {
-                self.fdb.refresh(key, seen, self.here);
+                self.table.fdb.refresh(key, seen, self.here);
             }
             return Ok(());
         }
@@ -127,7 +136,7 @@ impl<'a> Judge<'a> {
         let (generation, max_macs) = (self.table.generation, self.port.config.max_macs);
         let licence = Licence { generation, max_macs, oldest: self.oldest };
         let events = &self.port.queues.events;
-        match self.fdb.learn(key, self.here, &licence) {
+        match self.table.fdb.learn(key, self.here, &licence) {
             Learned::Moved => _ = events.moves.fetch_add(1, Relaxed),
             Learned::NoRoom if owner.is_none() => _ = events.unlearned.fetch_add(1, Relaxed),
             Learned::NoRoom | Learned::Stored => {}
@@ -136,13 +145,19 @@ impl<'a> Judge<'a> {
     }
 
     #[inline(always)]
-    pub(crate) fn route(&self, destination: MacAddr, vlan: u16) -> Result<Route, Reason> {
-        match self.fdb.find(Key::new(destination, vlan)) {
+    pub(crate) fn route(
+        &self,
+        destination: MacAddr,
+        vlan: u16,
+        home: Home,
+    ) -> Result<Route, Reason> {
+        match self.index.find(Key::new(destination, vlan), home) {
             Some(seen) if seen.second() >= self.oldest => self.to(seen.port()),
             _ => self.route_unlearned(destination, vlan),
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn route_unlearned(&self, destination: MacAddr, vlan: u16) -> Result<Route, Reason> {
         match self.table.owner(destination, vlan) {

@@ -24,6 +24,16 @@ pub trait Sink: Send + 'static {
     /// Takes a frame, or says why not.
     fn put(&mut self, packet: &Packet<'_>) -> Result<(), Reason>;
 
+    /// Takes the first few `packets`, if it has a quicker way with them than one by one, and returns
+    /// how many. The rest come to [`put`](Self::put), also any that this only looked at.
+    fn put_run<'a>(&mut self, packets: impl Iterator<Item = Packet<'a>>) -> usize
+    where
+        Self: Sized,
+    {
+        let _ = packets;
+        0
+    }
+
     /// The burst is over: the receiver is to see its frames now.
     fn end(&mut self) {}
 }
@@ -42,19 +52,31 @@ pub(crate) trait Outlet: Send + Any {
 
 impl<S: Sink> Outlet for S {
     #[expect(clippy::cast_possible_truncation, reason = "a burst is 64 frames")]
-    fn deliver(&mut self, port: &Member, burst: &mut Burst<'_>, which: FrameSet) -> Amount {
+    fn deliver(&mut self, port: &Member, burst: &mut Burst<'_>, mut which: FrameSet) -> Amount {
         let (offloads, mtu, is_recorded) =
             (self.offloads(), port.config.mtu, !port.tapes.is_empty());
-        let mut sent = Amount::default();
-        self.begin(which.len() as usize);
-        for nth in which {
-            let (frame, head) = (&burst.frames[nth], &burst.heads[nth]);
-            let is_plain = port.vlans.is_untagged(frame.vlan())
+        let (frames, heads, untagged) = (burst.frames, burst.heads, port.vlans.untagged());
+        // No frame is in the last of these VLANs, so none goes unrecorded.
+        let untagged = untagged.filter(|_| !is_recorded).unwrap_or(u16::MAX);
+        let is_plain = move |frame: &Held<'_>, head: &Head| {
+            frame.vlan() == untagged
                 && frame.mtu <= mtu
                 && !head.has_tag()
-                && !is_recorded
-                && (frame.offload.is_none() || offloads.covers(frame.offload));
-            let result = if is_plain {
+                && (frame.offload.is_none() || offloads.covers(frame.offload))
+        };
+        self.begin(which.len() as usize);
+        let run = self.put_run(which.map_while(move |nth| {
+            let (frame, head) = (frames.get(nth)?, &heads[nth]);
+            is_plain(frame, head).then(|| frame.packet(head))
+        }));
+        let mut bytes = 0;
+        for _ in 0..run {
+            bytes += which.next().map_or(0, |nth| frames[nth].size());
+        }
+        let mut sent = Amount { frames: run as u64, bytes: bytes as u64 };
+        for nth in which {
+            let (frame, head) = (&frames[nth], &heads[nth]);
+            let result = if is_plain(frame, head) {
                 let packet = frame.packet(head);
                 self.put(&packet).map(|()| sent.add_frame(packet.size()))
             } else {

@@ -100,33 +100,43 @@ pub(crate) struct Fdb {
     book: Mutex<Book>,
 }
 
-impl Fdb {
-    pub(crate) fn new(capacity: u32) -> Self {
-        let slots = (0..(2 * capacity).next_power_of_two()).map(|_| Slot::default()).collect();
-        let seeds = [0, 1].map(|n| RandomState::new().hash_one(n) | 1);
-        Self { slots, capacity, seeds, book: Mutex::default() }
-    }
+/// The readers' side, to keep at hand for a burst.
+#[derive(Clone, Copy)]
+pub(crate) struct Index<'a> {
+    slots: &'a [Slot],
+    seeds: [u64; 2],
+}
 
+/// The slot where the search for a key starts.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Home(u32);
+
+impl Index<'_> {
     #[inline(always)]
     #[expect(clippy::cast_possible_truncation, reason = "a hash keeps only some bits")]
-    fn home(&self, key: u64) -> usize {
-        let fold = |a: u64, b: u64| {
-            let product = u128::from(a) * u128::from(b);
-            product as u64 ^ (product >> 64) as u64
-        };
-        let hash = fold(key ^ self.seeds[0], self.seeds[1]).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        (hash >> 32) as usize & (self.slots.len() - 1)
+    fn home(self, key: Key) -> Home {
+        let product = u128::from(key.0 ^ self.seeds[0]) * u128::from(self.seeds[1]);
+        let hash = (product as u64 ^ (product >> 64) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        Home((hash >> 32) as u32 & (self.slots.len() - 1) as u32)
+    }
+
+    /// Starts loading what [`find`](Self::find) will look at. A large table is not in the cache.
+    #[inline(always)]
+    pub(crate) fn approach(self, key: Key) -> Home {
+        let home = self.home(key);
+        guest_mem::prefetch(&self.slots[home.0 as usize]);
+        home
     }
 
     #[inline(always)]
-    fn after(&self, index: usize) -> usize {
+    fn after(self, index: usize) -> usize {
         (index + 1) & (self.slots.len() - 1)
     }
 
     /// The slot that holds `key`, or else the empty one where it would go.
     #[inline(always)]
-    fn probe(&self, key: Key) -> Result<usize, usize> {
-        let mut index = self.home(key.0);
+    fn probe(self, key: Key, home: Home) -> Result<usize, usize> {
+        let mut index = home.0 as usize;
         loop {
             match self.slots[index].key.load(Acquire) {
                 found if found == key.0 => return Ok(index),
@@ -138,11 +148,28 @@ impl Fdb {
 
     /// The entry, however old.
     #[inline(always)]
-    pub(crate) fn find(&self, key: Key) -> Option<Sighting> {
-        let slot = &self.slots[self.probe(key).ok()?];
+    pub(crate) fn find(self, key: Key, home: Home) -> Option<Sighting> {
+        let slot = &self.slots[self.probe(key, home).ok()?];
         let value = Sighting(slot.value.load(Acquire));
         // The slot may have gone to another key in between.
         (slot.key.load(Relaxed) == key.0).then_some(value)
+    }
+}
+
+impl Fdb {
+    pub(crate) fn new(capacity: u32) -> Self {
+        let slots = (0..(2 * capacity).next_power_of_two()).map(|_| Slot::default()).collect();
+        let seeds = [0, 1].map(|n| RandomState::new().hash_one(n) | 1);
+        Self { slots, capacity, seeds, book: Mutex::default() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn index(&self) -> Index<'_> {
+        Index { slots: &self.slots, seeds: self.seeds }
+    }
+
+    fn probe(&self, key: Key) -> Result<usize, usize> {
+        self.index().probe(key, self.index().home(key))
     }
 
     /// Brings an entry up to date without the lock, unless it has changed.
@@ -249,13 +276,13 @@ impl Fdb {
         book.total -= 1;
         book.by_port[usize::from(self.value(gap).port())] -= 1;
         let distance = |from: usize, to: usize| to.wrapping_sub(from) & (self.slots.len() - 1);
-        let mut index = self.after(gap);
+        let mut index = self.index().after(gap);
         while let key @ 1.. = self.slots[index].key.load(Relaxed) {
-            if distance(self.home(key), index) >= distance(gap, index) {
+            if distance(self.index().home(Key(key)).0 as usize, index) >= distance(gap, index) {
                 self.store(gap, key, self.value(index).0);
                 gap = index;
             }
-            index = self.after(index);
+            index = self.index().after(index);
         }
         self.slots[gap].key.store(EMPTY, Release);
     }

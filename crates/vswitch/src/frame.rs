@@ -207,6 +207,11 @@ impl<'a> Held<'a> {
     }
 
     #[inline(always)]
+    pub(crate) fn size(&self) -> usize {
+        usize::from(self.head_len) + self.body.len
+    }
+
+    #[inline(always)]
     pub(crate) fn packet(&self, head: &'a Head) -> Packet<'a> {
         let head = &head.0[..usize::from(self.head_len).min(Head::BYTES)];
         Packet { offload: self.offload, head, body: self.body }
@@ -221,6 +226,17 @@ pub(crate) const BURST: usize = u64::BITS as usize;
 pub(crate) struct FrameSet(pub(crate) u64);
 
 impl FrameSet {
+    /// The first `count`, which is at most [`BURST`].
+    #[inline(always)]
+    pub(crate) fn first(count: usize) -> Self {
+        Self(if count < BURST { (1 << count) - 1 } else { u64::MAX })
+    }
+
+    #[inline(always)]
+    pub(crate) fn remove(&mut self, nth: usize) {
+        self.0 &= !(1 << nth);
+    }
+
     #[inline(always)]
     pub(crate) fn insert(&mut self, nth: usize) {
         self.0 |= 1 << nth;

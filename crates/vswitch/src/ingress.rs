@@ -8,6 +8,7 @@ use arrayvec::ArrayVec;
 
 use crate::admit::{Judge, Route};
 use crate::egress::{self, Burst};
+use crate::fdb::Home;
 use crate::frame::{BURST, FrameSet, Head, Held};
 use crate::offload::finish::Finisher;
 use crate::port::Queues;
@@ -108,24 +109,28 @@ impl Ingress {
     #[inline]
     pub fn forward<'a>(&mut self, frames: impl IntoIterator<Item = Frame<'a>>, now: Instant) {
         let mut frames = frames.into_iter();
-        let mut held = ArrayVec::<Held<'a>, BURST>::new();
-        loop {
-            let mut amount = Amount::default();
-            for head in &mut *self.heads {
-                let Some(Frame { body, offload }) = frames.next() else { break };
-                amount.add_frame(body.len);
-                #[expect(clippy::cast_possible_truncation, reason = "a head is 64 bytes")]
-                let head_len = body.read(&mut head.0) as u8;
-                held.push(Held { body: body.skip(Head::BYTES), offload, head_len, tag: 0, mtu: 0 });
-            }
-            if !held.is_empty() {
-                self.forward_burst(&mut held, amount, now);
-            }
-            if !held.is_full() {
-                return;
-            }
-            held.clear();
+        while self.forward_some(&mut frames, now) == BURST {}
+    }
+
+    /// Forwards at most one burst, and returns how many frames that was.
+    #[inline(always)]
+    pub(crate) fn forward_some<'a>(
+        &mut self,
+        mut frames: impl Iterator<Item = Frame<'a>>,
+        now: Instant,
+    ) -> usize {
+        let (mut held, mut bytes) = (ArrayVec::<Held<'a>, BURST>::new(), 0);
+        for head in &mut *self.heads {
+            let Some(Frame { body, offload }) = frames.next() else { break };
+            bytes += body.len as u64;
+            #[expect(clippy::cast_possible_truncation, reason = "a head is 64 bytes")]
+            let head_len = body.read(&mut head.0) as u8;
+            held.push(Held { body: body.skip(Head::BYTES), offload, head_len, tag: 0, mtu: 0 });
         }
+        if let frames @ 1.. = held.len() as u64 {
+            self.forward_burst(&mut held, Amount { frames, bytes }, now);
+        }
+        held.len()
     }
 
     #[inline(never)]
@@ -146,25 +151,70 @@ impl Ingress {
         }
 
         let judge = Judge::new(table, port, now, self.switch.second(now));
-        let (mut admitted, mut flooded) = (FrameSet::default(), FrameSet::default());
-        for (nth, (frame, head)) in frames.iter_mut().zip(&mut **heads).enumerate() {
-            let route = judge.admit(head, frame).and_then(|()| {
-                judge.learn(head.source(), frame.vlan())?;
-                admitted.insert(nth);
-                judge.route(head.destination(), frame.vlan())
-            });
-            match route {
-                Ok(Route::To(port)) => groups.add(port, FrameSet(1 << nth)),
-                Ok(Route::Flood) => flooded.insert(nth),
-                Err(reason) => queues.events.dropped(reason, 1),
-            }
-        }
+        let mut homes = [[Home::default(); 2]; BURST];
+        let mut admitted = admit(&judge, frames, heads, &mut homes, queues);
+        let flooded = route(&judge, frames, heads, &homes, &mut admitted, groups, queues);
         if !flooded.is_empty() {
             flood(table, port, frames, flooded, groups);
         }
         port.mirrors.iter().for_each(|&mirror| groups.add(mirror, admitted));
         dispatch(table, port, &mut Burst { heads, frames, finisher }, groups);
     }
+}
+
+/// Returns the frames that are let in, whose addresses' entries are then on their way.
+#[inline(never)]
+fn admit(
+    judge: &Judge<'_>,
+    frames: &mut [Held<'_>],
+    heads: &mut [Head; BURST],
+    homes: &mut [[Home; 2]; BURST],
+    from: &Queues,
+) -> FrameSet {
+    let mut admitted = FrameSet::first(frames.len());
+    for (nth, frame) in frames.iter_mut().enumerate().take(BURST) {
+        match judge.admit(&mut heads[nth], frame) {
+            Ok(()) => homes[nth] = judge.approach(&heads[nth], frame.vlan()),
+            Err(reason) => {
+                admitted.remove(nth);
+                from.events.dropped(reason, 1);
+            }
+        }
+    }
+    admitted
+}
+
+/// Groups the `admitted` frames, takes out those with a bad source, and returns those to flood.
+#[inline(never)]
+fn route(
+    judge: &Judge<'_>,
+    frames: &[Held<'_>],
+    heads: &[Head; BURST],
+    homes: &[[Home; 2]; BURST],
+    admitted: &mut FrameSet,
+    groups: &mut Groups,
+    from: &Queues,
+) -> FrameSet {
+    let mut flooded = FrameSet::default();
+    // Frames to one port come in runs, which are gathered in registers.
+    let (mut port, mut run) = (0, FrameSet::default());
+    for nth in *admitted {
+        let (head, vlan, [source, destination]) = (&heads[nth], frames[nth].vlan(), homes[nth]);
+        let learned =
+            judge.learn(head.source(), vlan, source).inspect_err(|_| admitted.remove(nth));
+        match learned.and_then(|()| judge.route(head.destination(), vlan, destination)) {
+            Ok(Route::To(to)) => {
+                if to != port {
+                    groups.add(mem::replace(&mut port, to), mem::take(&mut run));
+                }
+                run.insert(nth);
+            }
+            Ok(Route::Flood) => flooded.insert(nth),
+            Err(reason) => from.events.dropped(reason, 1),
+        }
+    }
+    groups.add(port, run);
+    flooded
 }
 
 fn flood(table: &Table, from: &Member, frames: &[Held<'_>], which: FrameSet, groups: &mut Groups) {

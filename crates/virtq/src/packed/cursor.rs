@@ -49,6 +49,13 @@ impl Cursor {
         flags.0 & (F_AVAIL | F_USED) == if self.wrap { F_AVAIL } else { F_USED }
     }
 
+    /// Which flags to look at, and what they are, in a descriptor of this `kind` that is on offer
+    /// in this lap.
+    #[inline]
+    pub(crate) fn offer_of(self, kind: Flags) -> (u16, u16) {
+        (Flags::KIND | F_AVAIL | F_USED, kind.0 | if self.wrap { F_AVAIL } else { F_USED })
+    }
+
     /// Whether a descriptor here with these flags was used in this lap.
     pub(crate) fn sees_used(self, flags: Flags) -> bool {
         flags.0 & (F_AVAIL | F_USED) == self.used_flags(false).0

@@ -7,8 +7,8 @@ use guest_mem::{DirtyLog, Span, View};
 
 use super::{HEADER_BYTES, INDEX, Split, UsedElement, used_offset};
 use crate::RingError;
-use crate::descriptor::Descriptor;
-use crate::stream::{Entry, Fetched};
+use crate::descriptor::{Descriptor, Flags};
+use crate::fetched::{Entry, Fetched};
 
 #[expect(clippy::cast_possible_truncation, reason = "no count is above the ring's size")]
 impl Split {
@@ -20,25 +20,26 @@ impl Split {
         memory: &View,
         mut found: impl FnMut(Span<'_>),
     ) -> Result<(), RingError> {
-        let (count, start) = (self.on_offer(more)? as u16, self.next_avail);
-        for nth in 0..count {
-            self.table.prefetch(self.head_at(start.wrapping_add(nth)).into());
-        }
-        for nth in 0..count {
-            let head = self.head_at(start.wrapping_add(nth));
-            let cell = self.table.get(usize::from(head)).ok_or(RingError::Index(head))?;
-            let descriptor = Descriptor::load(cell);
-            if descriptor.split_flags().is_plain(fetched.writable)
-                && let Some(span) = fetched.push_plain(head, descriptor)
-            {
-                found(span);
-            } else {
-                let walked =
-                    fetched.push_walked(|chain| self.walk(head, chain, memory).map(|()| (head, 1)));
-                let Some((_, span)) = walked? else { break };
-                found(span);
-            }
-            self.next_avail = start.wrapping_add(nth + 1);
+        let (count, start) = (self.on_offer(more)?, self.next_avail);
+        let (avail, table, mask) = (&self.avail[..], &self.table[..], usize::from(self.mask));
+        let head_at =
+            move |nth: usize| u16::from_le(avail[(usize::from(start) + nth) & mask].load(Relaxed));
+        (0..count).for_each(|nth| self.table.prefetch(head_at(nth).into()));
+
+        let kind = Flags::plain(fetched.writable);
+        let nth_chain = move |nth| {
+            let head = head_at(nth);
+            let descriptor = Descriptor::load(table.get(usize::from(head))?);
+            (descriptor.split_flags().0 & Flags::KIND == kind.0).then_some((head, descriptor))
+        };
+        let run = fetched.push_run(count, nth_chain, &mut found);
+        self.next_avail = start.wrapping_add(run as u16);
+        for head in (run..count).map(head_at) {
+            let walked =
+                fetched.push_walked(|chain| self.walk(head, chain, memory).map(|()| (head, 1)));
+            let Some((_, span)) = walked? else { break };
+            found(span);
+            self.next_avail = self.next_avail.wrapping_add(1);
         }
         Ok(())
     }
@@ -50,10 +51,11 @@ impl Split {
         self.next_avail = self.next_used;
         let Some(last) = entries.len().checked_sub(1) else { return };
         let listed = if batches { &entries[last..] } else { entries };
-        for (nth, entry) in listed.iter().enumerate() {
-            let [head, written] = &self.used[self.slot(start.wrapping_add(nth as u16))];
-            update(head, entry.id.into());
-            update(written, entry.written);
+        let (used, mask) = (&self.used[..], usize::from(self.mask));
+        for (index, entry) in (usize::from(start)..).zip(listed) {
+            let [head, written] = &used[index & mask];
+            update(head, entry.id().into());
+            update(written, entry.written());
         }
         self.used_header[INDEX].store(self.next_used.to_le(), Release);
         self.unannounced = self.unannounced.saturating_add(entries.len());

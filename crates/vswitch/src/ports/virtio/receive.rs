@@ -5,7 +5,7 @@ use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 use virtq::{Access, Position, QueueConfig, RingError, Stream};
 
 use super::{HEADER_BYTES, Ring, Transport, has};
-use crate::frame::{BURST, Body};
+use crate::frame::{BURST, Body, Head};
 use crate::{Offload, Offloads, Packet, Reason, Sink};
 
 /// The most buffers merged for one frame: enough for 64 KiB in buffers of 256 bytes and a bit.
@@ -125,6 +125,29 @@ impl<T: Transport> Receive<T> {
     }
 }
 
+/// Writes a header and a frame that is in one piece, if they fit, and returns their length.
+#[inline(always)]
+fn write_whole(packet: &Packet<'_>, buffer: Span<'_>) -> Option<usize> {
+    let (size, Body { first: body, rest: [], .. }) = (HEADER_BYTES + packet.size(), packet.body)
+    else {
+        return None;
+    };
+    // The first test lets the compiler drop those of each write below.
+    if buffer.len() < HEADER_BYTES + Head::BYTES || buffer.len() < size {
+        return None;
+    }
+    // In registers: reading back a header made in memory would wait for the last frame's stores.
+    let (first, last) = packet.offload.words();
+    buffer.update(first.to_le());
+    buffer.skip(size_of_val(&first)).update((u32::from(last) | 1 << u16::BITS).to_le());
+    let frame = buffer.skip(HEADER_BYTES);
+    frame.write(packet.head);
+    if !body.is_empty() {
+        frame.skip(packet.head.len()).copy_from(body);
+    }
+    Some(size)
+}
+
 impl<T: Transport> Sink for Receive<T> {
     #[inline]
     fn offloads(&self) -> Offloads {
@@ -139,36 +162,38 @@ impl<T: Transport> Sink for Receive<T> {
         }
         // A line that the guest has read must be taken back before it is written, which a prefetch
         // may not do. Stores with no others between them wait for their lines all at once.
-        for nth in 0..frames {
-            if let Some(([buffer, ..], _)) = self.ring.stream.chain(nth) {
-                buffer.skip(HEADER_BYTES).set(0_u8);
-            }
-        }
+        let (stream, claim) =
+            (&self.ring.stream, |buffer: &Span<'_>| buffer.skip(HEADER_BYTES).set(0_u8));
+        stream.plain().iter().take(frames).for_each(claim);
+        (stream.plain().len()..frames)
+            .filter_map(|nth| stream.chain(nth)?.0.first())
+            .for_each(claim);
     }
 
     #[inline(always)]
     fn put(&mut self, packet: &Packet<'_>) -> Result<(), Reason> {
-        let size = HEADER_BYTES + packet.size();
-        let (Some(([buffer, ..], _)), Body { first: body, rest: [], .. }, HEADER_BYTES) =
-            (self.ring.stream.chain(self.filled), packet.body, self.ring.header_len)
-        else {
-            return self.scatter(*packet);
-        };
-        if buffer.len() < size {
-            return self.scatter(*packet);
+        if let Some(([buffer, ..], _)) = self.ring.stream.chain(self.filled)
+            && self.ring.header_len == HEADER_BYTES
+            && let Some(written) = write_whole(packet, *buffer)
+        {
+            self.ring.stream.set_written(self.filled, written);
+            self.filled += 1;
+            return Ok(());
         }
-        // In registers: reading back a header made in memory would wait for the last frame's stores.
-        let (first, last) = packet.offload.words();
-        buffer.update(first.to_le());
-        buffer.skip(size_of_val(&first)).update((u32::from(last) | 1 << u16::BITS).to_le());
-        let frame = buffer.skip(HEADER_BYTES);
-        frame.write(packet.head);
-        if !body.is_empty() {
-            frame.skip(packet.head.len()).copy_from(body);
+        self.scatter(*packet)
+    }
+
+    #[inline(never)]
+    fn put_run<'a>(&mut self, mut packets: impl Iterator<Item = Packet<'a>>) -> usize {
+        if self.ring.header_len != HEADER_BYTES {
+            return 0;
         }
-        self.ring.stream.set_written(self.filled, size);
-        self.filled += 1;
-        Ok(())
+        let count = self
+            .ring
+            .stream
+            .fill_plain(self.filled, move |buffer| write_whole(&packets.next()?, buffer));
+        self.filled += count;
+        count
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use guest_mem::{MemoryMap, Span};
+use guest_mem::MemoryMap;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_CSUM;
 use virtq::{Access, Position, QueueConfig, RingError};
 
@@ -33,14 +33,33 @@ impl<T: Transport> Transmit<T> {
 
 /// A header that is not within one buffer.
 #[cold]
-fn cut_header(spans: &[Span<'_>], len: usize) -> [u8; Offload::BYTES] {
+fn cut_header(chain: Body<'_>) -> [u8; Offload::BYTES] {
     let mut header = [0; Offload::BYTES];
-    Body::new(spans, len).read(&mut header);
+    chain.read(&mut header);
     header
 }
 
+/// Forwards the frames in the first `chains`, and returns how many `quota` allowed.
+#[inline(always)]
+fn forward<'a>(
+    chains: impl Iterator<Item = Body<'a>>,
+    header_len: usize,
+    has_offloads: bool,
+    ingress: &mut Ingress,
+    mut quota: Quota,
+    now: Instant,
+) -> usize {
+    let frames = chains.map_while(move |chain| {
+        let header = has_offloads.then(|| chain.first.get().unwrap_or_else(|| cut_header(chain)));
+        let offload = header.map_or_else(Offload::default, Offload::from_guest);
+        let frame = Frame { body: chain.skip(header_len), offload };
+        quota.take(offload.weigh(chain.len)).then_some(frame)
+    });
+    ingress.forward_some(frames, now)
+}
+
 impl<T: Transport> Source for Transmit<T> {
-    fn pull(&mut self, ingress: &mut Ingress, mut quota: Quota, now: Instant) -> bool {
+    fn pull(&mut self, ingress: &mut Ingress, quota: Quota, now: Instant) -> bool {
         let (header_len, has_offloads) = (self.ring.header_len, self.has_offloads);
         self.ring.fetch(quota.frames(), |buffer| {
             if has_offloads {
@@ -52,18 +71,16 @@ impl<T: Transport> Source for Transmit<T> {
         if self.ring.stream.fetched() == 0 {
             return false;
         }
-        let (stream, mut taken) = (&self.ring.stream, 0);
-        let next = || {
-            let (spans, len) = stream.chain(taken)?;
-            let body = Body::new(spans, len);
-            let header =
-                has_offloads.then(|| body.first.get().unwrap_or_else(|| cut_header(spans, len)));
-            let offload = header.map_or_else(Offload::default, Offload::from_guest);
-            quota.take(offload.weigh(len)).then_some(())?;
-            taken += 1;
-            Some(Frame { body: body.skip(header_len), offload })
+        let (stream, plain) = (&self.ring.stream, self.ring.stream.plain());
+        let taken = if plain.len() < stream.fetched() {
+            let chains = (0..).map_while(|nth| stream.chain(nth));
+            let bodies = chains.map(|(spans, len)| Body::new(spans, len));
+            forward(bodies, header_len, has_offloads, ingress, quota, now)
+        } else if has_offloads {
+            forward(plain.iter().copied().map(Body::of), header_len, true, ingress, quota, now)
+        } else {
+            forward(plain.iter().copied().map(Body::of), header_len, false, ingress, quota, now)
         };
-        ingress.forward(std::iter::from_fn(next), now);
         self.ring.stream.release(taken);
         true
     }
