@@ -130,6 +130,29 @@ fn a_bad_chain_is_an_error_that_spares_those_before_it() {
 }
 
 #[test]
+fn chains_of_one_buffer_are_plain_in_any_region_and_round_the_rings_end() {
+    for layout in LAYOUTS {
+        let mut guest = Guest::new(8, layout);
+        let mut stream = start(&guest, Access::Write);
+        // The fourth crosses the border, which ends the run.
+        let places = [BORDER - 8, BORDER, DATA, BORDER - 7, END - 8];
+        for lap in 0..8_u64 {
+            let ids = places.map(|at| guest.driver.offer(&[Buffer::writable(at, 8)]).unwrap());
+            stream.fetch(8, |_| {}).unwrap();
+            assert_eq!((stream.fetched(), stream.plain().len()), (5, 3));
+            assert_eq!(
+                stream.fill_plain(1, |buffer| Some(buffer.write(&lap.to_ne_bytes()) + 1)),
+                2
+            );
+            stream.release(5);
+            let used = ids.into_iter().zip([0, 8, 8, 0, 0]).map(|(id, len)| Used { id, len });
+            assert_eq!(guest.take_all(), used.collect::<Vec<_>>());
+            assert_eq!([BORDER, DATA].map(|at| guest.memory.read(GuestAddr(at))), [Ok(lap); 2]);
+        }
+    }
+}
+
+#[test]
 fn chains_of_empty_buffers_are_fetched_a_few_at_a_time() {
     for layout in LAYOUTS {
         let mut guest = Guest::new(64, layout | INDIRECT);

@@ -144,6 +144,8 @@ fn frames_cross_whole_however_either_driver_cuts_its_buffers() {
             assert_eq!(std::iter::from_fn(|| from.driver.take()).count(), frames.len());
             assert_eq!(std::iter::from_fn(|| to.take_frame()).collect::<Vec<_>>(), frames);
         }
+        let (sent, got) = (from.port.stats(), to.port.stats());
+        assert_eq!((got.frames_out, got.bytes_out), (sent.frames_in, sent.bytes_in));
     }
 }
 
