@@ -1,0 +1,52 @@
+//! Writing and striking out a transaction's record.
+
+#![expect(unsafe_code, reason = "it streams to mappings")]
+
+use std::ptr;
+
+use super::Fused;
+use crate::channel::work::Piece;
+use crate::format::record::{Entry, Kind, Record};
+use crate::geometry::{Mask, ROW, bit, bytes, each};
+use crate::kernels::{Fence, Kernels, LINE, fence};
+use crate::pmem::media::Window;
+use crate::shared::Viewer;
+
+impl Fused {
+    /// The members that log the transaction, less those that have left.
+    fn peers(&self, viewer: &Viewer) -> Mask {
+        self.loggers.iter().fold(0, |any, &those| any | those) & self.reached & viewer.view.writable
+    }
+
+    pub(super) fn write_headers(&mut self, kind: Kind, viewer: &Viewer) {
+        let (peers, transaction) = (self.peers(viewer), self.hold.transaction());
+        let record = Record { kind, transaction, peers, payload_checksum: 0 };
+        let offset = viewer.shared.geometry.header(self.hold.lane(), 0);
+        for member in each(peers) {
+            let own = self.batch.iter().zip(&self.loggers).filter(|(_, m)| *m & bit(member) != 0);
+            let entries = own.map(|(Piece { place, span }, _)| {
+                let subject = if kind == Kind::Intent { place.group } else { place.member };
+                Entry::new(place.offset, bytes(span.len), subject)
+            });
+            let len = record.encode(entries, &mut self.spare.0);
+            let (from, to) = (self.spare.0.as_ptr(), viewer.view.media(member).at(offset, len));
+            // SAFETY: both have `len` bytes, which is whole lines, and a header starts a page.
+            unsafe { (Kernels::best().spread)(from, &[to], len, from) };
+        }
+        fence(Fence::Header);
+    }
+
+    pub(super) fn retire(&mut self, viewer: &Viewer) {
+        let offset = viewer.shared.geometry.header(self.hold.lane(), 0);
+        for member in each(self.peers(viewer)) {
+            let zeros = Window { data: None, at: 0, len: LINE };
+            zeros.stream(viewer.view.media(member), offset, ptr::null(), &mut self.spare);
+        }
+        fence(Fence::Retirement);
+    }
+
+    pub(super) fn headers_are_sound(&self, viewer: &Viewer) -> bool {
+        let offset = viewer.shared.geometry.header(self.hold.lane(), 0);
+        each(self.peers(viewer)).all(|member| viewer.view.media(member).is_sound(offset, ROW))
+    }
+}

@@ -1,0 +1,152 @@
+//! The path over mapped members: a batch at a time, straight between the guest and the mappings.
+//!
+//! | Level | Steps, each ended by one fence |
+//! |---|---|
+//! | Linear, 0 | Data |
+//! | 1, 10 | A header that lists the ranges; data to every mirror |
+//! | 5, 6 | Parity without the old data, to the log; its header; data and parity; a blank header |
+//!
+//! Whatever meets a bad page, or a member that is not in sync, goes to the clerks.
+
+mod headers;
+mod mirrors;
+mod parity;
+mod plain;
+
+use std::task::{Poll, Waker};
+use std::{io, ptr};
+
+use super::work::{Appetite, Flights, Piece, Work};
+use crate::desk::buffer::Buffer;
+use crate::geometry::{Mask, ROW, bit, each};
+use crate::kernels::Parity;
+use crate::pmem::media::{Page, ZEROS};
+use crate::shared::{Hold, Viewer};
+
+/// The pieces in a batch: 128 KiB, so that large requests take turns with the core's other devices.
+const BATCH: usize = 32;
+
+pub(super) struct Fused {
+    hold: Hold,
+    /// The writes of the transaction under way.
+    batch: Vec<Piece>,
+    /// For each of them, the members that log it, and for a parity array its addresses.
+    loggers: Vec<Mask>,
+    jobs: Vec<Parity>,
+    /// Pieces that need no lock, each with its member.
+    plain: Vec<(Piece, usize)>,
+    /// The members that the transaction has reached.
+    reached: Mask,
+    kept: Buffer,
+    spare: Box<Page>,
+}
+
+impl Fused {
+    pub(super) fn new(viewer: &Viewer) -> io::Result<Self> {
+        Ok(Self {
+            hold: Hold::new(&viewer.shared),
+            batch: Vec::with_capacity(2 * BATCH),
+            loggers: Vec::with_capacity(BATCH),
+            jobs: Vec::with_capacity(BATCH),
+            plain: Vec::with_capacity(BATCH),
+            reached: 0,
+            kept: Buffer::new(2 * BATCH * ROW)?,
+            spare: Box::new(ZEROS.clone()),
+        })
+    }
+
+    /// Starts a transaction, unless one is under way. Returns whether it took any pieces.
+    #[inline]
+    pub(super) fn write(&mut self, work: &mut Work, viewer: &mut Viewer, waker: &Waker) -> bool {
+        let rows = BATCH.min(viewer.shared.geometry.lane_rows);
+        let taker = (&mut self.hold, Appetite { rows, merges: false, needs_lane: true });
+        if taker.0.is_live || !work.writes.take_batch(&viewer.shared, taker, &mut self.batch, waker)
+        {
+            return false;
+        }
+        // What counts is the view from after the rows were taken.
+        let (is_current, is_parity) = (!viewer.refresh(), viewer.shared.geometry.parities() > 0);
+        self.loggers.clear();
+        self.reached = viewer.view.writable;
+        if !is_current {
+            self.batch.drain(..).rev().for_each(|piece| work.writes.queue.push_front(piece.span));
+        } else if is_parity {
+            self.write_parity(work, viewer);
+        } else {
+            self.write_mirrors(work, viewer);
+        }
+        if !self.hold.is_live {
+            self.batch.drain(..).for_each(|piece| work.hard_writes.push(piece.span));
+            self.hold.release();
+        }
+        self.finish(work, viewer, waker);
+        true
+    }
+
+    /// Gives up a lane or a reservation that it was holding while it waited for rows.
+    pub(super) fn rest(&mut self) {
+        if !self.hold.is_live {
+            self.hold.release();
+        }
+    }
+
+    /// Ends the transaction under way, if any, as soon as the superblocks allow it.
+    #[inline]
+    pub(super) fn finish(&mut self, work: &mut Work, viewer: &mut Viewer, waker: &Waker) {
+        if !self.hold.is_live {
+            return;
+        }
+        let Poll::Ready(result) = viewer.poll_settled(self.hold.rows(), self.reached, waker) else {
+            return;
+        };
+        if result.is_ok() && viewer.shared.geometry.parities() > 0 {
+            self.retire(viewer);
+            if !self.headers_are_sound(viewer) {
+                self.fail_members(viewer);
+                return waker.wake_by_ref();
+            }
+        }
+        self.hold.release();
+        self.batch.drain(..).for_each(|piece| work.flights.finish(piece.span, result));
+    }
+
+    /// The members with a bad page in the batch's rows or in the lane.
+    #[inline]
+    fn unsound(&self, viewer: &Viewer) -> Mask {
+        let (geometry, lane) = (&viewer.shared.geometry, self.hold.lane());
+        let is_unsound = |&member: &usize| {
+            let media = viewer.view.media(member);
+            let own = |piece: &&Piece| geometry.group(piece.place.group) & bit(member) != 0;
+            let is_sound =
+                |p: &Piece| media.is_sound(geometry.data_start + p.place.offset, p.len());
+            !(media.is_whole()
+                || media.is_sound(geometry.header(lane, 0), ROW)
+                    && media.is_sound(geometry.payload(lane), geometry.lane_rows * ROW)
+                    && self.batch.iter().filter(own).all(is_sound))
+        };
+        each(self.reached & viewer.view.writable).filter(is_unsound).map(bit).sum()
+    }
+
+    #[inline]
+    fn has_met_bad_page(&self, viewer: &Viewer) -> bool {
+        self.unsound(viewer) != 0
+    }
+
+    /// A page that faulted after writing had begun has lost what it was given.
+    #[inline]
+    fn fail_members(&mut self, viewer: &Viewer) {
+        for member in each(self.unsound(viewer)) {
+            self.reached &= !bit(member);
+            if let Some(device) = &viewer.view.devices[member] {
+                viewer.shared.fail(device, "a write met a bad block, or no space");
+            }
+        }
+    }
+}
+
+/// The data to prefetch while the piece before `next` is written.
+#[inline]
+fn ahead(flights: &Flights, next: Option<&Piece>) -> *const u8 {
+    let address = next.map_or(ptr::null_mut(), |next| flights.window(next.span).address());
+    if address.is_null() { ZEROS.0.as_ptr() } else { address }
+}
