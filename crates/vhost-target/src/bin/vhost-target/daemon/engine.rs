@@ -169,6 +169,8 @@ impl Engine {
                 running: self.shape(id).filter(|_| !action.starts()),
             },
         }));
+        let updated = plan.ids(|action| action == Action::Update).cloned().collect();
+        problems.note(self.live.adjust(desired, &updated, |r, cx| r.check_update(cx)));
         problems.or(())
     }
 

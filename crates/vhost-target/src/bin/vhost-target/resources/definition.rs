@@ -99,6 +99,12 @@ pub(crate) trait Definition: Spec + Any + Send + Sync {
         false
     }
 
+    /// Refuses an update to this spec that the resource, as it runs now, cannot make. Nothing has
+    /// been done yet, and this changes nothing.
+    fn check_update(&self, _: &Context) -> Result<(), Problem> {
+        Ok(())
+    }
+
     /// Has the running resource let go of the bases that this spec does not use, before anything
     /// else takes or stops them. As with [`Running::stop`], it has done so even if it fails.
     fn release(&self, _: &Context) -> Result<(), Problem> {
