@@ -202,6 +202,65 @@ fn diverged_mirrors_are_explained_and_one_side_can_be_chosen() {
 }
 
 #[test]
+fn an_array_whose_paths_lead_to_another_is_refused_until_it_is_created_again() {
+    let mut daemon = start(&mapped());
+    daemon.attach("vda.sock").fill(1).unwrap();
+    ["q0", "q1", "q2"].into_iter().for_each(|name| create(&daemon, name));
+    daemon.ok("create raid other --level raid5 --members q0,q1,q2");
+    let swap = |daemon: &mut Daemon| {
+        daemon.terminate().unwrap();
+        for (p, q) in (0..3).map(|n| (format!("p{n}.img"), format!("q{n}.img"))) {
+            for (from, to) in [(&*p, "away"), (&q, &p), ("away", &q)] {
+                fs::rename(daemon.path(from), daemon.path(to)).unwrap();
+            }
+        }
+        daemon.run_without_file().unwrap();
+    };
+    swap(&mut daemon);
+    assert_says(&daemon.ok("raid status array"), &["array: failed", "holds another"]);
+    assert_says(&daemon.refused("set raid array --force"), &["holds another"]);
+    daemon.ok("delete raid other");
+    daemon.ok("create raid other --level raid5 --members q0,q1,q2");
+    daemon.ok("create blk vdb --bdev other --socket vdb.sock");
+    daemon.attach("vdb.sock").check(1).unwrap();
+}
+
+#[test]
+fn a_member_is_put_to_another_use_only_once_it_is_out_of_service() {
+    let daemon = start(&mapped().replace("raid5", "raid1"));
+    daemon.attach("vda.sock").fill(1).unwrap();
+    let moved = mapped().replace("raid5", "raid1").replace(", \"p2\"]", "]")
+        + "[bdev.other]\nkind = 'raid'\nlevel = 'raid0'\nmembers = ['p2']\n";
+    daemon.write("moved.toml", format!("version = 1\n{moved}"));
+    let apply = format!("apply {} --force", daemon.path("moved.toml").display());
+    let before = fs::read(daemon.path("p2.img")).unwrap();
+    for line in [format!("{apply} --dry-run"), apply.clone()] {
+        assert_says(&daemon.refused(&line), &["\"p2\" is in service"]);
+    }
+    assert!(fs::read(daemon.path("p2.img")).unwrap() == before);
+    daemon.ok("raid fail array p2");
+    daemon.ok(&apply);
+    assert_eq!(states(&daemon), "active active");
+    daemon.attach("vda.sock").check(1).unwrap();
+}
+
+#[test]
+fn a_new_volume_shows_nothing_of_a_deleted_one_though_the_array_ignores_discards() {
+    let pool = "[pool.main]\nbase = 'array'\ncluster_size = '64K'\n";
+    let members = topology("kind = 'pmem', size = '8MiB'");
+    let daemon = start(&(members.split("[blk").next().unwrap().to_owned() + pool));
+    // The third volume cannot but get clusters that an earlier one had.
+    for provisioning in ["", "", " --thick"] {
+        daemon.ok(&format!("create lvol data --pool main --size 6M{provisioning}"));
+        daemon.ok("create blk vda --bdev data --socket vda.sock");
+        assert!(rig::blk::read_whole(&daemon.path("vda.sock")).unwrap() == vec![0; 6 << 20]);
+        daemon.attach("vda.sock").fill(2).unwrap();
+        daemon.await_connected("vda", false);
+        ["delete blk vda", "lvol delete data"].into_iter().for_each(|line| _ = daemon.ok(line));
+    }
+}
+
+#[test]
 fn a_scrub_reports_damage_and_then_repairs_it() {
     let daemon = start(&mapped());
     scribble(&daemon, "p1.img", 1 << 20);

@@ -36,6 +36,12 @@ pub enum Error {
         "{one:?} and {other:?} hold different arrays, and either could be meant; check the paths"
     )]
     Mixed { one: String, other: String },
+    #[error(
+        "no member holds this array, {wanted:032x}, and {member:?} holds another, {held:032x}; \
+         check the members' paths, or delete the array and create it again to use that one"
+    )]
+    #[non_exhaustive]
+    Another { member: String, held: u128, wanted: u128 },
     #[error("the members hold an array with {actual}, not {wanted}; an array cannot be reshaped")]
     Differs { actual: String, wanted: String },
     #[error(

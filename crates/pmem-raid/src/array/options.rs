@@ -21,6 +21,7 @@ pub struct ArrayOptions {
     pub(crate) rebuild_rate: u64,
     pub(crate) force: bool,
     pub(crate) existing: bool,
+    pub(crate) id: Option<u128>,
     pub(crate) spares: Vec<Member>,
 }
 
@@ -34,6 +35,7 @@ impl ArrayOptions {
             rebuild_rate: DEFAULT_RATE,
             force: false,
             existing: false,
+            id: None,
             spares: Vec::new(),
         }
     }
@@ -72,6 +74,12 @@ impl ArrayOptions {
         Self { existing, ..self }
     }
 
+    /// Says that the array is [`existing`](Self::existing), and has this [id](Array::id). Members
+    /// of any other are left out, however many they are.
+    pub fn id(self, id: u128) -> Self {
+        Self { id: Some(id), ..self }
+    }
+
     /// A blank device that takes the place of the first member to fail or be missing.
     pub fn spare(mut self, spare: Member) -> Self {
         self.spares.push(spare);
@@ -82,7 +90,8 @@ impl ArrayOptions {
     /// If all are blank, creates one. A blank member among others is a spare.
     pub fn open(&self, members: impl IntoIterator<Item = Member>) -> Result<Array, Error> {
         let thread = Core::spawn("raid", None, PollMode::Adaptive)?;
-        let (options, members) = (self.clone(), members.into_iter().collect());
+        let options = self.clone().existing(self.existing || self.id.is_some());
+        let members = members.into_iter().collect();
         let ((ready, opened), (ended, has_ended)) = (mpsc::channel(), mpsc::channel());
         thread.handle().send(move |local| {
             let keep = keeper::keep(local.clone(), options, members, move |r| drop(ready.send(r)));

@@ -45,6 +45,12 @@ pub(super) async fn assemble(
         .filter(|(_, label)| label.table.commit > 0)
         .map(|(name, label)| (name, label.table.array))
         .collect();
+    if let Some((wanted, (member, held))) = options.id.zip(arrays.first()) {
+        if arrays.iter().all(|(_, id)| *id != wanted) {
+            return Err(Error::Another { member: member.to_string(), held: *held, wanted });
+        }
+        return existing(ports, options, wanted, &found, members.len()).await;
+    }
     let votes = |id: &u128| arrays.iter().filter(|(_, other)| other == id).count();
     let Some(id) = arrays.iter().map(|(_, id)| *id).max_by_key(votes) else {
         if options.existing {

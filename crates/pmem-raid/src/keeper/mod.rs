@@ -115,5 +115,8 @@ async fn close(desk: &mut Desk) -> Result<(), Error> {
         return Ok(());
     }
     desk.flush().await;
-    recover::clear_logs(desk, 0..desk.geometry().lanes).await
+    match desk.shared.locks.lanes_used() {
+        0 => Ok(()),
+        used => recover::clear_logs(desk, 0..used).await,
+    }
 }

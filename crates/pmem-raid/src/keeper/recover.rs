@@ -81,14 +81,21 @@ pub(super) async fn read_logs(
     lanes: Range<usize>,
 ) -> Result<Option<Vec<Part>>, Error> {
     let (shared, len) = (desk.shared.clone(), lanes.len() * 2 * ROW);
+    let is_blank = |member: &usize| {
+        let media = desk.ports.device(*member).and_then(|device| device.media.as_ref());
+        let mut headers = (0..2 * lanes.len()).map(|nth| shared.geometry.header(lanes.start, nth));
+        media.is_some_and(|media| headers.all(|header| media.peek(header) == Some(0)))
+    };
+    let worth_reading: Mask =
+        desk.alive & !each(desk.alive).filter(is_blank).map(bit).sum::<Mask>();
     let buffer = Buffer::new(shared.geometry.members() * len)?;
-    for member in each(desk.alive) {
+    for member in each(worth_reading) {
         let start = shared.geometry.header(lanes.start, 0);
         desk.ports.transfer(member, (Op::Read, start), &buffer, member * len..(member + 1) * len);
     }
     desk.complete("reading its log").await;
     let mut parts: Option<Vec<_>> = None;
-    for member in each(desk.alive) {
+    for member in each(worth_reading & desk.alive) {
         let headers = buffer[member * len..][..len].chunks(ROW).enumerate();
         for (index, header) in headers.filter(|(_, header)| header[..8] != [0; 8]) {
             let part =

@@ -127,6 +127,13 @@ impl Media {
         prefetch(self.at(offset, 0));
     }
 
+    /// The word at the start of a row, unless its page is bad.
+    pub(crate) fn peek(&self, offset: u64) -> Option<u64> {
+        // SAFETY: it is mapped and aligned.
+        let word = unsafe { self.at(offset, size_of::<u64>()).cast::<u64>().read_volatile() };
+        self.is_sound(offset, size_of::<u64>()).then_some(word)
+    }
+
     /// Whether no page has faulted. Ask *after* an access, before trusting it.
     #[inline]
     pub(crate) fn is_whole(&self) -> bool {

@@ -90,6 +90,11 @@ impl Locks {
         }
     }
 
+    /// All lanes from this one on have had no transaction since the array was opened.
+    pub(crate) fn lanes_used(&self) -> usize {
+        self.lanes.iter().rposition(|lane| lane.turns.load(SeqCst) > 0).map_or(0, |last| last + 1)
+    }
+
     /// A test of whether every transaction that is under way now has ended.
     pub(crate) fn under_way(&self) -> impl Fn() -> bool {
         let turns: Vec<_> = self.lanes.iter().map(|lane| lane.turns.load(SeqCst)).collect();

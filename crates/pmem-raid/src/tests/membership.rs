@@ -85,6 +85,33 @@ fn a_foreign_member_is_refused_or_left_out_and_never_written() {
 }
 
 #[test]
+fn an_array_with_an_id_is_never_outvoted_or_replaced_by_another() {
+    let disks = Disks::block(6, SIZE);
+    let (own, data) = disks.filled(&options(Level::Raid1), 3);
+    let known = options(Level::Raid1).id(own.id()).force(true);
+    drop((own, disks.open(&options(Level::Raid1), 0b111_000).unwrap()));
+    assert_refused(disks.open(&known, 0b111_000), "holds another");
+    let array = disks.open(&known, 0b011_001).unwrap();
+    assert_eq!([0, 3, 4].map(|n| state(&array, n)), [Active, Foreign, Foreign]);
+    assert!(contents(&array) == Ok(data));
+}
+
+#[test]
+fn a_clean_stop_leaves_the_logs_blank_and_the_next_start_writes_nothing() {
+    for (level, members) in SHAPES {
+        for disks in Disks::both(members, SIZE) {
+            let geometry = disks.filled(&options(level), members).0.shared.geometry.clone();
+            let before: Vec<_> = disks.0.iter().map(Disk::image).collect();
+            let headers = geometry.header(0, 0) as usize..geometry.payload(0) as usize;
+            let is_blank = |image: &Vec<u8>| image[headers.clone()].chunks(4096).all(|h| h[0] == 0);
+            assert!(before.iter().all(is_blank), "{level}");
+            drop(disks.open(&options(level), !0).unwrap());
+            assert!(disks.0.iter().map(Disk::image).eq(before), "{level}");
+        }
+    }
+}
+
+#[test]
 fn a_member_that_was_missing_catches_up_by_itself_on_only_what_changed() {
     for (level, members) in SHAPES.into_iter().filter(|(level, _)| level.is_redundant()) {
         for disks in Disks::both(members, SIZE) {

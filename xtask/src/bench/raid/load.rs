@@ -1,5 +1,6 @@
 //! An array, and random requests to it in the bursts that a queue would bring.
 
+use std::os::fd::AsFd;
 use std::sync::{Arc, Barrier};
 use std::task::Waker;
 use std::thread;
@@ -28,7 +29,8 @@ pub(super) enum Direction {
 
 pub(super) struct Subject {
     array: Array,
-    _folder: TempDir,
+    members: Vec<Arc<Pmem>>,
+    folder: TempDir,
 }
 
 impl Subject {
@@ -43,11 +45,9 @@ impl Subject {
         let size = ((DISK_LEN / carriers) as u64 + OVERHEAD).next_multiple_of(2 << 20);
         let (options, folder) =
             (Pmem::options().size(size).create(true).assume_persistent(true), rig::tmpfs_dir()?);
-        let member = |name: String| {
-            Ok(Member::pmem(&name, Arc::new(options.open(&folder.path().join(&name))?)))
-        };
-        let members = (0..members).map(|n| member(n.to_string())).collect::<Result<Vec<_>>>()?;
-        let array = Array::options(level).open(members)?;
+        let open = |n: usize| Ok(Arc::new(options.open(&folder.path().join(n.to_string()))?));
+        let members = (0..members).map(open).collect::<Result<Vec<_>>>()?;
+        let array = assemble(level, &members)?;
         rig::cpu::run_on(bench.backend_cpu, || {
             let (mut session, mut noise) = (array.session()?, vec![0; 1 << 20]);
             fastrand::Rng::with_seed(1).fill(&mut noise);
@@ -55,7 +55,22 @@ impl Subject {
                 .step_by(noise.len())
                 .try_for_each(|at| Ok(session.write(at as u64, &noise)?))
         })?;
-        Ok(Self { array, _folder: folder })
+        Ok(Self { array, members, folder })
+    }
+
+    /// Hands the array to new mappings of its members, and returns how long it took no write.
+    pub(super) fn restart(self) -> Result<(Self, Duration)> {
+        let Self { array, members: old, folder } = self;
+        let adopt = |pmem: &Arc<Pmem>| {
+            let fd = pmem.as_fd().try_clone_to_owned()?;
+            Ok(Arc::new(Pmem::options().assume_persistent(true).adopt(fd, folder.path())?))
+        };
+        let members = old.iter().map(adopt).collect::<Result<Vec<_>>>()?;
+        let (level, start) = (array.status().level, Instant::now());
+        drop(array);
+        let array = assemble(level, &members)?;
+        array.session()?.write(0, &[1; REQUEST_LEN])?;
+        Ok((Self { array, members, folder }, start.elapsed()))
     }
 
     /// Requests a second, from a channel on each of `cpus` over the whole array.
@@ -109,4 +124,9 @@ impl Subject {
         }
         Ok(rate)
     }
+}
+
+fn assemble(level: Level, members: &[Arc<Pmem>]) -> Result<Array> {
+    let member = |(n, pmem): (usize, &Arc<Pmem>)| Member::pmem(&n.to_string(), pmem.clone());
+    Ok(Array::options(level).open(members.iter().enumerate().map(member))?)
 }

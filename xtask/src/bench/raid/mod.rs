@@ -50,6 +50,10 @@ pub(super) fn comparisons() -> Vec<Comparison> {
         level("raid5-write", RAID5, Write, (0.18, 0.3)),
         level("raid5-wide-write", RAID5_WIDE, Write, (0.18, 0.3)),
         row("raid5-two-cores", "one core", (1.6, 1.9), Box::new(two_cores)),
+        Comparison {
+            unit: "ms",
+            ..row("raid5-restart", "the limit", (1.0, 2.0), Box::new(restart))
+        },
     ];
     // The best of each side, and then both held to AVX2, as on a processor that has no more.
     let avx2 = Kernels::available().skip(1).find(|kernels| kernels.name() == "avx2");
@@ -78,6 +82,20 @@ fn against_raid0(bench: &Bench, shape: Shape, direction: Direction) -> Result<Ve
     let (array, raid0) = (Subject::new(bench, shape)?, Subject::new(bench, RAID0)?);
     let rate = |subject: &Subject| subject.rate(bench, &[bench.backend_cpu], direction);
     bench.schedule.alternate(|| rate(&array), || rate(&raid0))
+}
+
+/// What a live upgrade waits for: closing an array, opening it on new mappings, and one write.
+fn restart(bench: &Bench) -> Result<Vec<Pair>> {
+    const LIMIT_MS: f64 = 5.0;
+    let mut array = Subject::new(bench, RAID5)?;
+    let mut pairs = Vec::new();
+    for _ in 0..bench.schedule.pairs {
+        array.rate(bench, &[bench.backend_cpu], Direction::Write)?;
+        let pause;
+        (array, pause) = array.restart()?;
+        pairs.push(Pair::of_cost(pause.as_secs_f64() * 1e3, LIMIT_MS));
+    }
+    Ok(pairs)
 }
 
 fn two_cores(bench: &Bench) -> Result<Vec<Pair>> {

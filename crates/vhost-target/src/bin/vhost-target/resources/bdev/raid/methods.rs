@@ -69,7 +69,8 @@ fn spec(live: &Live, id: &Id) -> Result<RaidSpec, Problem> {
 
 fn running(live: &Live, id: &Id) -> Result<Arc<Array>, Problem> {
     spec(live, id)?;
-    let array = live.instance(id).and_then(|found| Some(found.downcast::<OpenArray>()?.0.clone()));
+    let array =
+        live.instance(id).and_then(|found| Some(found.downcast::<OpenArray>()?.array.clone()));
     array.ok_or_else(|| live.why_not_running(id).of(id))
 }
 
@@ -78,7 +79,7 @@ fn report(live: &Live, ids: impl IntoIterator<Item = Id>) -> Json {
     let entry = |id: Id| {
         let report = live
             .instance(&id)
-            .and_then(|found| Some(ArrayReport::of(&found.downcast::<OpenArray>()?.0)));
+            .and_then(|found| Some(ArrayReport::of(&found.downcast::<OpenArray>()?.array)));
         let failed = || json!({ "health": "failed", "error": live.why_not_running(&id).message });
         (id.name.as_str().to_owned(), report.map_or_else(failed, |report| json!(report)))
     };

@@ -3,6 +3,7 @@
 //! The spec only lists the devices that the array may use. Which of them holds which slot is in
 //! their superblocks, so it lasts whatever happens to the saved state.
 
+mod identity;
 mod keys;
 mod methods;
 pub(crate) mod report;
@@ -10,9 +11,10 @@ pub(crate) mod report;
 use std::sync::Arc;
 
 use bdev::{Bdev, Info};
-use pmem_raid::{Array, Error, Member, MemberState};
+use pmem_raid::{Array, Error, Health, Member, MemberState, MemberStatus};
 use serde_json::{Value as Json, json};
 
+use self::identity::Identity;
 use self::keys::{LevelWord, Names};
 pub(crate) use self::methods::{AddParams, FailParams, METHODS, ScrubParams, StatusParams};
 use self::report::ArrayReport;
@@ -62,6 +64,10 @@ impl RaidSpec {
 
     fn lists(&self, name: &str) -> bool {
         self.devices().any(|(_, listed)| listed.as_str() == name)
+    }
+
+    fn wants(&self, name: &str) -> bool {
+        self.lists(name) && !self.exclude.0.iter().any(|excluded| excluded.as_str() == name)
     }
 
     fn member(&self, cx: &Context, name: &Name) -> Member {
@@ -168,32 +174,55 @@ impl Definition for RaidSpec {
         for (_, name) in self.devices().skip(self.members.0.len()) {
             options = options.spare(self.member(cx, name));
         }
+        let identity = Identity::load(cx)?;
+        options = identity.expected(cx).into_iter().fold(options, |options, id| options.id(id));
         let array = options.open(self.members.0.iter().map(|name| self.member(cx, name)));
-        Ok(Box::new(OpenArray(Arc::new(array.map_err(|e| problem(e).under("members"))?))))
+        let array = Arc::new(array.map_err(|e| problem(e).under("members"))?);
+        let open = Box::new(OpenArray { array, identity });
+        if !cx.intent.is_volatile
+            && let Err(problem) = open.identity.save(open.array.id())
+        {
+            // The first error is the one to report.
+            let _ = open.undo();
+            return Err(problem);
+        }
+        Ok(open)
     }
 
     fn live_keys(&self) -> &'static [&'static str] {
         &["members", "spares", "added", "exclude", "rebuild_rate"]
     }
 
-    fn update(&self, cx: &Context) -> Result<(), Problem> {
-        let Some(OpenArray(array)) = cx.own() else { return Ok(()) };
-        let known = array.status().members;
-        let is_wanted =
-            |name: &str| self.lists(name) && !self.exclude.0.iter().any(|n| n.as_str() == name);
-        let serves = |state| matches!(state, MemberState::Active | MemberState::Rebuilding);
-        if let Some(member) = known.iter().find(|m| !is_wanted(&m.name) && serves(m.state)) {
+    fn check_update(&self, cx: &Context) -> Result<(), Problem> {
+        let members = cx.own().map(|OpenArray { array, .. }| array.status().members);
+        let leaves = |member: &MemberStatus| !self.wants(&member.name) && serves(member);
+        members.into_iter().flatten().find(leaves).map_or(Ok(()), |member| {
             let cause = format!("{:?} is in service", member.name);
-            return Err(Problem::new(cause, "keep it listed, or `raid fail` it first"));
+            Err(Problem::new(cause, "keep it listed, or `raid fail` it first"))
+        })
+    }
+
+    fn release(&self, cx: &Context) -> Result<(), Problem> {
+        let Some(OpenArray { array, .. }) = cx.own() else { return Ok(()) };
+        for member in array.status().members.iter().filter(|member| !self.wants(&member.name)) {
+            // A spare has taken a slot since the check, or the change that added it is undone.
+            if serves(member) {
+                array.fail(&member.name).map_err(problem)?;
+            }
+            if !self.lists(&member.name) || member.state != MemberState::Missing {
+                array.remove(&member.name).map_err(problem)?;
+            }
         }
+        Ok(())
+    }
+
+    fn update(&self, cx: &Context) -> Result<(), Problem> {
+        let Some(OpenArray { array, .. }) = cx.own() else { return Ok(()) };
+        self.release(cx)?;
         array.set_rebuild_rate(self.rebuild_rate.0);
-        for member in known.iter().filter(|m| {
-            !is_wanted(&m.name) && (!self.lists(&m.name) || m.state != MemberState::Missing)
-        }) {
-            array.remove(&member.name).map_err(problem)?;
-        }
+        let known = array.status().members;
         for (key, name) in
-            self.devices().filter(|(_, n)| is_wanted(n.as_str()) && cx.bdev(n).is_ok())
+            self.devices().filter(|(_, n)| self.wants(n.as_str()) && cx.bdev(n).is_ok())
         {
             let add = || array.add(self.member(cx, name), false).map_err(problem);
             match known.iter().find(|member| member.name == name.as_str()) {
@@ -209,24 +238,36 @@ impl Definition for RaidSpec {
     }
 
     fn status(&self, cx: &Context) -> Json {
-        let report = cx.own().map(|OpenArray(array)| ArrayReport::of(array));
+        let report = cx.own().map(|OpenArray { array, .. }| ArrayReport::of(array));
         json!({ "health": report.as_ref().map(|report| &report.health), "raid": report })
     }
 }
 
-struct OpenArray(Arc<Array>);
+fn serves(member: &MemberStatus) -> bool {
+    matches!(member.state, MemberState::Active | MemberState::Rebuilding)
+}
+
+struct OpenArray {
+    array: Arc<Array>,
+    identity: Identity,
+}
 
 impl Running for OpenArray {
     fn bdev(&self) -> Option<Arc<dyn Bdev>> {
-        Some(self.0.clone())
+        Some(self.array.clone())
+    }
+
+    fn is_stand_in(&self) -> bool {
+        self.array.status().health == Health::Stopped
     }
 
     fn warnings(&self) -> Vec<String> {
-        ArrayReport::of(&self.0).warnings()
+        ArrayReport::of(&self.array).warnings()
     }
 
     fn undo(self: Box<Self>) -> Result<(), Problem> {
-        let created = Arc::into_inner(self.0).filter(Array::was_created);
-        created.map_or(Ok(()), Array::erase).map_err(problem)
+        let restored = self.identity.restore(self.array.id());
+        let created = Arc::into_inner(self.array).filter(Array::was_created);
+        created.map_or(Ok(()), Array::erase).map_err(problem).and(restored)
     }
 }

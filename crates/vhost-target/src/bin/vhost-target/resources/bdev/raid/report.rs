@@ -97,10 +97,9 @@ impl ArrayReport {
 
     pub(super) fn warnings(&self) -> Vec<String> {
         let Self { active, slots, health, .. } = self;
-        let stopped = self
-            .error
-            .iter()
-            .map(|why| format!("it has stopped, as {why}; correct that, then restart the daemon"));
+        let stopped = self.error.iter().map(|why| {
+            format!("it has stopped, as {why}; correct that, then `set raid NAME --force`")
+        });
         let mut lines: Vec<_> = stopped.collect();
         if active < slots {
             lines.push(format!(
