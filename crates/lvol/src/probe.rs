@@ -11,8 +11,9 @@ use crate::store::{Disk, Transfer, read_superblocks};
 const SAMPLES: u64 = 256;
 const END: u64 = 4 << 20;
 
-const SIGNATURES: [(usize, &[u8], &str); 9] = [
+const SIGNATURES: [(usize, &[u8], &str); 10] = [
     (0, b"SPDKBLOB", "an SPDK volume store"),
+    (0, b"SPDKRAID", "a member of an SPDK array"),
     (0, b"LUKS\xba\xbe", "a LUKS header"),
     (0, b"QFI\xfb", "a qcow2 image"),
     (0, b"XFSB", "an XFS filesystem"),

@@ -119,7 +119,27 @@ pub(super) async fn blank(
             format!("it is a member of the {} array {:032x}", table.geometry.level, table.array)
         }
         Err(Unlabelled::Damaged) => "it has a RAID superblock that is damaged".into(),
-        Err(_) => format!("it has data at byte {at}"),
+        Err(_) => match spdk_format(ports, device).await? {
+            Some(what) => format!("it holds {what}, which is left untouched"),
+            None => format!("it has data at byte {at}"),
+        },
     };
     Err(Error::NotBlank { member: device.name.clone(), holds })
+}
+
+/// Names what SPDK has stored on a device, which its user may expect to be taken over.
+async fn spdk_format(
+    ports: &mut Ports,
+    device: &Arc<Device>,
+) -> Result<Option<&'static str>, Error> {
+    let len = bytes(device.size()).min(SIZE);
+    let buffer = Buffer::new(len)?;
+    ports.set(0, Some(device));
+    ports.transfer(0, (Op::Read, 0), &buffer, 0..len);
+    ports.finish().await.map_err(failed("read", device))?;
+    Ok(match buffer.first_chunk() {
+        Some(b"SPDKBLOB") => Some("an SPDK volume store"),
+        Some(b"SPDKRAID") => Some("a member of an SPDK array"),
+        _ => None,
+    })
 }
