@@ -5,6 +5,7 @@ mod check;
 mod crypt;
 mod drift;
 mod growth;
+mod images;
 mod limits;
 mod monitoring;
 mod nbd;
@@ -16,6 +17,7 @@ mod rollback;
 mod rpc;
 mod scsi;
 mod sockets;
+mod spdk;
 mod state;
 mod volumes;
 

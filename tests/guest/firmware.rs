@@ -2,6 +2,7 @@
 //! few features, and keeps its ring in low memory.
 
 use std::fs;
+use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
@@ -45,14 +46,57 @@ fn seabios_boots_reads_and_writes(qemu: &Qemu) {
     boot(qemu, "vhost-user-scsi-pci", "scsi.vda = { luns = ['boot'], socket = 'vda.sock' }");
 }
 
+#[test]
+fn a_compressed_qcow2_is_imported_cloned_grown_booted_and_exported() {
+    let Some(qemu) = require(Qemu::system()) else { return };
+    let Some(qemu_img) = require(program("qemu-img")) else { return };
+    let topology = "bdev.store = { kind = 'ram', size = '64M' }\npool.main = { base = 'store' }";
+    let daemon = Daemon::start(BINARY, topology).unwrap();
+    let Some(mut image) = bootable_image(&daemon) else { return };
+    // Noise would be stored as it is.
+    image[SECTOR..].iter_mut().for_each(|byte| *byte &= 7);
+    fs::write(daemon.path("boot.raw"), &image).unwrap();
+    let qemu_img = |line: &str| {
+        let mut command = Command::new(&qemu_img);
+        command.current_dir(daemon.dir()).args(line.split(' '));
+        Process::stdout_of(command, PATIENCE).unwrap()
+    };
+    let cli = |line: &str| daemon.cli(line.split(' ')).unwrap();
+
+    qemu_img("convert -c -f raw -O qcow2 boot.raw cloud.qcow2");
+    assert!(qemu_img("check cloud.qcow2").contains("100.00% compressed clusters"));
+    cli("image import cloud.qcow2 cloud --format qcow2 --snapshot");
+    cli("lvol clone cloud root");
+    cli("lvol resize root 1G");
+    cli("create blk vda --bdev root --socket vda.sock");
+    run_boot_sector(&qemu, &daemon, "vhost-user-blk-pci", &mut image);
+
+    let mut expected = fs::File::create(daemon.path("expected.raw")).unwrap();
+    expected.write_all(&image).and_then(|()| expected.set_len(1 << 30)).unwrap();
+    cli("image export root root.qcow2 --format qcow2");
+    qemu_img("compare -f raw -F qcow2 expected.raw root.qcow2");
+    assert!(qemu_img("info root.qcow2").contains("(1073741824 bytes)"));
+    cli("image export cloud again.qcow2 --format qcow2");
+    qemu_img("compare -f qcow2 -F qcow2 cloud.qcow2 again.qcow2");
+}
+
+fn bootable_image(daemon: &Daemon) -> Option<Vec<u8>> {
+    let mut image = pattern(1, 0..4 * MIB);
+    image[..SECTOR].copy_from_slice(&require(assemble_boot_sector(daemon.dir()))?);
+    Some(image)
+}
+
 fn boot(qemu: &Qemu, device: &str, keys: &str) {
     let mut daemon = Daemon::new(BINARY).unwrap();
-    let Some(boot_sector) = require(assemble_boot_sector(daemon.dir())) else { return };
-    let mut image = pattern(1, 0..4 * MIB);
-    image[..SECTOR].copy_from_slice(&boot_sector);
+    let Some(mut image) = bootable_image(&daemon) else { return };
     fs::write(daemon.path("boot.raw"), &image).unwrap();
     daemon.run(&format!("bdev.boot = {{ kind = 'file', path = 'boot.raw' }}\n{keys}")).unwrap();
+    run_boot_sector(qemu, &daemon, device, &mut image);
+    assert!(fs::read(daemon.path("boot.raw")).unwrap() == image, "a wrong write");
+}
 
+/// Boots `vda.sock`, which holds `image`, and changes that as the guest should have changed its disk.
+fn run_boot_sector(qemu: &Qemu, daemon: &Daemon, device: &str, image: &mut [u8]) {
     let mut command = qemu.command();
     command.current_dir(daemon.dir()).args(Qemu::shared_memory(64));
     command.args(["-chardev", "socket,id=vda,path=vda.sock"]);
@@ -68,5 +112,4 @@ fn boot(qemu: &Qemu, device: &str, keys: &str) {
     let source = SOURCE * SECTOR..(SOURCE + SECTORS) * SECTOR;
     assert!(fs::read(daemon.path("printed")).unwrap() == image[source.clone()], "a wrong read");
     image.copy_within(source, DESTINATION * SECTOR);
-    assert!(fs::read(daemon.path("boot.raw")).unwrap() == image, "a wrong write");
 }

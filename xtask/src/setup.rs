@@ -46,6 +46,8 @@ pub(crate) fn everything() -> Result<()> {
     rig::guest::fetch()?;
     rig::net::Dpdk::fetch()?;
     rig::Promtool::fetch()?;
+    program("pip", "python3-pip")?;
+    rig::SpdkClient::fetch()?;
     let [(a, b), (c, d)] = [Qemu::system()?.version(), Qemu::backports()?.version()];
     eprintln!("guests run under QEMU {a}.{b} (system) and {c}.{d} (backports)");
     Ok(())

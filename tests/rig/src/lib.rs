@@ -30,6 +30,7 @@ pub mod remote;
 mod requirement;
 mod rng;
 mod scratch;
+mod spdk;
 
 pub use cryptsetup::Cryptsetup;
 pub use daemon::Daemon;
@@ -37,3 +38,4 @@ pub use process::{PATIENCE, Process, wait_until};
 pub use promtool::Promtool;
 pub use requirement::{program, require};
 pub use scratch::{disk_dir, scratch_dir, tmpfs_dir};
+pub use spdk::SpdkClient;

@@ -12,6 +12,7 @@ mod doctor;
 mod log;
 mod monitor;
 mod resources;
+mod spdk;
 mod text;
 mod topology;
 

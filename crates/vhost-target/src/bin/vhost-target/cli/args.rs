@@ -105,6 +105,9 @@ pub(super) enum Command {
     /// Manage the volumes and snapshots in pools. `create lvol` makes a new volume
     #[command(subcommand)]
     Lvol(Lvol),
+    /// Copy disk images into volumes, and disks into images
+    #[command(subcommand)]
+    Image(super::image::Image),
     /// Check a pool that is not in use, and change nothing
     Fsck(Fsck),
     /// Watch and repair RAID arrays
@@ -117,12 +120,15 @@ pub(super) enum Command {
 
 #[derive(Debug, Args)]
 pub(super) struct Run {
-    /// A topology to apply over the saved state
+    /// A topology, or an SPDK JSON configuration, to apply over the saved state
     pub(super) file: Option<PathBuf>,
     /// Where changes are saved [default: $XDG_STATE_HOME/vhost-target, or for root
     /// /var/lib/vhost-target]
     #[arg(long, value_name = "DIR")]
     pub(super) state_dir: Option<PathBuf>,
+    /// Where the sockets of SPDK's vhost controllers go [default: beside the control socket]
+    #[arg(long, short = 'S', value_name = "DIR")]
+    pub(super) socket_dir: Option<PathBuf>,
     /// Forget saved resources that FILE does not have
     #[arg(long, requires = "file")]
     pub(super) prune: bool,

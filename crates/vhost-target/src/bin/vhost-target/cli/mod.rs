@@ -2,6 +2,7 @@
 
 mod args;
 pub(crate) mod flags;
+mod image;
 mod lvol;
 mod manual;
 pub(crate) mod paths;
@@ -86,6 +87,7 @@ fn dispatch(command: Command, control: Option<PathBuf>) -> Result<(), Failure> {
         Command::Completions { shell } => print(&manual::completions(shell)),
         Command::Manual { dir } => manual::write_pages(&dir),
         Command::Lvol(command) => command.run(&remote()?),
+        Command::Image(command) => command.run(&remote()?),
         Command::Fsck(command) => command.run(remote),
         Command::Raid(command) => raid::run(&remote()?, command),
         Command::Switch(command) => switch::run(command, &remote()?),

@@ -12,6 +12,7 @@ use super::{Failure, print};
 use crate::daemon::report::{Health, State, Status};
 use crate::daemon::{self, Config, RunError, demo};
 use crate::log;
+use crate::spdk::Spdk;
 use crate::topology::access::Access;
 use crate::topology::file::TopologyFile;
 use crate::topology::{Name, Section, Topology};
@@ -20,7 +21,6 @@ pub(super) fn run(args: Run, control: Option<PathBuf>) -> Result<(), Failure> {
     if daemon::is_successor() {
         return Ok(daemon::run(None, |status, _| tracing::info!("serving {}", summary(status)))?);
     }
-    let file = args.file.map(|path| TopologyFile::load_to_apply(&path, args.prune)).transpose()?;
     let control_access = Access::new(args.control_group.as_ref(), args.control_mode);
     let control_access = control_access.map_err(RunError::Control)?;
     let control = match control {
@@ -31,10 +31,20 @@ pub(super) fn run(args: Run, control: Option<PathBuf>) -> Result<(), Failure> {
         Some(path) => path::absolute(path)?,
         None => Defaults::of_this_user().state().create()?,
     };
+    let socket_dir = args.socket_dir.map(path::absolute).transpose()?;
+    let spdk = Spdk::new(socket_dir.clone(), &control, &state_dir);
+    let load = |path: PathBuf| TopologyFile::load_to_run(&path, args.prune, Some(&spdk));
+    let file = args.file.map(load).transpose()?;
 
     let (topology, source) = file.map(|file| (file.topology, file.source)).unzip();
-    let config =
-        Config { control: control.clone(), control_access, state_dir, topology, prune: args.prune };
+    let config = Config {
+        control: control.clone(),
+        control_access,
+        state_dir,
+        topology,
+        socket_dir,
+        prune: args.prune,
+    };
     let ready = |status: &Status, topology: &Topology| {
         let text = format!(
             "{}ready: {}, control socket {control:?}\n",

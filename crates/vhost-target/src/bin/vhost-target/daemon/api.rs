@@ -12,6 +12,7 @@ use super::live::Live;
 use super::report::{Stats, Status};
 use super::request::{ChangeError, Request};
 use crate::resources::{self, Kind};
+use crate::spdk::Spdk;
 use crate::text::suggest;
 use crate::topology::spec::Table;
 use crate::topology::{Id, Name, Problem, Problems, Section, Topology};
@@ -92,6 +93,7 @@ pub(super) struct Api {
     pub(super) live: Arc<Live>,
     /// Changes queue here, in the order of their arrival.
     pub(super) engine: Arc<Mutex<Engine>>,
+    pub(super) spdk: Arc<Spdk>,
 }
 
 impl Handler for Api {
@@ -127,6 +129,15 @@ impl Api {
                 let mut engine = self.engine.clone().lock_owned().await;
                 engine.check_in_office()?;
                 off_thread(move || act(&mut engine, params)).await?
+            }
+            None if Spdk::is_change(name) => {
+                let mut engine = self.engine.clone().lock_owned().await;
+                let (spdk, name) = (self.spdk.clone(), name.to_owned());
+                off_thread(move || spdk.change(&mut engine, &name, &params)).await?
+            }
+            None if Spdk::knows(name) => {
+                let (spdk, live, name) = (self.spdk.clone(), self.live.clone(), name.to_owned());
+                off_thread(move || spdk.query(&live, &name, &params)).await?
             }
             None => {
                 let known: Vec<_> =

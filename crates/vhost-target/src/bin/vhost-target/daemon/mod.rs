@@ -39,6 +39,7 @@ use self::socket::Socket;
 use self::state::{StateDir, StateError};
 use self::upgrade::Office;
 pub(crate) use self::upgrade::successor::is_called_for as is_successor;
+use crate::spdk::Spdk;
 use crate::topology::access::Access;
 use crate::topology::{Id, Problem, Problems, Topology};
 
@@ -71,6 +72,7 @@ pub(crate) struct Config {
     /// Applied over the saved state.
     pub(crate) topology: Option<Topology>,
     pub(crate) prune: bool,
+    pub(crate) socket_dir: Option<PathBuf>,
 }
 
 /// Serves until SIGTERM, SIGINT or SIGHUP. `ready` is called once every socket listens. With no
@@ -105,8 +107,10 @@ async fn serve(
 
     let (vacated, mut has_vacated) = tokio::sync::oneshot::channel();
     engine.office.vacated = Some(vacated);
+    let Office { socket_dir, control, .. } = &engine.office;
+    let spdk = Arc::new(Spdk::new(socket_dir.clone(), control.path(), engine.state.path()));
     let engine = Arc::new(Mutex::new(engine));
-    let api = Api { live, engine: engine.clone() };
+    let api = Api { live, engine: engine.clone(), spdk };
     let (asked, stop) = tokio::sync::oneshot::channel();
     let server = rpc::serve(listener, api, rpc::Limits::default(), async {
         if stop.await.is_err() {
@@ -154,6 +158,7 @@ fn start(config: Config) -> Result<Engine, RunError> {
     let declared = Declared { topology: saved.unwrap_or_default(), ..Declared::default() };
     let live = Live::new(declared, state.path().into()).map_err(Problems::from)?;
     let mut engine = Engine::new(live, state, Office::new(control));
+    engine.office.socket_dir = config.socket_dir;
     if let Some(request) = request {
         engine.change(request, Options::default()).map_err(|error| with_hint(error, &leftovers))?;
     }

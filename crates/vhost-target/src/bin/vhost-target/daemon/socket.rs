@@ -62,7 +62,7 @@ impl Socket {
         &self.made
     }
 
-    fn path(&self) -> &Path {
+    pub(super) fn path(&self) -> &Path {
         self.made.path.as_ref()
     }
 

@@ -87,6 +87,8 @@ pub(crate) struct DiskStats {
     write_zeroes: u64,
     bytes_read: u64,
     bytes_written: u64,
+    #[serde(default)]
+    bytes_discarded: u64,
     pub(crate) errors: u64,
     throttled: u64,
     latency: Latencies,
@@ -131,6 +133,7 @@ impl DiskStats {
             write_zeroes: stats.write_zeroes.count,
             bytes_read: stats.reads.bytes,
             bytes_written: stats.writes.bytes,
+            bytes_discarded: stats.discards.bytes,
             errors: stats.errors,
             throttled: stats.throttled,
             latency: Latencies {

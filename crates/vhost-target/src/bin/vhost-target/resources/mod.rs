@@ -64,4 +64,4 @@ sections! {
 
 /// The RPC methods besides those that every resource has.
 pub(crate) const METHODS: &[&[Method]] =
-    &[pool::methods::METHODS, bdev::raid::METHODS, switch::METHODS];
+    &[pool::methods::METHODS, pool::image::METHODS, bdev::raid::METHODS, switch::METHODS];

@@ -58,6 +58,8 @@ pub(crate) struct Upgraded {
 /// What a process has by being the daemon, besides its resources.
 pub(super) struct Office {
     pub(super) control: Socket,
+    /// Where the sockets of SPDK's controllers go, if `run` was told.
+    pub(super) socket_dir: Option<std::path::PathBuf>,
     /// Our end of a socket to the stand-by, if there is one.
     pub(super) lifeline: Option<UnixStream>,
     pub(super) predecessor: Option<u32>,
@@ -68,7 +70,14 @@ pub(super) struct Office {
 
 impl Office {
     pub(super) fn new(control: Socket) -> Self {
-        Self { control, lifeline: None, predecessor: None, vacated: None, departure: None }
+        Self {
+            control,
+            socket_dir: None,
+            lifeline: None,
+            predecessor: None,
+            vacated: None,
+            departure: None,
+        }
     }
 }
 

@@ -208,6 +208,7 @@ fn prepare(
         pid: std::process::id(),
         state_dir: engine.state.path().into(),
         control: engine.office.control.made().clone(),
+        socket_dir: engine.office.socket_dir.clone().map(Into::into),
         has_lifeline: lifeline.is_some(),
         topology: topology.write(),
         demo: demo.iter().map(Key::of).collect(),

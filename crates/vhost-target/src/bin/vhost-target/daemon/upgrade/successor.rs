@@ -86,6 +86,7 @@ impl Heir {
         let mut next = || -> Result<OwnedFd, &str> { fds.next().ok_or("a descriptor is missing") };
         let state = StateDir::adopt(estate.state_dir.into(), next()?);
         let office = self.office.insert(Office::new(Socket::adopt(next()?, estate.control)));
+        office.socket_dir = estate.socket_dir.map(Into::into);
         office.predecessor = Some(estate.pid);
         office.lifeline = estate.has_lifeline.then(&mut next).transpose()?.map(Into::into);
 

@@ -45,6 +45,8 @@ pub(super) struct Estate {
     pub(super) pid: u32,
     pub(super) state_dir: std::ffi::OsString,
     pub(super) control: Made,
+    #[serde(default)]
+    pub(super) socket_dir: Option<std::ffi::OsString>,
     pub(super) has_lifeline: bool,
     pub(super) topology: Json,
     pub(super) demo: Vec<Key>,

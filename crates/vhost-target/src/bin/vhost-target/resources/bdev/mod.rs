@@ -1,5 +1,6 @@
 //! `[bdev.NAME]`: block devices. A kind is one module here and one line in [`SECTION`].
 
+pub(crate) mod blocking;
 mod crypt;
 mod file;
 pub(crate) mod lvol;

@@ -1,5 +1,6 @@
 //! `[pool.NAME]`: a pool of volumes on a bdev.
 
+pub(crate) mod image;
 mod lookup;
 pub(crate) mod methods;
 pub(crate) mod params;

@@ -12,6 +12,7 @@ use serde_json::Value as Json;
 use self::encoding::Decoded;
 use self::syntax::Offsets;
 use super::{Problem, Problems, Topology};
+use crate::spdk::{self, Spdk};
 use crate::text::printable;
 
 const MAX_FILE_BYTES: u64 = 2 << 20;
@@ -40,28 +41,50 @@ pub(crate) struct TopologyFile {
 impl TopologyFile {
     /// Reads the file at `path`, or standard input if that is `-`.
     pub(crate) fn load(path: &Path) -> Result<Self, FileError> {
+        Self::load_with(path, None)
+    }
+
+    fn load_with(path: &Path, spdk: Option<&Spdk>) -> Result<Self, FileError> {
         let (bytes, folder) =
             read(path).map_err(|error| FileError::Unreadable(path.to_owned(), error))?;
         if bytes.len() as u64 > MAX_FILE_BYTES {
             return Err(FileError::TooLarge(path.to_owned()));
         }
-        Self::parse(path, &bytes, &folder)
+        Self::parse(path, &bytes, &folder, spdk)
     }
 
     /// As [`Self::load`], for a file that is to be applied. A blank one is what a failed export
     /// leaves behind, so it is no licence to prune.
     pub(crate) fn load_to_apply(path: &Path, prune: bool) -> Result<Self, FileError> {
-        let file = Self::load(path)?;
+        Self::load_to_run(path, prune, None)
+    }
+
+    /// The same for a file that, given `spdk`, may also be SPDK's configuration.
+    pub(crate) fn load_to_run(
+        path: &Path,
+        prune: bool,
+        spdk: Option<&Spdk>,
+    ) -> Result<Self, FileError> {
+        let file = Self::load_with(path, spdk)?;
         if prune && file.is_blank {
             return Err(FileError::Blank(path.to_owned()));
         }
         Ok(file)
     }
 
-    fn parse(path: &Path, bytes: &[u8], folder: &Path) -> Result<Self, FileError> {
+    fn parse(
+        path: &Path,
+        bytes: &[u8],
+        folder: &Path,
+        spdk: Option<&Spdk>,
+    ) -> Result<Self, FileError> {
         let (json, source) = Source::parse(path, bytes)?;
         let is_blank = json.as_object().is_some_and(|top| top.values().all(Json::is_null));
-        match Topology::read(&json, Some(folder)) {
+        let read = match spdk::file::is_config(&json) {
+            true => spdk::file::translate(spdk, &json, folder),
+            false => Topology::read(&json, Some(folder)),
+        };
+        match read {
             Ok(topology) => Ok(Self { topology, source, is_blank }),
             Err(problems) => Err(source.locate(problems)),
         }
@@ -139,7 +162,7 @@ mod tests {
     use crate::topology::rules;
 
     fn parse(text: impl AsRef<[u8]>) -> Result<Topology, String> {
-        let file = TopologyFile::parse(Path::new("t"), text.as_ref(), Path::new("/vm"));
+        let file = TopologyFile::parse(Path::new("t"), text.as_ref(), Path::new("/vm"), None);
         file.map(|file| file.topology).map_err(|error| error.to_string())
     }
 

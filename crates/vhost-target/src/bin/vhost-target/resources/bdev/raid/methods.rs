@@ -101,8 +101,12 @@ fn status(live: &Live, params: Params) -> Result<Json, Error> {
 fn fail(engine: &mut Engine, params: Params) -> Result<Json, Error> {
     let FailParams { array, member } = params.parse()?;
     let id = bdev(&array)?;
-    running(&engine.live, &id)?.fail(&member).map_err(|error| problem(error).of(&id))?;
+    fail_member(&engine.live, &id, &member)?;
     Ok(report(&engine.live, [id]))
+}
+
+pub(crate) fn fail_member(live: &Live, id: &Id, member: &str) -> Result<(), Problem> {
+    running(live, id)?.fail(member).map_err(|error| problem(error).of(id))
 }
 
 fn scrub(engine: &mut Engine, params: Params) -> Result<Json, Error> {

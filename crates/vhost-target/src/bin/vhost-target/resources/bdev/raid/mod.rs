@@ -16,7 +16,9 @@ use serde_json::{Value as Json, json};
 
 use self::identity::Identity;
 use self::keys::{LevelWord, Names};
-pub(crate) use self::methods::{AddParams, FailParams, METHODS, ScrubParams, StatusParams};
+pub(crate) use self::methods::{
+    AddParams, FailParams, METHODS, ScrubParams, StatusParams, fail_member,
+};
 use self::report::ArrayReport;
 use super::file::OpenFile;
 use super::pmem::OpenPmem;

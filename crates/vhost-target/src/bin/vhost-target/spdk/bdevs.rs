@@ -1,0 +1,166 @@
+//! Making and deleting the bdevs that keep no metadata.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
+
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use rpc::Error;
+use serde_json::{Value as Json, json};
+
+use super::args::{MIB, invalid};
+use super::names::no_such;
+use super::{Args, Call, Draft, How, Reply, refusal};
+use crate::topology::{Id, Name, Problem, Section};
+
+const MOST_SPLITS: u64 = 4096;
+
+pub(super) const CALLS: &[Call] = &[
+    Call::new("bdev_malloc_create", "name num_blocks block_size", How::Edit(create_malloc))
+        .ignoring("uuid physical_block_size optimal_io_boundary numa_id"),
+    Call::new("bdev_malloc_delete", "name", How::Edit(|draft, args| delete(draft, args, "ram"))),
+    Call::new("bdev_null_create", "name num_blocks block_size", How::Edit(create_null)).ignoring(
+        "uuid physical_block_size optimal_write_size preferred_write_alignment \
+         preferred_write_granularity preferred_unmap_alignment preferred_unmap_granularity",
+    ),
+    Call::new("bdev_null_resize", "name new_size", How::Edit(resize_null)),
+    Call::new("bdev_null_delete", "name", How::Edit(|draft, args| delete(draft, args, "null"))),
+    Call::new("bdev_aio_create", "name filename block_size readonly", How::Edit(create_file))
+        .ignoring("uuid fallocate nowait"),
+    Call::new("bdev_aio_rescan", "name", How::Edit(rescan)),
+    Call::new("bdev_aio_delete", "name", How::Edit(|draft, args| delete(draft, args, "file"))),
+    Call::new("bdev_uring_create", "name filename block_size", How::Edit(create_file))
+        .ignoring("uuid"),
+    Call::new("bdev_uring_rescan", "name", How::Edit(rescan)),
+    Call::new("bdev_uring_delete", "name", How::Edit(|draft, args| delete(draft, args, "file"))),
+    Call::new("bdev_split_create", "base_bdev split_count split_size_mb", How::Edit(create_splits)),
+    Call::new("bdev_split_delete", "base_bdev", How::Edit(delete_splits)),
+];
+
+pub(super) fn create(draft: &mut Draft, name: &Name, spec: Json) -> Reply {
+    draft.create(&Section::Bdev.id(name), spec)?;
+    Ok(name.as_str().into())
+}
+
+pub(super) fn delete(draft: &mut Draft, args: &Args, kind: &str) -> Reply {
+    draft.remove([draft.bdev_of_kind(args.text("name")?, kind)?])?;
+    Ok(true.into())
+}
+
+fn in_blocks(args: &Args, kind: &str) -> Reply {
+    let block_size = args.required_amount("block_size", 1)?;
+    let size = args.required_amount("num_blocks", block_size)?;
+    Ok(json!({ "kind": kind, "size": size, "block_size": block_size }))
+}
+
+fn create_malloc(draft: &mut Draft, args: &Args) -> Reply {
+    let name = match args.get("name") {
+        Some(_) => args.name("name")?,
+        None => free_name(draft, |number| format!("Malloc{number}"))?,
+    };
+    create(draft, &name, in_blocks(args, "ram")?)
+}
+
+/// The first of `spell(0)`, `spell(1)` and so on that no bdev has.
+pub(super) fn free_name(draft: &Draft, spell: impl Fn(u32) -> String) -> Result<Name, Error> {
+    let mut number = 0;
+    loop {
+        let name = Name::new(&spell(number))?;
+        if !draft.has(&Section::Bdev.id(&name)) {
+            return Ok(name);
+        }
+        number += 1;
+    }
+}
+
+fn create_null(draft: &mut Draft, args: &Args) -> Reply {
+    create(draft, &args.name("name")?, in_blocks(args, "null")?)
+}
+
+fn resize_null(draft: &mut Draft, args: &Args) -> Reply {
+    let id = draft.bdev_of_kind(args.text("name")?, "null")?;
+    draft.set(&id, json!({ "size": args.required_amount("new_size", MIB)? }))?;
+    Ok(true.into())
+}
+
+/// SPDK tries direct I/O and falls back. A spec has to say which, and a block device always can.
+fn create_file(draft: &mut Draft, args: &Args) -> Reply {
+    let (name, filename) = (args.name("name")?, args.text("filename")?);
+    let in_daemon = draft.live.and_then(|_| std::path::absolute(filename).ok());
+    let spec = json!({
+        "kind": "file",
+        "path": in_daemon.as_deref().and_then(|path| path.to_str()).unwrap_or(filename),
+        "block_size": args.amount("block_size", 1)?,
+        "read_only": args.flag("readonly")?,
+    });
+    let (reply, id) = (create(draft, &name, spec)?, Section::Bdev.id(&name));
+    let found = draft.spec(&id)["path"].as_str().and_then(|path| fs::metadata(path).ok());
+    if found.is_some_and(|found| found.file_type().is_block_device()) {
+        draft.set(&id, json!({ "direct": true }))?;
+    }
+    stored_by_spdk(draft, &id).inspect(|warning| tracing::warn!("{warning}"));
+    Ok(reply)
+}
+
+/// Says so if a file bdev begins as SPDK's own formats do, whose bdevs its user will look for.
+pub(super) fn stored_by_spdk(draft: &Draft, id: &Id) -> Option<String> {
+    let path = draft.topology.resources.get(id)?.claim()?.path;
+    fs::metadata(path).ok().filter(|it| it.is_file() || it.file_type().is_block_device())?;
+    let file = File::options().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path).ok()?;
+    let mut signature = [0; 8];
+    file.read_exact_at(&mut signature, 0).ok()?;
+    let what = match &signature {
+        b"SPDKBLOB" => "an SPDK volume store",
+        b"SPDKRAID" => "a member of an SPDK array",
+        _ => return None,
+    };
+    Some(format!(
+        "{id} holds {what}, which is not opened and is left untouched; copy its data out under \
+         SPDK, then use `vhost-target image import`"
+    ))
+}
+
+fn rescan(draft: &mut Draft, args: &Args) -> Reply {
+    draft.set(&draft.bdev_of_kind(args.text("name")?, "file")?, json!({}))?;
+    Ok(true.into())
+}
+
+pub(super) fn split_name(base: &Id, number: u64) -> String {
+    format!("{}p{number}", base.name.as_str())
+}
+
+fn create_splits(draft: &mut Draft, args: &Args) -> Reply {
+    let (count, size) =
+        (args.required_amount("split_count", 1)?, args.amount("split_size_mb", MIB)?);
+    if count > MOST_SPLITS {
+        return Err(invalid("split_count", "is too large", &format!("give at most {MOST_SPLITS}")));
+    }
+    let base = draft.bdev(args.text("base_bdev")?)?;
+    let (whole, block) = (draft.size(&base), u64::from(draft.block_size(&base).bytes()));
+    let Some(size) = size.or(whole.map(|whole| whole / block / count * block)) else {
+        let cause = "its size cannot be told without starting it, or it cannot start";
+        return Err(refusal(Errno::EINVAL, Problem::new(cause, "give split_size_mb").of(&base)));
+    };
+    // As in SPDK, there are only as many as fit.
+    let fitting = whole.unwrap_or(u64::MAX).checked_div(size).filter(|&fitting| fitting > 0);
+    let too_small = || invalid("base_bdev", "is too small", "ask for fewer or smaller splits");
+    let part = |number| {
+        let spec = json!({
+            "kind": "split", "base": base.name.as_str(), "offset": number * size, "size": size,
+        });
+        create(draft, &Name::new(&split_name(&base, number))?, spec)
+    };
+    (0..count.min(fitting.ok_or_else(too_small)?)).map(part).collect()
+}
+
+fn delete_splits(draft: &mut Draft, args: &Args) -> Reply {
+    let name = args.text("base_bdev")?;
+    let users = draft.topology.users().remove(&draft.bdev(name)?).unwrap_or_default();
+    let is_split = |id: &&Id| draft.topology.resources[id].kind() == Some("split");
+    let splits: Vec<_> = users.into_iter().filter(is_split).cloned().collect();
+    if splits.is_empty() {
+        return Err(no_such("bdev with splits", name, "see bdev_get_bdevs"));
+    }
+    draft.remove(splits)?;
+    Ok(true.into())
+}

@@ -1,0 +1,107 @@
+//! SPDK's JSON configuration files, as `vhost -c` takes them and `save_config` writes them.
+
+use std::mem;
+use std::path::Path;
+
+use rpc::Error;
+use serde_json::Value as Json;
+
+use super::args::invalid;
+use super::{Args, Call, Draft, How, Spdk, foreign, is_missing_base, qos, save};
+use crate::daemon::request::ChangeError;
+use crate::text::{printable, quoted};
+use crate::topology::{Problem, Problems, Topology};
+
+/// Each call looks at all that came before it, and may be tried more than once.
+const MOST_CALLS: usize = 16384;
+/// As many as bdevs have layers.
+const MOST_PASSES: usize = 16;
+
+pub(crate) fn is_config(json: &Json) -> bool {
+    json.get("subsystems").is_some()
+}
+
+/// The topology that the calls add up to. Any keys among them are stored.
+pub(crate) fn translate(
+    spdk: Option<&Spdk>,
+    json: &Json,
+    folder: &Path,
+) -> Result<Topology, Problems> {
+    let remedy = "give it to `run`, or to a running daemon with SPDK's `load_config`";
+    let spdk = spdk.ok_or_else(|| Problem::new("this is an SPDK configuration", remedy))?;
+    let (mut draft, mut calls) = (Draft::blank(spdk, Some(folder)), calls(json)?);
+    let mut failures = Vec::new();
+    // SPDK lets a layer come before its base.
+    for _ in 0..MOST_PASSES {
+        let (tried, mut missing) = (mem::take(&mut calls), Vec::new());
+        let count = tried.len();
+        for (place, call) in tried {
+            let problem = |error| Problem::from_error(format_args!("{place}: {error}"));
+            match run_call(&mut draft, call) {
+                Ok(()) => {}
+                Err(error) if is_missing_base(&error) => {
+                    missing.push(problem(error));
+                    calls.push((place, call));
+                }
+                Err(error) => failures.push(problem(error)),
+            }
+        }
+        if calls.len() == count {
+            failures.append(&mut missing);
+            return Problems::from_iter(failures).or(draft.topology);
+        }
+    }
+    Err(Problem::new("too many calls come before what they need", "put them in order").into())
+}
+
+/// Each call, with its place in words.
+fn calls(json: &Json) -> Result<Vec<(String, &Json)>, Problem> {
+    let misshapen = || {
+        let remedy = "write {\"subsystems\": [{\"subsystem\": \"bdev\", \"config\": [...]}]}";
+        Problem::new("this is not of the shape of SPDK's configuration", remedy).under("subsystems")
+    };
+    let mut calls = Vec::new();
+    for subsystem in json["subsystems"].as_array().ok_or_else(misshapen)? {
+        let name = quoted(subsystem["subsystem"].as_str().ok_or_else(misshapen)?);
+        if subsystem["config"].is_null() {
+            continue;
+        }
+        let entries = subsystem["config"].as_array().ok_or_else(misshapen)?.iter();
+        // An entry that is a list is a batch.
+        let flat = entries.flat_map(|it| it.as_array().map_or(std::slice::from_ref(it), |it| it));
+        calls.extend(flat.zip(1..).map(|(call, number): (_, usize)| {
+            let method = printable(call["method"].as_str().unwrap_or("?"));
+            (format!("call {number} of {name}, {method}"), call)
+        }));
+    }
+    if calls.len() > MOST_CALLS {
+        let cause = format!("there are more than {MOST_CALLS} calls");
+        return Err(Problem::new(cause, "spread them over several daemons"));
+    }
+    Ok(calls)
+}
+
+/// Makes one call on a draft that no daemon runs.
+pub(super) fn run_call(draft: &mut Draft, call: &Json) -> Result<(), Error> {
+    let method =
+        call["method"].as_str().ok_or_else(|| invalid("method", "is missing", "give it"))?;
+    if method == save::APPLY {
+        let read = Topology::read(&call["params"]["topology"], None);
+        let Topology { settings, resources } = read.map_err(ChangeError::Invalid)?;
+        draft.topology.settings = settings.or(&draft.topology.settings);
+        draft.topology.resources.extend(resources);
+        return Ok(());
+    }
+    let Some(known) = Call::named(method) else { return foreign::answer(method).map(drop) };
+    let args = Args::new(known, &call["params"])?;
+    match known.how {
+        How::Query(_) => Ok(()),
+        How::Edit(edit) | How::Act(_, Some(edit)) => {
+            edit(draft, &args).and_then(|_| qos::link(draft))
+        }
+        How::Act(_, None) => {
+            let cause = "a file says what there is to be at each start, and this happens once";
+            Err(Problem::new(cause, "call it when the daemon runs").into())
+        }
+    }
+}

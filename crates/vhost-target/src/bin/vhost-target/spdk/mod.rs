@@ -1,0 +1,213 @@
+//! SPDK's JSON-RPC methods and configuration files, as a translation onto our specs.
+//!
+//! Most methods only edit a [`Draft`] of the topology. Over RPC the daemon then applies what was
+//! edited, and for a [file](mod@file) the edits add up to the topology to run. So nothing is stored
+//! that a topology cannot say, apart from keys.
+
+mod args;
+mod bdevs;
+mod crypto;
+mod describe;
+mod draft;
+pub(crate) mod file;
+mod foreign;
+mod framework;
+mod iostat;
+mod names;
+mod qos;
+mod raid;
+mod save;
+mod stores;
+mod vhost;
+mod volumes;
+
+use std::mem;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use nix::errno::Errno;
+use rpc::{Error, Params};
+use serde_json::{Value as Json, json};
+
+use self::args::Args;
+use self::draft::Draft;
+use crate::daemon::engine::Engine;
+use crate::daemon::live::Live;
+use crate::topology::Problem;
+
+const CALLS: &[&[Call]] = &[
+    framework::CALLS,
+    bdevs::CALLS,
+    describe::CALLS,
+    iostat::CALLS,
+    qos::CALLS,
+    crypto::CALLS,
+    raid::CALLS,
+    stores::CALLS,
+    volumes::CALLS,
+    vhost::CALLS,
+];
+
+/// As many as a topology has resources.
+const MOST_WAITING: usize = 4096;
+
+type Reply = Result<Json, Error>;
+type Edit = fn(&mut Draft, &Args) -> Reply;
+
+/// One of SPDK's methods.
+struct Call {
+    name: &'static str,
+    /// The parameters that it reads, between spaces. Any other is refused, unless it is zero.
+    takes: &'static str,
+    /// The parameters that mean nothing here, and are logged.
+    ignores: &'static str,
+    how: How,
+}
+
+#[derive(Clone, Copy)]
+enum How {
+    Query(fn(&Draft, &Args) -> Reply),
+    Edit(Edit),
+    /// It needs running resources. In a file, the edit stands for it if there is one.
+    Act(fn(&Spdk, &mut Engine, &Args) -> Reply, Option<Edit>),
+}
+
+impl Call {
+    const fn new(name: &'static str, takes: &'static str, how: How) -> Self {
+        Self { name, takes, ignores: "", how }
+    }
+
+    const fn ignoring(self, ignores: &'static str) -> Self {
+        Self { ignores, ..self }
+    }
+
+    fn all() -> impl Iterator<Item = &'static Self> {
+        CALLS.iter().copied().flatten()
+    }
+
+    fn named(name: &str) -> Option<&'static Self> {
+        Self::all().find(|call| call.name == name)
+    }
+}
+
+/// A refusal as SPDK words it, with a negative errno and its text, which scripts look for.
+fn refusal(errno: Errno, problem: Problem) -> Error {
+    Error::new(-(errno as i32), format!("{}: {problem}", errno.desc()))
+}
+
+fn is_missing_base(error: &Error) -> bool {
+    error.code() == -(Errno::ENODEV as i32)
+}
+
+type Waiting = Option<Vec<(&'static Call, Args)>>;
+
+pub(crate) struct Spdk {
+    /// Where controllers' sockets go.
+    sockets: PathBuf,
+    keys: PathBuf,
+    started: Instant,
+    /// `Some` while a configuration is being loaded, in which SPDK puts layers before their bases.
+    waiting: Mutex<Waiting>,
+}
+
+impl Spdk {
+    pub(crate) fn new(socket_dir: Option<PathBuf>, control: &Path, state_dir: &Path) -> Self {
+        let sockets = socket_dir.unwrap_or_else(|| control.with_file_name(""));
+        let (keys, started) = (state_dir.join("keys"), Instant::now());
+        Self { sockets, keys, started, waiting: Mutex::default() }
+    }
+
+    /// Whether `method` is for [`Self::change`].
+    pub(crate) fn is_change(method: &str) -> bool {
+        Call::named(method).is_some_and(|call| !matches!(call.how, How::Query(_)))
+    }
+
+    /// Whether `method` is for [`Self::query`], if it is no change.
+    pub(crate) fn knows(method: &str) -> bool {
+        Call::named(method).is_some() || foreign::knows(method)
+    }
+
+    pub(crate) fn query(&self, live: &Live, method: &str, params: &Params) -> Reply {
+        match Call::named(method) {
+            Some(call @ Call { how: How::Query(answer), .. }) => {
+                answer(&Draft::of(self, live), &Args::of_request(call, params)?)
+            }
+            _ => foreign::answer(method),
+        }
+    }
+
+    pub(crate) fn change(&self, engine: &mut Engine, method: &str, params: &Params) -> Reply {
+        let call = Call::named(method).ok_or_else(|| Error::method_not_found(method))?;
+        let args = Args::of_request(call, params)?;
+        let reply = self.act(engine, call, &args);
+        let Some(mut waiting) = self.waiting().take() else { return reply };
+
+        let placeholder = match call.name {
+            "bdev_split_create" => Some(json!([])),
+            "bdev_crypto_create" => Some(json!(args.text("name").ok())),
+            _ => None,
+        };
+        let may_wait = reply.as_ref().is_err_and(is_missing_base) && waiting.len() < MOST_WAITING;
+        let reply = match placeholder.filter(|_| may_wait) {
+            Some(placeholder) => {
+                tracing::info!("{method} waits for its base");
+                waiting.push((call, args));
+                Ok(placeholder)
+            }
+            None => {
+                self.retry(engine, &mut waiting);
+                reply
+            }
+        };
+        *self.waiting() = Some(waiting);
+        reply
+    }
+
+    fn act(&self, engine: &mut Engine, call: &Call, args: &Args) -> Reply {
+        match call.how {
+            How::Query(answer) => answer(&Draft::of(self, &engine.live), args),
+            How::Edit(edit) => self.edit(engine, |draft| edit(draft, args)),
+            How::Act(act, _) => act(self, engine, args),
+        }
+    }
+
+    /// Makes the daemon what `edit` makes of a draft.
+    fn edit<T>(
+        &self,
+        engine: &mut Engine,
+        edit: impl FnOnce(&mut Draft) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let live = engine.live.clone();
+        let mut draft = Draft::of(self, &live);
+        let reply = edit(&mut draft)?;
+        qos::link(&mut draft)?;
+        draft.commit(engine).map(|()| reply)
+    }
+
+    fn waiting(&self) -> MutexGuard<'_, Waiting> {
+        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Those that fail stay, and say why when the loading ends.
+    fn retry(&self, engine: &mut Engine, waiting: &mut Vec<(&'static Call, Args)>) {
+        let mut before = usize::MAX;
+        while mem::replace(&mut before, waiting.len()) > waiting.len() {
+            waiting.retain(|(call, args)| self.act(engine, call, args).is_err());
+        }
+    }
+
+    fn begin_loading(&self, _: &mut Engine, _: &Args) -> Reply {
+        self.waiting().get_or_insert_default();
+        Ok(true.into())
+    }
+
+    fn end_loading(&self, engine: &mut Engine, _: &Args) -> Reply {
+        let waiting = self.waiting().take();
+        for (call, args) in waiting.into_iter().flatten() {
+            let placed = |error: Error| Error::new(error.code(), format!("{}: {error}", call.name));
+            self.act(engine, call, &args).map_err(placed)?;
+        }
+        Ok(true.into())
+    }
+}
