@@ -31,7 +31,9 @@ impl Reservation {
             return Ok(Self(None));
         }
         let wanted = total + NEEDED - free;
-        let reservation = Self(Some(restorer(total).context("starting sh")?));
+        // Surplus pages are counted while someone still holds them, but are not part of the setting.
+        let setting = total.saturating_sub(read("surplus_hugepages")?);
+        let reservation = Self(Some(restorer(setting).context("starting sh")?));
         fs::write(format!("{POOL}/nr_hugepages"), wanted.to_string())
             .with_context(|| format!("run as root, or set vm.nr_hugepages to {wanted}"))?;
         ensure!(read("free_hugepages")? >= NEEDED, "the kernel cannot find {NEEDED} huge pages");
