@@ -35,6 +35,7 @@ pub struct CbcHmacSeal<'a> {
     iv: Block,
     packet: InOut<'a>,
     header_len: usize,
+    trailer_len: usize,
     tag: Tag<'a>,
 }
 
@@ -57,7 +58,19 @@ impl<'a> CbcHmacSeal<'a> {
     ) -> Result<Self, Error> {
         let packet = packet.into();
         check_lengths(packet.span, header_len)?;
-        Ok(Self { cipher, mac, iv, packet, header_len, tag: Tag::new(mac.hash(), tag)? })
+        let tag = Tag::new(mac.hash(), tag)?;
+        Ok(Self { cipher, mac, iv, packet, header_len, trailer_len: 0, tag })
+    }
+
+    /// Has the HMAC also cover the `len` bytes that follow the packet in its buffer, which are not
+    /// encrypted. ESP puts the high half of an extended sequence number there.
+    ///
+    /// # Errors
+    /// Unless the packet is an [`InOut::prefix`] of a buffer that has them.
+    #[inline]
+    pub fn with_trailer(self, len: usize) -> Result<Self, Error> {
+        self.packet.check_trailer(len)?;
+        Ok(Self { trailer_len: len, ..self })
     }
 
     /// Gives back the whole output buffer, and the tag.
@@ -76,9 +89,8 @@ impl<'a> CbcHmacSeal<'a> {
         let packet = self.packet.span;
         // SAFETY: the job holds the borrow, and `new` checked the length.
         let span = unsafe { pass_header(packet, self.header_len) };
-        let signing =
-            Signing { mac: self.mac, output: packet.output, len: packet.len, tag: self.tag };
-        (span, signing)
+        let len = packet.len + self.trailer_len;
+        (span, Signing { mac: self.mac, output: packet.output, len, tag: self.tag })
     }
 }
 
@@ -161,6 +173,7 @@ impl<'a> Engine for CbcHmacSeal<'a> {
 pub struct CbcHmacOpen<'a> {
     mac: &'a HmacKey,
     packet: InOut<'a>,
+    trailer_len: usize,
     opening: Opening<'a>,
 }
 
@@ -188,7 +201,14 @@ impl<'a> CbcHmacOpen<'a> {
         check_lengths(span, header_len)?;
         mac.hash().check_tag(tag.len())?;
         let opening = Opening { cipher, iv, span, header_len, tag, verdict, borrow: PhantomData };
-        Ok(Self { mac, packet, opening })
+        Ok(Self { mac, packet, trailer_len: 0, opening })
+    }
+
+    /// The reverse of [`CbcHmacSeal::with_trailer`], with the same errors.
+    #[inline]
+    pub fn with_trailer(self, len: usize) -> Result<Self, Error> {
+        self.packet.check_trailer(len)?;
+        Ok(Self { trailer_len: len, ..self })
     }
 
     /// Gives back the whole output buffer, and the verdict.
@@ -203,8 +223,8 @@ impl<'a> CbcHmacOpen<'a> {
     #[inline]
     unsafe fn work(&self) -> HashWork<'a> {
         let Span { input, len, .. } = self.packet.span;
-        // SAFETY: the job holds the borrow.
-        HashWork::keyed(self.mac, unsafe { slice::from_raw_parts(input, len) })
+        // SAFETY: the job holds the borrow, and `with_trailer` checked that it reaches this far.
+        HashWork::keyed(self.mac, unsafe { slice::from_raw_parts(input, len + self.trailer_len) })
     }
 }
 

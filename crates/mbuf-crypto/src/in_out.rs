@@ -64,6 +64,14 @@ impl<'a> InOut<'a> {
         Self { span: Span { input, output, len }, room: 0, borrow: PhantomData }
     }
 
+    /// Checks that it is in place, and that its buffer has `len` more bytes after the data.
+    #[inline]
+    pub(crate) fn check_trailer(&self, len: usize) -> Result<(), Error> {
+        let room = if self.span.input == self.span.output { self.room } else { 0 };
+        let needed = self.span.len.saturating_add(len);
+        Error::check_room(room.max(self.span.len), needed).and(Error::check_limit(needed))
+    }
+
     /// The whole output buffer as it was given, or nothing if that was a raw pointer.
     #[inline]
     pub(crate) fn into_output(self) -> &'a mut [u8] {

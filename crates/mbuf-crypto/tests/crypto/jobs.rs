@@ -207,3 +207,30 @@ fn opening_decrypts_what_is_authentic_and_leaves_the_rest_untouched() {
         assert_eq!(found.collect::<Vec<_>>(), expected, "{:?}", trial.cpu);
     }
 }
+
+#[test]
+fn a_trailer_is_signed_and_not_encrypted_and_must_be_in_the_buffer() {
+    let (cipher, mac) = (AesKey::new(&[1; 16]).unwrap(), HmacKey::new(Hash::Sha1, &[2; 20]));
+    let sealed = [&[7; 24][..], &oracle::cbc(&[1; 16], [3; 16], &[7; 320]), &[7; 4]].concat();
+    let (mut packets, mut tags) = (vec![vec![7; 348]; 20], [[0; 20]; 20]);
+    batch(packets.iter_mut().zip(&mut tags).map(|(packet, tag)| {
+        let data = InOut::prefix(packet, 344).unwrap();
+        CbcHmacSeal::new(&cipher, &mac, [3; 16], data, 24, tag).unwrap().with_trailer(4).unwrap()
+    }));
+    assert!(packets.iter().all(|packet| *packet == sealed));
+    assert!(tags.iter().all(|tag| tag[..] == oracle::hmac(Hash::Sha1, &[2; 20], &sealed)));
+
+    let open = |data: InOut<'_>, trailer| {
+        let mut verdict = Ok(());
+        let job = CbcHmacOpen::new(&cipher, &mac, [3; 16], data, 24, &tags[0], &mut verdict)?;
+        job.with_trailer(trailer)?.run();
+        verdict
+    };
+    let packet = &mut packets[0];
+    assert_eq!(open(InOut::prefix(packet, 344).unwrap(), 0), Err(Error::Forged));
+    assert!(matches!(open(InOut::prefix(packet, 344).unwrap(), 5), Err(Error::ShortBuffer { .. })));
+    let apart = InOut::between(&sealed[..344], packet).unwrap();
+    assert!(matches!(open(apart, 4), Err(Error::ShortBuffer { .. })));
+    assert_eq!(open(InOut::prefix(packet, 344).unwrap(), 4), Ok(()));
+    assert_eq!(*packet, [7; 348]);
+}
