@@ -19,6 +19,7 @@ mod scsi;
 mod sockets;
 mod spdk;
 mod state;
+mod tunnels;
 mod volumes;
 
 use std::fs;

@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::{Operator, assert_says, start, stopped};
 
 /// A daemon in a namespace of its own, after `script` has run there.
-fn start_inside(script: &str, topology: &str) -> Option<(Daemon, Namespace)> {
+pub(crate) fn start_inside(script: &str, topology: &str) -> Option<(Daemon, Namespace)> {
     let tools = ["ip", "ethtool", "tcpdump", "busybox"]
         .into_iter()
         .try_for_each(|name| rig::program(name).map(drop));
@@ -23,7 +23,7 @@ fn start_inside(script: &str, topology: &str) -> Option<(Daemon, Namespace)> {
 }
 
 /// Moves `interface` to a new namespace, with the address 10.0.0.`number` and no IPv6 chatter.
-fn station(home: &Namespace, interface: &str, number: u8) -> Namespace {
+pub(crate) fn station(home: &Namespace, interface: &str, number: u8) -> Namespace {
     let station = home.neighbour().unwrap();
     home.run(&format!("ip link set dev {interface} netns {}", station.id())).unwrap();
     let script = format!(
@@ -41,11 +41,11 @@ fn ping(from: &Namespace, number: u8) -> bool {
         .is_ok()
 }
 
-fn await_ping(from: &Namespace, number: u8) {
+pub(crate) fn await_ping(from: &Namespace, number: u8) {
     wait_until("a ping to be answered", PATIENCE, || Ok(ping(from, number).then_some(()))).unwrap();
 }
 
-fn await_drop(daemon: &Daemon, port: &str, reason: &str) {
+pub(crate) fn await_drop(daemon: &Daemon, port: &str, reason: &str) {
     let count = || {
         serde_json::from_str::<Value>(&daemon.ok("stats --json")).unwrap()["port"][port]["drops"]
             [reason]

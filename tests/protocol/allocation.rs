@@ -3,6 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::io;
+use std::net::IpAddr;
 use std::os::unix::net::UnixListener;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -11,8 +12,10 @@ use bdev::{Bdev, BlockSize, Channel, Cipher, Crypt, File, Info, Null, Opening, S
 use driver::{Buffer, EVENT_IDX, INDIRECT};
 use vhost::vhost_user::VhostUserFrontend;
 use vhost::vhost_user::message::VhostUserInflight;
-use vhost_target::{Blk, Endpoint, Lun, Scsi};
+use vhost_target::{Blk, Endpoint, HostPort, Lun, Scsi};
 use vswitch::PortConfig;
+use vswitch::host::Interface;
+use vswitch::tunnel::{self, Binding, Esp, Tunnel, TunnelConfig, Underlay};
 
 use crate::LAYOUTS;
 use crate::net::nic::{Net, datagram};
@@ -201,5 +204,46 @@ fn frames_allocate_nothing_whether_flooded_tagged_limited_or_dropped() {
             b.send(0, &datagram(1, stranger, 0, 0));
             assert_eq!(a.receive(), datagram(1, stranger, 0, 0));
         });
+    }
+}
+
+#[test]
+fn tunnels_allocate_nothing_per_frame_whether_plain_or_protected() {
+    let ends: [IpAddr; 2] = [[127, 0, 0, 1].into(), [127, 0, 0, 2].into()];
+    for (cipher, words) in
+        [(None, 1), (Some(tunnel::Cipher::AesGcm), 1), (Some(tunnel::Cipher::AesCbcHmacSha256), 2)]
+    {
+        let (net, counted) = (Net::new(), Arc::new(Counted(ram(), OnceLock::new())));
+        let disk = Target::with(counted.clone(), &net.cores, |blk| blk);
+        let _vmm = Vmm::boot(&disk.socket(), 0);
+        let add = |name: String, vlan| net.switch.add_port(&name, PortConfig::new().vlan(vlan));
+        let bind = |kind: fn(_) -> Binding| {
+            let probe = std::net::UdpSocket::bind((ends[0], 0)).unwrap();
+            let port = probe.local_addr().unwrap().port();
+            drop(probe);
+            ends.map(|end| Underlay::bind(kind((end, port).into())).unwrap())
+        };
+        let (plain, sealed) = (bind(Binding::Vxlan), bind(Binding::EspInUdp));
+        let secret = |digit: &str| (digit.repeat(16 + 24 * words) + " ").repeat(words);
+        let [a, b] = ends;
+        let keys = format!("{a} {b} 256 {}\n{b} {a} 256 {}", secret("1"), secret("2"));
+        let records = net.socket("records");
+
+        // Only the tunnel leads from one VLAN to the other.
+        let _ends = [(0, 3), (1, 4)].map(|(nth, vlan)| {
+            let mut config = TunnelConfig::new(&plain[nth], 1).peers([ends[1 - nth]]);
+            if let Some(cipher) = cipher {
+                config = config
+                    .protect(&sealed[nth], Esp::new(keys.as_bytes(), &records).cipher(cipher));
+            }
+            let tunnel = Tunnel::open(add(format!("tunnel{nth}"), vlan).unwrap(), &config).unwrap();
+            let underlay = if cipher.is_some() { &sealed } else { &plain }[nth].clone();
+            let (port, open) =
+                (add(format!("socket{nth}"), 9), move |_: &_| Ok(Interface::tunnels(&underlay)));
+            (tunnel, HostPort::serve(port.unwrap(), &net.cores, open).unwrap())
+        });
+        let (_a, mut a) = net.guest("a", PortConfig::new().vlan(3), 0, 1);
+        let (_b, mut b) = net.guest("b", PortConfig::new().vlan(4), 0, 1);
+        counted.assert_settles(|| a.assert_reaches(&mut b, 1000));
     }
 }

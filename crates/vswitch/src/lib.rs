@@ -13,6 +13,7 @@
 //!
 //! A kind of port is a [`Sink`] and a [`Source`], which a [`Pump`] polls on an executor. [`virtio`]
 //! has those of a guest's NIC, and [`host`] those of TAP devices and existing interfaces.
+//! [`tunnel`] has ports to other hosts.
 //!
 //! ```
 //! use std::time::Instant;
@@ -71,7 +72,7 @@ pub use limit::Quota;
 pub use mac::{MacAddr, ParseMacError};
 pub use offload::{Offload, Offloads};
 pub use port::{Attached, MAX_QUEUES, Port};
-pub use ports::{host, virtio};
+pub use ports::{host, tunnel, virtio};
 pub use pump::{Pump, Source};
 pub use stats::{PortStats, Reason};
 pub use switch::{FdbEntry, Switch};

@@ -60,6 +60,26 @@ reasons! {
     Mirror = "mirror",
     /// The kernel had no room for it before the switch could take it.
     Overrun = "overrun",
+    /// It came to a tunnel from an address that is none of its peers.
+    UnknownPeer = "unknown_peer",
+    /// Its VXLAN or ESP header is malformed.
+    BadHeader = "bad_header",
+    /// No tunnel has its VNI.
+    UnknownVni = "unknown_vni",
+    /// It came to a protected tunnel as plain VXLAN.
+    Unprotected = "unprotected",
+    /// Its sender has no key with its SPI.
+    UnknownSpi = "unknown_spi",
+    /// Its sequence number has been seen, or is too old to tell.
+    Replayed = "replayed",
+    /// It was changed on its way, or sealed with another key.
+    Forged = "forged",
+    /// It came to a tunnel that is over its rate.
+    RateLimit = "rate_limit",
+    /// The peer's keys are used up, or no more of their sequence numbers could be reserved.
+    NoSequence = "no_sequence",
+    /// The host cannot send to the peer.
+    Unreachable = "unreachable",
 }
 
 /// A port's counters, at one moment. Bytes are those of whole frames, with no CRC.

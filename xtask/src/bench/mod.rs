@@ -12,6 +12,7 @@ mod pairs;
 mod raid;
 mod report;
 mod scsi;
+mod tunnel;
 
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -66,6 +67,8 @@ enum Suite {
     Scsi,
     /// The switch: frames through one core, beside OVS-DPDK and DPDK's vhost library
     Net,
+    /// Tunnels: VXLAN beside Linux's own, and sealing ESP in bursts
+    Tunnel,
 }
 
 impl Suite {
@@ -77,6 +80,7 @@ impl Suite {
             Self::Raid => raid::comparisons(),
             Self::Scsi => scsi::comparisons(),
             Self::Net => net::comparisons(),
+            Self::Tunnel => tunnel::comparisons(),
         }
     }
 }

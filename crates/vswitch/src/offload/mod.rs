@@ -138,6 +138,12 @@ impl Offload {
         Self::of(Header { flags: NEEDS_CSUM, csum_start, csum_offset, ..Header::default() })
     }
 
+    /// This request for a TCP checksum, and for segments with `size` bytes of data.
+    pub(crate) fn in_segments(self, version: ip::Version, size: u16) -> Self {
+        let gso_type = if version == ip::Version::V4 { TCPV4 } else { TCPV6 };
+        Self::of(Header { gso_type, gso_size: size.into(), ..self.header() })
+    }
+
     #[inline(always)]
     pub(crate) fn is_none(self) -> bool {
         // The flags and the kind of segments.

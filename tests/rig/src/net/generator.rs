@@ -56,6 +56,11 @@ impl Drop for Mapped {
 impl Station {
     /// Attaches to a back end, with packed rings in order or with split ones.
     pub fn connect(socket: &Path, packed: bool, huge_pages: bool) -> Result<Self> {
+        Self::sending(FRAME_BYTES, socket, packed, huge_pages)
+    }
+
+    /// The same, for frames of up to 2 KiB.
+    pub fn sending(frame_len: u16, socket: &Path, packed: bool, huge_pages: bool) -> Result<Self> {
         let pages = if huge_pages { MFdFlags::MFD_HUGETLB } else { MFdFlags::empty() };
         let file = File::from(memfd_create("station", MFdFlags::MFD_CLOEXEC | pages)?);
         file.set_len(MEMORY_BYTES as u64)?;
@@ -66,7 +71,7 @@ impl Station {
         // SAFETY: it is large enough and aligned, and any bits are valid atomics.
         let [receive, transmit] = unsafe { memory.0.cast::<[Memory; 2]>().as_ref() };
         let mut receive = Ring::new(receive, packed, None);
-        let transmit = Ring::new(transmit, packed, Some(FRAME_BYTES));
+        let transmit = Ring::new(transmit, packed, Some(frame_len));
         receive.offer(SIZE, |_| {});
 
         let frontend = Frontend::connect(socket, 2)?;

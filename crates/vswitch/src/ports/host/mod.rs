@@ -4,7 +4,7 @@ mod bpf;
 mod inbox;
 mod link;
 mod packet;
-mod sys;
+pub(crate) mod sys;
 mod tap;
 mod writer;
 mod xdp;
@@ -19,6 +19,7 @@ use std::{fmt, io};
 use executor::Local;
 
 use self::link::Link;
+use crate::tunnel::Underlay;
 use crate::{MAX_QUEUES, Port, Pump, Source};
 
 /// Why an interface cannot be a port.
@@ -65,6 +66,8 @@ pub enum Driver {
     Packet,
     /// `AF_XDP` sockets. The host's own stack sees no frames.
     Xdp,
+    /// It is no interface, but the socket of some tunnels.
+    Tunnels,
 }
 
 /// One of an interface's queues.
@@ -78,7 +81,7 @@ struct Queue {
 /// A host interface that receives a port's frames. Those that it sends wait for its
 /// [`pump`](Self::pump)s. Once it and they are dropped, the interface is as it was found.
 pub struct Interface {
-    link: Link,
+    link: Option<Link>,
     driver: Driver,
     why_not_xdp: Option<String>,
     queues: Vec<Queue>,
@@ -98,13 +101,14 @@ impl Interface {
         let queues = tap::open(port, name, queues)?;
         let link = Link::find(name)?;
         link.prepare(mtu);
+        let link = Some(link);
         Ok(Self { link, driver: Driver::Tap, why_not_xdp: None, queues, _held: Vec::new() })
     }
 
     /// Goes on with the [`tap_queues`](Self::tap_queues) of another process.
     pub fn adopt_tap(port: &Port, name: &str, fds: Vec<OwnedFd>) -> Result<Self, OpenError> {
         let queues = (0..MAX_QUEUES).zip(fds).map(|(n, fd)| tap::queue(port, n, fd)).collect();
-        let link = Link::find(name).or_else(|_| Link::elsewhere(name))?;
+        let link = Some(Link::find(name).or_else(|_| Link::elsewhere(name))?);
         Ok(Self { link, driver: Driver::Tap, why_not_xdp: None, queues, _held: Vec::new() })
     }
 
@@ -125,7 +129,7 @@ impl Interface {
         let xdp = match driver {
             None => Some(xdp::check(&link).and_then(|()| xdp::open(port, &link, false))),
             Some(Driver::Xdp) => Some(Ok(xdp::open(port, &link, true)?)),
-            Some(Driver::Packet | Driver::Tap) => None,
+            Some(Driver::Packet | Driver::Tap | Driver::Tunnels) => None,
         };
         let (driver, why_not_xdp, queues, _held) = match xdp.transpose() {
             Ok(Some((queues, program))) => (Driver::Xdp, None, queues, vec![promiscuous, program]),
@@ -134,7 +138,16 @@ impl Interface {
                 (Driver::Packet, why, vec![packet::open(port, &link)?], vec![promiscuous])
             }
         };
-        Ok(Self { link, driver, why_not_xdp, queues, _held })
+        Ok(Self { link: Some(link), driver, why_not_xdp, queues, _held })
+    }
+
+    /// What polls `underlay`. Its frames go to their tunnels' ports, whichever port the
+    /// [`pump`](Self::pump) is given, so that one should have no limits.
+    pub fn tunnels(underlay: &Underlay) -> Self {
+        let (fd, underlay) = (underlay.socket().clone(), underlay.clone());
+        let queues =
+            vec![Queue { fd, source: Box::new(move || underlay.source()), _sink: Box::new(()) }];
+        Self { link: None, driver: Driver::Tunnels, why_not_xdp: None, queues, _held: Vec::new() }
     }
 
     /// The driver in use.
@@ -149,9 +162,10 @@ impl Interface {
 
     /// Why the interface carries no frames, if it does not.
     pub fn why_down(&self) -> Option<String> {
-        match self.link.why_down() {
+        let link = self.link.as_ref()?;
+        match link.why_down() {
             // A TAP device goes on working in whichever namespace it is moved to.
-            Some(_) if self.link.is_gone() && !self.is_gone() => None,
+            Some(_) if link.is_gone() && !self.is_gone() => None,
             why => why,
         }
     }
@@ -160,7 +174,7 @@ impl Interface {
     pub fn is_gone(&self) -> bool {
         match (self.driver, self.queues.first()) {
             (Driver::Tap, Some(queue)) => !tap::is_attached(&*queue.fd),
-            _ => self.link.is_gone(),
+            _ => self.link.as_ref().is_some_and(Link::is_gone),
         }
     }
 

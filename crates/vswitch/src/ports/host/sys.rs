@@ -18,7 +18,7 @@ const MAX_IOVECS: usize = 1024;
 /// The most frames that one call receives.
 pub(super) const BATCH: usize = 16;
 
-fn check<T: Default + PartialOrd>(result: T) -> io::Result<T> {
+pub(crate) fn check<T: Default + PartialOrd>(result: T) -> io::Result<T> {
     if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
@@ -116,7 +116,7 @@ pub(super) fn set_up_tap(tap: impl AsFd, header_len: c_int, offloads: u32) -> io
 }
 
 #[expect(clippy::cast_possible_truncation, reason = "these are small structures")]
-const fn length_of<T>() -> libc::socklen_t {
+pub(crate) const fn length_of<T>() -> libc::socklen_t {
     size_of::<T>() as libc::socklen_t
 }
 

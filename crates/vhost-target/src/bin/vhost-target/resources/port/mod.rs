@@ -51,6 +51,7 @@ mod report;
 mod rules;
 mod tap;
 pub(crate) mod vhost_user;
+mod vxlan;
 mod wiring;
 
 use serde_json::Value as Json;
@@ -70,6 +71,10 @@ pub(super) const SECTION: Family = Family {
         Kind::of::<vhost_user::NicSpec>("vhost-user", "A guest's virtio-net NIC"),
         Kind::of::<tap::TapSpec>("tap", "A TAP device, by which the host is on a switch"),
         Kind::of::<netdev::NetdevSpec>("netdev", "An existing interface, as a switch's uplink"),
+        Kind::of::<vxlan::VxlanSpec>(
+            "vxlan",
+            "A tunnel to switches on other hosts, plain or encrypted",
+        ),
     ],
     status_table: report::status_table,
     stats_table: report::stats_table,
@@ -80,6 +85,7 @@ pub(super) const SECTION: Family = Family {
 pub(crate) enum Served {
     Nic(NicServer),
     Host(HostPort),
+    Tunnel(vxlan::OpenTunnel),
 }
 
 impl Served {
@@ -87,6 +93,7 @@ impl Served {
         match self {
             Self::Nic(server) => server.port(),
             Self::Host(server) => server.port(),
+            Self::Tunnel(open) => open.tunnel.port(),
         }
     }
 }
@@ -100,6 +107,7 @@ impl Running for Served {
         match self {
             Self::Nic(server) => server.set_cpus(cpus),
             Self::Host(server) => server.set_cpus(cpus),
+            Self::Tunnel(open) => open.set_cpus(cpus),
         }
     }
 
@@ -107,6 +115,10 @@ impl Running for Served {
     fn bequeath(&self) -> Result<Legacy, Problem> {
         let interface = if let Self::Host(server) = self { server.interface() } else { None };
         Legacy::of(interface.iter().flat_map(|interface| interface.tap_queues()))
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        if let Self::Tunnel(open) = self { open.tunnel.status().warnings } else { Vec::new() }
     }
 
     fn stats(&self) -> Option<Json> {

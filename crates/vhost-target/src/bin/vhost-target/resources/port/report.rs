@@ -88,6 +88,7 @@ pub(super) fn status_table(rows: &Rows) -> String {
                     host.driver.map(|driver| format!("{} {driver}", host.interface_queues));
                 (queues, Some(host.interface), host.why_not_af_xdp)
             }
+            Err(_) if port.own.get("vni").is_some() => (None, super::vxlan::place(&port.own), None),
             Err(_) => {
                 let nic = Attachment::deserialize(&port.own).ok();
                 (nic.as_ref().and_then(Attachment::queues), nic.map(|nic| nic.socket), None)
@@ -119,7 +120,7 @@ pub(super) fn status_table(rows: &Rows) -> String {
         ]
     });
     let table = table(["PORT", "KIND", "SWITCH", "VLAN", "STATE", "QUEUES", "ATTACHED BY"], ports);
-    paragraphs([table, notes])
+    paragraphs([table, super::vxlan::peers_table(rows), notes])
 }
 
 /// "In" is from the port into the switch.

@@ -8,6 +8,7 @@ use vswitch::host::Interface;
 use super::netdev::NetdevSpec;
 use super::tap::TapSpec;
 use super::vhost_user::NicSpec;
+use super::vxlan::VxlanSpec;
 use super::wiring::{Wiring, problem};
 use crate::text::{quoted, suggest};
 use crate::topology::{Id, Problem, Resource, Topology};
@@ -18,7 +19,8 @@ fn parts<'a>(id: &'a Id, resource: &'a Resource) -> Option<(Wiring<'a>, Option<&
     let tap = || resource.spec::<TapSpec>().map(|tap| (tap.wiring(), Some(tap.interface(id))));
     let netdev =
         || resource.spec::<NetdevSpec>().map(|own| (own.wiring(), Some(&*own.interface.0)));
-    nic.or_else(tap).or_else(netdev)
+    let vxlan = || resource.spec::<VxlanSpec>().map(|own| (own.wiring(), None));
+    nic.or_else(tap).or_else(netdev).or_else(vxlan)
 }
 
 pub(crate) fn conflicts(topology: &Topology) -> Vec<Problem> {
@@ -60,6 +62,7 @@ pub(crate) fn conflicts(topology: &Topology) -> Vec<Problem> {
             }
         }
     }
+    problems.extend(super::vxlan::conflicts(topology));
     problems
 }
 
