@@ -10,6 +10,7 @@ echo online_movable >/sys/devices/system/memory/auto_online_blocks
 
 # The second NIC sends nothing, so only an announcement tells a switch where it is.
 echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6
+echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore
 ip link set eth1 up
 ip address add 10.0.0.2/24 dev eth0
 ip link set eth0 up
