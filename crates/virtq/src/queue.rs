@@ -63,7 +63,9 @@ pub(crate) use with_ring;
 
 #[derive(Debug)]
 struct Chains {
+    /// Made as they are needed, up to `depth`, so that a queue starts quickly.
     all: Vec<Chain>,
+    depth: u16,
     free: Vec<ChainId>,
     /// With `IN_ORDER`, the popped chains that are not yet in `finished`, oldest first.
     order: Option<VecDeque<ChainId>>,
@@ -88,8 +90,9 @@ impl Queue {
     pub(crate) fn new(config: &QueueConfig, memory: &Lease, depth: u16) -> Result<Self, RingError> {
         let ring = AnyRing::new(config, memory)?;
         let chains = Chains {
-            all: (0..depth).map(|_| Chain::new(memory)).collect(),
-            free: (0..depth).rev().map(ChainId).collect(),
+            all: Vec::new(),
+            depth,
+            free: Vec::with_capacity(depth.into()),
             order: config.is_in_order().then(|| VecDeque::with_capacity(depth.into())),
             finished: Vec::with_capacity(depth.into()),
         };
@@ -108,7 +111,7 @@ impl Queue {
 
     /// The most chains that can be popped and not yet published.
     pub fn depth(&self) -> usize {
-        self.chains.all.len()
+        self.chains.depth.into()
     }
 
     /// Appends up to `max` new chains to `popped`.
@@ -210,7 +213,7 @@ impl Queue {
             ring.set_notifications(true, self.dirty.as_ref());
             fence(Ordering::SeqCst);
             let offered = ring.replays() > 0 || (!self.closed && ring.has_available());
-            !offered || self.chains.free.is_empty()
+            !offered || self.chains.free.is_empty() && self.chains.all.len() == self.depth()
         })
     }
 
@@ -257,6 +260,14 @@ impl Queue {
 }
 
 impl Chains {
+    #[cold]
+    fn grow(&mut self, more: usize, memory: &Lease) {
+        for id in (0..self.depth).skip(self.all.len()).take(more) {
+            self.all.push(Chain::new(memory));
+            self.free.push(ChainId(id));
+        }
+    }
+
     #[inline(never)]
     fn pop(
         &mut self,
@@ -265,6 +276,9 @@ impl Chains {
         memory: &Lease,
         popped: &mut Vec<ChainId>,
     ) -> Result<(), RingError> {
+        if self.free.len() < max && self.all.len() < usize::from(self.depth) {
+            self.grow(max - self.free.len(), memory);
+        }
         // What is read after such a fault is zeros, not the driver's doing.
         let lost = |error| if memory.is_faulted() { RingError::MemoryLost } else { error };
         let count = ring.begin_burst(max.min(self.free.len())).map_err(lost)?;

@@ -37,6 +37,8 @@ pub(super) struct Jobs {
     waiting: Vec<usize>,
     /// For parts.
     spare: Vec<Request>,
+    /// How many more parts may be in flight. They are made as they are needed.
+    credit: usize,
     view: Scatter,
     /// Claims that have ended in this poll: offset, length, and whether they were written.
     ended: Vec<(u64, u32, bool)>,
@@ -49,7 +51,8 @@ impl Jobs {
             jobs: Slab::with_capacity(depth),
             ready: VecDeque::with_capacity(depth),
             waiting: Vec::with_capacity(depth),
-            spare: (0..depth).map(|_| Request::new()).collect(),
+            spare: Vec::new(),
+            credit: depth,
             view: Scatter::with_capacity(32),
             ended: Vec::with_capacity(depth),
             is_hurried: false,
@@ -82,7 +85,7 @@ impl Jobs {
 
     #[inline]
     pub(super) fn can_advance(&self) -> bool {
-        !self.ready.is_empty() && !self.spare.is_empty()
+        !self.ready.is_empty() && self.credit > 0
     }
 
     /// Takes jobs a step further in turn, and appends parts to `to_base`. The map is locked only if
@@ -97,7 +100,7 @@ impl Jobs {
         let (mut map, mut spent) = (None, 0);
         pin.enter();
         while spent < BUDGET
-            && !self.spare.is_empty()
+            && self.credit > 0
             && let Some(key) = self.ready.pop_front()
         {
             spent += STEP_COST;
@@ -136,7 +139,9 @@ impl Jobs {
 
             let step = match route {
                 Route::Base { at, len, is_claim } => {
-                    let Some(mut part) = self.spare.pop() else { continue };
+                    let Some(credit) = self.credit.checked_sub(1) else { continue };
+                    self.credit = credit;
+                    let mut part = self.spare.pop().unwrap_or_default();
                     make_part(&mut part, &job.request, moved, at, len);
                     let claim = is_claim.then_some(len);
                     let flight = Flight::Part { job: key, offset, claim, cohort: pin.hold() };
@@ -176,7 +181,7 @@ impl Jobs {
                 job.stage = Stage::Routing(moved + step);
                 // A transfer keeps its turn, so that the base sees it in order.
                 match route {
-                    Route::Base { .. } if !self.spare.is_empty() => self.ready.push_front(key),
+                    Route::Base { .. } if self.credit > 0 => self.ready.push_front(key),
                     _ => self.ready.push_back(key),
                 }
             } else {
@@ -200,6 +205,7 @@ impl Jobs {
         job.request.set_result(job.request.result().and(part.result()));
         self.ended.extend(claim.map(|(offset, len)| (offset, len, part.result().is_ok())));
         self.spare.push(part);
+        self.credit += 1;
         self.conclude_if_done(key, volume, done);
     }
 

@@ -13,7 +13,7 @@ use crate::disk::{Metered, failure};
 
 pub(super) struct BlkHandler {
     channel: Metered,
-    /// As many as the queue has chains, less those in flight.
+    /// As many as have ever been in flight at once, less those that are.
     spare: Vec<Request>,
     done: Vec<Request>,
     disk: Arc<Disk>,
@@ -23,8 +23,7 @@ pub(super) struct BlkHandler {
 
 impl BlkHandler {
     pub(super) fn new(disk: Arc<Disk>, features: u64, channel: Metered, depth: usize) -> Self {
-        let spare = (0..depth).map(|_| Request::new()).collect();
-        let done = Vec::with_capacity(depth);
+        let [spare, done] = [(); 2].map(|()| Vec::with_capacity(depth));
         Self { channel, spare, done, disk, features, will_resume: false }
     }
 }
