@@ -126,7 +126,7 @@ impl Api {
                 off_thread(move || answer(&live, params)).await?
             }
             Some(&Method::Change(_, act)) => {
-                let mut engine = self.engine.clone().lock_owned().await;
+                let mut engine = super::lingering::turn(&self.engine).await;
                 engine.check_in_office()?;
                 off_thread(move || act(&mut engine, params)).await?
             }
@@ -155,7 +155,7 @@ impl Api {
     }
 
     async fn change(&self, request: Request, options: Options) -> Result<Json, Error> {
-        let mut engine = self.engine.clone().lock_owned().await;
+        let mut engine = super::lingering::turn(&self.engine).await;
         Ok(json!(off_thread(move || engine.change(request, options)).await??))
     }
 }

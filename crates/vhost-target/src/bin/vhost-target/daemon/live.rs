@@ -169,6 +169,7 @@ impl Live {
         let stand_ins = uses.iter().filter_map(|used| fresh.get_key_value(&used.base));
         cx.instances.extend(stand_ins.map(|(id, base)| (id.clone(), base.clone())));
         cx.check_bases(&uses)?;
+        uses.iter().map(|used| &used.base).chain([id]).try_for_each(super::lingering::check)?;
         // The survey's remedies speak of keys, and a back end's own do not. What has its
         // predecessor's descriptors needs none of the files that a survey looks for.
         if cx.legacy.as_ref().is_none_or(|legacy| legacy.fds.is_empty()) {

@@ -7,6 +7,7 @@ pub(crate) mod api;
 pub(crate) mod demo;
 pub(crate) mod engine;
 mod guard;
+pub(crate) mod lingering;
 pub(crate) mod live;
 mod observe;
 mod process;

@@ -12,7 +12,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::sync::Arc;
 
-use super::live::{Instances, Live, Spare, end, socket_for};
+use super::lingering::end;
+use super::live::{Instances, Live, Spare, socket_for};
 use super::request::Goal;
 use super::socket::Socket;
 use crate::resources::Running;

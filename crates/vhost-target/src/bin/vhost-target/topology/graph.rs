@@ -49,6 +49,11 @@ impl Topology {
         self.descend(ids, |used| !used.optional)
     }
 
+    /// `ids` and the bdevs whose bytes they use. A volume has none of its pool's to itself.
+    pub(crate) fn with_storage(&self, ids: &BTreeSet<Id>) -> BTreeSet<Id> {
+        self.descend(ids, |used| !used.bytes.is_empty())
+    }
+
     /// Whether some of what `id` stores is gone after a restart.
     pub(crate) fn is_volatile(&self, id: &Id) -> bool {
         let below = self.with_bases(&[id.clone()].into());

@@ -18,6 +18,7 @@ use super::device::{Attachment, Queues, SocketKeys, with_socket};
 use super::disk::{DiskStats, check_interrupt_interval, hang_warning};
 use super::limit::Buckets;
 use super::{Context, Definition, Family, Kind, Running, Section, Use};
+use crate::daemon::lingering;
 use crate::text::list;
 use crate::topology::settings::Cpus;
 use crate::topology::spec::spec;
@@ -74,12 +75,23 @@ impl Served {
 
     /// Removes all other LUNs. One that cannot be flushed is gone all the same, or a broken disk
     /// could never be taken out.
-    fn keep_only(&self, luns: &BTreeMap<LunAddress, &LunSpec>) -> Result<(), Problem> {
+    fn keep_only(
+        &self,
+        luns: &BTreeMap<LunAddress, &LunSpec>,
+        cx: &Context,
+    ) -> Result<(), Problem> {
         let is_gone = |address: &LunAddress, _: &mut _| !luns.contains_key(address);
         let gone: Vec<_> = self.state().plugged.extract_if(.., is_gone).collect();
-        let removals = gone.into_iter().map(|(address, _)| self.server.remove_lun(address));
-        let failures: Vec<_> = removals.filter_map(Result::err).collect();
-        if failures.is_empty() { Ok(()) } else { Err(flush_problem(list(failures))) }
+        let Some(own) = cx.instances.get(cx.id).filter(|_| !gone.is_empty()).cloned() else {
+            return Ok(());
+        };
+        let storage = gone.iter().map(|(_, (bdev, _))| Section::Bdev.id(bdev)).collect();
+        let problems = lingering::wait_for(storage, move || {
+            let remove = |(address, _)| own.downcast::<Self>()?.server.remove_lun(address).err();
+            let failures: Vec<_> = gone.into_iter().filter_map(remove).collect();
+            (!failures.is_empty()).then(|| flush_problem(list(failures))).into_iter().collect()
+        });
+        problems.into_iter().next().map_or(Ok(()), Err)
     }
 }
 
@@ -167,13 +179,13 @@ impl Definition for ScsiSpec {
     }
 
     fn release(&self, cx: &Context) -> Result<(), Problem> {
-        cx.own::<Served>().map_or(Ok(()), |served| served.keep_only(&self.luns.by_address()))
+        cx.own::<Served>().map_or(Ok(()), |served| served.keep_only(&self.luns.by_address(), cx))
     }
 
     fn update(&self, cx: &Context) -> Result<(), Problem> {
         let Some(served) = cx.own::<Served>() else { return Ok(()) };
         let (luns, mut warnings) = self.available(cx);
-        warnings.extend(served.keep_only(&luns).err().map(|problem| problem.message));
+        warnings.extend(served.keep_only(&luns, cx).err().map(|problem| problem.message));
         let mut state = served.state();
         state.warnings = warnings;
         for (address, lun) in luns {
@@ -181,6 +193,7 @@ impl Definition for ScsiSpec {
                 let limits = lun.limit.limits(buckets, cx)?;
                 served.server.set_limits(address, &limits).map_err(Problem::from_error)?;
             } else {
+                lingering::check(&Section::Bdev.id(&lun.bdev))?;
                 let buckets = Buckets::default();
                 let opened = lun.open(&buckets, cx)?;
                 served.server.add_lun(address, opened).map_err(Problem::from_error)?;
