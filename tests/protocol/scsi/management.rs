@@ -1,6 +1,7 @@
 //! The control queue.
 
 use vhost::VhostBackend;
+use vhost::vhost_user::VhostUserFrontend;
 
 use super::*;
 
@@ -75,6 +76,25 @@ fn an_abort_ends_commands_that_wait_or_are_still_in_the_ring() {
     assert_eq!(guest.manage(ABORT_TASK, lun, 3), COMPLETE);
     assert!(guest.rings[A].driver.take().is_some());
     controller.faults[0].heal();
+}
+
+#[test]
+fn an_abort_waits_for_a_paused_ring_and_finds_its_command_there() {
+    let lun = at(0, 0);
+    let controller = Controller::new(&[lun]);
+    let mut guest = controller.boot(0);
+    guest.frontend.set_vring_enable(B, false).unwrap();
+    guest.put(BLOCK[0].addr, &[9; 512]);
+    guest.send(B, 7, lun, &ten(WRITE, 0, 0, 1), &BLOCK);
+    let response = guest.ask_for(ABORT_TASK, lun, 7);
+    // Once this is answered, the abort has been taken from its ring.
+    assert_eq!(guest.manage(CLEAR_ACA, lun, 0), 11);
+    assert_eq!((guest.blocks(lun, 0, 1)[0], guest.get(response, 1)[0]), (0, UNTOUCHED));
+
+    guest.frontend.set_vring_enable(B, true).unwrap();
+    guest.reap(CONTROL);
+    assert_eq!((guest.get(response, 1)[0], guest.end(7)), (COMPLETE, ABORTED));
+    assert_eq!(guest.blocks(lun, 0, 1), [0; 512]);
 }
 
 #[test]

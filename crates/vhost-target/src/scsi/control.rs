@@ -27,9 +27,6 @@ use crate::device::Handler;
 /// cannot be found, and one that was reported as aborted would still be carried out.
 const HEAD_START: Duration = Duration::from_millis(100);
 
-/// How long a function waits for a request ring that is paused, before it ends as busy.
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-
 /// The functions that may be under way. Each costs every request queue some work.
 const MAX_PENDING: usize = 32;
 
@@ -40,8 +37,6 @@ struct Pending {
     /// The unit attention that ends a reset.
     attention: Option<Flag>,
     receipts: Receipts,
-    /// Until every request queue is there to take it, and for how long that is waited for.
-    order: Option<(Order, Instant)>,
 }
 
 pub(super) struct ControlHandler {
@@ -119,30 +114,14 @@ impl ControlHandler {
             return Err(Response::Busy);
         }
         let (selection, (receipt, receipts)) = (Selection { luns, tag, abort }, Receipts::new());
-        let order = (Order::Sweep(selection.clone(), receipt), self.local.now() + LONGEST_PAUSE);
-        Ok(Pending { id, selection, attention, receipts, order: Some(order) })
-    }
-
-    fn give_orders(&mut self) {
-        // The oldest comes last, so that the alarm is left set for it.
-        for pending in self.pending.iter_mut().rev() {
-            let Some((order, deadline)) = pending.order.take() else { continue };
-            match self.controller.tell_every_queue(order, &self.waker) {
-                None => {}
-                Some(_) if self.local.now() >= deadline => pending.receipts.cut_short = true,
-                Some(order) => {
-                    pending.order = Some((order, deadline));
-                    self.alarm.set(deadline);
-                }
-            }
-        }
+        self.controller.tell_queues(Order::Sweep(selection.clone(), receipt));
+        Ok(Pending { id, selection, attention, receipts })
     }
 }
 
 impl Handler for ControlHandler {
     fn serve(&mut self, queue: &mut Queue, popped: &[ChainId]) -> bool {
         popped.iter().for_each(|&id| self.start(queue, id));
-        self.give_orders();
         let mut completed = !popped.is_empty();
         // A VMM stops this ring first, while the others may still wait for a full pool.
         let is_over = |pending: &mut Pending| {

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::task::Waker;
 
 use virtq::InflightRegion;
 
@@ -33,8 +32,8 @@ struct Shared {
     queues: Audience,
     /// The request rings that are set up or have run, and take no orders now.
     paused: BTreeSet<u32>,
-    /// The control queue, while it waits for those.
-    sweeper: Option<Waker>,
+    /// The orders that those are to find when they run again, with the rings yet to get each.
+    owed: Vec<(Order, BTreeSet<u32>)>,
     log: Option<InflightRegion>,
     /// Whether it is settled that the driver has run before this connection.
     is_recalled: bool,
@@ -141,7 +140,12 @@ impl Controller {
         let mut shared = lock(&self.shared);
         shared.queues.join(inbox);
         shared.paused.remove(&ring.into());
-        shared.sweeper.take().into_iter().for_each(Waker::wake);
+        shared.owed.retain_mut(|(order, rings)| {
+            if order.is_awaited() && rings.remove(&ring.into()) {
+                inbox.post(order.clone());
+            }
+            order.is_awaited() && !rings.is_empty()
+        });
     }
 
     /// No sweep reaches the ring's inbox after this.
@@ -149,16 +153,16 @@ impl Controller {
         lock(&self.shared).paused.insert(ring.into());
     }
 
-    /// Gives the order to every request queue. While one is paused, with commands in its ring that
-    /// no one would look at, this gives it back, and has `waker` woken when that may have changed.
-    pub(super) fn tell_every_queue(&self, order: Order, waker: &Waker) -> Option<Order> {
+    /// Gives the order to every request queue. One that is paused has commands in its ring too, and
+    /// gets the order before it looks at any.
+    pub(super) fn tell_queues(&self, order: Order) {
         let mut shared = lock(&self.shared);
+        shared.queues.tell(order.clone());
+        shared.owed.retain(|(order, _)| order.is_awaited());
         if !shared.paused.is_empty() {
-            shared.sweeper = Some(waker.clone());
-            return Some(order);
+            let rings = shared.paused.clone();
+            shared.owed.push((order, rings));
         }
-        shared.queues.tell(order);
-        None
     }
 
     /// `Ok` if there is a LUN at `address`, and otherwise what is missing.

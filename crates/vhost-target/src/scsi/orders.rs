@@ -36,6 +36,13 @@ pub(super) enum Order {
     Retire(LunAddress, Receipt),
 }
 
+impl Order {
+    /// Whether it is a sweep whose function has not been answered yet.
+    pub(super) fn is_awaited(&self) -> bool {
+        matches!(self, Self::Sweep(_, receipt) if !receipt.0.is_closed())
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Finding {
     /// The queue stopped before it had looked through its ring.
@@ -109,7 +116,7 @@ impl Inbox {
         mem::take(&mut orders)
     }
 
-    fn post(&self, order: Order) {
+    pub(super) fn post(&self, order: Order) {
         let mut orders = lock(&self.orders);
         orders.push(order);
         self.has_orders.store(true, Relaxed);
