@@ -65,11 +65,17 @@ impl Stream {
         let more = more.min(Self::CAPACITY - before);
         let result = with_ring!(ring, ring => ring.fetch(more, fetched, memory, found));
         // What is read after such a fault is zeros, not the driver's doing.
-        if (result.is_err() || fetched.len() > before) && memory.is_faulted() {
+        if memory.is_faulted() {
             fetched.clear();
             return Err(RingError::MemoryLost);
         }
         result
+    }
+
+    /// Whether writes are logged, so that none may be made that is not [noted](Self::set_written).
+    #[inline(always)]
+    pub fn is_logged(&self) -> bool {
+        self.dirty.is_some()
     }
 
     /// How many chains are fetched.

@@ -160,6 +160,9 @@ impl<T: Transport> Sink for Receive<T> {
         if let Some(more @ 1..) = frames.checked_sub(self.ring.stream.fetched()) {
             self.fetch(more);
         }
+        if self.ring.stream.is_logged() {
+            return;
+        }
         // A line that the guest has read must be taken back before it is written, which a prefetch
         // may not do. Stores with no others between them wait for their lines all at once.
         let (stream, claim) =
