@@ -6,6 +6,8 @@
 
 mod blk;
 mod crypto;
+mod fair;
+mod front_end;
 mod lvol;
 mod net;
 mod pairs;
@@ -57,6 +59,8 @@ pub(crate) struct Options {
 enum Suite {
     /// vhost-user-blk: 4 KiB random I/O on one core, and the cost of idling
     Blk,
+    /// What a VM keeps of its rate beside a neighbour at full load on its core
+    Fair,
     /// Volumes and splits against their base, first writes, and opening a large pool
     Lvol,
     /// mbuf-crypto on one core, against intel-ipsec-mb, OpenSSL and RustCrypto
@@ -75,6 +79,7 @@ impl Suite {
     fn comparisons(self, options: &Options) -> Vec<Comparison> {
         match self {
             Self::Blk => blk::comparisons(&options.peer),
+            Self::Fair => fair::comparisons(),
             Self::Lvol => lvol::comparisons(),
             Self::Crypto => crypto::comparisons(&options.crypto),
             Self::Raid => raid::comparisons(),

@@ -3,36 +3,27 @@
 //! It polls one split ring. Each request is an indirect table that is written once, so sending it
 //! costs only its header and one descriptor, and the generator is not what limits the rate.
 
-use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use driver::{Buffer, Driver, EVENT_IDX, INDIRECT};
 use fastrand::Rng;
-use guest_mem::{GuestAddr, Lease, Mapping, MemoryMap, Region};
-use nix::sys::memfd::{MFdFlags, memfd_create};
-use vhost::vhost_user::message::VhostUserInflight;
-use vhost::vhost_user::{Frontend, VhostUserFrontend};
-use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
-use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
+use guest_mem::{GuestAddr, Lease};
+use vmm_sys_util::eventfd::EventFd;
 
 use super::DISK_LEN;
+use crate::bench::front_end::{FrontEnd, RING_SIZE};
 use crate::bench::pairs::Schedule;
 
 const DEPTH: u64 = 32;
 const REQUEST_LEN: u32 = 4096;
-const RING_SIZE: u16 = 128;
 
 /// Guest memory has the ring, then each request's table, its header and status, and its data.
 const TABLES: u64 = 64 << 10;
 const HEADERS: u64 = 128 << 10;
 const DATA: u64 = 256 << 10;
-const MEMORY_SIZE: u32 = 1 << 20;
-
-/// VERSION_1 and PROTOCOL_FEATURES.
-const FEATURES: u64 = 1 << 32 | 1 << 30 | INDIRECT | EVENT_IDX;
+const MEMORY_SIZE: u64 = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Protocol {
@@ -50,7 +41,7 @@ pub(super) struct Generator {
     /// The slot of each chain in flight.
     slots: [u64; RING_SIZE as usize],
     tables: Vec<Buffer>,
-    _frontend: Frontend,
+    _front_end: FrontEnd,
 }
 
 impl Protocol {
@@ -76,41 +67,11 @@ impl Protocol {
 impl Generator {
     /// Sets a device up as QEMU would, in-flight log included.
     pub(super) fn connect(socket: &Path, protocol: Protocol, writes: bool) -> Result<Self> {
-        let file = File::from(memfd_create("guest", MFdFlags::MFD_CLOEXEC)?);
-        file.set_len(MEMORY_SIZE.into())?;
-        let mapping = Mapping::shared(file.try_clone()?, 0, MEMORY_SIZE as usize)?;
-        let memory = MemoryMap::new().with(Region::new(GuestAddr(0), mapping))?.lease();
-        let driver = Driver::new(&memory, 0, RING_SIZE, FEATURES);
-        let [desc_table_addr, avail_ring_addr, used_ring_addr] = driver.areas().map(|area| area.0);
-        let (kick, call) = (EventFd::new(EFD_NONBLOCK)?, EventFd::new(EFD_NONBLOCK)?);
-        let ring: u16 = if protocol == Protocol::Scsi { 2 } else { 0 };
-
-        let mut frontend = Frontend::connect(socket, 3)?;
-        frontend.set_owner()?;
-        frontend.get_features()?;
-        frontend.set_features(FEATURES)?;
-        let offered = frontend.get_protocol_features()?;
-        frontend.set_protocol_features(offered)?;
-        frontend.set_mem_table(&[VhostUserMemoryRegionInfo {
-            memory_size: MEMORY_SIZE.into(),
-            mmap_handle: file.as_raw_fd(),
-            ..Default::default()
-        }])?;
-        let shape = VhostUserInflight::new(0, 0, ring + 1, RING_SIZE);
-        let (shape, log) = frontend.get_inflight_fd(&shape)?;
-        frontend.set_inflight_fd(&shape, log.as_raw_fd())?;
-        let areas = VringConfigData {
-            desc_table_addr,
-            avail_ring_addr,
-            used_ring_addr,
-            ..Default::default()
-        };
-        frontend.set_vring_num(ring.into(), RING_SIZE)?;
-        frontend.set_vring_base(ring.into(), 0)?;
-        frontend.set_vring_addr(ring.into(), &areas)?;
-        frontend.set_vring_kick(ring.into(), &kick)?;
-        frontend.set_vring_call(ring.into(), &call)?;
-        frontend.set_vring_enable(ring.into(), true)?;
+        let mut front_end = FrontEnd::connect(socket, INDIRECT | EVENT_IDX, MEMORY_SIZE)?;
+        let ring = if protocol == Protocol::Scsi { 2 } else { 0 };
+        front_end.keep_inflight_log(ring + 1)?;
+        let (driver, kick) = front_end.start_ring(ring, 0)?;
+        let memory = front_end.memory.clone();
 
         let (mut rng, mut data) =
             (Rng::with_seed(1), vec![0; (u64::from(REQUEST_LEN) * DEPTH).try_into()?]);
@@ -118,7 +79,17 @@ impl Generator {
         memory.write(GuestAddr(DATA), &data[..])?;
         let table = |slot| driver.table(TABLES + 64 * slot, &protocol.chain(slot, writes));
         let (tables, slots) = ((0..DEPTH).map(table).collect(), [0; _]);
-        Ok(Self { protocol, writes, memory, driver, kick, rng, slots, tables, _frontend: frontend })
+        Ok(Self {
+            protocol,
+            writes,
+            memory,
+            driver,
+            kick,
+            rng,
+            slots,
+            tables,
+            _front_end: front_end,
+        })
     }
 
     /// Any request that fails is an error.
