@@ -5,11 +5,14 @@
 mod adapters;
 mod allocation;
 mod cache;
+#[cfg(feature = "daemon")]
+mod daemon;
 mod growth;
 mod handover;
 mod lifecycle;
 mod memory;
 mod messages;
+mod migration;
 mod net;
 mod pacing;
 mod privileged;

@@ -1,15 +1,15 @@
 //! Guest memory that changes while rings run, and the log of what was written to it.
 
 use std::fs;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use driver::Buffer;
 use rustix::fs::MemfdFlags;
+use vhost::VhostBackend;
 use vhost::vhost_user::VhostUserFrontend;
-use vhost::{VhostBackend, VhostUserDirtyLogRegion};
 
 use crate::LAYOUTS;
+use crate::migration::LOG_ALL;
 use crate::target::Target;
 use crate::vmm::*;
 
@@ -109,21 +109,14 @@ fn a_vmm_that_leaves_takes_its_memory_and_its_queues_along() {
 
 #[test]
 fn written_pages_are_logged_while_logging_is_on() {
-    const LOG_ALL: u64 = 1 << 26;
     let target = Target::new();
     let mut vmm = Vmm::boot(&target.socket(), 0);
-    let log = memfd(256, MemfdFlags::empty());
-    let place =
-        VhostUserDirtyLogRegion { mmap_size: 256, mmap_offset: 0, mmap_handle: log.as_raw_fd() };
-    vmm.frontend.set_log_base(0, Some(place)).unwrap();
+    let log = vmm.send_log();
     for (extra, page) in [(0, 600), (LOG_ALL, 610), (0, 620)] {
         vmm.frontend.set_features(BASIC | extra).unwrap();
         vmm.run(T_IN, 0, &[Buffer::writable(page * 4096 + 4000, 512)]);
         vmm.run(T_OUT, 0, &[Buffer::readable((page + 5) * 4096, 512)]);
     }
-    let mut bits = [0_u8; 256];
-    log.read_exact_at(&mut bits, 0).unwrap();
-    let marked: Vec<_> = (0..2048).filter(|page| bits[page / 8] >> (page % 8) & 1 == 1).collect();
     // The used ring, the status byte, and the read's buffer.
-    assert_eq!(marked, [2, 256, 610, 611]);
+    assert_eq!(log.take(), [2, 256, 610, 611].into());
 }

@@ -46,7 +46,7 @@ pub(crate) const UNTOUCHED: u8 = 0xee;
 pub(crate) struct Ring {
     pub(crate) driver: Driver,
     pub(crate) error: EventFd,
-    kick: EventFd,
+    pub(crate) kick: EventFd,
     pub(crate) call: EventFd,
 }
 
@@ -153,7 +153,7 @@ impl Vmm {
         self.start_ring(index, if self.features & driver::PACKED == 0 { 0 } else { 0x8000 });
     }
 
-    pub(crate) fn start_ring(&mut self, index: usize, base: u16) {
+    pub(crate) fn set_addresses(&self, index: usize, flags: u32) {
         let ring = &self.rings[index];
         let [desc_table_addr, avail_ring_addr, used_ring_addr] =
             ring.driver.areas().map(|a| USER_BASE + a.0);
@@ -161,11 +161,18 @@ impl Vmm {
             desc_table_addr,
             avail_ring_addr,
             used_ring_addr,
+            flags,
+            log_addr: Some(used_ring_addr - USER_BASE),
             ..Default::default()
         };
+        self.frontend.set_vring_addr(index, &addresses).unwrap();
+    }
+
+    pub(crate) fn start_ring(&mut self, index: usize, base: u16) {
+        let ring = &self.rings[index];
         self.frontend.set_vring_num(index, RING_SIZE).unwrap();
         self.frontend.set_vring_base(index, base).unwrap();
-        self.frontend.set_vring_addr(index, &addresses).unwrap();
+        self.set_addresses(index, 0);
         self.frontend.set_vring_kick(index, &ring.kick).unwrap();
         self.frontend.set_vring_call(index, &ring.call).unwrap();
         self.frontend.set_vring_err(index, &ring.error).unwrap();

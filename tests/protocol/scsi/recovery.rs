@@ -84,3 +84,31 @@ fn a_guest_that_has_run_elsewhere_has_no_cache_until_it_reboots() {
     (CONTROL..=B).for_each(|_| guest.add_ring());
     assert!(has_cache(&mut guest) && !writes_through(&new, &mut guest, 0));
 }
+
+#[test]
+fn a_crash_just_after_a_migration_completes_each_command_once_with_a_slow_one_outstanding() {
+    for layout in LAYOUTS {
+        let (lun, disk) = (at(0, 0), ram());
+        let [source, crashing, next] = [(); 3].map(|()| Controller::with([(lun, disk.clone())]));
+        let mut guest = source.boot(layout);
+        (0..50).for_each(|_| _ = guest.blocks(lun, 0, 1));
+        let inflight = guest.migrate(&crashing.socket());
+        assert_eq!(guest.ready(lun), POWER_ON);
+
+        let _held = crashing.hold(Op::Write);
+        guest.put(DATA + 4096, &[5; 512]);
+        let slow =
+            guest.send(A, 1, lun, &ten(WRITE, 0, 3, 1), &[Buffer::readable(DATA + 4096, 512)]);
+        (0..300).for_each(|_| _ = guest.blocks(lun, 0, 1));
+        guest.recover(&next.socket(), &inflight);
+        assert_eq!((guest.reap(A).id, guest.end(1)), (slow, End::Good));
+        assert_eq!(guest.blocks(lun, 3, 1), [5; 512]);
+
+        let done = |controller: &Controller| controller.server.stats(lun).unwrap();
+        let counts =
+            [&source, &crashing, &next].map(|c| (done(c).reads.count, done(c).writes.count));
+        assert_eq!(counts, [(50, 0), (300, 0), (1, 1)]);
+        drop(next);
+        crashing.faults[0].heal();
+    }
+}

@@ -5,6 +5,7 @@ mod file;
 mod layers;
 mod luks2;
 mod memory;
+mod migratable;
 
 const SIZE: u64 = 10 << 20;
 const BLOCK_SIZES: [bdev::BlockSize; 2] = [bdev::BlockSize::B512, bdev::BlockSize::B4096];
