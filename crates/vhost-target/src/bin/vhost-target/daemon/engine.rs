@@ -202,6 +202,8 @@ impl Engine {
         self.stopped = true;
         service::stopping();
         let topology = self.live.lock().declared.topology.clone();
-        end(self.live.take(topology.resources.keys()), &topology, Running::stop).or(())
+        let problems = end(self.live.take(topology.resources.keys()), &topology, Running::stop);
+        super::lingering::finish();
+        problems.or(())
     }
 }

@@ -98,3 +98,15 @@ pub(crate) fn check(id: &Id) -> Result<(), Problem> {
     let cause = format!("the last user of {id} still waits for its storage");
     Err(Problem::new(cause, "try again when that answers"))
 }
+
+/// Fails if any stop lingers, of which another process would not know.
+pub(super) fn check_all() -> Result<(), Problem> {
+    let storage: Vec<_> = lingering().iter().flat_map(|(_, storage)| storage.clone()).collect();
+    storage.iter().try_for_each(check)
+}
+
+/// Waits for the stops that linger.
+pub(super) fn finish() {
+    let stops = std::mem::take(&mut *lingering());
+    stops.into_iter().for_each(|(thread, _)| _ = thread.join());
+}

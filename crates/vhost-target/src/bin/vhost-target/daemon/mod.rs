@@ -117,7 +117,7 @@ async fn serve(
         if stop.await.is_err() {
             return Ok(Ok(()));
         }
-        let mut engine = engine.clone().lock_owned().await;
+        let mut engine = lingering::turn(&engine).await;
         spawn_blocking(move || engine.stop()).await
     });
     let mut server = std::pin::pin!(server);

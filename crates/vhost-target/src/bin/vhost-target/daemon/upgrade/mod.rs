@@ -91,6 +91,7 @@ fn upgrade(engine: &mut Engine, params: Params) -> Result<Json, Error> {
         }
         None => own_path().map_err(Problem::from_error)?,
     };
+    super::lingering::check_all()?;
     let patience = drain_timeout_ms.map_or(DEFAULT_DRAIN_TIMEOUT, Duration::from_millis);
     let outcome = predecessor::hand_over(engine, &binary, patience);
     Ok(json!(outcome.inspect_err(|problem| tracing::error!("no upgrade: {problem}"))?))
