@@ -198,7 +198,7 @@ impl Executor {
             self.running.append(&mut services.ready.borrow_mut());
         }
 
-        self.shares.begin_turn();
+        self.shares.begin_turn(now);
         let (shares, reactor) = (&self.shares, &services.reactor);
         let (mut index, mut any_worked) = (0, false);
         while let Some(entry) = self.running.get_mut(index) {

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 
 use crate::idle::IdleWindow;
 use crate::reactor::Reactor;
-use crate::shares::Shares;
+use crate::shares::{SLOW_POLL, Shares};
 use crate::team::{Member, Team};
 
 /// For this long after its last work a poller still counts as wanting the core. A polling driver
 /// has answered by then, and would otherwise wait out a neighbour's whole burst for each request.
-const GRACE: Duration = Duration::from_micros(2);
+const GRACE: Duration = Duration::from_micros(4);
 
 /// What an executor does with a poller that has no work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -95,13 +95,15 @@ pub(crate) struct Polled<P> {
     worked: bool,
     /// When its last work ended, until the grace is over.
     idle_since: Option<Instant>,
+    /// Whether its last timed poll that worked was slow.
+    is_slow: bool,
 }
 
 impl<P> Polled<P> {
     pub(crate) fn new(poller: P, team: &Team) -> Self {
         let member = Member::of(team);
         let idle = IdleWindow::new(Instant::now());
-        Self { poller, member, idle, parked: false, worked: true, idle_since: None }
+        Self { poller, member, idle, parked: false, worked: true, idle_since: None, is_slow: false }
     }
 
     #[inline]
@@ -132,18 +134,23 @@ impl<P: Poller> Work for Polled<P> {
                 self.idle_since = Some(turn.now);
             }
         }
-        let start = turn.shares.is_timed().then(Instant::now);
+        let weight = turn.shares.weight(self.is_slow && self.idle_since.is_some());
+        let timing = weight.map(|weight| (weight, Instant::now()));
         self.worked = match self.member.time(|| self.poller.poll()) {
             Activity::Finished => return Next::Never,
             activity => activity == Activity::Worked,
         };
-        if let Some(start) = start {
+        if let Some((weight, start)) = timing {
             // The kernel copies cached data as it is submitted, which is this team's work too.
             let mut reactor = turn.reactor.borrow_mut();
             if reactor.queued() > 0 {
                 reactor.exchange();
             }
-            turn.shares.charge(&self.member.team, start.elapsed());
+            let time = start.elapsed();
+            turn.shares.charge(&self.member.team, time, weight);
+            if self.worked {
+                self.is_slow = time > SLOW_POLL;
+            }
         }
         if !self.worked {
             self.idle_since.take_if(|since| turn.now - *since > GRACE);

@@ -4,7 +4,7 @@
 //! is well ahead of the least served sits out. A core with one busy team keeps no accounts.
 
 use std::cell::Cell;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::Team;
 
@@ -17,8 +17,14 @@ const CREDIT: u64 = 1_000_000;
 /// A longer poll was probably preempted, which is not its team's doing.
 const LONGEST_POLL: Duration = Duration::from_millis(1);
 
-/// One turn in this many is timed, at random, since reading the clock costs as much as a frame.
+/// Reading the clock costs as much as a frame. So polls that are likely to be shorter than this
+/// are timed in only one of [`SAMPLING`] turns, at random.
+pub(crate) const SLOW_POLL: Duration = Duration::from_micros(4);
 const SAMPLING: u32 = 8;
+
+/// Accounts are kept for this long after teams last met, or what one does while the other draws
+/// breath would be free.
+const MEMORY: Duration = Duration::from_millis(1);
 
 /// The teams that wanted the core in one turn.
 #[derive(Clone, Copy, Default)]
@@ -35,20 +41,27 @@ pub(crate) struct Shares {
     ceiling: u64,
     /// The highest that the least account has been.
     pace: u64,
-    is_timed: bool,
+    /// When teams last met, until [`MEMORY`] has passed.
+    met_at: Option<Instant>,
+    is_sampled: bool,
     random: u32,
 }
 
 impl Shares {
     #[inline]
-    pub(crate) fn begin_turn(&mut self) {
+    pub(crate) fn begin_turn(&mut self, now: Instant) {
         let Demand { least, is_contended } = self.demand.take();
         let least = least.map_or(0, |(_, account)| account);
         self.pace = self.pace.max(least);
-        (self.ceiling, self.is_timed) = (u64::MAX, false);
         if is_contended {
+            (self.ceiling, self.met_at) = (least + SLACK, Some(now));
+        } else {
+            self.ceiling = u64::MAX;
+            self.met_at.take_if(|met_at| now - *met_at > MEMORY);
+        }
+        if self.met_at.is_some() {
             self.random = self.random.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
-            (self.ceiling, self.is_timed) = (least + SLACK, self.random < u32::MAX / SAMPLING);
+            self.is_sampled = self.random < u32::MAX / SAMPLING;
         }
     }
 
@@ -57,9 +70,11 @@ impl Shares {
         team.account() > self.ceiling
     }
 
+    /// If the next poll is to be timed, how many it stands for.
     #[inline]
-    pub(crate) fn is_timed(&self) -> bool {
-        self.is_timed
+    pub(crate) fn weight(&self, is_slow: bool) -> Option<u32> {
+        let weight = if is_slow { Some(1) } else { self.is_sampled.then_some(SAMPLING) };
+        self.met_at.and(weight)
     }
 
     /// Notes that `team` has work, or may have.
@@ -73,9 +88,8 @@ impl Shares {
         self.demand.set(Demand { least: Some((first, least.min(account))), is_contended });
     }
 
-    /// Books a poll of a timed turn, which stands for those of the turns that were not.
-    pub(crate) fn charge(&self, team: &Team, time: Duration) {
-        let nanos = u64::from(time.min(LONGEST_POLL).subsec_nanos()) * u64::from(SAMPLING);
+    pub(crate) fn charge(&self, team: &Team, time: Duration, weight: u32) {
+        let nanos = u64::from(time.min(LONGEST_POLL).subsec_nanos()) * u64::from(weight);
         team.set_account(team.account() + nanos);
     }
 }
@@ -88,12 +102,13 @@ mod tests {
     fn contend<const N: usize>(shares: &mut Shares, teams: [(&Team, u64); N]) -> [u64; N] {
         let mut had = [0; N];
         while had.iter().sum::<u64>() < 1_000_000 {
-            shares.begin_turn();
+            shares.begin_turn(Instant::now());
             for (&(team, cost), had) in teams.iter().zip(&mut had) {
                 if !shares.is_ahead(team) {
                     *had += cost;
-                    if shares.is_timed() {
-                        shares.charge(team, Duration::from_micros(cost));
+                    let time = Duration::from_micros(cost);
+                    if let Some(weight) = shares.weight(time > SLOW_POLL) {
+                        shares.charge(team, time, weight);
                     }
                 }
                 shares.wanted_by(team);
@@ -116,8 +131,8 @@ mod tests {
         let (mut shares, team) = (Shares::default(), Team::default());
         team.set_account(u64::MAX / 2);
         for _ in 0..100 {
-            shares.begin_turn();
-            assert!(!shares.is_timed() && !shares.is_ahead(&team));
+            shares.begin_turn(Instant::now());
+            assert!(shares.weight(true).is_none() && !shares.is_ahead(&team));
             shares.wanted_by(&team);
         }
     }

@@ -84,7 +84,10 @@ impl Member {
     #[inline]
     pub(crate) fn set_busy(&mut self, busy: bool) {
         match (mem::replace(&mut self.is_busy, busy), busy) {
-            (false, true) => _ = self.team.tally.busy.fetch_add(1, Relaxed),
+            // Out of step with the others, so that no turn has a burst from each.
+            (false, true) => {
+                self.rested = self.team.tally.busy.fetch_add(1, Relaxed).saturating_sub(1)
+            }
             (true, false) => _ = self.team.tally.busy.fetch_sub(1, Relaxed),
             _ => {}
         }
