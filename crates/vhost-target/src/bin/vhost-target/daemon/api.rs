@@ -131,7 +131,7 @@ impl Api {
                 off_thread(move || act(&mut engine, params)).await?
             }
             None if Spdk::is_change(name) => {
-                let mut engine = self.engine.clone().lock_owned().await;
+                let mut engine = super::lingering::turn(&self.engine).await;
                 let (spdk, name) = (self.spdk.clone(), name.to_owned());
                 off_thread(move || spdk.change(&mut engine, &name, &params)).await?
             }
