@@ -144,9 +144,17 @@ fn a_thousand_guests_that_plug_memory_reset_reboot_and_die_under_load_leave_noth
             },
         ),
     };
-    (0..WARM_UP).for_each(cycle);
+    // The three devices side by side, since a cycle is mostly waiting for replies.
+    let run = |cycles: usize| {
+        std::thread::scope(|scope| {
+            for first in 0..3 {
+                scope.spawn(move || (first..cycles).step_by(3).for_each(cycle));
+            }
+        });
+    };
+    run(WARM_UP);
     let before = Holdings::of(&daemon);
-    (0..CYCLES).for_each(cycle);
+    run(CYCLES);
     let after = Holdings::of(&daemon);
 
     // The allocator keeps some arenas and stacks for threads that come and go, and the last
