@@ -23,7 +23,7 @@ fn site() -> Option<Daemon> {
 }
 
 fn await_connected(daemon: &Daemon) {
-    let seen = || Ok((daemon.status()["bdev"]["remote"]["connected"] == true).then_some(()));
+    let seen = || Ok((daemon.status()["bdev"]["remote"]["reachable"] == true).then_some(()));
     wait_until("the bdev to connect", PATIENCE, seen).unwrap();
 }
 

@@ -21,6 +21,7 @@ const TEST_PACKAGES: &[&str] = &[
     "libnbd-bin",      // nbdinfo and nbdcopy
     "libvirt-clients", // virt-xml-validate
     "libxml2-utils",
+    "librbd1",
     "mount", // losetup
     "nbdkit",
     "ndctl",   // makes a guest's NVDIMM namespaces
@@ -45,6 +46,7 @@ pub(crate) fn everything() -> Result<()> {
     install(TEST_PACKAGES)?;
     rig::guest::fetch()?;
     rig::net::Dpdk::fetch()?;
+    rig::remote::Ceph::fetch()?;
     rig::Promtool::fetch()?;
     program("pip", "python3-pip")?;
     rig::SpdkClient::fetch()?;

@@ -1,7 +1,11 @@
 //! The shape of a device that can grow while its channels are open.
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::fs::{FileType, SeekFrom, fstat, seek};
+use rustix::io::Errno;
 
 use crate::{Info, OpenError};
 
@@ -59,6 +63,22 @@ impl Extent {
     /// `size` bytes that take no space and read as zeros.
     pub fn hole(size: u64) -> Self {
         Self { size, allocated: false }
+    }
+
+    /// What lies at `offset` of a file of `size` bytes. It may block, and moves the file's position.
+    pub fn in_file(file: impl AsFd, offset: u64, size: u64) -> Self {
+        let rest = size.saturating_sub(offset);
+        if !fstat(&file).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_file()) {
+            return Self::allocated(rest);
+        }
+        match seek(&file, SeekFrom::Data(offset)) {
+            Err(Errno::NXIO) => Self::hole(rest),
+            Ok(data) if data > offset => Self::hole(rest.min(data - offset)),
+            _ => match seek(&file, SeekFrom::Hole(offset)) {
+                Ok(hole) if hole > offset => Self::allocated(rest.min(hole - offset)),
+                _ => Self::allocated(rest),
+            },
+        }
     }
 
     /// The length in bytes, which is 0 only from the device's end on.

@@ -36,6 +36,7 @@
 
 #![forbid(unsafe_code)]
 
+mod changes;
 mod channel;
 mod check;
 mod epoch;

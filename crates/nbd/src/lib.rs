@@ -1,11 +1,37 @@
-//! The Network Block Device protocol.
+//! The Network Block Device protocol, from both ends.
+//!
+//! - [`Nbd`] is a [`bdev::Bdev`] on any server's export. Its channels pipeline their requests over
+//!   one connection, on their own threads. It reconnects by itself, and first writes again what the
+//!   server had not flushed.
+//! - A [`Server`] serves [`Exports`] on a thread of its own, with block status and the blocks that
+//!   have changed since a snapshot.
+//!
+//! Both can use TLS 1.3. Neither needs a C compiler.
+//!
+//! ```
+//! use std::os::unix::net::UnixListener;
+//! use std::sync::Arc;
+//! use bdev::{BlockSize, Ram};
+//! use conformance::User;
+//! use nbd::{Export, Nbd, Server};
+//!
+//! let dir = tempfile::tempdir()?;
+//! let path = dir.path().join("nbd.sock");
+//! let ram = Arc::new(Ram::new(1 << 20, BlockSize::B512)?);
+//! let _server = Server::options().serve_unix(UnixListener::bind(&path)?, Export::new(ram.clone()))?;
+//!
+//! let disk = Nbd::options().open(&format!("nbd+unix:///?socket={}", path.display()).parse()?)?;
+//! User::new(&disk, true).write(0, &[7; 512])?;
+//! assert_eq!(User::new(&*ram, true).read(0, 512)?, [7; 512]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 #![forbid(unsafe_code)]
-#![allow(dead_code)]
 
 mod buffer;
 mod client;
 mod error;
+mod server;
 mod stream;
 mod tls;
 mod uri;
@@ -13,5 +39,6 @@ mod wire;
 
 pub use client::{Nbd, Options, Status};
 pub use error::Error;
+pub use server::{Changes, Export, Exports, Server, ServerOptions, ServerStatus};
 pub use tls::{ClientTls, ServerTls};
 pub use uri::Uri;

@@ -93,7 +93,7 @@ impl Device {
     /// It may block.
     pub(crate) fn extent(&self, offset: u64) -> Extent {
         match &self.file {
-            Some(file) => host::extent(file, offset, self.size()),
+            Some(file) => Extent::in_file(file, offset, self.size()),
             None => self.bdev.extent(offset),
         }
     }

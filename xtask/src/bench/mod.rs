@@ -67,6 +67,8 @@ enum Suite {
     Crypto,
     /// Arrays on mapped memory, against memcpy, libpmem, ISA-L and one another
     Raid,
+    /// The nbd and rbd bdevs, against qemu-storage-daemon on the same server
+    Remote,
     /// vhost-user-scsi, against vhost-user-blk under the same load
     Scsi,
     /// The switch: frames through one core, beside OVS-DPDK and DPDK's vhost library
@@ -83,6 +85,7 @@ impl Suite {
             Self::Lvol => lvol::comparisons(),
             Self::Crypto => crypto::comparisons(&options.crypto),
             Self::Raid => raid::comparisons(),
+            Self::Remote => blk::remote::comparisons(),
             Self::Scsi => scsi::comparisons(),
             Self::Net => net::comparisons(),
             Self::Tunnel => tunnel::comparisons(),

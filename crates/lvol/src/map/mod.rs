@@ -249,6 +249,20 @@ impl Map {
         next.map_or(self.clusters(), |(number, _)| index.max(number * LEAF))
     }
 
+    /// The entries of one leaf, for comparing. It counts as no reference to their clusters.
+    pub(crate) fn copy_leaf(&self, number: u32) -> Leaf {
+        self.leaves.get(&number).map_or_else(Leaf::empty, |leaf| leaf.copy())
+    }
+
+    /// Whether cluster `index` is another than in `old`, and where in that leaf this ends.
+    pub(crate) fn compare(&self, old: &Leaf, index: u32) -> (bool, u32) {
+        let own = self.leaves.get(&(index / LEAF));
+        Self::run_of(index..(index + 1).next_multiple_of(LEAF), |index| {
+            own.map_or(0, |leaf| leaf.get(index)) != old.get(index)
+                || self.fills.find(index).is_some()
+        })
+    }
+
     pub(crate) fn extent(&self, offset: u64) -> Extent {
         let (geometry, size) = (self.shared.geometry, self.record.size);
         if offset >= size || !matches!(self.condition, Condition::Sound | Condition::Frozen) {

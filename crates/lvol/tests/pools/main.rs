@@ -1,5 +1,6 @@
 //! Pools and volumes, through the library.
 
+mod changes;
 mod damage;
 mod golden;
 mod killed;

@@ -1,7 +1,10 @@
-//! The client against nbdkit and qemu-nbd.
+//! The client against nbdkit and qemu-nbd, and the server against clients good and bad.
 
+mod allocation;
 mod client;
+mod hostile;
 mod outages;
+mod server;
 
 use std::fs::File;
 use std::path::PathBuf;

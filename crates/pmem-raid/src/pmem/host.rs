@@ -4,9 +4,7 @@ use std::fs::{self, File, Metadata};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use bdev::Extent;
-use rustix::fs::{SeekFrom, major, minor, seek};
-use rustix::io::Errno;
+use rustix::fs::{major, minor};
 
 const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
 
@@ -47,20 +45,4 @@ pub(crate) fn current_node() -> Option<u32> {
 pub(super) fn is_on_tmpfs(file: &File) -> bool {
     file.metadata().is_ok_and(|metadata| metadata.is_file())
         && rustix::fs::fstatfs(file).is_ok_and(|stat| stat.f_type == TMPFS_MAGIC)
-}
-
-/// What lies at `offset` of a file of `size` bytes. It may block.
-pub(crate) fn extent(file: &File, offset: u64, size: u64) -> Extent {
-    let rest = size.saturating_sub(offset);
-    if !file.metadata().is_ok_and(|metadata| metadata.is_file()) {
-        return Extent::allocated(rest);
-    }
-    match seek(file, SeekFrom::Data(offset)) {
-        Err(Errno::NXIO) => Extent::hole(rest),
-        Ok(data) if data > offset => Extent::hole(rest.min(data - offset)),
-        _ => match seek(file, SeekFrom::Hole(offset)) {
-            Ok(hole) if hole > offset => Extent::allocated(rest.min(hole - offset)),
-            _ => Extent::allocated(rest),
-        },
-    }
 }

@@ -27,7 +27,17 @@ pub struct NbdServer {
 impl NbdServer {
     /// nbdkit on `socket`, with the filters, plugin and parameters in `args`.
     pub fn nbdkit(socket: &Path, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<Self> {
+        Self::nbdkit_with(socket, args, |_| ())
+    }
+
+    /// The same, with its command adjusted by `prepare`.
+    pub fn nbdkit_with(
+        socket: &Path,
+        args: impl IntoIterator<Item: AsRef<OsStr>>,
+        prepare: impl FnOnce(&mut Command),
+    ) -> Result<Self> {
         let mut command = Command::new(program("nbdkit")?);
+        prepare(&mut command);
         command.arg("--foreground").arg("--unix").arg(socket).args(args);
         Self::start(command, "--pidfile", socket)
     }

@@ -10,13 +10,14 @@ use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use rig::blk::{Checker, Load, Memory, Options, pattern};
+use rig::blk::{Checker, Load, Memory, Notify, Options, pattern};
 use rig::{Daemon, PATIENCE, Process, cpu};
 use tempfile::TempDir;
 
 use super::{Bench, DISK_LEN, Direction, REQUEST_LEN, Workload};
 
 const IMAGE: &str = "disk.raw";
+const PROGRAM: &str = "qemu-storage-daemon";
 const SOCKET: &str = "disk.sock";
 
 /// What holds a back end's data.
@@ -54,6 +55,7 @@ pub(super) struct Backend {
     /// `None` for another's process that we may not stop.
     pub(super) pid: Option<Pid>,
     pub(super) memory: Memory,
+    pub(super) notify: Notify,
     /// How much of the disk is used.
     pub(super) span: usize,
     /// Keeps the process alive, where it is ours.
@@ -72,9 +74,7 @@ impl Backend {
             None if storage == Storage::Null => format!("kind = 'null', size = {DISK_LEN}"),
             None => format!("kind = 'ram', size = {DISK_LEN}"),
         };
-        let core = bench.backend_cpu;
-        let mut daemon = Daemon::new(&bench.daemon)?;
-        daemon.configure(move |command| cpu::confine(command, core));
+        let daemon = Daemon::new(&bench.daemon)?;
         let bdevs = match storage {
             Storage::Xts512 | Storage::Xts4096 => {
                 std::fs::write(daemon.path("key"), pattern(1, 0..64))?;
@@ -84,6 +84,13 @@ impl Backend {
             }
             _ => format!("bdev.disk = {{ {bdev} }}"),
         };
+        Self::product_on(bench, daemon, &bdevs)?.with_image(image_dir).prepare(bench, storage)
+    }
+
+    /// The product, serving the one of `bdevs` that is called `disk`.
+    pub(super) fn product_on(bench: &Bench, mut daemon: Daemon, bdevs: &str) -> Result<Self> {
+        let core = bench.backend_cpu;
+        daemon.configure(move |command| cpu::confine(command, core));
         daemon.run(&format!(
             "version = 1
              cores = [{core}]
@@ -91,14 +98,12 @@ impl Backend {
              blk.vda = {{ bdev = 'disk', socket = '{SOCKET}' }}"
         ))?;
         let backend = Self::at(daemon.path(SOCKET), Some(daemon.pid()));
-        backend.owning(daemon, image_dir).prepare(bench, storage)
+        Ok(backend.owning(daemon))
     }
 
     /// qemu-storage-daemon at its fastest: an I/O thread, io_uring, and a null
     /// device that does not even zero what is read.
     pub(super) fn storage_daemon(bench: &Bench, storage: Storage) -> Result<Self> {
-        const PROGRAM: &str = "qemu-storage-daemon";
-        crate::setup::program(PROGRAM, "qemu-system-common")?;
         let image_dir = storage.make_image()?;
         let node = match &image_dir {
             Some(dir) => format!(
@@ -111,6 +116,12 @@ impl Backend {
             }
             None => bail!("{PROGRAM} has no RAM disk"),
         };
+        Self::storage_daemon_on(bench, &node)?.with_image(image_dir).prepare(bench, storage)
+    }
+
+    /// qemu-storage-daemon, serving the `--blockdev` that `node` describes.
+    pub(super) fn storage_daemon_on(bench: &Bench, node: &str) -> Result<Self> {
+        crate::setup::program(PROGRAM, "qemu-system-common")?;
         let dir = rig::scratch_dir()?;
         let socket = dir.path().join(SOCKET);
         let mut command = Command::new(rig::program(PROGRAM)?);
@@ -133,18 +144,23 @@ impl Backend {
             None => Ok(UnixStream::connect(&socket).ok()),
         })?;
         let backend = Self::at(socket, Some(process.pid()));
-        backend.owning((process, dir), image_dir).prepare(bench, storage)
+        Ok(backend.owning((process, dir)))
     }
 
     /// A back end that is already running.
     pub(super) fn at(socket: PathBuf, pid: Option<u32>) -> Self {
         let pid = pid.map(|pid| Pid::from_raw(pid.cast_signed()));
-        let (memory, span) = (Memory::Slots, DISK_LEN);
-        Self { socket, pid, memory, span, owner: Box::new(()), image_dir: None }
+        let (memory, notify, span) = (Memory::Slots, Options::default().notify, DISK_LEN);
+        Self { socket, pid, memory, notify, span, owner: Box::new(()), image_dir: None }
     }
 
-    fn owning(mut self, owner: impl Any, image_dir: Option<TempDir>) -> Self {
-        (self.owner, self.image_dir) = (Box::new(owner), image_dir);
+    fn owning(mut self, owner: impl Any) -> Self {
+        self.owner = Box::new(owner);
+        self
+    }
+
+    fn with_image(mut self, image_dir: Option<TempDir>) -> Self {
+        self.image_dir = image_dir;
         self
     }
 
@@ -181,7 +197,7 @@ impl Backend {
     }
 
     pub(super) fn options(&self) -> Options {
-        Options { memory: self.memory, span: self.span, ..Options::default() }
+        Options { memory: self.memory, notify: self.notify, span: self.span, ..Options::default() }
     }
 
     /// The file that holds the data.

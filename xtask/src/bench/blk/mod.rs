@@ -7,6 +7,7 @@ mod external;
 mod fio;
 pub(super) mod idle;
 mod limits;
+pub(super) mod remote;
 mod upgrade;
 
 use anyhow::Result;

@@ -31,6 +31,8 @@ const FROM_STATUS: &[(&str, &str, &str, &str)] = &[
     ("bdev", "/raid/progress/total_bytes", "raid_task_size_bytes", "How far it has to go in all"),
     ("bdev", "/raid/scrub/mismatched", "raid_scrub_mismatched_rows", "Found by the last scrub"),
     ("bdev", "/raid/rebuilt_bytes", "raid_rebuilt_bytes_total", "Written by rebuilds"),
+    ("bdev", "/reachable", "bdev_reachable", "Whether it is connected to its NBD server"),
+    ("export", "/connections", "export_connections", "NBD clients"),
     ("pool", "/size", "pool_size_bytes", "The capacity"),
     ("pool", "/used", "pool_used_bytes", "Taken by volumes and snapshots"),
     ("pool", "/free", "pool_free_bytes", "Neither used nor reserved"),

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use nbd::ClientTls;
+use nbd::{ClientTls, ServerTls};
 use zeroize::Zeroizing;
 
 use super::key_file::KeyFile;
@@ -12,6 +12,7 @@ use crate::topology::Problem;
 const KEY: &str = "tls_certificates";
 const AUTHORITY: &str = "ca-cert.pem";
 const CLIENT: [&str; 2] = ["client-cert.pem", "client-key.pem"];
+const SERVER: [&str; 2] = ["server-cert.pem", "server-key.pem"];
 
 #[derive(Clone, Copy)]
 pub(crate) struct Certificates<'a>(pub(crate) &'a Path);
@@ -42,10 +43,21 @@ impl Certificates<'_> {
     }
 
     pub(crate) fn client(self) -> Result<ClientTls, Problem> {
-        let own = self.has_client().then(|| Ok((self.read(CLIENT[0])?, self.read(CLIENT[1])?)));
-        let own: Option<_> = own.transpose().map_err(|problem: Problem| problem)?;
+        let read_both = || Ok::<_, Problem>((self.read(CLIENT[0])?, self.read(CLIENT[1])?));
+        let own = self.has_client().then(read_both).transpose()?;
         let own = own.as_ref().map(|(certificate, key)| (&certificate[..], &key[..]));
         ClientTls::new(&self.read(AUTHORITY)?, own).map_err(unusable)
+    }
+
+    pub(crate) fn survey_server(self, verifies: bool) -> Result<(), Problem> {
+        self.survey(&SERVER)?;
+        if verifies { self.survey(&[AUTHORITY]) } else { Ok(()) }
+    }
+
+    pub(crate) fn server(self, verifies: bool) -> Result<ServerTls, Problem> {
+        let authority = verifies.then(|| self.read(AUTHORITY)).transpose()?;
+        let authority = authority.as_ref().map(|pem| &pem[..]);
+        ServerTls::new(&self.read(SERVER[0])?, &self.read(SERVER[1])?, authority).map_err(unusable)
     }
 }
 

@@ -17,6 +17,7 @@ mod context;
 mod definition;
 pub(crate) mod device;
 pub(crate) mod disk;
+mod export;
 mod family;
 mod key_file;
 mod legacy;
@@ -57,6 +58,7 @@ sections! {
     Limit = limit::SECTION,
     Blk = blk::SECTION,
     Scsi = scsi::SECTION,
+    Export = export::SECTION,
     Switch = switch::SECTION,
     Port = port::SECTION,
     Metrics = metrics::SECTION,

@@ -254,8 +254,8 @@ pub(super) fn catch_up(file: &File, postscript: &Json) {
     }
 }
 
-pub(super) struct OpenFile {
-    pub(super) file: Arc<File>,
+pub(crate) struct OpenFile {
+    pub(crate) file: Arc<File>,
     origin: Origin,
 }
 

@@ -25,11 +25,11 @@ spec! {
     }
 }
 
-struct OpenVolume {
+pub(crate) struct OpenVolume {
     bdev: Arc<dyn Bdev>,
     /// `None` if it is damaged. The bdev then fails every request, and all else can start.
-    volume: Option<Arc<Volume>>,
-    pool: Pool,
+    pub(crate) volume: Option<Arc<Volume>>,
+    pub(crate) pool: Pool,
     is_new: bool,
     found: Option<Provisioning>,
 }

@@ -2,7 +2,7 @@
 
 pub(crate) mod blocking;
 mod crypt;
-mod file;
+pub(super) mod file;
 pub(crate) mod lvol;
 pub(crate) mod migratable;
 mod nbd;
@@ -10,6 +10,7 @@ mod null;
 mod pmem;
 pub(crate) mod raid;
 mod ram;
+mod rbd;
 mod split;
 
 use bdev::OpenError;
@@ -35,6 +36,7 @@ pub(super) const SECTION: Family = Family {
         Kind::of::<pmem::PmemSpec>("pmem", "Persistent memory: device DAX or a file, mapped"),
         Kind::of::<raid::RaidSpec>("raid", "A RAID array of other bdevs"),
         Kind::of::<ram::RamSpec>("ram", "A disk in memory, which is empty after a restart"),
+        Kind::of::<rbd::RbdSpec>("rbd", "An image in a Ceph cluster"),
         Kind::of::<split::SplitSpec>("split", "A range of another bdev"),
     ],
     status,

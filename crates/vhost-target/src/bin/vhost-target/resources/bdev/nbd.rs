@@ -51,6 +51,10 @@ impl Value for Uri {
     fn write(&self) -> Json {
         self.to_string().into()
     }
+
+    fn schema() -> Json {
+        crate::topology::schema::text("://")
+    }
 }
 
 /// The shape that an export last had, so that a restart need not wait for its server. Losing the
@@ -177,7 +181,7 @@ impl Definition for NbdSpec {
         json!({
             "source": self.uri.to_string(),
             "health": if connected { "connected" } else { "disconnected" },
-            "connected": connected,
+            "reachable": connected,
             "connections": status.as_ref().map(|status| status.connections),
             "unflushed": status.as_ref().map(|status| status.unflushed),
         })

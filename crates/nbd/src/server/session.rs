@@ -1,0 +1,219 @@
+//! "Transmission": one connection's requests.
+//!
+//! The bdev works only on the connection's own memory, and its channel is polled whatever the
+//! socket does. So a client that stops reading or writing holds nothing that another user needs.
+
+use std::io::{self, ErrorKind};
+use std::time::Duration;
+
+use bdev::{Channel, Op, Opening, Request};
+use executor::{Alarm, Local};
+
+use super::haggle::Deal;
+use super::replies::Replies;
+use super::slots::Slots;
+use super::{Shared, broken};
+use crate::buffer::Buffer;
+use crate::stream::Stream;
+use crate::wire::{Header, MAX_PAYLOAD, Order, command, errno, flag, magic};
+
+const BUFFER: usize = 256 << 10;
+
+/// What a request counts as at least, against a limit on bandwidth; and how often that is retried.
+const LEAST_COST: u64 = 4096;
+const RETRY: Duration = Duration::from_millis(5);
+
+pub(super) struct Session<'a> {
+    /// Declared first: the socket must not close until the host's I/O has landed.
+    channel: Box<dyn Channel>,
+    stream: Stream,
+    shared: &'a Shared,
+    deal: Deal,
+    input: Buffer,
+    output: Buffer,
+    slots: Slots,
+    /// A write, and how much of its data has come.
+    arriving: Option<(Request, usize)>,
+    /// The requests that the channel has.
+    in_flight: usize,
+    done: Vec<Request>,
+    replies: Replies,
+    is_leaving: bool,
+    /// Why the socket is of no more use.
+    failure: Option<io::Error>,
+    local: Local,
+    alarm: Alarm,
+}
+
+/// The operation, or why there is none. A block status needs none either.
+fn decode(order: Order, deal: &Deal) -> Result<Option<Op>, u32> {
+    let (len, unmap) = (u64::from(order.len), order.flags & flag::NO_HOLE == 0);
+    let (op, flags) = match order.command {
+        command::READ if order.len <= MAX_PAYLOAD => (Some(Op::Read), flag::DF),
+        command::WRITE => (Some(Op::Write), 0),
+        command::FLUSH => (Some(Op::Flush), 0),
+        command::TRIM => (Some(Op::Discard { len }), 0),
+        command::WRITE_ZEROES => (Some(Op::WriteZeroes { len, unmap }), flag::NO_HOLE),
+        command::BLOCK_STATUS if len > 0 && !deal.contexts.is_empty() => (None, flag::REQ_ONE),
+        _ => return Err(errno::INVAL),
+    };
+    let size = deal.disk.export.bdev.info().size();
+    let is_within = order.offset.checked_add(len).is_some_and(|end| end <= size);
+    match op {
+        _ if order.flags & !(flags | flag::FUA) != 0 => Err(errno::INVAL),
+        Some(Op::Flush) => Ok(op),
+        Some(op) if op != Op::Read && deal.disk.is_read_only() => Err(errno::PERM),
+        _ if is_within => Ok(op),
+        Some(Op::Write | Op::WriteZeroes { .. }) => Err(errno::NOSPC),
+        _ => Err(errno::INVAL),
+    }
+}
+
+impl<'a> Session<'a> {
+    /// `answers` are the last of the haggling.
+    pub(super) fn open(
+        shared: &'a Shared,
+        stream: Stream,
+        (deal, answers): (Deal, Vec<u8>),
+        opening: &Opening<'_>,
+    ) -> io::Result<Self> {
+        let mut output = Buffer::new(BUFFER);
+        output.push(&answers[..]);
+        Ok(Self {
+            channel: deal.disk.export.bdev.open(opening)?,
+            stream,
+            shared,
+            deal,
+            input: Buffer::new(BUFFER),
+            output,
+            slots: Slots::new()?,
+            arriving: None,
+            in_flight: 0,
+            done: Vec::new(),
+            replies: Replies::default(),
+            is_leaving: false,
+            failure: None,
+            local: opening.local().clone(),
+            alarm: Alarm::new(opening.local(), opening.waker()),
+        })
+    }
+
+    /// A bounded amount of work, in the terms of [`executor::Watch::retry`]: it would block, or it
+    /// is interrupted so that others have a turn, or the session has ended.
+    pub(super) fn turn(&mut self) -> io::Result<()> {
+        let mut moved = false;
+        if self.failure.is_none() {
+            match self.exchange() {
+                Ok(any) => moved = any,
+                Err(error) => {
+                    self.failure = Some(error);
+                    self.channel.hurry();
+                }
+            }
+        }
+        if self.failure.is_some() {
+            self.reap();
+            if let Some(error) = self.failure.take_if(|_| self.in_flight == 0) {
+                return Err(error);
+            }
+        } else if self.is_leaving && self.slots.is_idle() && self.output.drain(&mut self.stream)? {
+            return Ok(());
+        }
+        Err(if moved { ErrorKind::Interrupted } else { ErrorKind::WouldBlock }.into())
+    }
+
+    /// Returns whether anything moved.
+    fn exchange(&mut self) -> io::Result<bool> {
+        let state = |it: &Self| (it.input.bytes().len(), it.output.room(), it.replies.queue.len());
+        let mut moved = false;
+        for step in [Self::receive, Self::accept, Self::respond, Self::transmit] {
+            let before = state(self);
+            step(self)?;
+            moved |= state(self) != before;
+        }
+        Ok(moved)
+    }
+
+    /// A client may close the socket right after it has said that it leaves, so what has come is
+    /// dealt with before the end is looked for.
+    fn receive(&mut self) -> io::Result<()> {
+        if self.is_leaving || self.input.bytes().len() >= size_of::<Header>() {
+            return Ok(());
+        }
+        self.input.fill(&mut self.stream).map(drop)
+    }
+
+    fn accept(&mut self) -> io::Result<()> {
+        while !self.is_leaving {
+            if self.arriving.is_none() && !self.admit()? {
+                break;
+            }
+            let Some((request, had)) = self.arriving.take() else { break };
+            let slot = self.slots.of(&request);
+            let count = self.input.bytes().len().min(slot.order.payload() - had);
+            if slot.refusal.is_none() {
+                request
+                    .data()
+                    .write(had, &self.input.bytes()[..count])
+                    .map_err(io::Error::other)?;
+            }
+            self.input.consume(count);
+            if had + count < slot.order.payload() {
+                self.arriving = Some((request, had + count));
+                break;
+            } else if slot.refusal.is_some() || slot.order.command == command::BLOCK_STATUS {
+                self.replies.queue.push_back(request);
+            } else {
+                self.in_flight += 1;
+                self.channel.submit(request);
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes the next header, if it has come and there is room for its request.
+    fn admit(&mut self) -> io::Result<bool> {
+        let Some(header) = self.input.peek::<Header>() else { return Ok(false) };
+        let order = Order::from(header);
+        if header.magic != magic::REQUEST || order.payload() > MAX_PAYLOAD as usize {
+            return Err(broken("it sent what is no request, or a write of over 32 MiB"));
+        } else if order.command == command::DISCONNECT {
+            self.is_leaving = true;
+            return Ok(false);
+        }
+        let op = decode(order, &self.deal);
+        let len = op.map_or(0, |_| order.payload() + order.yields());
+        if !self.slots.has_room(len) {
+            return Ok(false);
+        }
+        let (cost, now) = (LEAST_COST.max(len as u64), self.local.now());
+        if self.shared.bandwidth.as_ref().is_some_and(|bucket| !bucket.try_take(cost, now)) {
+            self.alarm.set(now + RETRY);
+            return Ok(false);
+        }
+        self.input.consume(size_of::<Header>());
+        let mut request = self.slots.take(len)?;
+        request.prepare(op.ok().flatten().unwrap_or(Op::Flush), order.offset);
+        request.set_durable(order.flags & flag::FUA != 0 && order.command != command::READ);
+        let slot = self.slots.of(&request);
+        (slot.cookie, slot.order, slot.refusal) = (header.cookie.get(), order, op.err());
+        self.arriving = Some((request, 0));
+        Ok(true)
+    }
+
+    fn reap(&mut self) {
+        self.channel.poll(&mut self.done);
+        self.in_flight -= self.done.len();
+        self.replies.queue.extend(self.done.drain(..));
+    }
+
+    fn respond(&mut self) -> io::Result<()> {
+        self.reap();
+        self.replies.write(&mut self.output, &mut self.slots, &self.deal, &self.shared.counters);
+        Ok(())
+    }
+
+    fn transmit(&mut self) -> io::Result<()> {
+        self.output.drain(&mut self.stream).map(drop)
+    }
+}

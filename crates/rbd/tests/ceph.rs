@@ -1,0 +1,44 @@
+//! Against a one-node Ceph. It takes seconds to start, so one test has it.
+
+use std::sync::Arc;
+
+use bdev::{Bdev, Fault, Faulty, Op};
+use conformance::{Keeps, User};
+use rbd::{Error, Rbd};
+use rig::remote::Ceph;
+
+#[test]
+fn images_and_snapshots_conform_and_agree_with_cephs_own_tool() {
+    let Some(_) = rig::require(Ceph::find()) else { return };
+    let ceph = Ceph::start(|_| ()).unwrap();
+    let options = || Rbd::options().config(ceph.config()).timeout(rig::PATIENCE);
+    // Small objects, so that many requests span several.
+    ceph.run("rbd create disk --size 12M --object-size 256K").unwrap();
+    let disk = Arc::new(options().open("rbd", "disk").unwrap());
+    assert!(disk.is_remote());
+    let delayed = Faulty::new(disk.clone());
+    let mut rng = fastrand::Rng::with_seed(1);
+    delayed.set_rule(move |_| rng.bool().then(|| Fault::Delay(rng.u32(..4))));
+    conformance::check(&delayed, Keeps::Data);
+
+    let mut user = User::new(&*disk, true);
+    let dir = rig::scratch_dir().unwrap();
+    let copy = dir.path().join("copy");
+    ceph.run(&format!("rbd export disk {}", copy.display())).unwrap();
+    let contents = std::fs::read(copy).unwrap();
+    assert!(user.read(0, 12 << 20).unwrap() == contents);
+
+    ceph.run("rbd snap create disk@monday").unwrap();
+    user.run(Op::WriteZeroes { len: 12 << 20, unmap: true }, 0, &[]).unwrap();
+    let monday = options().snapshot("monday").open("rbd", "disk").unwrap();
+    assert!(monday.info().read_only());
+    conformance::check(&monday, Keeps::Data);
+    assert!(User::new(&monday, true).read(0, 12 << 20).unwrap() == contents);
+
+    ceph.run("rbd resize disk --size 16M").unwrap();
+    disk.refresh().unwrap();
+    assert_eq!(user.read(15 << 20, 512), Ok(vec![0; 512]));
+
+    assert!(matches!(options().open("rdb", "disk"), Err(Error::Pool { .. })));
+    assert!(matches!(options().open("rbd", "dsik"), Err(Error::Image { .. })));
+}

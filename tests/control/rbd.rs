@@ -1,0 +1,56 @@
+//! `kind = "rbd"`.
+
+use std::net::TcpListener;
+
+use rig::remote::Ceph;
+
+use crate::{Operator, assert_says, start, stopped};
+
+#[test]
+fn an_image_is_served_grown_and_kept_through_a_kill() {
+    let Some(_) = rig::require(Ceph::find()) else { return };
+    let ceph = Ceph::start(|_| ()).unwrap();
+    // With an exclusive lock, the first write after a kill would wait for Ceph to miss its holder.
+    ceph.run("rbd namespace create rbd/vms").unwrap();
+    ceph.run("rbd create rbd/vms/root --size 4M --image-feature layering").unwrap();
+    let mut daemon = start(&format!(
+        "version = 1
+         bdev.root = {{ kind = 'rbd', namespace = 'vms', image = 'root', config = {:?} }}
+         blk.vda = {{ bdev = 'root', socket = 'vda.sock' }}",
+        ceph.config()
+    ));
+    daemon.attach("vda.sock").fill(1).unwrap();
+    daemon.kill().unwrap();
+    daemon.restart().unwrap();
+    daemon.attach("vda.sock").check(1).unwrap();
+
+    ceph.run("rbd resize rbd/vms/root --size 6M").unwrap();
+    daemon.ok("apply topology.toml");
+    assert_says(&daemon.ok("status"), &["rbd/vms/root", "6MiB"]);
+    daemon.attach("vda.sock").verify(2, 100).unwrap();
+    let line = format!("create rbd other --image rot --config {}", ceph.config().display());
+    assert_says(&daemon.refused(&line), &["bdev.other.image", "\"rot\"", "rbd create"]);
+}
+
+#[test]
+fn a_cluster_that_does_not_answer_is_given_up() {
+    let Some(_) = rig::require(Ceph::find()) else { return };
+    let (daemon, silent) = (start("version = 1"), TcpListener::bind("127.0.0.1:0").unwrap());
+    let monitor = format!("mon_host = [v2:{}]", silent.local_addr().unwrap());
+    daemon.write("ceph.conf", format!("[global]\n{monitor}\nauth_client_required = none\n"));
+    let refusal = daemon.refused("create rbd root --image a --config ceph.conf --open-timeout 1s");
+    assert_says(&refusal, &["has not answered within 1s", "mon_host"]);
+}
+
+#[test]
+fn without_a_usable_library_only_that_bdev_is_refused() {
+    let mut daemon = stopped();
+    daemon.write("librbd.so.1", "");
+    daemon.write("ceph.conf", "[global]\n");
+    let dir = daemon.dir().to_owned();
+    daemon.configure(move |command| _ = command.env("LD_LIBRARY_PATH", &dir));
+    daemon.run("version = 1").unwrap();
+    let refusal = daemon.refused("create rbd root --image root --config ceph.conf");
+    assert_says(&refusal, &["bdev.root", "librbd.so.1", "install", "librbd1"]);
+    daemon.ok("create ram scratch --size 1M");
+}
