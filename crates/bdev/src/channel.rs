@@ -68,6 +68,12 @@ pub trait Bdev: Send + Sync + fmt::Debug {
         true
     }
 
+    /// How many times it has got in touch with its storage. After this has risen, another disk may
+    /// be there, or the same without its cache. Never blocks. A layer asks its base.
+    fn connections(&self) -> u64 {
+        0
+    }
+
     /// Says that the user has given up the changes to `range` that were not flushed, as a mirror
     /// does when it drops a member. A device that is out of touch then does not send them again
     /// on its return, by when the storage may have another owner.

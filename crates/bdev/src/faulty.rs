@@ -93,6 +93,10 @@ impl Bdev for Faulty {
         self.base.is_reachable()
     }
 
+    fn connections(&self) -> u64 {
+        self.base.connections()
+    }
+
     fn forget_unflushed(&self, range: std::ops::Range<u64>) {
         self.base.forget_unflushed(range);
     }

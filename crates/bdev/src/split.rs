@@ -63,6 +63,10 @@ impl Bdev for Split {
         self.base.is_reachable()
     }
 
+    fn connections(&self) -> u64 {
+        self.base.connections()
+    }
+
     fn forget_unflushed(&self, range: std::ops::Range<u64>) {
         let place = |at: u64| self.offset + at.min(self.info().size());
         self.base.forget_unflushed(place(range.start)..place(range.end));

@@ -157,6 +157,10 @@ impl Bdev for Volume {
         self.base().is_reachable()
     }
 
+    fn connections(&self) -> u64 {
+        self.base().connections()
+    }
+
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
         Ok(checked(&self.state.shape, opening, VolumeChannel::open(self, opening)?))
     }

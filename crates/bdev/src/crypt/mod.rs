@@ -175,6 +175,10 @@ impl Bdev for Crypt {
         self.data.is_reachable()
     }
 
+    fn connections(&self) -> u64 {
+        self.data.connections()
+    }
+
     fn forget_unflushed(&self, range: std::ops::Range<u64>) {
         self.data.forget_unflushed(range);
     }

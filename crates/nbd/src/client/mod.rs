@@ -126,6 +126,10 @@ impl Bdev for Nbd {
         self.0.link().trouble.is_none()
     }
 
+    fn connections(&self) -> u64 {
+        self.0.link().generation
+    }
+
     fn forget_unflushed(&self, range: Range<u64>) {
         let link = self.0.link();
         let mut forgotten = self.0.forgotten();
