@@ -15,6 +15,7 @@ mod process;
 mod published;
 mod raid;
 mod rbd;
+mod replicas;
 mod rollback;
 mod rpc;
 mod scsi;

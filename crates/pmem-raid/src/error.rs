@@ -55,6 +55,20 @@ pub enum Error {
          one by force"
     )]
     Diverged { one: String, other: String },
+    #[error(
+        "with a write quorum of {quorum}, the replicas that are absent may hold acknowledged \
+         writes that the rest lack: {members}; bring back {more} more, or exclude all that are \
+         absent to give up such writes"
+    )]
+    #[non_exhaustive]
+    MayLackWrites { quorum: usize, more: usize, members: String },
+    #[error("the array cannot have that write quorum: {0}")]
+    Quorum(String),
+    #[error("without {member:?} writes would have no quorum; lower it, or wait for another member")]
+    #[non_exhaustive]
+    InQuorum { member: String },
+    #[error("the array is out of touch with its last current member; try again when that is back")]
+    CutOff,
     #[error("{one:?} and {other:?} are copies of the same member; leave one out")]
     Twins { one: String, other: String },
     #[error(

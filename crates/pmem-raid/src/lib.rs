@@ -4,6 +4,7 @@
 //! - An [`Array`] is linear or RAID 0, 1, 5, 6 or 10 over any [`Member`]s. If all are persistent
 //!   memory, it copies and computes parity straight between the caller and the mappings.
 //!   Either way a log closes the write hole, and cores write in parallel.
+//! - With a [`Quorum`], the mirrors of a RAID 1 are replicas, which may be remote, slow or away.
 //!
 //! Both are [`bdev::Bdev`]s. A program without a VM uses a [`Session`], or for an array without
 //! redundancy a [`DirectMapping`].
@@ -40,6 +41,7 @@
 
 mod array;
 mod channel;
+mod clock;
 mod desk;
 mod error;
 mod format;
@@ -48,6 +50,7 @@ mod keeper;
 mod kernels;
 mod member;
 mod pmem;
+mod quorum;
 mod shared;
 #[cfg(test)]
 mod tests;
@@ -59,3 +62,4 @@ pub use geometry::Level;
 pub use kernels::Kernels;
 pub use member::Member;
 pub use pmem::{Persistence, Pmem, PmemOptions};
+pub use quorum::Quorum;

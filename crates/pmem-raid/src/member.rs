@@ -1,15 +1,18 @@
 //! The devices that an array is given.
 
 use std::fs::File;
+use std::future::poll_fn;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::task::Poll;
 
 use bdev::{Bdev, Extent};
 
 use crate::Pmem;
 use crate::pmem::host;
 use crate::pmem::media::Media;
+use crate::shared::Waiters;
 
 /// A device for an array, under the name that errors and the status give it.
 #[derive(Clone, Debug)]
@@ -20,6 +23,7 @@ pub struct Member {
     media: Option<Arc<Media>>,
     file: Option<Arc<File>>,
     node: Option<u32>,
+    pub(crate) is_excluded: bool,
 }
 
 impl Member {
@@ -43,7 +47,14 @@ impl Member {
 
     /// One that could not be opened, and why.
     pub fn missing(name: &str, why: &str) -> Self {
-        Self { name: name.into(), bdev: Err(why.into()), media: None, file: None, node: None }
+        let (name, bdev) = (name.into(), Err(why.into()));
+        Self { name, bdev, media: None, file: None, node: None, is_excluded: false }
+    }
+
+    /// One to start without, whatever it holds. Replicas that might lack an acknowledged write
+    /// start all the same if every absent one is excluded.
+    pub fn excluded(name: &str) -> Self {
+        Self { is_excluded: true, ..Self::missing(name, "it is excluded") }
     }
 
     /// Says which NUMA node it is on, where Linux does not.
@@ -57,15 +68,22 @@ impl Member {
     }
 
     pub(crate) fn device(&self) -> Result<Arc<Device>, String> {
+        let bdev = self.bdev.clone()?;
         Ok(Arc::new(Device {
             name: self.name.clone(),
-            bdev: self.bdev.clone()?,
+            is_remote: bdev.is_remote(),
+            connection: bdev.connections().into(),
+            bdev,
             media: self.media.clone(),
             file: self.file.clone(),
             node: self.node,
             next_copy: 0.into(),
             read_errors: 0.into(),
             repaired: 0.into(),
+            is_doubtful: false.into(),
+            is_minded: false.into(),
+            strays: 0.into(),
+            quiet: Waiters::default(),
         }))
     }
 }
@@ -83,11 +101,48 @@ pub(crate) struct Device {
     /// In rows.
     pub(crate) read_errors: AtomicU64,
     pub(crate) repaired: AtomicU64,
+    pub(crate) is_remote: bool,
+    /// The one over which its superblock was read. Another may lead to another disk.
+    connection: AtomicU64,
+    /// Whether a replica may lack more than its backlog says.
+    pub(crate) is_doubtful: AtomicBool,
+    /// Whether the keeper has a task for it.
+    pub(crate) is_minded: AtomicBool,
+    /// Channels with requests that no one waits for, and that may yet take effect.
+    pub(crate) strays: AtomicUsize,
+    pub(crate) quiet: Waiters,
 }
 
 impl Device {
     pub(crate) fn size(&self) -> u64 {
         self.bdev.info().size()
+    }
+
+    /// Its superblock is about to be read.
+    pub(crate) fn note_connection(&self) {
+        self.connection.store(self.bdev.connections(), SeqCst);
+    }
+
+    pub(crate) fn has_reconnected(&self) -> bool {
+        self.is_remote && self.bdev.connections() != self.connection.load(SeqCst)
+    }
+
+    /// Whether requests reach the disk whose superblock was read.
+    pub(crate) fn is_in_touch(&self) -> bool {
+        !self.is_remote || self.bdev.is_reachable() && !self.has_reconnected()
+    }
+
+    pub(crate) fn has_strays(&self) -> bool {
+        self.strays.load(SeqCst) > 0
+    }
+
+    /// Waits until it has no strays.
+    pub(crate) async fn await_quiet(&self) {
+        poll_fn(|cx| {
+            self.quiet.add(cx.waker());
+            if self.has_strays() { Poll::Pending } else { Poll::Ready(()) }
+        })
+        .await;
     }
 
     /// It may block.

@@ -20,10 +20,10 @@ pub use session::Session;
 use crate::channel::ArrayChannel;
 use crate::desk::ports::Ports;
 use crate::format::table::{Scrub, ScrubMode};
-use crate::geometry::{ROW_BYTES, each};
+use crate::geometry::{ROW_BYTES, bit, each};
 use crate::keeper::check_redundant;
 use crate::shared::{Addition, Listed, Shared, Standing, State};
-use crate::{Error, Level, Member, Status};
+use crate::{Error, Level, Member, Quorum, Status};
 use status::state_of;
 
 /// How long closing may wait for members. What it leaves undone, the next start does.
@@ -110,7 +110,17 @@ impl Array {
         let (mut state, member) = (self.shared.state(), name.to_owned());
         match find(&state, name)?.clone() {
             Listed { standing: Standing::Failed(_), .. } => Ok(()),
-            Listed { standing: Standing::Serving(_), device: Some(device), .. } => {
+            Listed { standing: Standing::Serving(slot), .. }
+                if state.table.in_sync() & bit(slot) != 0
+                    && state.table.quorum == Some(state.table.in_sync().count_ones() as usize) =>
+            {
+                Err(Error::InQuorum { member })
+            }
+            Listed {
+                standing: Standing::Serving(_) | Standing::Away(_),
+                device: Some(device),
+                ..
+            } => {
                 let dismissed =
                     self.shared.dismiss(&mut state, &device, "it was failed on request");
                 if dismissed { Ok(()) } else { Err(Error::Indispensable { member }) }
@@ -144,6 +154,8 @@ impl Array {
             return Err(Error::InService { member: member.into() });
         }
         state.roster.retain(|listed| listed.name != member);
+        state.departures += 1;
+        state.keeper.wake_by_ref();
         Ok(())
     }
 
@@ -188,6 +200,21 @@ impl Array {
         state.keeper.wake_by_ref();
     }
 
+    /// Changes the quorum of an array that was opened with one. Replicas that are away keep the
+    /// old one, so after lowering it, those must not be started by themselves.
+    pub fn set_quorum(&self, quorum: Quorum) -> Result<(), Error> {
+        let (geometry, mut state) = (&self.shared.geometry, self.shared.state());
+        quorum.check(geometry.level, geometry.members(), self.shared.atomic_sectors)?;
+        let Some(before) = state.view.quorum else {
+            return Err(Error::Quorum("it has none; open it again with one".into()));
+        };
+        if before != quorum {
+            (state.table.quorum, state.patience) = (Some(quorum.members), quorum);
+            self.shared.change(&mut state);
+        }
+        Ok(())
+    }
+
     /// Blocking reads and writes, for the calling thread.
     pub fn session(&self) -> io::Result<Session> {
         Session::new(self)
@@ -217,6 +244,11 @@ impl Bdev for Array {
         let mut nodes =
             each(view.readable).filter_map(|m| view.devices[m].as_ref()?.node).peekable();
         nodes.peek().is_none() || nodes.any(|own| own == node)
+    }
+
+    fn is_remote(&self) -> bool {
+        let view = self.shared.state().view.clone();
+        !self.shared.geometry.survives_on(view.readable & view.local)
     }
 
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {

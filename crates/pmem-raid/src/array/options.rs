@@ -1,12 +1,13 @@
 //! How to open an array.
 
+use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
 use executor::{Core, PollMode};
 
 use super::{Array, Keeper};
 use crate::geometry::ROW_BYTES;
-use crate::{Error, Level, Member, keeper};
+use crate::{Error, Level, Member, Quorum, keeper};
 
 const DEFAULT_RATE: u64 = 256 << 20;
 
@@ -23,6 +24,8 @@ pub struct ArrayOptions {
     pub(crate) existing: bool,
     pub(crate) id: Option<u128>,
     pub(crate) spares: Vec<Member>,
+    pub(crate) quorum: Option<Quorum>,
+    pub(crate) witness: Option<PathBuf>,
 }
 
 impl ArrayOptions {
@@ -37,6 +40,8 @@ impl ArrayOptions {
             existing: false,
             id: None,
             spares: Vec::new(),
+            quorum: None,
+            witness: None,
         }
     }
 
@@ -84,6 +89,17 @@ impl ArrayOptions {
     pub fn spare(mut self, spare: Member) -> Self {
         self.spares.push(spare);
         self
+    }
+
+    /// Makes the members of a RAID 1 replicas, for good. The default is what the array has.
+    pub fn quorum(self, quorum: Quorum) -> Self {
+        Self { quorum: Some(quorum), ..self }
+    }
+
+    /// A file of this host's own, in which replicas with a quorum of half their number or fewer
+    /// note that the local ones are current. With it, they start here without the remote ones.
+    pub fn witness(self, path: impl Into<PathBuf>) -> Self {
+        Self { witness: Some(path.into()), ..self }
     }
 
     /// Assembles the array that the members hold, in any order, and finishes what a crash left.

@@ -36,6 +36,9 @@ impl Wake for Alarm {
 }
 
 /// One thread's reads and writes, of any length at any offset. Sessions work in parallel.
+///
+/// It does nothing between calls, so a replica that it has stopped waiting for catches up only
+/// once the session is used again or dropped.
 pub struct Session {
     channel: Box<dyn Channel>,
     executor: Executor,
@@ -118,6 +121,9 @@ impl Session {
         loop {
             self.channel.poll(&mut self.idle);
             if let Some(request) = self.idle.last() {
+                if self.shared.replicas.is_some() {
+                    self.executor.turn();
+                }
                 return request.result();
             }
             self.executor.turn();

@@ -8,6 +8,7 @@ use crate::Level;
 use crate::format::table::{Condition, ScrubMode, Table};
 use crate::geometry::{ROW_BYTES, bit};
 use crate::keeper::sweep;
+use crate::member::Device;
 use crate::shared::{Listed, Shared, Standing};
 
 /// Defines an enum whose variants are displayed as words.
@@ -39,6 +40,8 @@ worded! {
         Rebuilding = "rebuilding",
         /// Some slot has no device.
         Degraded = "degraded",
+        /// Too few replicas are current and in reach, so writes wait and then fail.
+        BelowQuorum = "below-quorum",
         /// It has lost more than it can do without, and fails every request.
         Stopped = "stopped",
     }
@@ -53,6 +56,10 @@ worded! {
         Rebuilding = "rebuilding",
         /// It has missed writes, and is about to catch up.
         Stale = "stale",
+        /// A replica that no write waits for, and that is given what it has missed.
+        Lagging = "lagging",
+        /// A replica that is out of reach or has failed a request, and is tried again and again.
+        Unreachable = "unreachable",
         /// It failed, or was failed, and stays out until it is added.
         Failed = "failed",
         /// It could not be opened.
@@ -130,6 +137,8 @@ pub struct MemberStatus {
     pub read_errors: u64,
     /// Those that were written again.
     pub repaired: u64,
+    /// For a replica that is not active, the bytes that it is known to lack.
+    pub backlog: u64,
 }
 
 /// An array at one moment.
@@ -148,6 +157,8 @@ pub struct Status {
     pub slots: usize,
     /// How many are active.
     pub active: usize,
+    /// How many must have a write, if they are replicas.
+    pub write_quorum: Option<usize>,
     /// Whether requests work on the members' mappings directly.
     pub direct: bool,
     /// Every device that it was given, in that order.
@@ -164,11 +175,19 @@ pub struct Status {
     pub remote_accesses: u64,
 }
 
+fn is_lost(device: &Device) -> bool {
+    device.is_doubtful.load(Relaxed) || !device.bdev.is_reachable()
+}
+
 pub(crate) fn state_of(listed: &Listed, table: &Table) -> MemberState {
     match listed.standing {
         Standing::Serving(slot) if table.in_sync() & bit(slot) != 0 => MemberState::Active,
         Standing::Serving(_) => MemberState::Rebuilding,
         Standing::Returning(_) => MemberState::Stale,
+        Standing::Away(_) if listed.device.as_ref().is_some_and(|it| is_lost(it)) => {
+            MemberState::Unreachable
+        }
+        Standing::Away(_) => MemberState::Lagging,
         Standing::Failed(_) => MemberState::Failed,
         Standing::Spare { .. } => MemberState::Spare,
         Standing::Missing => MemberState::Missing,
@@ -183,7 +202,10 @@ impl Status {
         let (table, geometry) = (state.table.clone(), &shared.geometry);
         let member = |listed: &Listed| {
             let device = listed.device.as_ref();
+            let behind = listed.standing.slot().filter(|&slot| table.in_sync() & bit(slot) == 0);
+            let backlog = shared.replicas.as_ref().zip(behind);
             MemberStatus {
+                backlog: backlog.map_or(0, |(replicas, slot)| replicas.backlogs[slot].size()),
                 name: listed.name.clone(),
                 state: state_of(listed, &table),
                 note: Some(listed.note.clone()).filter(|note| !note.is_empty()),
@@ -203,6 +225,7 @@ impl Status {
             stripe: geometry.stripe,
             health: match () {
                 () if state.stopped.is_some() => Health::Stopped,
+                () if !state.has_quorum() => Health::BelowQuorum,
                 () if table.in_service() != geometry.all() => Health::Degraded,
                 () if table.those(|c| c == Condition::Rebuilding) != 0 => Health::Rebuilding,
                 () => Health::Healthy,
@@ -210,6 +233,7 @@ impl Status {
             problem: state.stopped.clone(),
             slots: geometry.members(),
             active: table.in_sync().count_ones() as usize,
+            write_quorum: table.quorum,
             direct: state.view.is_direct,
             members: state.roster.iter().map(member).collect(),
             progress: current.map(|(_, progress)| progress.clone()),

@@ -1,78 +1,140 @@
 //! A task within a channel that takes batches of the hard work to its desk, one after the other.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::future::poll_fn;
 use std::rc::Rc;
-use std::task::Poll;
+use std::task::{Poll, Waker};
 
 use bdev::IoError;
 use futures_lite::future::yield_now;
 
-use super::work::{Appetite, Piece, Work};
+use super::work::{Appetite, Piece, Span, Work};
 use crate::desk::Desk;
+use crate::desk::ports::Stake;
 use crate::geometry::{ROW, bit};
-use crate::shared::LOST;
+use crate::shared::{AGAIN, LOST};
+
+/// What a clerk takes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Duty {
+    Any,
+    Read,
+    Write,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Job {
+    Read,
+    Write,
+    Flush,
+}
 
 pub(super) struct Clerk {
-    pub(super) desk: Desk,
-    pub(super) work: Rc<RefCell<Work>>,
-    /// How many of the channel's clerks have a batch.
-    pub(super) busy: Rc<Cell<usize>>,
-    pub(super) batch: Vec<Piece>,
+    desk: Desk,
+    work: Rc<RefCell<Work>>,
+    duty: Duty,
+    batch: Vec<Piece>,
+    flushes: Vec<Span>,
 }
 
 impl Clerk {
+    pub(super) fn new(desk: Desk, work: &Rc<RefCell<Work>>, duty: Duty) -> Self {
+        Self { desk, work: work.clone(), duty, batch: Vec::new(), flushes: Vec::new() }
+    }
+
     /// Never ends.
     pub(super) async fn serve(mut self) {
-        let mut writes = false;
+        let mut job = Job::Read;
         loop {
-            writes = self.take_batch(!writes).await;
-            self.busy.set(self.busy.get() + 1);
-            let result = match self.desk.begin() {
-                Ok(()) if !writes => self.read().await,
-                Ok(()) if self.desk.shared.replays_writes() => self.write_through_log().await,
-                Ok(()) => self.write_to_mirrors().await,
-                stopped => stopped,
+            job = poll_fn(|cx| self.poll_job(job, cx.waker())).await;
+            let gate = self.desk.viewer.view.gate;
+            let result = match (self.desk.begin(), job) {
+                (Ok(()), Job::Read) => self.read().await,
+                (Ok(()), Job::Flush) => self.flush().await,
+                (Ok(()), _) if self.desk.shared.replays_writes() => self.write_through_log().await,
+                (Ok(()), _) => self.write_to_mirrors().await,
+                (stopped, _) => stopped,
             };
-            // After an error the array has stopped, and the next start finishes what is logged.
+            // After `LOST` the array has stopped, and the next start finishes what is logged.
             self.desk.hold.release();
-            for piece in self.batch.drain(..) {
-                let is_lost = self.desk.lines[self.desk.line_of(piece.id())].is_lost;
-                let result = if is_lost { Err(LOST) } else { result };
-                self.work.borrow_mut().flights.finish(piece.span, result);
-            }
+            self.conclude(job, result, gate);
             yield_now().await;
-            self.busy.set(self.busy.get() - 1);
+            self.work.borrow_mut().busy_clerks -= 1;
         }
     }
 
-    /// Returns whether they are writes.
-    async fn take_batch(&mut self, writes_first: bool) -> bool {
-        let Self { desk, work, batch, .. } = self;
-        poll_fn(|cx| {
-            desk.follow();
-            let work = &mut *work.borrow_mut();
-            if !work.has_hard_work() {
-                desk.hold.release();
-            }
-            for writes in [writes_first, !writes_first] {
-                let merges = !writes || desk.shared.replays_writes();
-                let appetite = Appetite { rows: desk.capacity(), merges, needs_lane: writes };
-                let spans = if writes { &mut work.hard_writes } else { &mut work.hard_reads };
-                if spans.take_batch(&desk.shared, (&mut desk.hold, appetite), batch, cx.waker()) {
-                    return Poll::Ready(writes);
+    /// Takes a batch, if possible of another kind than the `last`.
+    fn poll_job(&mut self, last: Job, waker: &Waker) -> Poll<Job> {
+        let (desk, work) = (&mut self.desk, &mut *self.work.borrow_mut());
+        desk.follow();
+        let view = &desk.viewer.view;
+        let reads = self.duty != Duty::Write && (!view.is_cut_off || view.is_stopped);
+        let writes = self.duty != Duty::Read && (view.has_quorum || view.is_stopped);
+        let flushes = writes || self.duty == Duty::Write && view.is_dormant;
+        let wants_rows =
+            reads && !work.hard_reads.is_empty() || writes && !work.hard_writes.is_empty();
+        if !wants_rows {
+            desk.hold.release();
+        }
+        let mut jobs = [(Job::Read, reads), (Job::Write, writes), (Job::Flush, flushes)];
+        jobs.rotate_left(last as usize + 1);
+        for (job, _) in jobs.into_iter().filter(|(_, is_allowed)| *is_allowed) {
+            let merges = job == Job::Read || desk.shared.replays_writes();
+            let appetite =
+                Appetite { rows: desk.capacity(), merges, needs_lane: job == Job::Write };
+            let (shared, taker, batch) =
+                (&desk.shared, (&mut desk.hold, appetite), &mut self.batch);
+            let has_taken = match job {
+                Job::Read => work.hard_reads.take_batch(shared, taker, batch, waker),
+                Job::Write => work.hard_writes.take_batch(shared, taker, batch, waker),
+                Job::Flush => {
+                    self.flushes.extend(work.flushes.queue.drain(..));
+                    !self.flushes.is_empty()
                 }
+            };
+            if has_taken {
+                work.busy_clerks += 1;
+                work.writing_clerks += usize::from(job != Job::Read);
+                return Poll::Ready(job);
             }
-            Poll::Pending
-        })
-        .await
+        }
+        Poll::Pending
+    }
+
+    /// Finishes the batch, which was taken under `gate`, or puts back what replicas may yet do.
+    fn conclude(&mut self, job: Job, result: Result<(), IoError>, gate: u64) {
+        let (desk, work) = (&mut self.desk, &mut *self.work.borrow_mut());
+        work.writing_clerks -= usize::from(job != Job::Read);
+        let has_hope = desk.shared.replicas.is_some() && {
+            desk.viewer.refresh();
+            desk.viewer.view.gate != gate
+        };
+        let pieces = self.batch.drain(..).map(|piece| {
+            match (desk.lines[desk.line_of(piece.id())].is_lost, has_hope) {
+                (false, _) => (piece.span, result),
+                (true, true) => (piece.span, Err(AGAIN)),
+                (true, false) => (piece.span, Err(LOST)),
+            }
+        });
+        for (span, result) in pieces.chain(self.flushes.drain(..).map(|span| (span, result))) {
+            match (result, job) {
+                (Err(AGAIN), Job::Read) => work.hard_reads.push(span),
+                (Err(AGAIN), Job::Write) => work.hard_writes.push(span),
+                (Err(AGAIN), Job::Flush) => work.flushes.push(span),
+                _ => work.flights.finish(span, result),
+            }
+        }
     }
 
     /// The member whose content a piece is, or a mirror of it that can be read.
     fn home(&self, piece: &Piece) -> usize {
-        let source =
-            self.desk.geometry().source(&piece.place, self.desk.readable(), self.desk.viewer.near);
-        source.unwrap_or(piece.place.member)
+        self.desk.viewer.source(&piece.place, self.desk.readable()).unwrap_or(piece.place.member)
+    }
+
+    /// With nothing written in this run, those that are there have all that a flush is owed.
+    async fn flush(&mut self) -> Result<(), IoError> {
+        self.desk.flush_replicas(Stake::Writes).await;
+        if self.desk.viewer.view.is_dormant { Ok(()) } else { self.desk.settle().await }
     }
 
     async fn read(&mut self) -> Result<(), IoError> {

@@ -78,7 +78,10 @@ impl Forwarder {
                     false => self.fan_out(span, work, viewer),
                 }
             } else if let Some(piece) = work.forwarded.carve(geometry, MOST_BYTES) {
-                let Some(member) = geometry.source(&piece.place, view.readable, viewer.near) else {
+                // A request that has the guest's buffer cannot be abandoned.
+                let is_dependable = |&m: &usize| view.quorum.is_none() || view.local & bit(m) != 0;
+                let source = viewer.source(&piece.place, view.readable).filter(is_dependable);
+                let Some(member) = source else {
                     work.hard_reads.push(piece.span);
                     continue;
                 };

@@ -7,9 +7,10 @@
 mod clerk;
 mod forward;
 mod fused;
+mod usher;
 mod work;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::io;
 use std::pin::Pin;
 use std::rc::Rc;
@@ -22,9 +23,10 @@ use crate::desk::Desk;
 use crate::desk::ports::Ports;
 use crate::pmem::host;
 use crate::shared::{LOST, Post, Shared, Viewer};
-use clerk::Clerk;
+use clerk::{Clerk, Duty};
 use forward::Forwarder;
 use fused::Fused;
+use usher::Usher;
 use work::Work;
 
 /// A logged write takes three rounds of I/O, so this many keep the members busy.
@@ -35,7 +37,8 @@ const MEMBER_DEPTH: usize = 64;
 
 pub(crate) struct ArrayChannel {
     clerks: Vec<Pin<Box<dyn Future<Output = ()>>>>,
-    busy_clerks: Rc<Cell<usize>>,
+    /// For replicas.
+    usher: Option<Usher>,
     forwarder: Forwarder,
     fused: Fused,
     work: Rc<RefCell<Work>>,
@@ -66,16 +69,21 @@ impl ArrayChannel {
     ) -> io::Result<Self> {
         let viewer = Viewer::new(shared, Some(post));
         let ports = Ports::new(&Opening::new(opening.local(), opening.waker(), MEMBER_DEPTH));
-        let (work, busy) = (Rc::new(RefCell::new(Work::new(opening.depth()))), Rc::default());
+        let work = Rc::new(RefCell::new(Work::new(opening.depth())));
+        let duties: &[Duty] = match shared.replicas {
+            // A silent replica that is being read must not take the clerks from the writes.
+            Some(_) => &[Duty::Write, Duty::Read],
+            None if shared.guards_writes() => &[Duty::Any],
+            None => &[],
+        };
         let mut clerks: Vec<Pin<Box<dyn Future<Output = ()>>>> = Vec::new();
-        for _ in 0..if shared.guards_writes() { CLERKS.min(opening.depth()) } else { 0 } {
+        for &duty in (0..CLERKS.min(opening.depth())).flat_map(|_| duties) {
             let desk = Desk::new(&viewer, ports.sibling(), shared.geometry.lane_rows)?;
-            let (work, busy) = (work.clone(), Rc::clone(&busy));
-            clerks.push(Box::pin(Clerk { desk, work, busy, batch: Vec::new() }.serve()));
+            clerks.push(Box::pin(Clerk::new(desk, &work, duty).serve()));
         }
         Ok(Self {
             clerks,
-            busy_clerks: busy,
+            usher: shared.replicas.as_ref().map(|_| Usher::new(shared, ports.new_timer())),
             forwarder: Forwarder::new(ports),
             fused: Fused::new(&viewer)?,
             work,
@@ -138,8 +146,15 @@ impl Channel for ArrayChannel {
     fn submit(&mut self, request: Request) {
         let (work, op) = (&mut *self.work.borrow_mut(), request.op());
         let span = work.flights.admit(request);
+        if let Some(usher) = &mut self.usher {
+            usher.admit(span, op != Op::Read);
+        }
         match op {
             Op::Read => work.reads.push(span),
+            Op::Write | Op::WriteZeroes { .. } if self.usher.is_some() => {
+                work.hard_writes.push(span)
+            }
+            Op::Flush if self.usher.is_some() => work.flushes.push(span),
             Op::Write => work.writes.push(span),
             Op::Flush => work.forwarded.push(span),
             _ if !self.viewer.shared.guards_writes() => work.forwarded.push(span),
@@ -166,12 +181,17 @@ impl Channel for ArrayChannel {
         if has_changed || self.forwarder.is_busy() || !work.forwarded.is_empty() {
             self.forwarder.poll(&mut work, &mut self.viewer, &self.waker);
         }
-        if has_changed || self.busy_clerks.get() > 0 || work.has_hard_work() {
+        if has_changed || work.busy_clerks > 0 || work.has_hard_work() {
             drop(work);
             for clerk in &mut self.clerks {
                 let _ = clerk.as_mut().poll(&mut Context::from_waker(&self.waker));
             }
             work = cell.borrow_mut();
+        }
+        if let Some(usher) = &mut self.usher {
+            self.viewer.refresh();
+            usher.expire(&mut work, &self.viewer.view, self.forwarder.ports.is_hurried());
+            usher.set_writing(work.is_writing());
         }
         if was_backlogged && !work.is_backlogged() {
             self.waker.wake_by_ref();

@@ -215,6 +215,11 @@ pub(super) struct Work {
     /// For the clerks.
     pub(super) hard_reads: Spans,
     pub(super) hard_writes: Spans,
+    /// Those of replicas.
+    pub(super) flushes: Spans,
+    /// How many clerks have a batch, and how many of those are not reading.
+    pub(super) busy_clerks: usize,
+    pub(super) writing_clerks: usize,
 }
 
 impl Work {
@@ -227,12 +232,19 @@ impl Work {
             forwarded: spans(),
             hard_reads: spans(),
             hard_writes: spans(),
+            flushes: spans(),
+            busy_clerks: 0,
+            writing_clerks: 0,
         }
     }
 
     #[inline]
     pub(super) fn has_hard_work(&self) -> bool {
-        !(self.hard_reads.is_empty() && self.hard_writes.is_empty())
+        !(self.hard_reads.is_empty() && self.hard_writes.is_empty() && self.flushes.is_empty())
+    }
+
+    pub(super) fn is_writing(&self) -> bool {
+        self.writing_clerks > 0 || !self.hard_writes.is_empty() || !self.flushes.is_empty()
     }
 
     /// Whether the slower paths have all that they should be given.

@@ -13,6 +13,8 @@ use guest_mem::{GuestAddr, Lease, Mapping, MemoryMap, Region, Scatter};
 pub(crate) struct Buffer {
     lease: Lease,
     bytes: *mut [u8],
+    #[cfg(test)]
+    era: u64,
 }
 
 impl Buffer {
@@ -27,7 +29,22 @@ impl Buffer {
         whole.reset(&lease);
         whole.push(GuestAddr(0), len).map_err(io::Error::other)?;
         let start = whole.as_iovecs()[0].iov_base.cast();
-        Ok(Self { lease, bytes: std::ptr::slice_from_raw_parts_mut(start, len) })
+        Ok(Self {
+            lease,
+            bytes: std::ptr::slice_from_raw_parts_mut(start, len),
+            #[cfg(test)]
+            era: reuse::ERA.get(),
+        })
+    }
+
+    /// Moves to new memory, and leaves the old to requests that will not be back.
+    pub(crate) fn relocate(&mut self) -> io::Result<()> {
+        let mut new = Self::new(self.bytes.len())?;
+        let mut old = Scatter::new();
+        self.lend(Some(0..self.bytes.len()), &mut old);
+        old.read_into(0, &mut new).map_err(io::Error::other)?;
+        *self = new;
+        Ok(())
     }
 
     /// Makes `list` a view of these ranges.
@@ -58,27 +75,33 @@ impl DerefMut for Buffer {
 
 /// The simulators open 100,000 arrays, and would spend half their time mapping and unmapping.
 #[cfg(test)]
-mod reuse {
-    use std::cell::RefCell;
+pub(super) mod reuse {
+    use std::cell::{Cell, RefCell};
 
     use super::{Buffer, Lease};
 
     thread_local! {
         static UNUSED: RefCell<Vec<(Lease, *mut [u8])>> = const { RefCell::new(Vec::new()) };
+        pub(super) static ERA: Cell<u64> = const { Cell::new(0) };
+    }
+
+    /// Any buffer that is in use now may be held by a request that was abandoned.
+    pub(in crate::desk) fn spoil() {
+        ERA.set(ERA.get() + 1);
     }
 
     pub(super) fn take(len: usize) -> Option<Buffer> {
         let (lease, bytes) = UNUSED.with_borrow_mut(|unused| {
             Some(unused.swap_remove(unused.iter().position(|(_, bytes)| bytes.len() == len)?))
         })?;
-        let mut buffer = Buffer { lease, bytes };
+        let mut buffer = Buffer { lease, bytes, era: ERA.get() };
         buffer.fill(0);
         Some(buffer)
     }
 
     impl Drop for Buffer {
         fn drop(&mut self) {
-            if self.len() <= 512 << 10 {
+            if self.bytes.len() <= 512 << 10 && self.era == ERA.get() {
                 UNUSED.with_borrow_mut(|unused| unused.push((self.lease.clone(), self.bytes)));
             }
         }

@@ -3,14 +3,14 @@
 //! An extent stays in the lane's header until it makes room for others, so most writes wait for no
 //! flush. One that is left there needlessly only costs recovery a comparison.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use bdev::{IoError, Op};
 
 use super::Desk;
 use crate::format::record::{EXTENT, Entry, Kind, MOST_ENTRIES, Record};
 use crate::geometry::{MOST_LANE_ROWS, ROW_BYTES, bytes, each};
-use crate::shared::RowId;
+use crate::shared::{Intents, RowId};
 
 /// This bounds what recovery compares for each lane. Half of it makes room for any transaction.
 const MOST_EXTENTS: usize = 2 * MOST_LANE_ROWS;
@@ -26,6 +26,12 @@ impl Desk {
         }
         self.hold.is_live = true;
         self.store(durable).await;
+        if self.shared.replicas.is_some() {
+            let next = self.shared.locks.next_flush.load(SeqCst);
+            let extents = &mut self.hold.lane_state().intents().extents;
+            let written = extents.iter_mut().filter(|(_, flush)| *flush == Intents::UNFLUSHED);
+            written.for_each(|(_, flush)| *flush = next);
+        }
         self.settle_rows().await
     }
 
@@ -41,11 +47,13 @@ impl Desk {
         let mut intents = lane.intents();
         let mut last = None;
         for extent in self.lines.iter().map(|line| self.extent_of(line.id)) {
-            if last.replace(extent) != Some(extent) && !intents.extents.contains(&extent) {
-                if intents.extents.len() == MOST_EXTENTS {
-                    return false;
-                }
-                intents.extents.push(extent);
+            if last.replace(extent) == Some(extent) {
+            } else if let Some(known) = intents.extents.iter_mut().find(|(it, _)| *it == extent) {
+                known.1 = Intents::UNFLUSHED;
+            } else if intents.extents.len() == MOST_EXTENTS {
+                return false;
+            } else {
+                intents.extents.push((extent, Intents::UNFLUSHED));
                 lane.logged_under.store(0, Relaxed);
             }
         }
@@ -69,7 +77,8 @@ impl Desk {
         let record = Record { kind: Kind::Intent, transaction, peers: 0, payload_checksum: 0 };
         let header = {
             let intents = self.hold.lane_state().intents();
-            record.encode(intents.extents.iter().copied(), &mut self.sheet.buffer[range.clone()]);
+            let entries = intents.extents.iter().map(|&(extent, _)| extent);
+            record.encode(entries, &mut self.sheet.buffer[range.clone()]);
             self.shared.geometry.header(self.hold.lane(), intents.next)
         };
         for member in each(self.alive) {

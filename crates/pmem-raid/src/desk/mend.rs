@@ -41,12 +41,10 @@ impl Desk {
             Mending::Check | Mending::Repair => 0,
         };
         let is_rebuild = matches!(how, Mending::Rebuild(_));
-        for line in &mut self.lines {
-            line.need = shared.geometry.group(line.id.group);
-            if is_rebuild && !self.sheet.is_parity {
-                line.need &= readable;
-                line.need &= line.need.wrapping_neg();
-            }
+        for index in 0..self.lines.len() {
+            let (id, copies) = (self.lines[index].id, is_rebuild && !self.sheet.is_parity);
+            self.lines[index].need =
+                if copies { self.best_copy(id) } else { shared.geometry.group(id.group) };
         }
         self.load().await;
         for index in 0..self.lines.len() {

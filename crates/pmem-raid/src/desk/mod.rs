@@ -5,6 +5,7 @@
 
 mod algebra;
 pub(crate) mod buffer;
+mod feed;
 mod intents;
 mod mend;
 pub(crate) mod ports;
@@ -18,7 +19,7 @@ use std::sync::Arc;
 
 use bdev::IoError;
 
-use crate::geometry::{Geometry, Mask, ROW};
+use crate::geometry::{Geometry, Mask, Place, ROW, ROW_BYTES, bit};
 use crate::shared::{Hold, LOST, RowId, Shared, Viewer};
 use buffer::Buffer;
 pub(crate) use mend::{Mending, Tally};
@@ -43,6 +44,23 @@ pub(crate) struct Line {
     by_difference: bool,
     /// Whether what is needed can be neither read nor worked out.
     pub(crate) is_lost: bool,
+}
+
+impl Line {
+    fn new(id: RowId) -> Self {
+        Self {
+            id,
+            range: 0..ROW,
+            need: 0,
+            read: 0,
+            bad: 0,
+            touched: 0,
+            replaced: 0,
+            write: 0,
+            by_difference: false,
+            is_lost: false,
+        }
+    }
 }
 
 /// The desk's memory: a column of rows for each member of a group, two more for intermediate
@@ -91,7 +109,7 @@ impl Desk {
         let (width, is_parity) = (geometry.width(), geometry.parities() > 0);
         let buffer = Buffer::new(((width + 2) * rows + geometry.members()) * ROW)?;
         Ok(Self {
-            ports,
+            ports: ports.for_replicas(viewer.shared.replicas.is_some()),
             hold: Hold::new(&viewer.shared),
             viewer: viewer.clone(),
             shared: viewer.shared.clone(),
@@ -122,18 +140,7 @@ impl Desk {
     pub(crate) fn begin(&mut self) -> Result<(), IoError> {
         self.follow();
         self.lines.clear();
-        self.lines.extend(self.hold.rows().iter().map(|&id| Line {
-            id,
-            range: 0..ROW,
-            need: 0,
-            read: 0,
-            bad: 0,
-            touched: 0,
-            replaced: 0,
-            write: 0,
-            by_difference: false,
-            is_lost: false,
-        }));
+        self.lines.extend(self.hold.rows().iter().map(|&id| Line::new(id)));
         self.lines.sort_unstable_by_key(|line| line.id);
         if self.viewer.view.is_stopped { Err(LOST) } else { Ok(()) }
     }
@@ -145,6 +152,12 @@ impl Desk {
 
     pub(crate) fn readable(&self) -> Mask {
         self.viewer.view.readable & self.alive
+    }
+
+    /// The mirror that a row is best read from, as a set that may be empty.
+    fn best_copy(&self, id: RowId) -> Mask {
+        let place = Place { group: id.group, member: 0, offset: id.row * ROW_BYTES, room: 0 };
+        self.viewer.source(&place, self.readable()).map_or(0, bit)
     }
 
     /// Waits until the superblocks name whoever has left.

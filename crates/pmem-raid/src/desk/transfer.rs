@@ -1,14 +1,15 @@
 //! Moving a desk's rows to and from members, adjacent ones in one request.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use bdev::{IoError, Op};
 
 use super::buffer::Buffer;
-use super::ports::{Outcome, Ports};
+use super::ports::{Outcome, Ports, Stake};
 use super::{Desk, Line};
 use crate::geometry::{Mask, ROW, ROW_BYTES, bit, bytes, each};
+use crate::shared::is_outage;
 
 /// A member is given up once this many of its rows could not be read.
 const MOST_READ_ERRORS: u64 = 1024;
@@ -97,7 +98,7 @@ impl Desk {
     async fn read(&mut self, pick: impl Fn(&Line) -> Mask) {
         self.submit_runs(Op::Read, false, pick);
         while self.ports.pending() > 0 {
-            let Self { ports, lines, retries, shared, alive, .. } = self;
+            let Self { ports, lines, retries, shared, alive, viewer, .. } = self;
             let report = |outcome: Outcome<'_>| {
                 let run = bytes(outcome.tag >> HALF)..bytes(outcome.tag & ((1 << HALF) - 1));
                 let member = bit(outcome.member);
@@ -106,6 +107,10 @@ impl Desk {
                     // A repair would fill such a file up with zeros.
                     Err(error @ IoError::Truncated) => {
                         shared.fail(outcome.device, &format!("a read failed: {error}"));
+                        *alive &= !member;
+                    }
+                    Err(error) if shared.replicas.is_some() && is_outage(error) => {
+                        shared.fail_request(outcome.device, "a read", error);
                         *alive &= !member;
                     }
                     Err(_) if run.len() > 1 => retries.push((outcome.member, run)),
@@ -118,7 +123,9 @@ impl Desk {
                     }
                 }
             };
-            ports.drain(report).await;
+            let abandoned = ports.gather(viewer, Stake::Reads, report).await;
+            self.part_with(abandoned);
+            self.retries.retain(|(member, _)| self.alive & bit(*member) != 0);
             while let Some((member, run)) = self.retries.pop() {
                 run.for_each(|line| self.submit_run(member, Op::Read, line..line + 1, false));
             }
@@ -150,6 +157,10 @@ impl Desk {
         self.submit_runs(Op::Write, durable, |line| line.write & alive);
         self.complete("a write").await;
         for line in &self.lines {
+            self.shared
+                .replicas
+                .iter()
+                .for_each(|it| it.miss(line.id.row, line.write & !self.alive));
             for member in each(line.bad & line.write & self.alive) {
                 self.ports.device(member).map(|device| device.repaired.fetch_add(1, Relaxed));
             }
@@ -171,18 +182,45 @@ impl Desk {
 
     /// Waits for all that was submitted. A member that fails any of it is out.
     pub(crate) async fn complete(&mut self, what: &str) {
-        let Self { ports, shared, alive, .. } = self;
+        let stake = if self.hold.rows().is_empty() { Stake::Nothing } else { Stake::Writes };
+        self.complete_with(what, stake).await;
+    }
+
+    async fn complete_with(&mut self, what: &str, stake: Stake) {
+        let Self { ports, shared, alive, viewer, .. } = self;
         let report = |outcome: Outcome<'_>| {
             if let Err(error) = outcome.result {
-                shared.fail(outcome.device, &format!("{what} failed: {error}"));
+                shared.fail_request(outcome.device, what, error);
                 *alive &= !bit(outcome.member);
             }
         };
-        ports.drain(report).await;
+        let abandoned = ports.gather(viewer, stake, report).await;
+        self.part_with(abandoned);
+    }
+
+    fn part_with(&mut self, abandoned: Mask) {
+        self.alive &= !abandoned;
+        if abandoned != 0
+            && let Err(error) = self.sheet.buffer.relocate()
+        {
+            self.alive = 0;
+            self.shared.stop(&mut self.shared.state(), format!("it has no memory: {error}"));
+        }
     }
 
     pub(crate) async fn flush(&mut self) {
         self.ports.flush(self.alive);
         self.complete("a flush").await;
+    }
+
+    /// Flushes all replicas, and notes that one which leaves has all that was written before.
+    pub(crate) async fn flush_replicas(&mut self, stake: Stake) {
+        let number = self.shared.locks.next_flush.fetch_add(1, SeqCst);
+        self.follow();
+        self.ports.flush(self.alive);
+        self.complete_with("a flush", stake).await;
+        if self.viewer.view.writable & !self.alive == 0 {
+            self.shared.locks.flushed.fetch_max(number, SeqCst);
+        }
     }
 }

@@ -36,6 +36,11 @@ impl Regions {
         changed
     }
 
+    /// Adds the marks of a bitmap of the same array.
+    pub(crate) fn merge(&mut self, other: &Self) {
+        self.bits.iter_mut().zip(other.bits.iter()).for_each(|(own, other)| *own |= other);
+    }
+
     pub(crate) fn clear(&mut self) {
         self.bits.fill(0);
     }

@@ -6,11 +6,14 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 use super::checksum;
 use super::regions::Regions;
 use super::table::{Condition, Scrub, ScrubMode, Slot, Table};
-use crate::Level;
 use crate::geometry::{Geometry, MOST_MEMBERS, ROW, bytes};
+use crate::{Level, Quorum};
 
 const MAGIC: [u8; 8] = *b"VHTRAID\0";
 const VERSION: u32 = 1;
+
+/// An incompatible feature: the members are replicas, with a write quorum.
+const REPLICAS: u64 = 1;
 
 /// The bytes in each of a member's two copies.
 pub(crate) const SIZE: usize = 2 * ROW;
@@ -49,7 +52,9 @@ struct Wire {
     scrub_mismatched: U64,
     scrub_corrected: U64,
     scrub_unreadable: U64,
-    reserved: [u8; 1896],
+    quorum: U64,
+    confirmed: U64,
+    reserved: [u8; 1880],
     slots: [WireSlot; MOST_MEMBERS],
     changed: [u8; ROW],
 }
@@ -100,6 +105,9 @@ pub(crate) fn encode(table: &Table, member: usize, copy: &mut [u8]) {
     let mut wire = Wire {
         magic: MAGIC,
         version: VERSION.into(),
+        incompatible: table.quorum.map_or(0, |_| REPLICAS).into(),
+        quorum: (table.quorum.unwrap_or(0) as u64).into(),
+        confirmed: table.confirmed.into(),
         array: table.array.to_be_bytes(),
         member: table.slots[member].id.into(),
         commit: table.commit.into(),
@@ -152,7 +160,7 @@ fn decode_copy(bytes: &[u8], copy: usize) -> Result<Label, Unlabelled> {
     if wire.checksum.get() != checksum(bytes) {
         return Err(Unlabelled::Damaged);
     }
-    if wire.version.get() != VERSION || wire.incompatible.get() != 0 {
+    if wire.version.get() != VERSION || wire.incompatible.get() & !REPLICAS != 0 {
         return Err(Unlabelled::TooNew);
     }
     let table = table(wire).ok_or(Unlabelled::Damaged)?;
@@ -174,7 +182,14 @@ fn table(wire: &Wire) -> Option<Table> {
     let row = |row: U64| (row.get() <= rows).then_some(row.get());
     let modes = [ScrubMode::Off, ScrubMode::Check, ScrubMode::Repair, ScrubMode::Ended];
     let changed = Regions { shift: wire.region_shift.get(), bits: Box::new(wire.changed) };
+    let quorum = (wire.incompatible.get() & REPLICAS != 0).then(|| bytes(wire.quorum.get()));
+    let fits = |count| Quorum::new(count).check(geometry.level, slots.len(), false).is_ok();
+    if !quorum.is_none_or(fits) || wire.confirmed.get() > wire.commit.get() {
+        return None;
+    }
     Some(Table {
+        quorum,
+        confirmed: quorum.map_or(0, |_| wire.confirmed.get()),
         array: u128::from_be_bytes(wire.array),
         commit: count(wire.commit)?,
         block_size: wire.block_size.get().try_into().ok()?,

@@ -81,7 +81,14 @@ pub(crate) struct Table {
     pub(crate) synced: u64,
     pub(crate) scrub: Scrub,
     pub(crate) changed: Regions,
+    /// For replicas, how many must be in sync for a write to be acknowledged.
+    pub(crate) quorum: Option<usize>,
+    /// The last commit that is known to have reached that many.
+    pub(crate) confirmed: u64,
 }
+
+/// Replicas number the commits of each run from a multiple of this.
+pub(crate) const RUN: u64 = 1 << 32;
 
 impl Table {
     pub(crate) fn those(&self, test: impl Fn(Condition) -> bool) -> Mask {

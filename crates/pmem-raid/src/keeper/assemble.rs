@@ -4,18 +4,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::elect::{Verdict, distrust, elect, judge};
+use super::muster::{Found, muster};
 use super::{create, examine, join};
 use crate::array::status::state_of;
 use crate::desk::ports::Ports;
 use crate::format::superblock::Label;
 use crate::format::table::{Condition, Table};
-use crate::geometry::{each, is_stripe};
+use crate::geometry::{bit, each, is_stripe};
 use crate::member::Device;
 use crate::shared::{Listed, Standing};
 use crate::{ArrayOptions, Error, Member};
-
-/// The members and then the spares, each with its label if it has one.
-pub(super) type Found = Vec<(Listed, Option<Label>)>;
 
 pub(super) struct Assembled {
     pub(super) table: Table,
@@ -31,13 +29,11 @@ pub(super) async fn assemble(
     if let Some(stripe) = options.stripe.filter(|&stripe| !is_stripe(stripe)) {
         return Err(Error::Stripe(stripe));
     }
-    let mut found = Found::new();
-    for member in members.iter().chain(&options.spares) {
-        let entry = inspect(ports, member).await?;
-        if found.iter().any(|(other, _)| is_same(other, &entry.0)) {
-            return Err(Error::Repeated { member: entry.0.name });
+    let found = muster(ports, options, members).await?;
+    for (index, (listed, _)) in found.iter().enumerate() {
+        if found[..index].iter().any(|(other, _)| is_same(other, listed)) {
+            return Err(Error::Repeated { member: listed.name.clone() });
         }
-        found.push(entry);
     }
     // The members of a creation that was cut short have never held data.
     let labels = found.iter().filter_map(|(listed, label)| Some((&listed.name, label.as_ref()?)));
@@ -49,7 +45,7 @@ pub(super) async fn assemble(
         if arrays.iter().all(|(_, id)| *id != wanted) {
             return Err(Error::Another { member: member.to_string(), held: *held, wanted });
         }
-        return existing(ports, options, wanted, &found, members.len()).await;
+        return existing(ports, options, wanted, &found, members).await;
     }
     let votes = |id: &u128| arrays.iter().filter(|(_, other)| other == id).count();
     let Some(id) = arrays.iter().map(|(_, id)| *id).max_by_key(votes) else {
@@ -67,11 +63,11 @@ pub(super) async fn assemble(
     {
         return Err(Error::Mixed { one: one.to_string(), other: other.to_string() });
     }
-    match existing(ports, options, id, &found, members.len()).await {
+    match existing(ports, options, id, &found, members).await {
         Err(Error::Differs { .. } | Error::TooFew { .. } | Error::NotBlank { .. })
             if options.force
                 && !options.existing
-                && found.iter().all(|(listed, _)| listed.device.is_some()) =>
+                && found.iter().all(|(listed, _)| listed.standing == Standing::Foreign) =>
         {
             create::create(ports, options, found, members.len()).await
         }
@@ -84,30 +80,12 @@ fn is_same(a: &Listed, b: &Listed) -> bool {
     a.name == b.name || devices.is_some_and(|(a, b)| Arc::ptr_eq(&a.bdev, &b.bdev))
 }
 
-async fn inspect(ports: &mut Ports, member: &Member) -> Result<(Listed, Option<Label>), Error> {
-    let listed =
-        |device, standing, note| Listed { name: member.name().into(), device, standing, note };
-    let device = match member.device() {
-        Ok(device) => device,
-        Err(why) => return Ok((listed(None, Standing::Missing, why), None)),
-    };
-    join::check_writable(&device)?;
-    match examine::label(ports, &device).await {
-        Ok(label) => Ok((listed(Some(device), Standing::Foreign, String::new()), label.ok())),
-        Err(Error::Member { cause, .. }) => {
-            let why = format!("its superblock cannot be read: {cause}");
-            Ok((listed(None, Standing::Missing, why), None))
-        }
-        Err(error) => Err(error),
-    }
-}
-
 async fn existing(
     ports: &mut Ports,
     options: &ArrayOptions,
     id: u128,
     found: &Found,
-    members: usize,
+    members: &[Member],
 ) -> Result<Assembled, Error> {
     let own = |label: &'_ Option<Label>| label.as_ref().is_some_and(|l| l.table.array == id);
     let voters = found.iter().filter(|(_, label)| own(label));
@@ -122,12 +100,15 @@ async fn existing(
         |one: &str, other: &str| Error::Diverged { one: one.into(), other: other.into() };
     let best = elect(&labels).map_err(|(one, other)| diverged(names[one], names[other]))?;
     let mut table = labels[best].table.clone();
-    check_shape(&table, options, members)?;
+    check_shape(&table, options, members.len())?;
 
     let mut roster = Vec::new();
     for (mut listed, label) in found.iter().cloned() {
         match (listed.device.clone(), label.filter(|label| label.table.array == id)) {
             (None, _) => {}
+            (Some(device), None) if listed.standing == Standing::Away(None) => {
+                device.is_doubtful.store(true, Relaxed);
+            }
             (Some(device), Some(label)) => {
                 let verdict = judge(&labels[best].table, &label);
                 if verdict == Verdict::Diverged {
@@ -148,15 +129,26 @@ async fn existing(
         }
     }
     if !table.geometry.survives_on(table.in_sync()) {
-        let describe = |listed: &Listed| {
-            let (state, note) = (state_of(listed, &table), &listed.note);
-            let note = if note.is_empty() { String::new() } else { format!(" ({note})") };
-            format!("{:?} is {state}{note}", listed.name)
-        };
-        let members = roster.iter().map(describe).collect::<Vec<_>>().join(", ");
-        return Err(Error::TooFew { level: options.level, members });
+        return Err(Error::TooFew { level: options.level, members: describe(&roster, &table) });
     }
-    Ok(Assembled { table, roster, is_new: false })
+    let elected = &labels[best].table;
+    let is_current =
+        |label: &&&Label| matches!(judge(elected, label), Verdict::InService | Verdict::Behind);
+    let present = labels.iter().filter(is_current).map(|label| bit(label.slot)).sum();
+    let mut assembled = Assembled { table, roster, is_new: false };
+    assembled.check_replicas(options, members, (elected, present))?;
+    assembled.adopt_replicas(options, &labels)?;
+    Ok(assembled)
+}
+
+/// What each device is, for an error.
+pub(super) fn describe(roster: &[Listed], table: &Table) -> String {
+    let describe = |listed: &Listed| {
+        let (state, note) = (state_of(listed, table), &listed.note);
+        let note = if note.is_empty() { String::new() } else { format!(" ({note})") };
+        format!("{:?} is {state}{note}", listed.name)
+    };
+    roster.iter().map(describe).collect::<Vec<_>>().join(", ")
 }
 
 /// Members may be left out, which is how one side of a divergence is chosen.

@@ -8,8 +8,9 @@ use std::sync::Arc;
 
 use bdev::Op;
 
-use super::assemble::{Assembled, Found};
+use super::assemble::Assembled;
 use super::examine::{self, Contents, THOROUGH, failed};
+use super::muster::Found;
 use super::{join, scribe};
 use crate::desk::buffer::Buffer;
 use crate::desk::ports::Ports;
@@ -30,10 +31,15 @@ pub(super) async fn create(
     members: usize,
 ) -> Result<Assembled, Error> {
     options.level.check_members(members)?;
+    options.quorum.map_or(Ok(()), |it| it.check(options.level, members, options.atomic_sectors))?;
     let device = |(listed, _): &(Listed, _)| {
         let missing =
             || Error::Incomplete { member: listed.name.clone(), why: listed.note.clone() };
-        listed.device.clone().ok_or_else(missing)
+        listed
+            .device
+            .clone()
+            .filter(|_| listed.standing != Standing::Away(None))
+            .ok_or_else(missing)
     };
     let devices = found.iter().map(device).collect::<Result<Vec<_>, _>>()?;
     let mut table = plan(options, &devices[..members])?;
@@ -98,6 +104,8 @@ fn plan(options: &ArrayOptions, devices: &[Arc<Device>]) -> Result<Table, Error>
     Ok(Table {
         array: u128::from(random_id()?) << 64 | u128::from(random_id()?),
         commit: 0,
+        quorum: options.quorum.map(|quorum| quorum.members),
+        confirmed: 0,
         block_size: devices.iter().map(|d| d.bdev.info().block_size()).max().unwrap_or_default(),
         slots: geometry.rows.iter().map(slot).collect::<Result<_, Error>>()?,
         synced: geometry.rows[0],
@@ -133,7 +141,7 @@ async fn label(ports: &mut Ports, table: &mut Table, devices: &[Arc<Device>]) ->
             .await;
         result?;
         if let Some(commit) = commit {
-            table.commit = commit;
+            (table.commit, table.confirmed) = (commit, table.quorum.map_or(0, |_| commit));
             scribe::submit(ports, &mut buffer, table);
         }
     }

@@ -2,9 +2,14 @@
 //!
 //! No write is acknowledged under a table until every member in service in it has that table. So
 //! a table that one of those members lacks was never relied on.
+//!
+//! Replicas go further. They start only with one from every possible quorum, so each run numbers
+//! its commits above all that ever reached a quorum, and the table that follows the latest of
+//! those is the one to believe.
 
 use crate::format::superblock::Label;
 use crate::format::table::{Condition, Table};
+use crate::geometry::Mask;
 
 /// What a table makes of a device with a label of the same array.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +37,10 @@ fn is_outvoted(label: &Label, witness: &Label) -> bool {
 
 /// The index of the label to believe, or of two that are as good as each other and disagree.
 pub(super) fn elect(labels: &[&Label]) -> Result<usize, (usize, usize)> {
+    let ranks = labels.iter().map(|label| (label.table.confirmed, label.table.commit));
+    if let Some(((1.., _), best)) = ranks.zip(0..).max() {
+        return Ok(best);
+    }
     let rank = |index: usize| {
         let is_credible = !labels.iter().any(|witness| is_outvoted(labels[index], witness));
         (is_credible, labels[index].table.commit)
@@ -45,7 +54,17 @@ pub(super) fn elect(labels: &[&Label]) -> Result<usize, (usize, usize)> {
     }
 }
 
+/// How many more replicas it takes to be sure of the latest table, with only those `present`.
+/// Those that are out of service in it count too: they may never have learnt that they are.
+pub(super) fn shortfall(table: &Table, present: Mask) -> usize {
+    let absent = table.geometry.all() & !present;
+    table.quorum.map_or(0, |quorum| (absent.count_ones() as usize + 1).saturating_sub(quorum))
+}
+
 pub(super) fn judge(table: &Table, label: &Label) -> Verdict {
+    if label.table.confirmed > table.commit {
+        return Verdict::Diverged;
+    }
     let Some(slot) = table.slots.get(label.slot).filter(|slot| slot.id == label.id()) else {
         return Verdict::Replaced;
     };
@@ -54,6 +73,9 @@ pub(super) fn judge(table: &Table, label: &Label) -> Verdict {
     }
     if slot.condition.is_in_service() {
         return Verdict::InService;
+    }
+    if label.table.quorum.is_some() {
+        return Verdict::Behind;
     }
     // A commit of its own was cut short if it counted on a member that stayed with us.
     let stayed = table.slots.iter().any(|other| {

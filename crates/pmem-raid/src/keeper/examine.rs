@@ -9,6 +9,7 @@ use crate::desk::ports::Ports;
 use crate::format::superblock::{self, Label, SIZE, Unlabelled};
 use crate::geometry::{LOG_START, bytes};
 use crate::member::Device;
+use crate::shared::{OUT_OF_TOUCH, is_outage};
 use crate::{Error, Member};
 
 /// How much of what is allocated is read to see whether a device is blank, before it is written
@@ -29,6 +30,10 @@ pub(super) async fn label(
     ports: &mut Ports,
     device: &Arc<Device>,
 ) -> Result<Result<Label, Unlabelled>, Error> {
+    if !device.bdev.is_reachable() {
+        return Err(failed("reach", device)(OUT_OF_TOUCH));
+    }
+    device.note_connection();
     if device.size() < LOG_START {
         return Ok(Err(Unlabelled::Plain));
     }
@@ -38,6 +43,10 @@ pub(super) async fn label(
         ports.transfer(0, (Op::Read, start as u64), &buffer, start..start + SIZE);
     }
     ports.drain(|outcome| failures.extend(outcome.result.err().map(|e| (outcome.tag, e)))).await;
+    // One copy is enough only if the other is bad, and not if it may be the newer.
+    if !device.is_in_touch() || failures.iter().any(|&(_, error)| is_outage(error)) {
+        return Err(failed("reach", device)(OUT_OF_TOUCH));
+    }
     failures.iter().for_each(|&(start, _)| buffer[bytes(start)..][..SIZE].fill(0));
     match (superblock::decode(&buffer), failures.first()) {
         (Err(Unlabelled::TooNew), _) => Err(Error::TooNew { member: device.name.clone() }),

@@ -2,8 +2,11 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::task::Poll;
+use std::time::Duration;
+
+use futures_lite::future::or;
 
 use super::elect::{Verdict, distrust, judge};
 use super::examine::{self, THOROUGH};
@@ -15,6 +18,9 @@ use crate::geometry::{LOG_START, bit, each};
 use crate::member::Device;
 use crate::shared::{Listed, Shared, Standing, State};
 use crate::{Error, Level, Member};
+
+/// How long a replica that has been failed may take to finish what it was doing.
+const LAST_WORDS: Duration = Duration::from_secs(2);
 
 pub(super) fn check_writable(device: &Device) -> Result<(), Error> {
     if device.bdev.info().read_only() {
@@ -57,6 +63,25 @@ pub(super) async fn add(desk: &mut Desk, member: &Member, force: bool) -> Result
     let unfit = |why| Error::Unfit { member: name.clone(), why };
     let device = member.device().map_err(unfit)?;
     check_writable(&device)?;
+    let same = |listed: &&Listed| {
+        listed.device.as_ref().is_some_and(|own| Arc::ptr_eq(&own.bdev, &device.bdev))
+    };
+    let former = shared.state().roster.iter().find(same).cloned();
+    match former {
+        // It comes back by itself.
+        Some(Listed { standing: Standing::Away(_), .. }) => return Ok(()),
+        Some(Listed { standing: Standing::Serving(_), .. }) | None => {}
+        Some(Listed { device: former, .. }) => {
+            if let Some(former) = former
+                && !has_come_to_rest(desk, &former).await
+            {
+                return Err(unfit("it has yet to answer earlier requests; try again".into()));
+            }
+        }
+    }
+    if !device.bdev.is_reachable() {
+        return Err(unfit("its server is out of reach; try again when it is back".into()));
+    }
     fits(&shared.state().table, &device, 0).map_err(unfit)?;
     let serves = |listed: &Listed| {
         let is_it = listed.device.as_ref().is_some_and(|own| Arc::ptr_eq(&own.bdev, &device.bdev));
@@ -104,6 +129,20 @@ pub(super) async fn add(desk: &mut Desk, member: &Member, force: bool) -> Result
     }
 }
 
+/// Whether nothing that the array once sent to `device` can land on it any more.
+async fn has_come_to_rest(desk: &Desk, device: &Device) -> bool {
+    let rest = poll_fn(|cx| {
+        device.quiet.add(cx.waker());
+        let is_busy = device.has_strays() || device.is_minded.load(SeqCst);
+        if is_busy { Poll::Pending } else { Poll::Ready(true) }
+    });
+    let patience = async {
+        desk.ports.new_timer().sleep(LAST_WORDS).await;
+        false
+    };
+    or(rest, patience).await
+}
+
 /// The standing of a device that is added with a label of this array.
 fn own_standing(
     state: &mut State,
@@ -136,7 +175,10 @@ fn own_standing(
 
 /// A device that is to have a slot: first those that return, then spares.
 fn next(state: &State) -> Option<(Arc<Device>, Standing, usize)> {
-    let free = state.table.geometry.all() & !state.table.in_service();
+    let kept = state.roster.iter().filter(|listed| matches!(listed.standing, Standing::Away(_)));
+    let kept =
+        kept.filter_map(|listed| listed.standing.slot()).fold(0, |all, slot| all | bit(slot));
+    let free = state.table.geometry.all() & !state.table.in_service() & !kept;
     let returns = |listed: &&Listed| matches!(listed.standing, Standing::Returning(_));
     let is_spare =
         |listed: &&Listed| free != 0 && matches!(listed.standing, Standing::Spare { .. });
@@ -144,9 +186,29 @@ fn next(state: &State) -> Option<(Arc<Device>, Standing, usize)> {
     Some((listed.device.clone()?, listed.standing, listed.standing.slot().or(each(free).next())?))
 }
 
+/// Replicas that return catch up in the background before they are written.
+fn leave_to_minders(state: &mut State) {
+    let mut was_failed = false;
+    for listed in &mut state.roster {
+        if let (Standing::Returning(slot), Some(device)) = (listed.standing, &listed.device) {
+            listed.standing = Standing::Away(Some(slot));
+            device.is_doubtful.store(true, SeqCst);
+            was_failed |= state.table.slots[slot].condition == Condition::Failed;
+            state.table.dismiss(slot, Condition::Missing);
+            state.keeper.wake_by_ref();
+        }
+    }
+    if was_failed {
+        state.ask();
+    }
+}
+
 /// Fills every slot that there is a device for.
 pub(super) async fn admit(desk: &mut Desk) -> Result<(), Error> {
     let shared = desk.shared.clone();
+    if shared.replicas.is_some() {
+        leave_to_minders(&mut shared.state());
+    }
     while let Some((device, standing, slot)) = shared.until(|state| Some(next(state))).await {
         let mut refusal = fits(&shared.state().table, &device, slot).err();
         if refusal.is_none() && standing == (Standing::Spare { vetted: false }) {
@@ -182,25 +244,9 @@ async fn join(
     let start = if returns { LOG_START } else { 0 };
     desk.ports.zero(slot, start, shared.geometry.payload(0) - start);
     desk.complete("clearing its log").await;
-    {
-        let (id, mut state) = (random_id()?, shared.state());
-        if !state.roster.iter().any(|listed| listed.is(device) && listed.standing == standing) {
-            return Ok(());
-        }
-        for listed in &mut state.roster {
-            if listed.is(device) {
-                (listed.standing, listed.note) = (Standing::Serving(slot), String::new());
-            } else if listed.standing.slot() == Some(slot) {
-                listed.standing = Standing::Replaced;
-            }
-        }
-        let seen = state.table.commit + 1;
-        let entry = &mut state.table.slots[slot];
-        (entry.condition, entry.cursor, entry.seen) = (Condition::Rebuilding, 0, seen);
-        if !returns {
-            (entry.id, entry.trusted) = (id, 0);
-        }
-        shared.change(&mut state);
+    let id = if returns { None } else { Some(random_id()?) };
+    if !enlist(&shared, device, standing, (slot, id)) {
+        return Ok(());
     }
     let work = if returns { "catches up" } else { "is rebuilt" };
     tracing::info!("array {:?}: {:?} {work} as member {slot}", shared.name, device.name);
@@ -208,4 +254,38 @@ async fn join(
     // Writes that left it out have then marked what it lacks.
     quiesce(&shared).await;
     Ok(())
+}
+
+/// Has a device written as `slot`, under a new id if one is given, unless its standing has changed
+/// or the slot is taken.
+pub(super) fn enlist(
+    shared: &Shared,
+    device: &Arc<Device>,
+    standing: Standing,
+    (slot, id): (usize, Option<u64>),
+) -> bool {
+    let mut state = shared.state();
+    if state.standing_of(device) != Some(standing) || state.table.in_service() & bit(slot) != 0 {
+        return false;
+    }
+    for listed in &mut state.roster {
+        if listed.is(device) {
+            (listed.standing, listed.note) = (Standing::Serving(slot), String::new());
+        } else if listed.standing.slot() == Some(slot) {
+            listed.standing = Standing::Replaced;
+        }
+    }
+    let next = state.table.commit + 1;
+    let entry = &mut state.table.slots[slot];
+    (entry.condition, entry.cursor) = (Condition::Rebuilding, 0);
+    // A replica that leaves again before it has that commit is no old copy.
+    if !matches!(standing, Standing::Away(_)) {
+        entry.seen = next;
+    }
+    if let Some(id) = id {
+        (entry.id, entry.trusted) = (id, 0);
+    }
+    state.vouched |= bit(slot);
+    shared.change(&mut state);
+    true
 }

@@ -2,16 +2,21 @@
 //!
 //! It assembles or creates the array and recovers it. From then on its three parts run side by
 //! side: one [commits](scribe), one finishes the transactions of dropped channels, and one takes
-//! in members and [sweeps](sweep) over the rows.
+//! in members and [sweeps](sweep) over the rows. Replicas also have a [minder] each.
 
 mod assemble;
+mod catch_up;
 mod create;
 mod elect;
 mod examine;
 mod join;
+mod minder;
+mod muster;
 mod recover;
 mod scribe;
 pub(crate) mod sweep;
+mod takeover;
+mod witness;
 
 use std::future::{pending, poll_fn};
 use std::sync::Arc;
@@ -28,11 +33,14 @@ use crate::{ArrayOptions, Error, Member};
 use assemble::Assembled;
 pub(crate) use join::check_redundant;
 use sweep::Sweeper;
+use witness::Witness;
 
 const DEPTH: usize = 16;
 
-/// The rows that a sweep takes at a time: 1 MiB of each member.
-const SWEEP_ROWS: usize = 256;
+/// The rows that a sweep takes at a time: up to 1 MiB of each member.
+fn sweep_rows(shared: &Shared) -> usize {
+    4 * shared.geometry.lane_rows
+}
 
 /// Calls `ready` once the array is open or cannot be, and ends once it is closed.
 pub(crate) async fn keep(
@@ -46,13 +54,19 @@ pub(crate) async fn keep(
     let set_up = async {
         let Assembled { table, roster, is_new } =
             assemble::assemble(&mut ports.sibling(), &options, &members).await?;
-        let state =
-            State { is_new, ..State::new(table, roster, options.rebuild_rate, waker.clone()) };
+        let mut state = State::new(table, roster, options.rebuild_rate, waker.clone());
+        (state.is_new, state.patience) = (is_new, options.quorum.unwrap_or(state.patience));
+        let mut witness = Witness::load(options.witness.as_ref());
+        if is_new {
+            // Without it, the array only asks for more at its next start.
+            let _ = witness.note(&state.table, state.view.local);
+        }
         let shared = Shared::new(&options.name, options.atomic_sectors, state)?;
+        shared.publish(&mut shared.state());
         let (viewer, lane_rows) = (Viewer::new(&shared, None), shared.geometry.lane_rows);
         let desk = |rows| Desk::new(&viewer, ports.sibling(), rows);
-        let rows = SWEEP_ROWS.min(4 * lane_rows);
-        Ok((scribe::Scribe::new(&shared, ports.sibling())?, desk(lane_rows)?, desk(rows)?))
+        let scribe = scribe::Scribe::new(&shared, ports.sibling(), witness)?;
+        Ok((scribe, desk(lane_rows)?, desk(sweep_rows(&shared))?))
     };
     let (scribe, orphanage, mut desk) = match set_up.await {
         Ok(parts) => parts,
@@ -64,7 +78,8 @@ pub(crate) async fn keep(
             Ok(()) => ready(Ok(desk.shared.clone())),
             Err(error) => return ready(Err(error)),
         }
-        chores(&local, &mut desk).await;
+        let minders = minder::mind_all(desk.shared.clone(), ports.sibling());
+        or(chores(&local, &mut desk), minders).await;
         // If this fails, the next start recovers.
         let _ = close(&mut desk).await;
     };
@@ -73,6 +88,8 @@ pub(crate) async fn keep(
 
 async fn start(desk: &mut Desk) -> Result<(), Error> {
     recover::recover(desk).await?;
+    desk.follow();
+    desk.shared.state().vouched = desk.alive;
     join::admit(desk).await
 }
 
@@ -84,7 +101,8 @@ async fn chores(local: &Local, desk: &mut Desk) {
             // The one who asked may have stopped waiting.
             let _ = addition.reply.send(join::add(desk, &addition.member, addition.force).await);
         }
-        let seen = shared.until(|state| Some((state.gate, state.rate))).await;
+        let look = |state: &State| (state.gate, state.rate, state.rejoining, state.departures);
+        let seen = look(&shared.state());
         // An array that has stopped does nothing more, and says so itself.
         let pause = match join::admit(desk).await {
             Ok(()) => sweeper.step(desk).await,
@@ -98,7 +116,7 @@ async fn chores(local: &Local, desk: &mut Desk) {
             }
         };
         let news = shared.until(|state| {
-            let is_news = (state.gate, state.rate) != seen || !state.additions.is_empty();
+            let is_news = look(state) != seen || !state.additions.is_empty();
             (is_news || state.closing).then_some(())
         });
         or(rest, news).await;

@@ -1,6 +1,8 @@
 //! Finishing what the logs hold, after a crash or for a channel that was dropped.
 
+use std::future::poll_fn;
 use std::ops::Range;
+use std::task::Poll;
 
 use bdev::Op;
 
@@ -32,9 +34,10 @@ pub(super) async fn recover(desk: &mut Desk) -> Result<(), Error> {
 pub(super) async fn finish_orphans(mut desk: Desk) {
     let shared = desk.shared.clone();
     loop {
-        let orphan = shared.until(|state| {
-            desk.ports.follow(&state.view);
-            state.orphans.pop()
+        let orphan = poll_fn(|_| {
+            // The view that it holds would keep a device open that has left.
+            desk.follow();
+            shared.state().orphans.pop().map_or(Poll::Pending, Poll::Ready)
         });
         let orphan = orphan.await;
         desk.hold.adopt(orphan);
@@ -45,7 +48,11 @@ pub(super) async fn finish_orphans(mut desk: Desk) {
                 shared.stop(&mut shared.state(), format!("it could not finish a write: {error}"));
             }
         } else if desk.mend(Mending::Resync, &mut Tally::default()).await.is_ok() {
-            // Its error says that the array has stopped.
+            if let Some(replicas) = &shared.replicas {
+                let missed = shared.geometry.all() & !desk.alive;
+                desk.hold.rows().iter().for_each(|id| replicas.miss(id.row, missed));
+            }
+            // Its error says that the array has stopped, or that no one was waiting for a quorum.
             let _ = desk.settle_rows().await;
         }
         desk.hold.release();

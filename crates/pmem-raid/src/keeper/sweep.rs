@@ -94,7 +94,7 @@ impl Sweeper {
                 Run { how, gate, row, tally, unsaved: 0, saved_at: now, progress, paced }
             });
         }
-        let run = self.0.as_mut().filter(|_| state.stopped.is_none())?;
+        let run = self.0.as_mut().filter(|_| state.stopped.is_none() && state.rejoining == 0)?;
         if run.paced.1 != state.rate {
             run.paced = (Instant::now(), state.rate, run.progress.done);
         }

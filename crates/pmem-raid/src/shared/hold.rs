@@ -26,10 +26,14 @@ pub(crate) struct RowId {
 /// The extents in which a lane has let mirrors with caches differ.
 #[derive(Debug, Default)]
 pub(crate) struct Intents {
-    /// Oldest first.
-    pub(crate) extents: Vec<Entry>,
+    /// Oldest first, each with the number of the first flush that covers it, or [`Self::UNFLUSHED`].
+    pub(crate) extents: Vec<(Entry, u64)>,
     /// The header to write next. The other must last until that is durable.
     pub(crate) next: usize,
+}
+
+impl Intents {
+    pub(crate) const UNFLUSHED: u64 = u64::MAX;
 }
 
 #[derive(Debug, Default)]
@@ -58,6 +62,9 @@ pub(crate) struct Locks {
     lanes: Box<[Lane]>,
     /// Makes transaction numbers differ from those of earlier runs.
     base: u64,
+    /// Replicas number their flushes: the next to begin, and the last that all in service have had.
+    pub(crate) next_flush: AtomicU64,
+    pub(crate) flushed: AtomicU64,
 }
 
 impl Locks {
@@ -70,6 +77,8 @@ impl Locks {
             reserved: NO_LOCK.into(),
             lanes: (0..geometry.lanes).map(|_| Lane::default()).collect(),
             base: random_id()?,
+            next_flush: 1.into(),
+            flushed: 0.into(),
         })
     }
 
@@ -84,9 +93,12 @@ impl Locks {
         prefetch_for_write(ptr::from_ref(&self.rows[self.index(id)]).cast());
     }
 
-    pub(crate) fn each_intent(&self, mut visit: impl FnMut(Entry)) {
+    pub(crate) fn each_unflushed(&self, mut visit: impl FnMut(Entry)) {
+        let flushed = self.flushed.load(SeqCst);
         for lane in &self.lanes {
-            lane.intents().extents.iter().copied().for_each(&mut visit);
+            let intents = lane.intents();
+            let unflushed = intents.extents.iter().filter(|(_, flush)| *flush > flushed);
+            unflushed.for_each(|&(extent, _)| visit(extent));
         }
     }
 

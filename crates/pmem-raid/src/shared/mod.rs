@@ -3,7 +3,9 @@
 //! The data path reads a [`View`], and takes rows and a lane through a [`Hold`]. It takes the
 //! [`State`]'s lock only when something has changed, and no one holds that across I/O.
 
+mod backlog;
 mod hold;
+mod replicas;
 mod state;
 mod view;
 mod waiters;
@@ -15,10 +17,12 @@ use std::task::{Poll, Waker};
 
 use bdev::{Info, IoError};
 
-pub(crate) use hold::{Hold, Locks, Orphan, RowId};
+pub(crate) use backlog::Backlog;
+pub(crate) use hold::{Hold, Intents, Locks, Orphan, RowId};
+pub(crate) use replicas::{AGAIN, OUT_OF_TOUCH, Replicas, is_outage};
 pub(crate) use state::{Addition, Listed, Standing, State};
 pub(crate) use view::{Post, View, Viewer};
-use waiters::Waiters;
+pub(crate) use waiters::Waiters;
 
 use crate::Error;
 use crate::format::table::Condition;
@@ -39,6 +43,8 @@ pub(crate) struct Shared {
     state: Mutex<State>,
     pub(crate) locks: Locks,
     pub(crate) waiters: Waiters,
+    /// If it has a write quorum.
+    pub(crate) replicas: Option<Replicas>,
     /// Without redundancy, a member's failed flush fails every later one.
     pub(crate) flush_failure: OnceLock<IoError>,
     /// Held by a session while it writes a part of a block, which it has to read first.
@@ -54,6 +60,7 @@ impl Shared {
             info: info.map_err(std::io::Error::other)?,
             atomic_sectors,
             version: state.view.version.into(),
+            replicas: state.table.quorum.map(|_| Replicas::new(&geometry)),
             state: Mutex::new(state),
             locks: Locks::new(&geometry)?,
             geometry,
@@ -117,7 +124,8 @@ impl Shared {
         let Some(index) = state.roster.iter().position(|listed| listed.is(device)) else {
             return true;
         };
-        let serves = match state.roster[index].standing {
+        let before = state.roster[index].standing;
+        let serves = match before {
             Standing::Failed(_) => return true,
             Standing::Serving(member) => Some(member),
             _ => None,
@@ -128,13 +136,24 @@ impl Shared {
         tracing::warn!("array {:?}: member {:?} is out of service: {why}", self.name, device.name);
         let listed = &mut state.roster[index];
         (listed.standing, listed.note) = (Standing::Failed(listed.standing.slot()), why.into());
-        if let Some(member) = serves {
-            state.table.dismiss(member, Condition::Failed);
-            // It may lose what it has not flushed.
-            self.locks.each_intent(|entry| _ = state.table.changed.mark(entry.rows()));
-            self.change(state);
+        match serves {
+            Some(member) => self.vacate(state, member, Condition::Failed),
+            None => {
+                if let Standing::Away(Some(member)) = before {
+                    state.table.dismiss(member, Condition::Failed);
+                }
+                state.departures += 1;
+                state.keeper.wake_by_ref();
+            }
         }
         true
+    }
+
+    fn vacate(&self, state: &mut State, member: usize, condition: Condition) {
+        state.table.dismiss(member, condition);
+        // It may lose what it has not flushed.
+        self.locks.each_unflushed(|entry| _ = state.table.changed.mark(entry.rows()));
+        self.change(state);
     }
 
     /// Waits until the state as it is now is on every member in service.
@@ -146,6 +165,7 @@ impl Shared {
             match &state.stopped {
                 Some(cause) => Poll::Ready(Err(Error::Stopped(cause.clone()))),
                 None if state.written >= ticket => Poll::Ready(Ok(())),
+                None if state.is_cut_off => Poll::Ready(Err(Error::CutOff)),
                 None => Poll::Pending,
             }
         })

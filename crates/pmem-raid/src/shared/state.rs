@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
 use std::task::Waker;
 
-use super::{Orphan, Post, View};
+use super::{Orphan, Post, RowId, View};
 use crate::format::regions::Regions;
 use crate::format::table::Table;
+use crate::geometry::{Mask, bit, each};
 use crate::member::Device;
-use crate::{Error, Member, Progress};
+use crate::{Error, Member, Progress, Quorum};
 
 /// What a device is to the array.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +17,8 @@ pub(crate) enum Standing {
     Serving(usize),
     /// It has left this slot, and is about to be taken back.
     Returning(usize),
+    /// A replica that is taken back once it answers and has caught up.
+    Away(Option<usize>),
     Failed(Option<usize>),
     /// It will take any slot that is free, if it is vetted or proves blank.
     Spare {
@@ -31,7 +34,7 @@ impl Standing {
     pub(crate) fn slot(self) -> Option<usize> {
         match self {
             Self::Serving(slot) | Self::Returning(slot) => Some(slot),
-            Self::Failed(slot) => slot,
+            Self::Failed(slot) | Self::Away(slot) => slot,
             _ => None,
         }
     }
@@ -75,6 +78,16 @@ pub(crate) struct State {
     /// The changed regions of the last commit.
     pub(crate) changed: Regions,
     pub(crate) stopped: Option<String>,
+    /// Its count is not used: that is the table's.
+    pub(crate) patience: Quorum,
+    /// Whether the last current replica is out of reach. Nothing is written meanwhile.
+    pub(crate) is_cut_off: bool,
+    /// The slots whose replicas have served in this run, so that their own logs tell nothing new.
+    pub(crate) vouched: Mask,
+    /// Those of replicas that are in the last steps of catching up, which no sweep has a part in.
+    pub(crate) rejoining: Mask,
+    /// Counts the replicas that are no longer expected back, each of which may free a slot.
+    pub(crate) departures: u64,
     pub(crate) closing: bool,
     /// Whether opening it created it.
     pub(crate) is_new: bool,
@@ -102,6 +115,11 @@ impl State {
             written: 0,
             gate: 1,
             stopped: None,
+            patience: Quorum::new(1),
+            is_cut_off: false,
+            vouched: 0,
+            rejoining: 0,
+            departures: 0,
             closing: false,
             is_new: false,
             orphans: Vec::new(),
@@ -124,8 +142,26 @@ impl State {
         self.asked
     }
 
+    /// Has `rows` committed as changed, unless they are already.
+    pub(super) fn mark(&mut self, rows: &[RowId]) {
+        let changed = &mut self.table.changed;
+        if rows.iter().fold(false, |news, id| changed.mark(id.row..id.row + 1) | news) {
+            self.ask();
+        }
+    }
+
     pub(crate) fn is_whole(&self) -> bool {
         self.table.in_sync() == self.table.geometry.all()
+    }
+
+    /// Whether writes can be acknowledged.
+    pub(crate) fn has_quorum(&self) -> bool {
+        let in_sync = self.table.in_sync().count_ones() as usize;
+        !self.is_cut_off && self.table.quorum.is_none_or(|quorum| in_sync >= quorum)
+    }
+
+    pub(crate) fn standing_of(&self, device: &Arc<Device>) -> Option<Standing> {
+        self.roster.iter().find(|listed| listed.is(device)).map(|listed| listed.standing)
     }
 
     pub(super) fn new_view(&self) -> View {
@@ -136,12 +172,17 @@ impl State {
             }
         }
         let is_direct = |device: &Arc<Device>| device.media.as_ref().is_some_and(|m| m.is_direct);
+        let is_local = |&member: &usize| devices[member].as_ref().is_some_and(|d| !d.is_remote);
         View {
+            local: each(self.table.in_service()).filter(is_local).map(bit).sum(),
+            quorum: self.table.quorum.map(|members| Quorum { members, ..self.patience }),
+            has_quorum: self.has_quorum(),
+            is_cut_off: self.is_cut_off,
             version: self.view.version + 1,
             gate: self.gate,
             readable: self.table.in_sync(),
             writable: self.table.in_service(),
-            is_direct: devices.iter().flatten().all(is_direct),
+            is_direct: self.table.quorum.is_none() && devices.iter().flatten().all(is_direct),
             is_dormant: self.asked == 0,
             is_committed: self.written >= self.gate,
             is_stopped: self.stopped.is_some(),

@@ -7,9 +7,10 @@ use std::task::{Poll, Waker};
 
 use bdev::IoError;
 
-use super::{LOST, RowId, Shared};
+use super::{AGAIN, LOST, RowId, Shared};
+use crate::Quorum;
 use crate::format::regions::Regions;
-use crate::geometry::{Mask, bit};
+use crate::geometry::{Mask, Place, bit};
 use crate::member::Device;
 use crate::pmem::media::Media;
 
@@ -21,7 +22,12 @@ pub(crate) struct View {
     pub(crate) devices: Vec<Option<Arc<Device>>>,
     pub(crate) readable: Mask,
     pub(crate) writable: Mask,
-    /// Whether every device is a mapping that needs only a fence.
+    /// Those in service that are on this host.
+    pub(crate) local: Mask,
+    pub(crate) quorum: Option<Quorum>,
+    pub(crate) has_quorum: bool,
+    pub(crate) is_cut_off: bool,
+    /// Whether every device is a mapping that needs only a fence, and none is a replica.
     pub(crate) is_direct: bool,
     /// Whether nothing has been written since the array was opened.
     pub(crate) is_dormant: bool,
@@ -40,6 +46,10 @@ impl View {
             devices: Vec::new(),
             readable: 0,
             writable: 0,
+            local: 0,
+            quorum: None,
+            has_quorum: false,
+            is_cut_off: false,
             is_direct: false,
             is_dormant: true,
             is_committed: false,
@@ -119,6 +129,13 @@ impl Viewer {
         }
     }
 
+    /// The one of `readable` to read `place` from: on this node if possible, or else on this host.
+    pub(crate) fn source(&self, place: &Place, readable: Mask) -> Option<usize> {
+        let geometry = &self.shared.geometry;
+        let local = geometry.source(place, readable & self.view.local, self.near);
+        local.or_else(|| geometry.source(place, readable, 0))
+    }
+
     /// Counts one access to each of `members`.
     #[inline]
     pub(crate) fn count(&self, members: Mask) {
@@ -135,7 +152,8 @@ impl Viewer {
     /// Ready once a crash could hide nothing: the superblocks name whoever has left, and show
     /// `rows` as changed unless every member, and so each of `reached`, has been given them.
     ///
-    /// Nothing is written in place, acknowledged or struck from the log before that.
+    /// Nothing is written in place, acknowledged or struck from the log before that. Replicas
+    /// give [`AGAIN`] without a quorum, or if one that is in sync was not reached.
     #[inline]
     pub(crate) fn poll_settled(
         &mut self,
@@ -151,15 +169,18 @@ impl Viewer {
             }
             let missed = view.readable != all && reached & view.writable != all;
             let rows = if missed { rows } else { &[] };
+            if view.quorum.is_some() && (!view.has_quorum || view.readable & !reached != 0) {
+                self.shared.state().mark(rows);
+                return Poll::Ready(Err(AGAIN));
+            }
             if view.is_committed && rows.iter().all(|id| view.changed.has(id.row)) {
                 return Poll::Ready(Ok(()));
             }
             self.shared.waiters.add(waker);
             let mut state = self.shared.state();
             if state.view.version == view.version {
-                let mut news = state.asked == 0;
-                rows.iter().for_each(|id| news |= state.table.changed.mark(id.row..id.row + 1));
-                if news {
+                state.mark(rows);
+                if state.asked == 0 {
                     state.ask();
                 }
                 return Poll::Pending;

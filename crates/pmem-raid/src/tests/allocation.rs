@@ -11,6 +11,8 @@ use conformance::User;
 use executor::{Executor, PollMode};
 
 use super::fixture::*;
+use super::server::Server;
+use crate::{Level, Quorum};
 
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
@@ -65,4 +67,14 @@ fn requests_allocate_nothing_on_any_path() {
             assert!(array.fail("0").is_err() || stops_allocating(&array), "degraded {level}");
         }
     }
+}
+
+#[test]
+fn requests_to_replicas_allocate_nothing() {
+    let (disks, hour) = (Disks::block(3, MIB), std::time::Duration::from_secs(3600));
+    let members = disks.0.iter().enumerate().map(|(n, it)| Server::new(it.bdev(), false).member(n));
+    let array = options(Level::Raid1).quorum(Quorum::new(2).max_lag(hour)).open(members).unwrap();
+    assert!(stops_allocating(&array));
+    array.fail("0").unwrap();
+    assert!(stops_allocating(&array));
 }

@@ -14,7 +14,7 @@ use crate::kernels::Fence;
 use crate::{Array, ArrayOptions, Error, Health, Kernels, Level, Member};
 
 /// The logs, and six rows of data.
-const MEMBER_SIZE: usize = 22 * 4096;
+pub(super) const MEMBER_SIZE: usize = 22 * 4096;
 const POINTS: usize = 10_100;
 const POINTS_A_WORKLOAD: usize = 100;
 
@@ -37,6 +37,8 @@ pub(super) trait Medium: Sized {
     fn set_broken(&self, _device: usize, _broken: bool) -> bool {
         false
     }
+    /// If the devices are replicas: has one of them act up, or with no `rng` all behave.
+    fn upset(&self, _rng: Option<&mut Rng>) {}
 }
 
 #[derive(Debug, Default)]

@@ -12,7 +12,7 @@ use super::power::Lines;
 use super::stage::Stage;
 use crate::format::superblock::SIZE;
 use crate::geometry::LOG_START;
-use crate::{Health, Level};
+use crate::{Health, Level, Quorum};
 
 /// The logs and four rows.
 const MEMBER: usize = 20 * 4096;
@@ -38,8 +38,11 @@ fn pattern(len: usize, generation: u64) -> Vec<u8> {
     (0..len as u64 / 4096).flat_map(block).collect()
 }
 
+/// It has a write quorum of two.
+const REPLICAS: &str = "raid1-quorum";
+
 /// Each has had its first block written again, and lost the power with a record of that live.
-const IMAGES: [(&str, Level, usize, bool); 7] = [
+const IMAGES: [(&str, Level, usize, bool); 8] = [
     ("linear", Level::Linear, 2, true),
     ("raid0", Level::Raid0, 2, true),
     ("raid1", Level::Raid1, 2, false),
@@ -47,6 +50,7 @@ const IMAGES: [(&str, Level, usize, bool); 7] = [
     ("raid5-atomic", Level::Raid5, 3, true),
     ("raid6", Level::Raid6, 5, false),
     ("raid10", Level::Raid10, 4, false),
+    (REPLICAS, Level::Raid1, 3, false),
 ];
 
 #[test]
@@ -73,7 +77,10 @@ fn write_golden_images() {
     {
         let mut medium = Lines::blank(members, MEMBER, 0);
         medium.record();
-        let options = options(level).stripe(4096).atomic_sectors(is_atomic);
+        let mut options = options(level).stripe(4096).atomic_sectors(is_atomic);
+        if name == REPLICAS {
+            options = options.quorum(Quorum::new(2));
+        }
         let mut stage =
             Stage::open(&options, (0..members).map(|n| medium.member(n)).collect()).unwrap();
         let size = bdev::Bdev::info(&stage.array).size() as usize;
@@ -118,6 +125,18 @@ fn a_later_version_or_an_incompatible_feature_is_refused_and_a_compatible_one_is
 }
 
 #[test]
+fn replicas_keep_their_quorum_and_one_that_makes_no_sense_is_damage() {
+    let open = |disks: &Disks, which| disks.open(&options(Level::Raid1).stripe(4096), which);
+    let disks = Disks::block(3, MEMBER);
+    for (at, value) in [(152, 0), (152, 4), (159, 0x80), (167, 1)] {
+        load(REPLICAS, &disks);
+        assert_refused(open(&disks, 0b1), "with a write quorum of 2");
+        disks.0.iter().for_each(|disk| forge(disk, |copy| copy[at] = value));
+        assert_refused(open(&disks, !0), "superblock that is damaged");
+    }
+}
+
+#[test]
 fn either_superblock_is_enough() {
     for start in [0, SIZE as u64] {
         let disks = Disks::block(2, MIB);
@@ -134,7 +153,7 @@ fn either_superblock_is_enough() {
 fn nonsense_with_a_good_checksum_is_refused_or_served_and_never_a_panic() {
     let mut rng = Rng::with_seed(1);
     for round in 0..700 {
-        let (name, level, members, _) = IMAGES[round % IMAGES.len()];
+        let (name, level, members, _) = IMAGES[round % (IMAGES.len() - 1)];
         let disks = Disks::mapped(members, MEMBER);
         load(name, &disks);
         let (value, victims) = ([0, 1, 3, 0x80, 0xff][rng.usize(..5)], rng.usize(1..=members));

@@ -184,6 +184,15 @@ fn a_failed_member_stays_out_across_a_restart_and_the_last_copy_cannot_be_failed
 }
 
 #[test]
+fn an_idle_array_lets_go_of_a_member_that_is_removed() {
+    let disks = Disks::mapped(3, SIZE);
+    let (array, _) = disks.filled(&options(Level::Raid5), 3);
+    array.fail("2").and_then(|()| array.remove("2")).unwrap();
+    let Disk::Mapped(pmem) = &disks.0[2] else { panic!() };
+    await_status(&array, |_| std::sync::Arc::strong_count(pmem) == 1);
+}
+
+#[test]
 fn a_spare_takes_the_place_of_a_member_that_fails_a_write() {
     let disks = Disks::block(4, SIZE);
     let options = options(Level::Raid5).spare(disks.member(3));

@@ -11,16 +11,22 @@ mod formats;
 mod mappings;
 mod membership;
 pub(crate) mod power;
+mod replicas;
 mod sectors;
+mod server;
 mod service;
 mod stage;
+mod takeovers;
 mod workload;
 
 use std::cell::Cell;
+use std::time::Instant;
 
 use crate::Kernels;
 
 thread_local! {
     /// What this thread uses in place of the best kernels.
     pub(crate) static CHOSEN_KERNELS: Cell<Option<&'static Kernels>> = const { Cell::new(None) };
+    /// The time on this thread, if it stands still.
+    pub(crate) static TIME: Cell<Option<Instant>> = const { Cell::new(None) };
 }

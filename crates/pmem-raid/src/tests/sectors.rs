@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use bdev::{BlockSize, Fault, Faulty, Info, IoError};
+use bdev::{Bdev, BlockSize, Fault, Faulty, Info, IoError};
 use conformance::PowerLoss;
 use fastrand::Rng;
 
@@ -28,6 +28,17 @@ fn note(disks: &[PowerLoss], moments: &Mutex<Vec<Vec<u64>>>) -> usize {
 }
 
 impl Sectors {
+    pub(super) fn bdev(&self, device: usize) -> Arc<dyn Bdev> {
+        let disk = Arc::new(self.disks[device].clone());
+        let Some(moments) = self.moments.clone() else { return disk };
+        let (watched, disks, broken) = (Faulty::new(disk), self.disks.clone(), self.broken.clone());
+        watched.set_rule(move |_| {
+            note(&disks, &moments);
+            (broken.load(Relaxed) >> device & 1 == 1).then_some(Fault::Fail(IoError::Os(libc::EIO)))
+        });
+        Arc::new(watched)
+    }
+
     fn of(disks: Vec<PowerLoss>) -> Self {
         Self { disks, moments: None, broken: Arc::default() }
     }
@@ -54,14 +65,7 @@ impl Medium for Sectors {
     }
 
     fn member(&self, device: usize) -> Member {
-        let (name, disk) = (device.to_string(), Arc::new(self.disks[device].clone()));
-        let Some(moments) = self.moments.clone() else { return Member::new(&name, disk) };
-        let (watched, disks, broken) = (Faulty::new(disk), self.disks.clone(), self.broken.clone());
-        watched.set_rule(move |_| {
-            note(&disks, &moments);
-            (broken.load(Relaxed) >> device & 1 == 1).then_some(Fault::Fail(IoError::Os(libc::EIO)))
-        });
-        Member::new(&name, Arc::new(watched))
+        Member::new(&device.to_string(), self.bdev(device))
     }
 
     fn record(&mut self) {

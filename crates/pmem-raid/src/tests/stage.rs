@@ -5,11 +5,13 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Waker;
+use std::time::Duration;
 
 use bdev::{Bdev, Channel, IoError, Op, Opening, Request};
 use executor::{Executor, PollMode};
 use guest_mem::Scatter;
 
+use super::TIME;
 use crate::desk::ports::Ports;
 use crate::desk::{Desk, Mending, Tally};
 use crate::shared::Viewer;
@@ -83,12 +85,20 @@ impl Stage {
     }
 }
 
-fn turn_until<T>(executor: &mut Executor, mut look: impl FnMut() -> Option<T>) -> T {
+/// Moves the time on, if it stands still, and has every task look at it.
+pub(super) fn pass(time: Duration, keeper: &Waker) {
+    if let Some(now) = TIME.get() {
+        TIME.set(Some(now + time));
+        keeper.wake_by_ref();
+    }
+}
+
+pub(super) fn turn_until<T>(executor: &mut Executor, mut look: impl FnMut() -> Option<T>) -> T {
     let step = |turn| {
         look().or_else(|| {
             if turn > PATIENCE / 20 {
                 // A file is waiting for a helper thread.
-                std::thread::sleep(std::time::Duration::from_millis(1));
+                std::thread::sleep(Duration::from_millis(1));
             }
             executor.turn();
             None

@@ -3,13 +3,14 @@
 
 use std::ops::Range;
 use std::sync::mpsc::Receiver;
+use std::time::Duration;
 
 use bdev::{Bdev, Channel, Op, Request};
 use conformance::User;
 use fastrand::Rng;
 
 use super::crashes::Medium;
-use super::stage::Stage;
+use super::stage::{Stage, pass};
 use crate::geometry::{Mask, bit, each};
 use crate::shared::Standing;
 use crate::{Error, Health, MemberState};
@@ -56,9 +57,20 @@ impl History {
 
     /// Whether each `atom` of bytes is from the last durable write or from one that may follow it.
     pub(super) fn check(&self, moment: usize, bytes: &[u8], atom: usize) -> Result<(), String> {
+        self.check_from(0, moment, bytes, atom)
+    }
+
+    pub(super) fn check_from(
+        &self,
+        first: usize,
+        moment: usize,
+        bytes: &[u8],
+        atom: usize,
+    ) -> Result<(), String> {
         let begun = &self.writes[..self.writes.partition_point(|write| write.begun <= moment + 1)];
         let mut versions: Vec<&[u8]> = Vec::new();
-        for (start, sector) in (0..).step_by(SECTOR).zip(bytes.chunks(SECTOR)) {
+        for (start, sector) in (0..).step_by(SECTOR).zip(bytes.chunks(SECTOR)).skip(first / SECTOR)
+        {
             versions.clear();
             let mut writes = begun.iter().rev().filter(|write| write.range.contains(&start));
             let was_durable = writes.any(|write| {
@@ -116,6 +128,9 @@ impl<'a, M: Medium> Workload<'a, M> {
         let (mut submitted, mut steps) = (0, 0);
         while submitted < REQUESTS || this.flights.iter().any(|flights| !flights.is_empty()) {
             let channel = this.rng.usize(..2);
+            if this.stage.array.shared.replicas.is_some() {
+                this.weather(is_calm, submitted < REQUESTS);
+            }
             match this.rng.u8(..100) {
                 0..25 if submitted < REQUESTS => {
                     submitted += usize::from(this.submit(channel, submitted))
@@ -184,6 +199,16 @@ impl<'a, M: Medium> Workload<'a, M> {
         }
     }
 
+    /// Lets time pass, and has replicas fall silent, go away and come back.
+    fn weather(&mut self, is_calm: bool, goes_on: bool) {
+        let most = if self.rng.u8(..40) == 0 { 2_000_000 } else { 2000 };
+        let keeper = self.stage.array.shared.state().keeper.clone();
+        pass(Duration::from_micros(self.rng.u64(..most)), &keeper);
+        if !is_calm && self.rng.u8(..40) == 0 {
+            self.medium.upset(goes_on.then_some(self.rng));
+        }
+    }
+
     /// Drops a channel, or has a member fail, return or be replaced.
     fn meddle(&mut self, channel: usize) {
         let (array, status) = (&self.stage.array, self.stage.array.status());
@@ -201,6 +226,7 @@ impl<'a, M: Medium> Workload<'a, M> {
                 self.channels[channel] = self.stage.channel(DEPTH);
                 self.flights[channel].clear();
             }
+            _ if status.write_quorum.is_some() => {}
             Some((MemberState::Active | MemberState::Rebuilding, Some(slot))) => {
                 let sound = status.members.iter().filter(|member| {
                     member.state == MemberState::Active

@@ -9,6 +9,7 @@ use std::process::Command;
 use anyhow::{Result, bail};
 use nix::sys::signal::Signal;
 
+use crate::net::Namespace;
 use crate::{PATIENCE, Process, program, wait_until};
 
 /// A port on loopback that nothing listens on just now.
@@ -47,6 +48,13 @@ impl NbdServer {
         let mut command = Command::new(program("nbdkit")?);
         command.args(["--foreground", "--ipaddr=127.0.0.1", &format!("--port={port}")]).args(args);
         Self::start(command, "--pidfile", &dir.join(format!("nbdkit-{port}")))
+    }
+
+    /// nbdkit on the usual port of all addresses in `namespace`, serving a raw image.
+    pub fn nbdkit_in(namespace: &Namespace, image: &Path) -> Result<Self> {
+        let mut command = namespace.command("nbdkit")?;
+        command.args(["--foreground", "--ipaddr=0.0.0.0", "file"]).arg(image);
+        Self::start(command, "--pidfile", &image.with_extension("sock"))
     }
 
     /// qemu-nbd on `socket`, serving a raw image to one client at a time.

@@ -98,6 +98,10 @@ fn describe(name: &str, array: &ArrayReport) -> String {
         "{name}: {health}, {active} of {slots} members active; {level}, {size}, stripe {stripe}, {path}"
     )];
     lines.extend(array.error.iter().map(|why| format!("stopped, as {why}")));
+    lines.extend(array.write_quorum.map(|quorum| format!("write quorum: {quorum}")));
+    let behind = array.members.iter().filter(|member| member.backlog_bytes > 0);
+    lines
+        .extend(behind.map(|it| format!("{} lacks {}", it.name, Size(it.backlog_bytes).rounded())));
     lines.extend(array.progress.iter().map(progress));
     lines.extend(array.scrub.iter().map(|ScrubReport { running, mismatched, corrected, unreadable, .. }| {
         let when = if *running { "scrub so far" } else { "last scrub" };

@@ -36,6 +36,11 @@ impl Identity {
         self.before.filter(|_| cx.intent.is_known)
     }
 
+    /// Where replicas note whether this host's are current.
+    pub(super) fn witness(&self) -> PathBuf {
+        self.path.with_extension("witness")
+    }
+
     pub(super) fn save(&self, id: u128) -> Result<(), Problem> {
         if self.before == Some(id) { Ok(()) } else { self.write(id) }
     }

@@ -4,7 +4,7 @@ use pmem_raid::Level;
 use serde_json::Value as Json;
 
 use crate::topology::spec::Folder;
-use crate::topology::value::{Value, words, wrong_type};
+use crate::topology::value::{Value, parsed, words, wrong_type};
 use crate::topology::{Name, Problem, schema};
 
 const MOST_NAMES: usize = 64;
@@ -39,6 +39,27 @@ impl LevelWord {
             Self::Raid6 => Level::Raid6,
             Self::Raid10 => Level::Raid10,
         }
+    }
+}
+
+/// A number of members.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Count(pub(super) usize);
+
+impl Value for Count {
+    const PLACEHOLDER: &'static str = "COUNT";
+    const EXPECTED: &'static str = "a number of members";
+
+    fn read(json: &Json, _: Folder) -> Result<Self, Problem> {
+        parsed(json, |text| text.parse().ok().map(Self))
+    }
+
+    fn write(&self) -> Json {
+        self.0.into()
+    }
+
+    fn schema() -> Json {
+        crate::topology::schema::whole(1, 32)
     }
 }
 

@@ -9,13 +9,14 @@ mod methods;
 pub(crate) mod report;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bdev::{Bdev, Info};
-use pmem_raid::{Array, Error, Health, Member, MemberState, MemberStatus};
+use pmem_raid::{Array, ArrayOptions, Error, Health, Member, MemberState, MemberStatus, Quorum};
 use serde_json::{Value as Json, json};
 
 use self::identity::Identity;
-use self::keys::{LevelWord, Names};
+use self::keys::{Count, LevelWord, Names};
 pub(crate) use self::methods::{
     AddParams, FailParams, METHODS, ScrubParams, StatusParams, fail_member,
 };
@@ -28,6 +29,9 @@ use crate::topology::spec::spec;
 use crate::topology::{Name, Problem, Resource};
 
 const STRIPES: std::ops::RangeInclusive<u64> = 4096..=2 << 20;
+
+const TIMES: std::ops::RangeInclusive<Duration> =
+    Duration::from_micros(100)..=Duration::from_secs(3600);
 
 spec! {
     struct RaidSpec {
@@ -47,6 +51,12 @@ spec! {
         added: Option<Names>,
         /// Members to start without, such as one side of mirrors that have diverged
         exclude: Names = Names::default(),
+        /// Makes a raid1's members replicas, of which this many must have each write
+        write_quorum: Option<Count>,
+        /// How long a write that has its quorum waits for another replica [default: 10ms]
+        max_lag: Option<Duration>,
+        /// How long a write waits for a quorum before it fails [default: 30s]
+        write_timeout: Option<Duration>,
     }
 }
 
@@ -72,10 +82,34 @@ impl RaidSpec {
         self.lists(name) && !self.exclude.0.iter().any(|excluded| excluded.as_str() == name)
     }
 
+    fn quorum(&self) -> Option<Quorum> {
+        let quorum =
+            self.max_lag.into_iter().fold(Quorum::new(self.write_quorum?.0), Quorum::max_lag);
+        Some(self.write_timeout.into_iter().fold(quorum, Quorum::timeout))
+    }
+
+    fn check_quorum(&self) -> Result<(), Problem> {
+        for (key, time) in [("max_lag", self.max_lag), ("write_timeout", self.write_timeout)] {
+            let (cause, remedy) = match time {
+                Some(_) if self.write_quorum.is_none() => {
+                    ("it is for replicas", "give write_quorum too")
+                }
+                Some(time) if !TIMES.contains(&time) => {
+                    ("it is out of range", "give from 100us to 1h")
+                }
+                _ => continue,
+            };
+            return Err(Problem::new(cause, remedy).under(key));
+        }
+        let check =
+            |it: Quorum| it.check(self.level.level(), self.members.0.len(), self.atomic_sectors);
+        self.quorum().map_or(Ok(()), check).map_err(|error| problem(error).under("write_quorum"))
+    }
+
     fn member(&self, cx: &Context, name: &Name) -> Member {
         let id = Section::Bdev.id(name);
         match (cx.base::<OpenPmem>(&id), cx.base::<OpenFile>(&id), cx.bdev(name)) {
-            _ if self.exclude.0.contains(name) => Member::missing(name.as_str(), "it is excluded"),
+            _ if self.exclude.0.contains(name) => Member::excluded(name.as_str()),
             (Ok(open), ..) => Member::pmem(name.as_str(), open.pmem.clone()),
             (_, Ok(open), _) => Member::file(name.as_str(), open.file.clone()),
             (.., Ok(bdev)) => Member::new(name.as_str(), bdev),
@@ -125,6 +159,7 @@ impl Definition for RaidSpec {
                 return Err(Problem::new(cause, "remove this key").under(key));
             }
         }
+        self.check_quorum()?;
         let stray = self.exclude.0.iter().find(|name| !self.lists(name.as_str()));
         stray.map_or(Ok(()), |name| {
             let cause = format!("{:?} is no member", name.as_str());
@@ -176,7 +211,9 @@ impl Definition for RaidSpec {
         for (_, name) in self.devices().skip(self.members.0.len()) {
             options = options.spare(self.member(cx, name));
         }
+        options = self.quorum().into_iter().fold(options, ArrayOptions::quorum);
         let identity = Identity::load(cx)?;
+        options = options.witness(identity.witness());
         options = identity.expected(cx).into_iter().fold(options, |options, id| options.id(id));
         let array = options.open(self.members.0.iter().map(|name| self.member(cx, name)));
         let array = Arc::new(array.map_err(|e| problem(e).under("members"))?);
@@ -192,7 +229,15 @@ impl Definition for RaidSpec {
     }
 
     fn live_keys(&self) -> &'static [&'static str] {
-        &["members", "spares", "added", "exclude", "rebuild_rate"]
+        &["members", "spares", "added", "exclude", "rebuild_rate", "max_lag", "write_timeout"]
+    }
+
+    /// A quorum changes while the array runs, but only a start makes replicas of mirrors.
+    fn can_become(&self, next: &Resource, _: &Context) -> bool {
+        next.spec::<Self>().is_some_and(|next| {
+            let shape = |it: &Self| (it.level, it.stripe, it.atomic_sectors, it.quorum().is_some());
+            shape(self) == shape(next)
+        })
     }
 
     fn check_update(&self, cx: &Context) -> Result<(), Problem> {
@@ -222,6 +267,7 @@ impl Definition for RaidSpec {
         let Some(OpenArray { array, .. }) = cx.own() else { return Ok(()) };
         self.release(cx)?;
         array.set_rebuild_rate(self.rebuild_rate.0);
+        self.quorum().map_or(Ok(()), |quorum| array.set_quorum(quorum)).map_err(problem)?;
         let known = array.status().members;
         for (key, name) in
             self.devices().filter(|(_, n)| self.wants(n.as_str()) && cx.bdev(n).is_ok())

@@ -1,6 +1,6 @@
 //! An array in `status` and `raid status`. These types are the JSON.
 
-use pmem_raid::{Array, MemberState};
+use pmem_raid::{Array, Health, MemberState};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -13,6 +13,7 @@ pub(crate) struct ArrayReport {
     pub(crate) error: Option<String>,
     pub(crate) slots: usize,
     pub(crate) active: usize,
+    pub(crate) write_quorum: Option<usize>,
     /// Whether it works on its members' mappings.
     pub(crate) direct: bool,
     pub(crate) members: Vec<MemberReport>,
@@ -32,6 +33,7 @@ pub(crate) struct MemberReport {
     pub(crate) node: Option<u32>,
     pub(crate) read_errors: u64,
     pub(crate) repaired: u64,
+    pub(crate) backlog_bytes: u64,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -63,6 +65,7 @@ impl ArrayReport {
             node: member.node,
             read_errors: member.read_errors,
             repaired: member.repaired,
+            backlog_bytes: member.backlog,
         });
         Self {
             id: format!("{:032x}", array.id()),
@@ -73,6 +76,7 @@ impl ArrayReport {
             error: status.problem,
             slots: status.slots,
             active: status.active,
+            write_quorum: status.write_quorum,
             direct: status.direct,
             members: members.collect(),
             progress: status.progress.map(|progress| ProgressReport {
@@ -106,8 +110,13 @@ impl ArrayReport {
                 "{health}, with {active} of {slots} members active; see `raid status`"
             ));
         }
+        if *health == Health::BelowQuorum.to_string() {
+            let remedy = "bring a replica back, or lower write_quorum";
+            lines.push(format!("writes have no quorum, so they wait and then fail; {remedy}"));
+        }
         let is_out = |member: &&MemberReport| {
-            let states = [MemberState::Failed, MemberState::Missing, MemberState::Foreign];
+            use MemberState::{Failed, Foreign, Lagging, Missing, Unreachable};
+            let states = [Failed, Missing, Foreign, Lagging, Unreachable];
             active < slots && states.iter().any(|state| state.to_string() == member.state)
         };
         lines.extend(self.members.iter().filter(is_out).map(

@@ -1,5 +1,8 @@
 //! Channels to members, opened when first used, which take any number of requests.
 
+mod patience;
+mod strays;
+
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -10,13 +13,20 @@ use std::task::{Poll, Waker};
 use bdev::{Channel, IoError, Op, Opening, Request};
 use executor::Local;
 
+pub(crate) use self::patience::Stake;
+use self::strays::Relay;
+use crate::clock::Timer;
 use crate::member::Device;
-use crate::shared::View;
+use crate::shared::{OUT_OF_TOUCH, View};
 
 struct Port {
     member: usize,
     device: Arc<Device>,
+    /// Whether it was in service when the ports last followed a view.
+    serves: bool,
     channel: Option<Box<dyn Channel>>,
+    /// The channel's waker, if it may be abandoned.
+    relay: Option<Arc<Relay>>,
     in_flight: usize,
     waiting: VecDeque<Request>,
 }
@@ -24,6 +34,13 @@ struct Port {
 impl Port {
     fn is_busy(&self) -> bool {
         self.in_flight > 0 || !self.waiting.is_empty()
+    }
+
+    /// Drops all requests, so that none is sent again to whatever a new connection leads to.
+    /// Returns how many there were.
+    fn sever(&mut self) -> usize {
+        self.channel = None;
+        std::mem::take(&mut self.in_flight) + self.waiting.drain(..).len()
     }
 }
 
@@ -45,6 +62,10 @@ pub(crate) struct Ports {
     depth: usize,
     /// Shared by all that serve one channel.
     is_hurried: Rc<Cell<bool>>,
+    /// Set if the members are replicas, whose requests may be abandoned.
+    timer: Option<Timer>,
+    /// A replica out of service that is being written all the same, with its slot.
+    pub(crate) visitor: Option<(usize, Arc<Device>)>,
     local: Local,
     waker: Waker,
 }
@@ -59,9 +80,20 @@ impl Ports {
             pending: 0,
             depth: opening.depth(),
             is_hurried: Rc::default(),
+            timer: None,
+            visitor: None,
             local: opening.local().clone(),
             waker: opening.waker().clone(),
         }
+    }
+
+    /// The same ports, for replicas if `are_replicas`.
+    pub(crate) fn for_replicas(self, are_replicas: bool) -> Self {
+        Self { timer: are_replicas.then(|| self.new_timer()), ..self }
+    }
+
+    pub(crate) fn new_timer(&self) -> Timer {
+        Timer::new(&self.local, &self.waker)
     }
 
     pub(crate) fn set(&mut self, member: usize, device: Option<&Arc<Device>>) {
@@ -74,7 +106,9 @@ impl Ports {
             *port = device.cloned().map(|device| Port {
                 member,
                 device,
+                serves: false,
                 channel: None,
+                relay: None,
                 in_flight: 0,
                 waiting: VecDeque::new(),
             });
@@ -83,7 +117,9 @@ impl Ports {
 
     pub(crate) fn follow(&mut self, view: &View) {
         for (member, device) in view.devices.iter().enumerate() {
-            self.set(member, device.as_ref());
+            let visitor = self.visitor.clone().filter(|(slot, _)| *slot == member);
+            self.set(member, device.as_ref().or(visitor.as_ref().map(|(_, visitor)| visitor)));
+            self.by_member[member].iter_mut().for_each(|port| port.serves = device.is_some());
         }
     }
 
@@ -113,13 +149,21 @@ impl Ports {
 
     /// Starts what was submitted, and reports what has finished.
     pub(crate) fn poll(&mut self, mut report: impl FnMut(Outcome<'_>)) {
-        let opening = Opening::new(&self.local, &self.waker, self.depth);
+        let are_replicas = self.timer.is_some();
         for port in self.by_member.iter_mut().flatten().chain(&mut self.leaving) {
             if !port.is_busy() {
                 continue;
             }
+            if are_replicas && !port.device.is_in_touch() {
+                self.pending -= port.sever();
+                let (member, device) = (port.member, &port.device);
+                report(Outcome { member, device, tag: 0, result: Err(OUT_OF_TOUCH) });
+                continue;
+            }
             if port.channel.is_none() {
-                match port.device.bdev.open(&opening) {
+                port.relay = are_replicas.then(|| Relay::to(&self.waker));
+                let waker = port.relay.clone().map_or_else(|| self.waker.clone(), Waker::from);
+                match port.device.bdev.open(&Opening::new(&self.local, &waker, self.depth)) {
                     Ok(channel) => port.channel = Some(channel),
                     Err(error) => {
                         let error = IoError::from(error);
@@ -141,8 +185,10 @@ impl Ports {
                 }
             }
             self.pending -= self.done.len();
+            let is_suspect = are_replicas && !self.done.is_empty() && port.device.has_reconnected();
             for request in self.done.drain(..) {
-                let (tag, result) = (request.tag(), request.result());
+                let tag = request.tag();
+                let result = if is_suspect { Err(OUT_OF_TOUCH) } else { request.result() };
                 report(Outcome { member: port.member, device: &port.device, tag, result });
                 self.spare.push(request);
             }
@@ -174,5 +220,9 @@ impl Ports {
 
     pub(crate) fn hurry(&self) {
         self.is_hurried.set(true);
+    }
+
+    pub(crate) fn is_hurried(&self) -> bool {
+        self.is_hurried.get()
     }
 }

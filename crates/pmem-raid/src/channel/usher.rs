@@ -1,0 +1,71 @@
+//! Requests to replicas that wait for a quorum, and fail when they have waited long enough.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use bdev::IoError;
+
+use super::work::{Span, Work};
+use crate::clock::{Timer, now};
+use crate::shared::{Shared, View};
+
+const NO_QUORUM: IoError = IoError::Os(libc::ETIMEDOUT);
+
+pub(super) struct Usher {
+    shared: Arc<Shared>,
+    /// By flight, when it was submitted.
+    arrivals: Vec<Instant>,
+    timer: Timer,
+    /// Whether the channel counts among the writers.
+    is_writing: bool,
+}
+
+impl Usher {
+    pub(super) fn new(shared: &Arc<Shared>, timer: Timer) -> Self {
+        Self { shared: shared.clone(), arrivals: Vec::new(), timer, is_writing: false }
+    }
+
+    pub(super) fn admit(&mut self, span: Span, is_write: bool) {
+        let now = now();
+        self.arrivals.resize(self.arrivals.len().max(span.flight + 1), now);
+        self.arrivals[span.flight] = now;
+        self.set_writing(self.is_writing || is_write);
+    }
+
+    pub(super) fn set_writing(&mut self, is_writing: bool) {
+        let has_changed = std::mem::replace(&mut self.is_writing, is_writing) != is_writing;
+        match &self.shared.replicas {
+            Some(it) if has_changed && is_writing => _ = it.writers.fetch_add(1, Relaxed),
+            Some(it) if has_changed => _ = it.writers.fetch_sub(1, Relaxed),
+            _ => {}
+        }
+    }
+
+    pub(super) fn expire(&mut self, work: &mut Work, view: &View, is_hurried: bool) {
+        let Some(quorum) = view.quorum.filter(|_| !view.has_quorum && !view.is_stopped) else {
+            return;
+        };
+        let (now, mut next) = (now(), None::<Instant>);
+        let Work { flights, hard_writes, flushes, hard_reads, .. } = work;
+        let queues = [Some(hard_writes), Some(flushes), view.is_cut_off.then_some(hard_reads)];
+        for spans in queues.into_iter().flatten() {
+            spans.queue.retain(|&span| {
+                let deadline = self.arrivals[span.flight] + quorum.timeout;
+                let waits = now < deadline && !is_hurried;
+                match waits {
+                    true => next = Some(next.map_or(deadline, |next| next.min(deadline))),
+                    false => flights.finish(span, Err(NO_QUORUM)),
+                }
+                waits
+            });
+        }
+        next.into_iter().for_each(|next| self.timer.set(next));
+    }
+}
+
+impl Drop for Usher {
+    fn drop(&mut self) {
+        self.set_writing(false);
+    }
+}
