@@ -3,6 +3,7 @@
 use std::fs;
 
 use rig::blk::pattern;
+use rig::remote::Ceph;
 use rig::{PATIENCE, wait_until};
 use serde_json::json;
 
@@ -227,4 +228,29 @@ fn what_cannot_be_honoured_is_refused_with_a_remedy_and_spdks_volumes_are_untouc
     for (name, bytes) in stored {
         assert!(fs::read(spdk.daemon.path(name)).unwrap() == bytes);
     }
+}
+
+#[test]
+fn a_ceph_image_is_reached_by_options_that_stay_private_or_by_a_cluster() {
+    let Some(_) = rig::require(Ceph::find()) else { return };
+    let Some(mut spdk) = Session::start() else { return };
+    let ceph = Ceph::start(|_| ()).unwrap();
+    ceph.run("rbd create rbd/root --size 4M --image-feature layering").unwrap();
+    let settings = fs::read_to_string(ceph.config()).unwrap();
+    let monitor = settings.lines().find_map(|line| line.strip_prefix("mon_host = ")).unwrap();
+    let options = format!("--config mon_host={monitor} --config auth_client_required=none");
+    assert_eq!(spdk.ok(&format!("bdev_rbd_create rbd root 512 {options}")), "Ceph0");
+    spdk.ok("vhost_create_blk_controller vda Ceph0");
+    spdk.daemon.attach("vda").fill(7).unwrap();
+    spdk.daemon.await_connected("vda", false);
+    assert_eq!(spdk.json("bdev_get_bdevs")[0]["driver_specific"]["rbd"]["rbd_name"], "root");
+    assert_eq!(spdk.daemon.mode_of("state/keys/Ceph0.conf"), 0o600);
+    assert!(!(spdk.ok("save_config") + &spdk.ok("bdev_get_bdevs")).contains(monitor));
+
+    spdk.ok("vhost_delete_controller vda\nbdev_rbd_delete Ceph0");
+    assert!(!spdk.daemon.path("state/keys/Ceph0.conf").exists());
+    spdk.ok(&format!("bdev_rbd_register_cluster c --config-file {}", ceph.config().display()));
+    spdk.ok("bdev_rbd_create -b root -c c rbd root 4096\nvhost_create_blk_controller vda root");
+    spdk.daemon.attach("vda").check(7).unwrap();
+    assert_eq!(column(&spdk.json("bdev_rbd_get_clusters_info"), "/cluster_name"), json!(["c"]));
 }

@@ -86,13 +86,13 @@ fn secret(args: &Args) -> Result<Zeroizing<Vec<u8>>, Error> {
     Ok(secret)
 }
 
-/// The file appears whole and durable or not at all, and never replaces one.
-fn write(folder: &Path, path: &Path, secret: &[u8]) -> io::Result<()> {
+/// The file appears whole and durable or not at all.
+fn write(folder: &Path, path: &Path, secret: &[u8], replaces: bool) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(secret)?;
     file.as_file().sync_all()?;
-    file.persist_noclobber(path)?;
+    if replaces { file.persist(path) } else { file.persist_noclobber(path) }?;
     folder.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())
 }
 
@@ -106,14 +106,19 @@ fn store(draft: &Draft, name: &Name, secret: &[u8]) -> Result<PathBuf, Error> {
             let remedy = "choose another name, or call accel_crypto_key_destroy";
             Err(refusal(Errno::EEXIST, Problem::new(cause, remedy)))
         }
-        Err(_) => match write(&draft.spdk.keys, &path, secret) {
+        Err(_) => match write(&draft.spdk.keys, &path, secret, false) {
             Ok(()) => Ok(path),
             Err(error) => Err(unwritable(&path, &error)),
         },
     }
 }
 
-fn unwritable(path: &Path, error: &io::Error) -> Error {
+/// Stores, beside the keys, something private that no data depends on.
+pub(super) fn replace(draft: &Draft, path: &Path, contents: &[u8]) -> Result<(), Error> {
+    write(&draft.spdk.keys, path, contents, true).map_err(|error| unwritable(path, &error))
+}
+
+pub(super) fn unwritable(path: &Path, error: &io::Error) -> Error {
     let remedy = "check the state directory's permissions and free space";
     Problem::new(format_args!("cannot change {path:?}: {error}"), remedy).into()
 }

@@ -87,6 +87,12 @@ fn particulars(draft: &Draft, id: &Id, info: Info) -> (&'static str, Json) {
         }
         "lvol" => ("Logical Volume", json!({ "lvol": volumes::describe(draft, id) })),
         "raid" => ("Raid Volume", json!({ "raid": raid::describe(draft, id) })),
+        "rbd" => {
+            let pool = spec["pool"].as_str().unwrap_or("rbd");
+            let rbd =
+                json!({ "pool_name": pool, "rbd_name": spec["image"], "user_id": spec["user"] });
+            ("Ceph Rbd Disk", json!({ "rbd": rbd }))
+        }
         other => (other, json!({})),
     }
 }

@@ -25,7 +25,7 @@ pub(super) struct Draft<'a> {
     pub(super) live: Option<&'a Live>,
     pub(super) topology: Topology,
     /// Where relative paths start.
-    folder: Folder<'a>,
+    pub(super) folder: Folder<'a>,
     /// What was written, even if as it was.
     pub(super) named: BTreeSet<Id>,
     /// From the top down.

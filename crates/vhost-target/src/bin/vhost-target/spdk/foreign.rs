@@ -57,6 +57,7 @@ const REFUSED: &[(&str, &str)] = &[
         "bdev_lvol_start_shallow_copy bdev_lvol_check_shallow_copy",
         "use `vhost-target image export`",
     ),
+    ("bdev_rbd_resize", "use `rbd resize`, then `vhost-target set bdev NAME`"),
     ("bdev_reset_iostat", "subtract an earlier reading of bdev_get_iostat"),
     (
         "bdev_get_histogram* thread_get_* framework_get_* accel_get_* iobuf_get_* log_get_* trace_*",

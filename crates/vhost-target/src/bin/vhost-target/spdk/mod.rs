@@ -16,6 +16,7 @@ mod iostat;
 mod names;
 mod qos;
 mod raid;
+mod rbd;
 mod save;
 mod stores;
 mod vhost;
@@ -44,6 +45,7 @@ const CALLS: &[&[Call]] = &[
     qos::CALLS,
     crypto::CALLS,
     raid::CALLS,
+    rbd::CALLS,
     stores::CALLS,
     volumes::CALLS,
     vhost::CALLS,
