@@ -47,6 +47,7 @@ pub enum ConfigError {
 pub struct SwitchConfig {
     pub(crate) max_macs: u32,
     pub(crate) ageing: Duration,
+    pub(crate) is_hub: bool,
 }
 
 impl Default for SwitchConfig {
@@ -58,7 +59,7 @@ impl Default for SwitchConfig {
 impl SwitchConfig {
     /// Learns up to 32,768 addresses, and forgets each after five silent minutes.
     pub fn new() -> Self {
-        Self { max_macs: 32_768, ageing: Duration::from_secs(300) }
+        Self { max_macs: 32_768, ageing: Duration::from_secs(300), is_hub: false }
     }
 
     /// The most addresses learned. Changing it forgets them all.
@@ -69,6 +70,12 @@ impl SwitchConfig {
     /// How long a silent address is remembered, to the second.
     pub fn ageing(self, ageing: Duration) -> Self {
         Self { ageing, ..self }
+    }
+
+    /// Makes it a hub, which looks at no address: each frame goes to every other port in its VLAN.
+    /// With two ports, that is a wire.
+    pub fn hub(self, is_hub: bool) -> Self {
+        Self { is_hub, ..self }
     }
 
     /// Whether a switch would take these settings.

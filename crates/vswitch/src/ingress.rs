@@ -153,7 +153,10 @@ impl Ingress {
         let judge = Judge::new(table, port, now, self.switch.second(now));
         let mut homes = [[Home::default(); 2]; BURST];
         let mut admitted = admit(&judge, frames, heads, &mut homes, queues);
-        let flooded = route(&judge, frames, heads, &homes, &mut admitted, groups, queues);
+        let flooded = match table.is_hub {
+            true => admitted,
+            false => route(&judge, frames, heads, &homes, &mut admitted, groups, queues),
+        };
         if !flooded.is_empty() {
             flood(table, port, frames, flooded, groups);
         }

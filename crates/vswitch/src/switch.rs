@@ -59,6 +59,7 @@ impl Switch {
                 table.fdb = Arc::new(Fdb::new(config.max_macs));
             }
             table.ageing = u32::try_from(config.ageing.as_secs()).unwrap_or(u32::MAX);
+            table.is_hub = config.is_hub;
             *current = config;
             Ok(())
         })

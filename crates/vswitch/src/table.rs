@@ -40,6 +40,7 @@ pub(crate) struct Table {
     pub(crate) fdb: Arc<Fdb>,
     /// In seconds.
     pub(crate) ageing: u32,
+    pub(crate) is_hub: bool,
     /// Sorted. Asked only when the learned addresses have no answer.
     statics: Vec<(u64, PortId)>,
 }
@@ -47,7 +48,7 @@ pub(crate) struct Table {
 impl Table {
     pub(crate) fn new(fdb: Fdb) -> Self {
         let (ports, statics) = Default::default();
-        Self { generation: 0, ports, fdb: Arc::new(fdb), ageing: 0, statics }
+        Self { generation: 0, ports, fdb: Arc::new(fdb), ageing: 0, is_hub: false, statics }
     }
 
     #[inline(always)]

@@ -132,3 +132,14 @@ fn a_sender_that_keeps_to_its_quota_gets_its_rate() {
         assert!((10_000..10_200).contains(&sent), "{sent}");
     }
 }
+
+#[test]
+fn a_hub_passes_frames_whatever_their_addresses_and_learns_none() {
+    let switch = vswitch::Switch::new(vswitch::SwitchConfig::new().hub(true)).unwrap();
+    let [mut near, far] = hosts(&switch);
+    let lldp = [1, 0x80, 0xc2, 0, 0, 0x0e];
+    let frames = [frame(mac(1), mac(1), 60), frame(lldp, mac(1), 60), frame(mac(2), [0; 6], 1514)];
+    near.send(frames.clone());
+    assert_eq!(far.inbox.take(), frames);
+    assert!(near.inbox.take().is_empty() && switch.fdb(std::time::Instant::now()).is_empty());
+}
