@@ -21,6 +21,7 @@ mod rpc;
 mod scsi;
 mod sockets;
 mod spdk;
+mod sriov;
 mod state;
 mod tunnels;
 mod volumes;

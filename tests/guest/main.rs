@@ -41,6 +41,7 @@ mod printed_arguments;
 mod raid;
 mod restart;
 mod scsi;
+mod sriov;
 mod tunnels;
 mod volumes;
 

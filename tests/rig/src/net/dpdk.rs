@@ -5,8 +5,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::guest::cache;
 use crate::guest::debian::Apt;
+use crate::guest::{Guest, cache};
+use crate::{PATIENCE, Process};
 
 const CACHE_ENTRY: &str = "dpdk";
 const PACKAGES: [&str; 4] =
@@ -75,6 +76,32 @@ impl Dpdk {
                 .env("LD_PRELOAD", drivers.context("DPDK's drivers were not unpacked")?.join(":"));
         }
         Ok(command)
+    }
+
+    /// Gives `guest` a `testpmd` that has these `drivers`, such as `net_e1000`, and no others.
+    pub fn carry_testpmd(&self, guest: &mut Guest, drivers: &[&str]) -> Result<()> {
+        let (program, libraries) =
+            (self.root.join("usr/bin/dpdk-testpmd"), self.root.join(LIBRARIES));
+        let files: Vec<_> = libraries.read_dir()?.flatten().map(|file| file.file_name()).collect();
+        let soname = |driver: &&str| {
+            let names = files.iter().filter_map(|name| name.to_str());
+            names.filter(|name| name.starts_with(&format!("librte_{driver}.so."))).min()
+        };
+        let preload = drivers.iter().map(soname).collect::<Option<Vec<_>>>();
+        let preload = preload.context("DPDK's drivers were not unpacked")?.join(":");
+        // This has the dynamic linker list what it would load, as ldd does.
+        let mut trace = Command::new(&program);
+        trace.env("LD_TRACE_LOADED_OBJECTS", "1").env("LD_LIBRARY_PATH", &libraries);
+        trace.env("LD_PRELOAD", &preload);
+        for line in Process::stdout_of(trace, PATIENCE)?.lines() {
+            if let [name, "=>", path, _] = line.split_whitespace().collect::<Vec<_>>()[..] {
+                guest.file(&format!("dpdk/{name}"), std::fs::read(path)?);
+            }
+        }
+        let script = "#!/bin/sh\nLD_LIBRARY_PATH=/dpdk LD_PRELOAD=@ exec /dpdk/testpmd \"$@\"\n";
+        guest.file("usr/local/bin/testpmd", script.replacen('@', &preload, 1));
+        guest.file("dpdk/testpmd", std::fs::read(program)?);
+        Ok(())
     }
 
     /// The options that keep DPDK from devices and from other processes, with `mib` MiB of memory.

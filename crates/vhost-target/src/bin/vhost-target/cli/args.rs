@@ -116,6 +116,9 @@ pub(super) enum Command {
     /// Look into a switch: its addresses, or a port's frames
     #[command(subcommand)]
     Switch(SwitchCommand),
+    /// List this host's SR-IOV functions, or ask whether to use them
+    #[command(subcommand)]
+    Sriov(super::sriov::Command),
 }
 
 #[derive(Debug, Args)]

@@ -9,6 +9,7 @@ pub(crate) mod paths;
 mod raid;
 pub(crate) mod remote;
 mod run;
+mod sriov;
 mod switch;
 pub(crate) mod tables;
 mod upgrade;
@@ -91,6 +92,7 @@ fn dispatch(command: Command, control: Option<PathBuf>) -> Result<(), Failure> {
         Command::Fsck(command) => command.run(remote),
         Command::Raid(command) => raid::run(&remote()?, command),
         Command::Switch(command) => switch::run(command, &remote()?),
+        Command::Sriov(command) => command.run(remote),
         Command::VmmArgs(args) => {
             let topology = Topology::read(&remote()?.query("config")?, None)?;
             print(&(args.render(&topology).map_err(Problems::from)? + "\n"))

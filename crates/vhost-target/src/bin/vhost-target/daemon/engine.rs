@@ -107,6 +107,10 @@ impl Engine {
             problems
         });
         outcome.warnings.extend(carried_out?);
+        for id in plan.ids(|action| action == Action::Delete) {
+            let removed = current.topology.resources.get(id).map_or(Ok(()), |it| it.remove());
+            outcome.warnings.extend(removed.err().map(|problem| problem.of(id)));
+        }
         let planned: BTreeSet<_> = plan.ids(|_| true).collect();
         let mut grown = self.sizes(&goal.named);
         grown.retain(|id, size| !planned.contains(id) && sizes.get(id) != Some(size));

@@ -39,6 +39,8 @@ pub(super) fn assess(live: &Live, current: &Topology, goal: &Goal, plan: &Plan) 
             let cause = "this change would disconnect the attached VM";
             costs.harms.push(Problem::new(cause, "stop the VM first, or use --force").of(id));
         }
+        let deleted = current.resources.get(id).filter(|_| step.action == Action::Delete);
+        costs.harms.extend(deleted.and_then(|it| Some(it.check_removal().err()?.of(id))));
         let file = held.iter().find(|(holder, ..)| *holder == id);
         let Some(data) = only_copy(live, id, file, &wanted) else { continue };
         if step.action == Action::Delete {

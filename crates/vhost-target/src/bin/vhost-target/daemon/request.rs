@@ -112,6 +112,7 @@ impl Request {
         for (id, next) in &mut goal.declared.topology.resources {
             current.topology.resources.get(id).inspect(|before| next.follow(before));
         }
+        crate::resources::sriov::imply(&mut goal.declared.topology);
         rules::check(&goal.declared.topology)?;
         let bases = |r: &Resource| r.uses().into_iter().map(|u| u.base).collect::<BTreeSet<_>>();
         let is_known = |id: &&Id| {

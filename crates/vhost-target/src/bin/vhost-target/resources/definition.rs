@@ -27,6 +27,12 @@ pub(crate) trait Definition: Spec + Any + Send + Sync {
         None
     }
 
+    /// What it has been told by the resources that stand on it. This is never written, and a change
+    /// in it is an update.
+    fn implied(&self) -> Json {
+        Json::Null
+    }
+
     /// The resources that it stands on.
     fn uses(&self) -> Vec<Use> {
         Vec::new()
@@ -121,6 +127,16 @@ pub(crate) trait Definition: Spec + Any + Send + Sync {
     /// It is called from the bottom of a stack up.
     fn grow(&self, cx: &Context) -> Result<(), Problem> {
         cx.refresh_own_bdev()
+    }
+
+    /// Why deleting it takes `--force`, if it does. This changes nothing.
+    fn check_removal(&self) -> Result<(), Problem> {
+        Ok(())
+    }
+
+    /// Takes back what it leaves on the host when it merely stops, now that it has been deleted.
+    fn remove(&self) -> Result<(), Problem> {
+        Ok(())
     }
 
     /// Its own members of `status`, as an object. It may not be running, and this must not block.

@@ -26,6 +26,7 @@ mod metrics;
 pub(crate) mod pool;
 pub(crate) mod port;
 pub(crate) mod scsi;
+pub(crate) mod sriov;
 pub(crate) mod switch;
 
 pub(crate) use self::context::{Context, Instance, Intent};
@@ -59,6 +60,7 @@ sections! {
     Blk = blk::SECTION,
     Scsi = scsi::SECTION,
     Export = export::SECTION,
+    Sriov = sriov::SECTION,
     Switch = switch::SECTION,
     Port = port::SECTION,
     Metrics = metrics::SECTION,

@@ -45,7 +45,7 @@ impl Access {
 pub(crate) struct Group(String);
 
 impl Group {
-    fn resolve(&self) -> Result<Gid, Problem> {
+    pub(crate) fn resolve(&self) -> Result<Gid, Problem> {
         let by_name = nix::unistd::Group::from_name(&self.0).ok().flatten().map(|group| group.gid);
         // To chown, the largest number means "leave the group as it is".
         let by_number = || self.0.parse().ok().filter(|&gid| gid != u32::MAX).map(Gid::from_raw);

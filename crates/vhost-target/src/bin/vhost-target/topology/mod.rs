@@ -70,7 +70,9 @@ impl Topology {
                 resources.extend(problems.note(read_entry(section, name, json, folder)));
             }
         }
-        problems.or(Self { settings, resources })
+        let mut topology = Self { settings, resources };
+        crate::resources::sriov::imply(&mut topology);
+        problems.or(topology)
     }
 
     /// The topology in the shape that [`Self::read`] takes.

@@ -42,6 +42,11 @@ impl Resource {
         (&*self.definition as &dyn Any).downcast_ref()
     }
 
+    /// Puts another spec of the same kind in its place.
+    pub(crate) fn respecify(&mut self, spec: impl Definition) {
+        self.definition = Arc::new(spec);
+    }
+
     /// See [`Definition::carry_over`].
     pub(crate) fn follow(&mut self, before: &Self) {
         if let Some(definition) = self.definition.carry_over(before) {
@@ -72,6 +77,6 @@ impl Deref for Resource {
 
 impl PartialEq for Resource {
     fn eq(&self, other: &Self) -> bool {
-        self.write() == other.write()
+        self.write() == other.write() && self.implied() == other.implied()
     }
 }

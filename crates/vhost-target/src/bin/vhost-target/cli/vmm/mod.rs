@@ -5,12 +5,14 @@ mod libvirt;
 mod nic;
 mod qemu;
 mod scsi;
+mod vf;
 
 use clap::{Args, ValueEnum};
 
 use self::nic::Nic;
 use super::flags::parse;
 use crate::resources::blk::BlkSpec;
+use crate::resources::port::vf::VfSpec;
 use crate::resources::scsi::ScsiSpec;
 use crate::text::closest;
 use crate::topology::size::Size;
@@ -21,7 +23,7 @@ const DEFAULT_MEMORY: Size = Size(1024 * MIB);
 
 #[derive(Debug, Args)]
 pub(super) struct VmmArgs {
-    /// The device, as scsi.NAME or port.NAME if another has its name too
+    /// The device, as scsi.NAME or port.NAME if another has its name too, or a VF as PF/NUMBER
     #[arg(value_parser = parse::<Name>)]
     name: Name,
     /// The VMM
@@ -75,11 +77,15 @@ impl VmmArgs {
 
     pub(super) fn render(&self, topology: &Topology) -> Result<String, Problem> {
         let id = self.device(topology);
-        let resource = topology.find(&id)?;
+        let resource = match topology.find(&id) {
+            Err(problem) => return self.render_vf(topology).unwrap_or(Err(problem)),
+            Ok(resource) => resource,
+        };
         if let Some(spec) = resource.spec() {
             return self.render_scsi(&id.name, spec).map_err(|problem| problem.of(&id));
         }
-        if let Some(spec) = resource.spec() {
+        let wired = resource.spec::<VfSpec>().and_then(|port| port.guest(&id.name, topology));
+        if let Some(spec) = resource.spec().or(wired.as_ref()) {
             let nic = Nic { name: &id.name, spec, memory_mib: self.memory_mib() };
             return self.render_nic(&nic).map_err(|problem| problem.of(&id));
         }

@@ -45,11 +45,12 @@ macro_rules! port_spec {
     };
 }
 
-mod keys;
+pub(crate) mod keys;
 mod netdev;
 mod report;
 mod rules;
 mod tap;
+pub(crate) mod vf;
 pub(crate) mod vhost_user;
 mod vxlan;
 mod wiring;
@@ -75,6 +76,7 @@ pub(super) const SECTION: Family = Family {
             "vxlan",
             "A tunnel to switches on other hosts, plain or encrypted",
         ),
+        Kind::of::<vf::VfSpec>("vf", "An SR-IOV VF, as a switch's uplink or wired to one guest"),
     ],
     status_table: report::status_table,
     stats_table: report::stats_table,
@@ -86,6 +88,7 @@ pub(crate) enum Served {
     Nic(NicServer),
     Host(HostPort),
     Tunnel(vxlan::OpenTunnel),
+    Vf(vf::VfPort),
 }
 
 impl Served {
@@ -94,13 +97,36 @@ impl Served {
             Self::Nic(server) => server.port(),
             Self::Host(server) => server.port(),
             Self::Tunnel(open) => open.tunnel.port(),
+            Self::Vf(vf) => vf.port(),
+        }
+    }
+
+    /// The guest's NIC that it serves.
+    pub(crate) fn nic(&self) -> Option<&NicServer> {
+        match self {
+            Self::Nic(server) => Some(server),
+            Self::Vf(vf) => vf.nic.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// The host's interface that it serves.
+    pub(crate) fn host(&self) -> Option<&HostPort> {
+        match self {
+            Self::Host(server) => Some(server),
+            Self::Vf(vf) => Some(&vf.host),
+            _ => None,
         }
     }
 }
 
 impl Running for Served {
     fn is_connected(&self) -> bool {
-        matches!(self, Self::Nic(server) if server.status().connected)
+        self.nic().is_some_and(|server| server.status().connected)
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        if let Self::Vf(vf) = self { vf.warnings() } else { Vec::new() }
     }
 
     fn set_cpus(&self, cpus: &[usize]) {
@@ -108,6 +134,10 @@ impl Running for Served {
             Self::Nic(server) => server.set_cpus(cpus),
             Self::Host(server) => server.set_cpus(cpus),
             Self::Tunnel(open) => open.set_cpus(cpus),
+            Self::Vf(vf) => {
+                vf.host.set_cpus(cpus);
+                vf.nic.iter().for_each(|server| server.set_cpus(cpus));
+            }
         }
     }
 

@@ -16,6 +16,16 @@ words! {
     enum Choice { Auto = "auto", Xdp = "af_xdp", Packet = "af_packet" }
 }
 
+impl Choice {
+    pub(super) fn driver(self) -> Option<Driver> {
+        match self {
+            Self::Auto => None,
+            Self::Xdp => Some(Driver::Xdp),
+            Self::Packet => Some(Driver::Packet),
+        }
+    }
+}
+
 port_spec! {
     struct NetdevSpec {
         /// The interface
@@ -51,12 +61,7 @@ impl Definition for NetdevSpec {
     }
 
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
-        let driver = match self.driver {
-            Choice::Auto => None,
-            Choice::Xdp => Some(Driver::Xdp),
-            Choice::Packet => Some(Driver::Packet),
-        };
-        let name = self.interface.0.clone();
+        let (name, driver) = (self.interface.0.clone(), self.driver.driver());
         let open = move |port: &_| Interface::netdev(port, &name, driver);
         let server = HostPort::serve(self.wiring().join(cx)?, cx.cores, open);
         Ok(Box::new(Served::Host(server.map_err(problem)?)))

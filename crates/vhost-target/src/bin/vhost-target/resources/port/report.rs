@@ -17,7 +17,7 @@ use crate::topology::value::Value;
 /// What every kind of port has.
 #[derive(Deserialize, Serialize)]
 struct PortStatus {
-    switch: String,
+    switch: Option<String>,
     up: bool,
     why_down: Option<String>,
     vlan: Option<u16>,
@@ -47,7 +47,7 @@ pub(super) fn status(wiring: &Wiring, cx: &Context, why_down: Option<String>, ow
         Some(_) => why_down,
     };
     json!(PortStatus {
-        switch: wiring.switch.as_str().to_owned(),
+        switch: Some(wiring.switch.as_str().to_owned()),
         up: why_down.is_none(),
         why_down,
         vlan: wiring.vlan.map(|vlan| vlan.0),
@@ -61,10 +61,7 @@ pub(super) fn status(wiring: &Wiring, cx: &Context, why_down: Option<String>, ow
 }
 
 pub(super) fn host_status(wiring: &Wiring, cx: &Context, interface: &str) -> Json {
-    let host = match cx.own() {
-        Some(Served::Host(server)) => Some(server.status()),
-        _ => None,
-    };
+    let host = cx.own().and_then(Served::host).map(|server| server.status());
     let driver = host.as_ref().and_then(|host| host.driver).map(|driver| match driver {
         Driver::Xdp => "af_xdp",
         Driver::Packet => "af_packet",
@@ -112,7 +109,7 @@ pub(super) fn status_table(rows: &Rows) -> String {
         [
             name,
             or_dash(health.kind.as_ref()),
-            port.switch,
+            or_dash(port.switch),
             or_dash(Some(vlans).filter(|vlans| !vlans.is_empty())),
             health.describe(if port.up { "up" } else { "down" }, &marks),
             or_dash(queues),
@@ -139,7 +136,7 @@ struct PortStats {
 }
 
 pub(super) fn stats(served: &Served) -> Json {
-    let stats = served.port().stats();
+    let stats = if let Served::Vf(vf) = served { vf.stats() } else { served.port().stats() };
     json!(PortStats {
         frames_in: stats.frames_in,
         bytes_in: stats.bytes_in,
@@ -149,7 +146,7 @@ pub(super) fn stats(served: &Served) -> Json {
         drops: stats.drops.iter().map(|&(why, count)| (why.name().into(), count.into())).collect(),
         unlearned: stats.unlearned,
         moves: stats.moves,
-        ring_errors: if let Served::Nic(server) = served { server.status().ring_errors } else { 0 },
+        ring_errors: served.nic().map_or(0, |server| server.status().ring_errors),
     })
 }
 

@@ -7,6 +7,7 @@ use vswitch::host::Interface;
 
 use super::netdev::NetdevSpec;
 use super::tap::TapSpec;
+use super::vf::VfSpec;
 use super::vhost_user::NicSpec;
 use super::vxlan::VxlanSpec;
 use super::wiring::{Wiring, problem};
@@ -20,7 +21,8 @@ fn parts<'a>(id: &'a Id, resource: &'a Resource) -> Option<(Wiring<'a>, Option<&
     let netdev =
         || resource.spec::<NetdevSpec>().map(|own| (own.wiring(), Some(&*own.interface.0)));
     let vxlan = || resource.spec::<VxlanSpec>().map(|own| (own.wiring(), None));
-    nic.or_else(tap).or_else(netdev).or_else(vxlan)
+    let vf = || Some((resource.spec::<VfSpec>()?.uplink()?, None));
+    nic.or_else(tap).or_else(netdev).or_else(vxlan).or_else(vf)
 }
 
 pub(crate) fn conflicts(topology: &Topology) -> Vec<Problem> {

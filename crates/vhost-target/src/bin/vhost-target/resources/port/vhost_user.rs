@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use serde_json::{Value as Json, json};
-use vhost_target::{DeviceStatus, Nic};
-use vswitch::{MAX_QUEUES, MacAddr};
+use vhost_target::{DeviceStatus, Nic, NicServer};
+use vswitch::{MAX_QUEUES, MacAddr, Port};
 
 use super::keys::QueueCount;
 use super::{Served, Wiring, report};
@@ -33,6 +33,15 @@ impl NicSpec {
         let [a, b, c, d, e, ..] = name.fingerprint().to_le_bytes();
         self.macs.first().copied().unwrap_or([LOCALLY_ADMINISTERED, a, b, c, d, e].into())
     }
+
+    pub(super) fn serve(&self, port: Port, cx: &Context) -> Result<NicServer, Problem> {
+        let server = Nic::new(port)
+            .queue_pairs(self.queues.map_or(MAX_QUEUES, |count| count.0))
+            .offloads(self.offloads)
+            .config_space(self.config_space)
+            .serve(cx.id.name.as_str(), cx.cores, cx.endpoint(self.socket_keys())?);
+        server.map_err(Problem::from_error)
+    }
 }
 
 impl Definition for NicSpec {
@@ -53,12 +62,7 @@ impl Definition for NicSpec {
     }
 
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
-        let server = Nic::new(self.wiring().join(cx)?)
-            .queue_pairs(self.queues.map_or(MAX_QUEUES, |count| count.0))
-            .offloads(self.offloads)
-            .config_space(self.config_space)
-            .serve(cx.id.name.as_str(), cx.cores, cx.endpoint(self.socket_keys())?);
-        Ok(Box::new(Served::Nic(server.map_err(Problem::from_error)?)))
+        Ok(Box::new(Served::Nic(self.serve(self.wiring().join(cx)?, cx)?)))
     }
 
     fn live_keys(&self) -> &'static [&'static str] {
@@ -67,17 +71,14 @@ impl Definition for NicSpec {
 
     fn update(&self, cx: &Context) -> Result<(), Problem> {
         self.wiring().update(cx)?;
-        if let Some(Served::Nic(server)) = cx.own() {
+        if let Some(server) = cx.own().and_then(Served::nic) {
             server.refresh();
         }
         Ok(())
     }
 
     fn status(&self, cx: &Context) -> Json {
-        let device = match cx.own() {
-            Some(Served::Nic(server)) => Some(server.status()),
-            _ => None,
-        };
+        let device = cx.own().and_then(Served::nic).map(NicServer::status);
         let why_down = device.as_ref().and_then(|device| why_down(device, self.mode));
         let own = json!(Attachment::of(self.socket_keys(), device));
         report::status(&self.wiring(), cx, why_down, own)

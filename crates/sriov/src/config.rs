@@ -1,0 +1,174 @@
+//! What a VF should be.
+
+/// One VF. The default has the kernel's own driver, and the default [`Settings`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct VfConfig {
+    /// What the physical function enforces.
+    pub settings: Settings,
+    /// What it is bound to.
+    pub driver: Driver,
+    /// Who may open it through VFIO. With none, that is left to the host.
+    pub owner: Option<Owner>,
+    /// The part of the calling program that has its interface, in words for an error message. The
+    /// VF is not destroyed while that stays the same, and is reset when it goes.
+    pub user: Option<String>,
+}
+
+/// What a physical function keeps for one VF, whoever drives that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Its address. With none, its driver picks one.
+    pub mac: Option<[u8; 6]>,
+    /// The VLAN that the card tags its frames with, or 0.
+    pub vlan: u16,
+    /// That tag's priority.
+    pub qos: u8,
+    /// Whether the tag is 802.1ad's, and not 802.1Q's.
+    pub service_tag: bool,
+    /// Whether it may send only from its own address. This is on by default.
+    pub spoof_check: bool,
+    /// Whether it may be promiscuous, and take other addresses.
+    pub trust: bool,
+    /// The Mbit/s that are kept for it to send.
+    pub min_tx_rate: u32,
+    /// The most Mbit/s that it may send, or 0.
+    pub max_tx_rate: u32,
+    /// The state of its link.
+    pub link_state: LinkState,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            mac: None,
+            vlan: 0,
+            qos: 0,
+            service_tag: false,
+            spoof_check: true,
+            trust: false,
+            min_tx_rate: 0,
+            max_tx_rate: 0,
+            link_state: LinkState::Auto,
+        }
+    }
+}
+
+/// The state of a VF's link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LinkState {
+    /// That of the wire.
+    #[default]
+    Auto,
+    /// Up even with no wire, so that VFs still reach each other.
+    Up,
+    /// Down.
+    Down,
+}
+
+/// What a VF is bound to.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Driver {
+    /// The kernel's network driver for it, if there is one.
+    #[default]
+    Kernel,
+    /// Nothing.
+    Unbound,
+    /// This one.
+    Named(String),
+}
+
+impl Driver {
+    /// `vfio-pci`, through which a VMM passes the VF to a guest.
+    pub fn vfio() -> Self {
+        Self::Named("vfio-pci".into())
+    }
+
+    /// Whether it is `vfio-pci`, or a card's own variant of that.
+    pub fn is_vfio(&self) -> bool {
+        matches!(self, Self::Named(name) if is_vfio(name))
+    }
+
+    /// What would keep a function bound as it is, to `bound`.
+    pub(crate) fn of(bound: Option<&str>) -> Self {
+        match bound {
+            None => Self::Unbound,
+            Some(name) if is_vfio(name) || name.contains("uio") || name == "pci-stub" => {
+                Self::Named(name.into())
+            }
+            Some(_) => Self::Kernel,
+        }
+    }
+
+    pub(crate) fn is_met_by(&self, bound: Option<&str>) -> bool {
+        matches!(self, Self::Named(name) if Some(&**name) == bound) || *self == Self::of(bound)
+    }
+}
+
+pub(crate) fn is_vfio(driver: &str) -> bool {
+    driver.contains("vfio")
+}
+
+/// The owner of a VFIO device node. A group other than root's may open it too.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Owner {
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
+}
+
+impl Owner {
+    /// A user and a group, by number.
+    pub fn new(uid: u32, gid: u32) -> Self {
+        Self { uid, gid }
+    }
+}
+
+/// One request to a physical function. Cards take or refuse each as a whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Setting {
+    Mac(Option<[u8; 6]>),
+    Vlan { id: u16, qos: u8, service_tag: bool },
+    SpoofCheck(bool),
+    Trust(bool),
+    Rate { min: u32, max: u32 },
+    LinkState(LinkState),
+}
+
+impl Settings {
+    /// The address comes before the spoof check, which some cards refuse without one.
+    pub(crate) fn requests(&self) -> [Setting; 6] {
+        [
+            Setting::LinkState(self.link_state),
+            Setting::Rate { min: self.min_tx_rate, max: self.max_tx_rate },
+            Setting::Vlan { id: self.vlan, qos: self.qos, service_tag: self.service_tag },
+            Setting::Trust(self.trust),
+            Setting::Mac(self.mac),
+            Setting::SpoofCheck(self.spoof_check),
+        ]
+    }
+}
+
+impl Setting {
+    /// Its name, and what to try if a card refuses it.
+    pub(crate) fn describe(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Mac(_) => ("mac", "give an address that no other function of the card has"),
+            Self::Vlan { service_tag: true, .. } => {
+                ("vlan_protocol", "not every card has 802.1ad, so use 802.1q")
+            }
+            Self::Vlan { .. } => ("vlan", "leave it out, and tag in the guest or on a switch"),
+            Self::SpoofCheck(_) => ("spoof_check", "leave it out, or give the VF a mac"),
+            Self::Trust(_) => ("trust", "set it to false"),
+            Self::Rate { min: 1.., .. } => {
+                ("min_tx_rate", "not every card can keep a rate for a VF, so leave it out")
+            }
+            Self::Rate { .. } => {
+                ("max_tx_rate", "give at most the link's speed while it is up, or leave it out")
+            }
+            Self::LinkState(_) => ("link_state", "not every card can set it, so leave it out"),
+        }
+    }
+}

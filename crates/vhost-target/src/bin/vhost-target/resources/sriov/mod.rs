@@ -1,0 +1,303 @@
+//! `[sriov.PF]`: the virtual functions of one network card.
+
+pub(crate) mod keys;
+mod managed;
+mod ticker;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bdev::Info;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value as Json, json};
+use sriov::{Error, MAX_VFS, Pf, VfConfig};
+use vswitch::MacAddr;
+
+use self::keys::{VfKeys, Vfs};
+use self::managed::Managed;
+pub(crate) use self::ticker::Ticker;
+use super::port::vf::VfSpec;
+use super::{Context, Definition, Family, Intent, Kind, Running, Survey};
+use crate::cli::tables::{Rows, table};
+use crate::daemon::report::Health;
+use crate::topology::spec::{Folder, Key, Spec, Table, spec};
+use crate::topology::value::{Value, Whole};
+use crate::topology::{Id, Problem, Problems, Resource, Topology};
+
+pub(super) const SECTION: Family = Family {
+    key: "sriov",
+    about: "The virtual functions of a network card, named by its interface",
+    kinds: &[Kind::only::<SriovSpec>()],
+    status_table,
+    ..Family::PLAIN
+};
+
+#[expect(clippy::cast_possible_truncation, reason = "it is 256")]
+pub(crate) const MOST: u32 = MAX_VFS as u32;
+
+spec! {
+    struct Keys {
+        /// Each VF's keys, such as 'mac=02:00:00:00:00:10,vlan=7;driver=vfio-pci'
+        vfs: Vfs = Vfs::default(),
+        /// How many VFs it has, if more than are listed
+        count: Option<Whole<0, MOST, u16>>,
+    }
+}
+
+/// A `vf` port's hold on a VF.
+#[derive(Clone, Debug)]
+pub(crate) struct Loan {
+    pub(crate) port: Id,
+    /// The address of the one guest that the port wires it to. An uplink has none.
+    pub(crate) guest: Option<MacAddr>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct SriovSpec {
+    keys: Keys,
+    /// These two are filled in by [`imply`].
+    pf: String,
+    pub(crate) loans: BTreeMap<usize, Loan>,
+    /// The spec that this one follows, which tells what is being given up.
+    before: Option<Arc<Self>>,
+}
+
+/// Tells each physical function its name, and which ports have its VFs. A VF's whole state then
+/// follows from one spec, so a daemon that starts finds nothing to change before its ports do.
+pub(crate) fn imply(topology: &mut Topology) {
+    let mut loans = BTreeMap::<Id, BTreeMap<_, _>>::new();
+    for (id, resource) in &topology.resources {
+        if let Some(port) = resource.spec::<VfSpec>() {
+            loans.entry(port.pf()).or_default().entry(port.vf()).or_insert_with(|| port.loan(id));
+        }
+    }
+    for (id, resource) in &mut topology.resources {
+        if let Some(spec) = resource.spec::<SriovSpec>() {
+            let (pf, loans) = (id.name.as_str().into(), loans.remove(id).unwrap_or_default());
+            resource.respecify(SriovSpec { pf, loans, ..spec.clone() });
+        }
+    }
+}
+
+impl Spec for SriovSpec {
+    fn keys() -> &'static [Key] {
+        Keys::keys()
+    }
+
+    fn read(table: &Table, also: &[&str], folder: Folder) -> Result<Self, Problems> {
+        let (pf, loans) = Default::default();
+        Ok(Self { keys: Keys::read(table, also, folder)?, pf, loans, before: None })
+    }
+
+    fn write(&self) -> Table {
+        self.keys.write()
+    }
+}
+
+impl SriovSpec {
+    pub(crate) fn count(&self) -> usize {
+        self.keys.count.map_or(self.keys.vfs.0.len(), |count| count.0.into())
+    }
+
+    pub(crate) fn vf(&self, nth: usize) -> Option<&VfKeys> {
+        (nth < self.count()).then(|| self.keys.vfs.0.get(nth).unwrap_or(VfKeys::PLAIN))
+    }
+
+    pub(crate) fn vfs(&self) -> impl Iterator<Item = (usize, &VfKeys)> {
+        (0..).map_while(|nth| Some((nth, self.vf(nth)?)))
+    }
+
+    /// The address that the VF is given, by its keys or by its port.
+    pub(crate) fn mac(&self, nth: usize) -> Option<MacAddr> {
+        self.vf(nth)?.settings(self.loans.get(&nth)).mac.map(Into::into)
+    }
+
+    fn configs(&self) -> Vec<VfConfig> {
+        self.vfs().map(|(nth, keys)| keys.config(self.loans.get(&nth))).collect()
+    }
+
+    /// What was last applied, which for one that is being restored is itself.
+    fn applied(&self, intent: Intent) -> Vec<VfConfig> {
+        let before = if intent.is_known { Some(self) } else { self.before.as_deref() };
+        before.map(Self::configs).unwrap_or_default()
+    }
+
+    fn destroy(
+        &self,
+        how: impl FnOnce(&Pf, &[VfConfig]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        // A card that is gone has taken its VFs along.
+        Pf::find(&self.pf).map_or(Ok(()), |pf| how(&pf, &self.configs()))
+    }
+}
+
+pub(crate) fn problem(error: Error) -> Problem {
+    let problem = Problem::from_error(&error);
+    match error {
+        Error::Refused { vf, setting, .. } => in_vf(problem.under(setting), vf),
+        Error::NoIommu(vf) | Error::SharedGroup { vf, .. } | Error::NotBound { vf, .. } => {
+            in_vf(problem.under("driver"), vf)
+        }
+        _ => problem,
+    }
+}
+
+pub(crate) fn in_vf(problem: Problem, nth: usize) -> Problem {
+    problem.under(&nth.to_string()).under("vfs")
+}
+
+impl Definition for SriovSpec {
+    fn check(&self) -> Result<(), Problem> {
+        let listed = &self.keys.vfs.0;
+        if self.count() < listed.len() {
+            let cause = format!("it is less than the {} in vfs", listed.len());
+            return Err(Problem::new(cause, "raise it, or leave it out").under("count"));
+        }
+        for (nth, vf) in listed.iter().enumerate().filter(|(_, vf)| vf.mac.is_some()) {
+            let twin = listed[..nth].iter().position(|it| (it.mac, it.vlan) == (vf.mac, vf.vlan));
+            if let Some(twin) = twin {
+                let cause = format!("VF {twin} has this address too, in the same VLAN");
+                return Err(in_vf(Problem::new(cause, "give each its own").under("mac"), nth));
+            }
+        }
+        Ok(())
+    }
+
+    fn carry_over(&self, before: &Resource) -> Option<Arc<dyn Definition>> {
+        let before = Self { before: None, ..before.spec::<Self>()?.clone() };
+        Some(Arc::new(Self { before: Some(Arc::new(before)), ..self.clone() }))
+    }
+
+    fn implied(&self) -> Json {
+        let loan = |(nth, it): (_, &Loan)| json!([nth, it.port.to_string(), it.guest.write()]);
+        self.loans.iter().map(loan).collect()
+    }
+
+    /// A successor finds nothing to change.
+    fn can_overlap(&self) -> bool {
+        true
+    }
+
+    fn survey(&self, survey: &Survey) -> Result<Option<Info>, Problem> {
+        for (nth, owner) in self.vfs().filter_map(|(nth, vf)| Some((nth, vf.owner.as_ref()?))) {
+            owner.resolve().map_err(|problem| in_vf(problem.under("owner"), nth))?;
+        }
+        let pf = Pf::find(&self.pf).map_err(problem)?;
+        pf.check(&self.applied(survey.intent), &self.configs()).map(|()| None).map_err(problem)
+    }
+
+    fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
+        Ok(Box::new(Managed::start(&self.pf, &self.applied(cx.intent), self.configs())?))
+    }
+
+    fn live_keys(&self) -> &'static [&'static str] {
+        &["vfs", "count"]
+    }
+
+    fn update(&self, cx: &Context) -> Result<(), Problem> {
+        cx.own::<Managed>().map_or(Ok(()), |managed| managed.apply(self.configs()))
+    }
+
+    /// This is called for all that a request names, and so mends what was changed from outside.
+    fn grow(&self, cx: &Context) -> Result<(), Problem> {
+        self.update(cx)
+    }
+
+    fn check_removal(&self) -> Result<(), Problem> {
+        self.destroy(|pf, configs| pf.check(configs, &[])).map_err(|error| {
+            Problem::from_error(format_args!(
+                "{error}, or use --force to leave the VFs as they are"
+            ))
+        })
+    }
+
+    fn remove(&self) -> Result<(), Problem> {
+        self.destroy(|pf, configs| pf.apply(configs, &[]).map(drop))
+            .map_err(|error| Problem::from_error(format_args!("its VFs are left: {error}")))
+    }
+
+    fn status(&self, _: &Context) -> Json {
+        let pf = Pf::find(&self.pf).ok();
+        let vf = |(nth, keys): (usize, &VfKeys)| VfStatus {
+            address: pf.as_ref().and_then(|pf| pf.vf_address(nth).ok()),
+            driver: keys.driver.write(),
+            port: self.loans.get(&nth).map(|loan| loan.port.name.as_str().into()),
+            passed_through: pf.as_ref().is_some_and(|pf| pf.is_passed_through(nth)),
+        };
+        json!(PfStatus { vfs: self.vfs().map(vf).collect() })
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+struct PfStatus {
+    vfs: Vec<VfStatus>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct VfStatus {
+    address: Option<String>,
+    driver: Json,
+    port: Option<String>,
+    passed_through: bool,
+}
+
+fn status_table(rows: &Rows) -> String {
+    let pfs = rows.with_health().map(|(name, health, PfStatus { vfs }): (_, Health, _)| {
+        let count = |is: fn(&VfStatus) -> bool| vfs.iter().filter(|vf| is(vf)).count().to_string();
+        let (passed, ports) = (count(|vf| vf.passed_through), count(|vf| vf.port.is_some()));
+        [name, health.describe("running", &[]), vfs.len().to_string(), passed, ports]
+    });
+    table(["SRIOV", "STATE", "VFS", "PASSED THROUGH", "PORTS"], pfs)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::topology::examples::{id, topology};
+    use crate::topology::plan::{Action, Observed, plan};
+
+    const CARD: &str = "switch.s = {}\nsriov.eth0 = { count = 2, vfs = [{ vlan = 7 }] }\n";
+    const UPLINK: &str = "port.up = { kind = 'vf', switch = 's', pf = 'eth0', vf = 1 }";
+
+    #[test]
+    fn a_port_that_comes_or_goes_updates_its_vf_and_leaves_the_keys_alone() {
+        let (bare, lent) = (topology(CARD), topology(&[CARD, UPLINK].concat()));
+        let card = id("sriov.eth0");
+        for (from, to, is_uplink) in [(&bare, &lent, true), (&lent, &bare, false)] {
+            let plan = plan(from, to, &Observed::default());
+            assert!(plan.ids(|action| action == Action::Update).eq([&card]));
+            let vf = to.resources[&card].spec::<SriovSpec>().unwrap().configs().remove(1);
+            assert_eq!((vf.settings.trust, vf.settings.spoof_check), (is_uplink, !is_uplink));
+        }
+        assert_eq!(bare.write()["sriov"], lent.write()["sriov"]);
+        assert_eq!(Topology::read(&lent.write(), None), Ok(lent));
+    }
+
+    #[test]
+    fn a_flag_spells_the_same_vfs_as_a_file() {
+        let read = |json| Vfs::read(&json, None).unwrap();
+        assert_eq!(
+            read(json!("vlan=7, link-state=up;;driver=vfio-pci")),
+            read(json!([{ "vlan": 7, "link_state": "up" }, {}, { "driver": "vfio-pci" }]))
+        );
+    }
+
+    #[test]
+    fn a_mistake_is_placed_at_its_vf_and_key() {
+        let twin = "mac=02:00:00:00:00:01";
+        for (keys, said) in [
+            (json!({ "vfs": 4 }), "vfs: this is a list; write count = 4"),
+            (json!({ "vfs": ";vlna=7" }), "vfs.1.vlna: unknown key \"vlna\"; did you mean"),
+            (json!({ "vfs": "mac=01:00:00:00:00:01" }), "vfs.0.mac: no station"),
+            (json!({ "vfs": format!("{twin};{twin}") }), "vfs.1.mac: VF 0 has"),
+            (json!({ "vfs": "qos=3" }), "vfs.0.vlan: qos"),
+            (json!({ "vfs": "min_tx_rate=9,max_tx_rate=8" }), "vfs.0.min_tx_rate: it is over"),
+            (json!({ "vfs": "owner=qemu" }), "vfs.0.owner: only"),
+            (json!({ "vfs": "driver=../x" }), "vfs.0.driver: \"../x\" is not valid"),
+            (json!({ "vfs": ";", "count": 1 }), "count: it is less"),
+        ] {
+            let problems = Topology::read(&json!({ "sriov": { "e": keys } }), None).unwrap_err();
+            assert!(problems.to_string().starts_with(&format!("sriov.e.{said}")), "{problems}");
+        }
+    }
+}
