@@ -122,6 +122,22 @@ fn what_was_stored_before_an_upgrade_is_there_after_it_and_stays_locked() {
     assert!(rival.err().unwrap().to_string().contains("is in use"));
 }
 
+#[test]
+fn a_lun_whose_file_is_back_returns_with_an_upgrade() {
+    let topology = "bdev.late = { kind = 'file', path = 'late.raw', size = '1M' }
+                    scsi.bus = { socket = 'bus.sock', luns = [{ bdev = 'late' }] }";
+    let mut daemon = Daemon::start(BINARY, topology).unwrap();
+    let whole = status(&daemon)["scsi"].clone();
+    daemon.kill().unwrap();
+    fs::rename(daemon.path("late.raw"), daemon.path("away")).unwrap();
+    daemon.restart().unwrap();
+    assert_ne!(status(&daemon)["scsi"], whole);
+
+    fs::rename(daemon.path("away"), daemon.path("late.raw")).unwrap();
+    daemon.cli(["upgrade", "--drain-timeout", "60s"]).unwrap();
+    assert_eq!(status(&daemon)["scsi"], whole);
+}
+
 /// A program that gives these answers on the wire, and then ends.
 fn impostor(daemon: &Daemon, answers: &[&str]) -> PathBuf {
     let framed = answers.iter().flat_map(|json| {

@@ -106,6 +106,20 @@ fn a_successor_that_lacks_a_feature_in_use_refuses_and_so_does_one_given_nonsens
 }
 
 #[test]
+fn a_front_end_that_has_shrunk_its_memory_is_left_behind_and_fails_no_handover() {
+    let old = Target::new();
+    let mut vmm = Vmm::boot(&old.socket(), 0);
+    vmm.assert_works();
+    vmm.file.set_len(0).unwrap();
+
+    let (new, frozen) = hand_over(&old, ram());
+    let status = new.server.status();
+    assert!(!status.connected && format!("{status:?}").contains("not within a file"), "{status:?}");
+    Vmm::boot(&new.socket(), 0).assert_works();
+    drop((old, frozen));
+}
+
+#[test]
 fn a_write_that_a_full_pool_holds_outlasts_a_change_of_memory_and_a_handover() {
     const CLUSTER: u64 = 1 << 20;
     for layout in [0, PACKED, IN_ORDER, PACKED | IN_ORDER] {

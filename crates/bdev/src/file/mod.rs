@@ -54,6 +54,12 @@ impl File {
         self.tenure.lock_state()
     }
 
+    /// Whether it is in the middle of giving its lock up, which takes a sync. A process that has
+    /// [adopted](crate::FileOptions::adopt) the file shares that lock, and must not use it meanwhile.
+    pub fn is_letting_go(&self) -> bool {
+        self.tenure.is_letting_go()
+    }
+
     /// Changes [`FileOptions::migratable`] while it is in use. Turning it off fails if another
     /// process has the file open. This may block.
     pub fn set_migratable(&self, migratable: bool) -> io::Result<()> {

@@ -82,6 +82,11 @@ impl Tenure {
         }
     }
 
+    pub(super) fn is_letting_go(&self) -> bool {
+        let state = self.state();
+        state.has_keeper && state.claims == 0
+    }
+
     pub(super) fn set_migratable(self: &Arc<Self>, is_migratable: bool) -> io::Result<()> {
         if self.state().is_migratable == is_migratable {
             return Ok(());
@@ -228,6 +233,21 @@ impl Drop for WriteClaim {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn it_is_letting_go_from_the_last_claims_end_until_the_lock_is_free() {
+        let tenure = Tenure::new(tempfile::tempfile().unwrap().into(), Syncs::default(), true);
+        tenure.state().is_held = true;
+        let (claim, stall) = (tenure.claim(), tenure.locking.lock().unwrap());
+        assert!(!tenure.is_letting_go());
+        drop(claim);
+        assert!(tenure.is_letting_go());
+        drop(stall);
+        while tenure.is_letting_go() {
+            thread::yield_now();
+        }
+        assert_eq!(tenure.lock_state(), LockState::Released);
+    }
 
     #[test]
     fn the_lock_stays_where_a_sync_has_failed() {

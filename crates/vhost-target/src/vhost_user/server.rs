@@ -125,7 +125,14 @@ impl Task {
                 Event::Input(connection) => return Some((connection, self.new_session())),
                 Event::Order(Order::Import(handover, reply)) => match self.import(handover).await {
                     Ok(imported) => return Some(imported),
-                    Err(error) => drop(reply.send(Err(error))),
+                    Err(error) => match error.downcast::<Error>() {
+                        // Refusing would let one VMM fail every handover.
+                        Ok(cause) if cause.is_spoilt_memory() => {
+                            report.error(format_args!("hung up on the VMM: {cause}"));
+                        }
+                        Ok(cause) => drop(reply.send(Err(io::Error::other(cause)))),
+                        Err(error) => drop(reply.send(Err(error))),
+                    },
                 },
                 Event::Order(_) => {}
             }

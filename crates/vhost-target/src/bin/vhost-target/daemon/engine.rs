@@ -70,7 +70,13 @@ impl Engine {
         if let Some(failure) = cores_failure {
             tracing::error!("not all of the saved cores are in use: {failure}");
         }
-        self.live.revive(&untried, &Spare::new());
+        let revived: BTreeSet<_> = self.live.revive(&untried, &Spare::new()).into_iter().collect();
+        // After an upgrade, some have started without a base that is back now.
+        let topology = self.live.lock().declared.topology.clone();
+        let users = &topology.with_users(&revived) - &revived;
+        if let Err(problem) = self.live.adjust(&topology, &users, |r, cx| r.update(cx)) {
+            tracing::warn!("{problem}");
+        }
     }
 
     pub(crate) fn change(

@@ -185,6 +185,11 @@ pub(crate) trait Running: Any + Send + Sync {
         Ok(Legacy::default())
     }
 
+    /// Whether it is still changing what it bequeaths, although the guests are paused.
+    fn is_busy(&self) -> bool {
+        false
+    }
+
     /// For a successor that has overlapped, what may have changed until the guests were paused.
     fn postscript(&self) -> Json {
         Json::Null

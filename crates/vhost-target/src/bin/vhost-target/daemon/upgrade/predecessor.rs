@@ -139,6 +139,7 @@ pub(super) fn hand_over(
         }
         _ => failed(error),
     })?;
+    settle::wait_for_rest(&live, patience.saturating_sub(start.elapsed()))?;
     let (bytes, fds) = frozen.export().map_err(failed)?.into_parts();
     let mut frozen = Some(frozen);
     let outcome = close(&live, &topology, &closing.ids, &mut frozen).and_then(|()| {
@@ -148,7 +149,8 @@ pub(super) fn hand_over(
     });
     if let Err(problem) = outcome {
         drop(successor);
-        take_back(&live, closing, Handover::from_parts(bytes, fds));
+        let sessions = Handover::from_parts(bytes, fds);
+        thaw_after(PAUSE, &mut frozen, || take_back(&live, closing, sessions));
         return Err(problem);
     }
 
@@ -231,19 +233,26 @@ fn close(
     if ids.is_empty() {
         return Ok(());
     }
-    let (done, waiting) = mpsc::channel::<()>();
-    let problems = thread::scope(|scope| {
-        let frozen = &mut *frozen;
-        let watchdog = move || {
-            frozen.take_if(|_| waiting.recv_timeout(PAUSE) == Err(mpsc::RecvTimeoutError::Timeout));
-        };
-        thread::Builder::new().spawn_scoped(scope, watchdog).map_err(failed)?;
-        let problems = end(live.take(ids), topology, Running::stop);
-        drop(done);
-        Ok::<_, Problem>(problems)
-    });
-    problems?.or(()).map_err(failed)?;
+    thaw_after(PAUSE, frozen, || end(live.take(ids), topology, Running::stop))
+        .or(())
+        .map_err(failed)?;
     frozen.as_ref().map(drop).ok_or_else(|| failed("the storage was too slow to close"))
+}
+
+/// Does `work`, which may hang with one guest's storage, and lets all others go on after `limit`.
+fn thaw_after<T>(limit: Duration, frozen: &mut Option<Frozen>, work: impl FnOnce() -> T) -> T {
+    let (done, waiting) = mpsc::channel::<()>();
+    thread::scope(|scope| {
+        let watchdog = move || {
+            frozen.take_if(|_| waiting.recv_timeout(limit) == Err(mpsc::RecvTimeoutError::Timeout));
+        };
+        if let Err(error) = thread::Builder::new().spawn_scoped(scope, watchdog) {
+            tracing::warn!("cannot limit the pause: {error}");
+        }
+        let outcome = work();
+        drop(done);
+        outcome
+    })
 }
 
 fn postscripts(live: &Live) -> Paused {

@@ -3,11 +3,12 @@
 
 use std::sync::{Arc, mpsc};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bdev::{Bdev, Op, Request};
 use executor::{Executor, PollMode};
 
+use crate::daemon::live::Live;
 use crate::topology::{Id, Problem};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -43,4 +44,18 @@ pub(super) fn flush(disks: Vec<(Id, Arc<dyn Bdev>)>) -> Result<(), Problem> {
         };
         Err(Problem::new(cause, "mend its storage, or delete it, and try again").of(id))
     })
+}
+
+/// Waits, in the pause, for what resources do by themselves. A lock that this process gave up
+/// after the handover would be the successor's, and one that it had no time to would stay for good.
+pub(super) fn wait_for_rest(live: &Live, patience: Duration) -> Result<(), Problem> {
+    let (start, running) = (Instant::now(), live.lock().running.clone());
+    while let Some((id, _)) = running.iter().find(|(_, instance)| instance.running.is_busy()) {
+        if start.elapsed() >= patience {
+            let remedy = "try again, or give a longer --drain-timeout";
+            return Err(Problem::new("it is still giving up its lock", remedy).of(id));
+        }
+        thread::sleep(Duration::from_millis(1));
+    }
+    Ok(())
 }

@@ -310,6 +310,10 @@ impl Running for OpenFile {
         Legacy::of([&self.file])
     }
 
+    fn is_busy(&self) -> bool {
+        self.file.is_letting_go()
+    }
+
     fn postscript(&self) -> Json {
         postscript(&self.file)
     }

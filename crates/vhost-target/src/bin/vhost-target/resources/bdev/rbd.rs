@@ -71,6 +71,11 @@ impl Definition for RbdSpec {
         self.read_only || self.snapshot.is_some()
     }
 
+    /// A writer must close its image, or the next would have to break its lock.
+    fn can_overlap(&self) -> bool {
+        self.is_read_only()
+    }
+
     fn survey(&self, survey: &Survey) -> Result<Option<Info>, Problem> {
         let config = self.config.as_deref().map(|path| KeyFile { key: "config", path });
         config.into_iter().chain(self.keyring()).try_for_each(|file| file.survey().map(drop))?;
