@@ -1,17 +1,20 @@
 //! An open image, with a connection to its cluster of its own.
 
-use std::ffi::{CString, OsStr, c_int};
+use std::ffi::{CStr, CString, OsStr, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::ptr::{null, null_mut};
 use std::sync::mpsc;
 use std::time::Duration;
 use std::{io, mem, thread};
 
-use crate::library::{Handle, Library};
+use crate::library::{Handle, Library, Setting};
 use crate::{Error, Options};
 
 /// How long closing is waited for, which gives up the image's lock.
 const CLOSING: Duration = Duration::from_secs(5);
+
+/// Room for all of librbd's settings, of which there are under a hundred.
+const MAX_SETTINGS: c_int = 1024;
 
 /// These hold whatever the configuration file says.
 const SETTINGS: [(&str, &str); 4] = [
@@ -106,7 +109,31 @@ impl Image {
         };
         this.check(status)?;
         this.handles.image = image;
+        if !options.is_read_only() {
+            this.check_overrides()?;
+        }
         Ok(this)
+    }
+
+    /// What `rbd config` has stored with the pool or the image outranks [`SETTINGS`].
+    fn check_overrides(&self) -> Result<(), Error> {
+        let (library, mut count) = (self.library, MAX_SETTINGS);
+        let mut all = Vec::<Setting>::with_capacity(count.unsigned_abs() as usize);
+        // SAFETY: the image is open, and there is room for `count`. A call that succeeds has filled
+        // in as many as it says, with texts that live until they are cleaned up.
+        let overridden = unsafe {
+            self.check((library.rbd_config_image_list)(self.handle(), all.as_mut_ptr(), &mut count))?;
+            all.set_len(count.unsigned_abs() as usize);
+            let is = |text, ours: &str| CStr::from_ptr(text).to_bytes() == ours.as_bytes();
+            let overridden = SETTINGS.into_iter().find(|&(key, value)| {
+                all.iter().any(|it| it.source != 0 && is(it.name, key) && !is(it.value, value))
+            });
+            (library.rbd_config_image_list_cleanup)(all.as_mut_ptr(), count);
+            overridden
+        };
+        overridden.map_or(Ok(()), |(key, value)| {
+            Err(Error::Overridden { name: self.name.clone(), key, value })
+        })
     }
 
     fn connect(&mut self, options: &Options) -> Result<(), Error> {

@@ -18,6 +18,15 @@ pub(crate) type Handle = *mut c_void;
 type Text = *const c_char;
 type Callback = unsafe extern "C" fn(Handle, *mut c_void);
 
+/// `rbd_config_option_t`.
+#[repr(C)]
+pub(crate) struct Setting {
+    pub(crate) name: Text,
+    pub(crate) value: Text,
+    /// `RBD_CONFIG_SOURCE_CONFIG`, which is 0, unless the pool or the image has its own.
+    pub(crate) source: c_int,
+}
+
 macro_rules! functions {
     ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)+) => {
         #[derive(Debug)]
@@ -51,6 +60,8 @@ functions! {
     rbd_open_read_only(Handle, Text, *mut Handle, Text) -> c_int;
     rbd_close(Handle) -> c_int;
     rbd_get_size(Handle, *mut u64) -> c_int;
+    rbd_config_image_list(Handle, *mut Setting, *mut c_int) -> c_int;
+    rbd_config_image_list_cleanup(*mut Setting, c_int);
     rbd_aio_create_completion(*mut c_void, Callback, *mut Handle) -> c_int;
     rbd_aio_get_return_value(Handle) -> isize;
     rbd_aio_release(Handle);

@@ -39,6 +39,12 @@ fn images_and_snapshots_conform_and_agree_with_cephs_own_tool() {
     disk.refresh().unwrap();
     assert_eq!(user.read(15 << 20, 512), Ok(vec![0; 512]));
 
+    ceph.run("rbd config pool set rbd rbd_cache true").unwrap();
+    let refusal = options().open("rbd", "disk");
+    assert!(matches!(refusal, Err(Error::Overridden { key: "rbd_cache", .. })), "{refusal:?}");
+    ceph.run("rbd config image set disk rbd_cache false").unwrap();
+    options().open("rbd", "disk").unwrap();
+
     assert!(matches!(options().open("rdb", "disk"), Err(Error::Pool { .. })));
     assert!(matches!(options().open("rbd", "dsik"), Err(Error::Image { .. })));
 }

@@ -23,6 +23,8 @@ struct Job {
     is_queued: bool,
     /// Whether a flush is still to be sent, once all else is answered.
     owes_flush: bool,
+    /// The first flush that can stand for its own, once it has had to wait for another.
+    covered_by: Option<u64>,
     was_lost: bool,
     /// When it last got any further.
     since: Instant,
@@ -100,6 +102,7 @@ impl Jobs {
             reached: 0,
             pieces: 0,
             is_queued: true,
+            covered_by: None,
             was_lost: false,
             since: now,
         }));
@@ -109,8 +112,10 @@ impl Jobs {
     #[inline]
     pub(super) fn send(&mut self, link: &mut Link, channel: usize, done: &mut Vec<Request>) {
         let Some(terms) = link.connection.as_ref().map(|it| it.terms) else { return };
-        while let Some(&key) = self.queue.front() {
+        let mut put_off = 0;
+        while let Some(&key) = self.queue.front().filter(|_| put_off < self.queue.len()) {
             let job = &mut self.all[key];
+            job.owes_flush &= !job.covered_by.is_some_and(|it| link.unflushed.has_flushed(it));
             let order = match job.next(terms, self.block) {
                 _ if job.request.result().is_err() => None,
                 None if job.owes_flush && job.pieces == 0 && terms.has(can::FLUSH) => {
@@ -126,6 +131,13 @@ impl Jobs {
                 }
                 continue;
             };
+            if order.command == command::FLUSH && link.is_flushing {
+                // All that wait share the next flush, and hold up nothing else meanwhile.
+                job.covered_by.get_or_insert(link.unflushed.next_flush());
+                self.queue.rotate_left(1);
+                put_off += 1;
+                continue;
+            }
             let fill = |payload: &mut [u8]| {
                 let is_data = job.request.op() == Op::Write && !payload.is_empty();
                 if !is_data || job.request.data().read_into(job.place(order), payload).is_err() {

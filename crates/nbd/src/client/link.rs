@@ -20,7 +20,7 @@ use super::unflushed::Unflushed;
 use crate::Error;
 use crate::buffer::Buffer;
 use crate::stream::Stream;
-use crate::wire::{Header, Order, SimpleReply, can, command, errno, magic};
+use crate::wire::{Header, Order, SimpleReply, can, command, errno, flag, magic};
 
 /// The most data in one request. With one more header, it is also what one poll moves each way.
 pub(super) const PIECE: u32 = 256 << 10;
@@ -80,7 +80,9 @@ pub(super) struct Link {
     /// By cookie.
     sent: Slab<Sent>,
     orphans: usize,
-    is_flushing: bool,
+    /// Whether a flush is on the wire. A host tells of lost pages only once, so of two flushes one
+    /// could succeed without them.
+    pub(super) is_flushing: bool,
     /// Calls the keeper.
     bell: Arc<OwnedFd>,
 }
@@ -165,6 +167,7 @@ impl Link {
         let is_kept =
             !matches!(order.command, command::READ | command::FLUSH) && terms.has(can::FLUSH);
         if self.orphans > 0
+            || self.is_flushing && order.command == command::FLUSH
             || output.room() < size_of::<Header>() + order.payload()
             || is_kept && !self.unflushed.has_room(order)
         {
@@ -177,6 +180,7 @@ impl Link {
             command::FLUSH => Some(self.unflushed.begin_flush()),
             _ => is_kept.then(|| self.unflushed.push(order, payload)),
         };
+        self.is_flushing |= order.command == command::FLUSH;
         self.sent.insert(Sent { owner, piece, number });
         true
     }
@@ -185,8 +189,7 @@ impl Link {
     #[inline]
     pub(super) fn transmit(&mut self, now: Instant) -> bool {
         if !self.is_flushing && self.unflushed.is_flush_due() {
-            self.is_flushing =
-                self.send(Owner::Link, Piece { job: 0, order: Order::FLUSH }, |_| ());
+            self.send(Owner::Link, Piece { job: 0, order: Order::FLUSH }, |_| ());
         }
         let Some(Connection { stream, output, .. }) = &mut self.connection else { return false };
         let had_any = output.room() < BUFFER;
@@ -255,8 +258,9 @@ impl Link {
             }
             input.consume(end);
             // Its host may have dropped the pages, so that the next flush would succeed without
-            // them. A new connection begins by writing them again.
-            if order.command == command::FLUSH && result.is_err() {
+            // them. A new connection begins by writing them again. Many servers do FUA by a flush.
+            let is_forced = order.flags & flag::FUA != 0 && self.unflushed.size() > 0;
+            if result.is_err() && (order.command == command::FLUSH || is_forced) {
                 return Err(Error::new("the server failed a flush", "check its storage"));
             }
         }
@@ -266,6 +270,7 @@ impl Link {
     #[inline]
     fn account(&mut self, sent: &Sent, outcome: Outcome) {
         let has_succeeded = outcome == Some(Ok(()));
+        self.is_flushing &= sent.piece.order.command != command::FLUSH;
         match (sent.number, sent.piece.order.command) {
             (Some(number), command::FLUSH) if has_succeeded => self.unflushed.end_flush(number),
             (None, _) | (_, command::FLUSH) => {}
@@ -283,7 +288,7 @@ impl Link {
                 mailbox.waker.wake_by_ref();
             }
             Owner::Orphan => self.orphans -= 1,
-            Owner::Link => self.is_flushing = false,
+            Owner::Link => {}
         }
     }
 }

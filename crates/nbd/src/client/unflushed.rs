@@ -80,6 +80,16 @@ impl Unflushed {
         self.flushes
     }
 
+    /// The number that the next flush will have.
+    pub(super) fn next_flush(&self) -> u64 {
+        self.flushes + 1
+    }
+
+    /// Whether that flush, or a later one, has succeeded.
+    pub(super) fn has_flushed(&self, number: u64) -> bool {
+        self.flushed >= number
+    }
+
     pub(super) fn end_flush(&mut self, number: u64) {
         self.flushed = self.flushed.max(number);
         self.trim();

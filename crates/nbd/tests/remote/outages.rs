@@ -133,6 +133,57 @@ fn after_a_failed_flush_the_writes_are_sent_again() {
 }
 
 #[test]
+fn after_a_failed_durable_write_the_earlier_writes_are_sent_again() {
+    let Some(site) = Site::new() else { return };
+    // nbdkit does FUA by a flush. The first fails, and drops what was written.
+    let folder = site.0.path().display();
+    let script = [
+        "eval",
+        "get_size=echo 1M",
+        "can_fua=echo emulate",
+        "pread=head -c $3 /dev/zero",
+        &format!("pwrite=cat > {folder}/cache$4"),
+        &format!("flush=cd {folder}; if mkdir once; then rm cache*; exit 1; fi; cp cache0 stored; :"),
+    ];
+    let _server = rig::remote::NbdServer::nbdkit(&site.path("nbd.sock"), script).unwrap();
+    let device = site.open(patient());
+    let mut user = User::new(&device, true);
+    user.write(0, &[7; 512]).unwrap();
+    let mut durable = User::request(Op::Write, 512, &[8; 512]);
+    durable.set_durable(true);
+    user.submit(durable);
+    let ended = rig::wait_until("the write to end", PATIENCE, || Ok(user.poll().pop()));
+    assert!(ended.unwrap().result().is_err());
+    user.run(Op::Flush, 0, &[]).unwrap();
+    assert_eq!(fs::read(site.path("stored")).unwrap(), [7; 512]);
+}
+
+#[test]
+fn flushes_go_one_at_a_time_and_those_that_wait_share_the_next() {
+    let Some(site) = Site::new() else { return };
+    let log = site.path("log");
+    let script = [
+        "eval",
+        "get_size=echo 1M",
+        "thread_model=echo parallel",
+        "pread=head -c $3 /dev/zero",
+        "pwrite=cat > /dev/null",
+        &format!("flush=printf '(' >> {0}; sleep 0.05; printf ')' >> {0}", log.display()),
+    ];
+    let _server = rig::remote::NbdServer::nbdkit(&site.path("nbd.sock"), script).unwrap();
+    let device = site.open(patient());
+    let (mut user, mut ended) = (User::new(&device, true), Vec::new());
+    (0..4).for_each(|_| user.submit(User::request(Op::Flush, 0, &[])));
+    let have_ended = || {
+        ended.extend(user.poll().iter().map(bdev::Request::result));
+        Ok((ended.len() == 4).then_some(()))
+    };
+    rig::wait_until("the flushes to end", PATIENCE, have_ended).unwrap();
+    assert_eq!(ended, [Ok(()); 4]);
+    assert_eq!(fs::read_to_string(log).unwrap(), "()()");
+}
+
+#[test]
 fn an_optional_device_opens_without_its_server_and_learns_its_size_later() {
     let Some(site) = Site::new() else { return };
     let device = site.open(patient().optional(true));
