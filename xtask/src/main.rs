@@ -4,6 +4,7 @@ mod bench;
 mod cargo;
 mod dist;
 mod emulate;
+mod fuzz;
 mod setup;
 
 use std::ffi::OsString;
@@ -32,6 +33,8 @@ enum Task {
         #[arg(long, default_value_t = 300)]
         rounds: u32,
     },
+    /// Feed the parsers coverage-guided input
+    Fuzz(fuzz::Options),
     /// Compare the daemon with its peers, in alternating runs
     Bench(bench::Options),
     /// Make a Debian package
@@ -47,6 +50,7 @@ fn main() -> ExitCode {
         Task::Test { arguments } => test(&arguments),
         Task::Emulate => setup::everything().and_then(|()| emulate::older_processors()),
         Task::Soak { rounds } => soak(rounds),
+        Task::Fuzz(options) => fuzz::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Dist(options) => dist::run(options),
         Task::TryInstall(source) => dist::trial::run(&source),

@@ -1,17 +1,24 @@
 //! The part of an executor that other threads reach: wake-ups, jobs and counters.
 //!
 //! The executor announces sleep under the same lock that senders post under, so either it sees
-//! the post or the sender sees the announcement and rings the bell.
+//! the post or the sender sees the announcement and rings the bell. `tests/models` checks that.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, PoisonError};
+#[cfg(not(loom))]
+use std::sync::{Mutex, MutexGuard, atomic::AtomicBool};
 use std::task::Wake;
 use std::time::Duration;
 use std::{fmt, io, mem, ptr};
 
+#[cfg(loom)]
+use loom::sync::{Mutex, MutexGuard, atomic::AtomicBool};
+#[cfg(not(loom))]
 use nix::sys::eventfd::EventFd;
 
+#[cfg(loom)]
+use crate::EventFd;
 use crate::{Local, PollMode};
 
 pub(crate) type Job = Box<dyn FnOnce(&Local) + Send>;

@@ -46,7 +46,8 @@ impl Pointer {
     }
 
     pub(crate) fn matches(&self, page: &Page) -> bool {
-        self.crc == crc32fast::hash(page)
+        // A fuzzer cannot forge checksums, as whoever can write to the base could.
+        cfg!(fuzzing) || self.crc == crc32fast::hash(page)
     }
 }
 

@@ -84,7 +84,8 @@ impl Superblock {
         if claimed.iter().all(Option::is_none) {
             return Ok(None);
         }
-        let sound = claimed.map(|block| block.filter(|block| block.crc == block.checksum()));
+        let sound = claimed
+            .map(|block| block.filter(|block| cfg!(fuzzing) || block.crc == block.checksum()));
         let age = |slot: usize| sound[slot].map(|block| block.generation.get());
         let slot = usize::from(age(1) > age(0));
         let newest = sound[slot].ok_or(Error::PoolDamaged("superblock"))?;

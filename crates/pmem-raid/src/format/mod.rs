@@ -7,5 +7,6 @@ pub(crate) mod table;
 
 /// The CRC-32 of a structure that starts with eight bytes of magic and then this checksum.
 fn checksum(structure: &[u8]) -> u32 {
-    crc32fast::hash(&structure[12..])
+    // A fuzzer cannot forge checksums, as whoever can write to a member could.
+    if cfg!(fuzzing) { 1 } else { crc32fast::hash(&structure[12..]) }
 }
