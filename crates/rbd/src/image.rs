@@ -122,7 +122,11 @@ impl Image {
         // SAFETY: the image is open, and there is room for `count`. A call that succeeds has filled
         // in as many as it says, with texts that live until they are cleaned up.
         let overridden = unsafe {
-            self.check((library.rbd_config_image_list)(self.handle(), all.as_mut_ptr(), &mut count))?;
+            self.check((library.rbd_config_image_list)(
+                self.handle(),
+                all.as_mut_ptr(),
+                &mut count,
+            ))?;
             all.set_len(count.unsigned_abs() as usize);
             let is = |text, ours: &str| CStr::from_ptr(text).to_bytes() == ours.as_bytes();
             let overridden = SETTINGS.into_iter().find(|&(key, value)| {

@@ -143,7 +143,9 @@ fn after_a_failed_durable_write_the_earlier_writes_are_sent_again() {
         "can_fua=echo emulate",
         "pread=head -c $3 /dev/zero",
         &format!("pwrite=cat > {folder}/cache$4"),
-        &format!("flush=cd {folder}; if mkdir once; then rm cache*; exit 1; fi; cp cache0 stored; :"),
+        &format!(
+            "flush=cd {folder}; if mkdir once; then rm cache*; exit 1; fi; cp cache0 stored; :"
+        ),
     ];
     let _server = rig::remote::NbdServer::nbdkit(&site.path("nbd.sock"), script).unwrap();
     let device = site.open(patient());
