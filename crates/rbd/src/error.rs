@@ -21,6 +21,11 @@ pub enum Error {
     Pool { name: String, cause: io::Error },
     #[error("cannot open the image {name:?}: {cause}; check the name, or `rbd create` it")]
     Image { name: String, cause: io::Error },
+    #[error(
+        "{name:?} or its pool has its own {key}, which could lose completed writes; run `rbd config \
+         image set` with {key} {value}"
+    )]
+    Overridden { name: String, key: &'static str, value: &'static str },
     #[error("the cluster has not answered within {0:?}; check mon_host, and `ceph status`")]
     Timeout(Duration),
     #[error("a name or a path has a NUL character; remove it")]
