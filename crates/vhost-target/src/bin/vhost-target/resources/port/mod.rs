@@ -125,10 +125,6 @@ impl Running for Served {
         self.nic().is_some_and(|server| server.status().connected)
     }
 
-    fn warnings(&self) -> Vec<String> {
-        if let Self::Vf(vf) = self { vf.warnings() } else { Vec::new() }
-    }
-
     fn set_cpus(&self, cpus: &[usize]) {
         match self {
             Self::Nic(server) => server.set_cpus(cpus),
@@ -148,7 +144,11 @@ impl Running for Served {
     }
 
     fn warnings(&self) -> Vec<String> {
-        if let Self::Tunnel(open) = self { open.tunnel.status().warnings } else { Vec::new() }
+        match self {
+            Self::Vf(vf) => vf.warnings(),
+            Self::Tunnel(open) => open.tunnel.status().warnings,
+            _ => Vec::new(),
+        }
     }
 
     fn stats(&self) -> Option<Json> {
