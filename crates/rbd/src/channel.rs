@@ -27,7 +27,9 @@ struct Inbox {
     results: Mutex<Vec<(usize, isize)>>,
     /// Lets a poll skip the lock.
     has_any: AtomicBool,
+    /// Each signal is a system call, so there is none until the channel waits to be dropped.
     arrival: Condvar,
+    is_awaited: AtomicBool,
     waker: Waker,
 }
 
@@ -39,7 +41,9 @@ impl Inbox {
     fn post(&self, slot: usize, result: isize) {
         self.results().push((slot, result));
         self.has_any.store(true, Ordering::Release);
-        self.arrival.notify_one();
+        if self.is_awaited.load(Ordering::Relaxed) {
+            self.arrival.notify_one();
+        }
         self.waker.wake_by_ref();
     }
 }
@@ -153,6 +157,7 @@ impl RbdChannel {
             results: Vec::with_capacity(depth).into(),
             has_any: false.into(),
             arrival: Condvar::new(),
+            is_awaited: false.into(),
             waker: opening.waker().clone(),
         });
         Self {
@@ -211,6 +216,8 @@ impl Channel for RbdChannel {
 /// librbd cannot take a call back, and may still write to its buffers.
 impl Drop for RbdChannel {
     fn drop(&mut self) {
+        // The lock orders this before any result that the wait does not find at once.
+        self.inbox.is_awaited.store(true, Ordering::Relaxed);
         let waited =
             self.inbox.arrival.wait_while(self.inbox.results(), |it| it.len() < self.in_flight);
         drop(waited);

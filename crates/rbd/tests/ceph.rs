@@ -28,6 +28,11 @@ fn images_and_snapshots_conform_and_agree_with_cephs_own_tool() {
     let contents = std::fs::read(copy).unwrap();
     assert!(user.read(0, 12 << 20).unwrap() == contents);
 
+    let mut leaving = User::new(&*disk, true);
+    (0..8).for_each(|_| leaving.submit(User::request(Op::Read, 0, &[0; 4096])));
+    assert!(leaving.poll().is_empty());
+    drop(leaving);
+
     ceph.run("rbd snap create disk@monday").unwrap();
     user.run(Op::WriteZeroes { len: 12 << 20, unmap: true }, 0, &[]).unwrap();
     let monday = options().snapshot("monday").open("rbd", "disk").unwrap();

@@ -25,7 +25,7 @@ pub(super) struct NbdChannel {
     jobs: Jobs,
     local: Local,
     waker: Waker,
-    /// For replies, with the generation of the connection; and for room, while there is none.
+    /// For replies, with the number of the connection; and for room, while there is none.
     input: Option<(u64, Watch<OwnedFd>)>,
     room: Option<Watch<OwnedFd>>,
     last_busy: Instant,
@@ -140,9 +140,10 @@ impl Channel for NbdChannel {
             };
             // An epoll set takes each descriptor once.
             let socket = || connection.stream.as_fd().try_clone_to_owned();
-            if self.input.as_ref().is_none_or(|(generation, _)| *generation != link.generation) {
+            let number = link.pulse.connections();
+            if self.input.as_ref().is_none_or(|(watched, _)| *watched != number) {
                 let watch = Watch::on_input(&self.local, socket()?, &self.waker)?;
-                (self.input, self.room) = (Some((link.generation, watch)), None);
+                (self.input, self.room) = (Some((number, watch)), None);
             }
             if !is_full {
                 self.room = None;

@@ -148,7 +148,11 @@ impl Keeper {
         if terms.has(can::TRIM) {
             self.repeat(call, terms, log, &discards)?;
         }
-        if terms.has(can::FLUSH) && !(writes.is_empty() && discards.is_empty()) {
+        if terms.has(can::FLUSH) {
+            if writes.is_empty() && discards.is_empty() {
+                // No flush is counted, or it would stand for those that are waiting.
+                return Ok(());
+            }
             self.send(call, Order::FLUSH, &[], 0)?;
             collect(call, 1)?;
         }

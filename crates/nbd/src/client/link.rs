@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::task::Waker;
 use std::time::Instant;
 
@@ -68,10 +69,28 @@ pub(super) struct Connection {
     output: Buffer,
 }
 
+/// What a mirror asks on every poll, and so must not wait for a core that has the link.
+#[derive(Default)]
+pub(super) struct Pulse {
+    connections: AtomicU64,
+    is_connected: AtomicBool,
+}
+
+impl Pulse {
+    #[inline]
+    pub(super) fn connections(&self) -> u64 {
+        self.connections.load(SeqCst)
+    }
+
+    #[inline]
+    pub(super) fn is_connected(&self) -> bool {
+        self.is_connected.load(SeqCst)
+    }
+}
+
 pub(super) struct Link {
     pub(super) connection: Option<Connection>,
-    /// Counts the connections.
-    pub(super) generation: u64,
+    pub(super) pulse: Arc<Pulse>,
     /// While there is no connection, why, and since when the server has not served.
     pub(super) trouble: Option<(Error, Instant)>,
     pub(super) last_reply: Instant,
@@ -91,7 +110,7 @@ impl Link {
     pub(super) fn new(unflushed: Unflushed, bell: Arc<OwnedFd>) -> Self {
         Self {
             connection: None,
-            generation: 0,
+            pulse: Arc::default(),
             trouble: None,
             last_reply: Instant::now(),
             unflushed,
@@ -106,7 +125,10 @@ impl Link {
     pub(super) fn connect(&mut self, stream: Stream, terms: Terms) {
         let (input, output) = (Buffer::new(BUFFER), Buffer::new(BUFFER));
         self.connection = Some(Connection { stream, terms, input, output });
-        (self.generation, self.trouble) = (self.generation + 1, None);
+        self.trouble = None;
+        // In this order, so that no one takes the new connection for the old.
+        self.pulse.connections.fetch_add(1, SeqCst);
+        self.pulse.is_connected.store(true, SeqCst);
         self.wake(|mailbox| mailbox.is_waiting);
     }
 
@@ -116,6 +138,7 @@ impl Link {
         // The keeper has the socket too, and watches for the server to finish and close it.
         let _ = shutdown(&connection.stream, Shutdown::Write);
         self.trouble = Some((why, since));
+        self.pulse.is_connected.store(false, SeqCst);
         let mut all = std::mem::take(&mut self.sent);
         all.drain().for_each(|sent| self.finish(&sent, None, &[]));
         self.wake(|_| true);
@@ -259,7 +282,7 @@ impl Link {
             input.consume(end);
             // Its host may have dropped the pages, so that the next flush would succeed without
             // them. A new connection begins by writing them again. Many servers do FUA by a flush.
-            let is_forced = order.flags & flag::FUA != 0 && self.unflushed.size() > 0;
+            let is_forced = order.flags & flag::FUA != 0 && !self.unflushed.is_empty();
             if result.is_err() && (order.command == command::FLUSH || is_forced) {
                 return Err(Error::new("the server failed a flush", "check its storage"));
             }

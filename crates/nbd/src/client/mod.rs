@@ -17,14 +17,16 @@ use std::{fmt, io};
 
 use bdev::{Bdev, Channel, Info, Opening, Shape, checked};
 
+use self::link::{Link, Pulse};
 pub use self::options::Options;
-use self::{channel::NbdChannel, dial::Terms, link::Link};
+use self::{channel::NbdChannel, dial::Terms};
 use crate::wire::can;
 use crate::{ClientTls, Error, Uri};
 
 /// What the device, its channels and its keeper share.
 struct Shared {
     link: Mutex<Link>,
+    pulse: Arc<Pulse>,
     shape: Shape,
     uri: Uri,
     tls: Option<ClientTls>,
@@ -96,7 +98,7 @@ impl Nbd {
         let link = self.0.link();
         Status {
             trouble: link.trouble.as_ref().map(|(why, _)| why.clone()),
-            connections: link.generation,
+            connections: link.pulse.connections(),
             unflushed: link.unflushed.size() as u64,
         }
     }
@@ -123,11 +125,11 @@ impl Bdev for Nbd {
     }
 
     fn is_reachable(&self) -> bool {
-        self.0.link().trouble.is_none()
+        self.0.pulse.is_connected()
     }
 
     fn connections(&self) -> u64 {
-        self.0.link().generation
+        self.0.pulse.connections()
     }
 
     fn forget_unflushed(&self, range: Range<u64>) {

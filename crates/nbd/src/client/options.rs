@@ -125,6 +125,7 @@ impl Options {
             }
         }
         let device = Nbd(Arc::new(Shared {
+            pulse: link.pulse.clone(),
             link: Mutex::new(link),
             shape: info.into(),
             uri: uri.clone(),

@@ -104,6 +104,10 @@ impl Unflushed {
         self.trim();
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
     /// The bytes of data that are kept.
     pub(super) fn size(&self) -> usize {
         self.data.len()

@@ -186,7 +186,11 @@ impl<'a> Session<'a> {
         if !self.slots.has_room(len) {
             return Ok(false);
         }
-        let (cost, now) = (LEAST_COST.max(len as u64), self.local.now());
+        let bytes = match op {
+            Ok(Some(Op::WriteZeroes { len, unmap: false })) => len,
+            _ => len as u64,
+        };
+        let (cost, now) = (LEAST_COST.max(bytes), self.local.now());
         if self.shared.bandwidth.as_ref().is_some_and(|bucket| !bucket.try_take(cost, now)) {
             self.alarm.set(now + RETRY);
             return Ok(false);

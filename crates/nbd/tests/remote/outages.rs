@@ -186,6 +186,41 @@ fn flushes_go_one_at_a_time_and_those_that_wait_share_the_next() {
 }
 
 #[test]
+fn a_flush_that_waited_behind_a_failed_one_still_reaches_the_server() {
+    let Some(site) = Site::new() else { return };
+    let flush = format!("flush=cd {}; printf f >> log; ! mkdir once", site.0.path().display());
+    let script = ["eval", "get_size=echo 1M", "pread=:", "pwrite=:", &flush];
+    let _server = rig::remote::NbdServer::nbdkit(&site.path("nbd.sock"), script).unwrap();
+    let device = site.open(patient());
+    let mut user = User::new(&device, true);
+    (0..2).for_each(|_| user.submit(User::request(Op::Flush, 0, &[])));
+    let mut ended = user.reap();
+    if ended.len() < 2 {
+        ended.extend(user.reap());
+    }
+    assert_eq!(ended.iter().map(|it| it.result().is_ok()).collect::<Vec<_>>(), [false, true]);
+    assert_eq!(fs::read_to_string(site.path("log")).unwrap(), "ff");
+}
+
+#[test]
+fn after_a_failed_durable_write_the_earlier_zeroing_is_sent_again() {
+    let Some(site) = Site::new() else { return };
+    let zero = format!("zero=printf z >> {}", site.path("log").display());
+    let script = ["eval", "get_size=echo 1M", "pread=:", "pwrite=exit 1", "flush=:", &zero];
+    let script = script.into_iter().chain(["can_fua=echo emulate"]);
+    let _server = rig::remote::NbdServer::nbdkit(&site.path("nbd.sock"), script).unwrap();
+    let device = site.open(patient());
+    let mut user = User::new(&device, true);
+    user.run(Op::WriteZeroes { len: 512, unmap: true }, 0, &[]).unwrap();
+    let mut durable = User::request(Op::Write, 512, &[8; 512]);
+    durable.set_durable(true);
+    user.submit(durable);
+    assert!(user.reap()[0].result().is_err());
+    user.run(Op::Flush, 0, &[]).unwrap();
+    assert_eq!(fs::read_to_string(site.path("log")).unwrap(), "zz");
+}
+
+#[test]
 fn an_optional_device_opens_without_its_server_and_learns_its_size_later() {
     let Some(site) = Site::new() else { return };
     let device = site.open(patient().optional(true));

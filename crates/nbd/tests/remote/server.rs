@@ -68,7 +68,9 @@ fn clients_are_kept_to_the_bandwidth_and_the_number_of_connections() {
     let limited = Server::options().max_connections(1).bandwidth(NonZeroU64::new(8 << 20).unwrap());
     let _server = site.serve(limited, Export::new(ram()));
     let (device, start) = (site.open(patient()), Instant::now());
-    User::new(&device, true).read(0, 4 << 20).unwrap();
+    let mut user = User::new(&device, true);
+    user.run(bdev::Op::WriteZeroes { len: 2 << 20, unmap: false }, 0, &[]).unwrap();
+    user.read(0, 2 << 20).unwrap();
     assert!(start.elapsed() > Duration::from_millis(350));
     let refusal = patient().open(&site.uri()).unwrap_err().to_string();
     assert!(refusal.contains("as many connections as it allows"), "{refusal}");

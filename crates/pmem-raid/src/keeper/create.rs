@@ -72,7 +72,7 @@ pub(super) async fn create(
         ports.zero(0, 0, table.geometry.payload(0));
         ports.finish().await.map_err(failed("wipe", device))?;
     }
-    label(ports, &mut table, &devices[..members]).await?;
+    label(ports, &mut table, &devices).await?;
 
     let stand = |(index, (listed, _)): (usize, (Listed, _))| {
         let standing = if index < members {
@@ -125,8 +125,10 @@ async fn wipe(ports: &mut Ports, device: &Arc<Device>) -> Result<Contents, Error
     examine::contents(ports, device, THOROUGH, true).await
 }
 
-/// Commit 0 claims every member before commit 1 makes the array exist on any.
-async fn label(ports: &mut Ports, table: &mut Table, devices: &[Arc<Device>]) -> Result<(), Error> {
+/// Commit 0 claims every member before commit 1 makes the array exist on any. `all` has the spares
+/// too.
+async fn label(ports: &mut Ports, table: &mut Table, all: &[Arc<Device>]) -> Result<(), Error> {
+    let devices = &all[..table.slots.len()];
     let mut buffer = Buffer::new(devices.len() * SIZE)?;
     devices.iter().enumerate().for_each(|(member, device)| ports.set(member, Some(device)));
     ports.flush(table.geometry.all());
@@ -140,9 +142,29 @@ async fn label(ports: &mut Ports, table: &mut Table, devices: &[Arc<Device>]) ->
             })
             .await;
         result?;
+        if commit == Some(1) {
+            check_distinct(&mut ports.sibling(), table, all).await?;
+        }
         if let Some(commit) = commit {
             (table.commit, table.confirmed) = (commit, table.quorum.map_or(0, |_| commit));
             scribe::submit(ports, &mut buffer, table);
+        }
+    }
+    Ok(())
+}
+
+/// Two addresses may lead to one remote disk, which then shows the claim of only one of them.
+async fn check_distinct(
+    ports: &mut Ports,
+    table: &Table,
+    devices: &[Arc<Device>],
+) -> Result<(), Error> {
+    for (index, device) in devices.iter().enumerate().filter(|(_, device)| device.is_remote) {
+        let label = examine::label(ports, device).await?.ok();
+        let label = label.filter(|label| label.table.array == table.array && label.slot != index);
+        if let Some(other) = label.and_then(|label| devices.get(label.slot)) {
+            let why = format!("it is the same disk as {:?}; give each its own", other.name);
+            return Err(Error::Unfit { member: device.name.clone(), why });
         }
     }
     Ok(())

@@ -118,6 +118,16 @@ fn a_silent_replica_holds_up_no_write_is_never_read_and_copies_only_what_it_miss
 }
 
 #[test]
+fn one_disk_behind_two_servers_is_not_taken_for_two_replicas() {
+    let site = Site::new(3, 0, 8 * MIB);
+    let alias = Server::new(site.disks.0[1].bdev(), false).member(2);
+    let refusal = replicas(patient(2)).open([site.member(0), site.member(1), alias]).unwrap_err();
+    assert!(refusal.to_string().contains("it is the same disk as"), "{refusal}");
+    let (array, data) = site.filled(&replicas(patient(2)));
+    site.assert_identical(&array, &data);
+}
+
+#[test]
 fn reads_are_local_and_otherwise_pass_over_a_replica_that_falls_silent() {
     let site = Site::new(3, 1, 8 * MIB);
     let (array, data) = site.filled(&replicas(Quorum::new(1).timeout(NEVER)));

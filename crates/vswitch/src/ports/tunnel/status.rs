@@ -57,7 +57,7 @@ impl TunnelStatus {
             spi_out: peer.outbound.iter().find(|key| key.left() > 0).map(|key| key.association.spi),
             spis_in: peer.inbound.iter().map(|key| key.association.spi).collect(),
             packets_left: packets_left(peer),
-            has_second_record: peer.outbound.first().map(|key| key.counter.has_second_record),
+            has_second_record: peer.outbound.first().map(|key| key.counter.has_second_record()),
         };
         let peers = plan.peers.iter().zip(plan.census(time)).map(describe).collect();
         Self { peers, warnings: warnings(plan, time) }

@@ -21,6 +21,7 @@ pub(crate) fn check(topology: &Topology) -> Result<(), Problems> {
     problems.extend(too_deep(&order));
     problems.extend(unsafe_sharing(&order));
     problems.extend(crate::resources::bdev::migratable::conflicts(&order));
+    problems.extend(crate::resources::bdev::remote::conflicts(topology));
     problems.extend(port::conflicts(topology));
     problems.extend(port::vf::conflicts(topology));
     problems.or(())

@@ -5,8 +5,8 @@
 
 use std::path::Path;
 use std::sync::Mutex;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
@@ -27,7 +27,7 @@ const BRIEF: Duration = Duration::from_secs(10);
 
 pub(crate) struct Counter {
     pub(super) owner: Owner,
-    pub(crate) has_second_record: bool,
+    has_second_record: AtomicBool,
     next: AtomicU64,
     /// The numbers below this are ours.
     reserved: AtomicU64,
@@ -43,6 +43,11 @@ struct Books {
     raised: Instant,
 }
 
+fn first_unused(record: &Record) -> u64 {
+    // A half that is lost may have been the newer one.
+    record.mark().saturating_add(if record.is_whole() { 0 } else { MAX_LEAD }).min(END)
+}
+
 impl Counter {
     pub(super) fn open(owner: Owner, folder: &Path, second: Option<&Path>) -> Result<Self, Error> {
         let first = Record::find(folder, owner, Role::Sent)?;
@@ -54,13 +59,8 @@ impl Counter {
                 "was copied or restored, so the key may have been used since; replace the key";
             return Err(Error::new(copy.path(), cause));
         }
-        let mark = |record: &Record| match record.is_whole() {
-            true => record.mark(),
-            // The half that is lost may have been the newer one.
-            false => record.mark().saturating_add(MAX_LEAD),
-        };
         // There is no packet 0 (RFC 4303, 3.3.3).
-        let next = found().map(mark).max().unwrap_or(0).clamp(1, END);
+        let next = found().map(first_unused).max().unwrap_or(0).max(1);
 
         let create = |folder| Record::create(folder, owner, Role::Sent, next);
         let first = first.map_or_else(|| create(folder), Ok)?;
@@ -68,7 +68,7 @@ impl Counter {
             Some(Err(error)) if error.is_forbidden => None,
             other => other.transpose()?,
         };
-        let has_second_record = other.is_some();
+        let has_second_record = other.is_some().into();
         let records = [first].into_iter().chain(other).collect();
         let counter = Self {
             owner,
@@ -81,6 +81,33 @@ impl Counter {
         };
         counter.reserve(&mut lock(&counter.books))?;
         Ok(counter)
+    }
+
+    /// Has a record in `second` from now on too, since that is where the next start will look.
+    pub(super) fn keep_record_in(&self, second: &Path) -> Result<(), Error> {
+        let books = &mut *lock(&self.books);
+        if !books.records.iter().any(|record| record.is_in(second)) {
+            let create = || Record::create(second, self.owner, Role::Sent, self.peek());
+            let record = match Record::find(second, self.owner, Role::Sent)?.map_or_else(create, Ok)
+            {
+                Err(error) if error.is_forbidden => {
+                    self.has_second_record.store(false, Relaxed);
+                    return Ok(());
+                }
+                record => record?,
+            };
+            self.next.fetch_max(first_unused(&record), Relaxed);
+            books.records.push(record);
+            // A record that is behind must not pass for one that is kept.
+            self.reserve(books).inspect_err(|_| drop(books.records.pop()))?;
+            books.records.retain(Record::exists);
+        }
+        self.has_second_record.store(true, Relaxed);
+        Ok(())
+    }
+
+    pub(crate) fn has_second_record(&self) -> bool {
+        self.has_second_record.load(Relaxed)
     }
 
     /// The next number.

@@ -172,7 +172,11 @@ pub(super) fn give_keys(
         if owner.sender == local {
             let mut known = old.iter().flat_map(|peer| &peer.outbound).map(|key| &key.counter);
             let counter = match known.find(|counter| counter.owner == owner) {
-                Some(counter) => counter.clone(),
+                Some(counter) => {
+                    let kept = esp.second_records.map(|folder| counter.keep_record_in(folder));
+                    kept.transpose().map_err(placed)?;
+                    counter.clone()
+                }
                 None => {
                     Counter::open(owner, esp.records, esp.second_records).map_err(placed)?.into()
                 }

@@ -3,7 +3,7 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::net::IpAddr;
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 use std::{fmt, io};
@@ -190,6 +190,18 @@ impl Record {
 
     pub(super) fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Whether this very file is in `folder`, by whatever path.
+    pub(super) fn is_in(&self, folder: &Path) -> bool {
+        let identity = |file: io::Result<fs::Metadata>| file.ok().map(|it| (it.dev(), it.ino()));
+        let there = fs::metadata(folder.join(self.path.file_name().unwrap_or_default()));
+        identity(there).is_some_and(|there| Some(there) == identity(self.file.metadata()))
+    }
+
+    /// Whether it has not been deleted.
+    pub(super) fn exists(&self) -> bool {
+        !self.file.metadata().is_ok_and(|file| file.nlink() == 0)
     }
 
     pub(super) fn mark(&self) -> u64 {

@@ -121,6 +121,30 @@ fn the_second_record_stands_in_for_a_state_that_is_lost_or_set_back() {
 }
 
 #[test]
+fn the_second_record_follows_a_key_file_that_moves_or_loses_it() {
+    let host = Host::new();
+    let counter = host.counter(Some("keys")).unwrap();
+    for folder in ["keys/../keys", "moved"] {
+        counter.keep_record_in(&host.path(folder)).unwrap();
+    }
+    fs::remove_dir_all(host.path("moved")).unwrap();
+    counter.keep_record_in(&host.path("moved")).unwrap();
+    drain(&counter);
+    counter.top_up();
+    let used = drain(&counter);
+    drop(counter);
+    for folder in ["moved", "keys"] {
+        fs::remove_dir_all(host.path("state")).unwrap();
+        assert_eq!(host.counter(Some(folder)).unwrap().peek(), used, "{folder}");
+    }
+
+    let counter = host.counter(None).unwrap();
+    Record::create(&host.path("ahead"), owner(), Role::Sent, 1 << 30).unwrap();
+    counter.keep_record_in(&host.path("ahead")).unwrap();
+    assert_eq!(counter.take(END, &std::thread::current()), Some(1 << 30));
+}
+
+#[test]
 fn a_key_is_refused_to_a_second_user_and_to_another_sender() {
     let host = Host::new();
     let _first = host.counter(Some("keys")).unwrap();

@@ -11,6 +11,7 @@ mod pmem;
 pub(crate) mod raid;
 mod ram;
 mod rbd;
+pub(crate) mod remote;
 mod split;
 
 use bdev::OpenError;

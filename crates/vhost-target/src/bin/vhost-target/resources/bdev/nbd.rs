@@ -78,6 +78,10 @@ impl Note {
 }
 
 impl NbdSpec {
+    pub(super) fn source(&self) -> String {
+        self.uri.to_string()
+    }
+
     fn certificates(&self) -> Option<Certificates<'_>> {
         self.tls_certificates.as_deref().map(Certificates)
     }
@@ -179,7 +183,7 @@ impl Definition for NbdSpec {
         let status = cx.own().map(|OpenNbd(device)| device.status());
         let connected = status.as_ref().is_some_and(|status| status.trouble.is_none());
         json!({
-            "source": self.uri.to_string(),
+            "source": self.source(),
             "health": if connected { "connected" } else { "disconnected" },
             "reachable": connected,
             "connections": status.as_ref().map(|status| status.connections),

@@ -1,6 +1,6 @@
 //! `kind = "rbd"`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -41,6 +41,19 @@ spec! {
 impl RbdSpec {
     fn pool(&self) -> &str {
         self.pool.as_ref().map_or("rbd", Name::as_str)
+    }
+
+    pub(super) fn cluster(&self) -> Option<&Path> {
+        self.config.as_deref()
+    }
+
+    /// Spelled as the `rbd` command takes it.
+    pub(super) fn source(&self) -> String {
+        let namespace = self.namespace.iter().map(Name::as_str);
+        let path: Vec<_> = [self.pool()].into_iter().chain(namespace).collect();
+        let snapshot = self.snapshot.as_ref().map(|name| format!("@{}", name.as_str()));
+        let (path, image) = (path.join("/"), self.image.as_str());
+        format!("{path}/{image}{}", snapshot.unwrap_or_default())
     }
 
     fn keyring(&self) -> Option<KeyFile<'_>> {
@@ -103,12 +116,7 @@ impl Definition for RbdSpec {
         &["open_timeout"]
     }
 
-    /// The source is spelled as the `rbd` command takes it.
     fn status(&self, _: &Context) -> Json {
-        let namespace = self.namespace.iter().map(Name::as_str);
-        let path: Vec<_> = [self.pool()].into_iter().chain(namespace).collect();
-        let snapshot = self.snapshot.as_ref().map(|name| format!("@{}", name.as_str()));
-        let (path, image) = (path.join("/"), self.image.as_str());
-        json!({ "source": format!("{path}/{image}{}", snapshot.unwrap_or_default()) })
+        json!({ "source": self.source() })
     }
 }
