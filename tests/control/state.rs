@@ -1,6 +1,9 @@
 //! What survives a restart, and what happens when it cannot.
 
 use std::fs;
+use std::path::Path;
+
+use serde_json::{Value, json};
 
 use crate::{FILE, Operator, RAM, assert_says, start, stopped};
 
@@ -33,6 +36,48 @@ fn the_first_format_of_the_state_is_read_and_written_unchanged() {
     daemon.ok("create null extra --size 1G");
     daemon.ok("delete bdev extra");
     assert_eq!(fs::read_to_string(daemon.path(SAVED)).unwrap(), golden);
+}
+
+/// `state-v1` is a whole directory. Its array is made first, since it names one by its random id.
+#[test]
+fn the_first_format_of_the_files_beside_it_is_read() {
+    let golden = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/control/state-v1");
+    let mut daemon = stopped();
+    let dir = daemon.dir().display().to_string();
+    let read = |path: &Path| fs::read_to_string(path).unwrap().replace("/DIR", &dir);
+    let server = start(&format!(
+        "bdev.ram = {{ kind = 'ram', size = '2M' }}
+         export.far = {{ bdev = 'ram', socket = '{dir}/far.sock' }}"
+    ));
+    daemon.run("").unwrap();
+    daemon.write("first.json", read(&golden.join("topology.json")));
+    daemon.ok("apply first.json");
+    let id = daemon.status()["bdev"]["mirror"]["raid"]["id"].as_str().unwrap().replace('-', "");
+    daemon.terminate().unwrap();
+    drop(server);
+
+    fs::remove_dir_all(daemon.state_dir()).unwrap();
+    for folder in ["", "keys"] {
+        let copy = daemon.state_dir().join(folder);
+        fs::create_dir(&copy).unwrap();
+        let files = golden.join(folder).read_dir().unwrap().map(Result::unwrap);
+        for file in files.filter(|it| it.path().is_file()) {
+            let text = read(&file.path()).replace("ARRAY", &id);
+            fs::write(copy.join(file.file_name()), text).unwrap();
+        }
+    }
+    daemon.run_without_file().unwrap();
+    let bdevs = &daemon.status()["bdev"];
+    assert_eq!([&bdevs["far away"]["size"], &bdevs["mirror"]["raid"]["active"]], [2 << 20, 1]);
+    let mut client = rpc::Client::connect(daemon.control_socket()).unwrap();
+    let mut first = |method| client.call::<Value>(method, json!({})).unwrap()[0].take();
+    assert_eq!(first("accel_crypto_keys_get")["name"], "disk");
+    assert_eq!(first("bdev_rbd_get_clusters_info")["user_id"], "admin");
+
+    daemon.kill().unwrap();
+    daemon.write("state/raid-mirror.id", format!("{:032x}\n", 1));
+    daemon.run_without_file().unwrap();
+    assert_eq!(daemon.status()["bdev"]["mirror"]["state"], "failed");
 }
 
 #[test]

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use rig::blk::Options;
-use rig::{Daemon, PATIENCE, require, wait_until};
+use rig::remote::{NbdServer, make_certificates};
+use rig::{Cryptsetup, Daemon, PATIENCE, require, wait_until};
 use serde_json::Value;
 
 use crate::{BINARY, SOCKET, connect, one_disk, ram};
@@ -41,16 +42,16 @@ fn stacks(dir: &Path) -> Daemon {
 }
 
 /// Does each step while every disk is being verified, and lets each get on between them.
-fn under_load(daemon: &Daemon, steps: usize, step: impl Fn(usize)) {
+fn under_load(daemon: &Daemon, disks: [&str; 4], steps: usize, mut step: impl FnMut(usize)) {
     struct Ending<'a>(&'a AtomicBool);
     impl Drop for Ending<'_> {
         fn drop(&mut self) {
             self.0.store(true, SeqCst);
         }
     }
-    let (is_over, rounds) = (&AtomicBool::new(false), DISKS.map(|_| AtomicUsize::new(0)));
+    let (is_over, rounds) = (&AtomicBool::new(false), disks.map(|_| AtomicUsize::new(0)));
     std::thread::scope(|scope| {
-        for (name, rounds) in DISKS.iter().zip(&rounds) {
+        for (name, rounds) in disks.iter().zip(&rounds) {
             let options = Options { queues: 2, depth: 8, span: 1 << 19, ..Options::default() };
             scope.spawn(move || {
                 let _ending = Ending(is_over);
@@ -95,7 +96,7 @@ fn every_kind_of_stack_is_handed_over_under_load_even_with_its_files_gone() {
     let config = daemon.cli(["config"]).unwrap();
     fs::remove_file(daemon.path("key")).unwrap();
     fs::remove_file(dir.path().join("disk.raw")).unwrap();
-    under_load(&daemon, 4, |_| {
+    under_load(&daemon, DISKS, 4, |_| {
         let before = pid(&daemon);
         let said = daemon.cli(["upgrade", "--drain-timeout", "60s"]).unwrap();
         assert!(pid(&daemon) != before && said.contains(&pid(&daemon).to_string()), "{said}");
@@ -120,6 +121,66 @@ fn what_was_stored_before_an_upgrade_is_there_after_it_and_stays_locked() {
         &one_disk(&format!("kind = 'file', path = '{}'", daemon.path("p0").display())),
     );
     assert!(rival.err().unwrap().to_string().contains("is in use"));
+}
+
+#[test]
+fn remote_disks_an_export_and_luks2_go_on_through_upgrades_even_with_a_replica_lost() {
+    let mut daemon = Daemon::new(BINARY).unwrap();
+    let tools = rig::program("nbdkit").and_then(|_| Cryptsetup::new(daemon.dir()));
+    let Some(cryptsetup) = require(tools) else { return };
+    fs::write(daemon.path("key"), "sesame").unwrap();
+    cryptsetup.format("luks.raw", 1 << 20, &format!("-d key {}", Cryptsetup::PBKDF2)).unwrap();
+    let [_far, _r1, mut r2] = ["far", "r1", "r2"]
+        .map(|name| NbdServer::nbdkit(&daemon.path(name), ["memory", "2M"]).unwrap());
+    let mut topology = String::from(
+        "bdev.remote = { kind = 'nbd', uri = 'nbd+unix:///?socket=far' }
+         bdev.r0 = { kind = 'file', path = 'r0', size = '2M' }
+         bdev.r1 = { kind = 'nbd', uri = 'nbd+unix:///?socket=r1' }
+         bdev.r2 = { kind = 'nbd', uri = 'nbd+unix:///?socket=r2', timeout = '1s' }
+         bdev.mirror = { kind = 'raid', level = 'raid1', members = ['r0', 'r1', 'r2'], write_quorum = 2 }
+         bdev.image = { kind = 'file', path = 'luks.raw' }
+         bdev.luks = { kind = 'crypt', format = 'luks2', base = 'image', key_file = 'key' }
+         bdev.ram = { kind = 'ram', size = '1M' }
+         export.out = { bdev = 'ram', socket = 'out' }
+         metrics.page = { listen = 0 }\n",
+    );
+    for disk in ["remote", "mirror", "luks"] {
+        topology += &format!("blk.{disk} = {{ bdev = '{disk}', socket = '{disk}.sock' }}\n");
+    }
+    daemon.run(&topology).unwrap();
+    fs::remove_file(daemon.path("key")).unwrap();
+    let uri = format!("kind = 'nbd', uri = 'nbd+unix:///?socket={}'", daemon.path("out").display());
+    let client = Daemon::start(BINARY, &one_disk(&uri)).unwrap();
+    let await_status = |pointer, wanted: Value| {
+        let is_so = || Ok((status(&daemon).pointer(pointer) == Some(&wanted)).then_some(()));
+        wait_until(pointer, PATIENCE, is_so).unwrap();
+    };
+
+    let exported = client.path(SOCKET).with_extension("");
+    under_load(&daemon, ["remote", "mirror", "luks", exported.to_str().unwrap()], 3, |nth| {
+        if nth == 2 {
+            r2.set_frozen(true).unwrap();
+            await_status("/bdev/r2/reachable", false.into());
+        }
+        eprintln!("{}", daemon.cli(["upgrade", "--drain-timeout", "60s"]).unwrap());
+    });
+    assert!(daemon.log().contains("bdev.r2: out of touch with its server: it has yet to be"));
+    r2.set_frozen(false).unwrap();
+    await_status("/bdev/mirror/health", "healthy".into());
+    assert!(status(&daemon)["metrics"]["page"]["url"].is_string());
+}
+
+#[test]
+fn nothing_is_closed_that_could_not_be_opened_again() {
+    let mut daemon = Daemon::new(BINARY).unwrap();
+    let Some(()) = require(make_certificates(&daemon.path("pki"))) else { return };
+    let topology = "bdev.ram = { kind = 'ram', size = '1M' }
+                    export.out = { bdev = 'ram', socket = 'out', tls_certificates = 'pki' }";
+    daemon.run(topology).unwrap();
+    fs::remove_file(daemon.path("pki/server-key.pem")).unwrap();
+    let said = format!("{:#}", daemon.cli(["upgrade"]).unwrap_err());
+    assert!(said.contains("export.out.tls_certificates") && said.contains("not exist"), "{said}");
+    assert_eq!(status(&daemon)["export"]["out"]["state"], "running");
 }
 
 #[test]
@@ -173,7 +234,7 @@ fn the_old_daemon_goes_on_at_whichever_step_the_new_one_fails() {
     };
     assert!(refusal(&daemon.path("absent")).contains("cannot start"));
     fs::remove_file(daemon.path("key")).unwrap();
-    under_load(&daemon, cases.len() + 1, |nth| match cases.get(nth) {
+    under_load(&daemon, DISKS, cases.len() + 1, |nth| match cases.get(nth) {
         Some((answers, cause)) => {
             let said = refusal(&impostor(&daemon, answers));
             assert!(said.contains(cause), "{said}");

@@ -77,6 +77,20 @@ fn half_a_message_is_finished_with_the_successor() {
 }
 
 #[test]
+fn a_device_that_has_gone_on_and_lost_its_front_end_does_not_take_it_back() {
+    const UNKNOWN_VERSION: [u32; 3] = [17, 2, 0];
+    let target = Target::new();
+    let mut socket = UnixStream::connect(target.socket()).unwrap();
+    target.wait_for("the front end", |status| status.connected);
+    let stale = target.cores.freeze(PATIENCE).unwrap().export().unwrap();
+    socket.write_all(&UNKNOWN_VERSION.map(u32::to_ne_bytes).concat()).unwrap();
+    target.wait_for("the hang-up", |status| !status.connected);
+
+    target.cores.import(stale).unwrap();
+    assert!(!target.server.status().connected);
+}
+
+#[test]
 fn a_device_that_does_not_drain_is_named_and_the_others_go_on() {
     let stuck = Target::new();
     let other = Target::with(ram(), &stuck.cores, |blk| blk);

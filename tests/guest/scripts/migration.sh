@@ -53,24 +53,29 @@ has_passed() {
     [ "$count" -ge "$2" ]
 }
 
-# advance FILE COUNT
+# advance FILE:COUNT...: waits until each has grown by that much from now.
 advance() {
-    read -r count _ <"$1"
-    await "$1 to grow" has_passed "$1" $((count + $2))
+    for step; do
+        read -r count _ <"${step%:*}"
+        set -- "$@" "${step%:*}:$((count + ${step##*:}))"
+        shift
+    done
+    for goal; do
+        await "${goal%:*} to grow" has_passed "${goal%:*}" "${goal##*:}"
+    done
 }
 
-disks="split packed lun-split lun-packed"
+stream=/sys/class/net/eth0/statistics/rx_bytes:100000
+set -- "$(sysfs lun-split)/stat:40" "$(sysfs lun-packed)/stat:40" \
+    "$(sysfs split)/stat:40" "$(sysfs packed)/stat:40" $stream
 round=0
 order=again
 until [ "$order" = stop ]; do
     if [ "$order" = "drop scsi" ]; then
         end scsi
-        disks="split packed"
+        shift 2
     fi
-    for disk in $disks; do
-        advance "$(sysfs "$disk")/stat" 40
-    done
-    advance /sys/class/net/eth0/statistics/rx_bytes 100000
+    advance "$@"
     echo "busy $round"
     round=$((round + 1))
     read -r order

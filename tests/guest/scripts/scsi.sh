@@ -11,14 +11,19 @@ device() {
     return 1
 }
 
-# await WHAT COMMAND...: the kernel scans, and takes events, in the background.
+mkfifo /tmp/silence
+
+# await WHAT COMMAND...: the kernel scans, and takes events, in the background. It starts no
+# process of its own, since in a busy emulated guest each takes longer than the pause.
 await() {
     what=$1
     shift
-    deadline=$(($(date +%s) + 120))
+    IFS=. read -r began _ </proc/uptime
     until "$@" >/dev/null; do
-        [ "$(date +%s)" -lt $deadline ] || fail "gave up waiting for $what"
-        sleep 0.1
+        IFS=. read -r now _ </proc/uptime
+        [ $((now - began)) -lt 120 ] || fail "gave up waiting for $what"
+        # shellcheck disable=SC3045 # The shell is busybox's.
+        read -r -t 0.1 _ <>/tmp/silence || true
     done
 }
 

@@ -66,6 +66,45 @@ fn the_lock_follows_a_guest_that_migrates_and_stays_with_one_that_pauses_or_rese
 }
 
 #[test]
+fn the_lock_stays_through_upgrades_and_goes_if_its_guest_is_left_behind() {
+    let dir = rig::scratch_dir().unwrap();
+    let [old, new] = [(); 2].map(|()| start(&topology(dir.path(), true, BLK)));
+    let upgrade = || old.cli(["upgrade", "--drain-timeout", "60s"]).unwrap();
+    let mut guest = Vmm::boot(&old.path("disk"), 0);
+    assert_eq!(guest.write(0, &[1; 512]).0, S_OK);
+    let mut rival = Vmm::boot(&new.path("disk"), 0);
+    rival.put(DATA, &[2; 512]);
+    rival.submit(0, 0, header(T_OUT, 0), &SECTOR);
+    await_lock(&new, "awaited");
+    upgrade();
+    assert_eq!((guest.read(0, 512)[0], rival.status(0)), (1, UNTOUCHED));
+
+    // Stopped, so that only the next daemon finds the memory gone.
+    guest.stop_rings();
+    guest.file.set_len(0).unwrap();
+    upgrade();
+    rival.reap(0);
+    assert_eq!((rival.status(0), first_byte(dir.path())), (S_OK, 2));
+}
+
+/// The controller is closed in the pause for its volume, and so gives up the file's lock.
+#[test]
+fn a_lun_beside_a_volume_has_its_lock_after_an_upgrade() {
+    let dir = rig::scratch_dir().unwrap();
+    let luns = "bdev.ram = { kind = 'ram', size = '32M' }
+                pool.main = { base = 'ram', cluster_size = '64K' }
+                bdev.volume = { kind = 'lvol', pool = 'main', size = '1M' }
+                scsi.vm = { socket = 'disk', luns = ['image', 'volume'] }";
+    let [old, new] = [luns, BLK].map(|device| start(&topology(dir.path(), true, device)));
+    let _guest = scsi::Guest::boot(&old.path("disk"), 0);
+    await_lock(&old, "held");
+    old.cli(["upgrade", "--drain-timeout", "60s"]).unwrap();
+    await_lock(&old, "held");
+    let _rival = Vmm::boot(&new.path("disk"), 0);
+    await_status(&new, "/bdev/image/warnings", "another daemon has the file's lock");
+}
+
+#[test]
 fn a_lun_that_waits_for_its_lock_holds_up_no_other() {
     let dir = rig::scratch_dir().unwrap();
     let luns = "bdev.ram = { kind = 'ram', size = '1M' }

@@ -4,6 +4,7 @@ mod containment;
 mod dirty_log;
 mod handover;
 mod leaks;
+mod succession;
 
 use rig::{Daemon, PATIENCE, wait_until};
 use serde_json::Value;

@@ -60,6 +60,12 @@ impl File {
         self.tenure.is_letting_go()
     }
 
+    /// Takes up the lock that was held by the process that it was [adopted](FileOptions::adopt)
+    /// from, before any other claim is made. It is then given up with the last claim, as ever.
+    pub fn inherit_lock(&self) -> WriteClaim {
+        self.tenure.inherit()
+    }
+
     /// Changes [`FileOptions::migratable`] while it is in use. Turning it off fails if another
     /// process has the file open. This may block.
     pub fn set_migratable(&self, migratable: bool) -> io::Result<()> {

@@ -71,6 +71,12 @@ impl Tenure {
         WriteClaim(self.clone())
     }
 
+    /// For a turn that came with the descriptor.
+    pub(super) fn inherit(self: &Arc<Self>) -> WriteClaim {
+        self.state().is_held = true;
+        self.claim()
+    }
+
     pub(super) fn lock_state(&self) -> LockState {
         let state = self.state();
         match (state.is_held, state.claims > 0, state.failure) {

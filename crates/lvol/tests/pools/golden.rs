@@ -61,3 +61,30 @@ fn the_first_format_still_opens() {
     }
     pool.create("new", SMALL, Provisioning::Thin).unwrap();
 }
+
+/// The words are those that `docs/formats.md` specifies. `root` has id 1 and sequence number 3.
+#[test]
+fn the_first_format_of_the_journal_is_still_replayed() {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    let boot = boot.trim().replace('-', "");
+    let [high, low] = [&boot[..16], &boot[16..]].map(|half| u64::from_str_radix(half, 16).unwrap());
+    let mut words = vec![u64::from_le_bytes(*b"VHTJRNL\x01"), high, low, 6, 0, 0, 0, 0];
+    let entries = [
+        [5, 1, 5000, 5001, 0, 0, 0, 0, 0],
+        [u64::MAX, 1, 3, 4, 41, 0, 0, 0, 0b10],
+        [3, 1, 0, 1, 0, 0, 0, 0, 0],
+        [4, 1, 2, 3, 40, 0, 0, 0, 0],
+    ];
+    words.extend(entries.concat());
+    words.resize(8 + 2048 * 9, 0);
+    let (dir, base) = (tempfile::tempdir().unwrap(), unpack(IMAGE));
+    let journal: Vec<_> = words.into_iter().flat_map(u64::to_ne_bytes).collect();
+    std::fs::write(dir.path().join("pool-8e7ebb7731c3300f.journal"), journal).unwrap();
+    fill(&*base, 40 * SMALL, 2 * SMALL, 5);
+
+    let pool = options().journal_dir(dir.path()).open(base).unwrap();
+    let root = pool.volume("root").unwrap();
+    assert_runs(&root, 0, &[(1, 512), (3, 512), (0, 2 * SMALL - 1024), (5, SMALL)]);
+    assert_runs(&root, 3 * SMALL, &[(0, 512), (5, 512), (0, SMALL)]);
+    assert_runs(&root, FAR, &[(0, SMALL)]);
+}

@@ -32,6 +32,7 @@ pub struct Options {
     label: Option<String>,
     assumed: Option<Info>,
     is_optional: bool,
+    is_deferred: bool,
 }
 
 impl Default for Options {
@@ -45,6 +46,7 @@ impl Default for Options {
             label: None,
             assumed: None,
             is_optional: false,
+            is_deferred: false,
         }
     }
 }
@@ -92,6 +94,11 @@ impl Options {
         Self { is_optional, ..self }
     }
 
+    /// If it can open while the server is away, has it do so at once and connect afterwards.
+    pub fn deferred(self, is_deferred: bool) -> Self {
+        Self { is_deferred, ..self }
+    }
+
     /// Connects, which blocks for up to 10 s.
     pub fn open(self, uri: &Uri) -> Result<Nbd, Error> {
         if uri.is_tls() != self.tls.is_some() {
@@ -101,7 +108,11 @@ impl Options {
             ));
         }
         let can_wait = self.assumed.is_some() || self.is_optional;
-        let first = dial(uri, self.tls.as_ref(), if can_wait { SPARED } else { NEEDED });
+        let first = match can_wait {
+            true if self.is_deferred => Err(Error::new("it has yet to be called", "wait")),
+            true => dial(uri, self.tls.as_ref(), SPARED),
+            false => dial(uri, self.tls.as_ref(), NEEDED),
+        };
         let info = match (&first, self.assumed) {
             (Ok((_, terms)), _) => self.shape(*terms)?,
             (Err(_), Some(info)) => info,

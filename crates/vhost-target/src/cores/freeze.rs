@@ -53,7 +53,7 @@ impl Cores {
         Ok(frozen)
     }
 
-    /// Has each device go on with the VMM that one of its kind and name had, unless it has one.
+    /// Has each device go on with the VMM that one of its kind and name had, unless it has had one.
     /// A VMM that has spoilt the memory that it shared is left out, as its device's status says.
     pub fn import(&self, handover: Handover) -> Result<(), HandoverError> {
         let tenants = self.pool.lock().tenants().clone();

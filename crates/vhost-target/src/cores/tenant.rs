@@ -40,7 +40,7 @@ pub(crate) enum Order {
     Gate(Gate, mpsc::Sender<()>),
     /// Describe the front end, if there is one. The gate is shut.
     Export(mpsc::Sender<io::Result<Handover>>),
-    /// Go on with this front end, unless there is one.
+    /// Go on with this front end, unless there has been one.
     Import(Handover, mpsc::Sender<io::Result<()>>),
 }
 

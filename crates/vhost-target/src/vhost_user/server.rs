@@ -93,7 +93,9 @@ struct Task {
 impl Task {
     async fn run(mut self, door: Door) {
         let (local, report) = (self.local.clone(), self.report.clone());
-        while let Some((mut connection, mut session)) = self.admit(&door).await {
+        let mut is_new = true;
+        while let Some((mut connection, mut session)) = self.admit(&door, is_new).await {
+            is_new = false;
             let others = async { match door.turn_away(&local, &report).await {} };
             let go_on = or(self.converse(&mut connection, &mut session), others).await;
             // Drained before hanging up: the front end then takes the rings back.
@@ -116,13 +118,15 @@ impl Task {
         Session::new(self.device.clone(), self.report.clone(), self.tenant.clone())
     }
 
-    /// The next front end, unless the server is to stop.
-    async fn admit(&mut self, door: &Door) -> Option<(Connection, Session)> {
+    /// The next front end, unless the server is to stop. Only a new device imports one: any other
+    /// has gone on since the export, and would serve requests a second time.
+    async fn admit(&mut self, door: &Door, is_new: bool) -> Option<(Connection, Session)> {
         let (local, report) = (self.local.clone(), self.report.clone());
         loop {
             match self.next(door.next(&local, &report)).await {
                 Event::Stop => return None,
                 Event::Input(connection) => return Some((connection, self.new_session())),
+                Event::Order(Order::Import(..)) if !is_new => {}
                 Event::Order(Order::Import(handover, reply)) => match self.import(handover).await {
                     Ok(imported) => return Some(imported),
                     Err(error) => match error.downcast::<Error>() {

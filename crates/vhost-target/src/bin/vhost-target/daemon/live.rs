@@ -206,6 +206,15 @@ impl Live {
         ids.into_iter().filter_map(|id| inventory.running.remove_entry(id)).collect()
     }
 
+    /// Foresees whether `id`, which runs, could be revived once it has stopped.
+    pub(super) fn check_revival(&self, topology: &Topology, id: &Id) -> Result<(), Problem> {
+        let resource = topology.find(id)?;
+        let intent = Intent::to_revive(topology, id);
+        let mut cx = Context { intent, ..self.context(id, resource) };
+        cx.instances.remove(id);
+        resource.survey(&cx.survey(&resource.uses())).map(drop).map_err(|problem| problem.of(id))
+    }
+
     /// Starts whichever of `ids` are declared and not running, and returns those that now run. One
     /// that cannot is marked as failed. No file is created.
     pub(super) fn revive(&self, ids: &BTreeSet<Id>, spare: &Spare) -> Vec<Id> {
@@ -217,7 +226,7 @@ impl Live {
             }
             let bases = self.context(id, resource).check_bases(&resource.uses());
             let started = bases.and_then(|()| socket_for(resource, spare)).and_then(|socket| {
-                let intent = Intent { is_known: true, ..Intent::default() }.on_bases(&topology, id);
+                let intent = Intent::to_revive(&topology, id);
                 self.start((id, resource), &Instances::new(), intent, socket)
             });
             let mut inventory = self.lock();

@@ -47,6 +47,11 @@ pub(crate) struct Intent {
 }
 
 impl Intent {
+    /// For what was declared before, and is started again with no request.
+    pub(crate) fn to_revive(topology: &Topology, id: &Id) -> Self {
+        Self { is_known: true, ..Self::default() }.on_bases(topology, id)
+    }
+
     /// What keeps its state on bases that start blank is made afresh each time.
     pub(crate) fn on_bases(self, topology: &Topology, id: &Id) -> Self {
         let formats = topology.resources.get(id).is_some_and(|it| it.keeps_state_on_bases());

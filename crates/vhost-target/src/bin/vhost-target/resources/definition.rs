@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use bdev::{Bdev, Info};
+use bdev::{Bdev, Info, WriteClaim};
 use serde_json::Value as Json;
 
 use super::device::SocketKeys;
@@ -195,8 +195,11 @@ pub(crate) trait Running: Any + Send + Sync {
         Json::Null
     }
 
-    /// Takes a [`Self::postscript`] that is not null.
-    fn catch_up(&self, _postscript: &Json) {}
+    /// Takes a [`Self::postscript`] that is not null. If it has inherited a lock, that stays for
+    /// as long as the claim returned, or any made meanwhile.
+    fn catch_up(&self, _postscript: &Json) -> Option<WriteClaim> {
+        None
+    }
 
     /// Drains, flushes and lets go. What stood on it has stopped before.
     fn stop(self: Box<Self>) -> Result<(), Problem> {

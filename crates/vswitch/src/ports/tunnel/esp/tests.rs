@@ -169,6 +169,23 @@ fn the_golden_record_is_read_and_as_a_copy_counts_only_beside_an_original() {
     assert_eq!(host.counter(None).unwrap().peek(), 6_000_000 + FIRST_LEAD);
 }
 
+/// For the same key, with marks of 10 and 20, and 30 as the latest.
+#[test]
+fn the_golden_records_of_a_receiver_are_read() {
+    let seen = ("seen", &include_bytes!("../../../../tests/golden/esp-v1.seen")[..]);
+    let latest = ("latest", &include_bytes!("../../../../tests/golden/esp-v1.latest")[..]);
+    for (files, top) in [(&[seen][..], 20), (&[seen, latest], 30)] {
+        let host = Host::new();
+        fs::create_dir(host.path("state")).unwrap();
+        for (extension, bytes) in files {
+            let path = host.path(&format!("state/e75537958be234e91c59b913c2bc8da7.{extension}"));
+            fs::write(path, bytes).unwrap();
+        }
+        let key = host.inbound(Cipher::AesGcm);
+        assert_eq!([top, top + 1].map(|n| receive(&key, n)), [Err(Reason::Replayed), Ok(())]);
+    }
+}
+
 #[test]
 fn a_key_that_is_used_up_gives_way_to_the_next_and_never_wraps() {
     for (is_extended, end) in [(false, 1 << 32), (true, END)] {

@@ -127,9 +127,7 @@ pub(super) fn hand_over(
         .map_err(failed)?;
     let closing = prepare(engine, &topology, &mut successor, &departure)?;
     departure.drop_daemons_end();
-    let disk = |id: &Id| Some((id.clone(), live.instance(id)?.running.bdev()?));
-    let disks = closing.ids.iter().filter_map(disk).filter(|(_, disk)| !disk.info().read_only());
-    settle::flush(disks.collect())?;
+    settle::flush(&live, &topology, &closing.ids)?;
     successor.wire.set_patience(PAUSE).map_err(failed)?;
 
     let start = Instant::now();
@@ -139,10 +137,10 @@ pub(super) fn hand_over(
         }
         _ => failed(error),
     })?;
-    settle::wait_for_rest(&live, patience.saturating_sub(start.elapsed()))?;
     let (bytes, fds) = frozen.export().map_err(failed)?.into_parts();
     let mut frozen = Some(frozen);
     let outcome = close(&live, &topology, &closing.ids, &mut frozen).and_then(|()| {
+        settle::wait_for_rest(&live, patience)?;
         let borrowed: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
         successor.ask(&postscripts(&live), (&bytes, &borrowed), Progress::Ready)?;
         successor.wire.say(&Go {}).map_err(|error| successor.lost(&error))
@@ -195,6 +193,10 @@ fn prepare(
             closing.sockets.insert(socket.identity(), socket.clone());
         }
         if !overlaps {
+            // If its files have gone, neither daemon could start it again.
+            if legacy.fds.is_empty() {
+                engine.live.check_revival(topology, id)?;
+            }
             closing.legacies.insert(id.clone(), bequeath()?);
         }
         let socket = instance.socket.as_ref().map(|socket| socket.made().clone());

@@ -1,6 +1,7 @@
 //! Flushes, while guests still run, what an upgrade must close. That leaves little to write in the
 //! pause, and finds storage that hangs or has failed before any guest waits for it.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -9,12 +10,24 @@ use bdev::{Bdev, Op, Request};
 use executor::{Executor, PollMode};
 
 use crate::daemon::live::Live;
-use crate::topology::{Id, Problem};
+use crate::topology::{Id, Problem, Topology};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
-pub(super) fn flush(disks: Vec<(Id, Arc<dyn Bdev>)>) -> Result<(), Problem> {
-    let ids: Vec<_> = disks.iter().map(|(id, _)| id.clone()).collect();
+/// The writable disks among `ids` that are under no other. A layer flushes its own bases, and may
+/// do without one that is lost, as a mirror does.
+fn tops(live: &Live, topology: &Topology, ids: &BTreeSet<Id>) -> BTreeMap<Id, Arc<dyn Bdev>> {
+    let disk = |id| live.instance(id)?.running.bdev().filter(|disk| !disk.info().read_only());
+    let mut disks: BTreeMap<_, _> =
+        ids.iter().filter_map(|id| Some((id.clone(), disk(id)?))).collect();
+    let layers = disks.keys().filter_map(|id| topology.resources.get(id));
+    let bases: BTreeSet<_> = layers.flat_map(|it| it.uses()).map(|used| used.base).collect();
+    disks.retain(|id, _| !bases.contains(id));
+    disks
+}
+
+pub(super) fn flush(live: &Live, topology: &Topology, ids: &BTreeSet<Id>) -> Result<(), Problem> {
+    let (ids, disks): (Vec<_>, Vec<_>) = tops(live, topology, ids).into_iter().unzip();
     if ids.is_empty() {
         return Ok(());
     }
@@ -24,7 +37,7 @@ pub(super) fn flush(disks: Vec<(Id, Arc<dyn Bdev>)>) -> Result<(), Problem> {
         let Ok(mut executor) = Executor::new(PollMode::Adaptive) else { return };
         let local = executor.local().clone();
         executor.block_on(async move {
-            for (_, disk) in disks {
+            for disk in disks {
                 let mut flush = Request::new();
                 flush.prepare(Op::Flush, 0);
                 let result = bdev::execute(&local, &*disk, flush).await.result();
@@ -46,8 +59,8 @@ pub(super) fn flush(disks: Vec<(Id, Arc<dyn Bdev>)>) -> Result<(), Problem> {
     })
 }
 
-/// Waits, in the pause, for what resources do by themselves. A lock that this process gave up
-/// after the handover would be the successor's, and one that it had no time to would stay for good.
+/// Waits for what resources do by themselves, such as once their devices are closed. A lock that
+/// this process gave up after the handover would be the successor's.
 pub(super) fn wait_for_rest(live: &Live, patience: Duration) -> Result<(), Problem> {
     let (start, running) = (Instant::now(), live.lock().running.clone());
     while let Some((id, _)) = running.iter().find(|(_, instance)| instance.running.is_busy()) {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fs, io, mem, process};
 
+use bdev::WriteClaim;
 use vhost_target::{Frozen, Handover};
 
 use super::wire::{Estate, Go, Key, PROTOCOL, Parcel, Paused, Progress, Wire};
@@ -49,6 +50,8 @@ struct Heir {
     sockets: Spare,
     engine: Option<Engine>,
     frozen: Option<Frozen>,
+    /// On the locks that came with files, until their guests have made their own.
+    claims: Vec<WriteClaim>,
 }
 
 impl Heir {
@@ -69,7 +72,8 @@ impl Heir {
 
         let Parcel { message: Paused { postscripts }, bytes, fds } = wire.receive()?;
         for (key, postscript) in postscripts {
-            live.instance(&key.id()?).inspect(|instance| instance.running.catch_up(&postscript));
+            let instance = live.instance(&key.id()?);
+            self.claims.extend(instance.and_then(|it| it.running.catch_up(&postscript)));
         }
         start(&late)?;
         live.cores.import(Handover::from_parts(bytes, fds))?;

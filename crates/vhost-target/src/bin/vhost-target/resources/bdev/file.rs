@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bdev::{Bdev, BlockSize, File, Info, IoError, LockState, OpenError};
+use bdev::{Bdev, BlockSize, File, Info, IoError, LockState, OpenError, WriteClaim};
 use nix::errno::Errno;
 use nix::sys::stat::{major, minor};
 use nix::unistd::AccessFlags;
@@ -315,11 +315,16 @@ impl Running for OpenFile {
     }
 
     fn postscript(&self) -> Json {
-        postscript(&self.file)
+        let mut postscript = postscript(&self.file);
+        if matches!(self.file.lock_state(), LockState::Held | LockState::Withheld(_)) {
+            postscript["has_lock"] = true.into();
+        }
+        postscript
     }
 
-    fn catch_up(&self, postscript: &Json) {
+    fn catch_up(&self, postscript: &Json) -> Option<WriteClaim> {
         catch_up(&self.file, postscript);
+        (postscript["has_lock"] == true).then(|| self.file.inherit_lock())
     }
 
     fn undo(self: Box<Self>) -> Result<(), Problem> {

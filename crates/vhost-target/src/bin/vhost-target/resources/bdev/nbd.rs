@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
 use crate::resources::certificates::Certificates;
-use crate::resources::{Context, Definition, Running, Survey};
+use crate::resources::{Context, Definition, Legacy, Running, Survey};
 use crate::topology::Problem;
 use crate::topology::access::check_socket_length;
 use crate::topology::size::Size;
@@ -148,7 +148,8 @@ impl Definition for NbdSpec {
             .timeout(self.timeout)
             .replay_size(self.replay_size.0)
             .read_only(self.read_only)
-            .optional(cx.intent.is_optional);
+            .optional(cx.intent.is_optional)
+            .deferred(cx.legacy.as_ref().is_some_and(|it| it.facts["reachable"] == false));
         if let Some(block_size) = self.block_size {
             options = options.block_size(block_size);
         }
@@ -197,6 +198,11 @@ struct OpenNbd(Arc<Nbd>);
 impl Running for OpenNbd {
     fn bdev(&self) -> Option<Arc<dyn Bdev>> {
         Some(self.0.clone())
+    }
+
+    /// So that no guest waits while a server that is known to be away is called.
+    fn bequeath(&self) -> Result<Legacy, Problem> {
+        Ok(Legacy { facts: json!({ "reachable": self.0.is_reachable() }), ..Legacy::default() })
     }
 
     fn warnings(&self) -> Vec<String> {

@@ -108,8 +108,9 @@ impl Running for OpenPmem {
         self.pmem.file().map_or(Json::Null, file::postscript)
     }
 
-    fn catch_up(&self, postscript: &Json) {
+    fn catch_up(&self, postscript: &Json) -> Option<bdev::WriteClaim> {
         self.pmem.file().inspect(|own| file::catch_up(own, postscript));
+        None
     }
 
     fn undo(self: Box<Self>) -> Result<(), Problem> {
