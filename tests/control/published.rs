@@ -148,6 +148,21 @@ fn the_schema_and_check_agree_on_odd_spellings_and_on_mistakes() {
     }
 }
 
+/// `check` would want the card.
+#[test]
+fn the_schema_knows_vfs_and_both_uses_of_a_vf_port() {
+    let Some(python) = rig::require(python()) else { return };
+    let manual = include_str!("../../docs/sriov.md");
+    let example = manual.split_once("```toml").unwrap().1.split_once("```").unwrap().0;
+    let texts =
+        [example, &example.replace("vlan = 7", "vlan = 4095"), &example.replace("pf =", "fp =")];
+    let daemon = stopped();
+    let files = ["0.toml", "1.toml", "2.toml"];
+    files.iter().zip(texts).for_each(|(name, text)| daemon.write(name, text));
+    let verdicts = validate(python, &daemon, &files.map(|name| daemon.path(name)));
+    assert!(verdicts.iter().map(|it| it == "ok").eq([true, false, false]), "{verdicts:?}");
+}
+
 #[test]
 fn libvirt_accepts_the_xml_of_every_kind_of_device_whatever_its_name() {
     let Some(validator) = rig::require(rig::program("virt-xml-validate")) else { return };

@@ -28,6 +28,10 @@ fn the_advisor_names_a_winner_its_rivals_bottleneck_and_a_topology() {
     assert_eq!(chained["recommended"], "switch");
     assert_eq!(chained["layouts"]["vf"]["chains"][0]["bottleneck"], "pcie");
     assert_eq!(advise("--chain vms=6,frame=1518 --pcie 5x16")["recommended"], "vf");
+    let given = advise("--chain frame=64 --line-rate 25 --pcie 4x16 --cores 2 --uplink-ns 90+0.5");
+    let values = ["line_rate", "pcie", "cores", "uplink_ns", "guest_ns"];
+    let values = values.map(|name| given["parameters"][name]["value"].as_str().unwrap());
+    assert_eq!(values, ["25", "4x16", "2", "90+0.500", "38+0.160"]);
     let light = advise("--chain vms=2,frame=1000,load=80Mbps --measure");
     assert_eq!(light["layouts"]["switch"]["chains"][0]["mpps"], 0.01);
     assert_eq!(light["parameters"]["switch_ns"]["source"], "this host");

@@ -1,18 +1,84 @@
 //! What a VF should be.
 
-/// One VF. The default has the kernel's own driver, and the default [`Settings`].
+/// One VF.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
+#[must_use]
 pub struct VfConfig {
-    /// What the physical function enforces.
-    pub settings: Settings,
+    pub(crate) settings: Settings,
+    pub(crate) driver: Driver,
+    pub(crate) owner: Option<Owner>,
+    pub(crate) user: Option<String>,
+}
+
+impl VfConfig {
+    /// On the kernel's own driver, with the spoof check on and nothing else set.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Its address. With none, its driver picks one.
+    pub fn mac(mut self, mac: [u8; 6]) -> Self {
+        self.settings.mac = Some(mac);
+        self
+    }
+
+    /// Has the card tag its frames with this VLAN and priority.
+    pub fn vlan(mut self, id: u16, qos: u8) -> Self {
+        (self.settings.vlan, self.settings.qos) = (id, qos);
+        self
+    }
+
+    /// Whether that tag is 802.1ad's, and not 802.1Q's.
+    pub fn service_tag(mut self, on: bool) -> Self {
+        self.settings.service_tag = on;
+        self
+    }
+
+    /// Whether it may send only from its own address.
+    pub fn spoof_check(mut self, on: bool) -> Self {
+        self.settings.spoof_check = on;
+        self
+    }
+
+    /// Whether it may be promiscuous, and take other addresses.
+    pub fn trust(mut self, on: bool) -> Self {
+        self.settings.trust = on;
+        self
+    }
+
+    /// The Mbit/s that are kept for it to send, and the most that it may, or 0 for any.
+    pub fn tx_rate(mut self, min: u32, max: u32) -> Self {
+        (self.settings.min_tx_rate, self.settings.max_tx_rate) = (min, max);
+        self
+    }
+
+    /// The state of its link.
+    pub fn link_state(mut self, state: LinkState) -> Self {
+        self.settings.link_state = state;
+        self
+    }
+
     /// What it is bound to.
-    pub driver: Driver,
-    /// Who may open it through VFIO. With none, that is left to the host.
-    pub owner: Option<Owner>,
+    pub fn driver(self, driver: Driver) -> Self {
+        Self { driver, ..self }
+    }
+
+    /// Who may open it through VFIO: this user, and this group unless it is root's. Otherwise that
+    /// is left to the host.
+    pub fn owner(self, uid: u32, gid: u32) -> Self {
+        Self { owner: Some(Owner { uid, gid }), ..self }
+    }
+
     /// The part of the calling program that has its interface, in words for an error message. The
     /// VF is not destroyed while that stays the same, and is reset when it goes.
-    pub user: Option<String>,
+    pub fn user(self, user: impl Into<String>) -> Self {
+        Self { user: Some(user.into()), ..self }
+    }
+
+    /// Whether its driver [is VFIO's](Driver::is_vfio).
+    pub fn is_vfio(&self) -> bool {
+        self.driver.is_vfio()
+    }
 }
 
 /// What a physical function keeps for one VF, whoever drives that.
@@ -112,18 +178,11 @@ pub(crate) fn is_vfio(driver: &str) -> bool {
     driver.contains("vfio")
 }
 
-/// The owner of a VFIO device node. A group other than root's may open it too.
+/// The owner of a VFIO device node. The default is root.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Owner {
+pub(crate) struct Owner {
     pub(crate) uid: u32,
     pub(crate) gid: u32,
-}
-
-impl Owner {
-    /// A user and a group, by number.
-    pub fn new(uid: u32, gid: u32) -> Self {
-        Self { uid, gid }
-    }
 }
 
 /// One request to a physical function. Cards take or refuse each as a whole.

@@ -3,7 +3,8 @@
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::{fs, io};
+use std::time::Duration;
+use std::{fs, io, thread};
 
 use tempfile::TempDir;
 
@@ -21,11 +22,21 @@ pub(crate) enum Iommu {
     On,
 }
 
+/// The ways of other cards than igb.
+#[derive(Debug, Default)]
+pub(crate) struct Quirks {
+    /// It answers so many more requests with `EAGAIN`.
+    pub(crate) busy: u32,
+    pub(crate) needs_an_address: bool,
+    pub(crate) makes_interfaces_late: bool,
+}
+
 #[derive(Debug)]
 pub(crate) struct Fake {
     dir: TempDir,
     iommu: Iommu,
     pub(crate) settings: Mutex<Vec<Settings>>,
+    pub(crate) quirks: Mutex<Quirks>,
     changes: Mutex<Vec<String>>,
 }
 
@@ -35,8 +46,9 @@ pub(crate) fn address(vf: usize) -> String {
 
 impl Fake {
     pub(crate) fn card(iommu: Iommu) -> (Arc<Self>, Pf) {
-        let (settings, changes) = Default::default();
-        let fake = Arc::new(Self { dir: TempDir::new().unwrap(), iommu, settings, changes });
+        let (settings, quirks, changes) = Default::default();
+        let fake =
+            Arc::new(Self { dir: TempDir::new().unwrap(), iommu, settings, quirks, changes });
         for driver in ["igb", "igbvf", "vfio-pci"] {
             fake.put(&format!("sys/bus/pci/drivers/{driver}/unbind"), "");
         }
@@ -110,11 +122,25 @@ impl Fake {
         }
     }
 
+    fn add_interface(&self, address: &str) {
+        self.put_attribute(address, "unborn/vf/flags", "0x1002");
+        self.put_attribute(address, "unborn/vf/ifindex", "3");
+        let (from, to) = (self.device(address, "unborn"), self.device(address, "net"));
+        if self.quirks.lock().unwrap().makes_interfaces_late {
+            thread::spawn(|| {
+                thread::sleep(Duration::from_millis(100));
+                fs::rename(from, to)
+            });
+        } else {
+            fs::rename(from, to).unwrap();
+        }
+    }
+
     fn probe(&self, address: &str) {
         let driver = match text(self.device(address, "driver_override")).unwrap().as_str() {
             "vfio-pci" => "vfio-pci",
             "(null)" if text(self.device(PF, "sriov_drivers_autoprobe")).unwrap() == "1" => {
-                self.put_attribute(address, "net/vf/flags", "0x1002");
+                self.add_interface(address);
                 "igbvf"
             }
             _ => return,
@@ -151,8 +177,16 @@ impl System for Fake {
 
     fn set(&self, _: u32, vf: u32, setting: Setting) -> io::Result<()> {
         self.changes.lock().unwrap().push(format!("{vf}.{}", setting.describe().0));
+        let mut quirks = self.quirks.lock().unwrap();
+        if quirks.busy > 0 {
+            quirks.busy -= 1;
+            return Err(io::Error::from_raw_os_error(libc::EAGAIN));
+        }
         let own = &mut self.settings.lock().unwrap()[vf as usize];
         match setting {
+            Setting::Mac(None) if quirks.needs_an_address => {
+                return Err(io::Error::from_raw_os_error(libc::EINVAL));
+            }
             Setting::Mac(mac) => own.mac = mac,
             Setting::Vlan { id, qos, service_tag: false } => (own.vlan, own.qos) = (id, qos),
             Setting::SpoofCheck(on) => own.spoof_check = on,

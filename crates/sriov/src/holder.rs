@@ -11,10 +11,12 @@ use crate::pci::Device;
 use crate::system::{System, is_up, names, number, text};
 use crate::vfio;
 
-/// Someone who would lose a VF if it were destroyed or rebound.
+/// Someone who would lose a VF if it were destroyed or rebound. It displays as their name.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Holder {
+pub struct Holder(Who);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Who {
     /// A process, such as a VMM, has it open. This is its name and id, if they can be seen.
     Process(Option<(String, u32)>),
     /// Its interface has been moved to another network namespace, that of this process if known.
@@ -26,27 +28,36 @@ pub enum Holder {
 }
 
 impl Holder {
+    pub(crate) fn user(name: &str) -> Self {
+        Self(Who::User(name.into()))
+    }
+
+    /// Whether all that holds the VF is that its interface is up in this network namespace.
+    pub fn is_interface(&self) -> bool {
+        matches!(self.0, Who::Interface(_))
+    }
+
     pub(crate) fn remedy(&self) -> String {
-        match self {
-            Self::Process(_) => "stop that first, or detach the VF from it".into(),
-            Self::Namespace(_) => "move the interface back first".into(),
-            Self::Interface(name) => format!("release it first with `ip link set {name} down`"),
-            Self::User(_) => "delete that first".into(),
+        match &self.0 {
+            Who::Process(_) => "stop that first, or detach the VF from it".into(),
+            Who::Namespace(_) => "move the interface back first".into(),
+            Who::Interface(name) => format!("release it first with `ip link set {name} down`"),
+            Who::User(_) => "delete that first".into(),
         }
     }
 }
 
 impl Display for Holder {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Process(Some((name, pid))) => write!(out, "{name} (pid {pid})"),
-            Self::Process(None) => write!(out, "a process that cannot be seen from here"),
-            Self::Namespace(Some((name, pid))) => {
+        match &self.0 {
+            Who::Process(Some((name, pid))) => write!(out, "{name} (pid {pid})"),
+            Who::Process(None) => write!(out, "a process that cannot be seen from here"),
+            Who::Namespace(Some((name, pid))) => {
                 write!(out, "the network namespace of {name} (pid {pid})")
             }
-            Self::Namespace(None) => write!(out, "another network namespace"),
-            Self::Interface(name) => write!(out, "the host's interface {name}"),
-            Self::User(name) => out.write_str(name),
+            Who::Namespace(None) => write!(out, "another network namespace"),
+            Who::Interface(name) => write!(out, "the host's interface {name}"),
+            Who::User(name) => out.write_str(name),
         }
     }
 }
@@ -71,16 +82,20 @@ impl<'a> Processes<'a> {
     }
 
     pub(crate) fn holder(&self, vf: &Device) -> Option<Holder> {
+        self.who(vf).map(Holder)
+    }
+
+    fn who(&self, vf: &Device) -> Option<Who> {
         if is_vfio(&vf.driver()?) || vf.is_open() {
             let open = self.vfio_nodes.get_or_init(|| self.find_vfio_nodes());
             let pid =
                 vfio::nodes(vf).find_map(|node| open.get(&Path::new("/").join(node)).copied());
-            return (pid.is_some() || vf.is_open()).then(|| Holder::Process(self.named(pid)));
+            return (pid.is_some() || vf.is_open()).then(|| Who::Process(self.named(pid)));
         }
         match vf.interface() {
-            Some(name) => is_up(&vf.path("net").join(&name)).then_some(Holder::Interface(name)),
+            Some(name) => is_up(&vf.path("net").join(&name)).then_some(Who::Interface(name)),
             // sysfs hides other namespaces' interfaces, but not the folder that they are in.
-            None => vf.path("net").exists().then(|| Holder::Namespace(self.named(self.seer(vf)))),
+            None => vf.path("net").exists().then(|| Who::Namespace(self.named(self.seer(vf)))),
         }
     }
 

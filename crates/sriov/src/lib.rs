@@ -9,13 +9,11 @@
 //! ```no_run
 //! use sriov::{Driver, Pf, VfConfig};
 //!
-//! let mut wanted = vec![VfConfig::default(); 2];
-//! wanted[0].settings.vlan = 7;
-//! wanted[1].settings.mac = Some([2, 0, 0, 0, 0, 0x11]);
-//! wanted[1].driver = Driver::vfio();
+//! let tagged = VfConfig::new().vlan(7, 0);
+//! let passed = VfConfig::new().mac([2, 0, 0, 0, 0, 0x11]).driver(Driver::vfio());
 //!
 //! let pf = Pf::find("eth0")?;
-//! pf.apply(&[], &wanted)?;
+//! pf.apply(&[], &[tagged, passed])?;
 //! println!("-device vfio-pci,host={}", pf.vf_address(1)?);
 //! # Ok::<(), sriov::Error>(())
 //! ```
@@ -48,7 +46,7 @@ mod setup;
 mod system;
 mod vfio;
 
-pub use config::{Driver, LinkState, Owner, Settings, VfConfig};
+pub use config::{Driver, LinkState, Settings, VfConfig};
 pub use error::Error;
 pub use holder::Holder;
 pub use interface::Interface;

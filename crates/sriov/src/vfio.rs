@@ -3,10 +3,10 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 
-use crate::config::is_vfio;
+use crate::Error;
+use crate::config::{Owner, is_vfio};
 use crate::pci::Device;
 use crate::system::names;
-use crate::{Error, Owner};
 
 /// Besides VFIO's own, the drivers that do no DMA, and so leave a group viable.
 const HARMLESS: [&str; 2] = ["pci-stub", "pcieport"];
@@ -35,7 +35,7 @@ pub(crate) fn check_group(device: &Device, vf: usize, joining: &[String]) -> Res
 
 pub(crate) fn owner(device: &Device) -> Option<Owner> {
     let node = fs::metadata(device.system.path(&nodes(device).next()?)).ok()?;
-    Some(Owner::new(node.uid(), node.gid()))
+    Some(Owner { uid: node.uid(), gid: node.gid() })
 }
 
 pub(crate) fn set_owner(device: &Device, Owner { uid, gid }: Owner) -> Result<(), Error> {

@@ -70,6 +70,21 @@ refuses() {
     expect "the card after $*" "$(state)" "$before"
 }
 
+# Notes how the card is, for untouched.
+remember() {
+    remembered=$(state && cat $card/virtfn[23]/net/*/ifindex)
+    dmesg -c >/dev/null
+}
+
+# untouched BY
+untouched() {
+    expect "the card after $1" "$(state && cat $card/virtfn[23]/net/*/ifindex)" "$remembered"
+    # igb logs each setting, even one that changes nothing. An untrusted igbvf asks in vain for filters.
+    if dmesg | grep -e igb -e vfio | grep -v "VF 2 requested MAC filter"; then
+        fail "$1 touched the card"
+    fi
+}
+
 start() {
     : >/tmp/ready
     vhost-target run --state-dir /tmp/state "$@" >/tmp/ready 2>>/tmp/daemon.log &
@@ -197,6 +212,14 @@ pings wire 10.0.0.22 && fail "the card accepts an address that no one has shown"
 pings wire 10.0.0.200 || true
 eventually pings wire 10.0.0.22
 
+step "guests go on through both kinds of port after a kill"
+remember
+stop KILL
+start
+eventually pings wire 10.0.0.12
+eventually pings wire 10.0.0.21
+untouched "a kill"
+
 step "frames between a switch's ports stay off the card"
 $ip link set tap netns host
 on host $ip -batch - <<END
@@ -217,15 +240,26 @@ grep -q "^eth0/3 .* port.uplink" /tmp/list || fail "VF 3's user"
 refuses "VF 0 is in use by another network namespace" set sriov eth0 --count 5
 refuses "VF 1 is in use by testpmd (pid $testpmd)" set sriov eth0 --vfs 'mac=02:00:00:00:00:10;'
 says "^line-rate  *1  *this host" vhost-target sriov advise --chain frame=64
+says "^eth0  *running  *4  *1  *2$" vhost-target status
+says 'sriov_vfs_passed_through{name="eth0"} 1' vhost-target metrics
+vhost-target doctor | grep -q "SR-IOV on eth0" || fail "doctor does not see the card"
 
-step "an upgrade, a stop or a kill disturbs no VF"
-before=$(state && cat $card/virtfn[23]/net/*/ifindex)
-dmesg -c >/dev/null
+step "a change from outside outlasts an upgrade, shows in a plan, and is put back"
+$ip link set eth0 vf 0 max_tx_rate 100
+remember
 vhost-target upgrade --drain-timeout 60s
 kill -CONT $testpmd
 eventually pings wire 10.0.0.12
 eventually pings wire 10.0.0.21
 kill -STOP $testpmd
+says "would update sriov.eth0" vhost-target apply /tmp/second.toml --dry-run
+untouched "an upgrade and a dry run"
+vhost-target apply /tmp/second.toml
+vf_has 0 100Mbps && fail "$(state)"
+says "no changes" vhost-target apply /tmp/second.toml
+
+step "a stop or a kill disturbs no VF"
+remember
 # testpmd can crash on connections that came and went while it was stopped.
 rm /tmp/wired /tmp/listed /tmp/unlisted
 stop TERM
@@ -233,9 +267,7 @@ eventually pings wire 10.0.0.10
 start
 stop KILL
 start /tmp/second.toml
-expect "the card" "$(state && cat $card/virtfn[23]/net/*/ifindex)" "$before"
-# igb logs each setting, even one that changes nothing. An untrusted igbvf asks in vain for filters.
-dmesg | grep -e igb -e vfio | grep -v "VF 2 requested MAC filter" && fail "the card was touched"
+untouched "a restart"
 kill -CONT $testpmd
 eventually pings wire 10.0.0.11
 # The new daemon has not learned this address, whose filter is still there.
@@ -253,16 +285,21 @@ wait $testpmd 2>/dev/null || true
 eventually vf_has 1 "link/ether 00:00:00:00:00:00"
 on tenant $ip link set "$tenant" netns 1
 refuses "VF 2 is in use by port.wired" set sriov eth0 --count 5
+
+step "VFs and their ports come back, though the host has made other VFs"
+stop TERM
+echo 0 >$card/sriov_numvfs
+echo 3 >$card/sriov_numvfs
+start
+expect "the drivers" "$(driver 1) $(driver 3)" "vfio-pci igbvf"
+vf_has 2 02:00:00:00:00:12 || fail "$(state)"
+says 'resource_up{.*name="wired".*} 1' vhost-target metrics
+
+step "a port gives its VF up, and VFs go with their table"
 sed -i '/kind = "vf"/d' /tmp/second.toml
 vhost-target apply /tmp/second.toml --prune
 vf_has 2 02:00:00:00:00:12 && fail "$(state)"
 vf_has 3 "spoof checking on.*trust off" || fail "$(state)"
-
-step "VFs come back after a reboot, and go with their table"
-stop TERM
-echo 0 >$card/sriov_numvfs
-start
-expect "the drivers" "$(driver 1) $(driver 3)" "vfio-pci igbvf"
 exec 4<"/dev/vfio/$(basename "$(readlink $card/virtfn1/iommu_group)")"
 refuses "VF 1 is in use by .*--force" delete sriov eth0
 exec 4<&-

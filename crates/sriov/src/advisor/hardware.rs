@@ -1,5 +1,8 @@
 //! The model's parameters.
 
+use std::collections::BTreeMap;
+use std::fmt::{self, Display};
+
 use super::Chain;
 
 /// A parameter that no hardware has.
@@ -12,18 +15,21 @@ pub struct OutOfRange {
     most: f64,
 }
 
-/// The time that a core spends on one frame.
+/// The time that a core spends on one frame. It displays as in `60+0.100`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Cost {
-    /// Nanoseconds, whatever its length.
-    pub per_frame: f64,
-    /// Nanoseconds more for each byte.
-    pub per_byte: f64,
+    pub(super) per_frame: f64,
+    pub(super) per_byte: f64,
+}
+
+impl Display for Cost {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{:.0}+{:.3}", self.per_frame, self.per_byte)
+    }
 }
 
 impl Cost {
-    /// In nanoseconds.
+    /// So many nanoseconds whatever its length, and so many more for each byte.
     pub const fn new(per_frame: f64, per_byte: f64) -> Self {
         Self { per_frame, per_byte }
     }
@@ -35,26 +41,17 @@ impl Cost {
 
 /// A card, a switch and the VMs. Start from [`reference`](Self::reference), and set what differs.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
+#[must_use]
 pub struct Hardware {
-    /// The wire's Gbit/s, each way.
-    pub line_rate: f64,
-    /// The PCIe link's generation, 1 to 6.
-    pub pcie_generation: u8,
-    /// Its lanes.
-    pub pcie_lanes: u8,
-    /// The millions of frames a second that the card can take from the wire while it sends as many.
-    pub packet_rate: f64,
-    /// What a VM spends to forward a frame.
-    pub guest: Cost,
-    /// The cores that the switch has. A port is served by one at a time.
-    pub cores: u16,
-    /// What the switch spends on a frame from one VM to another.
-    pub between_guests: Cost,
-    /// The same from the uplink to a VM.
-    pub from_wire: Cost,
-    /// The same from a VM to the uplink.
-    pub to_wire: Cost,
+    pub(super) line_rate: f64,
+    pub(super) pcie_generation: u8,
+    pub(super) pcie_lanes: u8,
+    pub(super) packet_rate: f64,
+    pub(super) cores: u16,
+    pub(super) guest: Cost,
+    pub(super) between_guests: Cost,
+    pub(super) from_wire: Cost,
+    pub(super) to_wire: Cost,
     /// The part of the PCIe link that flow control, read requests and the card's stalls leave.
     pub(super) pcie_efficiency: f64,
     /// The bytes of descriptors and doorbells that cross with each frame.
@@ -82,6 +79,56 @@ impl Hardware {
             from_wire: Cost::new(77.3, 0.0478),
             to_wire: Cost::new(133.0, 0.0931),
         }
+    }
+
+    /// The wire's Gbit/s, each way.
+    pub fn line_rate(self, line_rate: f64) -> Self {
+        Self { line_rate, ..self }
+    }
+
+    /// The PCIe link's generation, 1 to 6, and its lanes.
+    pub fn pcie(self, generation: u8, lanes: u8) -> Self {
+        Self { pcie_generation: generation, pcie_lanes: lanes, ..self }
+    }
+
+    /// The millions of frames a second that the card can take from the wire while it sends as many.
+    pub fn packet_rate(self, packet_rate: f64) -> Self {
+        Self { packet_rate, ..self }
+    }
+
+    /// The cores that the switch has. A port is served by one at a time.
+    pub fn cores(self, cores: u16) -> Self {
+        Self { cores, ..self }
+    }
+
+    /// What a VM spends to forward a frame.
+    pub fn guest(self, guest: Cost) -> Self {
+        Self { guest, ..self }
+    }
+
+    /// What the switch spends on a frame from one VM to another.
+    pub fn switch(self, between_guests: Cost) -> Self {
+        Self { between_guests, ..self }
+    }
+
+    /// What the switch spends on a frame to or from its uplink.
+    pub fn uplink(self, cost: Cost) -> Self {
+        Self { from_wire: cost, to_wire: cost, ..self }
+    }
+
+    /// Each parameter as text for people, by the name of the method that sets it.
+    pub fn parameters(&self) -> BTreeMap<&'static str, String> {
+        let mut uplink = vec![self.from_wire.to_string(), self.to_wire.to_string()];
+        uplink.dedup();
+        BTreeMap::from([
+            ("line_rate", self.line_rate.to_string()),
+            ("pcie", format!("{}x{}", self.pcie_generation, self.pcie_lanes)),
+            ("packet_rate", self.packet_rate.to_string()),
+            ("cores", self.cores.to_string()),
+            ("guest", self.guest.to_string()),
+            ("switch", self.between_guests.to_string()),
+            ("uplink", uplink.join(" in, ")),
+        ])
     }
 
     pub(super) fn check(&self, chains: &[Chain]) -> Result<(), OutOfRange> {

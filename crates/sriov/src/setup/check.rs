@@ -2,7 +2,7 @@
 
 use super::vf::Step;
 use crate::holder::Processes;
-use crate::{Error, Holder, Pf, Vf, VfConfig, vfio};
+use crate::{Driver, Error, Holder, Pf, Vf, VfConfig, vfio};
 
 impl Pf {
     /// Foresees what [`apply`](Self::apply) would refuse, and changes nothing. Which settings a card
@@ -20,6 +20,21 @@ impl Pf {
         if found.len() == wanted.len() { self.check_groups(wanted) } else { Ok(()) }
     }
 
+    /// Whether its VFs are still as [`apply`](Self::apply) would leave them. One that no driver of
+    /// the kernel's has taken counts, since there may be none.
+    pub fn has(&self, wanted: &[VfConfig]) -> Result<bool, Error> {
+        let found = self.vfs()?;
+        let is_kept = |(nth, (found, wanted)): (usize, (&Vf, &VfConfig))| {
+            let (step, bound) = (Step { nth, found, before: None, wanted }, &found.function.driver);
+            let owner = || self.vf(nth).ok().and_then(|vf| vfio::owner(&vf));
+            (wanted.driver.is_met_by(bound.as_deref())
+                || wanted.driver == Driver::Kernel && bound.is_none())
+                && step.settings() == found.settings
+                && (wanted.owner.is_none() || !wanted.is_vfio() || wanted.owner == owner())
+        };
+        Ok(found.len() == wanted.len() && found.iter().zip(wanted).enumerate().all(is_kept))
+    }
+
     pub(super) fn check_holders(
         &self,
         found: &[Vf],
@@ -28,6 +43,8 @@ impl Pf {
     ) -> Result<(), Error> {
         let processes = Processes::new(&*self.device.system);
         let (had, wants) = (found.len(), wanted.len());
+        // If their number has been changed from outside, no user has been given these.
+        let are_lent = before.len() == had;
         for (nth, found) in found.iter().enumerate() {
             let (before, wanted) = (before.get(nth), wanted.get(nth));
             let change = match wanted {
@@ -40,12 +57,12 @@ impl Pf {
             };
             let user = before.and_then(|before| before.user.as_ref());
             let stays = wanted.is_some_and(|wanted| wanted.user.as_ref() == user);
-            let holder = match (processes.holder(&self.vf(nth)?), user) {
-                // It is the user that set the interface up.
-                (None | Some(Holder::Interface(_)), Some(user)) => {
-                    (stays && had != wants).then(|| Holder::User(user.clone()))
-                }
-                (holder, _) => holder,
+            let holder = processes.holder(&self.vf(nth)?);
+            // It is the user that set the interface up.
+            let holder = match user.filter(|_| holder.as_ref().is_none_or(Holder::is_interface)) {
+                Some(_) if !stays || had == wants => None,
+                Some(user) if are_lent => Some(Holder::user(user)),
+                _ => holder,
             };
             if let Some(holder) = holder {
                 return Err(Error::InUse { vf: nth, holder, change });

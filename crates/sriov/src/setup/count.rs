@@ -1,15 +1,10 @@
 //! Making and destroying VFs, which Linux does only for all of them at once.
 
-use std::thread;
-use std::time::{Duration, Instant};
-
+use super::wait_until;
 use crate::system::text;
 use crate::{Error, Pf, Settings, VfConfig};
 
 const AUTOPROBE: &str = "sriov_drivers_autoprobe";
-
-/// How long a link that has just been set up may take to find its speed.
-const NEGOTIATION: Duration = Duration::from_secs(8);
 
 impl Pf {
     pub(super) fn destroy(&self) -> Result<(), Error> {
@@ -41,11 +36,10 @@ impl Pf {
         if !self.is_up() {
             self.set_up(true)?;
         }
-        // Cards hold a rate against the link's speed.
+        // Cards hold a rate against the link's speed, which takes a while to be found.
         let has_rate = |vf: &VfConfig| vf.settings.max_tx_rate > 0 || vf.settings.min_tx_rate > 0;
-        let (must_wait, start) = (wanted.iter().any(has_rate), Instant::now());
-        while must_wait && self.line_rate().is_none() && start.elapsed() < NEGOTIATION {
-            thread::sleep(Duration::from_millis(50));
+        if wanted.iter().any(has_rate) {
+            wait_until(|| self.line_rate().is_some());
         }
         Ok(())
     }

@@ -6,10 +6,24 @@ mod count;
 mod tests;
 mod vf;
 
+use std::thread;
+use std::time::{Duration, Instant};
+
 use self::vf::Step;
 use crate::holder::Processes;
 use crate::pci::require_driver;
 use crate::{Driver, Error, Pf, Settings, Vf, VfConfig, vfio};
+
+/// How long a card or a driver may take over what it does in the background.
+const PATIENCE: Duration = Duration::from_secs(8);
+
+/// Asks until `is_done`, or until [`PATIENCE`] runs out.
+fn wait_until(mut is_done: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !is_done() && start.elapsed() < PATIENCE {
+        thread::sleep(Duration::from_millis(20));
+    }
+}
 
 /// The way back from a change that has succeeded.
 #[derive(Debug)]
@@ -43,8 +57,11 @@ impl Pf {
                 require_driver(&*self.device.system, name)?;
             }
         }
-        let found = self.vfs()?.into_iter().enumerate();
-        let found = found.map(|(nth, vf)| self.as_found(nth, &vf, before.get(nth))).collect();
+        let found = self.vfs()?;
+        // If their number has been changed from outside, these are other VFs.
+        let known = if found.len() == before.len() { before } else { &[] };
+        let found = found.iter().enumerate();
+        let found = found.map(|(nth, vf)| self.as_found(nth, vf, known.get(nth))).collect();
         let mut undo =
             Undo { pf: self.clone(), found, reached: before.to_vec(), was_up: self.is_up() };
         match self.converge(&mut undo.reached, wanted) {
@@ -93,6 +110,10 @@ impl Pf {
             }
             self.take(&Step { nth, found, before: before.as_ref(), wanted }, &processes)?;
         }
+        // Some drivers, such as iavf, make the interface well after they have taken the VF.
+        let lent = (0..wanted.len()).filter(|&nth| wanted[nth].user.is_some());
+        let lent = lent.map(|nth| self.vf(nth)).collect::<Result<Vec<_>, _>>()?;
+        wait_until(|| lent.iter().all(|vf| vf.driver().is_none() || vf.path("net").exists()));
         Ok(())
     }
 }

@@ -1,7 +1,8 @@
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use crate::fake::{Fake, Iommu, address};
+use crate::fake::{Fake, Iommu, Quirks, address};
 use crate::system::System;
 use crate::{Driver, LinkState, PcieLink, Pf, Settings, VfConfig};
 
@@ -147,4 +148,58 @@ fn what_the_host_lacks_for_passthrough_comes_with_its_remedy() {
     let absent = edited(|vfs| vfs[1].driver = Driver::Named("mlx5_vfio_pci".into()));
     assert!(refused(Iommu::On, &absent).contains("`modprobe mlx5_vfio_pci`"));
     assert!(refused(Iommu::On, &vec![VfConfig::default(); 8]).contains("can have 7 VFs, not 8"));
+}
+
+#[test]
+fn a_user_has_no_hold_on_vfs_that_others_have_made() {
+    let lent = edited(|vfs| vfs[0].user = Some("port.a".into()));
+    let (fake, pf) = set_up(&[VfConfig::new()]);
+    fake.put_attribute(&address(0), "net/vf/flags", "0x1003");
+    assert!(refusal(&pf, &lent, &lent).contains("`ip link set vf down`"));
+    fake.put_attribute(&address(0), "net/vf/flags", "0x1002");
+    pf.apply(&lent, &lent).unwrap().run().unwrap();
+    assert_eq!(pf.vf_count(), 1);
+    pf.apply(&lent, &lent).unwrap();
+    assert!(pf.has(&lent).unwrap());
+}
+
+#[test]
+fn a_change_from_outside_shows_but_an_address_that_a_guest_chose_does_not() {
+    let (fake, pf) = set_up(&pair());
+    fake.settings.lock().unwrap()[1].mac = GUESTS_CHOICE;
+    assert!(pf.has(&pair()).unwrap());
+    let edits: [fn(&mut Vec<VfConfig>); 5] = [
+        |vfs| vfs.truncate(1),
+        |vfs| vfs[0].settings.vlan = 0,
+        |vfs| vfs[0].settings.mac = GUESTS_CHOICE,
+        |vfs| vfs[1].driver = Driver::Kernel,
+        |vfs| vfs[1] = vfs[1].clone().owner(u32::MAX - 1, 0),
+    ];
+    for (nth, edit) in edits.into_iter().enumerate() {
+        assert!(!pf.has(&edited(edit)).unwrap(), "{nth}");
+    }
+    assert_eq!(fake.changes(), [""; 0]);
+}
+
+#[test]
+fn a_card_that_is_busy_and_a_driver_that_is_slow_are_waited_for() {
+    let (fake, pf) = Fake::card(Iommu::On);
+    *fake.quirks.lock().unwrap() =
+        Quirks { busy: 3, makes_interfaces_late: true, ..Quirks::default() };
+    pf.apply(&[], &[VfConfig::new().vlan(7, 0).user("port.a")]).unwrap();
+    assert_eq!(pf.vf_interface(0).unwrap().name(), "vf");
+    assert_eq!(state(&pf)[0].1.vlan, 7);
+}
+
+#[test]
+fn a_card_that_cannot_forget_an_address_gets_another_for_each_vf() {
+    let given = [1, 2].map(|last| VfConfig::new().mac([2, 0, 0, 0, 0, last]));
+    let (fake, pf) = set_up(&given);
+    fake.quirks.lock().unwrap().needs_an_address = true;
+    let plain = [VfConfig::new(), VfConfig::new()];
+    pf.apply(&given, &plain).unwrap();
+    let now = state(&pf).into_iter().map(|(_, settings)| settings.mac);
+    let all: BTreeSet<_> = now.chain(given.map(|vf| vf.settings.mac)).flatten().collect();
+    assert_eq!(all.len(), 4);
+    assert!(pf.has(&plain).unwrap());
 }

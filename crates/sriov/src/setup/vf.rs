@@ -1,15 +1,21 @@
 //! Bringing one VF in line.
 
-use std::io::ErrorKind;
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, ErrorKind};
 
-use crate::config::Setting;
+use super::wait_until;
+use crate::config::{Owner, Setting};
 use crate::holder::Processes;
 use crate::pci::Device;
 use crate::system::text;
-use crate::{Driver, Error, Holder, Owner, Pf, Settings, Vf, VfConfig, vfio};
+use crate::{Driver, Error, Pf, Settings, Vf, VfConfig, vfio};
 
-/// For a card that refuses to forget an address.
-const NOBODY: [u8; 6] = [2, 0, 0, 0, 0, 0];
+/// For a card that refuses to forget an address. The VF's next driver will use it.
+fn random_address() -> [u8; 6] {
+    const LOCALLY_ADMINISTERED: u8 = 2;
+    let [a, b, c, d, e, ..] = RandomState::new().hash_one(()).to_le_bytes();
+    [LOCALLY_ADMINISTERED, a, b, c, d, e]
+}
 
 pub(super) struct Step<'a> {
     pub(super) nth: usize,
@@ -31,7 +37,7 @@ impl Step<'_> {
     }
 
     /// An address that the VF's driver chose stays for as long as that driver does.
-    fn settings(&self) -> Settings {
+    pub(super) fn settings(&self) -> Settings {
         let given = self.before.and_then(|before| before.settings.mac);
         let own = self.found.settings.mac.filter(|&mac| Some(mac) != given && !self.resets());
         Settings { mac: self.wanted.settings.mac.or(own), ..self.wanted.settings }
@@ -44,10 +50,8 @@ impl Pf {
         // Most drivers read the address only as they start.
         let restarts = settings.mac != step.found.settings.mac
             && Driver::of(step.bound()) == Driver::Kernel
-            && match processes.holder(&device) {
-                Some(Holder::Interface(_)) => step.wanted.user.is_some(),
-                holder => holder.is_none(),
-            };
+            && (processes.holder(&device))
+                .is_none_or(|holder| holder.is_interface() && step.wanted.user.is_some());
         if step.resets() || restarts {
             device.unbind()?;
         }
@@ -68,11 +72,12 @@ impl Pf {
         let (found, defaults) = (found.requests(), Settings::default().requests());
         for setting in wanted.requests().into_iter().filter(|it| !found.contains(it)) {
             let (index, number) = (self.index()?, u32::try_from(vf).unwrap_or(u32::MAX));
-            let ask = |setting| self.device.system.set(index, number, setting);
+            let ask = |setting| self.request(index, number, setting);
             let cause = match ask(setting) {
                 Ok(()) => continue,
                 Err(_)
-                    if setting == Setting::Mac(None) && ask(Setting::Mac(Some(NOBODY))).is_ok() =>
+                    if setting == Setting::Mac(None)
+                        && ask(Setting::Mac(Some(random_address()))).is_ok() =>
                 {
                     continue;
                 }
@@ -90,6 +95,18 @@ impl Pf {
             return Err(Error::Refused { vf, driver, setting, cause, remedy });
         }
         Ok(())
+    }
+
+    /// Some cards, such as Intel's 700 and 800 series, take no request while they reset the VF.
+    fn request(&self, index: u32, vf: u32, setting: Setting) -> io::Result<()> {
+        let is_busy =
+            |it: &io::Error| matches!(it.kind(), ErrorKind::WouldBlock | ErrorKind::ResourceBusy);
+        let mut result = Ok(());
+        wait_until(|| {
+            result = self.device.system.set(index, vf, setting);
+            !result.as_ref().is_err_and(is_busy)
+        });
+        result
     }
 
     fn bind(&self, vf: usize, device: &Device, driver: &Driver) -> Result<(), Error> {

@@ -149,6 +149,7 @@ impl Engine {
     fn plan(&self, current: &Topology, goal: &Goal, stale: BTreeSet<Id>) -> Plan {
         let desired = &goal.declared.topology;
         let adaptable = observe::adaptable(&self.live, current, desired);
+        let drifted = observe::drifted(goal);
         let needed = desired.with_needs(&(&goal.named | &goal.wanted));
         let inventory = self.live.lock();
         let mut from =
@@ -157,7 +158,7 @@ impl Engine {
             from.settings.cores = None;
         }
         let to = desired.filtered(|id| inventory.is_running(id) || needed.contains(id));
-        plan(&from, &to, &Observed { stale, adaptable })
+        plan(&from, &to, &Observed { stale, adaptable, drifted })
     }
 
     fn survey(&self, goal: &Goal, plan: &Plan) -> Result<(), Problems> {

@@ -45,6 +45,13 @@ pub(super) fn adaptable(live: &Live, current: &Topology, desired: &Topology) -> 
     desired.resources.iter().filter(can_adapt).map(|(id, _)| id.clone()).collect()
 }
 
+/// What the request names, and the host no longer has as it is specified.
+pub(super) fn drifted(goal: &Goal) -> BTreeSet<Id> {
+    let resources = &goal.declared.topology.resources;
+    let has_drifted = |id: &&Id| resources.get(id).is_some_and(|it| it.has_drifted());
+    goal.named.iter().filter(has_drifted).cloned().collect()
+}
+
 /// Lets a request go ahead without the bases that cannot start, where it also names what stands on
 /// them and that can do without: an array's missing member must not keep the host's VMs down.
 /// Those that can start and have not been tried are started with it.

@@ -39,6 +39,8 @@ const FROM_STATUS: &[(&str, &str, &str, &str)] = &[
     ("pool", "/provisioned", "pool_provisioned_bytes", "The sum of the volumes' sizes"),
     ("pool", "/volumes", "pool_volumes", "Volumes and snapshots"),
     ("pool", "/holding_writes", "pool_holding_writes", "Whether writes wait for space"),
+    ("sriov", "/vfs_present", "sriov_vfs", "The VFs that the card has"),
+    ("sriov", "/vfs_passed_through", "sriov_vfs_passed_through", "Those that a VMM has open"),
     ("switch", "/macs", "switch_macs", "Addresses learned"),
     ("port", "/up", "port_up", "Whether frames can pass"),
 ];

@@ -105,6 +105,11 @@ pub(crate) trait Definition: Spec + Any + Send + Sync {
         false
     }
 
+    /// Whether the host is no longer as this spec left it. A request that names it then updates it.
+    fn has_drifted(&self) -> bool {
+        false
+    }
+
     /// Refuses an update to this spec that the resource, as it runs now, cannot make. Nothing has
     /// been done yet, and this changes nothing.
     fn check_update(&self, _: &Context) -> Result<(), Problem> {

@@ -58,6 +58,8 @@ pub(crate) struct Observed {
     pub(crate) stale: BTreeSet<Id>,
     /// These can become what their new specs ask for, beyond their live keys.
     pub(crate) adaptable: BTreeSet<Id>,
+    /// These must be updated even if their specs stay.
+    pub(crate) drifted: BTreeSet<Id>,
 }
 
 /// Both topologies must have passed [`super::rules::check`].
@@ -77,7 +79,7 @@ pub(crate) fn plan(current: &Topology, desired: &Topology, observed: &Observed) 
             Some(_) if observed.stale.contains(id) => Action::Replace,
             // It was running without a base, which is back.
             Some(now) if now == next && is_on(next, &created) => Action::Update,
-            Some(now) if now == next => continue,
+            Some(now) if now == next && !observed.drifted.contains(id) => continue,
             Some(now) if now.can_update_to(next) || observed.adaptable.contains(id) => {
                 Action::Update
             }

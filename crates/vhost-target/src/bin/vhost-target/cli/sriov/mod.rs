@@ -1,9 +1,11 @@
 //! `sriov`: what this host's cards have, and whether to use them. Neither needs a daemon.
 
 mod advise;
+mod chain;
 mod layout;
 mod list;
 mod measure;
+mod report;
 
 use clap::Subcommand;
 

@@ -2,7 +2,7 @@
 
 use nix::unistd::User;
 use serde_json::{Value as Json, json};
-use sriov::{Driver, LinkState, MAX_VFS, Settings, VfConfig};
+use sriov::{Driver, LinkState, MAX_VFS, VfConfig};
 use vswitch::MacAddr;
 
 use super::Loan;
@@ -82,34 +82,33 @@ impl VfKeys {
         Err(Problem::new(cause, remedy).under(key))
     }
 
-    /// What the keys leave open follows from the port that has the VF.
-    pub(super) fn settings(&self, loan: Option<&Loan>) -> Settings {
-        let is_uplink = loan.is_some_and(|loan| loan.guest.is_none());
-        let mut settings = Settings::default();
-        settings.mac = self.mac.or(loan.and_then(|loan| loan.guest)).map(MacAddr::octets);
-        settings.vlan = self.vlan.map_or(0, |vlan| vlan.0);
-        settings.qos = self.qos.0;
-        settings.service_tag = self.vlan_protocol == Protocol::Service;
-        settings.spoof_check = self.spoof_check.unwrap_or(!is_uplink);
-        settings.trust = self.trust.unwrap_or(is_uplink);
-        settings.min_tx_rate = self.min_tx_rate.0;
-        settings.max_tx_rate = self.max_tx_rate.0;
-        settings.link_state = match self.link_state {
-            Link::Auto => LinkState::Auto,
-            Link::Up => LinkState::Up,
-            Link::Down => LinkState::Down,
-        };
-        settings
+    /// Its own address, or else that of the guest that it is wired to.
+    pub(super) fn address(&self, loan: Option<&Loan>) -> Option<MacAddr> {
+        self.mac.or(loan.and_then(|loan| loan.guest))
     }
 
-    /// An owner who cannot be found counts as root. See [`Owner::resolve`] for why not.
+    /// What the keys leave open follows from the port that has the VF. An owner who cannot be found
+    /// counts as root, and is reported by the survey.
     pub(super) fn config(&self, loan: Option<&Loan>) -> VfConfig {
-        let mut config = VfConfig::default();
-        config.settings = self.settings(loan);
-        config.driver = self.driver.clone();
-        config.owner = self.owner.as_ref().map(|owner| owner.resolve().unwrap_or_default());
-        config.user = loan.map(|loan| loan.port.to_string());
-        config
+        let is_uplink = loan.is_some_and(|loan| loan.guest.is_none());
+        let mut config = VfConfig::new()
+            .vlan(self.vlan.map_or(0, |vlan| vlan.0), self.qos.0)
+            .service_tag(self.vlan_protocol == Protocol::Service)
+            .spoof_check(self.spoof_check.unwrap_or(!is_uplink))
+            .trust(self.trust.unwrap_or(is_uplink))
+            .tx_rate(self.min_tx_rate.0, self.max_tx_rate.0)
+            .link_state(match self.link_state {
+                Link::Auto => LinkState::Auto,
+                Link::Up => LinkState::Up,
+                Link::Down => LinkState::Down,
+            })
+            .driver(self.driver.clone());
+        config = self.address(loan).into_iter().map(MacAddr::octets).fold(config, VfConfig::mac);
+        if let Some(owner) = &self.owner {
+            let (uid, gid) = owner.resolve().unwrap_or_default();
+            config = config.owner(uid, gid);
+        }
+        loan.into_iter().map(|loan| loan.port.to_string()).fold(config, VfConfig::user)
     }
 }
 
@@ -188,7 +187,8 @@ impl Value for Driver {
 pub(crate) struct Owner(String);
 
 impl Owner {
-    pub(super) fn resolve(&self) -> Result<sriov::Owner, Problem> {
+    /// The user's number, and the group's.
+    pub(super) fn resolve(&self) -> Result<(u32, u32), Problem> {
         let (user, group) = self.0.split_once(':').unwrap_or((&self.0, "0"));
         let user = if user.is_empty() { "0" } else { user };
         let by_name = User::from_name(user).ok().flatten().map(|user| user.uid.as_raw());
@@ -197,7 +197,7 @@ impl Owner {
                 let cause = format!("there is no user {}", quoted(user));
                 Problem::new(cause, "give one that `getent passwd` lists, or a number")
             })?;
-        Ok(sriov::Owner::new(uid, Group::read(&group.into(), None)?.resolve()?.as_raw()))
+        Ok((uid, Group::read(&group.into(), None)?.resolve()?.as_raw()))
     }
 }
 

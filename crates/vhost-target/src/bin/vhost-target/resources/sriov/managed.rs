@@ -19,7 +19,7 @@ pub(super) struct Managed {
     shared: Arc<Shared>,
     /// How many VFs it should have, for reports, which must not wait for a change.
     count: AtomicUsize,
-    undo: Undo,
+    undo: Option<Undo>,
     _watch: Ticker,
 }
 
@@ -38,8 +38,7 @@ impl Shared {
     fn reclaim(&self, open: &mut BTreeSet<usize>) {
         let applied = self.applied();
         let was_open = std::mem::take(open);
-        let mut passed =
-            applied.iter().enumerate().filter(|(_, vf)| vf.driver.is_vfio()).peekable();
+        let mut passed = applied.iter().enumerate().filter(|(_, vf)| vf.is_vfio()).peekable();
         let Some(pf) = passed.peek().and_then(|_| Pf::find(&self.name).ok()) else { return };
         for (nth, config) in passed {
             if pf.is_passed_through(nth) {
@@ -60,6 +59,16 @@ impl Managed {
         wanted: Vec<VfConfig>,
     ) -> Result<Self, Problem> {
         let undo = Pf::find(name).and_then(|pf| pf.apply(before, &wanted)).map_err(problem)?;
+        Self::watch(name, wanted, Some(undo))
+    }
+
+    /// Goes on from a daemon that still runs, and whose ports still have their VFs. So not even
+    /// what has been changed from outside is put back.
+    pub(super) fn adopt(name: &str, wanted: Vec<VfConfig>) -> Result<Self, Problem> {
+        Self::watch(name, wanted, None)
+    }
+
+    fn watch(name: &str, wanted: Vec<VfConfig>, undo: Option<Undo>) -> Result<Self, Problem> {
         let count = wanted.len().into();
         let shared = Arc::new(Shared { name: name.into(), applied: wanted.into() });
         let (watched, mut open) = (shared.clone(), BTreeSet::new());
@@ -69,7 +78,7 @@ impl Managed {
         });
         match watch {
             Ok(_watch) => Ok(Self { shared, count, undo, _watch }),
-            Err(cause) => undo.run().map_err(problem).and(Err(cause)),
+            Err(cause) => undo.map_or(Ok(()), Undo::run).map_err(problem).and(Err(cause)),
         }
     }
 
@@ -103,6 +112,6 @@ impl Running for Managed {
 
     fn undo(self: Box<Self>) -> Result<(), Problem> {
         drop(self._watch);
-        self.undo.run().map_err(problem)
+        self.undo.map_or(Ok(()), Undo::run).map_err(problem)
     }
 }

@@ -2,13 +2,13 @@
 
 pub(crate) mod keys;
 mod managed;
+mod report;
 mod ticker;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bdev::Info;
-use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 use sriov::{Error, MAX_VFS, Pf, VfConfig};
 use vswitch::MacAddr;
@@ -18,8 +18,6 @@ use self::managed::Managed;
 pub(crate) use self::ticker::Ticker;
 use super::port::vf::VfSpec;
 use super::{Context, Definition, Family, Intent, Kind, Running, Survey};
-use crate::cli::tables::{Rows, table};
-use crate::daemon::report::Health;
 use crate::topology::spec::{Folder, Key, Spec, Table, spec};
 use crate::topology::value::{Value, Whole};
 use crate::topology::{Id, Problem, Problems, Resource, Topology};
@@ -28,7 +26,7 @@ pub(super) const SECTION: Family = Family {
     key: "sriov",
     about: "The virtual functions of a network card, named by its interface",
     kinds: &[Kind::only::<SriovSpec>()],
-    status_table,
+    status_table: report::status_table,
     ..Family::PLAIN
 };
 
@@ -109,7 +107,7 @@ impl SriovSpec {
 
     /// The address that the VF is given, by its keys or by its port.
     pub(crate) fn mac(&self, nth: usize) -> Option<MacAddr> {
-        self.vf(nth)?.settings(self.loans.get(&nth)).mac.map(Into::into)
+        self.vf(nth)?.address(self.loans.get(&nth))
     }
 
     fn configs(&self) -> Vec<VfConfig> {
@@ -173,7 +171,7 @@ impl Definition for SriovSpec {
         self.loans.iter().map(loan).collect()
     }
 
-    /// A successor finds nothing to change.
+    /// A successor changes nothing.
     fn can_overlap(&self) -> bool {
         true
     }
@@ -182,12 +180,23 @@ impl Definition for SriovSpec {
         for (nth, owner) in self.vfs().filter_map(|(nth, vf)| Some((nth, vf.owner.as_ref()?))) {
             owner.resolve().map_err(|problem| in_vf(problem.under("owner"), nth))?;
         }
+        // What is restored is checked as it starts, unless an upgrade takes it over as it is.
+        if survey.intent.is_known {
+            return Ok(None);
+        }
         let pf = Pf::find(&self.pf).map_err(problem)?;
         pf.check(&self.applied(survey.intent), &self.configs()).map(|()| None).map_err(problem)
     }
 
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
-        Ok(Box::new(Managed::start(&self.pf, &self.applied(cx.intent), self.configs())?))
+        Ok(Box::new(match cx.legacy {
+            Some(_) => Managed::adopt(&self.pf, self.configs())?,
+            None => Managed::start(&self.pf, &self.applied(cx.intent), self.configs())?,
+        }))
+    }
+
+    fn has_drifted(&self) -> bool {
+        !Pf::find(&self.pf).and_then(|pf| pf.has(&self.configs())).unwrap_or(false)
     }
 
     fn live_keys(&self) -> &'static [&'static str] {
@@ -198,7 +207,7 @@ impl Definition for SriovSpec {
         cx.own::<Managed>().map_or(Ok(()), |managed| managed.apply(self.configs()))
     }
 
-    /// This is called for all that a request names, and so mends what was changed from outside.
+    /// A VF that has lost its kernel driver does not count as drift, and is offered to it here.
     fn grow(&self, cx: &Context) -> Result<(), Problem> {
         self.update(cx)
     }
@@ -217,37 +226,8 @@ impl Definition for SriovSpec {
     }
 
     fn status(&self, _: &Context) -> Json {
-        let pf = Pf::find(&self.pf).ok();
-        let vf = |(nth, keys): (usize, &VfKeys)| VfStatus {
-            address: pf.as_ref().and_then(|pf| pf.vf_address(nth).ok()),
-            driver: keys.driver.write(),
-            port: self.loans.get(&nth).map(|loan| loan.port.name.as_str().into()),
-            passed_through: pf.as_ref().is_some_and(|pf| pf.is_passed_through(nth)),
-        };
-        json!(PfStatus { vfs: self.vfs().map(vf).collect() })
+        report::status(self)
     }
-}
-
-#[derive(Deserialize, Serialize)]
-struct PfStatus {
-    vfs: Vec<VfStatus>,
-}
-
-#[derive(Deserialize, Serialize)]
-struct VfStatus {
-    address: Option<String>,
-    driver: Json,
-    port: Option<String>,
-    passed_through: bool,
-}
-
-fn status_table(rows: &Rows) -> String {
-    let pfs = rows.with_health().map(|(name, health, PfStatus { vfs }): (_, Health, _)| {
-        let count = |is: fn(&VfStatus) -> bool| vfs.iter().filter(|vf| is(vf)).count().to_string();
-        let (passed, ports) = (count(|vf| vf.passed_through), count(|vf| vf.port.is_some()));
-        [name, health.describe("running", &[]), vfs.len().to_string(), passed, ports]
-    });
-    table(["SRIOV", "STATE", "VFS", "PASSED THROUGH", "PORTS"], pfs)
 }
 
 #[cfg(test)]
@@ -267,10 +247,19 @@ mod tests {
             let plan = plan(from, to, &Observed::default());
             assert!(plan.ids(|action| action == Action::Update).eq([&card]));
             let vf = to.resources[&card].spec::<SriovSpec>().unwrap().configs().remove(1);
-            assert_eq!((vf.settings.trust, vf.settings.spoof_check), (is_uplink, !is_uplink));
+            let uplink = VfConfig::new().trust(true).spoof_check(false).user("port.up");
+            assert_eq!(vf, if is_uplink { uplink } else { VfConfig::new() });
         }
         assert_eq!(bare.write()["sriov"], lent.write()["sriov"]);
         assert_eq!(Topology::read(&lent.write(), None), Ok(lent));
+    }
+
+    #[test]
+    fn a_card_that_was_changed_from_outside_is_updated_and_its_ports_stay() {
+        let (lent, card) = (topology(&[CARD, UPLINK].concat()), id("sriov.eth0"));
+        let observed = Observed { drifted: [card.clone()].into(), ..Observed::default() };
+        let steps = plan(&lent, &lent, &observed).steps;
+        assert!(steps.iter().map(|step| (step.action, &step.id)).eq([(Action::Update, &card)]));
     }
 
     #[test]
