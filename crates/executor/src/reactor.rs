@@ -156,6 +156,9 @@ impl Reactor {
         self.exchange();
     }
 
+    /// # Safety
+    ///
+    /// As for [`Uring::push`].
     #[inline]
     unsafe fn push(&mut self, entry: &squeue::Entry) {
         // SAFETY: the caller's promise.

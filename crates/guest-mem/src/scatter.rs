@@ -15,6 +15,11 @@ pub(crate) struct Segment {
     pub(crate) len: usize,
 }
 
+const _: () = assert!(
+    size_of::<Segment>() == size_of::<libc::iovec>()
+        && std::mem::offset_of!(Segment, len) == std::mem::offset_of!(libc::iovec, iov_len)
+);
+
 /// Buffers in guest memory or in pages of our own, which stay mapped while the list lives.
 ///
 /// The list is a view: writing through it needs no `&mut`. It keeps its capacity when it is

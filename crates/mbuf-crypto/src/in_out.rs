@@ -54,11 +54,11 @@ impl<'a> InOut<'a> {
     ///
     /// # Safety
     /// For `'a`, on whichever thread it is used, `input` must be valid for reads and `output`
-    /// for writes of `len` bytes. They must be equal or not overlap. No Rust reference may
-    /// cover the output meanwhile, nor a mutable one the input.
+    /// for writes of `len` bytes. Meanwhile no Rust reference, but to atomics, may cover the
+    /// output, nor a mutable one the input. Sides that overlap in part give noise.
     ///
-    /// For any operation but those three, the output must be readable too, and nothing
-    /// else may write to the input or touch the output.
+    /// For any operation but those three, the sides must be equal or not overlap, the output must
+    /// be readable too, and nothing else may write to the input or touch the output.
     #[inline]
     pub unsafe fn from_raw(input: *const u8, output: *mut u8, len: usize) -> Self {
         Self { span: Span { input, output, len }, room: 0, borrow: PhantomData }

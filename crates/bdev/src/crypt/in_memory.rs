@@ -57,7 +57,7 @@ impl InMemory {
         for segment in read.data().as_iovecs() {
             let (from, to) = (from.wrapping_add(done), segment.iov_base.cast());
             // SAFETY: `source` found the whole read in memory that we keep mapped, and the request
-            // keeps its own mapped, which is not the device's. No reference covers the latter.
+            // keeps its own mapped. No reference covers either, but to atomics.
             let run = unsafe { Run::new(read.offset() + done as u64, from, to, segment.iov_len) };
             self.key.decrypt_prefetching(run, distance);
             done += segment.iov_len;

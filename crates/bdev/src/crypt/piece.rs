@@ -99,7 +99,6 @@ impl Piece {
             let (from, to) = if op == Op::Read { (secret, plain) } else { (plain, secret) };
             // SAFETY: both lists keep their memory mapped while `self` is borrowed, and no
             // reference ever covers it. `at + len` is at most `self.len`, which fits the buffer.
-            // The two are the buffer's start, or else one is memory that is not the buffer's.
             unsafe { Run::new(self.offset + at as u64, from, to, len) }
         })
     }

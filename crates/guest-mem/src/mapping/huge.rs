@@ -3,6 +3,8 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
+use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
+
 use super::{HUGE_PAGE, Mapping, OutOfRange, READ_WRITE};
 
 /// Of `<linux/mman.h>`, since Linux 6.1.
@@ -26,6 +28,10 @@ impl Mapping {
         if seals < 0 || seals & libc::F_SEAL_SHRINK == 0 || size.cast_unsigned() < len as u64 {
             let problem = format!("it is no sealed memfd of {len} bytes");
             return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
+        }
+        // On hugetlbfs, Linux would round the mapping up to a page, and so past the end of `room`.
+        if fstatfs(memfd)?.filesystem_type() != TMPFS_MAGIC {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is a memfd on hugetlbfs"));
         }
         // This aligns it, and has the host refuse a size that it could never supply.
         let room = Self::anonymous_huge(len)?;

@@ -152,7 +152,7 @@ impl Mapping {
     /// Sets a range to zeros.
     pub fn zero(&self, offset: usize, len: usize) -> Result<(), OutOfRange> {
         let start = self.writable_range(offset, len)?;
-        // SAFETY: the range is mapped and writable, and no reference to its bytes exists.
+        // SAFETY: the range is mapped and writable, and only atomics refer to its bytes.
         unsafe { start.write_bytes(0, len) };
         Ok(())
     }

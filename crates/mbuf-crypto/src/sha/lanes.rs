@@ -228,8 +228,8 @@ impl<P: Copy> SameHash<P> {
                 for (from, to) in [(left, tail.min(left)), (tail.min(left), 0)] {
                     let (start, len) = (inner.block(lane, from), (from - to) as usize * BLOCK);
                     // SAFETY: what is left of the message's whole blocks, and then of its tail.
-                    self.hash
-                        .compress(&mut state, unsafe { &*ptr::slice_from_raw_parts(start, len) });
+                    let blocks = unsafe { &*ptr::slice_from_raw_parts(start, len) };
+                    self.hash.compress(&mut state, blocks);
                 }
                 inner.states.set(lane, &state);
                 // SAFETY: the caller's promise.
@@ -249,11 +249,9 @@ impl<P: Copy> SameHash<P> {
         for lane in lanes_of(ended) {
             // SAFETY: the caller's promise.
             let Some(pads) = (unsafe { self.pads[lane].as_ref() }) else {
-                // SAFETY: the same.
-                done(
-                    unsafe { self.payloads[lane].assume_init_ref() },
-                    &self.inner.states.get(lane),
-                );
+                // SAFETY: the lane was busy.
+                let payload = unsafe { self.payloads[lane].assume_init_ref() };
+                done(payload, &self.inner.states.get(lane));
                 continue;
             };
             let next = self.waiting % MAX_LANES;

@@ -3,13 +3,15 @@
 #![expect(unsafe_code, reason = "it forms slices over a mapping")]
 
 use std::io;
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::Bound::{Excluded, Included, Unbounded};
+use std::ops::{Deref, DerefMut, Index, IndexMut, Range, RangeBounds};
 
 use guest_mem::{GuestAddr, Lease, Mapping, MemoryMap, Region, Scatter};
 
 /// Page-aligned zeros, which take memory as they are used.
 ///
-/// Whoever lends a range to a request leaves it alone until the request is back.
+/// Whoever lends a range to a request leaves it alone until the request is back. Indexing
+/// borrows only its range, so it is the way to the rest meanwhile.
 pub(crate) struct Buffer {
     lease: Lease,
     bytes: *mut [u8],
@@ -55,21 +57,50 @@ impl Buffer {
             debug_assert!(pushed.is_ok());
         }
     }
+
+    fn part(&self, range: impl RangeBounds<usize>) -> *mut [u8] {
+        let start = match range.start_bound() {
+            Included(&start) => start,
+            Excluded(&before) => before + 1,
+            Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Included(&last) => last + 1,
+            Excluded(&end) => end,
+            Unbounded => self.bytes.len(),
+        };
+        assert!(start <= end && end <= self.bytes.len());
+        std::ptr::slice_from_raw_parts_mut(self.bytes.cast::<u8>().wrapping_add(start), end - start)
+    }
+}
+
+impl<R: RangeBounds<usize>> Index<R> for Buffer {
+    type Output = [u8];
+
+    fn index(&self, range: R) -> &[u8] {
+        // SAFETY: the lease keeps the private mapping, and no request is changing this part.
+        unsafe { &*self.part(range) }
+    }
+}
+
+impl<R: RangeBounds<usize>> IndexMut<R> for Buffer {
+    fn index_mut(&mut self, range: R) -> &mut [u8] {
+        // SAFETY: as above, and none is reading it.
+        unsafe { &mut *self.part(range) }
+    }
 }
 
 impl Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: the lease keeps the private mapping, and no request is using it.
-        unsafe { &*self.bytes }
+        &self[..]
     }
 }
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as above.
-        unsafe { &mut *self.bytes }
+        &mut self[..]
     }
 }
 
