@@ -20,6 +20,12 @@ pub trait Bdev: Send + Sync + fmt::Debug {
     /// Opens a channel for the calling thread.
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>>;
 
+    /// If it is a layer, the device directly under it, which then answers for where its storage is,
+    /// whether that is in reach, and who may write it.
+    fn base(&self) -> Option<&dyn Bdev> {
+        None
+    }
+
     /// Grows with what is directly under it, if that has grown and this device follows its size.
     /// It may block, so it is not for a polling core.
     fn refresh(&self) -> io::Result<()> {
@@ -46,32 +52,32 @@ pub trait Bdev: Send + Sync + fmt::Debug {
 
     /// If its storage passes between processes as guests migrate, asks for it and keeps it here.
     /// Reads may be stale until the claim is granted, and changes wait. Never blocks. A layer that
-    /// caches nothing asks its base; any other is not to be put on such storage.
+    /// caches is not to be put on such storage.
     fn claim_writing(&self) -> Option<WriteClaim> {
-        None
+        self.base()?.claim_writing()
     }
 
-    /// Whether cores on this NUMA node are as near to its data as any. A layer asks its base.
-    fn is_near(&self, _node: u32) -> bool {
-        true
+    /// Whether cores on this NUMA node are as near to its data as any.
+    fn is_near(&self, node: u32) -> bool {
+        self.base().is_none_or(|base| base.is_near(node))
     }
 
-    /// Whether its data is on another host, or behind another process. A layer asks its base.
+    /// Whether its data is on another host, or behind another process.
     fn is_remote(&self) -> bool {
-        false
+        self.base().is_some_and(Bdev::is_remote)
     }
 
     /// Whether it is in touch with its storage. Never blocks. While it is not, requests wait for a
     /// limited time and then fail, and the device keeps trying by itself. One that has never been
-    /// in touch may claim a single block, and grow when it learns better. A layer asks its base.
+    /// in touch may claim a single block, and grow when it learns better.
     fn is_reachable(&self) -> bool {
-        true
+        self.base().is_none_or(Bdev::is_reachable)
     }
 
     /// How many times it has got in touch with its storage. After this has risen, another disk may
-    /// be there, or the same without its cache. Never blocks. A layer asks its base.
+    /// be there, or the same without its cache. Never blocks.
     fn connections(&self) -> u64 {
-        0
+        self.base().map_or(0, Bdev::connections)
     }
 
     /// Says that the user has given up the changes to `range` that were not flushed, as a mirror

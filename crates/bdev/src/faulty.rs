@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 use std::{fmt, io, mem};
 
-use crate::{Bdev, Channel, Extent, Info, IoError, Opening, Request, WriteClaim};
+use crate::{Bdev, Channel, Extent, Info, IoError, Opening, Request};
 
 /// What [`Faulty`] does to a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,24 +77,8 @@ impl Bdev for Faulty {
         self.base.ciphertext()
     }
 
-    fn claim_writing(&self) -> Option<WriteClaim> {
-        self.base.claim_writing()
-    }
-
-    fn is_near(&self, node: u32) -> bool {
-        self.base.is_near(node)
-    }
-
-    fn is_remote(&self) -> bool {
-        self.base.is_remote()
-    }
-
-    fn is_reachable(&self) -> bool {
-        self.base.is_reachable()
-    }
-
-    fn connections(&self) -> u64 {
-        self.base.connections()
+    fn base(&self) -> Option<&dyn Bdev> {
+        Some(&*self.base)
     }
 
     fn forget_unflushed(&self, range: std::ops::Range<u64>) {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use guest_mem::Shared;
 
-use crate::{Bdev, Channel, Extent, Info, OpenError, Opening, Request, Shape, WriteClaim, checked};
+use crate::{Bdev, Channel, Extent, Info, OpenError, Opening, Request, Shape, checked};
 
 /// A range of a base device, from which no request can reach the rest.
 #[derive(Debug)]
@@ -47,24 +47,8 @@ impl Bdev for Split {
         self.shape.info()
     }
 
-    fn claim_writing(&self) -> Option<WriteClaim> {
-        self.base.claim_writing()
-    }
-
-    fn is_near(&self, node: u32) -> bool {
-        self.base.is_near(node)
-    }
-
-    fn is_remote(&self) -> bool {
-        self.base.is_remote()
-    }
-
-    fn is_reachable(&self) -> bool {
-        self.base.is_reachable()
-    }
-
-    fn connections(&self) -> u64 {
-        self.base.connections()
+    fn base(&self) -> Option<&dyn Bdev> {
+        Some(&*self.base)
     }
 
     fn forget_unflushed(&self, range: std::ops::Range<u64>) {

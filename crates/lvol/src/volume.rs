@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 use std::{fmt, io};
 
-use bdev::{Bdev, Channel, Extent, Info, Opening, Shape, checked};
+use bdev::{Bdev, Channel, Extent, Info, Opening, Shape, WriteClaim, checked};
 use uuid::Uuid;
 
 use crate::channel::VolumeChannel;
@@ -134,10 +134,6 @@ impl Volume {
     pub(crate) fn shared(&self) -> &Arc<Shared> {
         self.pool.shared()
     }
-
-    pub(crate) fn base(&self) -> &dyn Bdev {
-        self.pool.base()
-    }
 }
 
 impl Bdev for Volume {
@@ -145,20 +141,13 @@ impl Bdev for Volume {
         self.state.shape.info()
     }
 
-    fn is_near(&self, node: u32) -> bool {
-        self.base().is_near(node)
+    fn base(&self) -> Option<&dyn Bdev> {
+        Some(self.pool.base())
     }
 
-    fn is_remote(&self) -> bool {
-        self.base().is_remote()
-    }
-
-    fn is_reachable(&self) -> bool {
-        self.base().is_reachable()
-    }
-
-    fn connections(&self) -> u64 {
-        self.base().connections()
+    /// A pool caches, so it is never on storage that changes hands.
+    fn claim_writing(&self) -> Option<WriteClaim> {
+        None
     }
 
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {

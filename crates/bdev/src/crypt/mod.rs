@@ -20,9 +20,7 @@ use self::in_memory::InMemory;
 use self::inspect::Inspector;
 pub use self::key::Cipher;
 use self::key::{Layout, SectorKey};
-use crate::{
-    Bdev, BlockSize, Channel, Info, OpenError, Opening, Shape, Split, WriteClaim, checked,
-};
+use crate::{Bdev, BlockSize, Channel, Info, OpenError, Opening, Shape, Split, checked};
 
 /// A device whose base holds only ciphertext, byte for byte as dm-crypt would write it.
 ///
@@ -159,24 +157,8 @@ impl Bdev for Crypt {
         self.shape.info()
     }
 
-    fn claim_writing(&self) -> Option<WriteClaim> {
-        self.data.claim_writing()
-    }
-
-    fn is_near(&self, node: u32) -> bool {
-        self.data.is_near(node)
-    }
-
-    fn is_remote(&self) -> bool {
-        self.data.is_remote()
-    }
-
-    fn is_reachable(&self) -> bool {
-        self.data.is_reachable()
-    }
-
-    fn connections(&self) -> u64 {
-        self.data.connections()
+    fn base(&self) -> Option<&dyn Bdev> {
+        Some(&*self.data)
     }
 
     fn forget_unflushed(&self, range: std::ops::Range<u64>) {

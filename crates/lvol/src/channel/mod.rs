@@ -49,7 +49,8 @@ impl VolumeChannel {
     pub(crate) fn open(volume: &Volume, opening: &Opening<'_>) -> io::Result<Self> {
         // Room for each of the user's requests, and for as many parts.
         let depth = 2 * opening.depth();
-        let base = volume.base().open(&Opening::new(opening.local(), opening.waker(), depth))?;
+        let base =
+            volume.pool.base().open(&Opening::new(opening.local(), opening.waker(), depth))?;
         let shared = volume.shared();
         let mut map = volume.state.usable().map_err(io::Error::other)?;
         let seat = Seat {
