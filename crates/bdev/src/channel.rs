@@ -1,16 +1,15 @@
 //! The two traits that every device implements.
 
-use std::future::poll_fn;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::task::{Poll, Waker};
+use std::task::Waker;
 use std::{fmt, io};
 
 use executor::Local;
 use guest_mem::Shared;
 
-use crate::{Extent, Info, IoError, Op, Request, Shape, WriteClaim};
+use crate::{Extent, Info, Request, WriteClaim};
 
 /// A block device, shared between cores.
 pub trait Bdev: Send + Sync + fmt::Debug {
@@ -133,73 +132,4 @@ impl<'a> Opening<'a> {
     pub fn depth(&self) -> usize {
         self.depth
     }
-}
-
-/// Wraps a channel so that it gets only flushes, and aligned, non-empty operations that lie within
-/// the device and that the device allows. The others are completed for it.
-///
-/// `shape` is an [`Info`], or a [`Shape`] for a device that can grow.
-pub fn checked(
-    shape: impl Into<Shape>,
-    opening: &Opening<'_>,
-    inner: impl Channel + 'static,
-) -> Box<dyn Channel> {
-    let (shape, settled) = (shape.into(), Vec::with_capacity(opening.depth));
-    Box::new(Checked { info: shape.info(), shape, settled, inner })
-}
-
-struct Checked<C> {
-    /// A copy of `shape`, renewed when a request reaches past it.
-    info: Info,
-    shape: Shape,
-    settled: Vec<Request>,
-    inner: C,
-}
-
-impl<C: Channel> Channel for Checked<C> {
-    #[inline]
-    fn submit(&mut self, mut request: Request) {
-        let mut verdict = self.info.allows(&request);
-        if verdict == Err(IoError::OutOfRange) {
-            self.info = self.shape.info();
-            verdict = self.info.allows(&request);
-        }
-        request.set_result(verdict);
-        if verdict.is_ok() && (request.size() > 0 || request.op() == Op::Flush) {
-            self.inner.submit(request);
-        } else {
-            self.settled.push(request);
-        }
-    }
-
-    #[inline]
-    fn poll(&mut self, done: &mut Vec<Request>) {
-        if !self.settled.is_empty() {
-            done.append(&mut self.settled);
-        }
-        self.inner.poll(done);
-    }
-
-    fn hurry(&mut self) {
-        self.inner.hurry();
-    }
-}
-
-/// Runs one request on a channel opened for it, and returns it with its result.
-pub async fn execute(local: &Local, bdev: &dyn Bdev, mut request: Request) -> Request {
-    let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-    let mut channel = match bdev.open(&Opening::new(local, &waker, 1)) {
-        Ok(channel) => channel,
-        Err(error) => {
-            request.set_result(Err(error.into()));
-            return request;
-        }
-    };
-    channel.submit(request);
-    let mut done = Vec::new();
-    poll_fn(|_| {
-        channel.poll(&mut done);
-        done.pop().map_or(Poll::Pending, Poll::Ready)
-    })
-    .await
 }

@@ -12,8 +12,8 @@
 //! | [`Crypt`] | Another device, encrypted as by dm-crypt; with the `luks2` feature, a LUKS2 volume |
 //! | [`Faulty`] | Another device, with errors and stalls on demand |
 //!
-//! A back end implements the two traits, and wraps its channel with [`checked`] so that it sees
-//! only valid requests. Code off the fast path can use [`execute`] in place of a channel.
+//! A back end implements the two traits, and wraps its channel with [`checked()`] so that it sees
+//! only valid requests. Code off the fast path can use [`execute()`] in place of a channel.
 //!
 //! ```
 //! use std::sync::Arc;
@@ -45,8 +45,11 @@
 #![deny(unsafe_code)]
 
 mod channel;
+mod checked;
 mod crypt;
 mod error;
+mod execute;
+mod extent;
 mod faulty;
 mod file;
 mod info;
@@ -57,14 +60,17 @@ mod request;
 mod shape;
 mod split;
 
-pub use channel::{Bdev, Channel, Opening, checked, execute};
+pub use channel::{Bdev, Channel, Opening};
+pub use checked::checked;
 pub use crypt::{Cipher, Crypt, CryptError, CryptOptions};
 pub use error::{IoError, OpenError};
+pub use execute::execute;
+pub use extent::Extent;
 pub use faulty::{Fault, Faulty};
 pub use file::{File, FileOptions, LockState, WriteClaim};
 pub use info::{BlockSize, Info};
 pub use null::Null;
 pub use ram::Ram;
 pub use request::{Op, Request};
-pub use shape::{Extent, Shape};
+pub use shape::Shape;
 pub use split::Split;

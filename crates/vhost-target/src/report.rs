@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::mem;
+use std::num::NonZeroU64;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
+use executor::Bucket;
+
 use crate::vhost_user::Courier;
 
-/// A device may log this many lines at once, and then one for each interval.
-const LOG_BURST: u32 = 20;
-const LOG_INTERVAL: Duration = Duration::from_secs(1);
+/// A device may log this many lines at once, and then one a second.
+const LOG_BURST: u64 = 20;
 
 /// A device, at one moment.
 #[derive(Clone, Debug)]
@@ -139,27 +141,25 @@ impl Report {
     }
 }
 
-/// A token bucket for log lines.
+/// Bounds the rate of log lines, and counts those that it holds back.
 #[derive(Debug)]
 struct LogBudget {
-    /// When the bucket is full again.
-    full_at: Instant,
+    bucket: Bucket,
     suppressed: u64,
 }
 
 impl LogBudget {
     fn new(now: Instant) -> Self {
-        Self { full_at: now, suppressed: 0 }
+        let saved = Duration::from_secs(LOG_BURST - 1);
+        Self { bucket: Bucket::new(NonZeroU64::MIN, saved, now), suppressed: 0 }
     }
 
     /// `Some` if a line may be logged, holding the number suppressed before it if there are any.
     fn spend(&mut self, now: Instant) -> Option<Option<u64>> {
-        let full_at = self.full_at.max(now) + LOG_INTERVAL;
-        if full_at - now > LOG_INTERVAL * LOG_BURST {
+        if !self.bucket.try_take(1, now) {
             self.suppressed += 1;
             return None;
         }
-        self.full_at = full_at;
         Some(Some(mem::take(&mut self.suppressed)).filter(|&count| count > 0))
     }
 }
@@ -173,7 +173,7 @@ mod tests {
         let start = Instant::now();
         let mut budget = LogBudget::new(start);
         assert_eq!((0..1000).filter_map(|_| budget.spend(start)).count(), 20);
-        assert_eq!(budget.spend(start + LOG_INTERVAL), Some(Some(980)));
-        assert_eq!(budget.spend(start + LOG_INTERVAL), None);
+        assert_eq!(budget.spend(start + Duration::from_secs(1)), Some(Some(980)));
+        assert_eq!(budget.spend(start + Duration::from_secs(1)), None);
     }
 }

@@ -50,6 +50,7 @@ mod fetched;
 mod inflight;
 mod packed;
 mod queue;
+mod ring;
 mod split;
 mod stream;
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{Ordering, fence};
 use guest_mem::{DirtyLog, MemoryMap, Span, View};
 
 use crate::fetched::Fetched;
-use crate::queue::{AnyRing, Ring, with_ring};
+use crate::ring::{AnyRing, Ring, with_ring};
 use crate::{Position, QueueConfig, RingError};
 
 /// What the device does with all of a stream's buffers.

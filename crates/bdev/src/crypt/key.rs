@@ -138,7 +138,7 @@ pub(super) struct SectorKey {
     layout: Layout,
 }
 
-/// The ciphers refuse only lengths that are not whole sectors, which [`checked`](crate::checked)
+/// The ciphers refuse only lengths that are not whole sectors, which [`checked`](crate::checked())
 /// keeps from us. To go on regardless would store stale bytes as if they were the guest's.
 const WHOLE: &str = "a run is whole sectors";
 

@@ -7,7 +7,7 @@ use bdev::{IoError, Op, Request};
 use slab::Slab;
 
 use crate::geometry::{Geometry, Place, ROW, ROW_BYTES, bytes};
-use crate::pmem::media::Window;
+use crate::pmem::window::Window;
 use crate::shared::{Hold, RowId, Shared};
 
 /// A path that is behind by this many spans is given no more.

@@ -9,7 +9,8 @@ use std::task::Waker;
 use bdev::{Bdev, Channel, IoError, Op, Opening, Request};
 
 use super::Pmem;
-use super::media::{Media, Page, Window, ZEROS};
+use super::media::Media;
+use super::window::{Page, Window, ZEROS};
 use crate::geometry::{ROW, bytes};
 use crate::kernels::{Fence, fence};
 

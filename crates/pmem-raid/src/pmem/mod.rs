@@ -4,6 +4,7 @@ mod channel;
 pub(crate) mod host;
 pub(crate) mod media;
 mod open;
+pub(crate) mod window;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;

@@ -18,33 +18,15 @@ use bdev::Bdev;
 
 use crate::report::Report;
 use crate::vhost_user::Server;
-use crate::{Cores, DeviceStatus, DiskStats, Endpoint, Limit, disk};
+use crate::{Cores, DeviceStatus, DiskStats, Endpoint, Limit, ServeError, disk};
 use device::{BlkDevice, Disk};
-use wire::ID_BYTES;
+pub(crate) use wire::ID_BYTES;
 
 /// QEMU asks for a queue for each vCPU, and fails if there are fewer. Unused ones cost nothing.
 const DEFAULT_QUEUES: u16 = 64;
 
 /// vhost-user numbers a ring's descriptors with eight bits.
-const MAX_QUEUES: u16 = 256;
-
-/// Why a device cannot be served.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum ServeError {
-    /// The number of queues is out of range.
-    #[error("a disk has 1 to {MAX_QUEUES} queues, not {0}")]
-    Queues(u16),
-    /// The number of a NIC's queue pairs is out of range.
-    #[error("a NIC has 1 to {most} queue pairs, not {0}", most = vswitch::MAX_QUEUES)]
-    QueuePairs(u16),
-    /// The serial number cannot be given to a guest.
-    #[error("the serial {0:?} is not at most {ID_BYTES} printable ASCII characters")]
-    Serial(String),
-    /// The socket cannot be watched.
-    #[error("cannot watch the socket: {0}")]
-    Socket(io::Error),
-}
+pub(crate) const MAX_QUEUES: u16 = 256;
 
 /// A virtio-blk disk that is not served yet.
 #[derive(Clone, Debug)]

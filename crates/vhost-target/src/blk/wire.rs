@@ -4,7 +4,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The length of a serial number.
-pub(super) const ID_BYTES: usize = 20;
+pub(crate) const ID_BYTES: usize = 20;
 
 /// A count of 512-byte sectors, the unit of every request whatever the block size.
 #[derive(Clone, Copy, Debug)]

@@ -19,7 +19,7 @@ use crate::chain::Fill;
 use crate::config::part;
 use crate::descriptor::{Cell, Descriptor, IndirectTable};
 use crate::inflight::PackedLog;
-use crate::queue::Ring;
+use crate::ring::Ring;
 use crate::{Areas, Chain, ChainId, Position, QueueConfig, RingError};
 
 /// An event suppression structure is a position, and above it two bits of flags (2.8.14).

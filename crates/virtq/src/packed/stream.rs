@@ -8,7 +8,7 @@ use super::{Cursor, DESCRIPTORS_PER_LINE, Packed};
 use crate::RingError;
 use crate::descriptor::{Cell, Descriptor, Flags};
 use crate::fetched::{Entry, Fetched};
-use crate::queue::Ring;
+use crate::ring::Ring;
 
 /// Reading a line that the driver is yet to fill takes it from the driver. So a fetch looks only as
 /// far ahead as the last release reached, and then this many lines ahead of itself.

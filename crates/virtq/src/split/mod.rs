@@ -13,7 +13,7 @@ use crate::chain::Fill;
 use crate::config::part;
 use crate::descriptor::{Cell, Descriptor, IndirectTable};
 use crate::inflight::SplitLog;
-use crate::queue::Ring;
+use crate::ring::Ring;
 use crate::{Chain, ChainId, Position, QueueConfig, RingError};
 
 /// Both the available and the used ring start with these two 16-bit fields (2.7.6, 2.7.8).

@@ -9,7 +9,7 @@ use crate::channel::work::Piece;
 use crate::format::record::{Entry, Kind, Record};
 use crate::geometry::{Mask, ROW, bit, bytes, each};
 use crate::kernels::{Fence, Kernels, LINE, fence};
-use crate::pmem::media::Window;
+use crate::pmem::window::Window;
 use crate::shared::Viewer;
 
 impl Fused {

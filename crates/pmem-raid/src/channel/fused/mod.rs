@@ -20,7 +20,7 @@ use super::work::{Appetite, Flights, Piece, Work};
 use crate::desk::buffer::Buffer;
 use crate::geometry::{Mask, ROW, bit, each};
 use crate::kernels::Parity;
-use crate::pmem::media::{Page, ZEROS};
+use crate::pmem::window::{Page, ZEROS};
 use crate::shared::{Hold, Viewer};
 
 /// The pieces in a batch: 128 KiB, so that large requests take turns with the core's other devices.
