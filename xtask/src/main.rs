@@ -5,6 +5,7 @@ mod cargo;
 mod dist;
 mod emulate;
 mod fuzz;
+mod semver;
 mod setup;
 
 use std::ffi::OsString;
@@ -37,6 +38,8 @@ enum Task {
     Fuzz(fuzz::Options),
     /// Compare the daemon with its peers, in alternating runs
     Bench(bench::Options),
+    /// Check that the crates still have the public API of an earlier commit
+    Semver(semver::Options),
     /// Make a Debian package
     Dist(dist::Options),
     /// Install into a scratch folder, and serve a disk from there as an ordinary user
@@ -52,6 +55,7 @@ fn main() -> ExitCode {
         Task::Soak { rounds } => soak(rounds),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Bench(options) => bench::run(&options),
+        Task::Semver(options) => semver::run(&options),
         Task::Dist(options) => dist::run(options),
         Task::TryInstall(source) => dist::trial::run(&source),
     };

@@ -39,12 +39,14 @@ pub trait Bdev: Send + Sync + fmt::Debug {
 
     /// Its bytes, if it is plain memory that cannot fail. A layer may read them in place of making
     /// requests, to save a copy.
+    #[doc(hidden)]
     fn memory(&self) -> Option<Shared<AtomicU64>> {
         None
     }
 
     /// If it is encrypted, the same range as it is stored. What was never written reads as noise
     /// through a cipher, so only this tells whether the device is blank.
+    #[doc(hidden)]
     fn ciphertext(&self) -> Option<Arc<dyn Bdev>> {
         None
     }
@@ -57,11 +59,13 @@ pub trait Bdev: Send + Sync + fmt::Debug {
     }
 
     /// Whether cores on this NUMA node are as near to its data as any.
+    #[doc(hidden)]
     fn is_near(&self, node: u32) -> bool {
         self.base().is_none_or(|base| base.is_near(node))
     }
 
     /// Whether its data is on another host, or behind another process.
+    #[doc(hidden)]
     fn is_remote(&self) -> bool {
         self.base().is_some_and(Bdev::is_remote)
     }
@@ -75,6 +79,7 @@ pub trait Bdev: Send + Sync + fmt::Debug {
 
     /// How many times it has got in touch with its storage. After this has risen, another disk may
     /// be there, or the same without its cache. Never blocks.
+    #[doc(hidden)]
     fn connections(&self) -> u64 {
         self.base().map_or(0, Bdev::connections)
     }
@@ -82,6 +87,7 @@ pub trait Bdev: Send + Sync + fmt::Debug {
     /// Says that the user has given up the changes to `range` that were not flushed, as a mirror
     /// does when it drops a member. A device that is out of touch then does not send them again
     /// on its return, by when the storage may have another owner.
+    #[doc(hidden)]
     fn forget_unflushed(&self, _range: Range<u64>) {}
 }
 

@@ -24,6 +24,7 @@ impl Extent {
     }
 
     /// What lies at `offset` of a file of `size` bytes. It may block, and moves the file's position.
+    #[doc(hidden)]
     pub fn in_file(file: impl AsFd, offset: u64, size: u64) -> Self {
         let rest = size.saturating_sub(offset);
         if !fstat(&file).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_file()) {

@@ -37,6 +37,7 @@ impl Split {
     }
 
     /// Whether a [`refresh`](Bdev::refresh) extends it to the end of its base from now on.
+    #[doc(hidden)]
     pub fn set_follows(&self, follows: bool) {
         self.follows.store(follows, Relaxed);
     }

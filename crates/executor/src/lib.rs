@@ -7,8 +7,8 @@
 //!   sleeps. [`PollMode::Busy`] never parks. The pollers of a [`Team`] share one go.
 //! - A task is an ordinary future, which need not be `Send`.
 //!
-//! Both reach the executor's services through [`Local`]: file I/O on its one io_uring
-//! ([`IoQueue`]), descriptor readiness ([`Watch`]) and timers. Other threads send work through a
+//! Both reach the executor's services through [`Local`]: descriptor readiness ([`Watch`]), timers,
+//! and the one io_uring that the crate `bdev` uses. Other threads send work through a
 //! [`Handle`]. A [`Core`] is an executor on a thread of its own; an embedder with a loop of its
 //! own calls [`Executor::turn`] instead.
 //!
@@ -48,10 +48,14 @@ mod timer;
 mod uring;
 mod watch;
 
-pub use affinity::{allowed_cpus, unpin, usable_cpus};
+#[doc(hidden)]
+pub use affinity::unpin;
+pub use affinity::{allowed_cpus, usable_cpus};
+#[doc(hidden)]
 pub use bucket::Bucket;
 pub use core::Core;
 pub use executor::{Executor, Local};
+#[doc(hidden)]
 pub use file::{FileOp, IoQueue};
 pub use mailbox::Handle;
 pub use poller::{Activity, PollMode, Poller};

@@ -28,12 +28,14 @@ struct Tally {
 
 impl Team {
     /// The same team, for pollers whose time is counted by itself.
+    #[doc(hidden)]
     #[must_use]
     pub fn timed_apart(&self) -> Self {
         Self { tally: self.tally.clone(), nanos: Arc::default() }
     }
 
     /// The time that its pollers have worked, estimated from a sample.
+    #[doc(hidden)]
     pub fn busy_time(&self) -> Duration {
         Duration::from_nanos(self.nanos.load(Relaxed))
     }

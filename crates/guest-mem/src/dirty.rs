@@ -33,6 +33,7 @@ impl DirtyLog {
     }
 
     /// Marks the pages that are marked in `other`, as far as the bitmap reaches.
+    #[doc(hidden)]
     pub fn absorb(&self, other: &Self) {
         for (ours, theirs) in self.0.iter().zip(other.0.iter()) {
             if let bits @ 1.. = theirs.load(Ordering::Acquire) {
@@ -42,11 +43,13 @@ impl DirtyLog {
     }
 
     /// Marks the pages under a part of a list, as far as the list reaches.
+    #[doc(hidden)]
     pub fn mark_part(&self, list: &Scatter, part: Range<usize>) {
         list.for_each_guest_range(part, |addr, len| self.mark(addr, len));
     }
 
     /// Marks the pages under a span, if it is in `memory`.
+    #[doc(hidden)]
     pub fn mark_span(&self, memory: &View, span: Span<'_>) {
         if let Some(addr) = memory.guest_address(span.start()) {
             self.mark(addr, span.len());

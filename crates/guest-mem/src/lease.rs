@@ -128,6 +128,7 @@ impl View {
     }
 
     /// `count` atomics at `addr`, if they are aligned and within one region.
+    #[doc(hidden)]
     pub fn shared<T: Atomic>(&self, addr: GuestAddr, count: usize) -> Option<Shared<T>> {
         let region = self.map.regions.iter().rfind(|region| region.start <= addr)?;
         let offset = usize::try_from(addr.0 - region.start.0).ok()?;

@@ -1,14 +1,13 @@
 //! Bounds-checked access to memory that a guest can change at any moment.
 //!
-//! No type here hands out `&[u8]` over such memory: bytes are copied in and out, or are atomics.
+//! No type here hands out `&[u8]` over such memory: bytes are copied in and out.
 //!
 //! - A [`Mapping`] owns mapped pages, and survives its file being cut short.
 //! - A [`MemoryMap`] places mappings at guest addresses. It never changes: adding or removing a
 //!   [`Region`] makes a new map.
 //! - A [`Lease`] is one core's handle on a map. Pages stay mapped while any lease on them lives.
 //! - A [`Scatter`] is a list of buffers under a lease, seen as one run of bytes.
-//! - A [`Span`] is one buffer, and [`Spans`] are those of a burst of frames, on any thread.
-//! - [`Shared`] is an array of atomics that is validated once, which is what a ring is.
+//! - A [`Span`] is one buffer, such as a frame.
 //! - A [`DirtyLog`] tells a migrating VMM which pages were written.
 //!
 //! ```
@@ -41,17 +40,23 @@ mod shared;
 mod sigbus;
 mod span;
 
+#[doc(hidden)]
 pub use copier::Copier;
 pub use dirty::DirtyLog;
 pub use lease::{Lease, Unmapped, View};
 pub use map::{GuestAddr, MapError, MemoryMap, Region};
 pub use mapping::{Mapping, OutOfRange};
 pub use scatter::Scatter;
+#[doc(hidden)]
 pub use shared::{Atomic, Shared};
+#[doc(hidden)]
 pub use sigbus::Rescue;
-pub use span::{Span, Spans};
+pub use span::Span;
+#[doc(hidden)]
+pub use span::Spans;
 
 /// Starts loading the first cache line of `value`.
+#[doc(hidden)]
 #[inline(always)]
 pub fn prefetch<T>(value: &T) {
     kernels::prefetch(std::ptr::from_ref(value).cast());

@@ -89,6 +89,7 @@ impl MemoryMap {
     }
 
     /// The NUMA node of the page at `addr`, if Linux says.
+    #[doc(hidden)]
     pub fn node_of(&self, addr: GuestAddr) -> Option<u32> {
         let region = self.regions.iter().rfind(|region| region.start <= addr)?;
         region.mapping.node_of(usize::try_from(addr.0 - region.start.0).ok()?)
@@ -100,6 +101,7 @@ impl MemoryMap {
     }
 
     /// A handle that can move between threads.
+    #[doc(hidden)]
     pub fn view(&self) -> View {
         View::new(self.clone())
     }

@@ -8,6 +8,7 @@ use crate::{GuestAddr, Mapping, MemoryMap, Region};
 
 /// Maps nothing anew, so private memory works too, and keeps each region alive. Regions that are
 /// not both readable and writable are left out. Faults in them are the VMM's to handle.
+#[doc(hidden)]
 impl TryFrom<&GuestMemoryMmap> for MemoryMap {
     type Error = io::Error;
 

@@ -187,6 +187,7 @@ impl Scatter {
     }
 
     /// Whether every buffer's address and length are multiples of these powers of two.
+    #[doc(hidden)]
     #[inline]
     pub fn is_aligned(&self, address: usize, len: usize) -> bool {
         let stray = |s: &Segment| (s.start.addr() & (address - 1)) | (s.len & (len - 1));
@@ -194,6 +195,7 @@ impl Scatter {
     }
 
     /// Starts loading the first byte into the cache.
+    #[doc(hidden)]
     #[inline]
     pub fn prefetch_first(&self) {
         if let Some(first) = self.segments.first() {
@@ -202,6 +204,7 @@ impl Scatter {
     }
 
     /// Starts taking the first byte's cache line for writing.
+    #[doc(hidden)]
     #[inline]
     pub fn prefetch_first_for_write(&self) {
         if let Some(first) = self.segments.first() {
@@ -210,6 +213,7 @@ impl Scatter {
     }
 
     /// Starts taking the last byte's cache line for writing.
+    #[doc(hidden)]
     #[inline]
     pub fn prefetch_last_for_write(&self) {
         if let Some(last) = self.segments.last() {
@@ -218,6 +222,7 @@ impl Scatter {
     }
 
     /// Sets the last byte, and returns false if there is none.
+    #[doc(hidden)]
     #[inline]
     pub fn set_last(&self, value: u8) -> bool {
         // SAFETY: the byte is mapped and writable.

@@ -99,6 +99,7 @@ impl Span<'_> {
 
     /// Writes a value, if the span has room for it and holds another. A cache line that is not
     /// written stays with its reader.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn update<T: FromBytes + IntoBytes + PartialEq>(self, value: T) {
         let place = self.0.start.cast::<T>();
@@ -120,12 +121,14 @@ impl Span<'_> {
     }
 
     /// Starts loading the byte at `offset` into the cache. One out of range is harmless.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn prefetch(self, offset: usize) {
         kernels::prefetch(self.0.start.wrapping_add(offset));
     }
 
     /// Like [`prefetch`](Self::prefetch), for a byte that will be written.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn prefetch_for_write(self, offset: usize) {
         kernels::prefetch_for_write(self.0.start.wrapping_add(offset));

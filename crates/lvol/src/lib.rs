@@ -15,22 +15,34 @@
 //!
 //! ```
 //! use std::sync::Arc;
-//! use bdev::{BlockSize, Ram};
-//! use conformance::User;
-//! use lvol::{Pool, Provisioning};
+//! use bdev::{BlockSize, Op, Ram, Request, execute};
+//! use executor::{Executor, PollMode};
+//! use guest_mem::Scatter;
+//! use lvol::{Pool, Provisioning, Volume};
+//!
+//! // Reads or writes a volume's first block, and returns the first byte of that.
+//! let mut executor = Executor::new(PollMode::Adaptive)?;
+//! let mut transfer = |volume: &Volume, op, byte: u8| {
+//!     let (local, volume, mut request) = (executor.local().clone(), volume.clone(), Request::new());
+//!     *request.data_mut() = Scatter::allocate(512).unwrap();
+//!     request.data().put(0, &byte).unwrap();
+//!     request.prepare(op, 0);
+//!     let request = executor.block_on(async move { execute(&local, &volume, request).await });
+//!     request.result().map(|()| request.data().read::<u8>(0).unwrap())
+//! };
 //!
 //! let base = Arc::new(Ram::new(64 << 20, BlockSize::B512)?);
 //! let pool = Pool::options().create(base.clone())?;
 //! let disk = pool.create("disk", 1 << 40, Provisioning::Thin)?;
 //!
-//! User::new(&disk, true).write(0, &[1; 512])?;
+//! transfer(&disk, Op::Write, 1)?;
 //! pool.snapshot(&[("disk", "monday")])?;
-//! User::new(&disk, true).write(0, &[2; 512])?;
+//! transfer(&disk, Op::Write, 2)?;
 //! pool.revert("disk", "monday")?;
 //! drop((pool, disk));
 //!
 //! let disk = Pool::options().open(base)?.volume("disk")?;
-//! assert_eq!(User::new(&disk, true).read(0, 1024)?, [[1; 512], [0; 512]].concat());
+//! assert_eq!(transfer(&disk, Op::Read, 0)?, 1);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 

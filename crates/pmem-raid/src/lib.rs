@@ -59,6 +59,7 @@ pub use array::status::{Health, MemberState, MemberStatus, Progress, ScrubReport
 pub use array::{Array, ArrayOptions, DirectMapping, Session};
 pub use error::Error;
 pub use geometry::Level;
+#[doc(hidden)]
 pub use kernels::Kernels;
 pub use member::Member;
 pub use pmem::{Persistence, Pmem, PmemOptions};

@@ -51,6 +51,7 @@ impl Quorum {
     }
 
     /// Whether an array of this level with `count` members can have it.
+    #[doc(hidden)]
     pub fn check(self, level: Level, count: usize, atomic_sectors: bool) -> Result<(), Error> {
         let why = if level != Level::Raid1 {
             format!("it is for raid1, not {level}")

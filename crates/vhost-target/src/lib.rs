@@ -5,6 +5,7 @@
 //!
 //! [`Cores`] are the threads. A [`Blk`] puts any [`bdev::Bdev`] behind a socket, and its queues
 //! are spread over the cores as a VMM starts them. A [`Scsi`] controller does that for many.
+//! A [`Nic`] puts a switch's port behind a socket, and a [`HostPort`] joins one to the host.
 //!
 //! Two features fit a [`Blk`] into rust-vmm instead. With `virtio-queue`, `Blk::in_process` serves a
 //! VMM's own queues, and with `vhost-user-backend`, `Blk::into_backend` makes a `VhostUserBackend`.
@@ -49,10 +50,14 @@ pub use blk::backend::BlkBackend;
 #[cfg(feature = "virtio-queue")]
 pub use blk::in_process::{InProcessBlk, QueueSetup, ServedQueue};
 pub use blk::{Blk, BlkServer};
-pub use cores::{CoreStatus, Cores, Frozen, HandoverError};
+pub use cores::{CoreStatus, Cores};
+#[doc(hidden)]
+pub use cores::{Frozen, HandoverError};
 pub use disk::{Direction, DiskStats, Histogram, Limit, OpStats};
 pub use error::ServeError;
 pub use net::{HostPort, HostStatus, Nic, NicServer};
 pub use report::{DeviceStatus, QueueStatus};
 pub use scsi::{Lun, LunAddress, Scsi, ScsiError, ScsiServer};
-pub use vhost_user::{Endpoint, Handover};
+pub use vhost_user::Endpoint;
+#[doc(hidden)]
+pub use vhost_user::Handover;

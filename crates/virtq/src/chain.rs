@@ -6,7 +6,7 @@ use crate::RingError;
 use crate::descriptor::{Descriptor, Flags};
 
 /// The most buffers in one chain. An indirect table may exceed the ring's size, up to this.
-pub const MAX_DESCRIPTORS: u16 = 1024;
+pub(crate) const MAX_DESCRIPTORS: u16 = 1024;
 
 /// A buffer is cut where it crosses into another region. This leaves room for each to do so once.
 pub(crate) const MAX_PIECES: usize = 2 * MAX_DESCRIPTORS as usize;

@@ -98,6 +98,7 @@ impl QueueConfig {
 
     /// Starts the queue as a [`Stream`], which needs no in-flight log. The driver is asked not to
     /// notify.
+    #[doc(hidden)]
     pub fn stream(&self, memory: &MemoryMap, access: Access) -> Result<Stream, RingError> {
         self.check_size()?;
         Stream::new(&Self { inflight: None, ..self.clone() }, memory, access)

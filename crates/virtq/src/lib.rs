@@ -12,9 +12,6 @@
 //! With an [`InflightLog`] it can go on even after a crash, and with a
 //! [`DirtyLog`](guest_mem::DirtyLog) it records the pages that it writes.
 //!
-//! A device that is done with each chain at once and in order, as a NIC is, takes a [`Stream`]
-//! instead, which keeps no state for a chain and so is several times faster.
-//!
 //! ```
 //! use guest_mem::{GuestAddr, Mapping, MemoryMap, Region};
 //! use virtq::{Areas, QueueConfig};
@@ -54,9 +51,10 @@ mod ring;
 mod split;
 mod stream;
 
-pub use chain::{Chain, ChainId, MAX_DESCRIPTORS};
+pub use chain::{Chain, ChainId};
 pub use config::{Areas, FEATURES, Layout, MAX_SIZE, Position, QueueConfig};
 pub use error::RingError;
 pub use inflight::{InflightLog, InflightRegion};
 pub use queue::Queue;
+#[doc(hidden)]
 pub use stream::{Access, Stream};

@@ -96,6 +96,7 @@ impl Queue {
     }
 
     /// The same for a chain of which only the first `written` bytes were touched.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn complete_prefix(&mut self, id: ChainId, written: usize) {
         self.end(id, u32::try_from(written).unwrap_or(u32::MAX), false);
@@ -178,13 +179,14 @@ impl Queue {
 
     /// Gives up a chain unfinished, for the next queue on this ring to pop from the in-flight log.
     /// Returns false, and does nothing, unless the queue is closed and has such a log.
+    #[doc(hidden)]
     pub fn leave(&mut self, id: ChainId) -> bool {
         let chain = self.chains.all.get_mut(usize::from(id.0));
         let chain = chain.filter(|c| c.state == State::InFlight && self.closed && self.is_logged);
         chain.map(|chain| chain.state = State::Left).is_some()
     }
 
-    /// Whether every popped chain is published, or is [left](Self::leave) or waits for one that is.
+    /// Whether every popped chain is published, or is left to the next queue or waits for one that is.
     pub fn is_idle(&self) -> bool {
         let Chains { all, free, finished, .. } = &self.chains;
         free.len() == all.len()

@@ -34,6 +34,7 @@ mod spdk;
 
 pub use cryptsetup::Cryptsetup;
 pub use daemon::Daemon;
+pub use guest::cache::cached;
 pub use process::{PATIENCE, Process, wait_until};
 pub use promtool::Promtool;
 pub use requirement::{program, require};

@@ -28,6 +28,7 @@ pub enum Cipher {
 
 impl Cipher {
     /// Checks that it takes a key of `len` bytes.
+    #[doc(hidden)]
     pub fn check_key_length(self, len: usize) -> Result<(), CryptError> {
         let fits = self.key_lengths().contains(&len);
         if fits { Ok(()) } else { Err(CryptError::KeyLength { cipher: self, len }) }

@@ -132,6 +132,7 @@ impl Crypt {
     }
 
     /// The key that encrypts its data, with which another process can open it again at once.
+    #[doc(hidden)]
     pub fn volume_key(&self) -> &[u8] {
         &self.volume_key.0
     }

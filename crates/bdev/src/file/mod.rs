@@ -56,6 +56,7 @@ impl File {
 
     /// Whether it is in the middle of giving its lock up, which takes a sync. A process that has
     /// [adopted](crate::FileOptions::adopt) the file shares that lock, and must not use it meanwhile.
+    #[doc(hidden)]
     pub fn is_letting_go(&self) -> bool {
         self.tenure.is_letting_go()
     }
@@ -82,6 +83,7 @@ impl File {
 
     /// Has every flush fail, because one did in the process that it was
     /// [adopted](FileOptions::adopt) from.
+    #[doc(hidden)]
     pub fn fail_flushes(&self, error: IoError) {
         self.syncs.fail(error);
     }

@@ -87,6 +87,7 @@ impl FileOptions {
     /// Goes on with a file that another process has [opened](Self::open) at `path` with these
     /// options, by a copy of its descriptor. The lock comes with that. Only one of the two may have
     /// channels, and the first must end without closing its own in order.
+    #[doc(hidden)]
     pub fn adopt(&self, file: OwnedFd, path: &Path) -> Result<File, OpenError> {
         Self { size: None, ..self.clone() }.set_up(file.into(), path, false)
     }

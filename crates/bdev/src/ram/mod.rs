@@ -33,6 +33,7 @@ impl Ram {
 
     /// The same in a [`memfd`](Self::memfd), by which it can outlive this process. It gets huge
     /// pages from Linux 6.1 on, and before that only if shared memory is set up for them.
+    #[doc(hidden)]
     pub fn shared(size: u64, block_size: BlockSize) -> Result<Self, OpenError> {
         Info::new(size, block_size)?;
         let memfd = Chunks::new_memfd(size).map_err(|cause| OpenError::Memory { size, cause })?;
@@ -41,6 +42,7 @@ impl Ram {
 
     /// The device of this size whose [`memfd`](Self::memfd) this is. Only one process at a time may
     /// have channels to it.
+    #[doc(hidden)]
     pub fn adopt(memfd: OwnedFd, size: u64, block_size: BlockSize) -> Result<Self, OpenError> {
         let info = Info::new(size, block_size)?;
         let chunks =
@@ -50,11 +52,13 @@ impl Ram {
     }
 
     /// What holds a [`shared`](Self::shared) one.
+    #[doc(hidden)]
     pub fn memfd(&self) -> Option<BorrowedFd<'_>> {
         self.shared.as_ref().map(|(memfd, _)| memfd.as_fd())
     }
 
     /// Whether it was ever written, so that dropping it may lose something.
+    #[doc(hidden)]
     pub fn is_written(&self) -> bool {
         self.written.load(Ordering::Relaxed)
             || self.shared.as_ref().is_some_and(|(_, chunks)| chunks.has_any())

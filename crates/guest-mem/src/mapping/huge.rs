@@ -16,11 +16,13 @@ const MPOL_F_ADDR: libc::c_ulong = 2;
 
 impl Mapping {
     /// The size of a transparent huge page on hosts with 4 KiB pages.
+    #[doc(hidden)]
     pub const HUGE_PAGE: usize = HUGE_PAGE;
 
     /// Like [`anonymous_huge`](Self::anonymous_huge), in the first `len` bytes of a memfd that is
     /// sealed against shrinking. Reading takes memory too, and on most hosts only
     /// [`make_huge`](Self::make_huge) gives huge pages.
+    #[doc(hidden)]
     pub fn memfd_huge(memfd: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
         // SAFETY: this command takes no argument.
         let seals = unsafe { libc::fcntl(memfd.as_raw_fd(), libc::F_GET_SEALS) };
@@ -48,6 +50,7 @@ impl Mapping {
 
     /// Sets the [`HUGE_PAGE`](Self::HUGE_PAGE) bytes at `offset` to zeros, on one page if the host
     /// can.
+    #[doc(hidden)]
     pub fn make_huge(&self, offset: usize) -> Result<(), OutOfRange> {
         self.release(offset, HUGE_PAGE)?;
         // Linux collapses no range that is empty.

@@ -68,6 +68,7 @@ impl Mapping {
     }
 
     /// Like [`shared`](Self::shared), for reading only.
+    #[doc(hidden)]
     pub fn shared_read_only(file: File, offset: u64, len: usize) -> io::Result<Self> {
         Self::of_file(file, offset, len, false)
     }
@@ -150,6 +151,7 @@ impl Mapping {
     }
 
     /// Sets a range to zeros.
+    #[doc(hidden)]
     pub fn zero(&self, offset: usize, len: usize) -> Result<(), OutOfRange> {
         let start = self.writable_range(offset, len)?;
         // SAFETY: the range is mapped and writable, and only atomics refer to its bytes.
@@ -158,6 +160,7 @@ impl Mapping {
     }
 
     /// Sets a range to zeros and, unless the mapping is `shared`, returns its whole pages to the host.
+    #[doc(hidden)]
     pub fn release(&self, offset: usize, len: usize) -> Result<(), OutOfRange> {
         let start = self.writable_range(offset, len)?;
         let head = start.align_offset(self.page).min(len);

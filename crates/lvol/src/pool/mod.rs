@@ -83,6 +83,7 @@ impl Pool {
     }
 
     /// Fails unless a pool can have clusters of this size.
+    #[doc(hidden)]
     pub fn check_cluster_size(size: u64) -> Result<(), Error> {
         Geometry::new(BlockSize::B512, size).map(drop)
     }
@@ -125,6 +126,7 @@ impl Pool {
 
     /// Whether a damaged volume has lost its record, and is listed under a made-up name. A volume
     /// that seems to be missing may then be that one.
+    #[doc(hidden)]
     pub fn has_nameless_volumes(&self) -> bool {
         self.catalog().all().any(|(_, volume)| volume.lock().record.uuid.is_nil())
     }

@@ -53,6 +53,7 @@ impl Sectors {
 
     /// Has the bytes at this distance from the input loaded into the cache meanwhile, for a call
     /// that follows on memory that is not there yet. Any distance is harmless.
+    #[doc(hidden)]
     #[inline]
     #[must_use]
     pub fn prefetching(self, distance: isize) -> Self {

@@ -25,6 +25,7 @@ pub enum Level {
 
 impl Level {
     /// Whether an array of this level can have `count` members.
+    #[doc(hidden)]
     pub fn check_members(self, count: usize) -> Result<(), Error> {
         let least = match self {
             Self::Linear | Self::Raid0 => 1,

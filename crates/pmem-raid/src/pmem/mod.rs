@@ -79,6 +79,7 @@ impl Pmem {
     }
 
     /// The same bytes through system calls, unless it is device DAX.
+    #[doc(hidden)]
     pub fn file(&self) -> Option<&bdev::File> {
         self.file.as_ref()
     }
@@ -90,6 +91,7 @@ impl Pmem {
 }
 
 /// For another process to [adopt](PmemOptions::adopt) it.
+#[doc(hidden)]
 impl std::os::fd::AsFd for Pmem {
     fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
         self.media.file.as_fd()

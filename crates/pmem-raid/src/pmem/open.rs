@@ -74,6 +74,7 @@ impl PmemOptions {
 
     /// Goes on with what another process has [opened](Self::open) at `path`, by a copy of its
     /// descriptor: see [`bdev::FileOptions::adopt`].
+    #[doc(hidden)]
     pub fn adopt(&self, fd: OwnedFd, path: &Path) -> Result<Pmem, OpenError> {
         let file = File::from(fd);
         let device = file.metadata().map_err(failed("examine", path))?;

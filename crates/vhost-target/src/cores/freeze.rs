@@ -38,6 +38,7 @@ impl Cores {
     /// If that takes longer than `patience`, all go on.
     ///
     /// This blocks, as do the other steps of a handover, so none is for the cores' own threads.
+    #[doc(hidden)]
     pub fn freeze(&self, patience: Duration) -> Result<Frozen, HandoverError> {
         let (frozen, start) = (Frozen(self.clone()), Instant::now());
         let mut members = self.pool.lock();
@@ -55,6 +56,7 @@ impl Cores {
 
     /// Has each device go on with the VMM that one of its kind and name had, unless it has had one.
     /// A VMM that has spoilt the memory that it shared is left out, as its device's status says.
+    #[doc(hidden)]
     pub fn import(&self, handover: Handover) -> Result<(), HandoverError> {
         let tenants = self.pool.lock().tenants().clone();
         let tenants: BTreeMap<_, _> = tenants.iter().map(|it| (&*it.name, it)).collect();

@@ -90,6 +90,7 @@ impl HostPort {
     }
 
     /// The interface, while it is open.
+    #[doc(hidden)]
     pub fn interface(&self) -> Option<Arc<Interface>> {
         self.shared.interface().clone().ok()
     }

@@ -90,11 +90,13 @@ impl InflightRegion {
     }
 
     /// A word that the device keeps across a crash. It starts as 0.
+    #[doc(hidden)]
     pub fn device_state(&self) -> u64 {
         get(&self.header[DEVICE_STATE])
     }
 
     /// See [`device_state`](Self::device_state).
+    #[doc(hidden)]
     pub fn set_device_state(&self, state: u64) {
         set(&self.header[DEVICE_STATE], state);
     }

@@ -38,3 +38,8 @@ pub(crate) fn fill(name: &str, build: impl FnOnce(&Path) -> Result<()>) -> Resul
     build(&partial).with_context(|| format!("fetching {name}"))?;
     Ok(fs::rename(partial, entry)?)
 }
+
+/// The directory `name` in the user's cache, which `build` fills if it is missing.
+pub fn cached(name: &str, build: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    fill(name, build).and_then(|()| find(name))
+}

@@ -39,6 +39,7 @@ impl CryptOptions {
 
     /// Opens a LUKS2 volume with the [`Crypt::volume_key`] that it had when last open. Checking the
     /// key is slow by design, so that is not done: with any other, its data is noise.
+    #[doc(hidden)]
     pub fn reopen_luks2(self, base: Arc<dyn Bdev>, volume_key: &[u8]) -> Result<Crypt, CryptError> {
         self.open_with(base, Secret::VolumeKey(volume_key))
     }

@@ -91,6 +91,7 @@ pub struct Interface {
 
 impl Interface {
     /// Whether Linux would take `name` for an interface's, as it is.
+    #[doc(hidden)]
     pub fn check_name(name: &str) -> Result<(), OpenError> {
         sys::Name::new(name).map(drop)
     }
@@ -106,6 +107,7 @@ impl Interface {
     }
 
     /// Goes on with the [`tap_queues`](Self::tap_queues) of another process.
+    #[doc(hidden)]
     pub fn adopt_tap(port: &Port, name: &str, fds: Vec<OwnedFd>) -> Result<Self, OpenError> {
         let queues = (0..MAX_QUEUES).zip(fds).map(|(n, fd)| tap::queue(port, n, fd)).collect();
         let link = Some(Link::find(name).or_else(|_| Link::elsewhere(name))?);
@@ -113,11 +115,13 @@ impl Interface {
     }
 
     /// The descriptors of its queues, if it is a TAP device.
+    #[doc(hidden)]
     pub fn tap_queues(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.queues.iter().filter(|_| self.driver == Driver::Tap).map(|queue| queue.fd.as_fd())
     }
 
     /// Whether [`netdev`](Self::netdev) would find `name` and have the right to open it.
+    #[doc(hidden)]
     pub fn check_netdev(name: &str) -> Result<(), OpenError> {
         packet::socket(&Link::find(name)?).map(drop)
     }

@@ -39,6 +39,7 @@ impl<'a> TunnelConfig<'a> {
     }
 
     /// Whether a tunnel at `local` could have these peers.
+    #[doc(hidden)]
     pub fn check_peers(local: IpAddr, peers: &[IpAddr]) -> Result<(), TunnelError> {
         if !(1..=MAX_PEERS).contains(&peers.len()) {
             return Err(TunnelError::PeerCount(peers.len()));
@@ -116,6 +117,7 @@ impl<'a> Esp<'a> {
     }
 
     /// Whether the keys are well formed, and all there for a tunnel from `local` to `peers`.
+    #[doc(hidden)]
     pub fn check(&self, local: IpAddr, peers: &[IpAddr]) -> Result<(), TunnelError> {
         key_list::parse(self, local, peers).map(drop)
     }
