@@ -4,12 +4,12 @@ use std::fs;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rig::blk::{Load, Options, Sweep};
 use rig::{Daemon, cpu};
 
 use super::pairs::Pair;
-use super::{Bench, Comparison};
+use super::{Bench, Comparison, anonymous_kib};
 
 const DISK_LEN: usize = 256 << 20;
 const REQUEST_LEN: usize = 4096;
@@ -68,14 +68,6 @@ pub(super) fn comparisons() -> Vec<Comparison> {
     all
 }
 
-fn start(bench: &Bench, resources: &str) -> Result<Daemon> {
-    let (mut daemon, core) = (Daemon::new(&bench.daemon)?, bench.backend_cpu);
-    // The pool's own thread has no other CPU either.
-    daemon.configure(move |command| cpu::confine(command, core));
-    daemon.run(&format!("cores = [{core}]\n{resources}"))?;
-    Ok(daemon)
-}
-
 fn command(daemon: &Daemon, line: &str) -> Result<()> {
     daemon.cli(line.split(' ')).map(drop)
 }
@@ -107,7 +99,7 @@ fn random_iops(bench: &Bench, daemon: &Daemon, socket: &str, read_percent: usize
 /// One RAM disk is served with and without a split in turn, since another would lie in other
 /// memory, which matters more than the split does.
 fn split(bench: &Bench, read_percent: usize) -> Result<Vec<Pair>> {
-    let daemon = start(bench, &format!("bdev.memory = {{ kind = 'ram', size = {DISK_LEN} }}"))?;
+    let daemon = bench.start(&format!("bdev.memory = {{ kind = 'ram', size = {DISK_LEN} }}"))?;
     let serving = |bdev: &str, work: &dyn Fn() -> Result<f64>| {
         command(&daemon, &format!("create blk vda --bdev {bdev} --socket {SOCKET}"))?;
         let rate = work()?;
@@ -129,7 +121,7 @@ fn volume(bench: &Bench, snapshots: usize, read_percent: usize) -> Result<Vec<Pa
         "bdev.plain = {{ kind = 'ram', size = {DISK_LEN} }}
          blk.vdb = {{ bdev = 'plain', socket = 'plain.sock' }}"
     );
-    let daemon = start(bench, &(pool(true) + &plain))?;
+    let daemon = bench.start(&(pool(true) + &plain))?;
     write(bench, &daemon, "plain.sock", 0..DISK_LEN)?;
     // Each snapshot is the first to have one part of the data.
     for n in 0..snapshots {
@@ -146,7 +138,7 @@ fn volume(bench: &Bench, snapshots: usize, read_percent: usize) -> Result<Vec<Pa
 /// Each pass ends with a flush. A cold base has given its memory back, so that first writes also
 /// pay for the kernel's zeroing it.
 fn first_writes(bench: &Bench, is_cold: bool) -> Result<Vec<Pair>> {
-    let daemon = start(bench, &pool(is_cold))?;
+    let daemon = bench.start(&pool(is_cold))?;
     command(&daemon, "lvol snapshot disk blank")?;
     let pass = || {
         let time = write(bench, &daemon, SOCKET, 0..DISK_LEN)?;
@@ -175,7 +167,7 @@ fn open(bench: &Bench) -> Result<Vec<[Pair; 2]>> {
         volumes += &format!("bdev.v{n} = {{ kind = 'lvol', pool = 'main', size = '1TiB' }}\n");
     }
     let devices = (1..VOLUMES).map(|n| format!("blk.d{n} = {{ bdev = 'v{n}', socket = '{n}' }}\n"));
-    let mut daemon = start(bench, &(volumes.clone() + &devices.collect::<String>()))?;
+    let mut daemon = bench.start(&(volumes.clone() + &devices.collect::<String>()))?;
     for n in 1..VOLUMES {
         // Across the border of two leaves.
         let border = (n + 1) << 26;
@@ -185,15 +177,11 @@ fn open(bench: &Bench) -> Result<Vec<[Pair; 2]>> {
     command(&daemon, "apply topology.toml --prune --force")?;
 
     let mut sample = || {
-        eprint!(".");
         daemon.kill()?;
         let start = Instant::now();
         daemon.restart()?;
         let time = Pair::of_cost(start.elapsed().as_secs_f64(), OPEN_LIMIT_SECONDS);
-        let status = fs::read_to_string(format!("/proc/{}/status", daemon.pid()))?;
-        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
-        let kib: f64 = line.context("no RssAnon")?.trim_end_matches("kB").trim().parse()?;
-        Ok([time, Pair::of_cost(kib / 1024.0, MEMORY_LIMIT_MIB)])
+        Ok([time, Pair::of_cost(anonymous_kib(daemon.pid())? / 1024.0, MEMORY_LIMIT_MIB)])
     };
-    (0..bench.schedule.pairs).map(|_| sample()).collect()
+    bench.schedule.rounds().map(|_| sample()).collect()
 }

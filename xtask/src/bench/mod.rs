@@ -2,18 +2,25 @@
 //!
 //! A virtual machine's speed can change threefold within seconds, as its host
 //! moves its CPUs. So product and peer take short turns, and only the ratio within
-//! each pair of turns counts. A suite is a list of [`Comparison`]s.
+//! each pair of turns counts. A suite is a list of such [`Comparison`]s, or of experiments.
 
 mod blk;
+mod cpus;
 mod crypto;
+mod disks;
+mod experiment;
 mod fair;
 mod front_end;
+mod generator;
+mod growth;
 mod lvol;
 mod net;
 mod pairs;
+mod papers;
 mod raid;
 mod report;
 mod scsi;
+mod suite;
 mod tunnel;
 
 use std::os::unix::process::CommandExt;
@@ -21,10 +28,14 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, ValueEnum};
+use clap::Args;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use rig::Daemon;
 
+use self::cpus::{Cpus, Lane};
 use self::pairs::{Pair, Schedule};
-use self::report::Row;
+use self::report::{Line, Origin, Outcome};
+use self::suite::Suite;
 use crate::cargo;
 
 #[derive(Args)]
@@ -34,10 +45,20 @@ pub(crate) struct Options {
     /// Fewer runs
     #[arg(long)]
     quick: bool,
-    /// Print one JSON line per comparison, instead of a table
+    /// Print one JSON line per comparison or experiment, instead of tables
     #[arg(long)]
     json: bool,
-    /// Run only the comparisons whose names contain one of these
+    /// Print the tables in Markdown
+    #[arg(long, conflicts_with = "json")]
+    markdown: bool,
+    /// Also draw SVG charts into this folder
+    #[arg(long, value_name = "DIR")]
+    charts: Option<PathBuf>,
+    /// Measure nothing, and report these files of saved --json lines
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    #[arg(conflicts_with_all = ["suite", "quick", "only", "json", "daemon"])]
+    from: Vec<PathBuf>,
+    /// Run only the comparisons and experiments whose names contain one of these
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     only: Vec<String>,
     /// The back end's CPU [default: the last in the affinity mask]
@@ -49,56 +70,45 @@ pub(crate) struct Options {
     /// Measure this vhost-target binary, instead of building one
     #[arg(long, value_name = "PATH")]
     daemon: Option<PathBuf>,
+    /// Do not build the load generators for release: to try a suite, whose figures then mean nothing
+    #[arg(long, requires = "daemon")]
+    unoptimised: bool,
     #[command(flatten)]
     peer: blk::PeerOptions,
     #[command(flatten)]
     crypto: crypto::Options,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Suite {
-    /// vhost-user-blk: 4 KiB random I/O on one core, and the cost of idling
-    Blk,
-    /// What a VM keeps of its rate beside a neighbour at full load on its core
-    Fair,
-    /// Volumes and splits against their base, first writes, and opening a large pool
-    Lvol,
-    /// mbuf-crypto on one core, against intel-ipsec-mb, OpenSSL and RustCrypto
-    Crypto,
-    /// Arrays on mapped memory, against memcpy, libpmem, ISA-L and one another
-    Raid,
-    /// The nbd and rbd bdevs, against qemu-storage-daemon on the same server
-    Remote,
-    /// vhost-user-scsi, against vhost-user-blk under the same load
-    Scsi,
-    /// The switch: frames through one core, beside OVS-DPDK and DPDK's vhost library
-    Net,
-    /// Tunnels: VXLAN beside Linux's own, and sealing ESP in bursts
-    Tunnel,
-}
-
-impl Suite {
-    fn comparisons(self, options: &Options) -> Vec<Comparison> {
-        match self {
-            Self::Blk => blk::comparisons(&options.peer),
-            Self::Fair => fair::comparisons(),
-            Self::Lvol => lvol::comparisons(),
-            Self::Crypto => crypto::comparisons(&options.crypto),
-            Self::Raid => raid::comparisons(),
-            Self::Remote => blk::remote::comparisons(),
-            Self::Scsi => scsi::comparisons(),
-            Self::Net => net::comparisons(),
-            Self::Tunnel => tunnel::comparisons(),
-        }
-    }
-}
-
-/// What every comparison is given.
+/// What every comparison and experiment is given.
+#[derive(Clone)]
 struct Bench {
     daemon: PathBuf,
     backend_cpu: usize,
     client_cpu: usize,
+    cpus: Cpus,
     schedule: Schedule,
+}
+
+impl Bench {
+    /// The product on the back end's CPU, serving `resources`.
+    fn start(&self, resources: &str) -> Result<Daemon> {
+        start_on(Daemon::new(&self.daemon)?, &[self.backend_cpu], resources)
+    }
+}
+
+/// Has `daemon` serve `resources` on `cores`. Its other threads share the first of them.
+fn start_on(mut daemon: Daemon, cores: &[usize], resources: &str) -> Result<Daemon> {
+    let first = cores[0];
+    daemon.configure(move |command| rig::cpu::confine(command, first));
+    daemon.run(&format!("cores = {cores:?}\n{resources}"))?;
+    Ok(daemon)
+}
+
+/// A process's resident memory, without files, RAM disks and guests.
+fn anonymous_kib(pid: u32) -> Result<f64> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
+    Ok(line.context("no RssAnon")?.trim_end_matches("kB").trim().parse()?)
 }
 
 type Measure = Box<dyn Fn(&Bench) -> Result<Vec<Pair>>>;
@@ -118,70 +128,63 @@ struct Comparison {
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    let comparisons = choose(options)?;
-    let (backend_cpu, client_cpu) = cpus(options)?;
-    if cfg!(debug_assertions) {
+    let (lines, failed) =
+        if options.from.is_empty() { measure(options)? } else { (report::read(&options.from)?, 0) };
+    if !options.json {
+        print!(
+            "{}",
+            if options.markdown { report::markdown(&lines) } else { report::plain(&lines) }
+        );
+    }
+    if let Some(dir) = &options.charts {
+        report::draw(&lines, dir)?;
+    }
+    ensure!(failed == 0, "{failed} of {} measurements could not be made", failed + lines.len());
+    Ok(())
+}
+
+/// The results, and how many more could not be had.
+fn measure(options: &Options) -> Result<(Vec<Line>, usize)> {
+    let chosen = suite::choose(options)?;
+    let cpus = Cpus::new(&rig::cpu::allowed()?, options.backend_cpu, options.client_cpu)?;
+    if cfg!(debug_assertions) && !options.unoptimised {
         // The load generator is part of this program, and must not be the limit.
         let optimised = cargo::build_release("xtask")?;
         ensure!(optimised != std::env::current_exe()?, "release builds have debug assertions on");
         return Err(Command::new(optimised).args(std::env::args_os().skip(1)).exec().into());
     }
+    // Each of hundreds of guests has a few descriptors.
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
     let daemon = options.daemon.clone().map_or_else(|| cargo::build_release("vhost-target"), Ok)?;
     let schedule = if options.quick { Schedule::QUICK } else { Schedule::FULL };
-    let bench = Bench { daemon, backend_cpu, client_cpu, schedule };
+    let Lane { core: backend_cpu, client: client_cpu } = cpus.paired(1)[0];
+    let bench =
+        Bench { daemon: std::path::absolute(daemon)?, backend_cpu, client_cpu, cpus, schedule };
     eprintln!("back end on CPU {backend_cpu}, client on CPU {client_cpu}");
 
-    let (mut rows, mut failed) = (Vec::new(), 0);
-    for comparison in &comparisons {
-        eprint!("{} ", comparison.name);
-        match (comparison.measure)(&bench) {
-            Ok(pairs) => {
-                let row = Row::new(comparison, &pairs);
-                eprintln!(" {:.2}", row.ratio);
-                if options.json {
-                    println!("{}", serde_json::to_string(&row)?);
-                }
-                rows.push(row);
-            }
+    let (mut lines, mut failed) = (Vec::new(), 0);
+    for (suite, item) in &chosen {
+        eprint!("{} ", item.name());
+        let outcome = match item.run(&bench) {
+            Ok(outcome) => outcome,
             Err(error) => {
                 eprintln!(" failed: {error:#}");
                 failed += 1;
+                continue;
             }
+        };
+        match &outcome {
+            Outcome::Comparison(row) => eprintln!(" {:.2}", row.ratio),
+            Outcome::Experiment(matrix) => eprintln!(" {} points", matrix.points.len()),
         }
+        let origin =
+            Origin::find(suite.words(options), options.quick, &bench.daemon, suite.peers())?;
+        let line = Line { outcome, origin };
+        if options.json {
+            println!("{}", serde_json::to_string(&line)?);
+        }
+        lines.push(line);
     }
-    if !options.json {
-        print!("{}", report::table(&rows));
-    }
-    ensure!(failed == 0, "{failed} of {} comparisons could not be made", comparisons.len());
-    Ok(())
-}
-
-fn choose(options: &Options) -> Result<Vec<Comparison>> {
-    let suites =
-        if options.suite.is_some() { options.suite.as_slice() } else { Suite::value_variants() };
-    let mut all: Vec<_> = suites.iter().flat_map(|suite| suite.comparisons(options)).collect();
-    let names: Vec<_> = all.iter().map(|comparison| comparison.name.as_str()).collect();
-    for wanted in &options.only {
-        let known = names.iter().any(|name| name.contains(wanted));
-        ensure!(known, "no comparison is named like {wanted:?}; there are {}", names.join(", "));
-    }
-    if !options.only.is_empty() {
-        all.retain(|comparison| options.only.iter().any(|part| comparison.name.contains(part)));
-    }
-    Ok(all)
-}
-
-/// The back end's CPU and the client's.
-fn cpus(options: &Options) -> Result<(usize, usize)> {
-    let allowed = rig::cpu::allowed()?;
-    let besides =
-        |taken: Option<usize>| allowed.iter().copied().filter(move |&cpu| Some(cpu) != taken);
-    let backend = options.backend_cpu.or(besides(options.client_cpu).next_back());
-    let client = options.client_cpu.or(besides(backend).next());
-    backend
-        .zip(client)
-        .filter(|(a, b)| a != b && allowed.contains(a) && allowed.contains(b))
-        .with_context(|| {
-            format!("back end and client each need a CPU of their own from {allowed:?}")
-        })
+    Ok((lines, failed))
 }

@@ -17,6 +17,16 @@ impl Schedule {
         Self { pairs: 25, warmup: Duration::from_millis(100), length: Duration::from_millis(250) };
     pub(super) const QUICK: Self = Self { pairs: 7, ..Self::FULL };
 
+    /// The same number of shorter runs, for a matrix of many points.
+    pub(super) fn brief(self) -> Self {
+        Self { warmup: self.warmup / 5, length: self.length / 5, ..self }
+    }
+
+    /// One item for each time that a figure is to be sampled. It shows the progress.
+    pub(super) fn rounds(&self) -> impl Iterator<Item = usize> + use<> {
+        (0..self.pairs).inspect(|_| eprint!("."))
+    }
+
     /// Times both sides in turn. Each returns a rate, and uses no CPU between its runs.
     pub(super) fn alternate(
         &self,
@@ -26,7 +36,6 @@ impl Schedule {
         let mut product = || product().context("the product's run");
         let mut peer = || peer().context("the peer's run");
         let pair = |index: usize| {
-            eprint!(".");
             // Going first in turn keeps a steady drift from favouring either.
             if index.is_multiple_of(2) {
                 Ok(Pair::of_rates(product()?, peer()?))
@@ -35,7 +44,7 @@ impl Schedule {
                 Ok(Pair::of_rates(product()?, peer))
             }
         };
-        (0..self.pairs).map(pair).collect()
+        self.rounds().map(pair).collect()
     }
 }
 
@@ -59,6 +68,14 @@ impl Pair {
     pub(super) fn of_cost(product: f64, limit: f64) -> Self {
         Self { product, peer: limit, ratio: (limit / product).min(Self::BEST_COST_RATIO) }
     }
+}
+
+/// The least, the median and the greatest.
+pub(super) fn spread(values: impl Iterator<Item = f64>) -> [f64; 3] {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    let last = values.len() - 1;
+    [values[0], values[last / 2].midpoint(values[last.div_ceil(2)]), values[last]]
 }
 
 #[cfg(test)]

@@ -29,7 +29,29 @@ impl Sweep {
         self.write_at(self.offsets(), socket, options)
     }
 
-    /// The same again and again on one connection, for as long as `goes_on` says.
+    /// The same one request at a time, with a flush after each if it [`flushes`](Self::flushes).
+    pub fn run_one_by_one(&self, socket: &Path) -> Result<Duration> {
+        let mut client = Client::connect(socket, Options::default(), self.request_len)?;
+        client.buffer(0).fill(self.byte);
+        let (start, mut done) = (Instant::now(), Vec::new());
+        let mut finish = |client: &mut Client| {
+            client.reap(&mut done)?;
+            ensure!(done == [(0, 0)], "a request failed");
+            Ok(())
+        };
+        for offset in self.offsets() {
+            let (buffer, len) = (client.buffer(0).as_mut_ptr(), self.request_len);
+            client.queue(0).write(offset as u64, buffer, len, 0, ReqFlags::empty());
+            finish(&mut client)?;
+            if self.flushes {
+                client.queue(0).flush(0, ReqFlags::empty());
+                finish(&mut client)?;
+            }
+        }
+        Ok(start.elapsed())
+    }
+
+    /// [`run`](Self::run) again and again on one connection, for as long as `goes_on` says.
     pub fn repeat(
         &self,
         socket: &Path,

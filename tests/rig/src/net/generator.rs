@@ -29,14 +29,14 @@ const FRAME_BYTES: u16 = 64;
 
 /// The frames on their way in each direction, and in one burst.
 const WINDOW: usize = SIZE / 2;
-const BURST: usize = 64;
+pub(super) const BURST: usize = 64;
 
 /// A guest with one queue pair, which sends 64-byte frames.
 pub struct Station {
     /// Not really static: they are in `memory`, and never leave this structure.
-    receive: Ring<'static>,
-    transmit: Ring<'static>,
-    kick: EventFd,
+    pub(super) receive: Ring<'static>,
+    pub(super) transmit: Ring<'static>,
+    pub(super) kick: EventFd,
     _frontend: Frontend,
     _memory: Mapped,
 }
@@ -117,7 +117,7 @@ pub struct Generator {
 }
 
 /// The `nth` address of a station, with its first byte lowest.
-fn mac(station: usize, nth: u64) -> u64 {
+pub(super) fn mac(station: usize, nth: u64) -> u64 {
     2 | (station as u64 + 1) << 8 | nth << 16
 }
 
@@ -156,7 +156,6 @@ impl Generator {
         in_flight: &mut [usize; 2],
         window: usize,
     ) -> Result<f64> {
-        const ETHER_TYPE: u64 = (0x88b5_u16.swap_bytes() as u64) << 32;
         let (start, before, macs) = (Instant::now(), self.frames, self.macs);
         let (mut random, mut strays) = (self.frames, 0);
         while start.elapsed() < time {
@@ -177,9 +176,7 @@ impl Generator {
                     transmit.offer(BURST, |buffer| {
                         random = random.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
                         let pick = |shift: u32| ((random >> shift & 0xff_ffff) * macs) >> 24;
-                        let (to, from) = (mac(other, pick(40)), mac(own, pick(16)));
-                        buffer.frame[0].store(to | from << 48, Relaxed);
-                        buffer.frame[1].store(from >> 16 | ETHER_TYPE, Relaxed);
+                        buffer.address(mac(other, pick(40)), mac(own, pick(16)));
                     });
                     in_flight[other] += BURST;
                 }

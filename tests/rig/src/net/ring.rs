@@ -21,6 +21,16 @@ pub(super) struct Buffer {
     _rest: [AtomicU64; 8 * 31],
 }
 
+impl Buffer {
+    /// Writes an Ethernet header, from addresses with their first byte lowest.
+    #[inline]
+    pub(super) fn address(&self, to: u64, from: u64) {
+        const ETHER_TYPE: u64 = (0x88b5_u16.swap_bytes() as u64) << 32;
+        self.frame[0].store(to | from << 48, Relaxed);
+        self.frame[1].store(from >> 16 | ETHER_TYPE, Relaxed);
+    }
+}
+
 const HEADER: u64 = 12;
 const HEADER_AT: u64 = std::mem::offset_of!(Buffer, frame) as u64 - HEADER;
 const CAPACITY: u64 = size_of::<Buffer>() as u64 - HEADER_AT;

@@ -27,6 +27,15 @@ pub(in crate::bench) struct PeerOptions {
     storage: Storage,
 }
 
+impl PeerOptions {
+    /// As on the command line, each after a space.
+    pub(in crate::bench) fn words(&self) -> String {
+        let storage = crate::bench::suite::spelling(&self.storage);
+        let words = |_| format!(" --peer-socket PATH --storage {storage}");
+        self.peer_socket.as_ref().map(words).unwrap_or_default()
+    }
+}
+
 /// `None` unless a peer's socket was given.
 pub(super) fn comparisons(options: &PeerOptions) -> Option<Vec<Comparison>> {
     let socket = options.peer_socket.as_ref()?;

@@ -41,11 +41,10 @@ fn measure(bench: &Bench, limit: f64, probe: Probe) -> Result<Vec<Pair>> {
         let mut client = Checker::connect(&product.socket, options)?;
         client.fill(1)?;
         let sample = |_| {
-            eprint!(".");
             std::thread::sleep(bench.schedule.warmup);
             Ok(Pair::of_cost(probe(bench, pid)?, limit))
         };
-        (0..bench.schedule.pairs).map(sample).collect()
+        bench.schedule.rounds().map(sample).collect()
     })
 }
 
@@ -57,7 +56,10 @@ pub(in crate::bench) fn cpu_percent(bench: &Bench, pid: Pid) -> Result<f64> {
 }
 
 /// The share of one core that all the threads of `pid` use while `work` runs.
-pub(super) fn cpu_percent_during<T>(pid: Pid, work: impl FnOnce() -> Result<T>) -> Result<f64> {
+pub(in crate::bench) fn cpu_percent_during<T>(
+    pid: Pid,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<f64> {
     let clock = clock_getcpuclockid(pid)?;
     let (start, before) = (Instant::now(), clock.now()?);
     work()?;

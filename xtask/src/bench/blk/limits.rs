@@ -39,10 +39,8 @@ pub(super) fn comparisons() -> [Comparison; 3] {
 
 /// Disks on splits of one RAM disk, all on one core, and clients that keep them busy.
 fn serve(bench: &Bench, devices: usize, limit: &str) -> Result<(Daemon, Fleet)> {
-    let core = bench.backend_cpu;
     let mut topology = format!(
-        "cores = [{core}]
-         limit.all = {{ iops = {} }}
+        "limit.all = {{ iops = {} }}
          bdev.ram = {{ kind = 'ram', size = '{}M' }}\n",
         IOPS as usize * devices / 2,
         4 * devices
@@ -54,9 +52,7 @@ fn serve(bench: &Bench, devices: usize, limit: &str) -> Result<(Daemon, Fleet)> 
             4 * n
         );
     }
-    let mut daemon = Daemon::new(&bench.daemon)?;
-    daemon.configure(move |command| cpu::confine(command, core));
-    daemon.run(&topology)?;
+    let daemon = bench.start(&topology)?;
     let sockets: Vec<PathBuf> = (0..devices).map(|n| daemon.path(format!("{n}.sock"))).collect();
     for socket in &sockets {
         Checker::connect(socket, Options::default())?.fill(1)?;
@@ -69,11 +65,9 @@ fn sample(bench: &Bench, limit: &str, judge: fn(&[f64]) -> Option<Pair>) -> Resu
     cpu::run_on(bench.client_cpu, || {
         let (_daemon, mut fleet) = serve(bench, DEVICES, limit)?;
         fleet.read_for(bench.schedule.length)?;
-        let run = |_| {
-            eprint!(".");
-            judge(&fleet.read_for(4 * bench.schedule.length)?).context("there are no disks")
-        };
-        (0..bench.schedule.pairs.min(9)).map(run).collect()
+        let run =
+            |_| judge(&fleet.read_for(4 * bench.schedule.length)?).context("there are no disks");
+        bench.schedule.rounds().take(9).map(run).collect()
     })
 }
 
@@ -102,10 +96,9 @@ fn waiting_cost(bench: &Bench) -> Result<Vec<Pair>> {
         daemon.cli(["set", "blk", "0", "--limit", &format!("iops={SLOW_IOPS}")])?;
         let pid = Pid::from_raw(daemon.pid().cast_signed());
         let run = |_| {
-            eprint!(".");
             let used = idle::cpu_percent_during(pid, || fleet.read_for(2 * bench.schedule.length))?;
             Ok(Pair::of_cost(used, idle::CPU_LIMIT_PERCENT))
         };
-        (0..bench.schedule.pairs.min(9)).map(run).collect()
+        bench.schedule.rounds().take(9).map(run).collect()
     })
 }

@@ -39,29 +39,22 @@ pub(super) fn comparisons() -> [Comparison; 2] {
 
 /// Both daemons have only the one CPU, for all of their threads.
 fn measure(bench: &Bench, base: &str, disk: fn(usize) -> String) -> Result<Vec<Pair>> {
-    let core = bench.backend_cpu;
-    let mut topology =
-        format!("cores = [{core}]\nbdev.ram = {{ kind = 'ram', size = '1G' }}\n{base}\n");
+    let mut topology = format!("bdev.ram = {{ kind = 'ram', size = '1G' }}\n{base}\n");
     for n in 0..DEVICES {
         topology += &format!(
             "bdev.{n} = {{ {} }}\nblk.{n} = {{ bdev = '{n}', socket = '{n}.sock' }}\n",
             disk(n)
         );
     }
-    let mut daemon = Daemon::new(&bench.daemon)?;
-    daemon.configure(move |command| cpu::confine(command, core));
-    daemon.run(&topology)?;
+    let daemon = bench.start(&topology)?;
     let sockets: Vec<_> = (0..DEVICES).map(|n| daemon.path(format!("{n}.sock"))).collect();
     for socket in &sockets {
         Checker::connect(socket, Options::default())?.fill(1)?;
     }
     let mut fleet = Fleet::connect(&sockets, Options { depth: 4, ..Options::default() })?;
     fleet.read_for(bench.schedule.warmup)?;
-    let run = |_| {
-        eprint!(".");
-        Ok(Pair::of_cost(upgrade(&daemon, &mut fleet)?.as_secs_f64() * 1e3, LIMIT_MS))
-    };
-    (0..bench.schedule.pairs).map(run).collect()
+    let run = |_| Ok(Pair::of_cost(upgrade(&daemon, &mut fleet)?.as_secs_f64() * 1e3, LIMIT_MS));
+    bench.schedule.rounds().map(run).collect()
 }
 
 /// By RPC, since a command's process would take the client's CPU.

@@ -1,6 +1,7 @@
 //! mbuf-crypto against intel-ipsec-mb, OpenSSL and RustCrypto, on one core.
 
 mod contender;
+pub(super) mod workloads;
 
 use std::time::Duration;
 
@@ -22,6 +23,16 @@ pub(super) struct Options {
     /// The newest instructions that either side of suite crypto may use
     #[arg(long, value_name = "TIER", default_value = "native")]
     crypto_tier: Tier,
+}
+
+impl Options {
+    /// As on the command line, each after a space.
+    pub(super) fn words(&self) -> &'static str {
+        match self.crypto_tier {
+            Tier::Native => "",
+            Tier::Avx2 => " --crypto-tier avx2",
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

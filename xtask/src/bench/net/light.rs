@@ -16,7 +16,7 @@ const MANY_MACS: u32 = 10_000;
 const MANY_PORTS: usize = 64;
 
 /// A switch with a station on every port. The first two are busy.
-struct Load {
+pub(in crate::bench) struct Load {
     generator: Generator,
     _silent: Vec<Station>,
     switch: Switch,
@@ -37,7 +37,18 @@ impl Load {
         Ok(Self { generator, _silent, switch })
     }
 
-    fn mpps(&mut self, bench: &Bench) -> Result<f64> {
+    /// The product with two stations, which have `macs` addresses between them.
+    pub(in crate::bench) fn among(bench: &Bench, macs: u32) -> Result<Self> {
+        let mut load = Self::start(Switch::product(bench, 2)?, Layout::Split, false)?;
+        load.generator.set_macs(macs / 2);
+        Ok(load)
+    }
+
+    pub(in crate::bench) fn pid(&self) -> u32 {
+        self.switch.pid
+    }
+
+    pub(in crate::bench) fn mpps(&mut self, bench: &Bench) -> Result<f64> {
         let (generator, schedule) = (&mut self.generator, bench.schedule);
         let run = || Ok(generator.run(schedule.warmup, schedule.length)? / 1e6);
         awake(&[self.switch.pid], || cpu::run_on(bench.client_cpu, run))
@@ -84,8 +95,7 @@ pub(super) fn idle(bench: &Bench) -> Result<Vec<Pair>> {
     load.mpps(bench)?;
     let pid = load.switch.pid;
     let sample = |_| {
-        eprint!(".");
         Ok(Pair::of_cost(cpu_percent(bench, Pid::from_raw(pid.cast_signed()))?, CPU_LIMIT_PERCENT))
     };
-    awake(&[pid], || (0..bench.schedule.pairs).map(sample).collect())
+    awake(&[pid], || bench.schedule.rounds().map(sample).collect())
 }

@@ -1,7 +1,8 @@
 //! The `net` suite: frames received through one switch core.
 
+pub(super) mod guests;
 mod huge_pages;
-mod light;
+pub(super) mod light;
 mod switch;
 mod testpmd;
 

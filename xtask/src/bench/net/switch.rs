@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use rig::net::{Dpdk, Namespace, Testpmd};
-use rig::{Daemon, PATIENCE, Process, cpu, wait_until};
+use rig::{PATIENCE, Process, cpu, wait_until};
 
 use super::Bench;
 
@@ -44,13 +44,10 @@ pub(super) fn awake<T>(pids: &[u32], work: impl FnOnce() -> Result<T>) -> Result
 
 impl Switch {
     pub(super) fn product(bench: &Bench, ports: usize) -> Result<Self> {
-        let core = bench.backend_cpu;
-        let mut daemon = Daemon::new(&bench.daemon)?;
-        daemon.configure(move |command| cpu::confine(command, core));
         let port =
             |n| format!("port.p{n} = {{ kind = 'vhost-user', switch = 'br0', socket = 'p{n}' }}\n");
         let all: String = (0..ports).map(port).collect();
-        daemon.run(&format!("version = 1\ncores = [{core}]\nswitch.br0 = {{}}\n{all}"))?;
+        let daemon = bench.start(&format!("switch.br0 = {{}}\n{all}"))?;
         Self::new(sockets(daemon.dir(), ports), daemon.pid(), daemon)
     }
 

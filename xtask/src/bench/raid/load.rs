@@ -1,12 +1,11 @@
-//! An array, and random requests to it in the bursts that a queue would bring.
+//! An array, and requests to it in the bursts that a queue would bring.
 
 use std::os::fd::AsFd;
-use std::sync::{Arc, Barrier};
+use std::sync::Arc;
 use std::task::Waker;
-use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use bdev::{Bdev, Op, Opening, Request};
 use executor::{Executor, PollMode};
 use guest_mem::Scatter;
@@ -14,6 +13,8 @@ use pmem_raid::{Array, Level, Member, Pmem};
 use tempfile::TempDir;
 
 use super::{Bench, DEPTH, DISK_LEN, REQUEST_LEN, Shape};
+use crate::bench::cpus::total_rate;
+use crate::bench::pairs::Schedule;
 
 /// What a worker takes from its ring in one turn.
 const BURST: usize = 16;
@@ -22,12 +23,20 @@ const BURST: usize = 16;
 const OVERHEAD: u64 = 20 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Direction {
+pub(in crate::bench) enum Direction {
     Read,
     Write,
 }
 
-pub(super) struct Subject {
+#[derive(Clone, Copy)]
+pub(in crate::bench) struct Work {
+    pub(in crate::bench) direction: Direction,
+    /// Whether each thread goes on from a random place, instead of choosing one for each request.
+    pub(in crate::bench) is_sequential: bool,
+    pub(in crate::bench) len: usize,
+}
+
+pub(in crate::bench) struct Subject {
     array: Array,
     members: Vec<Arc<Pmem>>,
     folder: TempDir,
@@ -35,11 +44,12 @@ pub(super) struct Subject {
 
 impl Subject {
     /// Filled, so that no run pays for a first touch.
-    pub(super) fn new(bench: &Bench, (level, members): Shape) -> Result<Self> {
+    pub(in crate::bench) fn new(bench: &Bench, (level, members): Shape) -> Result<Self> {
         let carriers = match level {
             Level::Raid1 => 1,
             Level::Raid5 => members - 1,
             Level::Raid6 => members - 2,
+            Level::Raid10 => members / 2,
             _ => members,
         };
         let size = ((DISK_LEN / carriers) as u64 + OVERHEAD).next_multiple_of(2 << 20);
@@ -73,42 +83,50 @@ impl Subject {
         Ok((Self { array, members, folder }, start.elapsed()))
     }
 
-    /// Requests a second, from a channel on each of `cpus` over the whole array.
+    /// Random requests of the usual length a second.
     pub(super) fn rate(&self, bench: &Bench, cpus: &[usize], direction: Direction) -> Result<f64> {
-        let (schedule, start) = (bench.schedule, Barrier::new(cpus.len()));
-        let run = |&cpu: &usize| {
-            start.wait();
-            rig::cpu::run_on(cpu, || self.run(direction, [schedule.warmup, schedule.length]))
-        };
-        thread::scope(|scope| {
-            let threads: Vec<_> = cpus.iter().map(|cpu| scope.spawn(|| run(cpu))).collect();
-            threads.into_iter().map(|thread| thread.join().ok().context("a load panicked")?).sum()
-        })
+        self.rate_of(
+            bench.schedule,
+            cpus,
+            Work { direction, is_sequential: false, len: REQUEST_LEN },
+        )
+    }
+
+    /// Requests a second, from a channel on each of `cpus` over the whole array.
+    pub(in crate::bench) fn rate_of(
+        &self,
+        schedule: Schedule,
+        cpus: &[usize],
+        work: Work,
+    ) -> Result<f64> {
+        let periods = [schedule.warmup, schedule.length];
+        total_rate(cpus.iter().map(|&cpu| (cpu, work)), |work| self.run(work, periods))
     }
 
     /// The rate in the second of two periods.
-    fn run(&self, direction: Direction, periods: [Duration; 2]) -> Result<f64> {
+    fn run(&self, work: Work, periods: [Duration; 2]) -> Result<f64> {
+        let (Work { direction, is_sequential, len }, places) = (work, DISK_LEN / work.len);
         let executor = Executor::new(PollMode::Busy)?;
         let mut channel = self.array.open(&Opening::new(executor.local(), Waker::noop(), DEPTH))?;
-        let (buffers, mut rng) = (Scatter::allocate(DEPTH * REQUEST_LEN)?, fastrand::Rng::new());
+        let (buffers, mut rng) = (Scatter::allocate(DEPTH * len)?, fastrand::Rng::new());
         buffers.write(0, &vec![2; buffers.len()])?;
         let mut idle = std::collections::VecDeque::new();
-        for start in (0..buffers.len()).step_by(REQUEST_LEN) {
+        for start in (0..buffers.len()).step_by(len) {
             let mut request = Request::new();
-            request.data_mut().assign(&buffers, start..start + REQUEST_LEN)?;
+            request.data_mut().assign(&buffers, start..start + len)?;
             idle.push_back(request);
         }
         let op = if direction == Direction::Read { Op::Read } else { Op::Write };
         let (mut done, mut rate) = (Vec::with_capacity(DEPTH), 0.0);
+        let mut place = rng.usize(..places);
         for period in periods {
             let (start, mut completed) = (Instant::now(), 0);
             while start.elapsed() < period {
                 for _ in 0..16 {
                     for mut request in idle.drain(..idle.len().min(BURST)) {
-                        request.prepare(
-                            op,
-                            (rng.usize(..DISK_LEN / REQUEST_LEN) * REQUEST_LEN) as u64,
-                        );
+                        place =
+                            if is_sequential { (place + 1) % places } else { rng.usize(..places) };
+                        request.prepare(op, (place * len) as u64);
                         channel.submit(request);
                     }
                     channel.poll(&mut done);

@@ -3,7 +3,7 @@
 //! The load is in this process, on the arrays' channels: a client across a socket would take the
 //! second core, and its own cost would bring every ratio nearer to 1.
 
-mod load;
+pub(super) mod load;
 mod peers;
 
 use anyhow::Result;

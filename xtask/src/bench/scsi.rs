@@ -1,36 +1,31 @@
 //! The `scsi` suite: virtio-scsi against the product's own virtio-blk, under one load generator.
 
-mod generator;
-
 use anyhow::Result;
 use rig::blk::{Checker, Options};
-use rig::{Daemon, cpu};
+use rig::cpu;
 
-use self::generator::{Generator, Protocol};
+use super::generator::{self, Generator, Load, Protocol};
 use super::pairs::Pair;
 use super::{Bench, Comparison};
 
-const DISK_LEN: usize = 256 << 20;
+const DISK_LEN: u64 = 256 << 20;
 const SOCKET: &str = "disk.sock";
 
 pub(super) fn comparisons() -> Vec<Comparison> {
-    let comparison = |(name, writes): (&str, bool)| Comparison {
+    let comparison = |(name, read_percent): (&str, u32)| Comparison {
         name: format!("scsi-{name}"),
         against: "virtio-blk",
         unit: "IOPS",
         floor: 0.9,
         goal: 0.97,
-        measure: Box::new(move |bench| measure(bench, writes)),
+        measure: Box::new(move |bench| measure(bench, Load { depth: 32, read_percent })),
     };
-    [("read", false), ("write", true)].map(comparison).into()
+    [("read", 100), ("write", 0)].map(comparison).into()
 }
 
 /// One RAM disk is served by each kind of device in turn, since another would lie in other memory.
-fn measure(bench: &Bench, writes: bool) -> Result<Vec<Pair>> {
-    let core = bench.backend_cpu;
-    let mut daemon = Daemon::new(&bench.daemon)?;
-    daemon.configure(move |command| cpu::confine(command, core));
-    daemon.run(&format!("cores = [{core}]\nbdev.ram = {{ kind = 'ram', size = {DISK_LEN} }}"))?;
+fn measure(bench: &Bench, load: Load) -> Result<Vec<Pair>> {
+    let daemon = bench.start(&format!("bdev.ram = {{ kind = 'ram', size = {DISK_LEN} }}"))?;
     let socket = daemon.path(SOCKET);
     let serving = |protocol, work: &(dyn Fn() -> Result<f64> + Sync)| {
         let (kind, key) = match protocol {
@@ -45,7 +40,10 @@ fn measure(bench: &Bench, writes: bool) -> Result<Vec<Pair>> {
         Checker::connect(&socket, Options::default())?.fill(1).map(|()| 0.0)
     })?;
     let iops = |protocol| {
-        serving(protocol, &|| Generator::connect(&socket, protocol, writes)?.iops(bench.schedule))
+        serving(protocol, &|| {
+            let mut disk = Generator::connect(&socket, protocol, DISK_LEN)?;
+            generator::iops(&mut [&mut disk], load, bench.schedule)
+        })
     };
     bench.schedule.alternate(|| iops(Protocol::Scsi), || iops(Protocol::Blk))
 }
