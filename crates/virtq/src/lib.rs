@@ -51,6 +51,7 @@ mod ring;
 mod split;
 mod stream;
 
+use chain::MAX_DESCRIPTORS;
 pub use chain::{Chain, ChainId};
 pub use config::{Areas, FEATURES, Layout, MAX_SIZE, Position, QueueConfig};
 pub use error::RingError;

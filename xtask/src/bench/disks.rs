@@ -1,9 +1,13 @@
 //! A daemon with many disks on one base, and a generator attached to each.
 
-use anyhow::Result;
+use std::path::PathBuf;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::thread;
+
+use anyhow::{Context, Result};
 use rig::{Daemon, cpu};
 
-use super::cpus::{Lane, deal, total_rate};
+use super::cpus::{Lane, deal};
 use super::generator::{self, Generator, Load, Protocol, REQUEST_LEN};
 use super::pairs::Schedule;
 use super::{Bench, start_on};
@@ -64,28 +68,63 @@ impl Plan {
     }
 }
 
+/// A thread on one CPU, with the generators of some of the disks, which cannot leave it.
+struct Client {
+    /// How many of all the disks are to be busy, and how.
+    orders: Sender<(usize, Load, Schedule)>,
+    /// One for being ready, and one for each order.
+    rates: Receiver<Result<f64>>,
+}
+
+impl Client {
+    /// Writes its `disks` first, since holes are unrealistically fast to read.
+    fn start(cpu: usize, disks: Vec<(usize, PathBuf)>, plan: Plan) -> Self {
+        let ((orders, ordered), (report, rates)) = (channel(), channel());
+        thread::spawn(move || {
+            let outcome = cpu::run_on(cpu, || {
+                let connect =
+                    |(_, path): &(_, PathBuf)| Generator::connect(path, plan.protocol, plan.size);
+                let mut generators = disks.iter().map(connect).collect::<Result<Vec<_>>>()?;
+                let stride = if plan.keeps_data { 1 } else { CLUSTER / REQUEST_LEN };
+                generator::fill(&mut generators, stride)?;
+                report.send(Ok(0.0))?;
+                ordered.into_iter().try_for_each(|(busy, load, schedule)| {
+                    let own = &mut generators[..disks.partition_point(|&(n, _)| n < busy)];
+                    let rate =
+                        if own.is_empty() { 0.0 } else { generator::iops(own, load, schedule)? };
+                    Ok(report.send(Ok(rate))?)
+                })
+            });
+            drop(report.send(outcome.map(|()| 0.0)));
+        });
+        Self { orders, rates }
+    }
+}
+
 pub(super) struct Disks {
-    generators: Vec<Generator>,
-    lanes: Vec<Lane>,
+    clients: Vec<Client>,
     pub(super) daemon: Daemon,
 }
 
 impl Disks {
-    /// Spreads the disks over `lanes`, and writes them, since holes are unrealistically fast to read.
+    /// Spreads the disks over `lanes`.
     pub(super) fn serve(bench: &Bench, lanes: &[Lane], plan: Plan) -> Result<Self> {
         let cores: Vec<_> = lanes.iter().map(|lane| lane.core).collect();
         let daemon = start_on(Daemon::new(&bench.daemon)?, &cores, &plan.topology(lanes))?;
-        let connect =
-            |n| Generator::connect(&daemon.path(format!("d{n}")), plan.protocol, plan.size);
-        let mut generators = (0..plan.count).map(connect).collect::<Result<Vec<_>>>()?;
-        let stride = if plan.keeps_data { 1 } else { CLUSTER / REQUEST_LEN };
-        cpu::run_on(bench.client_cpu, || generator::fill(&mut generators, stride))?;
-        Ok(Self { generators, lanes: lanes.into(), daemon })
+        let hands = deal(lanes, (0..plan.count).map(|n| (n, daemon.path(format!("d{n}")))));
+        let clients = hands.into_iter().map(|(cpu, own)| Client::start(cpu, own, plan)).collect();
+        let disks = Self { clients, daemon };
+        disks.total().map(|_| disks)
     }
 
     /// The requests a second of the first `busy` disks together, while the others are silent.
     pub(super) fn iops(&mut self, busy: usize, load: Load, schedule: Schedule) -> Result<f64> {
-        let hands = deal(&self.lanes, &mut self.generators[..busy]);
-        total_rate(hands, |mut disks| generator::iops(&mut disks, load, schedule))
+        // One that has failed has said why.
+        self.clients.iter().for_each(|client| _ = client.orders.send((busy, load, schedule)));
+        self.total()
+    }
+
+    fn total(&self) -> Result<f64> {
+        self.clients.iter().map(|client| client.rates.recv().context("a load panicked")?).sum()
     }
 }

@@ -80,19 +80,19 @@ impl Protocol {
 }
 
 /// The requests a second of all `disks`, from this thread. Any request that fails is an error.
-pub(super) fn iops(disks: &mut [&mut Generator], load: Load, schedule: Schedule) -> Result<f64> {
+pub(super) fn iops(disks: &mut [Generator], load: Load, schedule: Schedule) -> Result<f64> {
     for disk in disks.iter_mut() {
         (0..load.depth).try_for_each(|slot| disk.send_random(slot, load))?;
         disk.notify()?;
     }
     run(disks, load, schedule.warmup)?;
     let rate = run(disks, load, schedule.length)?;
-    disks.iter_mut().try_for_each(|disk| disk.drain())?;
+    disks.iter_mut().try_for_each(Generator::drain)?;
     ensure!(rate > 0.0, "no request completed");
     Ok(rate)
 }
 
-fn run(disks: &mut [&mut Generator], load: Load, length: Duration) -> Result<f64> {
+fn run(disks: &mut [Generator], load: Load, length: Duration) -> Result<f64> {
     let (start, mut completed, rounds) = (Instant::now(), 0, 64_usize.div_ceil(disks.len()));
     while start.elapsed() < length {
         for _ in 0..rounds {

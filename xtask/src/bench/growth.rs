@@ -27,8 +27,10 @@ const MEMORY_SAMPLES: usize = 3;
 /// A running daemon, and a way to time it.
 struct Subject {
     pid: u32,
-    rate: Box<dyn FnMut(&Bench) -> Result<f64>>,
+    rate: Rate,
 }
+
+type Rate = Box<dyn FnMut(&Bench) -> Result<f64>>;
 
 /// Starts a daemon with so many of a thing.
 type Start = fn(&Bench, usize) -> Result<Subject>;

@@ -41,8 +41,8 @@ fn measure(bench: &Bench, load: Load) -> Result<Vec<Pair>> {
     })?;
     let iops = |protocol| {
         serving(protocol, &|| {
-            let mut disk = Generator::connect(&socket, protocol, DISK_LEN)?;
-            generator::iops(&mut [&mut disk], load, bench.schedule)
+            let disk = Generator::connect(&socket, protocol, DISK_LEN)?;
+            generator::iops(&mut [disk], load, bench.schedule)
         })
     };
     bench.schedule.alternate(|| iops(Protocol::Scsi), || iops(Protocol::Blk))

@@ -83,7 +83,7 @@ impl Style {
             lines.insert(1, format!("|{}", "---|".repeat(table[0].len())));
         } else {
             let width = |column: usize| table.iter().map(|row| row[column].chars().count()).max();
-            let pad = |(column, cell)| format!("{cell:0$}  ", width(column).unwrap_or(0));
+            let pad = |(nth, cell): (_, &String)| format!("{cell:0$}  ", width(nth).unwrap_or(0));
             let join = |cells: &Vec<String>| cells.iter().enumerate().map(pad).collect::<String>();
             lines.extend(table.iter().map(|cells| join(cells).trim_end().to_owned()));
         }
