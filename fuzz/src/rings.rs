@@ -62,6 +62,9 @@ pub(crate) fn run(mut input: Input<'_>) {
     let (map, log) = (map(&memfd(MEMORY), MEMORY), memfd(log_size));
     let memory = map.lease();
     let mut driver = Driver::new(&memory, 0, SIZE, features);
+    if kind == 1 && features & driver::IN_ORDER != 0 {
+        driver.accept_batches();
+    }
     let [descriptors, available, used] = driver.areas();
     let config = || QueueConfig::new(SIZE, Areas::new(descriptors, available, used), features);
     let start = |config: QueueConfig| -> Option<Device> {

@@ -185,13 +185,15 @@ fn nothing_is_closed_that_could_not_be_opened_again() {
 
 #[test]
 fn a_lun_whose_file_is_back_returns_with_an_upgrade() {
-    let topology = "bdev.late = { kind = 'file', path = 'late.raw', size = '1M' }
+    let topology = "bdev.late = { kind = 'file', path = 'late.raw' }
                     scsi.bus = { socket = 'bus.sock', luns = [{ bdev = 'late' }] }";
-    let mut daemon = Daemon::start(BINARY, topology).unwrap();
+    let mut daemon = Daemon::new(BINARY).unwrap();
+    fs::write(daemon.path("late.raw"), vec![0; 1 << 20]).unwrap();
+    daemon.run(topology).unwrap();
     let whole = status(&daemon)["scsi"].clone();
     daemon.kill().unwrap();
     fs::rename(daemon.path("late.raw"), daemon.path("away")).unwrap();
-    daemon.restart().unwrap();
+    daemon.run_without_file().unwrap();
     assert_ne!(status(&daemon)["scsi"], whole);
 
     fs::rename(daemon.path("away"), daemon.path("late.raw")).unwrap();

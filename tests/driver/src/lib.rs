@@ -8,6 +8,7 @@
 mod packed;
 mod split;
 
+use std::collections::VecDeque;
 use std::sync::atomic::{Ordering, fence};
 
 use guest_mem::{GuestAddr, Lease};
@@ -108,6 +109,10 @@ pub struct Driver {
     place: Place,
     ring: Ring,
     interrupts: bool,
+    /// If batches are accepted, the chains in flight from the oldest on.
+    order: Option<VecDeque<u16>>,
+    /// The last chain of the batch that is being taken.
+    batch_end: Option<Used>,
 }
 
 impl Driver {
@@ -129,7 +134,12 @@ impl Driver {
         } else {
             Ring::Packed(packed::Packed::new(size))
         };
-        Self { place, ring, interrupts: true }
+        Self { place, ring, interrupts: true, order: None, batch_end: None }
+    }
+
+    /// Lets one used entry stand for the chains before it too, as [`IN_ORDER`] allows.
+    pub fn accept_batches(&mut self) {
+        self.order = Some(VecDeque::with_capacity(self.place.size.into()));
     }
 
     /// The addresses of the descriptor area, the driver area and the device area.
@@ -153,10 +163,12 @@ impl Driver {
 
     /// Makes a chain available and returns its id, or `None` if the ring has no room for it.
     pub fn offer(&mut self, buffers: &[Buffer]) -> Option<u16> {
-        match &mut self.ring {
+        let id = match &mut self.ring {
             Ring::Split(ring) => ring.offer(&self.place, buffers),
             Ring::Packed(ring) => ring.offer(&self.place, buffers),
-        }
+        }?;
+        self.order.iter_mut().for_each(|order| order.push_back(id));
+        Some(id)
     }
 
     /// Whether the device wants to be notified of what was offered since the last call.
@@ -170,10 +182,20 @@ impl Driver {
 
     /// The next chain that the device has returned.
     pub fn take(&mut self) -> Option<Used> {
-        let used = match &mut self.ring {
-            Ring::Split(ring) => ring.take(&self.place),
-            Ring::Packed(ring) => ring.take(&self.place),
-        }?;
+        let mut used = self.batch_end.take().or_else(|| match &self.ring {
+            Ring::Split(ring) => ring.peek(&self.place),
+            Ring::Packed(ring) => ring.peek(&self.place),
+        })?;
+        if let Some(order) = &mut self.order {
+            let id = order.pop_front().expect("nothing is in flight");
+            if id != used.id {
+                self.batch_end = Some(std::mem::replace(&mut used, Used { id, len: 0 }));
+            }
+        }
+        match &mut self.ring {
+            Ring::Split(ring) => ring.retire(used.id),
+            Ring::Packed(ring) => ring.retire(used.id),
+        }
         if self.interrupts {
             self.want_interrupts(true);
         }

@@ -54,7 +54,7 @@ impl Packed {
         u32::from_le(place.get(place.device)) >> 16 != DISABLE
     }
 
-    pub(crate) fn take(&mut self, place: &Place) -> Option<Used> {
+    pub(crate) fn peek(&self, place: &Place) -> Option<Used> {
         let (index, wrap) = locate(place, self.taken);
         let at = place.descriptors + 16 * u64::from(index);
         let flags = u16::from_le(place.get(at + 14));
@@ -64,11 +64,14 @@ impl Packed {
         let id = u16::from_le(place.get(at + 12));
         // The length counts only where the device says that it wrote.
         let len = if flags & F_WRITE == 0 { 0 } else { u32::from_le(place.get(at + 8)) };
+        Some(Used { id, len })
+    }
+
+    pub(crate) fn retire(&mut self, id: u16) {
         let count = std::mem::take(&mut self.lengths[usize::from(id)]);
         assert!(count > 0, "{id} was not in flight");
         self.taken += count;
         self.free_ids.push(id);
-        Some(Used { id, len })
     }
 
     pub(crate) fn want_interrupts(&self, place: &Place, wanted: bool) {

@@ -46,17 +46,19 @@ impl Split {
         self.avail.wrapping_sub(event).wrapping_sub(1) < self.avail.wrapping_sub(before)
     }
 
-    pub(crate) fn take(&mut self, place: &Place) -> Option<Used> {
+    pub(crate) fn peek(&self, place: &Place) -> Option<Used> {
         if u16::from_le(place.get(place.device + 2)) == self.used {
             return None;
         }
         let element = place.device + 4 + 8 * u64::from(self.used % place.size);
         let [id, len] = place.get::<[u32; 2]>(element).map(u32::from_le);
-        let id = u16::try_from(id).unwrap();
+        Some(Used { id: u16::try_from(id).unwrap(), len })
+    }
+
+    pub(crate) fn retire(&mut self, id: u16) {
         assert!(std::mem::take(&mut self.in_flight[usize::from(id)]), "{id} was not in flight");
         self.free.extend(std::iter::successors(Some(id), |&index| self.next[usize::from(index)]));
         self.used = self.used.wrapping_add(1);
-        Some(Used { id, len })
     }
 
     pub(crate) fn want_interrupts(&self, place: &Place, wanted: bool) {

@@ -150,7 +150,7 @@ fn the_dirty_log_marks_the_pages_written_and_no_others() {
         guest.driver.offer(&[Buffer::writable(BORDER + 400 * 4096, 3 * 4096)]);
         let mut queue = guest.queue();
         let [partly, failed] = pop_all(&mut queue)[..] else { panic!("two were offered") };
-        queue.complete(partly, 4098);
+        queue.complete(partly, 4099);
         queue.mark_written(failed);
         queue.complete(failed, 0);
         queue.publish();
