@@ -11,7 +11,7 @@ use crate::{BINARY, MIB, Ring, allocated, guest};
 
 const DISK_LEN: usize = 48 * MIB;
 
-matrix!(passes_fio_and_e2fsck_on_every_kind_of_disk(qemu, ring));
+matrix!(passes_fio_and_e2fsck_on_every_kind_of_disk(system: Split, backports: Packed));
 fn passes_fio_and_e2fsck_on_every_kind_of_disk(qemu: &Qemu, ring: Ring) {
     let programs = ["fio", "mkfs.ext4", "e2fsck", "fstrim"];
     let Some(mut guest) = guest(qemu, ring, &programs) else { return };

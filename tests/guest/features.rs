@@ -10,7 +10,7 @@ const IMAGE_LEN: usize = 8 * MIB;
 /// As long as a serial can be, which leaves no room for a terminator.
 const SERIAL: &str = "0123456789-abcdefghi";
 
-matrix!(linux_uses_every_virtio_blk_feature(qemu, ring));
+matrix!(linux_uses_every_virtio_blk_feature(system: Packed, backports: Split));
 fn linux_uses_every_virtio_blk_feature(qemu: &Qemu, ring: Ring) {
     let Some(mut guest) = guest(qemu, ring, &["blkdiscard"]) else { return };
     let mut daemon = Daemon::new(BINARY).unwrap();

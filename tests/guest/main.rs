@@ -4,7 +4,7 @@
 //! boot costs seconds, so each test attaches several disks.
 
 /// Makes a test of `$test(qemu)` for each QEMU, or of `$test(qemu, ring)` for
-/// each QEMU and ring layout.
+/// each QEMU and ring layout. Two layouts by name are one for each QEMU.
 macro_rules! matrix {
     ($test:ident(qemu)) => {
         mod $test {
@@ -18,6 +18,12 @@ macro_rules! matrix {
             matrix!(@case $test, system_qemu_packed, system, Packed);
             matrix!(@case $test, backports_qemu_split, backports, Split);
             matrix!(@case $test, backports_qemu_packed, backports, Packed);
+        }
+    };
+    ($test:ident(system: $old:ident, backports: $new:ident)) => {
+        mod $test {
+            matrix!(@case $test, system_qemu, system, $old);
+            matrix!(@case $test, backports_qemu, backports, $new);
         }
     };
     (@case $test:ident, $case:ident, $qemu:ident $(, $ring:ident)?) => {

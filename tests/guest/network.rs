@@ -112,7 +112,4 @@ fn linux_moves_tcp_between_nics_vlans_and_namespaces(qemu: &Qemu, ring: Ring) {
     guest.finish().unwrap();
 }
 
-mod linux_moves_tcp_between_nics_vlans_and_namespaces {
-    matrix!(@case linux_moves_tcp_between_nics_vlans_and_namespaces, system_qemu_split, system, Split);
-    matrix!(@case linux_moves_tcp_between_nics_vlans_and_namespaces, backports_qemu_packed, backports, Packed);
-}
+matrix!(linux_moves_tcp_between_nics_vlans_and_namespaces(system: Split, backports: Packed));

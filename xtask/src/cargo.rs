@@ -7,12 +7,12 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 /// The root of the workspace.
-pub(crate) fn root() -> PathBuf {
+pub fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
 }
 
 /// cargo, at the root of the workspace.
-pub(crate) fn command() -> Command {
+pub fn command() -> Command {
     let mut command = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
     command.current_dir(root());
     // A relative target directory starts where the user is, not where cargo will be.
@@ -23,12 +23,12 @@ pub(crate) fn command() -> Command {
 }
 
 /// Builds `package`'s program of the same name for release, and returns where cargo put it.
-pub(crate) fn build_release(package: &str) -> Result<PathBuf> {
+pub fn build_release(package: &str) -> Result<PathBuf> {
     build(package, ["--bin", package])
 }
 
 /// The same for its `cargo bench` program `name`.
-pub(crate) fn build_bench(package: &str, name: &str) -> Result<PathBuf> {
+pub fn build_bench(package: &str, name: &str) -> Result<PathBuf> {
     build(package, ["--bench", name])
 }
 

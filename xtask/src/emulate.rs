@@ -5,7 +5,7 @@
 
 use anyhow::{Context, Result};
 
-use crate::{cargo, setup};
+use xtask::{cargo, setup};
 
 /// QEMU's models, and the features that the crate must find in each. Features that
 /// QEMU cannot emulate are turned off, or it would warn of them in every thread.

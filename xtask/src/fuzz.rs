@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use crate::{cargo, setup};
+use xtask::{cargo, setup};
 
 const TARGETS: [&str; 6] = ["vhost-user", "rings", "scsi", "frames", "metadata", "rpc"];
 

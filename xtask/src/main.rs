@@ -1,18 +1,17 @@
 //! Runs the tests and benchmarks: `cargo xtask --help`.
 
-mod bench;
-mod cargo;
 mod dist;
 mod emulate;
 mod fuzz;
 mod semver;
-mod setup;
 
 use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
+use xtask::{cargo, setup};
 
 /// Tests and benchmarks vhost-target.
 #[derive(Parser)]
@@ -37,7 +36,11 @@ enum Task {
     /// Feed the parsers coverage-guided input
     Fuzz(fuzz::Options),
     /// Compare the daemon with its peers, in alternating runs
-    Bench(bench::Options),
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
     /// Check that the crates still have the public API of an earlier commit
     Semver(semver::Options),
     /// Make a Debian package
@@ -54,7 +57,7 @@ fn main() -> ExitCode {
         Task::Emulate => setup::everything().and_then(|()| emulate::older_processors()),
         Task::Soak { rounds } => soak(rounds),
         Task::Fuzz(options) => fuzz::run(&options),
-        Task::Bench(options) => bench::run(&options),
+        Task::Bench { arguments } => bench(&arguments),
         Task::Semver(options) => semver::run(&options),
         Task::Dist(options) => dist::run(options),
         Task::TryInstall(source) => dist::trial::run(&source),
@@ -77,6 +80,11 @@ fn test(arguments: &[OsString]) -> Result<()> {
     let binary = std::env::current_exe()?.with_file_name("vhost-target");
     dist::trial::run(&dist::trial::Source::Deb { binary })?;
     emulate::older_processors()
+}
+
+/// The load generators are part of that program, and must not be the limit.
+fn bench(arguments: &[OsString]) -> Result<()> {
+    Err(Command::new(cargo::build_release("bench")?).args(arguments).exec().into())
 }
 
 fn soak(rounds: u32) -> Result<()> {

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{cargo, setup};
+use xtask::{cargo, setup};
 
 const TOOL: &str = "cargo-semver-checks";
 

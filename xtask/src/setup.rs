@@ -37,7 +37,7 @@ const TEST_PACKAGES: &[&str] = &[
 ];
 
 /// Installs the missing packages, and fetches the guest kernel and the newer QEMU.
-pub(crate) fn everything() -> Result<()> {
+pub fn everything() -> Result<()> {
     ensure!(
         is_debian() && cfg!(target_arch = "x86_64"),
         "the guest tests need Debian on x86-64, for its kernel and QEMU packages.\n\
@@ -56,7 +56,7 @@ pub(crate) fn everything() -> Result<()> {
 }
 
 /// Makes sure of the program `name`, which Debian has in `package`.
-pub(crate) fn program(name: &str, package: &str) -> Result<()> {
+pub fn program(name: &str, package: &str) -> Result<()> {
     if rig::program(name).is_ok() {
         return Ok(());
     }
@@ -65,7 +65,7 @@ pub(crate) fn program(name: &str, package: &str) -> Result<()> {
 }
 
 /// Makes sure of Debian's `names`. Elsewhere, the user must have installed their like.
-pub(crate) fn packages(names: &[&str]) -> Result<()> {
+pub fn packages(names: &[&str]) -> Result<()> {
     if is_debian() { install(names) } else { Ok(()) }
 }
 
@@ -106,7 +106,7 @@ fn apt_get(args: &[&str]) -> Command {
 }
 
 /// Runs a command that must succeed, on our own terminal.
-pub(crate) fn run(mut command: Command) -> Result<()> {
+pub fn run(mut command: Command) -> Result<()> {
     let words = std::iter::once(command.get_program()).chain(command.get_args());
     let shown = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
     let status = command.status().with_context(|| format!("starting `{shown}`"))?;

@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use rig::Process;
 
-use crate::{cargo, setup};
+use xtask::{cargo, setup};
 
 const NAME: &str = "vhost-target";
 const UNIT: &str = "lib/systemd/system/vhost-target.service";

@@ -15,7 +15,7 @@ use rig::blk::{Checker, Options};
 use rig::{Daemon, Process};
 
 use super::{DOCS, NAME, PATIENCE, SCHEMA, TOPOLOGY, UNIT, output, package, workspace};
-use crate::{cargo, setup};
+use xtask::{cargo, setup};
 
 const NOBODY: u32 = 65534;
 

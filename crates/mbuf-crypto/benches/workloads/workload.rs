@@ -1,4 +1,4 @@
-//! The jobs that are timed. `xtask/src/bench/crypto/peers.c` makes the same ones,
+//! The jobs that are timed. `xtask/bench/src/crypto/peers.c` makes the same ones,
 //! and checksums of the results prove it.
 
 /// Jobs in a pass: too many for a branch predictor to learn.

@@ -24,7 +24,10 @@ const CONSOLE_LINES_SHOWN: usize = 40;
 /// host, when the CPU is emulated.
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 oops=panic mitigations=off \
     cryptomgr.notests no_timer_check tsc=reliable lpj=10000000 audit=0 apparmor=0 \
-    init_on_alloc=0 rodata=off";
+    init_on_alloc=0 rodata=off norandmaps";
+
+/// Without the features that Linux and glibc take for fast, and that are slow to emulate.
+const CPU: &str = "max,la57=off,erms=off,smap=off,smep=off,pku=off,pks=off,avx=off,avx2=off";
 
 /// A two-CPU Linux guest, yet to be started.
 pub struct Guest {
@@ -140,7 +143,7 @@ impl Guest {
 
     fn command(&self, dir: &Path) -> Command {
         let mut command = self.qemu.command();
-        command.args(["-cpu", "max,la57=off", "-smp", "2"]);
+        command.args(["-cpu", CPU, "-smp", "2"]);
         command.arg("-kernel").arg(self.kernel.elf()).arg("-initrd").arg(dir.join("initramfs"));
         // The kernel hands the parameters that it does not know to init, as its environment.
         command.args(["-append", &format!("{KERNEL_ARGUMENTS} {}", self.variables.join(" "))]);

@@ -1,0 +1,4 @@
+//! What the tasks share with the benchmarks.
+
+pub mod cargo;
+pub mod setup;
