@@ -95,7 +95,7 @@ pub(super) unsafe fn encrypt<V: Vector, const N: usize, const HELD: usize>(
             break;
         }
         // Each vector goes straight on to its next block, so that the AES units never wait for all.
-        let next = at.wrapping_add(BLOCK);
+        let next = opaque(at.wrapping_add(BLOCK));
         unroll!(index in [0 1 2 3 4 5 6 7] {
             if let Some(state) = chain.get_mut(index) {
                 let mask = V::gather(&registers.input[index * V::BLOCKS..], next).xor(keys.get(0, index));
@@ -112,6 +112,14 @@ pub(super) unsafe fn encrypt<V: Vector, const N: usize, const HELD: usize>(
         ciphertext.store(registers.chain.as_mut_ptr().add(index * V::BLOCKS));
     }
     ended & busy
+}
+
+/// Hides a loop's counter from the compiler, which would add it to each lane's pointer in an
+/// instruction of its own. On Intel's cores, those take turns from AES.
+#[inline(always)]
+unsafe fn opaque(mut value: usize) -> usize {
+    std::arch::asm!("/* {} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags));
+    value
 }
 
 #[inline(always)]
