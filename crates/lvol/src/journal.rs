@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
@@ -60,6 +60,8 @@ pub(crate) struct Journal {
     stride: usize,
     slots: usize,
     free: Mutex<Vec<Slot>>,
+    /// Set under the lock above.
+    was_short: AtomicBool,
 }
 
 impl Journal {
@@ -67,7 +69,14 @@ impl Journal {
         let stride = ENTRY + Sectors::words_for(geometry);
         let slots = ((1 << 18) / stride).min(2048);
         let free = Mutex::new((0..slots).rev().map(Slot).collect());
-        Self { file: None, session: Uuid::new_v4().as_u64_pair().1, stride, slots, free }
+        Self {
+            file: None,
+            session: Uuid::new_v4().as_u64_pair().1,
+            stride,
+            slots,
+            free,
+            was_short: false.into(),
+        }
     }
 
     /// Takes over the journal of the pool's last user if that can be believed, or starts one.
@@ -153,7 +162,16 @@ impl Journal {
     }
 
     pub(crate) fn take(&self) -> Option<Slot> {
-        lock(&self.free).pop()
+        let mut free = lock(&self.free);
+        if free.is_empty() {
+            self.was_short.store(true, Ordering::Relaxed);
+        }
+        free.pop()
+    }
+
+    /// Whether anyone has found no slot since the last call.
+    pub(crate) fn take_shortage(&self) -> bool {
+        self.was_short.swap(false, Ordering::Relaxed)
     }
 
     /// Whether it is time for a commit, so that no one has to wait for a slot.

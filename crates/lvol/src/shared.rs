@@ -2,6 +2,7 @@
 //!
 //! Locks are taken in this order: the catalog, one volume's map, then any one lock of these.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
@@ -36,6 +37,8 @@ pub(crate) struct Shared {
     pub(crate) asked: AtomicU64,
     pub(crate) committed: AtomicU64,
     pub(crate) reclaimed: AtomicU64,
+    /// The ids of the volumes that are dirty, so that a commit need not look at the rest.
+    pub(crate) dirty: Mutex<BTreeSet<u64>>,
     space: Mutex<Space>,
     failure: OnceLock<IoError>,
     progress: (Mutex<()>, Condvar),
@@ -62,6 +65,7 @@ impl Shared {
             asked: 0.into(),
             committed: 0.into(),
             reclaimed: 0.into(),
+            dirty: Mutex::default(),
             space: Mutex::new(space),
             failure: OnceLock::new(),
             progress: Default::default(),

@@ -105,7 +105,7 @@ impl Keeper {
     }
 
     fn dirty(&self) -> Vec<(u32, Arc<VolumeState>)> {
-        lock(&self.catalog).dirty().map(|(index, volume)| (index, volume.clone())).collect()
+        lock(&self.catalog).dirty(&self.shared)
     }
 
     /// Returns whether it has done something, after which there may be more to do.
@@ -152,7 +152,8 @@ impl Keeper {
         }
         has_more_space |= self.reclaim.step(&mut self.disk, &self.shared, &self.catalog);
         has_more_space |= self.watch.look(&*self.base, &self.shared);
-        if has_more_space {
+        // A channel that finds the pool short after these looks has seen what was returned.
+        if has_more_space && self.shared.journal.take_shortage() | self.shared.space().is_wanted {
             self.ring_all();
         }
         is_busy |= has_more_space;

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use bdev::IoError;
 
 use super::Map;
+use crate::shared::lock;
 
 #[derive(Default)]
 pub(super) struct Flushes {
@@ -92,6 +93,7 @@ impl Map {
         self.flushes.answered = ticket.unwrap_or(self.flushes.answered);
         if !self.changes.any && !self.fills.any_before(u64::MAX) && !self.is_flushing() {
             self.is_dirty.store(false, Ordering::Release);
+            lock(&self.shared.dirty).remove(&self.record.id);
         }
         if ticket.is_some() {
             self.ring();

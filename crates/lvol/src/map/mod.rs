@@ -25,7 +25,7 @@ pub(crate) use table::{Hint, Table};
 use crate::epoch::Presence;
 use crate::format::{LEAF, Record};
 use crate::journal::Slot;
-use crate::shared::Shared;
+use crate::shared::{Shared, lock};
 use crate::space::Booking;
 use fill::Fills;
 use flush::Flushes;
@@ -138,6 +138,7 @@ impl Map {
     fn mark_dirty(&self) {
         if !self.is_dirty.load(Ordering::Relaxed) {
             self.is_dirty.store(true, Ordering::Release);
+            lock(&self.shared.dirty).insert(self.record.id);
             self.shared.keeper.ring();
         }
     }
@@ -157,6 +158,7 @@ impl Map {
     pub(crate) fn delete(&mut self) -> Changes {
         self.condition = Condition::Deleted;
         self.abandon_fills();
+        lock(&self.shared.dirty).remove(&self.record.id);
         self.changes.retired.leaves.extend(mem::take(&mut self.leaves).into_values());
         mem::take(&mut self.changes)
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use crate::Error;
 use crate::format::{Kind, MAX_VOLUMES, is_valid_name};
 use crate::map::Changes;
+use crate::shared::{Shared, lock};
 use crate::space::Booking;
 use crate::volume::VolumeState;
 
@@ -108,7 +109,11 @@ impl Catalog {
         self.volumes.iter().map(|(&index, volume)| (index, volume))
     }
 
-    pub(crate) fn dirty(&self) -> impl Iterator<Item = (u32, &Arc<VolumeState>)> {
-        self.all().filter(|(_, volume)| volume.is_dirty())
+    pub(crate) fn dirty(&self, shared: &Shared) -> Vec<(u32, Arc<VolumeState>)> {
+        let find = |id| {
+            let index = self.indexes.get(self.names.get(id)?)?;
+            Some((*index, self.volumes.get(index)?.clone()))
+        };
+        lock(&shared.dirty).iter().filter_map(find).collect()
     }
 }

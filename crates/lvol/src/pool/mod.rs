@@ -146,7 +146,8 @@ impl Pool {
     /// Makes every completed change of every volume durable.
     pub fn flush(&self) -> Result<(), Error> {
         let _manager = self.manage()?;
-        let dirty: Vec<_> = self.catalog().dirty().map(|(_, volume)| volume.clone()).collect();
+        let dirty = self.catalog().dirty(self.shared());
+        let dirty: Vec<_> = dirty.into_iter().map(|(_, volume)| volume).collect();
         self.settle(&dirty, None)?;
         self.shared().commit().map(drop)
     }

@@ -67,7 +67,7 @@ impl Store {
             commit.bookings.push(deleted.booking);
             commit.absorb(deleted.changes);
         }
-        for (index, volume) in catalog.dirty() {
+        for (index, volume) in catalog.dirty(shared) {
             let mut map = volume.lock();
             let before = map.leaves.len();
             let changes = map.take_changes();

@@ -121,6 +121,7 @@ fn a_damaged_volume_leaves_the_others_in_service_and_keeps_its_clusters_until_de
             fill(&b, 0, 2 * CLUSTER, byte);
             run(&b, Op::Discard { len: MIB - 2 * CLUSTER }, 2 * CLUSTER);
             eventually(|| c.describe().allocated == 0 && pool.flush().is_ok());
+            eventually(|| pool.usage().free > 16 * CLUSTER);
             fill(&c, 0, pool.usage().free - 4 * CLUSTER, byte);
             assert_runs(&b, 0, &[(byte, 2 * CLUSTER), (0, CLUSTER)]);
         }
