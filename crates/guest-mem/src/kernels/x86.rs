@@ -1,13 +1,28 @@
-//! AVX2 copies, with the C library's for older processors. AVX-512 measured no faster.
+//! AVX2 copies, Intel's string moves, and the C library's for older processors. AVX-512 measured
+//! no faster.
 
 use std::arch::asm;
 use std::arch::x86_64::{
-    __m256i, _MM_HINT_T0, _mm_prefetch, _mm_sfence, _mm256_loadu_si256, _mm256_storeu_si256,
-    _mm256_stream_si256,
+    __cpuid, __cpuid_count, __m256i, _MM_HINT_T0, _MM_HINT_T1, _mm_prefetch, _mm_sfence,
+    _mm256_loadu_si256, _mm256_storeu_si256, _mm256_stream_si256,
 };
+use std::sync::LazyLock;
 
 /// The bytes in a cache line.
 const LINE: usize = 64;
+
+/// Once this much of a page is asked for, Intel's own prefetcher fetches the rest.
+const LEAD: usize = 8 * LINE;
+
+/// On an Ice Lake, `rep movsb` copies pages from memory a fifth faster than vectors do, though not
+/// frames. On AMD's cores it has not been measured.
+static HAS_FAST_STRINGS: LazyLock<bool> = LazyLock::new(|| {
+    const FAST_SHORT_REP_MOV: u32 = 1 << 4;
+    let vendor = __cpuid(0);
+    [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes).as_flattened() == b"GenuineIntel"
+        && vendor.eax >= 7
+        && __cpuid_count(7, 0).edx & FAST_SHORT_REP_MOV != 0
+});
 
 #[inline(always)]
 pub(crate) fn prefetch(address: *const u8) {
@@ -28,7 +43,7 @@ pub(crate) fn fence_streams() {
     unsafe { _mm_sfence() }
 }
 
-/// Copies, and for each line copied prefetches one from `ahead` on, which may be any address.
+/// Copies, and prefetches about as much from `ahead` on, which may be any address.
 ///
 /// # Safety
 ///
@@ -37,7 +52,12 @@ pub(crate) fn fence_streams() {
 pub(crate) unsafe fn copy_prefetching(from: *const u8, to: *mut u8, len: usize, ahead: *const u8) {
     // SAFETY: the caller's promise, and the feature check.
     unsafe {
-        if is_x86_feature_detected!("avx2") {
+        if *HAS_FAST_STRINGS {
+            for at in (0..LEAD).step_by(LINE) {
+                _mm_prefetch::<_MM_HINT_T1>(ahead.wrapping_add(at).cast());
+            }
+            move_string(from, to, len);
+        } else if is_x86_feature_detected!("avx2") {
             copy_prefetching_avx2(from, to, len, ahead);
         } else {
             from.copy_to_nonoverlapping(to, len);
@@ -59,6 +79,18 @@ pub(crate) unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
         } else {
             from.copy_to_nonoverlapping(to, len);
         }
+    }
+}
+
+#[inline(always)]
+unsafe fn move_string(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: it touches `len` bytes of each, upwards, and later stores are ordered after its own.
+    unsafe {
+        asm!(
+            "rep movsb",
+            inout("rsi") from => _, inout("rdi") to => _, inout("rcx") len => _,
+            options(nostack, preserves_flags),
+        );
     }
 }
 
