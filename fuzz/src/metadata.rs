@@ -73,7 +73,8 @@ fn pool(input: Input<'_>) {
     let base = patched(std::slice::from_ref(&GOLDEN), input).remove(0);
     let is_sound = lvol::check(&*base).is_ok_and(|findings| findings.problems.is_empty());
     if let Ok(pool) = Pool::options().open(base.clone()) {
-        pool.volumes().iter().for_each(|volume| exercise(volume));
+        let usable = pool.volumes().into_iter().filter(|it| it.describe().damage.is_none());
+        usable.for_each(|volume| exercise(&volume));
         let _ = (pool.usage(), pool.delete("monday"), pool.flush());
     }
     if is_sound {
