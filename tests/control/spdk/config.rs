@@ -114,9 +114,25 @@ fn run_names_each_call_that_it_cannot_make_and_saves_nothing() {
         ["call 4 of \"bdev\", bdev_nvme_attach_controller", "nvme driver", "mean \"readonly\""];
     assert_says(&complaint.unwrap_err().to_string(), &words);
     assert!(!daemon.path("state/topology.json").exists());
+    assert!(!daemon.path("state/keys/k.key").exists());
     assert_says(&daemon.refused("check topology.toml"), &["an SPDK configuration", "`run`"]);
     let complaint = daemon.run(r#"{"subsystems": [7]}"#).unwrap_err().to_string();
     assert_says(&complaint, &["not of the shape"]);
+}
+
+#[test]
+fn a_refused_file_leaves_a_clusters_options_as_they_were() {
+    let file = |key: &str, next: &str| {
+        let params = json!({ "name": "c", "config_param": { "key": key } });
+        let calls = json!([{ "method": "bdev_rbd_register_cluster", "params": params }, { "method": next }]);
+        json!({ "subsystems": [{ "subsystem": "bdev", "config": calls }] }).to_string()
+    };
+    let mut daemon = start(&file("first", "bdev_wait_for_examine"));
+    daemon.terminate().unwrap();
+    let complaint = daemon.run(&file("second", "bdev_rbd_resize")).unwrap_err().to_string();
+    assert_says(&complaint, &["Operation not supported: "]);
+    let options = std::fs::read_to_string(daemon.path("state/keys/c.cluster-conf")).unwrap();
+    assert_eq!(options, "[global]\nkey = \"first\"\n");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! What a script does, call by call.
 
 use std::fs;
+use std::net::TcpListener;
 
 use rig::blk::pattern;
 use rig::remote::Ceph;
@@ -253,4 +254,26 @@ fn a_ceph_image_is_reached_by_options_that_stay_private_or_by_a_cluster() {
     spdk.ok("bdev_rbd_create -b root -c c rbd root 4096\nvhost_create_blk_controller vda root");
     spdk.daemon.attach("vda").check(7).unwrap();
     assert_eq!(column(&spdk.json("bdev_rbd_get_clusters_info"), "/cluster_name"), json!(["c"]));
+}
+
+#[test]
+fn a_refused_call_leaves_no_secret_behind() {
+    let Some(mut spdk) = Session::start() else { return };
+    spdk.ok("bdev_malloc_create -b ram 1 512");
+    let (key, key2) = ("0".repeat(32), "1".repeat(32));
+    let crypto = json!({
+        "name": "ram", "base_bdev_name": "ram", "cipher": "AES_XTS", "key": key, "key2": key2,
+    });
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let monitor = format!("[v2:{}]", silent.local_addr().unwrap());
+    // Ceph cannot use this key, so it gives up at once.
+    let options = json!({ "mon_host": monitor, "key": "no key" });
+    let rbd = json!({ "pool_name": "rbd", "rbd_name": "a", "config": options });
+    for (method, params) in [("bdev_crypto_create", crypto), ("bdev_rbd_create", rbd)] {
+        let calls = json!([{ "method": method, "params": params }]);
+        let file = json!({ "subsystems": [{ "subsystem": "bdev", "config": calls }] });
+        spdk.daemon.write("calls.json", file.to_string());
+        assert_says(&spdk.refused("load_config -j calls.json"), &["bdev."]);
+        assert_eq!(fs::read_dir(spdk.daemon.path("state/keys")).unwrap().count(), 0, "{method}");
+    }
 }

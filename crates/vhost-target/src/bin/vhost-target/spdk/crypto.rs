@@ -13,7 +13,7 @@ use serde_json::{Value as Json, json};
 use zeroize::Zeroizing;
 
 use super::args::invalid;
-use super::{Args, Call, Draft, How, Reply, bdevs, refusal};
+use super::{Args, Call, Draft, How, Reply, Spdk, bdevs, refusal};
 use crate::text::quoted;
 use crate::topology::{Id, Name, Problem, Section};
 
@@ -97,7 +97,7 @@ fn write(folder: &Path, path: &Path, secret: &[u8], replaces: bool) -> io::Resul
 }
 
 /// The same key again is no mistake, since a file that has it is run at each start.
-fn store(draft: &Draft, name: &Name, secret: &[u8]) -> Result<PathBuf, Error> {
+fn store(draft: &mut Draft, name: &Name, secret: &[u8]) -> Result<PathBuf, Error> {
     let path = path_of(draft, name);
     match fs::read(&path).map(Zeroizing::new) {
         Ok(stored) if *stored == secret => Ok(path),
@@ -107,15 +107,43 @@ fn store(draft: &Draft, name: &Name, secret: &[u8]) -> Result<PathBuf, Error> {
             Err(refusal(Errno::EEXIST, Problem::new(cause, remedy)))
         }
         Err(_) => match write(&draft.spdk.keys, &path, secret, false) {
-            Ok(()) => Ok(path),
+            Ok(()) => {
+                draft.written.0.push((path.clone(), None));
+                Ok(path)
+            }
             Err(error) => Err(unwritable(&path, &error)),
         },
     }
 }
 
 /// Stores, beside the keys, something private that no data depends on.
-pub(super) fn replace(draft: &Draft, path: &Path, contents: &[u8]) -> Result<(), Error> {
+pub(super) fn replace(draft: &mut Draft, path: &Path, contents: &[u8]) -> Result<(), Error> {
+    let before = match fs::read(path) {
+        Ok(before) => Some(Zeroizing::new(before)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+        Err(error) => return Err(unwritable(path, &error)),
+    };
+    draft.written.0.push((path.to_owned(), before));
     write(&draft.spdk.keys, path, contents, true).map_err(|error| unwritable(path, &error))
+}
+
+/// The private files that a draft has written, each with what it held before.
+#[derive(Clone, Default)]
+pub(super) struct Written(Vec<(PathBuf, Option<Zeroizing<Vec<u8>>>)>);
+
+impl Written {
+    /// Puts them back as they were, for a draft that is refused.
+    pub(super) fn undo(self, spdk: &Spdk) {
+        for (path, before) in self.0.into_iter().rev() {
+            let undone = match before {
+                Some(before) => write(&spdk.keys, &path, &before, true),
+                None => fs::remove_file(&path),
+            };
+            if let Some(error) = undone.err().filter(|it| it.kind() != io::ErrorKind::NotFound) {
+                tracing::warn!("cannot put {path:?} back as it was: {error}");
+            }
+        }
+    }
 }
 
 pub(super) fn unwritable(path: &Path, error: &io::Error) -> Error {

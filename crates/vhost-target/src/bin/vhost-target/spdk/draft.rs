@@ -9,6 +9,7 @@ use nix::errno::Errno;
 use rpc::Error;
 use serde_json::{Value as Json, json};
 
+use super::crypto::Written;
 use super::names::Lvol;
 use super::{Spdk, qos, refusal};
 use crate::daemon::engine::{Engine, Options};
@@ -31,12 +32,13 @@ pub(super) struct Draft<'a> {
     /// From the top down.
     pub(super) removed: Vec<Id>,
     pub(super) volumes: OnceCell<Vec<Lvol>>,
+    pub(super) written: Written,
 }
 
 impl<'a> Draft<'a> {
     pub(super) fn blank(spdk: &'a Spdk, folder: Folder<'a>) -> Self {
-        let (topology, named, removed, volumes) = Default::default();
-        Self { spdk, live: None, topology, folder, named, removed, volumes }
+        let (topology, named, removed, volumes, written) = Default::default();
+        Self { spdk, live: None, topology, folder, named, removed, volumes, written }
     }
 
     /// What the daemon has, less the demo, which no script expects.

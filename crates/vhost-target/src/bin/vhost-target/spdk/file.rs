@@ -21,7 +21,7 @@ pub(crate) fn is_config(json: &Json) -> bool {
     json.get("subsystems").is_some()
 }
 
-/// The topology that the calls add up to. Any keys among them are stored.
+/// The topology that the calls add up to. Any keys among them are stored, unless a call is refused.
 pub(crate) fn translate(
     spdk: Option<&Spdk>,
     json: &Json,
@@ -29,7 +29,13 @@ pub(crate) fn translate(
 ) -> Result<Topology, Problems> {
     let remedy = "give it to `run`, or to a running daemon with SPDK's `load_config`";
     let spdk = spdk.ok_or_else(|| Problem::new("this is an SPDK configuration", remedy))?;
-    let (mut draft, mut calls) = (Draft::blank(spdk, Some(folder)), calls(json)?);
+    let mut draft = Draft::blank(spdk, Some(folder));
+    run_calls(&mut draft, calls(json)?)
+        .inspect_err(|_| mem::take(&mut draft.written).undo(spdk))?;
+    Ok(draft.topology)
+}
+
+fn run_calls(draft: &mut Draft, mut calls: Vec<(String, &Json)>) -> Result<(), Problems> {
     let mut failures = Vec::new();
     // SPDK lets a layer come before its base.
     for _ in 0..MOST_PASSES {
@@ -37,7 +43,7 @@ pub(crate) fn translate(
         let count = tried.len();
         for (place, call) in tried {
             let problem = |error| Problem::from_error(format_args!("{place}: {error}"));
-            match run_call(&mut draft, call) {
+            match run_call(draft, call) {
                 Ok(()) => {}
                 Err(error) if is_missing_base(&error) => {
                     missing.push(problem(error));
@@ -48,7 +54,7 @@ pub(crate) fn translate(
         }
         if calls.len() == count {
             failures.append(&mut missing);
-            return Problems::from_iter(failures).or(draft.topology);
+            return Problems::from_iter(failures).or(());
         }
     }
     Err(Problem::new("too many calls come before what they need", "put them in order").into())

@@ -95,7 +95,9 @@ impl Call {
 
 /// A refusal as SPDK words it, with a negative errno and its text, which scripts look for.
 fn refusal(errno: Errno, problem: Problem) -> Error {
-    Error::new(-(errno as i32), format!("{}: {problem}", errno.desc()))
+    // nix words this one as if it were about a socket.
+    let text = if errno == Errno::ENOTSUP { "Operation not supported" } else { errno.desc() };
+    Error::new(-(errno as i32), format!("{text}: {problem}"))
 }
 
 fn is_missing_base(error: &Error) -> bool {
@@ -182,9 +184,10 @@ impl Spdk {
     ) -> Result<T, Error> {
         let live = engine.live.clone();
         let mut draft = Draft::of(self, &live);
-        let reply = edit(&mut draft)?;
-        qos::link(&mut draft)?;
-        draft.commit(engine).map(|()| reply)
+        let edited = edit(&mut draft).and_then(|reply| qos::link(&mut draft).map(|()| reply));
+        let written = mem::take(&mut draft.written);
+        let committed = edited.and_then(|reply| draft.commit(engine).map(|()| reply));
+        committed.inspect_err(|_| written.undo(self))
     }
 
     fn waiting(&self) -> MutexGuard<'_, Waiting> {

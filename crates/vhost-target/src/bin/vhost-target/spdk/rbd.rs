@@ -49,7 +49,8 @@ fn options(args: &Args, key: &str) -> Result<Option<String>, Error> {
     let Some(json) = args.get(key) else { return Ok(None) };
     let (table, mut text) = (json.as_object().ok_or_else(wrong)?, "[global]\n".to_owned());
     for (name, value) in table {
-        let is_word = name.chars().all(|c| c.is_ascii_alphanumeric() || "_- ".contains(c));
+        let is_word = name.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || "_- ".contains(c));
         let value = value.as_str().filter(|value| is_word && !value.contains(char::is_control));
         let value = value.ok_or_else(wrong)?.replace('\\', "\\\\").replace('"', "\\\"");
         let _ = writeln!(text, "{name} = \"{value}\"");
@@ -143,7 +144,8 @@ fn register(draft: &mut Draft, args: &Args) -> Reply {
         "config_file": config.as_deref().and_then(Path::to_str),
         "key_file": keyring.as_deref().and_then(Path::to_str),
     });
-    replace(draft, &path_of(draft, &name, CLUSTER), cluster.to_string().as_bytes())?;
+    let path = path_of(draft, &name, CLUSTER);
+    replace(draft, &path, cluster.to_string().as_bytes())?;
     Ok(name.as_str().into())
 }
 
