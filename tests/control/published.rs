@@ -100,6 +100,7 @@ const GOOD: &[&str] = &[
     "port.b = { kind = 'vhost-user', switch = 's', socket = 'b', trunk = [10, '100-199'] }",
     "port.b = { kind = 'vhost-user', switch = 's', socket = 'b', macs = '02:00:00:00:00:01' }",
     "metrics.b = { listen = '[::1]:9464' }",
+    "bdev.b = { kind = 'nbd', uri = 'NBD+unix:///?socket=b', timeout = '1.5s' }",
 ];
 
 const BAD: &[&str] = &[
@@ -125,6 +126,7 @@ const BAD: &[&str] = &[
     "port.b = { kind = 'vhost-user', switch = 's', socket = 'b', vlan = 4095 }",
     "port.b = { kind = 'vhost-user', switch = 's', socket = 'b', macs = ['02:00'] }",
     "metrics.b = { listen = 'example' }",
+    "bdev.b = { kind = 'nbd', uri = 'http://127.0.0.1/b' }",
 ];
 
 #[test]

@@ -53,7 +53,7 @@ impl Value for Uri {
     }
 
     fn schema() -> Json {
-        crate::topology::schema::text("://")
+        crate::topology::schema::text(r"^\s*[nN][bB][dD][sS]?([+][uU][nN][iI][xX])?://")
     }
 }
 
