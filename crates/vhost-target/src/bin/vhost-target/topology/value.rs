@@ -246,7 +246,8 @@ impl Value for Duration {
     const EXPECTED: &'static str = "a time with its unit, such as \"50us\", \"10ms\" or \"5s\"";
 
     fn read(json: &Json, _: Folder) -> Result<Self, Problem> {
-        parsed(json, |text| humantime::parse_duration(text).ok())
+        // To humantime, `5M` is five months.
+        parsed(json, |text| humantime::parse_duration(text).ok().filter(|_| !text.contains('M')))
     }
 
     fn write(&self) -> Json {
