@@ -319,6 +319,12 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_capital_m_is_neither_minutes_nor_months() {
+        let read = |text: &str| Duration::read(&text.into(), None).ok();
+        assert_eq!([read("5m"), read("5M")], [Some(Duration::from_secs(300)), None]);
+    }
+
+    #[test]
     fn relative_paths_start_at_the_folder_and_have_one_spelling() {
         for (given, meant) in [
             ("a.raw", "/etc/vm/a.raw"),
