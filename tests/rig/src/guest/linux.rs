@@ -27,7 +27,9 @@ const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 oops=panic mitigati
     init_on_alloc=0 rodata=off norandmaps";
 
 /// Without the features that Linux and glibc take for fast, and that are slow to emulate.
-const CPU: &str = "max,la57=off,erms=off,smap=off,smep=off,pku=off,pks=off,avx=off,avx2=off";
+/// Linux 6.1 hangs at boot on a CPU that has FSRM without ERMS.
+const CPU: &str =
+    "max,la57=off,erms=off,fsrm=off,smap=off,smep=off,pku=off,pks=off,avx=off,avx2=off";
 
 /// A two-CPU Linux guest, yet to be started.
 pub struct Guest {
