@@ -41,6 +41,7 @@ impl Meter {
             version: 0,
             is_throttled: false,
             throttle: Throttle::of(bdev),
+            next_release: None,
             alarm: Alarm::new(opening.local(), opening.waker()),
             opening: Alarm::new(opening.local(), opening.waker()),
             local: opening.local().clone(),
@@ -65,6 +66,9 @@ pub(crate) struct Metered {
     version: u64,
     is_throttled: bool,
     throttle: Throttle,
+    /// The tick for which waiting requests are kept. To let each go as it falls due would keep
+    /// a polling core awake.
+    next_release: Option<Instant>,
     alarm: Alarm,
     opening: Alarm,
     local: Local,
@@ -116,6 +120,7 @@ impl Metered {
         self.version = self.meter.version.load(Relaxed);
         (self.opens_at, self.awaits_debtors) = (state.settled_at, state.debtors > 0);
         self.throttle.set_limits(&state.limits);
+        self.next_release = None;
         self.is_throttled = self.throttle.is_active();
     }
 
@@ -123,13 +128,19 @@ impl Metered {
     fn submit_throttled(&mut self, request: Request) {
         match self.throttle.admit(request, self.local.now()) {
             Some(request) => self.channel.submit(self.overdue.send(request)),
-            None => self.counters.count_throttled(),
+            None => {
+                self.counters.count_throttled();
+                self.next_release = None;
+            }
         }
     }
 
     #[inline(never)]
     fn release(&mut self) {
         let now = self.local.now();
+        if let Some(tick) = self.next_release.filter(|&tick| tick > now) {
+            return self.alarm.set(tick);
+        }
         let submit = |request| self.channel.submit(self.overdue.send(request));
         let next = self.throttle.release(now, RELEASE_BURST, submit);
         self.is_throttled = self.throttle.is_active();
@@ -138,6 +149,7 @@ impl Metered {
             Some(due) => {
                 let tick = self.tick_after(due);
                 self.alarm.set(tick);
+                self.next_release = Some(tick);
                 // One batch a tick is cheaper than taking each request as it comes.
                 if self.throttle.holds_all_alike() && tick - now <= LONGEST_UNSEEN {
                     self.opens_at = self.opens_at.max(Some(tick));
@@ -216,6 +228,43 @@ impl Channel for Metered {
 
     fn hurry(&mut self) {
         self.throttle.hurry();
+        self.next_release = None;
         self.channel.hurry();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bdev::{BlockSize, Null};
+    use executor::{Executor, PollMode};
+    use guest_mem::Scatter;
+
+    use super::*;
+    use crate::disk::{Direction, Limit};
+
+    #[test]
+    fn a_core_that_keeps_polling_lets_waiting_requests_go_only_on_ticks() {
+        let mut executor = Executor::without_io_uring(PollMode::Busy).unwrap();
+        let (meter, start) = (Arc::new(Meter::default()), Instant::now());
+        let rate = 5000.try_into().unwrap();
+        meter.set_limits(&[Limit::requests(Direction::Both, rate, Duration::ZERO)]);
+        let disk = Null::new(1 << 20, BlockSize::default()).unwrap();
+        let opening = Opening::new(executor.local(), Waker::noop(), 256);
+        let mut channel = meter.open(&disk, &opening).unwrap();
+        for _ in 0..256 {
+            let mut request = Request::new();
+            *request.data_mut() = Scatter::allocate(4096).unwrap();
+            request.prepare(Op::Read, 0);
+            channel.submit(request);
+        }
+        let (mut done, mut batches) = (Vec::new(), 0);
+        while done.len() < 256 {
+            executor.turn();
+            let before = done.len();
+            channel.poll(&mut done);
+            batches += u128::from((1..RELEASE_BURST).contains(&(done.len() - before)));
+        }
+        let ticks = start.elapsed().as_nanos() / TICK.as_nanos();
+        assert!(batches <= ticks + 3, "{batches} batches in {ticks} ticks");
     }
 }
