@@ -37,7 +37,8 @@ impl Site {
     }
 
     fn nbdkit(&self, line: &str) -> NbdServer {
-        NbdServer::nbdkit(&self.path("nbd.sock"), line.split_whitespace()).unwrap()
+        let args = ["--threads=16"].into_iter().chain(line.split_whitespace());
+        NbdServer::nbdkit(&self.path("nbd.sock"), args).unwrap()
     }
 
     fn open(&self, options: Options) -> Nbd {

@@ -96,7 +96,7 @@ fn it_conforms_while_a_server_that_loses_unflushed_writes_is_killed_again_and_ag
 #[test]
 fn a_server_that_hangs_fails_requests_after_the_timeout_and_is_used_again_when_it_goes_on() {
     let Some(site) = Site::new() else { return };
-    let mut server = site.nbdkit("memory 16M");
+    let mut server = site.nbdkit("--threads=1 memory 16M");
     let device = site.open(hasty());
     let mut user = User::new(&device, true);
     server.set_frozen(true).unwrap();
@@ -165,6 +165,7 @@ fn flushes_go_one_at_a_time_and_those_that_wait_share_the_next() {
     let Some(site) = Site::new() else { return };
     let log = site.path("log");
     let script = [
+        "--threads=16",
         "eval",
         "get_size=echo 1M",
         "thread_model=echo parallel",

@@ -12,6 +12,10 @@ use nix::sys::signal::Signal;
 use crate::net::Namespace;
 use crate::{PATIENCE, Process, program, wait_until};
 
+/// With more threads for a connection, nbdkit 1.32 can abort when a client leaves with requests in
+/// flight. A test that wants replies out of order gives `--threads` again.
+const NBDKIT_OPTIONS: [&str; 2] = ["--foreground", "--threads=1"];
+
 /// A port on loopback that nothing listens on just now.
 pub fn free_port() -> Result<u16> {
     Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port())
@@ -39,21 +43,24 @@ impl NbdServer {
     ) -> Result<Self> {
         let mut command = Command::new(program("nbdkit")?);
         prepare(&mut command);
-        command.arg("--foreground").arg("--unix").arg(socket).args(args);
+        command.args(NBDKIT_OPTIONS).arg("--unix").arg(socket).args(args);
         Self::start(command, "--pidfile", socket)
     }
 
     /// nbdkit on a port of loopback. It runs in `dir`.
     pub fn nbdkit_on_port(dir: &Path, port: u16, args: &[&str]) -> Result<Self> {
         let mut command = Command::new(program("nbdkit")?);
-        command.args(["--foreground", "--ipaddr=127.0.0.1", &format!("--port={port}")]).args(args);
+        command
+            .args(NBDKIT_OPTIONS)
+            .args(["--ipaddr=127.0.0.1", &format!("--port={port}")])
+            .args(args);
         Self::start(command, "--pidfile", &dir.join(format!("nbdkit-{port}")))
     }
 
     /// nbdkit on the usual port of all addresses in `namespace`, serving a raw image.
     pub fn nbdkit_in(namespace: &Namespace, image: &Path) -> Result<Self> {
         let mut command = namespace.command("nbdkit")?;
-        command.args(["--foreground", "--ipaddr=0.0.0.0", "file"]).arg(image);
+        command.args(NBDKIT_OPTIONS).args(["--ipaddr=0.0.0.0", "file"]).arg(image);
         Self::start(command, "--pidfile", &image.with_extension("sock"))
     }
 
