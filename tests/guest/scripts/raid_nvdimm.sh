@@ -61,8 +61,8 @@ bdev.g0 = { kind = "pmem", path = "/mnt/1/g0", size = "2MiB" }
 bdev.g1 = { kind = "pmem", path = "/mnt/1/g1", size = "2MiB" }
 bdev.g2 = { kind = "pmem", path = "/mnt/1/g2", size = "2MiB" }
 bdev.far = { kind = "raid", level = "raid5", members = ["g0", "g1", "g2"] }
-blk.fs = { bdev = "fs", socket = "fs.sock" }
-blk.dev = { bdev = "dev", socket = "dev.sock" }
+blk.fs = { bdev = "fs", socket = "fs.sock", cores = [0] }
+blk.dev = { bdev = "dev", socket = "dev.sock", cores = [0] }
 blk.far = { bdev = "far", socket = "far.sock" }
 END
 start topology.toml
@@ -70,7 +70,8 @@ says 'f0 .*running, map-sync' vhost-target status
 says 'd1 .*running, devdax' vhost-target status
 client fill 1 fs.sock dev.sock far.sock
 
-# A queue goes to core 0 unless its data draws it away, and half of a mirror's writes are remote.
+# A free queue goes to its data. The mirrors are served on node 0, whose members are spoilt
+# below, and half of their writes are remote.
 says 'NUMA: [1-9][0-9]* local and 0 remote' vhost-target raid status far
 says '^f1  *1  *active  *1 ' vhost-target raid status fs
 says '^d0  *0  *active  *0 ' vhost-target raid status dev
