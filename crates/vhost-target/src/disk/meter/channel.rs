@@ -66,8 +66,8 @@ pub(crate) struct Metered {
     version: u64,
     is_throttled: bool,
     throttle: Throttle,
-    /// The tick for which waiting requests are kept. To let each go as it falls due would keep
-    /// a polling core awake.
+    /// The tick for which waiting requests are kept, and `alarm` is set. To let each go as it
+    /// falls due would keep a polling core awake.
     next_release: Option<Instant>,
     alarm: Alarm,
     opening: Alarm,
@@ -138,8 +138,8 @@ impl Metered {
     #[inline(never)]
     fn release(&mut self) {
         let now = self.local.now();
-        if let Some(tick) = self.next_release.filter(|&tick| tick > now) {
-            return self.alarm.set(tick);
+        if self.next_release.is_some_and(|tick| tick > now) {
+            return;
         }
         let submit = |request| self.channel.submit(self.overdue.send(request));
         let next = self.throttle.release(now, RELEASE_BURST, submit);
@@ -236,8 +236,8 @@ impl Channel for Metered {
 #[cfg(test)]
 mod tests {
     use bdev::{BlockSize, Null};
+    use conformance::User;
     use executor::{Executor, PollMode};
-    use guest_mem::Scatter;
 
     use super::*;
     use crate::disk::{Direction, Limit};
@@ -252,10 +252,7 @@ mod tests {
         let opening = Opening::new(executor.local(), Waker::noop(), 256);
         let mut channel = meter.open(&disk, &opening).unwrap();
         for _ in 0..256 {
-            let mut request = Request::new();
-            *request.data_mut() = Scatter::allocate(4096).unwrap();
-            request.prepare(Op::Read, 0);
-            channel.submit(request);
+            channel.submit(User::request(Op::Read, 0, &[0; 4096]));
         }
         let (mut done, mut batches) = (Vec::new(), 0);
         while done.len() < 256 {
