@@ -164,6 +164,8 @@ impl Jobs {
                     len
                 }
                 Route::Full if self.is_hurried => {
+                    // It is held no longer. Others that are will say so again.
+                    map.iter_mut().for_each(|map| map.ring());
                     job.request.set_result(Err(IoError::NoSpace));
                     left
                 }

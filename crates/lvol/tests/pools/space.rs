@@ -67,6 +67,7 @@ fn a_held_write_fails_only_when_hurried_and_goes_on_when_the_base_grows() {
     let (mut user, _) = write_until_held(&volume, CLUSTER);
     user.hurry();
     assert_eq!(user.reap()[0].result(), Err(IoError::NoSpace));
+    assert!(!volume.describe().held);
 
     let (mut user, _) = write_until_held(&volume, CLUSTER);
     base.grow(3 * MIB).unwrap();
