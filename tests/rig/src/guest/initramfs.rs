@@ -22,7 +22,7 @@ enum Entry {
 pub(super) struct Initramfs(BTreeMap<PathBuf, Entry>);
 
 impl Initramfs {
-    /// Mount points, busybox and a shell.
+    /// Mount points, busybox, a shell and `cmp`.
     pub(super) fn new() -> Result<Self> {
         let mut fs = Self(BTreeMap::new());
         for name in ["dev", "proc", "sys", "tmp", "run", "mnt", "etc"] {
@@ -34,6 +34,8 @@ impl Initramfs {
         fs.add_program("busybox", "bin/busybox")?;
         // busybox's shell would prefer its own applets, such as mke2fs, to the real programs.
         fs.add_program("dash", "bin/sh")?;
+        // busybox's makes two calls for each byte, which takes an emulator a second for each MiB.
+        fs.add_program("cmp", "bin/cmp")?;
         Ok(fs)
     }
 
