@@ -27,6 +27,8 @@ pub(crate) enum Iommu {
 pub(crate) struct Quirks {
     /// It answers so many more requests with `EAGAIN`.
     pub(crate) busy: u32,
+    /// How many rates it refuses, for want of a link.
+    pub(crate) seeks_link: u32,
     pub(crate) needs_an_address: bool,
     pub(crate) makes_interfaces_late: bool,
 }
@@ -191,6 +193,10 @@ impl System for Fake {
             Setting::Vlan { id, qos, service_tag: false } => (own.vlan, own.qos) = (id, qos),
             Setting::SpoofCheck(on) => own.spoof_check = on,
             Setting::Trust(on) => own.trust = on,
+            Setting::Rate { .. } if quirks.seeks_link > 0 => {
+                quirks.seeks_link -= 1;
+                return Err(io::Error::from_raw_os_error(libc::EINVAL));
+            }
             Setting::Rate { min: 0, max } => own.max_tx_rate = max,
             _ => return Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP)),
         }

@@ -1,6 +1,5 @@
 //! Making and destroying VFs, which Linux does only for all of them at once.
 
-use super::wait_until;
 use crate::system::text;
 use crate::{Error, Pf, Settings, VfConfig};
 
@@ -33,15 +32,7 @@ impl Pf {
                 Error::io_with(format!("creating {count} VFs on {}", self.name()), cause, remedy)
             })
         })?;
-        if !self.is_up() {
-            self.set_up(true)?;
-        }
-        // Cards hold a rate against the link's speed, which takes a while to be found.
-        let has_rate = |vf: &VfConfig| vf.settings.max_tx_rate > 0 || vf.settings.min_tx_rate > 0;
-        if wanted.iter().any(has_rate) {
-            wait_until(|| self.line_rate().is_some());
-        }
-        Ok(())
+        if self.is_up() { Ok(()) } else { self.set_up(true) }
     }
 
     pub(super) fn set_up(&self, up: bool) -> Result<(), Error> {

@@ -192,6 +192,19 @@ fn a_card_that_is_busy_and_a_driver_that_is_slow_are_waited_for() {
 }
 
 #[test]
+fn a_rate_waits_for_the_link_unless_it_is_above_its_speed() {
+    let (fake, pf) = Fake::card(Iommu::On);
+    let limited = |rate| {
+        let mut config = VfConfig::new();
+        config.settings.max_tx_rate = rate;
+        fake.quirks.lock().unwrap().seeks_link = 3;
+        pf.apply(&[], &[config]).is_ok()
+    };
+    assert_eq!([limited(1001), limited(500)], [false, true]);
+    assert_eq!(state(&pf)[0].1.max_tx_rate, 500);
+}
+
+#[test]
 fn a_card_that_cannot_forget_an_address_gets_another_for_each_vf() {
     let given = [1, 2].map(|last| VfConfig::new().mac([2, 0, 0, 0, 0, last]));
     let (fake, pf) = set_up(&given);

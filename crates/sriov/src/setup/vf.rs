@@ -98,9 +98,17 @@ impl Pf {
     }
 
     /// Some cards, such as Intel's 700 and 800 series, take no request while they reset the VF.
+    /// And they hold a rate against the link's speed, which they find anew when VFs are made, at
+    /// times while sysfs still shows the old one.
     fn request(&self, index: u32, vf: u32, setting: Setting) -> io::Result<()> {
-        let is_busy =
-            |it: &io::Error| matches!(it.kind(), ErrorKind::WouldBlock | ErrorKind::ResourceBusy);
+        let is_busy = |error: &io::Error| match (error.kind(), setting) {
+            (ErrorKind::WouldBlock | ErrorKind::ResourceBusy, _) => true,
+            (ErrorKind::InvalidInput, Setting::Rate { min, max }) if min > 0 || max > 0 => {
+                let may_fit = |speed| min == 0 && max <= speed;
+                self.is_up() && self.line_rate().is_none_or(may_fit)
+            }
+            _ => false,
+        };
         let mut result = Ok(());
         wait_until(|| {
             result = self.device.system.set(index, vf, setting);
