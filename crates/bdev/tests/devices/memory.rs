@@ -49,6 +49,21 @@ fn shared_ram_takes_memory_only_for_what_is_written_and_is_whole_when_adopted() 
 }
 
 #[test]
+fn shared_ram_is_a_plain_memfd_for_a_thread_that_may_not_mount() {
+    use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+
+    let unprivileged = std::thread::spawn(|| {
+        let mut sets = capabilities(None).unwrap();
+        sets.effective.remove(CapabilitySet::SYS_ADMIN);
+        set_capabilities(None, sets).unwrap();
+        Ram::shared(SIZE, BlockSize::B512).unwrap()
+    });
+    let ram = unprivileged.join().unwrap();
+    assert!(rustix::fs::ftruncate(ram.memfd().unwrap(), 0).is_err(), "it is not sealed");
+    check(&ram, Keeps::Data);
+}
+
+#[test]
 fn a_ram_disk_starts_as_zeros_and_knows_when_it_is_written() {
     let ram = Ram::new(SIZE, BlockSize::B512).unwrap();
     let mut user = User::new(&ram, true);
