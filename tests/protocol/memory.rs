@@ -86,12 +86,29 @@ fn a_vmm_that_cuts_its_memory_short_harms_only_its_own_queue() {
     let file = memfd(4096, MemfdFlags::empty());
     vmm.frontend.add_mem_region(&region(&file, 0, HOTPLUG, 4096)).unwrap();
     file.set_len(0).unwrap();
-    vmm.run(T_IN, 0, &[Buffer::writable(HOTPLUG, 512)]);
+    assert_eq!(vmm.run(T_IN, 0, &[Buffer::writable(HOTPLUG, 512)]).0, S_IOERR);
     vmm.submit(0, 0, header(T_FLUSH, 0), &[]);
     await_signal(&vmm.rings[0].error);
     target.expect_error("queue 0 stopped: the VMM cut guest memory short");
     drop(vmm);
     Vmm::boot(&target.socket(), 0).assert_works();
+}
+
+#[test]
+fn a_write_in_flight_fails_if_its_memory_is_detached() {
+    let target = Target::new();
+    let mut vmm = Vmm::boot(&target.socket(), 0);
+    let file = memfd(8192, MemfdFlags::empty());
+    vmm.frontend.add_mem_region(&region(&file, 0, HOTPLUG, 8192)).unwrap();
+    let held = target.hold_writes();
+    for (slot, addr) in [(0, HOTPLUG + 4096), (1, HOTPLUG)] {
+        vmm.submit(0, slot, header(T_OUT, slot), &[Buffer::readable(addr, 512)]);
+        held.recv().unwrap();
+    }
+    file.set_len(4096).unwrap();
+    target.faults.heal();
+    (0..2).for_each(|_| _ = vmm.reap(0));
+    assert_eq!([vmm.status(0), vmm.status(1)], [S_IOERR; 2]);
 }
 
 #[test]

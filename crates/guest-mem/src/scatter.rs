@@ -221,6 +221,15 @@ impl Scatter {
         }
     }
 
+    /// Whether its memory [is faulted](crate::Mapping::is_faulted), so that what was read from it
+    /// may have been zeros, and what was written to it lost.
+    #[inline]
+    pub fn is_faulted(&self) -> bool {
+        crate::sigbus::is_any_tripped()
+            && !self.is_empty()
+            && self.lease.as_ref().is_some_and(|lease| lease.is_faulted())
+    }
+
     /// Sets the last byte, and returns false if there is none.
     #[doc(hidden)]
     #[inline]

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use bdev::{Bdev, Channel, Op, Opening, Request, WriteClaim};
+use bdev::{Bdev, Channel, IoError, Op, Opening, Request, WriteClaim};
 use executor::{Alarm, Local};
 
 use super::{Debtor, EPOCH, Meter, TAG_BITS, stamp};
@@ -210,7 +210,9 @@ impl Channel for Metered {
             let now = stamp(self.epoch.elapsed());
             for request in &mut done[before..] {
                 let tag = request.tag();
-                if request.result().is_ok() {
+                if request.data().is_faulted() {
+                    request.set_result(Err(IoError::Os(rustix::io::Errno::FAULT.raw_os_error())));
+                } else if request.result().is_ok() {
                     let arrival = tag >> TAG_BITS << TAG_BITS;
                     self.counters.count(request, now.wrapping_sub(arrival) >> TAG_BITS);
                 }
