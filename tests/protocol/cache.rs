@@ -95,3 +95,33 @@ fn a_guest_that_has_run_elsewhere_is_not_taken_for_a_new_one() {
         assert!(writes_through(&new, &mut vmm));
     }
 }
+
+#[test]
+fn nor_is_one_whose_first_ring_is_unused_or_has_come_round_to_its_start() {
+    for (layout, ring, requests, bases) in
+        [(0, 1, 1, [0, 1]), (driver::PACKED, 0, 2 * RING_SIZE, [0x8000; 2])]
+    {
+        let (old, new) = (Target::new(), Target::new());
+        let mut vmm = Vmm::boot(&old.socket(), layout);
+        vmm.add_ring();
+        set_writeback(&mut vmm, false);
+        for _ in 0..requests {
+            vmm.submit(ring, 0, header(T_FLUSH, 0), &[]);
+            vmm.reap(ring);
+        }
+        vmm.reconnect(&new.socket());
+        old.wait_for("the hang-up", |status| !status.connected);
+        vmm.config();
+        (0..2).for_each(|index| vmm.start_ring(index, bases[index]));
+        assert!(writes_through(&new, &mut vmm), "{layout:#x}");
+    }
+}
+
+#[test]
+fn a_pause_of_the_guest_leaves_the_cache_on() {
+    let target = Target::new();
+    let mut vmm = Vmm::boot(&target.socket(), 0);
+    vmm.assert_works();
+    vmm.start_rings(&vmm.stop_rings());
+    assert!(!writes_through(&target, &mut vmm));
+}

@@ -9,7 +9,7 @@ use vhost::vhost_user::message::{
     VhostUserProtocolFeatures as Protocol, VhostUserVirtioFeatures, VhostUserVringState,
 };
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
-use virtq::{InflightRegion, Layout, Position};
+use virtq::{InflightRegion, Layout};
 use vm_memory::ByteValued;
 
 use super::connection::{Frame, Reply};
@@ -153,14 +153,13 @@ impl Session {
                 self.news.set_channel(channel, self.protocol.contains(Protocol::CONFIG));
             }
             Message::SetVring { index, setting } => {
-                if let Setting::Base(base) = setting {
-                    let layout = Layout::of(self.environment.features);
-                    self.driver_state.ring_starts_at(index, Position(base), layout);
-                }
                 if let (0, Setting::Kick(_)) = (index, &setting) {
                     self.news.remind();
                 }
                 self.rings.set(index, setting).await?;
+                if let Some(is_new) = self.rings.take_start(index, &self.environment) {
+                    self.driver_state.ring_starts(index, is_new);
+                }
             }
             // QEMU passes on all that the guest accepted, its own transport's features included.
             Message::SetFeatures(features) if features & offered == self.environment.features => {}

@@ -6,6 +6,7 @@
 //! resumes, which is before the front end has its answer.
 
 mod export;
+mod start;
 
 use std::io;
 use std::ops::Range;
@@ -65,6 +66,8 @@ struct Vring {
     size: Option<u16>,
     addresses: Option<VhostUserVringAddr>,
     position: Option<Position>,
+    /// The front end has given the position, and the ring has yet to start from it.
+    is_placed: bool,
     /// From `SET_VRING_KICK` to `GET_VRING_BASE`.
     started: bool,
     enabled: bool,
@@ -144,7 +147,7 @@ impl Vrings {
         match setting {
             Setting::Size(size) => ring.size = Some(size),
             Setting::Addresses(addresses) => ring.addresses = Some(addresses),
-            Setting::Base(base) => ring.position = Some(Position(base)),
+            Setting::Base(base) => (ring.position, ring.is_placed) = (Some(Position(base)), true),
             Setting::Enabled(enabled) => ring.enabled = enabled,
             Setting::Kick(kick) => (ring.kick, ring.started) = (kick, true),
             Setting::Call(call) => ring.call = call,
