@@ -4,6 +4,7 @@ mod containment;
 mod dirty_log;
 mod handover;
 mod leaks;
+mod restart;
 mod succession;
 
 use rig::{Daemon, PATIENCE, wait_until};

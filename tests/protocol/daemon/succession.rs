@@ -129,6 +129,8 @@ fn the_binary_takes_over_from_version_1() {
     let mut second = Vmm::boot(&daemon.path("other"), 0);
     second.assert_works();
     assert_eq!(second.run(T_FLUSH, 0, &[]).0, S_IOERR);
+    let note = fs::read_link(daemon.path("state/flush-image.failed")).unwrap();
+    assert!(note.to_str().unwrap().ends_with(":5"), "{note:?}");
     assert_eq!(status(&daemon)["bdev"]["far"]["reachable"], false);
 
     lifeline.write_all(&[Signal::SIGTERM as u8]).unwrap();

@@ -30,6 +30,9 @@ const PEER: i64 = 1023;
 /// From here on, locked by the one of those that may write.
 const TURN: i64 = 1024;
 
+/// From here on, a byte for each number that a direct reader may have.
+const READERS: i64 = 1 << 32;
+
 /// What a process has a file open as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
@@ -54,6 +57,16 @@ pub(super) fn acquire(file: &File, path: &Path, role: Role) -> Result<(), OpenEr
         }
         other => other,
     }
+}
+
+/// Waits until no other reader has this `number`, and takes it.
+pub(super) fn succeed_reader(file: &File, path: &Path, number: u32) -> Result<(), OpenError> {
+    let byte = READERS + i64::from(number);
+    let attempt = || match is_locked(file, byte, 1)? {
+        true => Ok(None),
+        false => set(file, libc::F_RDLCK, byte, 1).map(Some),
+    };
+    patiently(path, || attempt().map_err(io::Error::from).map_err(failed("lock", path)))
 }
 
 /// Makes a writer the peer whose turn it is.

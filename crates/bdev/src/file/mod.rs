@@ -63,6 +63,7 @@ impl File {
 
     /// Takes up the lock that was held by the process that it was [adopted](FileOptions::adopt)
     /// from, before any other claim is made. It is then given up with the last claim, as ever.
+    #[doc(hidden)]
     pub fn inherit_lock(&self) -> WriteClaim {
         self.tenure.inherit()
     }
@@ -81,8 +82,13 @@ impl File {
         self.syncs.failure()
     }
 
-    /// Has every flush fail, because one did in the process that it was
-    /// [adopted](FileOptions::adopt) from.
+    /// Has `witness` called if a flush comes to fail for the first time, before that request ends.
+    #[doc(hidden)]
+    pub fn on_flush_failure(&self, witness: impl FnOnce(IoError) + Send + 'static) {
+        self.syncs.set_witness(Box::new(witness));
+    }
+
+    /// Has every flush fail, because one did in an earlier process.
     #[doc(hidden)]
     pub fn fail_flushes(&self, error: IoError) {
         self.syncs.fail(error);

@@ -24,6 +24,7 @@ pub struct FileOptions {
     size: Option<u64>,
     create: bool,
     migratable: bool,
+    reader: Option<u32>,
 }
 
 impl FileOptions {
@@ -60,6 +61,13 @@ impl FileOptions {
         Self { migratable, ..self }
     }
 
+    /// Has a direct reader wait, as a writer does, for the last I/O of a killed process that gave
+    /// the same `number`. A late read would land in memory that the guest has used again.
+    #[doc(hidden)]
+    pub fn reader(self, number: u32) -> Self {
+        Self { reader: Some(number), ..self }
+    }
+
     fn role(&self) -> Role {
         match (self.read_only, self.migratable) {
             (true, _) => Role::Reader,
@@ -76,6 +84,9 @@ impl FileOptions {
         let (file, created) = self.open_or_create(path)?;
         // If this fails, the file is another's now, even if we made it.
         lock::acquire(&file, path, self.role())?;
+        if let Some(number) = self.reader.filter(|_| self.read_only && self.direct) {
+            lock::succeed_reader(&file, path, number)?;
+        }
         let opened = self.set_up(file, path, created);
         if created && opened.is_err() {
             // The first error is the one to report.

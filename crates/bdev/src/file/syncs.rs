@@ -4,13 +4,16 @@
 //! once, or one after the other, the second would report success with the data lost.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 use std::time::Duration;
 
 use crate::{IoError, Opening, Request};
 
-#[derive(Debug, Default)]
+type Witness = Box<dyn FnOnce(IoError) + Send>;
+
+#[derive(Default)]
 struct State {
     /// The numbers of the last sync to begin and of the last to end.
     begun: u64,
@@ -18,19 +21,35 @@ struct State {
     running: bool,
     /// The first failure, which is every later request's too.
     failure: Option<IoError>,
+    /// Hears of it before any request does.
+    witness: Option<Witness>,
     /// The channels that wait for the running sync to end.
     waiters: Vec<Waker>,
 }
 
 /// What all of a file's channels share.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub(super) struct Syncs(Arc<Mutex<State>>);
+
+impl fmt::Debug for Syncs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Syncs").finish_non_exhaustive()
+    }
+}
 
 impl State {
     fn end(&mut self, result: Result<(), IoError>) {
         (self.ended, self.running) = (self.begun, false);
-        self.failure = self.failure.or(result.err());
+        result.unwrap_or_else(|error| self.fail(error));
         self.waiters.drain(..).for_each(Waker::wake);
+    }
+
+    #[cold]
+    fn fail(&mut self, error: IoError) {
+        if self.failure.is_none() {
+            self.failure = Some(error);
+            self.witness.take().into_iter().for_each(|witness| witness(error));
+        }
     }
 }
 
@@ -56,7 +75,11 @@ impl Syncs {
     }
 
     pub(super) fn fail(&self, error: IoError) {
-        self.lock().failure.get_or_insert(error);
+        self.lock().fail(error);
+    }
+
+    pub(super) fn set_witness(&self, witness: Witness) {
+        self.lock().witness = Some(witness);
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -150,11 +173,14 @@ mod tests {
     #[test]
     fn a_failed_sync_fails_every_later_one_on_every_channel() {
         let [mut a, mut b] = two_channels();
+        let (witness, heard) = std::sync::mpsc::channel();
+        a.shared.set_witness(Box::new(move |error| witness.send(error).unwrap()));
         for (queue, result) in [(&mut a, Err(IoError::NoSpace)), (&mut b, Ok(()))] {
             queue.push(Request::new());
             assert!(poll(queue).0);
             queue.sync_ended(result);
             assert_eq!(poll(queue), (false, vec![Err(IoError::NoSpace)]));
         }
+        assert_eq!(heard.try_iter().collect::<Vec<_>>(), [IoError::NoSpace]);
     }
 }

@@ -127,6 +127,18 @@ fn a_file_has_one_writer_or_many_readers() {
 }
 
 #[test]
+fn a_direct_reader_waits_for_the_one_that_it_succeeds() {
+    let Some(dir) = rig::require(rig::disk_dir()) else { return };
+    drop(creating().open(&image_in(&dir)).unwrap());
+    let options = File::options().read_only(true).direct(true).block_size(BlockSize::B4096);
+    let open = |number| options.clone().reader(number).open(&image_in(&dir));
+    let [first, _other] = [1, 2].map(|number| open(number).unwrap());
+    assert!(matches!(open(1), Err(OpenError::InUse { .. })));
+    drop(first);
+    open(1).unwrap();
+}
+
+#[test]
 fn qemu_may_read_what_we_read_and_write_nothing_that_we_hold() {
     let Some(qemu_io) = rig::require(rig::program("qemu-io")) else { return };
     let dir = tempfile::tempdir().unwrap();

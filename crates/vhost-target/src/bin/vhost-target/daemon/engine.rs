@@ -70,13 +70,31 @@ impl Engine {
         if let Some(failure) = cores_failure {
             tracing::error!("not all of the saved cores are in use: {failure}");
         }
-        let revived: BTreeSet<_> = self.live.revive(&untried, &Spare::new()).into_iter().collect();
-        // After an upgrade, some have started without a base that is back now.
+        self.revive(&untried);
+    }
+
+    /// Tries again what failed on a lock, and what stands on it. Returns whether any still does.
+    pub(super) fn retry_locked(&mut self) -> bool {
+        let mut inventory = self.live.lock();
+        let mut locked = std::mem::take(&mut inventory.locked);
+        locked.retain(|id| inventory.failures.contains_key(id));
+        let wanted = inventory.declared.topology.with_users(&locked);
+        drop(inventory);
+        if self.check_in_office().is_ok() {
+            self.revive(&wanted).iter().for_each(|id| tracing::info!("{id} has started"));
+        }
+        !self.live.lock().locked.is_empty()
+    }
+
+    fn revive(&self, ids: &BTreeSet<Id>) -> BTreeSet<Id> {
+        let revived: BTreeSet<_> = self.live.revive(ids, &Spare::new()).into_iter().collect();
+        // Some may have started without a base that is back now.
         let topology = self.live.lock().declared.topology.clone();
         let users = &topology.with_users(&revived) - &revived;
         if let Err(problem) = self.live.adjust(&topology, &users, |r, cx| r.update(cx)) {
             tracing::warn!("{problem}");
         }
+        revived
     }
 
     pub(crate) fn change(

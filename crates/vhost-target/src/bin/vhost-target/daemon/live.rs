@@ -36,6 +36,8 @@ pub(crate) struct Inventory {
     pub(crate) running: Instances,
     /// Why a declared resource is not running.
     pub(super) failures: BTreeMap<Id, String>,
+    /// Those that last failed on another process's lock.
+    pub(super) locked: BTreeSet<Id>,
     /// Why the cores in use are not those declared.
     pub(super) cores_failure: Option<String>,
 }
@@ -230,6 +232,7 @@ impl Live {
                 self.start((id, resource), &Instances::new(), intent, socket)
             });
             let mut inventory = self.lock();
+            inventory.locked.remove(id);
             match started {
                 Ok(instance) => {
                     inventory.running.insert(id.clone(), instance);
@@ -238,6 +241,7 @@ impl Live {
                 }
                 Err(problem) => {
                     tracing::error!("{id} has failed: {}", problem.message);
+                    inventory.locked.extend(problem.is_locked.then(|| id.clone()));
                     inventory.failures.insert(id.clone(), problem.message);
                 }
             }

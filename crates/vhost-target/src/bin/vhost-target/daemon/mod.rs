@@ -14,6 +14,7 @@ mod process;
 pub(crate) mod report;
 pub(crate) mod reporter;
 pub(crate) mod request;
+mod retry;
 mod service;
 mod signals;
 pub(crate) mod socket;
@@ -111,6 +112,9 @@ async fn serve(
     let Office { socket_dir, control, .. } = &engine.office;
     let spdk = Arc::new(Spdk::new(socket_dir.clone(), control.path(), engine.state.path()));
     let engine = Arc::new(Mutex::new(engine));
+    if !live.lock().locked.is_empty() {
+        tokio::spawn(retry::while_locked(Arc::downgrade(&engine)));
+    }
     let api = Api { live, engine: engine.clone(), spdk };
     let (asked, stop) = tokio::sync::oneshot::channel();
     let server = rpc::serve(listener, api, rpc::Limits::default(), async {

@@ -17,6 +17,9 @@ pub(crate) struct Problem {
     pub(crate) place: Vec<String>,
     /// The cause, then the remedy.
     pub(crate) message: String,
+    /// Another process has a lock, so it may pass by itself.
+    #[serde(skip)]
+    pub(crate) is_locked: bool,
 }
 
 impl Problem {
@@ -26,7 +29,7 @@ impl Problem {
 
     /// From an error whose text already says what to do.
     pub(crate) fn from_error(error: impl Display) -> Self {
-        Self { place: Vec::new(), message: printable(error) }
+        Self { place: Vec::new(), message: printable(error), is_locked: false }
     }
 
     /// Places the problem inside `key`.

@@ -1,17 +1,18 @@
 //! `kind = "file"`.
 
 use std::fs::{self, Metadata};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bdev::{Bdev, BlockSize, File, Info, IoError, LockState, OpenError, WriteClaim};
-use nix::errno::Errno;
+use bdev::{Bdev, BlockSize, File, Info, LockState, OpenError, WriteClaim};
 use nix::sys::stat::{major, minor};
 use nix::unistd::AccessFlags;
 use serde_json::{Value as Json, json};
 
+use super::failed_flush::{self, Note};
 use crate::resources::{Claim, Context, Definition, Intent, Legacy, Running, Survey};
 use crate::topology::host::{Identity, check_folder, denial};
 use crate::topology::size::Size;
@@ -41,6 +42,13 @@ spec! {
 impl FileSpec {
     fn refuse(&self, cause: impl std::fmt::Display, remedy: impl std::fmt::Display) -> Problem {
         Problem::new(format_args!("{:?} {cause}", self.path), remedy).under("path")
+    }
+
+    /// The same after a restart, and another for any bdev that may run beside this one.
+    #[expect(clippy::cast_possible_truncation, reason = "it is a hash")]
+    fn reader_number(&self, cx: &Context) -> u32 {
+        let hasher = BuildHasherDefault::<DefaultHasher>::new();
+        hasher.hash_one((cx.state_dir, cx.id.name.as_str(), format!("{self:?}"))) as u32
     }
 
     fn survey_missing(&self, may_create: bool) -> Result<(), Problem> {
@@ -166,7 +174,7 @@ impl Definition for FileSpec {
 
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
         let mut options = File::options().direct(self.direct).read_only(self.read_only);
-        options = options.migratable(self.migratable);
+        options = options.migratable(self.migratable).reader(self.reader_number(cx));
         if let Some(file) =
             fs::metadata(&self.path).ok().filter(|file| self.has_outgrown(file, cx.intent))
         {
@@ -185,7 +193,7 @@ impl Definition for FileSpec {
             Some(fd) => options.adopt(fd, &self.path)?,
             None => options.open(&self.path)?,
         });
-        Ok(Box::new(OpenFile { file, origin }))
+        Ok(Box::new(OpenFile { note: Note::keep(Some(&file), cx), file, origin }))
     }
 
     fn live_keys(&self) -> &'static [&'static str] {
@@ -238,25 +246,10 @@ pub(super) fn is_migratable(resource: &Resource) -> bool {
     resource.spec::<FileSpec>().is_some_and(|file| file.migratable)
 }
 
-/// Linux reports a lost write-back once, so the next daemon must hear of it from this one.
-pub(super) fn postscript(file: &File) -> Json {
-    let errno = |error| match error {
-        IoError::Os(errno) => errno,
-        IoError::NoSpace => Errno::ENOSPC as i32,
-        _ => Errno::EIO as i32,
-    };
-    file.flush_failure().map_or(Json::Null, |error| json!({ "flush_error": errno(error) }))
-}
-
-pub(super) fn catch_up(file: &File, postscript: &Json) {
-    if let Some(errno) = postscript["flush_error"].as_i64().and_then(|it| it.try_into().ok()) {
-        file.fail_flushes(io::Error::from_raw_os_error(errno).into());
-    }
-}
-
 pub(crate) struct OpenFile {
     pub(crate) file: Arc<File>,
     origin: Origin,
+    note: Note,
 }
 
 /// What was at a path before a bdev opened it.
@@ -302,7 +295,7 @@ impl Running for OpenFile {
                 "the file's lock is not handed over, since writes may be lost: {error}; \
                  check the guest's data, and delete this bdev to let go"
             ),
-            _ => return Vec::new(),
+            _ => return self.note.warning(&self.file).into_iter().collect(),
         }]
     }
 
@@ -315,7 +308,7 @@ impl Running for OpenFile {
     }
 
     fn postscript(&self) -> Json {
-        let mut postscript = postscript(&self.file);
+        let mut postscript = failed_flush::postscript(&self.file);
         if matches!(self.file.lock_state(), LockState::Held | LockState::Withheld(_)) {
             postscript["has_lock"] = true.into();
         }
@@ -323,7 +316,7 @@ impl Running for OpenFile {
     }
 
     fn catch_up(&self, postscript: &Json) -> Option<WriteClaim> {
-        catch_up(&self.file, postscript);
+        failed_flush::catch_up(&self.file, postscript);
         (postscript["has_lock"] == true).then(|| self.file.inherit_lock())
     }
 

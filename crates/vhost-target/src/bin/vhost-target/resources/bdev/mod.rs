@@ -2,6 +2,7 @@
 
 pub(crate) mod blocking;
 mod crypt;
+mod failed_flush;
 pub(super) mod file;
 pub(crate) mod lvol;
 pub(crate) mod migratable;
@@ -74,7 +75,8 @@ impl From<OpenError> for Problem {
             | OpenError::Io { .. } => Some("path"),
             _ => None,
         };
-        key.into_iter().fold(Self::from_error(error), Self::under)
+        let is_locked = matches!(error, OpenError::InUse { .. } | OpenError::NotMigratable { .. });
+        key.into_iter().fold(Self { is_locked, ..Self::from_error(error) }, Self::under)
     }
 }
 

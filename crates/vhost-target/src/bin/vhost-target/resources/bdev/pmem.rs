@@ -9,7 +9,8 @@ use bdev::{Bdev, BlockSize, Info};
 use pmem_raid::{Persistence, Pmem};
 use serde_json::{Value as Json, json};
 
-use super::file::{self, FileSpec, Origin};
+use super::failed_flush::{self, Note};
+use super::file::{FileSpec, Origin};
 use crate::resources::{Claim, Context, Definition, Intent, Legacy, Running, Survey};
 use crate::topology::Problem;
 use crate::topology::size::Size;
@@ -65,7 +66,7 @@ impl Definition for PmemSpec {
             Some(fd) => options.adopt(fd, &self.path)?,
             None => options.open(&self.path)?,
         });
-        Ok(Box::new(OpenPmem { pmem, origin }))
+        Ok(Box::new(OpenPmem { note: Note::keep(pmem.file(), cx), pmem, origin }))
     }
 
     fn status(&self, cx: &Context) -> Json {
@@ -81,6 +82,7 @@ impl Definition for PmemSpec {
 pub(super) struct OpenPmem {
     pub(super) pmem: Arc<Pmem>,
     origin: Origin,
+    note: Note,
 }
 
 impl Running for OpenPmem {
@@ -97,7 +99,8 @@ impl Running for OpenPmem {
         let faults = Some(self.pmem.bad_pages()).filter(|&pages| pages > 0).map(|pages| {
             format!("pages that have faulted: {pages}; check it for bad blocks and for space")
         });
-        unsafe_mode.into_iter().chain(faults).collect()
+        let failed_flush = self.pmem.file().and_then(|file| self.note.warning(file));
+        unsafe_mode.into_iter().chain(faults).chain(failed_flush).collect()
     }
 
     fn bequeath(&self) -> Result<Legacy, Problem> {
@@ -105,11 +108,11 @@ impl Running for OpenPmem {
     }
 
     fn postscript(&self) -> Json {
-        self.pmem.file().map_or(Json::Null, file::postscript)
+        self.pmem.file().map_or(Json::Null, failed_flush::postscript)
     }
 
     fn catch_up(&self, postscript: &Json) -> Option<bdev::WriteClaim> {
-        self.pmem.file().inspect(|own| file::catch_up(own, postscript));
+        self.pmem.file().inspect(|own| failed_flush::catch_up(own, postscript));
         None
     }
 

@@ -1,0 +1,46 @@
+//! What a daemon owes to the one that was killed before it.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use super::*;
+use crate::vmm::*;
+
+const DISK: &str = "bdev.image = { kind = 'file', path = 'image', size = '1M' }
+    blk.vda = { bdev = 'image', socket = 'vda' }";
+
+fn flush(daemon: &Daemon) -> u8 {
+    Vmm::boot(&daemon.path("vda"), 0).run(T_FLUSH, 0, &[]).0
+}
+
+#[test]
+fn a_failed_flush_lasts_as_long_as_its_bdev_and_the_hosts_boot() {
+    let mut daemon = start(DISK);
+    let note = daemon.path("state/flush-image.failed");
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    for (boot, expected) in [("earlier", S_OK), (boot.trim(), S_IOERR)] {
+        daemon.kill().unwrap();
+        symlink(format!("{boot}:5"), &note).unwrap();
+        daemon.restart().unwrap();
+        assert_eq!(flush(&daemon), expected);
+    }
+    await_status(&daemon, "/bdev/image/warnings", "flush-image.failed");
+
+    for kind_and_name in [["blk", "vda"], ["bdev", "image"]] {
+        daemon.try_cli([&["delete", "--force"], &kind_and_name[..]].concat()).unwrap();
+    }
+    daemon.cli(["apply".as_ref(), daemon.topology_file().as_os_str()]).unwrap();
+    assert_eq!((flush(&daemon), note.is_symlink()), (S_OK, false));
+}
+
+#[test]
+fn a_disk_whose_lock_outlasts_the_restart_returns_by_itself() {
+    let mut daemon = start(DISK);
+    daemon.terminate().unwrap();
+    let lingering = bdev::File::options().open(&daemon.path("image")).unwrap();
+    daemon.run_without_file().unwrap();
+    assert_eq!(status(&daemon)["blk"]["vda"]["state"], "failed");
+    drop(lingering);
+    await_status(&daemon, "/blk/vda/state", "running");
+    assert_eq!(flush(&daemon), S_OK);
+}
