@@ -205,6 +205,11 @@ fn no_number_is_used_twice_nor_packet_taken_twice_across_kills_an_upgrade_and_a_
             b.assert_opens(&packet, number);
             packets.push(packet);
         }
+        // Under other names, a later release would not find them.
+        for folder in ["state/esp", "esp-used"] {
+            let mut records = fs::read_dir(a.daemon.path(folder)).unwrap();
+            assert!(records.any(|file| file.unwrap().path().extension().unwrap() == "sent"));
+        }
         match round {
             0 | 1 => a.daemon.kill().unwrap(),
             2 => assert!(a.daemon.terminate().unwrap().success()),

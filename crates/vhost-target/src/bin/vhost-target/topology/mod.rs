@@ -175,6 +175,13 @@ mod tests {
     }
 
     #[test]
+    fn every_key_of_the_first_format_is_read_and_written_unchanged() {
+        let golden: Json = serde_json::from_str(include_str!("every-key-v1.json")).unwrap();
+        let written = Topology::read(&golden, None).unwrap().write();
+        assert!(written == golden, "{written}");
+    }
+
+    #[test]
     fn every_mistake_is_found_in_one_pass() {
         let json = serde_json::json!({
             "pol": "busy",
