@@ -279,7 +279,7 @@ fn one_survivor_starts_only_if_all_others_are_excluded_and_then_outranks_them() 
     change(&array, &mut data.clone(), 0, MIB);
     drop(array);
     let open = |other| replicas(patient(1)).open([Member::excluded("0"), other, site.member(2)]);
-    assert_refused(open(Member::missing("1", "gone")), "exclude all that are absent");
+    assert_refused(open(Member::missing("1", "gone")), "exclude all that are absent or blank");
     change(&open(Member::excluded("1")).unwrap(), &mut data, MIB, 4096);
 
     let array = site.open(&replicas(patient(1)), !0).unwrap();

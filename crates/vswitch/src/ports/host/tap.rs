@@ -41,7 +41,12 @@ fn open_queue(text: &str, queues: u16) -> Result<OwnedFd, OpenError> {
     let mut options = File::options();
     options.read(true).write(true).custom_flags(libc::O_NONBLOCK);
     let tap = options.open(CLONE_DEVICE).map_err(|cause| {
-        OpenError::of(format!("opening {CLONE_DEVICE}"), "permission to read and write it", cause)
+        let action = format!("opening {CLONE_DEVICE}");
+        if cause.kind() != io::ErrorKind::PermissionDenied {
+            return OpenError::Io { action, cause };
+        }
+        let remedy = "give it its usual mode with `chmod 0666`".into();
+        OpenError::Privilege { action, privilege: "permission to read and write it", remedy }
     })?;
     let attach = |is_multiqueue: bool| {
         let mode = if is_multiqueue { libc::IFF_MULTI_QUEUE } else { 0 };

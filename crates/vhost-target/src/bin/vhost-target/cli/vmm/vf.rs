@@ -4,7 +4,7 @@ use sriov::Pf;
 
 use super::{Vmm, VmmArgs, shell_line};
 use crate::resources::sriov::{SriovSpec, in_vf, problem};
-use crate::text::list;
+use crate::text::{list, quoted};
 use crate::topology::{Id, Problem, Topology};
 
 impl VmmArgs {
@@ -12,10 +12,15 @@ impl VmmArgs {
     pub(super) fn render_vf(&self, topology: &Topology) -> Option<Result<String, Problem>> {
         let name = self.name.as_str();
         let (pf, number) = name.split_once('/').map_or((name, None), |(pf, n)| (pf, Some(n)));
-        let (id, card) = topology.resources.iter().find_map(|(id, resource)| {
+        let found = topology.resources.iter().find_map(|(id, resource)| {
             let is_named = [Some(pf), pf.strip_prefix("sriov.")].contains(&Some(id.name.as_str()));
             Some((id, resource.spec::<SriovSpec>().filter(|_| is_named)?))
-        })?;
+        });
+        let Some((id, card)) = found else {
+            let cause = format!("there is no sriov named {}", quoted(pf));
+            let is_vf = number.is_some_and(|it| it.parse::<usize>().is_ok());
+            return is_vf.then(|| Err(Problem::new(cause, "correct the name, or define it first")));
+        };
         let rendered = choose(id, card, number).and_then(|nth| {
             let address = Pf::find(id.name.as_str()).and_then(|pf| pf.vf_address(nth));
             let device = format!("vf-{}-{nth}", id.name.abbreviated(32));
@@ -87,6 +92,7 @@ mod tests {
         let refusal =
             |name| render_in("sriov.e.vfs = ';driver=vfio;driver=vfio'", name).unwrap_err();
         assert!(refusal("e/0").starts_with("sriov.e.vfs.0: it is not on VFIO"));
+        assert!(refusal("f/0").starts_with("there is no sriov named \"f\""));
         for name in ["e", "sriov.e/3", "e/x"] {
             assert!(refusal(name).ends_with("use one of e/1, e/2"), "{name}");
         }
