@@ -64,7 +64,7 @@ fn main() {
             for id in popped.drain(..) {
                 black_box(queue.chain(id).readable().read::<[u64; 2]>(0).unwrap());
                 queue.chain(id).writable().write(4096, &[0]).unwrap();
-                queue.complete(id, 4097);
+                queue.complete_with_status(id, 4097);
             }
             queue.publish();
             black_box(queue.needs_interrupt());

@@ -64,8 +64,8 @@ pub trait Bdev: Send + Sync + fmt::Debug {
         self.base().is_none_or(|base| base.is_near(node))
     }
 
-    /// Whether its data is on another host, or behind another process.
-    #[doc(hidden)]
+    /// Whether its data is on another host, or behind another process. Only then does a mirror ask
+    /// the next two.
     fn is_remote(&self) -> bool {
         self.base().is_some_and(Bdev::is_remote)
     }
@@ -79,15 +79,13 @@ pub trait Bdev: Send + Sync + fmt::Debug {
 
     /// How many times it has got in touch with its storage. After this has risen, another disk may
     /// be there, or the same without its cache. Never blocks.
-    #[doc(hidden)]
     fn connections(&self) -> u64 {
         self.base().map_or(0, Bdev::connections)
     }
 
     /// Says that the user has given up the changes to `range` that were not flushed, as a mirror
     /// does when it drops a member. A device that is out of touch then does not send them again
-    /// on its return, by when the storage may have another owner.
-    #[doc(hidden)]
+    /// on its return, by when the storage may have another owner. A layer passes it on.
     fn forget_unflushed(&self, _range: Range<u64>) {}
 }
 

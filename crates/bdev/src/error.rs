@@ -55,12 +55,15 @@ pub enum OpenError {
     #[error("the size is 0; a device needs at least one block")]
     Empty,
     #[error("the {what} of {bytes} bytes is no multiple of the {block}-byte block size; round it")]
+    #[non_exhaustive]
     Unaligned { what: &'static str, bytes: u64, block: u32 },
     #[error("the range ends past the {base} bytes of its base; lower the offset or the size")]
     OutsideBase { base: u64 },
     #[error("cannot reserve {size} bytes of memory: {cause}; lower the size")]
+    #[non_exhaustive]
     Memory { size: u64, cause: io::Error },
     #[error("{path:?} does not exist; correct the path, or create the file")]
+    #[non_exhaustive]
     Missing { path: PathBuf },
     #[error("{path:?} is neither a regular file nor a block device")]
     NotStorage { path: PathBuf },
@@ -70,16 +73,19 @@ pub enum OpenError {
         "{path:?} is in use by a program that does not hand it over; \
          make it migratable there too, or stop that one first"
     )]
+    #[non_exhaustive]
     NotMigratable { path: PathBuf },
     #[error("{path:?} is a block device, whose lock no other host sees; leave migratable out")]
     MigratableDevice { path: PathBuf },
     #[error("{path:?} holds {actual} bytes, not {wanted}; leave the size out, or resize the file")]
     SizeDiffers { path: PathBuf, actual: u64, wanted: u64 },
     #[error("the filesystem of {path:?} has no direct I/O; turn direct off")]
+    #[non_exhaustive]
     NoDirectIo { path: PathBuf },
     #[error(
         "direct I/O on {path:?} needs {needed}-byte blocks; raise the block size or turn direct off"
     )]
+    #[non_exhaustive]
     DirectBlockSize { path: PathBuf, needed: u32 },
     #[error("cannot {action} {path:?}: {cause}; {}", remedy(cause))]
     Io { action: &'static str, path: PathBuf, cause: io::Error },

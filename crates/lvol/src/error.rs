@@ -12,10 +12,12 @@ use bdev::IoError;
 #[expect(missing_docs, reason = "each message describes its variant")]
 pub enum Error {
     #[error("cannot {action} the pool's base: {cause}; check the storage under it")]
+    #[non_exhaustive]
     Io { action: &'static str, cause: IoError },
     #[error("cannot start work on the pool: {0}; check the limits on threads, files and memory")]
     Start(#[source] io::Error),
     #[error("cannot keep the pool's journal in {path:?}: {cause}; check its access and free space")]
+    #[non_exhaustive]
     Journal { path: PathBuf, cause: io::Error },
     #[error("the base is read-only, and a pool has to write; make it writable")]
     ReadOnlyBase,
@@ -29,8 +31,10 @@ pub enum Error {
         "the pool has format version {version} with features {features:#x}, which this release \
          does not know; use a later one"
     )]
+    #[non_exhaustive]
     Unsupported { version: u32, features: u64 },
     #[error("the pool has {needed} bytes but its base only {actual}; give the base its old size")]
+    #[non_exhaustive]
     BaseShrunk { needed: u64, actual: u64 },
     #[error("the pool has {0}-byte blocks, but its base has larger ones; use that block size")]
     BlockSize(u32),
@@ -45,8 +49,10 @@ pub enum Error {
     #[error("the pool has no volume {0:?}; list its volumes to see their names")]
     NoSuchVolume(String),
     #[error("a volume cannot have {size} bytes; use a multiple of {block}, up to {most}")]
+    #[non_exhaustive]
     BadSize { size: u64, block: u32, most: u64 },
     #[error("volume {name:?} has {size} bytes, and shrinking would lose data; ask for no less")]
+    #[non_exhaustive]
     Shrinks { name: String, size: u64 },
     #[error("the pool is {0} bytes short for that; grow its base, or delete or discard something")]
     NoSpace(u64),
@@ -59,6 +65,7 @@ pub enum Error {
     #[error("{0:?} is a snapshot, which never changes; clone it, and use the clone")]
     IsSnapshot(String),
     #[error("snapshot {snapshot:?} has no history in common with {volume:?}; clone it instead")]
+    #[non_exhaustive]
     Unrelated { volume: String, snapshot: String },
     #[error("volume {name:?} is damaged: {damage}; delete it, and restore it from a backup")]
     Damaged { name: String, damage: String },

@@ -37,6 +37,7 @@ pub enum Error {
     TooLong(usize),
     /// A tag or digest of a length that its algorithm does not allow.
     #[error("the tag is {len} bytes long, but must be {allowed}")]
+    #[non_exhaustive]
     TagLength {
         /// The tag's length.
         len: usize,

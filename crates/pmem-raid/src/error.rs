@@ -19,13 +19,16 @@ pub enum Error {
     #[error("{member:?} is listed twice; give each member once")]
     Repeated { member: String },
     #[error("{member:?} cannot be a member: {why}")]
+    #[non_exhaustive]
     Unfit { member: String, why: String },
     #[error("{member:?} is not blank: {holds}; use another device, or force to destroy that")]
+    #[non_exhaustive]
     NotBlank { member: String, holds: String },
     #[error(
         "a new array needs all its members, and {member:?} is missing: {why}; \
          if the array exists, check the members' paths"
     )]
+    #[non_exhaustive]
     Incomplete { member: String, why: String },
     #[error(
         "no member holds the array, which is known to exist, so it is not made afresh; \
@@ -35,6 +38,7 @@ pub enum Error {
     #[error(
         "{one:?} and {other:?} hold different arrays, and either could be meant; check the paths"
     )]
+    #[non_exhaustive]
     Mixed { one: String, other: String },
     #[error(
         "no member holds this array, {wanted:032x}, and {member:?} holds another, {held:032x}; \
@@ -43,22 +47,25 @@ pub enum Error {
     #[non_exhaustive]
     Another { member: String, held: u128, wanted: u128 },
     #[error("the members hold an array with {actual}, not {wanted}; an array cannot be reshaped")]
+    #[non_exhaustive]
     Differs { actual: String, wanted: String },
     #[error(
         "too few members are up to date for {level} to have all its data: {members}; \
          bring back one that was in service last"
     )]
+    #[non_exhaustive]
     TooFew { level: Level, members: String },
     #[error(
         "{one:?} and {other:?} have diverged: each was in service without the other, and may hold \
          writes that the other lacks; start the array without the one to give up, then add that \
          one by force"
     )]
+    #[non_exhaustive]
     Diverged { one: String, other: String },
     #[error(
         "with a write quorum of {quorum}, the replicas that are absent may hold acknowledged \
          writes that the rest lack: {members}; bring back {more} more, or exclude all that are \
-         absent to give up such writes"
+         absent or blank to give up such writes"
     )]
     #[non_exhaustive]
     MayLackWrites { quorum: usize, more: usize, members: String },
@@ -70,28 +77,36 @@ pub enum Error {
     #[error("the array is out of touch with its last current member; try again when that is back")]
     CutOff,
     #[error("{one:?} and {other:?} are copies of the same member; leave one out")]
+    #[non_exhaustive]
     Twins { one: String, other: String },
     #[error(
         "{member:?} was written by a later release, with features unknown to this one; upgrade"
     )]
+    #[non_exhaustive]
     TooNew { member: String },
     #[error("the array has no member {member:?}; it has {members}")]
+    #[non_exhaustive]
     NoSuchMember { member: String, members: String },
     #[error("{member:?} is in service already")]
+    #[non_exhaustive]
     InService { member: String },
     #[error("{member:?} is {state}, not in service")]
+    #[non_exhaustive]
     NotInService { member: String, state: MemberState },
     #[error("the array is degraded, so it has too little to compare; let it rebuild first")]
     Degraded,
     #[error("without {member:?} the array would lose data; add a member and let it rebuild first")]
+    #[non_exhaustive]
     Indispensable { member: String },
     #[error("{level} has no redundancy to {action}")]
+    #[non_exhaustive]
     NotRedundant { level: Level, action: &'static str },
     #[error("the array cannot be mapped: {0}")]
     Unmappable(String),
     #[error("the array has stopped, as {0}; correct that, then open it again")]
     Stopped(String),
     #[error("cannot {action} {member:?}: {cause}; check that device")]
+    #[non_exhaustive]
     Member { action: &'static str, member: String, cause: IoError },
     #[error("the host refused the array a thread or memory: {0}")]
     Host(#[from] io::Error),

@@ -18,13 +18,16 @@ pub enum Error {
     #[error("cannot join the cluster: {0}; check mon_host, the user and the keyring")]
     Connect(io::Error),
     #[error("cannot open the pool {name:?}: {cause}; check the name, and the user's rights")]
+    #[non_exhaustive]
     Pool { name: String, cause: io::Error },
     #[error("cannot open the image {name:?}: {cause}; check the name, or `rbd create` it")]
+    #[non_exhaustive]
     Image { name: String, cause: io::Error },
     #[error(
         "{name:?} or its pool has its own {key}, which could lose completed writes; run `rbd config \
          image set` with {key} {value}"
     )]
+    #[non_exhaustive]
     Overridden { name: String, key: &'static str, value: &'static str },
     #[error("the cluster has not answered within {0:?}; check mon_host, and `ceph status`")]
     Timeout(Duration),

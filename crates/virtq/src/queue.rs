@@ -86,20 +86,17 @@ impl Queue {
         &self.chains.all[usize::from(id.0)]
     }
 
-    /// Ends a chain, into whose writable buffers `written` bytes went.
-    /// Does nothing to a chain that is not in flight.
-    ///
-    /// For the dirty log, one of those is the last byte, where a status goes. The rest come first.
+    /// Ends a chain, of whose writable buffers the first `written` bytes were written. Those go
+    /// into the dirty log. Does nothing to a chain that is not in flight.
     #[inline(always)]
     pub fn complete(&mut self, id: ChainId, written: u32) {
-        self.end(id, written, true);
+        self.end(id, written, false);
     }
 
-    /// The same for a chain of which only the first `written` bytes were touched.
-    #[doc(hidden)]
+    /// The same where one of the bytes is the chain's last, as the status of virtio-blk is.
     #[inline(always)]
-    pub fn complete_prefix(&mut self, id: ChainId, written: usize) {
-        self.end(id, u32::try_from(written).unwrap_or(u32::MAX), false);
+    pub fn complete_with_status(&mut self, id: ChainId, written: u32) {
+        self.end(id, written, true);
     }
 
     #[inline(always)]

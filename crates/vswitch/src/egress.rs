@@ -26,6 +26,7 @@ pub trait Sink: Send + 'static {
 
     /// Takes the first few `packets`, if it has a quicker way with them than one by one, and returns
     /// how many. The rest come to [`put`](Self::put), also any that this only looked at.
+    #[doc(hidden)]
     fn put_run<'a>(&mut self, packets: impl Iterator<Item = Packet<'a>>) -> usize
     where
         Self: Sized,

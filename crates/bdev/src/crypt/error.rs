@@ -11,6 +11,7 @@ pub enum CryptError {
         "the key has {len} bytes, and {cipher} takes {}, {} or {}; give raw bytes, with no newline",
         cipher.key_lengths()[0], cipher.key_lengths()[1], cipher.key_lengths()[2]
     )]
+    #[non_exhaustive]
     KeyLength { cipher: Cipher, len: usize },
     #[error("the two halves of the key are equal, which weakens XTS; make it from random bytes")]
     WeakKey,
@@ -26,12 +27,14 @@ pub enum CryptError {
     #[error("the LUKS2 header is damaged: {0}; try `cryptsetup repair`, or restore a backup of it")]
     Damaged(String),
     #[error("{what} is not supported; {remedy}")]
+    #[non_exhaustive]
     Unsupported { what: String, remedy: &'static str },
     #[error("the key opens no keyslot; check that it is this volume's")]
     WrongKey,
     #[error("the volume has no keyslot to try; `cryptsetup luksDump` lists those that it has")]
     NoKeyslot,
     #[error("no keyslot was opened, and keyslot {slot} could not be tried: {cause}")]
+    #[non_exhaustive]
     Keyslot { slot: u8, cause: Box<Self> },
     #[error("cannot read the base: {0}; check its storage")]
     Read(#[from] IoError),

@@ -95,6 +95,7 @@ impl Options {
     }
 
     /// If it can open while the server is away, has it do so at once and connect afterwards.
+    #[doc(hidden)]
     pub fn deferred(self, is_deferred: bool) -> Self {
         Self { is_deferred, ..self }
     }

@@ -10,8 +10,22 @@ use crate::wire::{can, state};
 const ALLOCATION: &str = "base:allocation";
 const BITMAP: &str = "qemu:dirty-bitmap:";
 
-/// Given an offset, whether the bytes there have changed, and for at least how many that holds.
-pub type Changes = Box<dyn Fn(u64) -> (bool, u64)>;
+/// Where a disk differs from one of its snapshots.
+pub struct Changes(pub(super) Box<dyn Fn(u64) -> (bool, u64)>);
+
+impl Changes {
+    /// Given an offset, `at` says whether the bytes there have changed, and for at least how many
+    /// that holds.
+    pub fn new(at: impl Fn(u64) -> (bool, u64) + 'static) -> Self {
+        Self(Box::new(at))
+    }
+}
+
+impl fmt::Debug for Changes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Changes").finish_non_exhaustive()
+    }
+}
 
 /// The disks of a [`Server`](crate::Server). It is asked anew for each client, on the server's
 /// thread.
@@ -152,7 +166,7 @@ impl Chosen {
             (Context::Allocation, View::Patch(changes)) => (changes, state::HOLE | state::ZERO),
             (Context::Bitmap(changes), _) => (changes, 0),
         };
-        match (changes(offset), context, &self.view) {
+        match (changes.0(offset), context, &self.view) {
             ((false, len), ..) => (if_same, len),
             ((true, len), Context::Bitmap(_), _) => (state::DIRTY, len),
             ((true, len), _, View::Patch(_)) => (0, len),

@@ -117,6 +117,7 @@ impl Hardware {
     }
 
     /// Each parameter as text for people, by the name of the method that sets it.
+    #[doc(hidden)]
     pub fn parameters(&self) -> BTreeMap<&'static str, String> {
         let mut uplink = vec![self.from_wire.to_string(), self.to_wire.to_string()];
         uplink.dedup();

@@ -116,7 +116,7 @@ fn respond(queue: &mut Queue, id: ChainId, status: Status, data_len: usize, mete
     }
     let has_status = queue.chain(id).writable().set_last(status as u8);
     let written = if has_status { data_len + size_of::<Status>() } else { 0 };
-    queue.complete(id, u32::try_from(written).unwrap_or(u32::MAX));
+    queue.complete_with_status(id, u32::try_from(written).unwrap_or(u32::MAX));
 }
 
 /// Writes as much of the serial number as fits before the status, and returns how much that is.

@@ -166,5 +166,5 @@ impl Handler for ControlHandler {
 /// A chain with no room for the reply is returned untouched.
 fn respond(queue: &mut Queue, id: ChainId, reply: &[u8]) {
     let written = queue.chain(id).writable().write(0, reply).map_or(0, |()| reply.len());
-    queue.complete_prefix(id, written);
+    queue.complete(id, u32::try_from(written).unwrap_or(u32::MAX));
 }

@@ -108,7 +108,7 @@ impl Handler for EventHandler {
             let is_due = fits && backlog.count(self.features) > 0;
             let event = is_due.then(|| backlog.take()).flatten().unwrap_or_default();
             let written = buffer.write(0, event.as_bytes()).map_or(0, |()| size_of::<Event>());
-            queue.complete_prefix(id, written);
+            queue.complete(id, u32::try_from(written).unwrap_or(u32::MAX));
         }
         !popped.is_empty()
     }

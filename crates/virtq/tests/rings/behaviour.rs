@@ -148,9 +148,11 @@ fn the_dirty_log_marks_the_pages_written_and_no_others() {
         guest.config = guest.config.dirty_log(DirtyLog::new(&bitmap).unwrap());
         guest.driver.offer(&[Buffer::readable(DATA, 9000), Buffer::writable(BORDER - 1, 40_000)]);
         guest.driver.offer(&[Buffer::writable(BORDER + 400 * 4096, 3 * 4096)]);
+        guest.driver.offer(&[Buffer::writable(BORDER + 300 * 4096, 4 * 4096)]);
         let mut queue = guest.queue();
-        let [partly, failed] = pop_all(&mut queue)[..] else { panic!("two were offered") };
-        queue.complete(partly, 4099);
+        let [partly, failed, plain] = pop_all(&mut queue)[..] else { panic!("three were offered") };
+        queue.complete_with_status(partly, 4099);
+        queue.complete(plain, 4097);
         queue.mark_written(failed);
         queue.complete(failed, 0);
         queue.publish();
@@ -158,6 +160,9 @@ fn the_dirty_log_marks_the_pages_written_and_no_others() {
         let bits: Shared<AtomicU8> = Shared::new(&bitmap, 0, 4096).unwrap();
         let is_set = |page: &usize| bits[page / 8].load(Ordering::Relaxed) >> (page % 8) & 1 == 1;
         let marked: Vec<_> = (0..8 * 4096).filter(is_set).collect();
-        assert_eq!(marked, [ring_pages, vec![511, 512, 513, 521, 912, 913, 914]].concat());
+        assert_eq!(
+            marked,
+            [ring_pages, vec![511, 512, 513, 521, 812, 813, 912, 913, 914]].concat()
+        );
     }
 }

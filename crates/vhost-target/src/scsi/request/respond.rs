@@ -75,5 +75,5 @@ fn residual(queue: &Queue, id: ChainId, transferred: usize) -> u32 {
 fn end(queue: &mut Queue, id: ChainId, outcome: &Outcome, data_in: usize) {
     let writable = queue.chain(id).writable();
     let written = writable.put(0, outcome).map_or(0, |()| writable.len().min(DATA_IN_AT + data_in));
-    queue.complete_prefix(id, written);
+    queue.complete(id, u32::try_from(written).unwrap_or(u32::MAX));
 }

@@ -38,8 +38,10 @@ pub enum OpenError {
     #[error("{0:?} is not an Ethernet interface; choose another")]
     NotEthernet(String),
     #[error("{action} needs {privilege}; {remedy}")]
+    #[non_exhaustive]
     Privilege { action: String, privilege: &'static str, remedy: String },
     #[error("{name:?} {cause}")]
+    #[non_exhaustive]
     Unsuitable { name: String, cause: String },
     #[error("{action} failed: {cause}")]
     Io { action: String, cause: io::Error },

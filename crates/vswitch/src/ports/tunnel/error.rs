@@ -19,20 +19,27 @@ pub enum TunnelError {
     #[error("a tunnel has 1 to {MAX_PEERS} peers, not {0}")]
     PeerCount(usize),
     #[error("{peer} cannot be a peer: {cause}")]
+    #[non_exhaustive]
     Peer { peer: IpAddr, cause: &'static str },
     #[error("cannot listen on {binding}: {cause}; {remedy}")]
+    #[non_exhaustive]
     Bind { binding: Binding, cause: io::Error, remedy: &'static str },
     #[error("{0} does not suit this tunnel; {1}")]
     Underlay(Binding, &'static str),
     #[error("line {line}: {cause}")]
+    #[non_exhaustive]
     Key { line: usize, cause: String },
     #[error("there is no key from {from} to {to}; add a line for one")]
+    #[non_exhaustive]
     NoKey { from: IpAddr, to: IpAddr },
     #[error("another tunnel takes SPI {spi:#x} from {peer}; give each key its own SPI")]
+    #[non_exhaustive]
     SpiTaken { spi: u32, peer: IpAddr },
     #[error("line {line}: the key's record {path:?} {cause}")]
+    #[non_exhaustive]
     Record { line: usize, path: PathBuf, cause: String },
     #[error("{action} failed: {cause}")]
+    #[non_exhaustive]
     Io { action: &'static str, cause: io::Error },
 }
 

@@ -31,7 +31,7 @@ impl Snapshots {
 
     fn changes_of(&self, volume: Volume, snapshot: &str) -> Option<Changes> {
         let older = self.get(snapshot).filter(|older| older.is_related_to(&volume))?;
-        Some(Box::new(move |offset| volume.changed_since(&older, offset)))
+        Some(Changes::new(move |offset| volume.changed_since(&older, offset)))
     }
 }
 

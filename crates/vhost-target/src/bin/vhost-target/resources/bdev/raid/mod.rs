@@ -121,11 +121,11 @@ impl RaidSpec {
 /// Words the remedies that the daemon has its own way to.
 fn problem(error: Error) -> Problem {
     match error {
-        Error::NotBlank { member, holds } => Problem::new(
+        Error::NotBlank { member, holds, .. } => Problem::new(
             format_args!("{member:?} is not blank: {holds}"),
             "use another bdev, or --force to destroy what it holds",
         ),
-        Error::Diverged { one, other } => Problem::new(
+        Error::Diverged { one, other, .. } => Problem::new(
             format_args!(
                 "{one:?} and {other:?} have diverged: each was in service without the other, and \
                  may hold writes that the other lacks"
