@@ -29,6 +29,7 @@ pub struct InOrder<J: Job, T = ()> {
     pool: Pool<J, T>,
     depth: usize,
     earliest: Ticket,
+    next: Ticket,
     ended: [bool; TICKETS],
 }
 
@@ -36,7 +37,7 @@ impl<J: Job, T> InOrder<J, T> {
     /// An empty scheduler, with a ring of 256 jobs.
     #[inline]
     pub fn new() -> Self {
-        Self { pool: Pool::new(), depth: TICKETS, earliest: 0, ended: [false; _] }
+        Self { pool: Pool::new(), depth: TICKETS, earliest: 0, next: 0, ended: [false; _] }
     }
 
     /// One with a ring of `depth` jobs. A smaller ring bounds a job's wait, and idles more lanes.
@@ -52,9 +53,9 @@ impl<J: Job, T> InOrder<J, T> {
     /// Takes a job, and returns the earliest one if it has ended or the ring is full.
     #[inline(always)]
     #[must_use = "this job has ended, and is not returned again"]
-    #[expect(clippy::cast_possible_truncation, reason = "the ring is never left full")]
     pub fn submit(&mut self, job: J, token: T) -> Option<(J, T)> {
-        self.pool.insert(job, token, |used| self.earliest.wrapping_add(used as Ticket));
+        self.pool.insert(self.next, job, token);
+        self.next = self.next.wrapping_add(1);
         if self.pool.len() == self.depth { self.flush() } else { self.completed() }
     }
 
@@ -76,9 +77,6 @@ impl<J: Job, T> InOrder<J, T> {
     /// Works until it can return the earliest job. `None` means it is empty.
     #[inline(always)]
     pub fn flush(&mut self) -> Option<(J, T)> {
-        if let lone @ Some(_) = self.pool.finish_lone() {
-            return lone;
-        }
         while !self.ended[usize::from(self.earliest)] {
             self.ended[usize::from(self.pool.finish_one()?)] = true;
         }

@@ -38,7 +38,7 @@ use super::{Job, TICKETS, Ticket};
 /// ```
 pub struct OutOfOrder<J: Job, T = ()> {
     pool: Pool<J, T>,
-    /// After as many as the pool uses, the tickets that are free. The pool grows only while
+    /// From the pool's length on, the tickets that are not in use. The pool grows only while
     /// all of its jobs are in lanes, and there are under half as many lanes as tickets.
     free: [Ticket; TICKETS],
 }
@@ -55,7 +55,7 @@ impl<J: Job, T> OutOfOrder<J, T> {
     #[inline(always)]
     #[must_use = "this job has ended, and is not returned again"]
     pub fn submit(&mut self, job: J, token: T) -> Option<(J, T)> {
-        self.pool.insert(job, token, |used| self.free[used]);
+        self.pool.insert(self.free[self.pool.len()], job, token);
         self.completed()
     }
 
@@ -70,9 +70,6 @@ impl<J: Job, T> OutOfOrder<J, T> {
     /// Works, with lanes idle if need be, until it can return a job. `None` means it is empty.
     #[inline(always)]
     pub fn flush(&mut self) -> Option<(J, T)> {
-        if let lone @ Some(_) = self.pool.finish_lone() {
-            return lone;
-        }
         let ticket = self.pool.finish_one()?;
         // SAFETY: it was just reported.
         unsafe { self.remove(ticket) }
@@ -92,7 +89,7 @@ impl<J: Job, T> OutOfOrder<J, T> {
     /// As for [`Pool::remove`].
     #[inline(always)]
     unsafe fn remove(&mut self, ticket: Ticket) -> Option<(J, T)> {
-        self.free[self.pool.tickets() - 1] = ticket;
+        self.free[self.pool.len() - 1] = ticket;
         // SAFETY: the caller's promise.
         unsafe { self.pool.remove(ticket) }
     }
