@@ -77,8 +77,9 @@ impl Hash {
 #[inline]
 pub(crate) fn to_bytes(state: &State) -> [u8; 32] {
     let mut bytes = [0; 32];
-    for (bytes, word) in bytes.as_chunks_mut().0.iter_mut().zip(state) {
-        *bytes = word.to_be_bytes();
+    // In pairs, or the compiler loads across the state's halves, which waits for their stores.
+    for (bytes, &[high, low]) in bytes.as_chunks_mut().0.iter_mut().zip(state.as_chunks().0) {
+        *bytes = (u64::from(high) << 32 | u64::from(low)).to_be_bytes();
     }
     bytes
 }

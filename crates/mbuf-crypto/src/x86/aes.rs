@@ -120,11 +120,20 @@ pub(super) unsafe fn blocks<V: Vector, const DECRYPT: bool>(keys: &RoundKeys, mu
     }
 }
 
+/// AES-128 has a copy of its own, which loads no more keys than it needs. The fewer instructions a
+/// short job takes, the more of the next one the processor overlaps with it.
+#[inline(always)]
+pub(super) unsafe fn encrypt_cbc(keys: &RoundKeys, iv: &Block, span: &Span) {
+    match Cipher::new(keys) {
+        cipher if cipher.rounds == 10 => chain(&Cipher { rounds: 10, ..cipher }, iv, *span),
+        cipher => chain(&cipher, iv, *span),
+    }
+}
+
 /// Nothing but rounds is on the chain: one last round makes the ciphertext, and
 /// another, with the next block folded into its key, makes the next state.
 #[inline(always)]
-pub(super) unsafe fn encrypt_cbc(keys: &RoundKeys, iv: &Block, span: &Span) {
-    let (cipher, Span { input, output, len }) = (Cipher::<__m128i, false>::new(keys), *span);
+unsafe fn chain(cipher: &Cipher<__m128i, false>, iv: &Block, Span { input, output, len }: Span) {
     let Some(last) = len.checked_sub(BLOCK) else { return };
     let mut state = cipher.first.xor3(Vector::load(iv), Vector::load(input));
     let mut at = 0;

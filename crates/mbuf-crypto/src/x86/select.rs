@@ -68,10 +68,10 @@ macro_rules! field_kernels {
 macro_rules! hash_kernels {
     ($features:literal, in pairs) => {
         [
-            hash_kernels!($features, 2,
-                sha_lanes::inner_pair::<Sha1>, sha_lanes::outer_pairs::<Sha1>),
-            hash_kernels!($features, 2,
-                sha_lanes::inner_pair::<Sha256>, sha_lanes::outer_pairs::<Sha256>),
+            hash_kernels!($features, 8,
+                sha_lanes::inner_pairs::<Sha1>, sha_lanes::outer_pairs::<Sha1>),
+            hash_kernels!($features, 8,
+                sha_lanes::inner_pairs::<Sha256>, sha_lanes::outer_pairs::<Sha256>),
         ]
     };
     ($features:literal, $vector:ty) => {

@@ -167,13 +167,22 @@ unsafe fn compress_pair<C: Compress>(states: &mut [Packed; 2], blocks: [[__m128i
     }
 }
 
-/// Takes the first two of the `busy` lanes, of which there must be as many.
+/// Takes the `busy` lanes two by two. A tail that has only just been stored is slow to load, so
+/// several pairs are filled before any runs.
 #[inline(always)]
-pub(super) unsafe fn inner_pair<C: Compress>(
+pub(super) unsafe fn inner_pairs<C: Compress>(
     registers: &mut InnerRegisters,
     busy: LaneSet,
 ) -> LaneSet {
-    let lanes = [busy, busy & (busy - 1)].map(|set| set.trailing_zeros() as usize % 16);
+    let (mut lanes, mut ended) = (lanes_of(busy), 0);
+    while let (Some(first), Some(second)) = (lanes.next(), lanes.next()) {
+        ended |= inner_pair::<C>(registers, [first % 16, second % 16]);
+    }
+    ended
+}
+
+#[inline(always)]
+unsafe fn inner_pair<C: Compress>(registers: &mut InnerRegisters, lanes: [usize; 2]) -> LaneSet {
     let left = lanes.map(|lane| registers.left[lane]);
     let (blocks, mut states, mut ended) = (left[0].min(left[1]), [[Vector::zero(); 2]; 2], 0);
     for side in 0..2 {
