@@ -45,6 +45,7 @@ pub(crate) struct Services {
     now: Cell<Instant>,
     mode: Cell<PollMode>,
     stopped: Cell<bool>,
+    gives_way: Cell<bool>,
 }
 
 /// Reaches an executor from its own thread.
@@ -80,6 +81,14 @@ impl Local {
     /// A handle for other threads.
     pub fn handle(&self) -> Handle {
         Handle(self.0.mailbox.clone())
+    }
+
+    /// Says that the poller being polled waits for threads which may need this CPU. If it has
+    /// found no work, it then parks at once, unless the mode is [`PollMode::Busy`].
+    #[doc(hidden)]
+    #[inline]
+    pub fn give_way(&self) {
+        self.0.gives_way.set(true);
     }
 
     pub(crate) fn stop(&self) {
@@ -169,6 +178,7 @@ impl Executor {
             now: Cell::new(Instant::now()),
             mode: Cell::new(mode),
             stopped: Cell::new(false),
+            gives_way: Cell::new(false),
         };
         let local = Local(Rc::new(services));
         let (running, mail, shares) = Default::default();
@@ -199,7 +209,7 @@ impl Executor {
         }
 
         self.shares.begin_turn(now);
-        let (shares, reactor) = (&self.shares, &services.reactor);
+        let (shares, reactor, gives_way) = (&self.shares, &services.reactor, &services.gives_way);
         let (mut index, mut any_worked) = (0, false);
         while let Some(entry) = self.running.get_mut(index) {
             let woken = self.local.take_woken(entry.slot);
@@ -208,7 +218,8 @@ impl Executor {
             }
             let woken = woken || entry.woke_itself;
             let mode = services.mode.get();
-            let turn = Turn { now, mode, waker: &entry.waker, woken, shares, reactor };
+            gives_way.set(false);
+            let turn = Turn { now, mode, waker: &entry.waker, woken, shares, reactor, gives_way };
             let (next, woke_itself) = entry.signal.run(|| entry.work.run(&turn));
             entry.woke_itself = woke_itself;
             match next {

@@ -1,6 +1,6 @@
 //! Pollers, and the step from spinning to parked and back.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::pin::Pin;
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
@@ -59,6 +59,8 @@ pub(crate) struct Turn<'a> {
     pub(crate) woken: bool,
     pub(crate) shares: &'a Shares,
     pub(crate) reactor: &'a RefCell<Reactor>,
+    /// Whether the work has called [`Local::give_way`](crate::Local::give_way).
+    pub(crate) gives_way: &'a Cell<bool>,
 }
 
 /// When a piece of work runs next.
@@ -158,7 +160,10 @@ impl<P: Poller> Work for Polled<P> {
         if self.worked || self.idle_since.is_some() {
             turn.shares.wanted_by(&self.member.team);
         }
-        if !self.worked && turn.mode == PollMode::Adaptive && self.idle.has_passed(turn.now) {
+        if !self.worked
+            && turn.mode == PollMode::Adaptive
+            && (turn.gives_way.get() || self.idle.has_passed(turn.now))
+        {
             self.parked = self.poller.park();
             if self.parked {
                 return Next::WhenWoken { worked: false };

@@ -111,6 +111,29 @@ fn work_that_arrives_while_parking_is_done_without_a_wake_up() {
 }
 
 #[test]
+fn a_poller_that_gives_way_parks_at_its_first_idle_poll() {
+    struct Polite(Probed, executor::Local);
+    impl Poller for Polite {
+        fn poll(&mut self) -> Activity {
+            self.1.give_way();
+            self.0.poll()
+        }
+        fn park(&mut self) -> bool {
+            self.0.park()
+        }
+        fn unpark(&mut self) {
+            self.0.unpark();
+        }
+    }
+    let mut executor = Executor::new(PollMode::Adaptive).unwrap();
+    let own = Rc::new(Probe { work: 2.into(), ..Probe::default() });
+    let build = |_: &Waker| Ok::<_, ()>(Polite(Probed(own.clone()), executor.local().clone()));
+    executor.local().spawn_poller(&Team::default(), build).unwrap();
+    (0..5).for_each(|_| _ = executor.turn());
+    assert_eq!((own.polls.get(), own.parked.get()), (3, true));
+}
+
+#[test]
 fn busy_mode_unparks_and_never_parks() {
     let mut executor = Executor::new(PollMode::Adaptive).unwrap();
     let poller = probe(&executor, 0);

@@ -8,6 +8,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 
 use bdev::{Channel, IoError, Op, Opening, Request};
+use executor::Local;
 use guest_mem::Scatter;
 
 use crate::image::Image;
@@ -147,6 +148,7 @@ pub(crate) struct RbdChannel {
     in_flight: usize,
     /// Swapped with the inbox's list, so that both keep their capacity.
     results: Vec<(usize, isize)>,
+    local: Local,
 }
 
 impl RbdChannel {
@@ -168,6 +170,7 @@ impl RbdChannel {
             ready: VecDeque::with_capacity(depth),
             in_flight: 0,
             results: Vec::with_capacity(depth),
+            local: opening.local().clone(),
         }
     }
 }
@@ -209,6 +212,8 @@ impl Channel for RbdChannel {
         }
         if !self.ready.is_empty() {
             self.inbox.waker.wake_by_ref();
+        } else if self.in_flight > 0 {
+            self.local.give_way();
         }
     }
 }
