@@ -14,6 +14,9 @@ use crate::{Channel, Op, Opening, Request};
 /// the core's other devices.
 const COPY_BUDGET: usize = 128 << 10;
 
+/// The most requests whose first bytes a poll prefetches: as many of 4 KiB as it copies.
+const APPROACHED: usize = COPY_BUDGET / 4096;
+
 /// The bytes that one poll frees: one huge page, which then need not be split. No step of a
 /// request crosses a multiple of it.
 const RELEASE_STEP: usize = Mapping::HUGE_PAGE;
@@ -53,6 +56,10 @@ impl Channel for MappedChannel {
     fn poll(&mut self, done: &mut Vec<Request>) {
         if self.waiting.is_empty() {
             return;
+        }
+        // With nothing between them, the page-table walks overlap.
+        for read in self.waiting.iter().take(APPROACHED).filter(|it| it.op() == Op::Read) {
+            self.memory.prefetch(byte_range(read).start);
         }
         // Dropped, and so fenced, before the caller sees `done`.
         let mut copier = Copier::new(&self.memory);

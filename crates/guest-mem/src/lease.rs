@@ -135,6 +135,16 @@ impl View {
         Shared::new(&region.mapping, offset, count).ok()
     }
 
+    /// Starts loading the first and the last of `len` bytes into the cache, if they are mapped.
+    #[doc(hidden)]
+    #[inline]
+    pub fn prefetch_ends(&self, addr: GuestAddr, len: usize) {
+        if let Some(start) = self.contiguous(addr, len) {
+            crate::kernels::prefetch(start);
+            crate::kernels::prefetch(start.wrapping_add(len - 1));
+        }
+    }
+
     /// Whether any region [is faulted](crate::Mapping::is_faulted).
     #[inline]
     pub fn is_faulted(&self) -> bool {

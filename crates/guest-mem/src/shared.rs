@@ -53,6 +53,13 @@ impl<T: Atomic> Shared<T> {
     pub fn prefetch(&self, index: usize) {
         kernels::prefetch(self.items.cast::<T>().wrapping_add(index).cast());
     }
+
+    /// The same for an item that will be written.
+    #[doc(hidden)]
+    #[inline]
+    pub fn prefetch_for_write(&self, index: usize) {
+        kernels::prefetch_for_write(self.items.cast::<T>().wrapping_add(index).cast());
+    }
 }
 
 impl<T> Clone for Shared<T> {

@@ -107,6 +107,10 @@ impl Queue {
             return;
         };
         (chain.state, chain.written) = (State::Complete, written);
+        // A lone request's driver is watching those lines.
+        if finished.len() == 1 {
+            with_ring!(&self.ring, ring => ring.prefetch_turnaround());
+        }
         if let Some(dirty) = &self.dirty {
             let (list, end) = (chain.writable(), chain.writable().len());
             dirty.mark_part(list, 0..written.saturating_sub(has_trailer.into()) as usize);
@@ -233,6 +237,7 @@ impl Chains {
         if memory.is_faulted() {
             return Err(RingError::MemoryLost);
         }
+        ring.prefetch_tables(count, memory);
         for _ in 0..count {
             let Some(&id) = self.free.last() else { break };
             let chain = &mut self.all[usize::from(id.0)];

@@ -11,6 +11,14 @@ pub(crate) trait Ring {
     /// Starts a burst of at most `max` chains, and returns how many there may be.
     fn begin_burst(&mut self, max: usize) -> Result<usize, RingError>;
 
+    /// Starts loading the indirect tables of the burst's `count` chains.
+    #[inline]
+    fn prefetch_tables(&self, _count: usize, _memory: &View) {}
+
+    /// Starts loading what the next [`publish`](Self::publish) and the burst after it touch.
+    #[inline]
+    fn prefetch_turnaround(&self) {}
+
     /// Fills `chain` with the next one. An error, or false for none, leaves the ring as it was.
     fn pop(&mut self, chain: &mut Chain, memory: &View) -> Result<bool, RingError>;
 

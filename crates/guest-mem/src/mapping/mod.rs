@@ -141,6 +141,13 @@ impl Mapping {
         self.len
     }
 
+    /// Starts loading the byte at `offset` into the cache. One out of range is harmless.
+    #[doc(hidden)]
+    #[inline]
+    pub fn prefetch(&self, offset: usize) {
+        crate::kernels::prefetch(self.start().wrapping_add(offset));
+    }
+
     /// Whether an access found that the file was cut short or had no space left.
     ///
     /// From that access on the mapping is detached from its file: it reads as zeros and what is

@@ -24,6 +24,9 @@ const HEADER_BYTES: usize = size_of::<[u16; HEADER_FIELDS]>();
 
 const USED_F_NO_NOTIFY: u16 = 1;
 
+/// Of an indirect table with a header, data and a status.
+const USUAL_TABLE_BYTES: usize = 3 * size_of::<Cell>();
+
 /// A chain's head, and the bytes written to it.
 type UsedElement = [AtomicU32; 2];
 
@@ -191,6 +194,28 @@ impl Ring for Split {
             index = index.wrapping_add(1);
         }
         Ok(count)
+    }
+
+    #[inline]
+    fn prefetch_tables(&self, count: usize, memory: &View) {
+        if !self.indirect || count < 2 {
+            return;
+        }
+        let heads = std::iter::successors(Some(self.next_avail), |it| Some(it.wrapping_add(1)));
+        let cells = heads.take(count).map_while(|it| self.table.get(usize::from(self.head_at(it))));
+        for pointer in cells.map(Descriptor::load).take_while(|it| it.split_flags().is_indirect()) {
+            memory.prefetch_ends(pointer.addr, USUAL_TABLE_BYTES);
+        }
+    }
+
+    #[inline]
+    fn prefetch_turnaround(&self) {
+        self.avail_header.prefetch(INDEX);
+        self.avail.prefetch(self.slot(self.next_avail));
+        // The lines of a burst of 16.
+        for ahead in [0, 8, 15] {
+            self.used.prefetch_for_write(self.slot(self.next_used.wrapping_add(ahead)));
+        }
     }
 
     #[inline(always)]
