@@ -153,6 +153,7 @@ pub struct Executor {
     shares: Shares,
     /// When the last turn began, if it did work.
     busy_since: Option<Instant>,
+    last_work: Instant,
 }
 
 impl Executor {
@@ -182,7 +183,7 @@ impl Executor {
         };
         let local = Local(Rc::new(services));
         let (running, mail, shares) = Default::default();
-        Ok(Self { local, running, mail, shares, busy_since: None })
+        Ok(Self { local, running, mail, shares, busy_since: None, last_work: Instant::now() })
     }
 
     /// This executor's services.
@@ -208,7 +209,7 @@ impl Executor {
             self.running.append(&mut services.ready.borrow_mut());
         }
 
-        self.shares.begin_turn(now);
+        self.shares.begin_turn(now, self.last_work == now);
         let (shares, reactor, gives_way) = (&self.shares, &services.reactor, &services.gives_way);
         let (mut index, mut any_worked) = (0, false);
         while let Some(entry) = self.running.get_mut(index) {
@@ -219,7 +220,8 @@ impl Executor {
             let woken = woken || entry.woke_itself;
             let mode = services.mode.get();
             gives_way.set(false);
-            let turn = Turn { now, mode, waker: &entry.waker, woken, shares, reactor, gives_way };
+            let (last_work, waker) = (self.last_work, &entry.waker);
+            let turn = Turn { now, last_work, mode, waker, woken, shares, reactor, gives_way };
             let (next, woke_itself) = entry.signal.run(|| entry.work.run(&turn));
             entry.woke_itself = woke_itself;
             match next {
@@ -288,6 +290,7 @@ impl Executor {
     #[inline]
     fn account(&mut self, now: Instant) {
         if let Some(since) = self.busy_since.take() {
+            self.last_work = now;
             self.local.0.mailbox.add_busy(now.saturating_duration_since(since));
         }
     }

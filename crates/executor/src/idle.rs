@@ -8,27 +8,36 @@ const SHORTEST: Duration = Duration::from_micros(20);
 /// Longer pauses are slept through: the wake-up is then a small part of the wait.
 const LONGEST: Duration = Duration::from_micros(200);
 
+/// So many polls in vain cost about as much as parking and being kicked. On a core that others keep
+/// awake, a turn may be longer than any window, and this is the only cost of not parking.
+const FEWEST_POLLS: u8 = 128;
+
 /// An idle window that covers the pauses between bursts while they are short, and shrinks when
 /// spinning through them would not have paid.
 #[derive(Debug)]
 pub(crate) struct IdleWindow {
     last_work: Instant,
     window: Duration,
+    /// In vain, since the last work.
+    polls: u8,
 }
 
 impl IdleWindow {
     pub(crate) fn new(now: Instant) -> Self {
-        Self { last_work: now, window: SHORTEST }
+        Self { last_work: now, window: SHORTEST, polls: 0 }
     }
 
     #[inline]
     pub(crate) fn worked(&mut self, now: Instant) {
-        self.last_work = now;
+        (self.last_work, self.polls) = (now, 0);
     }
 
+    /// Takes a poll in vain, on a core that has found no other work since `core_worked`.
     #[inline]
-    pub(crate) fn has_passed(&self, now: Instant) -> bool {
-        now.saturating_duration_since(self.last_work) > self.window
+    pub(crate) fn has_passed(&mut self, now: Instant, core_worked: Instant) -> bool {
+        self.polls = self.polls.saturating_add(1);
+        let since = if self.polls < FEWEST_POLLS { core_worked } else { self.last_work };
+        now.saturating_duration_since(since.max(self.last_work)) > self.window
     }
 
     /// Learns from a pause that outlasted the window.
@@ -36,7 +45,7 @@ impl IdleWindow {
         let pause = now.saturating_duration_since(self.last_work);
         let wanted = if pause <= LONGEST { pause.max(self.window) * 2 } else { self.window / 2 };
         self.window = wanted.clamp(SHORTEST, LONGEST);
-        self.last_work = now;
+        self.worked(now);
     }
 }
 
@@ -48,7 +57,7 @@ mod tests {
     fn sleeps(idle: &mut IdleWindow, micros: u64) -> usize {
         let mut pause = || {
             let now = idle.last_work + Duration::from_micros(micros);
-            let slept = idle.has_passed(now);
+            let slept = idle.has_passed(now, idle.last_work);
             if slept {
                 idle.woken(now)
             } else {
@@ -64,6 +73,14 @@ mod tests {
         let mut idle = IdleWindow::new(Instant::now());
         assert_eq!(sleeps(&mut idle, 10), 0);
         assert_eq!(sleeps(&mut idle, 150), 1);
+    }
+
+    #[test]
+    fn on_a_busy_core_it_lasts_for_a_number_of_turns_however_long_they_are() {
+        let start = Instant::now();
+        let mut idle = IdleWindow::new(start);
+        let mut turns = (1..).map(|nth| start + LONGEST * 2 * nth);
+        assert_eq!(turns.position(|now| idle.has_passed(now, now)), Some(127));
     }
 
     #[test]

@@ -18,7 +18,7 @@ const GRACE: Duration = Duration::from_micros(4);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum PollMode {
-    /// Spin for 20 to 200 µs, then park it.
+    /// Spin for 20 to 200 µs, or for some turns while others keep the core busy, then park it.
     #[default]
     Adaptive,
     /// Keep spinning. Only an executor with no pollers sleeps.
@@ -53,6 +53,8 @@ pub trait Poller {
 /// What a turn tells the work that it runs.
 pub(crate) struct Turn<'a> {
     pub(crate) now: Instant,
+    /// When the last turn that did any work ended.
+    pub(crate) last_work: Instant,
     pub(crate) mode: PollMode,
     pub(crate) waker: &'a Waker,
     /// Whether the waker was woken since the last run.
@@ -162,7 +164,7 @@ impl<P: Poller> Work for Polled<P> {
         }
         if !self.worked
             && turn.mode == PollMode::Adaptive
-            && (turn.gives_way.get() || self.idle.has_passed(turn.now))
+            && (turn.gives_way.get() || self.idle.has_passed(turn.now, turn.last_work))
         {
             self.parked = self.poller.park();
             if self.parked {

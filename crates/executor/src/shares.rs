@@ -39,18 +39,25 @@ pub(crate) struct Shares {
     demand: Cell<Demand>,
     /// A team whose account is over this sits out the turn.
     ceiling: u64,
-    /// The highest that the least account has been.
+    /// The highest that the least account has been, or more if the core has been kept idle.
     pace: u64,
     /// When teams last met, until [`MEMORY`] has passed.
     met_at: Option<Instant>,
+    /// Whether a team has sat out this turn.
+    has_held: Cell<bool>,
     is_sampled: bool,
     random: u32,
 }
 
 impl Shares {
     #[inline]
-    pub(crate) fn begin_turn(&mut self, now: Instant) {
+    pub(crate) fn begin_turn(&mut self, now: Instant, has_worked: bool) {
         let Demand { least, is_contended } = self.demand.take();
+        // A core that idles while a team sits out has time to spare, so that lead must wear off.
+        // In a chain of VMs all others wait for that team, and would never catch up with it.
+        if let Some(then) = self.met_at.filter(|_| self.has_held.take() && !has_worked) {
+            self.pace += u64::from((now - then).min(LONGEST_POLL).subsec_nanos());
+        }
         let least = least.map_or(0, |(_, account)| account);
         self.pace = self.pace.max(least);
         if is_contended {
@@ -67,7 +74,9 @@ impl Shares {
 
     #[inline]
     pub(crate) fn is_ahead(&self, team: &Team) -> bool {
-        team.account() > self.ceiling
+        let is_ahead = team.account() > self.ceiling;
+        self.has_held.update(|has_held| has_held | is_ahead);
+        is_ahead
     }
 
     /// If the next poll is to be timed, how many it stands for.
@@ -102,7 +111,7 @@ mod tests {
     fn contend<const N: usize>(shares: &mut Shares, teams: [(&Team, u64); N]) -> [u64; N] {
         let mut had = [0; N];
         while had.iter().sum::<u64>() < 1_000_000 {
-            shares.begin_turn(Instant::now());
+            shares.begin_turn(Instant::now(), true);
             for (&(team, cost), had) in teams.iter().zip(&mut had) {
                 if !shares.is_ahead(team) {
                     *had += cost;
@@ -127,11 +136,24 @@ mod tests {
     }
 
     #[test]
+    fn a_lead_wears_off_while_it_keeps_the_core_idle() {
+        let (mut shares, [ahead, waiting]) = (Shares::default(), <[Team; 2]>::default());
+        ahead.set_account(500_000);
+        let start = Instant::now();
+        let mut held = (0..10_000).filter(|&micros| {
+            shares.begin_turn(start + Duration::from_micros(micros), false);
+            [&ahead, &waiting].into_iter().for_each(|team| shares.wanted_by(team));
+            shares.is_ahead(&ahead)
+        });
+        assert!(held.nth(1400).is_some() && held.count() < 100);
+    }
+
+    #[test]
     fn a_team_alone_is_never_timed_or_held_back() {
         let (mut shares, team) = (Shares::default(), Team::default());
         team.set_account(u64::MAX / 2);
         for _ in 0..100 {
-            shares.begin_turn(Instant::now());
+            shares.begin_turn(Instant::now(), true);
             assert!(shares.weight(true).is_none() && !shares.is_ahead(&team));
             shares.wanted_by(&team);
         }
