@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use rig::{Daemon, cpu};
 
 use super::cpus::{Lane, deal};
-use super::generator::{self, Generator, Load, Protocol, REQUEST_LEN};
+use super::generator::{self, Generator, Load, MOST_DEPTH, Protocol, REQUEST_LEN};
 use super::pairs::Schedule;
 use super::{Bench, start_on};
 
@@ -33,11 +33,13 @@ pub(super) struct Plan {
     pub(super) iops: u32,
     /// Whether the base is RAM. Otherwise it keeps nothing, and can be of any size.
     pub(super) keeps_data: bool,
+    /// The most that each guest has for its requests' data.
+    pub(super) buffers: usize,
 }
 
 impl Plan {
     pub(super) fn on_ram(protocol: Protocol, layer: Layer, count: usize, size: u64) -> Self {
-        Self { protocol, layer, count, size, iops: 0, keeps_data: true }
+        Self { protocol, layer, count, size, iops: 0, keeps_data: true, buffers: MOST_DEPTH }
     }
 
     fn topology(&self, lanes: &[Lane]) -> String {
@@ -82,8 +84,9 @@ impl Client {
         let ((orders, ordered), (report, rates)) = (channel(), channel());
         thread::spawn(move || {
             let outcome = cpu::run_on(cpu, || {
-                let connect =
-                    |(_, path): &(_, PathBuf)| Generator::connect(path, plan.protocol, plan.size);
+                let connect = |(_, path): &(_, PathBuf)| {
+                    Generator::with_buffers(path, plan.protocol, plan.size, plan.buffers)
+                };
                 let mut generators = disks.iter().map(connect).collect::<Result<Vec<_>>>()?;
                 let stride = if plan.keeps_data { 1 } else { CLUSTER / REQUEST_LEN };
                 generator::fill(&mut generators, stride)?;

@@ -15,7 +15,7 @@ use vmm_sys_util::eventfd::EventFd;
 use super::front_end::{FrontEnd, RING_SIZE};
 use super::pairs::Schedule;
 
-const MOST_DEPTH: usize = 64;
+pub(super) const MOST_DEPTH: usize = 64;
 pub(super) const REQUEST_LEN: u32 = 4096;
 const REQUEST_SECTORS: u32 = REQUEST_LEN / 512;
 
@@ -68,9 +68,9 @@ impl Protocol {
         }
     }
 
-    fn chain(self, slot: usize, writes: bool) -> [Buffer; 3] {
+    fn chain(self, slot: usize, buffer: usize, writes: bool) -> [Buffer; 3] {
         let [header, response] = self.ends(slot);
-        let data = DATA + u64::from(REQUEST_LEN) * slot as u64;
+        let data = DATA + u64::from(REQUEST_LEN) * buffer as u64;
         match (self, writes) {
             (_, true) => [header, Buffer::readable(data, REQUEST_LEN), response],
             (Self::Blk, false) => [header, Buffer::writable(data, REQUEST_LEN), response],
@@ -120,6 +120,16 @@ pub(super) fn fill(disks: &mut [Generator], stride: u32) -> Result<()> {
 impl Generator {
     /// Sets a disk of `size` bytes up as QEMU would, in-flight log included.
     pub(super) fn connect(socket: &Path, protocol: Protocol, size: u64) -> Result<Self> {
+        Self::with_buffers(socket, protocol, size, MOST_DEPTH)
+    }
+
+    /// The same for a guest whose requests share so many `buffers`.
+    pub(super) fn with_buffers(
+        socket: &Path,
+        protocol: Protocol,
+        size: u64,
+        buffers: usize,
+    ) -> Result<Self> {
         let mut front_end = FrontEnd::connect(socket, INDIRECT | EVENT_IDX, MEMORY_SIZE)?;
         let ring = if protocol == Protocol::Scsi { 2 } else { 0 };
         front_end.keep_inflight_log(ring + 1)?;
@@ -133,7 +143,7 @@ impl Generator {
         let tables = std::array::from_fn(|slot| {
             [false, true].map(|writes| {
                 let at = TABLES[usize::from(writes)] + 64 * slot as u64;
-                driver.table(at, &protocol.chain(slot, writes))
+                driver.table(at, &protocol.chain(slot, slot % buffers, writes))
             })
         });
         Ok(Self {

@@ -66,6 +66,14 @@ pub(super) fn comparisons() -> Vec<Comparison> {
         });
     }
     all.push(Comparison {
+        name: "growth-one-buffer".into(),
+        against: "24 busy volumes",
+        unit: "IOPS",
+        floor: 0.8,
+        goal: 0.95,
+        measure: Box::new(|bench| rates(bench, volumes_with_one_buffer, DISKS)),
+    });
+    all.push(Comparison {
         name: "growth-idle-devices".into(),
         against: "one disk alone",
         unit: "IOPS",
@@ -106,6 +114,12 @@ fn served(bench: &Bench, plan: Plan) -> Result<Subject> {
 
 fn disks(bench: &Bench, layer: Layer, count: usize) -> Result<Subject> {
     served(bench, Plan::on_ram(Protocol::Blk, layer, count, DATA / count as u64))
+}
+
+/// Leaves out what comes of the guests' buffers outgrowing the caches.
+fn volumes_with_one_buffer(bench: &Bench, count: usize) -> Result<Subject> {
+    let plan = Plan::on_ram(Protocol::Blk, Layer::Volume, count, DATA / count as u64);
+    served(bench, Plan { buffers: 1, ..plan })
 }
 
 /// Every cluster is mapped. With no data to copy, the lookup is all the more of a request's cost.

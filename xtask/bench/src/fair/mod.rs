@@ -13,7 +13,10 @@ use self::vm::{RECEIVER, Vm, Work};
 use super::pairs::Pair;
 use super::{Bench, Comparison};
 
-const DISK_LEN: u64 = 128 << 20;
+/// A VM alone finds part of a small disk in the last cache, and beside a neighbour less of it.
+const SMALL_DISK: u64 = 128 << 20;
+const BIG_DISK: u64 = 1 << 30;
+
 const SMALL: Work = Work::Read(4096);
 const LARGE: Work = Work::Read(1 << 20);
 
@@ -34,18 +37,19 @@ const CASES: [(&str, Load, &[Load]); 7] = [
 ];
 
 pub(super) fn comparisons() -> Vec<Comparison> {
-    let comparison = |(name, own, neighbour)| Comparison {
-        name: format!("fair-{name}"),
+    let comparison = |(name, own, neighbour), suffix, disk_len| Comparison {
+        name: format!("fair-{name}{suffix}"),
         against: "half of its rate alone",
         unit: "IOPS",
         floor: 0.9,
         goal: 1.0,
-        measure: Box::new(move |bench| measure(bench, own, neighbour)),
+        measure: Box::new(move |bench| measure(bench, own, neighbour, disk_len)),
     };
-    CASES.map(comparison).into()
+    let on_big_disks = CASES[..3].iter().map(|&case| comparison(case, "-1g", BIG_DISK));
+    CASES.into_iter().map(|case| comparison(case, "", SMALL_DISK)).chain(on_big_disks).collect()
 }
 
-fn measure(bench: &Bench, own: Load, neighbour: &[Load]) -> Result<Vec<Pair>> {
+fn measure(bench: &Bench, own: Load, neighbour: &[Load], disk_len: u64) -> Result<Vec<Pair>> {
     let (core, dir) = (bench.backend_cpu, rig::disk_dir()?);
     let mut daemon = Daemon::new(&bench.daemon)?;
     daemon.configure(move |command| cpu::confine(command, core));
@@ -54,10 +58,10 @@ fn measure(bench: &Bench, own: Load, neighbour: &[Load]) -> Result<Vec<Pair>> {
     let mac = RECEIVER.map(|octet| format!("{octet:02x}")).join(":");
     daemon.run(&format!(
         "cores = [{core}]
-         bdev.own = {{ kind = 'ram', size = {DISK_LEN} }}
-         bdev.ram = {{ kind = 'ram', size = {DISK_LEN} }}
-         bdev.file = {{ kind = 'file', path = '{image}', size = {DISK_LEN} }}
-         bdev.base = {{ kind = 'ram', size = {DISK_LEN} }}
+         bdev.own = {{ kind = 'ram', size = {disk_len} }}
+         bdev.ram = {{ kind = 'ram', size = {disk_len} }}
+         bdev.file = {{ kind = 'file', path = '{image}', size = {disk_len} }}
+         bdev.base = {{ kind = 'ram', size = {disk_len} }}
          bdev.crypt = {{ kind = 'crypt', base = 'base', key_file = 'key' }}
          {disks}
          switch.br0 = {{}}
@@ -70,7 +74,7 @@ fn measure(bench: &Bench, own: Load, neighbour: &[Load]) -> Result<Vec<Pair>> {
         if let Work::Read(_) = work {
             Checker::connect(&daemon.path(socket), Options::default())?.fill(1)?;
         }
-        Vm::connect(&daemon.path(socket), work, queues, depth)
+        Vm::connect(&daemon.path(socket), work, queues, depth, disk_len)
     };
     cpu::run_on(bench.client_cpu, || {
         let mut neighbour = neighbour.iter().map(connect).collect::<Result<Vec<_>>>()?;

@@ -8,7 +8,6 @@ use fastrand::Rng;
 use guest_mem::GuestAddr;
 use vmm_sys_util::eventfd::EventFd;
 
-use super::DISK_LEN;
 use crate::front_end::{FrontEnd, RING_BYTES, RING_SIZE};
 
 /// Guest memory has the rings, then each request's table, header and status, then the data.
@@ -45,6 +44,7 @@ struct Ring {
 
 pub(super) struct Vm {
     work: Work,
+    disk_len: u64,
     rings: Vec<Ring>,
     next_ring: usize,
     /// Each slot's one descriptor.
@@ -60,7 +60,13 @@ fn place(slot: usize) -> u64 {
 }
 
 impl Vm {
-    pub(super) fn connect(socket: &Path, work: Work, queues: u16, depth: usize) -> Result<Self> {
+    pub(super) fn connect(
+        socket: &Path,
+        work: Work,
+        queues: u16,
+        depth: usize,
+        disk_len: u64,
+    ) -> Result<Self> {
         let len = if let Work::Read(len) = work { len } else { FRAME };
         let data = |slot: usize| DATA + u64::from(len.next_multiple_of(2048)) * slot as u64;
         let mut front_end = FrontEnd::connect(socket, INDIRECT, data(usize::from(queues) * depth))?;
@@ -90,6 +96,7 @@ impl Vm {
         }
         Ok(Self {
             work,
+            disk_len,
             rings,
             next_ring: 0,
             chains,
@@ -115,7 +122,7 @@ impl Vm {
         }
         for slot in ring.idle.drain(..) {
             if let Work::Read(len) = self.work {
-                let offset = self.rng.u64(..DISK_LEN / u64::from(len)) * u64::from(len);
+                let offset = self.rng.u64(..self.disk_len / u64::from(len)) * u64::from(len);
                 memory.write(GuestAddr(place(slot)), &[0, (offset / 512).to_le()])?;
             }
             let id = ring.driver.offer(&[self.chains[slot]]).context("the ring is full")?;
