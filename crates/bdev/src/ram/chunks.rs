@@ -9,14 +9,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use guest_mem::{Mapping, OutOfRange, Shared};
-use rustix::fs::{
-    MemfdFlags, Mode, OFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create, openat,
-};
-use rustix::mount::{
-    FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsconfig_set_string, fsmount,
-    fsopen,
-};
-use rustix::thread::{CapabilitySet, capabilities};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 
 const CHUNK: usize = Mapping::HUGE_PAGE;
 
@@ -35,31 +28,10 @@ fn layout(size: u64) -> io::Result<(usize, usize)> {
     layout.ok_or(io::ErrorKind::OutOfMemory.into())
 }
 
-/// Like a memfd, on a tmpfs of its own that is mounted nowhere. This takes `CAP_SYS_ADMIN`, and has
-/// Linux supply each huge page at once, where collapsing small ones takes nearly twice as long.
-fn file_on_huge_pages(len: u64) -> rustix::io::Result<OwnedFd> {
-    // A sandbox may kill whoever tries.
-    if !capabilities(None)?.effective.contains(CapabilitySet::SYS_ADMIN) {
-        return Err(rustix::io::Errno::PERM);
-    }
-    let tmpfs = fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
-    fsconfig_set_string(&tmpfs, "huge", "within_size")?;
-    fsconfig_set_string(&tmpfs, "size", "0")?;
-    fsconfig_create(&tmpfs)?;
-    let root = fsmount(&tmpfs, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
-    let nameless = OFlags::TMPFILE | OFlags::EXCL | OFlags::RDWR | OFlags::CLOEXEC;
-    let file = openat(&root, ".", nameless, Mode::RUSR | Mode::WUSR)?;
-    ftruncate(&file, len).map(|()| file)
-}
-
 impl Chunks {
     pub(super) fn new_memfd(size: u64) -> io::Result<OwnedFd> {
-        let len = layout(size)?.1 as u64;
-        if let Ok(file) = file_on_huge_pages(len) {
-            return Ok(file);
-        }
         let memfd = memfd_create("ram-disk", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        ftruncate(&memfd, len)?;
+        ftruncate(&memfd, layout(size)?.1 as u64)?;
         fcntl_add_seals(&memfd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         Ok(memfd)
     }

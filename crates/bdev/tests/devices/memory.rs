@@ -28,6 +28,7 @@ fn shared_ram_takes_memory_only_for_what_is_written_and_is_whole_when_adopted() 
     let first = Ram::shared(4 * CHUNK, BlockSize::B512).unwrap();
     let memfd = || first.memfd().unwrap().try_clone_to_owned().unwrap();
     let taken = || std::fs::File::from(memfd()).metadata().unwrap().blocks() * 512;
+    assert!(rustix::fs::ftruncate(memfd(), 0).is_err(), "it is not sealed");
     let second = Ram::adopt(memfd(), 4 * CHUNK, BlockSize::B512).unwrap();
     assert!(Ram::adopt(memfd(), 5 * CHUNK, BlockSize::B512).is_err());
 
@@ -46,21 +47,6 @@ fn shared_ram_takes_memory_only_for_what_is_written_and_is_whole_when_adopted() 
     user.run(Op::Discard { len: 2 * CHUNK }, 0, &[]).unwrap();
     assert_eq!(user.read(CHUNK - 512, 1024), Ok(vec![0; 1024]));
     assert!(taken() <= 4096);
-}
-
-#[test]
-fn shared_ram_is_a_plain_memfd_for_a_thread_that_may_not_mount() {
-    use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
-
-    let unprivileged = std::thread::spawn(|| {
-        let mut sets = capabilities(None).unwrap();
-        sets.effective.remove(CapabilitySet::SYS_ADMIN);
-        set_capabilities(None, sets).unwrap();
-        Ram::shared(SIZE, BlockSize::B512).unwrap()
-    });
-    let ram = unprivileged.join().unwrap();
-    assert!(rustix::fs::ftruncate(ram.memfd().unwrap(), 0).is_err(), "it is not sealed");
-    check(&ram, Keeps::Data);
 }
 
 #[test]

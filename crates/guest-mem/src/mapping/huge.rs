@@ -19,19 +19,21 @@ impl Mapping {
     #[doc(hidden)]
     pub const HUGE_PAGE: usize = HUGE_PAGE;
 
-    /// Like [`anonymous_huge`](Self::anonymous_huge), in the first `len` bytes of a memfd, or
-    /// other nameless file on tmpfs, that none of its holders shrinks. Reading takes memory too, and
-    /// on most hosts only [`make_huge`](Self::make_huge) gives huge pages.
+    /// Like [`anonymous_huge`](Self::anonymous_huge), in the first `len` bytes of a memfd that is
+    /// sealed against shrinking. Reading takes memory too, and on most hosts only
+    /// [`make_huge`](Self::make_huge) gives huge pages.
     #[doc(hidden)]
     pub fn memfd_huge(memfd: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
-        let status = nix::sys::stat::fstat(memfd)?;
-        if status.st_nlink > 0 || status.st_size.cast_unsigned() < len as u64 {
-            let problem = format!("it is no memfd of {len} bytes");
+        // SAFETY: this command takes no argument.
+        let seals = unsafe { libc::fcntl(memfd.as_raw_fd(), libc::F_GET_SEALS) };
+        let size = nix::sys::stat::fstat(memfd)?.st_size;
+        if seals < 0 || seals & libc::F_SEAL_SHRINK == 0 || size.cast_unsigned() < len as u64 {
+            let problem = format!("it is no sealed memfd of {len} bytes");
             return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
         }
         // On hugetlbfs, Linux would round the mapping up to a page, and so past the end of `room`.
         if fstatfs(memfd)?.filesystem_type() != TMPFS_MAGIC {
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not on tmpfs"));
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is a memfd on hugetlbfs"));
         }
         // This aligns it, and has the host refuse a size that it could never supply.
         let room = Self::anonymous_huge(len)?;
