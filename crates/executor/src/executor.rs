@@ -194,7 +194,7 @@ impl Executor {
     /// Gives each poller that is not parked, and each woken task, one go. Never blocks.
     /// Returns whether any of them did work.
     pub fn turn(&mut self) -> bool {
-        let now = Instant::now();
+        let (now, has_worked) = (Instant::now(), self.busy_since.is_some());
         self.account(now);
         let services = &self.local.0;
         services.now.set(now);
@@ -209,7 +209,7 @@ impl Executor {
             self.running.append(&mut services.ready.borrow_mut());
         }
 
-        self.shares.begin_turn(now, self.last_work == now);
+        self.shares.begin_turn(now, has_worked);
         let (shares, reactor, gives_way) = (&self.shares, &services.reactor, &services.gives_way);
         let (mut index, mut any_worked) = (0, false);
         while let Some(entry) = self.running.get_mut(index) {

@@ -223,6 +223,7 @@ impl Scatter {
 
     /// Whether its memory [is faulted](crate::Mapping::is_faulted), so that what was read from it
     /// may have been zeros, and what was written to it lost.
+    #[doc(hidden)]
     #[inline]
     pub fn is_faulted(&self) -> bool {
         crate::sigbus::is_any_tripped()

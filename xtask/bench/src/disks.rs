@@ -85,7 +85,7 @@ impl Client {
         thread::spawn(move || {
             let outcome = cpu::run_on(cpu, || {
                 let connect = |(_, path): &(_, PathBuf)| {
-                    Generator::with_buffers(path, plan.protocol, plan.size, plan.buffers)
+                    Generator::connect(path, plan.protocol, plan.size, plan.buffers)
                 };
                 let mut generators = disks.iter().map(connect).collect::<Result<Vec<_>>>()?;
                 let stride = if plan.keeps_data { 1 } else { CLUSTER / REQUEST_LEN };

@@ -118,13 +118,9 @@ pub(super) fn fill(disks: &mut [Generator], stride: u32) -> Result<()> {
 }
 
 impl Generator {
-    /// Sets a disk of `size` bytes up as QEMU would, in-flight log included.
-    pub(super) fn connect(socket: &Path, protocol: Protocol, size: u64) -> Result<Self> {
-        Self::with_buffers(socket, protocol, size, MOST_DEPTH)
-    }
-
-    /// The same for a guest whose requests share so many `buffers`.
-    pub(super) fn with_buffers(
+    /// Sets a disk of `size` bytes up as QEMU would, in-flight log included. Its requests share so
+    /// many `buffers`.
+    pub(super) fn connect(
         socket: &Path,
         protocol: Protocol,
         size: u64,

@@ -41,7 +41,7 @@ fn measure(bench: &Bench, load: Load) -> Result<Vec<Pair>> {
     })?;
     let iops = |protocol| {
         serving(protocol, &|| {
-            let disk = Generator::connect(&socket, protocol, DISK_LEN)?;
+            let disk = Generator::connect(&socket, protocol, DISK_LEN, generator::MOST_DEPTH)?;
             generator::iops(&mut [disk], load, bench.schedule)
         })
     };
