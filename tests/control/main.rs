@@ -1,5 +1,6 @@
 //! The command line and the daemon, as an operator meets them.
 
+mod accidents;
 mod changes;
 mod check;
 mod crypt;

@@ -25,6 +25,12 @@ pub trait Bdev: Send + Sync + fmt::Debug {
         None
     }
 
+    /// Where its first byte is in its [`base`](Self::base), if the rest follow in order. The
+    /// methods that take a range then pass it on by default.
+    fn offset_in_base(&self) -> Option<u64> {
+        None
+    }
+
     /// Grows with what is directly under it, if that has grown and this device follows its size.
     /// It may block, so it is not for a polling core.
     fn refresh(&self) -> io::Result<()> {
@@ -85,8 +91,78 @@ pub trait Bdev: Send + Sync + fmt::Debug {
 
     /// Says that the user has given up the changes to `range` that were not flushed, as a mirror
     /// does when it drops a member. A device that is out of touch then does not send them again
-    /// on its return, by when the storage may have another owner. A layer passes it on.
-    fn forget_unflushed(&self, _range: Range<u64>) {}
+    /// on its return, by when the storage may have another owner.
+    fn forget_unflushed(&self, range: Range<u64>) {
+        if let Some((base, range)) = in_base(self, range) {
+            base.forget_unflushed(range);
+        }
+    }
+
+    /// Whether a lock, or its nature, keeps other hosts from writing its storage. That is not so
+    /// for a server's disk or a block device.
+    fn is_exclusive(&self) -> bool {
+        self.base().map_or(!self.is_remote(), Bdev::is_exclusive)
+    }
+
+    /// Writes out and forgets what this host has cached of `range`, so that other hosts see its
+    /// writes there and it sees theirs. It may block.
+    fn drop_cache(&self, range: Range<u64>) -> io::Result<()> {
+        in_base(self, range).map_or(Ok(()), |(base, range)| base.drop_cache(range))
+    }
+
+    /// Names a few blocks that every writer of the storage changes when it takes over. A device
+    /// that reconnects reads them first. If they hold what it has neither read nor written there,
+    /// it sends nothing more, and fails every request with [`IoError::Fenced`](crate::IoError).
+    /// An empty range ends that, and makes the device usable again.
+    fn set_lease_range(&self, range: Range<u64>) {
+        if let Some((base, range)) = in_base(self, range) {
+            base.set_lease_range(range);
+        }
+    }
+
+    /// How many more bytes its storage can allocate, if it is sparse and that is known. It may
+    /// block.
+    fn free_space(&self) -> Option<u64> {
+        self.base()?.free_space()
+    }
+
+    /// Allocates `range` without changing it, so that writes there find space until it is
+    /// discarded. It succeeds where the storage is not sparse, or cannot be asked. It may block.
+    fn reserve(&self, range: Range<u64>) -> io::Result<()> {
+        in_base(self, range).map_or(Ok(()), |(base, range)| base.reserve(range))
+    }
+
+    /// Says that the user has dealt with the writes that a failed flush has lost, so that a device
+    /// which fails every flush after such a one may let them succeed again. It may block.
+    fn clear_flush_failure(&self) {
+        if let Some(base) = self.base() {
+            base.clear_flush_failure();
+        }
+    }
+
+    /// Tells this disk from all others, if it has an identity. That lasts as long as its data: a
+    /// RAM disk that is made anew has another. Never blocks.
+    fn disk_id(&self) -> Option<u64> {
+        self.base()?.disk_id()
+    }
+
+    /// Differs from the value that the last process saw if writes that it had not flushed may have
+    /// been lost since. It does not change while the device is open. Never blocks.
+    fn cache_epoch(&self) -> u64 {
+        self.base().map_or(0, Bdev::cache_epoch)
+    }
+
+    /// Names the data that it holds now, if it keeps track. A snapshot or a clone of that data has
+    /// the same id, on any host, and the next change gives the device another. Never blocks.
+    fn content_id(&self) -> Option<u64> {
+        self.base()?.content_id()
+    }
+}
+
+/// The base of a layer that keeps its bytes in order, and where `range` is in it.
+fn in_base(layer: &(impl Bdev + ?Sized), range: Range<u64>) -> Option<(&dyn Bdev, Range<u64>)> {
+    let (offset, size) = (layer.offset_in_base()?, layer.info().size());
+    Some((layer.base()?, offset + range.start.min(size)..offset + range.end.min(size)))
 }
 
 /// One thread's queue of requests to a device. Dropping it waits for the host's I/O, if any is in

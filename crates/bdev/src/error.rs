@@ -25,9 +25,29 @@ pub enum IoError {
     /// The channel was hurried while another process was the file's writer.
     #[error("another daemon has the lock of the file under the device")]
     Locked,
+    /// The server under the device, or a quorum of its replicas, is out of reach.
+    #[error("the storage under the device is out of reach")]
+    Unavailable,
+    /// The storage stayed out of reach for longer than the timeout that its user has set.
+    #[error("the storage under the device did not answer within its timeout")]
+    TimedOut,
+    /// A flush has found that writes which had completed before it are lost.
+    #[error("writes that had not been flushed are lost")]
+    WritesLost,
+    /// Another writer has taken the storage over, or another disk has taken its place.
+    #[error("another host has taken over the storage under the device, or it was replaced")]
+    Fenced,
     /// The host reported this error number.
     #[error("{}", io::Error::from_raw_os_error(*.0))]
     Os(i32),
+}
+
+impl IoError {
+    /// Whether the cause can pass. Nothing that had completed is lost, so the request may be
+    /// submitted again, even if it is a flush. A layer passes such an error on and stays in service.
+    pub fn is_transient(self) -> bool {
+        matches!(self, Self::NoSpace | Self::Unavailable | Self::TimedOut)
+    }
 }
 
 impl From<io::Error> for IoError {

@@ -81,8 +81,8 @@ impl Bdev for Faulty {
         Some(&*self.base)
     }
 
-    fn forget_unflushed(&self, range: std::ops::Range<u64>) {
-        self.base.forget_unflushed(range);
+    fn offset_in_base(&self) -> Option<u64> {
+        Some(0)
     }
 
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {

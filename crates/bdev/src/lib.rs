@@ -58,6 +58,7 @@ mod null;
 mod ram;
 mod request;
 mod shape;
+mod signature;
 mod split;
 
 pub use channel::{Bdev, Channel, Opening};
@@ -73,4 +74,5 @@ pub use null::Null;
 pub use ram::Ram;
 pub use request::{Op, Request};
 pub use shape::Shape;
+pub use signature::Signature;
 pub use split::Split;

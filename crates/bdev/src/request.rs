@@ -34,6 +34,7 @@ struct Fields {
     op: Op,
     offset: u64,
     durable: bool,
+    failfast: bool,
     result: Result<(), IoError>,
     tag: u64,
     data: Scatter,
@@ -51,6 +52,7 @@ impl Request {
             op: Op::Flush,
             offset: 0,
             durable: false,
+            failfast: false,
             result: Ok(()),
             tag: 0,
             data,
@@ -62,6 +64,7 @@ impl Request {
     pub fn prepare(&mut self, op: Op, offset: u64) {
         let fields = &mut *self.0;
         (fields.op, fields.offset, fields.durable, fields.result) = (op, offset, false, Ok(()));
+        fields.failfast = false;
     }
 
     /// The operation.
@@ -102,6 +105,19 @@ impl Request {
     #[inline]
     pub fn set_durable(&mut self, durable: bool) {
         self.0.durable = durable;
+    }
+
+    /// Whether it fails with a [transient](IoError::is_transient) error where it would otherwise
+    /// wait with no time limit, as for space in a pool. A layer copies this to its own requests.
+    #[inline]
+    pub fn is_failfast(&self) -> bool {
+        self.0.failfast
+    }
+
+    /// See [`is_failfast`](Self::is_failfast).
+    #[inline]
+    pub fn set_failfast(&mut self, failfast: bool) {
+        self.0.failfast = failfast;
     }
 
     /// The buffers of a read or a write.

@@ -52,9 +52,8 @@ impl Bdev for Split {
         Some(&*self.base)
     }
 
-    fn forget_unflushed(&self, range: std::ops::Range<u64>) {
-        let place = |at: u64| self.offset + at.min(self.info().size());
-        self.base.forget_unflushed(place(range.start)..place(range.end));
+    fn offset_in_base(&self) -> Option<u64> {
+        Some(self.offset)
     }
 
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {

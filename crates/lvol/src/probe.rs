@@ -1,6 +1,6 @@
 //! What a device holds, so that no pool is made over data.
 
-use bdev::{Bdev, Info};
+use bdev::{Bdev, Info, Signature};
 use uuid::Uuid;
 
 use crate::Error;
@@ -10,19 +10,6 @@ use crate::store::{Disk, Transfer, read_superblocks};
 /// many places between.
 const SAMPLES: u64 = 256;
 const END: u64 = 4 << 20;
-
-const SIGNATURES: [(usize, &[u8], &str); 10] = [
-    (0, b"SPDKBLOB", "an SPDK volume store"),
-    (0, b"SPDKRAID", "a member of an SPDK array"),
-    (0, b"LUKS\xba\xbe", "a LUKS header"),
-    (0, b"QFI\xfb", "a qcow2 image"),
-    (0, b"XFSB", "an XFS filesystem"),
-    (512, b"LABELONE", "an LVM physical volume"),
-    (1080, b"\x53\xef", "an ext2, ext3 or ext4 filesystem"),
-    (4096, b"\xfc\x4e\x2b\xa9", "a member of an md array"),
-    (65600, b"_BHRfS_M", "a Btrfs filesystem"),
-    (510, b"\x55\xaa", "a partition table or boot sector"),
-];
 
 /// What [`probe`] found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,8 +60,7 @@ pub(crate) fn foreign(disk: &mut Disk, info: Info) -> Result<Option<&'static str
         outcome = outcome.and(data.and_then(|it| Ok(it.read_into(0, &mut bytes[..it.len()])?)));
         has_data |= bytes != zeros;
         if number == 0 {
-            let known = SIGNATURES.iter().find(|(at, magic, _)| bytes[*at..].starts_with(magic));
-            name = known.map(|(.., name)| *name);
+            name = Signature::find(&bytes).map(Signature::description);
         }
     });
     outcome.map_err(|cause| Error::Io { action: "read", cause })?;

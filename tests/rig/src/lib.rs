@@ -22,6 +22,7 @@ pub mod blk;
 pub mod cpu;
 mod cryptsetup;
 mod daemon;
+mod filesystem;
 pub mod guest;
 pub mod net;
 mod process;
@@ -34,6 +35,7 @@ mod spdk;
 
 pub use cryptsetup::Cryptsetup;
 pub use daemon::Daemon;
+pub use filesystem::SmallFilesystem;
 pub use guest::cache::cached;
 pub use process::{PATIENCE, Process, wait_until};
 pub use promtool::Promtool;

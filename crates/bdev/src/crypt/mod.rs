@@ -162,8 +162,8 @@ impl Bdev for Crypt {
         Some(&*self.data)
     }
 
-    fn forget_unflushed(&self, range: std::ops::Range<u64>) {
-        self.data.forget_unflushed(range);
+    fn offset_in_base(&self) -> Option<u64> {
+        Some(0)
     }
 
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {

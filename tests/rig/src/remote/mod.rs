@@ -2,8 +2,10 @@
 
 mod ceph;
 mod certificates;
+mod client;
 mod nbd;
 
 pub use ceph::Ceph;
 pub use certificates::make_certificates;
+pub use client::{NbdClient, NbdRequest};
 pub use nbd::{NbdServer, free_port};

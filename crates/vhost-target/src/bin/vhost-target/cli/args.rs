@@ -8,6 +8,7 @@ use super::flags::{Create, Set, parse};
 use super::lvol::{Fsck, Lvol};
 use super::switch::SwitchCommand;
 use super::vmm::VmmArgs;
+use crate::daemon::consent::Consent;
 use crate::topology::Name;
 use crate::topology::access::{Group, Mode};
 
@@ -135,6 +136,8 @@ pub(super) struct Run {
     /// Forget saved resources that FILE does not have
     #[arg(long, requires = "file")]
     pub(super) prune: bool,
+    #[command(flatten)]
+    pub(super) consent: Consent,
     /// The group that owns the control socket. Its members get all of the daemon's rights
     #[arg(long, value_name = "GROUP", value_parser = parse::<Group>)]
     pub(super) control_group: Option<Group>,
@@ -145,14 +148,16 @@ pub(super) struct Run {
     pub(super) log: crate::log::Options,
 }
 
-#[derive(Clone, Copy, Debug, Args)]
+#[derive(Clone, Debug, Args)]
 pub(super) struct Caution {
     /// Print what would change, and change nothing
     #[arg(long, global = true, display_order = 800)]
     pub(super) dry_run: bool,
-    /// Go ahead even if a VM is disconnected or data is dropped as a side effect
+    /// Go ahead even if a VM is disconnected
     #[arg(long, global = true, display_order = 801)]
     pub(super) force: bool,
+    #[command(flatten)]
+    pub(super) consent: Consent,
 }
 
 #[derive(Debug, Args)]

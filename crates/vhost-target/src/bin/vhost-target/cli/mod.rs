@@ -28,6 +28,7 @@ use self::paths::{CONTROL, Defaults};
 use self::remote::{Remote, RemoteError};
 use crate::daemon::api::{ApplyParams, EditParams};
 use crate::daemon::check_cores;
+use crate::daemon::consent::Consent;
 use crate::daemon::report::Outcome;
 use crate::log;
 use crate::monitor::{Sample, metrics};
@@ -58,8 +59,10 @@ fn dispatch(command: Command, control: Option<PathBuf>) -> Result<(), Failure> {
         let default = || Defaults::of_this_user().runtime().trusted().map(|dir| dir.join(CONTROL));
         Ok(Remote { socket: control.clone().map_or_else(default, Ok)? })
     };
-    let edit = |method, kind, name, spec: Table, Caution { dry_run, force }| {
-        let outcome = remote()?.change(method, EditParams { kind, name, spec, dry_run, force })?;
+    let edit = |method, kind, name, spec: Table, caution| {
+        let Caution { dry_run, force, consent: Consent { erase, adopt } } = caution;
+        let outcome = remote()?
+            .change(method, EditParams { kind, name, spec, dry_run, force, erase, adopt })?;
         print_outcome(outcome, dry_run)
     };
     match command {
@@ -116,9 +119,11 @@ fn check(path: &Path) -> Result<(), Failure> {
 
 fn apply(remote: &Remote, path: &Path, prune: bool, caution: Caution) -> Result<(), Failure> {
     let TopologyFile { topology, source, .. } = TopologyFile::load_to_apply(path, prune)?;
-    let Caution { dry_run, force } = caution;
-    match remote.change("apply", ApplyParams { topology: topology.write(), prune, dry_run, force })
-    {
+    let Caution { dry_run, force, consent: Consent { erase, adopt } } = caution;
+    match remote.change(
+        "apply",
+        ApplyParams { topology: topology.write(), prune, dry_run, force, erase, adopt },
+    ) {
         Err(RemoteError::Refused(problems)) => Err(source.locate(problems).into()),
         outcome => print_outcome(outcome?, dry_run),
     }

@@ -44,6 +44,7 @@ pub(super) fn run(args: Run, control: Option<PathBuf>) -> Result<(), Failure> {
         topology,
         socket_dir,
         prune: args.prune,
+        consent: args.consent,
     };
     let ready = |status: &Status, topology: &Topology| {
         let text = format!(

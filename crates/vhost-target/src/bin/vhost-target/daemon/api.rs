@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 use tokio::sync::Mutex;
 
+use super::consent::Consent;
 use super::engine::{Engine, Options};
 use super::live::Live;
 use super::report::{Stats, Status};
@@ -52,6 +53,10 @@ pub(crate) struct ApplyParams {
     pub(crate) dry_run: bool,
     #[serde(default)]
     pub(crate) force: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) erase: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) adopt: Vec<String>,
 }
 
 /// The parameters of `create`, `set` and `delete`.
@@ -67,6 +72,10 @@ pub(crate) struct EditParams {
     pub(crate) dry_run: bool,
     #[serde(default)]
     pub(crate) force: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) erase: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) adopt: Vec<String>,
 }
 
 impl EditParams {
@@ -103,13 +112,19 @@ impl Handler for Api {
             "stats" => self.read(|live| json!(Stats::of(live))).await,
             "config" => self.read(|live| live.lock().declared.topology.write()).await,
             "apply" => {
-                let ApplyParams { topology, prune, dry_run, force } = params.parse()?;
+                let ApplyParams { topology, prune, dry_run, force, erase, adopt } =
+                    params.parse()?;
                 let topology = Topology::read(&topology, None).map_err(invalid)?;
-                self.change(Request::Apply { topology, prune }, Options { dry_run, force }).await
+                self.change(
+                    Request::Apply { topology, prune },
+                    Options { dry_run, force, consent: Consent { erase, adopt } },
+                )
+                .await
             }
             "create" | "set" | "delete" => {
                 let params: EditParams = params.parse()?;
-                let options = Options { dry_run: params.dry_run, force: params.force };
+                let consent = Consent { erase: params.erase.clone(), adopt: params.adopt.clone() };
+                let options = Options { dry_run: params.dry_run, force: params.force, consent };
                 self.change(params.into_request(method).map_err(invalid)?, options).await
             }
             _ => self.call_other(method, params).await,

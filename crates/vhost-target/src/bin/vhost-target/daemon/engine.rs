@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use bdev::Info;
 
+use super::consent::Consent;
+use super::guard::Loss;
 use super::live::{Live, Spare, check_cores, check_own_cores, end};
 use super::report::{Change, Outcome};
 use super::reporter::Reporter;
 use super::request::{ChangeError, Declared, Goal, Request};
-use super::state::StateDir;
+use super::state::{Staged, StateDir};
 use super::transaction::Transaction;
 use super::upgrade::Office;
 use super::upgrade::stand_by::Departure;
@@ -19,12 +21,19 @@ use crate::topology::host::{self, Standing};
 use crate::topology::plan::{Action, Observed, Plan, plan};
 use crate::topology::{Id, Problem, Problems, Topology};
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Options {
     /// Check and plan, and change nothing.
     pub(crate) dry_run: bool,
-    /// Go ahead even if a VM is disconnected or data is dropped as a side effect.
+    /// Go ahead even if a VM is disconnected.
     pub(crate) force: bool,
+    pub(crate) consent: Consent,
+}
+
+impl Options {
+    pub(crate) fn dry_run() -> Self {
+        Self { dry_run: true, ..Self::default() }
+    }
 }
 
 pub(crate) struct Engine {
@@ -105,17 +114,35 @@ impl Engine {
         self.check_in_office()?;
         let current = self.live.lock().declared.clone();
         let mut goal = request.goal(&current)?;
-        goal.force = options.force;
+        goal.erased = Consent::resolve("erase", &options.consent.erase, &current.topology, &goal)?;
+        goal.adopted = Consent::resolve("adopt", &options.consent.adopt, &current.topology, &goal)?;
         let absent = observe::set_aside_absent(&self.live, &mut goal);
         let (mut stale, unreachable) = observe::to_rebind(&self.live, &goal.named, options.force);
         let is_stand_in =
             |id: &&Id| self.live.instance(id).is_some_and(|it| it.running.is_stand_in());
-        stale.extend(goal.named.iter().filter(|id| options.force && is_stand_in(id)).cloned());
+        let is_forced = options.force && goal.is_single;
+        let may_restart = |id: &&Id| is_forced || goal.erased.contains(id);
+        stale.extend(goal.named.iter().filter(may_restart).filter(is_stand_in).cloned());
         let plan = self.plan(&current.topology, &goal, stale);
+        // A `--force` that a VM calls for is no consent to format anything.
+        let disconnects = plan.ids(Action::stops).any(|id| self.live.is_connected(id));
+        goal.force = is_forced && !disconnects;
         self.survey(&goal, &plan)?;
         let costs = guard::assess(&self.live, &current.topology, &goal, &plan);
-        let harms = if options.force { Vec::new() } else { costs.harms };
-        let mut outcome = Outcome { changes: Change::of(&plan), warnings: costs.warnings };
+        let mut harms = if options.force { Vec::new() } else { costs.harms };
+        let mut outcome = Outcome { changes: Change::of(&plan), warnings: Vec::new() };
+        for Loss { id, data, is_deletion } in costs.losses {
+            if goal.erased.contains(&id) || goal.is_about(&id) && (options.force || is_deletion) {
+                outcome
+                    .warnings
+                    .push(Problem::from_error(format_args!("this drops {data}")).of(&id));
+            } else {
+                let cause = format!("this change would drop {data}");
+                let remedy = "leave it as it is, or save its data and `delete` it first";
+                harms.push(Problem::new(cause, remedy).of(&id));
+            }
+        }
+        outcome.warnings.extend(guard::erasures(&goal, &plan));
         outcome.warnings.extend(unreachable);
         outcome.warnings.extend(host::cautions(&goal.declared.topology, plan.ids(Action::starts)));
         outcome.warnings.extend(absent.values().flatten().cloned());
@@ -213,7 +240,10 @@ impl Engine {
         let staged = (before != after).then(|| self.state.stage(&after));
         let staged = staged.transpose().map_err(Problem::from_error)?;
         Transaction::new(&self.live, &current.topology, goal, plan).run(|| {
-            staged.map_or(Ok(()), |staged| staged.commit(&before)).map_err(Problem::from_error)?;
+            let committed =
+                self.live.pins.save().and_then(|()| staged.map_or(Ok(()), Staged::commit));
+            committed.map_err(Problem::from_error)?;
+            plan.ids(|action| action == Action::Delete).for_each(|id| self.live.pins.forget(id));
             let mut inventory = self.live.lock();
             inventory.declared = goal.declared.clone();
             for step in &plan.steps {

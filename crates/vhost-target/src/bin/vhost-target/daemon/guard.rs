@@ -1,11 +1,15 @@
 //! What a plan would cost its user, found before anything is closed.
 
-use std::collections::BTreeSet;
 use std::fs;
+use std::io::Read;
+use std::os::unix::fs::FileTypeExt;
+
+use bdev::Signature;
 
 use super::live::Live;
 use super::request::Goal;
-use crate::resources::{Intent, Survey};
+use crate::resources::{Claim, Intent, Survey};
+use crate::text::list;
 use crate::topology::host::Identity;
 use crate::topology::plan::{Action, Plan};
 use crate::topology::{Id, Problem, Resource, Topology};
@@ -14,8 +18,14 @@ use crate::topology::{Id, Problem, Resource, Topology};
 pub(super) struct Costs {
     /// Side effects, which only `--force` accepts.
     pub(super) harms: Vec<Problem>,
-    /// Losses that the request asks for in so many words.
-    pub(super) warnings: Vec<Problem>,
+    pub(super) losses: Vec<Loss>,
+}
+
+/// Data that goes with a running bdev when it stops.
+pub(super) struct Loss {
+    pub(super) id: Id,
+    pub(super) data: String,
+    pub(super) is_deletion: bool,
 }
 
 /// A bdev that has or wants a file, with that file.
@@ -43,17 +53,13 @@ pub(super) fn assess(live: &Live, current: &Topology, goal: &Goal, plan: &Plan) 
         costs.harms.extend(deleted.and_then(|it| Some(it.check_removal().err()?.of(id))));
         let file = held.iter().find(|(holder, ..)| *holder == id);
         let Some(data) = only_copy(live, id, file, &wanted) else { continue };
-        if step.action == Action::Delete {
-            costs
-                .warnings
-                .push(Problem::from_error(format_args!("deleting it drops {data}")).of(id));
-        } else {
-            let cause = format!("this change would drop {data}");
-            costs.harms.push(Problem::new(cause, "use --force if that is no longer needed").of(id));
-        }
+        costs.losses.push(Loss {
+            id: id.clone(),
+            data,
+            is_deletion: step.action == Action::Delete,
+        });
     }
     costs.harms.extend(no_way_back(&held, &wanted));
-    costs.warnings.extend(made_anew(current, goal, &wanted));
     costs
 }
 
@@ -98,33 +104,38 @@ fn no_way_back(held: &[Holding], wanted: &[Holding]) -> Vec<Problem> {
     stranded.collect()
 }
 
-/// Files that a declared bdev had, and that are about to be created blank.
-fn made_anew(current: &Topology, goal: &Goal, wanted: &[Holding]) -> Vec<Problem> {
-    let blank: Vec<_> = (wanted.iter().filter(|(id, ..)| goal.may_create(id)))
-        .filter_map(|(id, spec, file)| {
-            let claim = spec.claim()?;
-            let state = match fs::metadata(claim.path) {
-                Ok(found) if found.is_file() && found.len() == 0 => "empty",
-                Ok(_) => return None,
-                Err(_) => "missing",
-            };
-            Some((id, claim, file, state))
-        })
-        .collect();
-    if blank.is_empty() {
-        return Vec::new();
+/// Says, for each resource that may be made afresh, what lies on the storage under it.
+pub(super) fn erasures(goal: &Goal, plan: &Plan) -> Vec<Problem> {
+    let topology = &goal.declared.topology;
+    let may_erase = |id: &&Id| {
+        let intent = goal.intent(id);
+        let formats = topology.resources[id].keeps_state_on_bases() && !intent.is_volatile;
+        intent.erase || intent.force && formats && id.section.stores_data()
+    };
+    let describe = |id: &Id| {
+        let stack = topology.with_bases(&[id.clone()].into());
+        let bottom = stack.iter().filter(|it| topology.resources[it].uses().is_empty());
+        let places = list(bottom.map(|it| storage(it, &topology.resources[it])));
+        let warning = format!(
+            "unless it is found intact, it is made afresh, which destroys what is in its place on {places}"
+        );
+        Problem::from_error(warning).of(id)
+    };
+    plan.ids(Action::starts).filter(may_erase).map(describe).collect()
+}
+
+/// Names the storage of a bdev that has no base, and what that is seen to hold.
+fn storage(id: &Id, resource: &Resource) -> String {
+    let Some(Claim { path, .. }) = resource.claim() else { return id.to_string() };
+    let is_disk = |it: fs::Metadata| it.is_file() || it.file_type().is_block_device();
+    let mut start = Vec::new();
+    if fs::metadata(path).is_ok_and(is_disk) {
+        // What cannot be read is only described less well.
+        let _ = fs::File::open(path)
+            .and_then(|it| it.take(Signature::SPAN as u64).read_to_end(&mut start));
     }
-    let known: BTreeSet<_> = (current.resources.keys())
-        .filter_map(|id| Some(Identity::of(current.resources.get(id)?.claim()?.path)))
-        .collect();
-    (blank.into_iter().filter(|(_, _, file, _)| known.contains(file)))
-        .map(|(id, claim, _, state)| {
-            let cause = format!(
-                "{:?} was in use before and is now {state}, so a blank disk takes its place",
-                claim.path
-            );
-            let remedy = "if it held data, stop the daemon and put the real file back";
-            Problem::new(cause, remedy).under(claim.key).of(id)
-        })
-        .collect()
+    match Signature::find(&start) {
+        Some(found) => format!("{path:?} (which holds {})", found.description()),
+        None => format!("{path:?}"),
+    }
 }

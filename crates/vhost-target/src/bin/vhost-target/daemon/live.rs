@@ -13,6 +13,7 @@ use std::time::Duration;
 use executor::PollMode;
 use vhost_target::Cores;
 
+use super::pins::Pins;
 use super::reporter::Reporter;
 use super::request::Declared;
 use super::socket::Socket;
@@ -52,6 +53,7 @@ pub(crate) struct Live {
     inventory: Mutex<Inventory>,
     pub(crate) cores: Cores,
     state_dir: PathBuf,
+    pub(crate) pins: Pins,
     /// For resources that ran in the last daemon, and have yet to start here.
     legacies: Mutex<BTreeMap<Id, Legacy>>,
     pub(super) reporter: Reporter,
@@ -85,6 +87,7 @@ fn cpus_for(settings: &Settings) -> io::Result<Vec<usize>> {
 impl Live {
     /// Starts the cores and nothing else.
     pub(super) fn new(declared: Declared, state_dir: PathBuf) -> Result<Self, Problem> {
+        let pins = Pins::load(&state_dir).map_err(Problem::from_error)?;
         let settings = &declared.topology.settings;
         let cores = cpus_for(settings).and_then(|cpus| Cores::start(&cpus, poll_mode(settings)));
         let cores = cores.map_err(cores_problem)?;
@@ -95,6 +98,7 @@ impl Live {
             inventory: Mutex::new(inventory),
             cores,
             state_dir,
+            pins,
             legacies: Mutex::default(),
             reporter: Reporter::default(),
         })
@@ -148,6 +152,7 @@ impl Live {
             id,
             cores: &self.cores,
             state_dir: &self.state_dir,
+            pins: &self.pins,
             reporter: &self.reporter,
             intent: Intent::default(),
             instances,
@@ -245,6 +250,9 @@ impl Live {
                     inventory.failures.insert(id.clone(), problem.message);
                 }
             }
+        }
+        if let Err(error) = self.pins.save() {
+            tracing::warn!("{error}");
         }
         revived
     }

@@ -4,12 +4,14 @@
 //! all that can block to a short-lived thread, so `status` answers during a slow change.
 
 pub(crate) mod api;
+pub(crate) mod consent;
 pub(crate) mod demo;
 pub(crate) mod engine;
 mod guard;
 pub(crate) mod lingering;
 pub(crate) mod live;
 mod observe;
+pub(crate) mod pins;
 mod process;
 pub(crate) mod report;
 pub(crate) mod reporter;
@@ -31,6 +33,7 @@ use tokio::sync::Mutex;
 use tokio::task::{JoinError, spawn_blocking};
 
 use self::api::Api;
+use self::consent::Consent;
 use self::engine::{Engine, Options};
 use self::live::Live;
 pub(crate) use self::live::check_cores;
@@ -74,6 +77,7 @@ pub(crate) struct Config {
     /// Applied over the saved state.
     pub(crate) topology: Option<Topology>,
     pub(crate) prune: bool,
+    pub(crate) consent: Consent,
     pub(crate) socket_dir: Option<PathBuf>,
 }
 
@@ -158,14 +162,18 @@ fn start(config: Config) -> Result<Engine, RunError> {
     let request = match (config.topology, &saved) {
         (Some(topology), _) => Some(Request::Apply { topology, prune: config.prune }),
         (None, None) => Some(Request::Demo { topology: demo::topology(&config.control)? }),
-        (None, Some(_)) => None,
+        (None, Some(saved)) => {
+            let is_needed = !config.consent.erase.is_empty() || !config.consent.adopt.is_empty();
+            is_needed.then(|| Request::Apply { topology: saved.clone(), prune: false })
+        }
     };
     let declared = Declared { topology: saved.unwrap_or_default(), ..Declared::default() };
     let live = Live::new(declared, state.path().into()).map_err(Problems::from)?;
     let mut engine = Engine::new(live, state, Office::new(control));
     engine.office.socket_dir = config.socket_dir;
     if let Some(request) = request {
-        engine.change(request, Options::default()).map_err(|error| with_hint(error, &leftovers))?;
+        let options = Options { consent: config.consent, ..Options::default() };
+        engine.change(request, options).map_err(|error| with_hint(error, &leftovers))?;
     }
     engine.restore();
     Ok(engine)

@@ -1,6 +1,7 @@
 //! From what a user asks for to the topology that would satisfy it. Nothing here touches the host.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
 use serde_json::Value as Json;
 
@@ -83,7 +84,16 @@ pub(crate) struct Goal {
     pub(crate) names_cores: bool,
     /// Whether the named bdevs may create their files.
     creates_files: bool,
+    /// Whether the request is about one resource, as `create`, `set` and `delete` are.
+    pub(super) is_single: bool,
+    /// The resource that `delete` names.
+    deleted: Option<Id>,
+    /// See [`Intent::force`].
     pub(super) force: bool,
+    pub(super) erased: BTreeSet<Id>,
+    pub(super) adopted: BTreeSet<Id>,
+    /// What has had a file, or names one that another has had. A blank one must not stand in.
+    has_had_file: BTreeSet<Id>,
     /// What was declared before, with the kind that it is to have, and its file or some of its
     /// bases unless it is remote.
     known: BTreeSet<Id>,
@@ -91,7 +101,8 @@ pub(crate) struct Goal {
 
 impl Request {
     pub(crate) fn goal(self, current: &Declared) -> Result<Goal, ChangeError> {
-        let mut goal = Goal { declared: current.clone(), ..Goal::default() };
+        let is_single = !matches!(self, Self::Apply { .. } | Self::Demo { .. });
+        let mut goal = Goal { declared: current.clone(), is_single, ..Goal::default() };
         match self {
             Self::Apply { topology, prune } => goal.apply(topology, prune),
             Self::Create { id, keys } => goal.create(id, &keys)?,
@@ -125,14 +136,32 @@ impl Request {
             })
         };
         goal.known = current.topology.resources.keys().filter(is_known).cloned().collect();
+        goal.has_had_file = with_known_files(&current.topology, &goal.declared.topology);
         Ok(goal)
     }
+}
+
+fn with_known_files(current: &Topology, desired: &Topology) -> BTreeSet<Id> {
+    let files = |topology: &'_ Topology| -> BTreeMap<Id, PathBuf> {
+        let stored = topology.resources.iter().filter(|(id, _)| id.section.stores_data());
+        stored.filter_map(|(id, it)| Some((id.clone(), it.claim()?.path.to_owned()))).collect()
+    };
+    let before = files(current);
+    let paths: BTreeSet<_> = before.values().collect();
+    let is_known = |(id, path): &(Id, PathBuf)| before.contains_key(id) || paths.contains(path);
+    files(desired).into_iter().filter(is_known).map(|(id, _)| id).collect()
 }
 
 impl Goal {
     /// Whether the bdev may create its file. One that is only being restored never does.
     pub(crate) fn may_create(&self, id: &Id) -> bool {
-        self.creates_files && self.named.contains(id)
+        let is_new = self.creates_files && !self.has_had_file.contains(id);
+        self.named.contains(id) && (is_new || self.erased.contains(id))
+    }
+
+    /// Whether `create`, `set` or `delete` has named this very resource.
+    pub(super) fn is_about(&self, id: &Id) -> bool {
+        self.is_single && (self.named.contains(id) || self.deleted.as_ref() == Some(id))
     }
 
     pub(super) fn intent(&self, id: &Id) -> Intent {
@@ -140,6 +169,8 @@ impl Goal {
             may_create: self.may_create(id),
             is_known: self.known.contains(id),
             force: self.force && self.named.contains(id),
+            erase: self.erased.contains(id),
+            adopt: self.adopted.contains(id),
             ..Intent::default()
         };
         intent.on_bases(&self.declared.topology, id)
@@ -193,7 +224,6 @@ impl Goal {
         if self.declared.demo.contains(&id) {
             self.declared.demo.clear();
         }
-        // Neither a retry nor a mistyped path may put a blank file in the place of the real one.
         self.creates_files = keys.get("size").is_some_and(|size| !size.is_null());
         self.put(id, &overlay(before, keys))
     }
@@ -223,6 +253,7 @@ impl Goal {
         }
         topology.resources.remove(id);
         self.declared.demo.remove(id);
+        self.deleted = Some(id.clone());
         Ok(())
     }
 }
@@ -282,10 +313,16 @@ mod tests {
     }
 
     #[test]
-    fn set_may_create_a_file_only_when_given_a_size() {
-        assert!(!set(json!({ "path": "/typo" })).unwrap().may_create(&id("bdev.a")));
-        assert!(!set(json!({})).unwrap().may_create(&id("bdev.a")));
-        assert!(set(json!({ "size": "1M" })).unwrap().may_create(&id("bdev.a")));
+    fn a_bdev_that_has_had_a_file_gets_a_blank_one_only_if_it_is_erased() {
+        for keys in [json!({ "path": "/typo", "size": "1M" }), json!({}), json!({ "size": "2M" })] {
+            let mut goal = set(keys).unwrap();
+            assert!(!goal.may_create(&id("bdev.a")));
+            goal.erased.insert(id("bdev.a"));
+            assert!(goal.may_create(&id("bdev.a")));
+        }
+        let renamed = topology(&DISK.replace("bdev.a", "bdev.b"));
+        let goal = goal(DISK, Request::Apply { topology: renamed, prune: true }).unwrap();
+        assert!(!goal.may_create(&id("bdev.b")));
     }
 
     #[test]

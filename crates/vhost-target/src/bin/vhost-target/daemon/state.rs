@@ -3,17 +3,22 @@
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
+
+use rustix::fs::{CWD, FallocateFlags, RenameFlags, fallocate, renameat_with};
+use serde_json::Value as Json;
 
 use crate::topology::file::Source;
 use crate::topology::{Topology, VERSION, rules};
 
 const SAVED: &str = "topology.json";
-const STAGED: &str = "topology.json.new";
 const LOCK: &str = "lock";
+
+/// By how much a file can grow while its filesystem is full.
+const SPARE_BYTES: u64 = 16 << 10;
 
 /// A killed daemon keeps its lock while the kernel frees its memory, and a restart may come sooner.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
@@ -103,46 +108,57 @@ impl StateDir {
     }
 
     /// Does all of saving that can run out of space, and leaves the saved state as it is.
-    pub(crate) fn stage(&self, topology: &Topology) -> Result<Staged<'_>, StateError> {
-        let (staged, path) = (Staged(self), self.path.join(STAGED));
+    pub(crate) fn stage(&self, topology: &Topology) -> Result<Staged, StateError> {
+        Staged::write(&self.path.join(SAVED), &topology.write())
+    }
+}
+
+/// The next version of a file, which is on the disk and counts only once it is committed.
+///
+/// It is written over the version before the last, which is kept as `NAME.new` for its space. So a
+/// full filesystem cannot prevent the deletion that would make room.
+pub(crate) struct Staged {
+    path: PathBuf,
+    spare: PathBuf,
+    len: u64,
+}
+
+impl Staged {
+    pub(super) fn write(path: &Path, json: &Json) -> Result<Self, StateError> {
+        let (spare, text) = (path.with_added_extension("new"), format!("{json:#}\n"));
+        let len = text.len() as u64;
         let write = |mut file: File| {
-            file.write_all(format!("{:#}\n", topology.write()).as_bytes())?;
+            file.write_all(text.as_bytes())?;
+            file.set_len(len)?;
             file.sync_all()
         };
-        private_file()
-            .truncate(true)
-            .open(&path)
-            .and_then(write)
-            .map_err(failed("write", &path))?;
-        Ok(staged)
+        // A link that an operator made to an earlier version must keep that version.
+        if fs::symlink_metadata(&spare).is_ok_and(|it| it.is_symlink() || it.nlink() > 1) {
+            fs::remove_file(&spare).map_err(failed("remove", &spare))?;
+        }
+        private_file().open(&spare).and_then(write).map_err(failed("write", &spare))?;
+        Ok(Self { path: path.to_owned(), spare, len })
     }
-}
 
-/// A new state that is on the disk, and is forgotten unless it is committed.
-pub(crate) struct Staged<'a>(&'a StateDir);
-
-impl Staged<'_> {
-    /// Replaces the saved state in one step. On an error it is `previous` again, as far as the
-    /// disk allows.
-    pub(crate) fn commit(self, previous: &Topology) -> Result<(), StateError> {
-        self.rename()?;
-        sync_folder(&self.0.path).map_err(failed("sync", &self.0.path)).inspect_err(|_| {
-            if let Err(error) = self.0.stage(previous).and_then(|staged| staged.rename()) {
-                tracing::error!("a refused change may remain in the saved state: {error}");
+    /// Replaces the file in one step. After an error it is as before, as far as the disk allows.
+    pub(crate) fn commit(self) -> Result<(), StateError> {
+        let exchange = || renameat_with(CWD, &self.spare, CWD, &self.path, RenameFlags::EXCHANGE);
+        let is_exchanged = exchange().is_ok();
+        if !is_exchanged {
+            fs::rename(&self.spare, &self.path).map_err(failed("replace", &self.path))?;
+        }
+        let folder = self.path.parent().unwrap_or(&self.path);
+        if let Err(error) = sync_folder(folder) {
+            if !is_exchanged || exchange().is_err() {
+                tracing::error!("a refused change may remain in {:?}", self.path);
             }
-        })
-    }
-
-    fn rename(&self) -> Result<(), StateError> {
-        let saved = self.0.path.join(SAVED);
-        fs::rename(self.0.path.join(STAGED), &saved).map_err(failed("replace", &saved))
-    }
-}
-
-impl Drop for Staged<'_> {
-    fn drop(&mut self) {
-        // It is gone after a commit, and one that stays is never read.
-        let _ = fs::remove_file(self.0.path.join(STAGED));
+            return Err(failed("sync", folder)(error));
+        }
+        // Without this room, the next version is merely written as any file is.
+        if let Ok(spare) = private_file().open(&self.spare) {
+            let _ = fallocate(spare, FallocateFlags::KEEP_SIZE, 0, self.len + SPARE_BYTES);
+        }
+        Ok(())
     }
 }
 

@@ -82,12 +82,14 @@ impl<'a> Transaction<'a> {
         mut self,
         commit: impl FnOnce() -> Result<(), Problem>,
     ) -> Result<Problems, Problems> {
+        let pins = self.live.pins.snapshot();
         match self.advance().and_then(|()| commit()) {
             Ok(()) => {
                 self.warnings.extend(end(self.retired, self.old, Running::stop));
                 Ok(self.warnings)
             }
             Err(problem) => {
+                self.live.pins.restore(pins);
                 let mut problems = Problems::from(problem);
                 problems.extend(self.roll_back());
                 Err(problems)

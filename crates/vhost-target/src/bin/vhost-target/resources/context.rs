@@ -6,10 +6,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bdev::Bdev;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use vhost_target::{Cores, Endpoint};
 
 use super::device::SocketKeys;
 use super::{Legacy, Running, Section, Survey, Use};
+use crate::daemon::pins::Pins;
 use crate::daemon::reporter::Reporter;
 use crate::daemon::socket::Socket;
 use crate::topology::host::Identity;
@@ -40,8 +43,12 @@ pub(crate) struct Intent {
     pub(crate) is_known: bool,
     /// It keeps state on bases that do not outlive the daemon.
     pub(crate) is_volatile: bool,
-    /// The request named it and gave `--force`.
+    /// `create` or `set` named it and gave `--force`, which no attached VM called for.
     pub(crate) force: bool,
+    /// `--erase` named it: it may be made afresh over whatever its storage holds instead.
+    pub(crate) erase: bool,
+    /// `--adopt` named it: it may serve what its storage holds, though that is not what it had.
+    pub(crate) adopt: bool,
     /// It is remote, and what stands on it can do without it.
     pub(crate) is_optional: bool,
 }
@@ -67,6 +74,7 @@ pub(crate) struct Context<'a> {
     pub(crate) cores: &'a Cores,
     /// For files of its own that only this daemon and its successors use.
     pub(crate) state_dir: &'a Path,
+    pub(crate) pins: &'a Pins,
     pub(crate) reporter: &'a Reporter,
     pub(crate) intent: Intent,
     /// Itself and its bases, those that run.
@@ -81,6 +89,17 @@ impl Context<'_> {
     /// The first descriptor of its legacy.
     pub(crate) fn inherited(&self) -> Result<Option<std::os::fd::OwnedFd>, Problem> {
         self.legacy.as_ref().map_or(Ok(None), Legacy::fd)
+    }
+
+    /// The identity that it had when it last ran, unless it is new or may take another.
+    pub(crate) fn pinned<T: DeserializeOwned>(&self) -> Option<T> {
+        let Intent { is_known, adopt, .. } = self.intent;
+        self.pins.get(self.id).filter(|_| is_known && !adopt)
+    }
+
+    /// Remembers its identity until it is deleted. A change that fails takes that back.
+    pub(crate) fn pin(&self, identity: impl Serialize) {
+        self.pins.set(self.id, identity);
     }
 
     /// The resource itself, if it runs.

@@ -66,6 +66,12 @@ sections! {
     Metrics = metrics::SECTION,
 }
 
+impl Section {
+    pub(crate) fn stores_data(self) -> bool {
+        matches!(self, Self::Bdev | Self::Pool)
+    }
+}
+
 /// The RPC methods besides those that every resource has.
 pub(crate) const METHODS: &[&[Method]] =
     &[pool::methods::METHODS, pool::image::METHODS, bdev::raid::METHODS, switch::METHODS];

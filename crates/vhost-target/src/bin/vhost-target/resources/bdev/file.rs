@@ -55,9 +55,7 @@ impl FileSpec {
         let remedy = match self.size {
             _ if self.read_only => "correct the path",
             None => "correct the path, or give a size to have it created",
-            Some(_) if !may_create => {
-                "correct the path, put the file back, or give its size again to create it blank"
-            }
+            Some(_) if !may_create => "correct the path, or put the file back",
             Some(_) if self.path.is_symlink() => "create the file that this link points to",
             Some(_) if self.path.parent().is_some_and(|folder| folder == "/dev") => {
                 "attach the device, or correct the path"

@@ -68,17 +68,18 @@ impl LvolSpec {
     /// `None` if it may be a volume that has lost its name, and so must not be made afresh.
     fn create(&self, pool: &Pool, cx: &Context) -> Result<Option<Volume>, Problem> {
         let (name, intent) = (self.volume_name(cx.id), cx.intent);
-        if !intent.force && pool.has_nameless_volumes() {
+        let is_forced = intent.force || intent.erase;
+        if !is_forced && pool.has_nameless_volumes() {
             return Ok(None);
         }
         let remedy = match self.size {
             None => "correct its name, or give a size to have it created",
-            Some(size) if intent.force || intent.may_create && !intent.is_known => {
+            Some(size) if is_forced || intent.may_create && !intent.is_known => {
                 let how = provisioning(self.thick.unwrap_or(false));
                 let created = pool.create(name, size.0, how).map(Some);
                 return created.map_err(|error| Problem::from(error).under("size"));
             }
-            Some(_) => "correct its name, or make a blank one with `set lvol NAME --force`",
+            Some(_) => "correct its name, or delete this bdev",
         };
         let cause = format!("pool {:?} has no volume {name:?}", self.pool.as_str());
         Err(Problem::new(cause, remedy))

@@ -136,7 +136,7 @@ fn clone(engine: &mut Engine, params: Params) -> Result<Json, Error> {
         ("pool".into(), origin.pool_name.write()),
     ]);
     let declare = || Request::Create { id: id.clone(), keys: keys.clone() };
-    engine.change(declare(), Options { dry_run: true, force: false })?;
+    engine.change(declare(), Options::dry_run())?;
 
     let how = if thick { Provisioning::Thick } else { Provisioning::Thin };
     origin.pool.create_clone(&origin.name, &name, how).map_err(Problem::from)?;

@@ -3,16 +3,17 @@
 pub(crate) mod image;
 mod lookup;
 pub(crate) mod methods;
+mod open;
 pub(crate) mod params;
 
 use std::collections::hash_map::{Entry, HashMap};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use lvol::{Contents, Error, Pool, Volume};
+use lvol::{Error, Pool, Volume};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
-use super::{Context, Definition, Family, Intent, Kind, Running, Use};
+use super::{Context, Definition, Family, Kind, Running, Use};
 use crate::cli::tables::{Rows, or_dash, table};
 use crate::daemon::report::Health;
 use crate::topology::size::Size;
@@ -98,33 +99,6 @@ impl OpenPool {
 }
 
 impl PoolSpec {
-    fn open(&self, cx: &Context) -> Result<Pool, Problem> {
-        let (base, Intent { may_create, is_known, force, .. }) = (cx.bdev(&self.base)?, cx.intent);
-        let mut options = Pool::options().label(cx.id.to_string());
-        if let Some(size) = self.cluster_size {
-            options = options.cluster_size(size.0);
-        }
-        if !cx.intent.is_volatile {
-            options = options.journal_dir(cx.state_dir);
-        }
-        let name = self.base.as_str();
-        Ok(match lvol::probe(&*base)? {
-            Contents::Pool(_) => options.open(base)?,
-            _ if force => options.overwrite(base)?,
-            Contents::Blank if may_create && !is_known => options.create(base)?,
-            Contents::Other(what) => {
-                let cause = format!("{name:?} holds {what}, which is left untouched");
-                return Err(Problem::new(cause, "use a blank bdev, or --force to destroy that"));
-            }
-            _ => {
-                let cause = format!("the pool was on {name:?}, which is now blank");
-                let remedy =
-                    "put its storage back, or make an empty one with `set pool NAME --force`";
-                return Err(Problem::new(cause, remedy));
-            }
-        })
-    }
-
     fn tune(&self, pool: &Pool) -> Result<(), Problem> {
         let actual = Size(pool.cluster_size());
         if self.cluster_size.is_some_and(|size| size != actual) {

@@ -132,7 +132,7 @@ fn add(engine: &mut Engine, params: Params) -> Result<Json, Error> {
     let keys = Table::from_iter(lists.map(|(key, names)| (key.to_owned(), names)));
 
     // Nothing is written to a bdev before it is known that no one else uses it.
-    engine.change(set(&id, keys.clone()), Options { dry_run: true, force: false })?;
+    engine.change(set(&id, keys.clone()), Options::dry_run())?;
     let is_taken = || {
         let serves = |m: &pmem_raid::MemberStatus| m.name == member && m.note.is_none();
         array.status().members.iter().any(serves)

@@ -204,7 +204,7 @@ impl Definition for RaidSpec {
             .atomic_sectors(self.atomic_sectors)
             .rebuild_rate(self.rebuild_rate.0)
             .existing(cx.intent.is_known)
-            .force(cx.intent.force);
+            .force(cx.intent.force || cx.intent.erase);
         if let Some(stripe) = self.stripe {
             options = options.stripe(stripe.0);
         }

@@ -1,0 +1,1 @@
+//! Members that fail, rot, age or are replaced.

@@ -1,0 +1,1 @@
+//! Only a command that names a resource destroys its data.

@@ -1,0 +1,1 @@
+//! Wrong keys, and ciphers over other data.

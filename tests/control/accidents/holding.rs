@@ -1,0 +1,1 @@
+//! Trouble that passes is waited out.

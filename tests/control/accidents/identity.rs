@@ -1,0 +1,1 @@
+//! Pools that are swapped, restored from a copy, or opened twice.

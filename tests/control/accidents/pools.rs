@@ -1,0 +1,1 @@
+//! Pools on storage that fills up or fails.

@@ -1,0 +1,1 @@
+//! Servers that go away, lose their cache, or cannot flush.

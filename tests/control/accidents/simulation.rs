@@ -1,0 +1,1 @@
+//! Commands and accidents at random, under verified I/O.
