@@ -44,6 +44,9 @@ impl Keeper {
         options: &Options,
     ) -> Result<Self, Error> {
         let mut loaded = load(&mut disk, base.info())?;
+        if let Some(dir) = options.journal_dir.as_ref().filter(|_| options.discards_journal) {
+            Journal::forget(dir, &loaded.superblocks.newest);
+        }
         // A process that was killed may have left its last superblock in a cache.
         if let Err(cause) = disk.run_all([Transfer::Flush]) {
             // A loss is reported once, so the next attempt would know nothing of it.

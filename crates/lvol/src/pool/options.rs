@@ -22,6 +22,7 @@ const FEWEST_CLUSTERS: u32 = 15;
 pub struct Options {
     cluster_size: u64,
     pub(crate) journal_dir: Option<PathBuf>,
+    pub(crate) discards_journal: bool,
     pub(crate) label: String,
 }
 
@@ -34,7 +35,12 @@ enum Start {
 
 impl Options {
     pub(super) fn new() -> Self {
-        Self { cluster_size: 1 << 20, journal_dir: None, label: "pool".to_owned() }
+        Self {
+            cluster_size: 1 << 20,
+            journal_dir: None,
+            discards_journal: false,
+            label: "pool".to_owned(),
+        }
     }
 
     /// The unit of allocation of a new pool: a power of two from 16 KiB to 64 MiB. 1 MiB by default.
@@ -47,6 +53,12 @@ impl Options {
     /// completed write. Without it, being killed is like a power failure.
     pub fn journal_dir(self, dir: impl Into<PathBuf>) -> Self {
         Self { journal_dir: Some(dir.into()), ..self }
+    }
+
+    /// Says that the base lacks writes which it had completed. The journal describes such writes,
+    /// so it is not replayed.
+    pub fn discard_journal(self, discards_journal: bool) -> Self {
+        Self { discards_journal, ..self }
     }
 
     /// What the pool is called in the log.
