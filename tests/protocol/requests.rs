@@ -149,7 +149,7 @@ fn a_read_only_disk_lets_no_change_reach_its_bdev() {
 
 #[test]
 fn a_back_end_error_reaches_the_guest_and_the_operator() {
-    let target = Target::new();
+    let target = Target::with(ram(), &one_core(), |blk| blk.on_error(bdev::OnError::Fail));
     let mut vmm = Vmm::boot(&target.socket(), 0);
     target.faults.set_rule(|_| Some(Fault::Fail(IoError::NoSpace)));
     assert_eq!(vmm.write(2, &[1; 512]), (S_IOERR, 1));

@@ -13,7 +13,8 @@
 //! | [`Faulty`] | Another device, with errors and stalls on demand |
 //!
 //! A back end implements the two traits, and wraps its channel with [`checked()`] so that it sees
-//! only valid requests. Code off the fast path can use [`execute()`] in place of a channel.
+//! only valid requests. Code off the fast path can use [`execute()`] in place of a channel. A user
+//! that is to wait out a lack of space or a lost server wraps its channel in a [`Retry`].
 //!
 //! ```
 //! use std::sync::Arc;
@@ -57,6 +58,7 @@ mod mapped;
 mod null;
 mod ram;
 mod request;
+mod retry;
 mod shape;
 mod signature;
 mod split;
@@ -73,6 +75,7 @@ pub use info::{BlockSize, Info};
 pub use null::Null;
 pub use ram::Ram;
 pub use request::{Op, Request};
+pub use retry::{ErrorPolicy, OnError, Retry};
 pub use shape::Shape;
 pub use signature::Signature;
 pub use split::Split;

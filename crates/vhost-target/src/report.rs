@@ -127,10 +127,13 @@ impl Report {
     }
 
     pub(crate) fn error(&self, problem: impl Display) {
-        let mut state = self.lock();
-        state.last_error = Some(problem.to_string());
-        let allowed = state.budget.spend(Instant::now());
-        drop(state);
+        self.lock().last_error = Some(problem.to_string());
+        self.warn(problem);
+    }
+
+    /// Logs trouble that passes, and so is not to stay in the status.
+    pub(crate) fn warn(&self, problem: impl Display) {
+        let allowed = self.lock().budget.spend(Instant::now());
         if let Some(suppressed) = allowed {
             tracing::warn!(device = self.name, suppressed, "{problem}");
         }

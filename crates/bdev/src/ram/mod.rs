@@ -2,6 +2,7 @@
 
 mod chunks;
 
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -19,6 +20,7 @@ pub struct Ram {
     info: Info,
     memory: Arc<Mapping>,
     written: Arc<AtomicBool>,
+    id: u64,
     shared: Option<(OwnedFd, Chunks)>,
 }
 
@@ -28,7 +30,8 @@ impl Ram {
         let info = Info::new(size, block_size)?;
         let memory = Mapping::anonymous_huge(usize::try_from(size).unwrap_or(usize::MAX))
             .map_err(|cause| OpenError::Memory { size, cause })?;
-        Ok(Self { info, memory: Arc::new(memory), written: Arc::default(), shared: None })
+        let id = RandomState::new().hash_one(size);
+        Ok(Self { info, memory: Arc::new(memory), written: Arc::default(), id, shared: None })
     }
 
     /// The same in a [`memfd`](Self::memfd), by which it can outlive this process. It gets huge
@@ -45,10 +48,11 @@ impl Ram {
     #[doc(hidden)]
     pub fn adopt(memfd: OwnedFd, size: u64, block_size: BlockSize) -> Result<Self, OpenError> {
         let info = Info::new(size, block_size)?;
-        let chunks =
-            Chunks::map(&memfd, size).map_err(|cause| OpenError::Memory { size, cause })?;
+        let failed = |cause| OpenError::Memory { size, cause };
+        let chunks = Chunks::map(&memfd, size).map_err(failed)?;
+        let id = Chunks::identity(&memfd).map_err(failed)?;
         let memory = chunks.memory.clone();
-        Ok(Self { info, memory, written: Arc::default(), shared: Some((memfd, chunks)) })
+        Ok(Self { info, memory, written: Arc::default(), id, shared: Some((memfd, chunks)) })
     }
 
     /// What holds a [`shared`](Self::shared) one.
@@ -68,6 +72,10 @@ impl Ram {
 impl Bdev for Ram {
     fn info(&self) -> Info {
         self.info
+    }
+
+    fn disk_id(&self) -> Option<u64> {
+        Some(self.id)
     }
 
     fn memory(&self) -> Option<Shared<AtomicU64>> {

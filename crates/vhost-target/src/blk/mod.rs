@@ -14,8 +14,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use bdev::Bdev;
+use bdev::{Bdev, OnError};
 
+use crate::disk::Meter;
 use crate::report::Report;
 use crate::vhost_user::Server;
 use crate::{Cores, DeviceStatus, DiskStats, Endpoint, Limit, ServeError, disk};
@@ -38,6 +39,7 @@ pub struct Blk {
     read_only: bool,
     write_cache: bool,
     limits: Vec<Limit>,
+    on_error: OnError,
 }
 
 impl Blk {
@@ -50,6 +52,7 @@ impl Blk {
             read_only: false,
             write_cache: true,
             limits: Vec::new(),
+            on_error: OnError::Wait,
         }
     }
 
@@ -78,6 +81,11 @@ impl Blk {
         Self { limits: limits.into(), ..self }
     }
 
+    /// What becomes of requests while the storage is full or out of reach. By default they wait.
+    pub fn on_error(self, on_error: OnError) -> Self {
+        Self { on_error, ..self }
+    }
+
     /// Serves the disk at `endpoint`. `name` identifies it in the log.
     pub fn serve(
         self,
@@ -104,14 +112,15 @@ impl Blk {
             _ => return Err(ServeError::Serial(self.serial)),
         }
 
+        let report = Arc::new(Report::new(name));
         let disk = Arc::new(Disk {
             serial,
             read_only: self.read_only || self.bdev.info().read_only(),
             write_cache: self.write_cache,
             cache_mode: 0.into(),
-            meter: Arc::default(),
+            meter: Meter::new(disk::policy(self.on_error, &report, String::new())),
             coalescing: Default::default(),
-            report: Arc::new(Report::new(name)),
+            report,
         });
         disk.meter.set_limits(&self.limits);
         Ok(BlkDevice { bdev: self.bdev, queues: self.queues, disk })
@@ -143,6 +152,14 @@ impl BlkServer {
     /// Replaces the rates that the guest may not exceed, also for requests that are waiting.
     pub fn set_limits(&self, limits: &[Limit]) {
         self.disk.meter.set_limits(limits);
+    }
+
+    /// Changes what becomes of requests while the storage is full or out of reach, also of those
+    /// that are held.
+    pub fn set_on_error(&self, on_error: OnError) {
+        if self.disk.meter.policy.set(on_error) != on_error {
+            self.server.restart_queues();
+        }
     }
 
     /// Keeps each queue's interrupts at least `interval` apart, up to a second. It starts as zero.

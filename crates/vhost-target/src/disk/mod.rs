@@ -12,7 +12,7 @@ mod throttle;
 use std::io;
 use std::sync::{Arc, mpsc};
 
-use bdev::{Bdev, IoError, Op, Request};
+use bdev::{Bdev, ErrorPolicy, IoError, OnError, Op, Request};
 use executor::Local;
 
 pub use histogram::Histogram;
@@ -21,6 +21,15 @@ pub(crate) use meter::{Meter, Metered};
 pub use stats::{DiskStats, OpStats};
 
 use crate::Cores;
+use crate::report::Report;
+
+/// A policy that logs the start of a hold. `prefix` says which of a device's disks it is for.
+pub(crate) fn policy(on_error: OnError, report: &Arc<Report>, prefix: String) -> Arc<ErrorPolicy> {
+    let report = report.clone();
+    ErrorPolicy::new(on_error, move |cause| {
+        report.warn(format_args!("{prefix}requests are held: {cause}"));
+    })
+}
 
 /// Flushes `bdev` and lets go of it. This blocks, so it is not for one of the cores' own threads.
 pub(crate) fn flush(cores: &Cores, bdev: Arc<dyn Bdev>) -> io::Result<()> {

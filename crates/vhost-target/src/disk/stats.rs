@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use bdev::{Op, Request};
+use bdev::{IoError, Op, Request};
 
 use super::histogram::{self, BUCKETS, Histogram, UNIT_NANOS};
 
@@ -27,6 +27,8 @@ pub struct DiskStats {
     pub throttled: u64,
     /// For how long, at least, the bdev has had a request that it has not completed yet.
     pub longest_wait: Duration,
+    /// Why requests are held until the trouble passes, if any are.
+    pub held: Option<IoError>,
 }
 
 /// The requests of one kind that succeeded.

@@ -4,12 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, AtomicU64, Ordering::Relaxed};
 
-use bdev::Bdev;
+use bdev::{Bdev, OnError};
 
 use super::ScsiError;
 use super::command::{self, Flag, Geometry, State};
 use super::exclusion::Exclusion;
-use crate::disk::Meter;
+use crate::disk::{self, Meter};
+use crate::report::Report;
 use crate::{DiskStats, Limit};
 
 /// As long as a UUID, which is also QEMU's limit.
@@ -60,14 +61,15 @@ pub struct Lun {
     read_only: bool,
     write_cache: bool,
     limits: Vec<Limit>,
+    on_error: OnError,
 }
 
 impl Lun {
     /// A disk with a write cache. Its `serial` number is 1 to 36 printable ASCII characters, and
     /// must be its own: guests take two disks with one number for two paths to one disk.
     pub fn new(bdev: Arc<dyn Bdev>, serial: &str) -> Self {
-        let serial = serial.into();
-        Self { bdev, serial, read_only: false, write_cache: true, limits: Vec::new() }
+        let (serial, on_error) = (serial.into(), OnError::Wait);
+        Self { bdev, serial, read_only: false, write_cache: true, limits: Vec::new(), on_error }
     }
 
     /// Refuses the guest's writes. A disk on a read-only bdev always does.
@@ -83,6 +85,11 @@ impl Lun {
     /// The rates that the guest may not exceed.
     pub fn limits(self, limits: &[Limit]) -> Self {
         Self { limits: limits.into(), ..self }
+    }
+
+    /// What becomes of commands while the storage is full or out of reach. By default they wait.
+    pub fn on_error(self, on_error: OnError) -> Self {
+        Self { on_error, ..self }
     }
 
     /// The world wide name of a disk with this serial number, in every release.
@@ -109,7 +116,11 @@ pub(super) struct Unit {
 }
 
 impl Unit {
-    pub(super) fn new(address: LunAddress, lun: Lun) -> Result<Self, ScsiError> {
+    pub(super) fn new(
+        address: LunAddress,
+        lun: Lun,
+        report: &Arc<Report>,
+    ) -> Result<Self, ScsiError> {
         let is_printable = lun.serial.bytes().all(|byte| (b' '..=b'~').contains(&byte));
         if !is_printable || !(1..=MAX_SERIAL).contains(&lun.serial.len()) {
             return Err(ScsiError::Serial(lun.serial));
@@ -117,7 +128,7 @@ impl Unit {
         let info = lun.bdev.info();
         let mut state = State::default();
         state.set(Flag::ReadOnly, lun.read_only || info.read_only());
-        let meter = Arc::<Meter>::default();
+        let meter = Meter::new(disk::policy(lun.on_error, report, format!("LUN {address}: ")));
         meter.set_limits(&lun.limits);
         Ok(Self {
             address,

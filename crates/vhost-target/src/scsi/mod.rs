@@ -19,6 +19,8 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use bdev::OnError;
+
 pub use lun::{Lun, LunAddress};
 
 use crate::vhost_user::Server;
@@ -122,7 +124,7 @@ impl Scsi {
         }
         let controller = Arc::new(Controller::new(name));
         for (address, lun) in self.luns {
-            controller.add(Unit::new(address, lun)?)?;
+            controller.add(Unit::new(address, lun, &controller.report)?)?;
         }
         let device = ScsiDevice { controller: controller.clone(), request_queues: self.queues };
         let server = Server::start(Arc::new(device), controller.report.clone(), cores, endpoint)
@@ -158,7 +160,7 @@ impl ScsiServer {
 
     /// Adds a LUN, and tells the guest.
     pub fn add_lun(&self, address: LunAddress, lun: Lun) -> Result<(), ScsiError> {
-        self.controller.add(Unit::new(address, lun)?)
+        self.controller.add(Unit::new(address, lun, &self.controller.report)?)
     }
 
     /// Tells the guest that a LUN is gone, completes its commands, flushes it and lets go of its
@@ -172,6 +174,16 @@ impl ScsiServer {
     /// Replaces the rates that the guest may not exceed on a LUN, also for waiting commands.
     pub fn set_limits(&self, address: LunAddress, limits: &[Limit]) -> Result<(), ScsiError> {
         self.controller.unit(address).ok_or(ScsiError::Vacant(address))?.meter.set_limits(limits);
+        Ok(())
+    }
+
+    /// Changes what becomes of a LUN's commands while its storage is full or out of reach, also of
+    /// those that are held.
+    pub fn set_on_error(&self, address: LunAddress, on_error: OnError) -> Result<(), ScsiError> {
+        let unit = self.controller.unit(address).ok_or(ScsiError::Vacant(address))?;
+        if unit.meter.policy.set(on_error) != on_error {
+            self.server.restart_queues();
+        }
         Ok(())
     }
 

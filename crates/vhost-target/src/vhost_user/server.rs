@@ -64,6 +64,11 @@ impl Server {
         self.tenant.send(Order::ConfigChanged);
     }
 
+    /// Has the queues submit again what waits in their bdevs.
+    pub(crate) fn restart_queues(&self) {
+        self.tenant.send(Order::Reseat);
+    }
+
     /// Drains the queues and hangs up. Returns false if that was done before.
     pub(crate) fn stop(&mut self) -> bool {
         let was_running = self.stop.take().is_some();

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use bdev::{Bdev, Channel, IoError, Op, Opening, Request, WriteClaim};
+use bdev::{Bdev, Channel, IoError, Op, Opening, Request, Retry, WriteClaim};
 use executor::{Alarm, Local};
 
 use super::{Debtor, EPOCH, Meter, TAG_BITS, stamp};
@@ -27,7 +27,7 @@ impl Meter {
         bdev: &dyn Bdev,
         opening: &Opening<'_>,
     ) -> io::Result<Metered> {
-        let channel = bdev.open(opening)?;
+        let channel = Retry::new(bdev.open(opening)?, self.policy.clone(), opening);
         self.claim(bdev);
         let mut state = self.lock();
         let free = state.seats.iter().position(|(counters, _)| Arc::strong_count(counters) == 1);
@@ -60,7 +60,7 @@ impl Meter {
 /// A channel behind a [`Meter`]. It counts the requests that succeed; failures are counted by the
 /// device, which also knows of those that never got this far.
 pub(crate) struct Metered {
-    channel: Box<dyn Channel>,
+    channel: Retry,
     counters: Arc<Counters>,
     meter: Arc<Meter>,
     version: u64,
@@ -237,7 +237,7 @@ impl Channel for Metered {
 
 #[cfg(test)]
 mod tests {
-    use bdev::{BlockSize, Null};
+    use bdev::{BlockSize, ErrorPolicy, Null, OnError};
     use conformance::User;
     use executor::{Executor, PollMode};
 
@@ -247,7 +247,7 @@ mod tests {
     #[test]
     fn a_core_that_keeps_polling_lets_waiting_requests_go_only_on_ticks() {
         let mut executor = Executor::without_io_uring(PollMode::Busy).unwrap();
-        let (meter, start) = (Arc::new(Meter::default()), Instant::now());
+        let (meter, start) = (Meter::new(ErrorPolicy::new(OnError::Wait, drop)), Instant::now());
         let rate = 5000.try_into().unwrap();
         meter.set_limits(&[Limit::requests(Direction::Both, rate, Duration::ZERO)]);
         let disk = Null::new(1 << 20, BlockSize::default()).unwrap();

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use bdev::{Bdev, WriteClaim};
+use bdev::{Bdev, ErrorPolicy, WriteClaim};
 use executor::Local;
 
 use super::debt::Debt;
@@ -25,8 +25,9 @@ const TAG_BITS: u32 = 24;
 static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 /// One disk's counters and limits.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Meter {
+    pub(crate) policy: Arc<ErrorPolicy>,
     state: Mutex<State>,
     /// Counts the changes of limits.
     version: AtomicU64,
@@ -90,6 +91,10 @@ impl Drop for Debtor {
 }
 
 impl Meter {
+    pub(crate) fn new(policy: Arc<ErrorPolicy>) -> Arc<Self> {
+        Arc::new(Self { policy, state: Mutex::default(), version: 0.into() })
+    }
+
     /// Makes this process the writer of `bdev` as soon as it can be, and until the claim is dropped.
     pub(crate) fn claim(&self, bdev: &dyn Bdev) {
         let claim = bdev.claim_writing();
@@ -112,7 +117,7 @@ impl Meter {
     }
 
     pub(crate) fn stats(&self) -> DiskStats {
-        let mut total = DiskStats::default();
+        let mut total = DiskStats { held: self.policy.held(), ..DiskStats::default() };
         for (counters, _) in &self.lock().seats {
             counters.add_to(&mut total);
             if let since @ 1.. = counters.waiting_since.load(Relaxed) {

@@ -8,7 +8,9 @@ use serde_json::{Value as Json, json};
 use vhost_target::{Blk, BlkServer};
 
 use super::device::{Attachment, Queues, SocketKeys, with_socket};
-use super::disk::{DiskStats, Serial, check_interrupt_interval, flush_problem, hang_warning};
+use super::disk::{
+    DiskStats, OnError, Serial, check_interrupt_interval, flush_problem, hang_warning,
+};
 use super::limit::{Buckets, DiskLimit};
 use super::{Context, Definition, Family, Kind, Running, Use};
 use crate::cli::tables::{Rows, or_dash, table};
@@ -44,6 +46,8 @@ with_socket! { spec! {
         serial: Option<Serial>,
         /// Let writes complete before they are durable, until a flush [default: true]
         write_cache: bool = true,
+        /// While its storage is full or out of reach, requests "wait" or "fail" [default: wait]
+        on_error: OnError = OnError::Wait,
         /// Any keys of a limit, and the group to share one with: iops=10000,group=tenant
         limit: DiskLimit = DiskLimit::default(),
         /// The least time between a queue's interrupts, such as 50us [default: 0]
@@ -93,6 +97,7 @@ impl Definition for BlkSpec {
             .queues(self.queues())
             .read_only(self.read_only)
             .write_cache(self.write_cache)
+            .on_error(self.on_error.into())
             .limits(&self.limit.limits(&buckets, cx)?)
             .serve(cx.id.name.as_str(), cx.cores, cx.endpoint(self.socket_keys())?)
             .map_err(Problem::from_error)?;
@@ -101,7 +106,7 @@ impl Definition for BlkSpec {
     }
 
     fn live_keys(&self) -> &'static [&'static str] {
-        &["limit", "interrupt_interval"]
+        &["limit", "interrupt_interval", "on_error"]
     }
 
     /// The rest may differ by spelling out, or leaving out, what is in effect.
@@ -115,6 +120,7 @@ impl Definition for BlkSpec {
 
     fn update(&self, cx: &Context) -> Result<(), Problem> {
         if let Some(Served { server, buckets }) = cx.own() {
+            server.set_on_error(self.on_error.into());
             server.set_limits(&self.limit.limits(buckets, cx)?);
             server.set_interrupt_interval(self.interrupt_interval);
         }

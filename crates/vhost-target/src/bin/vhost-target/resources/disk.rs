@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bdev::IoError;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 use vhost_target::OpStats;
@@ -9,7 +10,7 @@ use vhost_target::OpStats;
 use crate::cli::tables::{or_dash, paragraphs, table};
 use crate::text::quoted;
 use crate::topology::spec::Folder;
-use crate::topology::value::{Value, verbatim};
+use crate::topology::value::{Value, verbatim, words};
 use crate::topology::{Name, Problem, schema};
 
 /// VIRTIO_BLK_ID_BYTES (virtio 1.2, section 5.2.6).
@@ -54,6 +55,29 @@ impl<const MAX: usize> Value for Serial<MAX> {
     }
 }
 
+words! {
+    /// The key `on_error`: what becomes of requests while the storage is full or out of reach.
+    enum OnError { Wait = "wait", Fail = "fail" }
+}
+
+impl From<OnError> for bdev::OnError {
+    fn from(key: OnError) -> Self {
+        match key {
+            OnError::Wait => Self::Wait,
+            OnError::Fail => Self::Fail,
+        }
+    }
+}
+
+/// For `status`, while a disk's requests are held for this cause.
+pub(crate) fn held_warning(cause: IoError) -> String {
+    let remedy = match cause {
+        IoError::NoSpace => "there is space",
+        _ => "it is back",
+    };
+    format!("its requests are held: {cause}; they go on by themselves once {remedy}")
+}
+
 /// Longer than this, a guest would take its disk for hung.
 pub(crate) fn check_interrupt_interval(interval: Duration) -> Result<(), Problem> {
     if interval <= Duration::from_secs(1) {
@@ -65,11 +89,11 @@ pub(crate) fn check_interrupt_interval(interval: Duration) -> Result<(), Problem
 /// Storage that is merely busy answers sooner than this.
 const LONGEST_HEALTHY_WAIT: Duration = Duration::from_secs(2);
 
-/// For `status`, if the disk's storage seems to hang.
+/// For `status`, if the disk's requests are held or its storage seems to hang.
 pub(crate) fn hang_warning(stats: &vhost_target::DiskStats) -> Option<String> {
     let seconds = stats.longest_wait.as_secs();
-    (stats.longest_wait >= LONGEST_HEALTHY_WAIT)
-        .then(|| format!("its storage has not answered a request for {seconds}s; check its bdev"))
+    let hung = || format!("its storage has not answered a request for {seconds}s; check its bdev");
+    stats.held.map(held_warning).or_else(|| (stats.longest_wait >= LONGEST_HEALTHY_WAIT).then(hung))
 }
 
 pub(crate) fn flush_problem(error: std::io::Error) -> Problem {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value as Json;
 use vhost_target::LunAddress;
 
-use crate::resources::disk::Serial;
+use crate::resources::disk::{OnError, Serial};
 use crate::resources::limit::DiskLimit;
 use crate::text::quoted;
 use crate::topology::spec::{Folder, Spec, Table, nested, spec};
@@ -29,6 +29,8 @@ spec! {
         serial: Option<Serial<MAX_SERIAL_BYTES>>,
         /// Let writes complete before they are durable, until a flush [default: true]
         write_cache: bool = true,
+        /// While its storage is full or out of reach, commands "wait" or "fail" [default: the controller's]
+        on_error: Option<OnError>,
         /// Any keys of a limit, and the group to share one with
         limit: DiskLimit = DiskLimit::default(),
     }

@@ -15,7 +15,7 @@ use vhost_target::{Lun, LunAddress, Scsi, ScsiServer};
 use self::luns::{LunSpec, Luns};
 use self::report::{LunStats, LunStatus, ScsiStats, ScsiStatus};
 use super::device::{Attachment, Queues, SocketKeys, with_socket};
-use super::disk::{DiskStats, check_interrupt_interval, hang_warning};
+use super::disk::{DiskStats, OnError, check_interrupt_interval, hang_warning};
 use super::limit::Buckets;
 use super::{Context, Definition, Family, Kind, Running, Section, Use};
 use crate::daemon::lingering;
@@ -48,6 +48,8 @@ with_socket! { spec! {
         luns: Luns = Luns::default(),
         /// The most request queues a VM may use, from 1 to 254 [default: 64]
         queues: Option<Queues>,
+        /// While a LUN's storage is full or out of reach, commands "wait" or "fail" [default: wait]
+        on_error: OnError = OnError::Wait,
         /// The least time between a queue's interrupts, such as 50us [default: 0]
         interrupt_interval: Duration = Duration::ZERO,
         /// Those of the daemon's cores that its queues may use [default: any]
@@ -95,14 +97,19 @@ impl Served {
     }
 }
 
-impl LunSpec {
-    fn open(&self, buckets: &Buckets, cx: &Context) -> Result<Lun, Problem> {
-        let lun = Lun::new(cx.bdev(&self.bdev)?, &self.serial()).read_only(self.read_only);
-        Ok(lun.write_cache(self.write_cache).limits(&self.limit.limits(buckets, cx)?))
-    }
-}
-
 impl ScsiSpec {
+    fn open(&self, lun: &LunSpec, buckets: &Buckets, cx: &Context) -> Result<Lun, Problem> {
+        Ok(Lun::new(cx.bdev(&lun.bdev)?, &lun.serial())
+            .read_only(lun.read_only)
+            .write_cache(lun.write_cache)
+            .on_error(self.on_error_of(lun))
+            .limits(&lun.limit.limits(buckets, cx)?))
+    }
+
+    fn on_error_of(&self, lun: &LunSpec) -> bdev::OnError {
+        lun.on_error.unwrap_or(self.on_error).into()
+    }
+
     fn queues(&self) -> u16 {
         self.queues.map_or(DEFAULT_QUEUES, |queues| queues.0)
     }
@@ -155,7 +162,7 @@ impl Definition for ScsiSpec {
         let (mut scsi, mut plugged) = (Scsi::new().queues(self.queues()), BTreeMap::new());
         for (address, lun) in luns {
             let buckets = Buckets::default();
-            scsi = scsi.lun(address, lun.open(&buckets, cx)?);
+            scsi = scsi.lun(address, self.open(lun, &buckets, cx)?);
             plugged.insert(address, (lun.bdev.clone(), buckets));
         }
         let server = scsi
@@ -192,10 +199,12 @@ impl Definition for ScsiSpec {
             if let Some((_, buckets)) = state.plugged.get(&address) {
                 let limits = lun.limit.limits(buckets, cx)?;
                 served.server.set_limits(address, &limits).map_err(Problem::from_error)?;
+                let on_error = self.on_error_of(lun);
+                served.server.set_on_error(address, on_error).map_err(Problem::from_error)?;
             } else {
                 lingering::check(&Section::Bdev.id(&lun.bdev))?;
                 let buckets = Buckets::default();
-                let opened = lun.open(&buckets, cx)?;
+                let opened = self.open(lun, &buckets, cx)?;
                 served.server.add_lun(address, opened).map_err(Problem::from_error)?;
                 state.plugged.insert(address, (lun.bdev.clone(), buckets));
             }
