@@ -77,5 +77,5 @@ pub use ram::Ram;
 pub use request::{Op, Request};
 pub use retry::{ErrorPolicy, OnError, Retry};
 pub use shape::Shape;
-pub use signature::Signature;
+pub use signature::{Container, Signature};
 pub use split::Split;

@@ -1,17 +1,20 @@
 //! A raw file or block device.
 
+mod cache;
 mod channel;
 mod gate;
 mod lock;
 mod open;
 mod probe;
 mod slot;
+mod space;
 mod steps;
 mod syncs;
 mod tenure;
 mod tmpfs;
 
 use std::io::{self, Seek, SeekFrom};
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
@@ -22,7 +25,7 @@ use crate::{Bdev, Channel, Info, IoError, Opening, Shape, checked};
 use channel::FileChannel;
 use gate::Gate;
 use probe::Medium;
-use syncs::Syncs;
+use syncs::{Syncs, cause_of};
 use tenure::Tenure;
 use tmpfs::{Tmpfs, TmpfsChannel};
 
@@ -82,9 +85,10 @@ impl File {
         self.syncs.failure()
     }
 
-    /// Has `witness` called if a flush comes to fail for the first time, before that request ends.
+    /// Has `witness` called with the cause when flushes come to fail, before the first of them
+    /// ends, and with `None` when that is cleared.
     #[doc(hidden)]
-    pub fn on_flush_failure(&self, witness: impl FnOnce(IoError) + Send + 'static) {
+    pub fn on_flush_failure(&self, witness: impl Fn(Option<IoError>) + Send + 'static) {
         self.syncs.set_witness(Box::new(witness));
     }
 
@@ -110,11 +114,25 @@ impl File {
 
     fn admit(&self, size: u64) -> io::Result<()> {
         if size > self.info().size() && !self.info().read_only() {
-            // Opened anew, since each descriptor hears of a failed write-back once, and ours must
-            // keep that for the guest's next flush.
-            std::fs::File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd()))?.sync_all()?;
+            self.write_back(std::fs::File::sync_all)?;
         }
         self.shape.grow(size).map_err(io::Error::other)
+    }
+
+    /// Has `action` write pages back beside the channels' syncs, and remembers if that fails.
+    fn write_back(&self, action: impl Fn(&std::fs::File) -> io::Result<()>) -> io::Result<()> {
+        // Each descriptor hears of a failed write-back once, and ours must keep that for a sync
+        // that is running.
+        let result = match std::fs::File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd())) {
+            Ok(file) => action(&file),
+            Err(_) => self.syncs.run_in_turn(|| action(&self.file)),
+        };
+        result.inspect_err(|error| self.syncs.fail(cause_of(error)))
+    }
+
+    /// The part of `range` that lies in the device, unless that is empty.
+    fn clip(&self, range: Range<u64>) -> Option<Range<u64>> {
+        Some(range.start..range.end.min(self.info().size())).filter(|range| !range.is_empty())
     }
 }
 
@@ -136,6 +154,36 @@ impl Bdev for File {
 
     fn claim_writing(&self) -> Option<WriteClaim> {
         Some(self.tenure.claim())
+    }
+
+    fn is_exclusive(&self) -> bool {
+        self.medium.is_local
+    }
+
+    fn drop_cache(&self, range: Range<u64>) -> io::Result<()> {
+        match self.clip(range) {
+            Some(range) if self.medium.direct.is_none() && !self.medium.is_tmpfs() => {
+                self.write_back(|file| cache::write_out_and_drop(file, range.clone()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn free_space(&self) -> Option<u64> {
+        if self.medium.is_device() { None } else { space::free(&self.file) }
+    }
+
+    fn reserve(&self, range: Range<u64>) -> io::Result<()> {
+        match self.clip(range) {
+            Some(range) if !self.medium.is_device() && !self.info().read_only() => {
+                space::reserve(&self.file, range)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn clear_flush_failure(&self) {
+        self.syncs.clear_failure();
     }
 
     fn refresh(&self) -> io::Result<()> {

@@ -185,7 +185,8 @@ fn go_direct(
 fn extend(file: &fs::File, path: &Path, size: u64) -> io::Result<()> {
     file.set_len(size)?;
     file.sync_all()?;
-    let path = fs::canonicalize(path)?;
+    // Resolving every link would lose a folder that is reached through `/proc/PID/root`.
+    let path = if path.is_symlink() { fs::canonicalize(path)? } else { std::path::absolute(path)? };
     fs::File::open(path.parent().unwrap_or(&path))?.sync_all()
 }
 

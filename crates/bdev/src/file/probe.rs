@@ -4,12 +4,26 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileTypeExt;
 
-use rustix::fs::{Advice, AtFlags, StatxFlags};
+use rustix::fs::{AtFlags, StatxFlags};
 
 const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
 
-/// tmpfs, ext4, XFS and Btrfs, which only one kernel can have mounted.
-const LOCAL_MAGICS: [u32; 4] = [0x0102_1994, 0xef53, 0x5846_5342, 0x9123_683e];
+/// The filesystems that only one kernel can have mounted for writing, by their magic numbers.
+const LOCAL_FILESYSTEMS: &[u32] = &[
+    0x0102_1994, // tmpfs
+    0x8584_58f6, // ramfs
+    0x0000_ef53, // ext2, ext3 and ext4
+    0x5846_5342, // XFS
+    0x9123_683e, // Btrfs
+    0x2fc1_2fc1, // ZFS
+    0xca45_1a4e, // bcachefs
+    0xf2f5_2010, // F2FS
+    0x3153_464a, // JFS
+    0x794c_7630, // OverlayFS, whose upper layer is local
+    0x0000_4d44, // FAT
+    0x2011_bab0, // exFAT
+    0x7366_746e, // NTFS
+];
 
 /// What direct I/O requires, in bytes. Both are powers of two.
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +44,8 @@ enum Kind {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Medium {
     kind: Kind,
+    /// Whether no other host can write it.
+    pub(super) is_local: bool,
     /// Set if the file is open for direct I/O.
     pub(super) direct: Option<Alignment>,
 }
@@ -64,7 +80,8 @@ pub(super) fn medium(file: &File) -> io::Result<Medium> {
     } else {
         Kind::File
     };
-    Ok(Medium { kind, direct: None })
+    let is_local = !matches!(kind, Kind::Device { .. }) && is_on_local_filesystem(file);
+    Ok(Medium { kind, is_local, direct: None })
 }
 
 /// `None` if the filesystem says that it has no direct I/O.
@@ -80,11 +97,8 @@ pub(super) fn direct_alignment(file: &File, medium: Medium) -> Option<Alignment>
     (alignment.memory.is_power_of_two() && alignment.block.is_power_of_two()).then_some(alignment)
 }
 
-/// Drops the cached pages of a file that another host may have written.
-pub(super) fn forget_stale_pages(file: &File) {
+/// Whether the filesystem of a regular file is one that no other host writes.
+pub(super) fn is_on_local_filesystem(file: &File) -> bool {
     let kind = rustix::fs::fstatfs(file).ok().and_then(|stat| u32::try_from(stat.f_type).ok());
-    if !kind.is_some_and(|kind| LOCAL_MAGICS.contains(&kind)) {
-        // On a regular file, this advice cannot fail.
-        let _ = rustix::fs::fadvise(file, 0, None, Advice::DontNeed);
-    }
+    kind.is_some_and(|kind| LOCAL_FILESYSTEMS.contains(&kind))
 }

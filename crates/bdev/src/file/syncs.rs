@@ -4,14 +4,14 @@
 //! once, or one after the other, the second would report success with the data lost.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 use std::time::Duration;
+use std::{fmt, io};
 
 use crate::{IoError, Opening, Request};
 
-type Witness = Box<dyn FnOnce(IoError) + Send>;
+type Witness = Box<dyn Fn(Option<IoError>) + Send>;
 
 #[derive(Default)]
 struct State {
@@ -21,10 +21,16 @@ struct State {
     running: bool,
     /// The first failure, which is every later request's too.
     failure: Option<IoError>,
-    /// Hears of it before any request does.
+    /// The last sync before a failure was cleared, and what the requests that it covers still get.
+    cleared: Option<(u64, IoError)>,
+    /// Hears of each change in `failure` before any request does.
     witness: Option<Witness>,
     /// The channels that wait for the running sync to end.
     waiters: Vec<Waker>,
+}
+
+pub(super) fn cause_of(error: &io::Error) -> IoError {
+    io::Error::from_raw_os_error(error.raw_os_error().unwrap_or(libc::EIO)).into()
 }
 
 /// What all of a file's channels share.
@@ -47,8 +53,21 @@ impl State {
     #[cold]
     fn fail(&mut self, error: IoError) {
         if self.failure.is_none() {
-            self.failure = Some(error);
-            self.witness.take().into_iter().for_each(|witness| witness(error));
+            self.set_failure(Some(error));
+        }
+    }
+
+    fn set_failure(&mut self, failure: Option<IoError>) {
+        self.failure = failure;
+        self.witness.iter().for_each(|witness| witness(failure));
+    }
+
+    /// A sync that found no space has dropped pages, so its error must not invite a retry.
+    fn result(&self) -> Result<(), IoError> {
+        match self.failure {
+            None => Ok(()),
+            Some(error) if error.is_transient() => Err(IoError::WritesLost),
+            Some(error) => Err(error),
         }
     }
 }
@@ -56,18 +75,42 @@ impl State {
 impl Syncs {
     /// Syncs `file` on this thread, in its turn among the channels' syncs.
     pub(super) fn run_here(&self, file: &std::fs::File) -> Result<(), IoError> {
-        let mut state = self.lock();
-        while state.running {
-            drop(state);
-            std::thread::sleep(Duration::from_millis(1));
-            state = self.lock();
-        }
+        let mut state = self.lock_when_idle();
         (state.begun, state.running) = (state.begun + 1, true);
         drop(state);
         let result = file.sync_data().map_err(Into::into);
         let mut state = self.lock();
         state.end(result);
-        state.failure.map_or(Ok(()), Err)
+        state.result()
+    }
+
+    /// Runs `action`, which may hear of a failed write-back, while no sync does. It covers no request.
+    pub(super) fn run_in_turn(&self, action: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        self.lock_when_idle().running = true;
+        let result = action();
+        self.lock().end(result.as_ref().map_err(cause_of).copied());
+        result
+    }
+
+    /// Lets later syncs succeed. A sync that is running may still report the old loss, so this
+    /// waits for its end.
+    pub(super) fn clear_failure(&self) {
+        let mut state = self.lock_when_idle();
+        if let Err(error) = state.result() {
+            state.cleared = Some((state.ended, error));
+            state.set_failure(None);
+        }
+    }
+
+    fn lock_when_idle(&self) -> MutexGuard<'_, State> {
+        loop {
+            let state = self.lock();
+            if !state.running {
+                return state;
+            }
+            drop(state);
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 
     pub(super) fn failure(&self) -> Option<IoError> {
@@ -115,8 +158,9 @@ impl SyncQueue {
             return false;
         }
         let mut state = self.shared.lock();
-        while let Some((_, mut request)) = self.waiting.pop_front_if(|(n, _)| *n <= state.ended) {
-            request.set_result(state.failure.map_or(Ok(()), Err));
+        while let Some((n, mut request)) = self.waiting.pop_front_if(|(n, _)| *n <= state.ended) {
+            let cleared = state.cleared.filter(|&(last, _)| n <= last);
+            request.set_result(cleared.map_or(state.result(), |(_, error)| Err(error)));
             done.push(request);
         }
         if self.waiting.is_empty() || self.leading {
@@ -179,8 +223,21 @@ mod tests {
             queue.push(Request::new());
             assert!(poll(queue).0);
             queue.sync_ended(result);
-            assert_eq!(poll(queue), (false, vec![Err(IoError::NoSpace)]));
+            assert_eq!(poll(queue), (false, vec![Err(IoError::WritesLost)]));
         }
-        assert_eq!(heard.try_iter().collect::<Vec<_>>(), [IoError::NoSpace]);
+        assert_eq!(heard.try_iter().collect::<Vec<_>>(), [Some(IoError::NoSpace)]);
+    }
+
+    #[test]
+    fn clearing_a_failure_spares_only_the_requests_of_later_syncs() {
+        let [mut a, _] = two_channels();
+        a.push(Request::new());
+        assert!(poll(&mut a).0);
+        a.sync_ended(Err(IoError::Os(libc::EIO)));
+        a.shared.clear_failure();
+        a.push(Request::new());
+        assert_eq!(poll(&mut a), (true, vec![Err(IoError::Os(libc::EIO))]));
+        a.sync_ended(Ok(()));
+        assert_eq!(poll(&mut a), (false, vec![Ok(())]));
     }
 }

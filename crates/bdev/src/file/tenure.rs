@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use super::syncs::Syncs;
-use super::{lock, probe};
+use super::{cache, lock};
 use crate::IoError;
 
 /// The pause between tries grows with the wait, so that a handover is quick and a long wait cheap.
@@ -103,7 +103,7 @@ impl Tenure {
         } else {
             lock::exclude_peers(&self.file)?;
             if !self.state().is_held {
-                probe::forget_stale_pages(&self.file);
+                cache::forget_stale_pages(&self.file);
             }
         }
         let mut state = self.state();
@@ -148,7 +148,7 @@ impl Tenure {
     fn take(&self) -> Option<Duration> {
         let taken = lock::take_turn(&self.file).map_err(IoError::from);
         if taken == Ok(true) {
-            probe::forget_stale_pages(&self.file);
+            cache::forget_stale_pages(&self.file);
         }
         let mut state = self.state();
         (state.is_held, state.failure) = (taken == Ok(true), taken.err());

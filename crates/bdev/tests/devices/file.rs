@@ -109,6 +109,35 @@ fn a_file_cut_short_gives_errors_past_its_end_and_its_data_before() {
 }
 
 #[test]
+fn reserved_space_is_taken_at_once_and_outlasts_a_full_filesystem() {
+    let Some(small) = rig::require(rig::SmallFilesystem::new(SIZE / 2)) else { return };
+    let file = creating().open(&small.path("image")).unwrap();
+    let before = file.free_space().unwrap();
+    assert_eq!(file.reserve(0..SIZE).unwrap_err().kind(), std::io::ErrorKind::StorageFull);
+    file.reserve(0..1 << 20).unwrap();
+    assert_eq!(file.free_space(), Some(before - (1 << 20)));
+
+    small.fill().unwrap();
+    let mut user = User::new(&file, true);
+    assert_eq!(user.write(0, &vec![1; 1 << 20]), Ok(()));
+    assert_eq!(user.write(1 << 20, &[2; 4096]), Err(IoError::NoSpace));
+    small.free().unwrap();
+    assert_eq!(user.write(1 << 20, &[2; 4096]), Ok(()));
+    assert!(user.run(Op::Flush, 0, &[]).is_ok() && file.is_exclusive());
+}
+
+#[test]
+fn dropping_the_cache_keeps_what_was_written() {
+    for dir in dirs() {
+        let file = creating().open(&image_in(&dir)).unwrap();
+        let mut user = User::new(&file, true);
+        user.write(4096, &[3; 512]).unwrap();
+        file.drop_cache(4096..u64::MAX).unwrap();
+        assert_eq!(user.read(4096, 512), Ok(vec![3; 512]));
+    }
+}
+
+#[test]
 fn a_file_has_one_writer_or_many_readers() {
     let dir = tempfile::tempdir().unwrap();
     let path = image_in(&dir);
