@@ -45,6 +45,7 @@
 
 #![deny(unsafe_code)]
 
+mod blocking;
 mod channel;
 mod checked;
 mod crypt;
@@ -63,6 +64,7 @@ mod shape;
 mod signature;
 mod split;
 
+pub use blocking::Blocking;
 pub use channel::{Bdev, Channel, Opening};
 pub use checked::checked;
 pub use crypt::{Cipher, Crypt, CryptError, CryptOptions};
