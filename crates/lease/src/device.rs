@@ -38,14 +38,31 @@ impl Leased {
         self.shared.lock().failure.filter(|_| !self.shared.is_valid(Instant::now()))
     }
 
-    fn release(&self) -> Result<(), IoError> {
+    /// Raises the counter and flushes, for a user whose writes go past this layer, such as through
+    /// a mapping. A copy taken before this is then known to be older. This blocks.
+    pub fn stamp(&self) -> Result<(), IoError> {
+        self.write_block(None)
+    }
+
+    fn write_block(&self, mode: Option<u32>) -> Result<(), IoError> {
         let mut io = BlockIo::new(&self.shared.base, self.shared.offset, || true)?;
-        let mut block = self.shared.lock().begin_write();
-        block.mode = RELEASED.into();
-        io.write(block)?;
-        self.shared.end_write(Some(block.counter.get()));
-        io.flush()?;
+        let mut state = self.shared.await_block();
+        if !self.shared.is_valid(Instant::now()) {
+            return Err(state.failure.unwrap_or(IoError::Unavailable));
+        }
+        let mut block = state.begin_write();
+        drop(state);
+        block.mode = mode.map_or(block.mode, Into::into);
+        let written = io.write(block);
+        self.shared.end_write(written.is_ok().then_some(block.counter.get()));
+        written.and_then(|()| io.flush())?;
         self.shared.note_durable(block.counter.get(), None);
+        Ok(())
+    }
+
+    fn release(&self) -> Result<(), IoError> {
+        self.shared.lock().failure.map_or(Ok(()), Err)?;
+        self.write_block(Some(RELEASED))?;
         self.shared.base.set_lease_range(0..0);
         Ok(())
     }
@@ -54,14 +71,10 @@ impl Leased {
 impl Drop for Leased {
     fn drop(&mut self) {
         self.shared.lock().is_closing = true;
-        self.shared.changed.notify_all();
+        self.shared.closing.notify_all();
         drop(self.thread.take().map(JoinHandle::join));
         // A lease that is not released runs out, and its own host never waits for that.
-        let failure = self.shared.lock().failure;
-        if failure.is_none()
-            && self.shared.is_valid(Instant::now())
-            && let Err(error) = self.release()
-        {
+        if let Err(error) = self.release() {
             tracing::debug!("{}: its lease is left to run out: {error}", self.shared.label);
         }
     }

@@ -1,13 +1,13 @@
 //! Renewing a lease on storage that other hosts can reach.
 
-use std::sync::{Arc, MutexGuard, PoisonError};
+use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
 use bdev::IoError;
 
 use crate::Error;
 use crate::block::{Block, BlockIo};
-use crate::shared::{Shared, State};
+use crate::shared::Shared;
 use crate::timing::Timing;
 
 pub(crate) struct Heartbeat {
@@ -44,7 +44,7 @@ impl Heartbeat {
     fn sleep(&self, time: Duration) -> bool {
         let waited = self
             .shared
-            .changed
+            .closing
             .wait_timeout_while(self.shared.lock(), time, |state| !state.is_closing);
         !waited.unwrap_or_else(PoisonError::into_inner).0.is_closing
     }
@@ -59,7 +59,7 @@ impl Heartbeat {
             }
         }
         let block = {
-            let mut state = self.await_block();
+            let mut state = self.shared.await_block();
             state.is_writing = true;
             state.block.heartbeat = state.block.heartbeat.get().wrapping_add(1).into();
             state.block
@@ -72,11 +72,6 @@ impl Heartbeat {
         let is_continuous = self.last.elapsed() < self.timing.validity();
         self.last = start;
         Ok(start + if is_continuous { self.timing.validity() } else { self.timing.probation() })
-    }
-
-    fn await_block(&self) -> MutexGuard<'_, State> {
-        let waited = self.shared.changed.wait_while(self.shared.lock(), |state| state.is_writing);
-        waited.unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Fails with `Fenced` unless the storage still has our block.

@@ -28,8 +28,8 @@ pub(crate) struct Shared {
     /// The end of the right to use the storage, in nanoseconds from `epoch`.
     valid_until: AtomicU64,
     state: Mutex<State>,
-    /// Signalled when `is_closing` is set, or `is_writing` cleared.
-    pub(crate) changed: Condvar,
+    pub(crate) closing: Condvar,
+    block_is_free: Condvar,
 }
 
 pub(crate) struct State {
@@ -77,12 +77,19 @@ impl Shared {
             epoch,
             valid_until,
             state: state.into(),
-            changed: Condvar::new(),
+            closing: Condvar::new(),
+            block_is_free: Condvar::new(),
         }
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Locks the state once no one is using the block.
+    pub(crate) fn await_block(&self) -> MutexGuard<'_, State> {
+        let waited = self.block_is_free.wait_while(self.lock(), |state| state.is_writing);
+        waited.unwrap_or_else(PoisonError::into_inner)
     }
 
     #[inline]
@@ -130,9 +137,7 @@ impl Shared {
             self.record.set_written(counter);
         }
         state.is_writing = false;
-        if state.block.mode == crate::block::HELD_WITH_HEARTBEAT {
-            self.changed.notify_all();
-        }
+        self.block_is_free.notify_all();
     }
 
     pub(crate) fn note_durable(&self, counter: u64, flush_time: Option<Duration>) {

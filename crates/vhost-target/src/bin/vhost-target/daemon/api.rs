@@ -117,14 +117,24 @@ impl Handler for Api {
                 let topology = Topology::read(&topology, None).map_err(invalid)?;
                 self.change(
                     Request::Apply { topology, prune },
-                    Options { dry_run, force, consent: Consent { erase, adopt } },
+                    Options {
+                        dry_run,
+                        force,
+                        consent: Consent { erase, adopt },
+                        ..Options::default()
+                    },
                 )
                 .await
             }
             "create" | "set" | "delete" => {
                 let params: EditParams = params.parse()?;
                 let consent = Consent { erase: params.erase.clone(), adopt: params.adopt.clone() };
-                let options = Options { dry_run: params.dry_run, force: params.force, consent };
+                let options = Options {
+                    dry_run: params.dry_run,
+                    force: params.force,
+                    consent,
+                    ..Options::default()
+                };
                 self.change(params.into_request(method).map_err(invalid)?, options).await
             }
             _ => self.call_other(method, params).await,

@@ -16,7 +16,7 @@ use super::transaction::Transaction;
 use super::upgrade::Office;
 use super::upgrade::stand_by::Departure;
 use super::{guard, observe, service};
-use crate::resources::Running;
+use crate::resources::{Context, Running};
 use crate::topology::host::{self, Standing};
 use crate::topology::plan::{Action, Observed, Plan, plan};
 use crate::topology::{Id, Problem, Problems, Topology};
@@ -28,6 +28,8 @@ pub(crate) struct Options {
     /// Go ahead even if a VM is disconnected.
     pub(crate) force: bool,
     pub(crate) consent: Consent,
+    /// The daemon is starting. What is as it was saved is left to be restored, and fails alone.
+    pub(crate) is_start: bool,
 }
 
 impl Options {
@@ -116,6 +118,9 @@ impl Engine {
         let mut goal = request.goal(&current)?;
         goal.erased = Consent::resolve("erase", &options.consent.erase, &current.topology, &goal)?;
         goal.adopted = Consent::resolve("adopt", &options.consent.adopt, &current.topology, &goal)?;
+        if options.is_start {
+            goal.leave_unchanged(&current.topology);
+        }
         let absent = observe::set_aside_absent(&self.live, &mut goal);
         let (mut stale, unreachable) = observe::to_rebind(&self.live, &goal.named, options.force);
         let is_stand_in =
@@ -225,6 +230,13 @@ impl Engine {
                 running: self.shape(id).filter(|_| !action.starts()),
             },
         }));
+        for id in plan.ids(Action::starts) {
+            let resource = &desired.resources[id];
+            let (intent, stack) = (goal.intent(id), desired.stack(id));
+            let mut cx = Context { intent, stack, ..self.live.context(id, resource) };
+            cx.instances.retain(|it, _| it == id || !actions.get(it).is_some_and(|it| it.stops()));
+            problems.note(resource.check_start(&cx).map_err(|problem| problem.of(id)));
+        }
         let updated = plan.ids(|action| action == Action::Update).cloned().collect();
         problems.note(self.live.adjust(desired, &updated, |r, cx| r.check_update(cx)));
         problems.or(())

@@ -11,6 +11,7 @@ use std::thread;
 use std::time::Duration;
 
 use executor::PollMode;
+use tokio::sync::Notify;
 use vhost_target::Cores;
 
 use super::pins::Pins;
@@ -57,6 +58,8 @@ pub(crate) struct Live {
     /// For resources that ran in the last daemon, and have yet to start here.
     legacies: Mutex<BTreeMap<Id, Legacy>>,
     pub(super) reporter: Reporter,
+    /// Signalled when a resource has failed for a cause that may pass.
+    pub(super) retry_is_due: Arc<Notify>,
 }
 
 fn poll_mode(settings: &Settings) -> PollMode {
@@ -101,6 +104,7 @@ impl Live {
             pins,
             legacies: Mutex::default(),
             reporter: Reporter::default(),
+            retry_is_due: Arc::default(),
         })
     }
 
@@ -155,6 +159,7 @@ impl Live {
             pins: &self.pins,
             reporter: &self.reporter,
             intent: Intent::default(),
+            stack: Topology::default(),
             instances,
             socket: None,
             legacy: None,
@@ -164,14 +169,15 @@ impl Live {
     /// Starts a resource without making it live. Bases in `fresh` stand in for live ones.
     pub(super) fn start(
         &self,
-        (id, resource): (&Id, &Resource),
+        (id, topology): (&Id, &Topology),
         fresh: &Instances,
         intent: Intent,
         socket: Option<Arc<Socket>>,
     ) -> Result<Arc<Instance>, Problem> {
+        let (resource, stack) = (topology.find(id)?, topology.stack(id));
         let uses = resource.uses();
         let legacy = self.legacies().remove(id);
-        let mut cx = Context { intent, socket, legacy, ..self.context(id, resource) };
+        let mut cx = Context { intent, socket, legacy, stack, ..self.context(id, resource) };
         cx.instances.remove(id);
         let stand_ins = uses.iter().filter_map(|used| fresh.get_key_value(&used.base));
         cx.instances.extend(stand_ins.map(|(id, base)| (id.clone(), base.clone())));
@@ -234,7 +240,7 @@ impl Live {
             let bases = self.context(id, resource).check_bases(&resource.uses());
             let started = bases.and_then(|()| socket_for(resource, spare)).and_then(|socket| {
                 let intent = Intent::to_revive(&topology, id);
-                self.start((id, resource), &Instances::new(), intent, socket)
+                self.start((id, &topology), &Instances::new(), intent, socket)
             });
             let mut inventory = self.lock();
             inventory.locked.remove(id);
@@ -245,8 +251,13 @@ impl Live {
                     revived.push(id.clone());
                 }
                 Err(problem) => {
-                    tracing::error!("{id} has failed: {}", problem.message);
-                    inventory.locked.extend(problem.is_locked.then(|| id.clone()));
+                    if inventory.failures.get(id) != Some(&problem.message) {
+                        tracing::error!("{id} has failed: {}", problem.message);
+                    }
+                    if problem.is_locked {
+                        inventory.locked.insert(id.clone());
+                        self.retry_is_due.notify_one();
+                    }
                     inventory.failures.insert(id.clone(), problem.message);
                 }
             }

@@ -116,9 +116,7 @@ async fn serve(
     let Office { socket_dir, control, .. } = &engine.office;
     let spdk = Arc::new(Spdk::new(socket_dir.clone(), control.path(), engine.state.path()));
     let engine = Arc::new(Mutex::new(engine));
-    if !live.lock().locked.is_empty() {
-        tokio::spawn(retry::while_locked(Arc::downgrade(&engine)));
-    }
+    tokio::spawn(retry::run(Arc::downgrade(&engine), live.retry_is_due.clone()));
     let api = Api { live, engine: engine.clone(), spdk };
     let (asked, stop) = tokio::sync::oneshot::channel();
     let server = rpc::serve(listener, api, rpc::Limits::default(), async {
@@ -172,7 +170,7 @@ fn start(config: Config) -> Result<Engine, RunError> {
     let mut engine = Engine::new(live, state, Office::new(control));
     engine.office.socket_dir = config.socket_dir;
     if let Some(request) = request {
-        let options = Options { consent: config.consent, ..Options::default() };
+        let options = Options { consent: config.consent, is_start: true, ..Options::default() };
         engine.change(request, options).map_err(|error| with_hint(error, &leftovers))?;
     }
     engine.restore();

@@ -159,6 +159,15 @@ impl Goal {
         self.named.contains(id) && (is_new || self.erased.contains(id))
     }
 
+    /// Stops naming the resources of the stacks that are as in `current`.
+    pub(super) fn leave_unchanged(&mut self, current: &Topology) {
+        let desired = &self.declared.topology;
+        let differs = |id: &&Id| current.resources.get(id) != desired.resources.get(id);
+        let mut changed = &self.erased | &self.adopted;
+        changed.extend(self.named.iter().filter(differs).cloned());
+        self.named = &self.named & &desired.with_bases(&desired.with_users(&changed));
+    }
+
     /// Whether `create`, `set` or `delete` has named this very resource.
     pub(super) fn is_about(&self, id: &Id) -> bool {
         self.is_single && (self.named.contains(id) || self.deleted.as_ref() == Some(id))

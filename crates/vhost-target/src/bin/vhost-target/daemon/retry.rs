@@ -1,25 +1,26 @@
-//! Starts the saved resources whose files were still locked when the daemon started.
+//! Starts the saved resources that have failed for a cause that may pass.
 //!
-//! A daemon that was killed keeps its locks until its last I/O has ended, however slow that is.
+//! A server may be away, and a daemon that was killed keeps its locks until its last I/O has ended.
 
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Notify};
 
 use super::engine::Engine;
 use super::lingering;
 
-/// The seconds before each attempt. In all, they outlast a SCSI command with its retries.
-const PAUSES: [u64; 8] = [1, 2, 4, 8, 16, 32, 64, 128];
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 
-pub(super) async fn while_locked(engine: Weak<Mutex<Engine>>) {
-    for pause in PAUSES {
-        tokio::time::sleep(Duration::from_secs(pause)).await;
+pub(super) async fn run(engine: Weak<Mutex<Engine>>, is_due: Arc<Notify>) {
+    let mut pause = FIRST_PAUSE;
+    loop {
+        is_due.notified().await;
+        tokio::time::sleep(pause).await;
         let Some(engine) = engine.upgrade() else { return };
         let mut engine = lingering::turn(&engine).await;
-        if !tokio::task::spawn_blocking(move || engine.retry_locked()).await.unwrap_or(false) {
-            return;
-        }
+        let remains = tokio::task::spawn_blocking(move || engine.retry_locked()).await;
+        pause = if remains.unwrap_or(false) { LONGEST_PAUSE.min(2 * pause) } else { FIRST_PAUSE };
     }
 }

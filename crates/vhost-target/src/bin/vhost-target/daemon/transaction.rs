@@ -115,9 +115,9 @@ impl<'a> Transaction<'a> {
         self.live.lock().running.append(&mut self.fresh);
         self.switched = true;
         self.update(self.new)?;
-        for (id, resource) in self.starting().filter(|(id, _)| is_device(id)) {
+        for (id, _) in self.starting().filter(|(id, _)| is_device(id)) {
             let (intent, socket) = (self.goal.intent(id), self.sockets.remove(id));
-            let device = self.live.start((id, resource), &self.fresh, intent, socket);
+            let device = self.live.start((id, self.new), &self.fresh, intent, socket);
             self.live.lock().running.insert(id.clone(), device.map_err(|problem| problem.of(id))?);
         }
         // What is named may have had its file grown from outside.
@@ -141,7 +141,7 @@ impl<'a> Transaction<'a> {
             let wanted = resource.claim().map(|claim| Identity::of(claim.path));
             let same_file = held.iter().filter(|(_, file)| Some(file) == wanted.as_ref());
             let mut rivals: BTreeSet<_> = same_file.map(|&(holder, _)| holder.clone()).collect();
-            if resource.keeps_state_on_bases() {
+            if resource.keeps_state_on_bases() || self.goal.intent(id).erase {
                 let staying = &self.new.with_bases(&[id.clone()].into()) - &self.leaving;
                 rivals.extend(&self.old.with_users(&staying) & &self.leaving);
                 if occupies_bases(resource) && !staying.is_disjoint(&released) {
@@ -191,8 +191,13 @@ impl<'a> Transaction<'a> {
     }
 
     fn start_bases(&mut self, now: impl Fn(&Id) -> bool) -> Result<(), Problem> {
-        for (id, resource) in self.starting().filter(|(id, _)| !is_device(id) && now(id)) {
-            let base = self.live.start((id, resource), &self.fresh, self.goal.intent(id), None);
+        let mut bases: Vec<_> =
+            self.starting().filter(|(id, _)| !is_device(id) && now(id)).collect();
+        // Erasing cannot be undone, so whatever can fail without it goes first.
+        let erasing = self.new.with_users(&self.goal.erased);
+        bases.sort_by_key(|(id, _)| erasing.contains(id));
+        for (id, _) in bases {
+            let base = self.live.start((id, self.new), &self.fresh, self.goal.intent(id), None);
             self.fresh.insert(id.clone(), base.map_err(|problem| problem.of(id))?);
         }
         Ok(())

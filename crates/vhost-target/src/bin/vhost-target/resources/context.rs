@@ -77,6 +77,8 @@ pub(crate) struct Context<'a> {
     pub(crate) pins: &'a Pins,
     pub(crate) reporter: &'a Reporter,
     pub(crate) intent: Intent,
+    /// For a resource that is starting: itself and all under it, as they are to be.
+    pub(crate) stack: Topology,
     /// Itself and its bases, those that run.
     pub(crate) instances: BTreeMap<Id, Arc<Instance>>,
     /// The socket that was bound for a device that is starting.

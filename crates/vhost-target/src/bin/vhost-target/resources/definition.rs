@@ -92,6 +92,12 @@ pub(crate) trait Definition: Spec + Any + Send + Sync {
         Vec::new()
     }
 
+    /// Refuses a start that is sure to fail, also in a dry run. Its context has the resource
+    /// if it runs, and the running bases that the change does not stop. This changes nothing.
+    fn check_start(&self, _: &Context) -> Result<(), Problem> {
+        Ok(())
+    }
+
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem>;
 
     /// The keys that [`Self::update`] can change.

@@ -44,6 +44,14 @@ impl Topology {
         self.descend(ids, |_| true)
     }
 
+    /// The part that is `id` and everything under it.
+    pub(crate) fn stack(&self, id: &Id) -> Self {
+        let ids = self.with_bases(&[id.clone()].into());
+        let found =
+            ids.into_iter().filter_map(|id| Some((id.clone(), self.resources.get(&id)?.clone())));
+        Self { resources: found.collect(), ..Self::default() }
+    }
+
     /// `ids` and everything that they cannot run without.
     pub(crate) fn with_needs(&self, ids: &BTreeSet<Id>) -> BTreeSet<Id> {
         self.descend(ids, |used| !used.optional)

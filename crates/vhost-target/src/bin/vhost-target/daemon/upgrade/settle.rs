@@ -6,13 +6,14 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bdev::{Bdev, Op, Request};
-use executor::{Executor, PollMode};
+use bdev::{Bdev, IoError, Op};
 
 use crate::daemon::live::Live;
+use crate::resources::bdev::blocking;
 use crate::topology::{Id, Problem, Topology};
 
 const PATIENCE: Duration = Duration::from_secs(60);
+const OUTAGE: Duration = Duration::from_secs(5);
 
 /// The writable disks among `ids` that are under no other. A layer flushes its own bases, and may
 /// do without one that is lost, as a mirror does.
@@ -31,22 +32,20 @@ pub(super) fn flush(live: &Live, topology: &Topology, ids: &BTreeSet<Id>) -> Res
     if ids.is_empty() {
         return Ok(());
     }
+    // A layer may read its storage as it starts, and then cannot while that is away.
+    let layers = topology
+        .filtered(|id| id.section.stores_data() && !topology.resources[id].uses().is_empty());
+    let needed = topology.with_bases(&layers.resources.into_keys().collect());
+    let is_needed: Vec<_> = ids.iter().map(|id| needed.contains(id)).collect();
     let (report, results) = mpsc::channel();
     // Not joined, since it may hang with its storage.
     let flusher = thread::Builder::new().name("settle".into()).spawn(move || {
-        let Ok(mut executor) = Executor::new(PollMode::Adaptive) else { return };
-        let local = executor.local().clone();
-        executor.block_on(async move {
-            for disk in disks {
-                let mut flush = Request::new();
-                flush.prepare(Op::Flush, 0);
-                let result = bdev::execute(&local, &*disk, flush).await.result();
-                drop(disk);
-                if report.send(result).is_err() {
-                    break;
-                }
-            }
-        });
+        let deadline = Instant::now() + OUTAGE;
+        let mut results = disks
+            .into_iter()
+            .zip(is_needed)
+            .map(|(disk, is_needed)| flush_one(disk, is_needed, deadline));
+        results.try_for_each(|result| report.send(result))
     });
     flusher.map_err(Problem::from_error)?;
     ids.iter().try_for_each(|id| {
@@ -55,8 +54,25 @@ pub(super) fn flush(live: &Live, topology: &Topology, ids: &BTreeSet<Id>) -> Res
             Ok(Err(error)) => format!("it cannot be flushed: {error}"),
             Err(_) => "its flush does not end".to_owned(),
         };
-        Err(Problem::new(cause, "mend its storage, or delete it, and try again").of(id))
+        Err(Problem::new(cause, "bring its storage back, and try again").of(id))
     })
+}
+
+/// What cannot be flushed for a cause that passes is kept for the next daemon. If that one needs
+/// to reach the storage, an outage is waited for until `deadline`.
+fn flush_one(disk: Arc<dyn Bdev>, is_needed: bool, deadline: Instant) -> Result<(), IoError> {
+    loop {
+        let reached = if disk.is_reachable() { Ok(()) } else { Err(IoError::Unavailable) };
+        match reached.and_then(|()| blocking::run(&disk, Op::Flush, 0)) {
+            Err(error) if error == IoError::NoSpace || error.is_transient() && !is_needed => {
+                return Ok(());
+            }
+            Err(error) if error.is_transient() && Instant::now() < deadline => {
+                thread::sleep(OUTAGE / 50)
+            }
+            result => return result,
+        }
+    }
 }
 
 /// Waits for what resources do by themselves, such as once their devices are closed. A lock that

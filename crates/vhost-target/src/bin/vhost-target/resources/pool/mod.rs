@@ -79,6 +79,7 @@ impl From<Error> for Problem {
 
 pub(crate) struct OpenPool {
     pub(crate) pool: Pool,
+    lease: Option<Arc<lease::Leased>>,
     /// The volumes that a bdev stands for, by identity.
     taken: Mutex<HashMap<u128, Weak<Volume>>>,
 }
@@ -125,10 +126,14 @@ impl Definition for PoolSpec {
         true
     }
 
+    fn check_start(&self, cx: &Context) -> Result<(), Problem> {
+        self.check_base(cx).map_err(|problem| problem.under("base"))
+    }
+
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
-        let pool = self.open(cx).map_err(|problem| problem.under("base"))?;
+        let (pool, lease) = self.open(cx).map_err(|problem| problem.under("base"))?;
         self.tune(&pool)?;
-        Ok(Box::new(OpenPool { pool, taken: Mutex::default() }))
+        Ok(Box::new(OpenPool { pool, lease, taken: Mutex::default() }))
     }
 
     fn can_become(&self, next: &Resource, _: &Context) -> bool {
@@ -171,6 +176,8 @@ impl Running for OpenPool {
     fn warnings(&self) -> Vec<String> {
         let (usage, remedy) = (self.pool.usage(), "grow its base, or delete or discard something");
         let mut warnings = Vec::from_iter(usage.failure.map(|it| Error::Failed(it).to_string()));
+        let lapse = self.lease.as_ref().and_then(|lease| lease.failure());
+        warnings.extend(lapse.map(|why| format!("it has no lease on its base: {why}")));
         if usage.is_low {
             let (percent, free) = (usage.percent(), Size(usage.free));
             warnings.push(format!("it is {percent}% full, with {free} free; {remedy}"));

@@ -1,46 +1,126 @@
-//! Opening the pool that is meant, or making a new one.
+//! Opening the pool that is meant, as its only writer, or making a new one.
 
-use lvol::{Contents, Pool};
+use std::sync::Arc;
+
+use bdev::{Bdev, IoError};
+use lease::Leased;
+use lvol::{Contents, Error, Pool};
+use serde::{Deserialize, Serialize};
 
 use super::PoolSpec;
 use crate::resources::{Context, Intent};
 use crate::topology::Problem;
 
+/// Between the two superblocks, where a pool stores nothing.
+const LEASE_OFFSET: u64 = 32 << 10;
+
+#[derive(Deserialize, Serialize)]
+struct Pin {
+    pool: String,
+}
+
 impl PoolSpec {
-    pub(super) fn open(&self, cx: &Context) -> Result<Pool, Problem> {
-        let (base, Intent { may_create, is_known, force, erase, .. }) =
-            (cx.bdev(&self.base)?, cx.intent);
+    /// Returns the pool with its lease, which one on RAM does not need.
+    pub(super) fn open(&self, cx: &Context) -> Result<(Pool, Option<Arc<Leased>>), Problem> {
+        let base = cx.bdev(&self.base)?;
         let mut options = Pool::options().label(cx.id.to_string());
         if let Some(size) = self.cluster_size {
             options = options.cluster_size(size.0);
         }
-        if !cx.intent.is_volatile {
-            options = options.journal_dir(cx.state_dir);
+        lease::clear_fence(&base);
+        if !base.is_reachable() {
+            return Err(self.lease_problem(IoError::Unavailable.into()));
         }
-        let pinned = cx.pinned::<String>();
-        let name = self.base.as_str();
-        let pool = match lvol::probe(&*base)? {
-            Contents::Pool(uuid) if pinned.is_some_and(|it| it != uuid.to_string()) => {
-                return Err(Problem::new(
-                    format_args!("{name:?} holds another pool"),
-                    "put its storage back",
-                ));
-            }
-            Contents::Pool(_) => options.open(base)?,
-            _ if force || erase => options.overwrite(base)?,
-            Contents::Blank if may_create && !is_known => options.create(base)?,
-            Contents::Other(what) => {
-                let cause = format!("{name:?} holds {what}, which is left untouched");
-                return Err(Problem::new(cause, "use a blank bdev, or --force to destroy that"));
-            }
-            _ => {
-                let cause = format!("the pool was on {name:?}, which is now blank");
-                let remedy =
-                    "put its storage back, or make an empty one with `set pool NAME --force`";
-                return Err(Problem::new(cause, remedy));
+        let (uuid, is_new) = match self.find(&base, cx)? {
+            Some(uuid) => (uuid, false),
+            None => {
+                let unused = lease::Options::new(LEASE_OFFSET, [0; 16]).label(cx.id.to_string());
+                unused
+                    .adopt(cx.intent.adopt)
+                    .check_unused(&base)
+                    .map_err(|it| self.lease_problem(it))?;
+                (
+                    options.clone().overwrite(base.clone()).map_err(pool_problem)?.uuid().as_u128(),
+                    true,
+                )
             }
         };
-        cx.pin(pool.uuid().to_string());
-        Ok(pool)
+        if cx.intent.is_volatile {
+            return Ok((options.open(base)?, None));
+        }
+
+        let record = format!("lease-{}-{uuid:032x}", cx.id.name.abbreviated(64));
+        let lease = lease::Options::new(LEASE_OFFSET, uuid.to_be_bytes())
+            .record(cx.state_dir.join(record))
+            .label(cx.id.to_string())
+            .known(cx.intent.is_known && !is_new)
+            .adopt(cx.intent.adopt);
+        let leased = lease.acquire(base).map_err(|error| self.lease_problem(error))?;
+        options = options.journal_dir(cx.state_dir).discard_journal(leased.has_lost_writes());
+        let pool = options.open(leased.clone()).map_err(pool_problem)?;
+        if pool.uuid().as_u128() != uuid {
+            let cause = format!("another daemon has just made a pool on {:?}", self.base.as_str());
+            return Err(Problem::new(cause, "give each its own storage"));
+        }
+        leased.clear_lost_writes();
+        cx.pin(Pin { pool: format!("{uuid:032x}") });
+        Ok((pool, Some(leased)))
     }
+
+    /// Refuses a base that is running, and on which the pool could be neither opened nor made.
+    pub(super) fn check_base(&self, cx: &Context) -> Result<(), Problem> {
+        let base = cx.bdev(&self.base).ok().filter(|base| !base.is_remote());
+        base.map_or(Ok(()), |base| self.find(&base, cx).map(drop))
+    }
+
+    /// The identity of the pool to open, or `None` if one is to be made.
+    fn find(&self, base: &Arc<dyn Bdev>, cx: &Context) -> Result<Option<u128>, Problem> {
+        let Intent { may_create, is_known, force, erase, .. } = cx.intent;
+        let (name, pin) = (self.base.as_str(), cx.pinned::<Pin>());
+        let contents = match lvol::probe(&**base) {
+            Err(error) if erase && !matches!(error, Error::Io { .. } | Error::Start(_)) => {
+                return Ok(None);
+            }
+            probed => probed.map_err(pool_problem)?,
+        };
+        let (cause, remedy) = match contents {
+            Contents::Pool(uuid) if pin.is_none_or(|it| it.pool == uuid.simple().to_string()) => {
+                return Ok(Some(uuid.as_u128()));
+            }
+            _ if erase => return Ok(None),
+            Contents::Pool(uuid) => (
+                format!("{name:?} now holds another pool, {uuid}"),
+                "put its own storage back, or give --adopt with its name if that pool is meant",
+            ),
+            _ if force => return Ok(None),
+            Contents::Blank if may_create && !is_known => return Ok(None),
+            Contents::Other(what) => (
+                format!("{name:?} holds {what}, which is left untouched"),
+                if is_known {
+                    "check its path and its key"
+                } else {
+                    "check its path, or use a blank bdev"
+                },
+            ),
+            _ => (format!("the pool was on {name:?}, which is now blank"), "put its storage back"),
+        };
+        Err(Problem::new(cause, remedy))
+    }
+
+    fn lease_problem(&self, error: lease::Error) -> Problem {
+        use lease::Error::{AlreadyOpen, Io, NotClosed, Older};
+        let other_remedy = match error {
+            Older => ", or give --adopt with the pool's name to go on from this one",
+            NotClosed { .. } => ", or give --adopt with the pool's name if that daemon is gone",
+            _ => "",
+        };
+        let message = format!("{:?} {error}{other_remedy}", self.base.as_str());
+        let may_pass = matches!(error, AlreadyOpen) || matches!(error, Io(it) if it.is_transient());
+        Problem { is_locked: may_pass, ..Problem::from_error(message) }
+    }
+}
+
+fn pool_problem(error: Error) -> Problem {
+    let may_pass = matches!(error, Error::Io { cause, .. } if cause.is_transient());
+    Problem { is_locked: may_pass, ..error.into() }
 }
