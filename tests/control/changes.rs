@@ -89,14 +89,14 @@ fn a_ram_disk_outlives_its_device_and_once_written_is_replaced_only_by_force() {
     daemon.ok("set bdev ram --size 2M");
     daemon.attach("vda.sock").fill(1).unwrap();
     daemon.await_connected("vda", false);
-    assert_says(&daemon.refused("set bdev ram --size 1M"), &["bdev.ram", "written", "--force"]);
+    assert_says(&daemon.refused("set bdev ram --size 1M"), &["bdev.ram", "would drop", "written"]);
 
     daemon.ok("delete blk vda");
     daemon.ok("create blk again --bdev ram --socket again.sock");
     daemon.attach("again.sock").check(1).unwrap();
     daemon.ok("delete blk again --force");
     daemon.write("empty.toml", "version = 1");
-    for line in ["apply empty.toml --prune --dry-run", "delete bdev ram"] {
+    for line in ["apply empty.toml --prune --erase ram --dry-run", "delete bdev ram"] {
         assert_says(&daemon.warned(line), &["warning: bdev.ram: deleting it drops"]);
     }
 }

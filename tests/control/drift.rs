@@ -5,18 +5,15 @@ use std::fs::{self, File};
 use crate::{FILE, Operator, RAM, assert_says, start, stopped};
 
 #[test]
-fn a_known_file_is_made_anew_only_with_a_warning() {
+fn a_known_file_that_was_emptied_is_made_anew_only_with_erase() {
     let mut daemon = start(FILE);
-    assert!(!daemon.log().contains("blank"));
-    daemon.terminate().unwrap();
-    fs::remove_file(daemon.path("disk.raw")).unwrap();
-    daemon.restart().unwrap();
-    assert_says(&daemon.log(), &["WARN", "bdev.image.path", "now missing", "blank disk"]);
-
     daemon.terminate().unwrap();
     daemon.write("disk.raw", "");
-    daemon.run_without_file().unwrap();
-    assert_says(&daemon.warned("apply topology.toml"), &["warning: ", "now empty", "blank disk"]);
+    daemon.restart().unwrap();
+    assert_eq!(daemon.status()["bdev"]["image"]["state"], "failed");
+    assert_says(&daemon.refused("apply topology.toml"), &["bdev.image.path", "empty"]);
+    assert_says(&daemon.warned("apply topology.toml --erase image"), &["made afresh", "disk.raw"]);
+    daemon.attach("vdb.sock").verify(1, 10).unwrap();
 }
 
 #[test]
@@ -38,7 +35,7 @@ fn the_only_copy_of_a_file_is_closed_only_by_force_or_by_deleting_it() {
             daemon.write("disk.raw", vec![0; 1 << 20]);
         }
         let complaint = daemon.refused("set bdev image --block-size 4096 --size 1M");
-        assert_says(&complaint, &["only copy", "--force"]);
+        assert_says(&complaint, &["would drop", "only copy"]);
         daemon.attach("vdb.sock").check(1).unwrap();
         daemon.ok("delete blk vdb --force");
         assert_says(&daemon.warned("delete bdev image"), &["only copy"]);

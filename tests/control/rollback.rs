@@ -18,7 +18,10 @@ fn a_failed_apply_keeps_the_vm_and_its_ram_disk_and_takes_back_what_it_made() {
                 [blk.z]\nbdev = 'z'\nsocket = 'taken.sock'\n";
     let replaced = RAM.replace("1MiB", "2MiB") + "socket_mode = '0666'\n";
     daemon.write("next.toml", [&replaced, FILE, last].concat());
-    assert_says(&daemon.refused("apply next.toml --force"), &["blk.z.socket", "in use"]);
+    assert_says(
+        &daemon.refused("apply next.toml --force --erase ram"),
+        &["blk.z.socket", "in use"],
+    );
 
     vm.check(1).unwrap();
     assert_eq!(daemon.mode_of("vda.sock"), 0o600);
@@ -53,7 +56,7 @@ fn a_failure_at_the_very_last_step_brings_the_old_disks_back_with_their_data() {
     let disks = [RAM, FILE].concat().replace("\"1MiB\"", "\"1MiB\"\nblock_size = 4096");
     let new = FILE.replace("image", "new").replace("vdb", "new").replace("disk", "new");
     daemon.write("next.toml", format!("cores = {first_cpu}\n{disks}{new}"));
-    assert_says(&daemon.refused("apply next.toml --force"), &["cannot replace"]);
+    assert_says(&daemon.refused("apply next.toml --force --erase ram"), &["cannot replace"]);
 
     assert_eq!((daemon.ok("config"), daemon.status()["cores"][0]["cpu"].clone()), (config, cores));
     assert!(!daemon.path("new.raw").exists() && !daemon.path("new.sock").exists());

@@ -136,7 +136,10 @@ fn a_failed_resource_can_be_deleted_or_made_anew_by_its_file() {
     daemon.run_without_file().unwrap();
     daemon.ok("delete blk vdb");
     assert!(!daemon.ok("config").contains("vdb"));
-    assert_eq!(daemon.ok("apply topology.toml"), "create bdev.image\ncreate blk.vdb\n");
+    assert_eq!(
+        daemon.ok("apply topology.toml --erase image"),
+        "create bdev.image\ncreate blk.vdb\n"
+    );
     daemon.attach("vdb.sock").verify(1, 10).unwrap();
 }
 

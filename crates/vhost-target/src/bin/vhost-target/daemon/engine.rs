@@ -6,7 +6,6 @@ use std::sync::Arc;
 use bdev::Info;
 
 use super::consent::Consent;
-use super::guard::Loss;
 use super::live::{Live, Spare, check_cores, check_own_cores, end};
 use super::report::{Change, Outcome};
 use super::reporter::Reporter;
@@ -136,15 +135,13 @@ impl Engine {
         let costs = guard::assess(&self.live, &current.topology, &goal, &plan);
         let mut harms = if options.force { Vec::new() } else { costs.harms };
         let mut outcome = Outcome { changes: Change::of(&plan), warnings: Vec::new() };
-        for Loss { id, data, is_deletion } in costs.losses {
-            if goal.erased.contains(&id) || goal.is_about(&id) && (options.force || is_deletion) {
-                outcome
-                    .warnings
-                    .push(Problem::from_error(format_args!("this drops {data}")).of(&id));
-            } else {
-                let cause = format!("this change would drop {data}");
-                let remedy = "leave it as it is, or save its data and `delete` it first";
-                harms.push(Problem::new(cause, remedy).of(&id));
+        for loss in costs.losses {
+            let needs_no_erase = goal.is_about(&loss.id) || current.demo.contains(&loss.id);
+            match goal.erased.contains(&loss.id)
+                || needs_no_erase && (options.force || loss.is_deletion)
+            {
+                true => outcome.warnings.push(loss.warning()),
+                false => harms.push(loss.refusal()),
             }
         }
         outcome.warnings.extend(guard::erasures(&goal, &plan));

@@ -24,8 +24,20 @@ pub(super) struct Costs {
 /// Data that goes with a running bdev when it stops.
 pub(super) struct Loss {
     pub(super) id: Id,
-    pub(super) data: String,
+    data: String,
     pub(super) is_deletion: bool,
+}
+
+impl Loss {
+    pub(super) fn warning(&self) -> Problem {
+        let change = if self.is_deletion { "deleting" } else { "replacing" };
+        Problem::from_error(format_args!("{change} it drops {}", self.data)).of(&self.id)
+    }
+
+    pub(super) fn refusal(&self) -> Problem {
+        let cause = format!("this change would drop {}", self.data);
+        Problem::new(cause, "leave the bdev as it is, or copy its data out first").of(&self.id)
+    }
 }
 
 /// A bdev that has or wants a file, with that file.

@@ -136,19 +136,21 @@ impl Request {
             })
         };
         goal.known = current.topology.resources.keys().filter(is_known).cloned().collect();
-        goal.has_had_file = with_known_files(&current.topology, &goal.declared.topology);
+        goal.has_had_file = with_known_files(&current.topology, &goal.declared.topology, is_single);
         Ok(goal)
     }
 }
 
-fn with_known_files(current: &Topology, desired: &Topology) -> BTreeSet<Id> {
+/// A new path counts as a mistyped one, unless `create` or `set` has given it with a size.
+fn with_known_files(current: &Topology, desired: &Topology, is_single: bool) -> BTreeSet<Id> {
     let files = |topology: &'_ Topology| -> BTreeMap<Id, PathBuf> {
         let stored = topology.resources.iter().filter(|(id, _)| id.section.stores_data());
         stored.filter_map(|(id, it)| Some((id.clone(), it.claim()?.path.to_owned()))).collect()
     };
     let before = files(current);
     let paths: BTreeSet<_> = before.values().collect();
-    let is_known = |(id, path): &(Id, PathBuf)| before.contains_key(id) || paths.contains(path);
+    let is_known =
+        |(id, path): &(Id, PathBuf)| !is_single && before.contains_key(id) || paths.contains(path);
     files(desired).into_iter().filter(is_known).map(|(id, _)| id).collect()
 }
 
@@ -323,7 +325,7 @@ mod tests {
 
     #[test]
     fn a_bdev_that_has_had_a_file_gets_a_blank_one_only_if_it_is_erased() {
-        for keys in [json!({ "path": "/typo", "size": "1M" }), json!({}), json!({ "size": "2M" })] {
+        for keys in [json!({ "path": "/typo" }), json!({}), json!({ "size": "2M" })] {
             let mut goal = set(keys).unwrap();
             assert!(!goal.may_create(&id("bdev.a")));
             goal.erased.insert(id("bdev.a"));

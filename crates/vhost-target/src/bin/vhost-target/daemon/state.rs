@@ -113,53 +113,69 @@ impl StateDir {
     }
 }
 
-/// The next version of a file, which is on the disk and counts only once it is committed.
+/// The next version of a file, as `NAME.new`, which is forgotten unless it is committed.
 ///
-/// It is written over the version before the last, which is kept as `NAME.new` for its space. So a
-/// full filesystem cannot prevent the deletion that would make room.
+/// It is written over an earlier version, which is kept as `NAME.spare` for its space. So a full
+/// filesystem cannot prevent the deletion that would make room.
 pub(crate) struct Staged {
     path: PathBuf,
-    spare: PathBuf,
+    new: PathBuf,
     len: u64,
 }
 
 impl Staged {
-    pub(super) fn write(path: &Path, json: &Json) -> Result<Self, StateError> {
-        let (spare, text) = (path.with_added_extension("new"), format!("{json:#}\n"));
-        let len = text.len() as u64;
+    pub(crate) fn write(path: &Path, json: &Json) -> Result<Self, StateError> {
+        let (new, text) = (path.with_added_extension("new"), format!("{json:#}\n"));
+        let staged = Self { path: path.to_owned(), new, len: text.len() as u64 };
+        if is_plain_file(&staged.spare()) {
+            // Without the spare, a new file is made.
+            let _ = renameat_with(CWD, staged.spare(), CWD, &staged.new, RenameFlags::NOREPLACE);
+        }
         let write = |mut file: File| {
             file.write_all(text.as_bytes())?;
-            file.set_len(len)?;
+            file.set_len(staged.len)?;
             file.sync_all()
         };
-        // A link that an operator made to an earlier version must keep that version.
-        if fs::symlink_metadata(&spare).is_ok_and(|it| it.is_symlink() || it.nlink() > 1) {
-            fs::remove_file(&spare).map_err(failed("remove", &spare))?;
-        }
-        private_file().open(&spare).and_then(write).map_err(failed("write", &spare))?;
-        Ok(Self { path: path.to_owned(), spare, len })
+        private_file().open(&staged.new).and_then(write).map_err(failed("write", &staged.new))?;
+        Ok(staged)
+    }
+
+    fn spare(&self) -> PathBuf {
+        self.path.with_added_extension("spare")
     }
 
     /// Replaces the file in one step. After an error it is as before, as far as the disk allows.
     pub(crate) fn commit(self) -> Result<(), StateError> {
-        let exchange = || renameat_with(CWD, &self.spare, CWD, &self.path, RenameFlags::EXCHANGE);
-        let is_exchanged = exchange().is_ok();
+        let exchange = || renameat_with(CWD, &self.new, CWD, &self.path, RenameFlags::EXCHANGE);
+        let is_exchanged = is_plain_file(&self.path) && exchange().is_ok();
         if !is_exchanged {
-            fs::rename(&self.spare, &self.path).map_err(failed("replace", &self.path))?;
+            fs::rename(&self.new, &self.path).map_err(failed("replace", &self.path))?;
         }
         let folder = self.path.parent().unwrap_or(&self.path);
-        if let Err(error) = sync_folder(folder) {
+        sync_folder(folder).map_err(failed("sync", folder)).inspect_err(|_| {
             if !is_exchanged || exchange().is_err() {
                 tracing::error!("a refused change may remain in {:?}", self.path);
             }
-            return Err(failed("sync", folder)(error));
-        }
-        // Without this room, the next version is merely written as any file is.
-        if let Ok(spare) = private_file().open(&self.spare) {
+        })
+    }
+}
+
+impl Drop for Staged {
+    /// If any of this fails, the next version is merely written as any file is.
+    fn drop(&mut self) {
+        let _ = match is_plain_file(&self.new) {
+            true => fs::rename(&self.new, self.spare()),
+            false => fs::remove_file(&self.new),
+        };
+        if let Ok(spare) = private_file().open(self.spare()) {
             let _ = fallocate(spare, FallocateFlags::KEEP_SIZE, 0, self.len + SPARE_BYTES);
         }
-        Ok(())
     }
+}
+
+/// Whether it is a regular file with no other name, which could be an operator's backup.
+fn is_plain_file(path: &Path) -> bool {
+    fs::symlink_metadata(path).is_ok_and(|file| file.is_file() && file.nlink() == 1)
 }
 
 fn private_file() -> fs::OpenOptions {
