@@ -35,7 +35,7 @@ fn the_only_copy_of_a_file_is_closed_only_by_force_or_by_deleting_it() {
             daemon.write("disk.raw", vec![0; 1 << 20]);
         }
         let complaint = daemon.refused("set bdev image --block-size 4096 --size 1M");
-        assert_says(&complaint, &["would drop", "only copy"]);
+        assert_says(&complaint, &[if is_replaced { "the only copy" } else { "does not exist" }]);
         daemon.attach("vdb.sock").check(1).unwrap();
         daemon.ok("delete blk vdb --force");
         assert_says(&daemon.warned("delete bdev image"), &["only copy"]);

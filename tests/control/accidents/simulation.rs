@@ -1,1 +1,0 @@
-//! Commands and accidents at random, under verified I/O.
