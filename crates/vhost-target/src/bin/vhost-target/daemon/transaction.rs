@@ -141,6 +141,10 @@ impl<'a> Transaction<'a> {
             let wanted = resource.claim().map(|claim| Identity::of(claim.path));
             let same_file = held.iter().filter(|(_, file)| Some(file) == wanted.as_ref());
             let mut rivals: BTreeSet<_> = same_file.map(|&(holder, _)| holder.clone()).collect();
+            if resource.is_remote() && self.leaving.contains(id) {
+                // It hands its unflushed writes on through the state directory.
+                rivals.insert(id.clone());
+            }
             if resource.keeps_state_on_bases() || self.goal.intent(id).erase {
                 let staying = &self.new.with_bases(&[id.clone()].into()) - &self.leaving;
                 rivals.extend(&self.old.with_users(&staying) & &self.leaving);
