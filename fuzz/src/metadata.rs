@@ -116,7 +116,7 @@ fn luks2(json: &[u8]) {
     User::new(&*base, false).write(0, &header).unwrap();
     // With a passphrase, the input would choose how long the key takes to derive.
     let key = [[1; 32], [2; 32]].concat();
-    if let Ok(disk) = Crypt::options().reopen_luks2(base.clone(), &key) {
+    if let Ok(disk) = Crypt::options().reopen_luks(base.clone(), &key) {
         assert!(disk.info().size() <= SIZE as u64);
         exercise(&disk);
         assert!(User::new(&*base, false).read(0, COPY).unwrap() == header);

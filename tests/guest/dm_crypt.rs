@@ -6,7 +6,8 @@ use rig::{Cryptsetup, Daemon};
 
 use crate::{BINARY, Ring, guest};
 
-const LEN: usize = 256 << 10;
+/// A new volume on a base of twice this size has this much data.
+const LEN: usize = 512 << 10;
 const XTS: &str = "aes-xts-plain64";
 const CBC: &str = "aes-cbc-essiv:sha256";
 
@@ -54,6 +55,11 @@ fn cases(cryptsetup: &Cryptsetup) -> Vec<Case> {
         // With no key file, cryptsetup takes a line from its input.
         cases.push(Case { name, keys: format!("format = 'luks2', {keys}"), arguments: "".into() });
     }
+    // These two are blank, and the daemon makes their volumes.
+    for (nth, keys) in ["", &format!(", cipher = '{CBC}', sector_size = 4096")].iter().enumerate() {
+        let keys = format!("format = 'luks2', key_file = 'key512'{keys}");
+        cases.push(Case { name: format!("made{nth}"), keys, arguments: "-d /key512".into() });
+    }
     cases
 }
 
@@ -85,7 +91,8 @@ fn dm_crypt_reads_what_we_wrote_and_we_read_what_it_wrote() {
     let cases = cases(&Cryptsetup::new(daemon.dir()).unwrap());
     for Case { name, .. } in &cases {
         if !daemon.path(name).exists() {
-            std::fs::write(daemon.path(name), vec![0; LEN]).unwrap();
+            let len = if name.starts_with("made") { 2 * LEN } else { LEN };
+            std::fs::write(daemon.path(name), vec![0; len]).unwrap();
         }
         guest.disk(name, &daemon.path(format!("{name}.sock")), &[], &[]);
     }

@@ -9,7 +9,7 @@
 //! | [`Ram`] | Memory |
 //! | [`File`] | A raw file or block device, buffered or direct |
 //! | [`Split`] | A range of another device |
-//! | [`Crypt`] | Another device, encrypted as by dm-crypt; with the `luks2` feature, a LUKS2 volume |
+//! | [`Crypt`] | Another device, encrypted as by dm-crypt; with the `luks2` feature, a LUKS volume |
 //! | [`Faulty`] | Another device, with errors and stalls on demand |
 //!
 //! A back end implements the two traits, and wraps its channel with [`checked()`] so that it sees
@@ -67,7 +67,7 @@ mod split;
 pub use blocking::Blocking;
 pub use channel::{Bdev, Channel, Opening};
 pub use checked::checked;
-pub use crypt::{Cipher, Crypt, CryptError, CryptOptions};
+pub use crypt::{Cipher, Crypt, CryptError, CryptOptions, Inspector, Luks, Scan};
 pub use error::{IoError, OpenError};
 pub use execute::execute;
 pub use extent::Extent;

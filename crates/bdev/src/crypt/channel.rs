@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use super::Crypt;
+use super::first_write::FirstWrite;
 use super::key::SectorKey;
 use super::piece::Piece;
 use crate::{Bdev, Channel, IoError, Op, Opening, Request};
@@ -71,6 +72,8 @@ pub(super) struct CryptChannel {
     base: Box<dyn Channel>,
     key: Arc<SectorKey>,
     discard: bool,
+    /// `None` once this channel has seen a write become durable.
+    first_write: Option<Arc<FirstWrite>>,
     jobs: Vec<Job>,
     free_jobs: Vec<usize>,
     pieces: Vec<Piece>,
@@ -103,6 +106,7 @@ impl CryptChannel {
             base: crypt.data.open(&Opening::new(opening.local(), opening.waker(), children))?,
             key: crypt.key.clone(),
             discard: crypt.discard,
+            first_write: Some(crypt.first_write.clone()),
             jobs: Vec::with_capacity(depth),
             free_jobs: Vec::with_capacity(depth),
             pieces: Vec::new(),
@@ -172,6 +176,8 @@ impl CryptChannel {
             if child.op() == Op::Read && child.result().is_ok() {
                 piece.deliver(&self.key);
                 spent += child.size();
+            } else if self.first_write.as_ref().is_some_and(|first| first.note(child)) {
+                self.first_write = None;
             }
             self.release(piece.job, child.result(), done);
             count += 1;

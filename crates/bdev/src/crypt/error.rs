@@ -19,12 +19,14 @@ pub enum CryptError {
     IvOffset(u64),
     #[error(
         "the base has a LUKS header, which writing to it as a plain device would destroy; \
-         open it as LUKS2, or erase the header with `wipefs --all`"
+         open it as LUKS"
     )]
     NotPlain,
-    #[error("the base has no LUKS2 header; check the base, or run `cryptsetup luksFormat` on it")]
+    #[error("the base has no LUKS header; check that it is the right one")]
     NotLuks,
-    #[error("the LUKS2 header is damaged: {0}; try `cryptsetup repair`, or restore a backup of it")]
+    #[error("the making of a LUKS2 volume on the base was interrupted; create the volume again")]
+    Unfinished,
+    #[error("the LUKS header is damaged: {0}; try `cryptsetup repair`, or restore a backup of it")]
     Damaged(String),
     #[error("{what} is not supported; {remedy}")]
     #[non_exhaustive]
@@ -38,6 +40,10 @@ pub enum CryptError {
     Keyslot { slot: u8, cause: Box<Self> },
     #[error("cannot read the base: {0}; check its storage")]
     Read(#[from] IoError),
+    #[error("cannot write to the base: {0}; check its storage")]
+    Write(IoError),
+    #[error("cannot get random bytes for a key: {0}; allow the getrandom system call")]
+    Random(std::io::Error),
     #[error(transparent)]
     Shape(#[from] OpenError),
 }

@@ -24,9 +24,24 @@ pub enum Cipher {
     AesXtsPlain64,
     /// `aes-cbc-essiv:sha256`.
     AesCbcEssivSha256,
+    /// `aes-xts-plain`, whose IVs repeat after 2 TiB. It is for volumes that exist.
+    AesXtsPlain,
+    /// `aes-cbc-plain64`, whose IVs can be predicted. It is for volumes that exist.
+    AesCbcPlain64,
+    /// `aes-cbc-plain`, which has both weaknesses. It is for volumes that exist.
+    AesCbcPlain,
 }
 
 impl Cipher {
+    #[cfg(feature = "luks2")]
+    pub(super) const ALL: [Self; 5] = [
+        Self::AesXtsPlain64,
+        Self::AesCbcEssivSha256,
+        Self::AesXtsPlain,
+        Self::AesCbcPlain64,
+        Self::AesCbcPlain,
+    ];
+
     /// Checks that it takes a key of `len` bytes.
     #[doc(hidden)]
     pub fn check_key_length(self, len: usize) -> Result<(), CryptError> {
@@ -36,8 +51,8 @@ impl Cipher {
 
     pub(super) fn key_lengths(self) -> [usize; 3] {
         match self {
-            Self::AesXtsPlain64 => [32, 48, 64],
-            Self::AesCbcEssivSha256 => [16, 24, 32],
+            Self::AesXtsPlain64 | Self::AesXtsPlain => [32, 48, 64],
+            Self::AesCbcEssivSha256 | Self::AesCbcPlain64 | Self::AesCbcPlain => [16, 24, 32],
         }
     }
 }
@@ -47,6 +62,9 @@ impl fmt::Display for Cipher {
         f.write_str(match self {
             Self::AesXtsPlain64 => "aes-xts-plain64",
             Self::AesCbcEssivSha256 => "aes-cbc-essiv:sha256",
+            Self::AesXtsPlain => "aes-xts-plain",
+            Self::AesCbcPlain64 => "aes-cbc-plain64",
+            Self::AesCbcPlain => "aes-cbc-plain",
         })
     }
 }
@@ -129,12 +147,28 @@ impl<'a> Run<'a> {
 #[derive(Debug)]
 enum Keys {
     Xts(XtsKey, Sectors),
-    Essiv { data: AesKey, iv: AesKey },
+    /// Sector numbers are cut to 32 bits, so a run cannot be counted through.
+    Xts32(XtsKey, Sectors),
+    Cbc {
+        data: AesKey,
+        iv: CbcIv,
+    },
 }
+
+/// How a sector's number becomes its IV.
+#[derive(Debug)]
+enum CbcIv {
+    Essiv(Box<AesKey>),
+    /// These bits of the number are the IV.
+    Plain(u64),
+}
+
+const LOW_32_BITS: u64 = u32::MAX as u64;
 
 /// Expanded keys, which are zeroised when dropped and never printed.
 #[derive(Debug)]
 pub(super) struct SectorKey {
+    cipher: Cipher,
     keys: Keys,
     layout: Layout,
 }
@@ -154,30 +188,41 @@ impl SectorKey {
             return Err(CryptError::Unsupported { what, remedy: "give a smaller one" });
         }
         let expand = || {
+            let sectors = Sectors::new(layout.sector_size.bytes() as usize)?;
+            let cbc = |iv| AesKey::new(key).map(|data| Keys::Cbc { data, iv });
             Ok(match cipher {
                 Cipher::AesXtsPlain64 => {
-                    let sectors = Sectors::new(layout.sector_size.bytes() as usize)?;
                     let step = layout.units_per_sector() >> layout.shift();
                     Keys::Xts(XtsKey::new(key)?, sectors.step_by(step))
                 }
                 Cipher::AesCbcEssivSha256 => {
                     let salt = Zeroizing::new(<[u8; 32]>::from(Sha256::digest(key)));
-                    Keys::Essiv { data: AesKey::new(key)?, iv: AesKey::new(&*salt)? }
+                    cbc(CbcIv::Essiv(AesKey::new(&*salt)?.into()))?
                 }
+                Cipher::AesXtsPlain => Keys::Xts32(XtsKey::new(key)?, sectors),
+                Cipher::AesCbcPlain64 => cbc(CbcIv::Plain(u64::MAX))?,
+                Cipher::AesCbcPlain => cbc(CbcIv::Plain(LOW_32_BITS))?,
             })
         };
         let keys = expand().map_err(|error| match error {
             mbuf_crypto::Error::WeakKey => CryptError::WeakKey,
             _ => CryptError::KeyLength { cipher, len: key.len() },
         })?;
-        Ok(Self { keys, layout })
+        Ok(Self { cipher, keys, layout })
     }
 
     pub(super) fn cipher(&self) -> Cipher {
-        match self.keys {
-            Keys::Xts(..) => Cipher::AesXtsPlain64,
-            Keys::Essiv { .. } => Cipher::AesCbcEssivSha256,
-        }
+        self.cipher
+    }
+
+    /// Says in words all that decides the ciphertext, apart from the key.
+    pub(super) fn settings(&self) -> String {
+        let (layout, size) = (self.layout, self.sector_size().bytes());
+        let unit = IV_UNIT << layout.shift();
+        format!(
+            "{} with {size}-byte sectors, and IVs that count units of {unit} bytes from offset {}",
+            self.cipher, layout.iv_offset
+        )
     }
 
     #[inline]
@@ -193,7 +238,11 @@ impl SectorKey {
                 let sectors = sectors.starting_at(self.layout.number(run.offset));
                 key.encrypt(sectors, run.data()).expect(WHOLE);
             }),
-            Keys::Essiv { data, iv } => batch(
+            Keys::Xts32(key, sectors) => (runs.flat_map(|run| self.with_short_numbers(run)))
+                .for_each(|(number, sector)| {
+                    key.encrypt(sectors.starting_at(number), sector.data()).expect(WHOLE);
+                }),
+            Keys::Cbc { data, iv } => batch(
                 runs.flat_map(|run| self.with_ivs(iv, run))
                     .map(|(iv, sector)| CbcEncrypt::new(data, iv, sector.data()).expect(WHOLE)),
             ),
@@ -213,25 +262,34 @@ impl SectorKey {
                 let sectors = sectors.starting_at(self.layout.number(run.offset));
                 key.decrypt(sectors.prefetching(distance), run.data()).expect(WHOLE);
             }
-            Keys::Essiv { data, iv } => self.with_ivs(iv, run).for_each(|(iv, sector)| {
+            Keys::Xts32(key, sectors) => {
+                self.with_short_numbers(run).for_each(|(number, sector)| {
+                    key.decrypt(sectors.starting_at(number), sector.data()).expect(WHOLE);
+                })
+            }
+            Keys::Cbc { data, iv } => self.with_ivs(iv, run).for_each(|(iv, sector)| {
                 data.decrypt_cbc(iv, sector.data()).expect(WHOLE);
             }),
         }
     }
 
-    /// Each sector, with its number encrypted under `key`.
+    fn with_short_numbers<'a>(&self, run: Run<'a>) -> impl Iterator<Item = (u64, Run<'a>)> {
+        let sectors = run.chunks(self.sector_size().bytes() as usize);
+        sectors.map(|sector| (self.layout.number(sector.offset) & LOW_32_BITS, sector))
+    }
+
+    /// Each sector, with its IV.
     #[inline]
-    fn with_ivs<'a>(
-        &self,
-        key: &AesKey,
-        run: Run<'a>,
-    ) -> impl Iterator<Item = ([u8; 16], Run<'a>)> {
+    fn with_ivs<'a>(&self, iv: &CbcIv, run: Run<'a>) -> impl Iterator<Item = ([u8; 16], Run<'a>)> {
         let (layout, size) = (self.layout, self.sector_size().bytes() as usize);
+        let bits = if let CbcIv::Plain(bits) = iv { *bits } else { u64::MAX };
         run.chunks(IV_GROUP * size).flat_map(move |group| {
             let mut ivs: [_; IV_GROUP] = std::array::from_fn(|nth| {
-                u128::from(layout.number(group.offset + (nth * size) as u64)).to_le_bytes()
+                u128::from(layout.number(group.offset + (nth * size) as u64) & bits).to_le_bytes()
             });
-            key.encrypt_blocks(&mut ivs[..group.len.div_ceil(size)]);
+            if let CbcIv::Essiv(key) = iv {
+                key.encrypt_blocks(&mut ivs[..group.len.div_ceil(size)]);
+            }
             ivs.into_iter().zip(group.chunks(size))
         })
     }

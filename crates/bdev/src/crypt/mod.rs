@@ -2,22 +2,25 @@
 
 mod channel;
 mod error;
+mod first_write;
 mod in_memory;
 mod inspect;
 mod key;
 #[cfg(feature = "luks2")]
-mod luks2;
+mod luks;
 mod piece;
 
 use std::sync::Arc;
 use std::{fmt, io};
 
+use sha2::{Digest, Sha256};
 use zeroize::Zeroizing;
 
 use self::channel::CryptChannel;
 pub use self::error::CryptError;
+use self::first_write::FirstWrite;
 use self::in_memory::InMemory;
-use self::inspect::Inspector;
+pub use self::inspect::{Inspector, Scan};
 pub use self::key::Cipher;
 use self::key::{Layout, SectorKey};
 use crate::{Bdev, BlockSize, Channel, Info, OpenError, Opening, Shape, Split, checked};
@@ -44,8 +47,29 @@ pub struct Crypt {
     key: Arc<SectorKey>,
     volume_key: VolumeKey,
     discard: bool,
-    header_is_damaged: bool,
+    luks: Option<Luks>,
+    /// What it adds to its base's identity: its UUID, or for a plain device its key and settings.
+    id: u64,
+    first_write: Arc<FirstWrite>,
     shape: Shape,
+}
+
+/// What a header says of a LUKS volume.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Luks {
+    /// 1 or 2.
+    pub version: u8,
+    /// As `cryptsetup luksUUID` prints it, though a header can hold any text here.
+    pub uuid: String,
+    /// Whether one of the two copies of a LUKS2 header is unusable.
+    pub is_damaged: bool,
+}
+
+/// The start of the SHA-256 of `parts`.
+fn digest(parts: &[&[u8]]) -> u64 {
+    let digest = parts.iter().fold(Sha256::new(), Sha256::chain_update).finalize();
+    u64::from_le_bytes(std::array::from_fn(|index| digest[index]))
 }
 
 struct VolumeKey(Zeroizing<Vec<u8>>);
@@ -67,7 +91,7 @@ pub struct CryptOptions {
 }
 
 impl CryptOptions {
-    /// The unit of encryption of a plain device.
+    /// The unit of encryption of a plain device, or of a volume that is being made.
     pub fn sector_size(self, sector_size: BlockSize) -> Self {
         Self { layout: Layout { sector_size, ..self.layout }, ..self }
     }
@@ -118,10 +142,12 @@ impl Crypt {
         let shape = info.with_read_only(base.read_only()).with_granule(base.granule()).into();
         Ok(Self {
             data: Arc::new(data),
+            id: digest(&[key.settings().as_bytes(), raw_key]),
             key: Arc::new(key),
             volume_key: VolumeKey(raw_key.to_vec().into()),
             discard,
-            header_is_damaged: false,
+            luks: None,
+            first_write: Arc::default(),
             shape,
         })
     }
@@ -144,7 +170,24 @@ impl Crypt {
 
     /// Whether one of the two copies of its LUKS2 header was unusable.
     pub fn header_is_damaged(&self) -> bool {
-        self.header_is_damaged
+        self.luks.as_ref().is_some_and(|luks| luks.is_damaged)
+    }
+
+    /// What its header says, unless it is plain.
+    pub fn luks(&self) -> Option<&Luks> {
+        self.luks.as_ref()
+    }
+
+    /// Where the first write since it was opened went, if there was one.
+    #[doc(hidden)]
+    pub fn first_write(&self) -> Option<u64> {
+        self.first_write.offset()
+    }
+
+    /// Has `witness` called once, on a polling core, when a write has first become durable.
+    #[doc(hidden)]
+    pub fn on_first_durable_write(&self, witness: impl FnOnce() + Send + 'static) {
+        self.first_write.set_witness(Box::new(witness));
     }
 }
 
@@ -181,6 +224,15 @@ impl Bdev for Crypt {
         self.data.refresh()?;
         let size = whole_blocks(self.data.info().size(), self.info().block_size());
         self.shape.grow(size).map_err(io::Error::other)
+    }
+
+    fn disk_id(&self) -> Option<u64> {
+        Some(self.id ^ self.data.disk_id().unwrap_or(0))
+    }
+
+    /// The same ciphertext is other data under another key.
+    fn content_id(&self) -> Option<u64> {
+        Some(self.id ^ self.data.content_id()?)
     }
 
     fn ciphertext(&self) -> Option<Arc<dyn Bdev>> {

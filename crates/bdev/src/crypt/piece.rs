@@ -67,6 +67,7 @@ impl Piece {
         };
         child.prepare(op, self.offset);
         child.set_durable(parent.is_durable());
+        child.set_failfast(parent.is_failfast());
         Ok(covered)
     }
 

@@ -129,6 +129,23 @@ fn a_failed_read_leaves_nothing_but_plaintext_in_its_buffer() {
 }
 
 #[test]
+fn failfast_goes_down_and_a_transient_error_comes_up() {
+    let base = Arc::new(Faulty::new(ram(SIZE)));
+    let mut user = User::new(&open(base.clone(), XTS, Crypt::options().discard(true)), true);
+    let zeroes = Op::WriteZeroes { len: 1 << 20, unmap: true };
+    for error in [IoError::NoSpace, IoError::Unavailable, IoError::TimedOut] {
+        base.set_rule(move |r| r.is_failfast().then_some(Fault::Fail(error)));
+        for op in [Op::Read, Op::Write, Op::Flush, Op::Discard { len: 512 }, zeroes] {
+            let mut request = User::request(op, 0, &[1; 256 << 10]);
+            request.set_failfast(true);
+            user.submit(request);
+            assert_eq!(user.reap()[0].result(), Err(error));
+            assert!(user.run(op, 0, &[1; 256 << 10]).is_ok());
+        }
+    }
+}
+
+#[test]
 fn flushes_and_durability_reach_the_base_and_zeroing_is_a_write() {
     let base = Arc::new(Faulty::new(ram(SIZE)));
     let mut user = User::new(&open(base.clone(), XTS, Crypt::options().discard(true)), true);

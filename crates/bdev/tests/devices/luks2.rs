@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 use crate::layers::ram;
 
-const PASSPHRASE: &[u8] = b"open\0sesame\n";
+pub(crate) const PASSPHRASE: &[u8] = b"open\0sesame\n";
 const DATA: usize = Cryptsetup::DATA_OFFSET;
 const LEN: usize = 64 << 10;
 /// The size of each copy of the header, and the places of its fields.
@@ -21,25 +21,25 @@ const SEQUENCE: usize = 16;
 const CHECKSUM: usize = 448;
 const JSON: usize = 4096;
 
-struct Workshop {
+pub(crate) struct Workshop {
     cryptsetup: Cryptsetup,
     dir: TempDir,
 }
 
 impl Workshop {
-    fn new() -> Option<Self> {
+    pub(crate) fn new() -> Option<Self> {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join("key"), PASSPHRASE).unwrap();
         fs::write(dir.path().join("other"), "other").unwrap();
         Some(Self { cryptsetup: rig::require(Cryptsetup::new(dir.path()))?, dir })
     }
 
-    fn format(&self, kdf: &str, options: &str) -> Vec<u8> {
+    pub(crate) fn format(&self, kdf: &str, options: &str) -> Vec<u8> {
         self.cryptsetup.format("image", LEN, &format!("-d key {kdf} {options}")).unwrap();
         self.image()
     }
 
-    fn after(&self, line: &str) -> Vec<u8> {
+    pub(crate) fn after(&self, line: &str) -> Vec<u8> {
         self.cryptsetup.run(line).unwrap();
         self.image()
     }
@@ -49,7 +49,7 @@ impl Workshop {
     }
 }
 
-fn device(image: &[u8]) -> Arc<Ram> {
+pub(crate) fn device(image: &[u8]) -> Arc<Ram> {
     let base = ram(image.len() as u64);
     User::new(&*base, true).write(0, image).unwrap();
     base
@@ -60,7 +60,7 @@ fn open(image: &[u8], passphrase: &[u8]) -> Result<Crypt, CryptError> {
 }
 
 #[track_caller]
-fn assert_refused(image: &[u8], words: &str) {
+pub(crate) fn assert_refused(image: &[u8], words: &str) {
     let message = open(image, PASSPHRASE).unwrap_err().to_string();
     assert!(message.contains(words) && message.len() < 400, "{words:?} is not in: {message}");
 }
@@ -183,18 +183,18 @@ fn the_newer_intact_copy_of_the_header_counts() {
     }
     assert_refused(&ruined, "neither copy is intact");
     assert_refused(&ruined[..1024], "neither copy is intact");
-    assert_refused(&[0; 4096], "no LUKS2 header");
+    assert_refused(&[0; 4096], "no LUKS header");
 }
 
 #[test]
 fn what_is_not_served_is_refused_by_name() {
     let Some(shop) = Workshop::new() else { return };
     let kdf = Cryptsetup::PBKDF2;
-    assert_refused(&shop.format(kdf, "--type luks1 -s 256"), "LUKS1 is not supported");
+    shop.format(kdf, "--type luks1 -s 256");
     let converted = shop.after("convert image --type luks2");
     assert_eq!(open(&converted, PASSPHRASE).unwrap().sector_size(), BlockSize::B512);
 
-    assert_refused(&shop.format(kdf, "-c aes-cbc-plain"), "cipher \"aes-cbc-plain\" is not");
+    assert_refused(&shop.format(kdf, "-c aes-cbc-benbi"), "cipher \"aes-cbc-benbi\" is not");
     assert_refused(&shop.format(kdf, "--sector-size 1024"), "sector size of 1024 is not");
     let image = shop.format(kdf, "");
     assert_refused(&image[..DATA], "data lies past");

@@ -3,7 +3,9 @@
 mod crypt;
 mod file;
 mod layers;
+mod luks1;
 mod luks2;
+mod luks_format;
 mod memory;
 mod migratable;
 

@@ -20,7 +20,7 @@ mod retry;
 mod service;
 mod signals;
 pub(crate) mod socket;
-mod state;
+pub(crate) mod state;
 mod transaction;
 pub(crate) mod upgrade;
 

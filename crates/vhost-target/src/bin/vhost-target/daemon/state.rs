@@ -87,7 +87,12 @@ impl StateDir {
 
     /// The saved topology, if one was ever saved.
     pub(crate) fn load(&self) -> Result<Option<Topology>, StateError> {
-        let path = self.path.join(SAVED);
+        Self::load_from(&self.path)
+    }
+
+    /// The same for a directory that is not held.
+    pub(crate) fn load_from(folder: &Path) -> Result<Option<Topology>, StateError> {
+        let path = folder.join(SAVED);
         let bytes = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => {
                 return Ok(None);

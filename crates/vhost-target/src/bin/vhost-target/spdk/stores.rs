@@ -1,6 +1,6 @@
 //! The `bdev_lvol_*` methods of a volume store, which is a pool.
 
-use bdev::Op;
+use bdev::Inspector;
 use lvol::Pool;
 use nix::errno::Errno;
 use rpc::Error;
@@ -10,12 +10,10 @@ use super::args::invalid;
 use super::{Args, Call, Draft, How, Reply, Spdk, qos, refusal, volumes};
 use crate::daemon::engine::Engine;
 use crate::daemon::live::Live;
-use crate::resources::bdev::blocking;
+use crate::resources::bdev::crypt;
 use crate::resources::pool::image;
 use crate::text::list;
 use crate::topology::{Id, Name, Problem, Section};
-
-const WIPE_STEP: u64 = 1 << 30;
 
 pub(super) const CALLS: &[Call] = &[
     Call::new(
@@ -157,10 +155,10 @@ pub(super) fn wipe(live: &Live, id: &Id) -> Result<(), Problem> {
         bdev = stored;
     }
     let size = bdev.info().size();
-    let steps = (0..size.div_ceil(WIPE_STEP)).map(|step| step * WIPE_STEP);
-    let zeroes =
-        steps.map(|at| (Op::WriteZeroes { len: WIPE_STEP.min(size - at), unmap: true }, at));
-    zeroes.chain([(Op::Flush, 0)]).try_for_each(|(op, at)| blocking::run(&bdev, op, at)).map_err(
-        |error| Problem::new(format_args!("cannot erase it: {error}"), "check its storage").of(id),
-    )
+    let wiped = Inspector::new(bdev).and_then(|mut bdev| bdev.zero(0..size));
+    let stack = live.lock().declared.topology.with_bases(&[id.clone()].into());
+    stack.iter().filter_map(|id| live.instance(id)).for_each(|it| crypt::note_wiped(&it));
+    wiped.map_err(|error| {
+        Problem::new(format_args!("cannot erase it: {error}"), "check its storage").of(id)
+    })
 }

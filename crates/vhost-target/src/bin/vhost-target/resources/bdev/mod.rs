@@ -1,7 +1,7 @@
 //! `[bdev.NAME]`: block devices. A kind is one module here and one line in [`SECTION`].
 
 pub(crate) mod blocking;
-mod crypt;
+pub(crate) mod crypt;
 mod failed_flush;
 pub(super) mod file;
 pub(crate) mod lvol;
@@ -30,7 +30,7 @@ pub(super) const SECTION: Family = Family {
     key: "bdev",
     about: "A block device of any kind",
     kinds: &[
-        Kind::of::<crypt::CryptSpec>("crypt", "Another bdev, encrypted as by dm-crypt or LUKS2"),
+        Kind::of::<crypt::CryptSpec>("crypt", "Another bdev, encrypted as by dm-crypt or LUKS"),
         Kind::of::<file::FileSpec>("file", "A raw file or block device"),
         Kind::of::<lvol::LvolSpec>("lvol", "A volume or snapshot in a pool"),
         Kind::of::<nbd::NbdSpec>("nbd", "An export of an NBD server"),

@@ -10,7 +10,7 @@ use base64ct::{Base64, Encoding};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::{CryptError, cipher_named, damaged, excerpt, unknown};
+use super::{CryptError, cipher_named, damaged, detached, excerpt, unknown};
 use crate::crypt::key::Layout;
 use crate::{BlockSize, Cipher};
 
@@ -115,8 +115,8 @@ struct Segment {
 #[serde(default)]
 pub(super) struct Digest {
     pub(super) r#type: String,
-    keyslots: Vec<Number>,
-    segments: Vec<Number>,
+    pub(super) keyslots: Vec<Number>,
+    pub(super) segments: Vec<Number>,
     pub(super) hash: String,
     pub(super) iterations: u32,
     pub(super) salt: Bytes,
@@ -137,15 +137,15 @@ struct Requirements {
 }
 
 /// The data, and what guards its key.
-pub(super) struct Volume<'a> {
+pub(super) struct Volume {
     pub(super) offset: u64,
     /// `None` if it ends where the base does.
     pub(super) size: Option<u64>,
     pub(super) cipher: Cipher,
     pub(super) layout: Layout,
-    pub(super) digest: &'a Digest,
+    pub(super) digest: Digest,
     /// Those that hold its key.
-    pub(super) keyslots: Vec<(u8, &'a Keyslot)>,
+    pub(super) keyslots: Vec<(u8, Keyslot)>,
     /// Where their areas may be.
     pub(super) areas: Range<u64>,
 }
@@ -188,7 +188,7 @@ impl Metadata {
         Ok((id, segment))
     }
 
-    pub(super) fn volume(&self, header_size: u64) -> Result<Volume<'_>, CryptError> {
+    pub(super) fn volume(self, header_size: u64) -> Result<Volume, CryptError> {
         let (id, segment) = self.only_segment()?;
         let cipher = cipher_named(segment.encryption.as_deref().unwrap_or_default())?;
         let (Some(Number(iv_offset)), Some(bytes)) = (segment.iv_tweak, segment.sector_size) else {
@@ -202,22 +202,23 @@ impl Metadata {
         let size = size.map_err(|_| damaged("its segment's size is no number"))?;
 
         let areas = 2 * header_size..self.config.keyslots_size.0.saturating_add(2 * header_size);
-        match segment.offset.0 {
-            0 => return unsupported("a detached header", "use a volume that holds its own header"),
-            offset if offset < areas.end => return Err(damaged("its data overlaps its keyslots")),
+        let offset = segment.offset.0;
+        match offset {
+            0 => return Err(detached()),
+            _ if offset < areas.end => return Err(damaged("its data overlaps its keyslots")),
             _ => {}
         }
-        let digest = self.digests.values().find(|digest| lists(&digest.segments, id));
+        let digest = self.digests.into_values().find(|digest| lists(&digest.segments, id));
         let digest = digest.ok_or_else(|| damaged("its segment has no digest"))?;
-        let keyslots = self.keyslots.iter().map(|(&id, keyslot)| (id, keyslot));
+        let keyslots = self.keyslots.into_iter().filter(|&(id, _)| lists(&digest.keyslots, id));
         Ok(Volume {
-            offset: segment.offset.0,
+            offset,
             size,
             cipher,
             // LUKS2 counts IVs in units of 512 bytes, whatever its sector size.
             layout: Layout { sector_size, iv_offset, iv_large_sectors: false },
+            keyslots: keyslots.collect(),
             digest,
-            keyslots: keyslots.filter(|&(id, _)| lists(&digest.keyslots, id)).collect(),
             areas,
         })
     }

@@ -1,4 +1,4 @@
-//! From a passphrase to the volume key (4.3), within limits that a header cannot raise.
+//! From a passphrase to the volume key (4.3) and back, within limits that a header cannot raise.
 
 use std::cmp::Reverse;
 use std::path::Path;
@@ -22,7 +22,7 @@ const MAX_WORK: u64 = 1 << 27;
 /// cryptsetup's own limits are 4 GiB and 4 lanes, and it always makes 4000 stripes.
 const MAX_MEMORY_KIB: u32 = 4 << 20;
 const MAX_LANES: u32 = 64;
-const MAX_STRIPES: usize = 4000;
+pub(super) const STRIPES: usize = 4000;
 
 /// That of a volume converted from LUKS1. A shorter one would let wrong keys in.
 const MIN_DIGEST: usize = 20;
@@ -33,12 +33,12 @@ const ADD_ONE: &str = "add another keyslot with `cryptsetup luksAddKey`";
 /// Tries the keyslots in cryptsetup's order, or `only` one.
 pub(super) fn unlock(
     base: &mut Inspector,
-    volume: &Volume<'_>,
+    volume: &Volume,
     only: Option<u8>,
     passphrase: &[u8],
 ) -> Result<Secret, CryptError> {
-    let verifier = Verifier::new(volume.digest)?;
-    let mut keyslots = volume.keyslots.clone();
+    let verifier = Verifier::new(&volume.digest)?;
+    let mut keyslots: Vec<_> = volume.keyslots.iter().map(|(id, slot)| (*id, slot)).collect();
     keyslots.retain(|&(id, slot)| only.map_or(slot.priority != Some(0), |only| only == id));
     keyslots.sort_by_key(|(_, slot)| Reverse(slot.priority.unwrap_or(1)));
 
@@ -61,6 +61,25 @@ pub(super) fn unlock(
         };
     }
     Err(failure)
+}
+
+/// What the area of a new volume's one keyslot holds. `stripes` are random bytes that fill it.
+pub(super) fn seal(
+    volume: &Volume,
+    passphrase: &[u8],
+    key: &[u8],
+    mut stripes: Secret,
+) -> Result<Secret, CryptError> {
+    let (_, slot) = volume.keyslots.first().ok_or(CryptError::NoKeyslot)?;
+    let recipe = Recipe::new(slot, volume)?;
+    // `AFsplit`: the last stripe is changed so that merging gives the key.
+    let merged = merge(&stripes, key.len(), recipe.diffusion);
+    let start = stripes.len() - key.len();
+    for ((byte, merged), key) in stripes[start..].iter_mut().zip(merged.iter()).zip(key) {
+        *byte ^= merged ^ key;
+    }
+    recipe.area_key(passphrase)?.encrypt(std::iter::once(Run::in_place(&mut stripes)));
+    Ok(stripes)
 }
 
 fn pbkdf2_work(hash: Hash, iterations: u32, len: usize) -> u64 {
@@ -141,7 +160,7 @@ struct Recipe<'a> {
 }
 
 impl<'a> Recipe<'a> {
-    fn new(slot: &'a Keyslot, volume: &Volume<'_>) -> Result<Self, CryptError> {
+    fn new(slot: &'a Keyslot, volume: &Volume) -> Result<Self, CryptError> {
         let Keyslot { r#type, area, af, kdf, key_size, .. } = slot;
         for (found, known) in [(r#type, "luks2"), (&area.r#type, "raw"), (&af.r#type, "luks1")] {
             if found != known {
@@ -151,7 +170,7 @@ impl<'a> Recipe<'a> {
         let cipher = cipher_named(&area.encryption)?;
         if cipher.check_key_length(area.key_size).is_err()
             || volume.cipher.check_key_length(*key_size).is_err()
-            || !(1..=MAX_STRIPES).contains(&af.stripes)
+            || !(1..=STRIPES).contains(&af.stripes)
         {
             return Err(damaged("a keyslot has an impossible key size or number of stripes"));
         }
@@ -175,10 +194,15 @@ impl<'a> Recipe<'a> {
 
     /// The volume key, if the passphrase is this keyslot's.
     fn candidate(&self, base: &mut Inspector, passphrase: &[u8]) -> Result<Secret, CryptError> {
-        let Keyslot { kdf, area, af, key_size, .. } = self.slot;
+        let Keyslot { area, af, key_size, .. } = self.slot;
         let stripes = base.read(area.offset.0, self.len)?;
         let mut stripes = Secret::new(stripes.ok_or_else(|| damaged("a keyslot is cut off"))?);
+        self.area_key(passphrase)?.decrypt(Run::in_place(&mut stripes));
+        Ok(merge(&stripes[..key_size * af.stripes], *key_size, self.diffusion))
+    }
 
+    fn area_key(&self, passphrase: &[u8]) -> Result<SectorKey, CryptError> {
+        let Keyslot { kdf, area, .. } = self.slot;
         let mut key = Secret::new(vec![0; area.key_size]);
         match &self.derivation {
             Derivation::Pbkdf2(hash) => {
@@ -191,8 +215,7 @@ impl<'a> Recipe<'a> {
                     .map_err(bad_argon2)?;
             }
         }
-        SectorKey::new(self.cipher, &key, Layout::default())?.decrypt(Run::in_place(&mut stripes));
-        Ok(merge(&stripes[..key_size * af.stripes], *key_size, self.diffusion))
+        SectorKey::new(self.cipher, &key, Layout::default())
     }
 }
 

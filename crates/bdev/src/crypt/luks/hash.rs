@@ -1,8 +1,9 @@
 //! The hash functions that a header may name.
 
 use pbkdf2::pbkdf2_hmac;
+use ripemd::Ripemd160;
 use sha1::Sha1;
-use sha2::{Digest, Sha256, Sha384, Sha512};
+use sha2::{Digest, Sha224, Sha256, Sha384, Sha512};
 use zeroize::Zeroize;
 
 use super::{CryptError, unknown};
@@ -26,11 +27,13 @@ macro_rules! hash {
 impl Hash {
     pub(super) fn named(name: &str) -> Result<Self, CryptError> {
         match name.to_ascii_lowercase().as_str() {
+            "ripemd160" => Ok(hash!(Ripemd160)),
             "sha1" => Ok(hash!(Sha1)),
+            "sha224" => Ok(hash!(Sha224)),
             "sha256" => Ok(hash!(Sha256)),
             "sha384" => Ok(hash!(Sha384)),
             "sha512" => Ok(hash!(Sha512)),
-            _ => Err(unknown("hash", name, "use sha1, sha256, sha384 or sha512")),
+            _ => Err(unknown("hash", name, "change to sha256 with `cryptsetup reencrypt --hash`")),
         }
     }
 }

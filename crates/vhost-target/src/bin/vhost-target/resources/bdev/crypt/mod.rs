@@ -1,13 +1,24 @@
 //! `kind = "crypt"`.
 
+mod base;
+mod luks;
+mod plain;
+mod records;
+mod sample;
+mod tracker;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use bdev::{Bdev, BlockSize, Cipher, Crypt, CryptError, Info};
+use bdev::{Bdev, BlockSize, Cipher, Crypt, CryptError, CryptOptions, Info};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
+use self::base::{Base, Undo};
+use self::plain::Attempt;
+use self::tracker::Tracker;
 use crate::resources::key_file::KeyFile;
-use crate::resources::{Context, Definition, Legacy, Running, Survey, Use};
+use crate::resources::{Context, Definition, Instance, Legacy, Running, Survey, Use};
 use crate::topology::size::Size;
 use crate::topology::spec::{Folder, spec};
 use crate::topology::value::{Value, parsed, words};
@@ -16,7 +27,7 @@ use crate::topology::{Name, Problem, Resource, schema};
 const LAST_KEY_SLOT: u64 = 31;
 
 words! {
-    enum Format { Plain = "plain", Luks2 = "luks2" }
+    enum Format { Plain = "plain", Luks2 = "luks2", Luks1 = "luks1", Luks = "luks" }
 }
 
 words! {
@@ -57,15 +68,16 @@ spec! {
     struct CryptSpec {
         /// The bdev that holds the ciphertext
         base: Name,
-        /// "plain" has no header, "luks2" is a volume made by cryptsetup [default: plain]
+        /// "luks2" or "luks" opens a LUKS volume or makes one on a blank base, "luks1" only opens
+        /// one, and "plain" has no header [default: plain]
         format: Format = Format::Plain,
         /// aes-xts-plain64 or aes-cbc-essiv:sha256 [default: the first, or the header's]
         cipher: Option<CipherName>,
-        /// A file of raw bytes: the key itself, or for LUKS2 a keyslot's key file
+        /// A file of raw bytes: the key itself, or for LUKS a keyslot's key file
         key_file: Option<PathBuf>,
-        /// For LUKS2, a file whose first line is a keyslot's passphrase
+        /// For LUKS, a file whose first line is a keyslot's passphrase
         passphrase_file: Option<PathBuf>,
-        /// For LUKS2, the one keyslot to try [default: all]
+        /// For LUKS, the one keyslot to try [default: all]
         key_slot: Option<Whole>,
         /// The unit of encryption, 512 or 4096 [default: 512, or the header's]
         sector_size: Option<BlockSize>,
@@ -76,6 +88,39 @@ spec! {
         /// Pass discards on, which shows on the base what is unused
         discard: bool = false,
     }
+}
+
+/// Which disk a bdev has.
+#[derive(Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Pin {
+    /// The volume's UUID.
+    Luks(String),
+    /// The id of the disk's [record](records).
+    Plain(String),
+}
+
+/// Why a bdev cannot start.
+enum Refusal {
+    /// The base holds something else than this disk, which only erasing it may overwrite.
+    Guard(Problem),
+    Failure(Problem),
+}
+
+impl From<Problem> for Refusal {
+    fn from(problem: Problem) -> Self {
+        Self::Failure(problem)
+    }
+}
+
+impl From<Refusal> for Problem {
+    fn from((Refusal::Guard(problem) | Refusal::Failure(problem)): Refusal) -> Self {
+        problem
+    }
+}
+
+fn or_adopt(cx: &Context, remedy: &str, condition: &str) -> String {
+    format!("{remedy}, or if {condition}, add `--adopt {}`", cx.id.name.as_str())
 }
 
 impl CryptSpec {
@@ -90,85 +135,23 @@ impl CryptSpec {
         }
     }
 
-    fn plain_cipher(&self) -> Cipher {
+    /// The cipher of a plain disk, or of a volume that is being made.
+    fn cipher(&self) -> Cipher {
         self.cipher.unwrap_or(CipherName::Xts).into()
     }
 
-    fn unlock(&self, base: Arc<dyn Bdev>) -> Result<Crypt, Problem> {
-        let file = self.secret()?;
-        let contents = file.read()?;
-        let secret = match self.passphrase_file {
-            Some(_) => contents.split(|&byte| byte == b'\n').next().unwrap_or_default(),
-            None => &contents,
-        };
-        self.open(base, secret).map_err(|error| self.explain(error, file, &contents))
-    }
-
-    /// With the key that the last daemon had.
-    fn reopen(&self, base: Arc<dyn Bdev>, key: &[u8]) -> Result<Crypt, CryptError> {
-        match self.format {
-            Format::Plain => self.open(base, key),
-            Format::Luks2 => Crypt::options().discard(self.discard).reopen_luks2(base, key),
-        }
-    }
-
-    fn open(&self, base: Arc<dyn Bdev>, secret: &[u8]) -> Result<Crypt, CryptError> {
+    fn options(&self) -> CryptOptions {
         let options = Crypt::options().discard(self.discard);
-        match self.format {
-            Format::Plain => options
-                .sector_size(self.sector_size.unwrap_or_default())
-                .iv_offset(self.iv_offset.0)
-                .iv_large_sectors(self.iv_large_sectors)
-                .open(base, self.plain_cipher(), secret),
-            Format::Luks2 => {
-                let slot = self.key_slot.and_then(|slot| u8::try_from(slot.0).ok());
-                slot.map_or(options, |slot| options.key_slot(slot)).open_luks2(base, secret)
-            }
-        }
-    }
-
-    /// `file` holds `contents`, of which an error may tell only whether it is a line of text.
-    fn explain(&self, error: CryptError, file: KeyFile, contents: &[u8]) -> Problem {
-        let key = match error {
-            CryptError::WrongKey => {
-                let is_line = contents.strip_suffix(b"\n").is_some_and(|s| !s.contains(&b'\n'));
-                let remedy = match self.passphrase_file {
-                    None if is_line => {
-                        "its final newline counts in a key_file, so if it is a passphrase, \
-                         give it as passphrase_file"
-                    }
-                    Some(_) if is_line && contents.ends_with(b"\r\n") => {
-                        "its line ends in CRLF, and the CR counts, so save it with LF alone"
-                    }
-                    Some(_) if contents.contains(&b'\n') => {
-                        "check the passphrase, or if cryptsetup took this as a key file, \
-                         newline and all, give it as key_file"
-                    }
-                    _ => "check that it is this volume's",
-                };
-                return file.problem("opens no keyslot", remedy);
-            }
-            CryptError::NotPlain => {
-                let cause = "the base has a LUKS header, which plain encryption would overwrite";
-                let remedy = "set format = \"luks2\", or erase the header with `wipefs --all`";
-                return Problem::new(cause, remedy).under("base");
-            }
-            CryptError::KeyLength { .. } | CryptError::WeakKey if self.format == Format::Plain => {
-                file.key
-            }
-            CryptError::NoKeyslot if self.key_slot.is_some() => "key_slot",
-            _ => "base",
-        };
-        Problem::from_error(error).under(key)
+        let options = options.sector_size(self.sector_size.unwrap_or_default());
+        let slot = self.key_slot.and_then(|slot| u8::try_from(slot.0).ok());
+        slot.map_or(options, |slot| options.key_slot(slot))
     }
 
     /// Whether what it says of the cipher and the sector size, if anything, is true of `crypt`.
     fn check_against(&self, crypt: &Crypt) -> Result<(), Problem> {
         let (cipher, sector_size) = match self.format {
-            Format::Plain => {
-                (Some(self.plain_cipher()), self.sector_size.or(Some(BlockSize::B512)))
-            }
-            Format::Luks2 => (self.cipher.map(Cipher::from), self.sector_size),
+            Format::Plain => (Some(self.cipher()), self.sector_size.or(Some(BlockSize::B512))),
+            _ => (self.cipher.map(Cipher::from), self.sector_size),
         };
         let (key, actual) = if cipher.is_some_and(|cipher| cipher != crypt.cipher()) {
             ("cipher", crypt.cipher().to_string())
@@ -183,15 +166,15 @@ impl CryptSpec {
 
 impl Definition for CryptSpec {
     fn check(&self) -> Result<(), Problem> {
-        let for_luks2 = [
+        let for_luks = [
             ("passphrase_file", self.passphrase_file.is_some()),
             ("key_slot", self.key_slot.is_some()),
         ];
         let for_plain =
             [("iv_offset", self.iv_offset.0 != 0), ("iv_large_sectors", self.iv_large_sectors)];
         let (foreign, cause, remedy) = match self.format {
-            Format::Plain => (for_luks2, "this is for LUKS2", "set format = \"luks2\""),
-            Format::Luks2 => (for_plain, "a LUKS2 header settles this", "leave it out"),
+            Format::Plain => (for_luks, "this is for LUKS", "set format = \"luks2\""),
+            _ => (for_plain, "a LUKS header settles this", "leave it out"),
         };
         if let Some((key, _)) = foreign.into_iter().find(|&(_, is_given)| is_given) {
             return Err(Problem::new(cause, remedy).under(key));
@@ -218,7 +201,7 @@ impl Definition for CryptSpec {
             let file = self.secret()?;
             let len = file.survey()?;
             if self.format == Format::Plain {
-                let fits = self.plain_cipher().check_key_length(len);
+                let fits = self.cipher().check_key_length(len);
                 fits.map_err(|error| Problem::from_error(error).under(file.key))?;
             }
         }
@@ -237,21 +220,39 @@ impl Definition for CryptSpec {
         true
     }
 
-    fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
-        let base = cx.bdev(&self.base)?;
-        let crypt = match cx.legacy.as_ref().map_or(Ok(None), Legacy::secret)? {
-            Some(key) => self.reopen(base, &key).map_err(Problem::from_error)?,
-            None => self.unlock(base)?,
+    /// The passphrase of a volume is not tried here, since that would take seconds twice.
+    fn check_start(&self, cx: &Context) -> Result<(), Problem> {
+        let foreseen = match (self.format, Base::of(cx, &self.base)) {
+            _ if cx.intent.erase => Ok(()),
+            (Format::Plain, _) => match self.secret()?.read() {
+                Ok(key) => Attempt::new(self, cx, &key)?.foresee(),
+                Err(problem) => Err(problem.into()),
+            },
+            (_, Ok(base)) => self.next_step(cx, &base).map(drop),
+            (_, Err(_)) => Ok(()),
         };
-        self.check_against(&crypt)?;
+        // Any other failure is the survey's to tell, or may pass.
+        if let Err(Refusal::Guard(problem)) = foreseen { Err(problem) } else { Ok(()) }
+    }
 
-        let mut warnings: Vec<_> = self.cautions().iter().map(Problem::to_string).collect();
-        if crypt.header_is_damaged() {
+    fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
+        let base = Base::of(cx, &self.base)?;
+        let inherited = cx.legacy.as_ref().map_or(Ok(None), Legacy::secret)?;
+        let mut unlocked = match (self.format, inherited) {
+            (Format::Plain, Some(key)) => Attempt::new(self, cx, &key)?.resume(base)?,
+            (Format::Plain, None) => {
+                Attempt::new(self, cx, &self.secret()?.read()?)?.start(base)?
+            }
+            (_, Some(key)) => self.resume_luks(cx, base, &key)?,
+            (_, None) => self.start_luks(cx, base)?,
+        };
+        unlocked.warnings.extend(self.cautions().iter().map(Problem::to_string));
+        if unlocked.crypt.header_is_damaged() {
             let warning = "one copy of the LUKS2 header is damaged; run `cryptsetup repair`";
             tracing::warn!("{}: {warning}", cx.id);
-            warnings.push(warning.into());
+            unlocked.warnings.push(warning.into());
         }
-        Ok(Box::new(Unlocked { crypt: Arc::new(crypt), warnings }))
+        Ok(Box::new(unlocked))
     }
 
     /// If `next` only spells out, or leaves out, what is in effect.
@@ -265,8 +266,10 @@ impl Definition for CryptSpec {
 
     fn status(&self, cx: &Context) -> Json {
         let crypt = cx.own::<Unlocked>().map(|own| &own.crypt);
+        let luks = crypt.and_then(|crypt| crypt.luks());
         json!({
-            "format": self.format.word(),
+            "format": luks.map_or(self.format.word().into(), |it| format!("luks{}", it.version)),
+            "uuid": luks.map(|luks| &luks.uuid),
             "cipher": crypt.map(|crypt| crypt.cipher().to_string()),
             "sector_size": crypt.map(|crypt| crypt.sector_size().bytes()),
             "discard": self.discard,
@@ -276,7 +279,22 @@ impl Definition for CryptSpec {
 
 struct Unlocked {
     crypt: Arc<Crypt>,
+    base: Base,
+    /// Only a plain disk has one.
+    tracker: Option<Tracker>,
+    undo: Undo,
     warnings: Vec<String>,
+}
+
+impl Unlocked {
+    fn new(crypt: Arc<Crypt>, base: Base, undo: Undo) -> Self {
+        Self { crypt, base, tracker: None, undo, warnings: Vec::new() }
+    }
+}
+
+/// If `instance` is a plain disk, says that its ciphertext was zeroed on purpose.
+pub(crate) fn note_wiped(instance: &Instance) {
+    instance.downcast::<Unlocked>().and_then(|it| it.tracker.as_ref()).inspect(|it| it.refresh());
 }
 
 impl Running for Unlocked {
@@ -290,5 +308,15 @@ impl Running for Unlocked {
 
     fn bequeath(&self) -> Result<Legacy, Problem> {
         Legacy::of_secret(self.crypt.volume_key())
+    }
+
+    fn stop(self: Box<Self>) -> Result<(), Problem> {
+        self.tracker.into_iter().for_each(Tracker::stop);
+        Ok(())
+    }
+
+    fn undo(self: Box<Self>) -> Result<(), Problem> {
+        let forgotten = self.tracker.map_or(Ok(()), Tracker::undo);
+        self.undo.apply(&self.base, self.crypt.first_write().is_some()).and(forgotten)
     }
 }
