@@ -1,6 +1,7 @@
 //! SPDK's methods and configuration files, driven by SPDK's own client.
 
 mod config;
+mod generated;
 mod methods;
 
 use rig::{Daemon, SpdkClient, require};

@@ -1,23 +1,23 @@
 //! Making and deleting the bdevs that keep no metadata.
 
-use std::fs::{self, File};
-use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
+use std::fs;
+use std::os::unix::fs::FileTypeExt;
 
 use nix::errno::Errno;
-use nix::fcntl::OFlag;
 use rpc::Error;
 use serde_json::{Value as Json, json};
 
 use super::args::{MIB, invalid};
+use super::describe::bytes;
 use super::names::no_such;
-use super::{Args, Call, Draft, How, Reply, refusal};
+use super::{Args, Call, Draft, How, Reply, examine, refusal};
 use crate::topology::{Id, Name, Problem, Section};
 
 const MOST_SPLITS: u64 = 4096;
 
 pub(super) const CALLS: &[Call] = &[
     Call::new("bdev_malloc_create", "name num_blocks block_size", How::Edit(create_malloc))
-        .ignoring("uuid physical_block_size optimal_io_boundary numa_id"),
+        .ignoring("uuid physical_block_size optimal_io_boundary numa_id md_interleave"),
     Call::new("bdev_malloc_delete", "name", How::Edit(|draft, args| delete(draft, args, "ram"))),
     Call::new("bdev_null_create", "name num_blocks block_size", How::Edit(create_null)).ignoring(
         "uuid physical_block_size optimal_write_size preferred_write_alignment \
@@ -33,6 +33,12 @@ pub(super) const CALLS: &[Call] = &[
         .ignoring("uuid"),
     Call::new("bdev_uring_rescan", "name", How::Edit(rescan)),
     Call::new("bdev_uring_delete", "name", How::Edit(|draft, args| delete(draft, args, "file"))),
+    Call::new("bdev_xnvme_create", "name filename", How::Edit(create_file))
+        .ignoring("io_mechanism conserve_cpu"),
+    Call::new("bdev_xnvme_delete", "name", How::Edit(|draft, args| delete(draft, args, "file"))),
+    Call::new("bdev_passthru_create", "name base_bdev_name", How::Edit(create_passthru))
+        .ignoring("uuid"),
+    Call::new("bdev_passthru_delete", "name", How::Edit(|it, args| delete(it, args, "split"))),
     Call::new("bdev_split_create", "base_bdev split_count split_size_mb", How::Edit(create_splits)),
     Call::new("bdev_split_delete", "base_bdev", How::Edit(delete_splits)),
 ];
@@ -98,26 +104,14 @@ fn create_file(draft: &mut Draft, args: &Args) -> Reply {
     if found.is_some_and(|found| found.file_type().is_block_device()) {
         draft.set(&id, json!({ "direct": true }))?;
     }
-    stored_by_spdk(draft, &id).inspect(|warning| tracing::warn!("{warning}"));
+    examine::unopened(draft, &id).inspect(|note| tracing::warn!("{note}"));
     Ok(reply)
 }
 
-/// Says so if a file bdev begins as SPDK's own formats do, whose bdevs its user will look for.
-pub(super) fn stored_by_spdk(draft: &Draft, id: &Id) -> Option<String> {
-    let path = draft.topology.resources.get(id)?.claim()?.path;
-    fs::metadata(path).ok().filter(|it| it.is_file() || it.file_type().is_block_device())?;
-    let file = File::options().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path).ok()?;
-    let mut signature = [0; 8];
-    file.read_exact_at(&mut signature, 0).ok()?;
-    let what = match &signature {
-        b"SPDKBLOB" => "an SPDK volume store",
-        b"SPDKRAID" => "a member of an SPDK array",
-        _ => return None,
-    };
-    Some(format!(
-        "{id} holds {what}, which is not opened and is left untouched; copy its data out under \
-         SPDK, then use `vhost-target image import`"
-    ))
+/// A layer that changes nothing is a split of all of its base.
+fn create_passthru(draft: &mut Draft, args: &Args) -> Reply {
+    let base = draft.bdev(args.text("base_bdev_name")?)?;
+    create(draft, &args.name("name")?, json!({ "kind": "split", "base": base.name.as_str() }))
 }
 
 fn rescan(draft: &mut Draft, args: &Args) -> Reply {
@@ -129,6 +123,18 @@ pub(super) fn split_name(base: &Id, number: u64) -> String {
     format!("{}p{number}", base.name.as_str())
 }
 
+/// A file is run at each start. If the base has grown since the last, equal parts of it would lie
+/// elsewhere, and each guest would get some of its neighbour's data.
+fn saved_split_size(draft: &Draft, base: &Id, count: u64) -> Option<u64> {
+    let range = |number| {
+        let id = Section::Bdev.id(&Name::new(&split_name(base, number)).ok()?);
+        let split = draft.saved.resources.get(&id).filter(|it| it.kind() == Some("split"))?;
+        split.uses().pop().filter(|used| used.base == *base).map(|used| used.bytes)
+    };
+    let is_same_count = range(count - 1).is_some() && range(count).is_none();
+    range(0).filter(|first| is_same_count && first.end < u64::MAX).map(|first| first.end)
+}
+
 fn create_splits(draft: &mut Draft, args: &Args) -> Reply {
     let (count, size) =
         (args.required_amount("split_count", 1)?, args.amount("split_size_mb", MIB)?);
@@ -136,7 +142,11 @@ fn create_splits(draft: &mut Draft, args: &Args) -> Reply {
         return Err(invalid("split_count", "is too large", &format!("give at most {MOST_SPLITS}")));
     }
     let base = draft.bdev(args.text("base_bdev")?)?;
-    let (whole, block) = (draft.size(&base), u64::from(draft.block_size(&base).bytes()));
+    let size = size.or_else(|| saved_split_size(draft, &base, count));
+    // A volume is at least as large as it is declared.
+    let declared = || Some(bytes(&draft.spec(&base)["size"])).filter(|&size| size > 0);
+    let whole = draft.size(&base).or_else(declared);
+    let block = u64::from(draft.block_size(&base).bytes());
     let Some(size) = size.or(whole.map(|whole| whole / block / count * block)) else {
         let cause = "its size cannot be told without starting it, or it cannot start";
         return Err(refusal(Errno::EINVAL, Problem::new(cause, "give split_size_mb").of(&base)));

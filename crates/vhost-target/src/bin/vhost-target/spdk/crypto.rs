@@ -15,7 +15,7 @@ use zeroize::Zeroizing;
 use super::args::invalid;
 use super::{Args, Call, Draft, How, Reply, Spdk, bdevs, refusal};
 use crate::text::quoted;
-use crate::topology::{Id, Name, Problem, Section};
+use crate::topology::{Id, Name, Problem};
 
 const SUFFIX: &str = ".key";
 const CIPHER: &str = "AES_XTS";
@@ -157,11 +157,16 @@ fn create_key(draft: &mut Draft, args: &Args) -> Reply {
 
 fn destroy_key(draft: &mut Draft, args: &Args) -> Reply {
     let path = existing(draft, args)?;
-    let mut bdevs = draft.each(Section::Bdev).map(|(id, _)| id);
-    if let Some(user) = bdevs.find(|id| draft.spec(id)["key_file"].as_str() == path.to_str()) {
+    // A file leaves the saved bdevs that it does not mention as they are.
+    let mut all = draft.topology.resources.iter().chain(&draft.saved.resources);
+    if let Some((user, _)) =
+        all.find(|(_, it)| it.write().get("key_file").and_then(Json::as_str) == path.to_str())
+    {
         let problem = Problem::new(format_args!("{user} uses the key"), "delete that first");
         return Err(refusal(Errno::EBUSY, problem));
     }
+    let before = fs::read(&path).map_err(|error| unwritable(&path, &error))?;
+    draft.written.0.push((path.clone(), Some(before.into())));
     fs::remove_file(&path).map_err(|error| unwritable(&path, &error))?;
     Ok(true.into())
 }
@@ -193,11 +198,5 @@ fn create(draft: &mut Draft, args: &Args) -> Reply {
         "sector_size": sector.bytes(),
         "iv_large_sectors": sector != BlockSize::B512,
     });
-    let reply = bdevs::create(draft, &name, spec)?;
-    tracing::warn!(
-        "{}: this is dm-crypt's aes-xts-plain64, which cannot read what SPDK's software module has \
-         encrypted; copy any such data out under SPDK",
-        Section::Bdev.id(&name)
-    );
-    Ok(reply)
+    bdevs::create(draft, &name, spec)
 }

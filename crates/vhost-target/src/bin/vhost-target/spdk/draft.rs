@@ -25,6 +25,10 @@ pub(super) struct Draft<'a> {
     pub(super) spdk: &'a Spdk,
     pub(super) live: Option<&'a Live>,
     pub(super) topology: Topology,
+    /// For a file, the saved state that it is applied over.
+    pub(super) saved: Topology,
+    /// The UUIDs that a file has given its bdevs, in lower case. They last only while it is read.
+    pub(super) uuids: BTreeMap<String, Id>,
     /// Where relative paths start.
     pub(super) folder: Folder<'a>,
     /// What was written, even if as it was.
@@ -37,8 +41,8 @@ pub(super) struct Draft<'a> {
 
 impl<'a> Draft<'a> {
     pub(super) fn blank(spdk: &'a Spdk, folder: Folder<'a>) -> Self {
-        let (topology, named, removed, volumes, written) = Default::default();
-        Self { spdk, live: None, topology, folder, named, removed, volumes, written }
+        let (topology, saved, uuids, named, removed, volumes, written) = Default::default();
+        Self { spdk, live: None, topology, saved, uuids, folder, named, removed, volumes, written }
     }
 
     /// What the daemon has, less the demo, which no script expects.

@@ -3,22 +3,24 @@
 use std::mem;
 use std::path::Path;
 
+use nix::errno::Errno;
 use rpc::Error;
 use serde_json::Value as Json;
 
 use super::args::invalid;
-use super::{Args, Call, Draft, How, Spdk, foreign, is_missing_base, qos, save};
+use super::{Args, Call, Draft, How, Spdk, examine, foreign, is_missing_base, qos, save};
 use crate::daemon::request::ChangeError;
+use crate::daemon::state::StateDir;
 use crate::text::{printable, quoted};
-use crate::topology::{Problem, Problems, Topology};
+use crate::topology::{Name, Problem, Problems, Section, Topology};
 
 /// Each call looks at all that came before it, and may be tried more than once.
 const MOST_CALLS: usize = 16384;
-/// As many as bdevs have layers.
-const MOST_PASSES: usize = 16;
+/// Each layer of bdevs may take one pass to be examined, and one to be made.
+const MOST_PASSES: usize = 32;
 
 pub(crate) fn is_config(json: &Json) -> bool {
-    json.get("subsystems").is_some()
+    json.get("subsystems").or(json.get("subsystem")).is_some()
 }
 
 /// The topology that the calls add up to. Any keys among them are stored, unless a call is refused.
@@ -30,6 +32,8 @@ pub(crate) fn translate(
     let remedy = "give it to `run`, or to a running daemon with SPDK's `load_config`";
     let spdk = spdk.ok_or_else(|| Problem::new("this is an SPDK configuration", remedy))?;
     let mut draft = Draft::blank(spdk, Some(folder));
+    // The daemon reports a saved state that it cannot read.
+    draft.saved = StateDir::load_from(&spdk.state_dir).ok().flatten().unwrap_or_default();
     run_calls(&mut draft, calls(json)?)
         .inspect_err(|_| mem::take(&mut draft.written).undo(spdk))?;
     Ok(draft.topology)
@@ -45,19 +49,24 @@ fn run_calls(draft: &mut Draft, mut calls: Vec<(String, &Json)>) -> Result<(), P
             let problem = |error| Problem::from_error(format_args!("{place}: {error}"));
             match run_call(draft, call) {
                 Ok(()) => {}
-                Err(error) if is_missing_base(&error) => {
+                Err(error) if is_missing_base(&error) || is_missing_key(&error) => {
                     missing.push(problem(error));
                     calls.push((place, call));
                 }
                 Err(error) => failures.push(problem(error)),
             }
         }
-        if calls.len() == count {
+        let stuck: Vec<_> = calls.iter().map(|&(_, call)| call).collect();
+        if calls.len() == count && !examine::supply(draft, &stuck) {
             failures.append(&mut missing);
             return Problems::from_iter(failures).or(());
         }
     }
     Err(Problem::new("too many calls come before what they need", "put them in order").into())
+}
+
+fn is_missing_key(error: &Error) -> bool {
+    error.code() == -(Errno::ENOENT as i32)
 }
 
 /// Each call, with its place in words.
@@ -67,7 +76,13 @@ fn calls(json: &Json) -> Result<Vec<(String, &Json)>, Problem> {
         Problem::new("this is not of the shape of SPDK's configuration", remedy).under("subsystems")
     };
     let mut calls = Vec::new();
-    for subsystem in json["subsystems"].as_array().ok_or_else(misshapen)? {
+    let subsystems = match json.get("subsystems") {
+        // `save_subsystem_config` and `gen_nvme.sh` write one subsystem with nothing around it.
+        None => std::slice::from_ref(json),
+        Some(Json::Null) => &[],
+        Some(list) => list.as_array().ok_or_else(misshapen)?,
+    };
+    for subsystem in subsystems {
         let name = quoted(subsystem["subsystem"].as_str().ok_or_else(misshapen)?);
         if subsystem["config"].is_null() {
             continue;
@@ -103,7 +118,11 @@ pub(super) fn run_call(draft: &mut Draft, call: &Json) -> Result<(), Error> {
     match known.how {
         How::Query(_) => Ok(()),
         How::Edit(edit) | How::Act(_, Some(edit)) => {
-            edit(draft, &args).and_then(|_| qos::link(draft))
+            edit(draft, &args)?;
+            if let (Ok(uuid), Ok(name)) = (args.text("uuid"), args.text("name").map(Name::new)) {
+                draft.uuids.insert(uuid.to_ascii_lowercase(), Section::Bdev.id(&name?));
+            }
+            qos::link(draft)
         }
         How::Act(_, None) => {
             let cause = "a file says what there is to be at each start, and this happens once";

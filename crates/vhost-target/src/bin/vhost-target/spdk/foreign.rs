@@ -3,7 +3,7 @@
 use nix::errno::Errno;
 
 use super::{Reply, refusal};
-use crate::text::quoted;
+use crate::text::{printable, quoted};
 use crate::topology::Problem;
 
 /// These tune what we do not have, and change no disk. A saved configuration is full of them.
@@ -18,14 +18,21 @@ const TUNING: &str = "\
     keyring_linux_set_options log_clear_flag log_enable_timestamps log_set_flag log_set_level \
     log_set_print_level mlx5_scan_accel_module nvmf_set_config nvmf_set_crdt nvmf_set_max_subsystems \
     scheduler_set_options sock_impl_set_options sock_set_default_impl thread_set_cpumask \
-    vfu_tgt_set_base_path virtio_blk_create_transport vmd_enable";
+    vfu_tgt_set_base_path virtio_blk_create_transport vmd_enable \
+    iscsi_create_auth_group iscsi_create_initiator_group iscsi_create_portal_group \
+    iscsi_enable_histogram nvmf_create_transport trace_disable_tpoint_group \
+    trace_enable_tpoint_group ublk_create_target";
+
+/// Other releases have other methods of these kinds.
+const TUNING_ENDS: [&str; 4] =
+    ["_set_options", "_set_opts", "_scan_accel_module", "_scan_accel_engine"];
 
 /// Methods, or with a `*` their beginnings, and what to use instead.
 const REFUSED: &[(&str, &str)] = &[
     (
         "bdev_nvme_attach_controller bdev_nvme_start_discovery bdev_nvme_start_mdns_discovery \
-         bdev_nvme_cuse_register bdev_nvme_set_multipath_policy bdev_xnvme_create bdev_nvme_* \
-         bdev_xnvme_* bdev_opal_* vmd_*",
+         bdev_nvme_cuse_register bdev_nvme_set_multipath_policy bdev_nvme_* \
+         bdev_opal_* vmd_*",
         "give the controller to the kernel's nvme driver, or use `nvme connect`, then call \
          bdev_uring_create on its /dev/disk/by-id/nvme-* device",
     ),
@@ -34,16 +41,15 @@ const REFUSED: &[(&str, &str)] = &[
         "attach it with the kernel's driver, then call bdev_uring_create on its block device",
     ),
     (
-        "nbd_start_disk ublk_create_target ublk_start_disk nvmf_create_transport \
-         nvmf_create_subsystem nvmf_subsystem_add_ns nvmf_subsystem_add_host \
-         nvmf_subsystem_add_listener iscsi_create_portal_group iscsi_create_initiator_group \
-         iscsi_create_auth_group iscsi_create_target_node nbd_* ublk_* nvmf_* iscsi_* vfu_*",
+        "nbd_start_disk ublk_start_disk nvmf_create_subsystem nvmf_subsystem_add_ns \
+         nvmf_subsystem_add_host nvmf_subsystem_add_listener iscsi_create_target_node nbd_* \
+         ublk_* nvmf_* iscsi_* vfu_*",
         "serve a VM with vhost_create_blk_controller, and any other client with an NBD export",
     ),
     (
-        "bdev_passthru_create bdev_delay_create bdev_error_create bdev_ocf_create bdev_ftl_create \
-         bdev_zone_block_create bdev_compress_create bdev_passthru_* bdev_delay_* bdev_error_* \
-         bdev_ocf_* bdev_ftl_* bdev_zone_* bdev_compress_*",
+        "bdev_delay_create bdev_error_create bdev_ocf_create bdev_ftl_create \
+         bdev_zone_block_create bdev_compress_create bdev_delay_* bdev_error_* bdev_ocf_* \
+         bdev_ftl_* bdev_zone_* bdev_compress_*",
         "use its base directly, or build the layer with device-mapper and call bdev_uring_create",
     ),
     ("bdev_daos_create fsdev_aio_create bdev_daos_* fsdev_*", "use a file, with bdev_aio_create"),
@@ -73,6 +79,7 @@ pub(super) fn names() -> impl Iterator<Item = &'static str> {
 
 fn is_tuning(method: &str) -> bool {
     TUNING.split(' ').any(|name| name == method)
+        || TUNING_ENDS.iter().any(|end| method.ends_with(end))
 }
 
 fn remedy(method: &str) -> Option<&'static str> {
@@ -87,7 +94,7 @@ pub(super) fn knows(method: &str) -> bool {
 
 pub(super) fn answer(method: &str) -> Reply {
     if is_tuning(method) {
-        tracing::info!("ignoring {method}, which tunes what only SPDK has");
+        tracing::info!("ignoring {}, which tunes what only SPDK has", printable(method));
         return Ok(true.into());
     }
     let cause = format!("vhost-target does not have SPDK's {}", quoted(method));

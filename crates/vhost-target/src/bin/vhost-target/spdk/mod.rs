@@ -9,6 +9,7 @@ mod bdevs;
 mod crypto;
 mod describe;
 mod draft;
+mod examine;
 pub(crate) mod file;
 mod foreign;
 mod framework;
@@ -110,6 +111,7 @@ pub(crate) struct Spdk {
     /// Where controllers' sockets go.
     sockets: PathBuf,
     keys: PathBuf,
+    state_dir: PathBuf,
     started: Instant,
     /// `Some` while a configuration is being loaded, in which SPDK puts layers before their bases.
     waiting: Mutex<Waiting>,
@@ -119,7 +121,7 @@ impl Spdk {
     pub(crate) fn new(socket_dir: Option<PathBuf>, control: &Path, state_dir: &Path) -> Self {
         let sockets = socket_dir.unwrap_or_else(|| control.with_file_name(""));
         let (keys, started) = (state_dir.join("keys"), Instant::now());
-        Self { sockets, keys, started, waiting: Mutex::default() }
+        Self { sockets, keys, state_dir: state_dir.to_owned(), started, waiting: Mutex::default() }
     }
 
     /// Whether `method` is for [`Self::change`].
@@ -149,7 +151,7 @@ impl Spdk {
 
         let placeholder = match call.name {
             "bdev_split_create" => Some(json!([])),
-            "bdev_crypto_create" => Some(json!(args.text("name").ok())),
+            "bdev_crypto_create" | "bdev_passthru_create" => Some(json!(args.text("name").ok())),
             _ => None,
         };
         let may_wait = reply.as_ref().is_err_and(is_missing_base) && waiting.len() < MOST_WAITING;

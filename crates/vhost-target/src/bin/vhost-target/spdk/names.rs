@@ -8,7 +8,7 @@ use lvol::Description;
 use nix::errno::Errno;
 use rpc::Error;
 
-use super::{Draft, bdevs, refusal};
+use super::{Draft, examine, refusal};
 use crate::resources::bdev::lvol::LvolSpec;
 use crate::resources::pool::OpenPool;
 use crate::text::{closest, quoted};
@@ -99,10 +99,11 @@ impl Draft<'_> {
         let ids = || self.each(Section::Bdev).map(|(id, _)| id);
         let found = (ids().find(|id| id.name.as_str() == name && !self.is_nameless(id)))
             .or_else(|| ids().find(|id| self.alias(id).is_some_and(|alias| alias == name)))
-            .or_else(|| ids().find(|id| self.uuid(id).eq_ignore_ascii_case(name)));
+            .or_else(|| ids().find(|id| self.uuid(id).eq_ignore_ascii_case(name)))
+            .or_else(|| self.uuids.get(&name.to_ascii_lowercase()).filter(|id| self.has(id)));
         found.cloned().ok_or_else(|| {
             let known: Vec<_> = ids().map(|id| self.lasting(id)).collect();
-            let stored = || ids().find_map(|id| bdevs::stored_by_spdk(self, id));
+            let stored = || ids().find_map(|id| examine::unopened(self, id));
             let remedy = match closest(name, known.iter().map(String::as_str)) {
                 Some(meant) => format!("did you mean {meant:?}?"),
                 None => stored().unwrap_or_else(|| "see bdev_get_bdevs".to_owned()),
