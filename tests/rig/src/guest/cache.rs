@@ -5,6 +5,10 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
+
+/// An entry with this file was made by [`fill_with_libraries`].
+const HAS_ALL_LIBRARIES: &str = ".has-all-libraries";
 
 fn root() -> Result<PathBuf> {
     let chosen = var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
@@ -22,12 +26,38 @@ pub(crate) fn find(name: &str) -> Result<PathBuf> {
 /// Has `build` fill the directory `name`, unless it exists. An entry appears
 /// whole or not at all, however many processes ask and wherever they are killed.
 pub(crate) fn fill(name: &str, build: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    fill_unless(name, Path::exists, build)
+}
+
+/// The same for programs that are unpacked with their libraries. An entry without the mark lacks
+/// those that were installed when it was made, so it is made again.
+pub(crate) fn fill_with_libraries(
+    name: &str,
+    build: impl FnOnce(&Path) -> Result<()>,
+) -> Result<()> {
+    let build =
+        |root: &Path| build(root).and_then(|()| Ok(fs::write(root.join(HAS_ALL_LIBRARIES), "")?));
+    match fill_unless(name, |entry| entry.join(HAS_ALL_LIBRARIES).exists(), build) {
+        // It serves for as long as those stay installed.
+        Err(error) if find(name).is_ok() => {
+            eprintln!("keeping {name} as it is: {error:#}");
+            Ok(())
+        }
+        filled => filled,
+    }
+}
+
+fn fill_unless(
+    name: &str,
+    is_whole: fn(&Path) -> bool,
+    build: impl FnOnce(&Path) -> Result<()>,
+) -> Result<()> {
     let root = root()?;
     fs::create_dir_all(&root).with_context(|| format!("making {}", root.display()))?;
     let lock = File::create(root.join(format!("{name}.lock")))?;
     lock.lock()?;
     let (entry, partial) = (root.join(name), root.join(format!("{name}.partial")));
-    if entry.exists() {
+    if is_whole(&entry) {
         return Ok(());
     }
     eprintln!("fetching {}", entry.display());
@@ -36,7 +66,11 @@ pub(crate) fn fill(name: &str, build: impl FnOnce(&Path) -> Result<()>) -> Resul
     }
     fs::create_dir(&partial)?;
     build(&partial).with_context(|| format!("fetching {name}"))?;
-    Ok(fs::rename(partial, entry)?)
+    if !entry.exists() {
+        return Ok(fs::rename(partial, entry)?);
+    }
+    renameat2(AT_FDCWD, &partial, AT_FDCWD, &entry, RenameFlags::RENAME_EXCHANGE)?;
+    Ok(fs::remove_dir_all(partial)?)
 }
 
 /// The directory `name` in the user's cache, which `build` fills if it is missing.

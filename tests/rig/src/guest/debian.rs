@@ -1,8 +1,10 @@
 //! Unpacks Debian's packages without installing them, and without root.
+//!
+//! What is unpacked never depends on what is installed, which may change while the cache lasts.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -12,6 +14,19 @@ use tempfile::TempDir;
 use crate::{Process, program};
 
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+
+const LIBRARIES: [&str; 2] = ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu"];
+
+/// The folders of the libraries that were unpacked in `root`, or for `/` are installed.
+pub(crate) fn library_folders(root: &Path) -> [PathBuf; 2] {
+    LIBRARIES.map(|folder| root.join(folder))
+}
+
+/// An `LD_LIBRARY_PATH` that looks in these roots, in order.
+pub(crate) fn library_path(roots: &[&Path]) -> OsString {
+    let folders = roots.iter().flat_map(|root| library_folders(root));
+    Vec::from_iter(folders.map(OsString::from)).join(OsStr::new(":"))
+}
 
 /// An installed program, set to print output that can be parsed.
 pub(super) fn tool(
@@ -61,6 +76,7 @@ impl Apt {
             "-oDir::Etc::sourceparts=-".into(),
             format!("-oDir::State::lists={state}/lists"),
             format!("-oDir::Cache={state}"),
+            "-oDir::State::status=/dev/null".into(),
             "-oAcquire::Retries=3".into(),
         ];
         let mut command = tool(name, options)?;
@@ -75,17 +91,35 @@ impl Apt {
         Ok(first.with_context(|| format!("{name} depends on nothing"))?.to_owned())
     }
 
-    /// `names` from backports, and whatever they need that is not installed.
+    /// `names` from backports, and whatever they need.
     pub(super) fn backports_closure(&self, names: &[&str]) -> Result<Vec<String>> {
         self.closure(names, &["--target-release", &self.backports])
     }
 
-    /// `names`, and whatever they need that is not installed, each with its version.
+    /// `names` and whatever they need, each with its version. What apt itself needs is left out:
+    /// that is always installed, and the C library has to be the dynamic linker's own.
     pub(crate) fn closure(&self, names: &[&str], options: &[&str]) -> Result<Vec<String>> {
-        let simulate = ["install", "--simulate", "--reinstall", "--no-install-recommends"];
+        let (mut packages, base) = (self.needs(names, options)?, self.needs(&["apt"], &[])?);
+        packages.retain(|package| !base.contains(package));
+        Ok(packages)
+    }
+
+    /// The same, with only the libraries among what they need.
+    pub(crate) fn with_libraries(&self, names: &[&str]) -> Result<Vec<String>> {
+        let mut packages = self.closure(names, &[])?;
+        packages.retain(|pinned| {
+            let name = pinned.split('=').next().unwrap_or_default();
+            let is_library = name.starts_with("lib") && !name.ends_with("-dev");
+            is_library || names.contains(&name)
+        });
+        Ok(packages)
+    }
+
+    fn needs(&self, names: &[&str], options: &[&str]) -> Result<Vec<String>> {
+        let simulate = ["install", "--simulate", "--no-install-recommends"];
         let mut command = self.command("apt-get", simulate)?;
         command.args(options).args(names);
-        // A line reads `Inst NAME [INSTALLED] (VERSION ORIGIN [ARCH])`.
+        // A line reads `Inst NAME (VERSION ORIGIN [ARCH])`.
         let pin = |line: &str| {
             let name = line.strip_prefix("Inst ")?.split(' ').next()?;
             let version = line.split_once('(')?.1.split(' ').next()?;

@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use super::cache;
-use super::debian::{Apt, run};
+use super::debian::{Apt, library_folders, library_path, run};
 use crate::program;
 
 const PROGRAM: &str = "qemu-system-x86_64";
@@ -35,7 +35,7 @@ impl Qemu {
     }
 
     pub(super) fn fetch_backports() -> Result<()> {
-        cache::fill(CACHE_ENTRY, |root| {
+        cache::fill_with_libraries(CACHE_ENTRY, |root| {
             let apt = Apt::update()?;
             apt.unpack(&apt.backports_closure(&PACKAGES)?, root)?;
             let (major, minor) = Self::unpacked_in(root)?.version;
@@ -71,9 +71,9 @@ impl Qemu {
     pub fn command(&self) -> Command {
         let mut command = Command::new(&self.program);
         if let Some(root) = &self.root {
-            let libraries = root.join("usr/lib/x86_64-linux-gnu");
+            let [libraries, _] = library_folders(root);
             command.env("QEMU_MODULE_DIR", libraries.join("qemu"));
-            command.env("LD_LIBRARY_PATH", libraries);
+            command.env("LD_LIBRARY_PATH", library_path(&[root]));
             for firmware in ["usr/share/qemu", "usr/share/seabios"] {
                 command.arg("-L").arg(root.join(firmware));
             }

@@ -14,16 +14,11 @@ use tempfile::TempDir;
 
 use super::free_port;
 use crate::guest::cache;
-use crate::guest::debian::Apt;
+use crate::guest::debian::{Apt, library_folders, library_path};
 use crate::{PATIENCE, Process, tmpfs_dir};
 
 const CACHE_ENTRY: &str = "ceph";
 const PACKAGES: [&str; 4] = ["ceph-base", "ceph-common", "ceph-mon", "ceph-osd"];
-
-/// The libraries that their daemons and `rbd` need, if those are not installed.
-const NEEDED: [&str; 6] =
-    ["libboost", "libfuse", "libgoogle-perftools", "libleveldb", "libsnappy", "libtcmalloc"];
-const LIBRARIES: [&str; 2] = ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu"];
 
 /// A cluster with no authentication and a pool called `rbd`. Dropping it kills it.
 #[derive(Debug)]
@@ -36,11 +31,9 @@ pub struct Ceph {
 impl Ceph {
     /// Downloads the packages, unless the cache has them.
     pub fn fetch() -> Result<()> {
-        cache::fill(CACHE_ENTRY, |root| {
+        cache::fill_with_libraries(CACHE_ENTRY, |root| {
             let apt = Apt::update()?;
-            let mut packages = apt.closure(&PACKAGES, &[])?;
-            packages.retain(|it| PACKAGES.iter().chain(&NEEDED).any(|name| it.starts_with(name)));
-            apt.unpack(&packages, root)
+            apt.unpack(&apt.with_libraries(&PACKAGES)?, root)
         })
     }
 
@@ -70,7 +63,7 @@ impl Ceph {
     }
 
     fn settings(&self, port: u16) -> String {
-        let (dir, libraries) = (self.dir.path().display(), self.root.join(LIBRARIES[0]));
+        let (dir, [libraries, _]) = (self.dir.path().display(), library_folders(&self.root));
         let (libraries, log) = (libraries.display(), self.log());
         format!(
             "[global]
@@ -120,8 +113,7 @@ impl Ceph {
         let mut words = line.split(' ');
         let mut command = Command::new(self.root.join("usr/bin").join(words.next().unwrap_or("")));
         command.arg("--conf").arg(self.config()).args(words);
-        command
-            .env("LD_LIBRARY_PATH", std::env::join_paths(LIBRARIES.map(|it| self.root.join(it)))?);
+        command.env("LD_LIBRARY_PATH", library_path(&[&self.root]));
         Ok(command)
     }
 
