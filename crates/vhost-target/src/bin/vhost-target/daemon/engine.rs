@@ -125,7 +125,8 @@ impl Engine {
         let is_stand_in =
             |id: &&Id| self.live.instance(id).is_some_and(|it| it.running.is_stand_in());
         let is_forced = options.force && goal.is_single;
-        let may_restart = |id: &&Id| is_forced || goal.erased.contains(id) || goal.adopted.contains(id);
+        let may_restart =
+            |id: &&Id| is_forced || goal.erased.contains(id) || goal.adopted.contains(id);
         stale.extend(goal.named.iter().filter(may_restart).filter(is_stand_in).cloned());
         let plan = self.plan(&current.topology, &goal, stale);
         // A `--force` that a VM calls for is no consent to format anything.
