@@ -41,6 +41,7 @@ mod endurance;
 mod ext4;
 mod features;
 mod firmware;
+mod holding;
 mod migration;
 mod network;
 mod printed_arguments;

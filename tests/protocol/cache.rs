@@ -55,7 +55,7 @@ fn a_driver_switches_the_cache_and_the_next_vmm_starts_afresh() {
 #[test]
 fn after_a_reconnection_the_mode_is_the_logged_one_or_else_the_safe_one() {
     for (on, has_log) in [(true, true), (false, true), (true, false)] {
-        let (old, new) = (Target::new(), Target::new());
+        let [old, new] = Target::sharing(&ram());
         let mut vmm = Vmm::boot(&old.socket(), 0);
         let (shape, log) =
             vmm.frontend.get_inflight_fd(&VhostUserInflight::new(0, 0, 1, RING_SIZE)).unwrap();
@@ -75,7 +75,7 @@ fn after_a_reconnection_the_mode_is_the_logged_one_or_else_the_safe_one() {
 #[test]
 fn a_guest_that_has_run_elsewhere_is_not_taken_for_a_new_one() {
     for has_log in [false, true] {
-        let (old, new) = (Target::new(), Target::new());
+        let [old, new] = Target::sharing(&ram());
         let mut vmm = Vmm::boot(&old.socket(), 0);
         let shape = VhostUserInflight::new(0, 0, 1, RING_SIZE);
         let (shape, log) = vmm.frontend.get_inflight_fd(&shape).unwrap();
@@ -101,7 +101,7 @@ fn nor_is_one_whose_first_ring_is_unused_or_has_come_round_to_its_start() {
     for (layout, ring, requests, bases) in
         [(0, 1, 1, [0, 1]), (driver::PACKED, 0, 2 * RING_SIZE, [0x8000; 2])]
     {
-        let (old, new) = (Target::new(), Target::new());
+        let [old, new] = Target::sharing(&ram());
         let mut vmm = Vmm::boot(&old.socket(), layout);
         vmm.add_ring();
         set_writeback(&mut vmm, false);

@@ -18,7 +18,7 @@ use crate::target::{Target, one_core, ram};
 use crate::vmm::*;
 
 /// Also returns what keeps the old one still.
-fn hand_over(old: &Target, disk: Arc<dyn Bdev>) -> (Target, Frozen) {
+pub(crate) fn hand_over(old: &Target, disk: Arc<dyn Bdev>) -> (Target, Frozen) {
     let cores = one_core();
     let (waiting, frozen) = (cores.freeze(PATIENCE).unwrap(), old.cores.freeze(PATIENCE).unwrap());
     let new = Target::with(disk, &cores, |blk| blk);
@@ -28,7 +28,7 @@ fn hand_over(old: &Target, disk: Arc<dyn Bdev>) -> (Target, Frozen) {
     (new, frozen)
 }
 
-fn with_log(target: &Target, features: u64) -> Vmm {
+pub(crate) fn with_log(target: &Target, features: u64) -> Vmm {
     let mut vmm = Vmm::connect(&target.socket(), BASIC | features);
     let shape = VhostUserInflight::new(0, 0, 1, RING_SIZE);
     let (shape, log) = vmm.frontend.get_inflight_fd(&shape).unwrap();

@@ -4,11 +4,14 @@
 #[cfg(feature = "vhost-user-backend")]
 mod adapters;
 mod allocation;
+mod arrival;
 mod cache;
 #[cfg(feature = "daemon")]
 mod daemon;
 mod growth;
 mod handover;
+mod holding;
+mod identity;
 mod lifecycle;
 mod memory;
 mod messages;

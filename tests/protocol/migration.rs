@@ -74,9 +74,14 @@ impl Vmm {
     pub(crate) fn migrate(&mut self, socket: &Path) -> Inflight {
         self.start_logging();
         let bases = self.stop_rings();
+        self.restore(socket, &bases)
+    }
+
+    /// Goes on at `socket` with rings that had stopped at `bases`, and a new in-flight log.
+    pub(crate) fn restore(&mut self, socket: &Path, bases: &[u16]) -> Inflight {
         self.reconnect(socket);
         let inflight = self.keep_inflight(bases.len().try_into().unwrap());
-        self.start_rings(&bases);
+        self.start_rings(bases);
         inflight
     }
 
@@ -126,12 +131,13 @@ fn a_disk_is_flushed_when_its_guest_leaves_and_not_when_it_pauses() {
     vmm.start_rings(&bases);
     vmm.start_logging();
     vmm.frontend.get_vring_base(0).unwrap();
-    assert_eq!(seen.try_iter().count(), 0);
+    let changes = || seen.try_iter().map(|(op, _)| op).filter(|&op| op != Op::Read);
+    assert_eq!(changes().count(), 0);
     vmm.frontend.get_vring_base(1).unwrap();
-    assert_eq!(seen.try_iter().map(|(op, _)| op).collect::<Vec<_>>(), [Op::Flush]);
+    assert_eq!(changes().collect::<Vec<_>>(), [Op::Flush]);
 
     vmm.start_rings(&bases);
-    target.faults.set_rule(|_| Some(Fault::Fail(IoError::NoSpace)));
+    target.faults.set_rule(|_| Some(Fault::Fail(IoError::Os(5))));
     vmm.stop_rings();
     target.expect_error("the flush for a migration failed");
     target.faults.heal();

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 
-use bdev::{Bdev, BlockSize, Fault, Faulty, Op, Ram};
+use bdev::{Bdev, BlockSize, Fault, Faulty, IoError, Op, Ram};
 use executor::PollMode;
 use tempfile::TempDir;
-use vhost_target::{Blk, BlkServer, Cores, DeviceStatus, Endpoint};
+use vhost_target::{Blk, BlkServer, Cores, DeviceStatus, Endpoint, Refusal};
 
 pub(crate) const DISK_SIZE: u64 = 16 << 20;
 
@@ -27,7 +27,69 @@ pub(crate) fn one_core() -> Cores {
     Cores::start(&executor::allowed_cpus().unwrap()[..1], PollMode::Adaptive).unwrap()
 }
 
+/// A disk as another host or process sees it, with its own answers about its identity.
+#[derive(Clone, Debug)]
+pub(crate) struct Seen {
+    pub(crate) base: Arc<dyn Bdev>,
+    pub(crate) disk_id: Option<u64>,
+    pub(crate) cache_epoch: u64,
+    pub(crate) content_id: Option<u64>,
+    pub(crate) is_exclusive: bool,
+}
+
+impl Seen {
+    pub(crate) fn of(base: &Arc<dyn Bdev>) -> Self {
+        Self {
+            base: base.clone(),
+            disk_id: base.disk_id(),
+            cache_epoch: 0,
+            content_id: None,
+            is_exclusive: true,
+        }
+    }
+}
+
+impl Bdev for Seen {
+    fn info(&self) -> bdev::Info {
+        self.base.info()
+    }
+
+    fn open(&self, opening: &bdev::Opening<'_>) -> std::io::Result<Box<dyn bdev::Channel>> {
+        self.base.open(opening)
+    }
+
+    fn base(&self) -> Option<&dyn Bdev> {
+        Some(&*self.base)
+    }
+
+    fn disk_id(&self) -> Option<u64> {
+        self.disk_id
+    }
+
+    fn cache_epoch(&self) -> u64 {
+        self.cache_epoch
+    }
+
+    fn content_id(&self) -> Option<u64> {
+        self.content_id
+    }
+
+    fn is_exclusive(&self) -> bool {
+        self.is_exclusive
+    }
+}
+
 impl Target {
+    /// `bdev` with default settings, on a core of its own.
+    pub(crate) fn on(bdev: Arc<dyn Bdev>) -> Self {
+        Self::with(bdev, &one_core(), |blk| blk)
+    }
+
+    /// Back ends that all serve `bdev`.
+    pub(crate) fn sharing<const N: usize>(bdev: &Arc<dyn Bdev>) -> [Self; N] {
+        [(); N].map(|()| Self::on(bdev.clone()))
+    }
+
     /// A RAM disk with default settings, on a core of its own.
     pub(crate) fn new() -> Self {
         Self::with(ram(), &one_core(), |blk| blk)
@@ -56,6 +118,19 @@ impl Target {
             (request.op() == Op::Write).then(|| announce.send(())).map(|_| Fault::Hold)
         });
         held
+    }
+
+    /// Fails all but reads with `cause` until `faults` is healed.
+    pub(crate) fn fail_changes(&self, cause: IoError) {
+        self.faults.set_rule(move |it| (it.op() != Op::Read).then_some(Fault::Fail(cause)));
+    }
+
+    pub(crate) fn wait_for_hold(&self, cause: Option<IoError>) {
+        self.wait_for("the hold", |_| self.server.stats().held == cause);
+    }
+
+    pub(crate) fn wait_for_refusal(&self, refusal: Refusal) {
+        self.wait_for("the refusal", |_| self.server.stats().refusal == Some(refusal));
     }
 
     /// Reports the operation and the durability of each request that reaches the bdev.

@@ -68,6 +68,15 @@ impl Bdev for Split {
         Ok(())
     }
 
+    fn disk_id(&self) -> Option<u64> {
+        Some(self.base.disk_id()? ^ self.offset)
+    }
+
+    /// The base's id also changes with what is written outside this range.
+    fn content_id(&self) -> Option<u64> {
+        None
+    }
+
     fn memory(&self) -> Option<Shared<AtomicU64>> {
         let word = |byte: u64| usize::try_from(byte).ok().map(|byte| byte / size_of::<u64>());
         self.base.memory()?.part(word(self.offset)?..word(self.offset + self.info().size())?)

@@ -1,14 +1,13 @@
 //! What a kind of virtio device gives the vhost-user server and the queue workers.
 
 use std::io;
-use std::sync::Arc;
 
-use bdev::{Bdev, Opening};
+use bdev::Opening;
 use executor::Local;
 use vhost::vhost_user::message::VhostUserProtocolFeatures as Protocol;
 use virtq::{ChainId, InflightRegion, Queue};
 
-use crate::disk::Meter;
+use crate::disk::GuestDisk;
 use crate::interrupts::Coalescing;
 use crate::running::Running;
 use crate::worker::{Assignment, Worker};
@@ -50,7 +49,7 @@ pub(crate) trait Device: Send + Sync + 'static {
     }
 
     /// What it stores a guest's data on.
-    fn disks(&self) -> Vec<(Arc<dyn Bdev>, Arc<Meter>)> {
+    fn disks(&self) -> Vec<GuestDisk> {
         Vec::new()
     }
 
@@ -139,10 +138,10 @@ pub(crate) trait Handler {
         usize::MAX
     }
 
-    /// Called once, when the queue starts to drain: see [`bdev::Channel::hurry`].
+    /// Called once, when the queue starts to drain: see [`bdev::Channel::hurry`]. A request that
+    /// this cuts short is to be [left](Queue::leave) to whoever serves the ring next.
     fn hurry(&mut self) {}
 
-    /// Called before that if the ring will run again, so that a request which the hurry cuts short
-    /// can be [left](Queue::leave) to the next queue.
-    fn will_resume(&mut self) {}
+    /// Called at the end of the drain, with the chains that will be popped again.
+    fn were_put_back(&mut self, _queue: &Queue, _chains: &[ChainId]) {}
 }

@@ -53,7 +53,7 @@ pub use blk::{Blk, BlkServer};
 pub use cores::{CoreStatus, Cores};
 #[doc(hidden)]
 pub use cores::{Frozen, HandoverError};
-pub use disk::{Direction, DiskStats, Histogram, Limit, OpStats};
+pub use disk::{Direction, DiskStats, Histogram, Limit, OpStats, Refusal};
 pub use error::ServeError;
 pub use net::{HostPort, HostStatus, Nic, NicServer};
 pub use report::{DeviceStatus, QueueStatus};

@@ -1,29 +1,21 @@
 //! A queue that runs, and the way to stop it.
 //!
 //! Stopping a queue, changing its memory, moving it and shutting down are one mechanism: stop
-//! popping, drain, hand back the position, and start again wherever it is needed.
+//! popping, drain, put back in the ring what would have to wait, hand back the position, and start
+//! again wherever it is needed.
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
 
 use executor::{Local, Poller, Team};
 use futures_channel::oneshot;
 use virtq::Position;
 
-/// Why a queue is to drain.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Halt {
-    /// The ring goes on with the same in-flight log, here or in a later process.
-    Pause = 1,
-    /// The front end may take the ring back, so nothing can stay in flight.
-    Stop = 2,
-}
-
 pub(crate) enum Running {
     /// By a poller on some core.
-    Polled { stop: Arc<AtomicU8>, waker: Waker, stopped: oneshot::Receiver<Position> },
+    Polled { stop: Arc<AtomicBool>, waker: Waker, stopped: oneshot::Receiver<Position> },
     /// By whichever core has something for it. This takes it back, and there is nothing to drain.
     Lent(Box<dyn FnOnce() -> Option<Position> + Send>),
 }
@@ -35,7 +27,7 @@ impl Running {
         team: &Team,
         build: impl FnOnce(&Waker, Lifeline) -> io::Result<P>,
     ) -> io::Result<Self> {
-        let stop = Arc::<AtomicU8>::default();
+        let stop = Arc::<AtomicBool>::default();
         let (farewell, stopped) = oneshot::channel();
         let lifeline = Lifeline { stop: stop.clone(), position: None, farewell: Some(farewell) };
         let mut waker = Waker::noop().clone();
@@ -47,9 +39,9 @@ impl Running {
     }
 
     /// Has the queue start draining. [`stopped`](Self::stopped) waits for the end of that.
-    pub(crate) fn request(&self, halt: Halt) {
+    pub(crate) fn request_stop(&self) {
         if let Self::Polled { stop, waker, .. } = self
-            && stop.compare_exchange(0, halt as u8, Ordering::Relaxed, Ordering::Relaxed).is_ok()
+            && !stop.swap(true, Ordering::Relaxed)
         {
             waker.wake_by_ref();
         }
@@ -57,7 +49,7 @@ impl Running {
 
     /// Ends once the queue has let go of guest memory and of its device.
     pub(crate) async fn stopped(self) -> Option<Position> {
-        self.request(Halt::Stop);
+        self.request_stop();
         match self {
             Self::Polled { stopped, .. } => stopped.await.ok(),
             Self::Lent(take_back) => take_back(),
@@ -67,7 +59,7 @@ impl Running {
 
 /// A poller's end of [`Running`]. Dropping it says that the poller has let go of everything.
 pub(crate) struct Lifeline {
-    stop: Arc<AtomicU8>,
+    stop: Arc<AtomicBool>,
     position: Option<Position>,
     farewell: Option<oneshot::Sender<Position>>,
 }
@@ -75,11 +67,7 @@ pub(crate) struct Lifeline {
 impl Lifeline {
     #[inline]
     pub(crate) fn is_to_stop(&self) -> bool {
-        self.stop.load(Ordering::Relaxed) != 0
-    }
-
-    pub(crate) fn is_to_pause(&self) -> bool {
-        self.stop.load(Ordering::Relaxed) == Halt::Pause as u8
+        self.stop.load(Ordering::Relaxed)
     }
 
     /// Says where the queue goes on.

@@ -78,7 +78,7 @@ impl Worker {
 
     /// Fills up the next burst. After an error nothing more is popped, and the rest completes.
     fn pop(&mut self) {
-        let burst = if self.stopping { BURST } else { BURST.min(self.handler.appetite()) };
+        let burst = BURST.min(self.handler.appetite());
         if !self.failed
             && self.is_open
             && let Err(cause) =
@@ -96,13 +96,9 @@ impl Poller for Worker {
         if !self.stopping && self.lifeline.is_to_stop() {
             self.stopping = true;
             self.queue.close();
-            if self.lifeline.is_to_pause() {
-                self.handler.will_resume();
-            }
             self.handler.hurry();
         }
-        // A closed queue gives only what the in-flight log had, which a drain must finish.
-        self.is_open = self.stopping || self.handler.is_open();
+        self.is_open = !self.stopping && self.handler.is_open();
         self.pop();
         let worked = self.handler.serve(&mut self.queue, &self.popped) || !self.popped.is_empty();
         if worked {
@@ -116,7 +112,9 @@ impl Poller for Worker {
         }
         self.interrupts.poll();
 
-        if self.stopping && (self.queue.is_drained() || self.failed && self.queue.is_idle()) {
+        if self.stopping && self.queue.is_idle() {
+            let chains = self.queue.put_back();
+            self.handler.were_put_back(&self.queue, &chains);
             // Whoever serves the ring next may expect to be notified.
             self.queue.enable_notifications();
             self.lifeline.hand_back(self.queue.position());
@@ -130,9 +128,9 @@ impl Poller for Worker {
 
     fn park(&mut self) -> bool {
         if !self.is_open {
-            return !self.handler.is_open();
+            return self.stopping || !self.handler.is_open();
         }
-        let is_sated = !self.stopping && self.handler.appetite() == 0;
+        let is_sated = self.handler.appetite() == 0;
         self.failed || is_sated || self.kick.is_some() && self.queue.enable_notifications()
     }
 

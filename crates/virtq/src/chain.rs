@@ -35,7 +35,7 @@ pub(crate) enum State {
     Free,
     InFlight,
     Complete,
-    /// Given up, and still in the in-flight log.
+    /// Given up, to be put back.
     Left,
 }
 
@@ -50,6 +50,8 @@ pub struct Chain {
     pub(crate) ring_slots: u16,
     /// Its first entry in a packed ring's in-flight log.
     pub(crate) log_entry: u16,
+    /// Its descriptors, on a packed ring that has no in-flight log to keep them.
+    pub(crate) descriptors: Vec<Descriptor>,
     pub(crate) written: u32,
     pub(crate) state: State,
 }
@@ -61,7 +63,8 @@ impl Chain {
             list.reset(memory);
             list
         };
-        Self { readable: list(), writable: list(), ..Self::default() }
+        let descriptors = Vec::with_capacity(4);
+        Self { readable: list(), writable: list(), descriptors, ..Self::default() }
     }
 
     /// What the driver wrote for the device.

@@ -4,7 +4,7 @@ use guest_mem::{Atomic, DirtyLog, GuestAddr, Lease, MemoryMap, Shared, View};
 use virtio_bindings::virtio_config::{VIRTIO_F_IN_ORDER, VIRTIO_F_RING_PACKED};
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
-use crate::{Access, InflightLog, Queue, RingError, Stream};
+use crate::{Access, InflightLog, Queue, RingError, Stream, TokenArea};
 
 /// The largest ring that virtio allows.
 pub const MAX_SIZE: u16 = 32768;
@@ -102,6 +102,13 @@ impl QueueConfig {
     pub fn stream(&self, memory: &MemoryMap, access: Access) -> Result<Stream, RingError> {
         self.check_size()?;
         Stream::new(&Self { inflight: None, ..self.clone() }, memory, access)
+    }
+
+    /// Where a few words can wait in the ring while it is stopped at its position.
+    #[doc(hidden)]
+    pub fn token_area(&self, memory: &Lease) -> Result<TokenArea, RingError> {
+        self.check_size()?;
+        TokenArea::new(self, memory)
     }
 
     /// The negotiated virtio feature bits.

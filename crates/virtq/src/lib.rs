@@ -9,6 +9,7 @@
 //! 4. [`needs_interrupt`](Queue::needs_interrupt) says whether it wants to be told.
 //!
 //! Once drained, a queue's [`position`](Queue::position) is all that it takes to go on elsewhere.
+//! A chain that cannot be finished in time is [left](Queue::leave) and [put back](Queue::put_back).
 //! With an [`InflightLog`] it can go on even after a crash, and with a
 //! [`DirtyLog`](guest_mem::DirtyLog) it records the pages that it writes.
 //!
@@ -50,6 +51,7 @@ mod queue;
 mod ring;
 mod split;
 mod stream;
+mod token;
 
 use chain::MAX_DESCRIPTORS;
 pub use chain::{Chain, ChainId};
@@ -59,3 +61,5 @@ pub use inflight::{InflightLog, InflightRegion};
 pub use queue::Queue;
 #[doc(hidden)]
 pub use stream::{Access, Stream};
+#[doc(hidden)]
+pub use token::TokenArea;

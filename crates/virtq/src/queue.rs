@@ -31,7 +31,6 @@ pub struct Queue {
     dirty: Option<DirtyLog>,
     size: u16,
     closed: bool,
-    is_logged: bool,
     unannounced: bool,
 }
 
@@ -46,9 +45,8 @@ impl Queue {
             finished: Vec::with_capacity(depth.into()),
         };
         let (memory, dirty) = (memory.clone(), config.dirty.clone());
-        let (size, is_logged, closed) = (config.size, config.inflight.is_some(), false);
-        let mut queue =
-            Self { ring, chains, memory, dirty, size, closed, is_logged, unannounced: false };
+        let (size, closed) = (config.size, false);
+        let mut queue = Self { ring, chains, memory, dirty, size, closed, unannounced: false };
         queue.disable_notifications();
         Ok(queue)
     }
@@ -178,16 +176,36 @@ impl Queue {
         self.closed = true;
     }
 
-    /// Gives up a chain unfinished, for the next queue on this ring to pop from the in-flight log.
-    /// Returns false, and does nothing, unless the queue is closed and has such a log.
-    #[doc(hidden)]
+    /// Gives up a chain unfinished, to be [put back](Self::put_back). Returns false, and does
+    /// nothing, unless the queue is closed.
     pub fn leave(&mut self, id: ChainId) -> bool {
         let chain = self.chains.all.get_mut(usize::from(id.0));
-        let chain = chain.filter(|c| c.state == State::InFlight && self.closed && self.is_logged);
+        let chain = chain.filter(|c| c.state == State::InFlight && self.closed);
         chain.map(|chain| chain.state = State::Left).is_some()
     }
 
-    /// Whether every popped chain is published, or is left to the next queue or waits for one that is.
+    /// Makes all that a closed and [idle](Self::is_idle) queue has not returned available again, as
+    /// if it had never been popped. Any device can then go on from the [position](Self::position).
+    ///
+    /// Returns the chains that were put back. With `IN_ORDER` those include the ones that had
+    /// completed behind one that was left.
+    pub fn put_back(&mut self) -> Vec<ChainId> {
+        if !self.closed || !self.is_idle() {
+            return Vec::new();
+        }
+        let Chains { all, free, order, .. } = &mut self.chains;
+        let is_left = |id: &ChainId| all[usize::from(id.0)].state == State::Left;
+        let ids: Vec<_> = match order {
+            Some(order) => order.drain(..).collect(),
+            None => (0..).map(ChainId).take(all.len()).filter(is_left).collect(),
+        };
+        with_ring!(&mut self.ring, ring => ring.put_back(all, &ids, self.dirty.as_ref()));
+        ids.iter().for_each(|id| all[usize::from(id.0)].state = State::Free);
+        free.extend(&ids);
+        ids
+    }
+
+    /// Whether every popped chain is published, or is left or waits for one that is.
     pub fn is_idle(&self) -> bool {
         let Chains { all, free, finished, .. } = &self.chains;
         free.len() == all.len()
@@ -196,9 +214,9 @@ impl Queue {
                 && all.iter().all(|c| c.state != State::InFlight)
     }
 
-    /// Whether it [is idle](Self::is_idle), and has taken all that it will from the in-flight log.
+    /// Whether it [is idle](Self::is_idle), and has nothing left to pop again or to put back.
     pub fn is_drained(&self) -> bool {
-        self.is_idle() && (with_ring!(&self.ring, ring => ring.replays()) == 0 || self.has_left())
+        self.is_idle() && with_ring!(&self.ring, ring => ring.replays()) == 0 && !self.has_left()
     }
 
     fn has_left(&self) -> bool {

@@ -25,6 +25,10 @@ pub(crate) trait Ring {
     /// Returns these chains, of which there is at least one, to the driver.
     fn publish(&mut self, chains: &[Chain], ids: &[ChainId], dirty: Option<&DirtyLog>);
 
+    /// Makes these chains available again from the used position on, and after them those that
+    /// are still to be popped from the in-flight log. Together they are all that is in flight.
+    fn put_back(&mut self, chains: &[Chain], ids: &[ChainId], dirty: Option<&DirtyLog>);
+
     /// The chains that the in-flight log had, and that are still to be popped.
     fn replays(&self) -> usize;
 

@@ -4,7 +4,6 @@ mod arrays;
 mod consent;
 mod encryption;
 mod files;
-mod holding;
 mod identity;
 mod pools;
 mod remote;

@@ -57,6 +57,9 @@ fn the_lock_follows_a_guest_that_migrates_and_stays_with_one_that_pauses_or_rese
     await_lock(&old, "awaited");
     assert_eq!(first_byte(dir.path()), 2);
     drop(rival);
+    await_status(&old, "/blk/vda/warnings", "was written since");
+    assert_eq!((guest.status(0), first_byte(dir.path())), (UNTOUCHED, 2));
+    old.cli(["set", "blk", "vda", "--verify-disk", "false"]).unwrap();
     guest.reap(0);
     assert_eq!((guest.status(0), first_byte(dir.path())), (S_OK, 3));
 

@@ -3,6 +3,7 @@
 mod containment;
 mod dirty_log;
 mod handover;
+mod holding;
 mod leaks;
 mod restart;
 mod succession;

@@ -34,6 +34,26 @@ fn a_failed_flush_lasts_as_long_as_its_bdev_and_the_hosts_boot() {
 }
 
 #[test]
+fn a_ram_disk_lasts_through_an_upgrade_and_gives_errors_once_a_crash_has_emptied_it() {
+    let mut daemon = start(
+        "bdev.ram = { kind = 'ram', size = '1M' }
+         blk.vda = { bdev = 'ram', socket = 'vda' }",
+    );
+    let mut vmm = Vmm::connect(&daemon.path("vda"), BASIC);
+    let inflight = vmm.keep_inflight(1);
+    vmm.add_ring();
+    vmm.write(0, &[7; 512]);
+    daemon.cli(["upgrade", "--drain-timeout", "60s"]).unwrap();
+    assert_eq!(vmm.read(0, 512), [7; 512]);
+
+    daemon.kill().unwrap();
+    daemon.restart().unwrap();
+    vmm.recover(&daemon.path("vda"), &inflight);
+    assert_eq!(vmm.run(T_IN, 0, &[driver::Buffer::writable(DATA, 512)]).0, S_IOERR);
+    await_status(&daemon, "/blk/vda/warnings", "a RAM disk whose data is gone");
+}
+
+#[test]
 fn a_disk_whose_lock_outlasts_the_restart_returns_by_itself() {
     let mut daemon = start(DISK);
     daemon.terminate().unwrap();

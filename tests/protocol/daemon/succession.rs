@@ -7,6 +7,7 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::Command;
+use std::sync::Arc;
 
 use nix::sys::signal::Signal;
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
@@ -17,19 +18,21 @@ use vhost::VhostBackend;
 use vhost::vhost_user::Frontend;
 
 use super::*;
-use crate::target::{DISK_SIZE, Target};
+use crate::target::{DISK_SIZE, Seen, Target, ram};
 use crate::vmm::*;
 
 const CHUNK: u64 = 2 << 20;
 const SOCKETS: [&str; 3] = ["control.sock", "disk", "other"];
 
-fn sessions() -> Vec<u8> {
-    let lines = include_str!("sessions-v1.txt").lines();
+const SESSIONS: &str = include_str!("sessions-v1.txt");
+
+fn sessions(text: &str) -> Vec<u8> {
+    let lines = text.lines();
     let words = lines.flat_map(|line| line.split('#').next().unwrap().split_whitespace());
     words.flat_map(|word| u32::from_str_radix(word, 16).unwrap().to_ne_bytes()).collect()
 }
 
-/// The VMM that [`sessions`] describes, and its in-flight log.
+/// The VMM that [`SESSIONS`] describes, and its in-flight log.
 fn guest(target: &Target) -> (Vmm, File) {
     let mut vmm = Vmm::connect(&target.socket(), BASIC);
     vmm.config();
@@ -80,11 +83,14 @@ fn hear(mut wire: &UnixStream) -> Value {
 }
 
 #[test]
-fn sessions_are_exported_as_in_version_1() {
-    let target = Target::new();
+fn sessions_are_exported_as_in_version_1_with_notes_on_the_disks() {
+    let target = Target::on(Arc::new(Seen { disk_id: None, cache_epoch: 5, ..Seen::of(&ram()) }));
     let _guest = guest(&target);
     let (bytes, _) = target.cores.freeze(PATIENCE).unwrap().export().unwrap().into_parts();
-    assert_eq!(bytes, sessions());
+    // The in-flight log has room for notes, and the last record ends with the disk's identity and
+    // its last written block.
+    let text = SESSIONS.replace(" 20c0 ", " a0c0 ").replace("80000003 0 10 ", "80000003 0 30 ");
+    assert_eq!(bytes, sessions(&(text + "11000000 0 5 0  13000000 1 9 0")));
 }
 
 #[test]
@@ -118,7 +124,7 @@ fn the_binary_takes_over_from_version_1() {
     let (memory, a, b) = (&vmm.file, &vmm.rings[0], &vmm.rings[1]);
     let fds: [&dyn AsRawFd; _] =
         [&back, memory, memory, &log, &a.call, &a.error, &a.kick, &b.call, &b.error];
-    say(&wire, paused, &sessions(), &fds.map(AsRawFd::as_raw_fd));
+    say(&wire, paused, &sessions(SESSIONS), &fds.map(AsRawFd::as_raw_fd));
     assert_eq!((hear(&wire), vmm.status(1)), (json!("ready"), UNTOUCHED));
     say(&wire, "{}", &[], &[]);
     assert_eq!(hear(&wire), "serving");

@@ -126,6 +126,7 @@ fn commands_of_several_requests_agree_with_a_model() {
 fn the_bdevs_errors_become_sense_data_and_a_line_in_the_status() {
     let lun = at(0, 0);
     let controller = Controller::new(&[lun]);
+    controller.server.set_on_error(lun, bdev::OnError::Fail).unwrap();
     let mut guest = controller.boot(0);
     for (error, cdb, end) in [
         (IoError::Os(5), ten(WRITE, 0, 0, 1), End::Check(3, 0x0c00)),

@@ -108,26 +108,3 @@ fn a_list_that_is_read_through_an_absent_lun_clears_the_attention_too() {
     assert_eq!(guest.ask(at(0, 0), &[0xa0, 0, 0, 0, 0, 0, 0, 0, 0, 24], 24)[3], 16);
     assert_eq!(guest.ready(at(0, 1)), End::Good);
 }
-
-#[test]
-fn a_write_that_a_drain_finds_waiting_for_space_is_to_be_sent_again() {
-    let lun = at(0, 0);
-    let controller = Controller::new(&[lun]);
-    let (mut guest, held) = (controller.boot(0), controller.hold(Op::Write));
-    guest.send(B, 1, lun, &ten(WRITE, 0, 0, 1), &[Buffer::readable(DATA, 512)]);
-    held.recv().unwrap();
-    // This waits for the write, so its end shows that the drain has begun.
-    guest.send(B, 2, lun, &sixteen(0x8b, 0, 1), &[Buffer::readable(DATA, 512)]);
-    guest.send(B, 3, lun, &TEST_UNIT_READY, &[]);
-    guest.reap(B);
-    let frontend = guest.frontend.clone();
-    thread::scope(|scope| {
-        scope.spawn(|| frontend.get_vring_base(B).unwrap());
-        guest.reap(B);
-        controller.faults[0].set_rule(|request| {
-            (request.op() == Op::Write).then_some(Fault::Fail(bdev::IoError::NoSpace))
-        });
-    });
-    assert_eq!([1, 2].map(|slot| guest.end(slot)), [End::Status(8); 2]);
-    assert_eq!(guest.tell(lun, &ten(WRITE, 0, 0, 1), &[0; 512]), End::Check(7, 0x2707));
-}

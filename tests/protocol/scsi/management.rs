@@ -154,7 +154,10 @@ fn a_ring_stops_without_waiting_for_another_rings_hung_command() {
     // Once this is answered, both have been taken from their rings.
     assert_eq!(guest.manage(QUERY_TASK, lun, 2), SUCCEEDED);
 
-    [CONTROL, A].into_iter().for_each(|ring| _ = guest.frontend.get_vring_base(ring).unwrap());
-    assert_eq!((guest.get(response, 1)[0], guest.end(2)), (5, End::Status(8)), "both are BUSY");
+    let bases = [CONTROL, A].map(|ring| guest.frontend.get_vring_base(ring).unwrap());
+    assert_eq!((guest.get(response, 1)[0], bases[1]), (5, 0), "one is BUSY, and one put back");
     controller.faults[0].heal();
+    guest.start_ring(A, 0);
+    guest.reap(A);
+    assert_eq!(guest.end(2), End::Good);
 }

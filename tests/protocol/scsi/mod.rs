@@ -1,7 +1,9 @@
 //! A SCSI controller served from this process, and a guest's driver for it.
 
 mod commands;
+mod holding;
 mod hotplug;
+mod identity;
 mod management;
 mod recovery;
 

@@ -51,6 +51,10 @@ pub(super) fn decode(chain: &Chain, request: &mut Request) -> Result<Command, St
     Ok(Command::Io)
 }
 
+pub(super) fn is_flush(chain: &Chain) -> bool {
+    chain.readable().read::<Header>(0).is_ok_and(|header| header.kind.get() == VIRTIO_BLK_T_FLUSH)
+}
+
 /// 5.2.6.2: an unknown flag is unsupported, and so is `unmap` on a discard.
 fn extent_op(kind: u32, extent: Extent) -> Result<Op, Status> {
     let len = Sectors(extent.num_sectors.get().into()).bytes();

@@ -15,7 +15,7 @@ use zerocopy::IntoBytes;
 use super::handler::BlkHandler;
 use super::wire::{Config, ID_BYTES, Sectors};
 use crate::device::{Device, Handler};
-use crate::disk::Meter;
+use crate::disk::{GuestDisk, Meter};
 use crate::interrupts::Coalescing;
 use crate::report::Report;
 
@@ -89,8 +89,9 @@ impl Device for BlkDevice {
         self.bdev.is_near(node)
     }
 
-    fn disks(&self) -> Vec<(Arc<dyn Bdev>, Arc<Meter>)> {
-        vec![(self.bdev.clone(), self.disk.meter.clone())]
+    fn disks(&self) -> Vec<GuestDisk> {
+        let (bdev, meter) = (self.bdev.clone(), self.disk.meter.clone());
+        vec![GuestDisk { key: 0, prefix: String::new(), bdev, meter }]
     }
 
     fn read_config(&self) -> Vec<u8> {

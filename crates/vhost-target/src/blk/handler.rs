@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use bdev::{Channel, IoError, Op, Request};
+use virtio_bindings::virtio_config::VIRTIO_F_IN_ORDER;
 use virtq::{ChainId, Queue};
 
-use super::decode::{Command, decode};
+use super::decode::{Command, decode, is_flush};
 use super::device::Disk;
 use super::wire::Status;
 use crate::device::Handler;
-use crate::disk::{Metered, failure};
+use crate::disk::{Metered, can_repeat, failure};
 
 pub(super) struct BlkHandler {
     channel: Metered,
@@ -18,13 +19,13 @@ pub(super) struct BlkHandler {
     done: Vec<Request>,
     disk: Arc<Disk>,
     features: u64,
-    will_resume: bool,
+    has_failed_flush: bool,
 }
 
 impl BlkHandler {
     pub(super) fn new(disk: Arc<Disk>, features: u64, channel: Metered, depth: usize) -> Self {
         let [spare, done] = [(); 2].map(|()| Vec::with_capacity(depth));
-        Self { channel, spare, done, disk, features, will_resume: false }
+        Self { channel, spare, done, disk, features, has_failed_flush: false }
     }
 }
 
@@ -65,7 +66,7 @@ impl Handler for BlkHandler {
                     let data_len = if request.op() == Op::Read { request.data().len() } else { 0 };
                     respond(queue, id, Status::Ok, data_len, &self.channel);
                 }
-                Err(_) if self.will_resume && can_repeat(&request) && queue.leave(id) => {
+                Err(_) if can_repeat(&request) && queue.leave(id) => {
                     queue.mark_written(id);
                 }
                 Err(error) => {
@@ -76,6 +77,7 @@ impl Handler for BlkHandler {
                     ) {
                         queue.mark_written(id);
                         disk.report.error(failure(&request, error));
+                        self.has_failed_flush |= request.op() == Op::Flush && !error.is_transient();
                     }
                     respond(queue, id, Status::IoError, 0, &self.channel);
                 }
@@ -93,18 +95,16 @@ impl Handler for BlkHandler {
         self.channel.hurry();
     }
 
-    fn will_resume(&mut self) {
-        self.will_resume = true;
-    }
-}
-
-/// Whether a request that failed can be tried again. A sync cannot: the second might succeed, and
-/// hide that the first lost data.
-fn can_repeat(request: &Request) -> bool {
-    match request.op() {
-        Op::Read => true,
-        Op::Flush => false,
-        _ => !request.is_durable() || request.result() == Err(IoError::NoSpace),
+    /// With `IN_ORDER`, a flush may have failed behind a request that was left. It would succeed
+    /// the second time, and hide the loss.
+    fn were_put_back(&mut self, queue: &Queue, chains: &[ChainId]) {
+        let is_in_order = self.features >> VIRTIO_F_IN_ORDER & 1 == 1;
+        if is_in_order
+            && self.has_failed_flush
+            && chains.iter().any(|&id| is_flush(queue.chain(id)))
+        {
+            self.disk.meter.lose_writes();
+        }
     }
 }
 

@@ -40,6 +40,7 @@ pub struct Blk {
     write_cache: bool,
     limits: Vec<Limit>,
     on_error: OnError,
+    verify_disk: bool,
 }
 
 impl Blk {
@@ -53,6 +54,7 @@ impl Blk {
             write_cache: true,
             limits: Vec::new(),
             on_error: OnError::Wait,
+            verify_disk: true,
         }
     }
 
@@ -84,6 +86,12 @@ impl Blk {
     /// What becomes of requests while the storage is full or out of reach. By default they wait.
     pub fn on_error(self, on_error: OnError) -> Self {
         Self { on_error, ..self }
+    }
+
+    /// Whether a guest that reconnects, or arrives by migration or restore, is served only if this
+    /// is the disk that it had. By default it is: see [`Refusal`](crate::Refusal).
+    pub fn verify_disk(self, verify_disk: bool) -> Self {
+        Self { verify_disk, ..self }
     }
 
     /// Serves the disk at `endpoint`. `name` identifies it in the log.
@@ -123,6 +131,7 @@ impl Blk {
             report,
         });
         disk.meter.set_limits(&self.limits);
+        disk.meter.set_verified(self.verify_disk);
         Ok(BlkDevice { bdev: self.bdev, queues: self.queues, disk })
     }
 }
@@ -162,6 +171,11 @@ impl BlkServer {
         }
     }
 
+    /// Changes [`Blk::verify_disk`]. Turning it off serves a guest that is refused.
+    pub fn set_verify_disk(&self, verify_disk: bool) {
+        self.disk.meter.set_verified(verify_disk);
+    }
+
     /// Keeps each queue's interrupts at least `interval` apart, up to a second. It starts as zero.
     pub fn set_interrupt_interval(&self, interval: Duration) {
         self.disk.coalescing.set(interval);
@@ -181,7 +195,8 @@ impl BlkServer {
         }
     }
 
-    /// Completes the requests in flight, hangs up, flushes, and lets go of the bdev.
+    /// Completes the requests in flight, hangs up, flushes, and lets go of the bdev. Requests that
+    /// are held go back into their rings.
     ///
     /// This blocks, so it must not be called on one of the [`Cores`]' own threads.
     pub fn stop(mut self) -> io::Result<()> {
@@ -192,7 +207,7 @@ impl BlkServer {
         if !self.server.stop() || self.disk.read_only {
             return Ok(());
         }
-        disk::flush(&self.cores, self.bdev.clone())
+        disk::last_flush(&self.cores, self.bdev.clone(), &self.disk.report)
     }
 }
 

@@ -35,6 +35,8 @@ pub(crate) enum Order {
     },
     /// Have the front end read the configuration space again.
     ConfigChanged,
+    /// Bring up to date what the in-flight log says of the guest's disks.
+    DisksChanged,
     /// Let these queues run, and drop the sender once no others do. Unless the gate is open, leave
     /// the front end's messages unread.
     Gate(Gate, mpsc::Sender<()>),
@@ -124,6 +126,12 @@ impl Tenant {
 
     pub(crate) fn send(&self, order: Order) {
         self.address.send(order);
+    }
+
+    /// What sends [`Order::DisksChanged`] from any thread, without keeping the cores alive.
+    pub(crate) fn disks_changed(&self) -> impl Fn() + Send + use<> {
+        let address = self.address.clone();
+        move || address.send(Order::DisksChanged)
     }
 
     /// Whether a handover is waiting, or will be, for this device to take its orders.

@@ -1,11 +1,17 @@
-//! What every kind of disk has, whichever protocol its guest speaks: counters, latency histograms
-//! and rate limits.
+//! What every kind of disk has, whichever protocol its guest speaks: counters, latency histograms,
+//! rate limits, and the check that it is the disk which its guest had.
 
+mod admission;
+pub(crate) mod arrival;
+mod batch;
 mod debt;
+pub(crate) mod departure;
+mod fingerprint;
 mod histogram;
 mod limit;
 mod meter;
 mod overdue;
+pub(crate) mod record;
 mod stats;
 mod throttle;
 
@@ -13,8 +19,8 @@ use std::io;
 use std::sync::{Arc, mpsc};
 
 use bdev::{Bdev, ErrorPolicy, IoError, OnError, Op, Request};
-use executor::Local;
 
+pub use admission::Refusal;
 pub use histogram::Histogram;
 pub use limit::{Direction, Limit};
 pub(crate) use meter::{Meter, Metered};
@@ -31,30 +37,46 @@ pub(crate) fn policy(on_error: OnError, report: &Arc<Report>, prefix: String) ->
     })
 }
 
-/// Flushes `bdev` and lets go of it. This blocks, so it is not for one of the cores' own threads.
-pub(crate) fn flush(cores: &Cores, bdev: Arc<dyn Bdev>) -> io::Result<()> {
-    let (reply, flushed) = mpsc::channel();
-    cores.control.handle().send(move |local| {
-        // The receiver waits for this.
-        start_flush(local, bdev, move |result| _ = reply.send(result));
-    });
-    flushed.recv().map_err(io::Error::other)?.map_err(io::Error::other)
+/// One of a device's disks.
+#[derive(Clone)]
+pub(crate) struct GuestDisk {
+    /// Tells it from the device's others, in 24 bits.
+    pub(crate) key: u32,
+    /// What starts a line about it in the log.
+    pub(crate) prefix: String,
+    pub(crate) bdev: Arc<dyn Bdev>,
+    pub(crate) meter: Arc<Meter>,
 }
 
-/// Flushes `bdev` in a task, lets go of it, and calls `done`.
-pub(crate) fn start_flush(
-    local: &Local,
-    bdev: Arc<dyn Bdev>,
-    done: impl FnOnce(Result<(), IoError>) + 'static,
-) {
-    let executor = local.clone();
-    local.spawn(async move {
-        let mut flush = Request::new();
-        flush.prepare(Op::Flush, 0);
-        let result = bdev::execute(&executor, &*bdev, flush).await.result();
-        drop(bdev);
-        done(result);
+/// Flushes `bdev` and lets go of it. This blocks, so it is not for one of the cores' own threads.
+///
+/// Storage that is full or out of reach is not waited for, and is no error: the bdev has lost
+/// nothing, and tells the next process if it does.
+pub(crate) fn last_flush(cores: &Cores, bdev: Arc<dyn Bdev>, report: &Report) -> io::Result<()> {
+    let (reply, flushed) = mpsc::channel();
+    cores.control.handle().send(move |local| {
+        let executor = local.clone();
+        local.spawn(async move {
+            let result = batch::flush(&executor, &*bdev, std::future::ready(())).await;
+            drop(bdev);
+            // The receiver waits for this.
+            _ = reply.send(result);
+        });
     });
+    match flushed.recv().map_err(io::Error::other)? {
+        Err(error) if error.is_transient() => {
+            report.warn(format_args!("the last flush was left out: {error}"));
+            Ok(())
+        }
+        result => result.map_err(io::Error::other),
+    }
+}
+
+/// Whether a request that has failed in a drain can be tried again. A sync that may have lost data
+/// cannot: the second might succeed, and hide that.
+pub(crate) fn can_repeat(request: &Request) -> bool {
+    let is_sync = request.op() == Op::Flush || request.op() != Op::Read && request.is_durable();
+    !is_sync || request.result().is_err_and(|it| it.is_transient() || it == IoError::Locked)
 }
 
 /// Says what failed, for the log.

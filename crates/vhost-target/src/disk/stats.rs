@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use bdev::{IoError, Op, Request};
 
+use super::Refusal;
+use super::fingerprint::MAX_SAMPLES;
 use super::histogram::{self, BUCKETS, Histogram, UNIT_NANOS};
 
 /// What a disk has done since it was made.
@@ -29,6 +31,8 @@ pub struct DiskStats {
     pub longest_wait: Duration,
     /// Why requests are held until the trouble passes, if any are.
     pub held: Option<IoError>,
+    /// Why the guest that is attached is not served, if it is not.
+    pub refusal: Option<Refusal>,
 }
 
 /// The requests of one kind that succeeded.
@@ -72,6 +76,41 @@ impl OpCounters {
     }
 }
 
+/// One queue's latest changes to the disk. Times are in the histogram's units.
+#[derive(Debug, Default)]
+pub(super) struct Changes {
+    pub(super) count: AtomicU64,
+    /// When the last one that needs a flush completed.
+    pub(super) changed_at: AtomicU64,
+    /// When the last flush that succeeded had arrived.
+    pub(super) flushed_from: AtomicU64,
+    /// One more than the offset of each, by its count. A discard has 0, since what it leaves may vary.
+    offsets: [AtomicU64; MAX_SAMPLES],
+}
+
+impl Changes {
+    #[inline(always)]
+    fn record(&self, request: &Request, is_discard: bool, now: u64) {
+        let offset = if is_discard { 0 } else { request.offset() + 1 };
+        self.slot(self.count.load(Relaxed)).store(offset, Relaxed);
+        add(&self.count, 1);
+        if !request.is_durable() {
+            self.changed_at.store(now, Relaxed);
+        }
+    }
+
+    /// The offset of the change that `age` others have followed.
+    pub(super) fn offset(&self, age: usize) -> Option<u64> {
+        let count = self.count.load(Relaxed).checked_sub(age as u64 + 1)?;
+        self.slot(count).load(Relaxed).checked_sub(1)
+    }
+
+    #[inline(always)]
+    fn slot(&self, count: u64) -> &AtomicU64 {
+        &self.offsets[usize::from(count.to_le_bytes()[0]) % MAX_SAMPLES]
+    }
+}
+
 /// One queue's counters, in cache lines of their own. Only that queue's core writes them, so
 /// counting needs no locked instruction.
 #[derive(Debug, Default)]
@@ -86,18 +125,26 @@ pub(super) struct Counters {
     throttled: AtomicU64,
     /// 0, or a stamp since before which the bdev has had a request.
     pub(super) waiting_since: AtomicU64,
+    pub(super) changes: Changes,
 }
 
 impl Counters {
-    /// Counts a request that succeeded after this many of the histogram's units.
+    /// Counts a request that succeeded at `now`, after this many of the histogram's units.
     #[inline(always)]
-    pub(super) fn count(&self, request: &Request, units: u64) {
+    pub(super) fn count(&self, request: &Request, units: u64, now: u64) {
+        let changed = |counters, is_discard| {
+            self.changes.record(request, is_discard, now);
+            counters
+        };
         let counters = match request.op() {
             Op::Read => &self.reads,
-            Op::Write => &self.writes,
-            Op::Flush => &self.flushes,
-            Op::Discard { .. } => &self.discards,
-            _ => &self.write_zeroes,
+            Op::Write => changed(&self.writes, false),
+            Op::Flush => {
+                self.changes.flushed_from.store(now.saturating_sub(units), Relaxed);
+                &self.flushes
+            }
+            Op::Discard { .. } => changed(&self.discards, true),
+            _ => changed(&self.write_zeroes, false),
         };
         add(&counters.bytes, request.size());
         add(&counters.units, units);

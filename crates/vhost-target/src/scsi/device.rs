@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use bdev::{Bdev, Opening};
+use bdev::Opening;
 use vhost::vhost_user::message::VhostUserProtocolFeatures as Protocol;
 use virtio_bindings::virtio_config::VIRTIO_F_IN_ORDER;
 use virtq::InflightRegion;
@@ -21,7 +21,7 @@ use super::wire::{
     SENSE_SIZE,
 };
 use crate::device::{Device, Handler};
-use crate::disk::Meter;
+use crate::disk::GuestDisk;
 use crate::interrupts::Coalescing;
 
 /// All of QEMU's largest ring, so that one LUN's waiting commands keep no other's out.
@@ -65,8 +65,8 @@ impl Device for ScsiDevice {
         self.controller.is_near(node)
     }
 
-    fn disks(&self) -> Vec<(Arc<dyn Bdev>, Arc<Meter>)> {
-        self.controller.units().iter().map(|unit| (unit.bdev.clone(), unit.meter.clone())).collect()
+    fn disks(&self) -> Vec<GuestDisk> {
+        self.controller.units().iter().map(|unit| unit.disk()).collect()
     }
 
     fn protocol_features(&self) -> Protocol {

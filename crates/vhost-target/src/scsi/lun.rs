@@ -9,7 +9,7 @@ use bdev::{Bdev, OnError};
 use super::ScsiError;
 use super::command::{self, Flag, Geometry, State};
 use super::exclusion::Exclusion;
-use crate::disk::{self, Meter};
+use crate::disk::{self, GuestDisk, Meter};
 use crate::report::Report;
 use crate::{DiskStats, Limit};
 
@@ -62,6 +62,7 @@ pub struct Lun {
     write_cache: bool,
     limits: Vec<Limit>,
     on_error: OnError,
+    verify_disk: bool,
 }
 
 impl Lun {
@@ -69,7 +70,15 @@ impl Lun {
     /// must be its own: guests take two disks with one number for two paths to one disk.
     pub fn new(bdev: Arc<dyn Bdev>, serial: &str) -> Self {
         let (serial, on_error) = (serial.into(), OnError::Wait);
-        Self { bdev, serial, read_only: false, write_cache: true, limits: Vec::new(), on_error }
+        Self {
+            bdev,
+            serial,
+            read_only: false,
+            write_cache: true,
+            limits: Vec::new(),
+            on_error,
+            verify_disk: true,
+        }
     }
 
     /// Refuses the guest's writes. A disk on a read-only bdev always does.
@@ -92,10 +101,21 @@ impl Lun {
         Self { on_error, ..self }
     }
 
+    /// Whether a guest that reconnects, or arrives by migration or restore, is served only if this
+    /// is the disk that it had. By default it is: see [`Refusal`](crate::Refusal).
+    pub fn verify_disk(self, verify_disk: bool) -> Self {
+        Self { verify_disk, ..self }
+    }
+
     /// The world wide name of a disk with this serial number, in every release.
     pub fn wwn(serial: &str) -> u64 {
         command::wwn(serial)
     }
+}
+
+/// What starts a line about a LUN in the log.
+fn prefix(address: LunAddress) -> String {
+    format!("LUN {address}: ")
 }
 
 /// A disk on a controller.
@@ -128,8 +148,9 @@ impl Unit {
         let info = lun.bdev.info();
         let mut state = State::default();
         state.set(Flag::ReadOnly, lun.read_only || info.read_only());
-        let meter = Meter::new(disk::policy(lun.on_error, report, format!("LUN {address}: ")));
+        let meter = Meter::new(disk::policy(lun.on_error, report, prefix(address)));
         meter.set_limits(&lun.limits);
+        meter.set_verified(lun.verify_disk);
         Ok(Self {
             address,
             bdev: lun.bdev,
@@ -142,6 +163,11 @@ impl Unit {
             shift: info.block_size().bytes().ilog2(),
             errors: 0.into(),
         })
+    }
+
+    pub(super) fn disk(&self) -> GuestDisk {
+        let (bdev, meter) = (self.bdev.clone(), self.meter.clone());
+        GuestDisk { key: self.address.0, prefix: prefix(self.address), bdev, meter }
     }
 
     #[inline]

@@ -160,7 +160,9 @@ impl ScsiServer {
 
     /// Adds a LUN, and tells the guest.
     pub fn add_lun(&self, address: LunAddress, lun: Lun) -> Result<(), ScsiError> {
-        self.controller.add(Unit::new(address, lun, &self.controller.report)?)
+        self.controller.add(Unit::new(address, lun, &self.controller.report)?)?;
+        self.server.disks_changed();
+        Ok(())
     }
 
     /// Tells the guest that a LUN is gone, completes its commands, flushes it and lets go of its
@@ -168,7 +170,9 @@ impl ScsiServer {
     ///
     /// This blocks, so it must not be called on one of the [`Cores`]' own threads.
     pub fn remove_lun(&self, address: LunAddress) -> Result<(), ScsiError> {
-        self.release(self.controller.remove(address).ok_or(ScsiError::Vacant(address))?)
+        let unit = self.controller.remove(address).ok_or(ScsiError::Vacant(address))?;
+        self.server.disks_changed();
+        self.release(unit)
     }
 
     /// Replaces the rates that the guest may not exceed on a LUN, also for waiting commands.
@@ -184,6 +188,13 @@ impl ScsiServer {
         if unit.meter.policy.set(on_error) != on_error {
             self.server.restart_queues();
         }
+        Ok(())
+    }
+
+    /// Changes a LUN's [`verify_disk`](Lun::verify_disk). Turning it off serves a guest that is refused.
+    pub fn set_verify_disk(&self, address: LunAddress, verify_disk: bool) -> Result<(), ScsiError> {
+        let unit = self.controller.unit(address).ok_or(ScsiError::Vacant(address))?;
+        unit.meter.set_verified(verify_disk);
         Ok(())
     }
 
@@ -204,6 +215,7 @@ impl ScsiServer {
     }
 
     /// Completes the commands in flight, hangs up, flushes every LUN, and lets go of their bdevs.
+    /// Commands that are held go back into their rings.
     ///
     /// This blocks, so it must not be called on one of the [`Cores`]' own threads.
     pub fn stop(mut self) -> Result<(), ScsiError> {
@@ -219,7 +231,7 @@ impl ScsiServer {
         if unit.state().has(Flag::ReadOnly) {
             return Ok(());
         }
-        disk::flush(&self.cores, unit.bdev.clone())
+        disk::last_flush(&self.cores, unit.bdev.clone(), &self.controller.report)
             .map_err(|cause| ScsiError::Flush(unit.address, cause))
     }
 }

@@ -60,18 +60,18 @@ impl DriverState {
         self.device.ring_starts(index, is_new);
     }
 
-    pub(super) fn export(&self, handover: &mut Handover) {
-        handover.add(
-            request::DRIVER,
-            [self.device.driver_state(), self.is_settled().into()].as_bytes(),
-        );
+    /// The record ends with the `notes` on the driver's disks.
+    pub(super) fn export(&self, handover: &mut Handover, notes: &[u64]) {
+        let words = [&[self.device.driver_state(), self.is_settled().into()], notes].concat();
+        handover.add(request::DRIVER, words.as_bytes());
     }
 
-    pub(super) fn import(&mut self, record: &[u8]) -> Option<()> {
-        let ([state, settled], _) = <[u64; 2]>::read_from_prefix(record).ok()?;
+    /// Returns the notes.
+    pub(super) fn import(&mut self, record: &[u8]) -> Option<Vec<u64>> {
+        let ([state, settled], notes) = <[u64; 2]>::read_from_prefix(record).ok()?;
         self.device.set_driver_state(state);
         self.is_known = settled != 0;
-        Some(())
+        Some(notes.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect())
     }
 
     pub(super) fn save(&self, log: Option<&InflightRegion>) {

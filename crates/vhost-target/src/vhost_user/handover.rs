@@ -17,7 +17,7 @@ pub(super) mod request {
     pub(in crate::vhost_user) const CONNECTION: u32 = 0x8000_0001;
     /// A ring whose in-flight log no longer counts.
     pub(in crate::vhost_user) const STALE_LOG: u32 = 0x8000_0002;
-    /// What the driver has configured.
+    /// What the driver has configured, and which disks it has.
     pub(in crate::vhost_user) const DRIVER: u32 = 0x8000_0003;
     /// The front end has read the configuration space since it last changed.
     pub(in crate::vhost_user) const CONFIG_IS_READ: u32 = 0x8000_0004;

@@ -64,6 +64,11 @@ impl Server {
         self.tenant.send(Order::ConfigChanged);
     }
 
+    /// Says that a disk has come or gone.
+    pub(crate) fn disks_changed(&self) {
+        self.tenant.send(Order::DisksChanged);
+    }
+
     /// Has the queues submit again what waits in their bdevs.
     pub(crate) fn restart_queues(&self) {
         self.tenant.send(Order::Reseat);
@@ -120,7 +125,12 @@ impl Task {
     }
 
     fn new_session(&self) -> Session {
-        Session::new(self.device.clone(), self.report.clone(), self.tenant.clone())
+        Session::new(
+            self.device.clone(),
+            self.report.clone(),
+            self.tenant.clone(),
+            self.local.clone(),
+        )
     }
 
     /// The next front end, unless the server is to stop. Only a new device imports one: any other
@@ -206,6 +216,7 @@ async fn obey(order: Order, connection: &Connection, session: &mut Session) {
         Order::Reseat => session.reseat().await,
         Order::Move { queue, cpu } => session.move_ring(queue, cpu).await,
         Order::ConfigChanged => session.config_changed(),
+        Order::DisksChanged => session.save_disks(),
         Order::Gate(gate, _held_until_it_is_done) => session.set_gate(gate).await,
         Order::Export(reply) => {
             let mut handover = Handover::default();

@@ -3,6 +3,7 @@
 //! The layout is specified in `docs/formats.md`. Only a crash of the process is to be survived,
 //! so ordering the stores is enough. The VMM can write here too: nothing read is trusted.
 
+mod notes;
 mod packed;
 mod split;
 

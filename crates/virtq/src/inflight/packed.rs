@@ -92,6 +92,17 @@ impl PackedLog {
         self.replay.pop();
     }
 
+    /// The first entry and the length of each chain that is still to be popped again, oldest first.
+    pub(crate) fn take_replays(&mut self) -> impl Iterator<Item = (u16, u16)> {
+        self.replay.drain(..).rev()
+    }
+
+    /// Called once the chains that start at these entries are in the ring again. The last is cleared
+    /// first, so that after a crash the ring goes on with just those that the log no longer has.
+    pub(crate) fn put_back(&self, chains: &[(u16, u16)]) {
+        chains.iter().rev().for_each(|&(entry, _)| self.log.set_order(entry.into(), 0));
+    }
+
     /// Copies the `nth` descriptor of the chain being popped. It counts only once committed.
     #[inline]
     pub(crate) fn save(&self, nth: usize, descriptor: Descriptor) {

@@ -54,6 +54,17 @@ impl SplitLog {
         }
     }
 
+    /// The heads that are still to be popped again, oldest first.
+    pub(crate) fn take_replays(&mut self) -> impl Iterator<Item = u16> {
+        self.replay.drain(..).rev()
+    }
+
+    /// Called once these are in the ring again. The last is cleared first, so that after a crash
+    /// the ring goes on with just those that the log no longer has.
+    pub(crate) fn put_back(&self, heads: &[u16]) {
+        heads.iter().rev().for_each(|&head| self.log.set_order(head.into(), 0));
+    }
+
     /// Called after the used index is stored, and before anything more is popped.
     #[inline]
     pub(crate) fn published(&self, heads: impl Iterator<Item = u16>, used_index: u16) {

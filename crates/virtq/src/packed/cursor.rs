@@ -56,6 +56,11 @@ impl Cursor {
         (Flags::KIND | F_AVAIL | F_USED, kind.0 | if self.wrap { F_AVAIL } else { F_USED })
     }
 
+    /// These flags, changed to offer a descriptor here in this lap.
+    pub(crate) fn offering(self, flags: Flags) -> Flags {
+        Flags(flags.0 & !(F_AVAIL | F_USED) | if self.wrap { F_AVAIL } else { F_USED })
+    }
+
     /// Whether a descriptor here with these flags was used in this lap.
     pub(crate) fn sees_used(self, flags: Flags) -> bool {
         flags.0 & (F_AVAIL | F_USED) == self.used_flags(false).0

@@ -1,6 +1,7 @@
 //! The packed ring (2.8).
 
 mod cursor;
+mod put_back;
 mod resume;
 mod stream;
 
@@ -54,10 +55,7 @@ impl Packed {
         let ring: Shared<Cell> = part(memory, areas.descriptors, 0, config.size.into())?;
         let driver_event = part(memory, areas.driver, 0, 1)?;
         let device_event = part(memory, areas.device, 0, 1)?;
-        // Some front ends start a new ring at 0, not at its wrap counter. That place is never blank
-        // on a ring that has really come round to it.
-        let is_blank = Descriptor::load(&ring[0]).packed_flags().0 == 0;
-        let position = config.position.filter(|&position| position != Position(0) || !is_blank);
+        let position = given_position(&ring, config);
         let (log, next_used, in_flight) = match &config.inflight {
             Some(log) => {
                 let (log, next_used, in_flight) =
@@ -123,8 +121,15 @@ impl Packed {
     }
 }
 
+/// Some front ends start a new ring at 0, not at its wrap counter. That place is never blank on a
+/// ring that has really come round to it.
+pub(crate) fn given_position(ring: &[Cell], config: &QueueConfig) -> Option<Position> {
+    let is_blank = Descriptor::load(&ring[0]).packed_flags().0 == 0;
+    config.position.filter(|&position| position != Position(0) || !is_blank)
+}
+
 #[inline]
-fn is_on_offer(ring: &[Cell], at: Cursor) -> bool {
+pub(crate) fn is_on_offer(ring: &[Cell], at: Cursor) -> bool {
     at.sees_available(Descriptor::load(&ring[at.index()]).packed_flags())
 }
 
@@ -167,18 +172,31 @@ impl Ring for Packed {
         }
 
         let mut at = self.next_avail;
-        let mut saved = 0;
-        Self::fill(self.indirect, self.vacant, chain, memory, || {
+        let mut next = || {
             let descriptor = Descriptor::load(&self.ring[at.index()]);
-            if let Some(log) = &self.log {
-                log.save(saved, descriptor);
-                saved += 1;
-            }
             at = at.advanced(1);
             descriptor
-        })?;
+        };
+        // The ring's own descriptors are overwritten when a later chain completes first.
         if let Some(log) = &mut self.log {
+            let mut saved = 0;
+            Self::fill(self.indirect, self.vacant, chain, memory, || {
+                let descriptor = next();
+                log.save(saved, descriptor);
+                saved += 1;
+                descriptor
+            })?;
             chain.log_entry = log.commit(chain.ring_slots);
+        } else {
+            let mut copies = mem::take(&mut chain.descriptors);
+            copies.clear();
+            let filled = Self::fill(self.indirect, self.vacant, chain, memory, || {
+                let descriptor = next();
+                copies.push(descriptor);
+                descriptor
+            });
+            chain.descriptors = copies;
+            filled?;
         }
         self.next_avail = at;
         self.vacant -= chain.ring_slots;
@@ -213,6 +231,10 @@ impl Ring for Packed {
         if let Some((at, chain)) = first {
             write_used(at, chain);
         }
+    }
+
+    fn put_back(&mut self, chains: &[Chain], ids: &[ChainId], dirty: Option<&DirtyLog>) {
+        self.offer_again(ids.iter().map(|id| &chains[usize::from(id.0)]), dirty);
     }
 
     #[inline]

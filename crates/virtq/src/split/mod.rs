@@ -1,5 +1,6 @@
 //! The split ring (2.7).
 
+mod put_back;
 mod stream;
 
 use std::mem;
@@ -18,7 +19,7 @@ use crate::{Chain, ChainId, Position, QueueConfig, RingError};
 
 /// Both the available and the used ring start with these two 16-bit fields (2.7.6, 2.7.8).
 const FLAGS: usize = 0;
-const INDEX: usize = 1;
+pub(crate) const INDEX: usize = 1;
 const HEADER_FIELDS: usize = 2;
 const HEADER_BYTES: usize = size_of::<[u16; HEADER_FIELDS]>();
 
@@ -37,6 +38,7 @@ pub(crate) struct Split {
     avail: Shared<AtomicU16>,
     used_header: Shared<AtomicU16>,
     used: Shared<UsedElement>,
+    avail_addr: GuestAddr,
     used_addr: GuestAddr,
     events: Option<Events>,
     indirect: bool,
@@ -63,7 +65,7 @@ impl Split {
         let (size, areas) = (usize::from(config.size), config.areas);
         let events = || {
             Ok::<_, RingError>(Events {
-                used_event: part(memory, areas.driver, HEADER_BYTES + size * size_of::<u16>(), 1)?,
+                used_event: part(memory, areas.driver, avail_offset(size), 1)?,
                 avail_event: part(memory, areas.device, used_offset(size), 1)?,
             })
         };
@@ -75,6 +77,7 @@ impl Split {
             avail: part(memory, areas.driver, HEADER_BYTES, size)?,
             used_header,
             used: part(memory, areas.device, HEADER_BYTES, size)?,
+            avail_addr: areas.driver,
             used_addr: areas.device,
             events: config.has_event_idx().then(events).transpose()?,
             indirect: config.has_indirect(),
@@ -173,8 +176,13 @@ fn walk_indirect(table: &IndirectTable<'_>, chain: &mut impl Fill) -> Result<(),
     }
 }
 
+/// Where a head is in the available ring. The one after the last is `used_event`.
+pub(crate) fn avail_offset(slot: usize) -> usize {
+    HEADER_BYTES + slot * size_of::<u16>()
+}
+
 /// Where an element is in the used ring. The one after the last is `avail_event`.
-fn used_offset(slot: usize) -> usize {
+pub(crate) fn used_offset(slot: usize) -> usize {
     HEADER_BYTES + slot * size_of::<UsedElement>()
 }
 
@@ -255,6 +263,10 @@ impl Ring for Split {
         if let Some(log) = &self.log {
             log.published(returned().map(|chain| chain.driver_id), self.next_used);
         }
+    }
+
+    fn put_back(&mut self, chains: &[Chain], ids: &[ChainId], dirty: Option<&DirtyLog>) {
+        self.offer_again(ids.iter().map(|id| chains[usize::from(id.0)].driver_id).collect(), dirty);
     }
 
     #[inline]

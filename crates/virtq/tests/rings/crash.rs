@@ -63,7 +63,7 @@ fn serials(queue: &mut Queue) -> Vec<usize> {
 }
 
 #[test]
-fn each_chain_completes_exactly_once_through_random_crashes() {
+fn each_chain_completes_exactly_once_through_random_crashes_and_stops() {
     for features in [0, IN_ORDER, PACKED, PACKED | IN_ORDER] {
         let mut rng = fastrand::Rng::with_seed(features);
         let (mut guest, log) = (Guest::new(SIZE, features), Log::new());
@@ -87,6 +87,13 @@ fn each_chain_completes_exactly_once_through_random_crashes() {
                 queue.publish();
             }
             if rng.u8(..20) == 0 {
+                if rng.bool() {
+                    queue.close();
+                    assert!(in_flight.iter().all(|&id| queue.leave(id)));
+                    queue.publish();
+                    queue.put_back();
+                    assert!(queue.is_drained());
+                }
                 (queue, in_flight) = (log.start(&guest).unwrap(), Vec::new());
                 crashes += 1;
             }
@@ -188,6 +195,47 @@ fn the_log_has_its_documented_layout() {
         pop_all(&mut log.start(&guest).unwrap());
         assert_eq!(log.bytes(), golden);
     }
+}
+
+/// The log is as a crash leaves it when only the last chain has been cleared from it.
+#[test]
+fn a_crash_while_chains_are_put_back_neither_repeats_nor_loses_any() {
+    for layout in LAYOUTS {
+        let (mut guest, log) = (Guest::new(SIZE, layout), Log::new());
+        (1..=4).for_each(|serial| _ = offer(&mut guest, serial, 2));
+        let mut queue = log.start(&guest).unwrap();
+        let popped = pop_all(&mut queue);
+        queue.complete(popped[1], 0);
+        queue.publish();
+        queue.close();
+        popped.into_iter().for_each(|id| _ = queue.leave(id));
+        let mut before = log.bytes();
+        let last = *queue.put_back().last().unwrap();
+        let entry = 2 * (queue.chain(last).readable().len() - 1);
+        before[LOG_START + 64 + 32 * entry..][..8].fill(0);
+        log.restore(&before);
+
+        let mut queue = log.start(&guest).unwrap();
+        let mut again = [serials(&mut queue), serials(&mut queue)].concat();
+        again.sort_unstable();
+        assert_eq!(again, [1, 3, 4]);
+    }
+}
+
+#[test]
+fn notes_take_the_spare_words_and_are_dropped_if_damaged() {
+    let (log, notes) = (Log::new(), Vec::from_iter(1..=15));
+    assert_eq!((log.region().unwrap().notes_room(), log.region().unwrap().notes()), (15, vec![]));
+    log.region().unwrap().set_notes(&notes);
+    pop_all(&mut log.start(&Guest::new(SIZE, 0)).unwrap());
+    assert_eq!(log.region().unwrap().notes(), notes);
+
+    let mut bytes = log.bytes();
+    let word = |index: usize| u64::from_le_bytes(bytes[8 * index..][..8].try_into().unwrap());
+    assert_eq!([2, 3, 7, 11, LOG_START / 8 + 7].map(word), [0x6cc8_7799_000f_0001, 1, 5, 6, 15]);
+    bytes[24] ^= 2;
+    log.restore(&bytes);
+    assert_eq!(log.region().unwrap().notes(), [0_u64; 0]);
 }
 
 #[test]

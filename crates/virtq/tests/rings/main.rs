@@ -5,4 +5,5 @@ mod crash;
 mod fixture;
 mod malformed;
 mod oracle;
+mod stopped;
 mod stream;

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use bdev::{Bdev, Channel, IoError, Op, Opening, Request, Retry, WriteClaim};
 use executor::{Alarm, Local};
 
-use super::{Debtor, EPOCH, Meter, TAG_BITS, stamp};
+use super::{Debtor, EPOCH, Meter, TAG_BITS, stamp, units};
+use crate::disk::admission::Entry;
 use crate::disk::overdue::{COLOUR_BIT, Finding, Overdue};
 use crate::disk::stats::Counters;
 use crate::disk::throttle::{TICK, Throttle};
@@ -39,6 +40,9 @@ impl Meter {
             counters,
             meter: self.clone(),
             version: 0,
+            is_diverted: false,
+            entry: Entry::Open,
+            refused: Vec::new(),
             is_throttled: false,
             throttle: Throttle::of(bdev),
             next_release: None,
@@ -52,7 +56,7 @@ impl Meter {
             awaited_claim: bdev.claim_writing().map(|claim| (claim, opening.waker().clone())),
             overdue: Overdue::default(),
         };
-        metered.take_limits();
+        metered.take_settings();
         Ok(metered)
     }
 }
@@ -64,6 +68,10 @@ pub(crate) struct Metered {
     counters: Arc<Counters>,
     meter: Arc<Meter>,
     version: u64,
+    /// Whether any of the next three keeps requests from going straight down.
+    is_diverted: bool,
+    entry: Entry,
+    refused: Vec<Request>,
     is_throttled: bool,
     throttle: Throttle,
     /// The tick for which waiting requests are kept, and `alarm` is set. To let each go as it
@@ -89,10 +97,11 @@ impl Metered {
 
     /// Whether to take requests from the ring. They stay there until the next tick while others
     /// wait, and after a drain until what it let through is paid for, since a guest can cause drains.
-    /// After a migration, they also stay there until the storage has been handed over.
+    /// After a migration, they also stay there until the storage has been handed over and checked.
     #[inline]
     pub(crate) fn is_open(&mut self) -> bool {
         if self.awaited_claim.is_some() && self.still_awaits_claim()
+            || self.entry == Entry::Closed && self.is_still_closed()
             || self.awaits_debtors && self.still_awaits_debtors()
         {
             return false;
@@ -108,6 +117,12 @@ impl Metered {
     }
 
     #[cold]
+    fn is_still_closed(&mut self) -> bool {
+        self.take_settings();
+        self.entry == Entry::Closed
+    }
+
+    #[cold]
     fn still_awaits_debtors(&mut self) -> bool {
         let state = self.meter.lock();
         (self.opens_at, self.awaits_debtors) = (state.settled_at, state.debtors > 0);
@@ -115,16 +130,39 @@ impl Metered {
     }
 
     #[cold]
-    fn take_limits(&mut self) {
+    fn take_settings(&mut self) {
         let state = self.meter.lock();
         self.version = self.meter.version.load(Relaxed);
         (self.opens_at, self.awaits_debtors) = (state.settled_at, state.debtors > 0);
         self.throttle.set_limits(&state.limits);
         self.next_release = None;
         self.is_throttled = self.throttle.is_active();
+        self.entry = state.admission.entry(self.meter.policy.get());
+        self.is_diverted = true;
     }
 
     #[inline(never)]
+    fn submit_diverted(&mut self, mut request: Request) {
+        let is_flush = request.op() == Op::Flush;
+        let error = match self.entry {
+            Entry::Closed | Entry::Failing => IoError::Fenced,
+            Entry::FailsFlush if is_flush && self.meter.take_lost_writes() => IoError::WritesLost,
+            _ if self.is_throttled && !is_flush => return self.submit_throttled(request),
+            _ => return self.channel.submit(self.overdue.send(request)),
+        };
+        request.set_result(Err(error));
+        self.refused.push(self.overdue.send(request));
+    }
+
+    #[inline(never)]
+    fn poll_diverted(&mut self, done: &mut Vec<Request>) {
+        if self.is_throttled {
+            self.release();
+        }
+        done.append(&mut self.refused);
+        self.is_diverted = self.is_throttled || self.entry != Entry::Open;
+    }
+
     fn submit_throttled(&mut self, request: Request) {
         match self.throttle.admit(request, self.local.now()) {
             Some(request) => self.channel.submit(self.overdue.send(request)),
@@ -135,7 +173,6 @@ impl Metered {
         }
     }
 
-    #[inline(never)]
     fn release(&mut self) {
         let now = self.local.now();
         if self.next_release.is_some_and(|tick| tick > now) {
@@ -188,8 +225,8 @@ impl Channel for Metered {
         debug_assert!(request.tag() >> COLOUR_BIT == 0);
         let arrival = *self.arrival.get_or_insert_with(|| stamp(self.local.now() - self.epoch));
         request.set_tag(request.tag() | arrival);
-        if self.is_throttled && request.op() != Op::Flush {
-            self.submit_throttled(request);
+        if self.is_diverted {
+            self.submit_diverted(request);
         } else {
             self.channel.submit(self.overdue.send(request));
         }
@@ -199,22 +236,23 @@ impl Channel for Metered {
     fn poll(&mut self, done: &mut Vec<Request>) {
         self.arrival = None;
         if self.meter.version.load(Relaxed) != self.version {
-            self.take_limits();
-        }
-        if self.is_throttled {
-            self.release();
+            self.take_settings();
         }
         let before = done.len();
+        if self.is_diverted {
+            self.poll_diverted(done);
+        }
         self.channel.poll(done);
         if done.len() > before {
-            let now = stamp(self.epoch.elapsed());
+            let now = units(self.epoch.elapsed());
             for request in &mut done[before..] {
                 let tag = request.tag();
                 if request.data().is_faulted() {
                     request.set_result(Err(IoError::Os(rustix::io::Errno::FAULT.raw_os_error())));
                 } else if request.result().is_ok() {
                     let arrival = tag >> TAG_BITS << TAG_BITS;
-                    self.counters.count(request, now.wrapping_sub(arrival) >> TAG_BITS);
+                    let latency = (now << TAG_BITS).wrapping_sub(arrival) >> TAG_BITS;
+                    self.counters.count(request, latency, now);
                 }
                 self.overdue.take_back(tag);
                 request.set_tag(tag % (1 << COLOUR_BIT));

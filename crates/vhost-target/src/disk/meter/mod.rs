@@ -1,6 +1,7 @@
 //! A disk's counters and limits, which its queues share.
 
 mod channel;
+mod guest;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
@@ -10,12 +11,14 @@ use std::time::{Duration, Instant};
 use bdev::{Bdev, ErrorPolicy, WriteClaim};
 use executor::Local;
 
+use super::admission::Admission;
 use super::debt::Debt;
 use super::histogram::UNIT_NANOS;
 use super::stats::Counters;
 use super::throttle::TICK;
 use super::{DiskStats, Limit};
 pub(crate) use channel::Metered;
+use guest::History;
 
 /// A request's tag has this many bits for its submitter and its colour. The rest hold the time of
 /// its arrival, and wrap after 19 hours.
@@ -29,7 +32,7 @@ static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
 pub(crate) struct Meter {
     pub(crate) policy: Arc<ErrorPolicy>,
     state: Mutex<State>,
-    /// Counts the changes of limits.
+    /// Counts the changes of limits and of admission.
     version: AtomicU64,
 }
 
@@ -44,6 +47,8 @@ struct State {
     seats: Vec<(Arc<Counters>, Waker)>,
     /// Keeps the storage here while the guest's rings stop and start.
     claim: Option<WriteClaim>,
+    admission: Admission,
+    history: History,
 }
 
 impl State {
@@ -110,15 +115,23 @@ impl Meter {
     pub(crate) fn set_limits(&self, limits: &[Limit]) {
         let mut state = self.lock();
         if state.limits != limits {
-            (state.limits, state.settled_at, state.debtors) = (limits.into(), None, 0);
-            self.version.fetch_add(1, Relaxed);
-            state.wake_seats();
+            state.limits = limits.into();
+            self.renew(&mut state);
         }
     }
 
+    /// Has the channels look at the state again.
+    fn renew(&self, state: &mut State) {
+        (state.settled_at, state.debtors) = (None, 0);
+        self.version.fetch_add(1, Relaxed);
+        state.wake_seats();
+    }
+
     pub(crate) fn stats(&self) -> DiskStats {
-        let mut total = DiskStats { held: self.policy.held(), ..DiskStats::default() };
-        for (counters, _) in &self.lock().seats {
+        let (held, state) = (self.policy.held(), self.lock());
+        let mut total =
+            DiskStats { held, refusal: state.admission.refusal(), ..DiskStats::default() };
+        for (counters, _) in &state.seats {
             counters.add_to(&mut total);
             if let since @ 1.. = counters.waiting_since.load(Relaxed) {
                 let units = (stamp(EPOCH.elapsed()) | 1).wrapping_sub(since) >> TAG_BITS;
@@ -137,7 +150,11 @@ impl Meter {
 /// A time in the histogram's units, placed above a tag.
 #[inline(always)]
 fn stamp(since_epoch: Duration) -> u64 {
-    let units = since_epoch.as_secs() * u64::from(1_000_000_000 / UNIT_NANOS)
-        + u64::from(since_epoch.subsec_nanos() / UNIT_NANOS);
-    units << TAG_BITS
+    units(since_epoch) << TAG_BITS
+}
+
+#[inline(always)]
+fn units(since_epoch: Duration) -> u64 {
+    since_epoch.as_secs() * u64::from(1_000_000_000 / UNIT_NANOS)
+        + u64::from(since_epoch.subsec_nanos() / UNIT_NANOS)
 }

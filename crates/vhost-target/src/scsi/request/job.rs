@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bdev::{Op, Request};
+use bdev::{IoError, Op, Request};
 use guest_mem::{OutOfRange, Scatter};
 use virtq::Chain;
 
@@ -33,9 +33,11 @@ pub(super) fn is_exclusive(kind: Kind) -> bool {
     matches!(kind, Kind::CompareAndWrite | Kind::Or)
 }
 
-/// Whether it comes to the same if it is started again after some of it was written.
-pub(super) fn can_repeat(kind: Kind) -> bool {
-    kind != Kind::CompareAndWrite
+/// Whether work can start afresh after `failed`, its latest request. A COMPARE AND WRITE that may
+/// have written would then miscompare.
+pub(super) fn can_repeat(kind: Kind, failed: &Request) -> bool {
+    let may_have_written = failed.op() == Op::Write && failed.result() != Err(IoError::NoSpace);
+    crate::disk::can_repeat(failed) && !(kind == Kind::CompareAndWrite && may_have_written)
 }
 
 pub(super) fn needs_buffer(kind: Kind) -> bool {

@@ -37,7 +37,8 @@ pub(super) struct Lane {
     depth: usize,
     running: usize,
     buffers: usize,
-    /// False until what an earlier drain let past the LUN's limits has been paid for.
+    /// False until what an earlier drain let past the LUN's limits has been paid for, and until
+    /// the LUN is known to be the disk that the guest had.
     is_open: bool,
     is_draining: bool,
     /// The bytes that some command has claimed, and the receipt that it is waiting for.
@@ -193,11 +194,8 @@ impl Lane {
         let mut request = last.or_else(|| tasks.spare_requests.pop()).unwrap_or_default();
         let kind = tasks.get(id).work.kind;
         let outcome = match request.result() {
-            // A full pool holds a write until a drain, and then holds it again when it is resent.
-            Err(IoError::NoSpace)
-                if after.is_some() && self.is_draining && job::can_repeat(kind) =>
-            {
-                Err(Failure::Busy)
+            Err(_) if after.is_some() && self.is_draining && job::can_repeat(kind, &request) => {
+                Err(tasks.get(id).doom.unwrap_or(Failure::Busy))
             }
             Err(error) if after.is_some() => {
                 if kind.reads() && request.op() == Op::Read {
@@ -251,6 +249,8 @@ impl Lane {
         match how {
             Ok(()) if task.work.kind.reads() => respond::succeed(queue, id, task.work.data, 0),
             Ok(()) => respond::succeed(queue, id, 0, task.work.data),
+            // Linux fails a command that is answered BUSY once it is a few minutes old.
+            Err(Failure::Busy) if queue.leave(id) => queue.mark_written(id),
             Err(failure) => respond::fail(queue, id, failure, Some(&self.unit)),
         }
         if task.job.as_ref().is_some_and(|job| job.buffer.is_some()) {
@@ -266,6 +266,8 @@ impl Lane {
         match error {
             IoError::NoSpace => Sense::NO_SPACE,
             IoError::ReadOnly => Sense::WRITE_PROTECTED,
+            // Linux sends a command again after a write error, and the second flush might succeed.
+            _ if request.op() == Op::Flush && !error.is_transient() => Sense::INTERNAL_FAILURE,
             _ if request.op() == Op::Read => Sense::READ_ERROR,
             _ => Sense::WRITE_ERROR,
         }

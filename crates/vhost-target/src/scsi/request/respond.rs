@@ -12,7 +12,7 @@ pub(super) enum Failure {
     Sense(Sense),
     /// The disk never saw it, or never finished it.
     Transport(Response),
-    /// It is to be sent again, which drivers do without counting it as an attempt.
+    /// It is to be started again: by the next queue on the ring, or else by the driver.
     Busy,
 }
 

@@ -4,6 +4,7 @@ mod transfer;
 
 use std::sync::Arc;
 
+use executor::Local;
 use vhost::vhost_user::message::{
     VHOST_USER_CONFIG_OFFSET, VhostUserConfig, VhostUserInflight,
     VhostUserProtocolFeatures as Protocol, VhostUserVirtioFeatures, VhostUserVringState,
@@ -22,7 +23,6 @@ use super::vrings::{Environment, Vrings};
 use crate::cores::{Gate, Tenant};
 use crate::device::Device;
 use crate::report::Report;
-use crate::running::Halt;
 
 const TRANSPORT_FEATURES: u64 =
     1 << VIRTIO_F_VERSION_1 | virtq::FEATURES | VhostUserVirtioFeatures::all().bits();
@@ -55,9 +55,14 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub(super) fn new(device: Arc<dyn Device>, report: Arc<Report>, tenant: Arc<Tenant>) -> Self {
+    pub(super) fn new(
+        device: Arc<dyn Device>,
+        report: Arc<Report>,
+        tenant: Arc<Tenant>,
+        local: Local,
+    ) -> Self {
         report.set_connected(true);
-        let rings = Vrings::new(device.clone(), report.clone(), tenant);
+        let rings = Vrings::new(device.clone(), report.clone(), tenant, local);
         Self {
             driver_state: DriverState::new(device.clone()),
             device,
@@ -72,7 +77,15 @@ impl Session {
     pub(super) async fn handle(&mut self, frame: Frame) -> Outcome {
         let Frame { request, needs_reply, payload, fds } = frame;
         let result = match message::decode(request, &payload, fds) {
-            Ok(message) => self.act(message).await,
+            Ok(message) => {
+                let is_log = matches!(message, Message::SetInflightFd(..));
+                let result = self.act(message).await;
+                if let Some(log) = self.environment.inflight().filter(|_| is_log) {
+                    self.rings.residence.recall(&log.notes());
+                    self.save_disks();
+                }
+                result
+            }
             Err(error) => Err(error),
         };
         self.driver_state.save(self.environment.inflight());
@@ -112,11 +125,16 @@ impl Session {
         self.news.config_changed();
     }
 
+    pub(super) fn save_disks(&self) {
+        self.rings.residence.save(self.environment.inflight());
+    }
+
     /// Drains the rings, and lets go of all that the front end shared.
     pub(super) async fn end(mut self) {
-        self.rings.reset(Halt::Pause).await;
+        self.rings.reset().await;
         self.rings.resume(&self.environment).await;
         self.driver_state.save(None);
+        self.save_disks();
         let report = self.report.clone();
         drop(self);
         report.set_connected(false);
@@ -134,7 +152,12 @@ impl Session {
             Message::GetQueueNum => return number(self.device.max_queues().into()),
             Message::GetMaxMemSlots => return number(MAX_REGIONS as u64),
             Message::GetConfig(range) => return Ok(Some(self.config(range))),
-            Message::GetInflightFd(shape) => return self.new_inflight(shape).map(Some),
+            Message::GetInflightFd(shape) => {
+                let reply = self.new_inflight(shape)?;
+                // QEMU drops its log when the driver resets the device, and says nothing else.
+                self.rings.residence.seems_reset();
+                return Ok(Some(reply));
+            }
             Message::GetVringBase { index } => return self.stop_ring(index).await.map(Some),
             Message::SetLogBase(log, file) => {
                 let bitmap = memory::dirty_log(log, file)?;
@@ -157,17 +180,14 @@ impl Session {
                     self.news.remind();
                 }
                 self.rings.set(index, setting).await?;
-                if let Some(is_new) = self.rings.take_start(index, &self.environment) {
+                if let Some(is_new) = self.rings.take_start(index, &self.environment).await {
                     self.driver_state.ring_starts(index, is_new);
+                    self.save_disks();
                 }
             }
             // QEMU passes on all that the guest accepted, its own transport's features included.
             Message::SetFeatures(features) if features & offered == self.environment.features => {}
             Message::SetFeatures(features) => {
-                let changed = self.environment.features ^ features & offered;
-                if changed != VhostUserVirtioFeatures::LOG_ALL.bits() {
-                    self.rings.outdate_all(Halt::Stop).await;
-                }
                 self.paused().await.features = features & offered;
                 self.report.set_features(features & offered);
             }
@@ -183,8 +203,10 @@ impl Session {
             }
             // Memory stays: with slots, QEMU does not send it again.
             Message::Reset => {
-                self.rings.reset(Halt::Stop).await;
+                self.rings.reset().await;
                 self.device.reset();
+                self.rings.residence.reset();
+                self.save_disks();
                 self.environment.inflight = None;
             }
             Message::SetMemTable(regions) => {
@@ -205,7 +227,6 @@ impl Session {
             Message::SetInflightFd(shape, file) => {
                 let region = memory::inflight_region(shape, file)?;
                 self.driver_state.log_arrived(&region.log);
-                self.rings.outdate_all(Halt::Stop).await;
                 self.paused().await.inflight = Some(region);
             }
         }
@@ -218,7 +239,7 @@ impl Session {
 
     /// The environment, to be changed. The rings take it up when they resume.
     async fn paused(&mut self) -> &mut Environment {
-        self.rings.outdate_all(Halt::Pause).await;
+        self.rings.outdate_all().await;
         &mut self.environment
     }
 
@@ -256,7 +277,7 @@ impl Session {
         if size > virtq::MAX_SIZE {
             return Err(Error::QueueSize(size.into()));
         }
-        let bytes = InflightRegion::size(queues, size) as u64;
+        let bytes = (InflightRegion::size(queues, size) + InflightRegion::NOTES_BYTES) as u64;
         let file = memory::new_inflight_file(bytes).map_err(Error::Mapping)?;
         let payload = memory::inflight_payload(VhostUserInflight::new(bytes, 0, queues, size));
         Ok(Reply { payload, fd: Some(file.into()) })

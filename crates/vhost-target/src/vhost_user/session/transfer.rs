@@ -22,7 +22,7 @@ impl Session {
         environment.inflight.iter().try_for_each(|log| log.export(handover))?;
         self.rings.export(handover)?;
         // Last, to overrule what is guessed from the messages before it.
-        self.driver_state.export(handover);
+        self.driver_state.export(handover, &self.rings.residence.export());
         Ok(())
     }
 
@@ -31,9 +31,10 @@ impl Session {
         &mut self,
         records: impl Iterator<Item = Frame>,
     ) -> io::Result<()> {
+        let mut notes = Vec::new();
         for Frame { request, payload, fds, .. } in records {
             let taken = match request {
-                request::DRIVER => self.driver_state.import(&payload),
+                request::DRIVER => self.driver_state.import(&payload).map(|words| notes = words),
                 request::CONFIG_IS_READ => {
                     self.news.config_is_read();
                     Some(())
@@ -48,6 +49,11 @@ impl Session {
             taken.ok_or(io::ErrorKind::InvalidData)?;
         }
         self.driver_state.save(self.environment.inflight());
+        // A front end that has only just connected may yet bring a log with notes in it.
+        if !notes.is_empty() || self.environment.inflight.is_some() {
+            self.rings.residence.recall(&notes);
+        }
+        self.save_disks();
         Ok(())
     }
 

@@ -5,61 +5,38 @@
 //! lose what they have for it meanwhile, so it is only *outdated*: it runs on as it was until it
 //! resumes, which is before the front end has its answer.
 
+mod environment;
 mod export;
 mod start;
+mod stop;
 
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use guest_mem::{DirtyLog, GuestAddr};
-use vhost::vhost_user::message::{
-    VhostUserVirtioFeatures, VhostUserVringAddr, VhostUserVringAddrFlags,
-};
-use virtq::{Areas, InflightRegion, Layout, Position, QueueConfig};
+use executor::Local;
+use guest_mem::DirtyLog;
+use vhost::vhost_user::message::{VhostUserVirtioFeatures, VhostUserVringAddr};
+use virtq::{Layout, Position};
 
+pub(super) use self::environment::Environment;
+use self::environment::areas;
 use super::error::Error;
 use super::eventfd::EventFd;
-use super::memory::{Log, Memory};
+use super::memory::Log;
 use super::message::Setting;
 use super::migration::Residence;
 use crate::cores::{Gate, Seat, Tenant, Wish};
 use crate::device::Device;
 use crate::report::{QueueStatus, Report};
-use crate::running::{Halt, Running};
+use crate::running::Running;
 use crate::worker::Assignment;
 
-/// The bytes of a descriptor, of an element of a used ring, and of that ring's other fields
+/// The bytes of a descriptor, of an element of a used ring, and of a split ring's other fields
 /// (virtio 1.2, 2.7).
 const DESCRIPTOR: usize = 16;
 const USED_ELEMENT: usize = 8;
-const USED_FIELDS: usize = 6;
-
-/// What all of a device's rings depend on.
-#[derive(Default)]
-pub(super) struct Environment {
-    pub(super) features: u64,
-    pub(super) memory: Memory,
-    pub(super) dirty_log: Option<Log<DirtyLog>>,
-    pub(super) inflight: Option<Log<InflightRegion>>,
-}
-
-impl Environment {
-    pub(super) fn inflight(&self) -> Option<&InflightRegion> {
-        self.inflight.as_ref().map(|inflight| &inflight.log)
-    }
-
-    fn has(&self, feature: VhostUserVirtioFeatures) -> bool {
-        self.features & feature.bits() != 0
-    }
-
-    /// Whether the front end has asked for a ring's writes to be logged, and not yet said where.
-    fn awaits_log(&self, ring: VhostUserVringAddr) -> bool {
-        ring.flags & VhostUserVringAddrFlags::VHOST_VRING_F_LOG.bits() != 0
-            && self.has(VhostUserVirtioFeatures::LOG_ALL)
-            && self.dirty_log.is_none()
-    }
-}
+const RING_FIELDS: usize = 6;
 
 #[derive(Default)]
 struct Vring {
@@ -76,6 +53,10 @@ struct Vring {
     error: Option<EventFd>,
     /// The front end stopped the ring, so it, not the in-flight log, knows where it goes on.
     log_is_stale: bool,
+    /// `GET_VRING_BASE` has stopped it, and other rings have yet to stop.
+    awaits_token: bool,
+    /// It was stopped after it had been used, so if it starts as new the device has been reset.
+    was_used: bool,
     /// Whether it has run since this front end connected.
     has_run: bool,
     /// Kept over a pause, so that the ring stays on its core.
@@ -93,15 +74,20 @@ pub(super) struct Vrings {
     device: Arc<dyn Device>,
     report: Arc<Report>,
     tenant: Arc<Tenant>,
-    residence: Residence,
+    pub(super) residence: Residence,
     /// A ring has stopped since the dirty log came, so the front end may have stopped reading that.
     is_log_abandoned: bool,
 }
 
 impl Vrings {
-    pub(super) fn new(device: Arc<dyn Device>, report: Arc<Report>, tenant: Arc<Tenant>) -> Self {
+    pub(super) fn new(
+        device: Arc<dyn Device>,
+        report: Arc<Report>,
+        tenant: Arc<Tenant>,
+        local: Local,
+    ) -> Self {
         let rings = (0..device.max_queues()).map(|_| Vring::default()).collect();
-        let residence = Residence::new(device.clone());
+        let residence = Residence::new(device.clone(), report.clone(), tenant.clone(), local);
         Self { rings, gate: Gate::Open, device, report, tenant, residence, is_log_abandoned: false }
     }
 
@@ -110,19 +96,19 @@ impl Vrings {
         self.gate = gate;
         match gate {
             Gate::Open => self.residence.resume(),
-            Gate::Receiving => self.outdate_all(Halt::Pause).await,
-            Gate::Shut => self.pause(0..self.rings.len(), Halt::Pause).await,
+            Gate::Receiving => self.outdate_all().await,
+            Gate::Shut => self.pause(0..self.rings.len()).await,
         }
     }
 
     /// Drains the rings that are polled, and has the others start afresh when they resume.
-    pub(super) async fn outdate_all(&mut self, halt: Halt) {
-        self.outdate(0..self.rings.len(), halt).await;
+    pub(super) async fn outdate_all(&mut self) {
+        self.outdate(0..self.rings.len()).await;
     }
 
     /// Drains the rings and frees their seats, so that they are placed afresh when they resume.
     pub(super) async fn unseat_all(&mut self) {
-        self.outdate_all(Halt::Pause).await;
+        self.outdate_all().await;
         self.rings.iter_mut().for_each(|ring| ring.seat = None);
     }
 
@@ -130,7 +116,7 @@ impl Vrings {
     pub(super) async fn unseat(&mut self, index: u16, cpu: usize) {
         let at = usize::from(index);
         if self.rings.get(at).is_some_and(|ring| ring.seat.is_some()) {
-            self.pause(at..at + 1, Halt::Pause).await;
+            self.pause(at..at + 1).await;
             (self.rings[at].seat, self.rings[at].destination) = (None, Some(cpu));
         }
     }
@@ -139,9 +125,9 @@ impl Vrings {
     pub(super) async fn set(&mut self, index: u32, setting: Setting) -> Result<(), Error> {
         let at = self.find(index)?;
         match setting {
-            Setting::Size(_) | Setting::Base(_) => self.pause(at..at + 1, Halt::Stop).await,
-            Setting::Call(_) | Setting::Error(_) => self.outdate(at..at + 1, Halt::Pause).await,
-            _ => self.outdate(at..at + 1, Halt::Stop).await,
+            Setting::Size(_) | Setting::Base(_) => self.pause(at..at + 1).await,
+            Setting::Call(_) | Setting::Error(_) => self.outdate(at..at + 1).await,
+            _ => self.outdate(at..at + 1).await,
         }
         let ring = &mut self.rings[at];
         match setting {
@@ -156,26 +142,6 @@ impl Vrings {
         Ok(())
     }
 
-    /// Stops a ring until its next `SET_VRING_KICK`, and returns where it got to.
-    pub(super) async fn stop(
-        &mut self,
-        index: u32,
-        environment: &Environment,
-    ) -> Result<Position, Error> {
-        let at = self.find(index)?;
-        self.pause(at..at + 1, Halt::Stop).await;
-        let ring = &mut self.rings[at];
-        ring.stop();
-        let position = ring.position.unwrap_or(Position(0));
-        self.is_log_abandoned = true;
-        if environment.has(VhostUserVirtioFeatures::LOG_ALL)
-            && self.rings.iter().all(|ring| !ring.started)
-        {
-            self.residence.depart(&self.tenant, &self.report).await;
-        }
-        Ok(position)
-    }
-
     /// QEMU starts a device's rings before it sends a new log, so the last may have marks that it
     /// has not seen.
     pub(super) async fn set_dirty_log(
@@ -183,7 +149,7 @@ impl Vrings {
         log: Log<DirtyLog>,
         environment: &mut Environment,
     ) {
-        self.outdate_all(Halt::Pause).await;
+        self.outdate_all().await;
         let (bitmap, last) = (log.log.clone(), environment.dirty_log.replace(log));
         self.resume(environment).await;
         if std::mem::take(&mut self.is_log_abandoned) {
@@ -192,11 +158,11 @@ impl Vrings {
     }
 
     /// Stops and disables every ring. Call descriptors stay, as QEMU sends some only once.
-    pub(super) async fn reset(&mut self, halt: Halt) {
-        self.pause(0..self.rings.len(), halt).await;
+    pub(super) async fn reset(&mut self) {
+        self.pause(0..self.rings.len()).await;
         for ring in &mut self.rings {
             ring.stop();
-            ring.enabled = false;
+            (ring.enabled, ring.awaits_token) = (false, false);
         }
     }
 
@@ -218,19 +184,19 @@ impl Vrings {
                 // Most of a device's rings are never used.
                 (None, _) => {}
                 (_, Some(addresses)) if environment.awaits_log(addresses) => {
-                    self.pause(at..at + 1, Halt::Stop).await;
+                    self.pause(at..at + 1).await;
                     self.report.queue_stopped(index);
                 }
                 (Some(size), Some(addresses))
                     if ring.started && (ring.enabled || always_enabled) =>
                 {
                     if let Err(cause) = self.run(index, size, addresses, environment).await {
-                        self.pause(at..at + 1, Halt::Stop).await;
+                        self.pause(at..at + 1).await;
                         self.report.queue_failed(index, cause);
                     }
                 }
                 _ => {
-                    self.pause(at..at + 1, Halt::Stop).await;
+                    self.pause(at..at + 1).await;
                     self.report.queue_stopped(index);
                 }
             }
@@ -242,21 +208,21 @@ impl Vrings {
         if at < count { Ok(at) } else { Err(Error::NoQueue { index, count }) }
     }
 
-    async fn outdate(&mut self, which: Range<usize>, halt: Halt) {
+    async fn outdate(&mut self, which: Range<usize>) {
         let workers = self.rings[which.clone()].iter().filter_map(|ring| ring.worker.as_ref());
-        workers.for_each(|worker| worker.request(halt));
+        workers.for_each(|worker| worker.request_stop());
         for at in which {
             match self.rings[at].worker {
                 Some(Running::Lent(_)) => self.rings[at].is_outdated = true,
-                Some(_) => self.pause(at..at + 1, halt).await,
+                Some(_) => self.pause(at..at + 1).await,
                 None => {}
             }
         }
     }
 
-    async fn pause(&mut self, which: Range<usize>, halt: Halt) {
+    async fn pause(&mut self, which: Range<usize>) {
         let rings = &mut self.rings[which];
-        rings.iter().filter_map(|ring| ring.worker.as_ref()).for_each(|it| it.request(halt));
+        rings.iter().filter_map(|ring| ring.worker.as_ref()).for_each(|it| it.request_stop());
         for ring in rings {
             if let Some(worker) = ring.worker.take() {
                 ring.position = worker.stopped().await.or(ring.position);
@@ -294,23 +260,17 @@ impl Vrings {
         ring.call.iter().chain(&ring.error).for_each(|fd| fd.watch_for(&self.report));
 
         let [descriptors, driver, device] = areas(addresses, &environment.memory)?;
-        let mut config = QueueConfig::new(size, Areas::new(descriptors, driver, device), features);
+        let mut config = environment.config(size, addresses, ring.position)?;
         let is_first_run = !std::mem::replace(&mut ring.has_run, true);
-        if let Some(position) = ring.position {
-            config = config.position(position);
-        }
-        if let Some(Log { log, .. }) = &environment.dirty_log
-            && environment.has(VhostUserVirtioFeatures::LOG_ALL)
-        {
-            config = config.dirty_log(log.clone());
-            // An earlier process may have been killed between a store to the ring and its mark.
-            if is_first_run {
-                match Layout::of(features) {
-                    Layout::Split => {
-                        log.mark(device, USED_FIELDS + USED_ELEMENT * usize::from(size))
-                    }
-                    Layout::Packed => log.mark(descriptors, DESCRIPTOR * usize::from(size)),
+        // An earlier process may have been killed between a store to the ring and its mark.
+        if let Some(log) = environment.dirty_log().filter(|_| is_first_run) {
+            let size = usize::from(size);
+            match Layout::of(features) {
+                Layout::Split => {
+                    log.mark(driver, RING_FIELDS + size_of::<u16>() * size);
+                    log.mark(device, RING_FIELDS + USED_ELEMENT * size);
                 }
+                Layout::Packed => log.mark(descriptors, DESCRIPTOR * size),
             }
         }
         match environment.inflight().map(|region| region.log(index, size)) {
@@ -352,13 +312,4 @@ impl Vring {
         self.log_is_stale |= self.started;
         (self.started, self.kick, self.seat) = (false, None, None);
     }
-}
-
-fn areas(addresses: VhostUserVringAddr, memory: &Memory) -> io::Result<[GuestAddr; 3]> {
-    let locate = |address: u64| {
-        let outside =
-            || io::Error::other(format!("ring address {address:#x} is not in shared memory"));
-        memory.guest_address(address).ok_or_else(outside)
-    };
-    Ok([locate(addresses.descriptor)?, locate(addresses.available)?, locate(addresses.used)?])
 }

@@ -9,7 +9,7 @@ use vhost_target::{Blk, BlkServer};
 
 use super::device::{Attachment, Queues, SocketKeys, with_socket};
 use super::disk::{
-    DiskStats, OnError, Serial, check_interrupt_interval, flush_problem, hang_warning,
+    DiskStats, OnError, Serial, check_interrupt_interval, disk_warning, flush_problem,
 };
 use super::limit::{Buckets, DiskLimit};
 use super::{Context, Definition, Family, Kind, Running, Use};
@@ -48,6 +48,8 @@ with_socket! { spec! {
         write_cache: bool = true,
         /// While its storage is full or out of reach, requests "wait" or "fail" [default: wait]
         on_error: OnError = OnError::Wait,
+        /// Serve a guest that has run before only if this is the disk that it had [default: true]
+        verify_disk: bool = true,
         /// Any keys of a limit, and the group to share one with: iops=10000,group=tenant
         limit: DiskLimit = DiskLimit::default(),
         /// The least time between a queue's interrupts, such as 50us [default: 0]
@@ -98,6 +100,7 @@ impl Definition for BlkSpec {
             .read_only(self.read_only)
             .write_cache(self.write_cache)
             .on_error(self.on_error.into())
+            .verify_disk(self.verify_disk)
             .limits(&self.limit.limits(&buckets, cx)?)
             .serve(cx.id.name.as_str(), cx.cores, cx.endpoint(self.socket_keys())?)
             .map_err(Problem::from_error)?;
@@ -106,7 +109,7 @@ impl Definition for BlkSpec {
     }
 
     fn live_keys(&self) -> &'static [&'static str] {
-        &["limit", "interrupt_interval", "on_error"]
+        &["limit", "interrupt_interval", "on_error", "verify_disk"]
     }
 
     /// The rest may differ by spelling out, or leaving out, what is in effect.
@@ -121,6 +124,7 @@ impl Definition for BlkSpec {
     fn update(&self, cx: &Context) -> Result<(), Problem> {
         if let Some(Served { server, buckets }) = cx.own() {
             server.set_on_error(self.on_error.into());
+            server.set_verify_disk(self.verify_disk);
             server.set_limits(&self.limit.limits(buckets, cx)?);
             server.set_interrupt_interval(self.interrupt_interval);
         }
@@ -150,7 +154,7 @@ impl Running for Served {
     }
 
     fn warnings(&self) -> Vec<String> {
-        hang_warning(&self.server.stats()).into_iter().collect()
+        disk_warning(&self.server.stats()).into_iter().collect()
     }
 
     fn stats(&self) -> Option<Json> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bdev::IoError;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
-use vhost_target::OpStats;
+use vhost_target::{OpStats, Refusal};
 
 use crate::cli::tables::{or_dash, paragraphs, table};
 use crate::text::quoted;
@@ -89,11 +89,27 @@ pub(crate) fn check_interrupt_interval(interval: Duration) -> Result<(), Problem
 /// Storage that is merely busy answers sooner than this.
 const LONGEST_HEALTHY_WAIT: Duration = Duration::from_secs(2);
 
-/// For `status`, if the disk's requests are held or its storage seems to hang.
-pub(crate) fn hang_warning(stats: &vhost_target::DiskStats) -> Option<String> {
+/// For `status`, if the disk's guest is refused, its requests are held or its storage seems to hang.
+pub(crate) fn disk_warning(stats: &vhost_target::DiskStats) -> Option<String> {
     let seconds = stats.longest_wait.as_secs();
     let hung = || format!("its storage has not answered a request for {seconds}s; check its bdev");
-    stats.held.map(held_warning).or_else(|| (stats.longest_wait >= LONGEST_HEALTHY_WAIT).then(hung))
+    (stats.refusal.map(refusal_warning))
+        .or_else(|| stats.held.map(held_warning))
+        .or_else(|| (stats.longest_wait >= LONGEST_HEALTHY_WAIT).then(hung))
+}
+
+fn refusal_warning(refusal: Refusal) -> String {
+    let remedy = match refusal {
+        Refusal::Replaced => "reboot the guest or give it its own disk",
+        Refusal::Unflushed => "see that the daemon there has reached its storage again",
+        Refusal::Smaller(_) => "grow the bdev",
+        Refusal::Unreadable(_) => "check its bdev",
+        _ => "give it its own disk",
+    };
+    format!(
+        "its guest is not served: {refusal}; {remedy}, and if you know that this disk is right, \
+         set verify_disk to false"
+    )
 }
 
 pub(crate) fn flush_problem(error: std::io::Error) -> Problem {

@@ -31,6 +31,8 @@ spec! {
         write_cache: bool = true,
         /// While its storage is full or out of reach, commands "wait" or "fail" [default: the controller's]
         on_error: Option<OnError>,
+        /// Serve a guest that has run before only if this is the disk that it had [default: the controller's]
+        verify_disk: Option<bool>,
         /// Any keys of a limit, and the group to share one with
         limit: DiskLimit = DiskLimit::default(),
     }

@@ -15,7 +15,7 @@ use vhost_target::{Lun, LunAddress, Scsi, ScsiServer};
 use self::luns::{LunSpec, Luns};
 use self::report::{LunStats, LunStatus, ScsiStats, ScsiStatus};
 use super::device::{Attachment, Queues, SocketKeys, with_socket};
-use super::disk::{DiskStats, OnError, check_interrupt_interval, hang_warning};
+use super::disk::{DiskStats, OnError, check_interrupt_interval, disk_warning};
 use super::limit::Buckets;
 use super::{Context, Definition, Family, Kind, Running, Section, Use};
 use crate::daemon::lingering;
@@ -50,6 +50,8 @@ with_socket! { spec! {
         queues: Option<Queues>,
         /// While a LUN's storage is full or out of reach, commands "wait" or "fail" [default: wait]
         on_error: OnError = OnError::Wait,
+        /// Serve a guest that has run before only the disks that it had [default: true]
+        verify_disk: bool = true,
         /// The least time between a queue's interrupts, such as 50us [default: 0]
         interrupt_interval: Duration = Duration::ZERO,
         /// Those of the daemon's cores that its queues may use [default: any]
@@ -103,7 +105,12 @@ impl ScsiSpec {
             .read_only(lun.read_only)
             .write_cache(lun.write_cache)
             .on_error(self.on_error_of(lun))
+            .verify_disk(self.verifies(lun))
             .limits(&lun.limit.limits(buckets, cx)?))
+    }
+
+    fn verifies(&self, lun: &LunSpec) -> bool {
+        lun.verify_disk.unwrap_or(self.verify_disk)
     }
 
     fn on_error_of(&self, lun: &LunSpec) -> bdev::OnError {
@@ -199,6 +206,10 @@ impl Definition for ScsiSpec {
             if let Some((_, buckets)) = state.plugged.get(&address) {
                 let limits = lun.limit.limits(buckets, cx)?;
                 served.server.set_limits(address, &limits).map_err(Problem::from_error)?;
+                served
+                    .server
+                    .set_verify_disk(address, self.verifies(lun))
+                    .map_err(Problem::from_error)?;
                 let on_error = self.on_error_of(lun);
                 served.server.set_on_error(address, on_error).map_err(Problem::from_error)?;
             } else {
@@ -246,7 +257,7 @@ impl Running for Served {
     fn warnings(&self) -> Vec<String> {
         let state = self.state();
         let hung = state.plugged.keys().filter_map(|&address| {
-            Some(format!("LUN {address}: {}", hang_warning(&self.server.stats(address)?)?))
+            Some(format!("LUN {address}: {}", disk_warning(&self.server.stats(address)?)?))
         });
         state.warnings.iter().cloned().chain(hung).collect()
     }

@@ -1,0 +1,126 @@
+//! Whether a disk is the one that its guest had, and so whether the guest's requests are let in.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::fmt;
+
+use bdev::{IoError, OnError};
+use futures_channel::oneshot;
+
+use super::fingerprint::Fingerprint;
+use super::record::Identity;
+
+/// Why a disk does not serve the guest that is attached to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// The guest has reconnected, and had another disk before. Its requests fail until it resets
+    /// the device. For the other causes, they wait or fail as the disk's [`OnError`] says.
+    #[error("it had another disk before the restart, or a RAM disk whose data is gone")]
+    Replaced,
+    /// The guest has arrived by migration or restore, and the disk is not as it left it.
+    #[error(
+        "it was migrated or restored, and this is another disk than it left, or was written since"
+    )]
+    Different,
+    /// The guest has arrived without writes that the host which it left could not flush.
+    #[error(
+        "it was migrated or restored, and the host that it left could not flush its last writes"
+    )]
+    Unflushed,
+    /// The guest has arrived from a disk of this many bytes, which is more than this one has.
+    #[error("it was migrated or restored from a larger disk, of {0} bytes")]
+    Smaller(u64),
+    /// The guest has arrived, and the disk cannot be read to check it.
+    #[error("it was migrated or restored, and its disk cannot be checked yet: {0}")]
+    Unreadable(IoError),
+}
+
+/// What a disk's channels do with the guest's requests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Entry {
+    Open,
+    /// They are let in, except for one flush, which fails.
+    FailsFlush,
+    /// They stay in their rings.
+    Closed,
+    Failing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Pending,
+    /// The disk stays closed until the in-flight log no longer asks for a check, which would fail
+    /// once the guest has written.
+    Passed,
+    Refused(Refusal),
+}
+
+/// What a disk knows about its present guest.
+#[derive(Debug, Default)]
+pub(super) struct Guest {
+    /// The disk that it had, if that is not this one.
+    pub(super) other_disk: Option<Identity>,
+    /// The state that it expects, until the disk is found to be in it.
+    pub(super) expected: Option<(Fingerprint, Verdict)>,
+    /// Dropping this ends the check that is under way.
+    pub(super) check: Option<oneshot::Sender<Infallible>>,
+    pub(super) has_lost_writes: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Admission {
+    pub(super) guest: Guest,
+    /// The operator has said to serve any guest.
+    pub(super) is_unverified: bool,
+    /// The latest states that guests have left the disk in, each with its count of changes then.
+    pub(super) departures: VecDeque<(Fingerprint, u64)>,
+    /// Has the session bring the in-flight log up to date.
+    pub(super) notify: Option<Box<dyn Fn() + Send>>,
+}
+
+impl Admission {
+    pub(super) fn entry(&self, on_error: OnError) -> Entry {
+        match (self.guest.other_disk, &self.guest.expected) {
+            (Some(_), _) => Entry::Failing,
+            (_, Some((_, Verdict::Refused(_)))) if on_error == OnError::Fail => Entry::Failing,
+            (_, Some(_)) => Entry::Closed,
+            _ if self.guest.has_lost_writes => Entry::FailsFlush,
+            _ => Entry::Open,
+        }
+    }
+
+    pub(super) fn refusal(&self) -> Option<Refusal> {
+        match (self.guest.other_disk, &self.guest.expected) {
+            (Some(_), _) => Some(Refusal::Replaced),
+            (_, Some((_, Verdict::Refused(refusal)))) => Some(*refusal),
+            _ => None,
+        }
+    }
+
+    /// The state that the disk has not been found to be in.
+    pub(super) fn unconfirmed(&self) -> Option<&Fingerprint> {
+        let expected = self.guest.expected.as_ref();
+        expected.filter(|(_, verdict)| *verdict != Verdict::Passed).map(|(it, _)| it)
+    }
+
+    /// Records how a check has gone so far, and returns whether that is news.
+    pub(super) fn judge(&mut self, verdict: Verdict) -> bool {
+        match &mut self.guest.expected {
+            Some((_, last)) if *last != verdict && *last != Verdict::Passed => *last = verdict,
+            _ => return false,
+        }
+        self.changed();
+        true
+    }
+
+    pub(super) fn changed(&self) {
+        self.notify.iter().for_each(|notify| notify());
+    }
+}
+
+impl fmt::Debug for Admission {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.guest.fmt(f)
+    }
+}

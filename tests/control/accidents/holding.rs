@@ -1,1 +1,0 @@
-//! Trouble that passes is waited out.
