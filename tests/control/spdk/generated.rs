@@ -115,6 +115,24 @@ fn stores_and_volumes_are_found_as_if_by_examining() {
 }
 
 #[test]
+fn a_file_can_make_a_store_with_a_clone_but_no_blank_clone_of_data() {
+    let snapshot = json!({ "lvol_name": "lvs/root", "snapshot_name": "first" });
+    let file = config(&[
+        aio("a"),
+        store("lvs", "a"),
+        volume("lvs", "root"),
+        call("bdev_lvol_snapshot", snapshot),
+        call("bdev_lvol_clone", json!({ "snapshot_name": "lvs/first", "clone_name": "copy" })),
+        controller("vda", "lvs/copy"),
+    ]);
+    let mut daemon = filled(&["a"], &file);
+    assert_serves(&mut daemon, &file);
+    fs::remove_dir_all(daemon.state_dir()).unwrap();
+    let complaint = daemon.run(&file.replace("copy", "other")).unwrap_err().to_string();
+    assert_says(&complaint, &["has no volume \"other\""]);
+}
+
+#[test]
 fn a_saved_array_is_found_as_if_by_its_superblocks() {
     let params =
         json!({ "name": "r", "raid_level": "raid1", "base_bdevs": ["a", "b"], "superblock": true });

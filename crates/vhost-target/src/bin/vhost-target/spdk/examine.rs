@@ -33,6 +33,17 @@ fn magic(draft: &Draft, id: &Id) -> Option<[u8; 8]> {
     file.read_exact_at(&mut magic, offset).ok().map(|()| magic)
 }
 
+/// Whether a store is sure to start with no volumes: it is on RAM, or is yet to be made on files.
+pub(super) fn starts_empty(draft: &Draft, store: &Id) -> bool {
+    let stack = draft.topology.with_bases(&[store.clone()].into());
+    let is_unwritten = |id: &Id| match magic(draft, id) {
+        Some(magic) => magic == [0; 8],
+        None => draft.topology.resources.get(id).is_some_and(|it| !it.uses().is_empty()),
+    };
+    let is_new = !draft.saved.resources.contains_key(store) && stack.iter().all(is_unwritten);
+    is_new || draft.topology.is_volatile(store)
+}
+
 /// Says so if a bdev that nothing stands on holds other bdevs, which its user will look for.
 pub(super) fn unopened(draft: &Draft, id: &Id) -> Option<String> {
     const COPY: &str = "which is not opened and is left untouched; copy its data out under SPDK, \

@@ -7,7 +7,7 @@ use serde_json::{Value as Json, json};
 
 use super::args::MIB;
 use super::names::{Lvol, alias};
-use super::{Args, Call, Draft, How, Reply, Spdk, bdevs, refusal, stores};
+use super::{Args, Call, Draft, How, Reply, Spdk, bdevs, examine, refusal, stores};
 use crate::daemon::engine::Engine;
 use crate::topology::{Id, Name, Problem, Section};
 
@@ -92,7 +92,7 @@ fn create(spdk: &Spdk, engine: &mut Engine, args: &Args) -> Reply {
 fn declare_copy(draft: &mut Draft, args: &Args, origin: &str, name: &str) -> Reply {
     let origin = draft.bdev_of_kind(args.text(origin)?, "lvol")?;
     let store = draft.place(&origin).map_or(origin.clone(), |(pool, _)| Section::Pool.id(pool));
-    let size = draft.topology.is_volatile(&store).then(|| draft.spec(&origin)["size"].take());
+    let size = examine::starts_empty(draft, &store).then(|| draft.spec(&origin)["size"].take());
     let size = size.map(|size| super::describe::bytes(&size));
     declare(draft, &store, &args.name(name)?, size, None).map(|_| Json::Null)
 }
