@@ -23,6 +23,11 @@ impl Buffer {
         &self.space[self.start..self.end]
     }
 
+    #[inline]
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.space[self.start..self.end]
+    }
+
     /// The message at the front, if all of it is there.
     #[inline]
     pub(crate) fn peek<T: FromBytes>(&self) -> Option<T> {

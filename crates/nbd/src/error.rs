@@ -16,6 +16,14 @@ impl Error {
         Self { cause: cause.to_string(), remedy }
     }
 
+    pub(crate) fn closed() -> Self {
+        Self::new("the device is closed", "open it again")
+    }
+
+    pub(crate) fn ending() -> Self {
+        Self::new("the server is ending", "start it again")
+    }
+
     /// For a failure to talk to a server.
     pub(crate) fn of_link(error: io::Error) -> Self {
         match error.kind() {

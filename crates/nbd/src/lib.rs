@@ -37,7 +37,7 @@ mod tls;
 mod uri;
 mod wire;
 
-pub use client::{Nbd, Options, Status};
+pub use client::{Nbd, Options, Past, Status};
 pub use error::Error;
 pub use server::{Changes, Export, Exports, Server, ServerOptions, ServerStatus};
 pub use tls::{ClientTls, ServerTls};

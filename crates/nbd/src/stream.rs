@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{RecvFlags, SendFlags, recv, send, sockopt};
 use rustls::Connection;
 
@@ -71,6 +72,12 @@ impl Stream {
 
     pub(crate) fn is_tls(&self) -> bool {
         self.tls.is_some()
+    }
+
+    /// Whether the peer has closed its end, even if there is still input to read.
+    pub(crate) fn has_hung_up(&self) -> bool {
+        let mut socket = [PollFd::new(self, PollFlags::RDHUP)];
+        poll(&mut socket, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
     }
 
     /// Fills `bytes`, which is not empty, or else leaves nothing unread.

@@ -1,6 +1,8 @@
 //! What is sent. The specification, the NBD project's `doc/proto.md`, has headings and no section
 //! numbers, so those are quoted.
 
+use std::ops::Range;
+
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -172,6 +174,18 @@ impl Order {
             offset: self.offset.into(),
             len: self.len.into(),
         }
+    }
+
+    /// The bytes of the disk that it covers.
+    #[inline]
+    pub(crate) fn range(self) -> Range<u64> {
+        self.offset..self.offset + u64::from(self.len)
+    }
+
+    /// Whether it is a write, a zeroing or a discard.
+    #[inline]
+    pub(crate) fn is_change(self) -> bool {
+        matches!(self.command, command::WRITE | command::WRITE_ZEROES | command::TRIM)
     }
 
     /// The bytes that follow its header.

@@ -1,1 +1,156 @@
-//! Servers that go away, lose their cache, or cannot flush.
+//! NBD servers that go away, lose their cache or are full, and exports that hold requests.
+
+use std::fs::{self, File};
+use std::time::Duration;
+
+use rig::remote::{NbdClient, NbdRequest, NbdServer};
+use rig::{Daemon, PATIENCE, wait_until};
+
+use super::{MIB, export, get, put};
+use crate::{Operator, assert_says, stopped};
+
+const REMOTE: &str = "version = 1\nbdev.n = { kind = 'nbd', uri = 'nbd+unix:///?socket=server' }\n";
+const EIO: Option<i32> = Some(5);
+const ENOSPC: Option<i32> = Some(28);
+
+/// Killing it loses all that was not flushed. It has no space while the file `full` exists.
+fn serve(daemon: &Daemon) -> NbdServer {
+    let line = "--filter=error --filter=cache file n.raw cache=writeback error=ENOSPC \
+                error-pwrite-rate=1";
+    let full = format!("error-pwrite-file={}", daemon.path("full").display());
+    NbdServer::nbdkit(&daemon.path("server"), line.split(' ').chain([&full[..]])).unwrap()
+}
+
+/// A daemon that exports a remote disk, which has flushed ones in its first MiB.
+fn site() -> Option<(Daemon, NbdServer)> {
+    rig::require(rig::program("nbdkit"))?;
+    let mut daemon = stopped();
+    File::create(daemon.path("n.raw")).unwrap().set_len(16 << 20).unwrap();
+    let server = serve(&daemon);
+    daemon.run(&format!("{REMOTE}{}", export("n"))).unwrap();
+    put(&daemon, "n", 1);
+    Some((daemon, server))
+}
+
+fn connect(daemon: &Daemon) -> NbdClient {
+    NbdClient::connect(&daemon.path("n")).unwrap()
+}
+
+fn write(daemon: &Daemon, byte: u8) -> NbdClient {
+    let mut client = connect(daemon);
+    client.call(0, NbdRequest::Write(&vec![byte; MIB as usize])).unwrap();
+    client
+}
+
+fn flush(daemon: &Daemon) -> Result<(), Option<i32>> {
+    connect(daemon).call(0, NbdRequest::Flush).map(drop).map_err(|error| error.raw_os_error())
+}
+
+fn await_status(daemon: &Daemon, words: &str) {
+    wait_until(words, PATIENCE, || Ok(daemon.ok("status").contains(words).then_some(()))).unwrap();
+}
+
+/// A client whose flush is held, since the server has gone with its unflushed twos.
+fn hold_flush(daemon: &Daemon, server: NbdServer) -> NbdClient {
+    let mut client = write(daemon, 2);
+    drop(server);
+    client.send(0, NbdRequest::Flush).unwrap();
+    await_status(daemon, "requests are held");
+    client
+}
+
+fn assert_closed_unanswered(mut client: NbdClient) {
+    let error = client.reply_within(PATIENCE).unwrap().unwrap_err();
+    assert_eq!(error.kind(), std::io::ErrorKind::UnexpectedEof);
+}
+
+#[test]
+fn an_export_holds_a_flush_until_the_server_is_back() {
+    let Some((daemon, server)) = site() else { return };
+    let mut client = hold_flush(&daemon, server);
+    let _server = serve(&daemon);
+    client.reply_within(PATIENCE).unwrap().unwrap();
+    assert_eq!(fs::read(daemon.path("n.raw")).unwrap()[0], 2);
+}
+
+#[test]
+fn an_export_holds_writes_on_a_full_server_unless_it_is_told_to_fail() {
+    let Some((daemon, _server)) = site() else { return };
+    let (mut client, data) = (connect(&daemon), vec![2; MIB as usize]);
+    daemon.write("full", "");
+    client.send(0, NbdRequest::Write(&data)).unwrap();
+    await_status(&daemon, "requests are held");
+    assert_eq!(get(&daemon, "n"), Some(vec![1]));
+    fs::remove_file(daemon.path("full")).unwrap();
+    client.reply_within(PATIENCE).unwrap().unwrap();
+
+    daemon.write("full", "");
+    daemon.ok("set export n --on-error fail");
+    assert_eq!(client.call(0, NbdRequest::Write(&data)).unwrap_err().raw_os_error(), ENOSPC);
+}
+
+#[test]
+fn the_held_writes_of_a_client_that_has_left_never_land() {
+    // The second client fills its queue, so that its export does not read up to the socket's end.
+    for count in [1, 140] {
+        let Some((daemon, _server)) = site() else { return };
+        daemon.write("full", "");
+        let mut client = connect(&daemon);
+        (0..count).for_each(|_| client.send(0, NbdRequest::Write(&[2; 512])).unwrap());
+        await_status(&daemon, "requests are held");
+        assert!(client.reply_within(Duration::from_millis(50)).is_none());
+        drop(client);
+        let has_left = || Ok((daemon.status()["export"]["n"]["connections"] == 0).then_some(()));
+        wait_until("the client to be gone", PATIENCE, has_left).unwrap();
+        fs::remove_file(daemon.path("full")).unwrap();
+        assert_eq!((flush(&daemon), get(&daemon, "n")), (Ok(()), Some(vec![1])));
+    }
+}
+
+#[test]
+fn a_stop_while_the_server_is_away_fails_nothing_and_loses_nothing() {
+    let Some((mut daemon, server)) = site() else { return };
+    let client = hold_flush(&daemon, server);
+    assert!(daemon.terminate().unwrap().success());
+    assert_closed_unanswered(client);
+    daemon.restart().unwrap();
+    let _server = serve(&daemon);
+    assert_eq!((flush(&daemon), get(&daemon, "n")), (Ok(()), Some(vec![2])));
+}
+
+#[test]
+fn an_export_that_holds_requests_can_be_deleted() {
+    let Some((daemon, server)) = site() else { return };
+    let client = hold_flush(&daemon, server);
+    daemon.ok("delete export n --force");
+    assert_closed_unanswered(client);
+}
+
+#[test]
+fn a_kill_is_invisible_unless_the_server_loses_its_cache_and_then_one_flush_fails() {
+    let Some((mut daemon, server)) = site() else { return };
+    let _client = write(&daemon, 2);
+    daemon.kill().unwrap();
+    daemon.restart().unwrap();
+    assert_eq!((flush(&daemon), get(&daemon, "n")), (Ok(()), Some(vec![2])));
+
+    let _client = write(&daemon, 3);
+    daemon.kill().unwrap();
+    drop(server);
+    daemon.restart().unwrap();
+    let _server = serve(&daemon);
+    await_status(&daemon, "the next flush will fail");
+    daemon.terminate().unwrap();
+    daemon.restart().unwrap();
+    assert_eq!([flush(&daemon), flush(&daemon)], [Err(EIO), Ok(())]);
+}
+
+#[test]
+fn a_server_that_cannot_flush_is_refused_unless_it_is_said_to_need_none() {
+    let Some((daemon, _server)) = site() else { return };
+    let script = ["eval", "get_size=echo 1M", "pread=:", "pwrite=:"];
+    let _other = NbdServer::nbdkit(&daemon.path("other"), script).unwrap();
+    let line = "create nbd other --uri nbd+unix:///?socket=other";
+    assert_says(&daemon.refused(line), &["bdev.other.uri", "cannot flush", "needs_flush = false"]);
+    daemon.ok(&format!("{line} --needs-flush false"));
+}

@@ -6,9 +6,8 @@ use std::sync::{Arc, TryLockError};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use bdev::{Channel, IoError, Opening, Request};
+use bdev::{Channel, IoError, Op, Opening, Request};
 use executor::{Alarm, Local, Watch};
-use rustix::io::Errno;
 
 use super::Shared;
 use super::jobs::Jobs;
@@ -17,6 +16,16 @@ use crate::Error;
 
 /// After this long with no request, a channel stops being woken by the others' replies.
 const LINGER: Duration = Duration::from_millis(10);
+
+/// How long a request waits for a server if the user has set no timeout. The disk above then holds
+/// it, and a mirror goes on without this member.
+pub(super) const PATIENCE: Duration = Duration::from_secs(30);
+
+/// How long a server may be away before the requests fail that a stop or a pause waits for.
+const BRIEF: Duration = Duration::from_millis(250);
+
+/// How long a hurried channel waits for a server that is connected and says nothing.
+const SILENCE: Duration = Duration::from_secs(3);
 
 pub(super) struct NbdChannel {
     shared: Arc<Shared>,
@@ -32,6 +41,9 @@ pub(super) struct NbdChannel {
     /// No request times out before this.
     next_check: Instant,
     alarm: Alarm,
+    is_hurried: bool,
+    /// Whether it was opened for a single request, as the daemon's own flushes are.
+    is_single: bool,
 }
 
 impl NbdChannel {
@@ -48,6 +60,8 @@ impl NbdChannel {
             last_busy: local.now(),
             next_check: local.now(),
             alarm: Alarm::new(local, waker),
+            is_hurried: false,
+            is_single: opening.depth() == 1,
         }
     }
 }
@@ -80,6 +94,10 @@ impl Turn<'_> {
     fn exchange(&mut self) -> bool {
         self.link.mailboxes[self.key].is_waiting = false;
         self.read_mail();
+        if self.link.fence.is_some() {
+            self.give_up(IoError::Fenced);
+            return false;
+        }
         self.link.receive(self.key, self.now, |piece, outcome, data| {
             self.jobs.settle((piece, outcome, data), self.now, self.done);
         });
@@ -88,17 +106,43 @@ impl Turn<'_> {
         self.link.transmit(self.now)
     }
 
-    /// Fails what has waited for `timeout`, and returns when the next request will have.
-    fn expire(&mut self, timeout: Duration) -> Instant {
-        if let Some(limit) = self.now.checked_sub(timeout) {
-            if let Some(since) = self.jobs.oldest(self.link).filter(|&since| since <= limit) {
-                self.link.disconnect(Error::of_link(ErrorKind::TimedOut.into()), since);
-            }
-            self.read_mail();
-            let error = IoError::Os(Errno::TIMEDOUT.raw_os_error());
-            self.jobs.expire(self.link, (limit, error), self.done);
+    fn give_up(&mut self, error: IoError) {
+        self.link.abandon(self.key);
+        self.jobs.fail_all(error, self.done);
+    }
+
+    /// Fails what has waited long enough, and returns when the next request will have.
+    fn expire(&mut self, timeout: Option<Duration>, is_hurried: bool) -> Instant {
+        let (now, patience) = (self.now, timeout.unwrap_or(PATIENCE));
+        let oldest = self.jobs.oldest(self.link).unwrap_or(now);
+        if oldest + patience <= now {
+            self.link.disconnect(Error::of_link(ErrorKind::TimedOut.into()), oldest);
         }
-        self.jobs.oldest(self.link).unwrap_or(self.now) + timeout
+        self.read_mail();
+        if self.link.connection.is_some() {
+            if is_hurried && oldest + SILENCE <= now {
+                self.give_up(IoError::Unavailable);
+            }
+            return oldest + if is_hurried { patience.min(SILENCE) } else { patience };
+        }
+        let limit = |request: &Request, since: Instant| {
+            let is_urgent = is_hurried || request.is_failfast() || request.op() == Op::Flush;
+            let wait = if is_urgent { patience.min(BRIEF) } else { patience };
+            let has_timed_out = timeout.is_some_and(|timeout| since + timeout <= now);
+            (since + wait, if has_timed_out { IoError::TimedOut } else { IoError::Unavailable })
+        };
+        self.jobs.expire(self.link, now, limit, self.done).unwrap_or(now + patience)
+    }
+
+    /// Has the flushes fail that have ended since `first`. One that the daemon makes by itself
+    /// tells no guest, so the next must fail too.
+    #[cold]
+    fn report_loss(&mut self, first: usize, is_single: bool) {
+        let is_flush = |it: &&mut Request| it.op() == Op::Flush && it.result().is_ok();
+        for flush in self.done[first..].iter_mut().filter(is_flush) {
+            flush.set_result(Err(IoError::WritesLost));
+            self.link.history.set_lost_writes(is_single);
+        }
     }
 }
 
@@ -126,11 +170,15 @@ impl Channel for NbdChannel {
             Err(TryLockError::Poisoned(link)) => link.into_inner(),
             Err(TryLockError::WouldBlock) => return self.waker.wake_by_ref(),
         };
+        let first = done.len();
         let mut turn = Turn { link: &mut link, jobs: &mut self.jobs, key: self.key, now, done };
         let is_full = turn.exchange();
         if now >= self.next_check || turn.link.connection.is_none() {
-            self.next_check = turn.expire(self.shared.timeout());
+            self.next_check = turn.expire(self.shared.timeout(), self.is_hurried);
             self.alarm.set(self.next_check);
+        }
+        if turn.link.history.has_lost_writes() {
+            turn.report_loss(first, self.is_single);
         }
 
         let mut watch = || -> io::Result<()> {
@@ -156,6 +204,10 @@ impl Channel for NbdChannel {
         if watch().is_err() {
             self.waker.wake_by_ref();
         }
+    }
+
+    fn hurry(&mut self) {
+        (self.is_hurried, self.next_check) = (true, self.local.now());
     }
 }
 

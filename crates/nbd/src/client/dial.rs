@@ -121,7 +121,7 @@ impl Call {
         all().map_err(Error::of_link)
     }
 
-    fn fill(&mut self, mut bytes: &mut [u8]) -> Result<(), Error> {
+    pub(super) fn fill(&mut self, mut bytes: &mut [u8]) -> Result<(), Error> {
         while !bytes.is_empty() {
             match self.stream.read(bytes).map_err(Error::of_link)? {
                 0 => self.wait(false).map_err(Error::of_link)?,

@@ -108,6 +108,16 @@ impl Jobs {
         }));
     }
 
+    /// Fails every request. The link must have taken over the pieces that are on the wire.
+    pub(super) fn fail_all(&mut self, error: IoError, done: &mut Vec<Request>) {
+        self.queue.clear();
+        self.load = 0;
+        for Job { mut request, .. } in self.all.drain() {
+            request.set_result(Err(error));
+            done.push(request);
+        }
+    }
+
     /// Gives the link as many pieces as it takes.
     #[inline]
     pub(super) fn send(&mut self, link: &mut Link, channel: usize, done: &mut Vec<Request>) {
@@ -115,7 +125,11 @@ impl Jobs {
         let mut put_off = 0;
         while let Some(&key) = self.queue.front().filter(|_| put_off < self.queue.len()) {
             let job = &mut self.all[key];
-            job.owes_flush &= !job.covered_by.is_some_and(|it| link.unflushed.has_flushed(it));
+            job.owes_flush &=
+                !job.covered_by.is_some_and(|it| link.history.unflushed.has_flushed(it));
+            if let Some(error) = link.lack_of_space().filter(|_| job.request.op() != Op::Read) {
+                job.request.set_result(Err(error));
+            }
             let order = match job.next(terms, self.block) {
                 _ if job.request.result().is_err() => None,
                 None if job.owes_flush && job.pieces == 0 && terms.has(can::FLUSH) => {
@@ -133,7 +147,7 @@ impl Jobs {
             };
             if order.command == command::FLUSH && link.is_flushing {
                 // All that wait share the next flush, and hold up nothing else meanwhile.
-                job.covered_by.get_or_insert(link.unflushed.next_flush());
+                job.covered_by.get_or_insert(link.history.unflushed.next_flush());
                 self.queue.rotate_left(1);
                 put_off += 1;
                 continue;
@@ -201,21 +215,30 @@ impl Jobs {
         self.all.iter().map(|(_, job)| job.last_progress(link)).min()
     }
 
-    /// Fails those that have got no further after `limit`. There is no connection, so all are queued.
+    /// Fails those whose time has run out by `now`, and returns when that of the next will have.
+    /// `limit` gives both time and error, from when a request last got any further. There is no
+    /// connection, so all are queued.
     pub(super) fn expire(
         &mut self,
         link: &Link,
-        (limit, error): (Instant, IoError),
+        now: Instant,
+        limit: impl Fn(&Request, Instant) -> (Instant, IoError),
         done: &mut Vec<Request>,
-    ) {
+    ) -> Option<Instant> {
+        let mut next = None;
         self.queue.retain(|&key| {
-            let is_late = self.all[key].pieces == 0 && self.all[key].last_progress(link) <= limit;
+            let job = &self.all[key];
+            let (deadline, error) = limit(&job.request, job.last_progress(link));
+            let is_late = job.pieces == 0 && deadline <= now;
             if is_late {
                 let mut request = self.all.remove(key).request;
                 request.set_result(Err(error));
                 done.push(request);
+            } else {
+                next = Some(deadline.min(next.unwrap_or(deadline)));
             }
             !is_late
         });
+        next
     }
 }

@@ -1,21 +1,21 @@
 //! The thread that notices a lost connection and makes the next one.
 
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
-use std::{io, mem};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::{RecvFlags, recv, sockopt};
-use zerocopy::IntoBytes;
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, Shutdown, recv, shutdown, sockopt};
 
-use super::dial::{Call, Terms, dial, not_nbd};
+use super::Shared;
+use super::dial::{Call, Terms, dial};
+use super::history::Verdict;
 use super::link::PIECE;
-use super::unflushed::Unflushed;
-use super::{Shared, fit};
+use super::repair::Repair;
+use super::resume::{Resumed, Resumption};
 use crate::Error;
-use crate::wire::{Order, SimpleReply, can, command, flag, magic};
 
 /// The pauses between attempts.
 const SHORTEST: Duration = Duration::from_millis(10);
@@ -24,11 +24,11 @@ const LONGEST: Duration = Duration::from_millis(500);
 /// How long one attempt takes at most, so that a network which has healed is soon tried.
 const ATTEMPT: Duration = Duration::from_secs(5);
 
-/// How long a server that answers again is given to finish what the last connection had sent.
+/// How long a server that answers again is given to finish changes whose connection has vanished.
 const STRAGGLERS: Duration = Duration::from_secs(2);
 
-/// The replayed requests in flight. Their replies fit in any socket's buffer.
-const REPLAY_DEPTH: u64 = 32;
+/// How long the network may take to deliver the rest of a connection that was given up.
+const DELIVERY_MILLIS: u32 = 2000;
 
 pub(super) struct Keeper {
     pub(super) shared: Arc<Shared>,
@@ -37,13 +37,18 @@ pub(super) struct Keeper {
 }
 
 impl Keeper {
-    pub(super) fn run(mut self) {
+    /// Starts with the `first` connection if there is one, and drops `started` once that is in use.
+    pub(super) fn run(mut self, first: Option<(Call, Terms)>, started: mpsc::Sender<()>) {
         let (shared, mut pause) = (self.shared.clone(), SHORTEST);
+        if let Some((call, terms)) = first {
+            self.take_up(call, terms).unwrap_or_else(|why| self.explain(why));
+        }
+        drop(started);
         loop {
             let started = Instant::now();
             self.await_loss();
             let Some((why, _)) = shared.link().trouble.clone().filter(|_| !self.is_closed()) else {
-                return;
+                return shared.link().close();
             };
             // A server that drops every connection at once must not fill the log.
             let is_news = started.elapsed() > 2 * LONGEST || pause < LONGEST;
@@ -59,7 +64,7 @@ impl Keeper {
                 match self.reconnect() {
                     _ if self.is_closed() => return shared.link().close(),
                     Ok(()) => break,
-                    Err(why) => shared.link().trouble.iter_mut().for_each(|it| it.0 = why.clone()),
+                    Err(why) => self.explain(why),
                 }
             }
             if is_news {
@@ -69,7 +74,11 @@ impl Keeper {
     }
 
     fn is_closed(&self) -> bool {
-        self.shared.is_closed.load(Relaxed)
+        self.shared.is_closed()
+    }
+
+    fn explain(&self, why: Error) {
+        self.shared.link().trouble.iter_mut().for_each(|it| it.0 = why.clone());
     }
 
     /// Waits for the bell, or for `events` on the socket, which it returns true for.
@@ -84,7 +93,7 @@ impl Keeper {
     }
 
     fn await_loss(&self) {
-        while self.shared.link().connection.is_some() {
+        while self.shared.link().connection.is_some() && !self.is_closed() {
             if self.wait(Some(PollFlags::RDHUP), None) {
                 let why = Error::of_link(io::ErrorKind::UnexpectedEof.into());
                 self.shared.link().disconnect(why, Instant::now());
@@ -92,130 +101,92 @@ impl Keeper {
         }
     }
 
-    /// Throws away the last connection's replies until the server closes it, or for `patience`.
+    /// Throws away the last connection's replies until it ends, or for `patience`.
     fn drain_last(&mut self, patience: Duration) {
         let (deadline, mut sink) = (Instant::now() + patience, vec![0; PIECE as usize]);
         while let Some(socket) = &self.socket {
+            // A Unix socket has no such option, and no network that could delay it.
+            let _ = sockopt::set_tcp_user_timeout(socket, DELIVERY_MILLIS);
             let left = deadline.saturating_duration_since(Instant::now());
             match recv(socket, &mut sink[..], RecvFlags::DONTWAIT) {
-                Ok((1.., _)) | Err(rustix::io::Errno::AGAIN) if left.is_zero() => return,
-                Ok((1.., _)) | Err(rustix::io::Errno::AGAIN) => {
-                    self.wait(Some(PollFlags::IN), Some(left));
+                Ok((1.., _)) | Err(Errno::AGAIN) if left.is_zero() => return,
+                Ok((1.., _)) | Err(Errno::AGAIN) => _ = self.wait(Some(PollFlags::IN), Some(left)),
+                Ok(_) | Err(Errno::CONNRESET | Errno::PIPE) => {
+                    self.shared.link().has_stragglers = false;
+                    self.socket = None;
                 }
-                _ => self.socket = None,
+                Err(_) => self.socket = None,
             }
         }
     }
 
+    /// Waits until no change that was given up can land any more. A server that keeps the last
+    /// connection open is still at work on it, however long that takes.
+    fn await_stragglers(&mut self) {
+        let has_stragglers = |shared: &Shared| shared.link().has_stragglers && !shared.is_closed();
+        let deadline = Instant::now() + STRAGGLERS;
+        while has_stragglers(&self.shared) && (self.socket.is_some() || Instant::now() < deadline) {
+            let cause = "the server has yet to finish the writes of the last connection";
+            self.explain(Error::new(cause, "wait, or end a server that hangs"));
+            match self.socket {
+                Some(_) => self.drain_last(LONGEST),
+                None => _ = self.wait(None, Some(SHORTEST)),
+            }
+        }
+        self.shared.link().has_stragglers = false;
+        if let Some(last) = self.socket.take() {
+            // What the network still has not delivered must now never be.
+            let _ = sockopt::set_socket_linger(last, Some(Duration::ZERO));
+        }
+    }
+
     fn reconnect(&mut self) -> Result<(), Error> {
-        let shared = self.shared.clone();
         // A server that takes one client is not free until it has got rid of its replies.
         self.drain_last(SHORTEST);
         if self.is_closed() {
             return Ok(());
         }
-        let (mut call, terms) = dial(&shared.uri, shared.tls.as_ref(), ATTEMPT)?;
-        let size = fit(terms, shared.shape.info())?;
-        self.drain_last(STRAGGLERS);
-        if let Some(last) = self.socket.take() {
-            // What the network still has not delivered must now never be.
-            let _ = sockopt::set_socket_linger(last, Some(Duration::ZERO));
-        }
-        let socket = call.stream.as_fd().try_clone_to_owned().map_err(Error::of_link)?;
+        let dialled = dial(&self.shared.uri, self.shared.tls.as_ref(), ATTEMPT);
+        // Once the wrong disk has gone, requests wait for the right one.
+        let (call, terms) = dialled.inspect_err(|_| self.shared.lift_refusal())?;
+        self.take_up(call, terms)
+    }
 
-        // Out of the link, so that no core waits while it is sorted.
-        let mut unflushed = mem::take(&mut shared.link().unflushed);
-        let replayed = self.replay(&mut call, terms, &mut unflushed);
-        let mut link = shared.link();
-        shared.forgotten().drain(..).for_each(|range| unflushed.forget(&range));
-        link.unflushed = unflushed;
-        self.socket = Some(socket);
-        if let Err(why) = replayed {
-            let _ = rustix::net::shutdown(&call.stream, rustix::net::Shutdown::Write);
-            return Err(why);
-        }
+    fn take_up(&mut self, mut call: Call, terms: Terms) -> Result<(), Error> {
+        let shared = self.shared.clone();
+        let size = shared.fit(terms)?;
+        self.await_stragglers();
+        self.socket = Some(call.stream.as_fd().try_clone_to_owned().map_err(Error::of_link)?);
+        let resumed = Resumption { shared: &shared, call: &mut call, terms }.run();
+        let usable = resumed.and_then(|resumed| self.act_on(resumed));
+        usable.inspect_err(|_| _ = shutdown(&call.stream, Shutdown::Write))?;
         // `fit` gave whole blocks.
         let _ = shared.shape.grow(size);
+        let mut link = shared.link();
+        link.forget_given_up();
         link.connect(call.stream, terms);
         Ok(())
     }
 
-    /// Makes again, and durably, every change that was acknowledged and not flushed.
-    fn replay(&self, call: &mut Call, terms: Terms, log: &mut Unflushed) -> Result<(), Error> {
-        self.shared.forgotten().drain(..).for_each(|range| log.forget(&range));
-        let [writes, discards] = log.to_replay();
-        self.repeat(call, terms, log, &writes)?;
-        if terms.has(can::TRIM) {
-            self.repeat(call, terms, log, &discards)?;
-        }
-        if terms.has(can::FLUSH) {
-            if writes.is_empty() && discards.is_empty() {
-                // No flush is counted, or it would stand for those that are waiting.
-                return Ok(());
+    /// Fails if the connection is not to be kept.
+    fn act_on(&self, resumed: Resumed) -> Result<(), Error> {
+        let shared = &*self.shared;
+        match resumed {
+            Resumed::Not(Verdict::Unreadable) => {
+                return Err(Error::new("the server cannot read the lease", "check its storage"));
             }
-            self.send(call, Order::FLUSH, &[], 0)?;
-            collect(call, 1)?;
+            Resumed::Not(Verdict::Other) => return Err(shared.refuse()),
+            _ => shared.lift_refusal(),
         }
-        let flush = log.begin_flush();
-        log.end_flush(flush);
+        let mut link = shared.link();
+        link.repair = (resumed == Resumed::WithoutSpace).then(Repair::new);
+        if resumed == Resumed::Not(Verdict::Taken) {
+            let cause = "another host has taken the disk over, or another or an older one is there";
+            let why = Error::new(cause, "see who uses it, and that the server has the right disk");
+            tracing::error!("{}: {why}", shared.label);
+            link.fence = Some(why);
+            link.wake(|_| true);
+        }
         Ok(())
     }
-
-    /// The server may now take less at a time than it did, or no zeroing.
-    fn repeat(
-        &self,
-        call: &mut Call,
-        terms: Terms,
-        log: &mut Unflushed,
-        orders: &[(Order, usize)],
-    ) -> Result<(), Error> {
-        let block = self.shared.shape.info().block_size().bytes();
-        let (mut payload, mut in_flight) = (Vec::new(), 0);
-        for &(whole, at) in orders {
-            let (command, flags) = match whole.command {
-                command::WRITE_ZEROES if !terms.has(can::WRITE_ZEROES) => (command::WRITE, 0),
-                command => (command, whole.flags & !flag::FUA),
-            };
-            let most = terms.most.min(if command == command::WRITE { PIECE } else { whole.len });
-            let most = most & !(block - 1);
-            for skip in (0..whole.len).step_by(most as usize) {
-                let (offset, len) = (whole.offset + u64::from(skip), most.min(whole.len - skip));
-                let order = Order { command, flags, offset, len };
-                payload.clear();
-                payload.resize(order.payload(), 0);
-                if whole.command == command::WRITE {
-                    log.copy(at + skip as usize, &mut payload);
-                }
-                self.send(call, order, &payload, in_flight)?;
-                in_flight += 1;
-                if in_flight == REPLAY_DEPTH {
-                    collect(call, mem::take(&mut in_flight))?;
-                }
-            }
-        }
-        collect(call, in_flight)
-    }
-
-    fn send(&self, call: &mut Call, order: Order, data: &[u8], cookie: u64) -> Result<(), Error> {
-        if self.is_closed() {
-            return Err(Error::new("the device is closed", "open it again"));
-        }
-        call.deadline = Instant::now() + self.shared.timeout().max(ATTEMPT);
-        call.send(order.header(cookie).as_bytes()).and_then(|()| call.send(data))
-    }
-}
-
-fn collect(call: &mut Call, in_flight: u64) -> Result<(), Error> {
-    for _ in 0..in_flight {
-        let reply: SimpleReply = call.receive()?;
-        if reply.magic != magic::SIMPLE_REPLY {
-            return Err(not_nbd());
-        } else if reply.error != 0 {
-            let error = io::Error::from_raw_os_error(reply.error.get().cast_signed());
-            let cause =
-                format!("the server cannot store the writes that were not flushed: {error}");
-            return Err(Error::new(cause, "check its storage"));
-        }
-    }
-    Ok(())
 }

@@ -5,6 +5,7 @@
 //! its own.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
@@ -17,7 +18,8 @@ use rustix::net::{Shutdown, shutdown};
 use slab::Slab;
 
 use super::dial::{Terms, not_nbd};
-use super::unflushed::Unflushed;
+use super::history::{History, Receipt};
+use super::repair::Repair;
 use crate::Error;
 use crate::buffer::Buffer;
 use crate::stream::Stream;
@@ -40,17 +42,18 @@ pub(super) type Outcome = Option<Result<(), IoError>>;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Owner {
     Channel(usize),
-    /// Its channel was dropped. Nothing more is sent until it ends, or it could land later.
+    /// Its channel has given it up. Nothing more is sent until it ends, or it could land later.
     Orphan,
     /// The flush that makes room among the unflushed.
     Link,
+    /// An unflushed change that is sent again.
+    Repair,
 }
 
 struct Sent {
     owner: Owner,
     piece: Piece,
-    /// Its number among the unflushed, or among the flushes.
-    number: Option<u64>,
+    receipt: Receipt,
 }
 
 pub(super) struct Mailbox {
@@ -94,11 +97,22 @@ pub(super) struct Link {
     /// While there is no connection, why, and since when the server has not served.
     pub(super) trouble: Option<(Error, Instant)>,
     pub(super) last_reply: Instant,
-    pub(super) unflushed: Unflushed,
+    /// Why every request fails, while the disk is another writer's or not the right one.
+    pub(super) fence: Option<Error>,
+    pub(super) history: History,
+    /// Ranges whose unflushed changes are to be dropped before the next replay.
+    pub(super) given_up: Vec<Range<u64>>,
+    /// This is set while the server may lack unflushed changes, for want of space.
+    pub(super) repair: Option<Repair>,
+    pub(super) block: u32,
     pub(super) mailboxes: Slab<Mailbox>,
     /// By cookie.
     sent: Slab<Sent>,
     orphans: usize,
+    /// How many changes are on the wire.
+    pub(super) changes: usize,
+    /// Whether a connection was given up with changes on it that may still land.
+    pub(super) has_stragglers: bool,
     /// Whether a flush is on the wire. A host tells of lost pages only once, so of two flushes one
     /// could succeed without them.
     pub(super) is_flushing: bool,
@@ -107,16 +121,22 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub(super) fn new(unflushed: Unflushed, bell: Arc<OwnedFd>) -> Self {
+    pub(super) fn new(history: History, block: u32, bell: Arc<OwnedFd>) -> Self {
         Self {
             connection: None,
             pulse: Arc::default(),
             trouble: None,
             last_reply: Instant::now(),
-            unflushed,
+            fence: None,
+            history,
+            given_up: Vec::new(),
+            repair: None,
+            block,
             mailboxes: Slab::new(),
             sent: Slab::new(),
             orphans: 0,
+            changes: 0,
+            has_stragglers: false,
             is_flushing: false,
             bell,
         }
@@ -139,8 +159,10 @@ impl Link {
         let _ = shutdown(&connection.stream, Shutdown::Write);
         self.trouble = Some((why, since));
         self.pulse.is_connected.store(false, SeqCst);
+        self.has_stragglers |= self.changes > 0;
         let mut all = std::mem::take(&mut self.sent);
         all.drain().for_each(|sent| self.finish(&sent, None, &[]));
+        self.repair = None;
         self.wake(|_| true);
         let _ = rustix::io::write(&*self.bell, &1_u64.to_ne_bytes());
     }
@@ -153,7 +175,7 @@ impl Link {
             }
             let _ = output.drain(stream);
         }
-        self.disconnect(Error::new("the device is closed", "open it again"), Instant::now());
+        self.disconnect(Error::closed(), Instant::now());
     }
 
     pub(super) fn attach(&mut self, waker: &Waker) -> usize {
@@ -163,12 +185,24 @@ impl Link {
 
     pub(super) fn detach(&mut self, channel: usize) {
         self.mailboxes.remove(channel);
+        self.abandon(channel);
+        if self.mailboxes.is_empty() {
+            self.history.leave();
+        }
+    }
+
+    /// Takes over the pieces that a channel has on the wire.
+    pub(super) fn abandon(&mut self, channel: usize) {
         for (_, sent) in self.sent.iter_mut().filter(|it| it.1.owner == Owner::Channel(channel)) {
             sent.owner = Owner::Orphan;
             self.orphans += 1;
         }
         // It may have been the one that was to go on with the socket.
         self.wake(|mailbox| mailbox.is_waiting);
+    }
+
+    pub(super) fn forget_given_up(&mut self) {
+        self.given_up.drain(..).for_each(|range| self.history.forget(&range));
     }
 
     pub(super) fn wake(&self, is_due: impl Fn(&Mailbox) -> bool) {
@@ -187,31 +221,39 @@ impl Link {
         else {
             return false;
         };
-        let is_kept =
-            !matches!(order.command, command::READ | command::FLUSH) && terms.has(can::FLUSH);
+        let (has_cache, is_new) = (terms.has(can::FLUSH), owner != Owner::Repair);
+        let is_noted = order.is_change() && is_new;
         if self.orphans > 0
             || self.is_flushing && order.command == command::FLUSH
             || output.room() < size_of::<Header>() + order.payload()
-            || is_kept && !self.unflushed.has_room(order)
+            || is_noted && has_cache && !self.history.has_room(order)
+            || self.repair.is_some() && is_new && order.command != command::READ
         {
             return false;
         }
         output.push(&order.header(self.sent.vacant_key() as u64));
         let payload = output.extend(order.payload());
         fill(payload);
-        let number = match order.command {
-            command::FLUSH => Some(self.unflushed.begin_flush()),
-            _ => is_kept.then(|| self.unflushed.push(order, payload)),
+        let receipt = if is_noted {
+            self.history.begin(order, payload, has_cache)
+        } else {
+            Receipt::default()
         };
-        self.is_flushing |= order.command == command::FLUSH;
-        self.sent.insert(Sent { owner, piece, number });
+        if order.command == command::FLUSH {
+            self.history.begin_flush();
+            self.is_flushing = true;
+        }
+        self.changes += usize::from(order.is_change());
+        self.sent.insert(Sent { owner, piece, receipt });
         true
     }
 
     /// Writes what is queued. Returns whether the socket was too full for it.
     #[inline]
     pub(super) fn transmit(&mut self, now: Instant) -> bool {
-        if !self.is_flushing && self.unflushed.is_flush_due() {
+        if self.repair.is_some() {
+            self.advance_repair();
+        } else if !self.is_flushing && self.history.is_flush_due() {
             self.send(Owner::Link, Piece { job: 0, order: Order::FLUSH }, |_| ());
         }
         let Some(Connection { stream, output, .. }) = &mut self.connection else { return false };
@@ -263,16 +305,25 @@ impl Link {
             let order = sent.ok_or_else(not_nbd)?.piece.order;
             let result = match reply.error.get() {
                 0 => Ok(()),
-                errno::SHUTDOWN => {
-                    return Err(Error::new("the server is ending", "start it again"));
-                }
+                errno::SHUTDOWN => return Err(Error::ending()),
                 errno::NOSPC => Err(IoError::NoSpace),
                 errno::PERM if order.command != command::READ => Err(IoError::ReadOnly),
                 _ => Err(IoError::Os(Errno::IO.raw_os_error())),
             };
             let end = size_of::<SimpleReply>() + result.map_or(0, |()| order.yields());
-            let Some(data) = input.bytes().get(size_of::<SimpleReply>()..end) else { break };
+            let Some(data) = input.bytes_mut().get_mut(size_of::<SimpleReply>()..end) else {
+                break;
+            };
+            if !data.is_empty() {
+                if self.repair.is_some() {
+                    self.history.unflushed.overlay(order.offset, data);
+                }
+                self.history.observe(order, data);
+            }
             let sent = self.sent.remove(cookie);
+            // A flush may have succeeded only because a durable write has taken its error.
+            let is_in_doubt = order.command == command::FLUSH && self.repair.is_some();
+            let result = if is_in_doubt { result.and(Err(IoError::NoSpace)) } else { result };
             if sent.owner == Owner::Channel(channel) {
                 self.account(&sent, Some(result));
                 deliver(sent.piece, Some(result), data);
@@ -280,24 +331,42 @@ impl Link {
                 self.finish(&sent, Some(result), data);
             }
             input.consume(end);
-            // Its host may have dropped the pages, so that the next flush would succeed without
-            // them. A new connection begins by writing them again. Many servers do FUA by a flush.
-            let is_forced = order.flags & flag::FUA != 0 && !self.unflushed.is_empty();
-            if result.is_err() && (order.command == command::FLUSH || is_forced) {
+            if let Err(error) = result {
+                self.recover(&sent, error)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// After a failed flush the server's host may have dropped the pages, so that the next flush
+    /// would succeed without them. They are written again: on this connection if space is all that
+    /// lacks, and otherwise on the next. Many servers do FUA by a flush.
+    #[cold]
+    fn recover(&mut self, sent: &Sent, error: IoError) -> Result<(), Error> {
+        let order = sent.piece.order;
+        let is_forced = order.flags & flag::FUA != 0 && !self.history.unflushed.is_empty();
+        if order.command == command::FLUSH || is_forced || sent.owner == Owner::Repair {
+            if error != IoError::NoSpace {
                 return Err(Error::new("the server failed a flush", "check its storage"));
             }
+            self.repair = Some(Repair::new());
         }
         Ok(())
     }
 
     #[inline]
     fn account(&mut self, sent: &Sent, outcome: Outcome) {
-        let has_succeeded = outcome == Some(Ok(()));
-        self.is_flushing &= sent.piece.order.command != command::FLUSH;
-        match (sent.number, sent.piece.order.command) {
-            (Some(number), command::FLUSH) if has_succeeded => self.unflushed.end_flush(number),
-            (None, _) | (_, command::FLUSH) => {}
-            (Some(number), _) => self.unflushed.settle(number, has_succeeded),
+        let (order, has_succeeded) = (sent.piece.order, outcome == Some(Ok(())));
+        if order.is_change() {
+            self.changes -= 1;
+            if sent.owner != Owner::Repair {
+                self.history.settle(order, &sent.receipt, has_succeeded);
+            }
+        } else if order.command == command::FLUSH {
+            self.is_flushing = false;
+            if has_succeeded {
+                self.history.end_flush();
+            }
         }
     }
 
@@ -311,7 +380,7 @@ impl Link {
                 mailbox.waker.wake_by_ref();
             }
             Owner::Orphan => self.orphans -= 1,
-            Owner::Link => {}
+            Owner::Link | Owner::Repair => {}
         }
     }
 }

@@ -2,11 +2,13 @@
 
 mod channel;
 mod dial;
+mod history;
 mod jobs;
 mod keeper;
 mod link;
 mod options;
-mod unflushed;
+mod repair;
+mod resume;
 
 use std::ops::Range;
 use std::os::fd::OwnedFd;
@@ -18,7 +20,7 @@ use std::{fmt, io};
 use bdev::{Bdev, Channel, Info, Opening, Shape, checked};
 
 use self::link::{Link, Pulse};
-pub use self::options::Options;
+pub use self::options::{Options, Past};
 use self::{channel::NbdChannel, dial::Terms};
 use crate::wire::can;
 use crate::{ClientTls, Error, Uri};
@@ -31,9 +33,12 @@ struct Shared {
     uri: Uri,
     tls: Option<ClientTls>,
     label: String,
+    /// This is 0 if the user has set none.
     timeout_millis: AtomicU64,
-    /// Ranges whose unflushed changes the keeper is to drop. Locked after `link`.
-    forgotten: Mutex<Vec<Range<u64>>>,
+    needs_flush: AtomicBool,
+    /// Whether the link's fence stands for a disk that is not the right one. It changes only while
+    /// the link is locked.
+    is_refusing: AtomicBool,
     bell: Arc<OwnedFd>,
     is_closed: AtomicBool,
 }
@@ -43,17 +48,39 @@ impl Shared {
         self.link.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn forgotten(&self) -> MutexGuard<'_, Vec<Range<u64>>> {
-        self.forgotten.lock().unwrap_or_else(PoisonError::into_inner)
+    fn is_closed(&self) -> bool {
+        self.is_closed.load(Relaxed)
     }
 
-    fn timeout(&self) -> Duration {
-        Duration::from_millis(self.timeout_millis.load(Relaxed))
+    fn timeout(&self) -> Option<Duration> {
+        Some(Duration::from_millis(self.timeout_millis.load(Relaxed))).filter(|it| !it.is_zero())
+    }
+
+    fn fit(&self, terms: Terms) -> Result<u64, Error> {
+        fit(terms, self.shape.info(), self.needs_flush.load(Relaxed))
+    }
+
+    /// Fails all requests, since the server has another disk, and returns that reason.
+    fn refuse(&self) -> Error {
+        let cause = "the export lacks writes that were flushed, so it is another disk, an older \
+                     copy, or one that another host has written";
+        let why = Error::new(cause, "serve the right disk there");
+        let mut link = self.link();
+        if !self.is_refusing.swap(true, Relaxed) {
+            tracing::error!("{}: {why}", self.label);
+        }
+        link.fence = Some(why.clone());
+        link.wake(|_| true);
+        why
+    }
+
+    fn lift_refusal(&self) {
+        self.link().fence.take_if(|_| self.is_refusing.swap(false, Relaxed));
     }
 }
 
 /// The size that a device shaped as `info` has on these terms, if it can work on them.
-fn fit(terms: Terms, info: Info) -> Result<u64, Error> {
+fn fit(terms: Terms, info: Info, needs_flush: bool) -> Result<u64, Error> {
     let (block, Terms { least, most, size, .. }) = (info.block_size().bytes(), terms);
     if least > block || most < block {
         let cause = format!("the server takes {least} to {most} bytes at a time, and not {block}");
@@ -63,6 +90,10 @@ fn fit(terms: Terms, info: Info) -> Result<u64, Error> {
         Err(Error::new(cause, "serve the right disk there"))
     } else if terms.has(can::READ_ONLY) && !info.read_only() {
         Err(Error::new("the export has become read-only", "serve it for writing"))
+    } else if needs_flush && !terms.has(can::FLUSH) && !info.read_only() {
+        let remedy = "turn flushing on there (for nbd-server, `flush = true`), set read_only, or \
+                      set needs_flush = false if it stores each write before it answers";
+        Err(Error::new("the server cannot flush, so it could lose any write", remedy))
     } else {
         Ok(size - size % u64::from(block))
     }
@@ -70,9 +101,10 @@ fn fit(terms: Terms, info: Info) -> Result<u64, Error> {
 
 /// An export of an NBD server.
 ///
-/// A request that gets no further for the [timeout](Options::timeout) fails, and once the server
-/// has been away for that long, new ones fail at once. The device reconnects by itself, for as long
-/// as it lives, and first makes again every change that was not flushed.
+/// A request that gets no further for 30 s fails as [`Unavailable`](bdev::IoError::Unavailable), and
+/// once the server has been away for that long, new ones fail at once. Flushes, and requests that
+/// are failfast or hurried, wait only 250 ms for a server that is away. The device reconnects by
+/// itself, for as long as it lives, and first makes again every change that was not flushed.
 pub struct Nbd(Arc<Shared>);
 
 /// A device's connection at one moment.
@@ -81,7 +113,13 @@ pub struct Nbd(Arc<Shared>);
 pub struct Status {
     /// Why there is none.
     pub trouble: Option<Error>,
-    /// How many it has had.
+    /// Why every request fails as [`Fenced`](bdev::IoError::Fenced).
+    pub fence: Option<Error>,
+    /// Whether that is because flushed writes are missing, and not because of a lease.
+    pub is_other_disk: bool,
+    /// Whether writes are lost, which no flush has reported yet.
+    pub has_lost_writes: bool,
+    /// How many connections it has had.
     pub connections: u64,
     /// The bytes that it keeps until the server has flushed them.
     pub unflushed: u64,
@@ -98,15 +136,39 @@ impl Nbd {
         let link = self.0.link();
         Status {
             trouble: link.trouble.as_ref().map(|(why, _)| why.clone()),
+            fence: link.fence.clone(),
+            is_other_disk: self.0.is_refusing.load(Relaxed),
+            has_lost_writes: link.history.has_lost_writes(),
             connections: link.pulse.connections(),
-            unflushed: link.unflushed.size() as u64,
+            unflushed: link.history.unflushed.size() as u64,
         }
     }
 
     /// Changes the [timeout](Options::timeout), at the latest once the old one has passed.
-    pub fn set_timeout(&self, timeout: Duration) {
-        let millis = u32::try_from(timeout.as_millis()).unwrap_or(u32::MAX);
-        self.0.timeout_millis.store(millis.max(1).into(), Relaxed);
+    pub fn set_timeout(&self, timeout: impl Into<Option<Duration>>) {
+        let millis = |it: Duration| u32::try_from(it.as_millis()).unwrap_or(u32::MAX).max(1);
+        self.0.timeout_millis.store(timeout.into().map_or(0, millis).into(), Relaxed);
+    }
+
+    /// Changes [whether the server must flush](Options::needs_flush), for the next connection.
+    pub fn set_needs_flush(&self, needs_flush: bool) {
+        self.0.needs_flush.store(needs_flush, Relaxed);
+    }
+
+    /// Ends the connection for good, and saves the unflushed changes in its
+    /// [state files](Options::state). Dropping it does the same, and only logs an error.
+    pub fn close(&self) -> Result<(), Error> {
+        if self.0.is_closed.swap(true, Relaxed) {
+            return Ok(());
+        }
+        let mut link = self.0.link();
+        link.close();
+        link.forget_given_up();
+        let has_stragglers = link.has_stragglers;
+        link.history.save(has_stragglers).map_err(|error| {
+            let cause = format!("cannot save the writes that the server has not flushed: {error}");
+            Error::new(cause, "check the state directory; if they are lost, the next flush fails")
+        })
     }
 }
 
@@ -133,19 +195,27 @@ impl Bdev for Nbd {
     }
 
     fn forget_unflushed(&self, range: Range<u64>) {
-        let link = self.0.link();
-        let mut forgotten = self.0.forgotten();
-        if link.trouble.is_some() && !forgotten.contains(&range) {
-            forgotten.push(range);
+        let mut link = self.0.link();
+        if link.trouble.is_some() && !link.given_up.contains(&range) {
+            link.given_up.push(range);
         }
+    }
+
+    fn set_lease_range(&self, range: Range<u64>) {
+        let mut link = self.0.link();
+        link.fence.take_if(|_| range.is_empty() && !self.0.is_refusing.load(Relaxed));
+        link.history.set_lease_range(range);
+    }
+
+    fn clear_flush_failure(&self) {
+        self.0.link().history.set_lost_writes(false);
     }
 }
 
 /// The keeper is not waited for, as it may be waiting for a server.
 impl Drop for Nbd {
     fn drop(&mut self) {
-        self.0.is_closed.store(true, Relaxed);
-        self.0.link().close();
+        self.close().unwrap_or_else(|why| tracing::error!("{}: {why}", self.0.label));
     }
 }
 

@@ -1,17 +1,18 @@
 //! How a device is opened.
 
-use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use bdev::{BlockSize, Info};
 use rustix::event::{EventfdFlags, eventfd};
 
+use super::channel::PATIENCE;
 use super::dial::{Terms, dial};
+use super::history::History;
 use super::keeper::Keeper;
 use super::link::Link;
-use super::unflushed::Unflushed;
 use super::{Nbd, Shared, fit};
 use crate::wire::can;
 use crate::{ClientTls, Error, Uri};
@@ -20,11 +21,24 @@ use crate::{ClientTls, Error, Uri};
 const NEEDED: Duration = Duration::from_secs(10);
 const SPARED: Duration = Duration::from_secs(2);
 
+/// What a device's [state files](Options::state) are about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Past {
+    /// They are this disk's, and are taken up.
+    Same,
+    /// They may be another disk's. If they hold unflushed writes, the next flush fails.
+    Other,
+    /// They no longer matter.
+    None,
+}
+
 /// See [`Nbd::options`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Options {
-    timeout: Duration,
+    timeout: Option<Duration>,
+    needs_flush: bool,
+    state: Option<(PathBuf, Past)>,
     replay_size: usize,
     read_only: bool,
     block_size: Option<BlockSize>,
@@ -38,7 +52,9 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
-            timeout: Duration::from_secs(30),
+            timeout: None,
+            needs_flush: true,
+            state: None,
             replay_size: 32 << 20,
             read_only: false,
             block_size: None,
@@ -52,9 +68,21 @@ impl Default for Options {
 }
 
 impl Options {
-    /// How long a request waits for the server, connected or not. The default is 30 s.
-    pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout, ..self }
+    /// How long a request waits for the server, connected or not, before it fails as
+    /// [`TimedOut`](bdev::IoError::TimedOut). By default none does.
+    pub fn timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
+        Self { timeout: timeout.into(), ..self }
+    }
+
+    /// Whether a server that cannot flush is refused for writing, as it is by default.
+    pub fn needs_flush(self, needs_flush: bool) -> Self {
+        Self { needs_flush, ..self }
+    }
+
+    /// Keeps files at `stem` plus an extension, so that the next process can replay unflushed
+    /// writes, or tell that they are lost. Only one device at a time may have them.
+    pub fn state(self, stem: impl Into<PathBuf>, past: Past) -> Self {
+        Self { state: Some((stem.into(), past)), ..self }
     }
 
     /// The most unflushed data to keep a copy of, from 1 MiB to 1 GiB. At half of it the server is
@@ -123,35 +151,56 @@ impl Options {
 
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let bell = Arc::new(bell.map_err(|errno| Error::of_link(errno.into()))?);
-        let (mut link, mut socket) =
-            (Link::new(Unflushed::new(self.replay_size), bell.clone()), None);
-        match first {
-            Ok((call, terms)) => {
-                socket = Some(call.stream.as_fd().try_clone_to_owned().map_err(Error::of_link)?);
-                link.connect(call.stream, terms);
-            }
+        let label = self.label.clone().unwrap_or_else(|| uri.to_string());
+        let mut link = Link::new(self.history(&label)?, info.block_size().bytes(), bell.clone());
+        link.has_stragglers = link.history.take_stragglers();
+        let now = Instant::now();
+        link.trouble = Some(match &first {
+            Ok(_) => (Error::new("it is checking the disk", "wait"), now),
             Err(why) => {
-                let now = Instant::now();
-                let long_ago = now.checked_sub(self.timeout).filter(|_| self.is_optional);
-                link.trouble = Some((why, long_ago.unwrap_or(now)));
+                let long_ago = now.checked_sub(self.timeout.unwrap_or(PATIENCE));
+                (why.clone(), long_ago.filter(|_| self.is_optional).unwrap_or(now))
             }
-        }
+        });
         let device = Nbd(Arc::new(Shared {
             pulse: link.pulse.clone(),
             link: Mutex::new(link),
             shape: info.into(),
             uri: uri.clone(),
             tls: self.tls,
-            label: self.label.unwrap_or_else(|| uri.to_string()),
+            label,
             timeout_millis: 0.into(),
-            forgotten: Mutex::default(),
+            needs_flush: self.needs_flush.into(),
+            is_refusing: false.into(),
             bell,
             is_closed: false.into(),
         }));
         device.set_timeout(self.timeout);
-        let keeper = Keeper { shared: device.0.clone(), socket };
-        let spawned = thread::Builder::new().name("nbd".into()).spawn(|| keeper.run());
-        spawned.map(|_| device).map_err(Error::of_link)
+        let (keeper, (started, wait)) =
+            (Keeper { shared: device.0.clone(), socket: None }, mpsc::channel());
+        let thread = thread::Builder::new().name("nbd".into());
+        thread.spawn(|| keeper.run(first.ok(), started)).map_err(Error::of_link)?;
+        // A replay that takes longer goes on while requests wait.
+        let _ = wait.recv_timeout(SPARED);
+        Ok(device)
+    }
+
+    fn history(&self, label: &str) -> Result<History, Error> {
+        let unusable = |error| {
+            Error::new(format_args!("cannot keep its state: {error}"), "check the state directory")
+        };
+        let mut history = History::new(self.replay_size, self.is_optional).map_err(unusable)?;
+        let Some((stem, past)) = self.state.as_ref().filter(|_| !self.read_only) else {
+            return Ok(history);
+        };
+        if let Err(error) = history.keep_at(stem) {
+            tracing::warn!("{label}: a crash could hide lost writes: {stem:?}: {error}");
+        }
+        if *past != Past::Same {
+            let had_unflushed = history.reset().map_err(unusable)?;
+            history.set_lost_writes(had_unflushed && *past == Past::Other);
+        }
+        Ok(history)
     }
 
     fn one_block(&self, default: BlockSize) -> Result<Info, Error> {
@@ -163,7 +212,7 @@ impl Options {
         let is_fine = terms.least <= BlockSize::B512.bytes();
         let least = self.one_block(if is_fine { BlockSize::B512 } else { BlockSize::B4096 })?;
         let read_only = self.read_only || terms.has(can::READ_ONLY);
-        let size = fit(terms, least.with_read_only(read_only))?;
+        let size = fit(terms, least.with_read_only(read_only), self.needs_flush)?;
         sized(size, least.block_size()).map(|info| info.with_read_only(read_only))
     }
 }

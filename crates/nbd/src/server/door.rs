@@ -92,10 +92,10 @@ pub(super) fn open(local: &Local, listener: Listener, shared: Arc<Shared>) -> io
 }
 
 /// Counts one for as long as it lives.
-struct Seat<'a>(&'a AtomicUsize);
+pub(super) struct Seat<'a>(&'a AtomicUsize);
 
 impl<'a> Seat<'a> {
-    fn take(count: &'a AtomicUsize) -> Self {
+    pub(super) fn take(count: &'a AtomicUsize) -> Self {
         count.fetch_add(1, Relaxed);
         Self(count)
     }

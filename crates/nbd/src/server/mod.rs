@@ -15,6 +15,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use bdev::{ErrorPolicy, IoError, OnError};
 use executor::{Bucket, Core, PollMode};
 
 use self::door::Listener;
@@ -57,6 +58,9 @@ struct Shared {
     /// Clients that have chosen an export, and that have not yet.
     connections: AtomicUsize,
     hagglers: AtomicUsize,
+    /// Clients that have left with changes that may still land. No other's requests start meanwhile.
+    leavers: AtomicUsize,
+    policy: Arc<ErrorPolicy>,
     counters: Counters,
     last_error: Mutex<Option<String>>,
     log_lines: Bucket,
@@ -84,6 +88,7 @@ pub struct ServerOptions {
     bandwidth: Option<NonZeroU64>,
     tls: Option<ServerTls>,
     busy_cpus: Vec<usize>,
+    on_error: OnError,
 }
 
 impl ServerOptions {
@@ -100,6 +105,12 @@ impl ServerOptions {
     /// The bytes that all clients together may read and write in a second.
     pub fn bandwidth(self, bandwidth: NonZeroU64) -> Self {
         Self { bandwidth: Some(bandwidth), ..self }
+    }
+
+    /// Whether a request is held or fails if the disk is full or out of reach. The default is to
+    /// hold it.
+    pub fn on_error(self, on_error: OnError) -> Self {
+        Self { on_error, ..self }
     }
 
     /// Tells nothing to a client until it has started TLS.
@@ -125,7 +136,8 @@ impl ServerOptions {
     }
 
     fn serve(self, listener: Listener, exports: Box<dyn Exports>) -> io::Result<Server> {
-        let now = Instant::now();
+        let (now, label) = (Instant::now(), self.label.clone());
+        let announce = move |cause| tracing::warn!("{label}: requests are held: {cause}");
         let shared = Arc::new(Shared {
             exports,
             tls: self.tls,
@@ -134,6 +146,8 @@ impl ServerOptions {
             bandwidth: self.bandwidth.map(|it| Bucket::new(it, Duration::from_millis(50), now)),
             connections: 0.into(),
             hagglers: 0.into(),
+            leavers: 0.into(),
+            policy: ErrorPolicy::new(self.on_error, announce),
             counters: Counters::default(),
             last_error: Mutex::default(),
             log_lines: Bucket::new(NonZeroU64::MIN, Duration::from_secs(20), now),
@@ -169,6 +183,8 @@ pub struct ServerStatus {
     pub bytes_read: u64,
     /// The bytes of the writes that succeeded.
     pub bytes_written: u64,
+    /// Why requests are held, if any are.
+    pub held: Option<IoError>,
     /// Why it last dropped a client.
     pub last_error: Option<String>,
 }
@@ -177,18 +193,31 @@ impl Server {
     /// The first step in starting one.
     pub fn options() -> ServerOptions {
         let (label, busy_cpus) = ("NBD server".to_owned(), Vec::new());
-        ServerOptions { label, max_connections: 16, bandwidth: None, tls: None, busy_cpus }
+        ServerOptions {
+            label,
+            max_connections: 16,
+            bandwidth: None,
+            tls: None,
+            busy_cpus,
+            on_error: OnError::Wait,
+        }
+    }
+
+    /// Changes [what becomes of requests](ServerOptions::on_error), also those that it holds.
+    pub fn set_on_error(&self, on_error: OnError) {
+        self.shared.policy.set(on_error);
     }
 
     /// How it is doing.
     pub fn status(&self) -> ServerStatus {
-        let Shared { connections, counters, last_error, .. } = &*self.shared;
+        let Shared { connections, counters, last_error, policy, .. } = &*self.shared;
         ServerStatus {
             connections: connections.load(Relaxed),
             requests: counters.requests.load(Relaxed),
             errors: counters.errors.load(Relaxed),
             bytes_read: counters.read.load(Relaxed),
             bytes_written: counters.written.load(Relaxed),
+            held: policy.held(),
             last_error: last_error.lock().unwrap_or_else(PoisonError::into_inner).clone(),
         }
     }

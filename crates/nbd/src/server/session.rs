@@ -4,11 +4,13 @@
 //! socket does. So a client that stops reading or writing holds nothing that another user needs.
 
 use std::io::{self, ErrorKind};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use bdev::{Channel, Op, Opening, Request};
+use bdev::{Channel, Op, Opening, Request, Retry};
 use executor::{Alarm, Local};
 
+use super::door::Seat;
 use super::haggle::Deal;
 use super::replies::Replies;
 use super::slots::Slots;
@@ -25,7 +27,7 @@ const RETRY: Duration = Duration::from_millis(5);
 
 pub(super) struct Session<'a> {
     /// Declared first: the socket must not close until the host's I/O has landed.
-    channel: Box<dyn Channel>,
+    channel: Retry,
     stream: Stream,
     shared: &'a Shared,
     deal: Deal,
@@ -39,6 +41,10 @@ pub(super) struct Session<'a> {
     done: Vec<Request>,
     replies: Replies,
     is_leaving: bool,
+    /// Whether the client has left or said that it will, so that no request is held for it.
+    is_hurried: bool,
+    /// Its place among the leavers.
+    leaver: Option<Seat<'a>>,
     /// Why the socket is of no more use.
     failure: Option<io::Error>,
     local: Local,
@@ -80,7 +86,11 @@ impl<'a> Session<'a> {
         let mut output = Buffer::new(BUFFER);
         output.push(&answers[..]);
         Ok(Self {
-            channel: deal.disk.export.bdev.open(opening)?,
+            channel: Retry::new(
+                deal.disk.export.bdev.open(opening)?,
+                shared.policy.clone(),
+                opening,
+            ),
             stream,
             shared,
             deal,
@@ -92,6 +102,8 @@ impl<'a> Session<'a> {
             done: Vec::new(),
             replies: Replies::default(),
             is_leaving: false,
+            is_hurried: false,
+            leaver: None,
             failure: None,
             local: opening.local().clone(),
             alarm: Alarm::new(opening.local(), opening.waker()),
@@ -105,12 +117,20 @@ impl<'a> Session<'a> {
         if self.failure.is_none() {
             match self.exchange() {
                 Ok(any) => moved = any,
-                Err(error) => {
-                    self.failure = Some(error);
-                    self.channel.hurry();
-                }
+                Err(error) => self.failure = Some(error),
             }
         }
+        // While there is no room for its next request, reading would not reach the socket's end.
+        let is_stalled = !moved && self.input.bytes().len() >= size_of::<Header>();
+        let has_left = || is_stalled && self.in_flight > 0 && self.stream.has_hung_up();
+        if !self.is_hurried && (self.failure.is_some() || self.is_leaving || has_left()) {
+            (self.is_hurried, moved) = (true, true);
+            self.channel.hurry();
+            let may_write = !self.deal.disk.is_read_only();
+            self.leaver = may_write.then(|| Seat::take(&self.shared.leavers));
+        }
+        // One that only waits for its replies to be read keeps no other waiting.
+        self.leaver.take_if(|_| self.in_flight == 0 && !moved);
         if self.failure.is_some() {
             self.reap();
             if let Some(error) = self.failure.take_if(|_| self.in_flight == 0) {
@@ -191,7 +211,10 @@ impl<'a> Session<'a> {
             _ => len as u64,
         };
         let (cost, now) = (LEAST_COST.max(bytes), self.local.now());
-        if self.shared.bandwidth.as_ref().is_some_and(|bucket| !bucket.try_take(cost, now)) {
+        let must_follow = !self.is_hurried && self.shared.leavers.load(Relaxed) > 0;
+        if must_follow
+            || self.shared.bandwidth.as_ref().is_some_and(|bucket| !bucket.try_take(cost, now))
+        {
             self.alarm.set(now + RETRY);
             return Ok(false);
         }
@@ -213,11 +236,23 @@ impl<'a> Session<'a> {
 
     fn respond(&mut self) -> io::Result<()> {
         self.reap();
+        // A client that is leaving is told nothing of a request that would have been held.
+        let is_held = |it: &Request| it.result().is_err_and(|e| self.shared.policy.waits_out(e));
+        if self.is_hurried && self.replies.queue.iter().any(is_held) {
+            return Err(ErrorKind::ConnectionReset.into());
+        }
         self.replies.write(&mut self.output, &mut self.slots, &self.deal, &self.shared.counters);
         Ok(())
     }
 
     fn transmit(&mut self) -> io::Result<()> {
         self.output.drain(&mut self.stream).map(drop)
+    }
+}
+
+/// Dropping a channel waits for its requests, which must not wait for space or for a server.
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        self.channel.hurry();
     }
 }

@@ -3,6 +3,7 @@
 mod allocation;
 mod client;
 mod hostile;
+mod identity;
 mod outages;
 mod server;
 
@@ -10,7 +11,8 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use bdev::Bdev;
+use bdev::{Bdev, IoError, Op};
+use conformance::User;
 use nbd::{Nbd, Options, Uri};
 use rig::remote::NbdServer;
 use rig::{PATIENCE, wait_until};
@@ -58,4 +60,11 @@ fn hasty() -> Options {
 fn await_reachable(device: &Nbd, wanted: bool) {
     let has_happened = || Ok((device.is_reachable() == wanted).then_some(()));
     wait_until("the connection to come or go", PATIENCE, has_happened).unwrap();
+}
+
+/// Flushes again for as long as the trouble is of a kind that passes.
+fn flush(user: &mut User) -> Result<(), IoError> {
+    let has_ended = |result: &Result<(), IoError>| !result.is_err_and(IoError::is_transient);
+    let attempt = || Ok(Some(user.run(Op::Flush, 0, &[]).map(drop)).filter(has_ended));
+    wait_until("a flush to end", PATIENCE, attempt).unwrap()
 }

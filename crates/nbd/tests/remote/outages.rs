@@ -3,20 +3,21 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::{fs, io, thread};
 
-use bdev::{Bdev, Cipher, Crypt, IoError, Op};
+use bdev::{Bdev, Channel, Cipher, Crypt, ErrorPolicy, Info, IoError, OnError, Op, Opening, Retry};
 use conformance::{Keeps, User};
 use nbd::Nbd;
 use rig::PATIENCE;
+use rig::remote::NbdServer;
 
-use crate::{Site, await_reachable, hasty, patient};
+use crate::{Site, await_reachable, flush, hasty, patient};
 
 /// Killing it loses all that was not flushed.
-const FORGETFUL: &str = "--filter=cache file disk.raw cache=writeback";
-const TIMED_OUT: IoError = IoError::Os(110);
+pub(crate) const FORGETFUL: &str = "--filter=cache file disk.raw cache=writeback";
+const TIMED_OUT: IoError = IoError::TimedOut;
 
-fn stored(site: &Site, len: usize) -> Vec<u8> {
+pub(crate) fn stored(site: &Site, len: usize) -> Vec<u8> {
     fs::read(site.path("disk.raw")).unwrap()[..len].to_vec()
 }
 
@@ -36,7 +37,7 @@ fn writes_that_a_crash_lost_are_made_again_before_a_flush_succeeds() {
     assert_eq!(User::new(&device, true).run(Op::Flush, 0, &[]), Err(TIMED_OUT));
     device.set_timeout(PATIENCE);
     let _server = site.nbdkit(FORGETFUL);
-    user.run(Op::Flush, 0, &[]).unwrap();
+    flush(&mut user).unwrap();
     assert_eq!(stored(&site, 2048), [[1; 512], [2; 512], [0; 512], [1; 512]].concat());
 }
 
@@ -51,19 +52,34 @@ fn writes_that_were_given_up_are_not_made_again() {
     await_reachable(&device, false);
     device.forget_unflushed(512..1024);
     let _server = site.nbdkit(FORGETFUL);
-    user.run(Op::Flush, 0, &[]).unwrap();
+    flush(&mut user).unwrap();
     assert_eq!(stored(&site, 1024), [[1; 512], [0; 512]].concat());
+}
+
+/// Holds requests while the server is away, as a disk does.
+#[derive(Debug)]
+struct Holding(Arc<dyn Bdev>);
+
+impl Bdev for Holding {
+    fn info(&self) -> Info {
+        self.0.info()
+    }
+
+    fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
+        let policy = ErrorPolicy::new(OnError::Wait, |_| ());
+        Ok(Box::new(Retry::new(self.0.open(opening)?, policy, opening)))
+    }
 }
 
 fn conforms_through_crashes(line: &str, stack: fn(Arc<Nbd>) -> Arc<dyn Bdev>) {
     let Some(site) = Site::new() else { return };
     let mut server = site.nbdkit(line);
     let device = Arc::new(site.open(patient().replay_size(4 << 20)));
-    let (top, is_over) = (stack(device.clone()), AtomicBool::new(false));
+    let (top, is_over) = (Holding(stack(device.clone())), AtomicBool::new(false));
     thread::scope(|scope| {
         let check = scope.spawn(|| {
             while !is_over.load(SeqCst) {
-                conformance::check(&*top, Keeps::Data);
+                conformance::check(&top, Keeps::Data);
             }
         });
         for round in 0..6 {
@@ -123,7 +139,7 @@ fn after_a_failed_flush_the_writes_are_sent_again() {
         &format!("pwrite=cat > {}", site.path("cache").display()),
         &format!("flush=cd {}; mkdir once && rm cache; mv cache stored", site.0.path().display()),
     ];
-    let _server = rig::remote::NbdServer::nbdkit(&site.path("nbd.sock"), script).unwrap();
+    let _server = NbdServer::nbdkit(&site.path("nbd.sock"), script).unwrap();
     let device = site.open(patient());
     let mut user = User::new(&device, true);
     user.write(0, &[7; 512]).unwrap();
@@ -147,7 +163,7 @@ fn after_a_failed_durable_write_the_earlier_writes_are_sent_again() {
             "flush=cd {folder}; if mkdir once; then rm cache*; exit 1; fi; cp cache0 stored; :"
         ),
     ];
-    let _server = rig::remote::NbdServer::nbdkit(&site.path("nbd.sock"), script).unwrap();
+    let _server = NbdServer::nbdkit(&site.path("nbd.sock"), script).unwrap();
     let device = site.open(patient());
     let mut user = User::new(&device, true);
     user.write(0, &[7; 512]).unwrap();
@@ -156,7 +172,7 @@ fn after_a_failed_durable_write_the_earlier_writes_are_sent_again() {
     user.submit(durable);
     let ended = rig::wait_until("the write to end", PATIENCE, || Ok(user.poll().pop()));
     assert!(ended.unwrap().result().is_err());
-    user.run(Op::Flush, 0, &[]).unwrap();
+    flush(&mut user).unwrap();
     assert_eq!(fs::read(site.path("stored")).unwrap(), [7; 512]);
 }
 
@@ -173,7 +189,7 @@ fn flushes_go_one_at_a_time_and_those_that_wait_share_the_next() {
         "pwrite=cat > /dev/null",
         &format!("flush=printf '(' >> {0}; sleep 0.05; printf ')' >> {0}", log.display()),
     ];
-    let _server = rig::remote::NbdServer::nbdkit(&site.path("nbd.sock"), script).unwrap();
+    let _server = NbdServer::nbdkit(&site.path("nbd.sock"), script).unwrap();
     let device = site.open(patient());
     let (mut user, mut ended) = (User::new(&device, true), Vec::new());
     (0..4).for_each(|_| user.submit(User::request(Op::Flush, 0, &[])));
@@ -191,7 +207,7 @@ fn a_flush_that_waited_behind_a_failed_one_still_reaches_the_server() {
     let Some(site) = Site::new() else { return };
     let flush = format!("flush=cd {}; printf f >> log; ! mkdir once", site.0.path().display());
     let script = ["eval", "get_size=echo 1M", "pread=:", "pwrite=:", &flush];
-    let _server = rig::remote::NbdServer::nbdkit(&site.path("nbd.sock"), script).unwrap();
+    let _server = NbdServer::nbdkit(&site.path("nbd.sock"), script).unwrap();
     let device = site.open(patient());
     let mut user = User::new(&device, true);
     (0..2).for_each(|_| user.submit(User::request(Op::Flush, 0, &[])));
@@ -209,7 +225,7 @@ fn after_a_failed_durable_write_the_earlier_zeroing_is_sent_again() {
     let zero = format!("zero=printf z >> {}", site.path("log").display());
     let script = ["eval", "get_size=echo 1M", "pread=:", "pwrite=exit 1", "flush=:", &zero];
     let script = script.into_iter().chain(["can_fua=echo emulate"]);
-    let _server = rig::remote::NbdServer::nbdkit(&site.path("nbd.sock"), script).unwrap();
+    let _server = NbdServer::nbdkit(&site.path("nbd.sock"), script).unwrap();
     let device = site.open(patient());
     let mut user = User::new(&device, true);
     user.run(Op::WriteZeroes { len: 512, unmap: true }, 0, &[]).unwrap();
@@ -217,7 +233,7 @@ fn after_a_failed_durable_write_the_earlier_zeroing_is_sent_again() {
     durable.set_durable(true);
     user.submit(durable);
     assert!(user.reap()[0].result().is_err());
-    user.run(Op::Flush, 0, &[]).unwrap();
+    flush(&mut user).unwrap();
     assert_eq!(fs::read_to_string(site.path("log")).unwrap(), "zz");
 }
 
@@ -235,4 +251,105 @@ fn an_optional_device_opens_without_its_server_and_learns_its_size_later() {
     let is_refused = |why: nbd::Error| why.to_string().contains("has 1048576 bytes");
     let refusal = || Ok(device.status().trouble.is_some_and(is_refused).then_some(()));
     rig::wait_until("the smaller disk to be refused", PATIENCE, refusal).unwrap();
+}
+
+#[test]
+fn while_the_server_is_away_flushes_and_urgent_requests_fail_and_others_wait() {
+    let Some(site) = Site::new() else { return };
+    let server = site.nbdkit(FORGETFUL);
+    let device = site.open(Nbd::options());
+    let [mut waiting, mut failfast, mut hurried] = [(); 3].map(|()| User::new(&device, true));
+    waiting.write(0, &[1; 512]).unwrap();
+    drop(server);
+    await_reachable(&device, false);
+
+    waiting.submit(User::request(Op::Write, 512, &[2; 512]));
+    assert_eq!(waiting.run(Op::Flush, 0, &[]), Err(IoError::Unavailable));
+    let mut request = User::request(Op::Write, 1024, &[3; 512]);
+    request.set_failfast(true);
+    failfast.submit(request);
+    assert_eq!(failfast.reap()[0].result(), Err(IoError::Unavailable));
+    hurried.hurry();
+    assert_eq!(hurried.write(1024, &[4; 512]), Err(IoError::Unavailable));
+
+    let _server = site.nbdkit(FORGETFUL);
+    waiting.reap()[0].result().unwrap();
+    flush(&mut waiting).unwrap();
+    assert_eq!(stored(&site, 1536), [[1; 512], [2; 512], [0; 512]].concat());
+}
+
+/// A server of `disk.raw`, with these scripts for writes and flushes.
+fn scripted(site: &Site, before_write: &str, flush: &str) -> NbdServer {
+    let cd = format!("cd {}", site.0.path().display());
+    let dd = "dd status=none bs=512 iflag=fullblock";
+    let script = [
+        "--threads=4",
+        "eval",
+        "get_size=echo 16M",
+        "thread_model=echo parallel",
+        &format!("pread={cd}; {dd} if=disk.raw skip=$(($4 / 512)) count=$(($3 / 512))"),
+        &format!("pwrite={cd}; {before_write}; {dd} of=disk.raw conv=notrunc seek=$(($4 / 512))"),
+        &format!("flush={cd}; {flush}"),
+    ];
+    NbdServer::nbdkit(&site.path("nbd.sock"), script).unwrap()
+}
+
+#[test]
+fn a_write_that_timed_out_does_not_land_after_a_later_one() {
+    let Some(site) = Site::new() else { return };
+    let _server = scripted(&site, "if mkdir once; then sleep 3; touch late; fi", ":");
+    let device = site.open(hasty());
+    let mut user = User::new(&device, true);
+    assert_eq!(user.write(0, &[1; 512]), Err(TIMED_OUT));
+    device.set_timeout(PATIENCE);
+    user.write(0, &[2; 512]).unwrap();
+    assert!(site.path("late").exists());
+    assert_eq!(stored(&site, 512), [2; 512]);
+}
+
+#[test]
+fn a_full_server_that_drops_its_cache_is_read_meanwhile_and_gets_the_writes_again() {
+    let Some(site) = Site::new() else { return };
+    let refuse = "echo ENOSPC >&2; exit 1";
+    let _server = scripted(
+        &site,
+        &format!("if [ -e full ]; then cat > /dev/null; {refuse}; fi"),
+        &format!(
+            "if [ -e full ]; then truncate -s 0 disk.raw; truncate -s 16M disk.raw; {refuse}; fi"
+        ),
+    );
+    let device = site.open(patient());
+    let mut user = User::new(&device, true);
+    user.write(512, &[1; 512]).unwrap();
+    fs::write(site.path("full"), "").unwrap();
+    for _ in 0..3 {
+        assert_eq!(user.run(Op::Flush, 0, &[]), Err(IoError::NoSpace));
+        assert_eq!(user.write(0, &[2; 512]), Err(IoError::NoSpace));
+        assert_eq!(user.read(0, 1024), Ok([[0; 512], [1; 512]].concat()));
+        thread::sleep(Duration::from_millis(150));
+    }
+    assert_eq!(stored(&site, 1024), [0; 1024], "the server must have lost it");
+
+    fs::remove_file(site.path("full")).unwrap();
+    flush(&mut user).unwrap();
+    assert_eq!(stored(&site, 1024), [[0; 512], [1; 512]].concat());
+    assert_eq!(device.status().connections, 1);
+}
+
+#[test]
+fn a_server_that_cannot_flush_is_not_written_unless_it_needs_no_flush() {
+    let Some(site) = Site::new() else { return };
+    let server = site.nbdkit("memory 16M");
+    let device = site.open(patient());
+    drop(server);
+    let script = ["eval", "get_size=echo 16M", "pread=:", "pwrite=cat > /dev/null"];
+    let _server = NbdServer::nbdkit(&site.path("nbd.sock"), script).unwrap();
+    let is_refused = |why: nbd::Error| why.to_string().starts_with("the server cannot flush");
+    assert!(is_refused(patient().open(&site.uri()).unwrap_err()));
+    site.open(patient().read_only(true));
+
+    let refusal = || Ok(device.status().trouble.is_some_and(is_refused).then_some(()));
+    rig::wait_until("the server to be refused", PATIENCE, refusal).unwrap();
+    device.set_needs_flush(false);
+    User::new(&device, true).write(0, &[1; 512]).unwrap();
 }

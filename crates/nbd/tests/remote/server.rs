@@ -29,7 +29,8 @@ fn an_export_conforms_when_its_bdev_reorders_and_passes_on_its_errors() {
     let Some(site) = Site::new() else { return };
     let (base, mut rng) = (Arc::new(Faulty::new(ram())), fastrand::Rng::with_seed(1));
     base.set_rule(move |_| rng.bool().then(|| Fault::Delay(rng.u32(..4))));
-    let server = site.serve(Server::options(), Export::new(base.clone()));
+    let server =
+        site.serve(Server::options().on_error(bdev::OnError::Fail), Export::new(base.clone()));
     let device = site.open(patient());
     conformance::check(&device, Keeps::Data);
     assert_eq!(server.status().errors, 0);

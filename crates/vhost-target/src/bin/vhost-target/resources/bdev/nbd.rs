@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bdev::{Bdev, BlockSize, Info};
-use nbd::{Nbd, Uri};
+use nbd::{Nbd, Past, Uri};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
@@ -22,8 +22,10 @@ spec! {
     struct NbdSpec {
         /// nbd+unix:///EXPORT?socket=PATH, nbd://HOST:PORT/EXPORT, or nbds:// for TLS
         uri: Uri,
-        /// How long a request waits for the server before it fails [default: 30s]
-        timeout: Duration = Duration::from_secs(30),
+        /// How long a request waits for the server before it fails [default: it is held]
+        timeout: Option<Duration>,
+        /// Refuse to write to a server that cannot flush [default: true]
+        needs_flush: bool = true,
         /// The most unflushed data kept for a server that restarts [default: 32MiB]
         replay_size: Size = Size(32 << 20),
         /// Refuse writes
@@ -57,6 +59,11 @@ impl Value for Uri {
     }
 }
 
+/// Its files in the state directory differ in the extension that they add to this.
+fn state_stem(cx: &Context) -> PathBuf {
+    cx.state_dir.join(format!("nbd-{}", cx.id.name.abbreviated(64)))
+}
+
 /// The shape that an export last had, so that a restart need not wait for its server. Losing the
 /// note costs only that.
 #[derive(Deserialize, PartialEq, Serialize)]
@@ -69,7 +76,7 @@ struct Note {
 
 impl Note {
     fn path(cx: &Context) -> PathBuf {
-        cx.state_dir.join(format!("nbd-{}.json", cx.id.name.abbreviated(64)))
+        state_stem(cx).with_added_extension("json")
     }
 
     fn load(cx: &Context) -> Option<Self> {
@@ -91,6 +98,15 @@ impl NbdSpec {
             Note::load(cx).filter(|it| cx.intent.is_known && it.uri == self.uri.to_string())?;
         let block = self.block_size.or(note.block_size.try_into().ok())?;
         Some(Info::new(note.size, block).ok()?.with_read_only(note.read_only || self.read_only))
+    }
+
+    fn past(&self, cx: &Context) -> Past {
+        let has_moved = Note::load(cx).is_some_and(|note| note.uri != self.uri.to_string());
+        match cx.intent.is_known {
+            false => Past::None,
+            true if has_moved || cx.intent.adopt => Past::Other,
+            true => Past::Same,
+        }
     }
 
     fn remember(&self, device: &Nbd, cx: &Context) {
@@ -115,7 +131,7 @@ impl Definition for NbdSpec {
         let (key, cause, remedy) = match (self.uri.is_tls(), &self.tls_certificates) {
             (true, None) => ("uri", "TLS needs certificates", "give tls_certificates"),
             (false, Some(_)) => ("uri", "it is plain text", "use nbds, or no tls_certificates"),
-            _ if !(100..=3_600_000).contains(&self.timeout.as_millis()) => {
+            _ if self.timeout.is_some_and(|it| !(100..=3_600_000).contains(&it.as_millis())) => {
                 ("timeout", "it is out of range", "give from 100ms to 1h")
             }
             _ if !(1 << 20..=1 << 30).contains(&self.replay_size.0) => {
@@ -146,6 +162,8 @@ impl Definition for NbdSpec {
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
         let mut options = (Nbd::options().label(cx.id.to_string()))
             .timeout(self.timeout)
+            .needs_flush(self.needs_flush)
+            .state(state_stem(cx), self.past(cx))
             .replay_size(self.replay_size.0)
             .read_only(self.read_only)
             .optional(cx.intent.is_optional)
@@ -166,11 +184,14 @@ impl Definition for NbdSpec {
     }
 
     fn live_keys(&self) -> &'static [&'static str] {
-        &["timeout"]
+        &["timeout", "needs_flush"]
     }
 
     fn update(&self, cx: &Context) -> Result<(), Problem> {
-        cx.own().inspect(|OpenNbd(device)| device.set_timeout(self.timeout));
+        if let Some(OpenNbd(device)) = cx.own() {
+            device.set_timeout(self.timeout);
+            device.set_needs_flush(self.needs_flush);
+        }
         Ok(())
     }
 
@@ -183,9 +204,11 @@ impl Definition for NbdSpec {
     fn status(&self, cx: &Context) -> Json {
         let status = cx.own().map(|OpenNbd(device)| device.status());
         let connected = status.as_ref().is_some_and(|status| status.trouble.is_none());
+        let is_fenced = status.as_ref().is_some_and(|status| status.fence.is_some());
+        let health = if connected { "connected" } else { "disconnected" };
         json!({
             "source": self.source(),
-            "health": if connected { "connected" } else { "disconnected" },
+            "health": if is_fenced { "fenced" } else { health },
             "reachable": connected,
             "connections": status.as_ref().map(|status| status.connections),
             "unflushed": status.as_ref().map(|status| status.unflushed),
@@ -205,7 +228,20 @@ impl Running for OpenNbd {
         Ok(Legacy { facts: json!({ "reachable": self.0.is_reachable() }), ..Legacy::default() })
     }
 
+    fn is_stand_in(&self) -> bool {
+        self.0.status().is_other_disk
+    }
+
     fn warnings(&self) -> Vec<String> {
-        Vec::from_iter(self.0.status().trouble.map(|why| format!("it is reconnecting: {why}")))
+        let status = self.0.status();
+        let adopt = if status.is_other_disk { ", or accept this one with --adopt" } else { "" };
+        let fence = status.fence.map(|why| format!("every request fails, since {why}{adopt}"));
+        let trouble = fence.or(status.trouble.map(|why| format!("it is reconnecting: {why}")));
+        let loss = "writes that had not been flushed are lost, so the next flush will fail";
+        trouble.into_iter().chain(status.has_lost_writes.then(|| loss.to_owned())).collect()
+    }
+
+    fn stop(self: Box<Self>) -> Result<(), Problem> {
+        self.0.close().map_err(Problem::from_error)
     }
 }

@@ -8,18 +8,18 @@ use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use bdev::{Bdev, Extent, Info, Request};
-use executor::{Executor, PollMode};
+use bdev::{Bdev, Extent, Info, Op};
 use nbd::{Export, Exports, Server};
 use serde_json::{Value as Json, json};
 
 use self::offer::{Single, Snapshots};
 use self::report::{ExportStats, ExportStatus, stats_table, status_table};
+use super::bdev::blocking;
 use super::bdev::file::OpenFile;
 use super::bdev::lvol::OpenVolume;
 use super::certificates::Certificates;
 use super::device::{Role, SocketKeys};
-use super::disk::flush_problem;
+use super::disk::{OnError, flush_problem, held_warning};
 use super::pool::OpenPool;
 use super::{Context, Definition, Family, Kind, Running, Section, Survey, Use};
 use crate::topology::access::{Group, Mode};
@@ -48,6 +48,8 @@ spec! {
         volume: Option<Name>,
         /// Refuse writes
         read_only: bool = false,
+        /// While the storage is full or out of reach: wait, or fail [default: wait]
+        on_error: OnError = OnError::Wait,
         /// The Unix socket
         socket: Option<PathBuf>,
         /// Or an address for TCP, such as 192.0.2.1:10809
@@ -116,6 +118,7 @@ impl ExportSpec {
 
     fn serve(&self, exports: impl Exports, cx: &Context) -> Result<Server, Problem> {
         let mut options = (Server::options().label(cx.id.to_string()))
+            .on_error(self.on_error.into())
             .max_connections(self.connections.0.into())
             .avoid_cpus(cx.cores.status().iter().map(|core| core.cpu));
         if let Some(rate) = self.bandwidth.and_then(|rate| NonZeroU64::new(rate.0)) {
@@ -206,6 +209,15 @@ impl Definition for ExportSpec {
         Ok(Box::new(Served { server, writable }))
     }
 
+    fn live_keys(&self) -> &'static [&'static str] {
+        &["on_error"]
+    }
+
+    fn update(&self, cx: &Context) -> Result<(), Problem> {
+        cx.own::<Served>().inspect(|own| own.server.set_on_error(self.on_error.into()));
+        Ok(())
+    }
+
     fn status(&self, cx: &Context) -> Json {
         let own = cx.own::<Served>();
         let status = own.map(|own| own.server.status());
@@ -230,6 +242,10 @@ impl Running for Served {
         self.server.status().connections > 0
     }
 
+    fn warnings(&self) -> Vec<String> {
+        Vec::from_iter(self.server.status().held.map(held_warning))
+    }
+
     fn stats(&self) -> Option<Json> {
         let nbd::ServerStatus { requests, errors, bytes_read, bytes_written, .. } =
             self.server.status();
@@ -239,9 +255,10 @@ impl Running for Served {
     fn stop(self: Box<Self>) -> Result<(), Problem> {
         drop(self.server);
         let Some(bdev) = self.writable else { return Ok(()) };
-        let mut executor = Executor::new(PollMode::Adaptive).map_err(flush_problem)?;
-        let local = executor.local().clone();
-        let flush = async move { bdev::execute(&local, &*bdev, Request::new()).await.result() };
-        executor.block_on(flush).map_err(|error| flush_problem(std::io::Error::other(error)))
+        match blocking::run(&bdev, Op::Flush, 0) {
+            // After a transient error the bdev still has all the writes, and keeps them.
+            Err(error) if !error.is_transient() => Err(flush_problem(std::io::Error::other(error))),
+            _ => Ok(()),
+        }
     }
 }

@@ -4,10 +4,39 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use crate::wire::{Order, command, flag};
+use crate::client::dial::Terms;
+use crate::client::link::PIECE;
+use crate::wire::{Order, can, command, flag};
 
 /// What an entry with no data counts as, which bounds their number.
 const LEAST_COST: usize = 512;
+
+/// A request with its payload.
+pub(in crate::client) struct Change {
+    pub(in crate::client) order: Order,
+    pub(in crate::client) data: Vec<u8>,
+}
+
+impl Change {
+    /// The same in pieces for a server, which may now take less at a time than it did, or no zeroing.
+    pub(in crate::client) fn cut(self, terms: Terms, block: u32) -> Vec<Self> {
+        let Self { order: whole, data } = self;
+        let (command, flags) = match whole.command {
+            command::TRIM if !terms.has(can::TRIM) => return Vec::new(),
+            command::WRITE_ZEROES if !terms.has(can::WRITE_ZEROES) => (command::WRITE, 0),
+            command => (command, whole.flags & !flag::FUA),
+        };
+        let most = terms.most.min(if command == command::WRITE { PIECE } else { whole.len });
+        let most = (most & !(block - 1)).max(block);
+        let piece = |skip: u32| {
+            let (offset, len) = (whole.offset + u64::from(skip), most.min(whole.len - skip));
+            let order = Order { command, flags, offset, len };
+            let part = data.get(skip as usize..(skip + len) as usize);
+            Self { order, data: part.map_or_else(|| vec![0; order.payload()], <[u8]>::to_vec) }
+        };
+        (0..whole.len).step_by(most as usize).map(piece).collect()
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
@@ -22,7 +51,7 @@ enum State {
 /// Changes in the order of sending. One may leave only from the front, since a durable
 /// one must still hide the older ones under it.
 #[derive(Default)]
-pub(super) struct Unflushed {
+pub(in crate::client) struct Unflushed {
     entries: VecDeque<(Order, State)>,
     /// The entries' payloads, end to end.
     data: VecDeque<u8>,
@@ -36,18 +65,18 @@ pub(super) struct Unflushed {
 }
 
 impl Unflushed {
-    pub(super) fn new(capacity: usize) -> Self {
+    pub(in crate::client) fn new(capacity: usize) -> Self {
         Self { data: VecDeque::with_capacity(capacity), capacity, ..Self::default() }
     }
 
     #[inline]
-    pub(super) fn has_room(&self, order: Order) -> bool {
+    pub(in crate::client) fn has_room(&self, order: Order) -> bool {
         self.cost + order.payload().max(LEAST_COST) <= self.capacity
     }
 
     /// Returns the entry's number.
     #[inline]
-    pub(super) fn push(&mut self, order: Order, payload: &[u8]) -> u64 {
+    pub(in crate::client) fn push(&mut self, order: Order, payload: &[u8]) -> u64 {
         self.entries.push_back((order, State::Sent));
         self.data.extend(payload);
         self.cost += payload.len().max(LEAST_COST);
@@ -55,7 +84,7 @@ impl Unflushed {
     }
 
     #[inline]
-    pub(super) fn settle(&mut self, number: u64, has_succeeded: bool) {
+    pub(in crate::client) fn settle(&mut self, number: u64, has_succeeded: bool) {
         let index = usize::try_from(number.wrapping_sub(self.first)).unwrap_or(usize::MAX);
         if let Some((order, state)) = self.entries.get_mut(index) {
             *state = match has_succeeded {
@@ -67,35 +96,49 @@ impl Unflushed {
         self.trim();
     }
 
+    /// Adds a change that has been acknowledged, room or not. It takes the place of the newest
+    /// entry if that has the same range, so that a heartbeat does not pile up.
+    pub(super) fn add_done(&mut self, order: Order, payload: &[u8], is_durable: bool) {
+        let is_same = |old: &Order| (old.command, old.range()) == (order.command, order.range());
+        if self.entries.pop_back_if(|(old, state)| is_same(old) && *state != State::Sent).is_some()
+        {
+            self.data.truncate(self.data.len() - payload.len());
+            self.cost -= payload.len().max(LEAST_COST);
+        }
+        let flags = if is_durable { order.flags | flag::FUA } else { order.flags & !flag::FUA };
+        let number = self.push(Order { flags, ..order }, payload);
+        self.settle(number, true);
+    }
+
     /// Whether a flush should be sent unasked, so that there is room again before it is needed.
     #[inline]
-    pub(super) fn is_flush_due(&self) -> bool {
+    pub(in crate::client) fn is_flush_due(&self) -> bool {
         self.cost >= self.capacity / 2
             && self.entries.front().is_some_and(|(_, state)| *state != State::Sent)
     }
 
     /// Returns the number of a flush that is being sent.
-    pub(super) fn begin_flush(&mut self) -> u64 {
+    pub(in crate::client) fn begin_flush(&mut self) -> u64 {
         self.flushes += 1;
         self.flushes
     }
 
     /// The number that the next flush will have.
-    pub(super) fn next_flush(&self) -> u64 {
+    pub(in crate::client) fn next_flush(&self) -> u64 {
         self.flushes + 1
     }
 
     /// Whether that flush, or a later one, has succeeded.
-    pub(super) fn has_flushed(&self, number: u64) -> bool {
+    pub(in crate::client) fn has_flushed(&self, number: u64) -> bool {
         self.flushed >= number
     }
 
-    pub(super) fn end_flush(&mut self, number: u64) {
+    pub(in crate::client) fn end_flush(&mut self, number: u64) {
         self.flushed = self.flushed.max(number);
         self.trim();
     }
 
-    pub(super) fn forget(&mut self, range: &Range<u64>) {
+    pub(in crate::client) fn forget(&mut self, range: &Range<u64>) {
         for (order, state) in &mut self.entries {
             if range.contains(&order.offset) {
                 *state = State::Void;
@@ -104,12 +147,12 @@ impl Unflushed {
         self.trim();
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(in crate::client) fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
 
     /// The bytes of data that are kept.
-    pub(super) fn size(&self) -> usize {
+    pub(in crate::client) fn size(&self) -> usize {
         self.data.len()
     }
 
@@ -138,7 +181,7 @@ impl Unflushed {
     /// The changes to make again, each with the place of its payload: writes and zeroings, and then
     /// discards. The first do not overlap and hold only the newest data, so any order will do and
     /// an interruption undoes nothing durable. A discard hides nothing, as it may do nothing.
-    pub(super) fn to_replay(&self) -> [Vec<(Order, usize)>; 2] {
+    fn to_replay(&self) -> [Vec<(Order, usize)>; 2] {
         let (mut hidden, mut at) = (BTreeMap::new(), self.data.len());
         let mut replay = [Vec::new(), Vec::new()];
         for &(order, state) in self.entries.iter().rev() {
@@ -161,10 +204,35 @@ impl Unflushed {
         replay
     }
 
-    /// Fills `to` from a place that [`to_replay`](Self::to_replay) gave.
-    pub(super) fn copy(&mut self, at: usize, to: &mut [u8]) {
-        if !to.is_empty() {
-            to.copy_from_slice(&self.data.make_contiguous()[at..at + to.len()]);
+    /// What [`to_replay`](Self::to_replay) gives, with the data.
+    pub(in crate::client) fn changes(&mut self) -> Vec<Change> {
+        let (all, data) = (self.to_replay().concat(), self.data.make_contiguous());
+        let with_data = |(order, at): (Order, usize)| Change {
+            order,
+            data: data.get(at..at + order.payload()).unwrap_or_default().to_vec(),
+        };
+        all.into_iter().map(with_data).collect()
+    }
+
+    /// Puts the acknowledged writes and zeroings over what a read at `offset` has returned.
+    pub(in crate::client) fn overlay(&mut self, offset: u64, read: &mut [u8]) {
+        let (mut rest, end) = (&*self.data.make_contiguous(), offset + read.len() as u64);
+        for &(order, state) in &self.entries {
+            let payload;
+            (payload, rest) = rest.split_at(order.payload());
+            let both = offset.max(order.offset)..end.min(order.range().end);
+            let is_done = matches!(state, State::Done(_) | State::Durable);
+            if both.is_empty() || !is_done || order.command == command::TRIM {
+                continue;
+            }
+            let within = |start| {
+                let index = |it: u64| usize::try_from(it - start).unwrap_or(0);
+                index(both.start)..index(both.end)
+            };
+            match payload.get(within(order.offset)) {
+                Some(part) => read[within(offset)].copy_from_slice(part),
+                None => read[within(offset)].fill(0),
+            }
         }
     }
 }
@@ -212,10 +280,13 @@ mod tests {
                     assert_eq!(log.size(), 0);
                 }
             }
-            for (order, at) in log.to_replay().concat() {
+            let mut read = durable;
+            log.overlay(8, &mut read[8..]);
+            assert_eq!(read[8..], acknowledged[8..], "overlay, seed {seed}");
+            for Change { order, data } in log.changes() {
                 let start = usize::try_from(order.offset).unwrap();
                 let range = start..start + order.payload();
-                log.copy(at, &mut durable[range.clone()]);
+                durable[range.clone()].copy_from_slice(&data);
                 assert_eq!(durable[range.clone()], acknowledged[range], "old data, seed {seed}");
             }
             assert_eq!(durable, acknowledged, "seed {seed}");

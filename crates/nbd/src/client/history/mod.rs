@@ -1,0 +1,259 @@
+//! What a device remembers of its own writes, for a server that comes back without them or with
+//! another disk.
+
+mod lease;
+mod record;
+mod samples;
+mod saved;
+mod unflushed;
+mod verify;
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::{io, mem};
+
+use self::lease::Lease;
+use self::record::{Flag, Record};
+use self::samples::Samples;
+pub(super) use self::unflushed::{Change, Unflushed};
+pub(super) use self::verify::{Findings, Verdict};
+use crate::wire::{Order, command, flag};
+
+const SECTOR: usize = 512;
+
+/// Not a CRC, which is the same for all blocks that end in their own CRC.
+#[inline]
+fn checksum(bytes: &[u8]) -> u64 {
+    twox_hash::XxHash3_64::oneshot(bytes)
+}
+
+/// What [`History::settle`] needs to know of a change that was sent.
+#[derive(Default)]
+pub(super) struct Receipt {
+    /// Its number among the unflushed.
+    number: Option<u64>,
+    /// The checksum of its sample.
+    sum: u64,
+    is_durable: bool,
+}
+
+pub(super) struct History {
+    pub(super) unflushed: Unflushed,
+    samples: Samples,
+    lease: Option<Lease>,
+    /// Where the unflushed changes are saved when the device is closed.
+    file: Option<PathBuf>,
+    /// Whether the unflushed changes came from that file, and have not been sent since.
+    is_restored: bool,
+    /// Whether the last process left unflushed writes, of which only the samples tell.
+    is_inherited: bool,
+    /// Whether all users have left since the unflushed changes began, so that another host may
+    /// have taken the disk.
+    was_left: bool,
+    /// Whether the user tells by itself which disk is there, as an array does.
+    is_trusting: bool,
+}
+
+impl History {
+    pub(super) fn new(capacity: usize, is_trusting: bool) -> io::Result<Self> {
+        Ok(Self {
+            unflushed: Unflushed::new(capacity),
+            samples: Samples::new(Record::in_memory()?),
+            lease: None,
+            file: None,
+            is_restored: false,
+            is_inherited: false,
+            was_left: false,
+            is_trusting,
+        })
+    }
+
+    /// Keeps its files at `stem` with their extensions, and takes up what the last process left.
+    /// An error means only that no samples will outlive this process.
+    pub(super) fn keep_at(&mut self, stem: &Path) -> io::Result<()> {
+        let mapped = Record::open(&stem.with_added_extension("samples"));
+        let mapped = mapped.map(|record| self.samples = Samples::new(record));
+        let file = self.file.insert(stem.with_added_extension("unflushed"));
+        match saved::read(file) {
+            Ok(None) => {}
+            Ok(Some(saved)) => {
+                self.samples.record.fill(&saved.record);
+                self.lease = saved.lease;
+                for Change { order, data } in &saved.changes {
+                    self.unflushed.add_done(*order, data, false);
+                }
+                (self.is_restored, self.was_left) = (true, true);
+            }
+            Err(error) => {
+                tracing::error!("the unflushed writes in {file:?} are lost: {error}");
+                self.samples.record.set(Flag::WritesLost, true);
+                saved::remove(file)?;
+            }
+        }
+        self.samples.resume();
+        self.is_inherited = !self.is_restored && self.samples.has_unflushed();
+        mapped
+    }
+
+    /// Forgets all that it knows of the disk, and returns whether that loses unflushed writes.
+    pub(super) fn reset(&mut self) -> io::Result<bool> {
+        let had_any = self.is_inherited || self.is_restored || !self.unflushed.is_empty();
+        self.unflushed.forget(&(0..u64::MAX));
+        self.samples.record.clear();
+        (self.lease, self.is_inherited) = (None, false);
+        self.drop_saved().map(|()| had_any)
+    }
+
+    /// Removes the file of saved changes, which a later start must not put over newer data.
+    pub(super) fn drop_saved(&mut self) -> io::Result<()> {
+        self.file.as_deref().filter(|_| self.is_restored).map_or(Ok(()), saved::remove)?;
+        self.is_restored = false;
+        Ok(())
+    }
+
+    /// Saves the unflushed changes for the next process, and stops using its files.
+    pub(super) fn save(&mut self, has_stragglers: bool) -> io::Result<()> {
+        self.samples.record.set(Flag::Stragglers, has_stragglers);
+        let changes = self.unflushed.changes();
+        let saved = match &self.file {
+            Some(_) if changes.is_empty() => self.drop_saved(),
+            Some(file) => saved::write(file, &self.samples.record, self.lease.as_ref(), &changes),
+            None => Ok(()),
+        };
+        self.file = None;
+        self.samples = Samples::new(Record::in_memory()?);
+        saved
+    }
+
+    /// Whether the last process closed with changes that the server had not answered.
+    pub(super) fn take_stragglers(&mut self) -> bool {
+        self.samples.record.set(Flag::Stragglers, false)
+    }
+
+    /// Whether a flush has yet to report writes that are lost.
+    pub(super) fn has_lost_writes(&self) -> bool {
+        self.samples.record.has(Flag::WritesLost)
+    }
+
+    pub(super) fn set_lost_writes(&mut self, are_lost: bool) {
+        self.samples.record.set(Flag::WritesLost, are_lost);
+    }
+
+    /// Notes that the last channel has closed. Its guest may go on to write from another host.
+    pub(super) fn leave(&mut self) {
+        self.samples.begin_period();
+        self.was_left = !self.unflushed.is_empty();
+    }
+
+    pub(super) fn forget(&mut self, range: &Range<u64>) {
+        self.unflushed.forget(range);
+        self.samples.clear(range, None);
+        self.is_inherited &= self.samples.has_unflushed();
+    }
+
+    pub(super) fn set_lease_range(&mut self, range: Range<u64>) {
+        if range.is_empty() {
+            self.lease.iter_mut().for_each(|lease| lease.is_held = false);
+            return self.drop_released_lease();
+        }
+        self.samples.record.set(Flag::Leased, true);
+        let known = self.lease.take().filter(|lease| lease.range == range);
+        self.lease.insert(known.unwrap_or_else(|| Lease::new(range))).hold();
+    }
+
+    /// A lease that its user has given up guards the unflushed changes for as long as they last.
+    fn drop_released_lease(&mut self) {
+        self.lease.take_if(|lease| !lease.is_held && self.unflushed.is_empty());
+    }
+
+    #[inline]
+    fn is_heartbeat(&self, order: Order) -> bool {
+        self.lease.as_ref().is_some_and(|lease| lease.range == order.range())
+            && order.command == command::WRITE
+    }
+
+    /// Whether a change can be sent before the server has flushed.
+    #[inline]
+    pub(super) fn has_room(&self, order: Order) -> bool {
+        self.unflushed.has_room(order) || self.is_heartbeat(order)
+    }
+
+    /// Notes a change that is being sent to a server, which may have a cache.
+    #[inline]
+    pub(super) fn begin(&mut self, order: Order, data: &[u8], has_cache: bool) -> Receipt {
+        let is_heartbeat = self.is_heartbeat(order);
+        if let Some(lease) = self.lease.as_mut().filter(|lease| lease.is_touched_by(order)) {
+            lease.begin(order, data);
+        }
+        Receipt {
+            number: (has_cache && !is_heartbeat).then(|| self.unflushed.push(order, data)),
+            sum: self.samples.begin(order, data, !is_heartbeat),
+            is_durable: !has_cache || order.flags & flag::FUA != 0,
+        }
+    }
+
+    /// Notes the end of a change. One that has not succeeded may have landed all the same.
+    #[inline]
+    pub(super) fn settle(&mut self, order: Order, receipt: &Receipt, has_succeeded: bool) {
+        self.samples.settle(order, has_succeeded.then_some(receipt.sum), receipt.is_durable);
+        if let Some(lease) = self.lease.as_mut().filter(|lease| lease.is_touched_by(order))
+            && let Some(data) = lease.settle(order, has_succeeded, receipt.is_durable)
+            && receipt.number.is_none()
+        {
+            self.unflushed.add_done(order, &data, receipt.is_durable);
+        }
+        if let Some(number) = receipt.number {
+            self.unflushed.settle(number, has_succeeded);
+        }
+    }
+
+    /// Notes what a read has returned.
+    #[inline]
+    pub(super) fn observe(&mut self, order: Order, data: &[u8]) {
+        if let Some(lease) = self.lease.as_mut().filter(|lease| lease.is_touched_by(order)) {
+            lease.observe(order, data);
+        }
+    }
+
+    /// Whether a flush should be sent unasked, to keep all this within its bounds.
+    #[inline]
+    pub(super) fn is_flush_due(&self) -> bool {
+        self.unflushed.is_flush_due() || self.lease.as_ref().is_some_and(|lease| lease.is_crowded)
+    }
+
+    pub(super) fn begin_flush(&mut self) {
+        self.unflushed.begin_flush();
+        self.samples.begin_flush();
+        self.lease.iter_mut().for_each(Lease::begin_flush);
+    }
+
+    /// Notes that the flush which was begun last has succeeded.
+    pub(super) fn end_flush(&mut self) {
+        self.unflushed.end_flush(self.unflushed.next_flush() - 1);
+        self.samples.end_flush();
+        self.lease.iter_mut().for_each(Lease::end_flush);
+        self.drop_released_lease();
+        self.was_left = false;
+    }
+
+    /// Whether the server has writes of the last process that only a flush makes safe.
+    pub(super) fn is_inherited(&self) -> bool {
+        self.is_inherited
+    }
+
+    /// Notes how the flush has gone that followed a replay.
+    pub(super) fn end_replay(&mut self, is_flushed: bool) {
+        if is_flushed {
+            self.begin_flush();
+            self.end_flush();
+        }
+        if mem::take(&mut self.is_inherited) && !is_flushed {
+            self.lose_inherited();
+        }
+    }
+
+    fn lose_inherited(&mut self) {
+        self.set_lost_writes(true);
+        self.forget(&(0..u64::MAX));
+    }
+}

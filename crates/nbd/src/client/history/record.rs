@@ -1,0 +1,140 @@
+//! The words that hold the [samples](super::samples), in a mapped file so that they outlive a
+//! process that is killed. They are never synced, and count only until the host restarts.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use guest_mem::{Mapping, Shared};
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
+
+use super::checksum;
+
+const MAGIC: u64 = u64::from_le_bytes(*b"VTNBDSM1");
+
+pub(super) const SLOTS: usize = 128;
+pub(super) const SLOT_WORDS: usize = 6;
+const HEADER_WORDS: usize = 8;
+pub(super) const WORDS: usize = HEADER_WORDS + SLOTS * SLOT_WORDS;
+const BYTES: usize = WORDS * size_of::<u64>();
+
+/// The words of the header, in their order.
+#[derive(Clone, Copy)]
+pub(super) enum Field {
+    Magic,
+    /// The checksum of the host's `boot_id`.
+    Boot,
+    Flags,
+    /// How many flushes were sent, and the number of the last that succeeded.
+    Flushes,
+    Flushed,
+    /// The number of the present stretch of time in which the device always has a user.
+    Period,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Flag {
+    /// The next flush must fail.
+    WritesLost = 1,
+    /// Another disk was found, so only the right one will do, whoever has come or gone since.
+    Refused = 2,
+    /// The user has a lease, and tells by itself which disk is there.
+    Leased = 4,
+    /// The device was closed with changes that the server had not answered.
+    Stragglers = 8,
+}
+
+pub(super) struct Record(Shared<AtomicU64>);
+
+/// The order of stores is kept, so that a process that is killed leaves no half of a sample.
+#[inline]
+fn store(word: &AtomicU64, value: u64) {
+    word.store(value.to_le(), Ordering::Release);
+}
+
+#[inline]
+fn load(word: &AtomicU64) -> u64 {
+    u64::from_le(word.load(Ordering::Relaxed))
+}
+
+impl Record {
+    fn on(mapping: Mapping) -> io::Result<Self> {
+        Shared::new(&Arc::new(mapping), 0, WORDS).map(Self).map_err(io::Error::other)
+    }
+
+    pub(super) fn in_memory() -> io::Result<Self> {
+        Self::on(Mapping::anonymous(BYTES)?)
+    }
+
+    pub(super) fn open(path: &Path) -> io::Result<Self> {
+        let mut options = File::options();
+        let file = options.read(true).write(true).create(true).mode(0o600).open(path)?;
+        // A store to a hole would fault on a full filesystem.
+        match fallocate(&file, FallocateFlags::empty(), 0, BYTES as u64) {
+            Err(Errno::OPNOTSUPP) => file.set_len(BYTES as u64)?,
+            allocated => allocated?,
+        }
+        let record = Self::on(Mapping::shared(file, 0, BYTES)?)?;
+        let boot = checksum(&fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+        if (record.get(Field::Magic), record.get(Field::Boot)) != (MAGIC, boot) {
+            record.clear();
+            record.put(Field::Boot, boot);
+            record.put(Field::Magic, MAGIC);
+        }
+        Ok(record)
+    }
+
+    /// The words that say something of the disk.
+    fn body(&self) -> &[AtomicU64] {
+        &self.0[Field::Flags as usize..]
+    }
+
+    pub(super) fn clear(&self) {
+        self.body().iter().for_each(|word| store(word, 0));
+    }
+
+    /// What [`fill`](Self::fill) takes.
+    pub(super) fn words(&self) -> Vec<u64> {
+        self.body().iter().map(load).collect()
+    }
+
+    pub(super) fn fill(&self, words: &[u64]) {
+        self.body().iter().zip(words).for_each(|(word, &value)| store(word, value));
+    }
+
+    #[inline]
+    pub(super) fn get(&self, field: Field) -> u64 {
+        load(&self.0[field as usize])
+    }
+
+    #[inline]
+    pub(super) fn put(&self, field: Field, value: u64) {
+        store(&self.0[field as usize], value);
+    }
+
+    #[inline]
+    pub(super) fn has(&self, flag: Flag) -> bool {
+        self.get(Field::Flags) & flag as u64 != 0
+    }
+
+    /// Returns whether it was set before.
+    pub(super) fn set(&self, flag: Flag, is_set: bool) -> bool {
+        let (was_set, others) = (self.has(flag), self.get(Field::Flags) & !(flag as u64));
+        self.put(Field::Flags, if is_set { others | flag as u64 } else { others });
+        was_set
+    }
+
+    #[inline]
+    pub(super) fn word(&self, slot: usize, index: usize) -> u64 {
+        load(&self.0[HEADER_WORDS + slot * SLOT_WORDS + index])
+    }
+
+    #[inline]
+    pub(super) fn set_word(&self, slot: usize, index: usize, value: u64) {
+        store(&self.0[HEADER_WORDS + slot * SLOT_WORDS + index], value);
+    }
+}

@@ -1,0 +1,173 @@
+//! The file in which a device that is closed leaves its unflushed changes to the next.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::lease::Lease;
+use super::record::Record;
+use super::{Change, SECTOR, checksum};
+use crate::wire::{MAX_PAYLOAD, Order};
+
+const MAGIC: [u8; 8] = *b"VTNBDUNF";
+const VERSION: u32 = 1;
+
+/// The record's words, the lease's versions and the changes follow it, and a checksum ends the file.
+#[derive(FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+struct Header {
+    magic: [u8; 8],
+    version: U32,
+    lease_len: U32,
+    lease_offset: U64,
+    words: U32,
+    versions: U32,
+}
+
+#[derive(FromBytes, Immutable, IntoBytes, KnownLayout)]
+#[repr(C)]
+struct Version {
+    sector: U64,
+    sum: U64,
+}
+
+/// A write's data follows it.
+#[derive(FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+struct Entry {
+    command: U16,
+    flags: U16,
+    len: U32,
+    offset: U64,
+}
+
+pub(super) struct Saved {
+    pub(super) record: Vec<u64>,
+    pub(super) lease: Option<Lease>,
+    pub(super) changes: Vec<Change>,
+}
+
+fn count(count: impl TryInto<u32>) -> U32 {
+    count.try_into().unwrap_or(u32::MAX).into()
+}
+
+fn encode(record: &[u64], lease: Option<&Lease>, changes: &[Change]) -> Vec<u8> {
+    let range = lease.map_or(0..0, |lease| lease.range.clone());
+    let versions = lease.into_iter().flat_map(Lease::versions);
+    let versions: Vec<_> =
+        versions.map(|(sector, sum)| Version { sector: sector.into(), sum: sum.into() }).collect();
+    let header = Header {
+        magic: MAGIC,
+        version: VERSION.into(),
+        lease_len: count(range.end - range.start),
+        lease_offset: range.start.into(),
+        words: count(record.len()),
+        versions: count(versions.len()),
+    };
+    let mut bytes = header.as_bytes().to_vec();
+    bytes.extend(record.iter().flat_map(|word| word.to_le_bytes()));
+    bytes.extend(versions.as_bytes());
+    for Change { order: Order { command, flags, offset, len }, data } in changes {
+        let (command, flags) = (U16::new(*command), U16::new(*flags));
+        let entry = Entry { command, flags, len: U32::new(*len), offset: U64::new(*offset) };
+        bytes.extend(entry.as_bytes());
+        bytes.extend(data);
+    }
+    bytes.extend(checksum(&bytes).to_le_bytes());
+    bytes
+}
+
+fn is_sound(offset: u64, len: u32) -> bool {
+    len <= MAX_PAYLOAD
+        && (offset | u64::from(len)).is_multiple_of(SECTOR as u64)
+        && offset.checked_add(len.into()).is_some()
+}
+
+fn decode(bytes: &[u8]) -> Option<Saved> {
+    let (bytes, sum) = U64::read_from_suffix(bytes).ok()?;
+    let (header, rest) = Header::read_from_prefix(bytes).ok()?;
+    let (offset, len) = (header.lease_offset.get(), header.lease_len.get());
+    let is_ours = header.magic == MAGIC && header.version == VERSION;
+    (is_ours && sum == checksum(bytes) && is_sound(offset, len)).then_some(())?;
+    let (words, versions) = (header.words.get() as usize, header.versions.get() as usize);
+    let (record, rest) = <[U64]>::ref_from_prefix_with_elems(rest, words).ok()?;
+    let (versions, mut rest) = <[Version]>::ref_from_prefix_with_elems(rest, versions).ok()?;
+    let versions = versions.iter().map(|it| (it.sector.get(), it.sum.get()));
+    let lease = (len > 0).then(|| Lease::restore(offset..offset + u64::from(len), versions));
+    let mut changes = Vec::new();
+    while !rest.is_empty() {
+        let (Entry { command, flags, len, offset }, after) = Entry::read_from_prefix(rest).ok()?;
+        let (command, flags) = (command.get(), flags.get());
+        let order = Order { command, flags, offset: offset.get(), len: len.get() };
+        (order.is_change() && is_sound(order.offset, order.len)).then_some(())?;
+        let data;
+        (data, rest) = after.split_at_checked(order.payload())?;
+        changes.push(Change { order, data: data.to_vec() });
+    }
+    Some(Saved { record: record.iter().map(|word| word.get()).collect(), lease, changes })
+}
+
+fn sync_folder(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+}
+
+pub(super) fn write(
+    path: &Path,
+    record: &Record,
+    lease: Option<&Lease>,
+    changes: &[Change],
+) -> io::Result<()> {
+    let (spare, mut options) = (path.with_added_extension("new"), File::options());
+    let mut file = options.write(true).create(true).truncate(true).mode(0o600).open(&spare)?;
+    let written = file.write_all(&encode(&record.words(), lease, changes));
+    let renamed = written.and_then(|()| file.sync_all()).and_then(|()| fs::rename(&spare, path));
+    // A part of it would only take the space that ran out.
+    renamed.inspect_err(|_| drop(fs::remove_file(&spare)))?;
+    sync_folder(path)
+}
+
+pub(super) fn read(path: &Path) -> io::Result<Option<Saved>> {
+    let damaged = || io::Error::other("the file is damaged, or of a later version");
+    match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        bytes => decode(&bytes?).map(Some).ok_or_else(damaged),
+    }
+}
+
+pub(super) fn remove(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+        _ => sync_folder(path),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::command;
+
+    const GOLDEN: &[u8] = include_bytes!("../../../tests/unflushed-v1.bin");
+
+    #[test]
+    fn version_1_is_written_and_read_as_ever_and_any_damage_is_noticed() {
+        let order = |command, offset| Order { command, flags: 0, offset, len: 512 };
+        let changes = [
+            Change { order: order(command::WRITE, 1024), data: vec![7; 512] },
+            Change { order: order(command::TRIM, 0), data: Vec::new() },
+        ];
+        let lease = Lease::restore(4096..5120, [(0, 11), (1, 12)].into_iter());
+        assert_eq!(encode(&[1, 2], Some(&lease), &changes), GOLDEN);
+
+        let saved = decode(GOLDEN).unwrap();
+        assert_eq!(encode(&saved.record, saved.lease.as_ref(), &saved.changes), GOLDEN);
+        for at in 0..GOLDEN.len() {
+            let mut damaged = GOLDEN.to_vec();
+            damaged[at] ^= 1;
+            assert!(decode(&damaged).is_none() && decode(&GOLDEN[..at]).is_none(), "byte {at}");
+        }
+    }
+}

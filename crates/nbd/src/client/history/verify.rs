@@ -1,0 +1,115 @@
+//! Judging the disk behind a new connection, before anything is written to it.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::io;
+
+use super::record::{Field, Flag};
+use super::samples::{Sample, blank_sum};
+use super::{History, checksum};
+use crate::wire::{Order, command};
+
+/// The most samples that are read only to recognise the disk.
+const WITNESSES: usize = 16;
+
+/// What the reads have returned that succeeded, by their offset and length.
+pub(in crate::client) type Findings = BTreeMap<(u64, u32), Vec<u8>>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::client) enum Verdict {
+    /// Nothing speaks against using the disk.
+    Same,
+    /// The lease's blocks could not be read.
+    Unreadable,
+    /// The lease is another writer's. The unflushed changes have been dropped.
+    Taken,
+    /// Flushed writes are not there. The unflushed changes are kept for the right disk.
+    Other,
+}
+
+fn sum_at(findings: &Findings, sample: &Sample) -> Option<u64> {
+    let order = sample.order();
+    findings.get(&(order.offset, order.len)).map(|data| checksum(data))
+}
+
+impl History {
+    fn lease_read(&self) -> Option<Order> {
+        let range = &self.lease.as_ref()?.range;
+        let len = u32::try_from(range.end - range.start).ok()?;
+        Some(Order { command: command::READ, flags: 0, offset: range.start, len })
+    }
+
+    /// The newest samples that tell which disk this is, with what each expects and its period.
+    fn witnesses(&self) -> Vec<(Sample, [u64; 2], u64)> {
+        if self.is_trusting || self.samples.record.has(Flag::Leased) {
+            return Vec::new();
+        }
+        let expect = |it| self.samples.expected(&it).map(|(sums, period)| (it, sums, period));
+        let mut all: Vec<_> = self.samples.all().filter_map(expect).collect();
+        all.sort_by_key(|(sample, _, period)| Reverse((*period, sample.flush)));
+        all.truncate(WITNESSES);
+        all
+    }
+
+    /// The samples of the writes that the last process had not flushed.
+    fn left_unflushed(&self) -> impl Iterator<Item = Sample> {
+        let are_any = self.is_inherited || self.is_restored;
+        self.samples.all().filter(move |sample| are_any && !self.samples.is_durable(sample))
+    }
+
+    /// The reads whose findings [`judge`](Self::judge) needs.
+    pub(in crate::client) fn probes(&self) -> Vec<Order> {
+        let samples = self.witnesses().into_iter().map(|it| it.0).chain(self.left_unflushed());
+        self.lease_read().into_iter().chain(samples.map(|sample| sample.order())).collect()
+    }
+
+    pub(in crate::client) fn judge(&mut self, findings: &Findings) -> io::Result<Verdict> {
+        if let (Some(read), Some(lease)) = (self.lease_read(), &mut self.lease) {
+            let Some(found) = findings.get(&(read.offset, read.len)) else {
+                return Ok(Verdict::Unreadable);
+            };
+            if !lease.accepts(found) {
+                let (is_held, had_lost) = (lease.is_held, self.has_lost_writes());
+                let has_lost = self.reset()?;
+                self.samples.record.set(Flag::Leased, true);
+                self.set_lost_writes(had_lost || has_lost && !is_held);
+                return Ok(if is_held { Verdict::Taken } else { Verdict::Same });
+            } else if self.unflushed.is_empty() {
+                lease.confirm(read, found);
+            }
+        }
+        let witnesses = self.witnesses();
+        let is_other = self.is_other(&witnesses, findings);
+        self.samples.record.set(Flag::Refused, is_other);
+        if is_other {
+            return Ok(Verdict::Other);
+        }
+        // With nothing to go by, other data than ours may be what another writer has put there.
+        let is_unknown = witnesses.is_empty() && self.lease.is_none();
+        let is_lost = |sample: Sample| match sum_at(findings, &sample) {
+            Some(sum) if sum == sample.sum => false,
+            found => self.is_inherited || is_unknown && found != Some(blank_sum(&sample)),
+        };
+        if self.left_unflushed().any(is_lost) {
+            self.lose_inherited();
+        }
+        Ok(Verdict::Same)
+    }
+
+    /// While the device had no user, its guest may have run elsewhere and changed anything. Then
+    /// only a blank disk is refused, unless there are changes to replay.
+    fn is_other(&self, witnesses: &[(Sample, [u64; 2], u64)], findings: &Findings) -> bool {
+        let Some(&(_, _, newest)) = witnesses.first() else { return false };
+        let is_strict = newest == self.samples.record.get(Field::Period)
+            || self.samples.record.has(Flag::Refused)
+            || self.was_left && !self.unflushed.is_empty();
+        let has_changed = witnesses.iter().any(|(sample, sums, period)| {
+            *period == newest && sum_at(findings, sample).is_some_and(|sum| !sums.contains(&sum))
+        });
+        let with_data = witnesses.iter().filter(|(it, sums, _)| !sums.contains(&blank_sum(it)));
+        let mut with_data = with_data.map(|it| &it.0).peekable();
+        let is_blank = with_data.peek().is_some()
+            && with_data.all(|sample| sum_at(findings, sample) == Some(blank_sum(sample)));
+        is_strict && has_changed || is_blank
+    }
+}
