@@ -33,7 +33,7 @@ fn each_mistake_gets_its_line_from_check_apply_and_run_alike() {
         (ram.replace("1M", "0"), "the size is 0"),
         (file("f", "path = 'absent.raw'"), "give a size to have it created"),
         (file("f", "path = 'no/f.raw', size = '1M'"), "cannot use the folder"),
-        (file("f", "path = 'odd.raw'"), "truncate -s %512"),
+        (file("f", "path = 'odd.raw', size = '1M'"), "holds 1000"),
         (file("f", "path = 'four.raw', size = '8K'"), "holds 4KiB, not 8KiB"),
         (file("f", "path = 'here'"), "no regular file"),
         (file("f", "path = 'four.raw'") + "\n" + &file("g", "path = 'link.raw'"), "used by bdev.f"),

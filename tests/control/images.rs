@@ -50,6 +50,8 @@ fn each_layout_comes_back_the_same_and_sparse() {
         &daemon,
         "qemu-img convert -f raw -O qcow2 -c disk.raw zlib
         qemu-img convert -f raw -O qcow2 -c -o compat=0.10,cluster_size=512 disk.raw old
+        qemu-img convert -f raw -O qcow2 -c -o compression_type=zstd disk.raw zstd
+        qemu-img create -f qcow2 -b old -F qcow2 -o compat=0.10 older
         qemu-img create -f qcow2 -b zlib -F qcow2 middle 2G
         qemu-io -f qcow2 -c write+-z+0+64k -c write+-P7+1500M+4k middle
         qemu-img create -f qcow2 -b middle -F qcow2 -o data_file=data top
@@ -59,6 +61,8 @@ fn each_layout_comes_back_the_same_and_sparse() {
         ("disk.raw", "raw", ""),
         ("zlib", "qcow2", " --snapshot"),
         ("old", "qcow2", " --pool main"),
+        ("zstd", "qcow2", ""),
+        ("older", "qcow2", " --allow-backing"),
         ("top", "qcow2", " --allow-backing --allow-data-file"),
     ] {
         daemon.ok(&format!("image import {name} {name} --format {format}{flags}"));
@@ -69,7 +73,7 @@ fn each_layout_comes_back_the_same_and_sparse() {
         }
         qemu(&daemon, &format!("qemu-img check -f qcow2 {name}.qcow2"));
     }
-    assert_eq!(volumes(&daemon), ["disk.raw", "old", "top", "zlib"]);
+    assert_eq!(volumes(&daemon), ["disk.raw", "old", "older", "top", "zlib", "zstd"]);
     assert_says(&daemon.refused("image import old zlib -f qcow2"), &["already has a volume"]);
     assert_says(&daemon.refused("image export old zlib -f raw"), &["\"zlib\" exists"]);
 
@@ -77,6 +81,41 @@ fn each_layout_comes_back_the_same_and_sparse() {
     daemon.ok("image import odd odd -f raw");
     daemon.ok("image export odd even -f raw");
     assert_eq!(fs::read(daemon.path("even")).unwrap(), [&[7; 513][..], &[0; 511]].concat());
+}
+
+#[test]
+fn random_chains_of_subclusters_and_compression_read_as_qemu_reads_them() {
+    let Some(daemon) = prepared() else { return };
+    let mut rng = fastrand::Rng::with_seed(1);
+    for round in 0..4 {
+        qemu(
+            &daemon,
+            "qemu-img convert -f raw -O raw disk.raw layer0\nqemu-img resize -f raw --shrink layer0 100k",
+        );
+        for layer in 1..=3 {
+            let (cluster, kib) = ([16, 64, 256][rng.usize(..3)], 768 + 256 * rng.usize(..3));
+            let options = format!(
+                "cluster_size={cluster}k,extended_l2={},compression_type={}",
+                ["on", "on", "off"][(round + layer) % 3],
+                ["zstd", "zlib"][rng.usize(..2)],
+            );
+            let compressed = cluster * rng.usize(..768 / cluster);
+            let mut writes = format!("-c write+-c+-P{layer}+{compressed}k+{cluster}k");
+            for _ in 0..20 {
+                let how = if rng.bool() { "-z".into() } else { format!("-P{}", rng.u8(1..)) };
+                let (offset, len) = (512 * rng.usize(..1400), 512 * rng.usize(1..40));
+                writes += &format!(" -c write+{how}+{offset}+{len}");
+            }
+            let (below, format) = (layer - 1, if layer == 1 { "raw" } else { "qcow2" });
+            qemu(&daemon, &format!(
+                "qemu-img create -f qcow2 -b layer{below} -F {format} -o {options} layer{layer} {kib}k
+                qemu-io -f qcow2 -t unsafe {writes} layer{layer}"
+            ));
+        }
+        daemon.ok(&format!("image import layer3 v{round} -f qcow2 --allow-backing"));
+        daemon.ok(&format!("image export v{round} back{round} -f raw"));
+        qemu(&daemon, &format!("qemu-img compare -f qcow2 -F raw layer3 back{round}"));
+    }
 }
 
 #[test]
@@ -88,18 +127,20 @@ fn an_image_that_cannot_be_trusted_or_read_is_refused_and_leaves_nothing() {
         qemu-img create -f qcow2 -u -b loop -F qcow2 pool 1M
         qemu-img create -f qcow2 -u -b disk.raw -F vmdk unknown 1M
         qemu-img create -f qcow2 -o data_file=data apart 1M
-        qemu-img create -f qcow2 -o compression_type=zstd zstd 1M
+        qemu-img convert -f raw -O qcow2 -c -o compression_type=zstd disk.raw zstd
         qemu-img create -f qcow2 --object secret,id=s,data=x -o encrypt.format=aes,encrypt.key-secret=s secret 1M
         qemu-img convert -f raw -O qcow2 disk.raw whole");
     let whole = fs::read(daemon.path("whole")).unwrap();
     daemon.write("short", &whole[..whole.len() - 512]);
+    let zstd = fs::read(daemon.path("zstd")).unwrap();
+    daemon.write("zstd", &zstd[..zstd.len() - 1024]);
     daemon.write("shorter", &whole[..4 << 16]);
     for (arguments, words) in [
         ("backed", "has the backing file \"disk.raw\"; if you trust"),
         ("loop --allow-backing", "in a loop"),
         ("unknown --allow-backing", "never guessed"),
         ("apart --allow-backing", "--allow-data-file"),
-        ("zstd", "qemu-img convert"),
+        ("zstd", "cut short"),
         ("secret", "is encrypted"),
         ("short", "cut short"),
         ("shorter", "cut short"),

@@ -50,8 +50,10 @@ fn guest_memory_may_be_huge_pages() {
 fn a_block_device_conforms_and_a_mounted_one_is_refused() {
     let (device, mounted) = (Path::new("/dev/loop0"), Path::new("/dev/loop1"));
     let direct = File::options().direct(true);
-    let too_small = direct.clone().block_size(BlockSize::B512).open(device);
-    assert!(matches!(too_small, Err(OpenError::DirectBlockSize { needed: 4096, .. })));
+    conformance::check(
+        &direct.clone().block_size(BlockSize::B512).open(device).unwrap(),
+        Keeps::Data,
+    );
     let disk = direct.open(device).unwrap();
     assert_eq!((disk.info().size(), disk.info().block_size()), (8 << 20, BlockSize::B4096));
     conformance::check(&disk, Keeps::Data);

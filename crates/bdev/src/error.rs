@@ -103,7 +103,7 @@ pub enum OpenError {
     #[non_exhaustive]
     NoDirectIo { path: PathBuf },
     #[error(
-        "direct I/O on {path:?} needs {needed}-byte blocks; raise the block size or turn direct off"
+        "direct I/O on {path:?} needs {needed}-byte blocks, which are too large; turn direct off"
     )]
     #[non_exhaustive]
     DirectBlockSize { path: PathBuf, needed: u32 },

@@ -72,7 +72,7 @@ pub use error::{IoError, OpenError};
 pub use execute::execute;
 pub use extent::Extent;
 pub use faulty::{Fault, Faulty};
-pub use file::{File, FileOptions, LockState, WriteClaim};
+pub use file::{File, FileOptions, Fingerprint, LockState, WriteClaim};
 pub use info::{BlockSize, Info};
 pub use null::Null;
 pub use ram::Ram;

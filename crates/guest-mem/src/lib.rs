@@ -27,6 +27,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod canary;
 mod copier;
 mod dirty;
 mod kernels;
@@ -41,6 +42,7 @@ mod sigbus;
 mod span;
 
 #[doc(hidden)]
+pub use canary::Canary;
 pub use copier::Copier;
 pub use dirty::DirtyLog;
 pub use lease::{Lease, Unmapped, View};

@@ -1,1 +1,216 @@
 //! Files as people really have them, and files that trade places.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::process::Command;
+
+use rig::remote::{NbdClient, NbdRequest};
+use rig::{Daemon, PATIENCE, Process, program, require};
+
+use super::{MIB, export, file, get, put};
+use crate::{Operator, assert_says, start};
+
+const MIRROR: &str = "bdev.r = { kind = 'raid', level = 'raid1', members = ['a', 'b'] }\n";
+
+fn disks(names: &[&str]) -> String {
+    names.iter().map(|name| file(name) + &export(name)).collect()
+}
+
+fn cut(daemon: &Daemon, name: &str, length: u64) {
+    File::options().write(true).open(daemon.path(name)).unwrap().set_len(length).unwrap();
+}
+
+fn swap(daemon: &Daemon, a: &str, b: &str) {
+    for (from, to) in [(a, "aside"), (b, a), ("aside", b)] {
+        fs::rename(daemon.path(from), daemon.path(to)).unwrap();
+    }
+}
+
+fn error_of(daemon: &Daemon, bdev: &str) -> String {
+    daemon.status()["bdev"][bdev]["error"].to_string()
+}
+
+fn tool(daemon: &Daemon, line: &str) {
+    let mut words = line.split(' ');
+    let mut command = Command::new(program(words.next().unwrap()).unwrap());
+    command.args(words).current_dir(daemon.dir());
+    Process::stdout_of(command, PATIENCE).expect(line);
+}
+
+#[test]
+fn a_mirror_member_that_is_cut_short_is_neither_read_nor_extended() {
+    let daemon = start(&[&file("a"), &file("b"), MIRROR, &export("r")].concat());
+    put(&daemon, "r", 1);
+    cut(&daemon, "a.raw", 0);
+    let mut client = NbdClient::connect(&daemon.path("r")).unwrap();
+    client.call(50 << 20, NbdRequest::Write(&[2; 4096])).unwrap();
+    drop(client);
+    assert_eq!(get(&daemon, "r"), Some(vec![1]));
+    assert_eq!(daemon.path("a.raw").metadata().unwrap().len(), 0);
+}
+
+#[test]
+fn a_file_that_is_copied_over_while_served_is_served_again_only_if_adopted() {
+    let mut daemon = start(&disks(&["a"]));
+    put(&daemon, "a", 1);
+    fs::copy(daemon.path("a.raw"), daemon.path("old")).unwrap();
+    put(&daemon, "a", 2);
+    fs::copy(daemon.path("old"), daemon.path("a.raw")).unwrap();
+    assert_eq!(get(&daemon, "a"), None);
+    assert_says(&daemon.ok("status"), &["cut short or copied over"]);
+    daemon.ok("set file a --adopt a --force");
+    assert_eq!(get(&daemon, "a"), Some(vec![1]));
+
+    cut(&daemon, "a.raw", 0);
+    cut(&daemon, "a.raw", 64 << 20);
+    assert_eq!(get(&daemon, "a"), None);
+    daemon.kill().unwrap();
+    daemon.run_without_file().unwrap();
+    assert_says(&error_of(&daemon, "a"), &["while it was served", "--adopt"]);
+}
+
+#[test]
+fn a_saved_file_that_has_become_shorter_is_refused_until_it_is_adopted() {
+    for (has_size, size) in [(true, 64 * MIB), (false, 2 * MIB)] {
+        let mut daemon = start(&disks(&["a"]));
+        put(&daemon, "a", 1);
+        if !has_size {
+            daemon.ok("set file a --unset size");
+        }
+        daemon.kill().unwrap();
+        cut(&daemon, "a.raw", 2 << 20);
+        daemon.run_without_file().unwrap();
+        assert_says(&error_of(&daemon, "a"), &["cut short", "--adopt"]);
+        assert_says(&daemon.refused("set file a --unset size --force"), &["cut short"]);
+        daemon.ok("set file a --adopt a");
+        assert_eq!(daemon.status()["bdev"]["a"]["size"], size);
+        assert_eq!(get(&daemon, "a"), Some(vec![1]));
+
+        daemon.kill().unwrap();
+        cut(&daemon, "a.raw", 0);
+        daemon.run_without_file().unwrap();
+        assert_says(&daemon.refused("set file a --size 64M --adopt a"), &["is empty"]);
+    }
+}
+
+#[test]
+fn files_that_trade_paths_are_refused_and_a_restored_copy_is_served() {
+    let mut daemon = start(&disks(&["a", "b"]));
+    put(&daemon, "a", 1);
+    put(&daemon, "b", 2);
+    daemon.kill().unwrap();
+    swap(&daemon, "a.raw", "b.raw");
+    daemon.run_without_file().unwrap();
+    assert_eq!([get(&daemon, "a"), get(&daemon, "b")], [None, None]);
+    assert_says(&error_of(&daemon, "a"), &["what bdev.b had"]);
+    daemon.ok("set file a --adopt a");
+    assert_says(&daemon.refused("set file b"), &["what bdev.a had"]);
+    daemon.ok("set file b --adopt b");
+
+    daemon.kill().unwrap();
+    for name in ["a.raw", "b.raw"] {
+        fs::copy(daemon.path(name), daemon.path("copy")).unwrap();
+        fs::rename(daemon.path("copy"), daemon.path(name)).unwrap();
+    }
+    daemon.run_without_file().unwrap();
+    assert_eq!([get(&daemon, "a"), get(&daemon, "b")], [Some(vec![2]), Some(vec![1])]);
+}
+
+#[test]
+fn the_members_of_an_array_may_trade_paths() {
+    let mut daemon = start(&[&file("a"), &file("b"), MIRROR, &export("r")].concat());
+    put(&daemon, "r", 1);
+    daemon.terminate().unwrap();
+    swap(&daemon, "a.raw", "b.raw");
+    daemon.run_without_file().unwrap();
+    assert_eq!([error_of(&daemon, "a"), error_of(&daemon, "b")], ["null", "null"]);
+    assert_eq!(get(&daemon, "r"), Some(vec![1]));
+}
+
+#[test]
+fn a_new_file_in_another_format_is_refused_with_the_command_for_it() {
+    let Some(_) = require(program("qemu-img")) else { return };
+    let daemon = start("bdev.ram = { kind = 'ram', size = '64M' }\npool.p = { base = 'ram' }");
+    daemon.write("raw", vec![7; MIB as usize]);
+    let mut cases = vec![("raw.gz".to_owned(), "gzip -dk".to_owned())];
+    tool(&daemon, "gzip -k raw");
+    for (number, format) in
+        ["qcow", "qcow2", "qed", "vdi", "vhdx", "vpc", "vpc -o subformat=fixed", "vmdk"]
+            .into_iter()
+            .chain(["vmdk -o subformat=streamOptimized", "vmdk -o subformat=monolithicFlat"])
+            .enumerate()
+    {
+        tool(&daemon, &format!("qemu-img convert -f raw -O {format} raw image{number}"));
+        let remedy = format!("qemu-img convert -f {} ", format.split(' ').next().unwrap());
+        cases.push((format!("image{number}"), remedy));
+    }
+    for (name, remedy) in &cases {
+        daemon.write("new.toml", format!("bdev.new = {{ kind = 'file', path = '{name}' }}"));
+        let import = format!("image import {name} new -f raw");
+        for line in ["check new.toml", "apply new.toml", &import] {
+            assert_says(&daemon.refused(line), &["not a raw disk", remedy]);
+        }
+    }
+    daemon.ok("image import image1 imported -f raw --force");
+    daemon.ok("create file new --path image1 --format raw");
+    daemon.ok("delete bdev new");
+    assert_says(&daemon.refused("create file new --path image1"), &["image import"]);
+}
+
+#[test]
+fn a_saved_disk_is_never_judged_by_what_its_guest_wrote() {
+    let mut daemon = start(&disks(&["a"]));
+    File::options()
+        .write(true)
+        .open(daemon.path("a.raw"))
+        .unwrap()
+        .write_at(b"QFI\xfb", 0)
+        .unwrap();
+    let has_mark = rustix::fs::listxattr(daemon.path("a.raw"), &mut [0; 256]).is_ok_and(|n| n > 0);
+    if has_mark {
+        daemon.ok("check topology.toml");
+        rustix::fs::removexattr(daemon.path("a.raw"), "user.vhost-target.raw").unwrap();
+    }
+    daemon.kill().unwrap();
+    daemon.restart().unwrap();
+    daemon.ok("set file a --block-size 4096");
+    daemon.write("renamed.toml", file("a").replace("bdev.a", "bdev.b"));
+    daemon.ok("apply renamed.toml --prune");
+    fs::rename(daemon.path("a.raw"), daemon.path("moved.raw")).unwrap();
+    daemon.ok("set file b --path moved.raw");
+    assert_eq!(daemon.status()["bdev"]["b"]["state"], "running");
+}
+
+#[test]
+fn a_file_of_any_length_is_served_whole() {
+    let mut daemon = start("");
+    daemon.write("odd.raw", vec![7; MIB as usize - 100]);
+    daemon.ok("create file a --path odd.raw");
+    daemon.ok("create export a --bdev a --socket a");
+    assert_eq!(get(&daemon, "a"), Some(vec![0, 7]));
+    put(&daemon, "a", 1);
+    daemon.kill().unwrap();
+    daemon.run_without_file().unwrap();
+    assert_eq!(get(&daemon, "a"), Some(vec![1]));
+}
+
+#[test]
+fn a_new_file_that_cannot_be_written_is_read_only_and_a_saved_one_never_turns_so() {
+    let mut daemon = start(&disks(&["a"]));
+    daemon.write("golden.raw", vec![7; MIB as usize]);
+    for name in ["a.raw", "golden.raw"] {
+        fs::set_permissions(daemon.path(name), Permissions::from_mode(0o444)).unwrap();
+    }
+    assert_says(&daemon.warned("create file golden --path golden.raw"), &["read-only"]);
+    daemon.kill().unwrap();
+    daemon.run_without_file().unwrap();
+    let status = daemon.status();
+    assert_eq!(status["bdev"]["golden"]["state"], "running");
+    assert_eq!(
+        [&status["bdev"]["golden"]["read_only"], &status["bdev"]["a"]["read_only"]],
+        [true, false]
+    );
+    if !nix::unistd::geteuid().is_root() {
+        assert_says(&error_of(&daemon, "a"), &["cannot be written"]);
+    }
+}

@@ -21,11 +21,22 @@ pub(super) fn forget_stale_pages(file: &File) {
     }
 }
 
+/// The start and the length of the folios around `range`.
+fn folios(range: Range<u64>) -> (u64, u64) {
+    let start = range.start - range.start % LARGEST_FOLIO;
+    (start, range.end.next_multiple_of(LARGEST_FOLIO) - start)
+}
+
+pub(super) fn drop_clean_pages(file: &File, range: Range<u64>) {
+    let (start, len) = folios(range);
+    // On a regular file or a block device, this advice cannot fail.
+    let _ = rustix::fs::fadvise(file, start, NonZeroU64::new(len), Advice::DontNeed);
+}
+
 /// Writes out the pages around `range`, and drops them. An error is that of a write-back.
 #[allow(unsafe_code)]
 pub(super) fn write_out_and_drop(file: &File, range: Range<u64>) -> io::Result<()> {
-    let start = range.start - range.start % LARGEST_FOLIO;
-    let len = range.end.next_multiple_of(LARGEST_FOLIO) - start;
+    let (start, len) = folios(range.clone());
     let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE
         | libc::SYNC_FILE_RANGE_WRITE
         | libc::SYNC_FILE_RANGE_WAIT_AFTER;
@@ -38,5 +49,6 @@ pub(super) fn write_out_and_drop(file: &File, range: Range<u64>) -> io::Result<(
         Err(nix::Error::ENOSYS | nix::Error::EPERM) => file.sync_data()?,
         result => drop(result?),
     }
-    Ok(rustix::fs::fadvise(file, start, NonZeroU64::new(len), Advice::DontNeed)?)
+    drop_clean_pages(file, range);
+    Ok(())
 }

@@ -1,15 +1,17 @@
 //! Issues the requests' system calls, a bounded amount in each poll.
 
 use std::collections::VecDeque;
-use std::io;
+use std::sync::Arc;
 use std::task::Waker;
+use std::{fs, io};
 
 use executor::{FileOp, IoQueue};
 
 use super::File;
+use super::length::Length;
 use super::probe::Medium;
 use super::slot::{Bounces, Slot};
-use super::steps::{Progress, Then};
+use super::steps::{Progress, Step, Then};
 use super::syncs::SyncQueue;
 use crate::{Channel, IoError, Op, Opening, Request};
 
@@ -28,6 +30,7 @@ pub(super) struct FileChannel {
     /// Declared first: dropping it waits until the kernel is done with the buffers below.
     io: IoQueue,
     medium: Medium,
+    length: Arc<Length>,
     slots: Vec<Slot>,
     free_slots: Vec<u32>,
     /// Slots whose next call is due.
@@ -40,10 +43,20 @@ pub(super) struct FileChannel {
 
 impl FileChannel {
     pub(super) fn new(file: &File, opening: &Opening<'_>) -> Self {
+        Self::on(file, &file.file, file.medium, opening)
+    }
+
+    /// For a direct file, through `descriptor`, which is open without `O_DIRECT`.
+    pub(super) fn buffered(file: &File, descriptor: &Arc<fs::File>, opening: &Opening<'_>) -> Self {
+        Self::on(file, descriptor, file.medium.with_direct(None), opening)
+    }
+
+    fn on(file: &File, descriptor: &Arc<fs::File>, medium: Medium, opening: &Opening<'_>) -> Self {
         let depth = opening.depth();
         Self {
-            io: IoQueue::new(opening.local(), file.file.clone(), depth, opening.waker()),
-            medium: file.medium,
+            io: IoQueue::new(opening.local(), descriptor.clone(), depth, opening.waker()),
+            medium,
+            length: file.length.clone(),
             slots: Vec::with_capacity(depth),
             free_slots: Vec::with_capacity(depth),
             ready: VecDeque::with_capacity(depth),
@@ -54,25 +67,58 @@ impl FileChannel {
         }
     }
 
+    /// A request that ends after this has to come here, to have the file's length checked.
+    #[inline]
+    pub(super) fn watched(&self) -> u64 {
+        self.length.watched()
+    }
+
     /// Does one thing, and returns the bytes that it copied, or `None` if there is nothing to do.
     #[inline]
     fn step(&mut self, done: &mut Vec<Request>) -> Option<usize> {
         let (tag, result) = if let Some((tag, outcome)) = self.io.pop() {
             if tag == SYNC {
-                self.syncs.sync_ended(outcome.map(drop).map_err(Into::into));
+                self.sync_ended(outcome);
                 return Some(0);
             }
             (tag, self.advance(tag, outcome, done))
         } else if self.syncs.poll(done) {
-            return Some(self.start(FileOp::Sync, 0, SYNC));
+            return Some(self.start(self.sync_op(), 0, SYNC));
         } else {
             let tag = self.ready.pop_front()?;
             (tag, self.call(tag))
         };
         Some(result.unwrap_or_else(|error| {
+            self.examine(error);
             done.extend(self.vacate(tag, Err(error)));
             0
         }))
+    }
+
+    /// A canary sees nothing of what other hosts do to a file.
+    fn sync_op(&self) -> FileOp {
+        match self.medium.is_local || self.medium.is_device() {
+            true => FileOp::Sync,
+            false => FileOp::SyncAndCheckLength { least: self.length.known() },
+        }
+    }
+
+    fn sync_ended(&mut self, outcome: io::Result<usize>) {
+        if matches!(outcome, Ok(1)) {
+            self.length.mark_cut();
+        }
+        self.syncs.sync_ended(outcome.map(drop).map_err(Into::into));
+    }
+
+    /// Finds out whether a request has failed because the file was cut short.
+    #[cold]
+    fn examine(&self, error: IoError) {
+        match error {
+            IoError::Truncated => self.length.mark_cut(),
+            // A block device that has shrunk says that it is full. Measuring one never blocks.
+            IoError::NoSpace if self.medium.is_device() => drop(self.length.measure()),
+            _ => {}
+        }
     }
 
     /// Makes the next call of the request in slot `tag`.
@@ -91,10 +137,15 @@ impl FileChannel {
     #[allow(unsafe_code)]
     fn start(&mut self, op: FileOp, len: usize, tag: u32) -> usize {
         let is_quick = (1..=MAX_INLINE).contains(&len) || tag == SYNC;
+        let is_blocking = self.slots.get(tag as usize).is_some_and(|it| it.progress.is_blocking);
+        let is_inline = is_quick && self.medium.is_tmpfs()
+            || self.medium.is_local && matches!(op, FileOp::CheckLength { .. });
         // SAFETY: the buffer list belongs to the slot, whose lists keep their memory mapped. The
         // slot is left alone until `tag` is popped or `io` is dropped.
         unsafe {
-            if is_quick && self.medium.is_tmpfs() {
+            if is_blocking {
+                self.io.submit_blocking(op, tag);
+            } else if is_inline {
                 self.io.run(op, tag);
             } else {
                 self.io.submit(op, tag);
@@ -111,11 +162,14 @@ impl FileChannel {
     fn advance(
         &mut self,
         tag: u32,
-        outcome: io::Result<usize>,
+        mut outcome: io::Result<usize>,
         done: &mut Vec<Request>,
     ) -> Result<usize, IoError> {
         let slot = &mut self.slots[tag as usize];
         let copied = outcome.as_ref().map_or(Ok(0), |&count| slot.deliver(count))?;
+        if let (Some(_), Ok(count)) = (slot.length, &mut outcome) {
+            *count = slot.pad(*count)?;
+        }
         let Some(request) = &slot.request else { return Ok(0) };
         match slot.progress.after(request, outcome)? {
             Then::Call(progress) => {
@@ -130,7 +184,11 @@ impl FileChannel {
 
     #[inline]
     fn vacate(&mut self, tag: u32, result: Result<(), IoError>) -> Option<Request> {
-        let mut request = self.slots[tag as usize].vacate(&mut self.bounces)?;
+        let slot = &mut self.slots[tag as usize];
+        let mut request = slot.vacate(&mut self.bounces)?;
+        if slot.length.is_some() && request.op() == Op::Write && result.is_ok() {
+            self.length.reach(request.offset() + request.size());
+        }
         request.set_result(result);
         self.free_slots.push(tag);
         if self.bounces.has_free() {
@@ -146,13 +204,17 @@ impl Channel for FileChannel {
         if request.op() == Op::Flush {
             return self.syncs.push(request);
         }
-        let progress = Progress::start(request.op(), self.medium.is_device());
+        let mut progress = Progress::start(request.op(), self.medium.is_device());
+        let mut length = None;
+        if request.offset() + request.size() > self.length.watched() {
+            (progress.step, length) = (Step::CheckLength, Some(self.length.known()));
+        }
         let tag = self.free_slots.pop().unwrap_or_else(|| {
             self.slots.push(Slot::new(progress));
             u32::try_from(self.slots.len() - 1).unwrap_or(u32::MAX)
         });
         let slot = &mut self.slots[tag as usize];
-        (slot.request, slot.progress) = (Some(request), progress);
+        (slot.request, slot.progress, slot.length) = (Some(request), progress, length);
         self.ready.push_back(tag);
     }
 
@@ -175,7 +237,7 @@ impl Drop for FileChannel {
             self.io.drain();
             let sync = std::iter::from_fn(|| self.io.pop()).find(|(tag, _)| *tag == SYNC);
             let outcome = sync.map_or(Err(io::ErrorKind::Other.into()), |(_, outcome)| outcome);
-            self.syncs.sync_ended(outcome.map(drop).map_err(Into::into));
+            self.sync_ended(outcome);
         }
     }
 }

@@ -20,6 +20,10 @@ use crate::OpenError;
 pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_millis(5);
 
+/// QEMU locks this byte of an image that it reads, even with `--force-share`.
+const QEMU_READS: i64 = 100;
+/// QEMU takes a lock on this byte to mean that no one else may read the image at all.
+const QEMU_FORBIDS_READS: i64 = 200;
 /// QEMU locks this byte of an image that it writes.
 const QEMU_WRITES: i64 = 101;
 /// QEMU locks this byte of an image that no one else may write.
@@ -46,7 +50,7 @@ pub(super) enum Role {
 pub(super) fn acquire(file: &File, path: &Path, role: Role) -> Result<(), OpenError> {
     let attempt = || match role {
         Role::Reader => lock_as_reader(file),
-        Role::Writer => set(file, libc::F_WRLCK, 0, 0),
+        Role::Writer => set_from_start(file, libc::F_WRLCK, 0).inspect_err(|_| unlock_all(file)),
         Role::Peer => lock_as_peer(file),
     };
     let locked =
@@ -69,14 +73,32 @@ pub(super) fn succeed_reader(file: &File, path: &Path, number: u32) -> Result<()
     patiently(path, || attempt().map_err(io::Error::from).map_err(failed("lock", path)))
 }
 
+/// Opens the two gaps of [`set_from_start`] in a lock that came from another process.
+pub(super) fn admit_forced_readers(file: &File) {
+    for byte in [QEMU_READS, QEMU_FORBIDS_READS] {
+        // If this fails, such a reader stays out.
+        let _ = set(file, libc::F_UNLCK, byte, 1);
+    }
+}
+
+/// Whether QEMU or a daemon has the file open for writing.
+pub(super) fn has_writer(file: &File) -> bool {
+    is_locked(file, QEMU_WRITES, 1).unwrap_or(false)
+}
+
+/// A filesystem that has no locks has no writer that could be seen either.
+pub(super) fn keep_writers_out(file: &File) -> bool {
+    is_had(lock_as_reader(file)).unwrap_or(true)
+}
+
 /// Makes a writer the peer whose turn it is.
 pub(super) fn admit_peers(file: &File) -> io::Result<()> {
-    Ok(set(file, libc::F_RDLCK, 0, TURN)?)
+    Ok(set_from_start(file, libc::F_RDLCK, TURN)?)
 }
 
 /// Makes a peer the writer, if it is the only one.
 pub(super) fn exclude_peers(file: &File) -> io::Result<()> {
-    let is_alone = is_had(set(file, libc::F_WRLCK, 0, 0))?;
+    let is_alone = is_had(set_from_start(file, libc::F_WRLCK, 0))?;
     let busy = || io::Error::new(io::ErrorKind::ResourceBusy, "another daemon has it open");
     is_alone.then_some(()).ok_or_else(busy)
 }
@@ -120,13 +142,27 @@ fn lock_as_reader(file: &File) -> nix::Result<()> {
 
 /// Where a peer is, it has kept strangers out.
 fn lock_as_peer(file: &File) -> nix::Result<()> {
-    set(file, libc::F_RDLCK, 0, PEER)?;
-    if is_locked(file, 0, PEER)? && !is_locked(file, PEER, 1)? {
+    set_from_start(file, libc::F_RDLCK, PEER).inspect_err(|_| unlock_all(file))?;
+    if is_locked(file, QEMU_WRITES, PEER - QEMU_WRITES)? && !is_locked(file, PEER, 1)? {
         // The other may be a peer that has come just as far.
-        set(file, libc::F_UNLCK, 0, PEER)?;
+        unlock_all(file);
         return Err(Errno::EAGAIN);
     }
     set(file, libc::F_RDLCK, PEER, 1)
+}
+
+/// Locks all bytes before `end`, or with 0 the whole file, but for the two that `qemu-img -U` needs.
+/// Every other user has a lock in the highest part, so that comes first and decides.
+fn set_from_start(file: &File, kind: i32, end: i64) -> nix::Result<()> {
+    let highest = QEMU_FORBIDS_READS + 1;
+    set(file, kind, highest, (end - highest).max(0))?;
+    set(file, kind, QEMU_READS + 1, QEMU_FORBIDS_READS - QEMU_READS - 1)?;
+    set(file, kind, 0, QEMU_READS)
+}
+
+fn unlock_all(file: &File) {
+    // The lock ends with the descriptor in any case.
+    let _ = set(file, libc::F_UNLCK, 0, 0);
 }
 
 fn set(file: &File, kind: i32, start: i64, len: i64) -> nix::Result<()> {

@@ -2,10 +2,14 @@
 
 mod cache;
 mod channel;
+mod fingerprint;
 mod gate;
+mod length;
 mod lock;
 mod open;
 mod probe;
+mod ranges;
+mod realign;
 mod slot;
 mod space;
 mod steps;
@@ -13,18 +17,21 @@ mod syncs;
 mod tenure;
 mod tmpfs;
 
-use std::io::{self, Seek, SeekFrom};
+use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
+pub use fingerprint::Fingerprint;
 pub use open::FileOptions;
 pub use tenure::{LockState, WriteClaim};
 
 use crate::{Bdev, Channel, Info, IoError, Opening, Shape, checked};
 use channel::FileChannel;
 use gate::Gate;
+use length::{Length, LengthCheck};
 use probe::Medium;
+use realign::{RealignChannel, Realignment};
 use syncs::{Syncs, cause_of};
 use tenure::Tenure;
 use tmpfs::{Tmpfs, TmpfsChannel};
@@ -35,10 +42,19 @@ pub struct File {
     shape: Shape,
     file: Arc<std::fs::File>,
     medium: Medium,
+    length: Arc<Length>,
     syncs: Syncs,
     tenure: Arc<Tenure>,
     tmpfs: Option<Tmpfs>,
+    realignment: Option<Realignment>,
     created: bool,
+    round_up: bool,
+}
+
+/// Opens a file again, with none of the first descriptor's locks and flags.
+fn reopen(file: &std::fs::File, write: bool) -> io::Result<std::fs::File> {
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    std::fs::File::options().read(true).write(write).open(path)
 }
 
 impl File {
@@ -50,6 +66,39 @@ impl File {
     /// Whether opening it created it.
     pub fn was_created(&self) -> bool {
         self.created
+    }
+
+    /// Whether QEMU or a daemon has `file` open for writing, by another descriptor.
+    pub fn has_writer(file: &std::fs::File) -> bool {
+        lock::has_writer(file)
+    }
+
+    /// Locks `file` as a reader, until it is closed. Returns false if it has a writer already.
+    pub fn keep_writers_out(file: &std::fs::File) -> bool {
+        lock::keep_writers_out(file)
+    }
+
+    /// The length that the file has reached, which is less than the size if it ends within a block.
+    pub fn length(&self) -> u64 {
+        self.length.known()
+    }
+
+    /// Whether it was cut short while it was open, even if it has grown back. Every request then
+    /// fails with [`IoError::Truncated`].
+    pub fn is_cut_short(&self) -> bool {
+        self.length.is_cut()
+    }
+
+    /// Has `witness` called when the file is first seen to be cut short.
+    #[doc(hidden)]
+    pub fn on_cut_short(&self, witness: impl FnOnce() + Send + 'static) {
+        self.length.set_witness(Box::new(witness));
+    }
+
+    /// Has every request fail, because an earlier process saw the file cut short.
+    #[doc(hidden)]
+    pub fn mark_cut_short(&self) {
+        self.length.mark_cut();
     }
 
     /// Whether this process may write it now.
@@ -101,29 +150,34 @@ impl File {
     /// Grows to `size` bytes while in use, and durably lengthens the file if it is shorter.
     pub fn grow(&self, size: u64) -> io::Result<()> {
         self.info().block_size().check("size", size).map_err(io::Error::other)?;
-        let length = (&*self.file).seek(SeekFrom::End(0))?;
-        // Filling it up with zeros would make it look as if nothing were lost.
-        if length < self.info().size() {
-            return Err(io::Error::other(IoError::Truncated));
-        }
-        if length < size {
+        // Filling up a file that was cut short would make it look as if nothing were lost.
+        if self.length.measure()? < size {
             self.file.set_len(size)?;
         }
-        self.admit(size)
+        self.admit(size, size)
     }
 
-    fn admit(&self, size: u64) -> io::Result<()> {
-        if size > self.info().size() && !self.info().read_only() {
-            self.write_back(std::fs::File::sync_all)?;
+    /// Grows to `size`, now that the file holds `length` bytes.
+    fn admit(&self, size: u64, length: u64) -> io::Result<()> {
+        if size > self.info().size() {
+            if !self.info().read_only() {
+                self.write_back(std::fs::File::sync_all)?;
+            }
+            self.length.grow(length, false);
         }
         self.shape.grow(size).map_err(io::Error::other)
+    }
+
+    fn guarded(&self, inner: impl Channel + 'static, opening: &Opening<'_>) -> Box<dyn Channel> {
+        let inner = LengthCheck::new(inner, &self.length, opening);
+        checked(&self.shape, opening, Gate::new(inner, &self.tenure, opening))
     }
 
     /// Has `action` write pages back beside the channels' syncs, and remembers if that fails.
     fn write_back(&self, action: impl Fn(&std::fs::File) -> io::Result<()>) -> io::Result<()> {
         // Each descriptor hears of a failed write-back once, and ours must keep that for a sync
         // that is running.
-        let result = match std::fs::File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd())) {
+        let result = match reopen(&self.file, false) {
             Ok(file) => action(&file),
             Err(_) => self.syncs.run_in_turn(|| action(&self.file)),
         };
@@ -142,13 +196,11 @@ impl Bdev for File {
     }
 
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
-        let (calls, tenure) = (FileChannel::new(self, opening), &self.tenure);
-        Ok(match &self.tmpfs {
-            Some(tmpfs) => {
-                let copies = TmpfsChannel::new(tmpfs, calls, opening);
-                checked(&self.shape, opening, Gate::new(copies, tenure, opening))
-            }
-            None => checked(&self.shape, opening, Gate::new(calls, tenure, opening)),
+        let calls = || FileChannel::new(self, opening);
+        Ok(match (&self.tmpfs, &self.realignment) {
+            (Some(tmpfs), _) => self.guarded(TmpfsChannel::new(tmpfs, calls(), opening), opening),
+            (_, Some(shared)) => self.guarded(RealignChannel::new(self, shared, opening), opening),
+            (None, None) => self.guarded(calls(), opening),
         })
     }
 
@@ -175,6 +227,7 @@ impl Bdev for File {
 
     fn reserve(&self, range: Range<u64>) -> io::Result<()> {
         match self.clip(range) {
+            Some(_) if self.is_cut_short() => Err(io::Error::other(IoError::Truncated)),
             Some(range) if !self.medium.is_device() && !self.info().read_only() => {
                 space::reserve(&self.file, range)
             }
@@ -187,8 +240,15 @@ impl Bdev for File {
     }
 
     fn refresh(&self) -> io::Result<()> {
-        let length = (&*self.file).seek(SeekFrom::End(0))?;
-        self.admit(length - length % u64::from(self.info().block_size().bytes()))
+        let block = u64::from(self.info().block_size().bytes());
+        let length = match self.length.measure() {
+            // Requests report that, and it does not stand in the way of other changes.
+            Err(_) if self.is_cut_short() => return Ok(()),
+            measured => measured?,
+        };
+        let size =
+            if self.round_up { length.next_multiple_of(block) } else { length - length % block };
+        self.admit(size, length.min(size))
     }
 }
 

@@ -9,9 +9,12 @@ use std::sync::Arc;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
+use super::length::Length;
 use super::lock::Role;
-use super::probe::{self, Medium};
-use super::{File, Syncs, Tenure, Tmpfs, lock};
+use super::probe::{self, Alignment, Medium};
+use super::ranges::RangeLocks;
+use super::realign::Realignment;
+use super::{File, Syncs, Tenure, Tmpfs, lock, reopen};
 use crate::{BlockSize, Info, OpenError};
 
 /// How to open a [`File`].
@@ -25,6 +28,16 @@ pub struct FileOptions {
     create: bool,
     migratable: bool,
     reader: Option<u32>,
+    round_up: bool,
+    least_direct_block: u32,
+}
+
+/// Where a descriptor came from.
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Found,
+    Created,
+    Adopted,
 }
 
 impl FileOptions {
@@ -41,6 +54,12 @@ impl FileOptions {
     /// The block size. The default is a block device's own, and 512 for a file.
     pub fn block_size(self, block_size: BlockSize) -> Self {
         Self { block_size: Some(block_size), ..self }
+    }
+
+    /// Takes a file that ends within a block, as QEMU does. The rest of that block reads as zeros,
+    /// and the file grows when that is written.
+    pub fn round_up(self, round_up: bool) -> Self {
+        Self { round_up, ..self }
     }
 
     /// The length that the file must have. Opening never resizes a file, unless it is empty.
@@ -68,6 +87,13 @@ impl FileOptions {
         Self { reader: Some(number), ..self }
     }
 
+    /// Has direct I/O keep to blocks of at least `bytes`, a power of two, as on storage that takes
+    /// no smaller ones.
+    #[doc(hidden)]
+    pub fn least_direct_block(self, bytes: u32) -> Self {
+        Self { least_direct_block: bytes, ..self }
+    }
+
     fn role(&self) -> Role {
         match (self.read_only, self.migratable) {
             (true, _) => Role::Reader,
@@ -87,7 +113,7 @@ impl FileOptions {
         if let Some(number) = self.reader.filter(|_| self.read_only && self.direct) {
             lock::succeed_reader(&file, path, number)?;
         }
-        let opened = self.set_up(file, path, created);
+        let opened = self.set_up(file, path, if created { Source::Created } else { Source::Found });
         if created && opened.is_err() {
             // The first error is the one to report.
             let _ = fs::remove_file(path);
@@ -98,9 +124,13 @@ impl FileOptions {
     /// Goes on with a file that another process has [opened](Self::open) at `path` with these
     /// options, by a copy of its descriptor. The lock comes with that. Only one of the two may have
     /// channels, and the first must end without closing its own in order.
+    ///
+    /// The [`size`](Self::size) is only a lower bound. A file that is shorter counts as cut short.
     #[doc(hidden)]
     pub fn adopt(&self, file: OwnedFd, path: &Path) -> Result<File, OpenError> {
-        Self { size: None, ..self.clone() }.set_up(file.into(), path, false)
+        let file = file.into();
+        lock::admit_forced_readers(&file);
+        self.set_up(file, path, Source::Adopted)
     }
 
     fn size_to_create(&self) -> Option<u64> {
@@ -139,46 +169,85 @@ impl FileOptions {
         Ok((file, false))
     }
 
-    fn set_up(&self, mut file: fs::File, path: &Path, created: bool) -> Result<File, OpenError> {
+    /// The size of the disk in a file of `length` bytes.
+    fn size_of(&self, length: u64, block: BlockSize) -> u64 {
+        if self.round_up { length.next_multiple_of(block.bytes().into()) } else { length }
+    }
+
+    fn set_up(&self, mut file: fs::File, path: &Path, source: Source) -> Result<File, OpenError> {
         let mut medium = probe::medium(&file).map_err(failed("examine", path))?;
         let block_size = self.block_size.map_or_else(|| medium.block_size().try_into(), Ok)?;
         // tmpfs is its own cache: there is nothing to bypass.
-        if self.direct && !medium.is_tmpfs() {
-            medium = go_direct(&file, path, medium, block_size)?;
+        let is_direct = self.direct && !medium.is_tmpfs();
+        let no_direct_io = || OpenError::NoDirectIo { path: path.into() };
+        if is_direct {
+            fcntl(&file, FcntlArg::F_SETFL(OFlag::O_DIRECT)).map_err(|_| no_direct_io())?;
         }
 
-        let actual = file.seek(SeekFrom::End(0)).map_err(failed("measure", path))?;
+        let mut actual = file.seek(SeekFrom::End(0)).map_err(failed("measure", path))?;
+        // A write cannot lengthen a block device to the end of a block.
+        let found = if medium.is_device() { actual } else { self.size_of(actual, block_size) };
         let size = match (self.size, self.size_to_create()) {
+            (least, _) if source == Source::Adopted => found.max(least.unwrap_or(0)),
             (_, Some(size)) if actual == 0 => {
                 extend(&file, path, size).map_err(failed("extend", path))?;
+                actual = size;
                 size
             }
-            (Some(wanted), _) if wanted != actual => {
+            (Some(wanted), _) if wanted != found => {
                 return Err(OpenError::SizeDiffers { path: path.into(), actual, wanted });
             }
-            _ => actual,
+            _ => found,
         };
         let info = Info::new(size, block_size)?.with_read_only(self.read_only);
-        let tmpfs = medium.is_tmpfs().then(|| Tmpfs::map(&file, info)).flatten();
-        let (shape, file, syncs) = (info.into(), Arc::new(file), Syncs::default());
-        let tenure = Tenure::new(file.clone(), syncs.clone(), self.role() == Role::Peer);
-        Ok(File { shape, file, medium, syncs, tenure, tmpfs, created })
-    }
-}
+        if is_direct {
+            let alignment = probe::direct_alignment(&file, medium).ok_or_else(no_direct_io)?;
+            let block = alignment.block.max(self.least_direct_block);
+            medium = medium.with_direct(Some(Alignment { block, ..alignment }));
+        }
+        let realignment = self.realignment(&file, path, medium, block_size)?;
 
-fn go_direct(
-    file: &fs::File,
-    path: &Path,
-    medium: Medium,
-    block: BlockSize,
-) -> Result<Medium, OpenError> {
-    let unsupported = || OpenError::NoDirectIo { path: path.into() };
-    fcntl(file, FcntlArg::F_SETFL(OFlag::O_DIRECT)).map_err(|_| unsupported())?;
-    let alignment = probe::direct_alignment(file, medium).ok_or_else(unsupported)?;
-    if alignment.block > block.bytes() {
-        return Err(OpenError::DirectBlockSize { path: path.into(), needed: alignment.block });
+        let tmpfs = medium.is_tmpfs().then(|| Tmpfs::map(&file, info, actual)).flatten();
+        let (shape, file, syncs) = (info.into(), Arc::new(file), Syncs::default());
+        let is_idle = source != Source::Adopted && self.role() == Role::Writer;
+        let length = Length::new(file.clone(), medium, actual, is_idle);
+        if source == Source::Adopted && size > found {
+            length.mark_cut();
+        }
+        let tenure = Tenure::new(file.clone(), syncs.clone(), self.role() == Role::Peer);
+        let (created, round_up) = (source == Source::Created, self.round_up && !medium.is_device());
+        Ok(File {
+            shape,
+            file,
+            medium,
+            length,
+            syncs,
+            tenure,
+            tmpfs,
+            realignment,
+            created,
+            round_up,
+        })
     }
-    Ok(medium.with_direct(alignment))
+
+    fn realignment(
+        &self,
+        file: &fs::File,
+        path: &Path,
+        medium: Medium,
+        own: BlockSize,
+    ) -> Result<Option<Realignment>, OpenError> {
+        let Some(Alignment { block, .. }) = medium.direct.filter(|it| it.block > own.bytes())
+        else {
+            return Ok(None);
+        };
+        if block > probe::LARGEST_BLOCK {
+            return Err(OpenError::DirectBlockSize { path: path.into(), needed: block });
+        }
+        let is_written_file = !self.read_only && !medium.is_device();
+        let buffered = is_written_file.then(|| reopen(file, true).ok()).flatten().map(Arc::new);
+        Ok(Some(Realignment { block: block.into(), locks: RangeLocks::default(), buffered }))
+    }
 }
 
 /// Makes the length and the name durable, or a guest's flush would save data that has no name.

@@ -1,8 +1,9 @@
 //! What kind of storage a file is, and what direct I/O needs there.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::path::PathBuf;
 
 use rustix::fs::{AtFlags, StatxFlags};
 
@@ -24,6 +25,9 @@ const LOCAL_FILESYSTEMS: &[u32] = &[
     0x2011_bab0, // exFAT
     0x7366_746e, // NTFS
 ];
+
+/// The largest blocks that direct I/O can be fitted to.
+pub(super) const LARGEST_BLOCK: u32 = 64 << 10;
 
 /// What direct I/O requires, in bytes. Both are powers of two.
 #[derive(Clone, Copy, Debug)]
@@ -66,8 +70,8 @@ impl Medium {
         }
     }
 
-    pub(super) fn with_direct(self, alignment: Alignment) -> Self {
-        Self { direct: Some(alignment), ..self }
+    pub(super) fn with_direct(self, direct: Option<Alignment>) -> Self {
+        Self { direct, ..self }
     }
 }
 
@@ -84,17 +88,55 @@ pub(super) fn medium(file: &File) -> io::Result<Medium> {
     Ok(Medium { kind, is_local, direct: None })
 }
 
-/// `None` if the filesystem says that it has no direct I/O.
+/// For a file that is open for direct I/O, and not empty. `None` if the filesystem says that it has
+/// no direct I/O.
 pub(super) fn direct_alignment(file: &File, medium: Medium) -> Option<Alignment> {
     let stat = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN).ok();
-    let alignment = match stat.filter(|stat| stat.stx_mask & StatxFlags::DIOALIGN.bits() != 0) {
-        Some(stat) => {
-            Alignment { memory: stat.stx_dio_mem_align, block: stat.stx_dio_offset_align }
+    // Before Linux 6.1, and on some filesystems, the kernel does not tell.
+    let told = (stat.filter(|stat| stat.stx_mask & StatxFlags::DIOALIGN.bits() != 0))
+        .map(|stat| Alignment { memory: stat.stx_dio_mem_align, block: stat.stx_dio_offset_align });
+    let least = medium.block_size();
+    match told {
+        Some(told) if !told.memory.is_power_of_two() || !told.block.is_power_of_two() => None,
+        Some(told) if told.block <= least || medium.is_device() => Some(told),
+        // NFS, and XFS for a file with reflinks, tell what is fastest and not what they require.
+        Some(told) => {
+            let block = smallest_read(file, medium).map_or(told.block, |it| it.min(told.block));
+            Some(Alignment { block, ..told })
         }
-        // Before Linux 6.1, and on some filesystems, the kernel does not tell.
-        None => Alignment { memory: medium.block_size(), block: medium.block_size() },
-    };
-    (alignment.memory.is_power_of_two() && alignment.block.is_power_of_two()).then_some(alignment)
+        None => {
+            let block = smallest_read(file, medium).unwrap_or(least);
+            Some(Alignment { memory: block, block })
+        }
+    }
+}
+
+/// The smallest block that a direct read takes. A read of a hole succeeds whatever its size, so
+/// this reads data, and tries nothing below the block size of the filesystem's own device.
+fn smallest_read(file: &File, medium: Medium) -> Option<u32> {
+    let data = rustix::fs::seek(file, rustix::fs::SeekFrom::Data(0)).ok();
+    let own = file.metadata().ok().filter(|_| !medium.is_device()).and_then(|found| {
+        let folder = sysfs_folder(found.dev());
+        // A partition has its disk's queue.
+        let read = |queue| fs::read_to_string(folder.join(queue).join("logical_block_size")).ok();
+        read("queue").or_else(|| read("../queue"))?.trim().parse::<u32>().ok()
+    });
+    if medium.is_local && data.is_none() && own.is_none() {
+        return None;
+    }
+    let largest = LARGEST_BLOCK as usize;
+    let mut room = vec![0; 2 * largest];
+    let skip = room.as_ptr().align_offset(largest);
+    let least = own.unwrap_or(0).max(medium.block_size());
+    let sizes = std::iter::successors(Some(least), |size| size.checked_mul(2));
+    sizes.take_while(|&size| size <= LARGEST_BLOCK).find(|&size| {
+        let offset = data.map_or(0, |data| data - data % u64::from(size));
+        file.read_at(&mut room[skip..][..size as usize], offset).is_ok()
+    })
+}
+
+pub(super) fn sysfs_folder(device: u64) -> PathBuf {
+    format!("/sys/dev/block/{}:{}", rustix::fs::major(device), rustix::fs::minor(device)).into()
 }
 
 /// Whether the filesystem of a regular file is one that no other host writes.

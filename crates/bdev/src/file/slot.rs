@@ -46,6 +46,8 @@ impl Bounces {
 pub(super) struct Slot {
     pub(super) request: Option<Request>,
     pub(super) progress: Progress,
+    /// The file's length when the request came, if the request reaches near that.
+    pub(super) length: Option<u64>,
     bounce: Option<Scatter>,
     /// The buffers of the current call, where they are not simply the request's.
     part: Scatter,
@@ -53,7 +55,7 @@ pub(super) struct Slot {
 
 impl Slot {
     pub(super) fn new(progress: Progress) -> Self {
-        Self { request: None, progress, bounce: None, part: Scatter::new() }
+        Self { request: None, progress, length: None, bounce: None, part: Scatter::new() }
     }
 
     /// The next call and the bytes that it moves, or `None` if it has to wait for a bounce buffer.
@@ -65,9 +67,12 @@ impl Slot {
         bounces: &mut Bounces,
     ) -> Result<Option<(FileOp, usize)>, IoError> {
         let Some(request) = &self.request else { return Ok(None) };
-        let Progress { step, moved } = self.progress;
+        let Progress { step, moved, .. } = self.progress;
         let (offset, len) = (request.offset() + moved, request.size() - moved);
         match step {
+            Step::CheckLength => {
+                return Ok(Some((FileOp::CheckLength { least: self.length.unwrap_or(0) }, 0)));
+            }
             Step::DiscardBlocks => return Ok(Some((FileOp::Discard { offset, len }, 0))),
             Step::PunchHole => return Ok(Some((FileOp::PunchHole { offset, len }, 0))),
             Step::ZeroRange => return Ok(Some((FileOp::ZeroRange { offset, len }, 0))),
@@ -125,6 +130,22 @@ impl Slot {
             }
             _ => Ok(0),
         }
+    }
+
+    /// If the last call, of `count` bytes, has read up to the end of a file that ends within the
+    /// request, fills the rest with zeros. Returns the count with those.
+    #[cold]
+    pub(super) fn pad(&mut self, count: usize) -> Result<usize, IoError> {
+        let (Some(request), Some(length)) = (&self.request, self.length) else { return Ok(count) };
+        let filled = self.progress.moved + count as u64;
+        let is_reading = request.op() == Op::Read && self.progress.step == Step::Transfer;
+        if !is_reading || request.offset() + filled < length {
+            return Ok(count);
+        }
+        let filled = usize::try_from(filled).map_err(|_| IoError::OutOfRange)?;
+        self.part.assign(request.data(), filled..request.data().len())?;
+        self.part.zero();
+        Ok(count + self.part.len())
     }
 
     #[inline]

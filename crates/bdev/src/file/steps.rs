@@ -1,12 +1,14 @@
 //! The system calls that a request becomes, as a state machine with no I/O of its own.
 
-use std::io;
+use std::io::{self, ErrorKind::Interrupted, ErrorKind::WouldBlock};
 
 use crate::{IoError, Op, Request};
 
 /// One system call of a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {
+    /// Asks whether the file was cut short, before the request's own first step.
+    CheckLength,
     /// Reads or writes some of what is left.
     Transfer,
     PunchHole,
@@ -22,6 +24,8 @@ pub(super) struct Progress {
     pub(super) step: Step,
     /// The bytes that earlier calls have moved.
     pub(super) moved: u64,
+    /// Whether the calls are made on a thread, since the ring has said to try again.
+    pub(super) is_blocking: bool,
 }
 
 /// What follows a system call that did not fail the request.
@@ -42,7 +46,7 @@ impl Progress {
             Op::WriteZeroes { unmap: false, .. } => Step::ZeroRange,
             Op::Read | Op::Write | Op::Flush => Step::Transfer,
         };
-        Self { step, moved: 0 }
+        Self { step, moved: 0, is_blocking: false }
     }
 
     #[inline]
@@ -55,6 +59,8 @@ impl Progress {
         let is_read = request.op() == Op::Read;
         let conclusion = if request.is_durable() && !is_read { Then::Sync } else { Then::Finish };
         Ok(match (self.step, outcome) {
+            (Step::CheckLength, Ok(0)) => Then::Call(Self::start(request.op(), false)),
+            (Step::CheckLength, Ok(_)) => return Err(IoError::Truncated),
             (Step::Transfer, Ok(0)) if is_read => return Err(IoError::Truncated),
             (Step::Transfer | Step::WriteZeros, Ok(0)) => return Err(IoError::NoSpace),
             (Step::Transfer | Step::WriteZeros, Ok(count)) => match self.moved + count as u64 {
@@ -62,7 +68,13 @@ impl Progress {
                 _ => conclusion,
             },
             (_, Ok(_)) => conclusion,
-            (_, Err(error)) if error.kind() == io::ErrorKind::Interrupted => Then::Call(self),
+            (_, Err(error)) if matches!(error.kind(), Interrupted | WouldBlock) => {
+                // A thread gives such an error only after it has tried for a while.
+                if self.is_blocking {
+                    return Err(IoError::Unavailable);
+                }
+                Then::Call(Self { is_blocking: true, ..self })
+            }
             (Step::PunchHole | Step::ZeroRange | Step::DiscardBlocks, Err(error))
                 if is_unsupported(&error) =>
             {
@@ -116,6 +128,12 @@ mod tests {
                 (calls.clone(), Ok(Then::Finish))
             );
         }
+    }
+
+    #[test]
+    fn a_transfer_that_is_to_be_tried_again_moves_to_a_thread_and_never_fails_for_good() {
+        assert_eq!(trace(Op::Write, false, &[-libc::EAGAIN, 4096]).1, Ok(Then::Finish));
+        assert_eq!(trace(Op::Read, false, &[-libc::EAGAIN; 2]).1, Err(IoError::Unavailable));
     }
 
     #[test]

@@ -30,9 +30,9 @@ pub(super) struct Tmpfs {
 
 impl Tmpfs {
     /// `None` if the file cannot be mapped, which leaves the system calls.
-    pub(super) fn map(file: &File, info: Info) -> Option<Self> {
+    pub(super) fn map(file: &File, info: Info, length: u64) -> Option<Self> {
         let map = if info.read_only() { Mapping::shared_read_only } else { Mapping::shared };
-        let memory = map(file.try_clone().ok()?, 0, usize::try_from(info.size()).ok()?).ok()?;
+        let memory = map(file.try_clone().ok()?, 0, usize::try_from(length).ok()?).ok()?;
         let words = usize::try_from(info.size().div_ceil(PAGE * WORD)).ok()?;
         let bitmap = Arc::new(Mapping::anonymous(words * size_of::<u64>()).ok()?);
         let this =
@@ -97,6 +97,7 @@ impl Channel for TmpfsChannel {
     fn submit(&mut self, request: Request) {
         let can_copy = matches!(request.op(), Op::Read | Op::Write)
             && !self.tmpfs.memory.is_faulted()
+            && bytes_of(&request).end <= self.calls.watched()
             && self.tmpfs.is_allocated(bytes_of(&request));
         if can_copy { self.copies.submit(request) } else { self.calls.submit(request) }
     }

@@ -35,10 +35,60 @@ fn a_buffered_file_conforms() {
 #[test]
 fn a_direct_file_conforms() {
     for dir in dirs() {
-        let open = |block| creating().direct(true).block_size(block).open(&image_in(&dir));
-        // Some disks take nothing smaller than 4096 bytes.
-        check(&open(BlockSize::B512).or_else(|_| open(BlockSize::B4096)).unwrap(), Keeps::Data);
+        check(&creating().direct(true).open(&image_in(&dir)).unwrap(), Keeps::Data);
     }
+}
+
+#[test]
+fn small_blocks_on_storage_with_large_ones_conform() {
+    let Some(dir) = rig::require(rig::disk_dir()) else { return };
+    let options = creating().direct(true).least_direct_block(4096);
+    check(&options.open(&image_in(&dir)).unwrap(), Keeps::Data);
+}
+
+#[test]
+fn channels_that_change_sectors_of_the_same_blocks_undo_none_of_each_others() {
+    const SECTORS: usize = 43;
+    let Some(dir) = rig::require(rig::disk_dir()) else { return };
+    let options = creating().size(SECTORS as u64 * 512).direct(true).least_direct_block(4096);
+    let file = options.open(&image_in(&dir)).unwrap();
+    let mut expected = Vec::new();
+    for round in 1..=20 {
+        // Each sector gets one value, so the order of a round's requests does not matter.
+        let value = |sector: usize| if sector % 7 == usize::from(round) % 7 { 0 } else { round };
+        expected = (0..SECTORS).flat_map(|sector| [value(sector); 512]).collect();
+        let (file, expected) = (&file, &expected);
+        let change = move |first: usize, count: usize| match (count, value(first)) {
+            (1, 0) => {
+                User::request(Op::WriteZeroes { len: 512, unmap: true }, first as u64 * 512, &[])
+            }
+            _ => User::request(
+                Op::Write,
+                first as u64 * 512,
+                &expected[first * 512..][..count * 512],
+            ),
+        };
+        let plans = [
+            Vec::from_iter((0..SECTORS).step_by(2).filter(|&it| it != 10).map(|it| (it, 1))),
+            Vec::from_iter(
+                (1..SECTORS).step_by(2).filter(|it| !(20..35).contains(it)).map(|it| (it, 1)),
+            ),
+            vec![(8, 8), (20, 15)],
+        ];
+        std::thread::scope(|scope| {
+            for plan in plans {
+                scope.spawn(move || {
+                    let (mut user, mut left) = (User::new(file, true), plan.len());
+                    plan.into_iter().for_each(|(first, count)| user.submit(change(first, count)));
+                    while left > 0 {
+                        left -= user.reap().iter().map(|it| it.result().unwrap()).count();
+                    }
+                });
+            }
+        });
+        assert!(User::new(file, true).read(0, expected.len()).as_ref() == Ok(expected));
+    }
+    assert!(fs::read(image_in(&dir)).unwrap() == expected);
 }
 
 #[test]
@@ -92,19 +142,71 @@ fn flushes_on_many_channels_all_complete_even_if_one_is_dropped_during_its_own()
 }
 
 #[test]
-fn a_file_cut_short_gives_errors_past_its_end_and_its_data_before() {
+fn a_file_cut_short_fails_every_request_and_is_not_extended_even_if_it_has_grown_back() {
+    let cuts: [&[u64]; 5] = [&[0], &[8192], &[SIZE - 512], &[0, SIZE], &[SIZE / 2, 2 * SIZE]];
     for dir in dirs() {
-        let mut user = User::new(&creating().open(&image_in(&dir)).unwrap(), true);
-        user.write(0, &[5; 16384]).unwrap();
-        let host = fs::File::options().read(true).write(true).open(image_in(&dir)).unwrap();
-        host.set_len(8192).unwrap();
-        assert_eq!(user.read(4096, 8192), Err(IoError::Truncated));
-        assert_eq!(user.read(0, 8192), Ok(vec![5; 8192]));
+        let cases = [false, true].into_iter().flat_map(|direct| cuts.map(|cut| (direct, cut)));
+        for (number, (direct, lengths)) in cases.enumerate() {
+            let path = dir.path().join(number.to_string());
+            let file = creating().direct(direct).open(&path).unwrap();
+            let (mut user, mut other) = (User::new(&file, true), User::new(&file, true));
+            user.write(0, &[5; 16384]).unwrap();
+            user.write(SIZE - 4096, &[5; 4096]).unwrap();
+            let host = fs::File::options().write(true).open(&path).unwrap();
+            lengths.iter().for_each(|&length| host.set_len(length).unwrap());
 
-        user.write(0, &[6; 512]).unwrap();
-        let mut first = [0; 512];
-        host.read_exact_at(&mut first, 0).unwrap();
-        assert_eq!(first, [6; 512]);
+            assert_eq!(user.write(SIZE - 512, &[6; 512]), Err(IoError::Truncated), "{path:?}");
+            assert_eq!(other.read(0, 4096), Err(IoError::Truncated));
+            assert_eq!(other.run(Op::Flush, 0, &[]), Err(IoError::Truncated));
+            assert_eq!(Some(&host.metadata().unwrap().len()), lengths.last());
+        }
+    }
+}
+
+#[test]
+fn holes_and_growth_are_no_cut_and_a_cut_in_what_has_grown_is_one() {
+    for dir in dirs() {
+        let file = creating().open(&image_in(&dir)).unwrap();
+        assert_eq!(fs::metadata(image_in(&dir)).unwrap().blocks(), 0);
+        let mut user = User::new(&file, true);
+        for size in [SIZE, 2 * SIZE] {
+            file.grow(size).unwrap();
+            user.write(size - 4096, &[1; 4096]).unwrap();
+            user.run(Op::Discard { len: size }, 0, &[]).unwrap();
+            file.drop_cache(0..size).unwrap();
+            assert_eq!(user.read(size - 4096, 4096), Ok(vec![0; 4096]));
+        }
+        let host = fs::File::options().write(true).open(image_in(&dir)).unwrap();
+        host.set_len(SIZE).unwrap();
+        assert_eq!(user.write(SIZE + 4096, &[1; 512]), Err(IoError::Truncated));
+    }
+}
+
+#[test]
+fn a_file_that_ends_within_a_block_keeps_its_tail_and_grows_only_when_that_is_written() {
+    for dir in dirs() {
+        for (direct, block) in [false, true].into_iter().flat_map(|d| BLOCK_SIZES.map(|b| (d, b))) {
+            for length in [1usize, 300_001] {
+                let (path, unit) = (image_in(&dir), block.bytes() as usize);
+                let mut model = vec![7; length];
+                fs::write(&path, &model).unwrap();
+                model.resize(length.next_multiple_of(unit), 0);
+                let options = File::options().direct(direct).block_size(block).round_up(true);
+                for read_only in [true, false] {
+                    let file = options.clone().read_only(read_only).open(&path).unwrap();
+                    assert_eq!(file.info().size(), model.len() as u64);
+                    assert!(User::new(&file, true).read(0, model.len()).as_ref() == Ok(&model));
+                }
+                assert_eq!(fs::metadata(&path).unwrap().len(), length as u64);
+
+                let mut user = User::new(&options.open(&path).unwrap(), true);
+                let last = model.len() - unit;
+                model[last..].fill(9);
+                user.write(last as u64, &model[last..]).unwrap();
+                assert!(user.read(0, model.len()).as_ref() == Ok(&model));
+                assert!(fs::read(&path).unwrap() == model);
+            }
+        }
     }
 }
 
@@ -177,11 +279,19 @@ fn qemu_may_read_what_we_read_and_write_nothing_that_we_hold() {
         command.args(flags).args(["-f", "raw", "-c", "read 0 512"]).arg(&path);
         command.output().unwrap().status.success()
     };
+    let copy = |flags: &[&str]| {
+        let mut command = Command::new(qemu_io.with_file_name("qemu-img"));
+        command.args(["convert", "-f", "raw"]).args(flags).arg(&path).arg(dir.path().join("copy"));
+        command.output().unwrap().status.success()
+    };
     let writer = creating().open(&path).unwrap();
-    assert_eq!([qemu(&[]), qemu(&["-r"])], [false, false]);
+    for migratable in [false, true, false] {
+        writer.set_migratable(migratable).unwrap();
+        assert_eq!([qemu(&[]), copy(&[]), copy(&["-U"])], [false, false, true]);
+    }
     drop(writer);
     let _reader = File::options().read_only(true).open(&path).unwrap();
-    assert_eq!([qemu(&[]), qemu(&["-r"])], [false, true]);
+    assert_eq!([qemu(&[]), qemu(&["-r"]), copy(&[])], [false, true, true]);
 }
 
 #[test]

@@ -68,6 +68,18 @@ impl IoQueue {
         }
     }
 
+    /// Like [`submit`](Self::submit), as a blocking call on another thread. This is for an
+    /// operation that gave `EAGAIN`, which the ring could give again at once.
+    ///
+    /// # Safety
+    ///
+    /// As for [`submit`](Self::submit).
+    pub unsafe fn submit_blocking(&mut self, op: FileOp, tag: u32) {
+        // SAFETY: the caller's promise; the file lives until `drop` has waited.
+        unsafe { self.threads.submit(op, tag) };
+        self.on_threads += 1;
+    }
+
     /// Starts what was submitted now, unless the device has plenty to do until the next turn.
     ///
     /// A disk that gets whole batches also completes them whole, and idles between them. Small

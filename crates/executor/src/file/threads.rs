@@ -116,7 +116,7 @@ impl Shared {
             state.running += 1;
             drop(state);
             // SAFETY: the pool keeps the file while a job runs, and the submitter its buffers.
-            let result = unsafe { op.run(fd) };
+            let result = unsafe { op.run_patiently(fd) };
             state = self.lock();
             state.running -= 1;
             state.done.push((tag, result));

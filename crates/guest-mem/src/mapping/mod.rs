@@ -112,6 +112,24 @@ impl Mapping {
         Ok(mapping)
     }
 
+    /// Maps the page of a file that holds the byte at `offset`, to be copied when it is written.
+    /// Also returns where that page starts.
+    pub(crate) fn private_page(file: Arc<File>, offset: u64) -> io::Result<(Self, u64)> {
+        let len = page_size()?;
+        let start = offset - offset % len as u64;
+        let source = FileOffset::from_arc(file, start);
+        let pages = map(Some(source), len, READ_WRITE, libc::MAP_PRIVATE)?;
+        // SAFETY: `pages` outlives the guard, and tolerates its bytes turning into zeros.
+        let guard = Some(unsafe { Guard::new(pages.as_ptr(), len)? });
+        let (lead, page, writable) = (0, len, true);
+        let mapping =
+            Self { guard, pages, lead, len, page, writable, freeing: None, _lender: None };
+        mapping.hint(libc::MADV_DONTDUMP);
+        // A fault would otherwise read the pages around it too.
+        mapping.hint(libc::MADV_RANDOM);
+        Ok((mapping, start))
+    }
+
     /// The pages of `lender`, if they can be read and written.
     #[cfg(feature = "rust-vmm")]
     pub(crate) fn borrowed(lender: Arc<MmapRegion>) -> io::Result<Option<Self>> {

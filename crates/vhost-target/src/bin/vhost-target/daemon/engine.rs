@@ -15,6 +15,7 @@ use super::transaction::Transaction;
 use super::upgrade::Office;
 use super::upgrade::stand_by::Departure;
 use super::{guard, observe, service};
+use crate::resources::bdev::file;
 use crate::resources::{Context, Running};
 use crate::topology::host::{self, Standing};
 use crate::topology::plan::{Action, Observed, Plan, plan};
@@ -120,6 +121,9 @@ impl Engine {
         if options.is_start {
             goal.leave_unchanged(&current.topology);
         }
+        let topologies = (&current.topology, &goal.declared.topology);
+        goal.adopted.extend(file::files_under(topologies.1, &goal.adopted));
+        goal.saved_files = file::with_saved_files(topologies, &goal.named, &self.live.pins);
         let absent = observe::set_aside_absent(&self.live, &mut goal);
         let (mut stale, unreachable) = observe::to_rebind(&self.live, &goal.named, options.force);
         let is_stand_in =

@@ -92,6 +92,8 @@ pub(crate) struct Goal {
     pub(super) force: bool,
     pub(super) erased: BTreeSet<Id>,
     pub(super) adopted: BTreeSet<Id>,
+    /// See [`Intent::has_saved_file`].
+    pub(super) saved_files: BTreeSet<Id>,
     /// What has had a file, or names one that another has had. A blank one must not stand in.
     has_had_file: BTreeSet<Id>,
     /// What was declared before, with the kind that it is to have, and its file or some of its
@@ -182,6 +184,7 @@ impl Goal {
             force: self.force && self.named.contains(id),
             erase: self.erased.contains(id),
             adopt: self.adopted.contains(id),
+            has_saved_file: self.saved_files.contains(id),
             ..Intent::default()
         };
         intent.on_bases(&self.declared.topology, id)

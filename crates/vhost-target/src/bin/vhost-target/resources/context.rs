@@ -51,6 +51,10 @@ pub(crate) struct Intent {
     pub(crate) adopt: bool,
     /// It is remote, and what stands on it can do without it.
     pub(crate) is_optional: bool,
+    /// A saved bdev has had its file, under this or another name or path.
+    pub(crate) has_saved_file: bool,
+    /// It is a file bdev that only arrays use.
+    pub(crate) is_array_member: bool,
 }
 
 impl Intent {
@@ -64,7 +68,11 @@ impl Intent {
         let formats = topology.resources.get(id).is_some_and(|it| it.keeps_state_on_bases());
         match formats && topology.is_volatile(id) {
             true => Self { may_create: true, is_known: false, is_volatile: true, ..self },
-            false => Self { is_optional: topology.is_optional_remote(id), ..self },
+            false => Self {
+                is_optional: topology.is_optional_remote(id),
+                is_array_member: super::bdev::file::is_array_member(topology, id),
+                ..self
+            },
         }
     }
 }

@@ -14,6 +14,7 @@ use super::progress::Progress;
 use super::{Format, discard, fault};
 use crate::cli::remote::Remote;
 use crate::cli::{Failure, print};
+use crate::resources::bdev::file::mark_raw;
 use crate::resources::pool::image::params::{Begun, Read, Transfer};
 use crate::text::printable;
 use crate::topology::size::Size;
@@ -95,6 +96,9 @@ impl Export {
             }
             offset = next;
             progress.reach(offset.min(begun.size), begun.size)?;
+        }
+        if self.format == Format::Raw {
+            mark_raw(partial.as_file(), begun.size);
         }
         image.flush().and_then(|()| partial.as_file().sync_all()).map_err(failed)?;
         partial.persist_noclobber(&path).map_err(|error| failed(error.error))?;

@@ -36,10 +36,10 @@ pub(crate) struct Import {
 impl Import {
     pub(super) fn run(self, remote: &Remote) -> Result<(), Failure> {
         let Self { file, name, format, pool, snapshot, trust } = self;
-        let (source, progress) = (Source::open(&file, format, trust)?, Progress::start()?);
+        let (mut source, progress) = (Source::open(&file, format, trust)?, Progress::start()?);
         let beginning = Beginning { pool, name, size: source.size() };
         let begun: Begun = remote.call("image_begin_import", beginning, None)?;
-        let finished = copy(&source, remote, &begun, &progress).and_then(|()| {
+        let finished = copy(&mut source, remote, &begun, &progress).and_then(|()| {
             let params = json!({ "transfer": begun.transfer, "snapshot": snapshot });
             Ok(remote.change("image_finish_import", params)?)
         });
@@ -50,11 +50,12 @@ impl Import {
 
 /// One thread decompresses the next window while another waits for the daemon to write the last.
 fn copy(
-    source: &Source,
+    source: &mut Source,
     remote: &Remote,
     begun: &Begun,
     progress: &Progress,
 ) -> Result<(), Failure> {
+    let size = source.size();
     let (windows, received) = mpsc::sync_channel::<Vec<Piece>>(1);
     let write = move || -> Result<(), RemoteError> {
         received.into_iter().try_for_each(|pieces| {
@@ -62,10 +63,10 @@ fn copy(
             remote.call::<Json>("image_write", params, None).map(drop)
         })
     };
-    let read = |windows: mpsc::SyncSender<_>| -> Result<(), Failure> {
+    let mut read = |windows: mpsc::SyncSender<_>| -> Result<(), Failure> {
         let (mut offset, mut buffer) = (0, vec![0; WINDOW]);
-        while offset < source.size() {
-            progress.reach(offset, source.size())?;
+        while offset < size {
+            progress.reach(offset, size)?;
             let skipped = source.zeros_at(offset)? / WINDOW as u64 * WINDOW as u64;
             if skipped > 0 {
                 offset += skipped;
@@ -87,6 +88,6 @@ fn copy(
         // Dropping the sender is what ends the writer.
         let read = read(windows);
         writer.join().map_err(|_| "the thread that writes has failed")??;
-        read.and_then(|()| progress.reach(source.size(), source.size()))
+        read.and_then(|()| progress.reach(size, size))
     })
 }

@@ -2,9 +2,9 @@
 //! hostile one can reach only what this user can, and can cost only this process.
 
 mod export;
-mod header;
 mod import;
 mod progress;
+mod qcow2;
 mod source;
 
 use std::fmt::Display;

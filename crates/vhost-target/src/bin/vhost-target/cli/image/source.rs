@@ -1,27 +1,24 @@
 //! An image that is being read. Every file in it is opened here, so none is without permission.
 
 use std::fs::{self, File};
-use std::io::{self, Seek, SeekFrom};
+use std::io::{Seek, SeekFrom};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use imago::qcow2::Qcow2;
-use imago::raw::Raw;
-use imago::{FormatAccess, Mapping, Storage};
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::libc;
+use nix::fcntl::OFlag;
 use rustix::io::Errno;
 
-use super::{Format, fault, header};
+use super::qcow2::{self, Header, Place, Qcow2};
+use super::{Format, fault};
 use crate::cli::{Failure, complain};
+use crate::resources::bdev::file::check_raw;
 use crate::text::quoted;
 
 const MOST_LAYERS: usize = 16;
-/// QEMU locks this byte of an image that it writes, and our daemon the whole file.
-const QEMU_WRITES: i64 = 101;
 
-type Access = FormatAccess<imago::file::File>;
+/// The most of a qcow2 image that is looked through at once, so that a signal is soon heard.
+const LONGEST_SKIP: u64 = 1 << 30;
 
 #[derive(Args, Clone, Copy, Debug)]
 pub(super) struct Trust {
@@ -31,20 +28,30 @@ pub(super) struct Trust {
     /// Read the image's external data file. It can name any file that you can read
     #[arg(long)]
     allow_data_file: bool,
+    /// Import a raw image's bytes even if they look like an image format or an archive
+    #[arg(long)]
+    force: bool,
 }
 
-pub(super) struct Source {
+enum Contents {
+    Raw(File),
+    Qcow2(Box<Qcow2>),
+}
+
+struct Layer {
     path: PathBuf,
-    access: Access,
-    /// A raw image, whose holes only its filesystem knows.
-    raw: Option<File>,
+    size: u64,
+    contents: Contents,
 }
 
-fn damaged(path: &Path) -> impl Fn(io::Error) -> Failure {
-    move |error| fault(path, format_args!("cannot be read: {error}"), "see `qemu-img check`")
+/// The image, and then each backing file.
+pub(super) struct Source(Vec<Layer>);
+
+fn damaged<E: Into<qcow2::Error>>(path: &Path) -> impl Fn(E) -> Failure {
+    move |error| format!("{path:?} {}", error.into()).into()
 }
 
-/// Opens a file that can be read at any place, and that no one is writing.
+/// Opens a file that can be read at any place, and locks it against writers.
 fn open_file(path: &Path) -> Result<File, Failure> {
     let unreadable = |error| {
         fault(path, format_args!("cannot be opened: {error}"), "check the path and its permissions")
@@ -56,110 +63,157 @@ fn open_file(path: &Path) -> Result<File, Failure> {
     let mut options = File::options();
     let file = options.read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path);
     let file = file.map_err(unreadable)?;
-    #[expect(clippy::cast_possible_truncation, reason = "the constants are below 4")]
-    let [l_type, l_whence, unlocked] =
-        [libc::F_WRLCK, libc::SEEK_SET, libc::F_UNLCK].map(|it| it as i16);
-    let mut lock = libc::flock { l_type, l_whence, l_start: QEMU_WRITES, l_len: 1, l_pid: 0 };
-    if fcntl(&file, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok() && lock.l_type != unlocked {
+    if !bdev::File::keep_writers_out(&file) {
         return Err(fault(path, "is open for writing", "stop the VM or daemon that has it first"));
     }
     Ok(file)
 }
 
-fn open_layer(path: &Path, format: Format, trust: Trust, depth: usize) -> Result<Access, Failure> {
-    let (mut file, damaged) = (open_file(path)?, damaged(path));
+/// Also returns its backing file, if it has one.
+fn open_layer(
+    path: PathBuf,
+    format: Format,
+    trust: Trust,
+) -> Result<(Layer, Option<(PathBuf, Format)>), Failure> {
+    let mut file = open_file(&path)?;
     if format == Format::Raw {
-        let raw = file.try_into().and_then(|file| Raw::open_image(file, false));
-        return Ok(Access::new(raw.map_err(damaged)?));
+        let size = file.seek(SeekFrom::End(0)).map_err(damaged(&path))?;
+        return Ok((Layer { path, size, contents: Contents::Raw(file) }, None));
     }
-    let length = file.seek(SeekFrom::End(0)).map_err(&damaged)?;
-    header::check(&file, length, path)?;
-    let image = file.try_into().and_then(|file| Qcow2::open_image(file, false));
-    let mut image: Qcow2<imago::file::File> = image.map_err(&damaged)?;
-
-    let follow = |name: &String, what: &str, flag: &str, is_allowed: bool| {
-        let remedy = format!("if you trust the image to name a file on this host, give {flag}");
-        let refusal = || fault(path, format_args!("has the {what} {}", quoted(name)), remedy);
-        is_allowed.then(|| path.with_file_name("").join(name)).ok_or_else(refusal)
+    let header = Header::read(&file).map_err(damaged(&path))?;
+    let follow = |name: &Option<PathBuf>, what: &str, flag: &str, is_allowed: bool| match name {
+        Some(name) if !is_allowed => Err(fault(
+            &path,
+            format_args!("has the {what} {}", quoted(&name.to_string_lossy())),
+            format_args!("if you trust the image to name a file on this host, give {flag}"),
+        )),
+        _ => Ok(name.as_ref().map(|name| path.with_file_name("").join(name))),
     };
-    let data_file = match image.implicit_external_data_file() {
-        _ if !image.requires_external_data_file() => None,
-        Some(name) => Some(follow(name, "data file", "--allow-data-file", trust.allow_data_file)?),
-        None => return Err(fault(path, "does not name its data file", "use `qemu-img amend`")),
-    };
-    let data_file = data_file.map(|path| open_file(&path)).transpose()?;
-    image.set_data_file(data_file.map(TryInto::try_into).transpose().map_err(&damaged)?);
-
-    let backing = image.implicit_backing_file().filter(|name| !name.is_empty());
+    let data_file =
+        follow(&header.data_file, "data file", "--allow-data-file", trust.allow_data_file)?;
     let backing =
-        backing.map(|name| follow(name, "backing file", "--allow-backing", trust.allow_backing));
-    let backing = match (backing.transpose()?, image.implicit_backing_format().map(String::as_str))
-    {
+        follow(&header.backing_file, "backing file", "--allow-backing", trust.allow_backing)?;
+    let backing = match (backing, header.backing_format.as_deref()) {
         (None, _) => None,
-        _ if depth == MOST_LAYERS => {
-            let cause = format!("is in a chain of more than {MOST_LAYERS} images, or in a loop");
-            return Err(fault(path, cause, "flatten it with `qemu-img convert`"));
-        }
-        (Some(next), Some("raw")) => Some(open_layer(&next, Format::Raw, trust, depth + 1)?),
-        (Some(next), Some("qcow2")) => Some(open_layer(&next, Format::Qcow2, trust, depth + 1)?),
+        (Some(next), Some(b"raw")) => Some((next, Format::Raw)),
+        (Some(next), Some(b"qcow2")) => Some((next, Format::Qcow2)),
         _ => {
             let cause =
                 "does not say that its backing file is raw or qcow2, and that is never guessed";
-            let remedy = "say so with `qemu-img rebase -u -F` in an image of compat=1.1, or \
-                          flatten it with `qemu-img convert`";
-            return Err(fault(path, cause, remedy));
+            let remedy =
+                "say so with `qemu-img rebase -u -F`, or flatten it with `qemu-img convert`";
+            return Err(fault(&path, cause, remedy));
         }
     };
-    image.set_backing(backing);
-    Ok(Access::new(image))
+    if header.snapshots > 0 {
+        complain("warning", &format!("{path:?} has internal snapshots, which are not imported"));
+    }
+    let (size, data_file) = (header.size, data_file.map(|it| open_file(&it)).transpose()?);
+    let image = Qcow2::new(header, file, data_file).map_err(damaged(&path))?;
+    Ok((Layer { path, size, contents: Contents::Qcow2(image.into()) }, backing))
 }
 
 impl Source {
     pub(super) fn open(path: &Path, format: Format, trust: Trust) -> Result<Self, Failure> {
-        let access = open_layer(path, format, trust, 1)?;
-        if access.size() == 0 {
-            return Err(fault(path, "holds an empty disk", "check the path"));
+        let (mut layers, mut next) = (Vec::new(), Some((path.to_owned(), format)));
+        while let Some((file, format)) = next {
+            if layers.len() == MOST_LAYERS {
+                let cause =
+                    format!("is in a chain of more than {MOST_LAYERS} images, or in a loop");
+                return Err(fault(path, cause, "flatten it with `qemu-img convert`"));
+            }
+            let (layer, backing) = open_layer(file, format, trust)?;
+            layers.push(layer);
+            next = backing;
         }
-        let raw = (format == Format::Raw).then(|| open_file(path)).transpose()?;
-        if raw.as_ref().is_some_and(header::has_magic) {
-            complain("warning", &format!("{path:?} begins like qcow2, and is taken as raw"));
+        match &layers[..] {
+            [Layer { size: 0, .. }, ..] => {
+                Err(fault(path, "holds an empty disk", "check the path"))
+            }
+            [Layer { contents: Contents::Raw(file), .. }] if !trust.force => {
+                check_raw(file, path, "give --force").map_err(|problem| problem.message)?;
+                Ok(Self(layers))
+            }
+            _ => Ok(Self(layers)),
         }
-        Ok(Self { path: path.to_owned(), access, raw })
     }
 
     pub(super) fn size(&self) -> u64 {
-        self.access.size()
+        self.0.first().map_or(0, |layer| layer.size)
+    }
+
+    /// The layer that has the byte at `offset` and where, unless that is a zero for lack of one,
+    /// and how many of the next `most` bytes follow it.
+    fn locate(
+        &mut self,
+        offset: u64,
+        mut most: u64,
+    ) -> Result<(Option<(&mut Layer, Place)>, u64), Failure> {
+        for layer in self.0.iter_mut().take_while(|layer| offset < layer.size) {
+            let (place, len) = match &mut layer.contents {
+                Contents::Raw(_) => (Place::Plain(offset), most),
+                Contents::Qcow2(image) => image.locate(offset).map_err(damaged(&layer.path))?,
+            };
+            most = most.min(len).min(layer.size - offset);
+            match place {
+                Place::Backing => {}
+                Place::Zeros => break,
+                _ => return Ok((Some((layer, place)), most)),
+            }
+        }
+        Ok((None, most))
     }
 
     /// How many bytes from `offset` on are known to be zeros without reading them.
-    pub(super) fn zeros_at(&self, offset: u64) -> Result<u64, Failure> {
+    pub(super) fn zeros_at(&mut self, offset: u64) -> Result<u64, Failure> {
         let rest = self.size() - offset;
-        if let Some(file) = &self.raw {
-            return Ok(match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(offset)) {
-                Ok(data) => data.saturating_sub(offset).min(rest),
-                Err(Errno::NXIO) => rest,
-                Err(_) => 0,
-            });
+        if let [Layer { contents: Contents::Raw(file), path, size }] = &self.0[..] {
+            return match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(offset)) {
+                Ok(data) => Ok(data.saturating_sub(offset).min(rest)),
+                // A file that was cut short meanwhile gives the same answer as a last hole.
+                Err(Errno::NXIO) => {
+                    qcow2::read_at(file, &mut [0], size - 1).map(|()| rest).map_err(damaged(path))
+                }
+                Err(_) => Ok(0),
+            };
         }
-        match self.access.get_mapping(offset, rest).map_err(damaged(&self.path))? {
-            (Mapping::Zero { .. }, length) => Ok(length),
-            _ => Ok(0),
+        let mut zeros = 0;
+        while zeros < rest.min(LONGEST_SKIP)
+            && let (None, len) = self.locate(offset + zeros, rest - zeros)?
+        {
+            zeros += len;
         }
+        Ok(zeros)
     }
 
     /// What lies past the end of the disk reads as zeros, but not what lies past the end of a file.
-    pub(super) fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<(), Failure> {
-        let (damaged, end) = (damaged(&self.path), self.size().min(offset + buffer.len() as u64));
-        let mut at = offset;
-        while at < end {
-            let (mapping, length) = self.access.get_mapping(at, end - at).map_err(&damaged)?;
-            if let Mapping::Raw { storage, offset, .. } = mapping
-                && offset.saturating_add(length) > storage.size().map_err(&damaged)?
-            {
-                return Err(header::cut_short(&self.path));
+    pub(super) fn read(&mut self, mut offset: u64, mut buffer: &mut [u8]) -> Result<(), Failure> {
+        while !buffer.is_empty() {
+            let (found, len) = self.locate(offset, buffer.len() as u64)?;
+            let (part, rest) = buffer.split_at_mut(len.try_into()?);
+            match found {
+                Some((layer, place)) => {
+                    layer.read(place, offset, part).map_err(damaged(&layer.path))?;
+                }
+                None => part.fill(0),
             }
-            at += length.max(1);
+            (offset, buffer) = (offset + len, rest);
         }
-        self.access.read(buffer, offset).map_err(damaged)
+        Ok(())
+    }
+}
+
+impl Layer {
+    /// Reads the disk's bytes from `from` on, which are at `place`.
+    fn read(&mut self, place: Place, from: u64, buffer: &mut [u8]) -> Result<(), qcow2::Error> {
+        match (&mut self.contents, place) {
+            (Contents::Raw(file), _) => qcow2::read_at(file, buffer, from)?,
+            (Contents::Qcow2(image), Place::Plain(offset)) => image.read_plain(offset, buffer)?,
+            (Contents::Qcow2(image), Place::Compressed { offset, len }) => {
+                buffer.copy_from_slice(&image.expand(offset, len, from)?[..buffer.len()]);
+            }
+            (_, Place::Zeros | Place::Backing) => buffer.fill(0),
+        }
+        Ok(())
     }
 }

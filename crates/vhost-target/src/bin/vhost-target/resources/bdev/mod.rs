@@ -3,7 +3,7 @@
 pub(crate) mod blocking;
 pub(crate) mod crypt;
 mod failed_flush;
-pub(super) mod file;
+pub(crate) mod file;
 pub(crate) mod lvol;
 pub(crate) mod migratable;
 mod nbd;

@@ -11,7 +11,7 @@ use serde_json::{Value as Json, json};
 
 use super::failed_flush::{self, Note};
 use super::file::{FileSpec, Origin};
-use crate::resources::{Claim, Context, Definition, Intent, Legacy, Running, Survey};
+use crate::resources::{Claim, Context, Definition, Legacy, Running, Survey};
 use crate::topology::Problem;
 use crate::topology::size::Size;
 use crate::topology::spec::spec;
@@ -43,12 +43,7 @@ impl Definition for PmemSpec {
         if fs::metadata(&self.path).is_ok_and(|found| found.file_type().is_char_device()) {
             return Ok(None);
         }
-        let (path, size, block_size) = (self.path.clone(), self.size, self.block_size);
-        let file =
-            FileSpec { path, size, direct: false, read_only: false, block_size, migratable: false };
-        // A mapping does not grow.
-        let intent = Intent { is_known: false, ..survey.intent };
-        file.survey(&Survey { bases: Vec::new(), intent, running: None })
+        FileSpec::survey_mapped(&self.path, (self.size, self.block_size), survey.intent)
     }
 
     fn can_overlap(&self) -> bool {
