@@ -140,7 +140,7 @@ fn data_is_overwritten_only_by_force_and_a_known_array_is_never_made_afresh() {
     ["a", "b", "c"].into_iter().for_each(|name| create(&daemon, name));
     ["b.img", "c.img"].into_iter().for_each(|name| scribble(&daemon, name, 1 << 20));
     let line = "create raid array --level raid1 --members a,b";
-    assert_says(&daemon.refused(line), &["\"b\" is not blank", "byte 1048576", "--force"]);
+    assert_says(&daemon.refused(line), &["\"b\" is not blank", "byte 1048576"]);
     daemon.ok(&format!("{line} --force"));
     assert_says(&daemon.refused("raid add array c"), &["\"c\" is not blank"]);
     daemon.ok("create split part --base c");
@@ -187,13 +187,15 @@ fn diverged_mirrors_are_explained_and_one_side_can_be_chosen() {
         daemon.terminate().unwrap();
         fs::rename(daemon.path(away), daemon.path("away")).unwrap();
         daemon.run_without_file().unwrap();
+        daemon.ok("set raid array --adopt array");
         daemon.attach("vda.sock").fill(seed).unwrap();
         fs::rename(daemon.path("away"), daemon.path(away)).unwrap();
     }
     daemon.terminate().unwrap();
     daemon.run_without_file().unwrap();
     assert_says(&daemon.ok("status"), &["have diverged", "`exclude`"]);
-    daemon.ok("set raid array --exclude p0");
+    assert_says(&daemon.refused("set raid array --exclude p0"), &["older than", "--adopt"]);
+    daemon.ok("set raid array --exclude p0 --adopt array");
     assert_says(&daemon.refused("raid add array p0"), &["have diverged"]);
     daemon.ok("raid add array p0 --force");
     await_rest(&daemon);
@@ -232,7 +234,7 @@ fn a_member_is_put_to_another_use_only_once_it_is_out_of_service() {
     let moved = mapped().replace("raid5", "raid1").replace(", \"p2\"]", "]")
         + "[bdev.other]\nkind = 'raid'\nlevel = 'raid0'\nmembers = ['p2']\n";
     daemon.write("moved.toml", format!("version = 1\n{moved}"));
-    let apply = format!("apply {} --force", daemon.path("moved.toml").display());
+    let apply = format!("apply {} --erase other", daemon.path("moved.toml").display());
     let before = fs::read(daemon.path("p2.img")).unwrap();
     for line in [format!("{apply} --dry-run"), apply.clone()] {
         assert_says(&daemon.refused(&line), &["\"p2\" is in service"]);
@@ -264,7 +266,9 @@ fn a_new_volume_shows_nothing_of_a_deleted_one_though_the_array_ignores_discards
 fn a_scrub_reports_damage_and_then_repairs_it() {
     let daemon = start(&mapped());
     scribble(&daemon, "p1.img", 1 << 20);
-    for (flag, found, warns) in [(" --check", 1, true), ("", 1, false), ("", 0, false)] {
+    for (flag, found, warns) in
+        [(" --check", 1, true), ("", 1, true), (" --distrust p1", 1, false), ("", 0, false)]
+    {
         daemon.ok(&format!("raid scrub array{flag}"));
         assert_eq!(await_rest(&daemon)["scrub"]["mismatched"], found);
         assert_eq!(daemon.ok("status").contains("1 rows that disagree"), warns);

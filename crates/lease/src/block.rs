@@ -71,6 +71,11 @@ impl Block {
     }
 }
 
+/// Whether a sector is the start of a lease block, which is no data of anyone's.
+pub fn is_block(sector: &[u8]) -> bool {
+    matches!(Block::decode(sector), Ok(Some(_)))
+}
+
 /// Blocking I/O on a lease block, past this host's cache where other hosts may write it too.
 pub(crate) struct BlockIo {
     base: Arc<dyn Bdev>,

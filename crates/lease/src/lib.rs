@@ -41,6 +41,6 @@ mod shared;
 mod timing;
 
 pub use acquire::{Options, clear_fence};
-pub use block::BLOCK_BYTES;
+pub use block::{BLOCK_BYTES, is_block};
 pub use device::Leased;
 pub use error::Error;

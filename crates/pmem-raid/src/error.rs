@@ -108,6 +108,19 @@ pub enum Error {
     #[error("cannot {action} {member:?}: {cause}; check that device")]
     #[non_exhaustive]
     Member { action: &'static str, member: String, cause: IoError },
+    #[error("the array waits for members that it cannot do without, as {0}; try again later")]
+    Io(#[from] IoError),
+    #[error("that cannot settle a scrub: {0}")]
+    Trust(String),
+    #[error(
+        "the members that are there are older than this host last saw the array: {members}; bring \
+         back one that was in service last, or adopt these to give up the later writes"
+    )]
+    #[non_exhaustive]
+    Outdated { members: String },
+    #[error("{member:?} {cause}")]
+    #[non_exhaustive]
+    Lease { member: String, cause: lease::Error },
     #[error("the host refused the array a thread or memory: {0}")]
     Host(#[from] io::Error),
 }

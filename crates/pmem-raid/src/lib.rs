@@ -55,8 +55,10 @@ mod shared;
 #[cfg(test)]
 mod tests;
 
-pub use array::status::{Health, MemberState, MemberStatus, Progress, ScrubReport, Status, Task};
-pub use array::{Array, ArrayOptions, DirectMapping, Session};
+pub use array::status::{
+    Health, MemberState, MemberStatus, Mismatch, Progress, ScrubReport, Status, Task,
+};
+pub use array::{Array, ArrayOptions, DirectMapping, Session, Trust};
 pub use error::Error;
 pub use geometry::Level;
 #[doc(hidden)]

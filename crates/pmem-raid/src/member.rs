@@ -3,11 +3,12 @@
 use std::fs::File;
 use std::future::poll_fn;
 use std::os::fd::AsFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Poll;
 
 use bdev::{Bdev, Extent};
+use lease::Leased;
 
 use crate::Pmem;
 use crate::pmem::host;
@@ -81,6 +82,8 @@ impl Member {
             read_errors: 0.into(),
             repaired: 0.into(),
             is_doubtful: false.into(),
+            is_fenced: false.into(),
+            lease: Lease::default(),
             is_minded: false.into(),
             strays: 0.into(),
             quiet: Waiters::default(),
@@ -106,6 +109,9 @@ pub(crate) struct Device {
     connection: AtomicU64,
     /// Whether a replica may lack more than its backlog says.
     pub(crate) is_doubtful: AtomicBool,
+    /// Whether another writer or another disk was found, and has yet to be looked into.
+    pub(crate) is_fenced: AtomicBool,
+    pub(crate) lease: Lease,
     /// Whether the keeper has a task for it.
     pub(crate) is_minded: AtomicBool,
     /// Channels with requests that no one waits for, and that may yet take effect.
@@ -113,7 +119,43 @@ pub(crate) struct Device {
     pub(crate) quiet: Waiters,
 }
 
+/// A device's lease, while it has one.
+#[derive(Debug, Default)]
+pub(crate) struct Lease(Mutex<Option<Arc<Leased>>>);
+
+impl Lease {
+    fn lock(&self) -> MutexGuard<'_, Option<Arc<Leased>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn get(&self) -> Option<Arc<Leased>> {
+        self.lock().clone()
+    }
+
+    pub(crate) fn set(&self, lease: Arc<Leased>) {
+        *self.lock() = Some(lease);
+    }
+
+    pub(crate) fn take(&self) -> Option<Arc<Leased>> {
+        self.lock().take()
+    }
+}
+
+impl Drop for Lease {
+    /// The last to let go of a device may be a polling core, which must not wait for the release.
+    fn drop(&mut self) {
+        if let Some(lease) = self.take() {
+            drop(std::thread::Builder::new().name("raid-lease".into()).spawn(|| drop(lease)));
+        }
+    }
+}
+
 impl Device {
+    /// What requests go to: its lease, if it has one.
+    pub(crate) fn io(&self) -> Arc<dyn Bdev> {
+        self.lease.get().map_or_else(|| self.bdev.clone(), |lease| lease)
+    }
+
     pub(crate) fn size(&self) -> u64 {
         self.bdev.info().size()
     }

@@ -31,12 +31,15 @@ pub struct Quorum {
     pub(crate) members: usize,
     pub(crate) max_lag: Duration,
     pub(crate) timeout: Duration,
+    /// Whether the user has set the timeout.
+    pub(crate) has_timeout: bool,
 }
 
 impl Quorum {
     /// A quorum of this many members.
     pub fn new(members: usize) -> Self {
-        Self { members, max_lag: Duration::from_millis(10), timeout: Duration::from_secs(30) }
+        let (max_lag, timeout) = (Duration::from_millis(10), Duration::from_secs(30));
+        Self { members, max_lag, timeout, has_timeout: false }
     }
 
     /// How long a write that has its quorum waits for another member, before that is set aside:
@@ -45,9 +48,10 @@ impl Quorum {
         Self { max_lag: max_lag.min(LONGEST), ..self }
     }
 
-    /// How long a write waits for a quorum before it fails: 30 s by default, and at most an hour.
+    /// How long a write waits for a quorum before it gets [`IoError::TimedOut`](bdev::IoError): at
+    /// most an hour. By default it gets `Unavailable` after 30 s, and may then be submitted again.
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout: timeout.min(LONGEST), ..self }
+        Self { timeout: timeout.min(LONGEST), has_timeout: true, ..self }
     }
 
     /// Whether an array of this level with `count` members can have it.

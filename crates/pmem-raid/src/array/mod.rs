@@ -1,7 +1,9 @@
 //! The public face of an array.
 
+mod device;
 mod direct;
 mod options;
+mod scrub;
 mod session;
 pub(crate) mod status;
 
@@ -9,19 +11,17 @@ use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 use std::{fmt, io};
 
-use bdev::{Bdev, Channel, Info, Opening, checked};
+use bdev::Opening;
 use executor::{Core, Executor, PollMode};
 use futures_lite::future::block_on;
 
 pub use direct::DirectMapping;
 pub use options::ArrayOptions;
+pub use scrub::Trust;
 pub use session::Session;
 
-use crate::channel::ArrayChannel;
 use crate::desk::ports::Ports;
-use crate::format::table::{Scrub, ScrubMode};
-use crate::geometry::{ROW_BYTES, bit, each};
-use crate::keeper::check_redundant;
+use crate::geometry::{ROW_BYTES, bit};
 use crate::shared::{Addition, Listed, Shared, Standing, State};
 use crate::{Error, Level, Member, Quorum, Status};
 use status::state_of;
@@ -75,6 +75,9 @@ impl Array {
     pub fn erase(self) -> Result<(), Error> {
         let (shared, mut executor) = (self.shared.clone(), Executor::new(PollMode::Adaptive)?);
         drop(self);
+        let state = shared.state();
+        state.leasing.iter().for_each(|leasing| leasing.forget(&state.table));
+        drop(state);
         let local = executor.local().clone();
         executor.block_on(async move {
             let waker = std::future::poll_fn(|cx| cx.waker().clone().into()).await;
@@ -82,7 +85,7 @@ impl Array {
                 (Ports::new(&Opening::new(&local, &waker, 1)), shared.state().view.clone());
             for device in view.devices.iter().flatten() {
                 ports.set(0, Some(device));
-                ports.zero(0, 0, shared.geometry.payload(shared.geometry.lanes));
+                ports.zero(0, 0, shared.geometry.data_start);
                 let member = device.name.clone();
                 ports.finish().await.map_err(|cause| Error::Member {
                     action: "erase",
@@ -149,48 +152,24 @@ impl Array {
 
     /// Forgets a device that is not in service, and lets go of it.
     pub fn remove(&self, member: &str) -> Result<(), Error> {
+        self.detach(member)?;
+        self.shared.state().roster.retain(|listed| listed.name != member);
+        Ok(())
+    }
+
+    /// Lets go of a device that is not in service, and lists it as missing.
+    pub fn detach(&self, member: &str) -> Result<(), Error> {
         let mut state = self.shared.state();
         if matches!(find(&state, member)?.standing, Standing::Serving(_)) {
             return Err(Error::InService { member: member.into() });
         }
-        state.roster.retain(|listed| listed.name != member);
+        for listed in state.roster.iter_mut().filter(|listed| listed.name == member) {
+            (listed.standing, listed.device) = (Standing::Missing, None);
+            listed.note = "its bdev was closed".into();
+        }
         state.departures += 1;
         state.keeper.wake_by_ref();
         Ok(())
-    }
-
-    /// Starts reading and comparing everything, in the background and across restarts. What
-    /// cannot be read is written again. With `repair`, so is what disagrees: RAID 6 and three
-    /// mirrors find out who is wrong; otherwise the data is believed, or the first mirror.
-    pub fn scrub(&self, repair: bool) -> Result<(), Error> {
-        self.start_scrubbing(repair)?;
-        block_on(self.shared.commit())
-    }
-
-    pub(crate) fn start_scrubbing(&self, repair: bool) -> Result<(), Error> {
-        check_redundant(self.shared.geometry.level, "scrub")?;
-        let mut state = self.shared.state();
-        if state.table.in_service() != self.shared.geometry.all() {
-            return Err(Error::Degraded);
-        }
-        let mode = if repair { ScrubMode::Repair } else { ScrubMode::Check };
-        if state.table.scrub.mode != mode {
-            state.table.scrub = Scrub { mode, ..Scrub::default() };
-            self.shared.change(&mut state);
-        }
-        Ok(())
-    }
-
-    /// Ends a scrub early, if one is running.
-    pub fn stop_scrub(&self) -> Result<(), Error> {
-        let mut state = self.shared.state();
-        if !state.table.scrub.is_running() {
-            return Ok(());
-        }
-        state.table.scrub.mode = ScrubMode::Ended;
-        self.shared.change(&mut state);
-        drop(state);
-        block_on(self.shared.commit())
     }
 
     /// Changes the [`rebuild_rate`](ArrayOptions::rebuild_rate).
@@ -232,29 +211,6 @@ fn find<'a>(state: &'a State, name: &str) -> Result<&'a Listed, Error> {
             state.roster.iter().map(|listed| format!("{:?}", listed.name)).collect();
         Error::NoSuchMember { member: name.into(), members: names.join(", ") }
     })
-}
-
-impl Bdev for Array {
-    fn info(&self) -> Info {
-        self.shared.info
-    }
-
-    fn is_near(&self, node: u32) -> bool {
-        let view = self.shared.state().view.clone();
-        let mut nodes =
-            each(view.readable).filter_map(|m| view.devices[m].as_ref()?.node).peekable();
-        nodes.peek().is_none() || nodes.any(|own| own == node)
-    }
-
-    fn is_remote(&self) -> bool {
-        let view = self.shared.state().view.clone();
-        !self.shared.geometry.survives_on(view.readable & view.local)
-    }
-
-    fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
-        let channel = ArrayChannel::new(&self.shared, self.keeper.clone(), opening)?;
-        Ok(checked(self.shared.info, opening, channel))
-    }
 }
 
 impl fmt::Debug for Array {

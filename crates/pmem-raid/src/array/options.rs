@@ -26,6 +26,8 @@ pub struct ArrayOptions {
     pub(crate) spares: Vec<Member>,
     pub(crate) quorum: Option<Quorum>,
     pub(crate) witness: Option<PathBuf>,
+    pub(crate) state_dir: Option<PathBuf>,
+    pub(crate) adopt: bool,
 }
 
 impl ArrayOptions {
@@ -42,6 +44,8 @@ impl ArrayOptions {
             spares: Vec::new(),
             quorum: None,
             witness: None,
+            state_dir: None,
+            adopt: false,
         }
     }
 
@@ -100,6 +104,19 @@ impl ArrayOptions {
     /// note that the local ones are current. With it, they start here without the remote ones.
     pub fn witness(self, path: impl Into<PathBuf>) -> Self {
         Self { witness: Some(path.into()), ..self }
+    }
+
+    /// A folder of this host's own, in which it notes how far it has seen the array get. With one,
+    /// a member that is older than that is never served, and each member has a [`lease`] that
+    /// keeps out other hosts.
+    pub fn state_dir(self, folder: impl Into<PathBuf>) -> Self {
+        Self { state_dir: Some(folder.into()), ..self }
+    }
+
+    /// Accepts older members if there are too few current ones, and another array if no member has
+    /// the [`id`](Self::id).
+    pub fn adopt(self, adopt: bool) -> Self {
+        Self { adopt, ..self }
     }
 
     /// Assembles the array that the members hold, in any order, and finishes what a crash left.

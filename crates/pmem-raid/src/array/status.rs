@@ -1,8 +1,11 @@
 //! An array at one moment.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
+
+use bdev::IoError;
 
 use crate::Level;
 use crate::format::table::{Condition, ScrubMode, Table};
@@ -40,8 +43,10 @@ worded! {
         Rebuilding = "rebuilding",
         /// Some slot has no device.
         Degraded = "degraded",
-        /// Too few replicas are current and in reach, so writes wait and then fail.
+        /// Too few replicas are current and in reach, so writes wait.
         BelowQuorum = "below-quorum",
+        /// Members that it cannot do without are full or out of reach, so some requests wait.
+        Waiting = "waiting",
         /// It has lost more than it can do without, and fails every request.
         Stopped = "stopped",
     }
@@ -58,7 +63,7 @@ worded! {
         Stale = "stale",
         /// A replica that no write waits for, and that is given what it has missed.
         Lagging = "lagging",
-        /// A replica that is out of reach or has failed a request, and is tried again and again.
+        /// It is out of reach, full, or a replica that has failed a request, and is tried again.
         Unreachable = "unreachable",
         /// It failed, or was failed, and stays out until it is added.
         Failed = "failed",
@@ -119,6 +124,35 @@ pub struct ScrubReport {
     pub unreadable: u64,
 }
 
+/// A range in which members disagree, and are not known to be right or wrong.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Mismatch {
+    /// The bytes of the array that take in all whose content is in doubt.
+    pub bytes: Range<u64>,
+    /// The bytes of each member.
+    pub member_bytes: Range<u64>,
+    /// The slots of the members that protect one another there.
+    pub slots: Range<usize>,
+}
+
+impl Mismatch {
+    fn all(table: &Table) -> Vec<Self> {
+        let (geometry, mut ranges) = (&table.geometry, table.guessed.clone());
+        ranges.merge(&table.scrub.disputed);
+        let on_member = |row| geometry.data_start + row * ROW_BYTES;
+        let mismatch = |(group, rows): (usize, Range<u64>)| {
+            let last = geometry.array_offset(group, geometry.needed() - 1, rows.end - 1);
+            Self {
+                bytes: geometry.array_offset(group, 0, rows.start)..last + ROW_BYTES,
+                member_bytes: on_member(rows.start)..on_member(rows.end),
+                slots: group * geometry.width()..(group + 1) * geometry.width(),
+            }
+        };
+        ranges.iter().map(mismatch).collect()
+    }
+}
+
 /// One device of an array.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -153,6 +187,10 @@ pub struct Status {
     pub health: Health,
     /// Why it has stopped, if it has.
     pub problem: Option<String>,
+    /// The transient error that it is [waiting](Health::Waiting) out.
+    pub waits_for: Option<IoError>,
+    /// What every flush gets, since writes were lost.
+    pub flush_failure: Option<IoError>,
     /// How many members it was created with.
     pub slots: usize,
     /// How many are active.
@@ -167,6 +205,9 @@ pub struct Status {
     pub progress: Option<Progress>,
     /// The last scrub, if there has been one.
     pub scrub: Option<ScrubReport>,
+    /// What the last scrub, or a rebuild, has left in disagreement. Of more than 32 ranges, the
+    /// nearest are joined.
+    pub mismatches: Vec<Mismatch>,
     /// The bytes of a member that rebuilds have copied since it was opened.
     pub rebuilt: u64,
     /// Transfers between a core and a member on the same NUMA node, since it was opened.
@@ -226,11 +267,15 @@ impl Status {
             health: match () {
                 () if state.stopped.is_some() => Health::Stopped,
                 () if !state.has_quorum() => Health::BelowQuorum,
+                () if state.stall().is_some() => Health::Waiting,
                 () if table.in_service() != geometry.all() => Health::Degraded,
                 () if table.those(|c| c == Condition::Rebuilding) != 0 => Health::Rebuilding,
                 () => Health::Healthy,
             },
             problem: state.stopped.clone(),
+            waits_for: state.stall(),
+            flush_failure: state.flush_failure,
+            mismatches: Mismatch::all(&table),
             slots: geometry.members(),
             active: table.in_sync().count_ones() as usize,
             write_quorum: table.quorum,

@@ -55,8 +55,10 @@ impl Clerk {
                 (Ok(()), _) => self.write_to_mirrors().await,
                 (stopped, _) => stopped,
             };
-            // After `LOST` the array has stopped, and the next start finishes what is logged.
-            self.desk.hold.release();
+            match result {
+                Ok(()) | Err(AGAIN) => self.desk.hold.release(),
+                Err(_) => self.desk.hold.abandon(),
+            }
             self.conclude(job, result, gate);
             yield_now().await;
             self.work.borrow_mut().busy_clerks -= 1;
@@ -133,8 +135,12 @@ impl Clerk {
 
     /// With nothing written in this run, those that are there have all that a flush is owed.
     async fn flush(&mut self) -> Result<(), IoError> {
-        self.desk.flush_replicas(Stake::Writes).await;
-        if self.desk.viewer.view.is_dormant { Ok(()) } else { self.desk.settle().await }
+        let mut result = self.desk.flush_replicas(Stake::Writes).await;
+        if result.is_ok() && !self.desk.viewer.view.is_dormant {
+            result = self.desk.settle().await;
+        }
+        self.desk.viewer.refresh();
+        self.desk.viewer.view.flush_failure.map_or(result, Err)
     }
 
     async fn read(&mut self) -> Result<(), IoError> {
@@ -142,7 +148,7 @@ impl Clerk {
             let (line, home) = (self.desk.line_of(piece.id()), self.home(piece));
             self.desk.lines[line].need |= bit(home);
         }
-        self.desk.load().await;
+        self.desk.load().await?;
         for piece in &self.batch {
             let (line, work) = (self.desk.line_of(piece.id()), self.work.borrow());
             let (sheet, window) = (&self.desk.sheet, work.flights.window(piece.span));
@@ -151,7 +157,8 @@ impl Clerk {
                 data.write(window.at, &content[piece.range()])?;
             }
         }
-        self.desk.store(true).await;
+        // A repair that fails leaves a row as unreadable as it was.
+        let _ = self.desk.store(true).await;
         Ok(())
     }
 
@@ -173,7 +180,7 @@ impl Clerk {
             line.touched |= bit(home);
             line.replaced |= if piece.len() == ROW { bit(home) } else { 0 };
         }
-        self.desk.prepare_change().await;
+        self.desk.prepare_change().await?;
         self.take_data();
         self.desk.commit_change().await
     }

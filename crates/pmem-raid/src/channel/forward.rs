@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::task::{Poll, Waker};
+use std::time::{Duration, Instant};
 
 use bdev::{IoError, Op, Request};
 use slab::Slab;
@@ -10,10 +11,14 @@ use slab::Slab;
 use super::work::{BACKLOG, Span, Work};
 use crate::desk::ports::Ports;
 use crate::geometry::{bit, bytes, each};
-use crate::shared::{LOST, Viewer};
+use crate::shared::{Failures, LOST, Shared, Viewer};
 
 /// A request is passed on in parts of at most this many bytes.
 const MOST_BYTES: u64 = 2 << 20;
+
+/// The least time between a channel's stamps, and the tag of their requests.
+const STAMP_INTERVAL: Duration = Duration::from_millis(1);
+const NO_SPAN: u64 = u64::MAX;
 
 pub(super) struct Forwarder {
     pub(super) ports: Ports,
@@ -21,22 +26,50 @@ pub(super) struct Forwarder {
     spans: Slab<Span>,
     /// Each keeps the last byte of its flight until it may be acknowledged.
     flushes: VecDeque<Span>,
+    /// Without redundancy, a request waits for its member as long as that lets it.
+    is_redundant: bool,
+    /// There is none if the members have no leases.
+    next_stamp: Option<Instant>,
 }
 
 impl Forwarder {
-    pub(super) fn new(ports: Ports) -> Self {
-        Self { ports, spans: Slab::new(), flushes: VecDeque::new() }
+    pub(super) fn new(ports: Ports, shared: &Shared) -> Self {
+        let is_redundant = shared.geometry.level.is_redundant();
+        let next_stamp = shared.state().leasing.as_ref().map(|_| ports.now());
+        Self { ports, spans: Slab::new(), flushes: VecDeque::new(), is_redundant, next_stamp }
     }
 
     #[inline]
     pub(super) fn is_busy(&self) -> bool {
-        !(self.spans.is_empty() && self.flushes.is_empty())
+        self.ports.pending() > 0 || !self.flushes.is_empty()
     }
 
     fn request(&mut self, op: Op, offset: u64, span: Span, parent: &Request) -> Request {
         let mut request = self.ports.request(op, offset, self.spans.insert(span) as u64);
         request.set_durable(parent.is_durable());
+        request.set_failfast(self.is_redundant || parent.is_failfast());
         request
+    }
+
+    /// Tells the members' leases of writes that go straight to the mappings. An empty write is
+    /// enough for a lease to raise its counter.
+    #[inline]
+    pub(super) fn stamp(&mut self, viewer: &Viewer) {
+        if self.next_stamp.is_some_and(|next| self.ports.now() >= next) {
+            self.submit_stamps(viewer);
+        }
+    }
+
+    #[cold]
+    fn submit_stamps(&mut self, viewer: &Viewer) {
+        self.next_stamp = Some(self.ports.now() + STAMP_INTERVAL);
+        self.ports.follow(&viewer.view);
+        for member in each(viewer.view.writable) {
+            let op = Op::WriteZeroes { len: 0, unmap: false };
+            let mut request = self.ports.request(op, viewer.shared.geometry.data_start, NO_SPAN);
+            request.set_durable(true);
+            self.ports.submit(member, request);
+        }
     }
 
     /// Gives each member its share of a flush, a discard or a write of zeros, in one request.
@@ -101,20 +134,18 @@ impl Forwarder {
         self.start(work, viewer);
         let (shared, before) = (&viewer.shared, self.spans.len());
         self.ports.poll(|outcome| {
-            let span = self.spans.remove(bytes(outcome.tag));
+            let Some(span) = self.spans.try_remove(bytes(outcome.tag)) else { return };
             let Err(error) = outcome.result else { return work.flights.finish(span, Ok(())) };
-            match (work.flights.request(span).op(), shared.geometry.level.is_redundant()) {
-                (Op::Read, true) => work.hard_reads.push(span),
-                (Op::Flush, true) => {
-                    shared.fail(outcome.device, &format!("a flush failed: {error}"));
-                    work.flights.finish(span, Ok(()));
+            match outcome.op {
+                Op::Read if self.is_redundant => work.hard_reads.push(span),
+                op if op == Op::Flush || matches!(error, IoError::WritesLost | IoError::Fenced) => {
+                    let mut failures = Failures::new(shared, "a flush");
+                    failures.add(&outcome, error);
+                    let resolved = failures.resolve();
+                    work.flights
+                        .finish(span, if self.is_redundant { resolved } else { Err(error) });
                 }
-                (op, _) => {
-                    if op == Op::Flush {
-                        shared.flush_failure.get_or_init(|| error);
-                    }
-                    work.flights.finish(span, Err(error));
-                }
+                _ => work.flights.finish(span, Err(error)),
             }
         });
         if self.spans.len() < before && !work.forwarded.is_empty() {
@@ -133,8 +164,8 @@ impl Forwarder {
 /// A member that missed a flush must be known to be out before the flush is acknowledged.
 fn verdict(viewer: &mut Viewer, waker: &Waker) -> Poll<Result<(), IoError>> {
     viewer.refresh();
-    match viewer.shared.flush_failure.get() {
-        Some(&error) => Poll::Ready(Err(error)),
+    match viewer.view.flush_failure {
+        Some(error) => Poll::Ready(Err(error)),
         None if viewer.view.is_dormant => Poll::Ready(Ok(())),
         None => viewer.poll_settled(&[], 0, waker),
     }

@@ -17,12 +17,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use bdev::{Channel, Op, Opening, Request};
+use bdev::{Channel, IoError, Op, Opening, Request};
 
 use crate::desk::Desk;
 use crate::desk::ports::Ports;
 use crate::pmem::host;
-use crate::shared::{LOST, Post, Shared, Viewer};
+use crate::shared::{Post, Shared, Viewer};
 use clerk::{Clerk, Duty};
 use forward::Forwarder;
 use fused::Fused;
@@ -78,13 +78,13 @@ impl ArrayChannel {
         };
         let mut clerks: Vec<Pin<Box<dyn Future<Output = ()>>>> = Vec::new();
         for &duty in (0..CLERKS.min(opening.depth())).flat_map(|_| duties) {
-            let desk = Desk::new(&viewer, ports.sibling(), shared.geometry.lane_rows)?;
+            let desk = Desk::new(&viewer, ports.sibling(), shared.geometry.transaction_rows())?;
             clerks.push(Box::pin(Clerk::new(desk, &work, duty).serve()));
         }
         Ok(Self {
             clerks,
             usher: shared.replicas.as_ref().map(|_| Usher::new(shared, ports.new_timer())),
-            forwarder: Forwarder::new(ports),
+            forwarder: Forwarder::new(ports, shared),
             fused: Fused::new(&viewer)?,
             work,
             gate: viewer.view.gate,
@@ -118,15 +118,14 @@ impl ArrayChannel {
         }
         match settled {
             Poll::Pending => {}
-            Poll::Ready(Err(_)) => {
-                work.writes.queue.drain(..).for_each(|span| work.flights.finish(span, Err(LOST)));
-            }
+            Poll::Ready(Err(error)) => work.writes.fail_all(&mut work.flights, error),
             _ if !fuses && shared.guards_writes() => {
                 work.hard_writes.queue.extend(work.writes.queue.drain(..));
             }
             _ if !fuses => work.forwarded.queue.extend(work.writes.queue.drain(..)),
             _ if work.is_backlogged() => {}
             _ => {
+                self.forwarder.stamp(&self.viewer);
                 let progressed = if shared.guards_writes() {
                     self.fused.write(work, &mut self.viewer, &self.waker)
                 } else {
@@ -135,9 +134,34 @@ impl ArrayChannel {
                 };
                 if progressed && !work.writes.is_empty() {
                     self.waker.wake_by_ref();
+                } else if let Some(error) = self.viewer.view.stall {
+                    work.writes.fail_all(&mut work.flights, error);
+                    self.fused.rest();
                 }
             }
         }
+    }
+
+    fn poll_clerks(&mut self) {
+        for clerk in &mut self.clerks {
+            let _ = clerk.as_mut().poll(&mut Context::from_waker(&self.waker));
+        }
+    }
+
+    /// Fails what no clerk can take, if that may be for rows or lanes which the keeper holds until
+    /// a transient error has passed.
+    #[cold]
+    fn fail_blocked(&mut self, error: IoError) {
+        {
+            let work = &mut *self.work.borrow_mut();
+            if work.busy_clerks > 0 {
+                return;
+            }
+            work.hard_reads.fail_all(&mut work.flights, error);
+            work.hard_writes.fail_all(&mut work.flights, error);
+        }
+        // They let go of the lanes that they had claimed for those.
+        self.poll_clerks();
     }
 }
 
@@ -183,8 +207,9 @@ impl Channel for ArrayChannel {
         }
         if has_changed || work.busy_clerks > 0 || work.has_hard_work() {
             drop(work);
-            for clerk in &mut self.clerks {
-                let _ = clerk.as_mut().poll(&mut Context::from_waker(&self.waker));
+            self.poll_clerks();
+            if let Some(error) = self.viewer.view.stall {
+                self.fail_blocked(error);
             }
             work = cell.borrow_mut();
         }

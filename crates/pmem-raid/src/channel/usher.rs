@@ -1,4 +1,5 @@
-//! Requests to replicas that wait for a quorum, and fail when they have waited long enough.
+//! Requests to replicas that wait for a quorum, and get a transient error when they have waited long
+//! enough.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,8 +10,6 @@ use bdev::IoError;
 use super::work::{Span, Work};
 use crate::clock::{Timer, now};
 use crate::shared::{Shared, View};
-
-const NO_QUORUM: IoError = IoError::Os(libc::ETIMEDOUT);
 
 pub(super) struct Usher {
     shared: Arc<Shared>,
@@ -52,10 +51,15 @@ impl Usher {
         for spans in queues.into_iter().flatten() {
             spans.queue.retain(|&span| {
                 let deadline = self.arrivals[span.flight] + quorum.timeout;
-                let waits = now < deadline && !is_hurried;
+                let (is_due, is_failfast) = (now >= deadline, flights.request(span).is_failfast());
+                let waits = !(is_due || is_hurried || is_failfast && !quorum.has_timeout);
+                let error = match is_due && quorum.has_timeout {
+                    true => IoError::TimedOut,
+                    false => IoError::Unavailable,
+                };
                 match waits {
                     true => next = Some(next.map_or(deadline, |next| next.min(deadline))),
-                    false => flights.finish(span, Err(NO_QUORUM)),
+                    false => flights.finish(span, Err(error)),
                 }
                 waits
             });

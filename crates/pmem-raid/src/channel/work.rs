@@ -73,6 +73,10 @@ impl Spans {
         self.queue.push_back(span);
     }
 
+    pub(super) fn fail_all(&mut self, flights: &mut Flights, error: IoError) {
+        self.queue.drain(..).for_each(|span| flights.finish(span, Err(error)));
+    }
+
     /// Takes the next piece, which ends where `unit`, a power of two, divides the array.
     #[inline]
     pub(super) fn carve(&mut self, geometry: &Geometry, unit: u64) -> Option<Piece> {
@@ -194,7 +198,8 @@ impl Flights {
     #[inline]
     pub(super) fn finish(&mut self, span: Span, result: Result<(), IoError>) {
         let (request, left) = &mut self.flights[span.flight];
-        if result.is_err() {
+        // A transient error must not hide one that another part of the request has met.
+        if result.is_err() && !request.result().is_err_and(|earlier| !earlier.is_transient()) {
             request.set_result(result);
         }
         *left -= span.len;

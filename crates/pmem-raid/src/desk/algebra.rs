@@ -5,8 +5,8 @@ use crate::geometry::{MOST_MEMBERS, Mask, ROW, Roles, bit, each};
 use crate::kernels::{Kernels, field};
 
 /// One row of a parity array, with two spare blocks.
-struct Row<'a> {
-    roles: Roles,
+pub(super) struct Row<'a> {
+    pub(super) roles: Roles,
     members: [&'a mut [u8]; MOST_MEMBERS],
     spare: [&'a mut [u8]; 2],
 }
@@ -41,7 +41,7 @@ impl<'a> Row<'a> {
         }
     }
 
-    fn renew_parity(&mut self, members: Mask) {
+    pub(super) fn renew_parity(&mut self, members: Mask) {
         if members & self.roles.parity_mask() != 0 {
             self.compute();
         }
@@ -51,7 +51,7 @@ impl<'a> Row<'a> {
     }
 
     /// Works out the blocks of `missing`, which are no more than there are parities.
-    fn solve(&mut self, missing: Mask) {
+    pub(super) fn solve(&mut self, missing: Mask) {
         let (roles, kernels) = (self.roles, Kernels::best());
         let data = missing & !roles.parity_mask();
         each(data).for_each(|member| self.members[member].fill(0));
@@ -80,6 +80,22 @@ impl<'a> Row<'a> {
         self.renew_parity(missing);
     }
 
+    /// The members whose parity is not that of the data.
+    pub(super) fn wrong_parities(&mut self) -> Mask {
+        self.compute_syndromes();
+        let differs = (0..self.roles.parities).filter(|&nth| *self.spare[nth] != [0; ROW]);
+        differs.map(|nth| bit(self.roles.parity(nth))).sum()
+    }
+
+    /// In RAID 6, the one member whose damage would explain the syndromes, if there is one.
+    pub(super) fn locate_damage(&mut self) -> Option<Mask> {
+        match self.wrong_parities() {
+            _ if self.roles.parities < 2 => None,
+            wrong if wrong.count_ones() == 1 => Some(wrong),
+            _ => self.culprit().map(|unit| bit(self.roles.data(unit))),
+        }
+    }
+
     /// The one data unit whose damage would explain both syndromes, if there is one.
     fn culprit(&self) -> Option<usize> {
         let [p, q] = &self.spare;
@@ -91,7 +107,7 @@ impl<'a> Row<'a> {
 }
 
 impl Desk {
-    fn row(&mut self, line: usize) -> Row<'_> {
+    pub(super) fn row(&mut self, line: usize) -> Row<'_> {
         let roles = self.geometry().roles(self.lines[line].id.row);
         Row::new(&mut self.sheet, line, roles)
     }
@@ -113,8 +129,8 @@ impl Desk {
         need & missing == 0 || solvable
     }
 
-    fn adopt_copy(&mut self, member: usize, line: usize) {
-        let (from, to) = (self.sheet.at(member % self.sheet.width, line), self.sheet.at(0, line));
+    pub(super) fn adopt_copy(&mut self, member: usize, line: usize) {
+        let (from, to) = (self.sheet.copy(member, line), self.sheet.at(0, line));
         if from != to {
             self.sheet.buffer.copy_within(from, to.start);
         }
@@ -135,45 +151,5 @@ impl Desk {
 
     pub(super) fn renew_parity(&mut self, line: usize) {
         self.row(line).renew_parity(Mask::MAX);
-    }
-
-    /// Makes a wholly loaded line agree with itself, and returns the members that did not. Where
-    /// the redundancy can say who is wrong, and `judge` allows it, that one is put right.
-    /// Otherwise the data is believed, or the first mirror.
-    pub(super) fn reconcile(&mut self, line: usize, judge: bool) -> Mask {
-        let read = self.lines[line].read;
-        if !self.sheet.is_parity {
-            let Some(first) = each(read).next() else { return 0 };
-            let sheet = &self.sheet;
-            let copy = |member: usize| &sheet.buffer[sheet.at(member % sheet.width, line)];
-            let dissent = |from: usize| -> Mask {
-                each(read).filter(|&m| m != from && copy(m) != copy(from)).map(bit).sum()
-            };
-            let mut best = (first, dissent(first));
-            for other in each(best.1) {
-                let theirs = dissent(other);
-                if theirs.count_ones() < best.1.count_ones() {
-                    best = (other, theirs);
-                }
-            }
-            self.adopt_copy(best.0, line);
-            return best.1;
-        }
-        let is_complete = read == self.geometry().all();
-        let mut row = self.row(line);
-        row.compute_syndromes();
-        let differs = (0..row.roles.parities).filter(|&nth| *row.spare[nth] != [0; ROW]);
-        let wrong: Mask = differs.map(|nth| bit(row.roles.parity(nth))).sum();
-        if judge
-            && is_complete
-            && wrong.count_ones() == 2
-            && let Some(unit) = row.culprit()
-        {
-            let member = row.roles.data(unit);
-            Kernels::best().add_multiple(row.members[member], row.spare[0], 1);
-            return bit(member);
-        }
-        row.renew_parity(wrong);
-        wrong
     }
 }

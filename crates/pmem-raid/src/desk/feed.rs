@@ -13,15 +13,15 @@ impl Desk {
         for id in rows.iter().map(|&row| RowId { group: 0, row }) {
             self.lines.push(Line { need: self.best_copy(id), ..Line::new(id) });
         }
-        self.load().await;
-        if self.lines.iter().any(|line| line.is_lost || line.read == 0) {
+        if self.load().await.is_err()
+            || self.lines.iter().any(|line| line.is_lost || line.read == 0)
+        {
             return false;
         }
         // What could not be read is not written again, since that takes the lock.
         self.lines.iter_mut().for_each(|line| line.write = bit(slot));
         self.alive |= bit(slot);
         self.store_as_hole(slot);
-        self.store(false).await;
-        self.alive & bit(slot) != 0
+        self.store(false).await.is_ok() && self.alive & bit(slot) != 0
     }
 }

@@ -25,7 +25,7 @@ impl Desk {
             line.write = self.shared.geometry.group(line.id.group);
         }
         self.hold.is_live = true;
-        self.store(durable).await;
+        self.store(durable).await?;
         if self.shared.replicas.is_some() {
             let next = self.shared.locks.next_flush.load(SeqCst);
             let extents = &mut self.hold.lane_state().intents().extents;
@@ -62,7 +62,7 @@ impl Desk {
 
     async fn declare(&mut self) -> Result<(), IoError> {
         if !self.add_extents() {
-            self.flush().await;
+            self.flush().await?;
             self.settle().await?;
             self.hold.lane_state().intents().extents.drain(..MOST_EXTENTS / 2);
             self.hold.lane_state().logged_under.store(0, Relaxed);
@@ -84,7 +84,7 @@ impl Desk {
         for member in each(self.alive) {
             self.ports.transfer(member, (Op::Write, header), &self.sheet.buffer, range.clone());
         }
-        self.complete("a write to its log").await;
+        self.complete("a write to its log").await?;
         self.settle().await?;
         self.hold.lane_state().intents().next ^= 1;
         self.hold.lane_state().logged_under.store(gate, Relaxed);

@@ -9,6 +9,7 @@ mod feed;
 mod intents;
 mod mend;
 pub(crate) mod ports;
+mod reconcile;
 mod redo;
 mod transfer;
 
@@ -76,6 +77,11 @@ impl Sheet {
     fn at(&self, column: usize, line: usize) -> Range<usize> {
         let start = (column * self.rows + line) * ROW;
         start..start + ROW
+    }
+
+    /// Where what is read from `member` goes.
+    fn copy(&self, member: usize, line: usize) -> Range<usize> {
+        self.at(member % self.width, line)
     }
 
     /// Where the content of `member` is once it is loaded, and is written from.

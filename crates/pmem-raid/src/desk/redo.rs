@@ -11,7 +11,7 @@ use crate::geometry::{Mask, ROW, ROW_BYTES, bit, each};
 
 impl Desk {
     /// Loads what it takes to change the touched members of each line.
-    pub(crate) async fn prepare_change(&mut self) {
+    pub(crate) async fn prepare_change(&mut self) -> Result<(), IoError> {
         let (readable, geometry) = (self.readable(), &self.shared.geometry);
         for line in &mut self.lines {
             line.need = line.touched & !line.replaced;
@@ -28,12 +28,13 @@ impl Desk {
                 line.need = if line.by_difference { difference } else { afresh };
             }
         }
-        self.load().await;
+        self.load().await?;
         for line in 0..self.lines.len() {
             if self.lines[line].by_difference {
                 self.toggle_in_parity(line);
             }
         }
+        Ok(())
     }
 
     /// Writes the lines, whose new data is in place, except those that are lost.
@@ -56,10 +57,10 @@ impl Desk {
         let peers = self.lines.iter().fold(0, |any, line| any | line.write) & self.alive;
         self.hold.is_live = true;
         each(peers).for_each(|member| self.log(member, peers));
-        self.complete("a write to its log").await;
+        self.complete("a write to its log").await?;
         self.settle().await?;
 
-        self.store(true).await;
+        self.store(true).await?;
         self.settle_rows().await?;
 
         let header = self.geometry().header(self.hold.lane(), 0);
@@ -69,7 +70,7 @@ impl Desk {
             self.sheet.buffer[range.clone()].fill(0);
             self.ports.transfer(member, (Op::Write, header), &self.sheet.buffer, range);
         }
-        self.complete("a write to its log").await;
+        self.complete("a write to its log").await?;
         self.settle().await
     }
 

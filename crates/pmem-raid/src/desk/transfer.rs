@@ -9,13 +9,21 @@ use super::buffer::Buffer;
 use super::ports::{Outcome, Ports, Stake};
 use super::{Desk, Line};
 use crate::geometry::{Mask, ROW, ROW_BYTES, bit, bytes, each};
-use crate::shared::is_outage;
+use crate::shared::{Failures, is_outage};
 
 /// A member is given up once this many of its rows could not be read.
 const MOST_READ_ERRORS: u64 = 1024;
 
 /// A tag is a range of lines, in two halves.
 const HALF: u32 = 32;
+
+/// Whether a read's error says nothing about its blocks. Writing them again would then mend nothing,
+/// and would fill a file that was cut short up with zeros.
+fn is_of_whole_device(error: IoError) -> bool {
+    error.is_transient()
+        || is_outage(error)
+        || matches!(error, IoError::Truncated | IoError::Fenced)
+}
 
 impl Ports {
     /// Submits a read or a write of a part of `buffer`. A write is durable.
@@ -69,7 +77,7 @@ impl Desk {
     fn submit_run(&mut self, member: usize, op: Op, lines: Range<usize>, durable: bool) {
         let (first, last) = (&self.lines[lines.start], &self.lines[lines.end - 1]);
         let start = match op {
-            Op::Read => self.sheet.at(member % self.sheet.width, lines.start).start,
+            Op::Read => self.sheet.copy(member, lines.start).start,
             _ => self.sheet.content(member, lines.start).start,
         };
         let range = start + first.range.start..start + (lines.len() - 1) * ROW + last.range.end;
@@ -95,22 +103,18 @@ impl Desk {
     }
 
     /// A run that fails is read again row by row, to lose no more than is bad.
-    async fn read(&mut self, pick: impl Fn(&Line) -> Mask) {
+    async fn read(&mut self, pick: impl Fn(&Line) -> Mask) -> Result<(), IoError> {
         self.submit_runs(Op::Read, false, pick);
         while self.ports.pending() > 0 {
             let Self { ports, lines, retries, shared, alive, viewer, .. } = self;
+            let mut failures = Failures::new(shared, "a read");
             let report = |outcome: Outcome<'_>| {
                 let run = bytes(outcome.tag >> HALF)..bytes(outcome.tag & ((1 << HALF) - 1));
                 let member = bit(outcome.member);
                 match outcome.result {
                     Ok(()) => lines[run].iter_mut().for_each(|line| line.read |= member),
-                    // A repair would fill such a file up with zeros.
-                    Err(error @ IoError::Truncated) => {
-                        shared.fail(outcome.device, &format!("a read failed: {error}"));
-                        *alive &= !member;
-                    }
-                    Err(error) if shared.replicas.is_some() && is_outage(error) => {
-                        shared.fail_request(outcome.device, "a read", error);
+                    Err(error) if is_of_whole_device(error) => {
+                        failures.add(&outcome, error);
                         *alive &= !member;
                     }
                     Err(_) if run.len() > 1 => retries.push((outcome.member, run)),
@@ -124,38 +128,44 @@ impl Desk {
                 }
             };
             let abandoned = ports.gather(viewer, Stake::Reads, report).await;
+            let resolved = failures.resolve();
             self.part_with(abandoned);
-            self.retries.retain(|(member, _)| self.alive & bit(*member) != 0);
+            self.retries.retain(|(member, _)| resolved.is_ok() && self.alive & bit(*member) != 0);
+            resolved?;
             while let Some((member, run)) = self.retries.pop() {
                 run.for_each(|line| self.submit_run(member, Op::Read, line..line + 1, false));
             }
         }
+        Ok(())
     }
 
     /// Gets what each line needs, from the rest of its row where it cannot be read. What could
     /// not be read is noted to be written again.
-    pub(crate) async fn load(&mut self) {
+    pub(crate) async fn load(&mut self) -> Result<(), IoError> {
         let readable = self.readable();
-        self.read(|line| line.need & readable).await;
+        self.read(|line| line.need & readable).await?;
         let (readable, group) = (self.readable(), self.geometry().group(0));
         let width = self.sheet.width;
         self.read(|line| {
             let rest = group << (line.id.group * width) & readable & !line.read & !line.bad;
             if line.need & !line.read == 0 { 0 } else { rest }
         })
-        .await;
+        .await?;
         for index in 0..self.lines.len() {
             let solved = self.solve(index);
+            // What is worked out from members that disagree is a guess, and must not last.
+            let repairs = solved && self.lines[index].bad != 0 && self.is_consistent(index);
             let line = &mut self.lines[index];
-            (line.is_lost, line.write) = (!solved, if solved { line.bad } else { 0 });
+            (line.is_lost, line.write) = (!solved, if repairs { line.bad } else { 0 });
         }
+        Ok(())
     }
 
     /// Writes what the lines have for members that are alive.
-    pub(crate) async fn store(&mut self, durable: bool) {
+    pub(crate) async fn store(&mut self, durable: bool) -> Result<(), IoError> {
         let alive = self.alive;
         self.submit_runs(Op::Write, durable, |line| line.write & alive);
-        self.complete("a write").await;
+        let stored = self.complete("a write").await;
         for line in &self.lines {
             self.shared
                 .replicas
@@ -165,6 +175,7 @@ impl Desk {
                 self.ports.device(member).map(|device| device.repaired.fetch_add(1, Relaxed));
             }
         }
+        stored
     }
 
     /// If all that `member` is to get is zeros, has that done in a way that takes no space.
@@ -180,22 +191,26 @@ impl Desk {
         }
     }
 
-    /// Waits for all that was submitted. A member that fails any of it is out.
-    pub(crate) async fn complete(&mut self, what: &str) {
+    /// Waits for all that was submitted. A member that fails any of it is out, or else this
+    /// returns its error.
+    pub(crate) async fn complete(&mut self, what: &str) -> Result<(), IoError> {
         let stake = if self.hold.rows().is_empty() { Stake::Nothing } else { Stake::Writes };
-        self.complete_with(what, stake).await;
+        self.complete_with(what, stake).await
     }
 
-    async fn complete_with(&mut self, what: &str, stake: Stake) {
+    async fn complete_with(&mut self, what: &str, stake: Stake) -> Result<(), IoError> {
         let Self { ports, shared, alive, viewer, .. } = self;
+        let mut failures = Failures::new(shared, what);
         let report = |outcome: Outcome<'_>| {
             if let Err(error) = outcome.result {
-                shared.fail_request(outcome.device, what, error);
+                failures.add(&outcome, error);
                 *alive &= !bit(outcome.member);
             }
         };
         let abandoned = ports.gather(viewer, stake, report).await;
+        let resolved = failures.resolve();
         self.part_with(abandoned);
+        resolved
     }
 
     fn part_with(&mut self, abandoned: Mask) {
@@ -208,19 +223,20 @@ impl Desk {
         }
     }
 
-    pub(crate) async fn flush(&mut self) {
+    pub(crate) async fn flush(&mut self) -> Result<(), IoError> {
         self.ports.flush(self.alive);
-        self.complete("a flush").await;
+        self.complete("a flush").await
     }
 
     /// Flushes all replicas, and notes that one which leaves has all that was written before.
-    pub(crate) async fn flush_replicas(&mut self, stake: Stake) {
+    pub(crate) async fn flush_replicas(&mut self, stake: Stake) -> Result<(), IoError> {
         let number = self.shared.locks.next_flush.fetch_add(1, SeqCst);
         self.follow();
         self.ports.flush(self.alive);
-        self.complete_with("a flush", stake).await;
+        self.complete_with("a flush", stake).await?;
         if self.viewer.view.writable & !self.alive == 0 {
             self.shared.locks.flushed.fetch_max(number, SeqCst);
         }
+        Ok(())
     }
 }

@@ -1,5 +1,7 @@
-//! What members store besides data. `docs/formats.md` specifies it.
+//! What members store besides data, and what a host stores of them. `docs/formats.md` specifies it.
 
+pub(crate) mod history;
+pub(crate) mod ranges;
 pub(crate) mod record;
 pub(crate) mod regions;
 pub(crate) mod superblock;

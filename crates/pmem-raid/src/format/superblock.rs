@@ -4,8 +4,9 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::checksum;
+use super::ranges::{MOST_RANGES, Ranges};
 use super::regions::Regions;
-use super::table::{Condition, Scrub, ScrubMode, Slot, Table};
+use super::table::{Condition, Ruling, Scrub, ScrubMode, Slot, Table};
 use crate::geometry::{Geometry, MOST_MEMBERS, ROW, bytes};
 use crate::{Level, Quorum};
 
@@ -54,7 +55,9 @@ struct Wire {
     scrub_unreadable: U64,
     quorum: U64,
     confirmed: U64,
-    reserved: [u8; 1880],
+    disputed: [WireRange; MOST_RANGES],
+    guessed: [WireRange; MOST_RANGES],
+    reserved: [u8; 344],
     slots: [WireSlot; MOST_MEMBERS],
     changed: [u8; ROW],
 }
@@ -74,6 +77,34 @@ struct WireSlot {
     reserved: U64,
 }
 
+/// A run of rows. One that is empty is unused.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct WireRange {
+    group: U64,
+    start: U64,
+    end: U64,
+}
+
+fn encode_ranges(ranges: &Ranges) -> [WireRange; MOST_RANGES] {
+    let mut ranges = ranges.iter();
+    std::array::from_fn(|_| {
+        let (group, rows) = ranges.next().unwrap_or_default();
+        WireRange { group: (group as u64).into(), start: rows.start.into(), end: rows.end.into() }
+    })
+}
+
+fn decode_ranges(wire: &[WireRange], geometry: &Geometry) -> Ranges {
+    let mut ranges = Ranges::default();
+    for WireRange { group, start, end } in wire {
+        let (group, rows) = (bytes(group.get()), start.get()..end.get().min(geometry.rows[0]));
+        if geometry.groups().contains(&group) && !rows.is_empty() {
+            ranges.add(group, rows);
+        }
+    }
+    ranges
+}
+
 /// A device's claim to be a member.
 #[derive(Clone, Debug)]
 pub(crate) struct Label {
@@ -81,6 +112,8 @@ pub(crate) struct Label {
     pub(crate) slot: usize,
     /// Which of the two copies this is. The next commit overwrites the other.
     pub(crate) copy: usize,
+    /// Whether this host has seen the device in a later state. That is not stored.
+    pub(crate) is_old: bool,
 }
 
 impl Label {
@@ -125,6 +158,8 @@ pub(crate) fn encode(table: &Table, member: usize, copy: &mut [u8]) {
         scrub_mismatched: scrub.mismatched.into(),
         scrub_corrected: scrub.corrected.into(),
         scrub_unreadable: scrub.unreadable.into(),
+        disputed: encode_ranges(&scrub.disputed),
+        guessed: encode_ranges(&table.guessed),
         changed: *table.changed.bits,
         ..Wire::new_zeroed()
     };
@@ -165,7 +200,7 @@ fn decode_copy(bytes: &[u8], copy: usize) -> Result<Label, Unlabelled> {
     }
     let table = table(wire).ok_or(Unlabelled::Damaged)?;
     let slot = table.slot_of(wire.member.get()).ok_or(Unlabelled::Damaged)?;
-    Ok(Label { table, slot, copy })
+    Ok(Label { table, slot, copy, is_old: false })
 }
 
 fn table(wire: &Wire) -> Option<Table> {
@@ -197,11 +232,14 @@ fn table(wire: &Wire) -> Option<Table> {
         synced: row(wire.synced)?,
         scrub: Scrub {
             mode: modes.into_iter().find(|&mode| mode as u64 == wire.scrub_mode.get())?,
+            ruling: Ruling::None,
+            disputed: decode_ranges(&wire.disputed, &geometry),
             cursor: row(wire.scrub_cursor)?,
             mismatched: count(wire.scrub_mismatched)?,
             corrected: count(wire.scrub_corrected)?,
             unreadable: count(wire.scrub_unreadable)?,
         },
+        guessed: decode_ranges(&wire.guessed, &geometry),
         changed: (changed.shift == Regions::new(rows).shift).then_some(changed)?,
         geometry,
     })

@@ -6,6 +6,7 @@ use std::ops::Range;
 use bdev::BlockSize;
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use super::ranges::Ranges;
 use super::regions::Regions;
 use crate::geometry::{Geometry, Mask, bit};
 
@@ -53,9 +54,26 @@ pub(crate) enum ScrubMode {
     Ended = 3,
 }
 
+/// The operator's word on the rows in which the redundancy cannot prove who is wrong.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Ruling {
+    #[default]
+    None,
+    /// These mirrors are right.
+    Right(Mask),
+    /// These members are wrong.
+    Wrong(Mask),
+    /// The data is right, and the parity is wrong.
+    Data,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Scrub {
     pub(crate) mode: ScrubMode,
+    /// It is not stored, so a scrub goes on without it after a restart.
+    pub(crate) ruling: Ruling,
+    /// The rows that it has found to disagree, and has left so.
+    pub(crate) disputed: Ranges,
     pub(crate) cursor: u64,
     pub(crate) mismatched: u64,
     pub(crate) corrected: u64,
@@ -63,7 +81,7 @@ pub(crate) struct Scrub {
 }
 
 impl Scrub {
-    pub(crate) fn is_running(self) -> bool {
+    pub(crate) fn is_running(&self) -> bool {
         matches!(self.mode, ScrubMode::Check | ScrubMode::Repair)
     }
 }
@@ -80,6 +98,9 @@ pub(crate) struct Table {
     /// From this row on, only rows that were written have their redundancy right.
     pub(crate) synced: u64,
     pub(crate) scrub: Scrub,
+    /// Rows that were rebuilt from members that disagreed. The rebuilt member only repeats what it
+    /// was given there, so it proves nothing.
+    pub(crate) guessed: Ranges,
     pub(crate) changed: Regions,
     /// For replicas, how many must be in sync for a write to be acknowledged.
     pub(crate) quorum: Option<usize>,

@@ -99,7 +99,7 @@ impl Geometry {
         self.level.check_members(self.members()).is_ok()
             && is_stripe(self.stripe)
             && (1..=MOST_LANES).contains(&self.lanes)
-            && (1..=MOST_LANE_ROWS).contains(&self.lane_rows)
+            && (2..=MOST_LANE_ROWS).contains(&self.lane_rows)
             && (self.payload(self.lanes)..MOST_BYTES).contains(&self.data_start)
             && self.data_start.is_multiple_of(ROW_BYTES)
             && self.rows.iter().all(fits)
@@ -212,6 +212,18 @@ impl Geometry {
         offset / round * self.stripe + last
     }
 
+    /// The bytes of `member` that hold or protect a range of the array, and at most two stripes more.
+    pub(crate) fn cover(&self, member: usize, range: Range<u64>) -> Range<u64> {
+        let (start, end) = (range.start.min(self.capacity()), range.end.min(self.capacity()));
+        let round = self.stripe * (self.groups().len() * self.needed()) as u64;
+        let (start, end) = match self.level {
+            Level::Linear | Level::Raid0 => (self.share(member, start), self.share(member, end)),
+            _ if self.level == Level::Raid1 || start >= end => (start, end),
+            _ => (start / round * self.stripe, end.div_ceil(round) * self.stripe),
+        };
+        self.data_start + start..self.data_start + end
+    }
+
     /// The member to read `place` from: one of `readable`, and of `near` if possible.
     #[inline]
     pub(crate) fn source(&self, place: &Place, readable: Mask, near: Mask) -> Option<usize> {
@@ -235,6 +247,24 @@ impl Geometry {
     #[inline]
     pub(crate) fn header(&self, lane: usize, nth: usize) -> u64 {
         LOG_START + ((2 * lane + nth) * ROW) as u64
+    }
+
+    /// The member offset of the lease block. It is padding, or else the last row of the last lane.
+    pub(crate) fn lease(&self) -> u64 {
+        self.data_start - ROW_BYTES
+    }
+
+    /// The most rows that a transaction logs, so that none reaches the lease block.
+    #[inline]
+    pub(crate) fn transaction_rows(&self) -> usize {
+        self.lane_rows - usize::from(self.lease() < self.payload(self.lanes))
+    }
+
+    /// Where the first byte of a row is in the array, for one of its units of data.
+    pub(crate) fn array_offset(&self, group: usize, unit: usize, row: u64) -> u64 {
+        let (offset, across) = (row * ROW_BYTES, self.groups().len() * self.needed());
+        let chunk = offset / self.stripe * across as u64 + (group + unit) as u64;
+        chunk * self.stripe + offset % self.stripe
     }
 
     /// The member offset of a lane's payload.

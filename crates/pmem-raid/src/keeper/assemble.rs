@@ -1,8 +1,10 @@
-//! From a list of devices to a table and each device's standing. Only creation writes anything.
+//! From a list of devices to a table and each device's standing. Only creation writes any of
+//! that.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::claim::claim;
 use super::elect::{Verdict, distrust, elect, judge};
 use super::muster::{Found, muster};
 use super::{create, examine, join};
@@ -15,10 +17,14 @@ use crate::member::Device;
 use crate::shared::{Listed, Standing};
 use crate::{ArrayOptions, Error, Member};
 
+const MISSED: &str = "it has missed writes";
+
 pub(super) struct Assembled {
     pub(super) table: Table,
     pub(super) roster: Vec<Listed>,
     pub(super) is_new: bool,
+    /// The table as the members have it, unless they are older ones that were adopted.
+    pub(super) stored: Option<Table>,
 }
 
 pub(super) async fn assemble(
@@ -42,10 +48,12 @@ pub(super) async fn assemble(
         .map(|(name, label)| (name, label.table.array))
         .collect();
     if let Some((wanted, (member, held))) = options.id.zip(arrays.first()) {
-        if arrays.iter().all(|(_, id)| *id != wanted) {
+        if arrays.iter().any(|(_, id)| *id == wanted) {
+            return claim(ports, options, wanted, &found, members).await;
+        }
+        if !options.adopt {
             return Err(Error::Another { member: member.to_string(), held: *held, wanted });
         }
-        return existing(ports, options, wanted, &found, members).await;
     }
     let votes = |id: &u128| arrays.iter().filter(|(_, other)| other == id).count();
     let Some(id) = arrays.iter().map(|(_, id)| *id).max_by_key(votes) else {
@@ -63,7 +71,7 @@ pub(super) async fn assemble(
     {
         return Err(Error::Mixed { one: one.to_string(), other: other.to_string() });
     }
-    match existing(ports, options, id, &found, members).await {
+    match claim(ports, options, id, &found, members).await {
         Err(Error::Differs { .. } | Error::TooFew { .. } | Error::NotBlank { .. })
             if options.force
                 && !options.existing
@@ -80,10 +88,11 @@ fn is_same(a: &Listed, b: &Listed) -> bool {
     a.name == b.name || devices.is_some_and(|(a, b)| Arc::ptr_eq(&a.bdev, &b.bdev))
 }
 
-async fn existing(
+/// `floor` is the commit that the array is known to have reached.
+pub(super) async fn existing(
     ports: &mut Ports,
     options: &ArrayOptions,
-    id: u128,
+    (id, floor): (u128, Option<u64>),
     found: &Found,
     members: &[Member],
 ) -> Result<Assembled, Error> {
@@ -98,7 +107,20 @@ async fn existing(
     }
     let diverged =
         |one: &str, other: &str| Error::Diverged { one: one.into(), other: other.into() };
-    let best = elect(&labels).map_err(|(one, other)| diverged(names[one], names[other]))?;
+    if labels.is_empty() {
+        return Err(Error::Vanished);
+    }
+    // An old copy has a say only if all are old, and then only so that the error can name them.
+    let are_all_old = labels.iter().all(|label| label.is_old);
+    let (indices, current): (Vec<_>, Vec<_>) = labels
+        .iter()
+        .copied()
+        .enumerate()
+        .filter(|(_, label)| are_all_old || !label.is_old)
+        .unzip();
+    let best = elect(&current)
+        .map(|best| indices[best])
+        .map_err(|(one, other)| diverged(names[indices[one]], names[indices[other]]))?;
     let mut table = labels[best].table.clone();
     check_shape(&table, options, members.len())?;
 
@@ -128,14 +150,28 @@ async fn existing(
             table.dismiss(member, Condition::Missing);
         }
     }
-    if !table.geometry.survives_on(table.in_sync()) {
-        return Err(Error::TooFew { level: options.level, members: describe(&roster, &table) });
-    }
     let elected = &labels[best].table;
-    let is_current =
-        |label: &&&Label| matches!(judge(elected, label), Verdict::InService | Verdict::Behind);
-    let present = labels.iter().filter(is_current).map(|label| bit(label.slot)).sum();
-    let mut assembled = Assembled { table, roster, is_new: false };
+    if floor.is_some_and(|floor| elected.commit < floor) {
+        for listed in roster.iter_mut().filter(|it| matches!(it.standing, Standing::Serving(_))) {
+            (listed.standing, listed.note) = (Standing::Returning(0), MISSED.into());
+        }
+        return Err(Error::Outdated { members: describe(&roster, &table) });
+    }
+    if !table.geometry.survives_on(table.in_sync()) {
+        let members = describe(&roster, &table);
+        return Err(match labels.iter().any(|label| label.is_old) {
+            true => Error::Outdated { members },
+            false => Error::TooFew { level: options.level, members },
+        });
+    }
+    let counts = |label: &&&Label| match judge(elected, label) {
+        Verdict::InService | Verdict::Behind => true,
+        // This host knows that the member which it is a copy of was not ahead of the others.
+        Verdict::OldCopy => floor.is_some(),
+        Verdict::Diverged | Verdict::Replaced => false,
+    };
+    let present = labels.iter().filter(counts).map(|label| bit(label.slot)).sum();
+    let mut assembled = Assembled { table, roster, is_new: false, stored: Some(elected.clone()) };
     assembled.check_replicas(options, members, (elected, present))?;
     assembled.adopt_replicas(options, &labels)?;
     Ok(assembled)
@@ -174,7 +210,7 @@ fn place(table: &mut Table, device: &Device, slot: usize, verdict: Verdict) -> (
     if let Err(why) = join::fits(table, device, slot) {
         return (Standing::Failed(Some(slot)), why);
     }
-    let mut note = "it has missed writes";
+    let mut note = MISSED;
     if verdict == Verdict::OldCopy {
         distrust(table, slot);
         note = "it is an old copy of the member";

@@ -65,7 +65,7 @@ impl CatchUp {
         }
         state.rejoining &= !bit(self.slot);
         state.keeper.wake_by_ref();
-        !self.device.is_doubtful.load(SeqCst)
+        !self.device.is_doubtful.load(SeqCst) && state.stall().is_none()
     }
 
     fn backlog(&self) -> &Backlog {
@@ -133,14 +133,14 @@ impl CatchUp {
                 self.timer.sleep(REST.min(probation.saturating_duration_since(start))).await;
             }
         }
-        self.flush().await;
+        self.flush().await?;
         self.check(away)
     }
 
-    async fn flush(&mut self) {
+    async fn flush(&mut self) -> Option<()> {
         self.desk.follow();
         self.desk.alive = bit(self.slot);
-        self.desk.flush().await;
+        self.desk.flush().await.ok()
     }
 
     async fn rejoin(&mut self) -> Option<()> {
@@ -149,17 +149,17 @@ impl CatchUp {
         // What its log has told is in the superblocks before that is cleared, and no one is still
         // writing to it from its last time in service.
         shared.commit().await.ok()?;
-        quiesce(&shared).await;
+        quiesce(&shared).await.ok()?;
         self.check(away)?;
         self.desk.follow();
         self.desk.ports.zero(slot, LOG_START, shared.geometry.payload(0) - LOG_START);
-        self.desk.complete("clearing its log").await;
+        self.desk.complete("clearing its log").await.ok()?;
         self.check(away)?;
         enlist(&shared, &self.device, away, (slot, None)).then_some(())?;
         self.desk.ports.visitor = None;
         shared.commit().await.ok()?;
         // Writes that left it out have then added to its backlog, and no later one does.
-        quiesce(&shared).await;
+        quiesce(&shared).await.ok()?;
         loop {
             let start = now();
             self.take(LOCKED_ROWS.min(self.desk.capacity()));
@@ -173,7 +173,7 @@ impl CatchUp {
         }
         self.desk.follow();
         self.desk.alive &= bit(slot);
-        self.desk.flush().await;
+        self.desk.flush().await.ok()?;
 
         let mut state = shared.state();
         let is_sound = !self.device.is_doubtful.load(SeqCst);

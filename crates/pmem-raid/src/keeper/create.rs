@@ -11,9 +11,10 @@ use bdev::Op;
 use super::assemble::Assembled;
 use super::examine::{self, Contents, THOROUGH, failed};
 use super::muster::Found;
-use super::{join, scribe};
+use super::{claim, join, leasing, scribe};
 use crate::desk::buffer::Buffer;
 use crate::desk::ports::Ports;
+use crate::format::ranges::Ranges;
 use crate::format::regions::Regions;
 use crate::format::superblock::SIZE;
 use crate::format::table::{Condition, Scrub, Slot, Table, random_id};
@@ -49,6 +50,11 @@ pub(super) async fn create(
         join::fits(&table, spare, 0).map_err(unfit)?;
     }
 
+    for (device, (_, label)) in devices.iter().zip(&found) {
+        if let Some(label) = label {
+            leasing::check_unused(device, &label.table).await?;
+        }
+    }
     let mut all_zeros = true;
     for (index, (device, (_, label))) in devices.iter().zip(&found).enumerate() {
         if label.as_ref().is_some_and(|label| label.table.commit == 0) {
@@ -82,11 +88,10 @@ pub(super) async fn create(
         };
         Listed { standing, ..listed }
     };
-    Ok(Assembled {
-        table,
-        roster: found.into_iter().enumerate().map(stand).collect(),
-        is_new: true,
-    })
+    let roster = found.into_iter().enumerate().map(stand).collect();
+    let assembled = Assembled { stored: Some(table.clone()), table, roster, is_new: true };
+    claim::claim_new(ports, options, &assembled).await?;
+    Ok(assembled)
 }
 
 fn plan(options: &ArrayOptions, devices: &[Arc<Device>]) -> Result<Table, Error> {
@@ -110,6 +115,7 @@ fn plan(options: &ArrayOptions, devices: &[Arc<Device>]) -> Result<Table, Error>
         slots: geometry.rows.iter().map(slot).collect::<Result<_, Error>>()?,
         synced: geometry.rows[0],
         scrub: Scrub::default(),
+        guessed: Ranges::default(),
         changed: Regions::new(geometry.rows[0]),
         geometry,
     })

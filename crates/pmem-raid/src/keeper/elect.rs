@@ -68,7 +68,7 @@ pub(super) fn judge(table: &Table, label: &Label) -> Verdict {
     let Some(slot) = table.slots.get(label.slot).filter(|slot| slot.id == label.id()) else {
         return Verdict::Replaced;
     };
-    if label.table.commit < slot.seen || label.table.geometry != table.geometry {
+    if label.is_old || label.table.commit < slot.seen || label.table.geometry != table.geometry {
         return Verdict::OldCopy;
     }
     if slot.condition.is_in_service() {

@@ -92,8 +92,15 @@ pub(super) async fn contents(
         let len = CHUNK.min(allocated_to.min(size) - offset);
         ports.transfer(0, (Op::Read, offset), &buffer, 0..bytes(len));
         ports.finish().await.map_err(failed("read", device))?;
-        let has_data = |sector: &[u8]| sector != [0; 512];
-        if let Some(sector) = buffer[..bytes(len)].chunks(512).position(has_data) {
+        let mut used =
+            buffer[..bytes(len)].chunks(512).enumerate().filter(|(_, it)| *it != [0; 512]);
+        // A spare has its lease before its superblock.
+        let data = used.find(|(_, sector)| {
+            let is_lease = !wipe && lease::is_block(sector);
+            verdict = if is_lease { Contents::Blank } else { verdict };
+            !is_lease
+        });
+        if let Some((sector, _)) = data {
             if !wipe {
                 return Ok(Contents::Data { at: offset + sector as u64 * 512 });
             }

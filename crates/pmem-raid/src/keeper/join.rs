@@ -6,11 +6,12 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::task::Poll;
 use std::time::Duration;
 
+use bdev::IoError;
 use futures_lite::future::or;
 
 use super::elect::{Verdict, distrust, judge};
 use super::examine::{self, THOROUGH};
-use super::recover;
+use super::{leasing, recover};
 use crate::desk::Desk;
 use crate::format::superblock::Label;
 use crate::format::table::{Condition, Table, random_id};
@@ -46,20 +47,24 @@ pub(super) fn fits(table: &Table, device: &Device, slot: usize) -> Result<(), St
     }
 }
 
-/// Waits until every transaction that is under way has ended.
-pub(super) async fn quiesce(shared: &Shared) {
+/// Waits until every transaction that is under way has ended, unless a transient error holds one.
+pub(super) async fn quiesce(shared: &Shared) -> Result<(), IoError> {
     let has_ended = shared.locks.under_way();
     poll_fn(|cx| {
         shared.waiters.add(cx.waker());
-        if has_ended() { Poll::Ready(()) } else { Poll::Pending }
+        match has_ended() {
+            true => Poll::Ready(Ok(())),
+            false => shared.state().orphan_stall.map_or(Poll::Pending, |error| Err(error).into()),
+        }
     })
-    .await;
+    .await
 }
 
 /// Lists a device, and gives it a slot if there is one for it.
 pub(super) async fn add(desk: &mut Desk, member: &Member, force: bool) -> Result<(), Error> {
     let (shared, name) = (desk.shared.clone(), member.name().to_owned());
     check_redundant(shared.geometry.level, "rebuild a member from")?;
+    shared.state().stall().map_or(Ok(()), Err)?;
     let unfit = |why| Error::Unfit { member: name.clone(), why };
     let device = member.device().map_err(unfit)?;
     check_writable(&device)?;
@@ -72,10 +77,13 @@ pub(super) async fn add(desk: &mut Desk, member: &Member, force: bool) -> Result
         Some(Listed { standing: Standing::Away(_), .. }) => return Ok(()),
         Some(Listed { standing: Standing::Serving(_), .. }) | None => {}
         Some(Listed { device: former, .. }) => {
-            if let Some(former) = former
-                && !has_come_to_rest(desk, &former).await
+            if let Some(former) = &former
+                && !has_come_to_rest(desk, former).await
             {
                 return Err(unfit("it has yet to answer earlier requests; try again".into()));
+            }
+            if let Some(former) = former {
+                leasing::release(&former, desk.ports.new_timer()).await;
             }
         }
     }
@@ -91,9 +99,12 @@ pub(super) async fn add(desk: &mut Desk, member: &Member, force: bool) -> Result
         return Err(Error::InService { member: name });
     }
 
+    // What it has lost is in the regions that were marked when it left.
+    device.bdev.clear_flush_failure();
     let mut ports = desk.ports.sibling();
     let array = shared.state().table.array;
-    let label = examine::label(&mut ports, &device).await?.ok().filter(|l| l.table.array == array);
+    let found = examine::label(&mut ports, &device).await?.ok();
+    let label = found.clone().filter(|label| label.table.array == array);
     let standing = match &label {
         Some(label) => own_standing(&mut shared.state(), &device, label, force)?,
         None if force => Standing::Spare { vetted: true },
@@ -103,6 +114,9 @@ pub(super) async fn add(desk: &mut Desk, member: &Member, force: bool) -> Result
         }
     };
     if matches!(standing, Standing::Spare { .. }) {
+        if let Some(found) = &found {
+            leasing::check_unused(&device, &found.table).await?;
+        }
         if shared.state().table.in_service() == shared.geometry.all() && (force || label.is_some())
         {
             // It has to wait, and must be blank to be a spare after a restart too.
@@ -144,7 +158,7 @@ async fn has_come_to_rest(desk: &Desk, device: &Device) -> bool {
 }
 
 /// The standing of a device that is added with a label of this array.
-fn own_standing(
+pub(super) fn own_standing(
     state: &mut State,
     device: &Device,
     label: &Label,
@@ -232,7 +246,13 @@ async fn join(
     let (shared, returns) = (desk.shared.clone(), standing == Standing::Returning(slot));
     // No live record may name the slot as a peer once its log is cleared.
     shared.commit().await?;
-    quiesce(&shared).await;
+    quiesce(&shared).await?;
+    let id = if returns { None } else { Some(random_id()?) };
+    // A channel that is open already would bypass the lease.
+    desk.ports.set(slot, None);
+    if !leasing::admit(&shared, &desk.ports, device, (slot, id)).await? {
+        return shared.commit().await;
+    }
     desk.ports.set(slot, Some(device));
     desk.alive = bit(slot);
     if returns {
@@ -243,17 +263,17 @@ async fn join(
     }
     let start = if returns { LOG_START } else { 0 };
     desk.ports.zero(slot, start, shared.geometry.payload(0) - start);
-    desk.complete("clearing its log").await;
-    let id = if returns { None } else { Some(random_id()?) };
+    desk.complete("clearing its log").await?;
     if !enlist(&shared, device, standing, (slot, id)) {
         return Ok(());
     }
     let work = if returns { "catches up" } else { "is rebuilt" };
     tracing::info!("array {:?}: {:?} {work} as member {slot}", shared.name, device.name);
-    shared.commit().await?;
-    // Writes that left it out have then marked what it lacks.
-    quiesce(&shared).await;
-    Ok(())
+    // Writes that left it out have then marked what it lacks, and its rebuild must not begin before.
+    let joined = async { shared.commit().await.and(quiesce(&shared).await.map_err(Error::Io)) };
+    joined.await.inspect_err(|error| {
+        shared.suspend(&mut shared.state(), device, &error.to_string());
+    })
 }
 
 /// Has a device written as `slot`, under a new id if one is given, unless its standing has changed
@@ -283,7 +303,9 @@ pub(super) fn enlist(
         entry.seen = next;
     }
     if let Some(id) = id {
-        (entry.id, entry.trusted) = (id, 0);
+        let former = std::mem::replace(&mut entry.id, id);
+        entry.trusted = 0;
+        state.leasing.iter().for_each(|leasing| leasing.forget_member(state.table.array, former));
     }
     state.vouched |= bit(slot);
     shared.change(&mut state);

@@ -7,11 +7,12 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::task::Poll;
 use std::time::Duration;
 
+use bdev::IoError;
 use futures_lite::future::or;
 
 use super::catch_up::CatchUp;
 use super::elect::{Verdict, distrust, judge};
-use super::{examine, join, recover, sweep_rows};
+use super::{examine, join, leasing, recover, sweep_rows};
 use crate::Error;
 use crate::clock::{Timer, now};
 use crate::desk::Desk;
@@ -64,14 +65,15 @@ async fn watch(shared: Arc<Shared>, ports: Ports) {
         timer.sleep(ROUND).await;
         let view = shared.state().view.clone();
         for device in view.devices.iter().flatten().filter(|device| !device.is_in_touch()) {
-            shared.lose(device, "its connection was lost", true);
+            shared.lose(device, "its connection was lost");
         }
         let is_idle = shared.replicas.as_ref().is_some_and(|it| it.writers.load(Relaxed) == 0);
         let mut is_due = false;
         shared.locks.each_unflushed(|_| is_due = is_idle && view.has_quorum && !view.is_stopped);
         drop(view);
         if is_due && let Ok(mut desk) = Desk::new(&Viewer::new(&shared, None), ports.sibling(), 1) {
-            desk.flush_replicas(Stake::Nothing).await;
+            // The next round tries again, and a loss of writes is kept for the next flush.
+            let _ = desk.flush_replicas(Stake::Nothing).await;
         }
     }
 }
@@ -128,6 +130,9 @@ impl Minder {
     /// Has the array go on if its last current member is back, with the data that it had.
     async fn recall(&mut self) {
         let label = match examine::label(&mut self.ports.sibling(), &self.device).await {
+            Err(Error::Member { cause: IoError::Fenced, .. }) => {
+                return self.shared.fence(&self.device);
+            }
             Err(Error::Member { .. }) => return self.rest(GLANCE).await,
             answer => answer.ok().and_then(Result::ok),
         };
@@ -166,6 +171,12 @@ impl Minder {
     async fn survey(&mut self, desk: &mut Desk) -> Option<usize> {
         let (shared, device) = (self.shared.clone(), self.device.clone());
         device.is_doubtful.fetch_or(device.has_reconnected(), SeqCst);
+        if device.is_doubtful.load(SeqCst) {
+            device.bdev.clear_flush_failure();
+        }
+        if device.is_fenced.load(SeqCst) {
+            leasing::release(&device, self.ports.new_timer()).await;
+        }
         let array = shared.state().table.array;
         let label = match examine::label(&mut self.ports.sibling(), &device).await {
             Ok(Ok(label)) if label.table.array == array => label,
@@ -173,6 +184,7 @@ impl Minder {
             Err(error) => return self.stand(Standing::Away, error.to_string()).and(None),
         };
         let slot = self.place(&label)?;
+        leasing::admit(&shared, &self.ports, &device, (slot, None)).await.ok()?.then_some(())?;
         if device.is_doubtful.swap(false, SeqCst) {
             if shared.state().vouched & bit(slot) == 0 {
                 // It may be the only one to know what it was in the middle of.

@@ -2,12 +2,16 @@
 
 use std::cell::Cell;
 use std::future::poll_fn;
+use std::mem::replace;
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use bdev::IoError;
 use futures_lite::future::or;
 
+use super::leasing::{self, side_by_side};
 use super::{examine, join};
 use crate::clock::now;
 use crate::desk::ports::Ports;
@@ -45,25 +49,15 @@ pub(super) async fn muster(
     let deadline = Cell::new(is_replicated.then_some(start + NEEDED));
     let muster = Muster { start, deadline, labels: 0.into(), is_enough: false.into() };
     let members = members.iter().chain(&options.spares);
-    let mut tasks: Vec<_> = members.map(|it| (Box::pin(muster.inspect(ports, it)), None)).collect();
-    poll_fn(|cx| {
-        let deadline = muster.deadline.get();
-        for (task, result) in tasks.iter_mut().filter(|(_, result)| result.is_none()) {
-            if let Poll::Ready(found) = task.as_mut().poll(cx) {
-                *result = Some(found);
-            }
-        }
+    let mut all = pin!(side_by_side(members.map(|member| muster.inspect(ports, member))));
+    let found = poll_fn(|cx| {
+        let (deadline, found) = (muster.deadline.get(), all.as_mut().poll(cx));
         if muster.deadline.get() != deadline {
             cx.waker().wake_by_ref();
         }
-        if tasks.iter().all(|(_, result)| result.is_some()) {
-            Poll::Ready(())
-        } else {
-            Poll::Pending
-        }
-    })
-    .await;
-    tasks.into_iter().filter_map(|(_, result)| result).collect()
+        found
+    });
+    found.await.into_iter().collect()
 }
 
 impl Muster {
@@ -114,12 +108,19 @@ impl Muster {
         ports: &mut Ports,
         device: &Arc<Device>,
     ) -> Option<Result<Option<Label>, Error>> {
+        let mut was_fenced = false;
         loop {
             match examine::label(ports, device).await {
                 Err(Error::Member { cause, .. })
                     if device.is_remote && is_outage(cause) && self.deadline.get().is_some() =>
                 {
                     ports.new_timer().sleep(RETRY).await;
+                }
+                // An earlier run of the array has left it so.
+                Err(Error::Member { cause: IoError::Fenced, .. })
+                    if !replace(&mut was_fenced, true) =>
+                {
+                    leasing::release(device, ports.new_timer()).await;
                 }
                 answer => return Some(answer.map(Result::ok)),
             }

@@ -1,10 +1,10 @@
-//! Finishing what the logs hold, after a crash or for a channel that was dropped.
+//! Finishing what the logs hold, after a crash or for a transaction that was cut short.
 
 use std::future::poll_fn;
 use std::ops::Range;
 use std::task::Poll;
 
-use bdev::Op;
+use bdev::{IoError, Op};
 
 use crate::Error;
 use crate::desk::buffer::Buffer;
@@ -12,7 +12,7 @@ use crate::desk::{Desk, Mending, Tally};
 use crate::format::record::{Entry, Kind, Record};
 use crate::geometry::{Mask, ROW, bit, each};
 use crate::kernels::{Kernels, field};
-use crate::shared::Shared;
+use crate::shared::{AGAIN, Hold, RETRY_INTERVAL, RowId, Shared};
 
 /// One member's part of a transaction.
 pub(super) struct Part {
@@ -25,44 +25,94 @@ pub(super) struct Part {
 /// Writes nothing if the logs are empty.
 pub(super) async fn recover(desk: &mut Desk) -> Result<(), Error> {
     desk.follow();
-    recover_lanes(desk, 0..desk.geometry().lanes).await?;
+    let recovered = recover_lanes(desk, 0..desk.geometry().lanes).await;
     let stopped = desk.shared.state().stopped.clone();
-    stopped.map_or(Ok(()), |cause| Err(Error::Stopped(cause)))
+    match stopped.map_or(recovered, |cause| Err(Error::Stopped(cause))) {
+        Err(Error::Io(IoError::NoSpace)) => defer(desk).await?,
+        recovered => recovered?,
+    }
+    desk.shared.state().kept_cache = 0;
+    Ok(())
 }
 
-/// Never ends.
+/// Makes orphans of the logged writes, so that the array can serve its other rows until there is
+/// space to finish those.
+async fn defer(desk: &mut Desk) -> Result<(), Error> {
+    desk.follow();
+    let parts = read_logs(desk, 0..desk.geometry().lanes).await?.unwrap_or_default();
+    if !desk.shared.replays_writes() || parts.iter().any(|it| it.record.kind == Kind::Intent) {
+        return Err(IoError::NoSpace.into());
+    }
+    for lane in 0..desk.geometry().lanes {
+        let mut hold = Hold::new(&desk.shared).preferring(lane);
+        for part in parts.iter().filter(|part| part.lane == lane) {
+            hold.is_live = hold.claim_lane();
+            let group = part.member / desk.geometry().width();
+            part.entries
+                .iter()
+                .for_each(|it| _ = hold.try_lock(RowId { group, row: it.rows().start }));
+        }
+        hold.abandon();
+    }
+    Ok(())
+}
+
+/// Never ends. An orphan that a transient error stops keeps its rows, and is tried again.
 pub(super) async fn finish_orphans(mut desk: Desk) {
-    let shared = desk.shared.clone();
+    let (shared, mut timer) = (desk.shared.clone(), desk.ports.new_timer());
     loop {
         let orphan = poll_fn(|_| {
             // The view that it holds would keep a device open that has left.
             desk.follow();
-            shared.state().orphans.pop().map_or(Poll::Pending, Poll::Ready)
+            let orphan = shared.state().orphans.pop_front();
+            if orphan.is_none() {
+                shared.set_stall(|state| &mut state.orphan_stall, None);
+            }
+            orphan.map_or(Poll::Pending, Poll::Ready)
         });
         let orphan = orphan.await;
         desk.hold.adopt(orphan);
         desk.follow();
-        let lane = desk.hold.lane();
-        if shared.replays_writes() {
-            if let Err(error) = recover_lanes(&mut desk, lane..lane + 1).await {
+        let finished = finish_orphan(&mut desk).await;
+        match finished {
+            // The next start finishes what is logged.
+            _ if shared.state().stopped.is_some() => {}
+            Ok(()) => {}
+            Err(Error::Io(error)) => {
+                desk.hold.is_live = true;
+                desk.hold.abandon();
+                shared.set_stall(|state| &mut state.orphan_stall, Some(error));
+                timer.sleep(RETRY_INTERVAL).await;
+            }
+            Err(error) => {
                 shared.stop(&mut shared.state(), format!("it could not finish a write: {error}"));
             }
-        } else if desk.mend(Mending::Resync, &mut Tally::default()).await.is_ok() {
-            if let Some(replicas) = &shared.replicas {
-                let missed = shared.geometry.all() & !desk.alive;
-                desk.hold.rows().iter().for_each(|id| replicas.miss(id.row, missed));
-            }
-            // Its error says that the array has stopped, or that no one was waiting for a quorum.
-            let _ = desk.settle_rows().await;
         }
         desk.hold.release();
+    }
+}
+
+async fn finish_orphan(desk: &mut Desk) -> Result<(), Error> {
+    let (shared, lane) = (desk.shared.clone(), desk.hold.lane());
+    if shared.replays_writes() {
+        return recover_lanes(desk, lane..lane + 1).await;
+    }
+    desk.mend(Mending::Resync, &mut Tally::default()).await?;
+    if let Some(replicas) = &shared.replicas {
+        let missed = shared.geometry.all() & !desk.alive;
+        desk.hold.rows().iter().for_each(|id| replicas.miss(id.row, missed));
+    }
+    match desk.settle_rows().await {
+        // No one is waiting for a quorum.
+        Err(AGAIN) => Ok(()),
+        settled => Ok(settled?),
     }
 }
 
 async fn recover_lanes(desk: &mut Desk, lanes: Range<usize>) -> Result<(), Error> {
     let Some(parts) = read_logs(desk, lanes.clone()).await? else { return Ok(()) };
     // After a kill, the records may be only in a cache.
-    desk.flush().await;
+    desk.flush().await?;
     mark_changed(&desk.shared, &parts);
     desk.shared.commit().await?;
     for (index, part) in parts.iter().enumerate() {
@@ -75,8 +125,9 @@ async fn recover_lanes(desk: &mut Desk, lanes: Range<usize>) -> Result<(), Error
         }
     }
     for (group, rows) in intended(&parts) {
-        // Its error says that the array has stopped, which the commit below reports.
-        let _ = desk.mend_range(group, rows, Mending::Resync, &mut Tally::default()).await;
+        let mended = desk.mend_range(group, rows, Mending::Resync, &mut Tally::default()).await;
+        // If the array has stopped, the commit below says why.
+        mended.or_else(|error| if desk.viewer.view.is_stopped { Ok(()) } else { Err(error) })?;
     }
     mark_changed(&desk.shared, &parts);
     clear_logs(desk, lanes).await
@@ -100,7 +151,7 @@ pub(super) async fn read_logs(
         let start = shared.geometry.header(lanes.start, 0);
         desk.ports.transfer(member, (Op::Read, start), &buffer, member * len..(member + 1) * len);
     }
-    desk.complete("reading its log").await;
+    desk.complete("reading its log").await?;
     let mut parts: Option<Vec<_>> = None;
     for member in each(worth_reading & desk.alive) {
         let headers = buffer[member * len..][..len].chunks(ROW).enumerate();
@@ -132,7 +183,7 @@ pub(super) async fn clear_logs(desk: &mut Desk, lanes: Range<usize>) -> Result<(
         desk.ports.zero(member, start, (lanes.len() * 2 * ROW) as u64);
     }
     let before = desk.alive;
-    desk.complete("clearing its log").await;
+    desk.complete("clearing its log").await?;
     if desk.alive == before { Ok(()) } else { desk.shared.commit().await }
 }
 
@@ -175,7 +226,7 @@ async fn replay(desk: &mut Desk, parts: &[&Part]) -> Result<(), Error> {
             desk.ports.transfer(part.member, from, &payloads.buffer, whole(index));
         }
     }
-    desk.complete("reading its log").await;
+    desk.complete("reading its log").await?;
     let is_intact = |&(index, part): &(usize, &&Part)| {
         part.record.kind == Kind::Partial
             || part.record.payload_checksum == crc32fast::hash(&payloads.buffer[whole(index)])
@@ -183,7 +234,8 @@ async fn replay(desk: &mut Desk, parts: &[&Part]) -> Result<(), Error> {
     let intact =
         parts.iter().enumerate().filter(is_intact).fold(0, |all, (_, p)| all | bit(p.member));
     // A member that failed just now must not be believed after another crash.
-    if desk.settle().await.is_err() || parts[0].record.peers & desk.alive & !intact != 0 {
+    desk.settle().await?;
+    if parts[0].record.peers & desk.alive & !intact != 0 {
         return Ok(());
     }
     for (index, part) in parts.iter().enumerate() {
@@ -202,11 +254,11 @@ async fn replay(desk: &mut Desk, parts: &[&Part]) -> Result<(), Error> {
                 desk.ports.transfer(part.member, (Op::Write, to), from, range);
             }
             if part.record.kind == Kind::Partial {
-                desk.complete("a write").await;
+                desk.complete("a write").await?;
             }
         }
     }
-    desk.complete("a write").await;
+    desk.complete("a write").await?;
     Ok(())
 }
 

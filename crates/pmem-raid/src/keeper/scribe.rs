@@ -4,15 +4,16 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bdev::Op;
+use bdev::{IoError, Op};
 
+use super::history::History;
 use super::witness::Witness;
 use crate::desk::buffer::Buffer;
 use crate::desk::ports::{Outcome, Ports, Stake};
 use crate::format::superblock::{self, SIZE};
 use crate::format::table::{RUN, Table};
 use crate::geometry::each;
-use crate::shared::{Shared, Viewer};
+use crate::shared::{Failures, RETRY_INTERVAL, Shared, Viewer};
 
 pub(super) struct Scribe {
     ports: Ports,
@@ -20,6 +21,7 @@ pub(super) struct Scribe {
     shared: Arc<Shared>,
     viewer: Viewer,
     witness: Witness,
+    history: History,
     is_first: bool,
     has_flushed: bool,
 }
@@ -35,12 +37,26 @@ pub(super) fn submit(ports: &mut Ports, buffer: &mut Buffer, table: &Table) {
 }
 
 impl Scribe {
-    pub(super) fn new(shared: &Arc<Shared>, ports: Ports, witness: Witness) -> io::Result<Self> {
+    pub(super) fn new(
+        shared: &Arc<Shared>,
+        ports: Ports,
+        witness: Witness,
+        history: History,
+    ) -> io::Result<Self> {
         let buffer = Buffer::new(shared.geometry.members() * SIZE)?;
         let (ports, viewer) =
             (ports.for_replicas(shared.replicas.is_some()), Viewer::new(shared, None));
         let shared = shared.clone();
-        Ok(Self { ports, buffer, shared, viewer, witness, is_first: true, has_flushed: false })
+        Ok(Self {
+            ports,
+            buffer,
+            shared,
+            viewer,
+            witness,
+            history,
+            is_first: true,
+            has_flushed: false,
+        })
     }
 
     /// Never ends.
@@ -53,16 +69,23 @@ impl Scribe {
                 is_due.then_some((state.asked, state.written < state.gate))
             });
             let (ticket, is_gate) = due.await;
+            if shared.state().is_contested {
+                self.stall(Some(IoError::Unavailable)).await;
+                continue;
+            }
             // Who is in service goes into both copies, so that losing one cannot undo it. That
             // also sets a member of this run apart from a copy made before it.
             if is_gate && self.commit().await.is_none() {
                 continue;
             }
             if let Some(table) = self.commit().await {
+                self.viewer.refresh();
+                let cache_epoch = shared.state().cache_epoch;
+                self.history.note(&table, &self.viewer.view, cache_epoch, is_gate);
                 let noted = self.witness.note(&table, self.viewer.view.local);
                 let mut state = shared.state();
                 if let Err(error) = noted {
-                    shared.stop(&mut state, format!("it cannot write its witness: {error}"));
+                    shared.stop(&mut state, format!("it cannot empty its witness: {error}"));
                 }
                 (state.written, state.changed) = (ticket, table.changed);
                 shared.publish(&mut state);
@@ -71,9 +94,9 @@ impl Scribe {
         }
     }
 
-    /// Returns what it wrote, unless a member failed.
+    /// Returns what it wrote, with who is known to have that, unless a member failed.
     async fn commit(&mut self) -> Option<Table> {
-        let table = {
+        let mut table = {
             let mut state = self.shared.state();
             let last = state.table.commit;
             state.table.commit = match (std::mem::take(&mut self.is_first), state.table.quorum) {
@@ -101,19 +124,23 @@ impl Scribe {
         for member in each(table.in_service()) {
             let slot = &mut state.table.slots[member];
             slot.seen = slot.seen.max(table.commit);
+            table.slots[member].seen = table.commit;
         }
         if table.quorum.is_some_and(|quorum| table.in_service().count_ones() as usize >= quorum) {
-            state.table.confirmed = table.commit;
+            (state.table.confirmed, table.confirmed) = (table.commit, table.commit);
         }
         Some(table)
     }
 
+    /// After a transient error of a member that stays, this pauses before the next attempt.
     async fn complete(&mut self, what: &str) -> Option<()> {
-        let mut succeeded = true;
+        let (mut succeeded, mut failures) = (true, Failures::new(&self.shared, what));
         let report = |outcome: Outcome<'_>| {
             if let Err(error) = outcome.result {
-                self.shared.fail_request(outcome.device, what, error);
+                failures.add(&outcome, error);
                 succeeded = false;
+                // The same copy is written again, since it may be torn.
+                outcome.device.next_copy.fetch_xor((outcome.op == Op::Write).into(), Relaxed);
             }
         };
         if self.ports.gather(&mut self.viewer, Stake::Writes, report).await != 0 {
@@ -122,6 +149,14 @@ impl Scribe {
                 self.shared.stop(&mut self.shared.state(), format!("it has no memory: {error}"));
             }
         }
+        self.stall(failures.resolve().err()).await;
         succeeded.then_some(())
+    }
+
+    async fn stall(&self, stall: Option<IoError>) {
+        self.shared.set_stall(|state| &mut state.commit_stall, stall);
+        if stall.is_some() {
+            self.ports.new_timer().sleep(RETRY_INTERVAL).await;
+        }
     }
 }

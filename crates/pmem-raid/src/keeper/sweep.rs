@@ -5,9 +5,10 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use crate::desk::{Desk, Mending, Tally};
+use crate::format::ranges::Ranges;
 use crate::format::table::{Condition, ScrubMode, Table};
 use crate::geometry::{ROW_BYTES, bit, each};
-use crate::shared::State;
+use crate::shared::{RETRY_INTERVAL, State};
 use crate::{Progress, Task};
 
 /// Progress is committed after this long, and this many times in all.
@@ -37,7 +38,7 @@ fn due(table: &Table) -> Option<(Mending, u64)> {
         _ if table.in_sync() != table.geometry.all() => None,
         _ if table.synced < table.geometry.rows[0] => Some((Mending::Resync, table.synced)),
         ScrubMode::Check => Some((Mending::Check, table.scrub.cursor)),
-        ScrubMode::Repair => Some((Mending::Repair, table.scrub.cursor)),
+        ScrubMode::Repair => Some((Mending::Repair(table.scrub.ruling), table.scrub.cursor)),
         ScrubMode::Off | ScrubMode::Ended => None,
     }
 }
@@ -61,7 +62,7 @@ pub(crate) fn progress(table: &Table) -> Option<Progress> {
         }
         Mending::Rebuild(_) => (Task::Rebuild, row),
         Mending::Resync => (Task::Sync, row),
-        Mending::Check | Mending::Repair => (Task::Scrub, row),
+        Mending::Check | Mending::Repair(_) => (Task::Scrub, row),
     };
     let (done, total) = (done * ROW_BYTES, (done + left) * ROW_BYTES);
     Some(Progress { task, done, total, time_left: None, problem: None })
@@ -110,9 +111,13 @@ impl Sweeper {
         let (run, geometry) = (self.0.as_mut()?, &shared.geometry);
         let members =
             if let Mending::Rebuild(members) = run.how { members } else { geometry.all() };
+        let mut tally = run.tally.clone();
         for group in geometry.groups().filter(|&group| geometry.group(group) & members != 0) {
-            desk.mend_range(group, rows.clone(), run.how, &mut run.tally).await.ok()?;
+            if desk.mend_range(group, rows.clone(), run.how, &mut tally).await.is_err() {
+                return Some(RETRY_INTERVAL);
+            }
         }
+        run.tally = tally;
         let (len, is_rebuild) =
             ((rows.end - rows.start) * ROW_BYTES, matches!(run.how, Mending::Rebuild(_)));
         if is_rebuild && std::mem::take(&mut run.tally.unreadable) > 0 {
@@ -159,7 +164,9 @@ impl Sweeper {
         if let Mending::Rebuild(members) = run.how {
             desk.follow();
             desk.alive &= members;
-            desk.flush().await;
+            if desk.flush().await.is_err() {
+                return;
+            }
         }
         (run.unsaved, run.saved_at) = (0, Instant::now());
         let is_through = run.row == shared.geometry.rows[0];
@@ -184,6 +191,7 @@ impl Sweeper {
 fn record(table: &mut Table, run: &mut Run, is_through: bool) {
     match run.how {
         Mending::Rebuild(members) => {
+            table.guessed.merge(&std::mem::take(&mut run.tally.disputed));
             for member in each(members) {
                 let slot = &mut table.slots[member];
                 (slot.cursor, slot.trusted) = (run.row, slot.trusted.max(run.row));
@@ -193,14 +201,18 @@ fn record(table: &mut Table, run: &mut Run, is_through: bool) {
             }
         }
         Mending::Resync => table.synced = run.row,
-        Mending::Check | Mending::Repair => {
+        Mending::Check | Mending::Repair(_) => {
             let (scrub, tally) = (&mut table.scrub, std::mem::take(&mut run.tally));
             scrub.cursor = run.row;
             scrub.mismatched += tally.mismatched;
             scrub.corrected += tally.corrected;
             scrub.unreadable += tally.unreadable;
+            scrub.disputed.merge(&tally.disputed);
             if is_through {
                 scrub.mode = ScrubMode::Ended;
+                if scrub.mismatched == scrub.corrected {
+                    table.guessed = Ranges::default();
+                }
             }
         }
     }

@@ -10,7 +10,7 @@ use crate::shared::{Listed, Standing};
 use crate::{ArrayOptions, Error, Member, Quorum};
 
 /// A start that gives up absent replicas outranks whatever those have done in this many commits.
-const LEAP: u64 = RUN << 16;
+pub(super) const LEAP: u64 = RUN << 16;
 
 impl Assembled {
     /// Refuses a start in which an acknowledged write may be missing, unless that was asked for.
@@ -49,10 +49,6 @@ impl Assembled {
     ) -> Result<(), Error> {
         let table = &mut self.table;
         let Some(quorum) = options.quorum.or(table.quorum.map(Quorum::new)) else {
-            // Only replicas come back by themselves.
-            for listed in self.roster.iter_mut().filter(|it| it.standing == Standing::Away(None)) {
-                (listed.standing, listed.device) = (Standing::Missing, None);
-            }
             return Ok(());
         };
         quorum.check(options.level, table.slots.len(), options.atomic_sectors)?;

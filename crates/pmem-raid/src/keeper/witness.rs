@@ -47,11 +47,14 @@ impl Witness {
         let text =
             if current == 0 { String::new() } else { format!("{}{current:x}\n", heading(table)) };
         if text != self.text {
-            // Any part of it vouches for nothing.
-            let mut file = File::create(path)?;
-            file.write_all(text.as_bytes())?;
-            file.sync_data()?;
-            self.text = text;
+            // Any part of it vouches for nothing, so on a full filesystem it is enough to empty it.
+            let mut file = match File::create(path) {
+                Err(_) if !path.exists() => return Ok(()),
+                file => file?,
+            };
+            let is_written = file.write_all(text.as_bytes()).is_ok();
+            file.sync_data().or_else(|_| fs::remove_file(path))?;
+            self.text = if is_written { text } else { String::new() };
         }
         Ok(())
     }

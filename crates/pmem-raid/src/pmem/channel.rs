@@ -132,7 +132,7 @@ impl Channel for PmemChannel {
             Op::Discard { .. } | Op::WriteZeroes { unmap: true, .. } => true,
             _ => false,
         };
-        match self.calls.as_mut().filter(|_| needs_file) {
+        match self.calls.as_mut().filter(|_| needs_file && !self.truncated.load(SeqCst)) {
             Some(calls) => call(&mut **calls, request, &self.media),
             None => self.waiting.push_back(request),
         }

@@ -6,6 +6,7 @@ pub(crate) mod media;
 mod open;
 pub(crate) mod window;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::{fmt, io};
@@ -105,6 +106,35 @@ impl Bdev for Pmem {
 
     fn is_near(&self, node: u32) -> bool {
         self.node.is_none_or(|own| own == node)
+    }
+
+    /// Memory that needs no `msync` is this host's alone.
+    fn is_exclusive(&self) -> bool {
+        self.media.is_direct || self.file.as_ref().is_none_or(Bdev::is_exclusive)
+    }
+
+    fn drop_cache(&self, range: Range<u64>) -> io::Result<()> {
+        self.file.as_ref().map_or(Ok(()), |file| file.drop_cache(range))
+    }
+
+    fn free_space(&self) -> Option<u64> {
+        self.file.as_ref()?.free_space()
+    }
+
+    fn reserve(&self, range: Range<u64>) -> io::Result<()> {
+        self.file.as_ref().map_or(Ok(()), |file| file.reserve(range))
+    }
+
+    fn clear_flush_failure(&self) {
+        self.file.iter().for_each(Bdev::clear_flush_failure);
+    }
+
+    fn disk_id(&self) -> Option<u64> {
+        self.file.as_ref()?.disk_id()
+    }
+
+    fn cache_epoch(&self) -> u64 {
+        self.file.as_ref().filter(|_| !self.media.is_direct).map_or(0, Bdev::cache_epoch)
     }
 
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {

@@ -117,7 +117,8 @@ impl Locks {
     }
 }
 
-/// The rows and the lane of a transaction whose channel was dropped. The keeper finishes it.
+/// The rows and the lane of a transaction whose channel was dropped, or that has met an error. The
+/// keeper finishes it.
 #[derive(Debug)]
 pub(crate) struct Orphan {
     lane: usize,
@@ -144,6 +145,12 @@ impl Hold {
 
     pub(crate) fn adopt(&mut self, orphan: Orphan) {
         (self.lane, self.has_lane, self.rows) = (orphan.lane, true, orphan.rows);
+    }
+
+    /// A hold that tries `lane` first.
+    pub(crate) fn preferring(mut self, lane: usize) -> Self {
+        self.lane = lane;
+        self
     }
 
     #[inline]
@@ -229,16 +236,23 @@ impl Hold {
         }
         self.shared.waiters.wake();
     }
+
+    /// Releases all, except that a transaction which is live goes to the keeper.
+    pub(crate) fn abandon(&mut self) {
+        if self.is_live {
+            self.has_lane = false;
+            let mut state = self.shared.state();
+            state
+                .orphans
+                .push_back(Orphan { lane: self.lane, rows: self.rows.drain(..).collect() });
+            state.keeper.wake_by_ref();
+        }
+        self.release();
+    }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        if self.is_live {
-            self.has_lane = false;
-            let mut state = self.shared.state();
-            state.orphans.push(Orphan { lane: self.lane, rows: mem::take(&mut self.rows) });
-            state.keeper.wake_by_ref();
-        }
-        self.release();
+        self.abandon();
     }
 }

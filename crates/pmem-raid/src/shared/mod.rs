@@ -4,6 +4,7 @@
 //! [`State`]'s lock only when something has changed, and no one holds that across I/O.
 
 mod backlog;
+mod failures;
 mod hold;
 mod replicas;
 mod state;
@@ -12,12 +13,13 @@ mod waiters;
 
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, Waker};
 
 use bdev::{Info, IoError};
 
 pub(crate) use backlog::Backlog;
+pub(crate) use failures::{Failures, RETRY_INTERVAL};
 pub(crate) use hold::{Hold, Intents, Locks, Orphan, RowId};
 pub(crate) use replicas::{AGAIN, OUT_OF_TOUCH, Replicas, is_outage};
 pub(crate) use state::{Addition, Listed, Standing, State};
@@ -45,8 +47,6 @@ pub(crate) struct Shared {
     pub(crate) waiters: Waiters,
     /// If it has a write quorum.
     pub(crate) replicas: Option<Replicas>,
-    /// Without redundancy, a member's failed flush fails every later one.
-    pub(crate) flush_failure: OnceLock<IoError>,
     /// Held by a session while it writes a part of a block, which it has to read first.
     pub(crate) part_of_block: Mutex<()>,
 }
@@ -65,7 +65,6 @@ impl Shared {
             locks: Locks::new(&geometry)?,
             geometry,
             waiters: Waiters::default(),
-            flush_failure: OnceLock::new(),
             part_of_block: Mutex::new(()),
         }))
     }
@@ -130,7 +129,7 @@ impl Shared {
             Standing::Serving(member) => Some(member),
             _ => None,
         };
-        if serves.is_some_and(|m| !self.geometry.survives_on(state.table.in_sync() & !bit(m))) {
+        if serves.is_some_and(|member| !state.can_spare(bit(member))) {
             return false;
         }
         tracing::warn!("array {:?}: member {:?} is out of service: {why}", self.name, device.name);
@@ -166,7 +165,7 @@ impl Shared {
                 Some(cause) => Poll::Ready(Err(Error::Stopped(cause.clone()))),
                 None if state.written >= ticket => Poll::Ready(Ok(())),
                 None if state.is_cut_off => Poll::Ready(Err(Error::CutOff)),
-                None => Poll::Pending,
+                None => state.commit_stall.map_or(Poll::Pending, |it| Err(Error::Io(it)).into()),
             }
         })
         .await

@@ -4,10 +4,13 @@ use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
 use std::task::Waker;
 
+use bdev::IoError;
+
 use super::{Orphan, Post, RowId, View};
 use crate::format::regions::Regions;
 use crate::format::table::Table;
 use crate::geometry::{Mask, bit, each};
+use crate::keeper::Leasing;
 use crate::member::Device;
 use crate::{Error, Member, Progress, Quorum};
 
@@ -17,7 +20,7 @@ pub(crate) enum Standing {
     Serving(usize),
     /// It has left this slot, and is about to be taken back.
     Returning(usize),
-    /// A replica that is taken back once it answers and has caught up.
+    /// It is taken back once it works again, and if it is a replica, once it has caught up.
     Away(Option<usize>),
     Failed(Option<usize>),
     /// It will take any slot that is free, if it is vetted or proves blank.
@@ -31,6 +34,11 @@ pub(crate) enum Standing {
 }
 
 impl Standing {
+    /// Whether it stays out until the operator does something.
+    pub(crate) fn has_left(self) -> bool {
+        matches!(self, Self::Failed(_) | Self::Replaced | Self::Foreign)
+    }
+
     pub(crate) fn slot(self) -> Option<usize> {
         match self {
             Self::Serving(slot) | Self::Returning(slot) => Some(slot),
@@ -78,6 +86,18 @@ pub(crate) struct State {
     /// The changed regions of the last commit.
     pub(crate) changed: Regions,
     pub(crate) stopped: Option<String>,
+    /// The transient errors that keep a commit, and an orphan, from being finished.
+    pub(crate) commit_stall: Option<IoError>,
+    pub(crate) orphan_stall: Option<IoError>,
+    /// What every flush gets, once a member that cannot be spared has lost writes.
+    pub(crate) flush_failure: Option<IoError>,
+    /// Whether another host may have taken an array without a quorum over. Nothing is committed,
+    /// and so nothing is written, until the member that said so has been examined.
+    pub(crate) is_contested: bool,
+    pub(crate) leasing: Option<Leasing>,
+    /// The members that cannot have lost their caches since the last run.
+    pub(crate) kept_cache: Mask,
+    pub(crate) cache_epoch: u64,
     /// Its count is not used: that is the table's.
     pub(crate) patience: Quorum,
     /// Whether the last current replica is out of reach. Nothing is written meanwhile.
@@ -91,7 +111,7 @@ pub(crate) struct State {
     pub(crate) closing: bool,
     /// Whether opening it created it.
     pub(crate) is_new: bool,
-    pub(crate) orphans: Vec<Orphan>,
+    pub(crate) orphans: VecDeque<Orphan>,
     pub(crate) additions: VecDeque<Addition>,
     /// In bytes a second on each member.
     pub(crate) rate: u64,
@@ -115,6 +135,13 @@ impl State {
             written: 0,
             gate: 1,
             stopped: None,
+            commit_stall: None,
+            orphan_stall: None,
+            flush_failure: None,
+            is_contested: false,
+            leasing: None,
+            kept_cache: 0,
+            cache_epoch: 0,
             patience: Quorum::new(1),
             is_cut_off: false,
             vouched: 0,
@@ -122,7 +149,7 @@ impl State {
             departures: 0,
             closing: false,
             is_new: false,
-            orphans: Vec::new(),
+            orphans: VecDeque::new(),
             additions: VecDeque::new(),
             rate,
             progress: None,
@@ -148,6 +175,11 @@ impl State {
         if rows.iter().fold(false, |news, id| changed.mark(id.row..id.row + 1) | news) {
             self.ask();
         }
+    }
+
+    /// Why requests that have to wait for the keeper would wait without limit.
+    pub(crate) fn stall(&self) -> Option<IoError> {
+        self.commit_stall.or(self.orphan_stall)
     }
 
     pub(crate) fn is_whole(&self) -> bool {
@@ -186,6 +218,8 @@ impl State {
             is_dormant: self.asked == 0,
             is_committed: self.written >= self.gate,
             is_stopped: self.stopped.is_some(),
+            stall: self.stall(),
+            flush_failure: self.flush_failure,
             synced: self.table.synced,
             changed: self.changed.clone(),
             devices,

@@ -34,6 +34,8 @@ pub(crate) struct View {
     /// Whether the members' superblocks say who is in service.
     pub(crate) is_committed: bool,
     pub(crate) is_stopped: bool,
+    pub(crate) stall: Option<IoError>,
+    pub(crate) flush_failure: Option<IoError>,
     pub(crate) synced: u64,
     pub(super) changed: Regions,
 }
@@ -54,9 +56,16 @@ impl View {
             is_dormant: true,
             is_committed: false,
             is_stopped: false,
+            stall: None,
+            flush_failure: None,
             synced: 0,
             changed: changed.clone(),
         }
+    }
+
+    /// The members in service, each with its slot.
+    pub(crate) fn serving(&self) -> impl Iterator<Item = (usize, &Arc<Device>)> {
+        self.devices.iter().enumerate().filter_map(|(slot, device)| Some((slot, device.as_ref()?)))
     }
 
     /// The mapping of a member in service, in a view that is direct.
@@ -153,7 +162,8 @@ impl Viewer {
     /// `rows` as changed unless every member, and so each of `reached`, has been given them.
     ///
     /// Nothing is written in place, acknowledged or struck from the log before that. Replicas
-    /// give [`AGAIN`] without a quorum, or if one that is in sync was not reached.
+    /// give [`AGAIN`] without a quorum, or if one that is in sync was not reached. Any array gives
+    /// the transient error that keeps its superblocks from being written.
     #[inline]
     pub(crate) fn poll_settled(
         &mut self,
@@ -183,7 +193,7 @@ impl Viewer {
                 if state.asked == 0 {
                     state.ask();
                 }
-                return Poll::Pending;
+                return state.commit_stall.map_or(Poll::Pending, |error| Err(error).into());
             }
         }
     }

@@ -49,9 +49,17 @@ impl Disk {
     }
 
     /// Fails the requests that `rule` picks.
-    pub(super) fn fail_if(&self, mut rule: impl FnMut(&Request) -> bool + Send + 'static) {
+    pub(super) fn fail_if(&self, rule: impl FnMut(&Request) -> bool + Send + 'static) {
+        self.fail_with(EIO, rule);
+    }
+
+    pub(super) fn fail_with(
+        &self,
+        error: IoError,
+        mut rule: impl FnMut(&Request) -> bool + Send + 'static,
+    ) {
         let Self::Block(faulty) = self else { panic!("a mapping takes no rule") };
-        faulty.set_rule(move |request| rule(request).then_some(Fault::Fail(EIO)));
+        faulty.set_rule(move |request| rule(request).then_some(Fault::Fail(error)));
     }
 
     /// Makes a sector unreadable until it is written.

@@ -258,19 +258,6 @@ fn what_cannot_be_read_is_worked_out_and_written_again() {
 }
 
 #[test]
-fn a_scrub_counts_silent_damage_and_undoes_it_where_the_redundancy_can_tell() {
-    for (level, members) in SHAPES.into_iter().filter(|(level, _)| level.is_redundant()) {
-        let disks = Disks::mapped(members, MIB / 2);
-        let (array, data) = disks.filled(&options(level), members);
-        let start = array.shared.geometry.data_start;
-        (0..members).for_each(|n| disks.0[n].write(start + n as u64 * ROW_BYTES, &noise(9, 512)));
-        let found = [false, true, false].map(|repair| scrub(&array, repair));
-        assert_eq!(found, [members as u64, members as u64, 0], "{level}");
-        assert_eq!(contents(&array) == Ok(data), matches!(level, Level::Raid1 | Level::Raid6));
-    }
-}
-
-#[test]
 fn members_too_large_to_examine_are_protected_while_their_first_sync_runs() {
     for disks in Disks::both(5, MIB / 2) {
         let array = disks.open(&options(Level::Raid6).rebuild_rate(1), !0).unwrap();

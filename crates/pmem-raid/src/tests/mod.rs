@@ -3,6 +3,7 @@
 
 #![expect(clippy::cast_possible_truncation, reason = "all sizes here are small")]
 
+mod ages;
 mod allocation;
 mod arithmetic;
 mod crashes;
@@ -10,8 +11,10 @@ mod fixture;
 mod formats;
 mod mappings;
 mod membership;
+mod outages;
 pub(crate) mod power;
 mod replicas;
+mod scrubs;
 mod sectors;
 mod server;
 mod service;

@@ -183,7 +183,7 @@ fn below_quorum_writes_wait_until_a_replica_is_back_or_else_fail() {
         [1, 2].into_iter().for_each(|n| site.servers[n].set(mood));
         array.set_quorum(hasty(2).timeout(timeout)).unwrap();
         let (mut session, start) = (array.session().unwrap(), Instant::now());
-        assert_eq!(session.write(0, &data[..512]), Err(IoError::Os(libc::ETIMEDOUT)));
+        assert_eq!(session.write(0, &data[..512]), Err(IoError::TimedOut));
         assert!(start.elapsed() >= timeout && session.persist().is_err());
         assert_eq!(array.status().health, Health::BelowQuorum);
         assert!(contents(&array) == Ok(data.clone()));

@@ -17,6 +17,7 @@ use std::task::{Poll, Waker};
 use std::{io, ptr};
 
 use super::work::{Appetite, Flights, Piece, Work};
+use crate::Persistence;
 use crate::desk::buffer::Buffer;
 use crate::geometry::{Mask, ROW, bit, each};
 use crate::kernels::Parity;
@@ -37,6 +38,8 @@ pub(super) struct Fused {
     plain: Vec<(Piece, usize)>,
     /// The members that the transaction has reached.
     reached: Mask,
+    /// Whether a page of a file has faulted under it, so that the clerks have to do it again.
+    has_faulted: bool,
     kept: Buffer,
     spare: Box<Page>,
 }
@@ -50,6 +53,7 @@ impl Fused {
             jobs: Vec::with_capacity(BATCH),
             plain: Vec::with_capacity(BATCH),
             reached: 0,
+            has_faulted: false,
             kept: Buffer::new(2 * BATCH * ROW)?,
             spare: Box::new(ZEROS.clone()),
         })
@@ -58,7 +62,7 @@ impl Fused {
     /// Starts a transaction, unless one is under way. Returns whether it took any pieces.
     #[inline]
     pub(super) fn write(&mut self, work: &mut Work, viewer: &mut Viewer, waker: &Waker) -> bool {
-        let rows = BATCH.min(viewer.shared.geometry.lane_rows);
+        let rows = BATCH.min(viewer.shared.geometry.transaction_rows());
         let taker = (&mut self.hold, Appetite { rows, merges: false, needs_lane: true });
         if taker.0.is_live || !work.writes.take_batch(&viewer.shared, taker, &mut self.batch, waker)
         {
@@ -96,6 +100,11 @@ impl Fused {
         if !self.hold.is_live {
             return;
         }
+        if std::mem::take(&mut self.has_faulted) {
+            self.hold.abandon();
+            self.batch.drain(..).for_each(|piece| work.hard_writes.push(piece.span));
+            return;
+        }
         let Poll::Ready(result) = viewer.poll_settled(self.hold.rows(), self.reached, waker) else {
             return;
         };
@@ -106,7 +115,10 @@ impl Fused {
                 return waker.wake_by_ref();
             }
         }
-        self.hold.release();
+        match result {
+            Ok(()) => self.hold.release(),
+            Err(_) => self.hold.abandon(),
+        }
         self.batch.drain(..).for_each(|piece| work.flights.finish(piece.span, result));
     }
 
@@ -132,13 +144,16 @@ impl Fused {
         self.unsound(viewer) != 0
     }
 
-    /// A page that faulted after writing had begun has lost what it was given.
+    /// A page that faulted after writing had begun has lost what it was given. In a file the cause
+    /// may be a lack of space, which only system calls can tell.
     #[inline]
     fn fail_members(&mut self, viewer: &Viewer) {
         for member in each(self.unsound(viewer)) {
-            self.reached &= !bit(member);
-            if let Some(device) = &viewer.view.devices[member] {
-                viewer.shared.fail(device, "a write met a bad block, or no space");
+            if viewer.view.media(member).persistence != Persistence::DeviceDax {
+                self.has_faulted = true;
+            } else if let Some(device) = &viewer.view.devices[member] {
+                self.reached &= !bit(member);
+                viewer.shared.fail(device, "a write met a bad block");
             }
         }
     }

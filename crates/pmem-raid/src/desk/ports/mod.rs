@@ -8,7 +8,9 @@ use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Poll, Waker};
+use std::time::Instant;
 
 use bdev::{Channel, IoError, Op, Opening, Request};
 use executor::Local;
@@ -48,6 +50,7 @@ impl Port {
 pub(crate) struct Outcome<'a> {
     pub(crate) member: usize,
     pub(crate) device: &'a Arc<Device>,
+    pub(crate) op: Op,
     pub(crate) tag: u64,
     pub(crate) result: Result<(), IoError>,
 }
@@ -92,6 +95,12 @@ impl Ports {
         Self { timer: are_replicas.then(|| self.new_timer()), ..self }
     }
 
+    /// When the thread's turn began, which takes no reading of the clock.
+    #[inline]
+    pub(crate) fn now(&self) -> Instant {
+        self.local.now()
+    }
+
     pub(crate) fn new_timer(&self) -> Timer {
         Timer::new(&self.local, &self.waker)
     }
@@ -131,10 +140,12 @@ impl Ports {
         self.pending
     }
 
-    /// A request to fill in and [`submit`](Self::submit).
+    /// A request to fill in and [`submit`](Self::submit). It fails where it would wait without
+    /// limit, since the array may be able to go on without that member.
     pub(crate) fn request(&mut self, op: Op, offset: u64, tag: u64) -> Request {
         let mut request = self.spare.pop().unwrap_or_default();
         request.prepare(op, offset);
+        request.set_failfast(true);
         request.set_tag(tag);
         request.data_mut().clear();
         request
@@ -157,13 +168,13 @@ impl Ports {
             if are_replicas && !port.device.is_in_touch() {
                 self.pending -= port.sever();
                 let (member, device) = (port.member, &port.device);
-                report(Outcome { member, device, tag: 0, result: Err(OUT_OF_TOUCH) });
+                report(Outcome { member, device, op: Op::Read, tag: 0, result: Err(OUT_OF_TOUCH) });
                 continue;
             }
             if port.channel.is_none() {
                 port.relay = are_replicas.then(|| Relay::to(&self.waker));
                 let waker = port.relay.clone().map_or_else(|| self.waker.clone(), Waker::from);
-                match port.device.bdev.open(&Opening::new(&self.local, &waker, self.depth)) {
+                match port.device.io().open(&Opening::new(&self.local, &waker, self.depth)) {
                     Ok(channel) => port.channel = Some(channel),
                     Err(error) => {
                         let error = IoError::from(error);
@@ -177,7 +188,15 @@ impl Ports {
                     channel.hurry();
                 }
                 let room = port.waiting.len().min(self.depth - port.in_flight);
-                port.waiting.drain(..room).for_each(|request| channel.submit(request));
+                let is_gone = port.device.is_remote && !port.device.bdev.is_reachable();
+                for mut request in port.waiting.drain(..room) {
+                    if is_gone && request.is_failfast() {
+                        request.set_result(Err(OUT_OF_TOUCH));
+                        self.done.push(request);
+                    } else {
+                        channel.submit(request);
+                    }
+                }
                 channel.poll(&mut self.done);
                 port.in_flight = port.in_flight + room - self.done.len();
                 if !self.done.is_empty() && !port.waiting.is_empty() {
@@ -187,9 +206,12 @@ impl Ports {
             self.pending -= self.done.len();
             let is_suspect = are_replicas && !self.done.is_empty() && port.device.has_reconnected();
             for request in self.done.drain(..) {
-                let tag = request.tag();
+                let (op, tag) = (request.op(), request.tag());
+                if request.result() == Err(IoError::Fenced) {
+                    port.device.is_fenced.store(true, SeqCst);
+                }
                 let result = if is_suspect { Err(OUT_OF_TOUCH) } else { request.result() };
-                report(Outcome { member: port.member, device: &port.device, tag, result });
+                report(Outcome { member: port.member, device: &port.device, op, tag, result });
                 self.spare.push(request);
             }
         }

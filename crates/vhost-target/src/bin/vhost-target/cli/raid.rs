@@ -11,7 +11,9 @@ use super::args::Format;
 use super::remote::Remote;
 use super::tables::{or_dash, paragraphs, table};
 use super::{Failure, print};
-use crate::resources::bdev::raid::report::{ArrayReport, ProgressReport, ScrubReport};
+use crate::resources::bdev::raid::report::{
+    ArrayReport, MismatchReport, ProgressReport, ScrubReport,
+};
 use crate::resources::bdev::raid::{AddParams, FailParams, ScrubParams, StatusParams};
 use crate::text::printable;
 use crate::topology::size::Size;
@@ -46,16 +48,25 @@ pub(super) enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// Start reading and comparing everything, and repairing what is wrong
+    /// Start reading and comparing everything, and repairing what is proven wrong
     Scrub {
         /// The array
         array: String,
         /// Count the rows that disagree, and leave them so
-        #[arg(long)]
+        #[arg(long, group = "mode")]
         check: bool,
         /// End the scrub that is running
-        #[arg(long, conflicts_with = "check")]
+        #[arg(long, group = "mode")]
         stop: bool,
+        /// Where nothing proves which mirror is wrong, copy this one over the others
+        #[arg(long, group = "mode", value_name = "MEMBER", value_delimiter = ',')]
+        trust: Vec<String>,
+        /// Where nothing proves which member is wrong, work this one out from the others
+        #[arg(long, group = "mode", value_name = "MEMBER", value_delimiter = ',')]
+        distrust: Vec<String>,
+        /// Where nothing proves which member is wrong, make the parity again from the data
+        #[arg(long, group = "mode")]
+        trust_data: bool,
         #[command(flatten)]
         format: Format,
     },
@@ -73,8 +84,9 @@ pub(super) fn run(remote: &Remote, command: Command) -> Result<(), Failure> {
         Command::Add { array, member, force, format } => {
             (remote.call("raid_add", AddParams { array, member, force }, None), format)
         }
-        Command::Scrub { array, check, stop, format } => {
-            (remote.call("raid_scrub", ScrubParams { array, check, stop }, None), format)
+        Command::Scrub { array, check, stop, trust, distrust, trust_data, format } => {
+            let params = ScrubParams { array, check, stop, trust, distrust, trust_data };
+            (remote.call("raid_scrub", params, None), format)
         }
     };
     let arrays: BTreeMap<String, Json> = arrays?;
@@ -98,6 +110,8 @@ fn describe(name: &str, array: &ArrayReport) -> String {
         "{name}: {health}, {active} of {slots} members active; {level}, {size}, stripe {stripe}, {path}"
     )];
     lines.extend(array.error.iter().map(|why| format!("stopped, as {why}")));
+    lines.extend(array.waits_for.iter().map(|why| format!("waiting, as {why}")));
+    lines.extend(array.flush_error.iter().map(|why| format!("flushes fail: {why}")));
     lines.extend(array.write_quorum.map(|quorum| format!("write quorum: {quorum}")));
     let behind = array.members.iter().filter(|member| member.backlog_bytes > 0);
     lines
@@ -106,6 +120,11 @@ fn describe(name: &str, array: &ArrayReport) -> String {
     lines.extend(array.scrub.iter().map(|ScrubReport { running, mismatched, corrected, unreadable, .. }| {
         let when = if *running { "scrub so far" } else { "last scrub" };
         format!("{when}: {mismatched} rows mismatched, {corrected} corrected, {unreadable} unreadable")
+    }));
+    lines.extend(array.mismatches.iter().map(|it| {
+        let MismatchReport { offset, length, member_offset, member_length, .. } = it;
+        let members = it.members.join(", ");
+        format!("mismatch: {length} bytes at {offset}; on {members}, {member_length} bytes at {member_offset}")
     }));
     if local_accesses + remote_accesses > 0 {
         lines.push(format!("NUMA: {local_accesses} local and {remote_accesses} remote accesses"));

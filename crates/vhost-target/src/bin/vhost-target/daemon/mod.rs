@@ -13,6 +13,7 @@ pub(crate) mod live;
 mod observe;
 pub(crate) mod pins;
 mod process;
+mod reopen;
 pub(crate) mod report;
 pub(crate) mod reporter;
 pub(crate) mod request;

@@ -122,27 +122,29 @@ fn listed(spec: &Json, key: &str) -> Vec<Json> {
     spec[key].as_array().cloned().unwrap_or_default()
 }
 
-/// It takes the place in `members` of one that was removed, which frees that one.
+/// It takes the place in `members` of one that was removed.
 fn add_member(draft: &mut Draft, args: &Args) -> Reply {
     let id = draft.bdev_of_kind(args.text("raid_bdev")?, "raid")?;
     let (spec, new) = (draft.spec(&id), json!(draft.bdev(args.text("base_bdev")?)?.name.as_str()));
-    let [mut members, mut added, mut exclude] =
-        ["members", "added", "exclude"].map(|key| listed(&spec, key));
-    let (is_back, is_member) = (exclude.contains(&new), members.contains(&new));
-    let vacant =
-        members.iter_mut().find(|it| if is_back { **it == new } else { exclude.contains(it) });
-    match vacant {
-        Some(vacant) => {
-            exclude.retain(|name| name != vacant);
-            *vacant = new;
-        }
-        None if is_back => exclude.retain(|name| *name != new),
+    let [mut members, mut added, mut exclude, mut removed] =
+        ["members", "added", "exclude", "removed"].map(|key| listed(&spec, key));
+    let is_out = |name: &Json| exclude.contains(name) || removed.contains(name);
+    let (is_back, is_member) = (is_out(&new), members.contains(&new));
+    let freed = match members.iter_mut().find(|it| if is_back { **it == new } else { is_out(it) }) {
+        Some(vacant) => std::mem::replace(vacant, new),
+        None if is_back => new,
         None if is_member => {
             return Err(invalid("base_bdev", "is a member", "to bring it back, use `raid add`"));
         }
-        None => added.push(new),
-    }
-    draft.set(&id, json!({ "members": members, "added": added, "exclude": exclude }))?;
+        None => {
+            added.push(new.clone());
+            new
+        }
+    };
+    [&mut exclude, &mut removed].into_iter().for_each(|names| names.retain(|it| *it != freed));
+    let keys =
+        json!({ "members": members, "added": added, "exclude": exclude, "removed": removed });
+    draft.set(&id, keys)?;
     Ok(true.into())
 }
 
@@ -165,7 +167,7 @@ fn remove_member(spdk: &Spdk, engine: &mut Engine, args: &Args) -> Reply {
             (key, Vec::from_iter(listed(&spec, key).into_iter().filter(|it| *it != name)))
         }));
         if listed(&spec, "members").contains(&name) {
-            keys["exclude"] = listed(&keys, "exclude").into_iter().chain([name]).collect();
+            keys["removed"] = listed(&spec, "removed").into_iter().chain([name]).collect();
         }
         draft.set(&id, keys).map(|()| true.into())
     })

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pmem_raid::Array;
+use pmem_raid::{Array, MemberState, Trust};
 use rpc::{Error, Params};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
@@ -56,6 +56,12 @@ pub(crate) struct ScrubParams {
     pub(crate) check: bool,
     #[serde(default)]
     pub(crate) stop: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) trust: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) distrust: Vec<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) trust_data: bool,
 }
 
 fn bdev(name: &str) -> Result<Id, Problem> {
@@ -110,10 +116,26 @@ pub(crate) fn fail_member(live: &Live, id: &Id, member: &str) -> Result<(), Prob
 }
 
 fn scrub(engine: &mut Engine, params: Params) -> Result<Json, Error> {
-    let ScrubParams { array, check, stop } = params.parse()?;
+    let ScrubParams { array, check, stop, trust, distrust, trust_data } = params.parse()?;
+    let rulings = [
+        (!trust.is_empty()).then_some(Trust::Mirrors(trust)),
+        (!distrust.is_empty()).then_some(Trust::AllBut(distrust)),
+        trust_data.then_some(Trust::Data),
+    ];
+    let rulings: Vec<_> = rulings.into_iter().flatten().collect();
     let id = bdev(&array)?;
     let array = running(&engine.live, &id)?;
-    let result = if stop { array.stop_scrub() } else { array.scrub(!check) };
+    let result = match &rulings[..] {
+        [] if stop => array.stop_scrub(),
+        [] => array.scrub(!check),
+        [trust] if !check && !stop => array.scrub_trusting(trust),
+        _ => {
+            let remedy = "give only one of check, stop, trust, distrust and trust_data";
+            return Err(Problem::new("the parameters contradict each other", remedy)
+                .of(&id)
+                .into());
+        }
+    };
     result.map_err(|error| problem(error).of(&id))?;
     Ok(report(&engine.live, [id]))
 }
@@ -127,12 +149,28 @@ fn add(engine: &mut Engine, params: Params) -> Result<Json, Error> {
         spec.added.get_or_insert_default().0.push(base.name.clone());
     }
     spec.exclude.0.retain(|name| *name != base.name);
+    spec.removed.0.retain(|name| *name != base.name);
     let set = |id: &Id, keys| Request::Set { id: id.clone(), kind: None, keys };
-    let lists = [("added", spec.added.write()), ("exclude", Names::write(&spec.exclude))];
+    let lists = [
+        ("added", spec.added.write()),
+        ("exclude", Names::write(&spec.exclude)),
+        ("removed", Names::write(&spec.removed)),
+    ];
     let keys = Table::from_iter(lists.map(|(key, names)| (key.to_owned(), names)));
 
     // Nothing is written to a bdev before it is known that no one else uses it.
     engine.change(set(&id, keys.clone()), Options::dry_run())?;
+    // Another disk may have taken its place at the same path.
+    let has_left = |it: &pmem_raid::MemberStatus| {
+        use MemberState::{Failed, Foreign, Missing, Replaced};
+        it.name == member && matches!(it.state, Failed | Foreign | Missing | Replaced)
+    };
+    let members = array.status().members;
+    let is_known = members.iter().any(|it| it.name == member);
+    if members.iter().any(has_left) || was_listed && !is_known {
+        let detach = || if is_known { array.detach(&member).map_err(problem) } else { Ok(()) };
+        engine.reopen(&base, &id, detach).map_err(|problem| problem.of(&id))?;
+    }
     let is_taken = || {
         let serves = |m: &pmem_raid::MemberStatus| m.name == member && m.note.is_none();
         array.status().members.iter().any(serves)

@@ -6,6 +6,7 @@
 mod identity;
 mod keys;
 mod methods;
+mod problem;
 pub(crate) mod report;
 
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use self::keys::{Count, LevelWord, Names};
 pub(crate) use self::methods::{
     AddParams, FailParams, METHODS, ScrubParams, StatusParams, fail_member,
 };
+use self::problem::problem;
 use self::report::ArrayReport;
 use super::file::OpenFile;
 use super::pmem::OpenPmem;
@@ -51,11 +53,13 @@ spec! {
         added: Option<Names>,
         /// Members to start without, such as one side of mirrors that have diverged
         exclude: Names = Names::default(),
+        /// Members that are left out as by `exclude`, and whose bdevs may be deleted
+        removed: Names = Names::default(),
         /// Makes a raid1's members replicas, of which this many must have each write
         write_quorum: Option<Count>,
         /// How long a write that has its quorum waits for another replica [default: 10ms]
         max_lag: Option<Duration>,
-        /// How long a write waits for a quorum before it fails [default: 30s]
+        /// How long a write waits for a quorum before it fails [default: no limit]
         write_timeout: Option<Duration>,
     }
 }
@@ -79,7 +83,13 @@ impl RaidSpec {
     }
 
     fn wants(&self, name: &str) -> bool {
-        self.lists(name) && !self.exclude.0.iter().any(|excluded| excluded.as_str() == name)
+        let mut left_out = self.exclude.0.iter().chain(&self.removed.0);
+        self.lists(name) && !left_out.any(|it| it.as_str() == name)
+    }
+
+    /// The devices whose bdevs must be declared.
+    fn bases(&self) -> impl Iterator<Item = (&'static str, &Name)> {
+        self.devices().filter(|(_, name)| !self.removed.0.contains(name))
     }
 
     fn quorum(&self) -> Option<Quorum> {
@@ -109,30 +119,12 @@ impl RaidSpec {
     fn member(&self, cx: &Context, name: &Name) -> Member {
         let id = Section::Bdev.id(name);
         match (cx.base::<OpenPmem>(&id), cx.base::<OpenFile>(&id), cx.bdev(name)) {
-            _ if self.exclude.0.contains(name) => Member::excluded(name.as_str()),
+            _ if !self.wants(name.as_str()) => Member::excluded(name.as_str()),
             (Ok(open), ..) => Member::pmem(name.as_str(), open.pmem.clone()),
             (_, Ok(open), _) => Member::file(name.as_str(), open.file.clone()),
             (.., Ok(bdev)) => Member::new(name.as_str(), bdev),
             _ => Member::missing(name.as_str(), &format!("{id} has failed")),
         }
-    }
-}
-
-/// Words the remedies that the daemon has its own way to.
-fn problem(error: Error) -> Problem {
-    match error {
-        Error::NotBlank { member, holds, .. } => Problem::new(
-            format_args!("{member:?} is not blank: {holds}"),
-            "use another bdev, or --force to destroy what it holds",
-        ),
-        Error::Diverged { one, other, .. } => Problem::new(
-            format_args!(
-                "{one:?} and {other:?} have diverged: each was in service without the other, and \
-                 may hold writes that the other lacks"
-            ),
-            "start the array with the one to give up in `exclude`, then `raid add --force` it",
-        ),
-        other => Problem::from_error(other),
     }
 }
 
@@ -160,11 +152,13 @@ impl Definition for RaidSpec {
             }
         }
         self.check_quorum()?;
-        let stray = self.exclude.0.iter().find(|name| !self.lists(name.as_str()));
-        stray.map_or(Ok(()), |name| {
-            let cause = format!("{:?} is no member", name.as_str());
-            Err(Problem::new(cause, "name one that is").under("exclude"))
-        })
+        for (key, names) in [("exclude", &self.exclude), ("removed", &self.removed)] {
+            if let Some(name) = names.0.iter().find(|name| !self.lists(name.as_str())) {
+                let cause = format!("{:?} is no member", name.as_str());
+                return Err(Problem::new(cause, "name one that is").under(key));
+            }
+        }
+        Ok(())
     }
 
     /// A file that is applied again must not take away a device that now holds a slot.
@@ -180,7 +174,7 @@ impl Definition for RaidSpec {
 
     fn uses(&self) -> Vec<Use> {
         let optional = self.level.level().is_redundant();
-        self.devices().map(|(key, name)| Use { optional, ..Use::whole(key, name) }).collect()
+        self.bases().map(|(key, name)| Use { optional, ..Use::whole(key, name) }).collect()
     }
 
     fn keeps_state_on_bases(&self) -> bool {
@@ -188,7 +182,7 @@ impl Definition for RaidSpec {
     }
 
     fn survey(&self, survey: &Survey) -> Result<Option<Info>, Problem> {
-        let mut devices = self.devices().zip(&survey.bases);
+        let mut devices = self.bases().zip(&survey.bases);
         match devices.find(|(_, shape)| shape.is_some_and(|shape| shape.read_only())) {
             Some(((key, name), _)) => {
                 let cause = format!("{:?} is read-only", name.as_str());
@@ -204,6 +198,7 @@ impl Definition for RaidSpec {
             .atomic_sectors(self.atomic_sectors)
             .rebuild_rate(self.rebuild_rate.0)
             .existing(cx.intent.is_known)
+            .adopt(cx.intent.adopt)
             .force(cx.intent.force || cx.intent.erase);
         if let Some(stripe) = self.stripe {
             options = options.stripe(stripe.0);
@@ -214,9 +209,12 @@ impl Definition for RaidSpec {
         options = self.quorum().into_iter().fold(options, ArrayOptions::quorum);
         let identity = Identity::load(cx)?;
         options = options.witness(identity.witness());
+        if !cx.intent.is_volatile {
+            options = options.state_dir(cx.state_dir);
+        }
         options = identity.expected(cx).into_iter().fold(options, |options, id| options.id(id));
         let array = options.open(self.members.0.iter().map(|name| self.member(cx, name)));
-        let array = Arc::new(array.map_err(|e| problem(e).under("members"))?);
+        let array = Arc::new(array.map_err(|error| self.refusal(cx, error))?);
         let open = Box::new(OpenArray { array, identity });
         if !cx.intent.is_volatile
             && let Err(problem) = open.identity.save(open.array.id())
@@ -229,7 +227,16 @@ impl Definition for RaidSpec {
     }
 
     fn live_keys(&self) -> &'static [&'static str] {
-        &["members", "spares", "added", "exclude", "rebuild_rate", "max_lag", "write_timeout"]
+        &[
+            "members",
+            "spares",
+            "added",
+            "exclude",
+            "removed",
+            "rebuild_rate",
+            "max_lag",
+            "write_timeout",
+        ]
     }
 
     /// A quorum changes while the array runs, but only a start makes replicas of mirrors.
@@ -306,7 +313,8 @@ impl Running for OpenArray {
     }
 
     fn is_stand_in(&self) -> bool {
-        self.array.status().health == Health::Stopped
+        let status = self.array.status();
+        status.health == Health::Stopped || status.flush_failure.is_some()
     }
 
     fn warnings(&self) -> Vec<String> {

@@ -1,6 +1,6 @@
 //! An array in `status` and `raid status`. These types are the JSON.
 
-use pmem_raid::{Array, Health, MemberState};
+use pmem_raid::{Array, Health, Level, MemberState, MemberStatus, Mismatch};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -11,6 +11,10 @@ pub(crate) struct ArrayReport {
     pub(crate) stripe: u64,
     pub(crate) health: String,
     pub(crate) error: Option<String>,
+    /// The transient error that it is waiting out.
+    pub(crate) waits_for: Option<String>,
+    /// Why every flush fails.
+    pub(crate) flush_error: Option<String>,
     pub(crate) slots: usize,
     pub(crate) active: usize,
     pub(crate) write_quorum: Option<usize>,
@@ -19,6 +23,8 @@ pub(crate) struct ArrayReport {
     pub(crate) members: Vec<MemberReport>,
     pub(crate) progress: Option<ProgressReport>,
     pub(crate) scrub: Option<ScrubReport>,
+    #[serde(default)]
+    pub(crate) mismatches: Vec<MismatchReport>,
     pub(crate) rebuilt_bytes: u64,
     pub(crate) local_accesses: u64,
     pub(crate) remote_accesses: u64,
@@ -54,9 +60,35 @@ pub(crate) struct ScrubReport {
     pub(crate) unreadable: u64,
 }
 
+/// A range of the array in which members disagree, and where that is on each of them.
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) struct MismatchReport {
+    pub(crate) offset: u64,
+    pub(crate) length: u64,
+    pub(crate) members: Vec<String>,
+    pub(crate) member_offset: u64,
+    pub(crate) member_length: u64,
+}
+
+impl MismatchReport {
+    fn of(mismatch: &Mismatch, members: &[MemberStatus]) -> Self {
+        let Mismatch { bytes, member_bytes, slots, .. } = mismatch;
+        let has_part = |it: &&MemberStatus| it.slot.is_some_and(|slot| slots.contains(&slot));
+        Self {
+            offset: bytes.start,
+            length: bytes.end - bytes.start,
+            members: members.iter().filter(has_part).map(|it| it.name.clone()).collect(),
+            member_offset: member_bytes.start,
+            member_length: member_bytes.end - member_bytes.start,
+        }
+    }
+}
+
 impl ArrayReport {
     pub(super) fn of(array: &Array) -> Self {
         let status = array.status();
+        let mismatches = status.mismatches.iter().map(|it| MismatchReport::of(it, &status.members));
+        let mismatches = mismatches.collect();
         let members = status.members.into_iter().map(|member| MemberReport {
             name: member.name,
             state: member.state.to_string(),
@@ -74,6 +106,9 @@ impl ArrayReport {
             stripe: status.stripe,
             health: status.health.to_string(),
             error: status.problem,
+            waits_for: status.waits_for.map(|error| error.to_string()),
+            flush_error: status.flush_failure.map(|error| error.to_string()),
+            mismatches,
             slots: status.slots,
             active: status.active,
             write_quorum: status.write_quorum,
@@ -105,6 +140,12 @@ impl ArrayReport {
             format!("it has stopped, as {why}; correct that, then `set raid NAME --force`")
         });
         let mut lines: Vec<_> = stopped.collect();
+        lines.extend(self.waits_for.iter().map(|why| {
+            format!("requests wait, as {why}; it goes on by itself once its members work again")
+        }));
+        lines.extend(self.flush_error.iter().map(|why| {
+            format!("every flush fails, as a member has lost writes ({why}); check the guest's data, then `set raid NAME --force`")
+        }));
         if active < slots {
             lines.push(format!(
                 "{health}, with {active} of {slots} members active; see `raid status`"
@@ -112,7 +153,7 @@ impl ArrayReport {
         }
         if *health == Health::BelowQuorum.to_string() {
             let remedy = "bring a replica back, or lower write_quorum";
-            lines.push(format!("writes have no quorum, so they wait and then fail; {remedy}"));
+            lines.push(format!("writes have no quorum, so they wait; {remedy}"));
         }
         let is_out = |member: &&MemberReport| {
             use MemberState::{Failed, Foreign, Lagging, Missing, Unreachable};
@@ -133,6 +174,18 @@ impl ArrayReport {
                 "its scrub left {} rows that disagree and {} that cannot be read; check the data",
                 scrub.mismatched.saturating_sub(scrub.corrected),
                 scrub.unreadable
+            ));
+        }
+        if let Some(first) = self.mismatches.first() {
+            let has_parity =
+                [Level::Raid5, Level::Raid6].iter().any(|it| it.to_string() == self.level);
+            let flags =
+                if has_parity { "--trust-data or --distrust MEMBER" } else { "--trust MEMBER" };
+            lines.push(format!(
+                "its members disagree in {} ranges, the first at byte {}; `raid status` lists them. \
+                 Find out which copy is right, then run `raid scrub` with {flags}",
+                self.mismatches.len(),
+                first.offset
             ));
         }
         lines

@@ -1,0 +1,101 @@
+//! Starting and stopping a scrub, and the operator's word on what it cannot prove.
+
+use futures_lite::future::block_on;
+
+use super::status::state_of;
+use super::{Array, find};
+use crate::Error;
+use crate::format::table::{Ruling, Scrub, ScrubMode};
+use crate::geometry::{Mask, bit};
+use crate::keeper::check_redundant;
+use crate::shared::{Standing, State};
+
+/// Whom a scrub believes in the rows where the redundancy cannot prove who is wrong.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Trust {
+    /// These mirrors. In RAID 10, each decides for its own pair.
+    Mirrors(Vec<String>),
+    /// All members but these, which are worked out from the rest.
+    AllBut(Vec<String>),
+    /// The data of a RAID 5 or 6, from which the parity is made again.
+    Data,
+}
+
+impl Trust {
+    fn ruling(&self, state: &State) -> Result<Ruling, Error> {
+        let geometry = &state.table.geometry;
+        let slots = |names: &[String]| -> Result<Mask, Error> {
+            names.iter().try_fold(0, |all, name| {
+                let listed = find(state, name)?;
+                let Standing::Serving(slot) = listed.standing else {
+                    let state = state_of(listed, &state.table);
+                    return Err(Error::NotInService { member: name.clone(), state });
+                };
+                Ok(all | bit(slot))
+            })
+        };
+        let refuse = |why: &str| Err(Error::Trust(why.into()));
+        match (self, geometry.parities() > 0) {
+            (Self::Mirrors(_), true) => {
+                refuse("no one member has all the data; trust the data, or distrust a member")
+            }
+            (Self::Data, false) => refuse("mirrors have no parity; name the mirror to trust"),
+            (Self::Data, true) => Ok(Ruling::Data),
+            (Self::Mirrors(names), false) => {
+                let right = slots(names)?;
+                match geometry.groups().any(|n| (geometry.group(n) & right).count_ones() > 1) {
+                    true => refuse("mirrors of each other may disagree; trust only one of them"),
+                    false => Ok(Ruling::Right(right)),
+                }
+            }
+            (Self::AllBut(names), _) => match slots(names)? {
+                wrong if geometry.survives_on(geometry.all() & !wrong) => Ok(Ruling::Wrong(wrong)),
+                _ => refuse("the other members do not hold all the data; distrust fewer"),
+            },
+        }
+    }
+}
+
+impl Array {
+    /// Starts reading and comparing everything, in the background and across restarts. What
+    /// cannot be read is written again. With `repair`, so is a member that RAID 6 or a majority of
+    /// mirrors proves wrong. Other rows that disagree stay so, and the [status](Self::status)
+    /// names them.
+    pub fn scrub(&self, repair: bool) -> Result<(), Error> {
+        self.start_scrub(if repair { ScrubMode::Repair } else { ScrubMode::Check }, None)
+    }
+
+    /// Starts a [scrub](Self::scrub) that repairs, and that settles by `trust` what it cannot
+    /// prove. After a restart it goes on without that.
+    pub fn scrub_trusting(&self, trust: &Trust) -> Result<(), Error> {
+        self.start_scrub(ScrubMode::Repair, Some(trust))
+    }
+
+    fn start_scrub(&self, mode: ScrubMode, trust: Option<&Trust>) -> Result<(), Error> {
+        check_redundant(self.shared.geometry.level, "scrub")?;
+        let mut state = self.shared.state();
+        let ruling = trust.map_or(Ok(Ruling::None), |trust| trust.ruling(&state))?;
+        if state.table.in_service() != self.shared.geometry.all() {
+            return Err(Error::Degraded);
+        }
+        if (state.table.scrub.mode, state.table.scrub.ruling) != (mode, ruling) {
+            state.table.scrub = Scrub { mode, ruling, ..Scrub::default() };
+            self.shared.change(&mut state);
+        }
+        drop(state);
+        block_on(self.shared.commit())
+    }
+
+    /// Ends a scrub early, if one is running.
+    pub fn stop_scrub(&self) -> Result<(), Error> {
+        let mut state = self.shared.state();
+        if !state.table.scrub.is_running() {
+            return Ok(());
+        }
+        state.table.scrub.mode = ScrubMode::Ended;
+        self.shared.change(&mut state);
+        drop(state);
+        block_on(self.shared.commit())
+    }
+}
