@@ -213,3 +213,39 @@ fn a_disk_that_cannot_be_read_on_arrival_is_checked_once_it_can() {
     destination.faults.heal();
     assert_goes_on(&mut vmm);
 }
+
+#[test]
+fn a_guest_that_was_only_paused_goes_on_with_a_disk_that_others_write_also_after_a_handover() {
+    let disk = ram();
+    let old = Target::on(disk.clone());
+    let mut vmm = boot(&old, 0);
+    let bases = vmm.stop_rings();
+    User::new(&*disk, false).write(FAR * 512, &[8; 512]).unwrap();
+    let (_new, frozen) = hand_over(&old, disk);
+    vmm.start_rings(&bases);
+    assert_eq!(vmm.read(FAR, 512), [8; 512]);
+    drop((old, frozen));
+}
+
+#[test]
+fn a_guest_that_waits_goes_on_when_it_reconnects_to_its_own_disk() {
+    let ([source, mended], other) = (Target::sharing(&ram()), Target::new());
+    let mut vmm = boot(&source, 0);
+    let inflight = vmm.migrate(&other.socket());
+    assert_waits(&mut vmm, &other, Refusal::Different);
+    drop(other);
+    vmm.recover(&mended.socket(), &inflight);
+    assert_goes_on(&mut vmm);
+    assert_eq!(vmm.run(T_FLUSH, 0, &[]).0, S_OK);
+}
+
+#[test]
+fn a_paused_guest_can_be_given_a_clone_of_its_volume() {
+    let volume = || Arc::new(Seen { content_id: Some(1), ..Seen::of(&disk_with(7, DISK_SIZE)) });
+    let [original, clone] = [(); 2].map(|()| Target::on(volume()));
+    let mut vmm = boot(&original, 0);
+    let inflight = vmm.keep_inflight(1);
+    vmm.stop_rings();
+    vmm.recover(&clone.socket(), &inflight);
+    assert_eq!(vmm.read(FAR, 512), [7; 512]);
+}

@@ -90,7 +90,7 @@ fn sessions_are_exported_as_in_version_1_with_notes_on_the_disks() {
     // The in-flight log has room for notes, and the last record ends with the disk's identity and
     // its last written block.
     let text = SESSIONS.replace(" 20c0 ", " a0c0 ").replace("80000003 0 10 ", "80000003 0 30 ");
-    assert_eq!(bytes, sessions(&(text + "11000000 0 5 0  13000000 1 9 0")));
+    assert_eq!(bytes, sessions(&(text + "11000000 0 2dc2d10d 0  13000000 1 9 0")));
 }
 
 #[test]

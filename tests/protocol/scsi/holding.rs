@@ -35,3 +35,22 @@ fn held_commands_get_no_answer_through_a_pause_and_delay_no_other_lun() {
         assert_eq!(controller.server.stats(lun).unwrap().errors, 0);
     }
 }
+
+#[test]
+fn a_held_command_that_migrates_leaves_the_unit_attention_to_the_next() {
+    let (lun, disk) = (at(0, 0), ram());
+    let [source, destination] = [(); 2].map(|()| Controller::with([(lun, disk.clone())]));
+    let mut guest = source.boot(0);
+    guest.blocks(lun, 0, 1);
+    let full = Fault::Fail(IoError::NoSpace);
+    source.faults[0].set_rule(move |it| (it.op() == Op::Write).then_some(full));
+    guest.put(DATA + 4096, &[5; 512]);
+    guest.send(A, 1, lun, &ten(WRITE, 0, 1, 1), &[Buffer::readable(DATA + 4096, 512)]);
+    rig::wait_until("the hold", rig::PATIENCE, || Ok(source.server.stats(lun).unwrap().held))
+        .unwrap();
+
+    guest.migrate(&destination.socket());
+    guest.reap(A);
+    assert_eq!([guest.end(1), guest.ready(lun)], [End::Good, POWER_ON]);
+    assert_eq!(guest.blocks(lun, 1, 1), [5; 512]);
+}

@@ -69,3 +69,24 @@ fn after_a_migration_only_the_lun_that_is_another_disk_waits() {
         assert_eq!(guest.end(1), End::Good);
     }
 }
+
+#[test]
+fn a_lun_that_was_absent_after_a_restart_is_checked_when_it_returns_unless_it_is_a_new_one() {
+    let mut disks = disks();
+    let old = Controller::with(disks.clone());
+    let (mut guest, inflight) = boot(&old, 0);
+    let own = disks.split_off(9).swap_remove(0).1;
+    let new = Controller::with(disks);
+    guest.recover(&new.socket(), &inflight);
+
+    for (lun, disk, serial, end) in [
+        (9, own, "0:9", End::Good),
+        (10, ram(), "0:10", End::Check(3, 0x1100)),
+        (11, ram(), "new", End::Good),
+    ] {
+        let lun = at(0, lun);
+        new.server.add_lun(lun, Lun::new(disk, serial)).unwrap();
+        assert_eq!(guest.ready(lun), POWER_ON);
+        assert_eq!(guest.execute(lun, &ten(READ, 0, 0, 1), &[Buffer::writable(DATA, 512)]).0, end);
+    }
+}

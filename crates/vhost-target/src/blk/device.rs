@@ -91,7 +91,7 @@ impl Device for BlkDevice {
 
     fn disks(&self) -> Vec<GuestDisk> {
         let (bdev, meter) = (self.bdev.clone(), self.disk.meter.clone());
-        vec![GuestDisk { key: 0, prefix: String::new(), bdev, meter }]
+        vec![GuestDisk { key: 0, serial: 0, prefix: String::new(), bdev, meter }]
     }
 
     fn read_config(&self) -> Vec<u8> {

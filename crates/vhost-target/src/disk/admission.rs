@@ -66,6 +66,8 @@ pub(super) struct Guest {
     /// Dropping this ends the check that is under way.
     pub(super) check: Option<oneshot::Sender<Infallible>>,
     pub(super) has_lost_writes: bool,
+    /// The disk has just been plugged in, and the guest may have had it before.
+    pub(super) is_unexamined: bool,
 }
 
 #[derive(Default)]
@@ -85,6 +87,7 @@ impl Admission {
             (Some(_), _) => Entry::Failing,
             (_, Some((_, Verdict::Refused(_)))) if on_error == OnError::Fail => Entry::Failing,
             (_, Some(_)) => Entry::Closed,
+            _ if self.guest.is_unexamined => Entry::Closed,
             _ if self.guest.has_lost_writes => Entry::FailsFlush,
             _ => Entry::Open,
         }

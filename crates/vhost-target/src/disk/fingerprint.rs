@@ -40,6 +40,13 @@ pub(crate) struct Fingerprint {
     pub(super) was_replaced: bool,
 }
 
+impl Fingerprint {
+    /// Tells it from those of the disk's other states.
+    pub(crate) fn id(&self) -> u64 {
+        self.content_id.unwrap_or(self.nonce)
+    }
+}
+
 /// Checksums of a few parts of a disk.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Contents {

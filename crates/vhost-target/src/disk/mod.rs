@@ -2,8 +2,9 @@
 //! rate limits, and the check that it is the disk which its guest had.
 
 mod admission;
-pub(crate) mod arrival;
+mod arrival;
 mod batch;
+mod check;
 mod debt;
 pub(crate) mod departure;
 mod fingerprint;
@@ -42,6 +43,8 @@ pub(crate) fn policy(on_error: OnError, report: &Arc<Report>, prefix: String) ->
 pub(crate) struct GuestDisk {
     /// Tells it from the device's others, in 24 bits.
     pub(crate) key: u32,
+    /// A checksum of its serial number, if another disk can be plugged into its place.
+    pub(crate) serial: u32,
     /// What starts a line about it in the log.
     pub(crate) prefix: String,
     pub(crate) bdev: Arc<dyn Bdev>,

@@ -1,13 +1,13 @@
 //! What is known of a guest's disks, as the words of a ring's token, of the in-flight log's notes
 //! and of a handover. The layout is specified in `docs/formats.md`.
 
-use bdev::Bdev;
-
+use super::GuestDisk;
 use super::fingerprint::{Contents, Fingerprint, MAX_SAMPLES, SAMPLE_BYTES};
 
 const IDENTITY: u64 = 1;
 const FINGERPRINT: u64 = 2;
 const WRITTEN: u64 = 3;
+const PAUSED: u64 = 4;
 
 /// A fingerprint's flags, which share a word with the size.
 const HAS_CONTENT_ID: u64 = 1 << 0;
@@ -26,19 +26,23 @@ pub(crate) const MAX_WORDS: usize = FINGERPRINT_WORDS + MAX_SAMPLES;
 /// Which disk a guest has, in a form that only means something on this host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Identity {
-    /// A checksum of [`Bdev::disk_id`], or 0 if there is none.
+    /// A checksum of [`bdev::Bdev::disk_id`], or 0 if there is none.
     pub(super) disk: u32,
-    pub(super) cache_epoch: u64,
+    /// A checksum of [`bdev::Bdev::cache_epoch`].
+    pub(super) cache_epoch: u32,
+    /// See [`GuestDisk::serial`].
+    pub(crate) serial: u32,
 }
 
 impl Identity {
-    pub(super) fn of(bdev: &dyn Bdev) -> Self {
-        let disk = bdev.disk_id().map_or(0, |id| crc32fast::hash(&id.to_le_bytes()).max(1));
-        Self { disk, cache_epoch: bdev.cache_epoch() }
+    pub(super) fn of(GuestDisk { bdev, serial, .. }: &GuestDisk) -> Self {
+        let checksum = |id: u64| crc32fast::hash(&id.to_le_bytes());
+        let disk = bdev.disk_id().map_or(0, |id| checksum(id).max(1));
+        Self { disk, cache_epoch: checksum(bdev.cache_epoch()), serial: *serial }
     }
 }
 
-/// One fact about the disk with this [key](super::GuestDisk::key).
+/// One fact about the disk with this [key](GuestDisk::key).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Record {
     pub(crate) key: u32,
@@ -50,6 +54,8 @@ pub(crate) enum Fact {
     Identity(Identity),
     /// The state that the guest expects to find.
     Fingerprint(Fingerprint),
+    /// The [id](Fingerprint::id) of the fingerprint that the guest was paused with, and not migrated.
+    Paused(u64),
     /// The blocks that the guest has written last, and whether it has changes that are not flushed.
     Written {
         blocks: Vec<u64>,
@@ -60,7 +66,10 @@ pub(crate) enum Fact {
 impl Record {
     fn words(&self) -> Vec<u64> {
         let (kind, number, rest) = match &self.fact {
-            Fact::Identity(it) => (IDENTITY, it.disk, vec![it.cache_epoch]),
+            Fact::Identity(it) => {
+                (IDENTITY, it.disk, vec![u64::from(it.serial) << 32 | u64::from(it.cache_epoch)])
+            }
+            Fact::Paused(id) => (PAUSED, 0, vec![*id]),
             Fact::Written { blocks, is_unflushed } => {
                 (WRITTEN, (*is_unflushed).into(), blocks.clone())
             }
@@ -74,7 +83,7 @@ impl Record {
                 ];
                 let flags: u64 =
                     flags.iter().filter(|(is_set, _)| *is_set).map(|(_, bit)| bit).sum();
-                let rest = [it.size | flags, it.content_id.unwrap_or(it.nonce)].into_iter();
+                let rest = [it.size | flags, it.id()].into_iter();
                 (FINGERPRINT, it.contents.head, rest.chain(it.contents.samples.clone()).collect())
             }
         };
@@ -110,8 +119,10 @@ pub(crate) fn decode(mut words: &[u64]) -> Vec<Record> {
 
 fn fact(kind: u64, number: u32, rest: &[u64]) -> Option<Fact> {
     match (kind, rest) {
-        (IDENTITY, &[cache_epoch, ..]) => {
-            Some(Fact::Identity(Identity { disk: number, cache_epoch }))
+        (PAUSED, &[id, ..]) => Some(Fact::Paused(id)),
+        (IDENTITY, &[word, ..]) => {
+            let (cache_epoch, serial) = ((word & 0xffff_ffff) as u32, (word >> 32) as u32);
+            Some(Fact::Identity(Identity { disk: number, cache_epoch, serial }))
         }
         (WRITTEN, blocks) => {
             let is_valid = |block: &u64| block.checked_mul(SAMPLE_BYTES).is_some();
@@ -153,26 +164,34 @@ mod tests {
             was_replaced: false,
         };
         let records = vec![
-            Record { key: 0, fact: Fact::Identity(Identity { disk: 9, cache_epoch: 4 }) },
+            Record {
+                key: 0,
+                fact: Fact::Identity(Identity { disk: 9, cache_epoch: 4, serial: 8 }),
+            },
             Record { key: 0x01_0002, fact: Fact::Fingerprint(fingerprint) },
             Record { key: 3, fact: Fact::Written { blocks: vec![6, 7], is_unflushed: true } },
+            Record { key: 3, fact: Fact::Paused(0x77) },
         ];
         let golden = [
-            &[0x9_1100_0000, 4][..],
+            &[0x9_1100_0000, 0x8_0000_0004][..],
             &[0xdead_beef_3201_0002, 0x10_000b, 0x77, 0x0512_3456],
             &[0x1_2300_0003, 6, 7],
+            &[0x1400_0003, 0x77],
         ];
         assert_eq!(encode(&mut records.clone(), usize::MAX), golden.concat());
         assert_eq!(decode(&golden.concat()), records);
 
         let mut left = records.clone();
         assert_eq!(encode(&mut left, 5), [golden[0], golden[2]].concat());
-        assert_eq!(left, records[1..2]);
+        assert_eq!(left, [records[1].clone(), records[3].clone()]);
     }
 
     #[test]
     fn unknown_and_truncated_records_are_skipped() {
-        let known = Record { key: 0, fact: Fact::Identity(Identity { disk: 0, cache_epoch: 4 }) };
+        let known = Record {
+            key: 0,
+            fact: Fact::Identity(Identity { disk: 0, cache_epoch: 4, serial: 0 }),
+        };
         assert_eq!(
             decode(&[0x1f00_0000, 1, 0x1200_0000, 1, 0x1100_0000, 4, 0x2100_0000, 5]),
             [known]

@@ -192,7 +192,16 @@ impl Controller {
 
     /// Decodes any command, and makes the changes of state that it asks for. `None` if there is
     /// no such target.
-    pub(super) fn plan(&self, address: LunAddress, cdb: &Cdb, out: DataOut<'_>) -> Option<Planned> {
+    ///
+    /// A command with the LUN's `mark` was accepted before its ring last stopped, so it gets no unit
+    /// attention. Linux would fail it for one if it had been held for a few minutes.
+    pub(super) fn plan(
+        &self,
+        address: LunAddress,
+        cdb: &Cdb,
+        out: DataOut<'_>,
+        mark: Option<u64>,
+    ) -> Option<Planned> {
         let shared = lock(&self.shared);
         let siblings = shared.units.range(address.siblings());
         siblings.clone().next()?;
@@ -216,7 +225,12 @@ impl Controller {
             },
         };
         let before = unit.state();
-        let action = unit.change(|state| command::plan(cdb, out, Some(&disk), state, luns));
+        let plan = |state: &mut State| command::plan(cdb, out, Some(&disk), state, luns);
+        let is_resumed = before.needs_attention() && mark == Some(unit.mark());
+        let action =
+            unit.change(
+                |state| if is_resumed { state.deferring_attentions(plan) } else { plan(state) },
+            );
         if unit.state() != before {
             shared.record();
         }

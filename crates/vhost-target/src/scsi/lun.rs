@@ -165,9 +165,15 @@ impl Unit {
         })
     }
 
+    /// Stands for "this disk has accepted the command", in any process.
+    pub(super) fn mark(&self) -> u64 {
+        command::wwn(&self.serial)
+    }
+
     pub(super) fn disk(&self) -> GuestDisk {
         let (bdev, meter) = (self.bdev.clone(), self.meter.clone());
-        GuestDisk { key: self.address.0, prefix: prefix(self.address), bdev, meter }
+        let serial = crc32fast::hash(self.serial.as_bytes());
+        GuestDisk { key: self.address.0, serial, prefix: prefix(self.address), bdev, meter }
     }
 
     #[inline]

@@ -160,7 +160,9 @@ impl ScsiServer {
 
     /// Adds a LUN, and tells the guest.
     pub fn add_lun(&self, address: LunAddress, lun: Lun) -> Result<(), ScsiError> {
-        self.controller.add(Unit::new(address, lun, &self.controller.report)?)?;
+        let unit = Unit::new(address, lun, &self.controller.report)?;
+        unit.disk().plug_in();
+        self.controller.add(unit)?;
         self.server.disks_changed();
         Ok(())
     }

@@ -36,8 +36,10 @@ pub(super) struct Residence {
     has_token: bool,
     /// Some disk may be waiting for its check to start.
     is_check_due: bool,
-    /// What was left in the rings when the guest was paused, as opposed to migrated.
+    /// The fingerprints that were left in the rings when the guest was paused, and not migrated.
     paused_with: Vec<Record>,
+    /// The identities of the guest's disks that are absent, such as a LUN whose bdev has failed.
+    absent: Vec<Record>,
 }
 
 impl Residence {
@@ -47,6 +49,7 @@ impl Residence {
         tenant: Arc<Tenant>,
         local: Local,
     ) -> Self {
+        device.disks().iter().for_each(GuestDisk::forget_guest);
         Self {
             device,
             report,
@@ -59,6 +62,7 @@ impl Residence {
             has_token: false,
             is_check_due: false,
             paused_with: Vec::new(),
+            absent: Vec::new(),
         }
     }
 
@@ -103,7 +107,7 @@ impl Residence {
             records.extend(fingerprint.await.map(|it| Record { key, fact: Fact::Fingerprint(it) }));
         }
         (self.is_known, self.has_token) = (true, false);
-        self.paused_with = if is_migration { Vec::new() } else { records.clone() };
+        self.paused_with = records.iter().filter(|_| !is_migration).filter_map(as_paused).collect();
         areas.iter().for_each(|area| area.put(&record::encode(&mut records, area.room())));
         if is_migration {
             self.let_go();
@@ -115,7 +119,8 @@ impl Residence {
     pub(super) fn read_token(&mut self, token: &[u64]) -> Vec<Record> {
         let mut records = record::decode(token);
         self.has_token |= !records.is_empty();
-        records.retain(|record| !self.paused_with.contains(record));
+        records
+            .retain(|record| as_paused(record).is_some_and(|it| !self.paused_with.contains(&it)));
         records
     }
 
@@ -132,7 +137,11 @@ impl Residence {
     /// Takes the notes of the last process that served the guest, unless it is too late for those.
     pub(super) fn recall(&mut self, notes: &[u64]) {
         if !std::mem::replace(&mut self.is_recalled, true) {
-            self.each(record::decode(notes), |disk, fact| disk.recall(fact, &self.report));
+            let mut records = record::decode(notes);
+            let is_paused = |it: &mut Record| matches!(it.fact, Fact::Paused(_));
+            self.paused_with = records.extract_if(.., is_paused).collect();
+            self.absent = self.each(records, |disk, fact| disk.recall(fact, &self.report));
+            self.absent.retain(|it| matches!(it.fact, Fact::Identity(_)));
             (self.is_known, self.is_check_due) = (!notes.is_empty(), true);
         }
     }
@@ -141,6 +150,7 @@ impl Residence {
     pub(super) fn reset(&mut self) {
         self.device.disks().iter().for_each(GuestDisk::forget_guest);
         (self.is_known, self.has_token, self.paused_with) = (false, false, Vec::new());
+        self.absent.clear();
     }
 
     /// The front end acts as it does after a reset, which counts unless a token shows otherwise.
@@ -150,34 +160,41 @@ impl Residence {
         }
     }
 
-    /// Brings the log's notes up to date, and then opens the disks that have passed their check.
-    pub(super) fn save(&self, log: Option<&InflightRegion>) {
+    /// Brings the log's notes up to date, and then opens the disks that have passed their check or
+    /// have just been plugged in.
+    pub(super) fn save(&mut self, log: Option<&InflightRegion>) {
         let disks = self.device.disks();
+        self.absent.retain(|Record { key, fact }| {
+            let Some(disk) = disks.iter().find(|disk| disk.key == *key) else { return true };
+            // The guest can see that a disk with another serial number is a new one.
+            if matches!(fact, Fact::Identity(had) if had.serial == disk.serial) {
+                disk.recall(fact.clone(), &self.report);
+            }
+            false
+        });
         disks.iter().for_each(|disk| disk.watch(self.tenant.disks_changed()));
-        let passed: Vec<_> = disks.iter().filter(|disk| disk.has_passed()).collect();
+        let passed: Vec<_> = disks.iter().map(GuestDisk::has_passed).collect();
         if let Some(log) = log {
-            log.set_notes(&record::encode(
-                &mut records(&disks, GuestDisk::notes),
-                log.notes_room(),
-            ));
+            let mut notes = [records(&disks, GuestDisk::notes), self.absent.clone()].concat();
+            log.set_notes(&record::encode(&mut notes, log.notes_room()));
         }
-        passed.into_iter().for_each(GuestDisk::let_in);
+        disks.iter().zip(passed).for_each(|(disk, has_passed)| disk.let_in(has_passed));
     }
 
     /// The notes for a process that takes over.
     pub(super) fn export(&self) -> Vec<u64> {
         let facts = |disk: &GuestDisk| [disk.notes(), vec![disk.written()]].concat();
         let disks = if self.is_recalled { self.device.disks() } else { Vec::new() };
-        record::encode(&mut records(&disks, facts), usize::MAX)
+        let notes = [records(&disks, facts), self.absent.clone(), self.paused_with.clone()];
+        record::encode(&mut notes.concat(), usize::MAX)
     }
 
-    /// Passes over the records of disks that are gone.
-    fn each(&self, records: Vec<Record>, act: impl Fn(&GuestDisk, Fact)) {
+    /// Acts on each record with its disk, and returns those whose disks are not here.
+    fn each(&self, mut records: Vec<Record>, act: impl Fn(&GuestDisk, Fact)) -> Vec<Record> {
         let disks: BTreeMap<_, _> =
             self.device.disks().into_iter().map(|it| (it.key, it)).collect();
-        for Record { key, fact } in records {
-            disks.get(&key).into_iter().zip([fact]).for_each(|(disk, fact)| act(disk, fact));
-        }
+        records.retain(|it| disks.get(&it.key).map(|disk| act(disk, it.fact.clone())).is_none());
+        records
     }
 
     fn let_go(&mut self) {
@@ -194,6 +211,11 @@ impl Drop for Residence {
         self.let_go();
         self.device.disks().iter().for_each(GuestDisk::forget_guest);
     }
+}
+
+fn as_paused(Record { key, fact }: &Record) -> Option<Record> {
+    let Fact::Fingerprint(fingerprint) = fact else { return None };
+    Some(Record { key: *key, fact: Fact::Paused(fingerprint.id()) })
 }
 
 fn records(disks: &[GuestDisk], facts: impl Fn(&GuestDisk) -> Vec<Fact>) -> Vec<Record> {

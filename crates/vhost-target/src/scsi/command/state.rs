@@ -82,6 +82,15 @@ impl State {
         self.0 &= !SETTINGS;
     }
 
+    /// Runs `act` with no unit attention pending, and keeps those that were for the next command.
+    pub(crate) fn deferring_attentions<T>(&mut self, act: impl FnOnce(&mut Self) -> T) -> T {
+        let pending = self.0 & ANY_ATTENTION;
+        self.clear_attentions();
+        let output = act(self);
+        self.0 |= pending;
+        output
+    }
+
     pub(crate) fn clear_attentions(&mut self) {
         self.0 &= !ANY_ATTENTION;
     }

@@ -250,7 +250,7 @@ impl Lane {
             Ok(()) if task.work.kind.reads() => respond::succeed(queue, id, task.work.data, 0),
             Ok(()) => respond::succeed(queue, id, 0, task.work.data),
             // Linux fails a command that is answered BUSY once it is a few minutes old.
-            Err(Failure::Busy) if queue.leave(id) => queue.mark_written(id),
+            Err(Failure::Busy) if respond::leave(queue, id, &self.unit) => {}
             Err(failure) => respond::fail(queue, id, failure, Some(&self.unit)),
         }
         if task.job.as_ref().is_some_and(|job| job.buffer.is_some()) {

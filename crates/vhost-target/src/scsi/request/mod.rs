@@ -125,7 +125,9 @@ impl RequestHandler {
         self.parameters.resize(len.min(MAX_PARAMETERS), 0);
         chain.readable().read_into(DATA_OUT_AT, &mut self.parameters)?;
         let out = DataOut { len, start: &self.parameters };
-        self.controller.plan(address, &header.cdb, out).ok_or(bad_target)
+        self.controller
+            .plan(address, &header.cdb, out, respond::mark_of(queue, id))
+            .ok_or(bad_target)
     }
 
     fn act(

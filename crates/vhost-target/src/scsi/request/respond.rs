@@ -1,6 +1,7 @@
 //! Ends a command's chain (virtio 1.2, 5.6.6).
 
 use virtq::{ChainId, Queue};
+use zerocopy::little_endian::U64;
 
 use crate::scsi::command::{Flag, Sense};
 use crate::scsi::lun::Unit;
@@ -59,6 +60,23 @@ pub(super) fn fail(queue: &mut Queue, id: ChainId, failure: Failure, unit: Optio
         unit.count_error();
     }
     end(queue, id, &outcome, 0);
+}
+
+/// Gives a command up for the next queue on the ring, if this one is stopping. It gets its LUN's
+/// [mark](Unit::mark) in place of an outcome.
+#[cold]
+pub(super) fn leave(queue: &mut Queue, id: ChainId, unit: &Unit) -> bool {
+    let is_left = queue.leave(id);
+    if is_left {
+        _ = queue.chain(id).writable().put(0, &U64::new(unit.mark()));
+        queue.mark_written(id);
+    }
+    is_left
+}
+
+/// What [`leave`] has written in the chain, if the command was left.
+pub(super) fn mark_of(queue: &Queue, id: ChainId) -> Option<u64> {
+    queue.chain(id).writable().read(0).ok().map(U64::get)
 }
 
 /// The bytes of the command's buffers that were not transferred.

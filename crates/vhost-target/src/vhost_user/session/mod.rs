@@ -125,7 +125,7 @@ impl Session {
         self.news.config_changed();
     }
 
-    pub(super) fn save_disks(&self) {
+    pub(super) fn save_disks(&mut self) {
         self.rings.residence.save(self.environment.inflight());
     }
 
