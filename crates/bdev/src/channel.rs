@@ -126,6 +126,11 @@ pub trait Bdev: Send + Sync + fmt::Debug {
         self.base()?.free_space()
     }
 
+    /// At most how many of its bytes its storage has yet to allocate, if that is known. It may block.
+    fn unallocated(&self) -> Option<u64> {
+        self.base()?.unallocated()
+    }
+
     /// Allocates `range` without changing it, so that writes there find space until it is
     /// discarded. It succeeds where the storage is not sparse, or cannot be asked. It may block.
     fn reserve(&self, range: Range<u64>) -> io::Result<()> {

@@ -109,6 +109,14 @@ impl Bdev for Leased {
         self.shared.base.is_reachable() && self.failure().is_none()
     }
 
+    /// The user has dealt with the lost writes, and a stamp may have been one of them.
+    fn clear_flush_failure(&self) {
+        let state = self.shared.lock();
+        self.shared.record.set_written(self.shared.record.flushed());
+        drop(state);
+        self.shared.base.clear_flush_failure();
+    }
+
     fn is_exclusive(&self) -> bool {
         true
     }

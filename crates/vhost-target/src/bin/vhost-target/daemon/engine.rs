@@ -258,6 +258,8 @@ impl Engine {
                 self.live.pins.save().and_then(|()| staged.map_or(Ok(()), Staged::commit));
             committed.map_err(Problem::from_error)?;
             plan.ids(|action| action == Action::Delete).for_each(|id| self.live.pins.forget(id));
+            // A pin that stays belongs to nothing that is declared, and is replaced by the next.
+            let _ = self.live.pins.save();
             let mut inventory = self.live.lock();
             inventory.declared = goal.declared.clone();
             for step in &plan.steps {

@@ -64,6 +64,8 @@ fn flush_one(disk: Arc<dyn Bdev>, is_needed: bool, deadline: Instant) -> Result<
     loop {
         let reached = if disk.is_reachable() { Ok(()) } else { Err(IoError::Unavailable) };
         match reached.and_then(|()| blocking::run(&disk, Op::Flush, 0)) {
+            // The disk keeps this report for its guest, also through the upgrade.
+            Err(IoError::WritesLost) => return Ok(()),
             Err(error) if error == IoError::NoSpace || error.is_transient() && !is_needed => {
                 return Ok(());
             }
