@@ -133,6 +133,18 @@ fn a_file_can_make_a_store_with_a_clone_but_no_blank_clone_of_data() {
 }
 
 #[test]
+fn clusters_that_only_spdk_takes_become_the_nearest_that_fit() {
+    for asked in [8 << 10, 8 << 20] {
+        let mut store = store("lvs", "a");
+        store["params"]["cluster_sz"] = asked.into();
+        let file = config(&[aio("a"), store, volume("lvs", "root"), controller("vda", "lvs/root")]);
+        let mut daemon = filled(&["a"], &file);
+        resize(&daemon, "a", 256);
+        assert_serves(&mut daemon, &file);
+    }
+}
+
+#[test]
 fn a_saved_array_is_found_as_if_by_its_superblocks() {
     let params =
         json!({ "name": "r", "raid_level": "raid1", "base_bdevs": ["a", "b"], "superblock": true });

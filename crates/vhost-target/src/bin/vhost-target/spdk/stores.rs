@@ -15,6 +15,10 @@ use crate::resources::pool::image;
 use crate::text::list;
 use crate::topology::{Id, Name, Problem, Section};
 
+/// The limits of a pool.
+const CLUSTER_SIZES: (u64, u64) = (16 << 10, 64 << 20);
+const FEWEST_CLUSTERS: u64 = 16;
+
 pub(super) const CALLS: &[Call] = &[
     Call::new(
         "bdev_lvol_create_lvstore",
@@ -42,8 +46,25 @@ pub(super) fn open(draft: &Draft, id: &Id) -> Result<Pool, Error> {
 fn declare(draft: &mut Draft, args: &Args) -> Result<Id, Error> {
     let (id, base) =
         (Section::Pool.id(&args.name("lvs_name")?), draft.bdev(args.text("bdev_name")?)?);
-    let spec = json!({ "base": base.name.as_str(), "cluster_size": args.amount("cluster_sz", 1)? });
+    let cluster_size = match (args.amount("cluster_sz", 1)?, draft.saved.resources.get(&id)) {
+        // The pool keeps the size that it was made with, though its base may have grown since.
+        (Some(_), Some(saved)) if !draft.topology.is_volatile(&base) => {
+            json!(saved.write().get("cluster_size"))
+        }
+        (asked, _) => json!(asked.map(|asked| nearest_cluster_size(asked, draft.size(&base)))),
+    };
+    let spec = json!({ "base": base.name.as_str(), "cluster_size": cluster_size });
     draft.create(&id, spec).map(|()| id)
+}
+
+/// SPDK takes smaller clusters than a pool does, and fewer of them. A guest sees no difference.
+fn nearest_cluster_size(asked: u64, base_size: Option<u64>) -> u64 {
+    if !asked.is_power_of_two() {
+        return asked;
+    }
+    let fitting = base_size.and_then(|size| (size / FEWEST_CLUSTERS).checked_ilog2());
+    let (least, most) = CLUSTER_SIZES;
+    fitting.map_or(asked, |power| asked.min(1 << power)).clamp(least, most)
 }
 
 /// A pool that is there already is opened, and its volumes get bdevs, as when SPDK examines one.
