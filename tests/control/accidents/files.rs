@@ -6,6 +6,7 @@ use std::process::Command;
 
 use rig::remote::{NbdClient, NbdRequest};
 use rig::{Daemon, PATIENCE, Process, program, require};
+use serde_json::json;
 
 use super::{MIB, export, file, get, put};
 use crate::{Operator, assert_says, start};
@@ -117,6 +118,23 @@ fn files_that_trade_paths_are_refused_and_a_restored_copy_is_served() {
 }
 
 #[test]
+fn files_that_have_traded_paths_are_served_once_the_topology_says_so() {
+    for kind in ["file", "pmem"] {
+        let topology = disks(&["a", "b"]).replace("'file'", &format!("'{kind}'"));
+        let mut daemon = start(&topology);
+        put(&daemon, "a", 1);
+        daemon.kill().unwrap();
+        swap(&daemon, "a.raw", "b.raw");
+        daemon.run_without_file().unwrap();
+        assert_eq!(get(&daemon, "b"), None);
+        let traded = topology.replace("a.raw", "?").replace("b.raw", "a.raw").replace('?', "b.raw");
+        daemon.write("traded.toml", traded);
+        daemon.ok("apply traded.toml");
+        assert_eq!([get(&daemon, "a"), get(&daemon, "b")], [Some(vec![1]), Some(vec![0])]);
+    }
+}
+
+#[test]
 fn the_members_of_an_array_may_trade_paths() {
     let mut daemon = start(&[&file("a"), &file("b"), MIRROR, &export("r")].concat());
     put(&daemon, "r", 1);
@@ -147,7 +165,11 @@ fn a_new_file_in_another_format_is_refused_with_the_command_for_it() {
     for (name, remedy) in &cases {
         daemon.write("new.toml", format!("bdev.new = {{ kind = 'file', path = '{name}' }}"));
         let import = format!("image import {name} new -f raw");
-        for line in ["check new.toml", "apply new.toml", &import] {
+        let params = json!({ "name": "new", "filename": daemon.path(name) });
+        let method = json!({ "method": "bdev_aio_create", "params": params });
+        let config = json!({ "subsystems": [{ "subsystem": "bdev", "config": [method] }] });
+        daemon.write("spdk.json", config.to_string());
+        for line in ["check new.toml", "apply new.toml", "check spdk.json", &import] {
             assert_says(&daemon.refused(line), &["not a raw disk", remedy]);
         }
     }

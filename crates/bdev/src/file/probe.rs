@@ -95,17 +95,26 @@ pub(super) fn direct_alignment(file: &File, medium: Medium) -> Option<Alignment>
     // Before Linux 6.1, and on some filesystems, the kernel does not tell.
     let told = (stat.filter(|stat| stat.stx_mask & StatxFlags::DIOALIGN.bits() != 0))
         .map(|stat| Alignment { memory: stat.stx_dio_mem_align, block: stat.stx_dio_offset_align });
+    required(told, medium, || smallest_read(file, medium))
+}
+
+/// What is required, where the kernel has `told` this and `probe` finds the smallest direct read.
+fn required(
+    told: Option<Alignment>,
+    medium: Medium,
+    probe: impl FnOnce() -> Option<u32>,
+) -> Option<Alignment> {
     let least = medium.block_size();
     match told {
         Some(told) if !told.memory.is_power_of_two() || !told.block.is_power_of_two() => None,
         Some(told) if told.block <= least || medium.is_device() => Some(told),
         // NFS, and XFS for a file with reflinks, tell what is fastest and not what they require.
         Some(told) => {
-            let block = smallest_read(file, medium).map_or(told.block, |it| it.min(told.block));
+            let block = probe().map_or(told.block, |it| it.min(told.block));
             Some(Alignment { block, ..told })
         }
         None => {
-            let block = smallest_read(file, medium).unwrap_or(least);
+            let block = probe().unwrap_or(least);
             Some(Alignment { memory: block, block })
         }
     }
@@ -143,4 +152,22 @@ pub(super) fn sysfs_folder(device: u64) -> PathBuf {
 pub(super) fn is_on_local_filesystem(file: &File) -> bool {
     let kind = rustix::fs::fstatfs(file).ok().and_then(|stat| u32::try_from(stat.f_type).ok());
     kind.is_some_and(|kind| LOCAL_FILESYSTEMS.contains(&kind))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reported_alignment_gives_way_to_a_smaller_read_that_works() {
+        let medium = Medium { kind: Kind::File, is_local: true, direct: None };
+        let block = |told: Option<u32>, probed| {
+            let told = told.map(|block| Alignment { memory: 512, block });
+            required(told, medium, || probed).map(|it| it.block)
+        };
+        assert_eq!(block(Some(4096), Some(512)), Some(512));
+        assert_eq!(block(Some(4096), None), Some(4096));
+        assert_eq!(block(None, Some(4096)), Some(4096));
+        assert_eq!(block(Some(0), Some(512)), None);
+    }
 }

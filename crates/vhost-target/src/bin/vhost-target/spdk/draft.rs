@@ -80,7 +80,7 @@ impl<'a> Draft<'a> {
         let mut shapes = BTreeMap::new();
         for (id, resource) in self.topology.filtered(|id| stack.contains(id)).bottom_up() {
             let bases = resource.uses().iter().map(|it| shapes.get(&it.base).copied()).collect();
-            let intent = Intent { may_create: true, ..Intent::default() };
+            let intent = Intent { may_create: true, has_saved_file: true, ..Intent::default() };
             let foresee = || resource.survey(&Survey { bases, intent, running: None }).ok()?;
             let shape = self.running(id).map(|bdev| bdev.info()).or_else(foresee);
             shapes.extend(shape.map(|shape| (id.clone(), shape)));

@@ -113,3 +113,20 @@ pub(super) fn catch_up(file: &File, postscript: &Json) {
         file.fail_flushes(io::Error::from_raw_os_error(errno).into());
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_spare_becomes_the_note_where_no_link_can_be_made() {
+        let dir = tempfile::tempdir().unwrap();
+        NOTES.fetch_add(1, Relaxed);
+        let note = Note(dir.path().join("flush-a.failed"));
+        // No filesystem takes a link to so long a name.
+        let prefix = "b".repeat(5000);
+        make_spare(&note.0, 0, &prefix);
+        write(&note.0, &prefix, Errno::ENOSPC as i32).unwrap();
+        assert_eq!(read(&note.0, &prefix), Some(Errno::EIO as i32));
+    }
+}

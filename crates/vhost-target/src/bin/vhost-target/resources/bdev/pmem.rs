@@ -10,7 +10,7 @@ use pmem_raid::{Persistence, Pmem};
 use serde_json::{Value as Json, json};
 
 use super::failed_flush::{self, Note};
-use super::file::{FileSpec, Origin};
+use super::file::{FileSpec, Origin, Pin, check_and_pin};
 use crate::resources::{Claim, Context, Definition, Legacy, Running, Survey};
 use crate::topology::Problem;
 use crate::topology::size::Size;
@@ -56,11 +56,12 @@ impl Definition for PmemSpec {
         if let Some(size) = self.size {
             options = options.size(size.0).create(cx.intent.may_create);
         }
-        let origin = Origin::of(&self.path);
+        let (origin, saved) = (Origin::of(&self.path), Pin::saved(&self.path, cx));
         let pmem = Arc::new(match cx.inherited()? {
             Some(fd) => options.adopt(fd, &self.path)?,
             None => options.open(&self.path)?,
         });
+        pmem.file().map_or(Ok(()), |file| check_and_pin(file, &self.path, saved.as_ref(), cx))?;
         Ok(Box::new(OpenPmem { note: Note::keep(pmem.file(), cx), pmem, origin }))
     }
 

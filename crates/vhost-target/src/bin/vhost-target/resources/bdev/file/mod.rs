@@ -18,6 +18,7 @@ use rustix::fs::OFlags;
 use serde_json::{Value as Json, json};
 
 pub(crate) use format::{check_raw, mark_raw};
+pub(super) use pin::{Pin, check_and_pin};
 pub(crate) use pin::{files_under, is_array_member, with_saved_files};
 pub(crate) use running::OpenFile;
 pub(super) use running::Origin;
@@ -30,7 +31,6 @@ use crate::topology::spec::spec;
 use crate::topology::value::words;
 use crate::topology::{Problem, Resource};
 use access::Obstacle;
-use pin::Pin;
 
 words! {
     enum Format { Raw = "raw" }
@@ -115,7 +115,7 @@ impl FileSpec {
     fn inherit(&self, fd: OwnedFd, saved: Option<&Pin>, cx: &Context) -> Result<File, Problem> {
         let is_writable = rustix::fs::fcntl_getfl(&fd).is_ok_and(|it| it.contains(OFlags::RDWR));
         let block = u64::from(self.block_size.unwrap_or_default().bytes());
-        let pinned = saved.map(|pin| pin.length.next_multiple_of(block));
+        let pinned = saved.and_then(|pin| Some(pin.length_of(&fd)?.next_multiple_of(block)));
         let least = pinned.max(self.size.map(|size| size.0)).unwrap_or(0);
         Ok(self.options(!is_writable, cx).size(least).adopt(fd, &self.path)?)
     }
@@ -172,13 +172,12 @@ impl Definition for FileSpec {
 
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
         let origin = Origin::of(&self.path);
-        let is_made_afresh = cx.intent.may_create && (origin.was_empty || !self.path.exists());
-        let saved = Pin::saved(&self.path, cx).filter(|_| !is_made_afresh);
+        let saved = Pin::saved(&self.path, cx);
         let file = Arc::new(match cx.inherited()? {
             Some(fd) => self.inherit(fd, saved.as_ref(), cx)?,
             None => self.open(saved.as_ref(), cx)?,
         });
-        pin::check_and_pin(&file, &self.path, saved.as_ref(), cx)?;
+        check_and_pin(&file, &self.path, saved.as_ref(), cx)?;
         cut::check_and_watch(&file, &self.path, cx)?;
         self.mark(&file);
         let read_only_because = (file.info().read_only() && !self.read_only)

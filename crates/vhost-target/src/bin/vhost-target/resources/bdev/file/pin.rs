@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -26,14 +27,14 @@ struct StoredFingerprint {
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub(super) struct Pin {
+pub(in crate::resources::bdev) struct Pin {
     path: PathBuf,
     #[serde(with = "StoredFingerprint")]
     file: Fingerprint,
     /// What it had before it took another bdev's file, by which that bdev knows of the trade.
     #[serde(with = "StoredFingerprint")]
     former: Fingerprint,
-    pub(super) length: u64,
+    length: u64,
     pub(super) writable: bool,
     /// The mount point that a regular file was under.
     mount: Option<PathBuf>,
@@ -53,11 +54,21 @@ enum Mistake<'a> {
 }
 
 impl Pin {
-    /// The pin of the bdev that had this path, under this or another name.
-    pub(super) fn saved(path: &Path, cx: &Context) -> Option<Self> {
+    /// The pin that the file at `path` is judged by: the bdev's own, unless it has been given another
+    /// path and file, and otherwise that of the bdev that had the path. A new, blank file has none.
+    pub(in crate::resources::bdev) fn saved(path: &Path, cx: &Context) -> Option<Self> {
+        let is_blank = || !fs::metadata(path).is_ok_and(|it| !it.is_file() || it.len() > 0);
+        if cx.intent.may_create && is_blank() {
+            return None;
+        }
+        let is_own = |pin: &Self| pin.path == path || pin.file.matches(&Fingerprint::at(path));
         let all = || cx.pins.all::<Self>().into_iter().map(|(_, pin)| pin);
-        let own = cx.pins.get::<Self>(cx.id).filter(|pin| pin.path == path);
-        own.or_else(|| all().find(|pin| pin.path == path))
+        cx.pins.get(cx.id).filter(is_own).or_else(|| all().find(|pin| pin.path == path))
+    }
+
+    /// The length that `file` had, if it is the pinned one.
+    pub(super) fn length_of(&self, file: impl AsFd) -> Option<u64> {
+        self.file.matches(&Fingerprint::of(file)).then_some(self.length)
     }
 
     fn of(file: &File, path: &Path) -> Self {
@@ -108,7 +119,7 @@ fn mount_point(path: &Path) -> Option<PathBuf> {
 }
 
 /// Pins `file`, which is open at `path`, unless it is wrongly in the place of the `saved` one.
-pub(super) fn check_and_pin(
+pub(in crate::resources::bdev) fn check_and_pin(
     file: &File,
     path: &Path,
     saved: Option<&Pin>,
@@ -157,7 +168,7 @@ fn refusal(mistake: &Mistake, saved: &Pin, found: &Pin, id: &Id) -> Problem {
     let (cause, remedy) = match mistake {
         Mistake::Traded(owner) => (
             format!("is now what {owner} had, and not this bdev's own"),
-            "put each back at its path, or correct the paths",
+            "put each back at its path, or correct all their paths in one `apply`",
         ),
         Mistake::OtherDevice => (
             format!("is now the device {:?}, and was {:?}", device(found), device(saved)),
@@ -217,7 +228,7 @@ pub(crate) fn is_array_member(topology: &Topology, id: &Id) -> bool {
 }
 
 fn is_file(topology: &Topology, id: &Id) -> bool {
-    topology.resources.get(id).is_some_and(|it| it.kind() == Some("file"))
+    topology.resources.get(id).is_some_and(|it| matches!(it.kind(), Some("file" | "pmem")))
 }
 
 fn has_only_arrays_above(topology: &Topology, id: &Id) -> bool {

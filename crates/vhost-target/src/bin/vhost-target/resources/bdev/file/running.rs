@@ -22,7 +22,7 @@ pub(crate) struct OpenFile {
 /// What was at a path before a bdev opened it.
 pub(in crate::resources::bdev) struct Origin {
     path: PathBuf,
-    pub(super) was_empty: bool,
+    was_empty: bool,
 }
 
 impl Origin {
