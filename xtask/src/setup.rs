@@ -15,6 +15,7 @@ const TEST_PACKAGES: &[&str] = &[
     "e2fsprogs",
     "ethtool",
     "fio",
+    "gnutls-bin", // certtool, which makes certificates as QEMU's manual does
     "iproute2",
     "kmod",            // orders a guest's kernel modules
     "libiscsi-bin",    // the SCSI conformance suite

@@ -40,5 +40,5 @@ mod wire;
 pub use client::{Nbd, Options, Past, Status};
 pub use error::Error;
 pub use server::{Changes, Export, Exports, Server, ServerOptions, ServerStatus};
-pub use tls::{ClientTls, ServerTls};
+pub use tls::{ClientTls, ServerTls, Trust};
 pub use uri::Uri;

@@ -28,6 +28,8 @@ pub struct Uri {
     pub(crate) address: Address,
     pub(crate) export: String,
     is_tls: bool,
+    /// The name that the server's certificate must have, if that is not the host's.
+    tls_hostname: Option<String>,
 }
 
 impl Uri {
@@ -45,6 +47,14 @@ impl Uri {
     /// Whether it asks for TLS.
     pub fn is_tls(&self) -> bool {
         self.is_tls
+    }
+
+    /// The host that the server's certificate must be for.
+    pub(crate) fn tls_hostname(&self) -> &str {
+        match (&self.tls_hostname, &self.address) {
+            (Some(host), _) | (None, Address::Tcp { host, .. }) => host,
+            (None, Address::Unix(_)) => "localhost",
+        }
     }
 }
 
@@ -91,10 +101,13 @@ impl FromStr for Uri {
         };
         let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
         let (authority, export) = rest.split_once('/').unwrap_or((rest, ""));
-        let mut socket = None;
+        let (mut socket, mut tls_hostname) = (None, None);
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             match pair.split_once('=').unwrap_or((pair, "")) {
                 ("socket", path) if is_unix && socket.is_none() => socket = Some(decode(path)?),
+                ("tls-hostname", host) if is_tls && tls_hostname.is_none() && !host.is_empty() => {
+                    tls_hostname = Some(decode(host)?);
+                }
                 (key, _) => {
                     return refuse(format_args!("cannot have the parameter {:?}", decode(key)?));
                 }
@@ -108,7 +121,7 @@ impl FromStr for Uri {
             Some(path) => Address::Unix(path.into()),
             None => return refuse("names no socket"),
         };
-        Ok(Self { address, export: decode(export)?, is_tls })
+        Ok(Self { address, export: decode(export)?, is_tls, tls_hostname })
     }
 }
 
@@ -126,7 +139,10 @@ impl Display for Uri {
                 write!(f, "{scheme}://[{host}]:{port}/{export}")
             }
             Address::Tcp { host, port } => write!(f, "{scheme}://{host}:{port}/{export}"),
-        }
+        }?;
+        let separator = if self.socket().is_some() { '&' } else { '?' };
+        let host = self.tls_hostname.as_ref().map(|host| utf8_percent_encode(host, ESCAPED));
+        host.map_or(Ok(()), |host| write!(f, "{separator}tls-hostname={host}"))
     }
 }
 
@@ -139,6 +155,8 @@ mod tests {
         for (given, meant) in [
             ("nbd+unix:///?socket=a.sock", "nbd+unix:///?socket=a.sock"),
             ("nbd+unix://?socket=/a b%26c", "nbd+unix:///?socket=/a%20b%26c"),
+            ("nbds://h?tls-hostname=a.b", "nbds://h:10809/?tls-hostname=a.b"),
+            ("nbds+unix://?tls-hostname=h&socket=s", "nbds+unix:///?socket=s&tls-hostname=h"),
             ("NBD://host", "nbd://host:10809/"),
             ("nbds://[::1]/a%3Fb", "nbds://[::1]:10809/a%3Fb"),
             ("nbd://[::1]:7//disk", "nbd://[::1]:7//disk"),

@@ -88,8 +88,7 @@ pub(super) fn dial(
         if call.answer(option::STARTTLS)?.0 != answer::ACK {
             return Err(Error::new("the server has no TLS", "set that up, or use nbd://"));
         }
-        let host = if let Address::Tcp { host, .. } = &uri.address { host } else { "localhost" };
-        call.stream.start_tls(tls.session(host)?);
+        call.stream.start_tls(tls.session(uri.tls_hostname())?);
     }
     let is_fixed = flags & handshake::FIXED_NEWSTYLE != 0;
     let terms = match if is_fixed { call.go(&uri.export)? } else { None } {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bdev::{Bdev, Fault, Faulty, IoError, Op, Split};
 use conformance::{Keeps, User};
-use nbd::{ClientTls, Nbd};
+use nbd::{ClientTls, Nbd, Trust};
 use rig::remote::{NbdServer, free_port, make_certificates};
 
 use crate::{Site, patient};
@@ -64,7 +64,8 @@ fn it_conforms_over_tcp_with_tls_and_refuses_a_stranger() {
         let [authority, certificate, key] =
             [authority, "ours/client-cert.pem", "ours/client-key.pem"]
                 .map(|name| fs::read(site.path(name)).unwrap());
-        let tls = ClientTls::new(&authority, Some((&certificate, &key))).unwrap();
+        let tls =
+            ClientTls::new(Trust::new(&authority).unwrap(), Some((&certificate, &key))).unwrap();
         patient().tls(tls).open(&format!("nbds://127.0.0.1:{port}").parse().unwrap())
     };
     conformance::check(&open("ours/ca-cert.pem").unwrap(), Keeps::Data);

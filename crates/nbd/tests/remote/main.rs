@@ -1,6 +1,7 @@
 //! The client against nbdkit and qemu-nbd, and the server against clients good and bad.
 
 mod allocation;
+mod certificates;
 mod client;
 mod hostile;
 mod identity;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use bdev::{Bdev, BlockSize, Fault, Faulty, IoError, Ram};
 use conformance::{Keeps, User};
-use nbd::{ClientTls, Export, Server, ServerOptions, ServerTls};
+use nbd::{ClientTls, Export, Server, ServerOptions, ServerTls, Trust};
 use rig::remote::make_certificates;
 
 use crate::{Site, patient};
@@ -45,17 +45,17 @@ fn over_tls_only_clients_of_the_same_authority_get_in() {
     let Some(site) = Site::new() else { return };
     ["ours", "theirs"].iter().for_each(|name| make_certificates(&site.path(name)).unwrap());
     let read = |dir: &str, name: &str| fs::read(site.path(&format!("{dir}/{name}.pem"))).unwrap();
-    let authority = read("ours", "ca-cert");
+    let trust = Trust::new(&read("ours", "ca-cert")).unwrap();
     let (certificate, key) = (read("ours", "server-cert"), read("ours", "server-key"));
     assert!(ServerTls::new(&certificate, &read("ours", "client-key"), None).is_err());
-    let tls = ServerTls::new(&certificate, &key, Some(&authority)).unwrap();
+    let tls = ServerTls::new(&certificate, &key, Some(trust.clone())).unwrap();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
     let _server = Server::options().tls(tls).serve_tcp(listener, Export::new(ram())).unwrap();
 
     let open = |dir: Option<&str>| {
         let own = dir.map(|dir| (read(dir, "client-cert"), read(dir, "client-key")));
-        let tls = ClientTls::new(&authority, own.as_ref().map(|it| (&it.0[..], &it.1[..])));
+        let tls = ClientTls::new(trust.clone(), own.as_ref().map(|it| (&it.0[..], &it.1[..])));
         patient().tls(tls.unwrap()).open(&format!("nbds://{address}").parse().unwrap())
     };
     assert!(open(None).is_err() && open(Some("theirs")).is_err());

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use nbd::{ClientTls, ServerTls};
+use nbd::{ClientTls, ServerTls, Trust};
 use zeroize::Zeroizing;
 
 use super::key_file::KeyFile;
@@ -11,6 +11,7 @@ use crate::topology::Problem;
 
 const KEY: &str = "tls_certificates";
 const AUTHORITY: &str = "ca-cert.pem";
+const REVOKED: &str = "ca-crl.pem";
 const CLIENT: [&str; 2] = ["client-cert.pem", "client-key.pem"];
 const SERVER: [&str; 2] = ["server-cert.pem", "server-key.pem"];
 
@@ -27,9 +28,26 @@ impl Certificates<'_> {
         KeyFile { key: KEY, path: &self.0.join(name) }.read()
     }
 
+    fn has(self, name: &str) -> bool {
+        fs::symlink_metadata(self.0.join(name)).is_ok()
+    }
+
+    fn survey_trust(self) -> Result<(), Problem> {
+        self.survey(if self.has(REVOKED) { &[AUTHORITY, REVOKED] } else { &[AUTHORITY] })
+    }
+
+    fn trust(self) -> Result<Trust, Problem> {
+        let trust = Trust::new(&self.read(AUTHORITY)?).map_err(unusable)?;
+        if self.has(REVOKED) {
+            trust.revoking(&self.read(REVOKED)?).map_err(unusable)
+        } else {
+            Ok(trust)
+        }
+    }
+
     /// Either file means that both were meant to be there.
     fn has_client(self) -> bool {
-        CLIENT.iter().any(|name| fs::symlink_metadata(self.0.join(name)).is_ok())
+        CLIENT.iter().any(|name| self.has(name))
     }
 
     /// Says so if others can read the key of `role`, which is "client" or "server".
@@ -38,7 +56,7 @@ impl Certificates<'_> {
     }
 
     pub(crate) fn survey_client(self) -> Result<(), Problem> {
-        self.survey(&[AUTHORITY])?;
+        self.survey_trust()?;
         if self.has_client() { self.survey(&CLIENT) } else { Ok(()) }
     }
 
@@ -46,18 +64,17 @@ impl Certificates<'_> {
         let read_both = || Ok::<_, Problem>((self.read(CLIENT[0])?, self.read(CLIENT[1])?));
         let own = self.has_client().then(read_both).transpose()?;
         let own = own.as_ref().map(|(certificate, key)| (&certificate[..], &key[..]));
-        ClientTls::new(&self.read(AUTHORITY)?, own).map_err(unusable)
+        ClientTls::new(self.trust()?, own).map_err(unusable)
     }
 
     pub(crate) fn survey_server(self, verifies: bool) -> Result<(), Problem> {
         self.survey(&SERVER)?;
-        if verifies { self.survey(&[AUTHORITY]) } else { Ok(()) }
+        if verifies { self.survey_trust() } else { Ok(()) }
     }
 
     pub(crate) fn server(self, verifies: bool) -> Result<ServerTls, Problem> {
-        let authority = verifies.then(|| self.read(AUTHORITY)).transpose()?;
-        let authority = authority.as_ref().map(|pem| &pem[..]);
-        ServerTls::new(&self.read(SERVER[0])?, &self.read(SERVER[1])?, authority).map_err(unusable)
+        let trust = verifies.then(|| self.trust()).transpose()?;
+        ServerTls::new(&self.read(SERVER[0])?, &self.read(SERVER[1])?, trust).map_err(unusable)
     }
 }
 

@@ -1,17 +1,26 @@
 //! Certificates, and the TLS 1.3 sessions that they start.
+//!
+//! The same files serve QEMU, nbdkit and libnbd, so certificates are judged as GnuTLS does, and not
+//! by the web's stricter rules, which refuse X.509 v1 and a host name in the common name.
+
+mod identity;
+mod names;
+mod signature;
+mod trust;
+mod verifier;
 
 use std::fmt::Display;
 use std::sync::Arc;
 
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use rustls::server::WebPkiClientVerifier;
+use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::version::TLS13;
-use rustls::{
-    ClientConfig, ClientConnection, Connection, RootCertStore, ServerConfig, ServerConnection,
-};
+use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection};
+use x509_parser::prelude::{FromDer, X509Certificate};
 
+pub use self::trust::Trust;
+use self::verifier::Verifier;
 use crate::Error;
 
 /// What a client trusts, and how it proves who it is.
@@ -23,17 +32,19 @@ pub struct ClientTls(Arc<ClientConfig>);
 pub struct ServerTls(Arc<ServerConfig>);
 
 impl ClientTls {
-    /// Trusts servers that `authority` has signed for. `identity` is a certificate chain and its
-    /// key. All are PEM.
-    pub fn new(authority: &[u8], identity: Option<(&[u8], &[u8])>) -> Result<Self, Error> {
-        let config = ClientConfig::builder_with_provider(provider()?)
+    /// Accepts the servers that `trust` vouches for. `identity` is a certificate chain and its key,
+    /// in PEM.
+    pub fn new(trust: Trust, identity: Option<(&[u8], &[u8])>) -> Result<Self, Error> {
+        let provider = provider()?;
+        let config = ClientConfig::builder_with_provider(provider.clone())
             .with_protocol_versions(&[&TLS13])
             .map_err(unusable("TLS 1.3"))?
-            .with_root_certificates(roots(authority)?);
+            .dangerous()
+            .with_custom_certificate_verifier(Verifier::new(trust, &provider));
         let config = match identity {
-            Some((certificate, secret)) => config
-                .with_client_auth_cert(chain(certificate)?, key(secret)?)
-                .map_err(unusable("the certificate with that key"))?,
+            Some((chain, key)) => {
+                config.with_client_cert_resolver(identity::load(chain, key, &provider)?)
+            }
             None => config.with_no_client_auth(),
         };
         Ok(Self(Arc::new(config)))
@@ -48,23 +59,18 @@ impl ClientTls {
 }
 
 impl ServerTls {
-    /// Lets in only clients that `authority` has signed for, or anyone if there is none. All are
-    /// PEM.
-    pub fn new(certificate: &[u8], secret: &[u8], authority: Option<&[u8]>) -> Result<Self, Error> {
-        let clients = match authority {
-            Some(pem) => {
-                WebPkiClientVerifier::builder_with_provider(roots(pem)?.into(), provider()?)
-                    .build()
-                    .map_err(unusable("the authority's certificate"))?
-            }
-            None => WebPkiClientVerifier::no_client_auth(),
-        };
-        let mut config = ServerConfig::builder_with_provider(provider()?)
+    /// Takes a certificate chain and its key, in PEM. It lets in only clients that `trust` vouches
+    /// for, or anyone if there is none.
+    pub fn new(chain: &[u8], key: &[u8], trust: Option<Trust>) -> Result<Self, Error> {
+        let provider = provider()?;
+        let config = ServerConfig::builder_with_provider(provider.clone())
             .with_protocol_versions(&[&TLS13])
-            .map_err(unusable("TLS 1.3"))?
-            .with_client_cert_verifier(clients)
-            .with_single_cert(chain(certificate)?, key(secret)?)
-            .map_err(unusable("the certificate with that key"))?;
+            .map_err(unusable("TLS 1.3"))?;
+        let config = match trust {
+            Some(trust) => config.with_client_cert_verifier(Verifier::new(trust, &provider)),
+            None => config.with_no_client_auth(),
+        };
+        let mut config = config.with_cert_resolver(identity::load(chain, key, &provider)?);
         // Connections are few and long, so each may as well show its certificate.
         config.send_tls13_tickets = 0;
         Ok(Self(Arc::new(config)))
@@ -77,27 +83,25 @@ impl ServerTls {
 
 fn unusable<E: Display>(what: &'static str) -> impl Fn(E) -> Error {
     move |error| {
-        let remedy = "give X.509 v3 certificates and an unencrypted RSA, ECDSA or Ed25519 key, in \
-                      PEM";
+        let remedy = "give X.509 certificates and an unencrypted key, in PEM: RSA of 2048 to 8192 \
+                      bits, ECDSA on P-256 or P-384, or Ed25519";
         Error::new(format_args!("cannot use {what}: {error}"), remedy)
     }
 }
 
-fn chain(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {
-    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem).collect();
-    let chain = chain.ok().filter(|chain| !chain.is_empty());
-    chain.ok_or("it is not PEM").map_err(unusable("a certificate"))
+/// Some editors put this mark at the start of a file.
+fn without_bom(pem: &[u8]) -> &[u8] {
+    pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
 }
 
-/// The parser's own error could quote the key.
-fn key(pem: &[u8]) -> Result<PrivateKeyDer<'static>, Error> {
-    PrivateKeyDer::from_pem_slice(pem).map_err(|_| unusable("the key")("it is not PEM"))
+/// All objects of one type in a file, of which there must be one.
+fn from_pem<T: PemObject>(pem: &[u8], what: &'static str) -> Result<Vec<T>, Error> {
+    let all: Result<Vec<_>, _> = T::pem_slice_iter(without_bom(pem)).collect();
+    all.ok().filter(|all| !all.is_empty()).ok_or("it is not PEM").map_err(unusable(what))
 }
 
-fn roots(pem: &[u8]) -> Result<RootCertStore, Error> {
-    let mut roots = RootCertStore::empty();
-    let added = chain(pem)?.into_iter().try_for_each(|certificate| roots.add(certificate));
-    added.map(|()| roots).map_err(unusable("the authority's certificate"))
+fn parse<'a>(certificate: &'a CertificateDer<'_>) -> Option<X509Certificate<'a>> {
+    X509Certificate::from_der(certificate).ok().map(|(_, parsed)| parsed)
 }
 
 /// Graviola panics on a processor that lacks what it needs, so that is looked for first.
