@@ -10,9 +10,8 @@ use crate::{Operator, assert_says, start, stopped};
 fn an_image_is_served_grown_and_kept_through_a_kill() {
     let Some(_) = rig::require(Ceph::find()) else { return };
     let ceph = Ceph::start(|_| ()).unwrap();
-    // With an exclusive lock, the first write after a kill would wait for Ceph to miss its holder.
     ceph.run("rbd namespace create rbd/vms").unwrap();
-    ceph.run("rbd create rbd/vms/root --size 4M --image-feature layering").unwrap();
+    ceph.run("rbd create rbd/vms/root --size 4M").unwrap();
     let mut daemon = start(&format!(
         "version = 1
          bdev.root = {{ kind = 'rbd', namespace = 'vms', image = 'root', config = {:?} }}
@@ -23,6 +22,8 @@ fn an_image_is_served_grown_and_kept_through_a_kill() {
     daemon.kill().unwrap();
     daemon.restart().unwrap();
     daemon.attach("vda.sock").check(1).unwrap();
+    // The killed process was blocklisted, so Ceph does not wait for it to give up its lock.
+    assert_eq!(ceph.run("rbd status rbd/vms/root").unwrap().matches("watcher=").count(), 1);
 
     ceph.run("rbd resize rbd/vms/root --size 6M").unwrap();
     daemon.ok("apply topology.toml");
@@ -30,6 +31,14 @@ fn an_image_is_served_grown_and_kept_through_a_kill() {
     daemon.attach("vda.sock").verify(2, 100).unwrap();
     let line = format!("create rbd other --image rot --config {}", ceph.config().display());
     assert_says(&daemon.refused(&line), &["bdev.other.image", "\"rot\"", "rbd create"]);
+
+    daemon.terminate().unwrap();
+    ceph.run("rbd rename rbd/vms/root rbd/vms/old").unwrap();
+    ceph.run("rbd create rbd/vms/root --size 6M").unwrap();
+    daemon.run_without_file().unwrap();
+    assert_says(&daemon.ok("status"), &["is not the image that had this name", "--adopt"]);
+    daemon.ok("apply topology.toml --adopt root");
+    daemon.attach("vda.sock").verify(3, 10).unwrap();
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::ptr::{self, null_mut};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
+use std::time::{Duration, Instant};
 
 use bdev::{Channel, IoError, Op, Opening, Request};
 use executor::Local;
@@ -21,6 +22,12 @@ const MAX_RANGE: u64 = 1 << 30;
 /// The bytes that one poll has librbd copy, where each call counts as at least `CALL_COST`.
 const BUDGET: u64 = 256 << 10;
 const CALL_COST: u64 = 8 << 10;
+
+/// How long reads that show no sign of it go without asking whether their image has been removed.
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+
+/// What Ceph calls `EBLOCKLISTED`.
+const BLOCKLISTED: i32 = libc::ESHUTDOWN;
 
 /// Where librbd's threads leave results, each with its slot.
 struct Inbox {
@@ -70,6 +77,22 @@ unsafe extern "C" fn completed(completion: Handle, ticket: *mut c_void) {
     }
 }
 
+/// The same for a call to librados.
+///
+/// # Safety
+///
+/// As for [`completed`].
+unsafe extern "C" fn checked(completion: Handle, ticket: *mut c_void) {
+    // SAFETY: as in `completed`.
+    unsafe {
+        let Ticket { inbox, slot } = &*ticket.cast::<Ticket>();
+        let (inbox, slot) = (inbox.clone(), *slot);
+        let result = (inbox.library.rados_aio_get_return_value)(completion);
+        (inbox.library.rados_aio_release)(completion);
+        inbox.post(slot, result as isize);
+    }
+}
+
 /// A request, which is done one part after another.
 struct Slot {
     request: Option<Request>,
@@ -77,6 +100,8 @@ struct Slot {
     done: u64,
     len: u64,
     part: Scatter,
+    /// Whether the call has ended, and its image's presence is being checked.
+    is_checking: bool,
     /// Shared, and so at a fixed address whatever becomes of the slot.
     ticket: Arc<Ticket>,
 }
@@ -85,6 +110,15 @@ impl Slot {
     /// Makes the next call, whose result is posted unless this returns an error number, negated.
     fn call(&mut self, image: &Image) -> c_int {
         let Some(request) = &self.request else { return -libc::EINVAL };
+        // The blocklist forgets a client after a while.
+        if image.is_blocklisted.load(Ordering::Relaxed) {
+            return -BLOCKLISTED;
+        }
+        if let Some(presence) = image.presence.as_ref().filter(|_| self.is_checking) {
+            let ticket = ptr::from_ref(&*self.ticket).cast_mut().cast();
+            // SAFETY: the ticket lives until the result is posted, and the channel waits for that.
+            return unsafe { presence.start(image, checked, ticket) };
+        }
         let is_transfer = matches!(request.op(), Op::Read | Op::Write);
         let most = if is_transfer { MAX_TRANSFER } else { MAX_RANGE };
         self.len = most.min(request.size() - self.done);
@@ -121,15 +155,36 @@ impl Slot {
         }
     }
 
+    /// Whether the read that has just succeeded counts only if its image is still there.
+    fn needs_check(&self, image: &Image, is_due: bool) -> bool {
+        let (Some(presence), Some(request)) = (&image.presence, &self.request) else {
+            return false;
+        };
+        request.op() == Op::Read
+            && (is_due
+                || image.is_removed.load(Ordering::Relaxed)
+                || presence.has_hole(request.offset() + self.done, &self.part))
+    }
+
     /// Takes a call's result, and gives the request back if it has ended. A change is durable when
     /// the cluster acknowledges it, so none needs a flush of its own.
-    fn advance(&mut self, result: isize) -> Option<Request> {
+    fn advance(&mut self, image: &Image, result: isize) -> Option<Request> {
         let request = self.request.as_mut()?;
         self.done += self.len;
-        if result < 0 {
+        let was_checking = std::mem::take(&mut self.is_checking);
+        if was_checking {
+            image.note_presence(c_int::try_from(result).unwrap_or(0));
+        }
+        if result == -(BLOCKLISTED as isize) {
+            image.is_blocklisted.store(true, Ordering::Relaxed);
+            request.set_result(Err(IoError::Fenced));
+        } else if result < 0 {
             let errno = i32::try_from(result.unsigned_abs()).unwrap_or(libc::EIO);
             request.set_result(Err(std::io::Error::from_raw_os_error(errno).into()));
-        } else if request.op() == Op::Read && (result.unsigned_abs() as u64) < self.len {
+        } else if request.op() == Op::Read
+            && !was_checking
+            && (result.unsigned_abs() as u64) < self.len
+        {
             request.set_result(Err(IoError::Truncated));
         } else if self.done < request.size() {
             return None;
@@ -149,6 +204,7 @@ pub(crate) struct RbdChannel {
     /// Swapped with the inbox's list, so that both keep their capacity.
     results: Vec<(usize, isize)>,
     local: Local,
+    next_check: Instant,
 }
 
 impl RbdChannel {
@@ -171,6 +227,7 @@ impl RbdChannel {
             in_flight: 0,
             results: Vec::with_capacity(depth),
             local: opening.local().clone(),
+            next_check: opening.local().now(),
         }
     }
 }
@@ -179,7 +236,15 @@ impl Channel for RbdChannel {
     fn submit(&mut self, request: Request) {
         let index = self.free.pop().unwrap_or_else(|| {
             let ticket = Arc::new(Ticket { inbox: self.inbox.clone(), slot: self.slots.len() });
-            self.slots.push(Slot { request: None, done: 0, len: 0, part: Scatter::new(), ticket });
+            let part = Scatter::new();
+            self.slots.push(Slot {
+                request: None,
+                done: 0,
+                len: 0,
+                part,
+                is_checking: false,
+                ticket,
+            });
             self.slots.len() - 1
         });
         (self.slots[index].request, self.slots[index].done) = (Some(request), 0);
@@ -193,7 +258,14 @@ impl Channel for RbdChannel {
         }
         for (index, result) in self.results.drain(..) {
             self.in_flight -= 1;
-            match self.slots[index].advance(result) {
+            let (slot, now) = (&mut self.slots[index], self.local.now());
+            let is_whole = !slot.is_checking && u64::try_from(result) == Ok(slot.len);
+            if is_whole && slot.needs_check(&self.image, now >= self.next_check) {
+                (slot.is_checking, self.next_check) = (true, now + CHECK_INTERVAL);
+                self.ready.push_back(index);
+                continue;
+            }
+            match slot.advance(&self.image, result) {
                 Some(request) => {
                     done.push(request);
                     self.free.push(index);

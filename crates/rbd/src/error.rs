@@ -29,6 +29,14 @@ pub enum Error {
     )]
     #[non_exhaustive]
     Overridden { name: String, key: &'static str, value: &'static str },
+    #[error("the image {0:?} has been removed; restore it from Ceph's trash, or delete this bdev")]
+    Removed(String),
+    #[error(
+        "cannot blocklist {address}, which wrote the image before: {cause}; give the user the \
+         capability `profile rbd`"
+    )]
+    #[non_exhaustive]
+    Blocklist { address: String, cause: io::Error },
     #[error("the cluster has not answered within {0:?}; check mon_host, and `ceph status`")]
     Timeout(Duration),
     #[error("a name or a path has a NUL character; remove it")]

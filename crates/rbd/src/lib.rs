@@ -16,12 +16,16 @@
 
 mod channel;
 mod error;
+mod fence;
 mod image;
 mod library;
 mod options;
+mod presence;
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bdev::{Bdev, Channel, Info, Opening, Shape, checked};
@@ -37,12 +41,28 @@ pub struct Rbd {
     image: Arc<Image>,
     shape: Shape,
     timeout: Duration,
+    disk_id: Option<u64>,
 }
 
 impl Rbd {
     /// The first step in opening one.
     pub fn options() -> Options {
         Options::default()
+    }
+
+    /// What the cluster knows this client by.
+    pub fn address(&self) -> Option<String> {
+        self.image.address()
+    }
+
+    /// Whether the last look has found the image gone. Only a read-only one can be removed.
+    pub fn is_removed(&self) -> bool {
+        self.image.is_removed.load(Relaxed)
+    }
+
+    /// Whether another client has had this one blocklisted, so that every request fails.
+    pub fn is_blocklisted(&self) -> bool {
+        self.image.is_blocklisted.load(Relaxed)
     }
 }
 
@@ -57,12 +77,28 @@ impl Bdev for Rbd {
 
     fn refresh(&self) -> io::Result<()> {
         let image = self.image.clone();
-        let size = within(self.timeout, move || image.size()).map_err(io::Error::other)?;
+        let size = within(self.timeout, move || image.refresh().and_then(|()| image.size()));
+        let size = size.map_err(io::Error::other)?;
         let block = u64::from(self.info().block_size().bytes());
         self.shape.grow(size - size % block).map_err(io::Error::other)
     }
 
     fn is_remote(&self) -> bool {
         true
+    }
+
+    /// The user has taken the image over, so Ceph is told to refuse whoever had it before.
+    fn set_lease_range(&self, range: Range<u64>) {
+        if range.is_empty() || self.info().read_only() {
+            return;
+        }
+        let image = self.image.clone();
+        if let Err(error) = within(self.timeout, move || image.take_over()) {
+            tracing::warn!("only its lease keeps other writers off {:?}: {error}", self.image.name);
+        }
+    }
+
+    fn disk_id(&self) -> Option<u64> {
+        self.disk_id
     }
 }

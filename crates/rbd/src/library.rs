@@ -16,7 +16,7 @@ pub(crate) const THICK: c_int = 1;
 /// A cluster, a pool, an image or a completion.
 pub(crate) type Handle = *mut c_void;
 type Text = *const c_char;
-type Callback = unsafe extern "C" fn(Handle, *mut c_void);
+pub(crate) type Callback = unsafe extern "C" fn(Handle, *mut c_void);
 
 /// `rbd_config_option_t`.
 #[repr(C)]
@@ -56,8 +56,25 @@ functions! {
     rados_ioctx_create(Handle, Text, *mut Handle) -> c_int;
     rados_ioctx_set_namespace(Handle, Text);
     rados_ioctx_destroy(Handle);
+    rados_cluster_fsid(Handle, *mut c_char, usize) -> c_int;
+    rados_getaddrs(Handle, *mut *mut c_char) -> c_int;
+    rados_buffer_free(*mut c_char);
+    rados_blocklist_add(Handle, Text, u32) -> c_int;
+    rados_wait_for_latest_osdmap(Handle) -> c_int;
+    rados_getxattr(Handle, Text, Text, *mut c_char, usize) -> c_int;
+    rados_setxattr(Handle, Text, Text, Text, usize) -> c_int;
+    rados_rmxattr(Handle, Text, Text) -> c_int;
+    rados_exec(Handle, Text, Text, Text, Text, usize, *mut c_char, usize) -> c_int;
+    rados_aio_create_completion2(*mut c_void, Callback, *mut Handle) -> c_int;
+    rados_aio_exec(Handle, Text, Handle, Text, Text, Text, usize, *mut c_char, usize) -> c_int;
+    rados_aio_get_return_value(Handle) -> c_int;
+    rados_aio_release(Handle);
     rbd_open(Handle, Text, *mut Handle, Text) -> c_int;
     rbd_open_read_only(Handle, Text, *mut Handle, Text) -> c_int;
+    rbd_open_by_id_read_only(Handle, Text, *mut Handle, Text) -> c_int;
+    rbd_get_id(Handle, *mut c_char, usize) -> c_int;
+    rbd_get_stripe_unit(Handle, *mut u64) -> c_int;
+    rbd_snap_get_id(Handle, Text, *mut u64) -> c_int;
     rbd_close(Handle) -> c_int;
     rbd_get_size(Handle, *mut u64) -> c_int;
     rbd_config_image_list(Handle, *mut Setting, *mut c_int) -> c_int;

@@ -14,6 +14,8 @@ use crate::{Error, Rbd};
 #[must_use]
 pub struct Options {
     pub(crate) config: Option<PathBuf>,
+    pub(crate) extra_config: Option<PathBuf>,
+    pub(crate) predecessor: Option<String>,
     pub(crate) keyring: Option<PathBuf>,
     pub(crate) user: String,
     pub(crate) namespace: String,
@@ -27,6 +29,8 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             config: None,
+            extra_config: None,
+            predecessor: None,
             keyring: None,
             user: "admin".into(),
             namespace: String::new(),
@@ -42,6 +46,18 @@ impl Options {
     /// The `ceph.conf` to read, in place of looking where Ceph does.
     pub fn config(self, path: impl Into<PathBuf>) -> Self {
         Self { config: Some(path.into()), ..self }
+    }
+
+    /// A second `ceph.conf`, whose options outrank the first's. With it, Ceph's usual places need
+    /// not have one.
+    pub fn extra_config(self, path: impl Into<PathBuf>) -> Self {
+        Self { extra_config: Some(path.into()), ..self }
+    }
+
+    /// The [address](Rbd::address) of a process that died with the image open. It is blocklisted,
+    /// so that none of its writes lands late, and its lock need not time out.
+    pub fn predecessor(self, address: impl Into<String>) -> Self {
+        Self { predecessor: Some(address.into()), ..self }
     }
 
     /// The keyring, in place of the configuration's.
@@ -92,6 +108,11 @@ impl Options {
         })?;
         let info = Info::new(size - size % u64::from(self.block_size.bytes()), self.block_size)?;
         let shape = info.with_read_only(self.is_read_only()).into();
-        Ok(Rbd { image, shape, timeout: self.timeout })
+        let name = image.unique_name().map(|name| match &self.snapshot {
+            Some(snapshot) => format!("{name}@{snapshot}"),
+            None => name,
+        });
+        let disk_id = name.map(|name| twox_hash::XxHash3_64::oneshot(name.as_bytes()));
+        Ok(Rbd { image, shape, timeout: self.timeout, disk_id })
     }
 }

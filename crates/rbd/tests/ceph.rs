@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bdev::{Bdev, Fault, Faulty, Op};
+use bdev::{Bdev, Fault, Faulty, IoError, Op};
 use conformance::{Keeps, User};
 use rbd::{Error, Rbd};
 use rig::remote::Ceph;
@@ -44,6 +44,11 @@ fn images_and_snapshots_conform_and_agree_with_cephs_own_tool() {
     disk.refresh().unwrap();
     assert_eq!(user.read(15 << 20, 512), Ok(vec![0; 512]));
 
+    a_read_only_image_notices_growth_and_removal(&ceph);
+    a_writer_that_is_taken_over_is_fenced(&ceph);
+    ceph.run("rbd snap rm disk@monday").unwrap();
+    assert!(User::new(&monday, true).read(0, 512).is_err());
+
     ceph.run("rbd config pool set rbd rbd_cache true").unwrap();
     let refusal = options().open("rbd", "disk");
     assert!(matches!(refusal, Err(Error::Overridden { key: "rbd_cache", .. })), "{refusal:?}");
@@ -52,4 +57,46 @@ fn images_and_snapshots_conform_and_agree_with_cephs_own_tool() {
 
     assert!(matches!(options().open("rdb", "disk"), Err(Error::Pool { .. })));
     assert!(matches!(options().open("rbd", "dsik"), Err(Error::Image { .. })));
+}
+
+fn open(ceph: &Ceph, image: &str, read_only: bool) -> Rbd {
+    let options = Rbd::options().config(ceph.config()).timeout(rig::PATIENCE);
+    options.read_only(read_only).open("rbd", image).unwrap()
+}
+
+fn a_read_only_image_notices_growth_and_removal(ceph: &Ceph) {
+    ceph.run("rbd create shared --size 4M").unwrap();
+    let (reader, writer) = (open(ceph, "shared", true), open(ceph, "shared", false));
+    assert!(reader.disk_id().is_some() && reader.disk_id() == writer.disk_id());
+    let mut user = User::new(&reader, true);
+    assert_eq!(user.read(0, 512), Ok(vec![0; 512]));
+
+    ceph.run("rbd resize shared --size 8M").unwrap();
+    writer.refresh().unwrap();
+    User::new(&writer, true).write(7 << 20, &[1; 512]).unwrap();
+    drop(writer);
+    ceph.run("rbd rename shared renamed").unwrap();
+    reader.refresh().unwrap();
+    assert_eq!(user.read(7 << 20, 512), Ok(vec![1; 512]));
+
+    ceph.run("rbd rm renamed").unwrap();
+    assert_eq!(user.read(7 << 20, 512), Err(IoError::Os(libc::ENOENT)));
+    assert!(reader.is_removed() && reader.refresh().is_err());
+}
+
+fn a_writer_that_is_taken_over_is_fenced(ceph: &Ceph) {
+    for (image, features) in [("locking", ""), ("plain", " --image-feature layering")] {
+        ceph.run(&format!("rbd create {image} --size 4M{features}")).unwrap();
+        let [first, second] = [(); 2].map(|()| open(ceph, image, false));
+        let write = |disk: &Rbd, byte| User::new(disk, true).write(0, &[byte; 512]);
+        // With no lease the image passes back and forth, as when a guest migrates.
+        [&first, &second, &first].into_iter().for_each(|disk| write(disk, 1).unwrap());
+
+        first.set_lease_range(4096..8192);
+        write(&second, 2).unwrap();
+        second.set_lease_range(4096..8192);
+        write(&second, 3).unwrap();
+        assert_eq!(write(&first, 4), Err(IoError::Fenced));
+        assert_eq!(User::new(&second, true).read(0, 512), Ok(vec![3; 512]));
+    }
 }

@@ -16,7 +16,7 @@ const ENOSPC: Option<i32> = Some(28);
 /// Killing it loses all that was not flushed. It has no space while the file `full` exists.
 fn serve(daemon: &Daemon) -> NbdServer {
     let line = "--filter=error --filter=cache file n.raw cache=writeback error=ENOSPC \
-                error-pwrite-rate=1";
+                error-pwrite-rate=1 --log=null";
     let full = format!("error-pwrite-file={}", daemon.path("full").display());
     NbdServer::nbdkit(&daemon.path("server"), line.split(' ').chain([&full[..]])).unwrap()
 }
@@ -115,6 +115,64 @@ fn a_stop_while_the_server_is_away_fails_nothing_and_loses_nothing() {
     assert_closed_unanswered(client);
     daemon.restart().unwrap();
     let _server = serve(&daemon);
+    assert_eq!((flush(&daemon), get(&daemon, "n")), (Ok(()), Some(vec![2])));
+}
+
+#[test]
+fn an_upgrade_while_the_server_is_away_fails_nothing_and_loses_nothing() {
+    let Some((daemon, server)) = site() else { return };
+    let client = hold_flush(&daemon, server);
+    daemon.ok("upgrade");
+    assert_closed_unanswered(client);
+    let _server = serve(&daemon);
+    assert_eq!((flush(&daemon), get(&daemon, "n")), (Ok(()), Some(vec![2])));
+}
+
+#[test]
+fn a_blank_disk_at_the_same_uri_is_served_only_once_it_is_adopted() {
+    let Some((daemon, server)) = site() else { return };
+    drop(server);
+    File::create(daemon.path("n.raw")).unwrap().set_len(16 << 20).unwrap();
+    let _server = serve(&daemon);
+    await_status(&daemon, "accept this one with --adopt");
+    assert_eq!(get(&daemon, "n"), None);
+    daemon.ok("apply topology.toml --adopt n");
+    assert_eq!(get(&daemon, "n"), Some(vec![0]));
+}
+
+#[test]
+fn a_disk_that_a_vm_has_left_may_be_written_by_another_daemon() {
+    let Some((daemon, server)) = site() else { return };
+    let disk = "blk.vda = { bdev = 'n', socket = 'vda' }";
+    daemon.ok("delete export n --force");
+    daemon.ok("create blk vda --bdev n --socket vda");
+    daemon.attach("vda").fill(1).unwrap();
+    daemon.await_connected("vda", false);
+    let uri = format!("socket={}", daemon.path("server").display());
+    let mut other = crate::start(&format!("{}{disk}", REMOTE.replace("socket=server", &uri)));
+    other.attach("vda").fill(2).unwrap();
+    other.terminate().unwrap();
+    drop(server);
+    let _server = serve(&daemon);
+    daemon.attach("vda").check(2).unwrap();
+}
+
+#[test]
+fn a_pool_keeps_its_unflushed_writes_through_a_stop_while_its_server_is_away() {
+    let Some((mut daemon, server)) = site() else { return };
+    daemon.terminate().unwrap();
+    drop(server);
+    fs::remove_dir_all(daemon.state_dir()).unwrap();
+    File::create(daemon.path("n.raw")).unwrap().set_len(64 << 20).unwrap();
+    let server = serve(&daemon);
+    let volume = "bdev.v = { kind = 'lvol', pool = 'p', size = '16M' }";
+    let export = "export.n = { bdev = 'v', socket = 'n' }";
+    daemon.run(&format!("{REMOTE}pool.p.base = 'n'\n{volume}\n{export}")).unwrap();
+    put(&daemon, "n", 1);
+    let _client = hold_flush(&daemon, server);
+    daemon.terminate().unwrap();
+    let _server = serve(&daemon);
+    daemon.restart().unwrap();
     assert_eq!((flush(&daemon), get(&daemon, "n")), (Ok(()), Some(vec![2])));
 }
 

@@ -250,7 +250,14 @@ fn a_ceph_image_is_reached_by_options_that_stay_private_or_by_a_cluster() {
 
     spdk.ok("vhost_delete_controller vda\nbdev_rbd_delete Ceph0");
     assert!(!spdk.daemon.path("state/keys/Ceph0.conf").exists());
-    spdk.ok(&format!("bdev_rbd_register_cluster c --config-file {}", ceph.config().display()));
+    // The file names the monitor, and only with the option that outranks it can that be joined.
+    spdk.daemon.write(
+        "ceph.conf",
+        format!("[global]\nmon_host = {monitor}\nauth_client_required = cephx\n"),
+    );
+    let options = "--config-param auth_client_required=none";
+    let file = spdk.daemon.path("ceph.conf");
+    spdk.ok(&format!("bdev_rbd_register_cluster c --config-file {} {options}", file.display()));
     spdk.ok("bdev_rbd_create -b root -c c rbd root 4096\nvhost_create_blk_controller vda root");
     spdk.daemon.attach("vda").check(7).unwrap();
     assert_eq!(column(&spdk.json("bdev_rbd_get_clusters_info"), "/cluster_name"), json!(["c"]));

@@ -1,5 +1,5 @@
 //! `bdev_rbd_*`. Ceph's options may include a key, so they go to a private `ceph.conf` beside the
-//! keys, which the spec then names. A registered cluster is a file there too.
+//! keys, which the spec names as `extra_config`. A registered cluster is a file there too.
 
 use std::fmt::Write;
 use std::fs;
@@ -19,6 +19,7 @@ use crate::topology::{Name, Problem, Section};
 
 const CLUSTER: &str = ".cluster";
 const CLUSTER_OPTIONS: &str = ".cluster-conf";
+const EXTRA: &str = "extra_config";
 const BDEV_OPTIONS: &str = ".conf";
 
 pub(super) const CALLS: &[Call] = &[
@@ -83,15 +84,18 @@ fn create(draft: &mut Draft, args: &Args) -> Reply {
     let (path, mut options) = (path_of(draft, &name, BDEV_OPTIONS), options(args, "config")?);
     if args.get("cluster_name").is_some() {
         let cluster = registered(draft, &args.name("cluster_name")?)?;
-        for (ours, theirs) in
-            [("user", "user_id"), ("config", "config_file"), ("keyring", "key_file")]
-        {
+        for (ours, theirs) in [
+            ("user", "user_id"),
+            ("config", "config_file"),
+            (EXTRA, EXTRA),
+            ("keyring", "key_file"),
+        ] {
             spec[ours] = cluster[theirs].clone();
         }
         // As in SPDK, the cluster's own stand.
         options = None;
     } else if options.is_some() {
-        spec["config"] = path.to_str().into();
+        spec[EXTRA] = path.to_str().into();
     }
     let reply = bdevs::create(draft, &name, spec)?;
     options.map_or(Ok(()), |text| replace(draft, &path, text.as_bytes())).map(|()| reply)
@@ -111,7 +115,9 @@ fn delete(spdk: &Spdk, engine: &mut Engine, args: &Args) -> Reply {
 
 fn check_unused(draft: &Draft, options: &Path) -> Result<(), Error> {
     let mut bdevs = draft.each(Section::Bdev).map(|(id, _)| id);
-    match bdevs.find(|id| draft.spec(id)["config"].as_str() == options.to_str()) {
+    let names_it =
+        |spec: Json| ["config", EXTRA].iter().any(|&it| spec[it].as_str() == options.to_str());
+    match bdevs.find(|id| names_it(draft.spec(id))) {
         Some(user) => {
             let problem =
                 Problem::new(format_args!("{user} uses the cluster"), "delete that first");
@@ -127,21 +133,16 @@ fn register(draft: &mut Draft, args: &Args) -> Reply {
         let path = args.get(key).map(|path| PathBuf::read(path, draft.folder));
         Ok(path.transpose().map_err(|problem| problem.under(key))?)
     };
-    let (mut config, keyring) = (given("config_file")?, given("key_file")?);
+    let (config, keyring) = (given("config_file")?, given("key_file")?);
     let options_file = path_of(draft, &name, CLUSTER_OPTIONS);
     check_unused(draft, &options_file)?;
-    if let Some(options) = options(args, "config_param")? {
-        if config.is_some() {
-            let remedy = "put those options in the file, and the key in key_file";
-            return Err(invalid("config_param", "does not go with config_file", remedy));
-        }
-        replace(draft, &options_file, options.as_bytes())?;
-        config = Some(options_file);
-    }
+    let options = options(args, "config_param")?;
+    options.iter().try_for_each(|text| replace(draft, &options_file, text.as_bytes()))?;
     let cluster = json!({
         "cluster_name": name.as_str(),
         "user_id": args.optional_text("user_id")?,
         "config_file": config.as_deref().and_then(Path::to_str),
+        EXTRA: options.and(options_file.to_str()),
         "key_file": keyring.as_deref().and_then(Path::to_str),
     });
     let path = path_of(draft, &name, CLUSTER);
@@ -160,11 +161,15 @@ fn unregister(draft: &mut Draft, args: &Args) -> Reply {
 }
 
 fn get_clusters(draft: &Draft, args: &Args) -> Reply {
+    let shown = |mut cluster: Json| {
+        cluster.as_object_mut().and_then(|members| members.remove(EXTRA));
+        cluster
+    };
     if args.get("name").is_some() {
-        return registered(draft, &args.name("name")?);
+        return registered(draft, &args.name("name")?).map(shown);
     }
     let paths = draft.spdk.keys.read_dir().into_iter().flatten().flatten().map(|it| it.path());
     let mut paths = Vec::from_iter(paths.filter(|it| it.to_string_lossy().ends_with(CLUSTER)));
     paths.sort();
-    Ok(paths.iter().filter_map(|path| cluster(path)).collect())
+    Ok(paths.iter().filter_map(|path| cluster(path)).map(shown).collect())
 }

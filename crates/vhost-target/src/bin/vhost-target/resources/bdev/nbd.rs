@@ -229,7 +229,7 @@ impl Running for OpenNbd {
     }
 
     fn is_stand_in(&self) -> bool {
-        self.0.status().is_other_disk
+        self.0.status().fence.is_some()
     }
 
     fn warnings(&self) -> Vec<String> {

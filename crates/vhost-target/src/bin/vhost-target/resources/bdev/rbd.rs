@@ -3,9 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fs, process};
 
 use bdev::{Bdev, BlockSize, Info};
 use rbd::{Error, Rbd};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
 use crate::resources::key_file::KeyFile;
@@ -25,6 +27,8 @@ spec! {
         snapshot: Option<Name>,
         /// The ceph.conf [default: where Ceph looks]
         config: Option<PathBuf>,
+        /// A second file of that form, whose options are added to those
+        extra_config: Option<PathBuf>,
         /// Ceph's user, without "client." [default: admin]
         user: Option<Name>,
         /// That user's keyring [default: as in ceph.conf]
@@ -38,13 +42,40 @@ spec! {
     }
 }
 
+/// The image that a bdev had, and the client that it was.
+#[derive(Deserialize, Serialize)]
+struct Pin {
+    /// How the image was named. A bdev that is given another name is meant to have another image.
+    source: Json,
+    disk_id: Option<u64>,
+    writer: Option<Writer>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Writer {
+    address: String,
+    boot: String,
+    pid: u32,
+}
+
+fn boot_id() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
+}
+
+impl Writer {
+    /// A state directory may have been copied from a host, or a daemon, that still runs.
+    fn is_dead(&self) -> bool {
+        self.boot == boot_id() && !Path::new(&format!("/proc/{}", self.pid)).exists()
+    }
+}
+
 impl RbdSpec {
     fn pool(&self) -> &str {
         self.pool.as_ref().map_or("rbd", Name::as_str)
     }
 
-    pub(super) fn cluster(&self) -> Option<&Path> {
-        self.config.as_deref()
+    pub(super) fn cluster(&self) -> [Option<&Path>; 2] {
+        [self.config.as_deref(), self.extra_config.as_deref()]
     }
 
     /// Spelled as the `rbd` command takes it.
@@ -90,8 +121,9 @@ impl Definition for RbdSpec {
     }
 
     fn survey(&self, survey: &Survey) -> Result<Option<Info>, Problem> {
-        let config = self.config.as_deref().map(|path| KeyFile { key: "config", path });
-        config.into_iter().chain(self.keyring()).try_for_each(|file| file.survey().map(drop))?;
+        let configs = ["config", "extra_config"].into_iter().zip(self.cluster());
+        let configs = configs.filter_map(|(key, path)| Some(KeyFile { key, path: path? }));
+        configs.chain(self.keyring()).try_for_each(|file| file.survey().map(drop))?;
         Ok(survey.running)
     }
 
@@ -99,7 +131,7 @@ impl Definition for RbdSpec {
         Vec::from_iter(self.keyring().and_then(KeyFile::exposure))
     }
 
-    fn start(&self, _: &Context) -> Result<Box<dyn Running>, Problem> {
+    fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
         let mut options = (Rbd::options().timeout(self.open_timeout))
             .read_only(self.read_only)
             .block_size(self.block_size);
@@ -108,15 +140,60 @@ impl Definition for RbdSpec {
         options = self.user.iter().fold(options, |it, name| it.user(name.as_str()));
         options = self.namespace.iter().fold(options, |it, name| it.namespace(name.as_str()));
         options = self.snapshot.iter().fold(options, |it, name| it.snapshot(name.as_str()));
+        options = self.extra_config.iter().fold(options, |it, path| it.extra_config(path));
+        let paths = self.cluster().map(|path| path.map(Path::to_string_lossy));
+        let source = json!([self.source(), paths]);
+        let pin = cx.pinned::<Pin>().filter(|pin| pin.source == source);
+        let dead = pin.iter().filter_map(|pin| pin.writer.as_ref()).filter(|it| it.is_dead());
+        options = dead.fold(options, |it, writer| it.predecessor(&writer.address));
         let image = options.open(self.pool(), self.image.as_str()).map_err(problem)?;
-        Ok(Box::new(Arc::new(image) as Arc<dyn Bdev>))
+        if pin.is_some_and(|pin| pin.disk_id.is_some() && pin.disk_id != image.disk_id()) {
+            let cause = format!("{:?} is not the image that had this name before", self.source());
+            let remedy = "give the right image its name back, or accept this one with --adopt";
+            return Err(Problem::new(cause, remedy).under("image"));
+        }
+        let writer = image.address().filter(|_| !self.is_read_only());
+        let writer = writer.map(|address| Writer { address, boot: boot_id(), pid: process::id() });
+        cx.pin(Pin { source, disk_id: image.disk_id(), writer });
+        Ok(Box::new(OpenRbd(Arc::new(image))))
     }
 
     fn live_keys(&self) -> &'static [&'static str] {
         &["open_timeout"]
     }
 
-    fn status(&self, _: &Context) -> Json {
-        json!({ "source": self.source() })
+    fn status(&self, cx: &Context) -> Json {
+        let mut status = json!({ "source": self.source() });
+        if let Some((health, _)) = cx.own().and_then(OpenRbd::trouble) {
+            status["health"] = health.into();
+        }
+        status
+    }
+}
+
+struct OpenRbd(Arc<Rbd>);
+
+impl OpenRbd {
+    /// A word for its health, and a warning.
+    fn trouble(&self) -> Option<(&'static str, &'static str)> {
+        let fenced = "every request fails, since another client has taken the image over and Ceph \
+                      has blocklisted this one; once that has stopped, `set` this bdev with --force";
+        let removed = "its reads fail, since its image or snapshot has been removed";
+        let is_fenced = self.0.is_blocklisted().then_some(("fenced", fenced));
+        is_fenced.or(self.0.is_removed().then_some(("removed", removed)))
+    }
+}
+
+impl Running for OpenRbd {
+    fn bdev(&self) -> Option<Arc<dyn Bdev>> {
+        Some(self.0.clone())
+    }
+
+    fn is_stand_in(&self) -> bool {
+        self.trouble().is_some()
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        Vec::from_iter(self.trouble().map(|(_, warning)| warning.to_owned()))
     }
 }

@@ -11,7 +11,7 @@ use crate::topology::{Id, Problem, Resource, Topology};
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Disk<'a> {
     Export(String),
-    Image(Option<&'a Path>, String),
+    Image([Option<&'a Path>; 2], String),
 }
 
 /// With the key that names it.
