@@ -40,7 +40,7 @@ fn linux_lives_on_luns_that_come_grow_and_go(qemu: &Qemu) {
         "cores = {cores:?}
          bdev.image = {{ kind = 'file', path = '{}', direct = true }}
          bdev.big-blocks = {{ kind = 'file', path = 'big.raw', size = {DISK_LEN}, block_size = 4096 }}
-         bdev.guarded = {{ kind = 'ram', size = '1M' }}
+         bdev.guarded = {{ kind = 'file', path = 'guarded.raw', size = '1M' }}
          bdev.leaving = {{ kind = 'ram', size = '1M' }}
          bdev.arriving = {{ kind = 'file', path = 'arriving.raw', size = '2M' }}
          scsi.split = {{ socket = 'split.sock', luns = ['leaving', 'image'] }}

@@ -54,7 +54,8 @@ pub(crate) struct GuestDisk {
 /// Flushes `bdev` and lets go of it. This blocks, so it is not for one of the cores' own threads.
 ///
 /// Storage that is full or out of reach is not waited for, and is no error: the bdev has lost
-/// nothing, and tells the next process if it does.
+/// nothing, and tells the next process if it does. Nor is a loss that the bdev has yet to report to
+/// its guest, which it keeps for that guest's next flush.
 pub(crate) fn last_flush(cores: &Cores, bdev: Arc<dyn Bdev>, report: &Report) -> io::Result<()> {
     let (reply, flushed) = mpsc::channel();
     cores.control.handle().send(move |local| {
@@ -69,6 +70,10 @@ pub(crate) fn last_flush(cores: &Cores, bdev: Arc<dyn Bdev>, report: &Report) ->
     match flushed.recv().map_err(io::Error::other)? {
         Err(error) if error.is_transient() => {
             report.warn(format_args!("the last flush was left out: {error}"));
+            Ok(())
+        }
+        Err(error @ IoError::WritesLost) => {
+            report.error(format_args!("the last flush has found that {error}"));
             Ok(())
         }
         result => result.map_err(io::Error::other),
