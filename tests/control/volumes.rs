@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
 use rig::blk::{Checker, Options};
+use rig::remote::{NbdClient, NbdRequest};
 use rig::{Daemon, PATIENCE, wait_until};
 use serde_json::{Value, json};
 
@@ -112,7 +113,7 @@ fn mistakes_are_refused_and_change_nothing() {
         ("lvol resize root 1M --pool main", &["2MiB", "shrinking"]),
         ("lvol resize monday 4M", &["is a snapshot"]),
         ("set lvol root --size 1G --thick", &["short"]),
-        ("set lvol root --volume typo", &["no volume \"typo\"", "--force"]),
+        ("set lvol root --volume typo", &["no volume \"typo\"", "correct its name"]),
         ("set pool main --cluster-size 64K", &["1MiB", "cannot change"]),
         ("create lvol again --pool main --volume root", &["another bdev"]),
         ("create lvol big --pool main --size 1G --thick", &["short"]),
@@ -167,25 +168,23 @@ fn a_file_from_before_a_rename_still_means_the_renamed_volume() {
 }
 
 #[test]
-fn nothing_is_formatted_over_data_or_made_afresh_without_force() {
+fn nothing_is_formatted_over_data_or_made_afresh_without_consent() {
     let mut daemon = stopped();
     let spdk = [&b"SPDKBLOB"[..], &vec![0; (16 << 20) - 8]].concat();
     daemon.write("pool.raw", &spdk);
     let refusal = format!("{:#}", daemon.run(POOL).unwrap_err());
-    assert_says(&refusal, &["pool.main.base", "an SPDK volume store", "--force"]);
+    assert_says(&refusal, &["pool.main.base", "an SPDK volume store", "left untouched"]);
     assert_says(&daemon.refused("fsck pool.raw"), &["an SPDK volume store"]);
     assert!(fs::read(daemon.path("pool.raw")).unwrap() == spdk);
 
     daemon.run("").unwrap();
     daemon.write("all.toml", [POOL, ROOT].concat());
-    daemon.ok("apply all.toml --force");
+    assert_says(&daemon.refused("apply all.toml --force"), &["an SPDK volume store"]);
+    daemon.ok("apply all.toml --erase main");
     daemon.kill().unwrap();
-    fs::remove_file(daemon.path("pool.raw")).unwrap();
-    let refusal = format!("{:#}", daemon.run(&[POOL, ROOT].concat()).unwrap_err());
-    assert_says(&refusal, &["now blank"]);
-
     File::create(daemon.path("pool.raw")).unwrap().set_len(16 * MIB).unwrap();
-    daemon.run_without_file().unwrap();
+    daemon.run(&[POOL, ROOT].concat()).unwrap();
+    assert_says(&daemon.ok("status"), &["now blank"]);
     assert_eq!(daemon.status()["pool"]["main"]["state"], "failed");
     daemon.ok("set pool main --force");
     assert_says(&daemon.refused("apply all.toml"), &["no volume \"root\""]);
@@ -200,7 +199,8 @@ fn a_pool_in_memory_starts_empty_each_time() {
     daemon.kill().unwrap();
     daemon.run_without_file().unwrap();
     assert_eq!(listed(&daemon, &["name", "allocated"]), json!([["root", 0]]));
-    assert_eq!(fs::read_dir(daemon.state_dir()).unwrap().count(), 2, "it needs no journal");
+    let mut files = fs::read_dir(daemon.state_dir()).unwrap().map(|it| it.unwrap().file_name());
+    assert!(!files.any(|name| name.to_string_lossy().ends_with(".journal")), "it needs none");
 }
 
 #[test]
@@ -215,7 +215,9 @@ fn a_pool_is_made_on_a_blank_encrypted_base_and_a_wrong_key_destroys_nothing() {
     daemon.kill().unwrap();
 
     daemon.write("key", Vec::from_iter(1..65));
-    assert!(daemon.restart().is_err());
+    daemon.restart().unwrap();
+    assert_eq!(daemon.status()["pool"]["main"]["state"], "failed");
+    daemon.kill().unwrap();
     daemon.write("key", &key);
     daemon.restart().unwrap();
     daemon.attach("vda.sock").check(1).unwrap();
@@ -247,11 +249,13 @@ fn a_full_pool_warns_and_holds_writes_until_it_is_grown() {
 
     // Held writes do not keep the daemon from stopping.
     daemon.ok("lvol snapshot root all");
-    let socket = daemon.path("vda.sock");
-    let writer = std::thread::spawn(move || Checker::connect(&socket, Options::default())?.fill(2));
+    daemon.ok("delete blk vda --force");
+    daemon.ok("create export root --bdev root --socket root.sock");
+    let mut client = NbdClient::connect(&daemon.path("root.sock")).unwrap();
+    client.send(0, NbdRequest::Write(&vec![2; 16 << 20])).unwrap();
     is_holding(&daemon);
     assert!(daemon.terminate().unwrap().success());
-    assert!(writer.join().unwrap().is_err());
+    assert!(!client.reply_within(PATIENCE).is_some_and(|reply| reply.is_ok()));
     daemon.ok("fsck pool.raw");
 }
 

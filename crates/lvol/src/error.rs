@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use bdev::IoError;
 
-/// Why a pool cannot be opened or changed. Except after [`Failed`](Self::Failed), nothing that a
+/// Why a pool cannot be opened or changed. Except after [`Deferred`](Self::Deferred), nothing that a
 /// volume holds has changed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -23,7 +23,7 @@ pub enum Error {
     ReadOnlyBase,
     #[error("the base is blank and holds no pool; check that it is the right one")]
     Blank,
-    #[error("the base holds {0}, which is left untouched; use a blank base, or force a new pool")]
+    #[error("the base holds {0}, which is left untouched; use a blank base")]
     Occupied(&'static str),
     #[error("the pool's {0} is damaged in both copies; restore the base from a backup")]
     PoolDamaged(&'static str),
@@ -56,6 +56,11 @@ pub enum Error {
     Shrinks { name: String, size: u64 },
     #[error("the pool is {0} bytes short for that; grow its base, or delete or discard something")]
     NoSpace(u64),
+    #[error(
+        "the storage under the pool cannot allocate the {0} bytes that thick volumes need; free \
+         some space there"
+    )]
+    BaseFull(u64),
     #[error("the pool has {0} volumes and snapshots, which is the limit; delete some")]
     TooManyVolumes(usize),
     #[error("volume {0:?} is in use; stop or detach what uses it first")]
@@ -71,6 +76,18 @@ pub enum Error {
     Damaged { name: String, damage: String },
     #[error("the volume's requests did not end in time; check the storage under the pool")]
     Stalled,
-    #[error("the pool can no longer store changes: {0}; mend its storage, then open it again")]
+    #[error("the pool cannot store changes: {0}; mend its storage, and it resumes by itself")]
     Failed(IoError),
+    #[error(
+        "the change is made, but a restart would undo it, since the pool cannot store it yet: {0}; \
+         mend its storage, and it is stored by itself"
+    )]
+    Deferred(IoError),
+}
+
+impl Error {
+    /// Whether the base is full or out of reach, so that another attempt may succeed unaided.
+    pub fn is_transient(&self) -> bool {
+        matches!(self, Self::Io { cause, .. } | Self::Failed(cause) if cause.is_transient())
+    }
 }

@@ -9,6 +9,8 @@
 //! - One thread for each pool, its keeper, does that and stores the maps. Nothing is overwritten
 //!   but a superblock, so a power failure leaves the last commit.
 //! - With a [journal](Options::journal_dir), unflushed writes also outlive the process.
+//! - A commit that fails is tried again. After a failed flush, the keeper drops the clusters that
+//!   no commit has, and the next flush of each volume that may have lost writes fails.
 //!
 //! The methods of a pool block until their change is durable, so they are not for a polling core.
 //! `docs/formats.md` specifies what is stored.
@@ -48,12 +50,15 @@
 
 #![forbid(unsafe_code)]
 
+mod activity;
+mod backing;
 mod changes;
 mod channel;
 mod check;
 mod epoch;
 mod error;
 mod format;
+mod health;
 mod journal;
 mod keeper;
 mod map;

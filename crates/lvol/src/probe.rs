@@ -4,6 +4,7 @@ use bdev::{Bdev, Info, Signature};
 use uuid::Uuid;
 
 use crate::Error;
+use crate::format::LEASE;
 use crate::store::{Disk, Transfer, read_superblocks};
 
 /// A larger device is read at both ends, where every known format has its signature, and at this
@@ -16,7 +17,7 @@ const END: u64 = 4 << 20;
 #[non_exhaustive]
 pub enum Contents {
     /// Only zeros: in all of a device of up to 40 MiB, or at both ends of a larger one and at 256
-    /// places between. An encrypted device is judged by what is stored.
+    /// places between. An encrypted device is judged by what is stored. A lease block does not count.
     Blank,
     /// The pool with this identity.
     Pool(Uuid),
@@ -58,10 +59,11 @@ pub(crate) fn foreign(disk: &mut Disk, info: Info) -> Result<Option<&'static str
     disk.run(reads, |number, data| {
         bytes.fill(0);
         outcome = outcome.and(data.and_then(|it| Ok(it.read_into(0, &mut bytes[..it.len()])?)));
-        has_data |= bytes != zeros;
         if number == 0 {
             name = Signature::find(&bytes).map(Signature::description);
+            (0..).zip(&mut bytes).filter(|(at, _)| LEASE.contains(at)).for_each(|(_, it)| *it = 0);
         }
+        has_data |= bytes != zeros || name.is_some();
     });
     outcome.map_err(|cause| Error::Io { action: "read", cause })?;
     Ok(has_data.then(|| name.unwrap_or("data that is not a pool")))

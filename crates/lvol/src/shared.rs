@@ -4,13 +4,15 @@
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use bdev::IoError;
 
+use crate::backing::Backing;
 use crate::epoch::Epochs;
 use crate::format::Geometry;
+use crate::health::Health;
 use crate::journal::Journal;
 use crate::space::{Booking, Space};
 use crate::store::Alarm;
@@ -25,11 +27,14 @@ pub(crate) struct Shared {
     pub(crate) label: String,
     pub(crate) epochs: Arc<Epochs>,
     pub(crate) journal: Journal,
+    pub(crate) health: Health,
     /// Wakes the keeper.
     pub(crate) keeper: Arc<Alarm>,
     /// Whether something was discarded, whose space the next commit will return.
     pub(crate) has_discards: AtomicBool,
     pub(crate) is_closing: AtomicBool,
+    /// Whether the keeper's requests are to wait for nothing, since the pool is about to close.
+    pub(crate) is_hurried: AtomicBool,
     pub(crate) passes_discards: AtomicBool,
     pub(crate) warning_level: AtomicU8,
     /// The number of the last commit that a manager asked for, of the last that is durable, and
@@ -39,8 +44,8 @@ pub(crate) struct Shared {
     pub(crate) reclaimed: AtomicU64,
     /// The ids of the volumes that are dirty, so that a commit need not look at the rest.
     pub(crate) dirty: Mutex<BTreeSet<u64>>,
+    pub(crate) backing: Backing,
     space: Mutex<Space>,
-    failure: OnceLock<IoError>,
     progress: (Mutex<()>, Condvar),
 }
 
@@ -67,7 +72,9 @@ impl Shared {
             reclaimed: 0.into(),
             dirty: Mutex::default(),
             space: Mutex::new(space),
-            failure: OnceLock::new(),
+            health: Health::default(),
+            backing: Backing::default(),
+            is_hurried: false.into(),
             progress: Default::default(),
         }
     }
@@ -86,23 +93,13 @@ impl Shared {
         Ok(())
     }
 
-    /// Fails from the first failed flush or commit on.
-    #[inline]
-    pub(crate) fn health(&self) -> Result<(), IoError> {
-        self.failure.get().map_or(Ok(()), |&error| Err(error))
-    }
-
-    pub(crate) fn fail(&self, error: IoError) {
-        if self.failure.set(error).is_ok() {
-            tracing::error!("{}: {}", self.label, Error::Failed(error));
+    /// Has the keeper recover, unless the error says that nothing is lost.
+    #[cold]
+    pub(crate) fn flush_failed(&self, error: IoError) {
+        if !error.is_transient() {
+            self.health.suspend(&self.journal);
             self.keeper.ring();
         }
-    }
-
-    /// The base may have dropped what new clusters were given, and must not show what they had.
-    pub(crate) fn flush_failed(&self, error: IoError) {
-        self.journal.void();
-        self.fail(error);
     }
 
     /// Has [`wait_for`](Self::wait_for) look again.
@@ -122,7 +119,6 @@ impl Shared {
             if let Some(outcome) = outcome() {
                 return outcome;
             }
-            self.health().map_err(Error::Failed)?;
             if limit.is_some_and(|limit| start.elapsed() > limit) {
                 return Err(Error::Stalled);
             }
@@ -131,12 +127,22 @@ impl Shared {
         }
     }
 
-    /// Waits until what has been changed is durable, and returns the number of that commit.
-    pub(crate) fn commit(&self) -> Result<u64, Error> {
+    /// Has the keeper commit, and returns the number of that commit.
+    pub(crate) fn ask_commit(&self) -> u64 {
         let number = self.asked.fetch_add(1, Ordering::AcqRel) + 1;
         self.keeper.ring();
-        let is_done = || self.committed.load(Ordering::Acquire) >= number;
-        self.wait_for(None, || is_done().then_some(Ok(()))).map(|()| number)
+        number
+    }
+
+    /// Waits until what has been changed is durable, and returns the number of that commit. After
+    /// an error the changes stay, and the keeper tries again.
+    pub(crate) fn commit(&self) -> Result<u64, Error> {
+        let number = self.ask_commit();
+        let outcome = || match self.committed.load(Ordering::Acquire) >= number {
+            true => Some(Ok(())),
+            false => self.health.trouble_with(number).map(|error| Err(Error::Failed(error))),
+        };
+        self.wait_for(None, outcome).map(|()| number)
     }
 }
 

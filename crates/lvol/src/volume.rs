@@ -1,6 +1,6 @@
 //! A volume or snapshot, as its users see it.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 use std::{fmt, io};
@@ -8,10 +8,12 @@ use std::{fmt, io};
 use bdev::{Bdev, Channel, Extent, Info, Opening, Shape, WriteClaim, checked};
 use uuid::Uuid;
 
+use crate::activity::Activity;
 use crate::channel::VolumeChannel;
 use crate::format::{Geometry, Kind};
 use crate::map::{Condition, Map};
 use crate::shared::{Shared, lock};
+use crate::space::Runs;
 use crate::{Error, Pool};
 
 /// When a volume takes its space.
@@ -27,7 +29,7 @@ pub enum Provisioning {
 /// What the pool keeps of a volume.
 pub(crate) struct VolumeState {
     pub(crate) shape: Shape,
-    is_dirty: Arc<AtomicBool>,
+    pub(crate) activity: Arc<Activity>,
     map: Mutex<Map>,
 }
 
@@ -35,7 +37,7 @@ impl VolumeState {
     pub(crate) fn new(map: Map, geometry: Geometry) -> Result<Arc<Self>, Error> {
         let info = geometry.volume_info(map.record.size)?;
         let shape = Shape::new(info.with_read_only(map.record.kind == Kind::Snapshot));
-        Ok(Arc::new(Self { shape, is_dirty: map.dirty_flag(), map: Mutex::new(map) }))
+        Ok(Arc::new(Self { shape, activity: map.activity.clone(), map: Mutex::new(map) }))
     }
 
     #[inline]
@@ -54,10 +56,16 @@ impl VolumeState {
         }
     }
 
+    /// The pool's clusters that it shares with no other. This reads its whole map.
+    pub(crate) fn owned(&self) -> Runs {
+        let leaves: Vec<_> = self.lock().leaves.keys().copied().collect();
+        leaves.into_iter().flat_map(|number| self.lock().sole_in(number)).collect()
+    }
+
     /// Whether it has a change that is not durable.
     #[inline]
     pub(crate) fn is_dirty(&self) -> bool {
-        self.is_dirty.load(Ordering::Acquire)
+        self.activity.is_dirty.load(Ordering::Acquire)
     }
 }
 
@@ -90,8 +98,10 @@ pub struct Description {
     pub created: SystemTime,
     /// Whether it has a channel open.
     pub in_use: bool,
-    /// Whether a write waits for the pool to have space.
+    /// Whether a write waits for space, in the pool or in the storage under it.
     pub held: bool,
+    /// Whether it may have lost writes, which its next flush will report.
+    pub has_lost_writes: bool,
     /// What is wrong with its metadata. A damaged volume can only be deleted.
     pub damage: Option<String>,
 }
@@ -118,7 +128,8 @@ impl Volume {
             source: self.pool.name_of(record.source),
             created: created.unwrap_or(SystemTime::UNIX_EPOCH),
             in_use,
-            held,
+            held: held || self.state.activity.awaits_space(),
+            has_lost_writes: self.state.activity.has_loss.load(Ordering::Acquire),
             damage: if let Condition::Damaged(why) = condition { Some(why) } else { None },
         }
     }
@@ -148,6 +159,37 @@ impl Bdev for Volume {
     /// A pool caches, so it is never on storage that changes hands.
     fn claim_writing(&self) -> Option<WriteClaim> {
         None
+    }
+
+    /// A pool has one writer, so no other host writes its volumes.
+    fn is_exclusive(&self) -> bool {
+        true
+    }
+
+    fn free_space(&self) -> Option<u64> {
+        let is_thin = self.state.lock().record.kind == Kind::Thin;
+        is_thin.then(|| self.pool.measure().free)
+    }
+
+    fn unallocated(&self) -> Option<u64> {
+        Some(self.info().size().saturating_sub(self.describe().allocated))
+    }
+
+    /// A volume reports each loss once, and only its pool may clear a failure of the base.
+    fn clear_flush_failure(&self) {}
+
+    fn disk_id(&self) -> Option<u64> {
+        let map = self.state.lock();
+        let (high, low) = map.record.uuid.as_u64_pair();
+        Some(high ^ low ^ map.record.incarnation)
+    }
+
+    fn cache_epoch(&self) -> u64 {
+        self.pool.cache_epoch()
+    }
+
+    fn content_id(&self) -> Option<u64> {
+        self.state.lock().content_id()
     }
 
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {

@@ -6,43 +6,50 @@ use bdev::{IoError, Op, Request};
 use guest_mem::Scatter;
 use slab::Slab;
 
+use super::ending::{Flushing, finish};
 use super::{Flight, Seat};
-use crate::Volume;
 use crate::epoch::Presence;
-use crate::map::{Hint, Route};
+use crate::format::Kind;
+use crate::map::{Hint, Mark, Route};
 
 /// The work of one poll, as bytes zeroed. Every step counts as at least `STEP_COST`.
 const BUDGET: u32 = 256 << 10;
 const STEP_COST: u32 = 2 << 10;
 
-enum Stage {
+pub(super) enum Stage {
     /// So many bytes have been dealt with or sent on.
     Routing(u64),
     /// It waits for its parts.
     Routed,
-    /// It waits for a commit, with a ticket once it has asked.
-    Flushing(Option<u64>),
+    /// It waits for a flush of the base before it reads on, after so many bytes.
+    Verifying(u64, Mark),
+    /// It waits for a commit.
+    Flushing(Flushing),
 }
 
-struct Job {
-    request: Request,
-    stage: Stage,
-    parts: usize,
+pub(super) struct Job {
+    pub(super) request: Request,
+    pub(super) stage: Stage,
+    pub(super) parts: usize,
+    /// Whether the base has been flushed for this read.
+    pub(super) is_verified: bool,
 }
 
 pub(super) struct Jobs {
-    jobs: Slab<Job>,
-    ready: VecDeque<usize>,
+    pub(super) jobs: Slab<Job>,
+    pub(super) ready: VecDeque<usize>,
     /// Those that go on when the channel is rung.
     waiting: Vec<usize>,
     /// For parts.
-    spare: Vec<Request>,
+    pub(super) spare: Vec<Request>,
     /// How many more parts may be in flight. They are made as they are needed.
-    credit: usize,
+    pub(super) credit: usize,
     view: Scatter,
     /// Claims that have ended in this poll: offset, length, and whether they were written.
-    ended: Vec<(u64, u32, bool)>,
-    is_hurried: bool,
+    pub(super) ended: Vec<(u64, u32, bool)>,
+    /// The jobs whose last part has ended in this poll.
+    pub(super) finished: Vec<usize>,
+    pub(super) is_hurried: bool,
 }
 
 impl Jobs {
@@ -55,6 +62,7 @@ impl Jobs {
             credit: depth,
             view: Scatter::with_capacity(32),
             ended: Vec::with_capacity(depth),
+            finished: Vec::with_capacity(depth),
             is_hurried: false,
         }
     }
@@ -62,12 +70,20 @@ impl Jobs {
     #[inline]
     pub(super) fn add(&mut self, request: Request) {
         let is_flush = request.op() == Op::Flush;
-        self.start(request, if is_flush { Stage::Flushing(None) } else { Stage::Routing(0) });
+        self.start(
+            request,
+            if is_flush { Stage::Flushing(Flushing::FLUSH) } else { Stage::Routing(0) },
+        );
     }
 
     #[inline]
-    fn start(&mut self, request: Request, stage: Stage) {
-        self.ready.push_back(self.jobs.insert(Job { request, stage, parts: 0 }));
+    pub(super) fn start(&mut self, request: Request, stage: Stage) {
+        self.ready.push_back(self.jobs.insert(Job {
+            request,
+            stage,
+            parts: 0,
+            is_verified: false,
+        }));
     }
 
     pub(super) fn hurry(&mut self) {
@@ -107,13 +123,12 @@ impl Jobs {
             let job = &mut self.jobs[key];
             let moved = match &mut job.stage {
                 Stage::Routing(moved) => *moved,
-                Stage::Routed => continue,
-                Stage::Flushing(ticket) => {
+                Stage::Routed | Stage::Verifying(..) => continue,
+                Stage::Flushing(flushing) => {
                     let map = map.get_or_insert_with(|| volume.state.lock());
-                    let ticket = *ticket.get_or_insert_with(|| map.ask_flush());
-                    if let Some(outcome) = map.flush_outcome(ticket) {
+                    if let Some(outcome) = flushing.outcome(map, volume, self.is_hurried) {
                         job.request.set_result(outcome);
-                        done.push(self.jobs.remove(key).request);
+                        finish(self.jobs.remove(key).request, volume, self.is_hurried, done);
                     } else {
                         map.await_change(pin.presence());
                         self.waiting.push(key);
@@ -134,21 +149,40 @@ impl Jobs {
                     Route::Base { at, len, is_claim: false }
                 }
                 (Op::Read, None) if hint == Hint::HOLE => Route::Done { len: len.into() },
-                _ => map.get_or_insert_with(|| volume.state.lock()).route(op, offset, left),
+                _ => map.get_or_insert_with(|| volume.state.lock()).route(
+                    op,
+                    offset,
+                    left,
+                    job.is_verified,
+                ),
             };
 
+            let route = match route {
+                Route::Blocked => volume.shared().health.trouble().map_or(route, Route::Fail),
+                _ => route,
+            };
+            let mut send = |mut part: Request, job: &mut Job, claim| {
+                let flight = Flight::Part { job: key, offset, claim, cohort: pin.hold() };
+                part.set_tag(flights.insert(flight) as u64);
+                part.set_failfast(job.request.is_failfast());
+                to_base.push(part);
+                job.parts += 1;
+                self.credit -= 1;
+            };
             let step = match route {
                 Route::Base { at, len, is_claim } => {
-                    let Some(credit) = self.credit.checked_sub(1) else { continue };
-                    self.credit = credit;
                     let mut part = self.spare.pop().unwrap_or_default();
-                    make_part(&mut part, &job.request, moved, at, len);
-                    let claim = is_claim.then_some(len);
-                    let flight = Flight::Part { job: key, offset, claim, cohort: pin.hold() };
-                    part.set_tag(flights.insert(flight) as u64);
-                    to_base.push(part);
-                    job.parts += 1;
+                    let may_unmap = map.as_ref().is_some_and(|it| it.record.kind != Kind::Thick);
+                    make_part(&mut part, &job.request, moved, at, len, may_unmap);
+                    send(part, job, is_claim.then_some(len));
                     len.into()
+                }
+                Route::Verify(mark) => {
+                    let mut flush = self.spare.pop().unwrap_or_default();
+                    flush.prepare(Op::Flush, 0);
+                    send(flush, job, None);
+                    job.stage = Stage::Verifying(moved, mark);
+                    continue;
                 }
                 Route::Done { len } if op == Op::Read => {
                     map = None;
@@ -163,7 +197,7 @@ impl Jobs {
                     spent += BUDGET / 8;
                     len
                 }
-                Route::Full if self.is_hurried => {
+                Route::Full if self.is_hurried || job.request.is_failfast() => {
                     // It is held no longer. Others that are will say so again.
                     map.iter_mut().for_each(|map| map.ring());
                     job.request.set_result(Err(IoError::NoSpace));
@@ -173,7 +207,7 @@ impl Jobs {
                     job.request.set_result(Err(error));
                     left
                 }
-                Route::Wait | Route::Full => {
+                Route::Wait | Route::Blocked | Route::Full => {
                     map.iter_mut().for_each(|map| map.await_change(pin.presence()));
                     self.waiting.push(key);
                     continue;
@@ -192,63 +226,16 @@ impl Jobs {
             }
         }
     }
-
-    #[inline]
-    pub(super) fn part_ended(
-        &mut self,
-        key: usize,
-        claim: Option<(u64, u32)>,
-        part: Request,
-        volume: &Volume,
-        done: &mut Vec<Request>,
-    ) {
-        let job = &mut self.jobs[key];
-        job.parts -= 1;
-        job.request.set_result(job.request.result().and(part.result()));
-        self.ended.extend(claim.map(|(offset, len)| (offset, len, part.result().is_ok())));
-        self.spare.push(part);
-        self.credit += 1;
-        self.conclude_if_done(key, volume, done);
-    }
-
-    /// Comes before the poll returns, so the map and the journal know of a write before its user.
-    #[inline]
-    pub(super) fn end_claims(&mut self, volume: &Volume) {
-        if !self.ended.is_empty() {
-            let mut map = volume.state.lock();
-            self.ended.drain(..).for_each(|(offset, len, ok)| map.end_claim(offset, len, ok));
-            map.ring();
-        }
-    }
-
-    #[inline]
-    fn conclude_if_done(&mut self, key: usize, volume: &Volume, done: &mut Vec<Request>) {
-        if let Job { stage: Stage::Routed, parts: 0, .. } = self.jobs[key] {
-            let request = self.jobs.remove(key).request;
-            self.conclude(request, volume, done);
-        }
-    }
-
-    /// Returns a request whose I/O has ended, unless it is durable and the map may not be.
-    #[inline]
-    pub(super) fn conclude(&mut self, request: Request, volume: &Volume, done: &mut Vec<Request>) {
-        if request.is_durable()
-            && request.op() != Op::Read
-            && request.result().is_ok()
-            && volume.state.is_dirty()
-        {
-            self.start(request, Stage::Flushing(None));
-        } else {
-            done.push(request);
-        }
-    }
 }
 
-/// Makes `part` do `len` bytes of `whole`, from byte `skip` on, at offset `at` of the base.
+/// Makes `part` do `len` bytes of `whole`, from byte `skip` on, at offset `at` of the base. A
+/// thick volume's zeros must keep their space there, which `may_unmap` decides.
 #[inline]
-fn make_part(part: &mut Request, whole: &Request, skip: u64, at: u64, len: u32) {
+fn make_part(part: &mut Request, whole: &Request, skip: u64, at: u64, len: u32, may_unmap: bool) {
     let op = match whole.op() {
-        Op::WriteZeroes { unmap, .. } => Op::WriteZeroes { len: len.into(), unmap },
+        Op::WriteZeroes { unmap, .. } => {
+            Op::WriteZeroes { len: len.into(), unmap: unmap && may_unmap }
+        }
         transfer => {
             view(part.data_mut(), whole, skip, len);
             transfer

@@ -3,6 +3,7 @@
 //! A read or write within one cluster that the table knows goes to the base as it is. Any other
 //! request becomes a job, which sends its parts there as requests of its own.
 
+mod ending;
 mod jobs;
 
 use std::io;
@@ -20,8 +21,10 @@ use jobs::Jobs;
 
 /// A request that the base has, by its tag there.
 enum Flight {
-    /// The user's own, with what is to be put back. A flush reaches no cluster, so has no cohort.
-    Whole { tag: u64, offset: u64, cohort: Option<Cohort> },
+    /// The user's own, with what is to be put back.
+    Whole { tag: u64, offset: u64, cohort: Cohort },
+    /// The user's own flush, and the mark of the changes that it covers. It reaches no cluster.
+    Flush { tag: u64, mark: u64 },
     /// A part of a job, at `offset` in the volume. `claim` is its length, if it is one.
     Part { job: usize, offset: u64, claim: Option<u32>, cohort: Cohort },
 }
@@ -66,8 +69,7 @@ impl VolumeChannel {
     }
 
     #[inline]
-    fn pass(&mut self, mut request: Request, at: u64, cohort: Option<Cohort>) {
-        let flight = Flight::Whole { tag: request.tag(), offset: request.offset(), cohort };
+    fn pass(&mut self, mut request: Request, at: u64, flight: Flight) {
         request.set_tag(self.seat.flights.insert(flight) as u64);
         request.set_offset(at);
         self.base.submit(request);
@@ -82,32 +84,22 @@ impl VolumeChannel {
                 Flight::Whole { tag, offset, cohort } => {
                     request.set_tag(tag);
                     request.set_offset(offset);
-                    match cohort {
-                        Some(cohort) => {
-                            seat.pin.release(cohort);
-                            self.jobs.conclude(request, &seat.volume, done);
-                        }
-                        None => done.push(flushed(request, &seat.volume)),
-                    }
+                    seat.pin.release(cohort);
+                    self.jobs.conclude(request, &seat.volume, done);
+                }
+                Flight::Flush { tag, mark } => {
+                    request.set_tag(tag);
+                    self.jobs.conclude_flush(request, mark, &seat.volume, done);
                 }
                 Flight::Part { job, offset, claim, cohort } => {
                     seat.pin.release(cohort);
                     let claim = claim.map(|len| (offset, len));
-                    self.jobs.part_ended(job, claim, request, &seat.volume, done);
+                    self.jobs.part_ended(job, claim, request, &seat.volume);
                 }
             }
         }
-        self.jobs.end_claims(&seat.volume);
+        self.jobs.end_parts(&seat.volume, done);
     }
-}
-
-/// One failed flush of the base fails every later one, of any volume.
-fn flushed(mut request: Request, volume: &Volume) -> Request {
-    if let Err(error) = request.result() {
-        volume.shared().flush_failed(error);
-    }
-    request.set_result(volume.shared().health());
-    request
 }
 
 impl Channel for VolumeChannel {
@@ -122,10 +114,16 @@ impl Channel for VolumeChannel {
                     && let Some(cluster) = seat.table.get(index).cluster(op == Op::Read)
                 {
                     let (at, cohort) = (seat.geometry.bytes(cluster), seat.pin.hold());
-                    return self.pass(request, at + u64::from(start), Some(cohort));
+                    let (tag, offset) = (request.tag(), request.offset());
+                    let flight = Flight::Whole { tag, offset, cohort };
+                    return self.pass(request, at + u64::from(start), flight);
                 }
             }
-            Op::Flush if !seat.volume.state.is_dirty() => return self.pass(request, 0, None),
+            Op::Flush if !seat.volume.state.is_dirty() => {
+                let (tag, mark) = (request.tag(), seat.volume.state.activity.begin_flush());
+                let offset = request.offset();
+                return self.pass(request, offset, Flight::Flush { tag, mark });
+            }
             _ => {}
         }
         self.jobs.add(request);

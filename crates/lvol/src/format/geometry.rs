@@ -40,6 +40,11 @@ impl Geometry {
         clusters.into() << self.shift
     }
 
+    /// The bytes of a run of clusters.
+    pub(crate) fn span(self, run: &Range<u32>) -> Range<u64> {
+        self.bytes(run.start)..self.bytes(run.end)
+    }
+
     /// The cluster that holds a byte of a pool or volume, and the byte's offset in it.
     #[inline]
     #[expect(clippy::cast_possible_truncation, reason = "sizes are limited to 2^31 clusters")]

@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 pub(crate) use geometry::Geometry;
 pub(crate) use record::{Kind, Record, is_valid_name};
-pub(crate) use superblock::{Copies, SLOTS, Superblock};
+pub(crate) use superblock::{Copies, LEASE, SCRATCH, SLOTS, Superblock};
 
 /// The unit of metadata, in bytes.
 pub(crate) const PAGE: usize = 4096;
@@ -64,6 +64,12 @@ impl Root {
     pub(crate) fn new(pointer: Pointer, height: u32) -> Self {
         Self { pointer, height: height.into(), reserved: 0.into() }
     }
+}
+
+/// A random number that is not 0.
+pub(crate) fn random_id() -> u64 {
+    let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
+    (high ^ low).max(1)
 }
 
 /// A page that starts with `bytes`.

@@ -35,6 +35,10 @@ pub(crate) struct Record {
     pub(crate) source: u64,
     /// Counts changes of the map, to tell which of the journal's it has.
     pub(crate) sequence: u64,
+    /// Names the data that the volume holds, or is 0 if that is unknown.
+    pub(crate) content: u64,
+    /// Changes when the volume is reverted, since it is then another disk to a guest.
+    pub(crate) incarnation: u64,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -53,6 +57,8 @@ struct Stored {
     map: Root,
     name_len: u8,
     name: [u8; MAX_NAME],
+    content: U64,
+    incarnation: U64,
 }
 
 pub(crate) fn is_valid_name(name: &str) -> bool {
@@ -77,6 +83,8 @@ impl Record {
             map,
             name_len: u8::try_from(self.name.len()).unwrap_or(u8::MAX),
             name,
+            content: self.content.into(),
+            incarnation: self.incarnation.into(),
         };
         page_of(stored.as_bytes())
     }
@@ -95,6 +103,8 @@ impl Record {
             parent: stored.parent.get(),
             source: stored.source.get(),
             sequence: stored.sequence.get(),
+            content: stored.content.get(),
+            incarnation: stored.incarnation.get(),
         };
         let is_sound = stored.magic == MAGIC
             && record.id != 0
@@ -117,6 +127,8 @@ impl Record {
             parent: 0,
             source: 0,
             sequence: 0,
+            content: 0,
+            incarnation: 0,
         }
     }
 }

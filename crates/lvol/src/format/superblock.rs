@@ -1,5 +1,7 @@
 //! The one sector whose replacement commits a change.
 
+use std::ops::Range;
+
 use bdev::BlockSize;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
@@ -9,6 +11,11 @@ use crate::Error;
 
 /// The offsets of the two superblocks.
 pub(crate) const SLOTS: [u64; 2] = [0, 64 << 10];
+
+/// The bytes of the header that a lease under the pool may use. The pool ignores them.
+pub(crate) const LEASE: Range<u64> = 32 << 10..36 << 10;
+/// The bytes of the header in which the pool tries out what a discard does.
+pub(crate) const SCRATCH: Range<u64> = 96 << 10..128 << 10;
 
 const MAGIC: [u8; 8] = *b"VHT-POOL";
 const VERSION: u32 = 1;
@@ -36,7 +43,18 @@ pub(crate) struct Superblock {
     pub(crate) next_id: U64,
     pub(crate) directory: Root,
     pub(crate) bitmap: Root,
-    unused: [u8; 376],
+    /// This field and the next four are 0 if the last writer did not know them.
+    pub(crate) flags: U32,
+    /// No cluster from this one on has ever held data.
+    pub(crate) high_water: U32,
+    /// Changes whenever the pool may have lost unflushed writes without knowing whose.
+    pub(crate) cache_epoch: U64,
+    /// Names the boot in which the pool is open and acknowledges no write that is in no commit, so
+    /// that it needs no journal; or is 0.
+    pub(crate) write_through: U64,
+    /// The start and end of the longest runs of free clusters that are allocated in the base.
+    backed: [[U32; 2]; 32],
+    unused: [u8; 96],
 }
 
 const _: () = assert!(size_of::<Superblock>() == 512);
@@ -52,6 +70,29 @@ pub(crate) struct Copies {
 }
 
 impl Superblock {
+    /// The pool was not closed with all of its changes stored.
+    pub(crate) const IS_OPEN: u32 = 1;
+    /// Every writer has kept the volumes' content ids.
+    pub(crate) const HAS_IDS: u32 = 2;
+    /// A volume may have been overwritten since its content id was stored.
+    pub(crate) const HAS_STALE_IDS: u32 = 4;
+
+    pub(crate) fn has(&self, flag: u32) -> bool {
+        self.flags.get() & flag != 0
+    }
+
+    pub(crate) fn backed(&self) -> impl Iterator<Item = Range<u32>> {
+        self.backed.iter().map(|[start, end]| start.get()..end.get())
+    }
+
+    pub(crate) fn set_backed(&mut self, mut runs: Vec<Range<u32>>) {
+        runs.sort_by_key(|run| std::cmp::Reverse(run.len()));
+        runs.resize(self.backed.len(), 0..0);
+        for (stored, run) in self.backed.iter_mut().zip(runs) {
+            *stored = [run.start.into(), run.end.into()];
+        }
+    }
+
     /// That of an empty pool.
     pub(crate) fn new(geometry: Geometry, clusters: u32) -> Self {
         Self {
@@ -67,7 +108,7 @@ impl Superblock {
     }
 
     pub(crate) fn encode(mut self) -> Page {
-        (self.compatible, self.unused) = (0.into(), [0; 376]);
+        (self.compatible, self.unused) = (0.into(), [0; _]);
         self.crc = self.checksum().into();
         page_of(self.as_bytes())
     }

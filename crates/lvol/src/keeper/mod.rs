@@ -1,6 +1,10 @@
 //! A pool's thread: it completes fills, commits, and returns space. It never waits for a channel.
 
+mod commits;
+mod fills;
 mod reclaim;
+mod recovery;
+mod upkeep;
 mod watch;
 
 use std::collections::HashMap;
@@ -9,16 +13,19 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use bdev::{Bdev, IoError};
+use bdev::Bdev;
 
-use crate::journal::Journal;
-use crate::map::Gap;
+use crate::backing::measure;
+use crate::format::Superblock;
 use crate::pool::Catalog;
 use crate::shared::{Shared, lock};
-use crate::store::{Disk, Store, Transfer, assemble, load};
+use crate::store::{Assembled, Disk, Store, Transfer, assemble, load};
 use crate::volume::VolumeState;
 use crate::{Error, Options};
+use commits::Retry;
 use reclaim::Reclaim;
+use recovery::Recovery;
+use upkeep::Upkeep;
 use watch::Watch;
 
 /// How long a change stays in the journal if no one flushes, and how long a discard does.
@@ -33,6 +40,9 @@ pub(crate) struct Keeper {
     disk: Disk,
     reclaim: Reclaim,
     watch: Watch,
+    retry: Retry,
+    recovery: Recovery,
+    upkeep: Upkeep,
     write_back_at: Option<Instant>,
     discards_at: Option<Instant>,
 }
@@ -44,17 +54,6 @@ impl Keeper {
         options: &Options,
     ) -> Result<Self, Error> {
         let mut loaded = load(&mut disk, base.info())?;
-        if let Some(dir) = options.journal_dir.as_ref().filter(|_| options.discards_journal) {
-            Journal::forget(dir, &loaded.superblocks.newest);
-        }
-        // A process that was killed may have left its last superblock in a cache.
-        if let Err(cause) = disk.run_all([Transfer::Flush]) {
-            // A loss is reported once, so the next attempt would know nothing of it.
-            let pool = &loaded.superblocks.newest;
-            options.journal_dir.iter().for_each(|dir| Journal::forget(dir, pool));
-            return Err(Error::Io { action: "flush", cause });
-        }
-
         let repairs = mem::take(&mut loaded.repairs);
         let bad = repairs.len() + usize::from(loaded.superblocks.broken.is_some());
         if bad > 0 {
@@ -64,25 +63,36 @@ impl Keeper {
             tracing::warn!("{label}: {bad} bad copies of metadata {outcome}; check the storage");
         }
 
-        let clusters = loaded.superblocks.geometry.clusters_in(base.info());
-        let (shared, catalog, store) = assemble(loaded, clusters, options, disk.new_alarm())?;
+        let Assembled { shared, catalog, store, leftovers, has_inherited_writes } =
+            assemble(loaded, &*base, options, disk.new_alarm())?;
         let closing = shared.clone();
-        disk.is_hurried = Box::new(move || closing.is_closing.load(Ordering::Acquire));
+        disk.is_hurried = Box::new(move || closing.is_hurried.load(Ordering::Acquire));
         let mut this = Self {
             shared,
             catalog: Arc::new(Mutex::new(catalog)),
             store,
             base,
             disk,
-            reclaim: Reclaim::default(),
+            reclaim: Reclaim::new(leftovers),
             watch: Watch::default(),
+            retry: Retry::default(),
+            recovery: Recovery::new(has_inherited_writes),
+            upkeep: Upkeep::new(),
             write_back_at: None,
             discards_at: None,
         };
-        // This names the journal, and so voids any other.
-        this.commit(&HashMap::new(), true);
-        this.shared.health().inspect_err(|_| this.shared.journal.close()).map_err(Error::Failed)?;
-        Ok(this)
+        this.back_metadata();
+        measure(&*this.base, &this.shared);
+        // This commit names the journal, and so voids any other. Its first flush covers what a
+        // process that was killed has left in a cache.
+        this.insist(|this| this.commit(&HashMap::new(), true));
+        match this.shared.health.trouble().filter(|_| !this.shared.health.is_marked_open()) {
+            Some(cause) if !cause.is_transient() => {
+                this.leave_journal(false);
+                Err(Error::Io { action: "write to", cause })
+            }
+            _ => Ok(this),
+        }
     }
 
     /// Works until the pool is closed, and then stores what is left.
@@ -92,19 +102,69 @@ impl Keeper {
             if self.shared.is_closing.load(Ordering::Acquire) {
                 break;
             }
-            let is_busy = self.round();
-            if !is_busy {
-                let times = [self.write_back_at, self.discards_at, self.watch.next_look()];
-                let limit = times.into_iter().flatten().map(|at| at - Instant::now());
-                self.disk.nap(&self.shared.keeper, limit.chain(self.reclaim.next_look()).min());
+            if !self.round() {
+                let limit = self.next_look().map(|at| at - Instant::now());
+                self.disk.nap(&self.shared.keeper, limit);
             }
         }
-        self.dirty().iter().for_each(|(_, volume)| _ = volume.lock().ask_flush());
-        while self.round() {}
-        if self.shared.space().has_stale() {
-            self.commit(&HashMap::new(), true);
+        self.close();
+    }
+
+    fn next_look(&self) -> Option<Instant> {
+        if self.shared.health.is_suspended() {
+            return Some(self.recovery.next_look());
         }
-        self.shared.journal.close();
+        let commit_at = self.retry.at().or(self.discards_at);
+        let is_open = self.shared.health.is_marked_open();
+        let chores =
+            [self.reclaim.next_look(), self.upkeep.next_look()].map(|at| at.filter(|_| is_open));
+        [self.write_back_at, commit_at, self.watch.next_look()]
+            .into_iter()
+            .chain(chores)
+            .flatten()
+            .min()
+    }
+
+    fn close(&mut self) {
+        self.insist(|this| {
+            this.retry.hasten();
+            this.dirty().iter().for_each(|(_, volume)| _ = volume.lock().ask_flush());
+            while this.round() {}
+        });
+        let (health, journal) = (&self.shared.health, &self.shared.journal);
+        // Without a journal, only the next user's cache epoch can tell of a loss.
+        let mut is_closed = health.trouble().is_none()
+            && self.dirty().is_empty()
+            && (journal.is_working() || journal.is_empty());
+        if is_closed {
+            self.store.superblock.flags &= !Superblock::IS_OPEN;
+            self.commit(&HashMap::new(), true);
+            self.recover();
+            is_closed = self.shared.health.trouble().is_none();
+        }
+        self.leave_journal(is_closed);
+    }
+
+    /// Removes the journal, unless the next user needs it or a superblock may name it.
+    fn leave_journal(&self, is_closed: bool) {
+        let journal = &self.shared.journal;
+        let may_be_named = self.shared.health.is_marked_open()
+            || journal.is_inherited()
+            || self.retry.is_pending();
+        if is_closed && journal.is_empty() || !may_be_named {
+            journal.remove();
+        }
+    }
+
+    /// Does `work` while no channel is open, and once more if a flush has failed in it.
+    fn insist(&mut self, work: impl Fn(&mut Self)) {
+        let losses = self.shared.health.losses();
+        work(self);
+        self.recover();
+        if self.shared.health.losses() != losses {
+            work(self);
+            self.recover();
+        }
     }
 
     fn dirty(&self) -> Vec<(u32, Arc<VolumeState>)> {
@@ -113,12 +173,8 @@ impl Keeper {
 
     /// Returns whether it has done something, after which there may be more to do.
     fn round(&mut self) -> bool {
-        if self.shared.health().is_err() {
-            (self.write_back_at, self.discards_at) = (None, None);
-            (self.reclaim, self.watch) = Default::default();
-            self.ring_all();
-            self.shared.announce();
-            return false;
+        if self.shared.health.is_suspended() {
+            return self.recover();
         }
 
         let (dirty, now) = (self.dirty(), Instant::now());
@@ -137,23 +193,16 @@ impl Keeper {
         }
 
         let mut is_busy = self.complete_fills(&dirty);
-        let is_wanted = self.shared.space().is_wanted;
-        let (mut flushes, mut would_help) = (HashMap::new(), false);
-        for (index, volume) in &dirty {
-            let mut map = volume.lock();
-            flushes.extend(map.take_ripe_flush().map(|ticket| (*index, ticket)));
-            would_help |= is_wanted && map.has_retired() || is_crowded && map.has_slots();
+        let mut has_more_space = self.commit_if_due(&dirty, is_crowded);
+        if self.shared.health.is_suspended() {
+            return true;
         }
-        let is_asked = self.shared.asked.load(Ordering::Acquire)
-            > self.shared.committed.load(Ordering::Relaxed);
-        let mut has_more_space = is_asked
-            || would_help
-            || !flushes.is_empty()
-            || self.discards_at.is_some_and(|at| at <= now);
-        if has_more_space {
-            self.commit(&flushes, is_asked);
+        // Until then, an older superblock may be the one on the disk.
+        if self.shared.health.is_marked_open() {
+            has_more_space |=
+                self.reclaim.step(&mut self.disk, &*self.base, &self.shared, &self.catalog);
+            has_more_space |= self.keep_up();
         }
-        has_more_space |= self.reclaim.step(&mut self.disk, &self.shared, &self.catalog);
         has_more_space |= self.watch.look(&*self.base, &self.shared);
         // A channel that finds the pool short after these looks has seen what was returned.
         if has_more_space && self.shared.journal.take_shortage() | self.shared.space().is_wanted {
@@ -170,64 +219,4 @@ impl Keeper {
         self.shared.space().is_wanted = false;
         lock(&self.catalog).all().for_each(|(_, volume)| volume.lock().ring());
     }
-
-    /// Zeroes or copies what is missing of some of the fills that are due.
-    fn complete_fills(&mut self, dirty: &[(u32, Arc<VolumeState>)]) -> bool {
-        let mut work = Vec::new();
-        for (_, volume) in dirty {
-            let mut map = volume.lock();
-            map.serve_flushes();
-            work.extend(Some((volume, map.claim_gaps())).filter(|(_, gaps)| !gaps.is_empty()));
-        }
-        let gaps = work.iter().flat_map(|(_, gaps)| gaps).enumerate();
-        let steps: Vec<_> =
-            gaps.flat_map(|(n, gap)| steps_of(gap).map(move |it| (n, it))).collect();
-        let mut errors: HashMap<usize, IoError> = HashMap::new();
-        self.disk.run(steps.iter().map(|(_, step)| *step), |step, outcome| {
-            errors.extend(outcome.err().map(|error| (steps[step].0, error)));
-        });
-
-        let mut numbers = 0..;
-        for (volume, gaps) in &work {
-            let (mut map, mut first_error) = (volume.lock(), None);
-            for (gap, number) in gaps.iter().zip(&mut numbers) {
-                map.end_claim(gap.offset, gap.len, !errors.contains_key(&number));
-                first_error = first_error.or(errors.get(&number).copied());
-            }
-            map.gaps_ended(first_error);
-        }
-        !work.is_empty()
-    }
-
-    fn commit(&mut self, flushes: &HashMap<u32, u64>, is_forced: bool) {
-        let shared = &*self.shared;
-        let number = if is_forced { &shared.asked } else { &shared.committed };
-        let number = number.load(Ordering::Acquire);
-        shared.has_discards.store(false, Ordering::Relaxed);
-        self.discards_at = None;
-        let staged = shared
-            .health()
-            .and_then(|()| self.store.stage(&mut lock(&self.catalog), flushes, is_forced, shared));
-        match staged.and_then(|commit| self.store.write(commit, &mut self.disk, shared)) {
-            Ok(retired) => {
-                self.reclaim.add(retired, is_forced.then_some(number), shared);
-                shared.committed.store(number, Ordering::Release);
-                shared.announce();
-            }
-            Err(error) => shared.fail(error),
-        }
-    }
-}
-
-fn steps_of(gap: &Gap) -> impl Iterator<Item = Transfer<'static>> {
-    let Gap { from, to, len, .. } = *gap;
-    let step = if from.is_some() { Disk::STEP } else { len as usize };
-    (0..len as usize).step_by(step).map(move |skip| match from {
-        Some(from) => Transfer::Copy {
-            from: from + skip as u64,
-            to: to + skip as u64,
-            len: step.min(len as usize - skip),
-        },
-        None => Transfer::Zero { at: to, len: len.into() },
-    })
 }

@@ -30,9 +30,7 @@ impl Watch {
         let is_wanted = shared.space().is_wanted;
         if self.has_become(0, usage.is_low, now) {
             let percent = usage.percent();
-            tracing::warn!(
-                "{label}: {percent}% full; grow its base, or delete or discard something"
-            );
+            tracing::warn!("{label}: {percent}% full; {}", usage.remedy());
         }
         if self.has_become(1, is_wanted || self.was[1] && usage.free == 0, now) {
             tracing::error!(

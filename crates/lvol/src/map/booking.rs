@@ -39,13 +39,16 @@ impl Map {
         }
     }
 
-    /// The clusters that only this volume has, in leaf `number`.
-    pub(crate) fn owned_in(&self, number: u32) -> u64 {
+    /// The pool's clusters in leaf `number` that no other volume has.
+    pub(crate) fn sole_in(&self, number: u32) -> Vec<u32> {
         let leaf = self.leaves.get(&number).filter(|leaf| Arc::strong_count(leaf) == 1);
         let space = self.shared.space();
-        let is_owned = |cluster: &u32| space.count(*cluster) == 1;
-        let mapped = leaf.map_or(0, |leaf| leaf.clusters().filter(is_owned).count());
-        drop(space);
+        leaf.iter().flat_map(|leaf| leaf.clusters()).filter(|&it| space.count(it) == 1).collect()
+    }
+
+    /// How many clusters only this volume has, in leaf `number`.
+    pub(crate) fn owned_in(&self, number: u32) -> u64 {
+        let mapped = self.sole_in(number).len();
         let is_new = |index: &u32| index / LEAF == number && !self.owns(*index);
         (mapped + self.fills.indexes().filter(is_new).count()) as u64
     }

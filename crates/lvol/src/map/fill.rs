@@ -6,12 +6,14 @@
 use std::iter;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use bdev::IoError;
 
-use super::{Condition, Hint, Leaf, Map, Route, Sectors};
-use crate::format::{Geometry, LEAF};
+use super::{Hint, Leaf, Map, Route, Sectors};
+use crate::format::{Geometry, Kind, LEAF};
 use crate::journal::{Entry, OPEN, Slot};
+use crate::space::Booking;
 
 pub(super) struct Fill {
     index: u32,
@@ -25,6 +27,10 @@ pub(super) struct Fill {
     /// The bytes not yet written, and those of them that are being written.
     missing: u32,
     pub(super) in_flight: u32,
+    /// Whether the cluster may still hold other data where a write is dropped.
+    is_soiled: bool,
+    /// Whether it is wanted for a copy of the old cluster, even if no write comes.
+    pub(super) is_copy: bool,
 }
 
 #[derive(Default)]
@@ -54,6 +60,10 @@ impl Fills {
         self.open.iter_mut().rfind(|fill| fill.index == index)
     }
 
+    pub(super) fn has_writes(&self) -> bool {
+        self.open.iter().any(|fill| !fill.is_copy && !fill.written.is_empty())
+    }
+
     pub(super) fn any_before(&self, serial: u64) -> bool {
         self.open.first().is_some_and(|fill| fill.serial < serial)
     }
@@ -81,6 +91,8 @@ pub(crate) struct Gap {
     /// In the pool. Without a source, the volume had zeros.
     pub(crate) from: Option<u64>,
     pub(crate) to: u64,
+    /// Whether a base that is full may leave a hole for zeros.
+    pub(crate) may_unmap: bool,
 }
 
 /// How many fills a volume may have before the keeper completes the oldest. At four times as many,
@@ -100,16 +112,21 @@ impl Map {
         if count >= 4 * allowed {
             return Err(self.fills.error.map_or(Route::Wait, Route::Fail));
         }
-        let (slot, pages) = (self.take_slot().ok_or(Route::Wait)?, self.pages_to_map(index));
-        let Some(cluster) = self.shared.space().allocate(&mut self.booking, pages) else {
+        let (slot, pages) = (self.take_slot().ok_or(Route::Blocked)?, self.pages_to_map(index));
+        let mut space = self.shared.space();
+        let cluster = space.allocate(&mut self.booking, pages);
+        let is_soiled = cluster.is_some_and(|cluster| space.is_soiled(cluster));
+        drop(space);
+        let Some(cluster) = cluster else {
             self.shared.journal.release(slot);
             self.is_held = true;
             self.shared.keeper.ring();
             return Err(Route::Full);
         };
         let (volume, range) = (self.record.id, index..index + 1);
-        self.shared.journal.record(slot, &Entry { sequence: OPEN, volume, range, cluster });
-        self.add_fill(index, cluster, slot, false);
+        let entry = Entry { sequence: OPEN, volume, range, cluster, content: 0 };
+        self.shared.journal.record(slot, &entry);
+        self.add_fill(index, cluster, slot, false, is_soiled);
         Ok(())
     }
 
@@ -121,7 +138,14 @@ impl Map {
         slot
     }
 
-    fn add_fill(&mut self, index: u32, cluster: u32, slot: Slot, is_recovered: bool) {
+    pub(super) fn add_fill(
+        &mut self,
+        index: u32,
+        cluster: u32,
+        slot: Slot,
+        is_recovered: bool,
+        is_soiled: bool,
+    ) {
         let geometry = self.shared.geometry;
         let new = || [Sectors::new(geometry), Sectors::new(geometry)];
         let mut sets = self.fills.spare.pop().unwrap_or_else(new);
@@ -134,7 +158,18 @@ impl Map {
         let [written, claimed] = sets;
         let (missing, serial) = (written.lacking(geometry.cluster_size()), self.fills.next_serial);
         self.fills.next_serial += 1;
-        let fill = Fill { index, cluster, serial, slot, written, claimed, missing, in_flight: 0 };
+        let fill = Fill {
+            index,
+            cluster,
+            serial,
+            slot,
+            written,
+            claimed,
+            missing,
+            in_flight: 0,
+            is_soiled,
+            is_copy: false,
+        };
         self.fills.open.push(fill);
         self.leaves.entry(index / LEAF).or_insert_with(|| Arc::new(Leaf::empty()));
         self.hint(index, Hint::FILLING);
@@ -156,6 +191,9 @@ impl Map {
             fill.written
                 .set(start..start + len, true, |i, word| journal.set_written(slot, i, word));
             fill.missing -= len;
+            if fill.is_soiled {
+                self.unflushed.note_unverified(index);
+            }
         } else {
             fill.claimed.set(start..start + len, false, |_, _| {});
         }
@@ -172,10 +210,8 @@ impl Map {
         self.record.sequence += 1;
         self.shared.journal.set_sequence(slot, self.record.sequence);
         self.changes.slots.push(slot);
-        self.set(index, cluster);
-        let hint =
-            if self.condition == Condition::Sound { Hint::writable } else { Hint::read_only };
-        self.hint(index, hint(cluster));
+        self.set_new(index, cluster, slot);
+        self.publish(index, true);
     }
 
     /// Drops a fill that has no claim on it, if there is one, since its cluster is unmapped.
@@ -188,6 +224,33 @@ impl Map {
         }
     }
 
+    /// Drops a fill that has no claim on it, so that the volume has what it had before.
+    pub(super) fn drop_fill(&mut self, index: u32) {
+        self.cancel_fill(index);
+        self.publish(index, false);
+        self.changes.leaves.insert(index / LEAF);
+        self.touch();
+        self.shared.has_discards.store(true, Ordering::Relaxed);
+        if self.record.kind == Kind::Thick {
+            let booking = Booking { clusters: self.booking.clusters + 1, ..self.booking };
+            self.shared.space().rebook(&mut self.booking, booking);
+        }
+    }
+
+    /// Drops the chosen fills among those that nothing has reached. Completing one would take
+    /// space in a base that may have none, and hold up flushes for the sake of no data.
+    fn drop_unwritten(&mut self, is_chosen: impl Fn(&Fill) -> bool) {
+        let unwritten = self.fills.open.iter().filter(|it| it.claimed.is_empty() && is_chosen(it));
+        for index in Vec::from_iter(unwritten.map(|fill| fill.index)) {
+            self.drop_fill(index);
+        }
+    }
+
+    /// Gives up the copies that were started and have got nowhere.
+    pub(crate) fn drop_copies(&mut self) {
+        self.drop_unwritten(|fill| fill.is_copy);
+    }
+
     /// Drops all fills, but leaves them in the journal until a commit has dropped the volume.
     pub(super) fn abandon_fills(&mut self) {
         for fill in self.fills.open.drain(..) {
@@ -198,7 +261,10 @@ impl Map {
 
     /// Claims what is missing of the oldest fills that are due.
     pub(crate) fn claim_gaps(&mut self) -> Vec<Gap> {
+        let due = self.fills.due;
+        self.drop_unwritten(|fill| fill.serial < due && !fill.is_copy);
         let (geometry, mut gaps) = (self.shared.geometry, Vec::new());
+        let may_unmap = self.record.kind != Kind::Thick;
         let mut quota = allowance(geometry);
         for fill in self.fills.open.iter_mut().take_while(|fill| fill.serial < self.fills.due) {
             if fill.missing == fill.in_flight || quota == 0 {
@@ -213,44 +279,17 @@ impl Map {
                     fill.claim(start..end);
                     let at = |cluster: u32| geometry.bytes(cluster) + u64::from(start);
                     let (from, to) = ((old != 0).then(|| at(old)), at(fill.cluster));
-                    gaps.push(Gap { offset: at(fill.index), len: end - start, from, to });
+                    gaps.push(Gap {
+                        offset: at(fill.index),
+                        len: end - start,
+                        from,
+                        to,
+                        may_unmap,
+                    });
                 }
                 start = end;
             }
         }
         gaps
-    }
-
-    /// Does again what a process that was killed had done. Returns false if there is no need, or if
-    /// the entry makes no sense; its slot is then the caller's.
-    pub(crate) fn replay(&mut self, slot: Slot, entry: &Entry) -> bool {
-        let Entry { sequence, ref range, cluster, .. } = *entry;
-        let is_sound = (sequence == OPEN || sequence < 1 << 63)
-            && range.end <= self.clusters()
-            && (1..=LEAF as usize).contains(&range.len())
-            && self.fills.find(range.start).is_none();
-        if sequence <= self.record.sequence || !is_sound {
-            return false;
-        }
-        if cluster != 0 {
-            let mut space = self.shared.space();
-            if !space.can_hold_data(cluster) || space.count(cluster) > 0 {
-                return false;
-            }
-            space.share(cluster);
-        }
-        match (sequence, cluster) {
-            (OPEN, 0) => return false,
-            (OPEN, _) => {
-                self.add_fill(range.start, cluster, slot, true);
-                return true;
-            }
-            (_, 0) => self.clear(range.clone()),
-            _ => self.set(range.start, cluster),
-        }
-        self.record.sequence = sequence;
-        self.changes.slots.push(slot);
-        self.touch();
-        true
     }
 }

@@ -31,7 +31,16 @@ impl Map {
         match self.flushes.refused {
             Some((last, error)) if ticket <= last => Some(Err(error)),
             _ if ticket <= self.flushes.answered => Some(Ok(())),
-            _ => self.shared.health().err().map(Err),
+            _ => None,
+        }
+    }
+
+    /// Fails all tickets that wait.
+    pub(crate) fn refuse_flushes(&mut self, error: IoError) {
+        if self.is_flushing() {
+            let asked = self.flushes.asked;
+            self.flushes =
+                Flushes { asked, answered: asked, refused: Some((asked, error)), serving: None };
         }
     }
 
@@ -90,9 +99,9 @@ impl Map {
 
     /// Notes a commit, which had all changes that were taken and satisfied `ticket`.
     pub(crate) fn committed(&mut self, ticket: Option<u64>) {
-        self.flushes.answered = ticket.unwrap_or(self.flushes.answered);
+        self.flushes.answered = self.flushes.answered.max(ticket.unwrap_or(0));
         if !self.changes.any && !self.fills.any_before(u64::MAX) && !self.is_flushing() {
-            self.is_dirty.store(false, Ordering::Release);
+            self.activity.is_dirty.store(false, Ordering::Release);
             lock(&self.shared.dirty).remove(&self.record.id);
         }
         if ticket.is_some() {

@@ -1,12 +1,12 @@
 //! One page of a map, which snapshots and clones share until one of them changes it.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use zerocopy::little_endian::U32;
 use zerocopy::transmute;
 
 use crate::format::{LEAF, Page, Pointer};
-use crate::shared::Shared;
+use crate::shared::{Shared, lock};
 
 /// It counts as one reference to each of its clusters, however many maps have it.
 pub(crate) struct Leaf {
@@ -14,16 +14,16 @@ pub(crate) struct Leaf {
     entries: [U32; LEAF as usize],
     mapped: u32,
     /// Where a commit has put it, unless it has changed since.
-    pub(crate) stored: OnceLock<Pointer>,
+    stored: Mutex<Option<Pointer>>,
 }
 
 impl Leaf {
     pub(crate) fn empty() -> Self {
-        Self { entries: [U32::ZERO; _], mapped: 0, stored: OnceLock::new() }
+        Self { entries: [U32::ZERO; _], mapped: 0, stored: Mutex::default() }
     }
 
     pub(crate) fn decode(page: &Page, pointer: Pointer) -> Self {
-        let mut leaf = Self { entries: transmute!(*page), mapped: 0, stored: pointer.into() };
+        let mut leaf = Self { entries: transmute!(*page), mapped: 0, stored: Some(pointer).into() };
         leaf.mapped = leaf.entries.iter().map(|entry| u32::from(*entry != 0)).sum();
         leaf
     }
@@ -34,7 +34,15 @@ impl Leaf {
 
     /// The same entries, whose clusters the caller is to count once more.
     pub(crate) fn copy(&self) -> Self {
-        Self { stored: OnceLock::new(), ..*self }
+        Self { stored: Mutex::default(), ..*self }
+    }
+
+    pub(crate) fn stored(&self) -> Option<Pointer> {
+        *lock(&self.stored)
+    }
+
+    pub(crate) fn set_stored(&self, pointer: Option<Pointer>) {
+        *lock(&self.stored) = pointer;
     }
 
     pub(crate) fn mapped(&self) -> u32 {
@@ -51,7 +59,7 @@ impl Leaf {
         let old = self.get(index);
         self.entries[(index % LEAF) as usize] = cluster.into();
         self.mapped = self.mapped + u32::from(cluster != 0) - u32::from(old != 0);
-        self.stored.take();
+        self.stored = Mutex::default();
         old
     }
 
@@ -82,6 +90,13 @@ impl Retired {
     pub(crate) fn append(&mut self, other: &mut Self) {
         self.clusters.append(&mut other.clusters);
         self.leaves.append(&mut other.leaves);
+    }
+
+    /// The clusters that nothing else refers to.
+    pub(crate) fn sole(&self, shared: &Shared) -> Vec<u32> {
+        let leaves = self.leaves.iter().filter(|leaf| Arc::strong_count(leaf) == 1);
+        let all = leaves.flat_map(|leaf| leaf.clusters()).chain(self.clusters.iter().copied());
+        all.filter(|&cluster| shared.space().count(cluster) == 1).collect()
     }
 
     /// Stops counting them, and appends the clusters that this leaves unused.

@@ -1,27 +1,30 @@
 //! One volume's map from its clusters to the pool's, and all else that is under its lock.
 
 mod booking;
+mod content;
+mod extent;
 mod fill;
 mod flush;
 mod leaf;
+mod loss;
+mod replay;
 mod route;
 mod sectors;
 mod table;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
-use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-
-use bdev::Extent;
+use std::sync::atomic::Ordering;
 
 pub(crate) use fill::Gap;
 pub(crate) use leaf::{Leaf, Retired};
+pub(crate) use loss::Mark;
 pub(crate) use route::Route;
 pub(crate) use sectors::Sectors;
 pub(crate) use table::{Hint, Table};
 
+use crate::activity::Activity;
 use crate::epoch::Presence;
 use crate::format::{LEAF, Record};
 use crate::journal::Slot;
@@ -29,6 +32,7 @@ use crate::shared::{Shared, lock};
 use crate::space::Booking;
 use fill::Fills;
 use flush::Flushes;
+use loss::Unflushed;
 
 pub(crate) type Leaves = BTreeMap<u32, Arc<Leaf>>;
 
@@ -39,6 +43,15 @@ pub(crate) struct Changes {
     pub(crate) leaves: BTreeSet<u32>,
     pub(crate) retired: Retired,
     pub(crate) slots: Vec<Slot>,
+}
+
+impl Changes {
+    pub(crate) fn append(&mut self, mut other: Self) {
+        self.any |= other.any;
+        self.leaves.append(&mut other.leaves);
+        self.retired.append(&mut other.retired);
+        self.slots.append(&mut other.slots);
+    }
 }
 
 /// Whether a volume can be used.
@@ -59,8 +72,14 @@ pub(crate) struct Map {
     pub(crate) booking: Booking,
     /// Whether a write waits for the pool to have space.
     pub(crate) is_held: bool,
-    /// Set from any change until all are durable. Channels read it without the lock.
-    is_dirty: Arc<AtomicBool>,
+    /// Whether it is a snapshot whose data no commit has flushed yet.
+    pub(crate) is_tentative: bool,
+    /// Whether it is frozen until a commit has stored its reversion.
+    pub(crate) awaits_commit: bool,
+    pub(crate) activity: Arc<Activity>,
+    /// Whether its content id may be known elsewhere, so that the next change has to replace it.
+    is_sealed: bool,
+    unflushed: Unflushed,
     changes: Changes,
     fills: Fills,
     flushes: Flushes,
@@ -79,7 +98,11 @@ impl Map {
             condition: Condition::Sound,
             booking: Booking::default(),
             is_held: false,
-            is_dirty: Arc::default(),
+            is_tentative: false,
+            awaits_commit: false,
+            activity: Arc::default(),
+            is_sealed: true,
+            unflushed: Unflushed::default(),
             changes: Changes::default(),
             fills: Fills::default(),
             flushes: Flushes::default(),
@@ -87,10 +110,6 @@ impl Map {
             channels: 0,
             waiters: Vec::new(),
         }
-    }
-
-    pub(crate) fn dirty_flag(&self) -> Arc<AtomicBool> {
-        self.is_dirty.clone()
     }
 
     /// The clusters that the volume's size calls for.
@@ -129,6 +148,22 @@ impl Map {
         self.table.iter().for_each(|table| table.set(index, hint));
     }
 
+    /// Has requests go straight to what is mapped at `index`, as far as that is safe.
+    fn publish(&self, index: u32, is_owned: bool) {
+        let cluster = self.get(index);
+        let may_write = is_owned
+            && self.condition == Condition::Sound
+            && !self.is_sealed
+            && !self.shared.health.is_suspended();
+        let hint = if may_write { Hint::writable(cluster) } else { Hint::read_only(cluster) };
+        self.hint(index, if self.unflushed.is_unverified(index) { Hint::FILLING } else { hint });
+    }
+
+    /// Has every write ask the map again.
+    pub(crate) fn protect(&self) {
+        self.table.iter().for_each(|table| table.protect());
+    }
+
     /// Has the next commit store the record.
     pub(crate) fn touch(&mut self) {
         self.changes.any = true;
@@ -136,8 +171,8 @@ impl Map {
     }
 
     fn mark_dirty(&self) {
-        if !self.is_dirty.load(Ordering::Relaxed) {
-            self.is_dirty.store(true, Ordering::Release);
+        if !self.activity.is_dirty.load(Ordering::Relaxed) {
+            self.activity.is_dirty.store(true, Ordering::Release);
             lock(&self.shared.dirty).insert(self.record.id);
             self.shared.keeper.ring();
         }
@@ -158,6 +193,7 @@ impl Map {
     pub(crate) fn delete(&mut self) -> Changes {
         self.condition = Condition::Deleted;
         self.abandon_fills();
+        self.forget_loss();
         lock(&self.shared.dirty).remove(&self.record.id);
         self.changes.retired.leaves.extend(mem::take(&mut self.leaves).into_values());
         mem::take(&mut self.changes)
@@ -172,6 +208,15 @@ impl Map {
             }
         }
         mem::take(&mut self.changes)
+    }
+
+    /// Takes back the changes of a commit that has failed.
+    pub(crate) fn restore_changes(&mut self, changes: Changes) {
+        for &number in &changes.leaves {
+            // The empty leaf stays booked until a commit has dropped it.
+            self.leaves.entry(number).or_insert_with(|| Arc::new(Leaf::empty()));
+        }
+        self.changes.append(changes);
     }
 
     /// Whether a commit would return space.
@@ -191,7 +236,8 @@ impl Map {
             let table = Arc::new(Table::new());
             let mappings = self.leaves.iter().flat_map(|(&number, leaf)| leaf.mappings(number));
             mappings.for_each(|(index, cluster)| table.set(index, Hint::read_only(cluster)));
-            self.fills.indexes().for_each(|index| table.set(index, Hint::FILLING));
+            let unsettled = self.fills.indexes().chain(self.unflushed.unverified());
+            unsettled.for_each(|index| table.set(index, Hint::FILLING));
             table
         };
         self.table.get_or_insert_with(build).clone()
@@ -212,12 +258,14 @@ impl Map {
     /// Stops changes that have not been looked up yet.
     pub(crate) fn freeze(&mut self) {
         self.condition = Condition::Frozen;
-        self.table.iter().for_each(|table| table.protect());
+        self.protect();
     }
 
     pub(crate) fn thaw(&mut self) {
-        self.condition = Condition::Sound;
-        self.ring();
+        if self.condition == Condition::Frozen && !self.awaits_commit {
+            self.condition = Condition::Sound;
+            self.ring();
+        }
     }
 
     /// Has `channel` rung when whatever it was told to wait for may have happened.
@@ -231,53 +279,5 @@ impl Map {
     pub(crate) fn ring(&mut self) {
         self.is_held = false;
         self.waiters.drain(..).for_each(|waiter| waiter.ring());
-    }
-
-    /// The clusters that are mapped or being filled.
-    pub(crate) fn allocated(&self) -> u64 {
-        let new = self.fills.indexes().filter(|&index| self.get(index) == 0).count() as u64;
-        self.leaves.values().map(|leaf| u64::from(leaf.mapped())).sum::<u64>() + new
-    }
-
-    /// The clusters of `range`, which is within one leaf, as far as they are like its first.
-    fn run_of(range: Range<u32>, is_so: impl Fn(u32) -> bool) -> (bool, u32) {
-        let first = is_so(range.start);
-        (first, range.clone().find(|&index| is_so(index) != first).unwrap_or(range.end))
-    }
-
-    /// The first cluster from `index` on that lies in a leaf.
-    fn next_in_leaf(&self, index: u32) -> u32 {
-        let next = self.leaves.range(index / LEAF..).next();
-        next.map_or(self.clusters(), |(number, _)| index.max(number * LEAF))
-    }
-
-    /// The entries of one leaf, for comparing. It counts as no reference to their clusters.
-    pub(crate) fn copy_leaf(&self, number: u32) -> Leaf {
-        self.leaves.get(&number).map_or_else(Leaf::empty, |leaf| leaf.copy())
-    }
-
-    /// Whether cluster `index` is another than in `old`, and where in that leaf this ends.
-    pub(crate) fn compare(&self, old: &Leaf, index: u32) -> (bool, u32) {
-        let own = self.leaves.get(&(index / LEAF));
-        Self::run_of(index..(index + 1).next_multiple_of(LEAF), |index| {
-            own.map_or(0, |leaf| leaf.get(index)) != old.get(index)
-                || self.fills.find(index).is_some()
-        })
-    }
-
-    pub(crate) fn extent(&self, offset: u64) -> Extent {
-        let (geometry, size) = (self.shared.geometry, self.record.size);
-        if offset >= size || !matches!(self.condition, Condition::Sound | Condition::Frozen) {
-            return Extent::allocated(size.saturating_sub(offset));
-        }
-        let index = geometry.locate(offset).0;
-        let (is_allocated, end) = match self.next_in_leaf(index) {
-            next if next > index => (false, next),
-            _ => Self::run_of(index..(index + 1).next_multiple_of(LEAF), |index| {
-                self.get(index) != 0 || self.fills.find(index).is_some()
-            }),
-        };
-        let len = geometry.bytes(end).min(size) - offset;
-        if is_allocated { Extent::allocated(len) } else { Extent::hole(len) }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use bdev::{IoError, Op};
 
-use super::{Condition, Hint, Map};
+use super::{Condition, Hint, Map, Mark};
 use crate::format::{Kind, LEAF};
 use crate::journal::Entry;
 
@@ -24,32 +24,61 @@ pub(crate) enum Route {
     },
     /// Try again when rung, which will be soon.
     Wait,
+    /// Try again when rung, which may take a commit.
+    Blocked,
+    /// They may be read once a flush of the base has succeeded.
+    Verify(Mark),
     /// Try again when rung, which takes free space.
     Full,
     Fail(IoError),
 }
 
 impl Map {
-    /// Routes `op` on `len` bytes at `offset`, which are within the volume.
+    /// Routes `op` on `len` bytes at `offset`, which are within the volume. `is_verified` says
+    /// that the base has been flushed since the request came.
     #[inline]
-    pub(crate) fn route(&mut self, op: Op, offset: u64, len: u64) -> Route {
+    pub(crate) fn route(&mut self, op: Op, offset: u64, len: u64, is_verified: bool) -> Route {
         let geometry = self.shared.geometry;
         let (index, start) = geometry.locate(offset);
         let room = geometry.cluster_size() - start;
         let part = start..start + u32::try_from(len).map_or(room, |len| len.min(room));
+        if op == Op::Read {
+            return self.route_read(index, part, is_verified);
+        }
+        if let Err(refusal) = self.admit_change() {
+            return refusal;
+        }
         match op {
-            Op::Read => self.route_read(index, part),
-            _ if self.condition != Condition::Sound => Route::Wait,
             Op::Write => self.route_write(index, part),
             _ => self.route_erase(op, index, part, offset + len),
         }
     }
 
-    fn route_read(&self, index: u32, mut part: Range<u32>) -> Route {
+    #[inline]
+    fn admit_change(&mut self) -> Result<(), Route> {
+        if self.shared.health.is_suspended() {
+            Err(Route::Wait)
+        } else if self.condition != Condition::Sound {
+            Err(Route::Blocked)
+        } else if self.is_sealed {
+            self.unseal()
+        } else {
+            Ok(())
+        }
+    }
+
+    fn route_read(&self, index: u32, mut part: Range<u32>, is_verified: bool) -> Route {
         let mut cluster = self.get(index);
         if let Some(fill) = self.fills.find(index) {
             let (is_written, end) = fill.written.run(part.clone());
             (cluster, part.end) = (if is_written { fill.cluster } else { cluster }, end);
+        }
+        if self.unflushed.is_unverified(index) && self.is_new(index, cluster) {
+            match (self.shared.health.is_suspended(), is_verified) {
+                (true, _) => return Route::Wait,
+                (false, false) => return Route::Verify(self.mark()),
+                (false, true) => {}
+            }
         }
         match cluster {
             0 => Route::Done { len: (part.end - part.start).into() },
@@ -60,12 +89,8 @@ impl Map {
     #[inline]
     fn route_write(&mut self, index: u32, part: Range<u32>) -> Route {
         if self.fills.find(index).is_none() && self.owns(index) {
-            let cluster = self.get(index);
-            self.hint(index, Hint::writable(cluster));
-            return self.to_base(cluster, part, false);
-        }
-        if let Err(error) = self.shared.health() {
-            return Route::Fail(error);
+            self.publish(index, true);
+            return self.to_base(self.get(index), part, false);
         }
         if self.fills.find(index).is_none()
             && let Err(refusal) = self.start_fill(index)
@@ -83,6 +108,7 @@ impl Map {
         if is_claim {
             fill.claim(part.start..end);
         }
+        fill.is_copy = false;
         let cluster = fill.cluster;
         self.to_base(cluster, part.start..end, is_claim)
     }
@@ -125,16 +151,15 @@ impl Map {
         if filling.is_empty() && range.clone().all(|index| self.get(index) == 0) {
             return Ok(());
         }
-        self.shared.health().map_err(Route::Fail)?;
         if filling.iter().filter_map(|&index| self.fills.find(index)).any(|it| it.in_flight > 0) {
             return Err(Route::Wait);
         }
-        let slot = self.take_slot().ok_or(Route::Wait)?;
+        let slot = self.take_slot().ok_or(Route::Blocked)?;
         self.record.sequence += 1;
         let (sequence, volume) = (self.record.sequence, self.record.id);
         self.shared
             .journal
-            .record(slot, &Entry { sequence, volume, range: range.clone(), cluster: 0 });
+            .record(slot, &Entry { sequence, volume, range: range.clone(), ..Entry::default() });
         self.changes.slots.push(slot);
         self.changes.leaves.insert(range.start / LEAF);
         self.touch();
@@ -152,6 +177,7 @@ impl Map {
 
     pub(super) fn clear(&mut self, range: Range<u32>) {
         for index in range {
+            self.unflushed.forget(index);
             if self.get(index) != 0 {
                 self.set(index, 0);
                 self.hint(index, Hint::HOLE);
@@ -162,7 +188,14 @@ impl Map {
     /// Starts giving the volume its own copy of a cluster, if it shares one there.
     pub(crate) fn start_copy(&mut self, index: u32) -> Result<(), Route> {
         let is_shared = self.get(index) != 0 && !self.owns(index);
-        if is_shared && self.fills.find(index).is_none() { self.start_fill(index) } else { Ok(()) }
+        if self.shared.health.is_suspended() {
+            return Err(Route::Blocked);
+        }
+        if is_shared && self.fills.find(index).is_none() {
+            self.start_fill(index)?;
+            self.fills.find_mut(index).into_iter().for_each(|fill| fill.is_copy = true);
+        }
+        Ok(())
     }
 
     #[inline]

@@ -24,6 +24,10 @@ impl Sectors {
         self.0.iter_mut().zip(words).for_each(|(to, from)| *to = from);
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.iter().all(|&word| word == 0)
+    }
+
     /// Adds or removes a range, and shows `changed` each word that it touched.
     #[inline]
     pub(crate) fn set(&mut self, range: Range<u32>, to: bool, mut changed: impl FnMut(usize, u64)) {

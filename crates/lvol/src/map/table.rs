@@ -13,7 +13,7 @@ pub(crate) struct Hint(u32);
 
 impl Hint {
     pub(crate) const HOLE: Self = Self(0);
-    /// It is being filled, and only the map knows where each sector is.
+    /// It is being filled or is unverified, and only the map knows where each sector is.
     pub(crate) const FILLING: Self = Self(!WRITABLE);
 
     /// `cluster` is 0 for a hole.

@@ -1,11 +1,12 @@
 //! A pool's volumes by name. Whatever changes under one hold of its lock is in one commit.
 
 use std::collections::{BTreeMap, HashMap};
+use std::mem;
 use std::sync::Arc;
 
 use crate::Error;
 use crate::format::{Kind, MAX_VOLUMES, is_valid_name};
-use crate::map::Changes;
+use crate::map::{Changes, Condition};
 use crate::shared::{Shared, lock};
 use crate::space::Booking;
 use crate::volume::VolumeState;
@@ -58,9 +59,50 @@ impl Catalog {
     }
 
     /// Returns the page that it had.
-    pub(super) fn remove(&mut self, name: &str, id: u64) -> Option<u32> {
+    fn remove(&mut self, name: &str, id: u64) -> Option<u32> {
         self.names.remove(&id);
         self.indexes.remove(name).inspect(|index| drop(self.volumes.remove(index)))
+    }
+
+    /// Has the next commit drop a volume that has no channel open.
+    pub(crate) fn delete(&mut self, name: &str) -> Result<(), Error> {
+        let volume = self.get(name)?;
+        let mut map = volume.lock();
+        if map.is_in_use() {
+            return Err(Error::InUse(name.to_owned()));
+        }
+        let (id, parent) = (map.record.id, map.record.parent);
+        let (mut changes, booking) = (map.delete(), mem::take(&mut map.booking));
+        drop(map);
+
+        let (index, mut has_damage) = (self.remove(name, id).unwrap_or_default(), false);
+        for (_, other) in self.all() {
+            let mut other = other.lock();
+            if let Condition::Damaged(_) = other.condition {
+                has_damage = true;
+            } else if other.record.parent == id {
+                other.record.parent = parent;
+                other.touch();
+            }
+        }
+        self.has_damage = has_damage;
+        if !has_damage {
+            changes.retired.clusters.append(&mut self.quarantine);
+        }
+        self.deleted.push(Deleted { index, changes, booking });
+        Ok(())
+    }
+
+    pub(super) fn rename(&mut self, name: &str, new_name: &str) -> Result<(), Error> {
+        let volume = self.get(name)?;
+        self.check_name(new_name)?;
+        let mut map = volume.usable()?;
+        let index = self.remove(name, map.record.id);
+        new_name.clone_into(&mut map.record.name);
+        map.touch();
+        drop(map);
+        index.into_iter().for_each(|index| self.insert(index, Arc::clone(&volume)));
+        Ok(())
     }
 
     pub(super) fn check_name(&self, name: &str) -> Result<(), Error> {

@@ -3,6 +3,7 @@
 mod catalog;
 mod options;
 mod snapshots;
+mod usage;
 mod volumes;
 
 use std::fmt;
@@ -14,9 +15,11 @@ use std::time::Duration;
 use bdev::{Bdev, BlockSize, IoError};
 use uuid::Uuid;
 
-pub(crate) use catalog::Catalog;
+pub(crate) use catalog::{Catalog, Deleted};
 pub use options::Options;
+pub use usage::Usage;
 
+use crate::backing::{back_promises, measure};
 use crate::format::Geometry;
 use crate::shared::{Shared, lock};
 use crate::volume::VolumeState;
@@ -32,48 +35,15 @@ struct Owner {
     catalog: Arc<Mutex<Catalog>>,
     base: Arc<dyn Bdev>,
     uuid: Uuid,
+    cache_epoch: u64,
     /// Held from the start of a change until it is durable.
     manager: Mutex<()>,
     keeper: Option<JoinHandle<()>>,
 }
 
-/// How a pool's bytes are used, at one moment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Usage {
-    /// The sum of the next four.
-    pub size: u64,
-    /// Clusters that hold data.
-    pub used: u64,
-    /// What is kept for thick volumes.
-    pub reserved: u64,
-    /// Metadata, and what is kept for it.
-    pub metadata: u64,
-    /// What thin volumes can still take.
-    pub free: u64,
-    /// Whether it has reached the [warning level](Pool::set_warning_level).
-    pub is_low: bool,
-    /// Why it can no longer store changes, if so. Flushes and new clusters then fail.
-    pub failure: Option<IoError>,
-}
-
-impl Usage {
-    pub(crate) fn of(shared: &Shared) -> Self {
-        let space = shared.space();
-        let (total, used, free) = (u64::from(space.total()), space.data(), space.available());
-        let reserved = space.promised().min(total - used - free);
-        let clusters = [total, used, reserved, total - used - reserved - free, free];
-        let [size, used, reserved, metadata, free] = clusters.map(|it| shared.geometry.bytes(it));
-        let failure = shared.health().err();
-        let usage = Self { size, used, reserved, metadata, free, is_low: false, failure };
-        Self { is_low: usage.percent() >= shared.warning_level.load(Ordering::Relaxed), ..usage }
-    }
-
-    /// How much of the pool is not free, rounded down.
-    pub fn percent(&self) -> u8 {
-        let percent = u128::from(self.size - self.free) * 100 / u128::from(self.size.max(1));
-        u8::try_from(percent).unwrap_or(u8::MAX)
-    }
+/// For a change that cannot be taken back, and so stays although its commit has failed.
+fn deferred(error: Error) -> Error {
+    if let Error::Failed(cause) = error { Error::Deferred(cause) } else { error }
 }
 
 impl Pool {
@@ -101,6 +71,13 @@ impl Pool {
     /// How its space is used. This waits for no I/O.
     pub fn usage(&self) -> Usage {
         Usage::of(self.shared())
+    }
+
+    /// The same, with what the storage under it has left at this moment, not within the last
+    /// second. This may block.
+    pub fn measure(&self) -> Usage {
+        measure(self.base(), self.shared());
+        self.usage()
     }
 
     /// Sets how full it gets before it warns, in percent. That is 80 on opening.
@@ -136,9 +113,11 @@ impl Pool {
         let (shared, clusters) =
             (self.shared(), self.shared().geometry.clusters_in(self.base().info()));
         if clusters > shared.space().total() {
-            let _manager = self.manage()?;
+            let _manager = lock(&self.0.manager);
             shared.space().grow(clusters);
-            shared.commit()?;
+            // A pool that is opened fills its base, so no crash undoes this.
+            drop(shared.commit());
+            measure(self.base(), shared);
         }
         Ok(())
     }
@@ -146,10 +125,39 @@ impl Pool {
     /// Makes every completed change of every volume durable.
     pub fn flush(&self) -> Result<(), Error> {
         let _manager = self.manage()?;
+        let losses = self.shared().health.losses();
+        let all =
+            Vec::from_iter(self.catalog().all().map(|(_, it)| (it.clone(), it.lock().mark())));
         let dirty = self.catalog().dirty(self.shared());
         let dirty: Vec<_> = dirty.into_iter().map(|(_, volume)| volume).collect();
         self.settle(&dirty, None)?;
-        self.shared().commit().map(drop)
+        self.shared().commit()?;
+        self.check_losses(losses)?;
+        all.into_iter().for_each(|(volume, mark)| volume.lock().flushed(mark));
+        Ok(())
+    }
+
+    /// Flushes for the last time, and from now on waits for no base that is away. If that is away or
+    /// full, this succeeds all the same as long as the journal keeps what is not stored.
+    pub fn flush_to_close(&self) -> Result<(), Error> {
+        let shared = self.shared();
+        shared.is_hurried.store(true, Ordering::Release);
+        shared.keeper.ring();
+        match self.flush() {
+            Err(error)
+                if error.is_transient()
+                    && (shared.journal.is_working() || shared.journal.is_missing()) =>
+            {
+                let label = &shared.label;
+                tracing::warn!("{label}: its last changes are left in its journal: {error}");
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub(crate) fn cache_epoch(&self) -> u64 {
+        self.0.cache_epoch
     }
 
     pub(crate) fn shared(&self) -> &Arc<Shared> {
@@ -174,7 +182,39 @@ impl Pool {
 
     fn manage(&self) -> Result<MutexGuard<'_, ()>, Error> {
         let manager = lock(&self.0.manager);
-        self.shared().health().map(|()| manager).map_err(Error::Failed)
+        self.check_base().map(|()| manager)
+    }
+
+    /// Fails if a commit is bound to, so that nothing is changed in vain.
+    fn check_base(&self) -> Result<(), Error> {
+        if !self.base().is_reachable() {
+            return Err(Error::Failed(IoError::Unavailable));
+        }
+        self.shared().health.trouble().map_or(Ok(()), |_| self.shared().commit().map(drop))
+    }
+
+    /// Fails if a flush has failed since there had been so many `losses`.
+    fn check_losses(&self, losses: u64) -> Result<(), Error> {
+        let is_sound = self.shared().health.losses() == losses;
+        is_sound.then_some(()).ok_or(Error::Io { action: "flush", cause: IoError::WritesLost })
+    }
+
+    /// Makes a change durable, or else takes it back. If it `promises_more` to thick volumes, the
+    /// base has to allocate that first.
+    fn store_or_undo(&self, promises_more: bool, undo: impl FnOnce()) -> Result<(), Error> {
+        let shared = self.shared();
+        let backed = if promises_more { back_promises(self.base(), shared) } else { Ok(()) };
+        if let Err(error) = backed.and_then(|()| shared.commit()) {
+            undo();
+            match error {
+                // The keeper tries again by itself.
+                Error::Failed(_) => {}
+                _ => drop(self.commit_and_reclaim()),
+            }
+            return Err(error);
+        }
+        measure(self.base(), shared);
+        Ok(())
     }
 
     /// Waits until the fills that these volumes have are complete.
@@ -190,7 +230,7 @@ impl Pool {
 
     /// Commits, and gives the space that this frees a moment to show.
     fn commit_and_reclaim(&self) -> Result<(), Error> {
-        let (shared, number) = (self.shared(), self.shared().commit()?);
+        let (shared, number) = (self.shared(), self.shared().commit().map_err(deferred)?);
         let is_done = || shared.reclaimed.load(Ordering::Acquire) >= number;
         // The change is made, however long a slow request keeps its clusters.
         let _ = shared.wait_for(Some(Duration::from_secs(2)), || is_done().then_some(Ok(())));
@@ -201,6 +241,7 @@ impl Pool {
 
 impl Drop for Owner {
     fn drop(&mut self) {
+        self.shared.is_hurried.store(true, Ordering::Release);
         self.shared.is_closing.store(true, Ordering::Release);
         self.shared.keeper.ring();
         drop(self.keeper.take().map(JoinHandle::join));

@@ -8,7 +8,7 @@ use bdev::Bdev;
 use uuid::Uuid;
 
 use super::{Owner, Pool};
-use crate::format::{Geometry, SLOTS, Superblock};
+use crate::format::{Geometry, LEASE, SCRATCH, SLOTS, Superblock};
 use crate::keeper::Keeper;
 use crate::store::{Disk, Transfer};
 use crate::{Contents, Error, probe};
@@ -23,6 +23,7 @@ pub struct Options {
     cluster_size: u64,
     pub(crate) journal_dir: Option<PathBuf>,
     pub(crate) discards_journal: bool,
+    pub(crate) is_restored: bool,
     pub(crate) label: String,
 }
 
@@ -39,6 +40,7 @@ impl Options {
             cluster_size: 1 << 20,
             journal_dir: None,
             discards_journal: false,
+            is_restored: false,
             label: "pool".to_owned(),
         }
     }
@@ -50,15 +52,22 @@ impl Options {
 
     /// An existing folder on a local filesystem, in which the pool keeps a file of up to 2 MiB while
     /// it is open. If the process is killed, the next one that is given the same folder loses no
-    /// completed write. Without it, being killed is like a power failure.
+    /// completed write. Without it, being killed is like a power failure. While the folder is full,
+    /// each write to a new cluster waits for a commit instead.
     pub fn journal_dir(self, dir: impl Into<PathBuf>) -> Self {
         Self { journal_dir: Some(dir.into()), ..self }
     }
 
     /// Says that the base lacks writes which it had completed. The journal describes such writes,
-    /// so it is not replayed.
+    /// so it is not replayed, and the next flush of each volume fails.
     pub fn discard_journal(self, discards_journal: bool) -> Self {
         Self { discards_journal, ..self }
+    }
+
+    /// Says that the base is a copy which was put back on purpose. If the journal is discarded, the
+    /// volumes then get another [cache epoch](Bdev::cache_epoch), and no flush of a new guest fails.
+    pub fn restored(self, is_restored: bool) -> Self {
+        Self { is_restored, ..self }
     }
 
     /// What the pool is called in the log.
@@ -96,8 +105,8 @@ impl Options {
             });
             match opened {
                 Ok(keeper) => {
-                    let uuid = Uuid::from_bytes(keeper.store.superblock.uuid);
-                    drop(report.send(Ok((keeper.shared.clone(), keeper.catalog.clone(), uuid))));
+                    let parts = (keeper.shared.clone(), keeper.catalog.clone());
+                    drop(report.send(Ok((parts, keeper.store.superblock))));
                     keeper.run();
                 }
                 Err(error) => drop(report.send(Err(error))),
@@ -105,7 +114,7 @@ impl Options {
         };
         let thread =
             thread::Builder::new().name("pool".into()).spawn(keep).map_err(Error::Start)?;
-        let (shared, catalog, uuid) = match started.recv() {
+        let ((shared, catalog), superblock) = match started.recv() {
             Ok(Ok(started)) => started,
             Ok(Err(error)) => {
                 // It holds the base, which the caller may want to open again at once.
@@ -115,7 +124,9 @@ impl Options {
             Err(ended) => return Err(Error::Start(io::Error::other(ended))),
         };
         let (manager, keeper) = (Mutex::new(()), Some(thread));
-        Ok(Pool(Arc::new(Owner { shared, catalog, base, uuid, manager, keeper })))
+        let uuid = Uuid::from_bytes(superblock.uuid);
+        let cache_epoch = superblock.cache_epoch.get() ^ base.cache_epoch();
+        Ok(Pool(Arc::new(Owner { shared, catalog, base, uuid, cache_epoch, manager, keeper })))
     }
 
     fn format(&self, base: &dyn Bdev, disk: &mut Disk, is_forced: bool) -> Result<(), Error> {
@@ -133,11 +144,13 @@ impl Options {
             return Err(Error::BaseTooSmall(geometry.bytes(fewest)));
         }
 
-        let page = &Superblock::new(geometry, clusters).encode();
+        let mut superblock = Superblock::new(geometry, clusters);
+        superblock.high_water = if is_forced { clusters } else { geometry.first_cluster() }.into();
+        let page = &superblock.encode();
         // Old signatures go first. Then a power failure leaves no superblock, or a new one.
-        let header = Transfer::Zero { at: 0, len: 2 * SLOTS[1] };
+        let header = [0..LEASE.start, LEASE.end..SCRATCH.end].map(Transfer::zero);
         let steps =
-            [&[header][..], &[Transfer::Flush], &SLOTS.map(|at| Transfer::Write { at, page })];
+            [&header[..], &[Transfer::Flush], &SLOTS.map(|at| Transfer::Write { at, page })];
         let outcome = steps.into_iter().try_for_each(|step| disk.run_all(step.iter().copied()));
         outcome.map_err(|cause| Error::Io { action: "write to", cause })
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Pool;
 use super::volumes::{changeable, new_record};
-use crate::format::{Kind, Record};
+use crate::format::{Kind, Record, random_id};
 use crate::map::{Leaves, Map};
 use crate::space::Booking;
 use crate::volume::VolumeState;
@@ -39,6 +39,7 @@ impl Pool {
             volumes.iter().map(|it| Ok(changeable(it)?.record.id)).collect();
         let ids: Vec<u64> = ids?;
 
+        let losses = shared.health.losses();
         // Once before the pause, so that it has little left to do.
         self.settle(&volumes, Some(6 * PATIENCE))?;
         volumes.iter().for_each(|volume| volume.lock().freeze());
@@ -49,7 +50,10 @@ impl Pool {
         self.settle(&volumes, Some(PATIENCE))?;
         self.take_snapshots(&volumes, &names)?;
         drop(frozen);
-        shared.commit().map(drop)
+        let undo = || names.iter().for_each(|name| drop(self.catalog().delete(name)));
+        let has_thick = volumes.iter().any(|volume| volume.lock().record.kind == Kind::Thick);
+        self.store_or_undo(has_thick, undo)?;
+        self.check_losses(losses).inspect_err(|_| undo())
     }
 
     fn take_snapshots(&self, volumes: &[Arc<VolumeState>], names: &[&str]) -> Result<(), Error> {
@@ -70,11 +74,14 @@ impl Pool {
                 family: map.record.family,
                 parent: map.record.parent,
                 source: map.record.id,
+                content: map.record.content,
                 ..new_record(&mut catalog, name, Kind::Snapshot, map.record.size)
             };
             let mut snapshot = Map::new(shared, record, Leaves::new());
             snapshot.replace_leaves(map.leaves.clone());
             snapshot.rebook();
+            snapshot.is_tentative = true;
+            map.seal();
             map.record.parent = snapshot.record.id;
             map.rebook();
             map.touch();
@@ -95,7 +102,8 @@ impl Pool {
         let _manager = self.manage()?;
         let (origin, leaves) = self.contents_of(snapshot)?;
         let record = new_record(&mut self.catalog(), name, how.kind(), origin.size);
-        self.add(Record { family: origin.family, parent: origin.id, ..record }, leaves)
+        let Record { family, id: parent, content, .. } = origin;
+        self.add(Record { family, parent, content, ..record }, leaves)
     }
 
     /// Gives a volume that has no channel open the data of a snapshot, its own or a relative's.
@@ -127,11 +135,16 @@ impl Pool {
         let booking = Booking { pages: map.pages_with(&leaves), ..map.booking };
         map.book(booking)?;
         map.replace_leaves(leaves);
-        map.record.parent = origin.id;
+        (map.record.parent, map.record.incarnation) = (origin.id, random_id());
+        map.set_content(origin.content);
+        map.awaits_commit = true;
         // A thick volume's new promise is met by the clusters that it has just given up.
         map.rebook();
         drop(map);
-        self.commit_and_reclaim()
+        self.commit_and_reclaim()?;
+        // The writes that it may have lost are gone now in any case.
+        volumes[0].lock().forget_loss();
+        Ok(())
     }
 
     fn contents_of(&self, snapshot: &str) -> Result<(Record, Leaves), Error> {

@@ -1,15 +1,16 @@
 //! Making, changing and deleting one volume.
 
-use std::mem;
 use std::sync::{Arc, MutexGuard};
 use std::time::SystemTime;
 
+use bdev::IoError;
 use uuid::Uuid;
 
-use super::catalog::Deleted;
-use super::{Catalog, Pool};
-use crate::format::{Kind, LEAF, Record};
-use crate::map::{Condition, Leaves, Map, Route};
+use super::{Catalog, Pool, deferred};
+use crate::backing::fill_holes;
+use crate::format::{Kind, LEAF, Record, random_id};
+use crate::map::{Leaves, Map, Route};
+use crate::shared::lock;
 use crate::volume::VolumeState;
 use crate::{Error, Provisioning, Volume};
 
@@ -38,6 +39,8 @@ pub(super) fn new_record(catalog: &mut Catalog, name: &str, kind: Kind, size: u6
         parent: 0,
         source: 0,
         sequence: 0,
+        content: random_id(),
+        incarnation: 0,
     }
 }
 
@@ -62,13 +65,15 @@ impl Pool {
     pub(super) fn add(&self, record: Record, leaves: Leaves) -> Result<Volume, Error> {
         let mut catalog = self.catalog();
         catalog.admit(&[&record.name])?;
+        let (name, kind) = (record.name.clone(), record.kind);
         let mut map = Map::new(self.shared(), record, Leaves::new());
         map.replace_leaves(leaves);
         map.book(map.booking_as(map.record.kind, map.record.size))?;
         let volume = VolumeState::new(map, self.shared().geometry)?;
         catalog.add(volume.clone());
         drop(catalog);
-        self.shared().commit().map(|_| self.handle(volume))
+        self.store_or_undo(kind == Kind::Thick, || drop(self.catalog().delete(&name)))?;
+        Ok(self.handle(volume))
     }
 
     /// Grows a volume, in use or not. What is added reads as zeros.
@@ -80,16 +85,13 @@ impl Pool {
 
     pub(super) fn grow(&self, volume: &VolumeState, size: u64) -> Result<(), Error> {
         self.shared().geometry.volume_info(size)?;
-        let mut map = changeable(volume)?;
+        let map = changeable(volume)?;
         if size < map.record.size {
             return Err(Error::Shrinks { name: map.record.name.clone(), size: map.record.size });
         }
-        let booking = map.booking_as(map.record.kind, size);
-        map.book(booking)?;
-        map.record.size = size;
-        map.touch();
+        let kind = map.record.kind;
         drop(map);
-        self.shared().commit()?;
+        self.reshape(volume, kind, size)?;
         // The size is whole blocks, which is all that this checks.
         let _ = volume.shape.grow(size);
         Ok(())
@@ -99,13 +101,37 @@ impl Pool {
     pub fn set_provisioning(&self, name: &str, how: Provisioning) -> Result<(), Error> {
         let _manager = self.manage()?;
         let volume = self.catalog().get(name)?;
-        let mut map = changeable(&volume)?;
-        let booking = map.booking_as(how.kind(), map.record.size);
+        let size = changeable(&volume)?.record.size;
+        if how == Provisioning::Thick {
+            let filled = fill_holes(self.base(), self.shared(), volume.owned().iter());
+            filled.map_err(|_| Error::BaseFull(size))?;
+        }
+        self.reshape(&volume, how.kind(), size)
+    }
+
+    fn reshape(&self, volume: &VolumeState, kind: Kind, size: u64) -> Result<(), Error> {
+        let mut map = volume.lock();
+        let (before, booking) = ((map.record.kind, map.record.size), map.booking_as(kind, size));
+        let promises_more = booking.clusters > map.booking.clusters;
         map.book(booking)?;
-        map.record.kind = how.kind();
+        (map.record.kind, map.record.size) = (kind, size);
         map.touch();
         drop(map);
-        self.shared().commit().map(drop)
+        self.store_or_undo(promises_more, || {
+            let mut map = volume.lock();
+            (map.record.kind, map.record.size) = before;
+            map.rebook();
+            map.touch();
+        })
+    }
+
+    /// Says that a volume's data came from elsewhere, so that it has no
+    /// [content id](bdev::Bdev::content_id) until it is next changed.
+    pub fn forget_content_id(&self, name: &str) -> Result<(), Error> {
+        let _manager = self.manage()?;
+        let volume = self.catalog().get(name)?;
+        changeable(&volume)?.set_content(0);
+        self.shared().commit().map(drop).map_err(deferred)
     }
 
     /// Gives a volume, in use or not, its own copy of each cluster that it shares, and ends its tie
@@ -123,13 +149,24 @@ impl Pool {
             return Err(Error::NoSpace(geometry.bytes(lacking)));
         }
 
+        let losses = self.shared().health.losses();
+        let copied = self.copy_shared(&volume, leaves).and_then(|()| self.check_losses(losses));
+        copied.inspect_err(|_| volume.lock().drop_copies())?;
+        let mut map = volume.lock();
+        map.record.parent = 0;
+        map.touch();
+        drop(map);
+        self.commit_and_reclaim().and_then(|()| self.check_losses(losses))
+    }
+
+    fn copy_shared(&self, volume: &Arc<VolumeState>, leaves: Vec<u32>) -> Result<(), Error> {
         let volumes = [volume.clone()];
         for index in leaves.into_iter().flat_map(|number| number * LEAF..(number + 1) * LEAF) {
             loop {
                 let outcome = volume.lock().start_copy(index);
                 match outcome {
                     Ok(()) => break,
-                    Err(Route::Wait) if self.shared().journal.is_crowded() => {
+                    Err(Route::Blocked) => {
                         self.settle(&volumes, None).and_then(|()| self.shared().commit())?;
                     }
                     Err(Route::Full) => {
@@ -140,60 +177,30 @@ impl Pool {
                 }
             }
         }
-        self.settle(&volumes, None)?;
-        let mut map = volume.lock();
-        map.record.parent = 0;
-        map.touch();
-        drop(map);
-        self.commit_and_reclaim()
+        self.settle(&volumes, None)
     }
 
     /// Renames a volume or snapshot, in use or not.
     pub fn rename(&self, name: &str, new_name: &str) -> Result<(), Error> {
         let _manager = self.manage()?;
-        let mut catalog = self.catalog();
-        let volume = catalog.get(name)?;
-        catalog.check_name(new_name)?;
-        let mut map = volume.usable()?;
-        let index = catalog.remove(name, map.record.id);
-        new_name.clone_into(&mut map.record.name);
-        map.touch();
-        drop(map);
-        index.into_iter().for_each(|index| catalog.insert(index, Arc::clone(&volume)));
-        drop(catalog);
-        self.shared().commit().map(drop)
+        self.catalog().rename(name, new_name)?;
+        self.store_or_undo(false, || drop(self.catalog().rename(new_name, name)))
+    }
+
+    /// Fails if the pool is in no state to delete anything. It can while its base is full.
+    pub fn check_deletion(&self) -> Result<(), Error> {
+        match self.check_base() {
+            Err(Error::Failed(IoError::NoSpace)) => Ok(()),
+            outcome => outcome,
+        }
     }
 
     /// Deletes a volume or snapshot that has no channel open. No other is changed by that, whatever
     /// it shares with them.
     pub fn delete(&self, name: &str) -> Result<(), Error> {
-        let _manager = self.manage()?;
-        let mut catalog = self.catalog();
-        let volume = catalog.get(name)?;
-        let mut map = volume.lock();
-        if map.is_in_use() {
-            return Err(Error::InUse(name.to_owned()));
-        }
-        let (id, parent) = (map.record.id, map.record.parent);
-        let (mut changes, booking) = (map.delete(), mem::take(&mut map.booking));
-        drop(map);
-
-        let (index, mut has_damage) = (catalog.remove(name, id).unwrap_or_default(), false);
-        for (_, other) in catalog.all() {
-            let mut other = other.lock();
-            if let Condition::Damaged(_) = other.condition {
-                has_damage = true;
-            } else if other.record.parent == id {
-                other.record.parent = parent;
-                other.touch();
-            }
-        }
-        catalog.has_damage = has_damage;
-        if !has_damage {
-            changes.retired.clusters.append(&mut catalog.quarantine);
-        }
-        catalog.deleted.push(Deleted { index, changes, booking });
-        drop(catalog);
+        let _manager = lock(&self.0.manager);
+        self.check_deletion()?;
+        self.catalog().delete(name)?;
         self.commit_and_reclaim()
     }
 }

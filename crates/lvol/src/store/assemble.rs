@@ -4,26 +4,40 @@ use std::collections::{BTreeSet, HashMap};
 use std::mem;
 use std::sync::Arc;
 
+use bdev::Bdev;
+
 use super::pages::Pages;
 use super::tree::Tree;
 use super::{Alarm, Loaded, Store};
-use crate::format::{BITMAP_PAGE, PAGE};
-use crate::journal::Journal;
+use crate::format::{BITMAP_PAGE, PAGE, Superblock, random_id};
+use crate::journal::{Found, Journal};
 use crate::map::{Condition, Map};
 use crate::pool::Catalog;
 use crate::shared::Shared;
-use crate::space::Space;
+use crate::space::{Runs, Space};
 use crate::volume::VolumeState;
 use crate::{Error, Options};
 
-/// `clusters` is what the base now has room for.
+/// A process can have written this many clusters that no commit has.
+const UNCOMMITTED: u32 = 2048;
+
+pub(crate) struct Assembled {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) catalog: Catalog,
+    pub(crate) store: Store,
+    /// Free clusters that the last user may not have got round to discarding.
+    pub(crate) leftovers: Runs,
+    /// Whether the base may have writes of the last user that are not flushed.
+    pub(crate) has_inherited_writes: bool,
+}
+
 pub(crate) fn assemble(
     mut loaded: Loaded,
-    clusters: u32,
+    base: &dyn Bdev,
     options: &Options,
     keeper: Arc<Alarm>,
-) -> Result<(Arc<Shared>, Catalog, Store), Error> {
-    let (superblock, geometry) = (loaded.superblocks.newest, loaded.superblocks.geometry);
+) -> Result<Assembled, Error> {
+    let (mut superblock, geometry) = (loaded.superblocks.newest, loaded.superblocks.geometry);
     let has_damage = loaded.volumes.iter().any(|volume| !volume.map.lost.is_empty());
     if has_damage && !loaded.bitmap.lost.is_empty() {
         return Err(Error::PoolDamaged("bitmap of clusters"));
@@ -32,12 +46,21 @@ pub(crate) fn assemble(
     catalog.has_damage = has_damage;
     catalog.quarantine = maybe_shared_with_damage(&loaded);
     let mut space = mem::replace(&mut loaded.space, Space::new(geometry, 0));
-    space.widen(clusters);
+    space.widen(geometry.clusters_in(base.info()));
     catalog.quarantine.iter().for_each(|&cluster| space.share(cluster));
 
-    let journal = match &options.journal_dir {
-        Some(dir) => Journal::open(dir, &superblock, geometry)?,
-        None => Journal::detached(geometry),
+    let is_discarded = options.discards_journal;
+    let (journal, found) = match &options.journal_dir {
+        Some(dir) => Journal::open(dir, &superblock, geometry, base.cache_epoch(), is_discarded)?,
+        None => (Journal::detached(geometry), Found::Nothing),
+    };
+    let found = match (is_discarded, options.is_restored) {
+        (true, true) => {
+            superblock.cache_epoch = random_id().into();
+            Found::Nothing
+        }
+        (true, false) => Found::Void,
+        (false, _) => found,
     };
     let shared = Arc::new(Shared::new(geometry, options, space, journal, keeper));
 
@@ -59,26 +82,28 @@ pub(crate) fn assemble(
             shared.journal.release(slot);
         }
     }
+    let high_water = take_up_last_use(&mut superblock, found, &shared, &mut maps);
 
     let mut space = shared.space();
+    let pages = loaded.bitmap_pages.keys();
+    let unmapped = pages.flat_map(|page| page * BITMAP_PAGE..(page + 1) * BITMAP_PAGE);
+    let mut unmapped = Vec::from_iter(unmapped.filter(|&cluster| {
+        loaded.is_marked(cluster) && space.count(cluster) == 0 && space.can_hold_data(cluster)
+    }));
     if has_damage {
-        let pages = loaded.bitmap_pages.keys();
-        for cluster in pages.flat_map(|page| page * BITMAP_PAGE..(page + 1) * BITMAP_PAGE) {
-            if loaded.is_marked(cluster)
-                && space.count(cluster) == 0
-                && space.can_hold_data(cluster)
-            {
-                space.share(cluster);
-                catalog.quarantine.push(cluster);
-            }
-        }
+        unmapped.iter().for_each(|&cluster| space.share(cluster));
+        catalog.quarantine.append(&mut unmapped);
     }
-    space.seal();
+    space.seal(high_water);
+    for run in superblock.backed() {
+        space.lend(run).into_iter().for_each(|part| space.give_back(part, true));
+    }
 
     let all = trees.values().chain([&loaded.directory, &loaded.bitmap.tree]);
     let mut pages = Pages::new(geometry, all.flat_map(Tree::pointers), has_damage);
     if !loaded.bitmap.lost.is_empty() {
-        loaded.bitmap.tree.clear(&mut pages);
+        loaded.bitmap.tree.truncate(0, &mut pages);
+        loaded.bitmap.tree.keep();
         loaded.bitmap_pages.clear();
     }
     let mut known: BTreeSet<_> = space.take_stale();
@@ -97,7 +122,60 @@ pub(crate) fn assemble(
     }
     let (spare, directory, bitmap) =
         (loaded.superblocks.spare, loaded.directory, loaded.bitmap.tree);
-    Ok((shared, catalog, Store { superblock, spare, pages, directory, bitmap, maps: trees }))
+    let store = Store { superblock, spare, pages, directory, bitmap, maps: trees };
+    let was_open = loaded.superblocks.newest.flags != Superblock::HAS_IDS;
+    let has_inherited_writes =
+        was_open && (found == Found::Sound || wrote_through(&loaded.superblocks.newest, &shared));
+    Ok(Assembled {
+        shared,
+        catalog,
+        store,
+        leftovers: Runs::from_iter(unmapped),
+        has_inherited_writes,
+    })
+}
+
+/// Whether the last user, in this boot, had no journal and acknowledged only what it had committed.
+fn wrote_through(superblock: &Superblock, shared: &Shared) -> bool {
+    shared.journal.boot() == Some(superblock.write_through.get())
+}
+
+/// Accounts for what the last user may have written without a trace, and marks the pool as open.
+/// Returns the cluster from which on none has held data.
+fn take_up_last_use(
+    superblock: &mut Superblock,
+    found: Found,
+    shared: &Shared,
+    maps: &mut HashMap<u64, (u32, Map)>,
+) -> u32 {
+    let is_untraced = superblock.has(Superblock::IS_OPEN) && found != Found::Sound;
+    let has_stale_ids = is_untraced || superblock.has(Superblock::HAS_STALE_IDS);
+    let has_ids = superblock.has(Superblock::HAS_IDS);
+    let has_losses = found == Found::Void || shared.journal.has_unlisted_losses();
+    for (_, map) in maps.values_mut().filter(|(_, map)| map.condition == Condition::Sound) {
+        if has_stale_ids || !has_ids {
+            map.doubt_content(!has_ids);
+        }
+        if has_losses {
+            map.note_loss();
+        }
+    }
+    shared.journal.recount_losses();
+
+    // Volumes that report a loss with their next flush need not report it in this way too.
+    if is_untraced && found == Found::Nothing && !wrote_through(superblock, shared) {
+        superblock.cache_epoch = random_id().into();
+    }
+    superblock.flags |=
+        Superblock::IS_OPEN | if has_stale_ids { Superblock::HAS_STALE_IDS } else { 0 };
+    match superblock.high_water.get() {
+        0 => superblock.clusters.get(),
+        known if is_untraced => {
+            let backed = superblock.backed().map(|run| run.end);
+            backed.fold(known, u32::max).saturating_add(UNCOMMITTED)
+        }
+        known => known,
+    }
 }
 
 /// The clusters that a lost leaf may refer to as well: those in the same place of a relative. They

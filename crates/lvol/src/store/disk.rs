@@ -1,5 +1,6 @@
 //! Blocking I/O on the base, many transfers at a time.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Wake, Waker};
@@ -44,9 +45,19 @@ pub(crate) enum Transfer<'a> {
     Read { at: u64, len: usize },
     Write { at: u64, page: &'a Page },
     Copy { from: u64, to: u64, len: usize },
-    Zero { at: u64, len: u64 },
+    Zero { at: u64, len: u64, unmap: bool },
     Discard { at: u64, len: u64 },
     Flush,
+}
+
+impl Transfer<'_> {
+    pub(crate) fn discard(bytes: Range<u64>) -> Self {
+        Self::Discard { at: bytes.start, len: bytes.end - bytes.start }
+    }
+
+    pub(crate) fn zero(bytes: Range<u64>) -> Self {
+        Self::Zero { at: bytes.start, len: bytes.end - bytes.start, unmap: false }
+    }
 }
 
 pub(crate) struct Disk {
@@ -126,6 +137,7 @@ impl Disk {
                 let (number, target) = &mut notes[index_of(&request)];
                 if let (Some(to), Ok(())) = (target.take(), request.result()) {
                     request.prepare(Op::Write, to);
+                    request.set_failfast(true);
                     self.channel.submit(request);
                 } else {
                     ended(*number, request.result().map(|()| request.data()));
@@ -151,7 +163,7 @@ impl Disk {
                 (Op::Read, at, len)
             }
             Transfer::Write { at, .. } => (Op::Write, at, PAGE),
-            Transfer::Zero { at, len } => (Op::WriteZeroes { len, unmap: false }, at, 0),
+            Transfer::Zero { at, len, unmap } => (Op::WriteZeroes { len, unmap }, at, 0),
             Transfer::Discard { at, len } => (Op::Discard { len }, at, 0),
             Transfer::Flush => (Op::Flush, 0, 0),
         };
@@ -162,6 +174,8 @@ impl Disk {
         }
         debug_assert!(outcome.is_ok() && len <= Self::STEP);
         request.prepare(op, at);
+        // The keeper tries again later, and has other work meanwhile.
+        request.set_failfast(true);
         if let Transfer::Copy { to, .. } = transfer { Some(to) } else { None }
     }
 

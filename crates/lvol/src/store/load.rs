@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bdev::Info;
 
-use super::reader::{Reader, Walk};
+use super::reader::{Reader, Walk, is_outage};
 use super::tree::Tree;
 use super::{Disk, Transfer};
 use crate::format::{
@@ -60,9 +60,11 @@ pub(crate) fn read_superblocks(disk: &mut Disk, base: Info) -> Result<Option<Cop
     let (mut slots, mut error) = ([[0; PAGE]; 2], None);
     let places = SLOTS.into_iter().filter(|at| at + PAGE as u64 <= base.size());
     disk.run(places.map(|at| Transfer::Read { at, len: PAGE }), |slot, data| {
-        error = error.or(data.and_then(|data| Ok(data.read_into(0, &mut slots[slot])?)).err());
+        let new = data.and_then(|data| Ok(data.read_into(0, &mut slots[slot])?)).err();
+        error = new.filter(is_outage).or(error).or(new);
     });
     match (Superblock::choose(&slots), error) {
+        (_, Some(cause)) if is_outage(&cause) => Err(Error::Io { action: "read", cause }),
         (Ok(None) | Err(_), Some(cause)) => Err(Error::Io { action: "read", cause }),
         (chosen, _) => chosen,
     }
@@ -84,6 +86,10 @@ pub(crate) fn load(disk: &mut Disk, base: Info) -> Result<Loaded, Error> {
     let roots = [(newest.directory, MAX_VOLUMES), (newest.bitmap, clusters.div_ceil(BITMAP_PAGE))];
     let mut walks = reader.walk(&roots);
     let (mut bitmap, directory) = (walks.remove(1), walks.remove(0));
+    let was_read = |reader: &Reader<'_>| {
+        reader.outage.map_or(Ok(()), |cause| Err(Error::Io { action: "read", cause }))
+    };
+    was_read(&reader)?;
     if !directory.lost.is_empty() {
         return Err(Error::PoolDamaged("directory of volumes"));
     }
@@ -102,6 +108,7 @@ pub(crate) fn load(disk: &mut Disk, base: Info) -> Result<Loaded, Error> {
         space.declare_metadata(geometry.locate(pointer.offset.get()).0);
     }
     read_leaves(&mut reader, &mut volumes, &mut space, geometry);
+    was_read(&reader)?;
     let (directory, repairs) = (directory.tree, reader.repairs);
     Ok(Loaded { superblocks, directory, volumes, bitmap, bitmap_pages, space, repairs })
 }

@@ -8,7 +8,7 @@ mod pages;
 mod reader;
 mod tree;
 
-pub(crate) use assemble::assemble;
-pub(crate) use commit::Store;
+pub(crate) use assemble::{Assembled, assemble};
+pub(crate) use commit::{Commit, Store};
 pub(crate) use disk::{Alarm, Disk, Transfer};
 pub(crate) use load::{Loaded, load, read_superblocks};

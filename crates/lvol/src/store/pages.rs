@@ -21,6 +21,9 @@ pub(super) struct Pages {
     /// What the commit under way is to write, and what it has let go of.
     staged: Vec<(u64, Box<Page>)>,
     retired: Vec<u64>,
+    /// The references that the commit under way has added, and how much was retired before it.
+    held: Vec<u64>,
+    retired_before: usize,
 }
 
 impl Pages {
@@ -36,7 +39,21 @@ impl Pages {
         let mut free = all.filter(|offset| !holders.contains_key(offset)).collect();
         let (suspect, spared) =
             if has_damage { (clusters, mem::take(&mut free)) } else { Default::default() };
-        Self { geometry, holders, free, suspect, spared, staged: Vec::new(), retired: Vec::new() }
+        Self {
+            geometry,
+            holders,
+            free,
+            suspect,
+            spared,
+            staged: Vec::new(),
+            retired: Vec::new(),
+            held: Vec::new(),
+            retired_before: 0,
+        }
+    }
+
+    pub(super) fn begin(&mut self) {
+        self.retired_before = self.retired.len();
     }
 
     /// Finds a place for a page, which a tree is then to [`hold`](Self::hold).
@@ -52,6 +69,7 @@ impl Pages {
     }
 
     pub(super) fn hold(&mut self, pointer: Pointer) {
+        self.held.push(pointer.offset.get());
         *self.holders.entry(pointer.offset.get()).or_default() += 1;
     }
 
@@ -66,18 +84,31 @@ impl Pages {
         })
     }
 
+    /// Takes back a commit that no superblock refers to, and returns the places that it had.
+    pub(super) fn undo(&mut self, shared: &Shared) -> BTreeSet<u64> {
+        self.retired.truncate(self.retired_before);
+        mem::take(&mut self.held).into_iter().for_each(|offset| _ = self.let_go(offset));
+        let staged = BTreeSet::from_iter(mem::take(&mut self.staged).into_iter().map(|it| it.0));
+        staged.iter().for_each(|&offset| self.vacate(offset, shared));
+        staged
+    }
+
+    /// Counts one holder less, and returns whether that was the last.
+    fn let_go(&mut self, offset: u64) -> bool {
+        let Some(count) = self.holders.get_mut(&offset) else { return false };
+        *count -= 1;
+        *count == 0 && self.holders.remove(&offset).is_some()
+    }
+
     /// Frees what only the commit before this one had.
     pub(super) fn committed(&mut self, shared: &Shared, has_damage: bool) {
-        self.staged = Vec::new();
+        (self.staged, self.held) = Default::default();
         if !has_damage {
             self.suspect.clear();
             mem::take(&mut self.spared).into_iter().rev().for_each(|at| self.vacate(at, shared));
         }
         for offset in mem::take(&mut self.retired) {
-            let Some(count) = self.holders.get_mut(&offset) else { continue };
-            *count -= 1;
-            if *count == 0 {
-                self.holders.remove(&offset);
+            if self.let_go(offset) {
                 self.vacate(offset, shared);
             }
         }
@@ -92,7 +123,7 @@ impl Pages {
         self.free.insert(offset);
         if self.geometry.pages_of(cluster).all(|page| self.free.contains(&page)) {
             self.geometry.pages_of(cluster).for_each(|page| _ = self.free.remove(&page));
-            shared.space().free(cluster, cluster + 1);
+            shared.space().free_metadata(cluster);
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
+use bdev::IoError;
 use zerocopy::transmute;
 
 use super::tree::Tree;
@@ -27,11 +28,18 @@ pub(super) struct Reader<'a> {
     nodes: HashSet<u64>,
     /// Where one copy of a page is bad, and what the other has.
     pub(super) repairs: Vec<(u64, Box<Page>)>,
+    /// An error that says nothing of a page, so that what was read is not to be used.
+    pub(super) outage: Option<IoError>,
+}
+
+/// Whether the error is the base's as a whole, and no sign of damage.
+pub(super) fn is_outage(error: &IoError) -> bool {
+    error.is_transient() || *error == IoError::Fenced
 }
 
 impl<'a> Reader<'a> {
     pub(super) fn new(disk: &'a mut Disk, geometry: Geometry, clusters: u32) -> Self {
-        Self { disk, geometry, clusters, nodes: HashSet::new(), repairs: Vec::new() }
+        Self { disk, geometry, clusters, nodes: HashSet::new(), repairs: Vec::new(), outage: None }
     }
 
     /// Reads both copies of each page, and shows `found` its number and a sound one, if any.
@@ -43,7 +51,9 @@ impl<'a> Reader<'a> {
             let mut pages = vec![[0; PAGE]; pointers.len()];
             let mut is_sound = vec![[false; 2]; pointers.len()];
             let reads = pointers.iter().flat_map(places).map(|at| Transfer::Read { at, len: PAGE });
+            let reads = reads.take(if self.outage.is_some() { 0 } else { usize::MAX });
             self.disk.run(reads, |number, data| {
+                self.outage = self.outage.or(data.err().filter(is_outage));
                 let (index, mut page) = (number / 2, [0; PAGE]);
                 if data.is_ok_and(|data| data.read_into(0, &mut page).is_ok())
                     && pointers[index].matches(&page)

@@ -14,6 +14,8 @@ use crate::shared::Shared;
 pub(crate) struct Tree {
     /// Those to the pages, then those to the nodes of each level. The last level has only the root.
     levels: Vec<BTreeMap<u32, Pointer>>,
+    /// What the commit under way has replaced: the level, the index and the pointer that was there.
+    replaced: Vec<(usize, u32, Option<Pointer>)>,
 }
 
 impl Tree {
@@ -40,9 +42,35 @@ impl Tree {
         self.levels.iter().flat_map(BTreeMap::values).copied()
     }
 
-    pub(super) fn clear(&mut self, pages: &mut Pages) {
-        self.pointers().for_each(|pointer| pages.retire(pointer));
-        self.levels.clear();
+    pub(super) fn is_empty(&self) -> bool {
+        self.pointers().next().is_none()
+    }
+
+    /// Drops all but so many levels.
+    pub(super) fn truncate(&mut self, levels: usize, pages: &mut Pages) {
+        let surplus = self.levels.split_off(self.levels.len().min(levels));
+        for (level, pointers) in (levels..).zip(surplus) {
+            for (index, pointer) in pointers {
+                pages.retire(pointer);
+                self.replaced.push((level, index, Some(pointer)));
+            }
+        }
+    }
+
+    /// Makes the changes since the last call final.
+    pub(super) fn keep(&mut self) {
+        self.replaced = Vec::new();
+    }
+
+    /// Takes back the changes that are not final.
+    pub(super) fn undo(&mut self) {
+        while let Some((level, index, old)) = self.replaced.pop() {
+            match old {
+                Some(pointer) => self.insert(level, index, pointer),
+                None => _ = self.levels.get_mut(level).map(|level| level.remove(&index)),
+            }
+        }
+        while self.levels.pop_if(|level| level.is_empty()).is_some() {}
     }
 
     /// Replaces or removes pages, and stages new nodes over them.
@@ -58,8 +86,7 @@ impl Tree {
 
         let last = self.levels[0].last_key_value().and_then(|(last, _)| last.checked_ilog(FANOUT));
         let height = last.map_or(0, |log| log as usize + 1);
-        let surplus = self.levels.split_off(self.levels.len().min(height + 1));
-        Self { levels: surplus }.clear(pages);
+        self.truncate(height + 1, pages);
 
         for level in 1..=height {
             if level == self.levels.len() {
@@ -87,6 +114,7 @@ impl Tree {
             }
             None => self.levels[level].remove(&index),
         };
+        self.replaced.push((level, index, old));
         old.into_iter().for_each(|old| pages.retire(old));
     }
 }

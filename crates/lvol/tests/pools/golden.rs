@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bdev::Ram;
+use bdev::{Bdev, Ram};
 use conformance::User;
 
 use crate::*;
@@ -59,6 +59,7 @@ fn the_first_format_still_opens() {
     for volume in [clone, monday, root] {
         assert_runs(volume, FAR - 512, &[(0, 512), (2, 512), (0, SMALL)]);
     }
+    assert_eq!(root.content_id(), None);
     pool.create("new", SMALL, Provisioning::Thin).unwrap();
 }
 

@@ -1,25 +1,12 @@
 //! A process that dies while its base keeps what it was given.
 
 use std::fs;
-use std::path::Path;
 use std::sync::Arc;
 
 use bdev::{Bdev, Fault, Faulty, IoError, Op};
 use conformance::User;
-use lvol::Pool;
 
 use crate::*;
-
-/// Ends a pool so that nothing more reaches its base, or changes in its journal.
-fn kill(pool: Pool, base: &Faulty, dir: &Path) {
-    base.set_rule(|_| Some(Fault::Hold));
-    let journal = fs::read_dir(dir).unwrap().next().unwrap().unwrap().path();
-    let saved = fs::read(&journal).unwrap();
-    base.set_rule(|_| Some(Fault::Fail(IoError::Os(5))));
-    drop(pool);
-    fs::write(journal, saved).unwrap();
-    base.heal();
-}
 
 #[test]
 fn completed_writes_and_zeroing_outlive_the_process_without_a_flush() {

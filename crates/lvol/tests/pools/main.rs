@@ -2,17 +2,24 @@
 
 mod changes;
 mod damage;
+mod full_base;
 mod golden;
+mod identity;
 mod killed;
+mod lost_writes;
+mod outages;
 mod power_loss;
 mod snapshots;
 mod space;
+mod storage;
 mod volumes;
 
+use std::fs;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bdev::{Bdev, BlockSize, Op, Ram};
+use bdev::{Bdev, BlockSize, Fault, Faulty, IoError, Op, Ram};
 use conformance::User;
 use lvol::{Options, Pool, Provisioning, Volume};
 
@@ -53,6 +60,21 @@ fn read(device: &dyn Bdev, offset: u64, len: u64) -> Vec<u8> {
 
 fn run(device: &dyn Bdev, op: Op, offset: u64) {
     User::new(device, true).run(op, offset, &[]).unwrap();
+}
+
+fn flush(device: &dyn Bdev) -> Result<(), IoError> {
+    User::new(device, true).run(Op::Flush, 0, &[]).map(drop)
+}
+
+/// Ends a pool so that nothing more reaches its base, or changes in its journal.
+fn kill(pool: Pool, base: &Faulty, dir: &Path) {
+    base.set_rule(|_| Some(Fault::Hold));
+    let journal = fs::read_dir(dir).unwrap().next().unwrap().unwrap().path();
+    let saved = fs::read(&journal).unwrap();
+    base.set_rule(|_| Some(Fault::Fail(IoError::Os(5))));
+    drop(pool);
+    fs::write(journal, saved).unwrap();
+    base.heal();
 }
 
 /// What a device holds from `offset` on, as each run's byte and length.

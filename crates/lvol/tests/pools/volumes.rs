@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use bdev::{Bdev, BlockSize, Extent, Fault, Faulty, IoError, Op, Ram, Request, Split};
+use bdev::{Bdev, BlockSize, Extent, Fault, Faulty, IoError, Op, Ram, Split};
 use conformance::{Keeps, User, check};
 use lvol::{Contents, Error, Pool, Provisioning, probe};
 
@@ -50,6 +50,8 @@ fn a_pool_is_made_only_on_a_blank_base_or_by_force() {
         assert_runs(&*base, offset, &[(1, 512)]);
         fill(&*base, offset, 512, 0);
     }
+    fill(&*base, 32 << 10, 4096, 1);
+    assert_eq!(probe(&*base).unwrap(), Contents::Blank, "a lease block is no data");
     let spdk = [&b"SPDKBLOB"[..], &[0; 504]].concat();
     User::new(&*base, true).write(0, &spdk).unwrap();
     for refusal in [options().create(base.clone()), options().open(base.clone())] {
@@ -164,28 +166,4 @@ fn a_failed_first_write_shows_no_stale_data_and_a_failed_fill_is_tried_again() {
     base.heal();
     user.run(Op::Flush, 0, &[]).unwrap();
     assert_runs(&volume, 0, &[(1, 512), (0, MIB - 512)]);
-}
-
-#[test]
-fn a_failed_flush_fails_every_later_one_of_every_volume() {
-    let fail =
-        |request: &Request| (request.op() == Op::Flush).then_some(Fault::Fail(IoError::Os(5)));
-    for is_keepers in [false, true] {
-        let base = Arc::new(Faulty::new(ram(8 * MIB)));
-        let pool = pool_on(base.clone());
-        let [mut a, mut b] = ["a", "b"].map(|name| User::new(&thin(&pool, name, MIB), true));
-        b.write(0, &bytes(CLUSTER, 1)).unwrap();
-        pool.flush().unwrap();
-        base.set_rule(fail);
-        if is_keepers {
-            a.write(0, &[1; 512]).unwrap();
-        }
-        assert_eq!(a.run(Op::Flush, 0, &[]), Err(IoError::Os(5)));
-        base.heal();
-        assert_eq!(b.run(Op::Flush, 0, &[]), Err(IoError::Os(5)));
-        assert_eq!(b.write(CLUSTER, &[1; 512]), Err(IoError::Os(5)));
-        assert_eq!((b.write(0, &[2; 512]), b.read(0, 512)), (Ok(()), Ok(vec![2; 512])));
-        assert_eq!(pool.usage().failure, Some(IoError::Os(5)));
-        assert!(matches!(pool.snapshot(&[("b", "c")]), Err(Error::Failed(_))));
-    }
 }

@@ -7,7 +7,7 @@ use lvol::Pool;
 
 use super::OpenPool;
 use crate::daemon::live::Live;
-use crate::resources::bdev::lvol::LvolSpec;
+use crate::resources::bdev::lvol::{LvolSpec, OpenVolume};
 use crate::resources::{Instance, Section};
 use crate::text::{closest, list, quoted};
 use crate::topology::{Id, Name, Problem, Topology};
@@ -18,6 +18,8 @@ pub(super) struct Pools {
     /// They cannot stop while they are held here.
     running: BTreeMap<Name, Arc<Instance>>,
     is_chosen: bool,
+    /// The names of the volumes that running bdevs have.
+    served: BTreeMap<Id, String>,
 }
 
 /// A volume that exists.
@@ -43,7 +45,10 @@ impl Pools {
             |id: &&Id| chosen.as_ref().map_or(id.section == Section::Pool, |it| it == *id);
         let ids = topology.resources.keys().filter(is_meant);
         let running = ids.filter_map(|id| Some((id.name.clone(), live.instance(id)?))).collect();
-        Ok(Self { running, is_chosen: chosen.is_some(), topology })
+        let name_of =
+            |id: &Id| Some((id.clone(), live.instance(id)?.downcast().and_then(OpenVolume::name)?));
+        let served = topology.resources.keys().filter_map(name_of).collect();
+        Ok(Self { running, is_chosen: chosen.is_some(), served, topology })
     }
 
     pub(super) fn each(&self) -> impl Iterator<Item = (&Name, &Pool)> {
@@ -54,7 +59,13 @@ impl Pools {
     pub(super) fn bdevs(&self) -> BTreeMap<(&Name, &str), &Id> {
         let specs = self.topology.resources.iter();
         let specs = specs.filter_map(|(id, resource)| Some((id, resource.spec::<LvolSpec>()?)));
-        specs.map(|(id, spec)| ((&spec.pool, spec.volume_name(id)), id)).collect()
+        let mut specs = Vec::from_iter(specs);
+        // A bdev that serves a volume comes later, and so replaces one that merely names it.
+        specs.sort_by_key(|(id, _)| self.served.contains_key(id));
+        let places = specs.into_iter().map(|(id, spec)| {
+            ((&spec.pool, self.served.get(id).map_or(spec.volume_name(id), String::as_str)), id)
+        });
+        places.collect()
     }
 
     /// `name` is a volume's or, unless a pool was chosen, a bdev's. It must mean only one.

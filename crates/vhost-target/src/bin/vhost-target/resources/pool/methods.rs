@@ -68,11 +68,11 @@ fn follow(
 ) -> Result<Option<Outcome>, ChangeError> {
     let Some(id) = &volume.bdev else { return Ok(None) };
     let size = Size(volume.pool.volume(name.as_str()).map_err(Problem::from)?.info().size());
-    let declared =
-        engine.live.lock().declared.topology.find(id)?.spec().and_then(|it: &LvolSpec| it.size);
+    let resource = engine.live.lock().declared.topology.find(id)?.clone();
+    let spec = resource.spec::<LvolSpec>();
     // Without the key, a bdev keeps the volume that it has.
-    let name = (volume.name != name.as_str()).then(|| name.clone());
-    let size = declared.map(|it| it.max(size));
+    let name = spec.is_some_and(|it| it.volume_name(id) != name.as_str()).then(|| name.clone());
+    let size = spec.and_then(|it| it.size).map(|it| it.max(size));
     let keys = Table::from_iter([("volume".into(), name.write()), ("size".into(), size.write())]);
     set(engine, id, keys).map(Some)
 }
@@ -174,11 +174,14 @@ fn inflate(engine: &mut Engine, params: Params) -> Result<Json, Error> {
     Ok(outcome([changed(Action::Update, &volume, &["parent"])], None))
 }
 
-/// A bdev keeps its own name, which devices and topology files know it by.
+/// A bdev keeps its own name, which devices and topology files know it by. It finds its volume by
+/// UUID, so a kill between the two steps does no harm, and the same command then finishes the job.
 fn rename(engine: &mut Engine, params: Params) -> Result<Json, Error> {
     let Renaming { volume, name, pool } = params.parse()?;
     let (volume, new_name) = (find(engine, pool.as_deref(), &volume)?, Name::new(&name)?);
-    volume.pool.rename(&volume.name, &name).map_err(Problem::from)?;
+    if volume.name != name {
+        volume.pool.rename(&volume.name, &name).map_err(Problem::from)?;
+    }
     let followed = follow(engine, &volume, &new_name);
     let followed = followed.inspect_err(|_| drop(volume.pool.rename(&name, &volume.name)))?;
     Ok(outcome([changed(Action::Update, &volume, &["name"])], followed))
@@ -200,9 +203,7 @@ fn resize(engine: &mut Engine, params: Params) -> Result<Json, Error> {
 fn delete(engine: &mut Engine, params: Params) -> Result<Json, Error> {
     let Target { volume, pool } = params.parse()?;
     let volume = find(engine, pool.as_deref(), &volume)?;
-    if let Some(failure) = volume.pool.usage().failure {
-        return Err(Problem::from(lvol::Error::Failed(failure)).into());
-    }
+    volume.pool.check_deletion().map_err(Problem::from)?;
     let undeclare = |id| engine.change(Request::Delete { id, kind: None }, Options::default());
     let undeclared = volume.bdev.clone().map(undeclare).transpose()?;
     volume.pool.delete(&volume.name).map_err(Problem::from)?;

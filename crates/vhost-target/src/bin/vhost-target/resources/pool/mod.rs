@@ -72,7 +72,14 @@ impl From<Error> for Problem {
                 format_args!("the pool is {} short for that", Size(bytes)),
                 "grow its base, or delete or discard something",
             ),
-            error => Self::from_error(error),
+            Error::BaseFull(bytes) => Self::new(
+                format_args!(
+                    "the storage under the pool has no space for the {} that thick volumes need",
+                    Size(bytes)
+                ),
+                "free some there, or leave the volume thin",
+            ),
+            error => Self { is_locked: error.is_transient(), ..Self::from_error(error) },
         }
     }
 }
@@ -161,6 +168,7 @@ impl Definition for PoolSpec {
                 reserved: usage.reserved,
                 metadata: usage.metadata,
                 free: usage.free,
+                overcommitted: usage.overcommitted,
                 percent: usage.percent(),
                 provisioned: sizes.fold(0, u64::saturating_add),
                 volumes: volumes.len(),
@@ -174,7 +182,8 @@ impl Definition for PoolSpec {
 
 impl Running for OpenPool {
     fn warnings(&self) -> Vec<String> {
-        let (usage, remedy) = (self.pool.usage(), "grow its base, or delete or discard something");
+        let usage = self.pool.usage();
+        let remedy = usage.remedy();
         let mut warnings = Vec::from_iter(usage.failure.map(|it| Error::Failed(it).to_string()));
         let lapse = self.lease.as_ref().and_then(|lease| lease.failure());
         warnings.extend(lapse.map(|why| format!("it has no lease on its base: {why}")));
@@ -182,8 +191,24 @@ impl Running for OpenPool {
             let (percent, free) = (usage.percent(), Size(usage.free));
             warnings.push(format!("it is {percent}% full, with {free} free; {remedy}"));
         }
+        if usage.lacks_reserve {
+            let warning =
+                "the storage under it has no room for all of its thick volumes; free some";
+            warnings.push(warning.to_owned());
+        }
+        if usage.lacks_journal {
+            let warning = "the state directory has no room for its journal, so writes to new \
+                           clusters are slow; free some";
+            warnings.push(warning.to_owned());
+        }
         for volume in self.pool.volumes().iter().map(Volume::describe) {
             let name = volume.name;
+            if volume.has_lost_writes {
+                warnings.push(format!(
+                    "{name:?} may have lost unflushed writes, so its next flush fails; check the \
+                     storage under the pool"
+                ));
+            }
             if volume.held {
                 warnings
                     .push(format!("writes to {name:?} are held until there is space; {remedy}"));
@@ -195,7 +220,7 @@ impl Running for OpenPool {
     }
 
     fn stop(self: Box<Self>) -> Result<(), Problem> {
-        Ok(self.pool.flush()?)
+        Ok(self.pool.flush_to_close()?)
     }
 }
 
@@ -216,6 +241,9 @@ struct Usage {
     reserved: u64,
     metadata: u64,
     free: u64,
+    /// What would be free if the storage under a sparse base had room for it.
+    #[serde(default)]
+    overcommitted: u64,
     percent: u8,
     /// The sizes of all volumes that are no snapshots.
     provisioned: u64,

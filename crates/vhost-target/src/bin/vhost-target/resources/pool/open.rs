@@ -57,6 +57,7 @@ impl PoolSpec {
             .adopt(cx.intent.adopt);
         let leased = lease.acquire(base).map_err(|error| self.lease_problem(error))?;
         options = options.journal_dir(cx.state_dir).discard_journal(leased.has_lost_writes());
+        options = options.restored(cx.intent.adopt);
         let pool = options.open(leased.clone()).map_err(pool_problem)?;
         if pool.uuid().as_u128() != uuid {
             let cause = format!("another daemon has just made a pool on {:?}", self.base.as_str());

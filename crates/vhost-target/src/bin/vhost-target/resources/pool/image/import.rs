@@ -71,18 +71,18 @@ pub(super) fn begin(engine: &mut Engine, params: Params) -> Result<Json, Error> 
 }
 
 fn check_room(pool: &Pool, places: impl Iterator<Item = (u64, usize)>) -> Result<(), Problem> {
-    let (usage, cluster) = (pool.usage(), pool.cluster_size());
+    let (usage, cluster) = (pool.measure(), pool.cluster_size());
     let clusters =
         places.flat_map(|(at, len)| at / cluster..at.saturating_add(len as u64).div_ceil(cluster));
     let needed = BTreeSet::from_iter(clusters).len() as u64 * cluster;
-    if usage.free >= needed + usage.size / 100 * SPARED_PERCENT {
+    if usage.free >= needed + usage.capacity() / 100 * SPARED_PERCENT {
         return Ok(());
     }
     let cause = format!(
         "the image does not fit in the pool of {}, whose last {SPARED_PERCENT}% are kept for guests",
-        Size(usage.size).rounded()
+        Size(usage.capacity()).rounded()
     );
-    Err(Problem::new(cause, "grow its base, or delete or discard something"))
+    Err(Problem::new(cause, usage.remedy()))
 }
 
 fn failed(error: IoError) -> Problem {
@@ -118,6 +118,8 @@ pub(super) fn finish(engine: &mut Engine, params: Params) -> Result<Json, Error>
     let (pool, real) = (&found.pool, Name::new(stands_for(&name, IMPORTING).unwrap_or_default())?);
     let volume: Arc<dyn Bdev> = Arc::new(pool.volume(&name).map_err(Problem::from)?);
     blocking::run(&volume, Op::Flush, 0).map_err(failed)?;
+
+    pool.forget_content_id(&name).map_err(Problem::from)?;
 
     let mut outcome = if snapshot {
         pool.snapshot(&[(&name, real.as_str())]).map_err(Problem::from)?;

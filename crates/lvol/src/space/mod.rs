@@ -2,8 +2,14 @@
 //!
 //! Nothing here is stored but the bitmap: the counts are those of the maps, taken at opening.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod backed;
+mod runs;
+
+use std::collections::BTreeSet;
 use std::mem;
+use std::ops::Range;
+
+pub(crate) use runs::Runs;
 
 use crate::format::{BITMAP_PAGE, FANOUT, Geometry, PAGE, Page};
 
@@ -32,14 +38,23 @@ pub(crate) struct Space {
     total: u32,
     chunks: Vec<Option<Box<Chunk>>>,
     metadata: BTreeSet<u32>,
-    /// Runs of free clusters, as end and start. The lowest is used first, to keep `chunks` few.
-    free: BTreeMap<u32, u32>,
-    free_count: u32,
+    /// The free clusters that are not backed. The lowest is used first, to keep `chunks` few.
+    free: Runs,
+    /// The free clusters that are allocated in the base.
+    backed: Runs,
+    /// How many free clusters are in neither set, while the base allocates or discards them.
+    lent: u32,
+    /// Among the free clusters, those that may still hold what they held before.
+    soiled: Runs,
+    /// No cluster from this one on has ever held data.
+    high_water: u32,
     booked: Booking,
     /// The pages of the bitmap that have changed since they were taken.
     stale: BTreeSet<u32>,
     /// Whether a write was refused a cluster since this was last cleared.
     pub(crate) is_wanted: bool,
+    /// Whether the base may not have allocated all that counts as backed, or holds metadata.
+    pub(crate) needs_audit: bool,
 }
 
 impl Space {
@@ -50,16 +65,20 @@ impl Space {
             total,
             chunks: Vec::new(),
             metadata: BTreeSet::new(),
-            free: BTreeMap::new(),
-            free_count: 0,
+            free: Runs::default(),
+            backed: Runs::default(),
+            lent: 0,
+            soiled: Runs::default(),
+            high_water: 0,
             booked: Booking::default(),
             stale: BTreeSet::new(),
             is_wanted: false,
+            needs_audit: true,
         }
     }
 
-    /// Ends loading: what has not been declared is free.
-    pub(crate) fn seal(&mut self) {
+    /// Ends loading: what has not been declared is free, and is soiled below `high_water`.
+    pub(crate) fn seal(&mut self, high_water: u32) {
         let chunks = mem::take(&mut self.chunks);
         let mut metadata = self.metadata.clone().into_iter().peekable();
         let mut start = self.geometry.first_cluster();
@@ -69,11 +88,31 @@ impl Space {
         });
         for used in data.chain([self.total]) {
             while let Some(page_cluster) = metadata.next_if(|&cluster| cluster < used) {
-                self.free_run(mem::replace(&mut start, page_cluster + 1), page_cluster);
+                self.free.insert(mem::replace(&mut start, page_cluster + 1)..page_cluster);
             }
-            self.free_run(mem::replace(&mut start, used + 1), used);
+            self.free.insert(mem::replace(&mut start, used + 1)..used);
         }
         self.chunks = chunks;
+        self.high_water = self.high_water.max(high_water.min(self.total));
+        self.soiled.insert(0..self.high_water);
+    }
+
+    pub(crate) fn high_water(&self) -> u32 {
+        self.high_water
+    }
+
+    /// Whether a cluster that was just allocated may still hold what it held before.
+    pub(crate) fn is_soiled(&self, cluster: u32) -> bool {
+        self.soiled.contains(cluster)
+    }
+
+    /// Notes that free clusters read as zeros.
+    pub(crate) fn note_zeroed(&mut self, run: Range<u32>) {
+        self.soiled.remove(run);
+    }
+
+    fn free_count(&self) -> u32 {
+        self.free.count() + self.backed.count() + self.lent
     }
 
     pub(crate) fn total(&self) -> u32 {
@@ -86,19 +125,19 @@ impl Space {
     }
 
     pub(crate) fn grow(&mut self, total: u32) {
-        self.free_run(self.total, total);
+        self.free.insert(self.total..total);
         self.widen(total);
     }
 
     /// The clusters that hold data, or did and are not free yet.
     pub(crate) fn data(&self) -> u64 {
         let usable = self.total - self.geometry.first_cluster();
-        u64::from(usable - self.free_count) - self.metadata.len() as u64
+        u64::from(usable - self.free_count()) - self.metadata.len() as u64
     }
 
     /// The clusters that are neither in use nor set aside.
     pub(crate) fn available(&self) -> u64 {
-        u64::from(self.free_count).saturating_sub(self.set_aside(self.booked))
+        u64::from(self.free_count()).saturating_sub(self.set_aside(self.booked))
     }
 
     pub(crate) fn promised(&self) -> u64 {
@@ -124,7 +163,7 @@ impl Space {
     pub(crate) fn shortfall(&self, old: Booking, new: Booking) -> u64 {
         let after = self.set_aside(self.replacing(old, new));
         let is_more = after > self.set_aside(self.booked);
-        if is_more { after.saturating_sub(self.free_count.into()) } else { 0 }
+        if is_more { after.saturating_sub(self.free_count().into()) } else { 0 }
     }
 
     /// Replaces a booking, whether or not there is room.
@@ -141,18 +180,20 @@ impl Space {
             // Other promises are no obstacle: clusters that will meet them may be on their way.
             after.clusters = 0;
         }
-        if u64::from(self.free_count) <= self.set_aside(after) {
-            self.is_wanted = true;
-            return None;
-        }
-        let cluster = self.take_lowest()?;
+        let has_room = u64::from(self.free_count()) > self.set_aside(after);
+        let prefers_backed =
+            booking.clusters > 0 && u64::from(self.backed.count()) > self.backing_for_metadata();
+        let cluster = has_room.then(|| self.take_lowest(prefers_backed)).flatten();
+        self.is_wanted |= cluster.is_none();
+        let cluster = cluster?;
         self.rebook(booking, new);
         self.share(cluster);
         Some(cluster)
     }
 
     pub(crate) fn allocate_metadata(&mut self) -> Option<u32> {
-        self.take_lowest().inspect(|&cluster| self.declare_metadata(cluster))
+        self.needs_audit |= self.backed.count() == 0;
+        self.take_lowest(true).inspect(|&cluster| self.declare_metadata(cluster))
     }
 
     pub(crate) fn declare_metadata(&mut self, cluster: u32) {
@@ -162,7 +203,7 @@ impl Space {
 
     /// Whether one more cluster of metadata would break no promise to a thick volume.
     pub(crate) fn can_add_metadata(&self) -> bool {
-        u64::from(self.free_count) > self.booked.clusters
+        u64::from(self.free_count()) > self.booked.clusters
     }
 
     pub(crate) fn can_hold_data(&self, cluster: u32) -> bool {
@@ -199,38 +240,28 @@ impl Space {
             .get_or_insert_with(|| Box::new(Chunk { counts: [0; _], bits: [0; _] }));
         if (mem::replace(&mut chunk.counts[within], count) == 0) != (count == 0) {
             chunk.bits[within / 8] ^= 1 << (within % 8);
+            self.high_water = self.high_water.max(cluster + 1);
             self.mark_stale(cluster / BITMAP_PAGE);
         }
     }
 
     /// Makes clusters free that nothing refers to, and that no request can reach.
-    pub(crate) fn free(&mut self, start: u32, end: u32) {
-        if self.metadata.remove(&start) {
-            self.mark_stale(start / BITMAP_PAGE);
-        }
-        self.free_run(start, end);
+    pub(crate) fn free(&mut self, run: Range<u32>) {
+        self.soiled.insert(run.clone());
+        self.free.insert(run);
     }
 
-    fn free_run(&mut self, start: u32, end: u32) {
-        if start < end {
-            self.free_count += end - start;
-            let start = self.free.remove(&start).unwrap_or(start);
-            match self.free.range_mut(end..).next() {
-                Some((_, next)) if *next == end => *next = start,
-                _ => _ = self.free.insert(end, start),
-            }
-        }
+    pub(crate) fn free_metadata(&mut self, cluster: u32) {
+        self.metadata.remove(&cluster);
+        self.mark_stale(cluster / BITMAP_PAGE);
+        self.soiled.insert(cluster..cluster + 1);
+        self.backed.insert(cluster..cluster + 1);
     }
 
-    fn take_lowest(&mut self) -> Option<u32> {
-        let mut run = self.free.first_entry()?;
-        let cluster = *run.get();
-        *run.get_mut() += 1;
-        if run.get() == run.key() {
-            run.remove();
-        }
-        self.free_count -= 1;
-        Some(cluster)
+    fn take_lowest(&mut self, prefers_backed: bool) -> Option<u32> {
+        let mut sets = [&mut self.free, &mut self.backed];
+        sets.rotate_left(prefers_backed.into());
+        sets.into_iter().find_map(|set| set.take_lowest(1)).map(|run| run.start)
     }
 
     #[inline]
@@ -238,10 +269,6 @@ impl Space {
         if self.stale.last() != Some(&bitmap_page) {
             self.stale.insert(bitmap_page);
         }
-    }
-
-    pub(crate) fn has_stale(&self) -> bool {
-        !self.stale.is_empty()
     }
 
     pub(crate) fn take_stale(&mut self) -> BTreeSet<u32> {

@@ -1,11 +1,14 @@
 //! `kind = "lvol"`.
 
+mod identity;
+
 use std::sync::Arc;
 
 use bdev::{Bdev, BlockSize, Fault, Faulty, Info, IoError, Null};
-use lvol::{Error, Pool, Provisioning, Volume};
+use lvol::{Pool, Provisioning, Volume};
 use serde_json::{Value as Json, json};
 
+use self::identity::Choice;
 use crate::resources::pool::OpenPool;
 use crate::resources::{Context, Definition, Running, Section, Survey, Use};
 use crate::topology::size::Size;
@@ -35,6 +38,11 @@ pub(crate) struct OpenVolume {
 }
 
 impl OpenVolume {
+    /// The name that its volume has now, which a rename that was cut short has not declared.
+    pub(crate) fn name(&self) -> Option<String> {
+        self.volume.as_ref().map(|volume| volume.describe().name)
+    }
+
     fn provision(&self, wanted: Option<Provisioning>) -> Result<(), Problem> {
         match wanted.zip(self.volume.as_deref().map(Volume::describe)) {
             Some((wanted, now)) if now.provisioning != Some(wanted) => {
@@ -63,26 +71,6 @@ fn failing(size: u64) -> Result<Arc<dyn Bdev>, Problem> {
 impl LvolSpec {
     pub(crate) fn volume_name<'a>(&'a self, id: &'a Id) -> &'a str {
         self.volume.as_ref().unwrap_or(&id.name).as_str()
-    }
-
-    /// `None` if it may be a volume that has lost its name, and so must not be made afresh.
-    fn create(&self, pool: &Pool, cx: &Context) -> Result<Option<Volume>, Problem> {
-        let (name, intent) = (self.volume_name(cx.id), cx.intent);
-        let is_forced = intent.force || intent.erase;
-        if !is_forced && pool.has_nameless_volumes() {
-            return Ok(None);
-        }
-        let remedy = match self.size {
-            None => "correct its name, or give a size to have it created",
-            Some(size) if is_forced || intent.may_create && !intent.is_known => {
-                let how = provisioning(self.thick.unwrap_or(false));
-                let created = pool.create(name, size.0, how).map(Some);
-                return created.map_err(|error| Problem::from(error).under("size"));
-            }
-            Some(_) => "correct its name, or delete this bdev",
-        };
-        let cause = format!("pool {:?} has no volume {name:?}", self.pool.as_str());
-        Err(Problem::new(cause, remedy))
     }
 
     /// Without the key it is as it was found, so that a refused change leaves nothing behind.
@@ -136,10 +124,12 @@ impl Definition for LvolSpec {
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
         let open: &OpenPool = cx.base(&Section::Pool.id(&self.pool))?;
         let pool = open.pool.clone();
-        let (volume, is_new) = match pool.volume(self.volume_name(cx.id)) {
-            Err(Error::NoSuchVolume(_)) => (self.create(&pool, cx)?, true),
-            found => (Some(found?), false),
+        let (volume, is_new) = match self.choose(&pool, cx)? {
+            Choice::Found(volume) => (Some(volume), false),
+            Choice::Created(volume) => (Some(volume), true),
+            Choice::Nameless => (None, false),
         };
+        let chosen = volume.clone();
         let size = volume.as_ref().map(|volume| volume.info().size());
         let sound = volume.filter(|volume| volume.describe().damage.is_none());
         let volume = sound.map(|volume| open.take(volume)).transpose()?;
@@ -151,6 +141,7 @@ impl Definition for LvolSpec {
         let own = OpenVolume { bdev, volume, pool, is_new, found };
         self.provision(&own)?;
         self.resize(&own).inspect_err(|_| drop(own.provision(own.found)))?;
+        chosen.inspect(|volume| self.pin(volume, cx));
         Ok(Box::new(own))
     }
 
@@ -160,14 +151,17 @@ impl Definition for LvolSpec {
 
     /// It follows its volume to a new name.
     fn can_become(&self, next: &Resource, cx: &Context) -> bool {
-        let now = cx.own::<OpenVolume>().and_then(|own| Some(own.volume.as_ref()?.describe().name));
-        next.spec::<Self>().is_some_and(|next| {
-            next.pool == self.pool && now.as_deref() == Some(next.volume_name(cx.id))
+        let now = cx.own().and_then(OpenVolume::name);
+        next.spec::<Self>().zip(now).is_some_and(|(next, now)| {
+            next.pool == self.pool
+                && [&*now, self.volume_name(cx.id)].contains(&next.volume_name(cx.id))
         })
     }
 
     fn update(&self, cx: &Context) -> Result<(), Problem> {
-        cx.own().map_or(Ok(()), |own| self.provision(own))
+        let Some(own) = cx.own::<OpenVolume>() else { return Ok(()) };
+        own.volume.iter().for_each(|volume| self.pin(volume, cx));
+        self.provision(own)
     }
 
     fn grow(&self, cx: &Context) -> Result<(), Problem> {
@@ -178,7 +172,7 @@ impl Definition for LvolSpec {
         let volume = cx.own::<OpenVolume>().and_then(|own| Some(own.volume.as_ref()?.describe()));
         json!({
             "pool": self.pool.as_str(),
-            "volume": self.volume_name(cx.id),
+            "volume": volume.as_ref().map_or(self.volume_name(cx.id), |it| &it.name),
             "uuid": volume.as_ref().map(|it| it.uuid.to_string()),
             "allocated": volume.as_ref().map(|it| it.allocated),
             "thick": volume.as_ref().map(|it| it.provisioning == Some(Provisioning::Thick)),

@@ -1,0 +1,79 @@
+//! Whether a pool can store changes, and whether its base has lost writes.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use bdev::IoError;
+
+use crate::journal::Journal;
+use crate::shared::lock;
+
+#[derive(Default)]
+struct State {
+    /// Why the last commit failed, and the number of the last one that a manager had asked for.
+    trouble: Option<(IoError, u64)>,
+    /// How many flushes of the base have failed for good.
+    losses: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Health {
+    /// Set from a failed flush until the keeper has dropped what that may have lost. Changes and
+    /// flushes wait meanwhile.
+    is_suspended: AtomicBool,
+    /// Set once the stored pool says that it is open, and names this journal. Until then, no
+    /// volume may change.
+    is_marked_open: AtomicBool,
+    state: Mutex<State>,
+}
+
+impl Health {
+    #[inline]
+    pub(crate) fn is_suspended(&self) -> bool {
+        self.is_suspended.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn losses(&self) -> u64 {
+        lock(&self.state).losses
+    }
+
+    /// The journal is void meanwhile, since it describes writes that the base may have dropped.
+    pub(crate) fn suspend(&self, journal: &Journal) {
+        let mut state = lock(&self.state);
+        state.losses += 1;
+        journal.set_void(true);
+        self.is_suspended.store(true, Ordering::Release);
+    }
+
+    /// Ends the suspension, unless there have been more than so many `losses`.
+    pub(crate) fn resume(&self, losses: u64, journal: &Journal) {
+        let state = lock(&self.state);
+        if state.losses == losses {
+            journal.set_void(false);
+            self.is_suspended.store(false, Ordering::Release);
+        }
+    }
+
+    pub(crate) fn is_marked_open(&self) -> bool {
+        self.is_marked_open.load(Ordering::Acquire)
+    }
+
+    /// Returns whether that is news.
+    pub(crate) fn mark_open(&self) -> bool {
+        !self.is_marked_open.swap(true, Ordering::AcqRel)
+    }
+
+    /// Why the last commit failed, if it did.
+    pub(crate) fn trouble(&self) -> Option<IoError> {
+        self.trouble_with(0)
+    }
+
+    /// The same, if that commit was to satisfy the manager who asked for this `number`.
+    pub(crate) fn trouble_with(&self, number: u64) -> Option<IoError> {
+        lock(&self.state).trouble.filter(|&(_, last)| last >= number).map(|(error, _)| error)
+    }
+
+    pub(crate) fn set_trouble(&self, trouble: Option<(IoError, u64)>) {
+        lock(&self.state).trouble = trouble;
+    }
+}

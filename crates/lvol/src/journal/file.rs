@@ -1,0 +1,200 @@
+//! The journal's file: making it, and judging the one that the pool's last user left.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use guest_mem::{Mapping, Shared};
+use uuid::Uuid;
+use zerocopy::IntoBytes;
+
+use super::{BASE_EPOCH, BOOT, GENERATION, HAS_BASE_EPOCH, HEADER, Journal, LOST, MAGIC, SEQUENCE};
+use crate::Error;
+use crate::format::{Geometry, Superblock};
+use crate::shared::lock;
+
+pub(super) struct Mapped {
+    pub(super) words: Shared<AtomicU64>,
+    pub(super) mapping: Arc<Mapping>,
+}
+
+/// What it takes to make the file.
+pub(super) struct Place {
+    dir: PathBuf,
+    boot: [u64; 2],
+    base_epoch: u64,
+    /// The session of the pool's last user.
+    last_session: u64,
+    /// Whether that user's journal is void, and has yet to be removed.
+    has_void: bool,
+}
+
+/// What the pool's last user has left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Found {
+    /// A journal that is believed.
+    Sound,
+    /// No journal of this boot.
+    Nothing,
+    /// A journal of writes that the base may have lost.
+    Void,
+}
+
+impl Place {
+    fn path(&self, session: u64) -> PathBuf {
+        self.dir.join(format!("pool-{session:016x}.journal"))
+    }
+}
+
+impl Journal {
+    /// Takes over the journal of the pool's last user if that can be believed, or starts one.
+    pub(crate) fn open(
+        dir: &Path,
+        pool: &Superblock,
+        geometry: Geometry,
+        base_epoch: u64,
+        is_discarded: bool,
+    ) -> Result<(Self, Found), Error> {
+        let failed = |cause| Error::Journal { path: dir.to_owned(), cause };
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").map_err(failed)?;
+        let boot = Uuid::parse_str(boot.trim()).map_err(|e| failed(io::Error::other(e)))?;
+        let (boot, last_session) = (boot.as_u64_pair().into(), pool.session.get());
+        let mut place = Place { dir: dir.into(), boot, base_epoch, last_session, has_void: false };
+
+        let (mut this, mut found) = (Self::detached(geometry), Found::Nothing);
+        let old = place.path(last_session);
+        if let Some(file) = take_over(&old).map_err(failed)? {
+            found = this.judge(&file, &place, pool, is_discarded);
+            match found {
+                Found::Sound => {
+                    this.session = last_session;
+                    this.start(this.map(file).map_err(failed)?, &place, pool.generation.get());
+                }
+                // The file stays until the pool names another, so that no kill hides the loss.
+                Found::Void if file.write_all_at(&[0; 8], 0).is_ok() => place.has_void = true,
+                _ => fs::remove_file(&old).map_err(failed)?,
+            }
+        }
+        this.place = Some(place);
+        this.make_file(pool.generation.get()).or_else(|error| match error.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Ok(()),
+            _ => Err(failed(error)),
+        })?;
+        Ok((this, found))
+    }
+
+    fn judge(&self, file: &File, place: &Place, pool: &Superblock, is_discarded: bool) -> Found {
+        let mut words = vec![0_u64; self.words()];
+        if file.read_exact_at(words.as_mut_bytes(), 0).is_err() || words[BOOT] != place.boot {
+            return Found::Nothing;
+        }
+        // The process may have died between a commit and noting it.
+        let is_current = pool.generation.get().wrapping_sub(words[GENERATION]) <= 1;
+        let mut entries = words[HEADER..].chunks(self.stride);
+        let has_writes = entries.any(|entry| ![0, LOST].contains(&entry[SEQUENCE]));
+        let has_new_cache = words[HAS_BASE_EPOCH] == 1 && words[BASE_EPOCH] != place.base_epoch;
+        match words[0] == MAGIC && is_current && !is_discarded && !(has_writes && has_new_cache) {
+            true => Found::Sound,
+            false => Found::Void,
+        }
+    }
+
+    /// Makes the file if one is wanted and there is none, unless it would lack an entry in use.
+    pub(crate) fn make_file(&self, generation: u64) -> io::Result<()> {
+        let Some(place) = self.place.as_ref().filter(|_| self.file.get().is_none()) else {
+            return Ok(());
+        };
+        let path = place.path(self.session);
+        let mapped = self.create(&path).inspect_err(|_| drop(fs::remove_file(&path)))?;
+        let free = lock(&self.free);
+        if free.len() == self.slots {
+            self.start(mapped, place, generation);
+            drop(free);
+            self.count_unlisted(0);
+            return Ok(());
+        }
+        drop(free);
+        fs::remove_file(&path)
+    }
+
+    fn start(&self, mapped: Mapped, place: &Place, generation: u64) {
+        let store = |index: usize, value| mapped.words[index].store(value, Ordering::Release);
+        store(GENERATION, generation);
+        store(BASE_EPOCH, place.base_epoch);
+        store(HAS_BASE_EPOCH, 1);
+        store(0, MAGIC);
+        BOOT.zip(place.boot).for_each(|(index, half)| store(index, half));
+        self.file.get_or_init(|| mapped);
+    }
+
+    fn create(&self, path: &Path) -> io::Result<Mapped> {
+        let mut file =
+            File::options().read(true).write(true).create_new(true).mode(0o600).open(path)?;
+        file.try_lock()?;
+        // The file is written in full, so that no store into the mapping needs space.
+        file.write_all(&vec![0; self.words() * size_of::<u64>()])?;
+        self.map(file)
+    }
+
+    fn words(&self) -> usize {
+        HEADER + self.slots * self.stride
+    }
+
+    fn map(&self, file: File) -> io::Result<Mapped> {
+        let mapping = Arc::new(Mapping::shared(file, 0, self.words() * size_of::<u64>())?);
+        let words = Shared::new(&mapping, 0, self.words()).map_err(io::Error::other)?;
+        Ok(Mapped { words, mapping })
+    }
+
+    /// Names this boot, if a file is wanted.
+    pub(crate) fn boot(&self) -> Option<u64> {
+        self.place.as_ref().map(|place| place.boot[0] ^ place.boot[1])
+    }
+
+    /// What the superblock is to say of it: this boot if there has never been a file, and a kill
+    /// would hide no loss.
+    pub(crate) fn write_through(&self) -> u64 {
+        self.boot().filter(|_| self.file.get().is_none() && *lock(&self.unlisted) == 0).unwrap_or(0)
+    }
+
+    /// Whether it is the journal of the pool's last user, which the stored pool names already.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.place.as_ref().is_some_and(|place| place.last_session == self.session)
+    }
+
+    /// Removes the void journal of the last user, now that the pool names this one.
+    pub(crate) fn remove_void(&self) {
+        if let Some(place) = self.place.as_ref().filter(|place| place.has_void) {
+            // A file that stays is never looked for again.
+            let _ = fs::remove_file(place.path(place.last_session));
+        }
+    }
+
+    pub(crate) fn remove(&self) {
+        if let Some(place) = &self.place {
+            // A file that stays is empty or out of date, and is not replayed.
+            let _ = fs::remove_file(place.path(self.session));
+        }
+    }
+}
+
+/// `None` if there is no such file, or if it stays locked: then this pool is a copy of an open one.
+fn take_over(path: &Path) -> io::Result<Option<File>> {
+    let file = match File::options().read(true).write(true).open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        opened => opened?,
+    };
+    // A process that is being killed may let go of its base first.
+    for _ in 0..200 {
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_millis(10)),
+            locked => return locked.map(|()| Some(file)).map_err(Into::into),
+        }
+    }
+    Ok(None)
+}

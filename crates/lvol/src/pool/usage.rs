@@ -1,0 +1,78 @@
+//! How full a pool is.
+
+use std::sync::atomic::Ordering;
+
+use bdev::IoError;
+
+use crate::shared::Shared;
+
+/// How a pool's bytes are used, at one moment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// The sum of the next five.
+    pub size: u64,
+    /// Clusters that hold data.
+    pub used: u64,
+    /// What is kept for thick volumes.
+    pub reserved: u64,
+    /// Metadata, and what is kept for it.
+    pub metadata: u64,
+    /// What thin volumes can still take.
+    pub free: u64,
+    /// What would be free, but that the storage under a sparse base has no room for.
+    pub overcommitted: u64,
+    /// Whether it has reached the [warning level](crate::Pool::set_warning_level).
+    pub is_low: bool,
+    /// Whether that storage has no room for all that is kept for thick volumes.
+    pub lacks_reserve: bool,
+    /// Whether the journal's folder is full, so that writes to new clusters wait for a commit.
+    pub lacks_journal: bool,
+    /// Why its last commit has failed, if so. It keeps trying.
+    pub failure: Option<IoError>,
+}
+
+impl Usage {
+    pub(crate) fn of(shared: &Shared) -> Self {
+        let (geometry, space) = (shared.geometry, shared.space());
+        let (total, used, unused) = (u64::from(space.total()), space.data(), space.available());
+        let reserved = space.promised().min(total - used - unused);
+        let has_promises = reserved > 0 && (space.unbacked_promises() > 0 || space.needs_audit);
+        let unbacked = space.unbacked_promises();
+        drop(space);
+        let room = shared.backing.free_space().map_or(u64::MAX, |it| it / geometry.bytes(1_u32));
+        let free = unused.min(room.saturating_sub(unbacked));
+        let usage = Self {
+            size: geometry.bytes(total),
+            used: geometry.bytes(used),
+            reserved: geometry.bytes(reserved),
+            metadata: geometry.bytes(total - used - reserved - unused),
+            free: geometry.bytes(free),
+            overcommitted: geometry.bytes(unused - free),
+            is_low: false,
+            lacks_reserve: has_promises && shared.backing.is_short.load(Ordering::Relaxed),
+            lacks_journal: shared.journal.is_missing(),
+            failure: shared.health.trouble(),
+        };
+        Self { is_low: usage.percent() >= shared.warning_level.load(Ordering::Relaxed), ..usage }
+    }
+
+    /// How much the pool can really hold.
+    pub fn capacity(&self) -> u64 {
+        self.size - self.overcommitted
+    }
+
+    /// How much of its [capacity](Self::capacity) is not free, rounded down.
+    pub fn percent(&self) -> u8 {
+        let taken = u128::from(self.capacity() - self.free);
+        u8::try_from(taken * 100 / u128::from(self.capacity().max(1))).unwrap_or(u8::MAX)
+    }
+
+    /// What gives the pool more room.
+    pub fn remedy(&self) -> &'static str {
+        match self.overcommitted {
+            0 => "grow its base, or delete or discard something",
+            _ => "free some space on the storage under it, or delete or discard something",
+        }
+    }
+}
