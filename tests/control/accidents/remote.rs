@@ -158,7 +158,7 @@ fn a_disk_that_a_vm_has_left_may_be_written_by_another_daemon() {
 }
 
 #[test]
-fn a_pool_keeps_its_unflushed_writes_through_a_stop_while_its_server_is_away() {
+fn a_pool_keeps_its_writes_through_a_stop_without_its_server_and_opens_after_losing_them() {
     let Some((mut daemon, server)) = site() else { return };
     daemon.terminate().unwrap();
     drop(server);
@@ -171,9 +171,16 @@ fn a_pool_keeps_its_unflushed_writes_through_a_stop_while_its_server_is_away() {
     put(&daemon, "n", 1);
     let _client = hold_flush(&daemon, server);
     daemon.terminate().unwrap();
-    let _server = serve(&daemon);
+    let server = serve(&daemon);
     daemon.restart().unwrap();
     assert_eq!((flush(&daemon), get(&daemon, "n")), (Ok(()), Some(vec![2])));
+
+    let _client = write(&daemon, 3);
+    daemon.kill().unwrap();
+    drop(server);
+    let _server = serve(&daemon);
+    daemon.restart().unwrap();
+    assert_eq!(get(&daemon, "n"), Some(vec![2]));
 }
 
 #[test]

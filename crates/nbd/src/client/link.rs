@@ -77,9 +77,14 @@ pub(super) struct Connection {
 pub(super) struct Pulse {
     connections: AtomicU64,
     is_connected: AtomicBool,
+    epoch: AtomicU64,
 }
 
 impl Pulse {
+    pub(super) fn epoch(&self) -> u64 {
+        self.epoch.load(SeqCst)
+    }
+
     #[inline]
     pub(super) fn connections(&self) -> u64 {
         self.connections.load(SeqCst)
@@ -124,7 +129,7 @@ impl Link {
     pub(super) fn new(history: History, block: u32, bell: Arc<OwnedFd>) -> Self {
         Self {
             connection: None,
-            pulse: Arc::default(),
+            pulse: Arc::new(Pulse { epoch: history.epoch().into(), ..Pulse::default() }),
             trouble: None,
             last_reply: Instant::now(),
             fence: None,
@@ -146,6 +151,7 @@ impl Link {
         let (input, output) = (Buffer::new(BUFFER), Buffer::new(BUFFER));
         self.connection = Some(Connection { stream, terms, input, output });
         self.trouble = None;
+        self.pulse.epoch.store(self.history.epoch(), SeqCst);
         // In this order, so that no one takes the new connection for the old.
         self.pulse.connections.fetch_add(1, SeqCst);
         self.pulse.is_connected.store(true, SeqCst);

@@ -207,6 +207,11 @@ impl Bdev for Nbd {
         link.history.set_lease_range(range);
     }
 
+    /// It is final once a read has succeeded, since only the server can tell what is lost.
+    fn cache_epoch(&self) -> u64 {
+        self.0.pulse.epoch()
+    }
+
     fn clear_flush_failure(&self) {
         self.0.link().history.set_lost_writes(false);
     }

@@ -26,7 +26,7 @@ const SPARED: Duration = Duration::from_secs(2);
 pub enum Past {
     /// They are this disk's, and are taken up.
     Same,
-    /// They may be another disk's. If they hold unflushed writes, the next flush fails.
+    /// They may be another disk's. If they hold unflushed writes, those are lost.
     Other,
     /// They no longer matter.
     None,
@@ -196,9 +196,8 @@ impl Options {
         if let Err(error) = history.keep_at(stem) {
             tracing::warn!("{label}: a crash could hide lost writes: {stem:?}: {error}");
         }
-        if *past != Past::Same {
-            let had_unflushed = history.reset().map_err(unusable)?;
-            history.set_lost_writes(had_unflushed && *past == Past::Other);
+        if *past != Past::Same && history.reset().map_err(unusable)? && *past == Past::Other {
+            history.note_loss();
         }
         Ok(history)
     }

@@ -123,8 +123,9 @@ fn saved_writes_are_replayed_once_and_only_if_no_other_writer_has_had_the_disk()
         match (overwritten, lease.is_empty()) {
             (None, _) => assert_eq!((flushed, stored(&site, 4096)), (Ok(()), vec![2; 4096])),
             (_, true) => assert_eq!((flushed, stored(&site, 4096)), (Err(IoError::Fenced), before)),
-            _ => assert_eq!((flushed, stored(&site, 4096)), (Err(IoError::WritesLost), before)),
+            _ => assert_eq!((flushed, stored(&site, 4096)), (Ok(()), before)),
         }
+        assert_eq!(device.cache_epoch() != 0, overwritten == Some(LEASE.start));
         let is_kept = flushed == Err(IoError::Fenced);
         wait_until("the file to go", PATIENCE, || Ok((file.exists() == is_kept).then_some(())))
             .unwrap();

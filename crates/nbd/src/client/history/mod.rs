@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::{io, mem};
 
 use self::lease::Lease;
-use self::record::{Flag, Record};
+use self::record::{Field, Flag, Record};
 use self::samples::Samples;
 pub(super) use self::unflushed::{Change, Unflushed};
 pub(super) use self::verify::{Findings, Verdict};
@@ -86,8 +86,8 @@ impl History {
             }
             Err(error) => {
                 tracing::error!("the unflushed writes in {file:?} are lost: {error}");
-                self.samples.record.set(Flag::WritesLost, true);
                 saved::remove(file)?;
+                self.note_loss();
             }
         }
         self.samples.resume();
@@ -99,7 +99,10 @@ impl History {
     pub(super) fn reset(&mut self) -> io::Result<bool> {
         let had_any = self.is_inherited || self.is_restored || !self.unflushed.is_empty();
         self.unflushed.forget(&(0..u64::MAX));
+        let (epoch, is_leased) = (self.epoch(), self.samples.record.has(Flag::Leased));
         self.samples.record.clear();
+        self.samples.record.put(Field::Epoch, epoch);
+        self.samples.record.set(Flag::Leased, is_leased);
         (self.lease, self.is_inherited) = (None, false);
         self.drop_saved().map(|()| had_any)
     }
@@ -137,6 +140,20 @@ impl History {
 
     pub(super) fn set_lost_writes(&mut self, are_lost: bool) {
         self.samples.record.set(Flag::WritesLost, are_lost);
+    }
+
+    pub(super) fn epoch(&self) -> u64 {
+        self.samples.record.get(Field::Epoch)
+    }
+
+    /// Notes that the last process's unflushed writes are lost. A user with a lease learns that
+    /// from the epoch as it opens, and a failed flush would keep it from opening.
+    pub(super) fn note_loss(&mut self) {
+        if self.samples.record.has(Flag::Leased) {
+            self.samples.record.put(Field::Epoch, self.epoch().wrapping_add(1));
+        } else {
+            self.set_lost_writes(true);
+        }
     }
 
     /// Notes that the last channel has closed. Its guest may go on to write from another host.
@@ -233,6 +250,7 @@ impl History {
         self.samples.end_flush();
         self.lease.iter_mut().for_each(Lease::end_flush);
         self.drop_released_lease();
+        self.samples.record.set(Flag::Leased, self.lease.is_some());
         self.was_left = false;
     }
 
@@ -253,7 +271,7 @@ impl History {
     }
 
     fn lose_inherited(&mut self) {
-        self.set_lost_writes(true);
+        self.note_loss();
         self.forget(&(0..u64::MAX));
     }
 }

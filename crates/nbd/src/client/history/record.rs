@@ -34,6 +34,8 @@ pub(super) enum Field {
     Flushed,
     /// The number of the present stretch of time in which the device always has a user.
     Period,
+    /// How often writes were lost under a user with a lease.
+    Epoch,
 }
 
 #[derive(Clone, Copy)]

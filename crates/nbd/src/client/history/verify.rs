@@ -69,10 +69,10 @@ impl History {
                 return Ok(Verdict::Unreadable);
             };
             if !lease.accepts(found) {
-                let (is_held, had_lost) = (lease.is_held, self.has_lost_writes());
-                let has_lost = self.reset()?;
-                self.samples.record.set(Flag::Leased, true);
-                self.set_lost_writes(had_lost || has_lost && !is_held);
+                let is_held = lease.is_held;
+                if self.reset()? {
+                    self.note_loss();
+                }
                 return Ok(if is_held { Verdict::Taken } else { Verdict::Same });
             } else if self.unflushed.is_empty() {
                 lease.confirm(read, found);
