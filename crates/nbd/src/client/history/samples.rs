@@ -10,8 +10,8 @@ use super::record::{Field, Record, SLOT_WORDS, SLOTS};
 use super::{SECTOR, checksum};
 use crate::wire::{Order, command};
 
-const PAGE: u64 = 4096;
-static ZEROS: [u8; PAGE as usize] = [0; PAGE as usize];
+const PAGE: u64 = ZEROS.len() as u64;
+static ZEROS: [u8; 4096] = [0; 4096];
 
 /// The indices of the words of a slot that change by themselves.
 const PLACE: usize = 0;
@@ -176,5 +176,30 @@ impl Samples {
 
     pub(super) fn end_flush(&mut self) {
         self.record.put(Field::Flushed, self.record.get(Field::Flushes));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_has_its_words_where_the_format_says() {
+        let mut samples = Samples::new(Record::in_memory().unwrap());
+        let order = Order { command: command::WRITE, flags: 0, offset: 4096 + 512, len: 8192 };
+        let write = |samples: &mut Samples, byte| {
+            let sum = samples.begin(order, &[byte; 8192], true);
+            samples.settle(order, Some(sum), false);
+            samples.begin_period();
+        };
+        samples.begin_period();
+        write(&mut samples, 1);
+        samples.begin_flush();
+        samples.end_flush();
+        write(&mut samples, 2);
+
+        let (words, sum) = (samples.record.words(), |byte| checksum(&[byte; 3584]));
+        assert_eq!(words[..6], [0, 1, 1, 3, 0, 0]);
+        assert_eq!(words[6 + 79 * 6..][..6], [4096 + 512 + 7, sum(2), 2, 2, sum(1), 1]);
     }
 }
