@@ -5,7 +5,8 @@ use std::os::unix::fs::FileExt;
 use std::process::Command;
 
 use rig::blk::pattern;
-use rig::{Cryptsetup, Daemon, PATIENCE, Process, program, require, wait_until};
+use rig::remote::NbdServer;
+use rig::{Cryptsetup, Daemon, PATIENCE, QemuImg, program, require, wait_until};
 
 use super::{MIB, export, file, get, put, volume};
 use crate::{Operator, assert_says, stopped};
@@ -43,14 +44,6 @@ fn blank(daemon: &Daemon, name: &str) -> File {
 
 fn contents(daemon: &Daemon, name: &str) -> Vec<u8> {
     fs::read(daemon.path(name)).unwrap()
-}
-
-/// Runs a command line, split at spaces, in the daemon's folder. `None` skips the test.
-fn tool(daemon: &Daemon, line: &str) -> Option<String> {
-    let mut words = line.split(' ');
-    let mut command = Command::new(require(program(words.next()?))?);
-    command.args(words).current_dir(daemon.dir());
-    Some(Process::stdout_of(command, PATIENCE).unwrap())
 }
 
 #[track_caller]
@@ -157,7 +150,8 @@ fn a_new_crypt_leaves_a_filesystem_alone_unless_it_is_erased() {
     for keys in ["key_file = 'k1'", LUKS] {
         let mut daemon = with_keys();
         blank(&daemon, "f.raw");
-        let Some(_) = tool(&daemon, "mkfs.ext4 -q f.raw") else { return };
+        let Some(mkfs) = require(program("mkfs.ext4")) else { return };
+        assert!(Command::new(mkfs).arg("-q").arg(daemon.path("f.raw")).status().unwrap().success());
         let before = contents(&daemon, "f.raw");
         daemon.run(&file("f")).unwrap();
         daemon.write("t.toml", disk(keys));
@@ -267,6 +261,26 @@ fn a_known_luks_volume_is_neither_made_afresh_nor_swapped() {
 }
 
 #[test]
+fn a_disk_whose_server_is_away_at_a_start_is_served_once_that_is_back() {
+    let Some(_) = require(program("nbdkit")) else { return };
+    for keys in ["key_file = 'k1'", LUKS] {
+        let mut daemon = with_keys();
+        blank(&daemon, "n.raw");
+        let serve = |it: &Daemon| NbdServer::nbdkit(&it.path("server"), ["file", "n.raw"]).unwrap();
+        let server = serve(&daemon);
+        let remote = "bdev.n = { kind = 'nbd', uri = 'nbd+unix:///?socket=server' }\n";
+        daemon.run(&[remote, &crypt("c", "n", keys), &export("c")].concat()).unwrap();
+        put(&daemon, "c", 1);
+        daemon.terminate().unwrap();
+        drop(server);
+        daemon.run_without_file().unwrap();
+        let _server = serve(&daemon);
+        let read = wait_until("the disk to start", PATIENCE, || Ok(get(&daemon, "c")));
+        assert_eq!(read.unwrap(), [1]);
+    }
+}
+
+#[test]
 fn disks_on_ram_start_afresh_each_time() {
     for keys in ["key_file = 'k1'", LUKS] {
         let ram = "bdev.r = { kind = 'ram', size = '4M' }\n";
@@ -291,8 +305,8 @@ fn luks1_is_exchanged_with_qemu_img() {
         daemon.write("line", "open sesame\n");
         daemon.write("in.raw", vec![7; MIB as usize]);
         let options = format!("key-secret=s,iter-time=10{options}");
-        let create = format!("qemu-img convert {SECRET} -O luks -o {options} in.raw f.raw");
-        let Some(_) = tool(&daemon, &create) else { return };
+        let Some(qemu_img) = require(QemuImg::new(daemon.dir())) else { return };
+        qemu_img.run(&format!("convert {SECRET} -O luks -o {options} in.raw f.raw")).unwrap();
         let topology = |keys| disk(keys).replace(", size = '64M'", "");
         daemon.write("k1", pattern(1, 0..64));
         let complaint = daemon.run(&topology("key_file = 'k1'")).unwrap_err().to_string();
@@ -304,7 +318,7 @@ fn luks1_is_exchanged_with_qemu_img() {
         put(&daemon, "c", 8);
         daemon.terminate().unwrap();
         let source = "--image-opts driver=luks,key-secret=s,file.filename=f.raw";
-        tool(&daemon, &format!("qemu-img convert {SECRET} {source} -O raw out.raw"));
+        qemu_img.run(&format!("convert {SECRET} {source} -O raw out.raw")).unwrap();
         assert!(contents(&daemon, "out.raw") == vec![8; MIB as usize]);
     }
 }

@@ -1,12 +1,11 @@
 //! LUKS1 volumes that the real qemu-img and cryptsetup made, whole and forged.
 
 use std::fs;
-use std::process::Command;
 
 use bdev::{Bdev, Crypt};
 use conformance::User;
 use rig::blk::pattern;
-use rig::{Cryptsetup, PATIENCE, Process};
+use rig::{Cryptsetup, QemuImg};
 
 use crate::luks2::{PASSPHRASE, Workshop, assert_refused, device};
 
@@ -14,13 +13,10 @@ const LEN: usize = 64 << 10;
 
 #[test]
 fn each_cipher_and_hash_of_qemu_img_is_read_and_written_as_it_does() {
-    let Some(qemu_img) = rig::require(rig::program("qemu-img")) else { return };
     let dir = tempfile::tempdir().unwrap();
+    let Some(qemu_img) = rig::require(QemuImg::new(dir.path())) else { return };
     let convert = |line: &str| {
-        let mut command = Command::new(&qemu_img);
-        command.args(["convert", "--object", "secret,id=s,data=sesame"]).args(line.split(' '));
-        command.current_dir(&dir);
-        Process::stdout_of(command, PATIENCE).unwrap();
+        qemu_img.run(&format!("convert --object secret,id=s,data=sesame {line}")).unwrap();
     };
     // The daemon's tests have its defaults, and CBC with plain64 and with ESSIV.
     for options in [

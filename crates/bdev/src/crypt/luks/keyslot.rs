@@ -54,6 +54,7 @@ pub(super) fn unlock(
         });
         failure = match (candidate, failure) {
             (Ok(key), _) if verifier.accepts(&key) => return Ok(key),
+            (Err(error @ CryptError::Read(cause)), _) if cause.is_transient() => return Err(error),
             // The key may well belong to the keyslot that was not tried.
             (_, untried @ CryptError::Keyslot { .. }) => untried,
             (Ok(_), _) => CryptError::WrongKey,

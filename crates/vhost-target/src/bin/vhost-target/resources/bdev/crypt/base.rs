@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use bdev::{Bdev, Extent, File, Inspector, IoError, Scan};
+use bdev::{Bdev, CryptError, Extent, File, Inspector, IoError, Scan};
 use serde_json::Value as Json;
 
 use crate::resources::bdev::file::OpenFile;
@@ -28,12 +28,19 @@ pub(super) struct Base {
     file: Option<Arc<File>>,
 }
 
-pub(super) fn unreadable(error: IoError) -> Problem {
-    Problem::from_error(bdev::CryptError::Read(error)).under("base")
+/// A start that fails for a cause that may pass, such as a lost server, is tried again.
+pub(super) fn problem(error: CryptError) -> Problem {
+    let may_pass =
+        matches!(error, CryptError::Read(cause) | CryptError::Write(cause) if cause.is_transient());
+    Problem { is_locked: may_pass, ..Problem::from_error(error).under("base") }
 }
 
-pub(super) fn unwritable(error: IoError) -> Problem {
-    Problem::from_error(bdev::CryptError::Write(error)).under("base")
+pub(super) fn unreadable(error: IoError) -> Problem {
+    problem(CryptError::Read(error))
+}
+
+fn unwritable(error: IoError) -> Problem {
+    problem(CryptError::Write(error))
 }
 
 impl Base {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bdev::{Crypt, CryptError, Inspector, Scan, Signature};
 
-use super::base::{Base, Undo, unreadable};
+use super::base::{Base, Undo, problem, unreadable};
 use super::{CryptSpec, Format, Pin, Refusal, Unlocked, or_adopt, sample};
 use crate::resources::Context;
 use crate::resources::key_file::KeyFile;
@@ -48,7 +48,7 @@ impl CryptSpec {
             (Err(CryptError::NotLuks), _) => base.scan().map_err(unreadable)?,
             (Err(CryptError::Read(error)), _) => return Err(unreadable(error).into()),
             (Err(error), _) => {
-                return Err(Refusal::Guard(Problem::from_error(error).under("base")));
+                return Err(Refusal::Guard(problem(error)));
             }
         };
         let was_plain = matches!(cx.pinned(), Some(Pin::Plain(_)));
@@ -117,7 +117,7 @@ impl CryptSpec {
         key: &[u8],
     ) -> Result<Unlocked, Problem> {
         let crypt = self.options().reopen_luks(base.bdev.clone(), key);
-        self.pin(cx, crypt.map_err(Problem::from_error)?, base, Undo::Nothing)
+        self.pin(cx, crypt.map_err(problem)?, base, Undo::Nothing)
     }
 
     fn check_new(&self, base: &Base, secret: &[u8]) -> Result<(), Problem> {
@@ -151,7 +151,7 @@ impl CryptSpec {
                 if matches!(undo, Undo::Restore { .. }) {
                     undo.apply(&base, false)?;
                 }
-                Err(Problem::from_error(error).under("base"))
+                Err(problem(error))
             }
         }
     }
@@ -166,7 +166,7 @@ impl CryptSpec {
 
     /// `file` holds `contents`, of which an error may tell only whether it is a line of text.
     fn explain(&self, error: CryptError, file: KeyFile, contents: &[u8]) -> Refusal {
-        let key = match error {
+        match error {
             CryptError::WrongKey => {
                 let is_line = contents.strip_suffix(b"\n").is_some_and(|s| !s.contains(&b'\n'));
                 let remedy = match self.passphrase_file {
@@ -183,14 +183,13 @@ impl CryptSpec {
                     }
                     _ => "check that it is this volume's",
                 };
-                return Refusal::Guard(file.problem("opens no keyslot", remedy));
+                Refusal::Guard(file.problem("opens no keyslot", remedy))
             }
-            CryptError::NoKeyslot if self.key_slot.is_some() => "key_slot",
-            CryptError::NoKeyslot => {
-                return Refusal::Guard(Problem::from_error(error).under("base"));
+            CryptError::NoKeyslot if self.key_slot.is_some() => {
+                Problem::from_error(error).under("key_slot").into()
             }
-            _ => "base",
-        };
-        Problem::from_error(error).under(key).into()
+            CryptError::NoKeyslot => Refusal::Guard(problem(error)),
+            _ => problem(error).into(),
+        }
     }
 }

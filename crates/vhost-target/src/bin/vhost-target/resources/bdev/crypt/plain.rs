@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bdev::{Crypt, CryptError, Inspector, Scan, Signature};
 use uuid::Uuid;
 
-use super::base::{Base, Place, Undo, unreadable};
+use super::base::{Base, Place, Undo, problem, unreadable};
 use super::records::{Record, Records, Settings, key_check};
 use super::sample::{self, Sample};
 use super::tracker::Tracker;
@@ -60,7 +60,7 @@ impl<'a> Attempt<'a> {
             Err(error @ (CryptError::KeyLength { .. } | CryptError::WeakKey)) => {
                 Err(Problem::from_error(error).under("key_file").into())
             }
-            Err(error) => Err(Problem::from_error(error).under("base").into()),
+            Err(error) => Err(problem(error).into()),
         }
     }
 
