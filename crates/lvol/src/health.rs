@@ -1,7 +1,7 @@
 //! Whether a pool can store changes, and whether its base has lost writes.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use bdev::IoError;
 
@@ -24,6 +24,8 @@ pub(crate) struct Health {
     /// Set once the stored pool says that it is open, and names this journal. Until then, no
     /// volume may change.
     is_marked_open: AtomicBool,
+    /// How often the keeper has dropped what a failed flush may have lost.
+    recoveries: AtomicU64,
     state: Mutex<State>,
 }
 
@@ -31,6 +33,11 @@ impl Health {
     #[inline]
     pub(crate) fn is_suspended(&self) -> bool {
         self.is_suspended.load(Ordering::Acquire)
+    }
+
+    #[inline]
+    pub(crate) fn recoveries(&self) -> u64 {
+        self.recoveries.load(Ordering::Acquire)
     }
 
     pub(crate) fn losses(&self) -> u64 {
@@ -48,6 +55,7 @@ impl Health {
     /// Ends the suspension, unless there have been more than so many `losses`.
     pub(crate) fn resume(&self, losses: u64, journal: &Journal) {
         let state = lock(&self.state);
+        self.recoveries.fetch_add(1, Ordering::AcqRel);
         if state.losses == losses {
             journal.set_void(false);
             self.is_suspended.store(false, Ordering::Release);

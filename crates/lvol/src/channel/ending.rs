@@ -116,10 +116,18 @@ impl Jobs {
         volume: &Volume,
         done: &mut Vec<Request>,
     ) {
-        if let Job { stage: Stage::Routed, parts: 0, .. } = self.jobs[key] {
-            let request = self.jobs.remove(key).request;
-            self.conclude(request, volume, done);
+        let job = &mut self.jobs[key];
+        let Job { stage: Stage::Routed, parts: 0, .. } = job else { return };
+        if job.recoveries != volume.shared().health.recoveries()
+            && job.request.op() != Op::Read
+            && job.request.result().is_ok()
+        {
+            // Its first parts may be lost, and a flush may have used up the report of that already.
+            job.stage = Stage::Routing(0);
+            return self.ready.push_back(key);
         }
+        let request = self.jobs.remove(key).request;
+        self.conclude(request, volume, done);
     }
 
     /// Returns a request whose I/O has ended, unless it has to last and the map may not.

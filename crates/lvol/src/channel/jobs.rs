@@ -33,6 +33,8 @@ pub(super) struct Job {
     pub(super) parts: usize,
     /// Whether the base has been flushed for this read.
     pub(super) is_verified: bool,
+    /// How many recoveries the pool had made when its first part was routed.
+    pub(super) recoveries: u64,
 }
 
 pub(super) struct Jobs {
@@ -78,12 +80,8 @@ impl Jobs {
 
     #[inline]
     pub(super) fn start(&mut self, request: Request, stage: Stage) {
-        self.ready.push_back(self.jobs.insert(Job {
-            request,
-            stage,
-            parts: 0,
-            is_verified: false,
-        }));
+        let job = Job { request, stage, parts: 0, is_verified: false, recoveries: 0 };
+        self.ready.push_back(self.jobs.insert(job));
     }
 
     pub(super) fn hurry(&mut self) {
@@ -137,6 +135,9 @@ impl Jobs {
                 }
             };
 
+            if moved == 0 {
+                job.recoveries = volume.shared().health.recoveries();
+            }
             let (op, left) = (job.request.op(), job.request.size() - moved);
             let offset = job.request.offset() + moved;
             let (index, start) = geometry.locate(offset);

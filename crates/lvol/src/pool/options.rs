@@ -133,8 +133,10 @@ impl Options {
         let geometry = Geometry::new(base.info().block_size(), self.cluster_size)?;
         let clusters = geometry.clusters_in(base.info());
         let fewest = geometry.first_cluster() + FEWEST_CLUSTERS;
+        let contents = probe::contents(disk, base);
+        let is_blank = matches!(contents, Ok(Contents::Blank));
         if !is_forced {
-            match probe::contents(disk, base)? {
+            match contents? {
                 Contents::Blank => {}
                 Contents::Pool(_) => return Err(Error::Occupied("a pool")),
                 Contents::Other(what) => return Err(Error::Occupied(what)),
@@ -145,7 +147,7 @@ impl Options {
         }
 
         let mut superblock = Superblock::new(geometry, clusters);
-        superblock.high_water = if is_forced { clusters } else { geometry.first_cluster() }.into();
+        superblock.high_water = if is_blank { geometry.first_cluster() } else { clusters }.into();
         let page = &superblock.encode();
         // Old signatures go first. Then a power failure leaves no superblock, or a new one.
         let header = [0..LEASE.start, LEASE.end..SCRATCH.end].map(Transfer::zero);

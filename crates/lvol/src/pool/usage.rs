@@ -38,10 +38,10 @@ impl Usage {
         let (total, used, unused) = (u64::from(space.total()), space.data(), space.available());
         let reserved = space.promised().min(total - used - unused);
         let has_promises = reserved > 0 && (space.unbacked_promises() > 0 || space.needs_audit);
-        let unbacked = space.unbacked_promises();
+        let (unbacked, needed) = (space.unbacked_promises(), u64::from(space.free_unbacked()));
         drop(space);
         let room = shared.backing.free_space().map_or(u64::MAX, |it| it / geometry.bytes(1_u32));
-        let free = unused.min(room.saturating_sub(unbacked));
+        let free = if room >= needed { unused } else { unused.min(room.saturating_sub(unbacked)) };
         let usage = Self {
             size: geometry.bytes(total),
             used: geometry.bytes(used),

@@ -46,8 +46,8 @@ pub(crate) struct Space {
     lent: u32,
     /// Among the free clusters, those that may still hold what they held before.
     soiled: Runs,
-    /// No cluster from this one on has ever held data.
-    high_water: u32,
+    /// No cluster from this one on has been counted since the pool was opened.
+    counted_to: u32,
     booked: Booking,
     /// The pages of the bitmap that have changed since they were taken.
     stale: BTreeSet<u32>,
@@ -69,7 +69,7 @@ impl Space {
             backed: Runs::default(),
             lent: 0,
             soiled: Runs::default(),
-            high_water: 0,
+            counted_to: 0,
             booked: Booking::default(),
             stale: BTreeSet::new(),
             is_wanted: false,
@@ -93,12 +93,12 @@ impl Space {
             self.free.insert(mem::replace(&mut start, used + 1)..used);
         }
         self.chunks = chunks;
-        self.high_water = self.high_water.max(high_water.min(self.total));
-        self.soiled.insert(0..self.high_water);
+        self.soiled.insert(0..self.counted_to.max(high_water.min(self.total)));
     }
 
+    /// No cluster from this one on holds data, in use or not.
     pub(crate) fn high_water(&self) -> u32 {
-        self.high_water
+        self.counted_to.max(self.soiled.end())
     }
 
     /// Whether a cluster that was just allocated may still hold what it held before.
@@ -240,7 +240,7 @@ impl Space {
             .get_or_insert_with(|| Box::new(Chunk { counts: [0; _], bits: [0; _] }));
         if (mem::replace(&mut chunk.counts[within], count) == 0) != (count == 0) {
             chunk.bits[within / 8] ^= 1 << (within % 8);
-            self.high_water = self.high_water.max(cluster + 1);
+            self.counted_to = self.counted_to.max(cluster + 1);
             self.mark_stale(cluster / BITMAP_PAGE);
         }
     }

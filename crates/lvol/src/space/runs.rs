@@ -15,6 +15,11 @@ impl Runs {
         self.count
     }
 
+    /// One more than its highest cluster, or 0.
+    pub(crate) fn end(&self) -> u32 {
+        self.starts.last_key_value().map_or(0, |(&end, _)| end)
+    }
+
     pub(crate) fn iter(&self) -> impl Iterator<Item = Range<u32>> {
         self.starts.iter().map(|(&end, &start)| start..end)
     }

@@ -84,6 +84,7 @@ pub(crate) fn assemble(
     }
     let high_water = take_up_last_use(&mut superblock, found, &shared, &mut maps);
 
+    let holes = base.unallocated();
     let mut space = shared.space();
     let pages = loaded.bitmap_pages.keys();
     let unmapped = pages.flat_map(|page| page * BITMAP_PAGE..(page + 1) * BITMAP_PAGE);
@@ -97,6 +98,11 @@ pub(crate) fn assemble(
     space.seal(high_water);
     for run in superblock.backed() {
         space.lend(run).into_iter().for_each(|part| space.give_back(part, true));
+    }
+    let mut leftovers = Runs::from_iter(unmapped);
+    // A discard costs next to nothing where most is holes, and takes nothing that was preallocated.
+    if holes.is_some_and(|holes| holes > geometry.bytes(space.free_unbacked()) / 2) {
+        leftovers.insert(0..space.high_water());
     }
 
     let all = trees.values().chain([&loaded.directory, &loaded.bitmap.tree]);
@@ -126,13 +132,7 @@ pub(crate) fn assemble(
     let was_open = loaded.superblocks.newest.flags != Superblock::HAS_IDS;
     let has_inherited_writes =
         was_open && (found == Found::Sound || wrote_through(&loaded.superblocks.newest, &shared));
-    Ok(Assembled {
-        shared,
-        catalog,
-        store,
-        leftovers: Runs::from_iter(unmapped),
-        has_inherited_writes,
-    })
+    Ok(Assembled { shared, catalog, store, leftovers, has_inherited_writes })
 }
 
 /// Whether the last user, in this boot, had no journal and acknowledged only what it had committed.

@@ -128,3 +128,15 @@ fn a_base_that_was_allocated_in_advance_needs_no_more_room() {
     let usage = pool.measure();
     assert!(usage.overcommitted == 0 && usage.free > 3 * MIB, "{usage:?}");
 }
+
+#[test]
+fn space_that_was_freed_without_a_discard_returns_to_a_sparse_base_at_the_next_opening() {
+    let (base, pool) = small_storage();
+    pool.set_passes_discards(false);
+    fill(&thin(&pool, "a", 2 * MIB), 0, 2 * MIB, 1);
+    pool.delete("a").unwrap();
+    drop(pool);
+    assert!(base.state().allocated() > 2 * MIB);
+    let _pool = options().open(base.clone()).unwrap();
+    eventually(|| base.state().allocated() < MIB);
+}

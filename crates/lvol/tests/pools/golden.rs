@@ -63,24 +63,30 @@ fn the_first_format_still_opens() {
     pool.create("new", SMALL, Provisioning::Thin).unwrap();
 }
 
-/// The words are those that `docs/formats.md` specifies. `root` has id 1 and sequence number 3.
-#[test]
-fn the_first_format_of_the_journal_is_still_replayed() {
+/// A folder with a journal for the image. Its words are those that `docs/formats.md` specifies.
+fn journal_of(entries: &[[u64; 9]]) -> tempfile::TempDir {
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
     let boot = boot.trim().replace('-', "");
     let [high, low] = [&boot[..16], &boot[16..]].map(|half| u64::from_str_radix(half, 16).unwrap());
     let mut words = vec![u64::from_le_bytes(*b"VHTJRNL\x01"), high, low, 6, 0, 0, 0, 0];
+    words.extend(entries.concat());
+    words.resize(8 + 2048 * 9, 0);
+    let dir = tempfile::tempdir().unwrap();
+    let journal: Vec<_> = words.into_iter().flat_map(u64::to_ne_bytes).collect();
+    std::fs::write(dir.path().join("pool-8e7ebb7731c3300f.journal"), journal).unwrap();
+    dir
+}
+
+/// `root` has id 1 and sequence number 3.
+#[test]
+fn the_first_format_of_the_journal_is_still_replayed() {
     let entries = [
         [5, 1, 5000, 5001, 0, 0, 0, 0, 0],
         [u64::MAX, 1, 3, 4, 41, 0, 0, 0, 0b10],
         [3, 1, 0, 1, 0, 0, 0, 0, 0],
         [4, 1, 2, 3, 40, 0, 0, 0, 0],
     ];
-    words.extend(entries.concat());
-    words.resize(8 + 2048 * 9, 0);
-    let (dir, base) = (tempfile::tempdir().unwrap(), unpack(IMAGE));
-    let journal: Vec<_> = words.into_iter().flat_map(u64::to_ne_bytes).collect();
-    std::fs::write(dir.path().join("pool-8e7ebb7731c3300f.journal"), journal).unwrap();
+    let (dir, base) = (journal_of(&entries), unpack(IMAGE));
     fill(&*base, 40 * SMALL, 2 * SMALL, 5);
 
     let pool = options().journal_dir(dir.path()).open(base).unwrap();
@@ -88,4 +94,33 @@ fn the_first_format_of_the_journal_is_still_replayed() {
     assert_runs(&root, 0, &[(1, 512), (3, 512), (0, 2 * SMALL - 1024), (5, SMALL)]);
     assert_runs(&root, 3 * SMALL, &[(0, 512), (5, 512), (0, SMALL)]);
     assert_runs(&root, FAR, &[(0, SMALL)]);
+}
+
+/// The offsets are those that `docs/formats.md` specifies.
+#[test]
+fn what_was_added_to_the_first_format_is_stored_where_it_is_specified() {
+    let base = ram(SIZE);
+    let pool = Pool::options().cluster_size(SMALL).create(base.clone()).unwrap();
+    let volume = pool.create("a", 40 * SMALL, Provisioning::Thick).unwrap();
+    let number = |page: &[u8], at: usize, len: usize| {
+        page[at..at + len].iter().rev().fold(0, |sum, &byte| sum << 8 | u64::from(byte))
+    };
+    let superblock = read(&*base, 0, 512);
+    assert_eq!([136, 140].map(|at| number(&superblock, at, 4)), [0b11, 8], "flags, high water");
+    assert_eq!([144, 152].map(|at| number(&superblock, at, 8)), [0, 0], "epoch, write-through");
+    assert!(number(&superblock, 164, 4) - number(&superblock, 160, 4) >= 40, "the longest run");
+    let record = read(&*base, number(&superblock, 88, 8), 4096);
+    assert_eq!((Some(number(&record, 360, 8)), number(&record, 368, 8)), (volume.content_id(), 0));
+    drop((volume, pool));
+    assert_eq!(number(&read(&*base, 0, 512), 136, 4), 0b10, "it is closed");
+}
+
+#[test]
+fn the_entries_that_were_added_to_the_journal_are_replayed() {
+    let entries = [[9, 3, 0, 0, 0, 77, 0, 0, 0], [1 << 63, 1, 0, 0, 0, 0, 0, 0, 0]];
+    let (dir, base) = (journal_of(&entries), unpack(IMAGE));
+    let pool = options().journal_dir(dir.path()).open(base).unwrap();
+    let [root, clone] = ["root", "clone"].map(|name| pool.volume(name).unwrap());
+    assert_eq!((flush(&root), flush(&clone)), (Err(IoError::WritesLost), Ok(())));
+    assert_eq!(clone.content_id(), Some(77));
 }

@@ -180,3 +180,23 @@ fn metadata_that_could_not_be_written_is_written_later_and_nothing_is_lost() {
     assert_eq!(lvol::check(&*base).unwrap().used, CLUSTER);
     assert_eq!(flush(&volume), Ok(()));
 }
+
+#[test]
+fn a_write_that_was_half_done_when_writes_were_lost_is_done_again() {
+    let base = Storage::new(4 * MIB);
+    let pool = options().create(base.clone()).unwrap();
+    let [volume, filler] = ["a", "filler"].map(|name| thin(&pool, name, 4 * MIB));
+    fill(&filler, 0, pool.usage().free - 4 * CLUSTER, 1);
+    pool.flush().unwrap();
+    let mut user = User::new(&volume, true);
+    user.submit(User::request(Op::Write, 0, &bytes(MIB, 2)));
+    eventually(|| user.poll().is_empty() && volume.describe().held);
+
+    base.state().drop_writes();
+    assert_eq!(flush(&volume), LOST);
+    pool.delete("filler").unwrap();
+    assert_eq!(user.reap()[0].result(), Ok(()));
+    flush(&volume).unwrap();
+    base.state().evict();
+    assert_runs(&volume, 0, &[(2, MIB)]);
+}

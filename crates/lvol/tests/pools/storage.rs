@@ -44,6 +44,15 @@ impl Storage {
         Arc::new(Self(info, Arc::new(Mutex::new(state))))
     }
 
+    /// Another disk that holds what this one would, if the power failed now.
+    pub(crate) fn cut(&self, rng: &mut fastrand::Rng) -> Arc<Self> {
+        let (disk, state) = (Self::new(self.0.size()), self.state());
+        let survivors = state.cached.iter().filter(|_| rng.bool());
+        let sectors = state.durable.iter().chain(survivors);
+        disk.state().durable.extend(sectors.map(|(offset, data)| (*offset, data.clone())));
+        disk
+    }
+
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
         self.1.lock().unwrap()
     }
@@ -112,8 +121,7 @@ impl State {
         match request.op() {
             Op::Read => sectors.for_each(|(offset, at)| {
                 let layers = [&self.cached, &self.stale, &self.durable];
-                let data = layers.iter().find_map(|layer| layer.get(&offset)?.clone().into());
-                let data: Option<Arc<[u8]>> = data.flatten();
+                let data = layers.iter().find_map(|layer| layer.get(&offset)).cloned().flatten();
                 request.data().write(at, data.as_deref().unwrap_or(&[0; 512])).unwrap();
             }),
             Op::Flush => return self.flush(),

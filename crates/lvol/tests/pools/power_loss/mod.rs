@@ -4,6 +4,7 @@
 //! from before it. The keeper is a thread, so a seed does not fix the order of all events.
 
 mod model;
+mod troubles;
 mod viewer;
 mod workload;
 
@@ -13,7 +14,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use bdev::{BlockSize, Info, Op, Request};
+use bdev::{Bdev, BlockSize, Info, Op, Request};
 use conformance::PowerLoss;
 use fastrand::Rng;
 use lvol::{Error, Pool, Provisioning, Volume};
@@ -47,7 +48,7 @@ fn stamps(volume: &Volume) -> Vec<Stamp> {
     VIEWER.with_borrow_mut(|viewer| viewer.stamps(volume))
 }
 
-fn recover(disk: &PowerLoss) -> Result<(Pool, Contents), String> {
+fn recover(disk: &(impl Bdev + Clone + 'static)) -> Result<(Pool, Contents), String> {
     let problems = lvol::check(disk).map_err(|error| error.to_string())?.problems;
     if !problems.is_empty() {
         return Err(problems.join("; "));
@@ -62,7 +63,7 @@ fn agree(models: &Models, contents: &Contents) -> Result<(), String> {
         return Err(format!("there are {:?}, not {:?}", contents.keys(), models.keys()));
     }
     models.iter().try_for_each(|(name, model)| {
-        model.allows_after_loss(&contents[name]).map_err(|error| format!("{name}: {error}"))
+        model.allows_after_loss(0, &contents[name]).map_err(|error| format!("{name}: {error}"))
     })
 }
 

@@ -49,6 +49,15 @@ impl Model {
         self.after_loss = self.after_flush.take().unwrap();
     }
 
+    pub(super) fn flush_failed(&mut self) {
+        self.after_flush = None;
+    }
+
+    /// The volume may have gone back to anything since the last flush that succeeded.
+    pub(super) fn writes_lost(&mut self) {
+        self.now.clone_from(&self.after_loss);
+    }
+
     pub(super) fn is_flushing(&self) -> bool {
         self.after_flush.is_some()
     }
@@ -58,8 +67,8 @@ impl Model {
         allows(&self.now, first, stamps)
     }
 
-    pub(super) fn allows_after_loss(&self, stamps: &[Stamp]) -> Result<(), String> {
-        allows(&self.after_loss, 0, stamps)
+    pub(super) fn allows_after_loss(&self, first: usize, stamps: &[Stamp]) -> Result<(), String> {
+        allows(&self.after_loss, first, stamps)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use bdev::{Op, Request};
+use bdev::{IoError, Op, Request};
 use conformance::User;
 use fastrand::Rng;
 use lvol::Volume;
@@ -23,6 +23,8 @@ struct Flight {
 #[derive(Default)]
 pub(super) struct Workload {
     pub(super) models: Models,
+    /// The errors that requests may end with, each with how many have.
+    pub(super) errors: Vec<(IoError, usize)>,
     users: BTreeMap<String, [User; 2]>,
     flights: BTreeMap<Stamp, Flight>,
     /// Requests that have completed, but that the models still have as in flight.
@@ -101,13 +103,25 @@ impl Workload {
         for request in self.completed.drain(..) {
             let flight = self.flights.remove(&request.tag().try_into().unwrap()).unwrap();
             let model = self.models.get_mut(&flight.volume).unwrap();
-            request.result().unwrap();
+            if let Err(error) = request.result() {
+                let expected = self.errors.iter_mut().find(|(expected, _)| *expected == error);
+                expected.unwrap_or_else(|| panic!("{:?}: {error}", request.op())).1 += 1;
+                if request.op() == Op::Flush {
+                    model.flush_failed();
+                    (error == IoError::WritesLost).then(|| model.writes_lost());
+                }
+                continue;
+            }
             match request.op() {
                 Op::Flush => model.flush_ended(),
                 Op::Read => {
                     let mut bytes = vec![0; request.data().len()];
                     request.data().read_into(0, &mut bytes).unwrap();
-                    model.allows_now(flight.sectors.start, &stamps_of(&bytes)).unwrap();
+                    // Where writes are lost, a read may show that before a flush says so.
+                    let may_lose = self.errors.iter().any(|it| it.0 == IoError::WritesLost);
+                    let allows =
+                        if may_lose { Model::allows_after_loss } else { Model::allows_now };
+                    allows(model, flight.sectors.start, &stamps_of(&bytes)).unwrap();
                 }
                 Op::Discard { .. } => {}
                 _ => model.change_ended(flight.sectors, flight.stamp, request.is_durable()),
