@@ -36,9 +36,10 @@ mod stream;
 mod tls;
 mod uri;
 mod wire;
+mod words;
 
 pub use client::{Nbd, Options, Past, Status};
 pub use error::Error;
-pub use server::{Changes, Export, Exports, Server, ServerOptions, ServerStatus};
+pub use server::{Changes, Export, Exports, Server, ServerOptions, ServerStatus, WriteCount};
 pub use tls::{ClientTls, ServerTls, Trust};
 pub use uri::Uri;

@@ -181,6 +181,7 @@ fn a_pool_keeps_its_writes_through_a_stop_without_its_server_and_opens_after_los
     let _server = serve(&daemon);
     daemon.restart().unwrap();
     assert_eq!(get(&daemon, "n"), Some(vec![2]));
+    assert_eq!([flush(&daemon), flush(&daemon)], [Err(EIO), Ok(())]);
 }
 
 #[test]

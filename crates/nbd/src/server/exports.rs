@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bdev::{Bdev, Extent};
 
+use super::WriteCount;
 use crate::wire::{can, state};
 
 const ALLOCATION: &str = "base:allocation";
@@ -53,18 +54,24 @@ pub trait Exports: Send + Sync + 'static {
 pub struct Export {
     pub(super) bdev: Arc<dyn Bdev>,
     read_only: bool,
+    pub(super) write_count: Option<WriteCount>,
     extents: Option<Arc<dyn Fn(u64) -> Extent + Send + Sync>>,
 }
 
 impl Export {
     /// All of `bdev`, for writing too if it allows that.
     pub fn new(bdev: Arc<dyn Bdev>) -> Self {
-        Self { bdev, read_only: false, extents: None }
+        Self { bdev, read_only: false, write_count: None, extents: None }
     }
 
     /// Refuses changes.
     pub fn read_only(self, read_only: bool) -> Self {
         Self { read_only, ..self }
+    }
+
+    /// Counts its unflushed writes, so that a flush can report their loss in a crash.
+    pub fn write_count(self, count: WriteCount) -> Self {
+        Self { write_count: Some(count), ..self }
     }
 
     /// Finds holes in place of [`Bdev::extent`], and may block to do so.

@@ -6,6 +6,7 @@ mod haggle;
 mod replies;
 mod session;
 mod slots;
+mod write_count;
 
 use std::net::TcpListener;
 use std::num::NonZeroU64;
@@ -20,6 +21,7 @@ use executor::{Bucket, Core, PollMode};
 
 use self::door::Listener;
 pub use self::exports::{Changes, Export, Exports};
+pub use self::write_count::WriteCount;
 use crate::ServerTls;
 use crate::wire::Order;
 

@@ -14,7 +14,7 @@ use super::door::Seat;
 use super::haggle::Deal;
 use super::replies::Replies;
 use super::slots::Slots;
-use super::{Shared, broken};
+use super::{Shared, WriteCount, broken};
 use crate::buffer::Buffer;
 use crate::stream::Stream;
 use crate::wire::{Header, MAX_PAYLOAD, Order, command, errno, flag, magic};
@@ -184,6 +184,8 @@ impl<'a> Session<'a> {
             } else if slot.refusal.is_some() || slot.order.command == command::BLOCK_STATUS {
                 self.replies.queue.push_back(request);
             } else {
+                let count = self.deal.disk.export.write_count.as_ref();
+                slot.written = count.map_or(0, WriteCount::written);
                 self.in_flight += 1;
                 self.channel.submit(request);
             }
@@ -231,6 +233,14 @@ impl<'a> Session<'a> {
     fn reap(&mut self) {
         self.channel.poll(&mut self.done);
         self.in_flight -= self.done.len();
+        // A client that has gone cannot be told of a loss, which is left for the next.
+        if let Some(count) =
+            self.deal.disk.export.write_count.as_ref().filter(|_| self.failure.is_none())
+        {
+            for request in &mut self.done {
+                count.settle(request, self.slots.of(request).written);
+            }
+        }
         self.replies.queue.extend(self.done.drain(..));
     }
 

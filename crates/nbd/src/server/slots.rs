@@ -17,6 +17,8 @@ pub(super) struct Slot {
     pub(super) order: Order,
     /// Why it was refused without the bdev being asked.
     pub(super) refusal: Option<u32>,
+    /// The disk's count of writes when it was submitted.
+    pub(super) written: u64,
     pages: Vec<GuestAddr>,
 }
 

@@ -1,18 +1,14 @@
 //! The words that hold the [samples](super::samples), in a mapped file so that they outlive a
 //! process that is killed. They are never synced, and count only until the host restarts.
 
-use std::fs::{self, File};
-use std::io;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
+use std::{fs, io};
 
-use guest_mem::{Mapping, Shared};
-use rustix::fs::{FallocateFlags, fallocate};
-use rustix::io::Errno;
+use guest_mem::Shared;
 
 use super::checksum;
+use crate::words::{self, load, store};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"VTNBDSM1");
 
@@ -20,7 +16,6 @@ pub(super) const SLOTS: usize = 128;
 pub(super) const SLOT_WORDS: usize = 6;
 const HEADER_WORDS: usize = 8;
 pub(super) const WORDS: usize = HEADER_WORDS + SLOTS * SLOT_WORDS;
-const BYTES: usize = WORDS * size_of::<u64>();
 
 /// The words of the header, in their order.
 #[derive(Clone, Copy)]
@@ -52,35 +47,13 @@ pub(super) enum Flag {
 
 pub(super) struct Record(Shared<AtomicU64>);
 
-/// The order of stores is kept, so that a process that is killed leaves no half of a sample.
-#[inline]
-fn store(word: &AtomicU64, value: u64) {
-    word.store(value.to_le(), Ordering::Release);
-}
-
-#[inline]
-fn load(word: &AtomicU64) -> u64 {
-    u64::from_le(word.load(Ordering::Relaxed))
-}
-
 impl Record {
-    fn on(mapping: Mapping) -> io::Result<Self> {
-        Shared::new(&Arc::new(mapping), 0, WORDS).map(Self).map_err(io::Error::other)
-    }
-
     pub(super) fn in_memory() -> io::Result<Self> {
-        Self::on(Mapping::anonymous(BYTES)?)
+        words::map(None, WORDS).map(Self)
     }
 
     pub(super) fn open(path: &Path) -> io::Result<Self> {
-        let mut options = File::options();
-        let file = options.read(true).write(true).create(true).mode(0o600).open(path)?;
-        // A store to a hole would fault on a full filesystem.
-        match fallocate(&file, FallocateFlags::empty(), 0, BYTES as u64) {
-            Err(Errno::OPNOTSUPP) => file.set_len(BYTES as u64)?,
-            allocated => allocated?,
-        }
-        let record = Self::on(Mapping::shared(file, 0, BYTES)?)?;
+        let record = Self(words::map(Some(path), WORDS)?);
         let boot = checksum(&fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
         if (record.get(Field::Magic), record.get(Field::Boot)) != (MAGIC, boot) {
             record.clear();

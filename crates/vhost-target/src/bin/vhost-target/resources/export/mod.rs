@@ -3,13 +3,14 @@
 mod offer;
 mod report;
 
+use std::fs;
 use std::net::{SocketAddr, TcpListener};
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use bdev::{Bdev, Extent, Info, Op};
-use nbd::{Export, Exports, Server};
+use nbd::{Export, Exports, Server, WriteCount};
 use serde_json::{Value as Json, json};
 
 use self::offer::{Single, Snapshots};
@@ -95,6 +96,19 @@ struct Served {
     server: Server,
     /// What clients may have written.
     writable: Option<Arc<dyn Bdev>>,
+    write_count: Option<WriteCount>,
+}
+
+fn write_count(bdev: &dyn Bdev, cx: &Context) -> Option<WriteCount> {
+    let path = cx.state_dir.join(format!("export-{}.writes", cx.id.name.abbreviated(64)));
+    if !cx.intent.is_known {
+        // A file that is there was left by an export that has since been deleted.
+        let _ = fs::remove_file(&path);
+    }
+    let count = WriteCount::open(&path, bdev.cache_epoch());
+    let warn =
+        |error: &_| tracing::warn!("{}: a crash could hide lost writes: {path:?}: {error}", cx.id);
+    count.inspect_err(warn).ok()
 }
 
 impl ExportSpec {
@@ -195,8 +209,16 @@ impl Definition for ExportSpec {
     }
 
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
+        let bdev = self.bdev.iter().find_map(|name| cx.bdev(name).ok());
+        let writable = bdev.filter(|bdev| !self.read_only && !bdev.info().read_only());
+        let write_count = writable.as_deref().and_then(|bdev| write_count(bdev, cx));
         let server = match (&self.bdev, &self.pool) {
-            (Some(name), _) => self.serve(self.single(name, cx)?, cx)?,
+            (Some(name), _) => {
+                let mut single = self.single(name, cx)?;
+                single.export =
+                    write_count.iter().cloned().fold(single.export, Export::write_count);
+                self.serve(single, cx)?
+            }
             (None, Some(name)) => {
                 let pool = cx.base::<OpenPool>(&Section::Pool.id(name))?.pool.clone();
                 let of = self.volume.as_ref().map(|name| name.as_str().to_owned());
@@ -204,9 +226,7 @@ impl Definition for ExportSpec {
             }
             (None, None) => return Err(Problem::new("it serves nothing", "give bdev or pool")),
         };
-        let bdev = self.bdev.iter().find_map(|name| cx.bdev(name).ok());
-        let writable = bdev.filter(|bdev| !self.read_only && !bdev.info().read_only());
-        Ok(Box::new(Served { server, writable }))
+        Ok(Box::new(Served { server, writable, write_count }))
     }
 
     fn live_keys(&self) -> &'static [&'static str] {
@@ -257,8 +277,10 @@ impl Running for Served {
         let Some(bdev) = self.writable else { return Ok(()) };
         match blocking::run(&bdev, Op::Flush, 0) {
             // After a transient error the bdev still has all the writes, and keeps them.
-            Err(error) if !error.is_transient() => Err(flush_problem(std::io::Error::other(error))),
-            _ => Ok(()),
+            Err(error) if error.is_transient() => {}
+            Err(error) => return Err(flush_problem(std::io::Error::other(error))),
+            Ok(()) => self.write_count.iter().for_each(WriteCount::note_flush),
         }
+        Ok(())
     }
 }
