@@ -1,11 +1,13 @@
 //! Files as people really have them, and files that trade places.
 
 use std::fs::{self, File, Permissions};
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::net::UnixStream;
 use std::process::Command;
 
 use rig::remote::{NbdClient, NbdRequest};
-use rig::{Daemon, PATIENCE, Process, program, require};
+use rig::{Daemon, PATIENCE, Process, program, require, wait_until};
 use serde_json::json;
 
 use super::{MIB, export, file, get, put};
@@ -135,6 +137,18 @@ fn files_that_have_traded_paths_are_served_once_the_topology_says_so() {
 }
 
 #[test]
+fn a_saved_bdev_starts_by_itself_once_its_file_is_back() {
+    let mut daemon = start(&disks(&["a"]));
+    put(&daemon, "a", 1);
+    daemon.kill().unwrap();
+    fs::rename(daemon.path("a.raw"), daemon.path("away")).unwrap();
+    daemon.restart().unwrap();
+    assert_says(&error_of(&daemon, "a"), &["put the file back"]);
+    fs::rename(daemon.path("away"), daemon.path("a.raw")).unwrap();
+    assert_eq!(wait_until("the disk", PATIENCE, || Ok(get(&daemon, "a"))).unwrap(), [1]);
+}
+
+#[test]
 fn the_members_of_an_array_may_trade_paths() {
     let mut daemon = start(&[&file("a"), &file("b"), MIRROR, &export("r")].concat());
     put(&daemon, "r", 1);
@@ -166,10 +180,14 @@ fn a_new_file_in_another_format_is_refused_with_the_command_for_it() {
         daemon.write("new.toml", format!("bdev.new = {{ kind = 'file', path = '{name}' }}"));
         let import = format!("image import {name} new -f raw");
         let params = json!({ "name": "new", "filename": daemon.path(name) });
-        let method = json!({ "method": "bdev_aio_create", "params": params });
-        let config = json!({ "subsystems": [{ "subsystem": "bdev", "config": [method] }] });
-        daemon.write("spdk.json", config.to_string());
-        for line in ["check new.toml", "apply new.toml", "check spdk.json", &import] {
+        let call =
+            json!({ "jsonrpc": "2.0", "id": 1, "method": "bdev_aio_create", "params": params });
+        let (mut control, mut reply) =
+            (UnixStream::connect(daemon.control_socket()).unwrap(), String::new());
+        writeln!(control, "{call}").unwrap();
+        BufReader::new(control).read_line(&mut reply).unwrap();
+        assert_says(&reply, &["not a raw disk", remedy]);
+        for line in ["check new.toml", "apply new.toml", &import] {
             assert_says(&daemon.refused(line), &["not a raw disk", remedy]);
         }
     }

@@ -225,6 +225,10 @@ impl Bdev for File {
         if self.medium.is_device() { None } else { space::free(&self.file) }
     }
 
+    fn unallocated(&self) -> Option<u64> {
+        (!self.medium.is_device()).then(|| space::lacking(&self.file, self.info().size()).ok())?
+    }
+
     fn reserve(&self, range: Range<u64>) -> io::Result<()> {
         match self.clip(range) {
             Some(_) if self.is_cut_short() => Err(io::Error::other(IoError::Truncated)),

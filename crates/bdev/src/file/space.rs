@@ -36,11 +36,16 @@ fn left_of_quota(file: &File, kind: i32, id: u32) -> Option<u64> {
     (result == 0 && limit > 0).then(|| limit.saturating_sub(quota.dqb_curspace))
 }
 
+/// By how many bytes all that the file has allocated falls short of `len`.
+pub(super) fn lacking(file: &File, len: u64) -> io::Result<u64> {
+    Ok(len.saturating_sub(file.metadata()?.blocks() * STAT_BLOCK))
+}
+
 /// Allocates `range`, and copies what it shares with a reflink if the filesystem can.
 pub(super) fn reserve(file: &File, range: Range<u64>) -> io::Result<()> {
     let len = range.end - range.start;
     // An allocation that fails halfway keeps what it has taken, and leaves the filesystem full.
-    let least_needed = len.saturating_sub(file.metadata()?.blocks() * STAT_BLOCK);
+    let least_needed = lacking(file, len)?;
     if free(file).is_some_and(|free| free < least_needed) {
         return Err(Errno::NOSPC.into());
     }

@@ -218,6 +218,7 @@ fn reserved_space_is_taken_at_once_and_outlasts_a_full_filesystem() {
     assert_eq!(file.reserve(0..SIZE).unwrap_err().kind(), std::io::ErrorKind::StorageFull);
     file.reserve(0..1 << 20).unwrap();
     assert_eq!(file.free_space(), Some(before - (1 << 20)));
+    assert_eq!(file.unallocated(), Some(SIZE - (1 << 20)));
 
     small.fill().unwrap();
     let mut user = User::new(&file, true);

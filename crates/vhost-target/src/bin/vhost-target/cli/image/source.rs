@@ -44,6 +44,9 @@ struct Layer {
     contents: Contents,
 }
 
+/// The layer that has some bytes, and where it has them.
+type Found<'a> = (&'a mut Layer, Place);
+
 /// The image, and then each backing file.
 pub(super) struct Source(Vec<Layer>);
 
@@ -142,13 +145,9 @@ impl Source {
         self.0.first().map_or(0, |layer| layer.size)
     }
 
-    /// The layer that has the byte at `offset` and where, unless that is a zero for lack of one,
-    /// and how many of the next `most` bytes follow it.
-    fn locate(
-        &mut self,
-        offset: u64,
-        mut most: u64,
-    ) -> Result<(Option<(&mut Layer, Place)>, u64), Failure> {
+    /// Where the byte at `offset` is, unless it is a zero that no layer stores, and
+    /// how many of the next `most` bytes follow it.
+    fn locate(&mut self, offset: u64, mut most: u64) -> Result<(Option<Found<'_>>, u64), Failure> {
         for layer in self.0.iter_mut().take_while(|layer| offset < layer.size) {
             let (place, len) = match &mut layer.contents {
                 Contents::Raw(_) => (Place::Plain(offset), most),

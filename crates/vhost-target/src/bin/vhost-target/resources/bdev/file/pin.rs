@@ -13,7 +13,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use bdev::{Bdev, File, Fingerprint};
 use serde::{Deserialize, Serialize};
 
-use super::FileSpec;
+use super::{FileSpec, may_pass};
 use crate::daemon::pins::Pins;
 use crate::resources::Context;
 use crate::topology::size::Size;
@@ -190,7 +190,9 @@ fn refusal(mistake: &Mistake, saved: &Pin, found: &Pin, id: &Id) -> Problem {
             "put the whole file back",
         ),
     };
-    adoptable(&found.path, &cause, remedy, id)
+    let problem = adoptable(&found.path, &cause, remedy, id);
+    // Each try would hold another's block device for a moment, and have udev scan it again.
+    if found.mount.is_some() { may_pass(problem) } else { problem }
 }
 
 /// A refusal that `--adopt` overrides.

@@ -9,7 +9,7 @@ use bdev::{BlockSize, File, Info, OpenError};
 use nix::unistd::AccessFlags;
 
 use super::access::{Obstacle, sysfs_folder};
-use super::{FileSpec, format};
+use super::{FileSpec, format, may_pass};
 use crate::resources::{Intent, Survey};
 use crate::topology::Problem;
 use crate::topology::host::{check_folder, denial};
@@ -83,7 +83,7 @@ impl FileSpec {
             }
             Ok(_) => Err(self.refuse("is no regular file or block device", "correct the path")),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                self.survey_missing(intent.may_create).map(|()| None)
+                self.survey_missing(intent).map(|()| None)
             }
             Err(error) => {
                 Err(self.refuse(format_args!("is out of reach: {error}"), "check its folders"))
@@ -107,8 +107,9 @@ impl FileSpec {
         self.refuse(format_args!("cannot be written: {}", obstacle.reason()), remedy)
     }
 
-    fn survey_missing(&self, may_create: bool) -> Result<(), Problem> {
+    fn survey_missing(&self, Intent { may_create, is_known, .. }: Intent) -> Result<(), Problem> {
         let remedy = match self.size {
+            _ if is_known && !may_create => "correct the path, or put the file back",
             _ if self.read_only => "correct the path",
             None => "correct the path, or give a size to have it created",
             Some(_) if !may_create => "correct the path, or put the file back",
@@ -118,7 +119,7 @@ impl FileSpec {
             }
             Some(_) => return check_folder(&self.path).map_err(|problem| problem.under("path")),
         };
-        Err(self.refuse("does not exist", remedy))
+        Err(may_pass(self.refuse("does not exist", remedy)))
     }
 
     fn wrong_size(&self, length: Size, size: Size) -> Problem {
@@ -169,7 +170,7 @@ impl FileSpec {
             Some(size) if is_intact && size > length && !self.read_only => Ok(size),
             Some(size) if running.is_none() && self.is_to_regrow(file, intent) => Ok(size),
             _ if length.0 == 0 && is_saved => {
-                Err(self.refuse("is empty, and was not", "put the whole file back"))
+                Err(may_pass(self.refuse("is empty, and was not", "put the whole file back")))
             }
             _ if length.0 == 0 => {
                 Err(self.refuse("is empty", "extend it, or apply it with a size"))
@@ -178,7 +179,7 @@ impl FileSpec {
                 let cause = format!("{:?} holds {}, not {size}", self.path, Size(file.len()));
                 let remedy = "if it was cut short, put the whole file back; to serve it as it \
                               is, with zeros after its end, name this bdev with --adopt";
-                Err(Problem::new(cause, remedy).under("size"))
+                Err(may_pass(Problem::new(cause, remedy).under("size")))
             }
             Some(size) if size != length && !is_taken_whole => {
                 Err(self.wrong_size(Size(file.len()), size))
