@@ -153,7 +153,10 @@ impl Drop for Lease {
 impl Device {
     /// What requests go to: its lease, if it has one.
     pub(crate) fn io(&self) -> Arc<dyn Bdev> {
-        self.lease.get().map_or_else(|| self.bdev.clone(), |lease| lease)
+        match self.lease.get() {
+            Some(lease) => lease,
+            None => self.bdev.clone(),
+        }
     }
 
     pub(crate) fn size(&self) -> u64 {

@@ -49,7 +49,8 @@ impl Quorum {
     }
 
     /// How long a write waits for a quorum before it gets [`IoError::TimedOut`](bdev::IoError): at
-    /// most an hour. By default it gets `Unavailable` after 30 s, and may then be submitted again.
+    /// most an hour. By default it gets `Unavailable`, and may then be submitted again: after
+    /// 30 s, or 250 ms if too few members are in reach.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: timeout.min(LONGEST), has_timeout: true, ..self }
     }

@@ -220,6 +220,31 @@ fn a_write_waits_for_space_under_all_members_and_leaves_them_consistent() {
 }
 
 #[test]
+fn an_upgrade_and_a_stop_below_quorum_lose_nothing() {
+    let Some(_) = rig::require(rig::program("nbdkit")) else { return };
+    let mut daemon = stopped();
+    let serve_two = |daemon: &Daemon| ["b", "c"].map(|name| serve(daemon, name));
+    let (_stays, servers) = (serve(&daemon, "a"), serve_two(&daemon));
+    daemon.run(&remote(&daemon, &format!("{REPLICAS}, max_lag = '1m'"))).unwrap();
+    put(&daemon, "r", 1);
+    drop(servers);
+    await_report(&daemon, |it| it["health"] == "below-quorum");
+    daemon.ok("upgrade");
+    assert_eq!(get(&daemon, "r"), Some(vec![1]));
+    let servers = serve_two(&daemon);
+    put(&daemon, "r", 2);
+    assert_consistent(&daemon, 2);
+
+    let mut client = NbdClient::connect(&daemon.path("r")).unwrap();
+    client.call(0, NbdRequest::Write(&vec![3; MIB as usize])).unwrap();
+    drop(servers);
+    assert!(daemon.terminate().unwrap().success());
+    let _servers = serve_two(&daemon);
+    daemon.run_without_file().unwrap();
+    assert_consistent(&daemon, 3);
+}
+
+#[test]
 fn a_second_daemon_is_refused_until_the_first_has_stopped() {
     let Some(_) = rig::require(rig::program("nbdkit")) else { return };
     let (mut first, mut second) = (stopped(), stopped());

@@ -21,7 +21,7 @@ pub use scrub::Trust;
 pub use session::Session;
 
 use crate::desk::ports::Ports;
-use crate::geometry::{ROW_BYTES, bit};
+use crate::geometry::{Mask, ROW_BYTES, bit};
 use crate::shared::{Addition, Listed, Shared, Standing, State};
 use crate::{Error, Level, Member, Quorum, Status};
 use status::state_of;
@@ -95,6 +95,15 @@ impl Array {
             }
             Ok(())
         })
+    }
+
+    /// Whether the members that are in sync and in reach hold all its data, so that it could be
+    /// closed now and [resumed](ArrayOptions::resume).
+    pub fn can_resume(&self) -> bool {
+        let view = self.shared.state().view.clone();
+        let in_reach = view.serving().filter(|(_, device)| device.io().is_reachable());
+        let in_reach: Mask = in_reach.map(|(slot, _)| bit(slot)).sum();
+        !view.is_cut_off && self.shared.geometry.survives_on(view.readable & in_reach)
     }
 
     /// Its health, its members and what it is doing.

@@ -28,6 +28,7 @@ pub struct ArrayOptions {
     pub(crate) witness: Option<PathBuf>,
     pub(crate) state_dir: Option<PathBuf>,
     pub(crate) adopt: bool,
+    pub(crate) resumes: bool,
 }
 
 impl ArrayOptions {
@@ -46,6 +47,7 @@ impl ArrayOptions {
             witness: None,
             state_dir: None,
             adopt: false,
+            resumes: false,
         }
     }
 
@@ -117,6 +119,12 @@ impl ArrayOptions {
     /// the [`id`](Self::id).
     pub fn adopt(self, adopt: bool) -> Self {
         Self { adopt, ..self }
+    }
+
+    /// Says that this host was running the array until a moment ago, as in an upgrade. Replicas
+    /// then go on with any that the [state directory](Self::state_dir) shows to be current.
+    pub fn resume(self, resumes: bool) -> Self {
+        Self { resumes, ..self }
     }
 
     /// Assembles the array that the members hold, in any order, and finishes what a crash left.

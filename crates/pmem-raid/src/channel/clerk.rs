@@ -139,8 +139,7 @@ impl Clerk {
         if result.is_ok() && !self.desk.viewer.view.is_dormant {
             result = self.desk.settle().await;
         }
-        self.desk.viewer.refresh();
-        self.desk.viewer.view.flush_failure.map_or(result, Err)
+        self.desk.viewer.lost_writes().map_or(result, Err)
     }
 
     async fn read(&mut self) -> Result<(), IoError> {

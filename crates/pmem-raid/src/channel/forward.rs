@@ -163,8 +163,7 @@ impl Forwarder {
 
 /// A member that missed a flush must be known to be out before the flush is acknowledged.
 fn verdict(viewer: &mut Viewer, waker: &Waker) -> Poll<Result<(), IoError>> {
-    viewer.refresh();
-    match viewer.view.flush_failure {
+    match viewer.lost_writes() {
         Some(error) => Poll::Ready(Err(error)),
         None if viewer.view.is_dormant => Poll::Ready(Ok(())),
         None => viewer.poll_settled(&[], 0, waker),

@@ -3,13 +3,17 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bdev::IoError;
 
 use super::work::{Span, Work};
 use crate::clock::{Timer, now};
 use crate::shared::{Shared, View};
+
+/// How long a request waits while too few replicas are in reach for a quorum, unless the user has
+/// set a timeout. Its submitter holds it from then on, and so can stop without waiting for it.
+const OUTAGE_WAIT: Duration = Duration::from_millis(250);
 
 pub(super) struct Usher {
     shared: Arc<Shared>,
@@ -46,11 +50,13 @@ impl Usher {
             return;
         };
         let (now, mut next) = (now(), None::<Instant>);
+        let is_long = quorum.has_timeout || self.shared.state().has_quorum_in_reach();
+        let patience = if is_long { quorum.timeout } else { OUTAGE_WAIT };
         let Work { flights, hard_writes, flushes, hard_reads, .. } = work;
         let queues = [Some(hard_writes), Some(flushes), view.is_cut_off.then_some(hard_reads)];
         for spans in queues.into_iter().flatten() {
             spans.queue.retain(|&span| {
-                let deadline = self.arrivals[span.flight] + quorum.timeout;
+                let deadline = self.arrivals[span.flight] + patience;
                 let (is_due, is_failfast) = (now >= deadline, flights.request(span).is_failfast());
                 let waits = !(is_due || is_hurried || is_failfast && !quorum.has_timeout);
                 let error = match is_due && quorum.has_timeout {
@@ -64,7 +70,7 @@ impl Usher {
                 waits
             });
         }
-        next.into_iter().for_each(|next| self.timer.set(next));
+        next.into_iter().for_each(|next| self.timer.set(next.min(now + OUTAGE_WAIT)));
     }
 }
 

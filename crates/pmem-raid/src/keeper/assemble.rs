@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::claim::claim;
-use super::elect::{Verdict, distrust, elect, judge};
+use super::elect::{Verdict, distrust, elect, judge, shortfall};
 use super::muster::{Found, muster};
 use super::{create, examine, join};
 use crate::array::status::state_of;
@@ -23,6 +23,8 @@ pub(super) struct Assembled {
     pub(super) table: Table,
     pub(super) roster: Vec<Listed>,
     pub(super) is_new: bool,
+    /// Whether too few replicas are there to start a new run, and the last one goes on.
+    pub(super) continues_run: bool,
     /// The table as the members have it, unless they are older ones that were adopted.
     pub(super) stored: Option<Table>,
 }
@@ -171,8 +173,17 @@ pub(super) async fn existing(
         Verdict::Diverged | Verdict::Replaced => false,
     };
     let present = labels.iter().filter(counts).map(|label| bit(label.slot)).sum();
-    let mut assembled = Assembled { table, roster, is_new: false, stored: Some(elected.clone()) };
-    assembled.check_replicas(options, members, (elected, present))?;
+    let mut assembled = Assembled {
+        table,
+        roster,
+        is_new: false,
+        continues_run: false,
+        stored: Some(elected.clone()),
+    };
+    assembled.continues_run = options.resumes && floor.is_some() && shortfall(elected, present) > 0;
+    if !assembled.continues_run {
+        assembled.check_replicas(options, members, (elected, present))?;
+    }
     assembled.adopt_replicas(options, &labels)?;
     Ok(assembled)
 }

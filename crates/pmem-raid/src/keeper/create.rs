@@ -89,7 +89,13 @@ pub(super) async fn create(
         Listed { standing, ..listed }
     };
     let roster = found.into_iter().enumerate().map(stand).collect();
-    let assembled = Assembled { stored: Some(table.clone()), table, roster, is_new: true };
+    let assembled = Assembled {
+        stored: Some(table.clone()),
+        table,
+        roster,
+        is_new: true,
+        continues_run: false,
+    };
     claim::claim_new(ports, options, &assembled).await?;
     Ok(assembled)
 }

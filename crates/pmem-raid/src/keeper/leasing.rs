@@ -20,7 +20,7 @@ use crate::clock::Timer;
 use crate::desk::ports::Ports;
 use crate::format::table::Table;
 use crate::member::Device;
-use crate::shared::{OUT_OF_TOUCH, RETRY_INTERVAL, Shared, Standing};
+use crate::shared::{OUT_OF_TOUCH, RETRY_INTERVAL, Shared, Standing, State};
 use crate::{ArrayOptions, Error};
 
 /// How long a lease's release is waited for. One that takes longer runs out by itself.
@@ -194,7 +194,10 @@ pub(super) async fn admit(
 
 /// Never ends. It takes out a member whose lease is lost while no request uses it.
 pub(super) async fn watch(shared: &Shared, mut timer: Timer) {
-    while shared.state().leasing.is_some() {
+    let is_shared = |(_, device): (_, &Arc<Device>)| !device.bdev.is_exclusive();
+    loop {
+        let can_be_lost = |state: &mut State| state.view.serving().any(is_shared).then_some(());
+        shared.until(can_be_lost).await;
         timer.sleep(ROUND).await;
         let view = shared.state().view.clone();
         for (_, device) in view.serving() {
@@ -203,5 +206,4 @@ pub(super) async fn watch(shared: &Shared, mut timer: Timer) {
             }
         }
     }
-    std::future::pending().await
 }

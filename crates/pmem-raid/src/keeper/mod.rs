@@ -60,11 +60,11 @@ pub(crate) async fn keep(
     let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
     let ports = Ports::new(&Opening::new(&local, &waker, DEPTH));
     let set_up = async {
-        let Assembled { table, roster, is_new, stored } =
+        let Assembled { table, roster, is_new, continues_run, stored } =
             assemble::assemble(&mut ports.sibling(), &options, &members).await?;
         let mut state = State::new(table, roster, options.rebuild_rate, waker.clone());
         (state.is_new, state.patience) = (is_new, options.quorum.unwrap_or(state.patience));
-        state.leasing = Leasing::of(&options);
+        (state.leasing, state.continues_run) = (Leasing::of(&options), continues_run);
         let mut witness = Witness::load(options.witness.as_ref());
         if is_new {
             // Without it, the array only asks for more at its next start.

@@ -32,7 +32,8 @@ const RETRY: Duration = Duration::from_millis(10);
 pub(super) type Found = Vec<(Listed, Option<Label>)>;
 
 struct Muster {
-    start: Instant,
+    /// The end of the wait for replicas that are needed.
+    end: Instant,
     /// There is none until the members are known to be replicas.
     deadline: Cell<Option<Instant>>,
     labels: Cell<usize>,
@@ -45,9 +46,10 @@ pub(super) async fn muster(
     options: &ArrayOptions,
     members: &[Member],
 ) -> Result<Found, Error> {
-    let (start, is_replicated) = (now(), options.quorum.is_some());
-    let deadline = Cell::new(is_replicated.then_some(start + NEEDED));
-    let muster = Muster { start, deadline, labels: 0.into(), is_enough: false.into() };
+    // Guests are paused while an array resumes.
+    let end = now() + if options.resumes { NEEDED / 3 } else { NEEDED };
+    let deadline = Cell::new(options.quorum.map(|_| end));
+    let muster = Muster { end, deadline, labels: 0.into(), is_enough: false.into() };
     let members = members.iter().chain(&options.spares);
     let mut all = pin!(side_by_side(members.map(|member| muster.inspect(ports, member))));
     let found = poll_fn(|cx| {
@@ -132,7 +134,7 @@ impl Muster {
         self.labels.set(self.labels.get() + 1);
         let is_enough = self.labels.get() + quorum > label.table.slots.len();
         self.is_enough.set(is_enough);
-        let deadline = if is_enough { now() + SPARED } else { self.start + NEEDED };
+        let deadline = if is_enough { now() + SPARED } else { self.end };
         self.deadline.set(Some(self.deadline.get().map_or(deadline, |it| it.min(deadline))));
     }
 }

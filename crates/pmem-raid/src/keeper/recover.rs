@@ -25,7 +25,12 @@ pub(super) struct Part {
 /// Writes nothing if the logs are empty.
 pub(super) async fn recover(desk: &mut Desk) -> Result<(), Error> {
     desk.follow();
-    let recovered = recover_lanes(desk, 0..desk.geometry().lanes).await;
+    let mut recovered = recover_lanes(desk, 0..desk.geometry().lanes).await;
+    if matches!(recovered, Err(Error::Io(IoError::WritesLost))) {
+        // The array keeps that error for its own first flush.
+        desk.follow();
+        recovered = recover_lanes(desk, 0..desk.geometry().lanes).await;
+    }
     let stopped = desk.shared.state().stopped.clone();
     match stopped.map_or(recovered, |cause| Err(Error::Stopped(cause))) {
         Err(Error::Io(IoError::NoSpace)) => defer(desk).await?,

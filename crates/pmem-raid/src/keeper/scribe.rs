@@ -103,6 +103,7 @@ impl Scribe {
                 (false, _) => last + 1,
                 // A member that is missing may have one more than the last that we know of.
                 (true, None) => last + 2,
+                (true, Some(_)) if state.continues_run => last + 2,
                 (true, Some(_)) => (last + 1).next_multiple_of(RUN),
             };
             if state.is_whole() {

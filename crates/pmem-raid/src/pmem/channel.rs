@@ -1,7 +1,7 @@
 //! Requests served through the mapping, and by the file for what a mapping cannot do.
 
 use std::collections::VecDeque;
-use std::io::{self, Seek, SeekFrom};
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::task::Waker;
@@ -19,7 +19,6 @@ const BUDGET: usize = 32;
 
 pub(super) struct PmemChannel {
     media: Arc<Media>,
-    size: u64,
     truncated: Arc<AtomicBool>,
     waiting: VecDeque<Request>,
     /// How much of the first waiting request is done.
@@ -41,7 +40,6 @@ impl PmemChannel {
         let flushes = if syncs.is_some() { opening.depth() } else { 0 };
         Ok(Self {
             media: pmem.media.clone(),
-            size: pmem.info.size(),
             truncated: pmem.truncated.clone(),
             waiting: VecDeque::with_capacity(opening.depth()),
             progress: 0,
@@ -100,8 +98,7 @@ impl PmemChannel {
     /// Hands a request that touched a lost page to the file, which knows what is wrong.
     #[cold]
     fn retry(&mut self, mut request: Request, done: &mut Vec<Request>) {
-        let length = || (&*self.media.file).seek(SeekFrom::End(0));
-        if self.calls.is_some() && length().is_ok_and(|length| length < self.size) {
+        if self.media.is_cut_short() {
             self.truncated.store(true, SeqCst);
         }
         match &mut self.calls {

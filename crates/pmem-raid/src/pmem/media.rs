@@ -3,7 +3,7 @@
 #![expect(unsafe_code, reason = "it makes mappings")]
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst, compiler_fence};
@@ -74,6 +74,9 @@ pub(crate) struct Media {
     _rescue: Rescue,
     pages: Pages,
     lost: Arc<Lost>,
+    /// The offset of a file's last byte, which faults once the file is cut short. The page that it
+    /// then ends in does not fault, and reads as zeros.
+    last: Option<usize>,
     /// The unit in which the kernel maps it.
     pub(crate) page: usize,
     pub(crate) file: Arc<File>,
@@ -108,7 +111,8 @@ impl Media {
         // SAFETY: `pages` outlives it; `replace` uses atomics and one system call.
         let rescue = unsafe { Rescue::new(pages.start, pages.len, replace)? };
         pages.hint(libc::MADV_DONTDUMP);
-        Ok(Self { _rescue: rescue, pages, lost, page, file, persistence, is_direct })
+        let last = (persistence != Persistence::DeviceDax).then(|| pages.len - 1);
+        Ok(Self { _rescue: rescue, pages, lost, last, page, file, persistence, is_direct })
     }
 
     /// The address of a range, which the caller knows to be within the mapping.
@@ -136,6 +140,10 @@ impl Media {
     /// Whether no page has faulted. Ask *after* an access, before trusting it.
     #[inline]
     pub(crate) fn is_whole(&self) -> bool {
+        if let Some(last) = self.last {
+            // SAFETY: it is mapped.
+            unsafe { self.pages.start.add(last).read_volatile() };
+        }
         compiler_fence(SeqCst);
         self.lost.count.load(SeqCst) == 0
     }
@@ -150,7 +158,17 @@ impl Media {
     fn has_lost(&self, offset: u64, len: usize) -> bool {
         let pages = offset / self.page as u64..(offset + len as u64).div_ceil(self.page as u64);
         let lost = self.lost.pages.get(..self.lost.count.load(SeqCst));
-        lost.is_none_or(|lost| lost.iter().any(|page| pages.contains(&(page.load(SeqCst) as u64))))
+        let is_lost = |page: usize| {
+            pages.contains(&(page as u64))
+                || self.last.is_some_and(|last| last / self.page == page) && self.is_cut_short()
+        };
+        lost.is_none_or(|lost| lost.iter().any(|page| is_lost(page.load(SeqCst))))
+    }
+
+    /// Whether it is a file that has become shorter than the mapping. This is a system call.
+    pub(crate) fn is_cut_short(&self) -> bool {
+        let length = || (&*self.file).seek(SeekFrom::End(0));
+        self.last.is_some_and(|last| length().is_ok_and(|length| length <= last as u64))
     }
 
     pub(crate) fn lost_pages(&self) -> usize {

@@ -47,6 +47,9 @@ impl<'a> Failures<'a> {
         if error == IoError::Fenced {
             return shared.fence(device);
         }
+        // Writes through the log are durable, so a lost cache has held none of the array's.
+        let is_harmless = error == IoError::WritesLost && shared.replays_writes();
+        let error = if is_harmless { IoError::Unavailable } else { error };
         let state = &mut *shared.state();
         // A device that has failed a flush may fail durable writes too, until that is cleared.
         let follows_flush = state.flush_failure.is_some() && !matches!(op, Op::Flush | Op::Read);
@@ -132,6 +135,7 @@ impl Shared {
         }
         tracing::error!("array {:?} has lost writes that were not flushed: {error}", self.name);
         state.flush_failure = Some(error);
+        state.is_loss_inherited = error == IoError::WritesLost && state.written == 0;
         // Members that are being rebuilt may have those writes, and so would differ from it.
         let view = state.view.clone();
         for device in each(view.writable & !view.readable).filter_map(|m| view.devices[m].as_ref())
@@ -139,6 +143,18 @@ impl Shared {
             self.suspend(state, device, "the member that it was copying has lost writes");
         }
         self.publish(state);
+    }
+
+    /// The error of a flush that is about to complete, if writes have been lost.
+    #[cold]
+    pub(crate) fn report_loss(&self) -> Option<IoError> {
+        let state = &mut *self.state();
+        let failure = state.flush_failure;
+        if std::mem::take(&mut state.is_loss_inherited) {
+            state.flush_failure = None;
+            self.publish(state);
+        }
+        failure
     }
 
     /// Sets or clears one of the state's stalls, and tells those who wait.

@@ -91,6 +91,8 @@ pub(crate) struct State {
     pub(crate) orphan_stall: Option<IoError>,
     /// What every flush gets, once a member that cannot be spared has lost writes.
     pub(crate) flush_failure: Option<IoError>,
+    /// Whether those writes were the last run's. Then only one flush fails, as it does on a member.
+    pub(crate) is_loss_inherited: bool,
     /// Whether another host may have taken an array without a quorum over. Nothing is committed,
     /// and so nothing is written, until the member that said so has been examined.
     pub(crate) is_contested: bool,
@@ -109,6 +111,8 @@ pub(crate) struct State {
     /// Counts the replicas that are no longer expected back, each of which may free a slot.
     pub(crate) departures: u64,
     pub(crate) closing: bool,
+    /// Whether its commits go on in the last run's numbers, since another host may start the next.
+    pub(crate) continues_run: bool,
     /// Whether opening it created it.
     pub(crate) is_new: bool,
     pub(crate) orphans: VecDeque<Orphan>,
@@ -138,6 +142,7 @@ impl State {
             commit_stall: None,
             orphan_stall: None,
             flush_failure: None,
+            is_loss_inherited: false,
             is_contested: false,
             leasing: None,
             kept_cache: 0,
@@ -148,6 +153,7 @@ impl State {
             rejoining: 0,
             departures: 0,
             closing: false,
+            continues_run: false,
             is_new: false,
             orphans: VecDeque::new(),
             additions: VecDeque::new(),
@@ -190,6 +196,16 @@ impl State {
     pub(crate) fn has_quorum(&self) -> bool {
         let in_sync = self.table.in_sync().count_ones() as usize;
         !self.is_cut_off && self.table.quorum.is_none_or(|quorum| in_sync >= quorum)
+    }
+
+    /// Whether enough replicas are in reach that those which lag can make up a quorum.
+    pub(crate) fn has_quorum_in_reach(&self) -> bool {
+        let is_in_reach = |listed: &&Listed| {
+            !listed.standing.has_left()
+                && listed.device.as_ref().is_some_and(|device| device.bdev.is_reachable())
+        };
+        let in_reach = self.roster.iter().filter(is_in_reach).count();
+        !self.is_cut_off && self.table.quorum.is_none_or(|quorum| in_reach >= quorum)
     }
 
     pub(crate) fn standing_of(&self, device: &Arc<Device>) -> Option<Standing> {

@@ -35,7 +35,7 @@ pub(crate) struct View {
     pub(crate) is_committed: bool,
     pub(crate) is_stopped: bool,
     pub(crate) stall: Option<IoError>,
-    pub(crate) flush_failure: Option<IoError>,
+    pub(super) flush_failure: Option<IoError>,
     pub(crate) synced: u64,
     pub(super) changed: Regions,
 }
@@ -143,6 +143,13 @@ impl Viewer {
         let geometry = &self.shared.geometry;
         let local = geometry.source(place, readable & self.view.local, self.near);
         local.or_else(|| geometry.source(place, readable, 0))
+    }
+
+    /// The error of a flush that is about to complete, if writes have been lost.
+    #[inline]
+    pub(crate) fn lost_writes(&mut self) -> Option<IoError> {
+        self.refresh();
+        self.view.flush_failure.and_then(|_| self.shared.report_loss())
     }
 
     /// Counts one access to each of `members`.

@@ -107,6 +107,16 @@ fn a_member_whose_file_is_cut_short_is_failed_and_never_filled_up_with_zeros() {
 }
 
 #[test]
+fn the_page_in_which_a_file_was_cut_short_is_not_read_as_zeros() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("pmem");
+    let mut user = User::new(&create(&path, MIB, true), false);
+    user.write(8192, &[1; 4096]).unwrap();
+    File::options().write(true).open(&path).unwrap().set_len(8192 + 100).unwrap();
+    assert_eq!(user.read(8192, 4096), Err(IoError::Truncated));
+}
+
+#[test]
 fn a_direct_mapping_shows_the_array_as_one_range() {
     let Some(folder) = rig::require(rig::disk_dir()) else { return };
     for (level, assume) in [(Level::Linear, true), (Level::Raid0, true), (Level::Raid0, false)] {

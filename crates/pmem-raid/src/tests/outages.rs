@@ -1,11 +1,13 @@
 //! Members that are full or out of reach for a while, or that lose their caches.
 
+use std::mem::take;
 use std::time::Duration;
 
 use bdev::{Bdev, IoError, Op, Request};
 use fastrand::Rng;
 
 use super::fixture::*;
+use super::stage::Stage;
 use crate::{Array, Health, Level, MemberState, Quorum};
 
 const SIZE: usize = MIB / 2;
@@ -99,6 +101,22 @@ fn a_full_array_serves_reads_and_starts_again_with_a_write_that_it_cannot_finish
         insist(|| array.session().unwrap().write(0, &data[..4096]));
         assert_recovers(&array, &data);
     }
+}
+
+#[test]
+fn writes_that_were_lost_with_the_last_run_fail_one_flush() {
+    let disks = Disks::block(2, SIZE);
+    let members = || vec![disks.member(0), disks.member(1)];
+    let mut stage = Stage::open(&options(Level::Raid1), members()).unwrap();
+    stage.run(Op::Write, 0, &guest_mem::Scatter::allocate(4096).unwrap()).unwrap();
+    drop(stage);
+    for disk in &disks.0 {
+        let mut is_first = true;
+        disk.fail_with(IoError::WritesLost, move |it| it.op() == Op::Flush && take(&mut is_first));
+    }
+    let array = options(Level::Raid1).open(members()).unwrap();
+    let flushes = [(); 2].map(|()| array.session().unwrap().persist());
+    assert_eq!(flushes, [Err(IoError::WritesLost), Ok(())]);
 }
 
 #[test]

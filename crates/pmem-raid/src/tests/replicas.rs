@@ -203,6 +203,16 @@ fn below_quorum_writes_wait_until_a_replica_is_back_or_else_fail() {
 }
 
 #[test]
+fn without_a_timeout_a_write_below_quorum_is_handed_back_to_be_held() {
+    let site = Site::new(3, 1, 2 * MIB);
+    let (array, data) = site.filled(&replicas(Quorum::new(2)));
+    [1, 2].into_iter().for_each(|n| site.servers[n].set(Gone));
+    assert_eq!(array.session().unwrap().write(0, &data[..512]), Err(IoError::Unavailable));
+    [1, 2].into_iter().for_each(|n| site.servers[n].set(Well));
+    site.assert_identical(&array, &data);
+}
+
+#[test]
 fn an_array_that_loses_all_its_replicas_goes_on_when_they_are_back_with_their_data() {
     let site = Site::new(3, 0, 2 * MIB);
     let (array, mut data) = site.filled(&replicas(patient(2)));

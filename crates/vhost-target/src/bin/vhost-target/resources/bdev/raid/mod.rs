@@ -25,7 +25,7 @@ use self::problem::problem;
 use self::report::ArrayReport;
 use super::file::OpenFile;
 use super::pmem::OpenPmem;
-use crate::resources::{Context, Definition, Running, Section, Survey, Use};
+use crate::resources::{Context, Definition, Legacy, Running, Section, Survey, Use};
 use crate::topology::size::Size;
 use crate::topology::spec::spec;
 use crate::topology::{Name, Problem, Resource};
@@ -199,6 +199,7 @@ impl Definition for RaidSpec {
             .rebuild_rate(self.rebuild_rate.0)
             .existing(cx.intent.is_known)
             .adopt(cx.intent.adopt)
+            .resume(cx.legacy.is_some())
             .force(cx.intent.force || cx.intent.erase);
         if let Some(stripe) = self.stripe {
             options = options.stripe(stripe.0);
@@ -315,6 +316,13 @@ impl Running for OpenArray {
     fn is_stand_in(&self) -> bool {
         let status = self.array.status();
         status.health == Health::Stopped || status.flush_failure.is_some()
+    }
+
+    /// An upgrade closes the array, so it must wait while neither daemon could open that again.
+    fn bequeath(&self) -> Result<Legacy, Problem> {
+        let cause = "members that it cannot do without are out of reach";
+        let refusal = || Problem::new(cause, "upgrade once they are back");
+        self.array.can_resume().then(Legacy::default).ok_or_else(refusal)
     }
 
     fn warnings(&self) -> Vec<String> {
