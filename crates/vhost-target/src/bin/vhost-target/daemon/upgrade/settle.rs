@@ -32,9 +32,12 @@ pub(super) fn flush(live: &Live, topology: &Topology, ids: &BTreeSet<Id>) -> Res
     if ids.is_empty() {
         return Ok(());
     }
-    // A layer may read its storage as it starts, and then cannot while that is away.
-    let layers = topology
-        .filtered(|id| id.section.stores_data() && !topology.resources[id].uses().is_empty());
+    // A layer may read its storage as it starts, and then cannot while that is away. An array
+    // may do without some members, and refuses the upgrade by itself if it cannot.
+    let layers = topology.filtered(|id| {
+        let resource = &topology.resources[id];
+        id.section.stores_data() && !resource.uses().is_empty() && resource.kind() != Some("raid")
+    });
     let needed = topology.with_bases(&layers.resources.into_keys().collect());
     let is_needed: Vec<_> = ids.iter().map(|id| needed.contains(id)).collect();
     let (report, results) = mpsc::channel();
