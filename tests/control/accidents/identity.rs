@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use nix::sys::signal::Signal;
 use rig::remote::{NbdClient, NbdRequest, NbdServer};
 use rig::{Daemon, PATIENCE, wait_until};
 
@@ -119,12 +118,12 @@ fn a_pool_on_a_server_has_one_writer() {
 
     // A host that stalls is taken over, and writes nothing when it wakes.
     let mut vm = NbdClient::connect(&first.path("v")).unwrap();
-    first.process().signal(Signal::SIGSTOP).unwrap();
+    first.process().set_frozen(true).unwrap();
     vm.send(0, NbdRequest::Write(&[3; 4096])).unwrap();
     second.run(&topology).unwrap();
     assert_eq!(get(&second, "v"), Some(vec![1]));
     put(&second, "v", 2);
-    first.process().signal(Signal::SIGCONT).unwrap();
+    first.process().set_frozen(false).unwrap();
     assert!(vm.reply_within(PATIENCE).unwrap().is_err());
     assert_says(&first.ok("status"), &["another host has taken over"]);
     first.terminate().unwrap();

@@ -70,6 +70,17 @@ impl Process {
         Ok(kill(Pid::from_raw(self.pid().cast_signed()), signal)?)
     }
 
+    /// Stops the process and waits until all its threads have stopped, or lets it go on.
+    pub fn set_frozen(&mut self, is_frozen: bool) -> Result<()> {
+        self.signal(if is_frozen { Signal::SIGSTOP } else { Signal::SIGCONT })?;
+        let tasks = format!("/proc/{}/task", self.pid());
+        wait_until("the process's threads to stop", PATIENCE, || {
+            let mut states = (std::fs::read_dir(&tasks)?.flatten())
+                .filter_map(|task| std::fs::read_to_string(task.path().join("status")).ok());
+            Ok((!is_frozen || states.all(|status| status.contains("(stopped)"))).then_some(()))
+        })
+    }
+
     /// How the process ended, or `None` while it runs.
     pub fn exit_status(&mut self) -> Result<Option<ExitStatus>> {
         Ok(self.0.try_wait()?)

@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, bail};
-use nix::sys::signal::Signal;
 
 use crate::net::Namespace;
 use crate::{PATIENCE, Process, program, wait_until};
@@ -92,13 +91,7 @@ impl NbdServer {
 
     /// Makes it hang, or go on.
     pub fn set_frozen(&mut self, is_frozen: bool) -> Result<()> {
-        self.process.signal(if is_frozen { Signal::SIGSTOP } else { Signal::SIGCONT })?;
-        let tasks = format!("/proc/{}/task", self.pid());
-        wait_until("the NBD server's threads to stop", PATIENCE, || {
-            let mut states = (fs::read_dir(&tasks)?.flatten())
-                .filter_map(|task| fs::read_to_string(task.path().join("status")).ok());
-            Ok((!is_frozen || states.all(|status| status.contains("(stopped)"))).then_some(()))
-        })
+        self.process.set_frozen(is_frozen)
     }
 }
 
