@@ -137,6 +137,19 @@ fn replicas_keep_their_quorum_and_one_that_makes_no_sense_is_damage() {
 }
 
 #[test]
+fn ranges_of_disagreement_have_their_places_in_the_superblock() {
+    let disks = Disks::block(4, MEMBER);
+    load("raid10", &disks);
+    for (at, range) in [(168, [1_u64, 2, 4]), (936, [0, 1, 2])] {
+        let words = range.map(u64::to_le_bytes).concat();
+        disks.0.iter().for_each(|it| forge(it, |copy| copy[at..at + 24].copy_from_slice(&words)));
+    }
+    let status = disks.open(&crate::Array::options(Level::Raid10), !0).unwrap().status();
+    let found: Vec<_> = status.mismatches.into_iter().map(|it| (it.slots, it.bytes)).collect();
+    assert_eq!(found, [(0..2, 2 * 4096..3 * 4096), (2..4, 5 * 4096..8 * 4096)]);
+}
+
+#[test]
 fn either_superblock_is_enough() {
     for start in [0, SIZE as u64] {
         let disks = Disks::block(2, MIB);
