@@ -69,7 +69,8 @@ impl Contents {
         let reads = batch::run(local, bdev, reads.collect::<Result<_, _>>()?, hurry).await?;
         let (head, sampled) = reads.split_at(HEAD.len());
         let sample = |(block, read)| {
-            Ok(block << CHECKSUM_BITS | u64::from(checksum(0, read)?) % (1 << CHECKSUM_BITS))
+            let low_bits = checksum(0, read)? % (1 << CHECKSUM_BITS);
+            Ok(block << CHECKSUM_BITS | u64::from(low_bits))
         };
         Ok(Self {
             head: head.iter().try_fold(0, checksum)?,
