@@ -33,6 +33,7 @@ const FILES: &[(&str, &str, &str)] = &[
     ("packaging/postrm.sh", "DEBIAN/postrm", "755"),
     ("LICENSE", "usr/share/doc/vhost-target/copyright", "644"),
     ("README.md", "usr/share/doc/vhost-target/README.md", "644"),
+    ("CHANGELOG.md", "usr/share/doc/vhost-target/CHANGELOG.md", "644"),
 ];
 
 /// What the program prints, and where that goes.
