@@ -86,14 +86,9 @@ impl Keeper {
         if outcome == Err(IoError::NoSpace) && self.make_room() {
             outcome = self.try_commit(flushes, is_forced.then_some(number));
         }
-        if outcome == Err(IoError::NoSpace)
-            && !shared.health.is_marked_open()
-            && !self.retry.is_pending()
-        {
-            // Volumes can then be overwritten, as far as the base has room for that.
-            let commit = self.store.stage_bare(&shared);
-            let flushed = self.store.write_pages(&commit, &mut self.disk, &shared);
-            let _ = flushed.and_then(|()| self.conclude(commit, None));
+        if outcome == Err(IoError::NoSpace) && !self.retry.is_pending() {
+            // If that fails too, the error that is reported stays true.
+            let _ = self.serve_overwrites();
         }
 
         let was_failing = self.retry.at.is_some();
@@ -142,6 +137,28 @@ impl Keeper {
             return Err(error);
         }
         self.conclude(commit, number)
+    }
+
+    /// Does what needs no page, so that volumes can be overwritten and flushed while the base has no
+    /// room for a commit: it marks the pool as open, and flushes the volumes whose maps are stored.
+    fn serve_overwrites(&mut self) -> Result<(), IoError> {
+        let (shared, dirty) = (self.shared.clone(), self.dirty());
+        let waiting = dirty.iter().filter_map(|(_, volume)| {
+            let map = volume.lock();
+            map.ticket_for_overwrites().map(|ticket| (volume, ticket, map.mark()))
+        });
+        let (waiting, is_open) = (Vec::from_iter(waiting), shared.health.is_marked_open());
+        if is_open && waiting.is_empty() {
+            return Ok(());
+        }
+        let commit = self.store.stage_bare(&shared);
+        self.store.write_pages(&commit, &mut self.disk, &shared)?;
+        for (volume, ticket, mark) in waiting {
+            let mut map = volume.lock();
+            map.flushed(mark);
+            map.committed(Some(ticket));
+        }
+        if is_open { Ok(()) } else { self.conclude(commit, None) }
     }
 
     /// Finishes a commit whose pages are durable.

@@ -35,6 +35,12 @@ impl Map {
         }
     }
 
+    /// The last ticket that waits, if a flush of the base with no commit would satisfy it.
+    pub(crate) fn ticket_for_overwrites(&self) -> Option<u64> {
+        let is_map_stored = self.changes.leaves.is_empty() && !self.fills.any_before(u64::MAX);
+        (is_map_stored && self.is_flushing()).then_some(self.flushes.asked)
+    }
+
     /// Fails all tickets that wait.
     pub(crate) fn refuse_flushes(&mut self, error: IoError) {
         if self.is_flushing() {

@@ -64,6 +64,8 @@ fn a_pool_whose_metadata_has_no_space_still_opens_and_is_freed_by_a_deletion() {
     let options = || Pool::options().journal_dir(dir.path());
     let pool = options().create(base.clone()).unwrap();
     let names = Vec::from_iter((0..12).map(|n| format!("v{n}")));
+    fill(&thin(&pool, "stored", MIB), 0, MIB, 1);
+    pool.flush().unwrap();
     let volumes = Vec::from_iter(names.iter().map(|name| thin(&pool, name, MIB)));
     volumes.iter().for_each(|volume| fill(volume, 0, MIB, 1));
     base.state().outage = Some(IoError::NoSpace);
@@ -77,6 +79,9 @@ fn a_pool_whose_metadata_has_no_space_still_opens_and_is_freed_by_a_deletion() {
     let volume = pool.volume("v0").unwrap();
     fill(&volume, 0, 512, 2);
     assert_runs(&volume, 0, &[(2, 512), (1, MIB - 512)]);
+    let stored = pool.volume("stored").unwrap();
+    fill(&stored, 0, 512, 2);
+    assert_eq!((flush(&stored), flush(&volume)), (Ok(()), Err(IoError::NoSpace)));
     pool.delete("v1").unwrap();
     assert_eq!((flush(&volume), pool.usage().failure), (Ok(()), None));
 }

@@ -50,7 +50,8 @@ fn a_flush_that_meets_an_outage_at_any_step_succeeds_afterwards_and_has_lost_not
 
 #[test]
 fn a_command_that_meets_an_outage_at_any_step_is_done_or_changes_nothing() {
-    let commands: [fn(&Pool) -> Result<(), Error>; 6] = [
+    type Command = fn(&Pool) -> Result<(), Error>;
+    let commands: [Command; 6] = [
         |pool| pool.create("b", MIB, Provisioning::Thick).map(drop),
         |pool| pool.snapshot(&[("a", "t")]),
         |pool| pool.create_clone("s", "b", Provisioning::Thin).map(drop),
