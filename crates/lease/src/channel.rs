@@ -11,7 +11,7 @@ use guest_mem::Scatter;
 use zerocopy::IntoBytes;
 
 use crate::BLOCK_BYTES;
-use crate::shared::Shared;
+use crate::shared::{FLUSH_BURST, Shared, WRITE_BURST};
 
 pub(crate) struct LeasedChannel {
     /// Declared first, so that its I/O has ended when `stamp` gives up the block.
@@ -23,6 +23,8 @@ pub(crate) struct LeasedChannel {
     spare: Option<Request>,
     stamp: Option<Stamp>,
     next_stamp: Instant,
+    /// Whether the last write had no stamp.
+    is_unstamped: bool,
     flushes: usize,
     mark: Option<FlushMark>,
     /// The requests that wait for the lease to be renewed, or are about to fail.
@@ -35,8 +37,11 @@ struct Stamp {
     shared: Arc<Shared>,
     counter: u64,
     is_written: bool,
-    write: (u64, u64),
+    /// The tag and the offset of that write.
+    write: Option<(u64, u64)>,
     finished_write: Option<Request>,
+    /// The flush that is submitted after it.
+    flush: Option<Request>,
 }
 
 impl Drop for Stamp {
@@ -67,6 +72,7 @@ impl LeasedChannel {
             spare: Some(spare),
             stamp: None,
             next_stamp: local.now(),
+            is_unstamped: false,
             flushes: 0,
             mark: None,
             held: Vec::new(),
@@ -78,34 +84,61 @@ impl LeasedChannel {
     fn pass(&mut self, request: Request, now: Instant) {
         match request.op() {
             Op::Read => {}
-            Op::Flush => self.begin_flush(now),
-            _ if now >= self.next_stamp && self.stamp.is_none() => self.begin_stamp(&request, now),
-            _ => {}
+            Op::Flush => return self.pass_flush(request, now),
+            _ => self.is_unstamped = now < self.next_stamp || !self.stamp_write(&request, now),
         }
         self.base.submit(request);
     }
 
     #[cold]
-    fn begin_stamp(&mut self, write: &Request, now: Instant) {
-        let block = match self.shared.begin_stamp(now) {
+    fn stamp_write(&mut self, write: &Request, now: Instant) -> bool {
+        let began = self.begin_stamp(now, WRITE_BURST, write.is_durable());
+        let began = began.map(|stamp| stamp.write = Some((write.tag(), write.offset())));
+        began.map_err(|later| self.next_stamp = later).is_ok()
+    }
+
+    /// A flush that follows writes with no stamp waits for one, and so makes it durable.
+    fn pass_flush(&mut self, flush: Request, now: Instant) {
+        if self.is_unstamped
+            && let Ok(stamp) = self.begin_stamp(now, FLUSH_BURST, false)
+        {
+            stamp.flush = Some(flush);
+            self.is_unstamped = false;
+        } else {
+            self.begin_flush(now);
+            self.base.submit(flush);
+        }
+    }
+
+    /// Submits a stamp, or returns the time before which there is no need to try again.
+    fn begin_stamp(
+        &mut self,
+        now: Instant,
+        burst: u32,
+        is_durable: bool,
+    ) -> Result<&mut Stamp, Instant> {
+        let mut request = self.spare.take().ok_or(now)?;
+        let block = match self.shared.begin_stamp(now, burst) {
             Ok(block) => block,
-            Err(later) => return self.next_stamp = later,
+            Err(later) => {
+                self.spare = Some(request);
+                return Err(later);
+            }
         };
+        request.prepare(Op::Write, self.shared.offset);
+        request.set_durable(is_durable);
+        request.set_failfast(true);
+        request.data().write(0, block.sealed().as_bytes()).expect("a sector fits in a block");
+        self.base.submit(request);
         let (shared, counter) = (self.shared.clone(), block.counter.get());
-        let stamp = Stamp {
+        Ok(self.stamp.insert(Stamp {
             shared,
             counter,
             is_written: false,
-            write: (write.tag(), write.offset()),
+            write: None,
             finished_write: None,
-        };
-        let Some(mut request) = self.spare.take() else { return };
-        request.prepare(Op::Write, self.shared.offset);
-        request.set_durable(write.is_durable());
-        request.set_failfast(true);
-        request.data().write(0, block.sealed().as_bytes()).expect("a sector fits in a block");
-        self.stamp = Some(stamp);
-        self.base.submit(request);
+            flush: None,
+        }))
     }
 
     fn begin_flush(&mut self, now: Instant) {
@@ -152,9 +185,15 @@ impl LeasedChannel {
                 self.shared.note_durable(stamp.counter, None);
             }
             done.extend(stamp.finished_write.take());
+            let flush = stamp.flush.take();
             (self.stamp, self.spare) = (None, Some(request));
+            if let Some(flush) = flush {
+                self.begin_flush(self.local.now());
+                self.base.submit(flush);
+                self.waker.wake_by_ref();
+            }
         } else if stamp.finished_write.is_none() {
-            stamp.finished_write = take(&|it| (it.tag(), it.offset()) == stamp.write);
+            stamp.finished_write = take(&|it| Some((it.tag(), it.offset())) == stamp.write);
         }
     }
 

@@ -12,7 +12,10 @@ use crate::record::Record;
 
 /// A *stamp* is a write of the block with a higher counter, which goes beside a user's write. This
 /// many may follow each other at once, so that occasional writes all have one.
-const STAMP_BURST: u32 = 32;
+pub(crate) const WRITE_BURST: u32 = 32;
+
+/// Stamps ahead of flushes may go further, so that writes alone never use up their share.
+pub(crate) const FLUSH_BURST: u32 = 2 * WRITE_BURST;
 
 /// The time between stamps under load. Each lengthens a flush, so slow flushes get fewer.
 const SHORTEST_STAMP_INTERVAL: Duration = Duration::from_millis(10);
@@ -114,11 +117,11 @@ impl Shared {
     }
 
     /// The block for a stamp, or else the time before which there is no need to ask again.
-    pub(crate) fn begin_stamp(&self, now: Instant) -> Result<Block, Instant> {
+    pub(crate) fn begin_stamp(&self, now: Instant, burst: u32) -> Result<Block, Instant> {
         let mut state = self.lock();
         let interval = (state.flush_time * FLUSHES_PER_STAMP)
             .clamp(SHORTEST_STAMP_INTERVAL, LONGEST_STAMP_INTERVAL);
-        let wait = state.stamps_due.saturating_duration_since(now + STAMP_BURST * interval);
+        let wait = state.stamps_due.saturating_duration_since(now + burst * interval);
         if !wait.is_zero() {
             return Err(now + wait);
         }

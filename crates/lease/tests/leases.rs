@@ -185,6 +185,22 @@ fn a_copy_from_before_a_crash_is_refused_or_known_to_lack_writes() {
 }
 
 #[test]
+fn a_copy_from_amid_a_stream_of_writes_is_older_once_those_are_flushed() {
+    let disk = disk(SIZE);
+    let host = Host::new(&disk);
+    let leased = host.open_local().unwrap();
+    let mut user = User::new(&*leased, true);
+    (0..200).for_each(|_| user.write(DATA, &[1; 512]).unwrap());
+    let copy = io(disk.clone()).read(0, SIZE).unwrap();
+    user.write(DATA, &[2; 512]).unwrap();
+    user.run(Op::Flush, 0, &[]).unwrap();
+    drop(user);
+    host.crash(leased);
+    io(disk).write(0, &copy).unwrap();
+    assert!(matches!(host.open_local(), Err(Error::Older)));
+}
+
+#[test]
 fn a_stamp_that_a_failed_flush_has_lost_is_not_held_against_the_disk() {
     let disk = disk(SIZE);
     let host = Host::new(&disk);
