@@ -255,7 +255,7 @@ fn a_full_pool_warns_and_holds_writes_until_it_is_grown() {
     client.send(0, NbdRequest::Write(&vec![2; 16 << 20])).unwrap();
     is_holding(&daemon);
     assert!(daemon.terminate().unwrap().success());
-    assert!(!client.reply_within(PATIENCE).is_some_and(|reply| reply.is_ok()));
+    assert!(client.reply_within(PATIENCE).is_none_or(|reply| reply.is_err()));
     daemon.ok("fsck pool.raw");
 }
 
