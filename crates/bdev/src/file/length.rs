@@ -104,7 +104,8 @@ impl Length {
             // If this fails, one page stays allocated.
             let _ = rustix::fs::fallocate(file, mode, canary.offset(), LARGEST_PAGE);
         } else if self.medium.direct.is_some() {
-            cache::drop_clean_pages(file, last..length);
+            // Recognising the file's format has cached its start, and one page slows every write.
+            cache::drop_clean_pages(file, 0..length);
         }
         Some(canary)
     }
