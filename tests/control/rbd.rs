@@ -1,8 +1,10 @@
 //! `kind = "rbd"`.
 
+use std::fs;
 use std::net::TcpListener;
 
 use rig::remote::Ceph;
+use rig::{PATIENCE, wait_until};
 
 use crate::{Operator, assert_says, start, stopped};
 
@@ -37,16 +39,34 @@ fn an_image_is_served_grown_and_kept_through_a_kill() {
     ceph.run("rbd create rbd/vms/root --size 6M").unwrap();
     daemon.run_without_file().unwrap();
     assert_says(&daemon.ok("status"), &["is not the image that had this name", "--adopt"]);
+    assert_says(&daemon.refused("apply topology.toml"), &["is not the image that had this name"]);
     daemon.ok("apply topology.toml --adopt root");
     daemon.attach("vda.sock").verify(3, 10).unwrap();
+
+    // A cluster that is away when the daemon starts is used once it is back.
+    daemon.ok("set rbd root --open-timeout 2s");
+    daemon.terminate().unwrap();
+    let (config, silent) =
+        (fs::read(ceph.config()).unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    fs::write(ceph.config(), config_for(&silent)).unwrap();
+    daemon.run_without_file().unwrap();
+    assert_says(&daemon.ok("status"), &["has not answered"]);
+    fs::write(ceph.config(), config).unwrap();
+    let has_started = || Ok((!daemon.ok("status").contains("failed")).then_some(()));
+    wait_until("the bdev to start", PATIENCE, has_started).unwrap();
+    daemon.attach("vda.sock").verify(4, 10).unwrap();
+}
+
+fn config_for(monitor: &TcpListener) -> String {
+    let address = monitor.local_addr().unwrap();
+    format!("[global]\nmon_host = [v2:{address}]\nauth_client_required = none\n")
 }
 
 #[test]
 fn a_cluster_that_does_not_answer_is_given_up() {
     let Some(_) = rig::require(Ceph::find()) else { return };
     let (daemon, silent) = (start("version = 1"), TcpListener::bind("127.0.0.1:0").unwrap());
-    let monitor = format!("mon_host = [v2:{}]", silent.local_addr().unwrap());
-    daemon.write("ceph.conf", format!("[global]\n{monitor}\nauth_client_required = none\n"));
+    daemon.write("ceph.conf", config_for(&silent));
     let refusal = daemon.refused("create rbd root --image a --config ceph.conf --open-timeout 1s");
     assert_says(&refusal, &["has not answered within 1s", "mon_host"]);
 }

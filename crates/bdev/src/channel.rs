@@ -113,10 +113,18 @@ pub trait Bdev: Send + Sync + fmt::Debug {
     /// Names a few blocks that every writer of the storage changes when it takes over. A device
     /// that reconnects reads them first. If they hold what it has neither read nor written there,
     /// it sends nothing more, and fails every request with [`IoError::Fenced`](crate::IoError).
-    /// An empty range ends that, and makes the device usable again.
+    /// Users of different parts of one device each name their own blocks.
     fn set_lease_range(&self, range: Range<u64>) {
         if let Some((base, range)) = in_base(self, range) {
             base.set_lease_range(range);
+        }
+    }
+
+    /// Gives up the [lease ranges](Self::set_lease_range) that start `within` these bytes. A
+    /// fenced device is usable again once all its users have done so, since each must learn of it.
+    fn clear_lease_ranges(&self, within: Range<u64>) {
+        if let Some((base, within)) = in_base(self, within) {
+            base.clear_lease_ranges(within);
         }
     }
 

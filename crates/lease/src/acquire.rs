@@ -203,7 +203,7 @@ impl Options {
 pub fn clear_fence(base: &Arc<dyn Bdev>) {
     let read = |io: Blocking| io.hurry_when(|| true).read(0, BLOCK_BYTES);
     if Blocking::new(base.clone()).map(read).is_ok_and(|read| read == Err(IoError::Fenced)) {
-        base.set_lease_range(0..0);
+        base.clear_lease_ranges(0..u64::MAX);
     }
 }
 

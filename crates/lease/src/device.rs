@@ -8,7 +8,7 @@ use std::{fmt, io};
 
 use bdev::{Bdev, Channel, Extent, Info, IoError, Opening};
 
-use crate::block::{BlockIo, RELEASED};
+use crate::block::{BLOCK_BYTES, BlockIo, RELEASED};
 use crate::channel::LeasedChannel;
 use crate::shared::Shared;
 
@@ -63,7 +63,8 @@ impl Leased {
     fn release(&self) -> Result<(), IoError> {
         self.shared.lock().failure.map_or(Ok(()), Err)?;
         self.write_block(Some(RELEASED))?;
-        self.shared.base.set_lease_range(0..0);
+        let start = self.shared.offset;
+        self.shared.base.clear_lease_ranges(start..start + BLOCK_BYTES as u64);
         Ok(())
     }
 }
@@ -123,6 +124,8 @@ impl Bdev for Leased {
 
     /// The base goes on watching this lease's own block.
     fn set_lease_range(&self, _: Range<u64>) {}
+
+    fn clear_lease_ranges(&self, _: Range<u64>) {}
 }
 
 impl fmt::Debug for Leased {

@@ -88,8 +88,8 @@ impl Bdev for Rbd {
     }
 
     /// The user has taken the image over, so Ceph is told to refuse whoever had it before.
-    fn set_lease_range(&self, range: Range<u64>) {
-        if range.is_empty() || self.info().read_only() {
+    fn set_lease_range(&self, _: Range<u64>) {
+        if self.info().read_only() {
             return;
         }
         let image = self.image.clone();

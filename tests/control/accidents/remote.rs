@@ -6,8 +6,8 @@ use std::time::Duration;
 use rig::remote::{NbdClient, NbdRequest, NbdServer};
 use rig::{Daemon, PATIENCE, wait_until};
 
-use super::{MIB, export, get, put};
-use crate::{Operator, assert_says, stopped};
+use super::{MIB, export, file, get, put, volume};
+use crate::{Operator, assert_says, start, stopped};
 
 const REMOTE: &str = "version = 1\nbdev.n = { kind = 'nbd', uri = 'nbd+unix:///?socket=server' }\n";
 const EIO: Option<i32> = Some(5);
@@ -219,4 +219,76 @@ fn a_server_that_cannot_flush_is_refused_unless_it_is_said_to_need_none() {
     let line = "create nbd other --uri nbd+unix:///?socket=other";
     assert_says(&daemon.refused(line), &["bdev.other.uri", "cannot flush", "needs_flush = false"]);
     daemon.ok(&format!("{line} --needs-flush false"));
+}
+
+#[test]
+fn an_export_that_has_shrunk_while_the_daemon_was_down_is_served_only_once_it_is_adopted() {
+    let Some((mut daemon, server)) = site() else { return };
+    daemon.terminate().unwrap();
+    drop(server);
+    File::options().write(true).open(daemon.path("n.raw")).unwrap().set_len(8 << 20).unwrap();
+    let _server = serve(&daemon);
+    daemon.restart().unwrap();
+    await_status(&daemon, "accept this one with --adopt");
+    assert_eq!(daemon.status()["bdev"]["n"]["reachable"], false);
+    daemon.ok("apply topology.toml --adopt n");
+    assert_eq!(get(&daemon, "n"), Some(vec![1]));
+}
+
+#[test]
+fn an_upgrade_leaves_the_report_of_lost_writes_to_the_client_of_an_encrypted_disk() {
+    let Some((mut daemon, server)) = site() else { return };
+    daemon.write("key", Vec::from_iter(0..64));
+    let crypt = "bdev.c = { kind = 'crypt', base = 'n', key_file = 'key' }";
+    daemon.write(
+        "topology.toml",
+        format!("{REMOTE}{crypt}\nexport.n = {{ bdev = 'c', socket = 'n' }}"),
+    );
+    daemon.ok("apply topology.toml --force");
+    let _client = write(&daemon, 2);
+    daemon.kill().unwrap();
+    drop(server);
+    let _server = serve(&daemon);
+    daemon.restart().unwrap();
+    await_status(&daemon, "the next flush will fail");
+    daemon.ok("upgrade");
+    assert_eq!([flush(&daemon), flush(&daemon)], [Err(EIO), Ok(())]);
+}
+
+#[test]
+fn the_bdev_under_a_pool_can_be_renamed_and_a_fenced_pool_can_be_adopted() {
+    let Some(_) = rig::require(rig::program("nbdkit")) else { return };
+    let mut daemon = stopped();
+    File::create(daemon.path("n.raw")).unwrap().set_len(64 << 20).unwrap();
+    let server = serve(&daemon);
+    let topology = format!("{REMOTE}pool.p.base = 'n'\n{}", volume("v"));
+    daemon.run(&topology).unwrap();
+    put(&daemon, "v", 1);
+    daemon.write("topology.toml", topology.replace("bdev.n", "bdev.m").replace("'n'", "'m'"));
+    daemon.ok("apply topology.toml --prune --force");
+    assert_eq!(get(&daemon, "v"), Some(vec![1]));
+
+    let backup = fs::read(daemon.path("n.raw")).unwrap();
+    put(&daemon, "v", 2);
+    drop(server);
+    daemon.write("n.raw", backup);
+    let _server = serve(&daemon);
+    await_status(&daemon, "no lease on its base: another host");
+    assert_eq!(get(&daemon, "v"), None);
+    daemon.ok("apply topology.toml --adopt p --force");
+    assert_eq!(get(&daemon, "v"), Some(vec![1]));
+}
+
+#[test]
+fn a_running_pool_goes_over_to_a_copy_of_its_file_only_if_it_is_adopted() {
+    let topology = file("f") + "pool.p.base = 'f'\n" + &volume("v");
+    let daemon = start(&topology);
+    put(&daemon, "v", 1);
+    fs::copy(daemon.path("f.raw"), daemon.path("copy.raw")).unwrap();
+    put(&daemon, "v", 2);
+    daemon.write("copy.toml", topology.replace("f.raw", "copy.raw"));
+    assert_says(&daemon.refused("apply copy.toml --force"), &["--adopt"]);
+    assert_eq!(get(&daemon, "v"), Some(vec![2]));
+    daemon.ok("apply copy.toml --force --adopt p");
+    assert_eq!(get(&daemon, "v"), Some(vec![1]));
 }

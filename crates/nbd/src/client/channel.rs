@@ -134,14 +134,14 @@ impl Turn<'_> {
         self.jobs.expire(self.link, now, limit, self.done).unwrap_or(now + patience)
     }
 
-    /// Has the flushes fail that have ended since `first`. One that the daemon makes by itself
-    /// tells no guest, so the next must fail too.
+    /// Has the flushes fail that have ended since `first`. One that is made for a stop or an
+    /// upgrade tells no guest, so the next must fail too.
     #[cold]
-    fn report_loss(&mut self, first: usize, is_single: bool) {
+    fn report_loss(&mut self, first: usize, is_for_daemon: bool) {
         let is_flush = |it: &&mut Request| it.op() == Op::Flush && it.result().is_ok();
         for flush in self.done[first..].iter_mut().filter(is_flush) {
             flush.set_result(Err(IoError::WritesLost));
-            self.link.history.set_lost_writes(is_single);
+            self.link.history.set_lost_writes(is_for_daemon);
         }
     }
 }
@@ -178,7 +178,7 @@ impl Channel for NbdChannel {
             self.alarm.set(self.next_check);
         }
         if turn.link.history.has_lost_writes() {
-            turn.report_loss(first, self.is_single);
+            turn.report_loss(first, self.is_single || self.is_hurried);
         }
 
         let mut watch = || -> io::Result<()> {

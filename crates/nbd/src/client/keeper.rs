@@ -154,6 +154,7 @@ impl Keeper {
 
     fn take_up(&mut self, mut call: Call, terms: Terms) -> Result<(), Error> {
         let shared = self.shared.clone();
+        shared.link().has_shrunk = terms.size < shared.shape.info().size();
         let size = shared.fit(terms)?;
         self.await_stragglers();
         self.socket = Some(call.stream.as_fd().try_clone_to_owned().map_err(Error::of_link)?);

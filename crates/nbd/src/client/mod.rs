@@ -115,7 +115,7 @@ pub struct Status {
     pub trouble: Option<Error>,
     /// Why every request fails as [`Fenced`](bdev::IoError::Fenced).
     pub fence: Option<Error>,
-    /// Whether that is because flushed writes are missing, and not because of a lease.
+    /// Whether the export is not used because it has shrunk or lacks flushed writes.
     pub is_other_disk: bool,
     /// Whether writes are lost, which no flush has reported yet.
     pub has_lost_writes: bool,
@@ -137,7 +137,7 @@ impl Nbd {
         Status {
             trouble: link.trouble.as_ref().map(|(why, _)| why.clone()),
             fence: link.fence.clone(),
-            is_other_disk: self.0.is_refusing.load(Relaxed),
+            is_other_disk: self.0.is_refusing.load(Relaxed) || link.has_shrunk,
             has_lost_writes: link.history.has_lost_writes(),
             connections: link.pulse.connections(),
             unflushed: link.history.unflushed.size() as u64,
@@ -202,9 +202,15 @@ impl Bdev for Nbd {
     }
 
     fn set_lease_range(&self, range: Range<u64>) {
+        self.0.link().history.hold_lease(range);
+    }
+
+    fn clear_lease_ranges(&self, within: Range<u64>) {
         let mut link = self.0.link();
-        link.fence.take_if(|_| range.is_empty() && !self.0.is_refusing.load(Relaxed));
-        link.history.set_lease_range(range);
+        link.history.release_leases(&within);
+        if !link.history.holds_lease() && !self.0.is_refusing.load(Relaxed) {
+            link.fence = None;
+        }
     }
 
     /// It is final once a read has succeeded, since only the server can tell what is lost.

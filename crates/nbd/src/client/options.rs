@@ -111,7 +111,8 @@ impl Options {
         Self { label: Some(label.into()), ..self }
     }
 
-    /// Lets it open while the server is away, with the shape that it had before.
+    /// Lets it open while the server is away, with the shape that it had before. A smaller export
+    /// is then not used.
     pub fn assume(self, info: Info) -> Self {
         Self { assumed: Some(info), ..self }
     }
@@ -143,6 +144,8 @@ impl Options {
             false => dial(uri, self.tls.as_ref(), NEEDED),
         };
         let info = match (&first, self.assumed) {
+            // The keeper then waits for the right disk, as it would have without a restart.
+            (Ok((_, terms)), Some(info)) if terms.size < info.size() && !self.is_optional => info,
             (Ok((_, terms)), _) => self.shape(*terms)?,
             (Err(_), Some(info)) => info,
             (Err(_), None) if self.is_optional => self.one_block(BlockSize::B512)?,

@@ -36,7 +36,9 @@ fn with_state(site: &Site) -> Nbd {
 /// A device with a flushed 1 and then an unflushed 2 at its start.
 fn with_unflushed(site: &Site, lease: Range<u64>) -> (Nbd, User) {
     let device = with_state(site);
-    device.set_lease_range(lease);
+    if !lease.is_empty() {
+        device.set_lease_range(lease);
+    }
     let mut user = User::new(&device, true);
     user.write(0, &[1; 4096]).unwrap();
     user.write(LEASE.start, &[1; 4096]).unwrap();
@@ -68,7 +70,7 @@ fn a_lease_that_is_foreign_or_too_old_fences_and_nothing_is_replayed() {
         assert_eq!(flush(&mut user), Err(IoError::Fenced));
         assert!(device.status().fence.is_some());
 
-        device.set_lease_range(0..0);
+        device.clear_lease_ranges(LEASE);
         flush(&mut user).unwrap();
         assert_eq!(user.read(0, 4096), Ok(vec![1; 4096]));
     }
@@ -143,4 +145,58 @@ fn saved_writes_that_are_damaged_fail_one_flush() {
     let device = with_state(&site);
     let mut user = User::new(&device, true);
     assert_eq!([flush(&mut user), flush(&mut user)], [Err(IoError::WritesLost), Ok(())]);
+}
+
+const SECOND_LEASE: Range<u64> = 65536..69632;
+
+fn with_two_leases(site: &Site) -> (Nbd, User) {
+    let (device, mut user) = with_unflushed(site, LEASE);
+    device.set_lease_range(SECOND_LEASE);
+    user.read(SECOND_LEASE.start, 4096).unwrap();
+    (device, user)
+}
+
+#[test]
+fn each_of_two_leases_fences_the_device_until_both_users_have_given_up() {
+    for taken in [LEASE, SECOND_LEASE] {
+        let Some(site) = Site::new() else { return };
+        let server = site.nbdkit(FORGETFUL);
+        let (device, mut user) = with_two_leases(&site);
+        let _server = restart(&site, &device, server, || overwrite(&site, taken.start, 7));
+        for lease in [LEASE, SECOND_LEASE] {
+            assert_eq!(user.read(0, 4096), Err(IoError::Fenced));
+            device.clear_lease_ranges(lease);
+        }
+        assert_eq!(user.read(0, 4096), Ok(vec![1; 4096]));
+    }
+}
+
+#[test]
+fn a_lease_that_was_given_up_may_go_to_another_host_while_a_second_is_held() {
+    let Some(site) = Site::new() else { return };
+    let server = site.nbdkit(FORGETFUL);
+    let (device, mut user) = with_two_leases(&site);
+    device.clear_lease_ranges(SECOND_LEASE);
+    let server = restart(&site, &device, server, || overwrite(&site, SECOND_LEASE.start, 7));
+    assert_eq!(user.read(0, 4096), Ok(vec![2; 4096]));
+    let _server = restart(&site, &device, server, || overwrite(&site, LEASE.start, 7));
+    assert_eq!(user.read(0, 4096), Err(IoError::Fenced));
+}
+
+#[test]
+fn after_a_reboot_a_blank_disk_is_still_refused_and_no_flush_fails_on_the_right_one() {
+    for (byte, expected) in [(0, Err(IoError::Fenced)), (1, Ok(()))] {
+        let Some(site) = Site::new() else { return };
+        let server = site.nbdkit(FORGETFUL);
+        let (device, user) = with_unflushed(&site, 0..0);
+        drop((server, user, device));
+        // A power cut saves no changes, and the next boot has another id.
+        fs::remove_file(site.path("state.unflushed")).unwrap();
+        let samples = File::options().write(true).open(site.path("state.samples")).unwrap();
+        samples.write_all_at(&[0; 8], 8).unwrap();
+        [0, LEASE.start].into_iter().for_each(|offset| overwrite(&site, offset, byte));
+
+        let _server = site.nbdkit(FORGETFUL);
+        assert_eq!(flush(&mut User::new(&with_state(&site), true)), expected);
+    }
 }

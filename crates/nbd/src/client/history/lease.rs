@@ -55,6 +55,16 @@ impl Lease {
         (0..).zip(&self.sectors).flat_map(|(index, all)| all.iter().map(move |it| (index, it.0)))
     }
 
+    /// The read that fetches it.
+    pub(super) fn order(&self) -> Order {
+        let len = u32::try_from(self.range.end - self.range.start).unwrap_or(u32::MAX);
+        Order { command: command::READ, flags: 0, offset: self.range.start, len }
+    }
+
+    pub(super) fn forget_content(&mut self) {
+        self.sectors.iter_mut().for_each(Vec::clear);
+    }
+
     pub(super) fn hold(&mut self) {
         (self.is_held, self.was_written) = (true, false);
     }

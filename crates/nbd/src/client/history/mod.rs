@@ -40,7 +40,7 @@ pub(super) struct Receipt {
 pub(super) struct History {
     pub(super) unflushed: Unflushed,
     samples: Samples,
-    lease: Option<Lease>,
+    leases: Vec<Lease>,
     /// Where the unflushed changes are saved when the device is closed.
     file: Option<PathBuf>,
     /// Whether the unflushed changes came from that file, and have not been sent since.
@@ -59,7 +59,7 @@ impl History {
         Ok(Self {
             unflushed: Unflushed::new(capacity),
             samples: Samples::new(Record::in_memory()?),
-            lease: None,
+            leases: Vec::new(),
             file: None,
             is_restored: false,
             is_inherited: false,
@@ -71,14 +71,14 @@ impl History {
     /// Keeps its files at `stem` with their extensions, and takes up what the last process left.
     /// An error means only that no samples will outlive this process.
     pub(super) fn keep_at(&mut self, stem: &Path) -> io::Result<()> {
-        let mapped = Record::open(&stem.with_added_extension("samples"));
-        let mapped = mapped.map(|record| self.samples = Samples::new(record));
+        let mapped = Samples::open(&stem.with_added_extension("samples"));
+        let mapped = mapped.map(|samples| self.samples = samples);
         let file = self.file.insert(stem.with_added_extension("unflushed"));
         match saved::read(file) {
             Ok(None) => {}
             Ok(Some(saved)) => {
                 self.samples.record.fill(&saved.record);
-                self.lease = saved.lease;
+                self.leases = saved.leases;
                 for Change { order, data } in &saved.changes {
                     self.unflushed.add_done(*order, data, false);
                 }
@@ -103,7 +103,9 @@ impl History {
         self.samples.record.clear();
         self.samples.record.put(Field::Epoch, epoch);
         self.samples.record.set(Flag::Leased, is_leased);
-        (self.lease, self.is_inherited) = (None, false);
+        self.leases.retain(|lease| lease.is_held);
+        self.leases.iter_mut().for_each(Lease::forget_content);
+        self.is_inherited = false;
         self.drop_saved().map(|()| had_any)
     }
 
@@ -120,7 +122,7 @@ impl History {
         let changes = self.unflushed.changes();
         let saved = match &self.file {
             Some(_) if changes.is_empty() => self.drop_saved(),
-            Some(file) => saved::write(file, &self.samples.record, self.lease.as_ref(), &changes),
+            Some(file) => saved::write(file, &self.samples.record, &self.leases, &changes),
             None => Ok(()),
         };
         self.file = None;
@@ -168,24 +170,36 @@ impl History {
         self.is_inherited &= self.samples.has_unflushed();
     }
 
-    pub(super) fn set_lease_range(&mut self, range: Range<u64>) {
-        if range.is_empty() {
-            self.lease.iter_mut().for_each(|lease| lease.is_held = false);
-            return self.drop_released_lease();
-        }
+    pub(super) fn hold_lease(&mut self, range: Range<u64>) {
         self.samples.record.set(Flag::Leased, true);
-        let known = self.lease.take().filter(|lease| lease.range == range);
-        self.lease.insert(known.unwrap_or_else(|| Lease::new(range))).hold();
+        let known = self.leases.extract_if(.., |lease| lease.range == range).next();
+        let mut lease = known.unwrap_or_else(|| Lease::new(range));
+        lease.hold();
+        self.leases.push(lease);
+    }
+
+    pub(super) fn holds_lease(&self) -> bool {
+        self.leases.iter().any(|lease| lease.is_held)
+    }
+
+    pub(super) fn release_leases(&mut self, within: &Range<u64>) {
+        for lease in &mut self.leases {
+            lease.is_held &= !within.contains(&lease.range.start);
+        }
+        self.drop_released_leases();
     }
 
     /// A lease that its user has given up guards the unflushed changes for as long as they last.
-    fn drop_released_lease(&mut self) {
-        self.lease.take_if(|lease| !lease.is_held && self.unflushed.is_empty());
+    /// It must not fence a user that remains, though, when another host takes it.
+    fn drop_released_leases(&mut self) {
+        if self.unflushed.is_empty() || self.holds_lease() {
+            self.leases.retain(|lease| lease.is_held);
+        }
     }
 
     #[inline]
     fn is_heartbeat(&self, order: Order) -> bool {
-        self.lease.as_ref().is_some_and(|lease| lease.range == order.range())
+        self.leases.iter().any(|lease| lease.range == order.range())
             && order.command == command::WRITE
     }
 
@@ -199,7 +213,7 @@ impl History {
     #[inline]
     pub(super) fn begin(&mut self, order: Order, data: &[u8], has_cache: bool) -> Receipt {
         let is_heartbeat = self.is_heartbeat(order);
-        if let Some(lease) = self.lease.as_mut().filter(|lease| lease.is_touched_by(order)) {
+        for lease in self.leases.iter_mut().filter(|lease| lease.is_touched_by(order)) {
             lease.begin(order, data);
         }
         Receipt {
@@ -213,11 +227,11 @@ impl History {
     #[inline]
     pub(super) fn settle(&mut self, order: Order, receipt: &Receipt, has_succeeded: bool) {
         self.samples.settle(order, has_succeeded.then_some(receipt.sum), receipt.is_durable);
-        if let Some(lease) = self.lease.as_mut().filter(|lease| lease.is_touched_by(order))
-            && let Some(data) = lease.settle(order, has_succeeded, receipt.is_durable)
-            && receipt.number.is_none()
-        {
-            self.unflushed.add_done(order, &data, receipt.is_durable);
+        for lease in self.leases.iter_mut().filter(|lease| lease.is_touched_by(order)) {
+            let data = lease.settle(order, has_succeeded, receipt.is_durable);
+            if let Some(data) = data.filter(|_| receipt.number.is_none()) {
+                self.unflushed.add_done(order, &data, receipt.is_durable);
+            }
         }
         if let Some(number) = receipt.number {
             self.unflushed.settle(number, has_succeeded);
@@ -227,7 +241,7 @@ impl History {
     /// Notes what a read has returned.
     #[inline]
     pub(super) fn observe(&mut self, order: Order, data: &[u8]) {
-        if let Some(lease) = self.lease.as_mut().filter(|lease| lease.is_touched_by(order)) {
+        for lease in self.leases.iter_mut().filter(|lease| lease.is_touched_by(order)) {
             lease.observe(order, data);
         }
     }
@@ -235,22 +249,22 @@ impl History {
     /// Whether a flush should be sent unasked, to keep all this within its bounds.
     #[inline]
     pub(super) fn is_flush_due(&self) -> bool {
-        self.unflushed.is_flush_due() || self.lease.as_ref().is_some_and(|lease| lease.is_crowded)
+        self.unflushed.is_flush_due() || self.leases.iter().any(|lease| lease.is_crowded)
     }
 
     pub(super) fn begin_flush(&mut self) {
         self.unflushed.begin_flush();
         self.samples.begin_flush();
-        self.lease.iter_mut().for_each(Lease::begin_flush);
+        self.leases.iter_mut().for_each(Lease::begin_flush);
     }
 
     /// Notes that the flush which was begun last has succeeded.
     pub(super) fn end_flush(&mut self) {
         self.unflushed.end_flush(self.unflushed.next_flush() - 1);
         self.samples.end_flush();
-        self.lease.iter_mut().for_each(Lease::end_flush);
-        self.drop_released_lease();
-        self.samples.record.set(Flag::Leased, self.lease.is_some());
+        self.leases.iter_mut().for_each(Lease::end_flush);
+        self.drop_released_leases();
+        self.samples.record.set(Flag::Leased, !self.leases.is_empty());
         self.was_left = false;
     }
 

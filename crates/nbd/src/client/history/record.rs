@@ -1,13 +1,12 @@
 //! The words that hold the [samples](super::samples), in a mapped file so that they outlive a
-//! process that is killed. They are never synced, and count only until the host restarts.
+//! process that is killed. They are never synced, so after a power cut they may be out of date.
 
+use std::io;
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
-use std::{fs, io};
 
 use guest_mem::Shared;
 
-use super::checksum;
 use crate::words::{self, load, store};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"VTNBDSM1");
@@ -54,10 +53,8 @@ impl Record {
 
     pub(super) fn open(path: &Path) -> io::Result<Self> {
         let record = Self(words::map(Some(path), WORDS)?);
-        let boot = checksum(&fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
-        if (record.get(Field::Magic), record.get(Field::Boot)) != (MAGIC, boot) {
+        if record.get(Field::Magic) != MAGIC {
             record.clear();
-            record.put(Field::Boot, boot);
             record.put(Field::Magic, MAGIC);
         }
         Ok(record)

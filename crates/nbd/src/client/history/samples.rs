@@ -5,8 +5,10 @@
 //! that a change finds the samples that it outdates without a search.
 
 use std::ops::Range;
+use std::path::Path;
+use std::{fs, io};
 
-use super::record::{Field, Record, SLOT_WORDS, SLOTS};
+use super::record::{Field, Flag, Record, SLOT_WORDS, SLOTS};
 use super::{SECTOR, checksum};
 use crate::wire::{Order, command};
 
@@ -75,6 +77,30 @@ pub(super) struct Samples {
 impl Samples {
     pub(super) fn new(record: Record) -> Self {
         Self { record }
+    }
+
+    /// Takes up the samples in a file, or makes it.
+    pub(super) fn open(path: &Path) -> io::Result<Self> {
+        let this = Self::new(Record::open(path)?);
+        let boot = checksum(&fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+        if this.record.get(Field::Boot) != boot {
+            this.keep_only_flushed();
+            this.record.put(Field::Boot, boot);
+        }
+        Ok(this)
+    }
+
+    /// No guest outlives its host, so after a reboot none is owed its unflushed writes. The flushed
+    /// ones still tell a blank disk from the right one.
+    fn keep_only_flushed(&self) {
+        for slot in (0..SLOTS).filter(|&slot| !self.is_durable(&self.get(slot))) {
+            self.record.set_word(slot, PLACE, 0);
+        }
+        self.record.set(Flag::WritesLost, false);
+        self.record.set(Flag::Stragglers, false);
+        // The file's pages may have been written back at different times.
+        let periods = self.all().map(|sample| sample.period);
+        self.record.put(Field::Period, periods.fold(self.record.get(Field::Period), u64::max));
     }
 
     #[inline]

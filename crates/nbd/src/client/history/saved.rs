@@ -16,15 +16,22 @@ use crate::wire::{MAX_PAYLOAD, Order};
 const MAGIC: [u8; 8] = *b"VTNBDUNF";
 const VERSION: u32 = 1;
 
-/// The record's words, the lease's versions and the changes follow it, and a checksum ends the file.
+/// The record's words, the leases and the changes follow it, and a checksum ends the file.
 #[derive(FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 struct Header {
     magic: [u8; 8],
     version: U32,
-    lease_len: U32,
-    lease_offset: U64,
     words: U32,
+    leases: U32,
+}
+
+/// The lease's versions follow it.
+#[derive(FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+struct LeaseHeader {
+    offset: U64,
+    len: U32,
     versions: U32,
 }
 
@@ -47,7 +54,7 @@ struct Entry {
 
 pub(super) struct Saved {
     pub(super) record: Vec<u64>,
-    pub(super) lease: Option<Lease>,
+    pub(super) leases: Vec<Lease>,
     pub(super) changes: Vec<Change>,
 }
 
@@ -55,22 +62,23 @@ fn count(count: impl TryInto<u32>) -> U32 {
     count.try_into().unwrap_or(u32::MAX).into()
 }
 
-fn encode(record: &[u64], lease: Option<&Lease>, changes: &[Change]) -> Vec<u8> {
-    let range = lease.map_or(0..0, |lease| lease.range.clone());
-    let versions = lease.into_iter().flat_map(Lease::versions);
-    let versions: Vec<_> =
-        versions.map(|(sector, sum)| Version { sector: sector.into(), sum: sum.into() }).collect();
+fn encode(record: &[u64], leases: &[Lease], changes: &[Change]) -> Vec<u8> {
     let header = Header {
         magic: MAGIC,
         version: VERSION.into(),
-        lease_len: count(range.end - range.start),
-        lease_offset: range.start.into(),
         words: count(record.len()),
-        versions: count(versions.len()),
+        leases: count(leases.len()),
     };
     let mut bytes = header.as_bytes().to_vec();
     bytes.extend(record.iter().flat_map(|word| word.to_le_bytes()));
-    bytes.extend(versions.as_bytes());
+    for lease in leases {
+        let (Order { offset, len, .. }, versions) =
+            (lease.order(), count(lease.versions().count()));
+        bytes.extend(LeaseHeader { offset: offset.into(), len: len.into(), versions }.as_bytes());
+        for (sector, sum) in lease.versions() {
+            bytes.extend(Version { sector: sector.into(), sum: sum.into() }.as_bytes());
+        }
+    }
     for Change { order: Order { command, flags, offset, len }, data } in changes {
         let (command, flags) = (U16::new(*command), U16::new(*flags));
         let entry = Entry { command, flags, len: U32::new(*len), offset: U64::new(*offset) };
@@ -87,17 +95,28 @@ fn is_sound(offset: u64, len: u32) -> bool {
         && offset.checked_add(len.into()).is_some()
 }
 
+/// Returns the bytes after it too.
+fn decode_lease(bytes: &[u8]) -> Option<(Lease, &[u8])> {
+    let (header, rest) = LeaseHeader::read_from_prefix(bytes).ok()?;
+    let (offset, len, count) = (header.offset.get(), header.len.get(), header.versions.get());
+    is_sound(offset, len).then_some(())?;
+    let (versions, rest) = <[Version]>::ref_from_prefix_with_elems(rest, count as usize).ok()?;
+    let versions = versions.iter().map(|it| (it.sector.get(), it.sum.get()));
+    Some((Lease::restore(offset..offset + u64::from(len), versions), rest))
+}
+
 fn decode(bytes: &[u8]) -> Option<Saved> {
     let (bytes, sum) = U64::read_from_suffix(bytes).ok()?;
     let (header, rest) = Header::read_from_prefix(bytes).ok()?;
-    let (offset, len) = (header.lease_offset.get(), header.lease_len.get());
-    let is_ours = header.magic == MAGIC && header.version == VERSION;
-    (is_ours && sum == checksum(bytes) && is_sound(offset, len)).then_some(())?;
-    let (words, versions) = (header.words.get() as usize, header.versions.get() as usize);
-    let (record, rest) = <[U64]>::ref_from_prefix_with_elems(rest, words).ok()?;
-    let (versions, mut rest) = <[Version]>::ref_from_prefix_with_elems(rest, versions).ok()?;
-    let versions = versions.iter().map(|it| (it.sector.get(), it.sum.get()));
-    let lease = (len > 0).then(|| Lease::restore(offset..offset + u64::from(len), versions));
+    (header.magic == MAGIC && header.version == VERSION && sum == checksum(bytes)).then_some(())?;
+    let words = header.words.get() as usize;
+    let (record, mut rest) = <[U64]>::ref_from_prefix_with_elems(rest, words).ok()?;
+    let mut leases = Vec::new();
+    for _ in 0..header.leases.get() {
+        let lease;
+        (lease, rest) = decode_lease(rest)?;
+        leases.push(lease);
+    }
     let mut changes = Vec::new();
     while !rest.is_empty() {
         let (Entry { command, flags, len, offset }, after) = Entry::read_from_prefix(rest).ok()?;
@@ -108,7 +127,7 @@ fn decode(bytes: &[u8]) -> Option<Saved> {
         (data, rest) = after.split_at_checked(order.payload())?;
         changes.push(Change { order, data: data.to_vec() });
     }
-    Some(Saved { record: record.iter().map(|word| word.get()).collect(), lease, changes })
+    Some(Saved { record: record.iter().map(|word| word.get()).collect(), leases, changes })
 }
 
 fn sync_folder(path: &Path) -> io::Result<()> {
@@ -118,12 +137,12 @@ fn sync_folder(path: &Path) -> io::Result<()> {
 pub(super) fn write(
     path: &Path,
     record: &Record,
-    lease: Option<&Lease>,
+    leases: &[Lease],
     changes: &[Change],
 ) -> io::Result<()> {
     let (spare, mut options) = (path.with_added_extension("new"), File::options());
     let mut file = options.write(true).create(true).truncate(true).mode(0o600).open(&spare)?;
-    let written = file.write_all(&encode(&record.words(), lease, changes));
+    let written = file.write_all(&encode(&record.words(), leases, changes));
     let renamed = written.and_then(|()| file.sync_all()).and_then(|()| fs::rename(&spare, path));
     // A part of it would only take the space that ran out.
     renamed.inspect_err(|_| drop(fs::remove_file(&spare)))?;
@@ -159,11 +178,12 @@ mod tests {
             Change { order: order(command::WRITE, 1024), data: vec![7; 512] },
             Change { order: order(command::TRIM, 0), data: Vec::new() },
         ];
-        let lease = Lease::restore(4096..5120, [(0, 11), (1, 12)].into_iter());
-        assert_eq!(encode(&[1, 2], Some(&lease), &changes), GOLDEN);
+        let leases = [4096..5120, 8192..9216]
+            .map(|range| Lease::restore(range, [(0, 11), (1, 12)].into_iter()));
+        assert_eq!(encode(&[1, 2], &leases, &changes), GOLDEN);
 
         let saved = decode(GOLDEN).unwrap();
-        assert_eq!(encode(&saved.record, saved.lease.as_ref(), &saved.changes), GOLDEN);
+        assert_eq!(encode(&saved.record, &saved.leases, &saved.changes), GOLDEN);
         for at in 0..GOLDEN.len() {
             let mut damaged = GOLDEN.to_vec();
             damaged[at] ^= 1;

@@ -97,7 +97,8 @@ impl Unflushed {
     }
 
     /// Adds a change that has been acknowledged, room or not. It takes the place of the newest
-    /// entry if that has the same range, so that a heartbeat does not pile up.
+    /// entry if that has the same range, so that a heartbeat does not pile up. The heartbeats of
+    /// several leases do, until a flush is due.
     pub(super) fn add_done(&mut self, order: Order, payload: &[u8], is_durable: bool) {
         let is_same = |old: &Order| (old.command, old.range()) == (order.command, order.range());
         if self.entries.pop_back_if(|(old, state)| is_same(old) && *state != State::Sent).is_some()

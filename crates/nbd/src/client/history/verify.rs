@@ -4,10 +4,11 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io;
 
+use super::lease::Lease;
 use super::record::{Field, Flag};
 use super::samples::{Sample, blank_sum};
 use super::{History, checksum};
-use crate::wire::{Order, command};
+use crate::wire::Order;
 
 /// The most samples that are read only to recognise the disk.
 const WITNESSES: usize = 16;
@@ -19,9 +20,9 @@ pub(in crate::client) type Findings = BTreeMap<(u64, u32), Vec<u8>>;
 pub(in crate::client) enum Verdict {
     /// Nothing speaks against using the disk.
     Same,
-    /// The lease's blocks could not be read.
+    /// A lease's blocks could not be read.
     Unreadable,
-    /// The lease is another writer's. The unflushed changes have been dropped.
+    /// A lease is another writer's. The unflushed changes have been dropped.
     Taken,
     /// Flushed writes are not there. The unflushed changes are kept for the right disk.
     Other,
@@ -33,12 +34,6 @@ fn sum_at(findings: &Findings, sample: &Sample) -> Option<u64> {
 }
 
 impl History {
-    fn lease_read(&self) -> Option<Order> {
-        let range = &self.lease.as_ref()?.range;
-        let len = u32::try_from(range.end - range.start).ok()?;
-        Some(Order { command: command::READ, flags: 0, offset: range.start, len })
-    }
-
     /// The newest samples that tell which disk this is, with what each expects and its period.
     fn witnesses(&self) -> Vec<(Sample, [u64; 2], u64)> {
         if self.is_trusting || self.samples.record.has(Flag::Leased) {
@@ -60,23 +55,28 @@ impl History {
     /// The reads whose findings [`judge`](Self::judge) needs.
     pub(in crate::client) fn probes(&self) -> Vec<Order> {
         let samples = self.witnesses().into_iter().map(|it| it.0).chain(self.left_unflushed());
-        self.lease_read().into_iter().chain(samples.map(|sample| sample.order())).collect()
+        self.leases.iter().map(Lease::order).chain(samples.map(|sample| sample.order())).collect()
     }
 
     pub(in crate::client) fn judge(&mut self, findings: &Findings) -> io::Result<Verdict> {
-        if let (Some(read), Some(lease)) = (self.lease_read(), &mut self.lease) {
+        let mut is_taken = false;
+        for lease in &mut self.leases {
+            let read = lease.order();
             let Some(found) = findings.get(&(read.offset, read.len)) else {
                 return Ok(Verdict::Unreadable);
             };
             if !lease.accepts(found) {
-                let is_held = lease.is_held;
-                if self.reset()? {
-                    self.note_loss();
-                }
-                return Ok(if is_held { Verdict::Taken } else { Verdict::Same });
+                is_taken = true;
             } else if self.unflushed.is_empty() {
                 lease.confirm(read, found);
             }
+        }
+        if is_taken {
+            // The unflushed changes do not say whose they are, so one lease costs all of them.
+            if self.reset()? {
+                self.note_loss();
+            }
+            return Ok(if self.holds_lease() { Verdict::Taken } else { Verdict::Same });
         }
         let witnesses = self.witnesses();
         let is_other = self.is_other(&witnesses, findings);
@@ -85,7 +85,7 @@ impl History {
             return Ok(Verdict::Other);
         }
         // With nothing to go by, other data than ours may be what another writer has put there.
-        let is_unknown = witnesses.is_empty() && self.lease.is_none();
+        let is_unknown = witnesses.is_empty() && self.leases.is_empty();
         let is_lost = |sample: Sample| match sum_at(findings, &sample) {
             Some(sum) if sum == sample.sum => false,
             found => self.is_inherited || is_unknown && found != Some(blank_sum(&sample)),

@@ -105,6 +105,8 @@ pub(super) struct Link {
     pub(super) last_reply: Instant,
     /// Why every request fails, while the disk is another writer's or not the right one.
     pub(super) fence: Option<Error>,
+    /// Whether the export was smaller than the device when its server last answered.
+    pub(super) has_shrunk: bool,
     pub(super) history: History,
     /// Ranges whose unflushed changes are to be dropped before the next replay.
     pub(super) given_up: Vec<Range<u64>>,
@@ -134,6 +136,7 @@ impl Link {
             trouble: None,
             last_reply: Instant::now(),
             fence: None,
+            has_shrunk: false,
             history,
             given_up: Vec::new(),
             repair: None,

@@ -84,17 +84,18 @@ impl Engine {
         self.revive(&untried);
     }
 
-    /// Tries again what failed on a lock, and what stands on it. Returns whether any still does.
-    pub(super) fn retry_locked(&mut self) -> bool {
+    /// Tries again what failed for a cause that may pass, and what stands on it. Returns whether
+    /// any still does.
+    pub(super) fn retry(&mut self) -> bool {
         let mut inventory = self.live.lock();
-        let mut locked = std::mem::take(&mut inventory.locked);
-        locked.retain(|id| inventory.failures.contains_key(id));
-        let wanted = inventory.declared.topology.with_users(&locked);
+        let mut failed = std::mem::take(&mut inventory.to_retry);
+        failed.retain(|id| inventory.failures.contains_key(id));
+        let wanted = inventory.declared.topology.with_users(&failed);
         drop(inventory);
         if self.check_in_office().is_ok() {
             self.revive(&wanted).iter().for_each(|id| tracing::info!("{id} has started"));
         }
-        !self.live.lock().locked.is_empty()
+        !self.live.lock().to_retry.is_empty()
     }
 
     fn revive(&self, ids: &BTreeSet<Id>) -> BTreeSet<Id> {

@@ -38,8 +38,8 @@ pub(crate) struct Inventory {
     pub(crate) running: Instances,
     /// Why a declared resource is not running.
     pub(super) failures: BTreeMap<Id, String>,
-    /// Those that last failed on another process's lock.
-    pub(super) locked: BTreeSet<Id>,
+    /// Those that last failed for a cause that may pass.
+    pub(super) to_retry: BTreeSet<Id>,
     /// Why the cores in use are not those declared.
     pub(super) cores_failure: Option<String>,
 }
@@ -239,11 +239,12 @@ impl Live {
             }
             let bases = self.context(id, resource).check_bases(&resource.uses());
             let started = bases.and_then(|()| socket_for(resource, spare)).and_then(|socket| {
-                let intent = Intent::to_revive(&topology, id);
+                let is_retry = self.lock().failures.contains_key(id);
+                let intent = Intent { is_retry, ..Intent::to_revive(&topology, id) };
                 self.start((id, &topology), &Instances::new(), intent, socket)
             });
             let mut inventory = self.lock();
-            inventory.locked.remove(id);
+            inventory.to_retry.remove(id);
             match started {
                 Ok(instance) => {
                     inventory.running.insert(id.clone(), instance);
@@ -255,7 +256,7 @@ impl Live {
                         tracing::error!("{id} has failed: {}", problem.message);
                     }
                     if problem.is_locked {
-                        inventory.locked.insert(id.clone());
+                        inventory.to_retry.insert(id.clone());
                         self.retry_is_due.notify_one();
                     }
                     inventory.failures.insert(id.clone(), problem.message);

@@ -20,7 +20,7 @@ pub(super) async fn run(engine: Weak<Mutex<Engine>>, is_due: Arc<Notify>) {
         tokio::time::sleep(pause).await;
         let Some(engine) = engine.upgrade() else { return };
         let mut engine = lingering::turn(&engine).await;
-        let remains = tokio::task::spawn_blocking(move || engine.retry_locked()).await;
+        let remains = tokio::task::spawn_blocking(move || engine.retry()).await;
         pause = if remains.unwrap_or(false) { LONGEST_PAUSE.min(2 * pause) } else { FIRST_PAUSE };
     }
 }

@@ -141,8 +141,7 @@ impl<'a> Transaction<'a> {
             let wanted = resource.claim().map(|claim| Identity::of(claim.path));
             let same_file = held.iter().filter(|(_, file)| Some(file) == wanted.as_ref());
             let mut rivals: BTreeSet<_> = same_file.map(|&(holder, _)| holder.clone()).collect();
-            if resource.is_remote() && self.leaving.contains(id) {
-                // It hands its unflushed writes on through the state directory.
+            if self.leaving.contains(id) && self.follows_itself(id, resource) {
                 rivals.insert(id.clone());
             }
             if resource.keeps_state_on_bases() || self.goal.intent(id).erase {
@@ -158,6 +157,15 @@ impl<'a> Transaction<'a> {
             }
         }
         (&self.old.with_users(&holders) & &self.leaving, self.new.with_users(&seekers))
+    }
+
+    /// Whether a resource that is replaced must stop before it starts anew, although no file or
+    /// base says so. Two paths to one server's disk cannot be told from two disks, and an adopted
+    /// copy of a pool or an array needs the lease record that the original has open.
+    fn follows_itself(&self, id: &Id, resource: &Resource) -> bool {
+        let is_on_server = || self.new.stack(id).resources.values().any(|it| it.is_remote());
+        resource.is_remote()
+            || resource.keeps_state_on_bases() && (self.goal.intent(id).adopt || is_on_server())
     }
 
     /// The bases that something which keeps running stops using, and all that is under them.

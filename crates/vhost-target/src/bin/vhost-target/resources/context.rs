@@ -49,6 +49,8 @@ pub(crate) struct Intent {
     pub(crate) erase: bool,
     /// `--adopt` named it: it may serve what its storage holds, though that is not what it had.
     pub(crate) adopt: bool,
+    /// Its last start has failed, and no request is waiting for this one.
+    pub(crate) is_retry: bool,
     /// It is remote, and what stands on it can do without it.
     pub(crate) is_optional: bool,
     /// A saved bdev has had its file, under this or another name or path.

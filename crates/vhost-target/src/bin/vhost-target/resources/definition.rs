@@ -58,8 +58,13 @@ pub(crate) trait Definition: Spec + Any + Send + Sync {
         false
     }
 
-    /// Whether it can start while its storage is away, and reach that later by itself.
+    /// Whether its storage is on a server.
     fn is_remote(&self) -> bool {
+        false
+    }
+
+    /// Whether it can start while its storage is away, and reach that later by itself.
+    fn can_start_unreachable(&self) -> bool {
         false
     }
 

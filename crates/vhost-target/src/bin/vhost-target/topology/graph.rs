@@ -70,7 +70,7 @@ impl Topology {
 
     /// Whether `id` is remote, and the tops of all stacks on it can run without it.
     pub(crate) fn is_optional_remote(&self, id: &Id) -> bool {
-        self.resources.get(id).is_some_and(|resource| resource.is_remote()) && {
+        self.resources.get(id).is_some_and(|resource| resource.can_start_unreachable()) && {
             let (users, mut tops) = (self.users(), self.with_users(&[id.clone()].into()));
             tops.retain(|id| !users.contains_key(id));
             !self.with_needs(&tops).contains(id)

@@ -17,7 +17,7 @@ pub(crate) struct Problem {
     pub(crate) place: Vec<String>,
     /// The cause, then the remedy.
     pub(crate) message: String,
-    /// Another process has a lock, so it may pass by itself.
+    /// It may pass by itself, as when another process has a lock or a server is away.
     #[serde(skip)]
     pub(crate) is_locked: bool,
 }

@@ -94,8 +94,7 @@ impl NbdSpec {
     }
 
     fn remembered(&self, cx: &Context) -> Option<Info> {
-        let note =
-            Note::load(cx).filter(|it| cx.intent.is_known && it.uri == self.uri.to_string())?;
+        let note = Note::load(cx).filter(|_| self.past(cx) == Past::Same)?;
         let block = self.block_size.or(note.block_size.try_into().ok())?;
         Some(Info::new(note.size, block).ok()?.with_read_only(note.read_only || self.read_only))
     }
@@ -150,6 +149,10 @@ impl Definition for NbdSpec {
         true
     }
 
+    fn can_start_unreachable(&self) -> bool {
+        true
+    }
+
     fn survey(&self, survey: &Survey) -> Result<Option<Info>, Problem> {
         self.certificates().map_or(Ok(()), Certificates::survey_client)?;
         Ok(survey.running)
@@ -177,8 +180,9 @@ impl Definition for NbdSpec {
         if let Some(info) = self.remembered(cx) {
             options = options.assume(info);
         }
-        let device =
-            options.open(&self.uri).map_err(|why| Problem::from_error(why).under("uri"))?;
+        // A saved bdev is tried again, since its server may come back or be set right.
+        let refused = |why| Problem { is_locked: true, ..Problem::from_error(why).under("uri") };
+        let device = options.open(&self.uri).map_err(refused)?;
         self.remember(&device, cx);
         Ok(Box::new(OpenNbd(Arc::new(device))))
     }
@@ -229,14 +233,16 @@ impl Running for OpenNbd {
     }
 
     fn is_stand_in(&self) -> bool {
-        self.0.status().fence.is_some()
+        let status = self.0.status();
+        status.fence.is_some() || status.is_other_disk
     }
 
     fn warnings(&self) -> Vec<String> {
         let status = self.0.status();
         let adopt = if status.is_other_disk { ", or accept this one with --adopt" } else { "" };
         let fence = status.fence.map(|why| format!("every request fails, since {why}{adopt}"));
-        let trouble = fence.or(status.trouble.map(|why| format!("it is reconnecting: {why}")));
+        let trouble =
+            fence.or(status.trouble.map(|why| format!("it is reconnecting: {why}{adopt}")));
         let loss = "writes that had not been flushed are lost, so the next flush will fail";
         trouble.into_iter().chain(status.has_lost_writes.then(|| loss.to_owned())).collect()
     }

@@ -1,19 +1,21 @@
 //! `kind = "rbd"`.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{fs, process};
 
 use bdev::{Bdev, BlockSize, Info};
-use rbd::{Error, Rbd};
+use rbd::{Error, Options, Rbd};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
 use crate::resources::key_file::KeyFile;
 use crate::resources::{Context, Definition, Running, Survey};
 use crate::topology::spec::spec;
-use crate::topology::{Name, Problem};
+use crate::topology::{Id, Name, Problem};
 
 spec! {
     struct RbdSpec {
@@ -69,7 +71,28 @@ impl Writer {
     }
 }
 
+/// For each bdev whose cluster did not answer, a thread that returns whether it does now.
+static PROBES: Mutex<BTreeMap<Id, JoinHandle<bool>>> = Mutex::new(BTreeMap::new());
+
 impl RbdSpec {
+    /// Fails at once until the cluster has answered a probe. A retry that waited for the cluster
+    /// would hold up every change meanwhile.
+    fn check_probe(&self, id: &Id, options: &Options) -> Result<(), Error> {
+        let mut probes = PROBES.lock().unwrap_or_else(PoisonError::into_inner);
+        if probes.get(id).is_none_or(JoinHandle::is_finished) {
+            if probes.remove(id).is_some_and(|probe| probe.join().unwrap_or(false)) {
+                return Ok(());
+            }
+            let (spec, options) = (self.clone(), options.clone().read_only(true));
+            let answers = move || {
+                !matches!(options.open(spec.pool(), spec.image.as_str()), Err(Error::Timeout(_)))
+            };
+            let probe = thread::Builder::new().name("rbd-probe".into()).spawn(answers);
+            probes.insert(id.clone(), probe.map_err(Error::Thread)?);
+        }
+        Err(Error::Timeout(self.open_timeout))
+    }
+
     fn pool(&self) -> &str {
         self.pool.as_ref().map_or("rbd", Name::as_str)
     }
@@ -100,7 +123,8 @@ fn problem(error: Error) -> Problem {
         Error::Image { .. } | Error::Shape(_) => Some("image"),
         _ => None,
     };
-    key.into_iter().fold(Problem::from_error(error), Problem::under)
+    let is_locked = matches!(error, Error::Timeout(_));
+    key.into_iter().fold(Problem { is_locked, ..Problem::from_error(error) }, Problem::under)
 }
 
 impl Definition for RbdSpec {
@@ -113,6 +137,10 @@ impl Definition for RbdSpec {
 
     fn is_read_only(&self) -> bool {
         self.read_only || self.snapshot.is_some()
+    }
+
+    fn is_remote(&self) -> bool {
+        true
     }
 
     /// A writer must close its image, or the next would have to break its lock.
@@ -141,6 +169,9 @@ impl Definition for RbdSpec {
         options = self.namespace.iter().fold(options, |it, name| it.namespace(name.as_str()));
         options = self.snapshot.iter().fold(options, |it, name| it.snapshot(name.as_str()));
         options = self.extra_config.iter().fold(options, |it, path| it.extra_config(path));
+        if cx.intent.is_retry {
+            self.check_probe(cx.id, &options).map_err(problem)?;
+        }
         let paths = self.cluster().map(|path| path.map(Path::to_string_lossy));
         let source = json!([self.source(), paths]);
         let pin = cx.pinned::<Pin>().filter(|pin| pin.source == source);

@@ -9,7 +9,7 @@ use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use bdev::{Bdev, Extent, Info, Op};
+use bdev::{Bdev, Extent, Info, IoError, Op};
 use nbd::{Export, Exports, Server, WriteCount};
 use serde_json::{Value as Json, json};
 
@@ -278,6 +278,10 @@ impl Running for Served {
         match blocking::run(&bdev, Op::Flush, 0) {
             // After a transient error the bdev still has all the writes, and keeps them.
             Err(error) if error.is_transient() => {}
+            // The bdev keeps this report for the next client's flush.
+            Err(error @ IoError::WritesLost) => {
+                tracing::error!("an export's last flush has found that {error}");
+            }
             Err(error) => return Err(flush_problem(std::io::Error::other(error))),
             Ok(()) => self.write_count.iter().for_each(WriteCount::note_flush),
         }

@@ -181,6 +181,10 @@ impl Definition for PoolSpec {
 }
 
 impl Running for OpenPool {
+    fn is_stand_in(&self) -> bool {
+        self.lease.as_ref().is_some_and(|lease| lease.failure() == Some(bdev::IoError::Fenced))
+    }
+
     fn warnings(&self) -> Vec<String> {
         let usage = self.pool.usage();
         let remedy = usage.remedy();

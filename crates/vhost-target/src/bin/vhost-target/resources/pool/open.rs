@@ -112,6 +112,7 @@ impl PoolSpec {
         use lease::Error::{AlreadyOpen, Io, NotClosed, Older};
         let other_remedy = match error {
             Older => ", or give --adopt with the pool's name to go on from this one",
+            AlreadyOpen => ", or give --adopt with the pool's name to go on from this copy",
             NotClosed { .. } => ", or give --adopt with the pool's name if that daemon is gone",
             _ => "",
         };
