@@ -240,6 +240,19 @@ fn a_guest_that_waits_goes_on_when_it_reconnects_to_its_own_disk() {
 }
 
 #[test]
+fn a_paused_guest_that_reconnects_is_served_a_copy_of_its_disk_and_gets_errors_from_any_other() {
+    for (byte, status, refusal) in [(7, S_OK, None), (0, S_IOERR, Some(Refusal::Replaced))] {
+        let (original, other) = (Target::new(), Target::on(disk_with(byte, DISK_SIZE)));
+        let mut vmm = boot(&original, 0);
+        let inflight = vmm.keep_inflight(1);
+        vmm.stop_rings();
+        vmm.recover(&other.socket(), &inflight);
+        assert_eq!(vmm.write(FAR, &[8; 512]).0, status);
+        assert_eq!(other.server.stats().refusal, refusal);
+    }
+}
+
+#[test]
 fn a_paused_guest_can_be_given_a_clone_of_its_volume() {
     let volume = || Arc::new(Seen { content_id: Some(1), ..Seen::of(&disk_with(7, DISK_SIZE)) });
     let [original, clone] = [(); 2].map(|()| Target::on(volume()));

@@ -54,6 +54,30 @@ fn a_ram_disk_lasts_through_an_upgrade_and_gives_errors_once_a_crash_has_emptied
 }
 
 #[test]
+fn a_running_guest_gets_errors_from_a_backup_in_the_place_of_its_file_until_that_is_back() {
+    let mut daemon = start(DISK);
+    let [image, backup, aside] = ["image", "backup", "aside"].map(|name| daemon.path(name));
+    fs::copy(&image, &backup).unwrap();
+    let mut vmm = Vmm::connect(&daemon.path("vda"), BASIC);
+    let inflight = vmm.keep_inflight(1);
+    vmm.add_ring();
+    vmm.write(0, &[7; 512]);
+
+    daemon.kill().unwrap();
+    fs::rename(&image, &aside).unwrap();
+    fs::rename(&backup, &image).unwrap();
+    daemon.restart().unwrap();
+    vmm.recover(&daemon.path("vda"), &inflight);
+    assert_eq!(vmm.run(T_IN, 0, &[driver::Buffer::writable(DATA, 512)]).0, S_IOERR);
+
+    daemon.kill().unwrap();
+    fs::rename(&aside, &image).unwrap();
+    daemon.restart().unwrap();
+    vmm.recover(&daemon.path("vda"), &inflight);
+    assert_eq!(vmm.read(0, 512), [7; 512]);
+}
+
+#[test]
 fn a_disk_whose_lock_outlasts_the_restart_returns_by_itself() {
     let mut daemon = start(DISK);
     daemon.terminate().unwrap();

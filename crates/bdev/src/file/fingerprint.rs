@@ -2,10 +2,13 @@
 
 use std::fmt::Write;
 use std::fs::{self, Metadata};
+use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::UNIX_EPOCH;
+
+use rustix::fs::{AtFlags, StatxFlags, fstat, statx};
 
 /// The files in a disk's sysfs folder that may name it, the most telling first.
 const NAMES: [&str; 7] =
@@ -72,6 +75,14 @@ impl Fingerprint {
             _ => self.device.is_some() && self.device == other.device,
         }
     }
+}
+
+/// Tells a file from the others that the host has had since it booted, in any process. An inode's
+/// number can be used again, so its time of birth is added where there is one.
+pub(crate) fn inode_id(file: impl AsFd) -> io::Result<u64> {
+    let born = statx(&file, "", AtFlags::EMPTY_PATH, StatxFlags::BTIME).ok();
+    let born = born.filter(|stat| stat.stx_mask & StatxFlags::BTIME.bits() != 0);
+    Ok(fstat(&file)?.st_ino ^ born.map_or(0, |stat| u64::from(stat.stx_btime.tv_nsec) << 32))
 }
 
 /// A file handle holds the inode's generation, and on NFS stands in for its time of birth.

@@ -23,6 +23,7 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 pub use fingerprint::Fingerprint;
+pub(crate) use fingerprint::inode_id;
 pub use open::FileOptions;
 pub use tenure::{LockState, WriteClaim};
 
@@ -42,6 +43,7 @@ pub struct File {
     shape: Shape,
     file: Arc<std::fs::File>,
     medium: Medium,
+    id: Option<u64>,
     length: Arc<Length>,
     syncs: Syncs,
     tenure: Arc<Tenure>,
@@ -210,6 +212,11 @@ impl Bdev for File {
 
     fn is_exclusive(&self) -> bool {
         self.medium.is_local
+    }
+
+    /// A file that was cut short no longer holds the disk that it did, even if it is filled again.
+    fn disk_id(&self) -> Option<u64> {
+        self.id.map(|id| if self.is_cut_short() { !id } else { id })
     }
 
     fn drop_cache(&self, range: Range<u64>) -> io::Result<()> {

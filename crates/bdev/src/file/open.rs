@@ -14,7 +14,7 @@ use super::lock::Role;
 use super::probe::{self, Alignment, Medium};
 use super::ranges::RangeLocks;
 use super::realign::Realignment;
-use super::{File, Syncs, Tenure, Tmpfs, lock, reopen};
+use super::{File, Syncs, Tenure, Tmpfs, inode_id, lock, reopen};
 use crate::{BlockSize, Info, OpenError};
 
 /// How to open a [`File`].
@@ -207,6 +207,8 @@ impl FileOptions {
         }
         let realignment = self.realignment(&file, path, medium, block_size)?;
 
+        let has_id = !medium.is_device() && probe::has_lasting_inode(&file);
+        let id = has_id.then(|| inode_id(&file)).transpose().map_err(failed("examine", path))?;
         let tmpfs = medium.is_tmpfs().then(|| Tmpfs::map(&file, info, actual)).flatten();
         let (shape, file, syncs) = (info.into(), Arc::new(file), Syncs::default());
         let is_idle = source != Source::Adopted && self.role() == Role::Writer;
@@ -220,6 +222,7 @@ impl FileOptions {
             shape,
             file,
             medium,
+            id,
             length,
             syncs,
             tenure,

@@ -9,6 +9,11 @@ use rustix::fs::{AtFlags, StatxFlags};
 
 const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
 
+const NFS: u32 = 0x6969;
+const FAT: u32 = 0x4d44;
+const EXFAT: u32 = 0x2011_bab0;
+const NTFS: u32 = 0x7366_746e;
+
 /// The filesystems that only one kernel can have mounted for writing, by their magic numbers.
 const LOCAL_FILESYSTEMS: &[u32] = &[
     0x0102_1994, // tmpfs
@@ -21,9 +26,9 @@ const LOCAL_FILESYSTEMS: &[u32] = &[
     0xf2f5_2010, // F2FS
     0x3153_464a, // JFS
     0x794c_7630, // OverlayFS, whose upper layer is local
-    0x0000_4d44, // FAT
-    0x2011_bab0, // exFAT
-    0x7366_746e, // NTFS
+    FAT,
+    EXFAT,
+    NTFS,
 ];
 
 /// The largest blocks that direct I/O can be fitted to.
@@ -150,8 +155,21 @@ pub(super) fn sysfs_folder(device: u64) -> PathBuf {
 
 /// Whether the filesystem of a regular file is one that no other host writes.
 pub(super) fn is_on_local_filesystem(file: &File) -> bool {
-    let kind = rustix::fs::fstatfs(file).ok().and_then(|stat| u32::try_from(stat.f_type).ok());
-    kind.is_some_and(|kind| LOCAL_FILESYSTEMS.contains(&kind))
+    filesystem(file).is_some_and(|kind| LOCAL_FILESYSTEMS.contains(&kind))
+}
+
+/// Whether a regular file is known to keep its inode number and its time of birth while it is
+/// closed. FAT and FUSE, for example, number an inode anew each time that they load it.
+pub(super) fn has_lasting_inode(file: &File) -> bool {
+    match filesystem(file) {
+        Some(NFS) => true,
+        Some(FAT | EXFAT | NTFS) | None => false,
+        Some(kind) => LOCAL_FILESYSTEMS.contains(&kind),
+    }
+}
+
+fn filesystem(file: &File) -> Option<u32> {
+    rustix::fs::fstatfs(file).ok()?.f_type.try_into().ok()
 }
 
 #[cfg(test)]

@@ -9,10 +9,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use guest_mem::{Mapping, OutOfRange, Shared};
-use rustix::fs::{
-    AtFlags, MemfdFlags, SealFlags, StatxFlags, fcntl_add_seals, fstat, ftruncate, memfd_create,
-    statx,
-};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 
 const CHUNK: usize = Mapping::HUGE_PAGE;
 
@@ -37,15 +34,6 @@ impl Chunks {
         ftruncate(&memfd, layout(size)?.1 as u64)?;
         fcntl_add_seals(&memfd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         Ok(memfd)
-    }
-
-    /// Tells a memfd from every other that the host has had since it booted, in any process. Linux
-    /// counts their inode numbers up. An old kernel's count may wrap, so the time of birth is
-    /// added where there is one.
-    pub(super) fn identity(memfd: &OwnedFd) -> io::Result<u64> {
-        let born = statx(memfd, "", AtFlags::EMPTY_PATH, StatxFlags::BTIME).ok();
-        let born = born.filter(|stat| stat.stx_mask & StatxFlags::BTIME.bits() != 0);
-        Ok(fstat(memfd)?.st_ino ^ born.map_or(0, |stat| u64::from(stat.stx_btime.tv_nsec) << 32))
     }
 
     pub(super) fn map(memfd: &OwnedFd, size: u64) -> io::Result<Self> {

@@ -50,7 +50,7 @@ impl Ram {
         let info = Info::new(size, block_size)?;
         let failed = |cause| OpenError::Memory { size, cause };
         let chunks = Chunks::map(&memfd, size).map_err(failed)?;
-        let id = Chunks::identity(&memfd).map_err(failed)?;
+        let id = crate::file::inode_id(&memfd).map_err(failed)?;
         let memory = chunks.memory.clone();
         Ok(Self { info, memory, written: Arc::default(), id, shared: Some((memfd, chunks)) })
     }

@@ -296,6 +296,19 @@ fn qemu_may_read_what_we_read_and_write_nothing_that_we_hold() {
 }
 
 #[test]
+fn a_file_keeps_its_disk_id_under_another_name_and_loses_it_when_it_is_cut_short() {
+    let dir = tempfile::tempdir().unwrap();
+    let [path, moved] = ["image", "moved"].map(|name| dir.path().join(name));
+    let id = creating().open(&path).unwrap().disk_id();
+    fs::rename(&path, &moved).unwrap();
+    fs::copy(&moved, &path).unwrap();
+    let [copy, own] = [&path, &moved].map(|path| File::options().open(path).unwrap());
+    assert!(id.is_some() && own.disk_id() == id && copy.disk_id() != id);
+    fs::copy(&path, &moved).unwrap();
+    assert_ne!(own.disk_id(), id);
+}
+
+#[test]
 fn a_file_is_created_only_when_asked_and_never_resized() {
     let dir = tempfile::tempdir().unwrap();
     let path = image_in(&dir);

@@ -84,6 +84,7 @@ pub(super) struct Admission {
 impl Admission {
     pub(super) fn entry(&self, on_error: OnError) -> Entry {
         match (self.guest.other_disk, &self.guest.expected) {
+            (_, Some((_, Verdict::Pending))) => Entry::Closed,
             (Some(_), _) => Entry::Failing,
             (_, Some((_, Verdict::Refused(_)))) if on_error == OnError::Fail => Entry::Failing,
             (_, Some(_)) => Entry::Closed,
@@ -95,6 +96,7 @@ impl Admission {
 
     pub(super) fn refusal(&self) -> Option<Refusal> {
         match (self.guest.other_disk, &self.guest.expected) {
+            (_, Some((_, Verdict::Pending))) => None,
             (Some(_), _) => Some(Refusal::Replaced),
             (_, Some((_, Verdict::Refused(refusal)))) => Some(*refusal),
             _ => None,
@@ -112,6 +114,14 @@ impl Admission {
         match &mut self.guest.expected {
             Some((_, last)) if *last != verdict && *last != Verdict::Passed => *last = verdict,
             _ => return false,
+        }
+        match verdict {
+            Verdict::Passed => self.guest.other_disk = None,
+            // A guest that has reconnected to no copy of its disk gets errors, and does not wait.
+            Verdict::Refused(Refusal::Different) if self.guest.other_disk.is_some() => {
+                self.guest.expected = None;
+            }
+            _ => {}
         }
         self.changed();
         true

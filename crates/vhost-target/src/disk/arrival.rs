@@ -1,4 +1,4 @@
-//! What a disk does with all that a guest which has run before knows of its own.
+//! How a disk receives a guest that may have run before: under the last process, or on another host.
 
 use std::sync::Arc;
 
@@ -73,13 +73,13 @@ impl GuestDisk {
     /// was on this host before, so that its [notes](Self::notes) have been recalled.
     pub(crate) fn receive(&self, mut left: Fingerprint, is_known: bool, report: &Report) {
         let changes = self.meter.changes();
-        let is_clone = left.content_id.is_some() && left.content_id == self.bdev.content_id();
+        // A guest that was paused may be given a copy in place of its disk, if a check can tell so.
+        let can_tell_copy = left.was_read && !left.was_replaced;
         let (is_settled, changes_then) = self.meter.admit(|admission| {
-            // A guest that was paused may be given a clone in place of its volume.
-            admission.guest.other_disk.take_if(|_| is_clone && !left.was_replaced);
             let Guest { other_disk, expected, has_lost_writes, .. } = &admission.guest;
             let own = admission.departures.iter().rev().find(|(it, _)| *it == left);
-            (other_disk.is_some() || expected.is_some() || *has_lost_writes, own.map(|it| it.1))
+            let stays_refused = other_disk.is_some() && !can_tell_copy;
+            (stays_refused || expected.is_some() || *has_lost_writes, own.map(|it| it.1))
         });
         if is_known && is_settled {
             return;
