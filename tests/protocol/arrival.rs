@@ -1,6 +1,7 @@
 //! A guest that arrives by migration or restore, at the disk that it left or at another.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bdev::{Bdev, BlockSize, Fault, IoError, OnError, Op, Ram};
 use conformance::User;
@@ -261,4 +262,19 @@ fn a_paused_guest_can_be_given_a_clone_of_its_volume() {
     vmm.stop_rings();
     vmm.recover(&clone.socket(), &inflight);
     assert_eq!(vmm.read(FAR, 512), [7; 512]);
+}
+
+#[test]
+fn the_cache_of_shared_storage_is_dropped_before_a_guest_boots_and_not_at_a_pause_or_a_handover() {
+    for (is_exclusive, drops) in [(false, 1), (true, 0)] {
+        let disk = Arc::new(Seen { is_exclusive, ..Seen::of(&ram()) });
+        let old = Target::on(disk.clone());
+        let mut vmm = boot(&old, 0);
+        assert_eq!(disk.cache_drops.load(Relaxed), drops);
+        let bases = vmm.stop_rings();
+        vmm.start_rings(&bases);
+        let (_new, frozen) = hand_over(&old, disk.clone());
+        assert_eq!((vmm.read(FAR, 512), disk.cache_drops.load(Relaxed)), (vec![7; 512], drops));
+        drop((old, frozen));
+    }
 }

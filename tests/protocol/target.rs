@@ -3,6 +3,7 @@
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver};
 
 use bdev::{Bdev, BlockSize, Fault, Faulty, IoError, Op, Ram};
@@ -35,6 +36,7 @@ pub(crate) struct Seen {
     pub(crate) cache_epoch: u64,
     pub(crate) content_id: Option<u64>,
     pub(crate) is_exclusive: bool,
+    pub(crate) cache_drops: Arc<AtomicUsize>,
 }
 
 impl Seen {
@@ -45,6 +47,7 @@ impl Seen {
             cache_epoch: 0,
             content_id: None,
             is_exclusive: true,
+            cache_drops: Arc::default(),
         }
     }
 }
@@ -76,6 +79,11 @@ impl Bdev for Seen {
 
     fn is_exclusive(&self) -> bool {
         self.is_exclusive
+    }
+
+    fn drop_cache(&self, _: std::ops::Range<u64>) -> std::io::Result<()> {
+        self.cache_drops.fetch_add(1, Relaxed);
+        Ok(())
     }
 }
 

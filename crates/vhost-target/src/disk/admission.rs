@@ -75,6 +75,8 @@ pub(super) struct Admission {
     pub(super) guest: Guest,
     /// The operator has said to serve any guest.
     pub(super) is_unverified: bool,
+    /// How many threads are dropping this host's cache of the disk, which may be stale.
+    pub(super) cache_drops: usize,
     /// The latest states that guests have left the disk in, each with its count of changes then.
     pub(super) departures: VecDeque<(Fingerprint, u64)>,
     /// Has the session bring the in-flight log up to date.
@@ -88,7 +90,7 @@ impl Admission {
             (Some(_), _) => Entry::Failing,
             (_, Some((_, Verdict::Refused(_)))) if on_error == OnError::Fail => Entry::Failing,
             (_, Some(_)) => Entry::Closed,
-            _ if self.guest.is_unexamined => Entry::Closed,
+            _ if self.guest.is_unexamined || self.cache_drops > 0 => Entry::Closed,
             _ if self.guest.has_lost_writes => Entry::FailsFlush,
             _ => Entry::Open,
         }

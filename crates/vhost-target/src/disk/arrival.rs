@@ -1,6 +1,7 @@
 //! How a disk receives a guest that may have run before: under the last process, or on another host.
 
 use std::sync::Arc;
+use std::{io, thread};
 
 use executor::Local;
 use futures_channel::oneshot;
@@ -102,6 +103,30 @@ impl GuestDisk {
                 Some((expected, verdict)).filter(|_| !admission.is_unverified);
             admission.guest.check = None;
         });
+    }
+
+    /// Drops this host's cache of storage that other hosts can write, and keeps the guest out
+    /// meanwhile. Even a guest that boots here may have run on one of those last.
+    pub(crate) fn drop_stale_cache(&self, report: &Arc<Report>) {
+        if self.bdev.is_exclusive() || self.bdev.is_remote() || self.bdev.info().read_only() {
+            return;
+        }
+        self.meter.admit(|admission| admission.cache_drops += 1);
+        let (disk, own_report) = (self.clone(), report.clone());
+        let drop_cache = move || {
+            disk.end_cache_drop(disk.bdev.drop_cache(0..disk.bdev.info().size()), &own_report);
+        };
+        if let Err(cause) = thread::Builder::new().name("drop-cache".into()).spawn(drop_cache) {
+            self.end_cache_drop(Err(cause), report);
+        }
+    }
+
+    fn end_cache_drop(&self, result: io::Result<()>, report: &Report) {
+        if let Err(cause) = result {
+            report
+                .error(format_args!("{}the host's cache cannot be dropped: {cause}", self.prefix));
+        }
+        self.meter.admit(|admission| admission.cache_drops -= 1);
     }
 
     /// Starts to check the disk in a task, if that is due.

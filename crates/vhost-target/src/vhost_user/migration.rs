@@ -70,7 +70,12 @@ impl Residence {
     pub(super) fn arrive(&mut self) {
         self.is_recalled = true;
         if !std::mem::replace(&mut self.is_here, true) {
-            self.device.disks().iter().for_each(|disk| disk.meter.claim(&*disk.bdev));
+            for disk in self.device.disks() {
+                disk.meter.claim(&*disk.bdev);
+                if !self.was_here {
+                    disk.drop_stale_cache(&self.report);
+                }
+            }
             self.is_check_due = true;
         }
         if std::mem::take(&mut self.is_check_due) {
@@ -80,8 +85,9 @@ impl Residence {
 
     /// Takes up that process's claims, once it is certain to have no more use for them.
     pub(super) fn resume(&mut self) {
-        if std::mem::take(&mut self.was_here) {
+        if self.was_here {
             self.arrive();
+            self.was_here = false;
         }
     }
 
