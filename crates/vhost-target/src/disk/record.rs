@@ -2,7 +2,7 @@
 //! and of a handover. The layout is specified in `docs/formats.md`.
 
 use super::GuestDisk;
-use super::fingerprint::{Contents, Fingerprint, MAX_SAMPLES, SAMPLE_BYTES};
+use super::fingerprint::{Contents, Fingerprint, MAX_SAMPLES, SAMPLE_BYTES, block_at};
 
 const IDENTITY: u64 = 1;
 const FINGERPRINT: u64 = 2;
@@ -125,7 +125,8 @@ fn fact(kind: u64, number: u32, rest: &[u64]) -> Option<Fact> {
             Some(Fact::Identity(Identity { disk: number, cache_epoch, serial }))
         }
         (WRITTEN, blocks) => {
-            let is_valid = |block: &u64| block.checked_mul(SAMPLE_BYTES).is_some();
+            let is_valid =
+                |block: &u64| block.checked_mul(SAMPLE_BYTES).and_then(block_at).is_some();
             let blocks = blocks.iter().copied().filter(is_valid).collect();
             Some(Fact::Written { blocks, is_unflushed: number != 0 })
         }
@@ -184,6 +185,15 @@ mod tests {
         let mut left = records.clone();
         assert_eq!(encode(&mut left, 5), [golden[0], golden[2]].concat());
         assert_eq!(left, [records[1].clone(), records[3].clone()]);
+    }
+
+    #[test]
+    fn a_written_block_that_no_sample_can_name_is_dropped() {
+        let fact = Fact::Written { blocks: vec![6], is_unflushed: false };
+        assert_eq!(
+            decode(&[0x3300_0000, u64::MAX / SAMPLE_BYTES, 1 << 40, 6]),
+            [Record { key: 0, fact }]
+        );
     }
 
     #[test]

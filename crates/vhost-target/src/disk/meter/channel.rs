@@ -40,6 +40,7 @@ impl Meter {
             counters,
             meter: self.clone(),
             version: 0,
+            limits_version: 0,
             is_diverted: false,
             entry: Entry::Open,
             refused: Vec::new(),
@@ -68,6 +69,7 @@ pub(crate) struct Metered {
     counters: Arc<Counters>,
     meter: Arc<Meter>,
     version: u64,
+    limits_version: u64,
     /// Whether any of the next three keeps requests from going straight down.
     is_diverted: bool,
     entry: Entry,
@@ -132,7 +134,8 @@ impl Metered {
     #[cold]
     fn take_settings(&mut self) {
         let state = self.meter.lock();
-        self.version = self.meter.version.load(Relaxed);
+        (self.version, self.limits_version) =
+            (self.meter.version.load(Relaxed), state.limits_version);
         (self.opens_at, self.awaits_debtors) = (state.settled_at, state.debtors > 0);
         self.throttle.set_limits(&state.limits);
         self.next_release = None;
@@ -206,14 +209,15 @@ impl Drop for Metered {
     fn drop(&mut self) {
         self.counters.waiting_since.store(0, Relaxed);
         let mut state = self.meter.lock();
-        if self.meter.version.load(Relaxed) != self.version {
+        let limits_version = self.limits_version;
+        if state.limits_version != limits_version {
             return;
         }
         state.settled_at = state.settled_at.max(self.throttle.settled_at());
         let mut debt = self.throttle.take_debt();
         if let Some(wait) = state.pay(&mut debt, self.local.now()) {
             state.debtors += 1;
-            let debtor = Debtor { meter: Arc::downgrade(&self.meter), version: self.version };
+            let debtor = Debtor { meter: Arc::downgrade(&self.meter), limits_version };
             self.local.spawn(debtor.pay(self.local.clone(), debt, wait));
         }
     }
@@ -281,6 +285,27 @@ mod tests {
 
     use super::*;
     use crate::disk::{Direction, Limit};
+
+    #[test]
+    fn a_change_of_admission_does_not_cancel_what_a_drain_has_left_to_pay() {
+        let executor = Executor::without_io_uring(PollMode::Busy).unwrap();
+        let meter = Meter::new(ErrorPolicy::new(OnError::Wait, drop));
+        let rate = 1.try_into().unwrap();
+        meter.set_limits(&[Limit::requests(Direction::Both, rate, Duration::ZERO)]);
+        let disk = Null::new(1 << 20, BlockSize::default()).unwrap();
+        let open = || meter.open(&disk, &Opening::new(executor.local(), Waker::noop(), 256));
+        let (mut channel, mut done) = (open().unwrap(), Vec::new());
+        (0..256).for_each(|_| channel.submit(User::request(Op::Read, 0, &[0; 512])));
+        channel.hurry();
+        while done.len() < 256 {
+            channel.poll(&mut done);
+        }
+        drop(channel);
+        meter.lose_writes();
+        assert!(!open().unwrap().is_open());
+        meter.set_limits(&[]);
+        assert!(open().unwrap().is_open());
+    }
 
     #[test]
     fn a_core_that_keeps_polling_lets_waiting_requests_go_only_on_ticks() {

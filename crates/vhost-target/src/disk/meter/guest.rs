@@ -32,7 +32,7 @@ impl Meter {
         let before = state.admission.entry(on_error);
         let output = act(&mut state.admission);
         if state.admission.entry(on_error) != before {
-            self.renew(&mut state);
+            self.renew(&state);
         }
         output
     }

@@ -39,6 +39,8 @@ pub(crate) struct Meter {
 #[derive(Debug, Default)]
 struct State {
     limits: Vec<Limit>,
+    /// Counts the changes of limits. Only those cancel a debt, since a guest can change its admission.
+    limits_version: u64,
     /// When the requests that drains let through early would have been due.
     settled_at: Option<Instant>,
     /// The drains whose requests are not all booked yet.
@@ -67,14 +69,14 @@ impl State {
 /// Keeps a meter's new channels closed while it pays, unless the limits change.
 struct Debtor {
     meter: Weak<Meter>,
-    version: u64,
+    limits_version: u64,
 }
 
 impl Debtor {
     fn with_state<T>(&self, act: impl FnOnce(&mut State) -> T) -> Option<T> {
         let meter = self.meter.upgrade()?;
         let mut state = meter.lock();
-        (meter.version.load(Relaxed) == self.version).then(|| act(&mut state))
+        (state.limits_version == self.limits_version).then(|| act(&mut state))
     }
 
     async fn pay(self, local: Local, mut debt: Debt, first_wait: Duration) {
@@ -116,13 +118,14 @@ impl Meter {
         let mut state = self.lock();
         if state.limits != limits {
             state.limits = limits.into();
-            self.renew(&mut state);
+            state.limits_version += 1;
+            (state.settled_at, state.debtors) = (None, 0);
+            self.renew(&state);
         }
     }
 
     /// Has the channels look at the state again.
-    fn renew(&self, state: &mut State) {
-        (state.settled_at, state.debtors) = (None, 0);
+    fn renew(&self, state: &State) {
         self.version.fetch_add(1, Relaxed);
         state.wake_seats();
     }
