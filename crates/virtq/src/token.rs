@@ -156,8 +156,11 @@ fn split_places(config: &QueueConfig, memory: &Lease) -> Result<(u16, Vec<Place>
     let slots = (0..size).map(|nth| (usize::from(position) + nth) % size);
     let used = slots.clone().flat_map(|slot| fields_at(areas.device.0 + used_offset(slot) as u64));
     let available = slots.rev().map(|slot| areas.driver.0 + avail_offset(slot) as u64);
-    let places =
-        [Place::new(used, waiting), Place::new(available, spare(vacant) / FIELDS_PER_WORD)];
+    // Only the device writes the used index. If that has changed, the memory has another use by now,
+    // as when a kernel resets a device that it has inherited through kexec.
+    let is_intact = config.position.is_none_or(|given| given.0 == position);
+    let rooms = if is_intact { [waiting, spare(vacant) / FIELDS_PER_WORD] } else { [0; 2] };
+    let places = [Place::new(used, rooms[0]), Place::new(available, rooms[1])];
     Ok((position, places.into()))
 }
 

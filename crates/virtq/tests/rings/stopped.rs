@@ -77,3 +77,18 @@ fn a_token_has_its_documented_layout_and_is_dropped_if_damaged() {
         assert_eq!(area.take(), [0_u64; 0]);
     }
 }
+
+#[test]
+fn a_split_ring_whose_memory_was_cleared_under_the_device_has_no_room_for_a_token() {
+    let mut guest = Guest::new(SIZE, 0);
+    let mut queue = guest.queue();
+    (0..8).for_each(|_| _ = guest.offer());
+    serve(&mut queue);
+    let config = guest.config.clone().position(queue.position());
+    let room = || config.token_area(&guest.memory).unwrap().room();
+    assert_eq!(room(), 5);
+    for &ring in &guest.driver.areas()[1..] {
+        guest.memory.write(ring, &0_u64).unwrap();
+    }
+    assert_eq!(room(), 0);
+}
