@@ -67,7 +67,7 @@ impl Array {
     }
 
     /// Starts a [scrub](Self::scrub) that repairs, and that settles by `trust` what it cannot
-    /// prove. After a restart it goes on without that.
+    /// prove. It never overwrites a mirror that is trusted. After a restart it goes on without that.
     pub fn scrub_trusting(&self, trust: &Trust) -> Result<(), Error> {
         self.start_scrub(ScrubMode::Repair, Some(trust))
     }

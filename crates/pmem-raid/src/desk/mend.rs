@@ -83,14 +83,17 @@ impl Desk {
     /// The members to overwrite in a line whose members disagree, if that is to be done.
     fn decide(&mut self, line: usize, how: Mending) -> Option<Mask> {
         let RowId { group, row } = self.lines[line].id;
-        let (is_guessed, preferred) = {
-            let state = self.shared.state();
-            (state.table.guessed.has(group, row), state.kept_cache)
-        };
+        let state = self.shared.state();
+        let (table, preferred) = (&state.table, state.kept_cache);
+        let (is_guessed, voters) = (table.guessed.has(group, row), !table.unchecked_copies());
+        let is_listed = is_guessed || table.scrub.disputed.has(group, row);
+        drop(state);
         match how {
+            // These mirrors disagreed before the write, and the operator has yet to choose one.
+            Mending::Resync if is_listed && !self.sheet.is_parity => None,
             Mending::Resync => Some(self.resync(line, preferred)),
             Mending::Repair(ruling) if is_guessed => self.rule(line, ruling),
-            Mending::Repair(ruling) => self.prove(line).or_else(|| self.rule(line, ruling)),
+            Mending::Repair(ruling) => self.repair(line, ruling, voters),
             Mending::Rebuild(_) | Mending::Check => None,
         }
     }

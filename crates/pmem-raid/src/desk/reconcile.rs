@@ -73,12 +73,25 @@ impl Desk {
         best.map_or(0, |(member, _)| self.choose_copy(line, member))
     }
 
-    /// Decides a row only if its redundancy proves who is wrong: by a majority of mirrors, or by
-    /// both syndromes of a RAID 6 whose members could all be read.
-    pub(super) fn prove(&mut self, line: usize) -> Option<Mask> {
+    /// Decides a row by proof, or else as the operator has said. Mirrors that the operator distrusts
+    /// have no vote, and one that the operator trusts is never overwritten.
+    pub(super) fn repair(&mut self, line: usize, ruling: Ruling, voters: Mask) -> Option<Mask> {
+        let (trusted, distrusted) = match ruling {
+            Ruling::Right(members) => (members, 0),
+            Ruling::Wrong(members) => (0, members),
+            Ruling::None | Ruling::Data => (0, 0),
+        };
+        let wrong = self.prove(line, voters & !distrusted).or_else(|| self.rule(line, ruling));
+        wrong.filter(|wrong| wrong & trusted == 0)
+    }
+
+    /// Decides a row only if its redundancy proves who is wrong: by a majority of the mirrors that
+    /// are `voters`, or by both syndromes of a RAID 6 whose members could all be read.
+    fn prove(&mut self, line: usize, voters: Mask) -> Option<Mask> {
         let read = self.lines[line].read;
         if !self.sheet.is_parity {
-            return self.choose_majority(line, read);
+            let voters = Some(read & voters).filter(|voters| voters.count_ones() > 1)?;
+            return self.choose_majority(line, voters);
         }
         let is_complete = read == self.geometry().all();
         let damaged = self.row(line).locate_damage().filter(|_| is_complete)?;

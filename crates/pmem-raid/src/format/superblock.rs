@@ -74,7 +74,7 @@ struct WireSlot {
     cursor: U64,
     seen: U64,
     left: U64,
-    reserved: U64,
+    is_unchecked_copy: U64,
 }
 
 /// A run of rows. One that is empty is unused.
@@ -172,7 +172,7 @@ pub(crate) fn encode(table: &Table, member: usize, copy: &mut [u8]) {
             cursor: slot.cursor.into(),
             seen: slot.seen.into(),
             left: slot.left.into(),
-            reserved: 0.into(),
+            is_unchecked_copy: u64::from(slot.is_unchecked_copy).into(),
         };
     }
     wire.checksum = checksum(wire.as_bytes()).into();
@@ -261,5 +261,6 @@ fn slot(wire: &WireSlot) -> Option<Slot> {
         cursor: row(wire.cursor)?,
         seen: wire.seen.get(),
         left: wire.left.get(),
+        is_unchecked_copy: wire.is_unchecked_copy != 0,
     })
 }

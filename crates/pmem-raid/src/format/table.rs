@@ -42,6 +42,9 @@ pub(crate) struct Slot {
     pub(crate) seen: u64,
     /// The last commit that it can have seen before it left.
     pub(crate) left: u64,
+    /// Whether it is a replica that was rebuilt whole since a scrub last found all in agreement.
+    /// It was copied from one other replica, whose damage it repeats, so it has no vote in a scrub.
+    pub(crate) is_unchecked_copy: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -123,6 +126,11 @@ impl Table {
 
     pub(crate) fn in_service(&self) -> Mask {
         self.those(Condition::is_in_service)
+    }
+
+    pub(crate) fn unchecked_copies(&self) -> Mask {
+        let slots = self.slots.iter().enumerate();
+        slots.filter(|(_, slot)| slot.is_unchecked_copy).map(|(member, _)| bit(member)).sum()
     }
 
     pub(crate) fn slot_of(&self, id: u64) -> Option<usize> {

@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use super::assemble::{Assembled, existing};
+use super::elect::distrust;
 use super::examine;
 use super::history::History;
 use super::leasing::{self, Leasing, side_by_side};
 use super::muster::Found;
 use super::takeover::LEAP;
 use crate::desk::ports::Ports;
-use crate::format::table::{Scrub, ScrubMode, Slot};
+use crate::format::table::{Condition, Scrub, ScrubMode, Slot};
+use crate::geometry::each;
 use crate::member::Device;
 use crate::shared::{Listed, Standing};
 use crate::{ArrayOptions, Error, Member};
@@ -142,7 +144,15 @@ impl Claim<'_> {
     /// Makes adopted members the array's present, so that those which they replace count as old.
     fn outrank(&self, mut assembled: Assembled) -> Assembled {
         tracing::warn!("array {:?} adopts members that are older than it was", self.options.name);
-        let table = &mut assembled.table;
+        let Assembled { table, roster, .. } = &mut assembled;
+        // The adopted superblocks do not know what the other members have been given since. One
+        // that is absent may hold the only copy of later writes, so it waits for `raid add`.
+        for slot in each(table.geometry.all() & !table.in_service()) {
+            if !roster.iter().any(|listed| listed.standing == Standing::Returning(slot)) {
+                table.dismiss(slot, Condition::Failed);
+            }
+            distrust(table, slot);
+        }
         table.commit = table.commit.max(self.history.commit().unwrap_or(0)) + LEAP;
         table.confirmed = table.quorum.map_or(0, |_| table.commit);
         if table.geometry.level.is_redundant() {

@@ -109,8 +109,8 @@ fn plan(options: &ArrayOptions, devices: &[Arc<Device>]) -> Result<Table, Error>
         return Err(Error::Unfit { member: smallest.map_or("", |d| &d.name).into(), why });
     };
     let slot = |&rows| {
-        let condition = Condition::InSync;
-        Ok(Slot { id: random_id()?, condition, trusted: rows, cursor: 0, seen: 0, left: 0 })
+        let (id, condition, is_unchecked_copy) = (random_id()?, Condition::InSync, false);
+        Ok(Slot { id, condition, trusted: rows, cursor: 0, seen: 0, left: 0, is_unchecked_copy })
     };
     Ok(Table {
         array: u128::from(random_id()?) << 64 | u128::from(random_id()?),

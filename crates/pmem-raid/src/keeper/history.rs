@@ -81,8 +81,10 @@ impl History {
         Ok(())
     }
 
-    /// Notes what `table` says that its members have. A failure is only logged, since a file that
-    /// lags is better than an array that stops.
+    /// Notes what `table` says that its members have. That is the commit before its own, so a member
+    /// is still current after damage to its later superblock. A change of membership is in both.
+    ///
+    /// A failure is only logged, since a file that lags is better than an array that stops.
     pub(super) fn note(&mut self, table: &Table, view: &View, cache_epoch: u64, syncs: bool) {
         let Some(path) = &self.path else { return };
         let mut seen = self.seen.unwrap_or_else(Seen::new);

@@ -307,6 +307,8 @@ pub(super) fn enlist(
         entry.trusted = 0;
         state.leasing.iter().for_each(|leasing| leasing.forget_member(state.table.array, former));
     }
+    let entry = &mut state.table.slots[slot];
+    entry.is_unchecked_copy |= shared.replicas.is_some() && entry.trusted == 0;
     state.vouched |= bit(slot);
     shared.change(&mut state);
     true

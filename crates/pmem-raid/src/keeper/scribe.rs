@@ -94,9 +94,9 @@ impl Scribe {
         }
     }
 
-    /// Returns what it wrote, with who is known to have that, unless a member failed.
+    /// Returns what it wrote, unless a member failed.
     async fn commit(&mut self) -> Option<Table> {
-        let mut table = {
+        let table = {
             let mut state = self.shared.state();
             let last = state.table.commit;
             state.table.commit = match (std::mem::take(&mut self.is_first), state.table.quorum) {
@@ -125,10 +125,9 @@ impl Scribe {
         for member in each(table.in_service()) {
             let slot = &mut state.table.slots[member];
             slot.seen = slot.seen.max(table.commit);
-            table.slots[member].seen = table.commit;
         }
         if table.quorum.is_some_and(|quorum| table.in_service().count_ones() as usize >= quorum) {
-            (state.table.confirmed, table.confirmed) = (table.commit, table.commit);
+            state.table.confirmed = table.commit;
         }
         Some(table)
     }

@@ -212,6 +212,7 @@ fn record(table: &mut Table, run: &mut Run, is_through: bool) {
                 scrub.mode = ScrubMode::Ended;
                 if scrub.mismatched == scrub.corrected {
                     table.guessed = Ranges::default();
+                    table.slots.iter_mut().for_each(|slot| slot.is_unchecked_copy = false);
                 }
             }
         }

@@ -5,8 +5,9 @@ use std::path::Path;
 use bdev::Bdev;
 
 use super::fixture::*;
+use crate::format::superblock;
 use crate::geometry::bit;
-use crate::{ArrayOptions, Health, Level, Quorum};
+use crate::{ArrayOptions, Health, Level, MemberState, Quorum};
 
 const SIZE: usize = MIB / 2;
 
@@ -91,4 +92,41 @@ fn adopting_changes_nothing_while_a_current_member_is_there() {
     disks.0[0].write(0, &copy);
     let array = disks.open(&options, !0).unwrap();
     assert!(contents(&array) == Ok(data) && array.cache_epoch() == epoch);
+}
+
+#[test]
+fn a_later_member_that_returns_after_an_adoption_is_kept_out_and_then_rebuilt_whole() {
+    for (level, members) in [(Level::Raid1, 2), (Level::Raid5, 3)] {
+        let (folder, disks) = (tempfile::tempdir().unwrap(), Disks::block(members, SIZE));
+        let options = remembering(level, folder.path());
+        let (array, old) = disks.filled(&options, members);
+        drop(array);
+        let backup = images(&disks);
+        change(&disks.open(&options, !0).unwrap(), &mut old.clone(), 0, old.len());
+        disks.0.iter().zip(&backup).skip(1).for_each(|(disk, image)| disk.write(0, image));
+        drop(disks.open(&options.clone().adopt(true), !bit(0)).unwrap());
+
+        let later = disks.0[0].image();
+        let array = disks.open(&options, !0).unwrap();
+        assert_eq!(state(&array, 0), MemberState::Failed, "{level}");
+        assert!(contents(&array) == Ok(old.clone()) && disks.0[0].image() == later, "{level}");
+        array.add(disks.member(0), false).unwrap();
+        assert!(scrub(&array, false) == 0 && contents(&array) == Ok(old), "{level}");
+    }
+}
+
+#[test]
+fn damage_to_one_superblock_does_not_make_a_member_old() {
+    let replicas = (Level::Raid1, Some(Quorum::new(2)));
+    for (level, quorum) in [(Level::Raid0, None), (Level::Raid1, None), replicas] {
+        for copy in [0, superblock::SIZE as u64] {
+            let (folder, disks) = (tempfile::tempdir().unwrap(), Disks::block(2, SIZE));
+            let options =
+                quorum.into_iter().fold(remembering(level, folder.path()), ArrayOptions::quorum);
+            let (_, data) = disks.filled(&options, 2);
+            disks.0.iter().for_each(|disk| disk.write(copy, &[0xff; 512]));
+            let array = disks.open(&options, !0).unwrap();
+            assert!(array.status().health == Health::Healthy && contents(&array) == Ok(data));
+        }
+    }
 }

@@ -1,8 +1,10 @@
 //! What a scrub overwrites, and what it only reports.
 
+use std::time::Duration;
+
 use super::fixture::*;
 use crate::geometry::ROW_BYTES;
-use crate::{Array, Level, Trust};
+use crate::{Array, Level, Quorum, Trust};
 
 const SIZE: usize = MIB / 2;
 const ROW: u64 = 5;
@@ -117,4 +119,58 @@ fn trust_that_can_settle_nothing_is_refused() {
     ] {
         assert_refused(array.scrub_trusting(&trust), words);
     }
+}
+
+#[test]
+fn a_replica_that_was_copied_from_another_has_no_vote_until_a_scrub_has_checked_it() {
+    let disks = Disks::block(4, SIZE);
+    let options = options(Level::Raid1).quorum(Quorum::new(2).max_lag(Duration::MAX));
+    let (array, data) = disks.filled(&options, 3);
+    array.fail("2").unwrap();
+    array.add(disks.member(3), false).unwrap();
+    await_status(&array, |status| status.active == 3);
+    // It would have this damage if its source had had it.
+    let at = rot(&disks, &array, &[0]);
+    disks.0[3].write(at, &disks.0[0].read(at, 512));
+    drop(array);
+    let slots = disks.0[1].read(2048, 512);
+    let last_words = Vec::from_iter(slots.chunks(64).take(3).map(|slot| &slot[56..]));
+    assert_eq!(last_words, [0_u64, 0, 1].map(u64::to_le_bytes));
+
+    let array = disks.open(&options, 0b1011).unwrap();
+    let before = data_areas(&disks, &array);
+    assert!(scrub(&array, true) == 1 && data_areas(&disks, &array) == before);
+    settle(&array, &Trust::Mirrors(names(&[1])));
+    rot(&disks, &array, &[0]);
+    assert_eq!([scrub(&array, true), scrub(&array, false)], [1, 0]);
+    assert!(contents(&array) == Ok(data));
+}
+
+#[test]
+fn a_majority_overwrites_no_trusted_mirror_and_a_distrusted_one_has_no_vote() {
+    let disks = Disks::block(3, SIZE);
+    let (array, data) = disks.filled(&options(Level::Raid1), 3);
+    let at = rot(&disks, &array, &[0]);
+    disks.0[1].write(at, &disks.0[0].read(at, 512));
+    let before = data_areas(&disks, &array);
+    array.scrub_trusting(&Trust::Mirrors(names(&[2]))).unwrap();
+    assert!(await_rest(&array).mismatches.len() == 1 && data_areas(&disks, &array) == before);
+    settle(&array, &Trust::AllBut(names(&[0, 1])));
+    assert!(contents(&array) == Ok(data));
+}
+
+#[test]
+fn recovery_from_a_kill_leaves_the_rows_that_a_scrub_has_listed() {
+    let disks = Disks::block(2, SIZE);
+    let (array, data) = disks.filled(&options(Level::Raid1), 2);
+    rot(&disks, &array, &[0]);
+    assert_eq!(scrub(&array, true), 1);
+    let killed: Vec<_> = disks.0.iter().map(Disk::image).collect();
+    drop(array);
+    disks.0.iter().zip(&killed).for_each(|(disk, image)| disk.write(0, image));
+
+    let array = disks.open(&options(Level::Raid1), !0).unwrap();
+    assert_eq!(array.status().mismatches.len(), 1);
+    settle(&array, &Trust::Mirrors(names(&[1])));
+    assert!(contents(&array) == Ok(data));
 }
