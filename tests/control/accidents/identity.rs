@@ -70,6 +70,9 @@ fn an_older_copy_of_a_pool_is_served_only_once_it_is_adopted() {
         assert_eq!(get(&daemon, "v"), None);
         assert_says(&error_of(&daemon, "p"), &["older than this host last saw it"]);
 
+        daemon.write("renamed.toml", file("f") + "pool.q = { base = 'f' }");
+        assert_says(&daemon.refused("apply renamed.toml --prune"), &["pool.q", "older"]);
+
         daemon.ok("set pool p --adopt p");
         assert_eq!(get(&daemon, "v"), Some(vec![1]));
         daemon.kill().unwrap();

@@ -1,5 +1,7 @@
 //! Opening the pool that is meant, as its only writer, or making a new one.
 
+use std::fs;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use bdev::{Bdev, IoError};
@@ -31,29 +33,16 @@ impl PoolSpec {
         if !base.is_reachable() {
             return Err(self.lease_problem(IoError::Unavailable.into()));
         }
-        let (uuid, is_new) = match self.find(&base, cx)? {
-            Some(uuid) => (uuid, false),
-            None => {
-                let unused = lease::Options::new(LEASE_OFFSET, [0; 16]).label(cx.id.to_string());
-                unused
-                    .adopt(cx.intent.adopt)
-                    .check_unused(&base)
-                    .map_err(|it| self.lease_problem(it))?;
-                (
-                    options.clone().overwrite(base.clone()).map_err(pool_problem)?.uuid().as_u128(),
-                    true,
-                )
-            }
-        };
+        let found = self.find(&base, cx)?;
+        let uuid = found.map_or_else(|| self.format(&base, &options, cx), Ok)?;
         if cx.intent.is_volatile {
             return Ok((options.open(base)?, None));
         }
 
-        let record = format!("lease-{}-{uuid:032x}", cx.id.name.abbreviated(64));
         let lease = lease::Options::new(LEASE_OFFSET, uuid.to_be_bytes())
-            .record(cx.state_dir.join(record))
+            .record(lease_record(cx, uuid))
             .label(cx.id.to_string())
-            .known(cx.intent.is_known && !is_new)
+            .known(cx.intent.is_known && found.is_some())
             .adopt(cx.intent.adopt);
         let leased = lease.acquire(base).map_err(|error| self.lease_problem(error))?;
         options = options.journal_dir(cx.state_dir).discard_journal(leased.has_lost_writes());
@@ -66,6 +55,18 @@ impl PoolSpec {
         leased.clear_lost_writes();
         cx.pin(Pin { pool: format!("{uuid:032x}") });
         Ok((pool, Some(leased)))
+    }
+
+    /// Makes an empty pool, unless another daemon is using the base, and returns its identity.
+    fn format(
+        &self,
+        base: &Arc<dyn Bdev>,
+        options: &lvol::Options,
+        cx: &Context,
+    ) -> Result<u128, Problem> {
+        let lease = lease::Options::new(LEASE_OFFSET, [0; 16]).label(cx.id.to_string());
+        lease.adopt(cx.intent.adopt).check_unused(base).map_err(|it| self.lease_problem(it))?;
+        Ok(options.clone().overwrite(base.clone()).map_err(pool_problem)?.uuid().as_u128())
     }
 
     /// Refuses a base that is running, and on which the pool could be neither opened nor made.
@@ -120,6 +121,23 @@ impl PoolSpec {
         let may_pass = matches!(error, AlreadyOpen) || matches!(error, Io(it) if it.is_transient());
         Problem { is_locked: may_pass, ..Problem::from_error(message) }
     }
+}
+
+/// The file in which this host remembers the pool's lease. Under a new name, a pool keeps the record
+/// that it had. If that is locked, the pool is a copy of one that is open, and gets its own.
+fn lease_record(cx: &Context, uuid: u128) -> PathBuf {
+    let suffix = format!("-{uuid:032x}");
+    let own = cx.state_dir.join(format!("lease-{}{suffix}", cx.id.name.abbreviated(64)));
+    if !cx.intent.is_known {
+        let files = fs::read_dir(cx.state_dir).into_iter().flatten().flatten();
+        let mut records =
+            files.filter(|file| file.file_name().to_string_lossy().ends_with(&suffix));
+        let is_free =
+            |file: &fs::DirEntry| fs::File::open(file.path()).is_ok_and(|it| it.try_lock().is_ok());
+        // A link, since a change that fails goes back to the former name. It may exist already.
+        let _ = records.find(is_free).map(|former| fs::hard_link(former.path(), &own));
+    }
+    own
 }
 
 fn pool_problem(error: Error) -> Problem {
