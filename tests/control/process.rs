@@ -90,7 +90,7 @@ fn an_ordinary_user_gets_xdg_paths_and_needs_no_flags() {
     fs::set_permissions(daemon.path("locked.raw"), fs::Permissions::from_mode(0o444)).unwrap();
     daemon.write("t.toml", "[bdev.f]\nkind = 'file'\npath = 'locked.raw'");
     for line in ["check t.toml", "apply t.toml --dry-run"] {
-        assert_says(&daemon.refused(line), &["t.toml:3: ", "cannot be written", "read_only"]);
+        assert_says(&daemon.warned(line), &["bdev.f.path", "cannot be written", "is read-only"]);
     }
     for path in ["vhost-target/control.sock", ".local/state/vhost-target/topology.json"] {
         assert!(home.path().join(path).exists(), "{path}");

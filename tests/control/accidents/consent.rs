@@ -27,6 +27,9 @@ fn force_disconnects_a_vm_and_formats_nothing() {
     let _vm = NbdClient::connect(&daemon.path("v")).unwrap();
     let refusal = daemon.refused("set pool p --base other --force");
     assert_says(&refusal, &["ext4", "left untouched"]);
+    daemon.ok("delete export v --force");
+    assert_says(&daemon.refused("set pool p --base other --force"), &["ext4", "left untouched"]);
+    daemon.ok("apply topology.toml");
     daemon.ok("delete file other");
     let refusal = refusal + &daemon.refused("apply typo.toml --force");
     assert!(!refusal.contains("erase") && !refusal.contains("force"), "{refusal}");
@@ -51,6 +54,28 @@ fn erase_formats_only_what_it_names_and_a_dry_run_lists_that() {
     }
     daemon.ok("apply both.toml --erase pa --erase pb");
     assert_eq!(daemon.status()["pool"]["pb"]["state"], "running");
+}
+
+#[test]
+fn an_erased_pool_gets_blank_volumes() {
+    let daemon = start(&pool());
+    put(&daemon, "v", 1);
+    daemon.write("other.raw", ext4_image());
+    daemon.write("other.toml", pool().replace("f.raw", "other.raw"));
+    daemon.ok("apply other.toml --force --erase p");
+    assert_eq!(get(&daemon, "v"), Some(vec![0]));
+}
+
+#[test]
+fn a_renamed_bdev_does_not_put_a_blank_volume_under_its_device() {
+    let daemon = start(&pool());
+    put(&daemon, "v", 1);
+    let renamed = pool().replace("bdev.v", "bdev.w").replace("bdev = 'v'", "bdev = 'w'");
+    daemon.write("renamed.toml", &renamed);
+    assert_says(&daemon.refused("apply renamed.toml --prune --force"), &["bdev.w", "`volume`"]);
+    daemon.write("renamed.toml", renamed.replace("pool = 'p'", "pool = 'p', volume = 'v'"));
+    daemon.ok("apply renamed.toml --prune --force");
+    assert_eq!(get(&daemon, "v"), Some(vec![1]));
 }
 
 #[test]

@@ -138,9 +138,27 @@ impl Request {
             })
         };
         goal.known = current.topology.resources.keys().filter(is_known).cloned().collect();
+        if !is_single {
+            goal.known.extend(renamed_volumes(&current.topology, &goal));
+        }
         goal.has_had_file = with_known_files(&current.topology, &goal.declared.topology, is_single);
         Ok(goal)
     }
+}
+
+/// New bdevs that a file puts under a device in the place of a volume which it no longer has, and
+/// which differ from that in nothing but their name. A blank volume must not stand in for it.
+fn renamed_volumes(current: &Topology, goal: &Goal) -> Vec<Id> {
+    let desired = &goal.declared.topology;
+    let pairs =
+        desired.resources.iter().filter_map(|(id, next)| Some((current.resources.get(id)?, next)));
+    let bases = pairs.flat_map(|(before, next)| before.uses().into_iter().zip(next.uses()));
+    let is_renamed = |old: &Id, new: &Id| {
+        let is_replaced = !goal.named.contains(old) && !current.resources.contains_key(new);
+        let specs = current.resources.get(old).zip(desired.resources.get(new));
+        is_replaced && specs.is_some_and(|(old, new)| old.kind() == Some("lvol") && old == new)
+    };
+    bases.filter(|(old, new)| is_renamed(&old.base, &new.base)).map(|(_, new)| new.base).collect()
 }
 
 /// A new path counts as a mistyped one, unless `create` or `set` has given it with a size.
@@ -177,12 +195,18 @@ impl Goal {
         self.is_single && (self.named.contains(id) || self.deleted.as_ref() == Some(id))
     }
 
+    fn is_on_erased(&self, id: &Id) -> bool {
+        let bases = || self.declared.topology.with_bases(&[id.clone()].into());
+        !self.erased.is_empty() && bases().iter().any(|it| it != id && self.erased.contains(it))
+    }
+
     pub(super) fn intent(&self, id: &Id) -> Intent {
         let intent = Intent {
             may_create: self.may_create(id),
             is_known: self.known.contains(id),
             force: self.force && self.named.contains(id),
             erase: self.erased.contains(id),
+            is_on_erased: self.is_on_erased(id),
             adopt: self.adopted.contains(id),
             has_saved_file: self.saved_files.contains(id),
             ..Intent::default()

@@ -47,6 +47,8 @@ pub(crate) struct Intent {
     pub(crate) force: bool,
     /// `--erase` named it: it may be made afresh over whatever its storage holds instead.
     pub(crate) erase: bool,
+    /// It stands on something that may be made afresh, and so may be too where it finds nothing.
+    pub(crate) is_on_erased: bool,
     /// `--adopt` named it: it may serve what its storage holds, though that is not what it had.
     pub(crate) adopt: bool,
     /// Its last start has failed, and no request is waiting for this one.

@@ -77,7 +77,7 @@ impl PoolSpec {
 
     /// The identity of the pool to open, or `None` if one is to be made.
     fn find(&self, base: &Arc<dyn Bdev>, cx: &Context) -> Result<Option<u128>, Problem> {
-        let Intent { may_create, is_known, force, erase, .. } = cx.intent;
+        let Intent { may_create, is_known, force, erase, is_on_erased, .. } = cx.intent;
         let (name, pin) = (self.base.as_str(), cx.pinned::<Pin>());
         let contents = match lvol::probe(&**base) {
             Err(error) if erase && !matches!(error, Error::Io { .. } | Error::Start(_)) => {
@@ -94,8 +94,9 @@ impl PoolSpec {
                 format!("{name:?} now holds another pool, {uuid}"),
                 "put its own storage back, or give --adopt with its name if that pool is meant",
             ),
-            _ if force => return Ok(None),
-            Contents::Blank if may_create && !is_known => return Ok(None),
+            Contents::Blank if force || is_on_erased || may_create && !is_known => return Ok(None),
+            // Under a pool that has run, other data means a mistyped base or a wrong key.
+            _ if force && !is_known && cx.pins.get::<Pin>(cx.id).is_none() => return Ok(None),
             Contents::Other(what) => (
                 format!("{name:?} holds {what}, which is left untouched"),
                 if is_known {

@@ -69,12 +69,15 @@ impl LvolSpec {
         }
         let is_known = intent.is_known || is_pinned;
         let remedy = match self.size {
-            Some(size) if is_forced || intent.may_create && !is_known => {
+            Some(size) if is_forced || intent.is_on_erased || intent.may_create && !is_known => {
                 let how = provisioning(self.thick.unwrap_or(false));
                 let created = pool.create(name, size.0, how).map(Choice::Created);
                 return created.map_err(|error| Problem::from(error).under("size"));
             }
             None if !is_known => "correct its name, or give a size to have it created",
+            _ if !is_pinned => {
+                "correct its name or its pool. A renamed bdev needs the key `volume`"
+            }
             _ => "correct its name or its pool, or delete this bdev",
         };
         let cause = format!("pool {:?} has no volume {name:?}", self.pool.as_str());
