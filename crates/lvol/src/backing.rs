@@ -1,4 +1,6 @@
 //! Has a sparse base allocate the space that metadata and thick volumes count on.
+//!
+//! A free cluster that the base has allocated is *backed*.
 
 use std::io;
 use std::ops::Range;

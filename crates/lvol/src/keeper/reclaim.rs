@@ -178,8 +178,8 @@ impl Reclaim {
     }
 }
 
-/// As many of the lowest clusters as are discarded in one step.
-fn take_some(from: &mut Runs, shared: &Shared) -> Vec<Range<u32>> {
+/// As many of the lowest clusters as the base is given between two chances to commit.
+pub(super) fn take_some(from: &mut Runs, shared: &Shared) -> Vec<Range<u32>> {
     let mut left = shared.geometry.locate(DISCARD_BYTES).0;
     let next = || from.take_lowest(left).inspect(|run| left -= run.end - run.start);
     iter::from_fn(next).take(DISCARDS).collect()

@@ -2,8 +2,10 @@
 
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
 use super::Keeper;
+use super::reclaim::take_some;
 use crate::backing::{back, back_some, fill_holes, measure};
 use crate::format::Kind;
 use crate::shared::lock;
@@ -15,11 +17,13 @@ pub(super) struct Upkeep {
     /// When to look again, if anything may change by itself.
     at: Option<Instant>,
     has_reported_journal: bool,
+    /// The clusters of thick volumes that the audit has yet to reach.
+    unaudited: Runs,
 }
 
 impl Upkeep {
     pub(super) fn new() -> Self {
-        Self { at: Some(Instant::now()), has_reported_journal: false }
+        Self { at: Some(Instant::now()), has_reported_journal: false, unaudited: Runs::default() }
     }
 
     pub(super) fn next_look(&self) -> Option<Instant> {
@@ -56,8 +60,9 @@ impl Keeper {
             && let Ok(turn) = backing.turn.try_lock()
         {
             let (audited, backed) = (self.audit(), back_some(&*self.base, &shared, &turn));
-            backing.is_short.store(!audited || backed.is_err(), Ordering::Relaxed);
-            has_backed = backed.unwrap_or(false);
+            shared.space().needs_audit |= audited.is_err();
+            backing.is_short.store(audited.is_err() || backed.is_err(), Ordering::Relaxed);
+            has_backed = audited.unwrap_or(false) || backed.unwrap_or(false);
         }
         if is_due {
             measure(&*self.base, &shared);
@@ -74,27 +79,43 @@ impl Keeper {
         has_backed
     }
 
-    /// Has the base allocate what should be allocated already, if that is in doubt, as in a pool
-    /// that was copied or that an earlier release has made. Returns false if the base is full.
-    fn audit(&self) -> bool {
-        let mut space = self.shared.space();
-        if !std::mem::take(&mut space.needs_audit) {
-            return true;
+    /// Has the base allocate some of what should be allocated already, if that is in doubt, as in a
+    /// pool that was copied or that an earlier release has made. Returns whether there was any.
+    ///
+    /// A filesystem copies what a reflink shares, so this takes steps, and commits go on between them.
+    fn audit(&mut self) -> io::Result<bool> {
+        let shared = self.shared.clone();
+        if self.upkeep.unaudited.count() == 0 {
+            if !mem::take(&mut shared.space().needs_audit) {
+                return Ok(false);
+            }
+            self.begin_audit()?;
         }
+        let step = take_some(&mut self.upkeep.unaudited, &shared);
+        // A volume may have been deleted since the audit began.
+        let is_used = |&cluster: &u32| shared.space().count(cluster) > 0;
+        let step = Runs::from_iter(step.into_iter().flatten().filter(is_used));
+        let filled = fill_holes(&*self.base, &shared, step.iter());
+        filled.inspect_err(|_| step.iter().for_each(|run| self.upkeep.unaudited.insert(run)))?;
+        Ok(true)
+    }
+
+    /// Allocates the metadata and the backed clusters, and lists those of thick volumes.
+    fn begin_audit(&mut self) -> io::Result<()> {
+        let space = self.shared.space();
         let (metadata, backed) = (Runs::from_iter(space.metadata()), space.backed());
         drop(space);
+        fill_holes(&*self.base, &self.shared, metadata.iter().chain(backed))?;
         let volumes = Vec::from_iter(lock(&self.catalog).all().map(|(_, it)| it.clone()));
-        let thick = volumes.iter().filter(|it| it.lock().record.kind == Kind::Thick);
-        let owned = thick.flat_map(|volume| Vec::from_iter(volume.owned().iter()));
-        let runs = metadata.iter().chain(backed).chain(owned);
-        let is_whole = fill_holes(&*self.base, &self.shared, runs).is_ok();
-        self.shared.space().needs_audit |= !is_whole;
-        is_whole
+        for volume in volumes.iter().filter(|it| it.lock().record.kind == Kind::Thick) {
+            volume.owned().iter().for_each(|run| self.upkeep.unaudited.insert(run));
+        }
+        Ok(())
     }
 
     fn mend_journal(&mut self, is_due: bool) {
         let (journal, label) = (&self.shared.journal, &self.shared.label);
-        if !std::mem::replace(&mut self.upkeep.has_reported_journal, true) {
+        if !mem::replace(&mut self.upkeep.has_reported_journal, true) {
             tracing::warn!("{label}: there is no space for its journal, so first writes are slow");
             self.dirty().iter().for_each(|(_, volume)| _ = volume.lock().ask_flush());
         }

@@ -124,6 +124,34 @@ fn a_thick_volume_gets_its_space_again_in_a_sparse_copy_and_gives_it_back_when_d
 }
 
 #[test]
+fn commits_go_on_while_the_base_is_slow_to_allocate_what_thick_volumes_have() {
+    let base = Storage::new(64 * MIB);
+    let pool = options().create(base.clone()).unwrap();
+    let [a, b] = ["a", "b"].map(|name| thin(&pool, name, 8 * MIB));
+    let (mut first, mut second) = (User::new(&a, false), User::new(&b, false));
+    for offset in (0..128).map(|n| n * CLUSTER) {
+        for user in [&mut first, &mut second] {
+            user.write(offset, &bytes(512, 1)).unwrap();
+        }
+    }
+    pool.set_provisioning("a", Provisioning::Thick).unwrap();
+    drop((first, second, a, b, pool));
+
+    base.state().reservations_left = Some(20);
+    let pool = options().open(base.clone()).unwrap();
+    eventually(|| base.state().reservations_left == Some(0));
+    let mut user = User::new(&pool.volume("b").unwrap(), false);
+    user.write(0, &bytes(512, 2)).unwrap();
+    user.submit(User::request(Op::Flush, 0, &[]));
+    assert!(user.poll().is_empty());
+    // That is enough to end a step, and too little for the 128 runs that the volume has.
+    base.state().reservations_left = Some(40);
+    assert_eq!(user.reap()[0].result(), Ok(()));
+    eventually(|| base.state().reservations_left == Some(0));
+    base.state().reservations_left = None;
+}
+
+#[test]
 fn a_base_that_was_allocated_in_advance_needs_no_more_room() {
     let base = Storage::new(8 * MIB);
     base.reserve(0..8 * MIB).unwrap();

@@ -32,6 +32,8 @@ pub(crate) struct State {
     /// Whether a discard leaves the data, as under a cipher.
     pub(crate) ignores_discards: bool,
     pub(crate) requests: u64,
+    /// How many more reservations are made before the next one has to wait.
+    pub(crate) reservations_left: Option<u32>,
 }
 
 #[derive(Clone)]
@@ -163,7 +165,10 @@ impl Bdev for Storage {
     }
 
     fn reserve(&self, range: Range<u64>) -> io::Result<()> {
-        self.state().allocate(&range).map_err(|_| io::ErrorKind::StorageFull.into())
+        crate::eventually(|| self.state().reservations_left != Some(0));
+        let mut state = self.state();
+        state.reservations_left = state.reservations_left.map(|left| left - 1);
+        state.allocate(&range).map_err(|_| io::ErrorKind::StorageFull.into())
     }
 
     fn clear_flush_failure(&self) {
