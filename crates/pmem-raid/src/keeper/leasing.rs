@@ -1,7 +1,7 @@
 //! The leases on the members, which keep out a second writer and tell an older copy.
 //!
-//! A member has one for as long as it serves or is expected back. Taking and releasing one block,
-//! so each is done on a thread of its own.
+//! A member has one for as long as it serves or is expected back. Taking or releasing a lease can
+//! wait for seconds, so each is done on a thread of its own.
 
 use std::future::poll_fn;
 use std::path::{Path, PathBuf};

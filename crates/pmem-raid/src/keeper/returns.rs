@@ -21,14 +21,14 @@ const LONGEST: Duration = Duration::from_secs(2);
 const GRACE: Duration = Duration::from_secs(30);
 
 /// A time in which members have been away, or have come back only briefly.
-struct Spell {
+struct Outage {
     start: Instant,
     last_attempt: Instant,
     pause: Duration,
 }
 
 #[derive(Default)]
-pub(super) struct Returns(Option<Spell>);
+pub(super) struct Returns(Option<Outage>);
 
 impl Returns {
     /// Returns how long to rest before the next step, if a member is away.
@@ -40,13 +40,14 @@ impl Returns {
             .filter_map(|listed| listed.device.clone())
             .collect();
         if away.is_empty() || shared.replicas.is_some() || shared.state().stopped.is_some() {
+            // A contest that has begun since the look at the roster is left for the next step.
             shared.state().is_contested &= !is_contested;
             return None;
         }
-        self.0.take_if(|spell| now > spell.last_attempt + GRACE);
-        let spell =
-            self.0.get_or_insert(Spell { start: now, last_attempt: now, pause: RETRY_INTERVAL });
-        if is_contested || now >= spell.last_attempt + spell.pause {
+        self.0.take_if(|outage| now > outage.last_attempt + GRACE);
+        let outage =
+            self.0.get_or_insert(Outage { start: now, last_attempt: now, pause: RETRY_INTERVAL });
+        if is_contested || now >= outage.last_attempt + outage.pause {
             for device in &away {
                 let found = examine_device(desk, device).await;
                 let state = &mut *shared.state();
@@ -58,16 +59,16 @@ impl Returns {
                         let name = &device.name;
                         shared.stop(state, format!("{name:?} shows that it was started elsewhere"));
                     }
-                    found => settle(state, device, found, now > spell.start + GRACE),
+                    found => settle(state, device, found, now > outage.start + GRACE),
                 }
             }
             let is_unexamined =
                 |it: &Listed| it.device.as_ref().is_some_and(|it| it.is_fenced.load(SeqCst));
             let state = &mut *shared.state();
             state.is_contested &= state.roster.iter().any(is_unexamined);
-            (spell.last_attempt, spell.pause) = (Instant::now(), LONGEST.min(2 * spell.pause));
+            (outage.last_attempt, outage.pause) = (Instant::now(), LONGEST.min(2 * outage.pause));
         }
-        Some((spell.last_attempt + spell.pause).saturating_duration_since(now))
+        Some((outage.last_attempt + outage.pause).saturating_duration_since(now))
     }
 }
 

@@ -62,7 +62,9 @@ impl<'a> Failures<'a> {
             false => shared.dismiss(state, device, &why),
         };
         if is_out {
-        } else if op == Op::Flush || error == IoError::WritesLost {
+            return;
+        }
+        if op == Op::Flush || error == IoError::WritesLost {
             shared.lose_writes(state, error);
             self.lost_writes = Some(error);
         } else {
