@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{BufRead, BufReader, Write};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 
@@ -134,6 +134,110 @@ fn files_that_have_traded_paths_are_served_once_the_topology_says_so() {
         daemon.ok("apply traded.toml");
         assert_eq!([get(&daemon, "a"), get(&daemon, "b")], [Some(vec![1]), Some(vec![0])]);
     }
+}
+
+/// Puts a copy in the place of `a.raw` as rsync does, and then writes 2 over the 1 that it holds.
+fn replace_while_served() -> Daemon {
+    let daemon = start(&disks(&["a"]));
+    put(&daemon, "a", 1);
+    fs::copy(daemon.path("a.raw"), daemon.path("copy")).unwrap();
+    fs::rename(daemon.path("copy"), daemon.path("a.raw")).unwrap();
+    put(&daemon, "a", 2);
+    assert_says(&daemon.ok("status"), &["the only copy", "rescued"]);
+    daemon
+}
+
+#[test]
+fn a_file_that_is_replaced_while_served_is_saved_by_a_clean_stop() {
+    let mut daemon = replace_while_served();
+    daemon.write("a.raw.rescued-1", "earlier");
+    daemon.ok("upgrade");
+    assert_says(&daemon.ok("status"), &["the only copy"]);
+    assert!(daemon.terminate().unwrap().success());
+    assert_says(&daemon.log(), &["a.raw.rescued-2"]);
+    let copy = daemon.path("a.raw.rescued-2").metadata().unwrap();
+    assert_eq!((copy.mode() & 0o777, copy.len()), (0o600, 64 << 20));
+    assert!(copy.blocks() * 512 < 8 << 20);
+    daemon.restart().unwrap();
+    assert_says(&error_of(&daemon, "a"), &["may lack writes", "--adopt"]);
+    daemon.ok("set file a --path a.raw.rescued-2");
+    assert_eq!(get(&daemon, "a"), Some(vec![2]));
+}
+
+#[test]
+fn a_file_that_replaced_a_served_one_is_refused_after_a_kill_until_it_is_adopted() {
+    let mut daemon = replace_while_served();
+    let is_noticed = || Ok(daemon.log().contains("no longer at").then_some(()));
+    wait_until("the note", PATIENCE, is_noticed).unwrap();
+    daemon.kill().unwrap();
+    daemon.restart().unwrap();
+    assert_eq!(get(&daemon, "a"), None);
+    daemon.ok("set file a --adopt a");
+    daemon.kill().unwrap();
+    daemon.restart().unwrap();
+    assert_eq!(get(&daemon, "a"), Some(vec![1]));
+}
+
+#[test]
+fn a_stop_that_cannot_save_the_only_copy_fails() {
+    let mut daemon = start("");
+    fs::create_dir(daemon.path("folder")).unwrap();
+    daemon.ok("create file a --path folder/a.raw --size 1M");
+    fs::remove_dir_all(daemon.path("folder")).unwrap();
+    assert_eq!(daemon.terminate().unwrap().code(), Some(1));
+    assert_says(&daemon.log(), &["was not saved"]);
+}
+
+#[test]
+fn a_blank_file_does_not_stand_in_for_one_that_held_data() {
+    let make_blank = |daemon: &Daemon| {
+        File::create(daemon.path("new")).unwrap().set_len(64 << 20).unwrap();
+        fs::rename(daemon.path("new"), daemon.path("a.raw")).unwrap();
+    };
+    let mut daemon = start(&disks(&["a"]));
+    daemon.terminate().unwrap();
+    make_blank(&daemon);
+    daemon.restart().unwrap();
+    for consent in ["--adopt", "--erase"] {
+        put(&daemon, "a", 1);
+        daemon.kill().unwrap();
+        make_blank(&daemon);
+        daemon.restart().unwrap();
+        assert_says(&error_of(&daemon, "a"), &["is a blank file", "--adopt"]);
+        daemon.ok(&format!("set file a {consent} a"));
+        assert_eq!(get(&daemon, "a"), Some(vec![0]));
+    }
+    put(&daemon, "a", 1);
+    daemon.terminate().unwrap();
+    cut(&daemon, "a.raw", 0);
+    cut(&daemon, "a.raw", 64 << 20);
+    daemon.restart().unwrap();
+    assert_eq!(get(&daemon, "a"), Some(vec![0]));
+}
+
+#[test]
+fn paths_that_are_swapped_in_the_topology_are_refused_and_renamed_bdevs_are_not() {
+    let topology = disks(&["a", "b"]);
+    let mut daemon = start(&topology);
+    put(&daemon, "a", 1);
+    put(&daemon, "b", 2);
+    let swapped = topology.replace("a.raw", "?").replace("b.raw", "a.raw").replace('?', "b.raw");
+    daemon.write("swapped.toml", &swapped);
+    for flag in ["--dry-run", "--force", "--force --adopt b"] {
+        let refusal = daemon.refused(&format!("apply swapped.toml {flag}"));
+        assert_says(&refusal, &["is the file of bdev.b", "--adopt bdev.a"]);
+    }
+    daemon.terminate().unwrap();
+    assert!(daemon.run(&swapped).is_err());
+    daemon.run(&topology).unwrap();
+    assert_eq!([get(&daemon, "a"), get(&daemon, "b")], [Some(vec![1]), Some(vec![2])]);
+    daemon.ok("apply swapped.toml --force --adopt a --adopt b");
+    assert_eq!([get(&daemon, "a"), get(&daemon, "b")], [Some(vec![2]), Some(vec![1])]);
+
+    let renamed = [file("b"), file("a").replace("bdev.a", "bdev.c"), export("b"), export("c")];
+    daemon.write("renamed.toml", renamed.concat());
+    daemon.ok("apply renamed.toml --prune --force");
+    assert_eq!([get(&daemon, "b"), get(&daemon, "c")], [Some(vec![2]), Some(vec![1])]);
 }
 
 #[test]

@@ -218,7 +218,8 @@ impl Engine {
         let desired = &goal.declared.topology;
         let actions: BTreeMap<_, _> =
             plan.steps.iter().map(|step| (&step.id, step.action)).collect();
-        let mut problems = Problems::default();
+        let unadopted = &goal.named - &goal.adopted;
+        let mut problems = file::check_new_paths(desired, &unadopted, &self.live.pins);
         if goal.names_cores {
             problems.note(check_cores(&desired.settings));
         }
@@ -278,7 +279,8 @@ impl Engine {
         self.stopped = true;
         service::stopping();
         let topology = self.live.lock().declared.topology.clone();
-        let problems = end(self.live.take(topology.resources.keys()), &topology, Running::stop);
+        let problems =
+            end(self.live.take(topology.resources.keys()), &topology, Running::shut_down);
         super::lingering::finish();
         problems.or(())
     }

@@ -29,7 +29,7 @@ pub(super) type Instances = BTreeMap<Id, Arc<Instance>>;
 /// Sockets that still listen although their devices are leaving.
 pub(super) type Spare = BTreeMap<Identity, Arc<Socket>>;
 
-/// [`Running::stop`] or [`Running::undo`].
+/// [`Running::stop`], [`Running::shut_down`] or [`Running::undo`].
 pub(super) type Ending = fn(Box<dyn Running>) -> Result<(), Problem>;
 
 #[derive(Default)]

@@ -59,6 +59,8 @@ pub(crate) struct Intent {
     pub(crate) has_saved_file: bool,
     /// It is a file bdev that only arrays use.
     pub(crate) is_array_member: bool,
+    /// It is a file bdev that only pools, arrays and ciphers use, which know their own data.
+    pub(crate) is_checked_above: bool,
 }
 
 impl Intent {
@@ -75,6 +77,7 @@ impl Intent {
             false => Self {
                 is_optional: topology.is_optional_remote(id),
                 is_array_member: super::bdev::file::is_array_member(topology, id),
+                is_checked_above: super::bdev::file::is_checked_above(topology, id),
                 ..self
             },
         }

@@ -162,7 +162,7 @@ pub(crate) trait Definition: Spec + Any + Send + Sync {
 }
 
 /// A resource that has started. [`Context::own`] and [`Context::base`] give it its type back.
-/// Only `stop` and `undo` may block.
+/// Only `stop`, `shut_down` and `undo` may block.
 pub(crate) trait Running: Any + Send + Sync {
     fn bdev(&self) -> Option<Arc<dyn Bdev>> {
         None
@@ -220,6 +220,11 @@ pub(crate) trait Running: Any + Send + Sync {
     /// Drains, flushes and lets go. What stood on it has stopped before.
     fn stop(self: Box<Self>) -> Result<(), Problem> {
         Ok(())
+    }
+
+    /// Stops because the daemon does, which is no consent to drop any data.
+    fn shut_down(self: Box<Self>) -> Result<(), Problem> {
+        self.stop()
     }
 
     /// Stops, and takes back what starting did to the host, since the change has failed.

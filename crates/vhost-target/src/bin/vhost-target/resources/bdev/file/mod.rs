@@ -1,11 +1,14 @@
 //! `kind = "file"`.
 
 mod access;
+mod content;
 mod cut;
 mod format;
 mod pin;
+mod place;
 mod running;
 mod survey;
+mod users;
 
 use std::fs::{self, Metadata};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -13,15 +16,16 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use bdev::{Bdev, BlockSize, File, FileOptions, Info, LockState};
+use bdev::{Bdev, BlockSize, File, FileOptions, Fingerprint, Info, LockState};
 use rustix::fs::OFlags;
 use serde_json::{Value as Json, json};
 
 pub(crate) use format::{check_raw, mark_raw};
+pub(crate) use pin::with_saved_files;
 pub(super) use pin::{Pin, check_and_pin};
-pub(crate) use pin::{files_under, is_array_member, with_saved_files};
 pub(crate) use running::OpenFile;
 pub(super) use running::Origin;
+pub(crate) use users::{check_new_paths, files_under, is_array_member, is_checked_above};
 
 use super::failed_flush::Note;
 use crate::resources::{Claim, Context, Definition, Running, Survey};
@@ -31,6 +35,7 @@ use crate::topology::spec::spec;
 use crate::topology::value::words;
 use crate::topology::{Problem, Resource};
 use access::Obstacle;
+use place::{Notes, Watch};
 
 words! {
     enum Format { Raw = "raw" }
@@ -183,7 +188,10 @@ impl Definition for FileSpec {
         let read_only_because = (file.info().read_only() && !self.read_only)
             .then(|| Obstacle::of(&self.path).map_or("it was so when opened", Obstacle::reason));
         let note = Note::keep(Some(&file), cx);
-        Ok(Box::new(OpenFile { file, origin, note, read_only_because }))
+        let is_watched = !file.info().read_only() && content::link_to(&*file).is_file();
+        let watch = is_watched.then(|| Watch::new(&*file, &self.path, cx));
+        let blank_note = Notes::of(&Fingerprint::of(&*file), cx.state_dir).blank;
+        Ok(Box::new(OpenFile { file, origin, note, read_only_because, watch, blank_note }))
     }
 
     fn live_keys(&self) -> &'static [&'static str] {

@@ -13,7 +13,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use bdev::{Bdev, File, Fingerprint};
 use serde::{Deserialize, Serialize};
 
-use super::{FileSpec, may_pass};
+use super::place::Notes;
+use super::{FileSpec, content, may_pass};
 use crate::daemon::pins::Pins;
 use crate::resources::Context;
 use crate::topology::size::Size;
@@ -28,9 +29,9 @@ struct StoredFingerprint {
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(in crate::resources::bdev) struct Pin {
-    path: PathBuf,
+    pub(super) path: PathBuf,
     #[serde(with = "StoredFingerprint")]
-    file: Fingerprint,
+    pub(super) file: Fingerprint,
     /// What it had before it took another bdev's file, by which that bdev knows of the trade.
     #[serde(with = "StoredFingerprint")]
     former: Fingerprint,
@@ -51,6 +52,10 @@ enum Mistake<'a> {
     /// It lies under, or hides, the mount point that had the real one.
     Shadowed,
     Shorter,
+    /// The real one left the path while it was served.
+    Displaced,
+    /// It holds only zeros, and the real one may have held data.
+    Blank,
 }
 
 impl Pin {
@@ -69,6 +74,20 @@ impl Pin {
     /// The length that `file` had, if it is the pinned one.
     pub(super) fn length_of(&self, file: impl AsFd) -> Option<u64> {
         self.file.matches(&Fingerprint::of(file)).then_some(self.length)
+    }
+
+    /// Judges `file`, which is not the pinned one, by what became of that. The pinned one may well
+    /// be blank, since its guest can discard all of it.
+    fn judge_successor(&self, file: &File, cx: &Context) -> Option<Mistake<'static>> {
+        let (notes, intent) = (Notes::of(&self.file, cx.state_dir), cx.intent);
+        if intent.is_array_member || intent.erase && content::is_blank(file) {
+            return None;
+        }
+        if notes.displaced.exists() {
+            return Some(Mistake::Displaced);
+        }
+        (!intent.is_checked_above && !notes.blank.exists() && content::is_blank(file))
+            .then_some(Mistake::Blank)
     }
 
     fn of(file: &File, path: &Path) -> Self {
@@ -126,6 +145,9 @@ pub(in crate::resources::bdev) fn check_and_pin(
     cx: &Context,
 ) -> Result<(), Problem> {
     let mut found = Pin::of(file, path);
+    // A guest may write from now on. Most files have no such note.
+    let forget_blank = |pin: &Pin| drop(fs::remove_file(Notes::of(&pin.file, cx.state_dir).blank));
+    forget_blank(&found);
     let Some(saved) = saved else {
         cx.pin(found);
         return Ok(());
@@ -141,6 +163,8 @@ pub(in crate::resources::bdev) fn check_and_pin(
     let changed = fs::metadata(path).map_or(0, |it| it.ctime().try_into().unwrap_or(0));
     let is_exempt = cx.intent.adopt || cx.legacy.is_some();
     let mistake = saved.judge((&found, changed), owner, cx.intent.is_array_member);
+    let is_other = !is_exempt && !found.file.matches(&saved.file);
+    let mistake = mistake.or_else(|| is_other.then(|| saved.judge_successor(file, cx)).flatten());
     if let Some(mistake) = mistake.filter(|_| !is_exempt) {
         return Err(refusal(&mistake, saved, &found, cx.id));
     }
@@ -149,6 +173,7 @@ pub(in crate::resources::bdev) fn check_and_pin(
     } else if owner.is_some() {
         found.former = saved.file.clone();
     }
+    forget_blank(saved);
     if file.is_cut_short() {
         found.length = found.length.max(saved.length);
     }
@@ -181,6 +206,16 @@ fn refusal(mistake: &Mistake, saved: &Pin, found: &Pin, id: &Id) -> Problem {
             ),
             "mount the filesystems as they were",
         ),
+        Mistake::Displaced => (
+            "may lack writes, since the file that was served there was moved, removed or replaced \
+             while in use"
+                .to_owned(),
+            "look for that file, which a clean stop saves beside the path as NAME.rescued-N if it \
+             was removed, and set the path to it",
+        ),
+        Mistake::Blank => {
+            ("is a blank file, and not the one that was served".to_owned(), "put that file back")
+        }
         Mistake::Shorter => (
             format!(
                 "was cut short: it holds {}, and held {}",
@@ -216,32 +251,6 @@ pub(crate) fn with_saved_files(
     };
     let spec = |id| desired.resources.get(id)?.spec::<FileSpec>();
     named.iter().filter(|id| spec(*id).is_some_and(is_saved)).cloned().collect()
-}
-
-/// The file bdevs under `ids`. Whoever adopts a pool or an array means its files too.
-pub(crate) fn files_under(topology: &Topology, ids: &BTreeSet<Id>) -> BTreeSet<Id> {
-    let declared = ids.iter().filter(|id| topology.resources.contains_key(id)).cloned().collect();
-    topology.with_bases(&declared).into_iter().filter(|id| is_file(topology, id)).collect()
-}
-
-/// Whether `id` is a file bdev that only arrays use, directly or through splits and ciphers.
-pub(crate) fn is_array_member(topology: &Topology, id: &Id) -> bool {
-    is_file(topology, id) && has_only_arrays_above(topology, id)
-}
-
-fn is_file(topology: &Topology, id: &Id) -> bool {
-    topology.resources.get(id).is_some_and(|it| matches!(it.kind(), Some("file" | "pmem")))
-}
-
-fn has_only_arrays_above(topology: &Topology, id: &Id) -> bool {
-    let mut users = (topology.resources.iter())
-        .filter(|(_, user)| user.uses().iter().any(|used| used.base == *id))
-        .peekable();
-    users.peek().is_some()
-        && users.all(|(id, user)| match user.kind() {
-            Some("split" | "crypt") => has_only_arrays_above(topology, id),
-            kind => kind == Some("raid"),
-        })
 }
 
 #[cfg(test)]
