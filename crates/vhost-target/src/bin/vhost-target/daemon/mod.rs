@@ -8,6 +8,7 @@ pub(crate) mod consent;
 pub(crate) mod demo;
 pub(crate) mod engine;
 mod guard;
+mod known;
 pub(crate) mod lingering;
 pub(crate) mod live;
 mod observe;

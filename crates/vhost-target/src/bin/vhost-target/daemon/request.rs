@@ -1,11 +1,10 @@
 //! From what a user asks for to the topology that would satisfy it. Nothing here touches the host.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::collections::BTreeSet;
 
 use serde_json::Value as Json;
 
-use super::demo;
+use super::{demo, known};
 use crate::resources::Intent;
 use crate::text::list;
 use crate::topology::settings::Settings;
@@ -96,8 +95,7 @@ pub(crate) struct Goal {
     pub(super) saved_files: BTreeSet<Id>,
     /// What has had a file, or names one that another has had. A blank one must not stand in.
     has_had_file: BTreeSet<Id>,
-    /// What was declared before, with the kind that it is to have, and its file or some of its
-    /// bases unless it is remote.
+    /// See [`Intent::is_known`].
     known: BTreeSet<Id>,
 }
 
@@ -127,51 +125,14 @@ impl Request {
         }
         crate::resources::sriov::imply(&mut goal.declared.topology);
         rules::check(&goal.declared.topology)?;
-        let bases = |r: &Resource| r.uses().into_iter().map(|u| u.base).collect::<BTreeSet<_>>();
-        let is_known = |id: &&Id| {
-            let both =
-                current.topology.resources.get(id).zip(goal.declared.topology.resources.get(id));
-            both.filter(|(a, b)| a.kind() == b.kind()).is_some_and(|(a, b)| {
-                a.claim().zip(b.claim()).is_some_and(|(a, b)| a.path == b.path)
-                    || a.is_remote()
-                    || !bases(a).is_disjoint(&bases(b))
-            })
-        };
-        goal.known = current.topology.resources.keys().filter(is_known).cloned().collect();
+        let desired = &goal.declared.topology;
+        goal.known = known::resources(&current.topology, desired);
         if !is_single {
-            goal.known.extend(renamed_volumes(&current.topology, &goal));
+            goal.known.extend(known::renamed_volumes(&current.topology, desired, &goal.named));
         }
-        goal.has_had_file = with_known_files(&current.topology, &goal.declared.topology, is_single);
+        goal.has_had_file = known::files(&current.topology, desired, is_single);
         Ok(goal)
     }
-}
-
-/// New bdevs that a file puts under a device in the place of a volume which it no longer has, and
-/// which differ from that in nothing but their name. A blank volume must not stand in for it.
-fn renamed_volumes(current: &Topology, goal: &Goal) -> Vec<Id> {
-    let desired = &goal.declared.topology;
-    let pairs =
-        desired.resources.iter().filter_map(|(id, next)| Some((current.resources.get(id)?, next)));
-    let bases = pairs.flat_map(|(before, next)| before.uses().into_iter().zip(next.uses()));
-    let is_renamed = |old: &Id, new: &Id| {
-        let is_replaced = !goal.named.contains(old) && !current.resources.contains_key(new);
-        let specs = current.resources.get(old).zip(desired.resources.get(new));
-        is_replaced && specs.is_some_and(|(old, new)| old.kind() == Some("lvol") && old == new)
-    };
-    bases.filter(|(old, new)| is_renamed(&old.base, &new.base)).map(|(_, new)| new.base).collect()
-}
-
-/// A new path counts as a mistyped one, unless `create` or `set` has given it with a size.
-fn with_known_files(current: &Topology, desired: &Topology, is_single: bool) -> BTreeSet<Id> {
-    let files = |topology: &'_ Topology| -> BTreeMap<Id, PathBuf> {
-        let stored = topology.resources.iter().filter(|(id, _)| id.section.stores_data());
-        stored.filter_map(|(id, it)| Some((id.clone(), it.claim()?.path.to_owned()))).collect()
-    };
-    let before = files(current);
-    let paths: BTreeSet<_> = before.values().collect();
-    let is_known =
-        |(id, path): &(Id, PathBuf)| !is_single && before.contains_key(id) || paths.contains(path);
-    files(desired).into_iter().filter(is_known).map(|(id, _)| id).collect()
 }
 
 impl Goal {
