@@ -82,6 +82,13 @@ pub(crate) fn assemble(
             shared.journal.release(slot);
         }
     }
+    if is_discarded && options.is_restored {
+        // A guest that is still running has had a later state, so this is another disk to it.
+        for (_, map) in maps.values_mut().filter(|(_, map)| map.condition == Condition::Sound) {
+            map.record.incarnation = random_id();
+            map.touch();
+        }
+    }
     let high_water = take_up_last_use(&mut superblock, found, &shared, &mut maps);
 
     let holes = base.unallocated();

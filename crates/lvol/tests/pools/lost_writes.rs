@@ -155,6 +155,7 @@ fn a_discarded_journal_is_not_replayed_and_fails_one_flush_unless_the_base_was_r
         let options = || options().journal_dir(dir.path());
         let epoch = thin(&pool_on(base.clone()), "a", MIB).cache_epoch();
         let pool = options().open(base.clone()).unwrap();
+        let id = pool.volume("a").unwrap().disk_id();
         base.set_rule(|request| (request.op() == Op::Flush).then_some(Fault::Hold));
         fill(&pool.volume("a").unwrap(), 0, 512, 2);
         kill(pool, &base, dir.path());
@@ -164,6 +165,7 @@ fn a_discarded_journal_is_not_replayed_and_fails_one_flush_unless_the_base_was_r
         assert_runs(&volume, 0, &[(0, MIB)]);
         assert_eq!([flush(&volume).is_ok(), flush(&volume).is_ok()], [is_restored, true]);
         assert_eq!(volume.cache_epoch() != epoch, is_restored);
+        assert_eq!(volume.disk_id() != id, is_restored);
     }
 }
 
