@@ -79,8 +79,10 @@ impl Bdev for Array {
         }
     }
 
+    /// A start that gives up later writes makes it another disk to the guests that are still running.
     fn disk_id(&self) -> Option<u64> {
-        u64::try_from(self.id() >> u64::BITS).ok()
+        let leaps = self.shared.state().table.commit / crate::keeper::LEAP;
+        u64::try_from(self.id() >> u64::BITS).ok().map(|id| id ^ leaps)
     }
 
     fn cache_epoch(&self) -> u64 {

@@ -41,6 +41,7 @@ pub(crate) use join::check_redundant;
 pub(crate) use leasing::Leasing;
 use returns::Returns;
 use sweep::Sweeper;
+pub(crate) use takeover::LEAP;
 use witness::Witness;
 
 const DEPTH: usize = 16;

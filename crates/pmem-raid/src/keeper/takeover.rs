@@ -10,7 +10,7 @@ use crate::shared::{Listed, Standing};
 use crate::{ArrayOptions, Error, Member, Quorum};
 
 /// A start that gives up absent replicas outranks whatever those have done in this many commits.
-pub(super) const LEAP: u64 = RUN << 16;
+pub(crate) const LEAP: u64 = RUN << 16;
 
 impl Assembled {
     /// Refuses a start in which an acknowledged write may be missing, unless that was asked for.

@@ -28,12 +28,15 @@ fn a_mirror_that_was_failed_or_missing_does_not_start_alone_unless_it_is_adopted
         if is_failed {
             array.fail("1").unwrap();
         }
+        let id = array.disk_id();
         drop(array);
         change(&disks.open(&options, bit(0)).unwrap(), &mut old.clone(), 0, 4096);
         let before = images(&disks);
         assert_refused(disks.open(&options, bit(1)), "older than this host last saw");
         assert!(images(&disks) == before);
-        drop(disks.open(&options.clone().adopt(true), bit(1)).unwrap());
+        let adopted = disks.open(&options.clone().adopt(true), bit(1)).unwrap().disk_id();
+        assert_ne!(adopted, id);
+        assert_eq!(disks.open(&options, bit(1)).unwrap().disk_id(), adopted);
         assert!(contents(&disks.open(&options, bit(1)).unwrap()) == Ok(old));
     }
 }
