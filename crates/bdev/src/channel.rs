@@ -145,6 +145,11 @@ pub trait Bdev: Send + Sync + fmt::Debug {
         in_base(self, range).map_or(Ok(()), |(base, range)| base.reserve(range))
     }
 
+    /// Whether every flush fails until that is [cleared](Self::clear_flush_failure).
+    fn has_failed_flush(&self) -> bool {
+        self.base().is_some_and(Bdev::has_failed_flush)
+    }
+
     /// Says that the user has dealt with the writes that a failed flush has lost, so that a device
     /// which fails every flush after such a one may let them succeed again. It may block.
     fn clear_flush_failure(&self) {

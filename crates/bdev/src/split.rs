@@ -48,6 +48,11 @@ impl Bdev for Split {
         self.shape.info()
     }
 
+    /// The failure is the whole base's, so the user of one part must not clear it unasked.
+    fn has_failed_flush(&self) -> bool {
+        false
+    }
+
     fn base(&self) -> Option<&dyn Bdev> {
         Some(&*self.base)
     }

@@ -69,6 +69,12 @@ pub enum Error {
     )]
     #[non_exhaustive]
     MayLackWrites { quorum: usize, more: usize, members: String },
+    #[error(
+        "member {slot} is in service, and no bdev that is still listed holds it: {members}; keep \
+         its bdev listed, and name it in `exclude` too if the array is to start without it"
+    )]
+    #[non_exhaustive]
+    Delisted { slot: usize, members: String },
     #[error("the array cannot have that write quorum: {0}")]
     Quorum(String),
     #[error("without {member:?} writes would have no quorum; lower it, or wait for another member")]

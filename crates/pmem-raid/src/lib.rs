@@ -61,6 +61,7 @@ pub use array::status::{
 pub use array::{Array, ArrayOptions, DirectMapping, Session, Trust};
 pub use error::Error;
 pub use geometry::Level;
+pub use keeper::check_unleased;
 #[doc(hidden)]
 pub use kernels::Kernels;
 pub use member::Member;

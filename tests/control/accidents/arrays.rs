@@ -7,7 +7,7 @@ use rig::remote::{NbdClient, NbdRequest, NbdServer};
 use rig::{Daemon, PATIENCE, SmallFilesystem, SpdkClient, wait_until};
 use serde_json::{Value, json};
 
-use super::{MIB, export, get, put};
+use super::{MIB, export, file, get, put, volume};
 use crate::{Operator, assert_says, start, stopped};
 
 const SIZE: u64 = 8 << 20;
@@ -256,4 +256,93 @@ fn a_second_daemon_is_refused_until_the_first_has_stopped() {
     first.terminate().unwrap();
     second.run(&topology).unwrap();
     assert_consistent(&second, 2);
+}
+
+#[test]
+fn nothing_is_formatted_over_the_live_lease_of_a_pool_or_an_array() {
+    let Some(_) = rig::require(rig::program("nbdkit")) else { return };
+    let mut first = stopped();
+    File::create(first.path("k.raw")).unwrap().set_len(64 << 20).unwrap();
+    let _servers = ["a", "b", "k"].map(|name| serve(&first, name));
+    let [a, k] = ["a", "k"].map(|name| {
+        let uri = format!("nbd+unix:///?socket={}.sock", first.path(name).display());
+        format!("bdev.{name} = {{ kind = 'nbd', uri = '{uri}' }}\n")
+    });
+    first.run(&format!("{}{k}pool.p.base = 'k'\n{}", remote(&first, MIRROR), volume("v"))).unwrap();
+    put(&first, "r", 1);
+    put(&first, "v", 2);
+
+    let second = start(&[a, k, file("x"), file("y")].concat());
+    let refuse = |line| assert_says(&second.refused(line), &["is in use by a daemon"]);
+    refuse("create raid s --level raid1 --members k,x --erase s");
+    refuse("create pool q --base a --erase q");
+    second.ok("create raid s --level raid1 --members x,y");
+    second.ok("delete raid s");
+    second.ok("create file z --path z.raw --size 8M");
+    second.ok("create file w --path w.raw --size 8M");
+    refuse("create raid s --level raid1 --members x,y --spares k --erase s");
+    second.ok("create raid s --level raid1 --members z,w");
+    refuse("raid add s k --force");
+    refuse("raid add s a --force");
+    assert_consistent(&first, 1);
+    assert_eq!(get(&first, "v"), Some(vec![2]));
+}
+
+#[test]
+fn force_wipes_no_pool_and_nothing_in_a_set() {
+    let daemon = start(&["a", "b", "c", "d"].map(file).concat());
+    daemon.ok("create pool p --base a");
+    daemon.ok("delete pool p");
+    let line = "create raid r --level raid1 --members a,b";
+    assert_says(&daemon.refused(&format!("{line} --force")), &["\"a\" holds a pool"]);
+    daemon.ok(&format!("{line} --erase r"));
+    let other = File::options().write(true).open(daemon.path("c.raw")).unwrap();
+    other.write_all_at(b"data", 4 << 20).unwrap();
+    assert_says(&daemon.refused("set raid r --level raid0 --members c,d --force"), &["not blank"]);
+    assert_eq!(&fs::read(daemon.path("c.raw")).unwrap()[4 << 20..][..4], b"data");
+}
+
+#[test]
+fn a_file_from_before_a_replacement_does_not_drop_the_new_member() {
+    let mut daemon = start(&array(FILE, MIRROR));
+    put(&daemon, "r", 1);
+    daemon.ok("create file n --path n.raw --size 8M");
+    daemon.ok("raid fail r b");
+    daemon.ok("raid add r n");
+    daemon.ok("set raid r --members a,n");
+    await_rest(&daemon);
+    daemon.terminate().unwrap();
+    let refusal = daemon.run(&format!("version = 1\n{}", array(FILE, MIRROR))).unwrap_err();
+    assert_says(&format!("{refusal:#}"), &["member 1 is in service", "keep its bdev listed"]);
+    daemon.run_without_file().unwrap();
+    assert_eq!(report(&daemon)["active"], 2);
+    assert_consistent(&daemon, 1);
+}
+
+#[test]
+fn mirrors_that_failed_a_flush_serve_again_and_report_a_loss_once() {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    for failed in [&["a"][..], &["a", "b"]] {
+        let mut daemon = start(&array(FILE, MIRROR));
+        put(&daemon, "r", 1);
+        daemon.kill().unwrap();
+        for name in failed {
+            daemon.write(&format!("state/flush-{name}.failed"), format!("{}:5", boot.trim()));
+        }
+        daemon.run_without_file().unwrap();
+        let mut client = NbdClient::connect(&daemon.path("r")).unwrap();
+        assert_eq!(client.call(0, NbdRequest::Flush).is_err(), failed.len() == 2);
+        assert_consistent(&daemon, 1);
+        put(&daemon, "r", 2);
+        assert_consistent(&daemon, 2);
+    }
+}
+
+#[test]
+fn a_dry_run_refuses_an_array_over_data() {
+    let daemon = start(&["a", "b"].map(file).concat());
+    let used = File::options().write(true).open(daemon.path("a.raw")).unwrap();
+    used.write_all_at(b"data", 1024).unwrap();
+    let refusal = daemon.refused("create raid r --level raid1 --members a,b --dry-run");
+    assert_says(&refusal, &["\"a\" is not blank", "byte 1024"]);
 }

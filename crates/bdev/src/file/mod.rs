@@ -246,6 +246,10 @@ impl Bdev for File {
         }
     }
 
+    fn has_failed_flush(&self) -> bool {
+        self.flush_failure().is_some()
+    }
+
     fn clear_flush_failure(&self) {
         self.syncs.clear_failure();
     }

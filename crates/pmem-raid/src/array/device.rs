@@ -71,6 +71,10 @@ impl Bdev for Array {
         })
     }
 
+    fn has_failed_flush(&self) -> bool {
+        self.shared.state().flush_failure.is_some()
+    }
+
     fn clear_flush_failure(&self) {
         self.serving().iter().for_each(|(_, device)| device.bdev.clear_flush_failure());
         let mut state = self.shared.state();

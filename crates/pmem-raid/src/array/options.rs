@@ -29,6 +29,7 @@ pub struct ArrayOptions {
     pub(crate) state_dir: Option<PathBuf>,
     pub(crate) adopt: bool,
     pub(crate) resumes: bool,
+    pub(crate) has_delisted: bool,
 }
 
 impl ArrayOptions {
@@ -48,6 +49,7 @@ impl ArrayOptions {
             state_dir: None,
             adopt: false,
             resumes: false,
+            has_delisted: false,
         }
     }
 
@@ -125,6 +127,12 @@ impl ArrayOptions {
     /// then go on with any that the [state directory](Self::state_dir) shows to be current.
     pub fn resume(self, resumes: bool) -> Self {
         Self { resumes, ..self }
+    }
+
+    /// Says that a device which it was given last time is not given now. It then refuses to start
+    /// without a member that is in service, unless that is [excluded](Member::excluded).
+    pub fn delisted(self, has_delisted: bool) -> Self {
+        Self { has_delisted, ..self }
     }
 
     /// Assembles the array that the members hold, in any order, and finishes what a crash left.

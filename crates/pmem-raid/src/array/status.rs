@@ -191,6 +191,8 @@ pub struct Status {
     pub waits_for: Option<IoError>,
     /// What every flush gets, since writes were lost.
     pub flush_failure: Option<IoError>,
+    /// Whether that loss is from before it was opened, so that only the next flush fails.
+    pub is_loss_inherited: bool,
     /// How many members it was created with.
     pub slots: usize,
     /// How many are active.
@@ -275,6 +277,7 @@ impl Status {
             problem: state.stopped.clone(),
             waits_for: state.stall(),
             flush_failure: state.flush_failure,
+            is_loss_inherited: state.is_loss_inherited,
             mismatches: Mismatch::all(&table),
             slots: geometry.members(),
             active: table.in_sync().count_ones() as usize,

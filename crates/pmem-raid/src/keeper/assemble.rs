@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::claim::claim;
 use super::elect::{Verdict, distrust, elect, judge, shortfall};
 use super::muster::{Found, muster};
-use super::{create, examine, join};
+use super::{create, examine, formatting, join};
 use crate::array::status::state_of;
 use crate::desk::ports::Ports;
 use crate::format::superblock::Label;
@@ -147,6 +147,13 @@ pub(super) async fn existing(
         }
         roster.push(listed);
     }
+    if options.has_delisted && !options.adopt {
+        let is_absent = |slot: &usize| roster.iter().all(|it| it.standing.slot() != Some(*slot));
+        let excluded = members.iter().chain(&options.spares).filter(|it| it.is_excluded).count();
+        if let Some(slot) = each(table.in_service()).filter(is_absent).nth(excluded) {
+            return Err(Error::Delisted { slot, members: describe(&roster, &table) });
+        }
+    }
     for member in each(table.in_service()) {
         if !roster.iter().any(|listed| listed.standing == Standing::Serving(member)) {
             table.dismiss(member, Condition::Missing);
@@ -244,6 +251,8 @@ async fn stranger(
         Ok(_) => Ok((Standing::Spare { vetted: false }, "it is blank".into())),
         Err(Error::NotBlank { holds, .. }) if options.existing => Ok((Standing::Foreign, holds)),
         Err(Error::NotBlank { .. }) if options.force => {
+            let label = examine::label(ports, device).await?.ok();
+            formatting::check_free(ports, device, label.as_ref(), options.adopt).await?;
             Ok((Standing::Spare { vetted: true }, String::new()))
         }
         Err(Error::Member { cause, .. }) => Ok((Standing::Failed(None), cause.to_string())),

@@ -11,7 +11,7 @@ use bdev::Op;
 use super::assemble::Assembled;
 use super::examine::{self, Contents, THOROUGH, failed};
 use super::muster::Found;
-use super::{claim, join, leasing, scribe};
+use super::{claim, formatting, join, scribe};
 use crate::desk::buffer::Buffer;
 use crate::desk::ports::Ports;
 use crate::format::ranges::Ranges;
@@ -51,9 +51,7 @@ pub(super) async fn create(
     }
 
     for (device, (_, label)) in devices.iter().zip(&found) {
-        if let Some(label) = label {
-            leasing::check_unused(device, &label.table).await?;
-        }
+        formatting::check_free(ports, device, label.as_ref(), options.adopt).await?;
     }
     let mut all_zeros = true;
     for (index, (device, (_, label))) in devices.iter().zip(&found).enumerate() {

@@ -66,6 +66,7 @@ impl History {
             let (epoch, seen) =
                 (device.bdev.cache_epoch(), self.slot(slot, state.table.slots[slot].id));
             let has_kept = seen.is_none_or(|seen| seen.cache_epoch == epoch)
+                && !device.bdev.has_failed_flush()
                 && !device.lease.get().is_some_and(|lease| lease.has_lost_writes());
             state.kept_cache |= Mask::from(has_kept) << slot;
             sum = sum.wrapping_add(epoch);

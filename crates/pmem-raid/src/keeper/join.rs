@@ -11,7 +11,7 @@ use futures_lite::future::or;
 
 use super::elect::{Verdict, distrust, judge};
 use super::examine::{self, THOROUGH};
-use super::{leasing, recover};
+use super::{formatting, leasing, recover};
 use crate::desk::Desk;
 use crate::format::superblock::Label;
 use crate::format::table::{Condition, Table, random_id};
@@ -114,9 +114,8 @@ pub(super) async fn add(desk: &mut Desk, member: &Member, force: bool) -> Result
         }
     };
     if matches!(standing, Standing::Spare { .. }) {
-        if let Some(found) = &found {
-            leasing::check_unused(&device, &found.table).await?;
-        }
+        // A member of this very array may have the lease that this host left on it.
+        formatting::check_free(&mut ports, &device, found.as_ref(), label.is_some()).await?;
         if shared.state().table.in_service() == shared.geometry.all() && (force || label.is_some())
         {
             // It has to wait, and must be blank to be a spare after a restart too.

@@ -30,7 +30,9 @@ const RELEASE_TIME: Duration = Duration::from_secs(2);
 const ROUND: Duration = Duration::from_secs(1);
 
 /// Starts `work` on a new thread. If the future is dropped, so is the result.
-async fn on_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<T> {
+pub(super) async fn on_thread<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<T> {
     let (waker, (reply, answer)) = (poll_fn(|cx| cx.waker().clone().into()).await, mpsc::channel());
     thread::Builder::new().name("raid-lease".into()).spawn(move || {
         drop(reply.send(work()));

@@ -10,6 +10,7 @@ mod claim;
 mod create;
 mod elect;
 mod examine;
+mod formatting;
 mod history;
 mod join;
 mod leasing;
@@ -36,6 +37,7 @@ use crate::format::table::Table;
 use crate::shared::{RETRY_INTERVAL, Shared, Standing, State, Viewer};
 use crate::{ArrayOptions, Error, Member};
 use assemble::Assembled;
+pub use formatting::check_unleased;
 use history::History;
 pub(crate) use join::check_redundant;
 pub(crate) use leasing::Leasing;
@@ -74,6 +76,7 @@ pub(crate) async fn keep(
         let shared = Shared::new(&options.name, options.atomic_sectors, state)?;
         shared.publish(&mut shared.state());
         let history = open_history(&shared, &options, stored.as_ref())?;
+        inherit_failed_flushes(&shared);
         let (viewer, lane_rows) = (Viewer::new(&shared, None), shared.geometry.lane_rows);
         let desk = |rows| Desk::new(&viewer, ports.sibling(), rows);
         let scribe = scribe::Scribe::new(&shared, ports.sibling(), witness, history)?;
@@ -126,6 +129,23 @@ fn open_history(
         }
     }
     Ok(history)
+}
+
+/// Lets members flush again that failed to in an earlier run. Recovery makes them agree with those
+/// that have kept their caches. If those are too few, the array's next flush reports the loss, as its
+/// new cache epoch does to each guest.
+fn inherit_failed_flushes(shared: &Shared) {
+    let view = shared.state().view.clone();
+    let failed: Vec<_> = view.serving().filter(|(_, it)| it.bdev.has_failed_flush()).collect();
+    for (_, device) in &failed {
+        tracing::warn!("array {:?}: {:?} has failed a flush before", shared.name, device.name);
+        device.io().clear_flush_failure();
+    }
+    let state = &mut *shared.state();
+    let is_kept = shared.replays_writes() || shared.geometry.survives_on(state.kept_cache);
+    if !failed.is_empty() && !is_kept {
+        shared.lose_writes(state, IoError::WritesLost);
+    }
 }
 
 async fn start(desk: &mut Desk) -> Result<(), Error> {

@@ -125,6 +125,10 @@ impl Bdev for Pmem {
         self.file.as_ref().map_or(Ok(()), |file| file.reserve(range))
     }
 
+    fn has_failed_flush(&self) -> bool {
+        self.file.iter().any(Bdev::has_failed_flush)
+    }
+
     fn clear_flush_failure(&self) {
         self.file.iter().for_each(Bdev::clear_flush_failure);
     }

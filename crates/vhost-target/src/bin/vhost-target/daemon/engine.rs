@@ -136,7 +136,12 @@ impl Engine {
         let plan = self.plan(&current.topology, &goal, stale);
         // A `--force` that a VM calls for is no consent to format anything.
         let disconnects = plan.ids(Action::stops).any(|id| self.live.is_connected(id));
-        goal.force = is_forced && !disconnects;
+        // With `set`, it only restarts an array.
+        let sets_array = goal.declared.topology.resources.iter().any(|(id, it)| {
+            let is_set = goal.named.contains(id) && current.topology.resources.contains_key(id);
+            is_set && it.kind() == Some("raid")
+        });
+        goal.force = is_forced && !disconnects && !sets_array;
         self.survey(&goal, &plan)?;
         let costs = guard::assess(&self.live, &current.topology, &goal, &plan);
         let mut harms = if options.force { Vec::new() } else { costs.harms };

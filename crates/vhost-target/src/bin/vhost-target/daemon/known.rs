@@ -5,10 +5,21 @@ use std::path::PathBuf;
 
 use crate::topology::{Id, Resource, Topology};
 
+fn bases(resource: &Resource) -> BTreeSet<Id> {
+    resource.uses().into_iter().map(|used| used.base).collect()
+}
+
+/// What was declared before with a base that it is no longer to have.
+pub(super) fn with_dropped_base(current: &Topology, desired: &Topology) -> BTreeSet<Id> {
+    let has_dropped = |(id, before): &(&Id, &Resource)| {
+        desired.resources.get(*id).is_some_and(|next| !bases(before).is_subset(&bases(next)))
+    };
+    current.resources.iter().filter(has_dropped).map(|(id, _)| id.clone()).collect()
+}
+
 /// What was declared before, with the kind that it is to have, and its file or some of its bases
 /// unless it is remote.
 pub(super) fn resources(current: &Topology, desired: &Topology) -> BTreeSet<Id> {
-    let bases = |r: &Resource| r.uses().into_iter().map(|u| u.base).collect::<BTreeSet<_>>();
     let is_known = |id: &&Id| {
         let both = current.resources.get(id).zip(desired.resources.get(id));
         both.filter(|(a, b)| a.kind() == b.kind()).is_some_and(|(a, b)| {

@@ -93,6 +93,8 @@ pub(crate) struct Goal {
     pub(super) adopted: BTreeSet<Id>,
     /// See [`Intent::has_saved_file`].
     pub(super) saved_files: BTreeSet<Id>,
+    /// See [`Intent::has_dropped_base`].
+    with_dropped_base: BTreeSet<Id>,
     /// What has had a file, or names one that another has had. A blank one must not stand in.
     has_had_file: BTreeSet<Id>,
     /// See [`Intent::is_known`].
@@ -127,6 +129,7 @@ impl Request {
         rules::check(&goal.declared.topology)?;
         let desired = &goal.declared.topology;
         goal.known = known::resources(&current.topology, desired);
+        goal.with_dropped_base = known::with_dropped_base(&current.topology, desired);
         if !is_single {
             goal.known.extend(known::renamed_volumes(&current.topology, desired, &goal.named));
         }
@@ -170,6 +173,7 @@ impl Goal {
             is_on_erased: self.is_on_erased(id),
             adopt: self.adopted.contains(id),
             has_saved_file: self.saved_files.contains(id),
+            has_dropped_base: self.with_dropped_base.contains(id),
             ..Intent::default()
         };
         intent.on_bases(&self.declared.topology, id)

@@ -51,6 +51,8 @@ pub(crate) struct Intent {
     pub(crate) is_on_erased: bool,
     /// `--adopt` named it: it may serve what its storage holds, though that is not what it had.
     pub(crate) adopt: bool,
+    /// It was declared before with a base that it no longer has.
+    pub(crate) has_dropped_base: bool,
     /// Its last start has failed, and no request is waiting for this one.
     pub(crate) is_retry: bool,
     /// It is remote, and what stands on it can do without it.

@@ -64,8 +64,8 @@ impl PoolSpec {
         options: &lvol::Options,
         cx: &Context,
     ) -> Result<u128, Problem> {
-        let lease = lease::Options::new(LEASE_OFFSET, [0; 16]).label(cx.id.to_string());
-        lease.adopt(cx.intent.adopt).check_unused(base).map_err(|it| self.lease_problem(it))?;
+        pmem_raid::check_unleased(base, &cx.id.to_string(), cx.intent.adopt)
+            .map_err(|it| self.lease_problem(it))?;
         Ok(options.clone().overwrite(base.clone()).map_err(pool_problem)?.uuid().as_u128())
     }
 

@@ -3,6 +3,7 @@
 //! The spec only lists the devices that the array may use. Which of them holds which slot is in
 //! their superblocks, so it lasts whatever happens to the saved state.
 
+mod consent;
 mod identity;
 mod keys;
 mod methods;
@@ -193,6 +194,10 @@ impl Definition for RaidSpec {
         }
     }
 
+    fn check_start(&self, cx: &Context) -> Result<(), Problem> {
+        self.check_contents(cx)
+    }
+
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
         let mut options = (Array::options(self.level.level()).name(cx.id.name.as_str()))
             .atomic_sectors(self.atomic_sectors)
@@ -200,7 +205,8 @@ impl Definition for RaidSpec {
             .existing(cx.intent.is_known)
             .adopt(cx.intent.adopt)
             .resume(cx.legacy.is_some())
-            .force(cx.intent.force || cx.intent.erase);
+            .delisted(cx.intent.has_dropped_base)
+            .force(self.may_wipe(cx)?);
         if let Some(stripe) = self.stripe {
             options = options.stripe(stripe.0);
         }

@@ -107,7 +107,10 @@ impl ArrayReport {
             health: status.health.to_string(),
             error: status.problem,
             waits_for: status.waits_for.map(|error| error.to_string()),
-            flush_error: status.flush_failure.map(|error| error.to_string()),
+            flush_error: status
+                .flush_failure
+                .filter(|_| !status.is_loss_inherited)
+                .map(|error| error.to_string()),
             mismatches,
             slots: status.slots,
             active: status.active,
@@ -140,7 +143,7 @@ impl ArrayReport {
             format!("it has stopped, as {why}; correct that, then `set raid NAME --force`")
         });
         let mut lines: Vec<_> = stopped.collect();
-        lines.extend(self.waits_for.iter().map(|why| {
+        lines.extend(self.waits_for.iter().filter(|_| self.flush_error.is_none()).map(|why| {
             format!("requests wait, as {why}; it goes on by itself once its members work again")
         }));
         lines.extend(self.flush_error.iter().map(|why| {
