@@ -292,3 +292,29 @@ fn a_running_pool_goes_over_to_a_copy_of_its_file_only_if_it_is_adopted() {
     daemon.ok("apply copy.toml --force --adopt p");
     assert_eq!(get(&daemon, "v"), Some(vec![1]));
 }
+
+#[test]
+fn servers_that_trade_sockets_while_the_daemon_is_stopped_are_not_served_crosswise() {
+    let Some(_) = rig::require(rig::program("nbdkit")) else { return };
+    let (mut daemon, names) = (stopped(), ["a", "b"]);
+    let socket = |daemon: &Daemon, name| daemon.path(format!("{name}.sock"));
+    let _servers =
+        names.map(|it| NbdServer::nbdkit(&socket(&daemon, it), ["memory", "4M"]).unwrap());
+    let disk = |it| {
+        format!(
+            "bdev.{it} = {{ kind = 'nbd', uri = 'nbd+unix:///?socket={it}.sock' }}\n{}",
+            export(it)
+        )
+    };
+    daemon.run(&names.map(disk).concat()).unwrap();
+    put(&daemon, "a", 1);
+    put(&daemon, "b", 2);
+    for expected in [[None, None], [Some(vec![1]), Some(vec![2])]] {
+        daemon.terminate().unwrap();
+        for (from, to) in [("a", "c"), ("b", "a"), ("c", "b")] {
+            fs::rename(socket(&daemon, from), socket(&daemon, to)).unwrap();
+        }
+        daemon.restart().unwrap();
+        assert_eq!(names.map(|it| get(&daemon, it)), expected);
+    }
+}

@@ -8,7 +8,7 @@ use zerocopy::IntoBytes;
 
 use super::Shared;
 use super::dial::{Call, Terms, not_nbd};
-use super::history::{Change, Findings, Verdict};
+use super::history::{Change, Findings, Neighbours, Verdict};
 use crate::Error;
 use crate::wire::{Order, SimpleReply, can, command, errno, magic};
 
@@ -41,7 +41,14 @@ fn unsaved(error: io::Error) -> Error {
 
 impl Resumption<'_> {
     pub(super) fn run(&mut self) -> Result<Resumed, Error> {
-        let findings = self.probe()?;
+        let reads = self.shared.link().history.probes();
+        let findings = self.probe(reads)?;
+        let suspect = self.shared.link().history.samples_if_all_differ(&findings);
+        if let Some(neighbours) = suspect.as_deref().map(Neighbours::of)
+            && neighbours.recognise(&self.probe(neighbours.probes())?)
+        {
+            self.shared.link().history.refuse_other_disks();
+        }
         let mut link = self.shared.link();
         link.forget_given_up();
         match link.history.judge(&findings).map_err(unsaved)? {
@@ -71,8 +78,8 @@ impl Resumption<'_> {
         link.history.drop_saved().map(|()| resumed).map_err(unsaved)
     }
 
-    fn probe(&mut self) -> Result<Findings, Error> {
-        let (mut reads, mut findings) = (self.shared.link().history.probes(), Findings::new());
+    fn probe(&mut self, mut reads: Vec<Order>) -> Result<Findings, Error> {
+        let mut findings = Findings::new();
         let least = u64::from(self.terms.least.max(1));
         reads.retain(|it| it.range().end <= self.terms.size && it.offset.is_multiple_of(least));
         let reads: Vec<_> = reads.into_iter().map(|order| Change { order, data: vec![] }).collect();

@@ -2,6 +2,7 @@
 //! another disk.
 
 mod lease;
+mod neighbours;
 mod record;
 mod samples;
 mod saved;
@@ -13,6 +14,7 @@ use std::path::{Path, PathBuf};
 use std::{io, mem};
 
 use self::lease::Lease;
+pub(super) use self::neighbours::Neighbours;
 use self::record::{Field, Flag, Record};
 use self::samples::Samples;
 pub(super) use self::unflushed::{Change, Unflushed};

@@ -11,7 +11,7 @@ use super::{History, checksum};
 use crate::wire::Order;
 
 /// The most samples that are read only to recognise the disk.
-const WITNESSES: usize = 16;
+pub(super) const WITNESSES: usize = 16;
 
 /// What the reads have returned that succeeded, by their offset and length.
 pub(in crate::client) type Findings = BTreeMap<(u64, u32), Vec<u8>>;
@@ -28,14 +28,14 @@ pub(in crate::client) enum Verdict {
     Other,
 }
 
-fn sum_at(findings: &Findings, sample: &Sample) -> Option<u64> {
+pub(super) fn sum_at(findings: &Findings, sample: &Sample) -> Option<u64> {
     let order = sample.order();
     findings.get(&(order.offset, order.len)).map(|data| checksum(data))
 }
 
 impl History {
     /// The newest samples that tell which disk this is, with what each expects and its period.
-    fn witnesses(&self) -> Vec<(Sample, [u64; 2], u64)> {
+    pub(super) fn witnesses(&self) -> Vec<(Sample, [u64; 2], u64)> {
         if self.is_trusting || self.samples.record.has(Flag::Leased) {
             return Vec::new();
         }
