@@ -255,7 +255,7 @@ impl Live {
                     if inventory.failures.get(id) != Some(&problem.message) {
                         tracing::error!("{id} has failed: {}", problem.message);
                     }
-                    if problem.is_locked {
+                    if problem.may_pass {
                         inventory.to_retry.insert(id.clone());
                         self.retry_is_due.notify_one();
                     }

@@ -19,7 +19,7 @@ pub(crate) struct Problem {
     pub(crate) message: String,
     /// It may pass by itself, as when another process has a lock or a server is away.
     #[serde(skip)]
-    pub(crate) is_locked: bool,
+    pub(crate) may_pass: bool,
 }
 
 impl Problem {
@@ -29,7 +29,7 @@ impl Problem {
 
     /// From an error whose text already says what to do.
     pub(crate) fn from_error(error: impl Display) -> Self {
-        Self { place: Vec::new(), message: printable(error), is_locked: false }
+        Self { place: Vec::new(), message: printable(error), may_pass: false }
     }
 
     /// Places the problem inside `key`.

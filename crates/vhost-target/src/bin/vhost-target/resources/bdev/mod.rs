@@ -75,8 +75,8 @@ impl From<OpenError> for Problem {
             | OpenError::Io { .. } => Some("path"),
             _ => None,
         };
-        let is_locked = matches!(error, OpenError::InUse { .. } | OpenError::NotMigratable { .. });
-        key.into_iter().fold(Self { is_locked, ..Self::from_error(error) }, Self::under)
+        let may_pass = matches!(error, OpenError::InUse { .. } | OpenError::NotMigratable { .. });
+        key.into_iter().fold(Self { may_pass, ..Self::from_error(error) }, Self::under)
     }
 }
 

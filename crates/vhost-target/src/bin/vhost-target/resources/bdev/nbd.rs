@@ -181,7 +181,7 @@ impl Definition for NbdSpec {
             options = options.assume(info);
         }
         // A saved bdev is tried again, since its server may come back or be set right.
-        let refused = |why| Problem { is_locked: true, ..Problem::from_error(why).under("uri") };
+        let refused = |why| Problem { may_pass: true, ..Problem::from_error(why).under("uri") };
         let device = options.open(&self.uri).map_err(refused)?;
         self.remember(&device, cx);
         Ok(Box::new(OpenNbd(Arc::new(device))))

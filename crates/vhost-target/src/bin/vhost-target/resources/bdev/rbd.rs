@@ -123,8 +123,8 @@ fn problem(error: Error) -> Problem {
         Error::Image { .. } | Error::Shape(_) => Some("image"),
         _ => None,
     };
-    let is_locked = matches!(error, Error::Timeout(_));
-    key.into_iter().fold(Problem { is_locked, ..Problem::from_error(error) }, Problem::under)
+    let may_pass = matches!(error, Error::Timeout(_));
+    key.into_iter().fold(Problem { may_pass, ..Problem::from_error(error) }, Problem::under)
 }
 
 impl Definition for RbdSpec {

@@ -79,7 +79,7 @@ impl From<Error> for Problem {
                 ),
                 "free some there, or leave the volume thin",
             ),
-            error => Self { is_locked: error.is_transient(), ..Self::from_error(error) },
+            error => Self { may_pass: error.is_transient(), ..Self::from_error(error) },
         }
     }
 }

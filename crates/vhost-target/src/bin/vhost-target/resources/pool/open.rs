@@ -47,7 +47,7 @@ impl PoolSpec {
         let leased = lease.acquire(base).map_err(|error| self.lease_problem(error))?;
         options = options.journal_dir(cx.state_dir).discard_journal(leased.has_lost_writes());
         options = options.restored(cx.intent.adopt);
-        let pool = options.open(leased.clone()).map_err(pool_problem)?;
+        let pool = options.open(leased.clone())?;
         if pool.uuid().as_u128() != uuid {
             let cause = format!("another daemon has just made a pool on {:?}", self.base.as_str());
             return Err(Problem::new(cause, "give each its own storage"));
@@ -66,7 +66,7 @@ impl PoolSpec {
     ) -> Result<u128, Problem> {
         pmem_raid::check_unleased(base, &cx.id.to_string(), cx.intent.adopt)
             .map_err(|it| self.lease_problem(it))?;
-        Ok(options.clone().overwrite(base.clone()).map_err(pool_problem)?.uuid().as_u128())
+        Ok(options.clone().overwrite(base.clone())?.uuid().as_u128())
     }
 
     /// Refuses a base that is running, and on which the pool could be neither opened nor made.
@@ -83,7 +83,7 @@ impl PoolSpec {
             Err(error) if erase && !matches!(error, Error::Io { .. } | Error::Start(_)) => {
                 return Ok(None);
             }
-            probed => probed.map_err(pool_problem)?,
+            probed => probed?,
         };
         let (cause, remedy) = match contents {
             Contents::Pool(uuid) if pin.is_none_or(|it| it.pool == uuid.simple().to_string()) => {
@@ -120,7 +120,7 @@ impl PoolSpec {
         };
         let message = format!("{:?} {error}{other_remedy}", self.base.as_str());
         let may_pass = matches!(error, AlreadyOpen) || matches!(error, Io(it) if it.is_transient());
-        Problem { is_locked: may_pass, ..Problem::from_error(message) }
+        Problem { may_pass, ..Problem::from_error(message) }
     }
 }
 
@@ -139,9 +139,4 @@ fn lease_record(cx: &Context, uuid: u128) -> PathBuf {
         let _ = records.find(is_free).map(|former| fs::hard_link(former.path(), &own));
     }
     own
-}
-
-fn pool_problem(error: Error) -> Problem {
-    let may_pass = matches!(error, Error::Io { cause, .. } if cause.is_transient());
-    Problem { is_locked: may_pass, ..error.into() }
 }

@@ -32,7 +32,7 @@ pub(super) struct Base {
 pub(super) fn problem(error: CryptError) -> Problem {
     let may_pass =
         matches!(error, CryptError::Read(cause) | CryptError::Write(cause) if cause.is_transient());
-    Problem { is_locked: may_pass, ..Problem::from_error(error).under("base") }
+    Problem { may_pass, ..Problem::from_error(error).under("base") }
 }
 
 pub(super) fn unreadable(error: IoError) -> Problem {

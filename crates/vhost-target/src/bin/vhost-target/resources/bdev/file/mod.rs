@@ -247,7 +247,7 @@ impl Definition for FileSpec {
 
 /// Has the daemon try again by itself, so that a saved bdev starts once its file is back.
 fn may_pass(problem: Problem) -> Problem {
-    Problem { is_locked: true, ..problem }
+    Problem { may_pass: true, ..problem }
 }
 
 pub(super) fn is_migratable(resource: &Resource) -> bool {

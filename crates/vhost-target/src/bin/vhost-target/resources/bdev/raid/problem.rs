@@ -53,6 +53,6 @@ impl RaidSpec {
             }
             _ => false,
         };
-        Problem { is_locked: may_pass, ..problem(error).under("members") }
+        Problem { may_pass, ..problem(error).under("members") }
     }
 }
