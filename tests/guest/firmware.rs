@@ -9,6 +9,7 @@ use std::process::Command;
 use anyhow::Result;
 use rig::blk::pattern;
 use rig::guest::Qemu;
+use rig::remote::{NbdClient, NbdRequest};
 use rig::{Daemon, PATIENCE, Process, program, require};
 
 use crate::{BINARY, MIB};
@@ -78,6 +79,24 @@ fn a_compressed_qcow2_is_imported_cloned_grown_booted_and_exported() {
     assert!(qemu_img("info root.qcow2").contains("(1073741824 bytes)"));
     cli("image export cloud again.qcow2 --format qcow2");
     qemu_img("compare -f qcow2 -F qcow2 cloud.qcow2 again.qcow2");
+}
+
+#[test]
+fn a_luks2_volume_that_the_daemon_has_made_boots() {
+    let Some(qemu) = require(Qemu::system()) else { return };
+    let mut daemon = Daemon::new(BINARY).unwrap();
+    let Some(mut image) = bootable_image(&daemon) else { return };
+    fs::write(daemon.path("key"), pattern(2, 0..512)).unwrap();
+    let topology = "bdev.image = { kind = 'file', path = 'disk.raw', size = '32M' }
+        bdev.root = { kind = 'crypt', base = 'image', format = 'luks2', key_file = 'key' }
+        export.install = { bdev = 'root', socket = 'install.sock' }";
+    daemon.run(topology).unwrap();
+    let mut installer = NbdClient::connect(&daemon.path("install.sock")).unwrap();
+    installer.call(0, NbdRequest::Write(&image)).unwrap();
+    for line in ["delete export install --force", "create blk vda --bdev root --socket vda.sock"] {
+        daemon.cli(line.split(' ')).unwrap();
+    }
+    run_boot_sector(&qemu, &daemon, "vhost-user-blk-pci", &mut image);
 }
 
 fn bootable_image(daemon: &Daemon) -> Option<Vec<u8>> {
