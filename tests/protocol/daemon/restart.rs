@@ -57,10 +57,11 @@ fn a_ram_disk_lasts_through_an_upgrade_and_gives_errors_once_a_crash_has_emptied
 fn a_running_guest_gets_errors_from_a_backup_in_the_place_of_its_file_until_that_is_back() {
     let mut daemon = start(DISK);
     let [image, backup, aside] = ["image", "backup", "aside"].map(|name| daemon.path(name));
-    fs::copy(&image, &backup).unwrap();
     let mut vmm = Vmm::connect(&daemon.path("vda"), BASIC);
     let inflight = vmm.keep_inflight(1);
     vmm.add_ring();
+    vmm.write(0, &[6; 512]);
+    fs::copy(&image, &backup).unwrap();
     vmm.write(0, &[7; 512]);
 
     daemon.kill().unwrap();
