@@ -20,7 +20,7 @@ use device::NetDevice;
 /// ```
 /// use std::os::unix::net::UnixListener;
 ///
-/// use vhost_target::{Cores, Endpoint, Nic};
+/// use virtio_devices::{Cores, Endpoint, Nic};
 /// use vswitch::{PortConfig, Switch, SwitchConfig};
 ///
 /// let cores = Cores::start(&executor::allowed_cpus()?[..1], Default::default())?;

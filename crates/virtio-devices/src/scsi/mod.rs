@@ -71,7 +71,7 @@ pub enum ScsiError {
 ///
 /// use bdev::{BlockSize, Ram};
 /// use executor::PollMode;
-/// use vhost_target::{Cores, Endpoint, Lun, LunAddress, Scsi};
+/// use virtio_devices::{Cores, Endpoint, Lun, LunAddress, Scsi};
 ///
 /// let cores = Cores::start(&executor::allowed_cpus()?[..1], PollMode::Adaptive)?;
 /// let disk = |serial| Ram::new(64 << 20, BlockSize::B512).map(|ram| Lun::new(Arc::new(ram), serial));
