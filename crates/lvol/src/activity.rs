@@ -1,12 +1,10 @@
 //! What channels note of a volume without its lock.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use bdev::{Op, Request};
-
-use crate::shared::lock;
+use parking_lot::Mutex;
 
 /// A disk that holds a request tries it again well within this time.
 const RETRIED_WITHIN: Duration = Duration::from_secs(3);
@@ -58,7 +56,7 @@ impl Activity {
 
     #[cold]
     pub(crate) fn note_no_space(&self, request: &Request) {
-        *lock(&self.refused_at) = Some(Instant::now());
+        *self.refused_at.lock() = Some(Instant::now());
         self.refused.store(name_of(request), Ordering::Relaxed);
     }
 
@@ -72,6 +70,6 @@ impl Activity {
     /// Whether its user is holding a request for which the base had no space.
     pub(crate) fn awaits_space(&self) -> bool {
         self.refused.load(Ordering::Relaxed) != 0
-            && lock(&self.refused_at).is_some_and(|at| at.elapsed() < RETRIED_WITHIN)
+            && self.refused_at.lock().is_some_and(|at| at.elapsed() < RETRIED_WITHIN)
     }
 }

@@ -5,21 +5,21 @@
 use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard};
 
 use bdev::Bdev;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::Error;
-use crate::shared::{Shared, lock};
+use crate::shared::Shared;
 
-/// The most that is allocated at once, which bounds how long the keeper is kept from commits.
+/// The most that is allocated at once, which bounds how long the commit thread is kept from commits.
 const STEP: u64 = 256 << 20;
 
 #[derive(Default)]
 pub(crate) struct Backing {
     /// Held by whoever is backing clusters, so that no two back the same shortfall.
     pub(crate) turn: Mutex<()>,
-    /// Whether the keeper's last attempt found the base full.
+    /// Whether the commit thread's last attempt found the base full.
     pub(crate) is_short: AtomicBool,
     /// What the base could still allocate when it was last asked.
     free_space: Mutex<Option<u64>>,
@@ -27,7 +27,7 @@ pub(crate) struct Backing {
 
 impl Backing {
     pub(crate) fn free_space(&self) -> Option<u64> {
-        *lock(&self.free_space)
+        *self.free_space.lock()
     }
 }
 
@@ -39,7 +39,7 @@ pub(crate) fn measure(base: &dyn Bdev, shared: &Shared) -> Option<u64> {
         let unbacked = shared.geometry.bytes(shared.space().free_unbacked());
         free.saturating_add(unbacked.saturating_sub(holes))
     });
-    *lock(&shared.backing.free_space) = measured;
+    *shared.backing.free_space.lock() = measured;
     measured
 }
 
@@ -77,7 +77,7 @@ pub(crate) fn back(base: &dyn Bdev, shared: &Shared, run: Range<u32>) -> io::Res
 
 /// Backs all that is promised to thick volumes.
 pub(crate) fn back_promises(base: &dyn Bdev, shared: &Shared) -> Result<(), Error> {
-    let turn = lock(&shared.backing.turn);
+    let turn = shared.backing.turn.lock();
     let wanted = shared.space().unbacked_promises();
     while shared.space().unbacked_promises() > 0 {
         let backed = back_some(base, shared, &turn);

@@ -30,16 +30,16 @@ pub struct Findings {
 pub fn check(base: &dyn Bdev) -> Result<Findings, Error> {
     let loaded = load(&mut Disk::open(base)?, base.info())?;
     let (superblock, geometry) = (loaded.superblocks.newest, loaded.superblocks.geometry);
-    let mended = "opening the pool rewrites it";
+    let repaired = "opening the pool rewrites it";
 
     let mut problems = Vec::new();
     let broken = loaded.superblocks.broken;
-    problems.extend(broken.map(|at| format!("the superblock at byte {at} is bad; {mended}")));
+    problems.extend(broken.map(|at| format!("the superblock at byte {at} is bad; {repaired}")));
     for (at, _) in &loaded.repairs {
-        problems.push(format!("the copy of a metadata page at byte {at} is bad; {mended}"));
+        problems.push(format!("the copy of a metadata page at byte {at} is bad; {repaired}"));
     }
     if !loaded.bitmap.lost.is_empty() {
-        problems.push(format!("the bitmap of clusters is bad in both copies; {mended}"));
+        problems.push(format!("the bitmap of clusters is bad in both copies; {repaired}"));
     }
     for volume in &loaded.volumes {
         let damaged = |damage| Error::Damaged { name: volume.record.name.clone(), damage };

@@ -1,34 +1,34 @@
-//! How the keeper learns that every request which could have seen an old map has ended.
+//! How the commit thread learns that every request which could have seen an old map has ended.
 //!
 //! A channel publishes the oldest epoch in which it looked up a request that is still in flight.
 //! Whoever has changed a map starts a new epoch, and waits until no channel is in an older one.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
-use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
-use crate::shared::lock;
+use parking_lot::Mutex;
 
 const IDLE: u64 = u64::MAX;
 
 /// What other threads see of a channel. It has its cache lines to itself.
 #[repr(align(128))]
-pub(crate) struct Presence {
+pub(crate) struct Participant {
     volume: u64,
     oldest: AtomicU64,
-    rung: AtomicBool,
+    notified: AtomicBool,
     waker: Waker,
 }
 
-impl Presence {
+impl Participant {
     /// Has the channel try its waiting requests again.
-    pub(crate) fn ring(&self) {
-        self.rung.store(true, Ordering::Release);
+    pub(crate) fn notify(&self) {
+        self.notified.store(true, Ordering::Release);
         self.waker.wake_by_ref();
     }
 
-    pub(crate) fn was_rung(&self) -> bool {
-        self.rung.load(Ordering::Relaxed) && self.rung.swap(false, Ordering::Acquire)
+    pub(crate) fn was_notified(&self) -> bool {
+        self.notified.load(Ordering::Relaxed) && self.notified.swap(false, Ordering::Acquire)
     }
 }
 
@@ -36,7 +36,7 @@ impl Presence {
 #[repr(align(128))]
 pub(crate) struct Epochs {
     now: AtomicU64,
-    channels: Mutex<Vec<Arc<Presence>>>,
+    channels: Mutex<Vec<Arc<Participant>>>,
 }
 
 impl Epochs {
@@ -50,20 +50,20 @@ impl Epochs {
 
     /// Whether the channels of the chosen volumes have left `epoch` behind.
     pub(crate) fn has_passed(&self, epoch: u64, is_chosen: impl Fn(u64) -> bool) -> bool {
-        let has_left = |channel: &Presence| channel.oldest.load(Ordering::Acquire) > epoch;
-        lock(&self.channels).iter().all(|channel| has_left(channel) || !is_chosen(channel.volume))
+        let has_left = |channel: &Participant| channel.oldest.load(Ordering::Acquire) > epoch;
+        self.channels.lock().iter().all(|channel| has_left(channel) || !is_chosen(channel.volume))
     }
 }
 
 /// Which of a channel's two counts a request is in.
 #[derive(Clone, Copy)]
-pub(crate) struct Cohort(bool);
+pub(crate) struct EpochSlot(bool);
 
 /// A channel's own side. It costs one fence for each time that the channel stops being idle.
 pub(crate) struct Pin {
     epochs: Arc<Epochs>,
-    presence: Arc<Presence>,
-    /// That of the `current` cohort.
+    participant: Arc<Participant>,
+    /// That of the `current` slot.
     epoch: u64,
     published: u64,
     current: bool,
@@ -72,15 +72,15 @@ pub(crate) struct Pin {
 
 impl Pin {
     pub(crate) fn new(epochs: &Arc<Epochs>, volume: u64, waker: &Waker) -> Self {
-        let (oldest, rung, waker) = (IDLE.into(), false.into(), waker.clone());
-        let presence = Arc::new(Presence { volume, oldest, rung, waker });
-        lock(&epochs.channels).push(presence.clone());
+        let (oldest, notified, waker) = (IDLE.into(), false.into(), waker.clone());
+        let participant = Arc::new(Participant { volume, oldest, notified, waker });
+        epochs.channels.lock().push(participant.clone());
         let epochs = epochs.clone();
-        Self { epochs, presence, epoch: IDLE, published: IDLE, current: false, counts: [0; 2] }
+        Self { epochs, participant, epoch: IDLE, published: IDLE, current: false, counts: [0; 2] }
     }
 
-    pub(crate) fn presence(&self) -> &Arc<Presence> {
-        &self.presence
+    pub(crate) fn participant(&self) -> &Arc<Participant> {
+        &self.participant
     }
 
     /// Comes before any lookup, whose result then holds until [`settle`](Self::settle).
@@ -95,7 +95,7 @@ impl Pin {
     fn catch_up(&mut self, now: u64) {
         if self.epoch == IDLE {
             (self.epoch, self.published) = (now, now);
-            self.presence.oldest.store(now, Ordering::Relaxed);
+            self.participant.oldest.store(now, Ordering::Relaxed);
             fence(Ordering::SeqCst);
         } else if self.counts[usize::from(!self.current)] == 0 {
             (self.epoch, self.current) = (now, !self.current);
@@ -104,14 +104,14 @@ impl Pin {
 
     /// Makes a lookup hold until its request has ended.
     #[inline]
-    pub(crate) fn hold(&mut self) -> Cohort {
+    pub(crate) fn hold(&mut self) -> EpochSlot {
         self.counts[usize::from(self.current)] += 1;
-        Cohort(self.current)
+        EpochSlot(self.current)
     }
 
     #[inline]
-    pub(crate) fn release(&mut self, cohort: Cohort) {
-        self.counts[usize::from(cohort.0)] -= 1;
+    pub(crate) fn release(&mut self, epoch_slot: EpochSlot) {
+        self.counts[usize::from(epoch_slot.0)] -= 1;
     }
 
     /// Publishes how far the channel has come.
@@ -122,13 +122,13 @@ impl Pin {
         }
         if self.published != self.epoch && self.counts[usize::from(!self.current)] == 0 {
             self.published = self.epoch;
-            self.presence.oldest.store(self.epoch, Ordering::Release);
+            self.participant.oldest.store(self.epoch, Ordering::Release);
         }
     }
 }
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        lock(&self.epochs.channels).retain(|other| !Arc::ptr_eq(other, &self.presence));
+        self.epochs.channels.lock().retain(|other| !Arc::ptr_eq(other, &self.participant));
     }
 }

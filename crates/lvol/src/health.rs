@@ -1,30 +1,29 @@
 //! Whether a pool can store changes, and whether its base has lost writes.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use bdev::IoError;
+use parking_lot::Mutex;
 
 use crate::journal::Journal;
-use crate::shared::lock;
 
 #[derive(Default)]
 struct State {
     /// Why the last commit failed, and the number of the last one that a manager had asked for.
-    trouble: Option<(IoError, u64)>,
+    failure: Option<(IoError, u64)>,
     /// How many flushes of the base have failed for good.
     losses: u64,
 }
 
 #[derive(Default)]
 pub(crate) struct Health {
-    /// Set from a failed flush until the keeper has dropped what that may have lost. Changes and
+    /// Set from a failed flush until the commit thread has dropped what that may have lost. Changes and
     /// flushes wait meanwhile.
     is_suspended: AtomicBool,
     /// Set once the stored pool says that it is open, and names this journal. Until then, no
     /// volume may change.
     is_marked_open: AtomicBool,
-    /// How often the keeper has dropped what a failed flush may have lost.
+    /// How often the commit thread has dropped what a failed flush may have lost.
     recoveries: AtomicU64,
     state: Mutex<State>,
 }
@@ -41,12 +40,12 @@ impl Health {
     }
 
     pub(crate) fn losses(&self) -> u64 {
-        lock(&self.state).losses
+        self.state.lock().losses
     }
 
     /// The journal is void meanwhile, since it describes writes that the base may have dropped.
     pub(crate) fn suspend(&self, journal: &Journal) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.losses += 1;
         journal.set_void(true);
         self.is_suspended.store(true, Ordering::Release);
@@ -54,7 +53,7 @@ impl Health {
 
     /// Ends the suspension, unless there have been more than so many `losses`.
     pub(crate) fn resume(&self, losses: u64, journal: &Journal) {
-        let state = lock(&self.state);
+        let state = self.state.lock();
         self.recoveries.fetch_add(1, Ordering::AcqRel);
         if state.losses == losses {
             journal.set_void(false);
@@ -72,16 +71,16 @@ impl Health {
     }
 
     /// Why the last commit failed, if it did.
-    pub(crate) fn trouble(&self) -> Option<IoError> {
-        self.trouble_with(0)
+    pub(crate) fn failure(&self) -> Option<IoError> {
+        self.failure_of(0)
     }
 
     /// The same, if that commit was to satisfy the manager who asked for this `number`.
-    pub(crate) fn trouble_with(&self, number: u64) -> Option<IoError> {
-        lock(&self.state).trouble.filter(|&(_, last)| last >= number).map(|(error, _)| error)
+    pub(crate) fn failure_of(&self, number: u64) -> Option<IoError> {
+        self.state.lock().failure.filter(|&(_, last)| last >= number).map(|(error, _)| error)
     }
 
-    pub(crate) fn set_trouble(&self, trouble: Option<(IoError, u64)>) {
-        lock(&self.state).trouble = trouble;
+    pub(crate) fn set_failure(&self, failure: Option<(IoError, u64)>) {
+        self.state.lock().failure = failure;
     }
 }

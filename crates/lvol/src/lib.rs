@@ -6,10 +6,10 @@
 //! - Requests run on the thread that submits them, which also allocates. A lookup takes no lock.
 //! - The first write to a cluster goes straight to a new one. What the volume has not overwritten
 //!   by the next flush is zeroed or copied then, and only then does the map change.
-//! - One thread for each pool, its keeper, does that and stores the maps. Nothing is overwritten
+//! - One thread for each pool, its commit thread, does that and stores the maps. Nothing is overwritten
 //!   but a superblock, so a power failure leaves the last commit.
 //! - With a [journal](Options::journal_dir), unflushed writes also outlive the process.
-//! - A commit that fails is tried again. After a failed flush, the keeper drops the clusters that
+//! - A commit that fails is tried again. After a failed flush, the commit thread drops the clusters that
 //!   no commit has, and the next flush of each volume that may have lost writes fails.
 //!
 //! The methods of a pool block until their change is durable, so they are not for a polling core.
@@ -55,12 +55,12 @@ mod backing;
 mod changes;
 mod channel;
 mod check;
+mod commit_thread;
 mod epoch;
 mod error;
 mod format;
 mod health;
 mod journal;
-mod keeper;
 mod map;
 mod pool;
 mod probe;

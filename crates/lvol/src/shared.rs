@@ -1,26 +1,23 @@
-//! What a pool's channels, its keeper and its managers all reach.
+//! What a pool's channels, its commit thread and its managers all reach.
 //!
 //! Locks are taken in this order: the catalog, one volume's map, then any one lock of these.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use bdev::IoError;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::backing::Backing;
 use crate::epoch::Epochs;
 use crate::format::Geometry;
 use crate::health::Health;
 use crate::journal::Journal;
-use crate::space::{Booking, Space};
-use crate::store::Alarm;
+use crate::space::{Reservation, Space};
+use crate::store::Notifier;
 use crate::{Error, Options};
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 pub(crate) struct Shared {
     pub(crate) geometry: Geometry,
@@ -28,13 +25,13 @@ pub(crate) struct Shared {
     pub(crate) epochs: Arc<Epochs>,
     pub(crate) journal: Journal,
     pub(crate) health: Health,
-    /// Wakes the keeper.
-    pub(crate) keeper: Arc<Alarm>,
+    /// Wakes the commit thread.
+    pub(crate) commit_thread: Arc<Notifier>,
     /// Whether something was discarded, whose space the next commit will return.
     pub(crate) has_discards: AtomicBool,
     pub(crate) is_closing: AtomicBool,
-    /// Whether the keeper's requests are to wait for nothing, since the pool is about to close.
-    pub(crate) is_hurried: AtomicBool,
+    /// Whether the commit thread's requests are to wait for nothing, since the pool is about to close.
+    pub(crate) is_draining: AtomicBool,
     pub(crate) passes_discards: AtomicBool,
     pub(crate) warning_level: AtomicU8,
     /// The number of the last commit that a manager asked for, of the last that is durable, and
@@ -55,14 +52,14 @@ impl Shared {
         options: &Options,
         space: Space,
         journal: Journal,
-        keeper: Arc<Alarm>,
+        commit_thread: Arc<Notifier>,
     ) -> Self {
         Self {
             geometry,
             label: options.label.clone(),
             epochs: Arc::default(),
             journal,
-            keeper,
+            commit_thread,
             has_discards: false.into(),
             is_closing: false.into(),
             passes_discards: true.into(),
@@ -74,37 +71,41 @@ impl Shared {
             space: Mutex::new(space),
             health: Health::default(),
             backing: Backing::default(),
-            is_hurried: false.into(),
+            is_draining: false.into(),
             progress: Default::default(),
         }
     }
 
     pub(crate) fn space(&self) -> MutexGuard<'_, Space> {
-        lock(&self.space)
+        self.space.lock()
     }
 
-    /// Replaces a booking if the pool has room.
-    pub(crate) fn book(&self, booking: &mut Booking, new: Booking) -> Result<(), Error> {
+    /// Replaces a reservation if the pool has room.
+    pub(crate) fn reserve(
+        &self,
+        reservation: &mut Reservation,
+        new: Reservation,
+    ) -> Result<(), Error> {
         let mut space = self.space();
-        match space.shortfall(*booking, new) {
-            0 => space.rebook(booking, new),
+        match space.shortfall(*reservation, new) {
+            0 => space.update_reservation(reservation, new),
             lacking => return Err(Error::NoSpace(self.geometry.bytes(lacking))),
         }
         Ok(())
     }
 
-    /// Has the keeper recover, unless the error says that nothing is lost.
+    /// Has the commit thread recover, unless the error says that nothing is lost.
     #[cold]
     pub(crate) fn flush_failed(&self, error: IoError) {
         if !error.is_transient() {
             self.health.suspend(&self.journal);
-            self.keeper.ring();
+            self.commit_thread.notify();
         }
     }
 
     /// Has [`wait_for`](Self::wait_for) look again.
-    pub(crate) fn announce(&self) {
-        drop(lock(&self.progress.0));
+    pub(crate) fn notify_waiters(&self) {
+        drop(self.progress.0.lock());
         self.progress.1.notify_all();
     }
 
@@ -114,7 +115,7 @@ impl Shared {
         limit: Option<Duration>,
         mut outcome: impl FnMut() -> Option<Result<(), Error>>,
     ) -> Result<(), Error> {
-        let (start, mut guard) = (Instant::now(), lock(&self.progress.0));
+        let (start, mut guard) = (Instant::now(), self.progress.0.lock());
         loop {
             if let Some(outcome) = outcome() {
                 return outcome;
@@ -122,25 +123,24 @@ impl Shared {
             if limit.is_some_and(|limit| start.elapsed() > limit) {
                 return Err(Error::Stalled);
             }
-            let woken = self.progress.1.wait_timeout(guard, backoff(start));
-            guard = woken.unwrap_or_else(PoisonError::into_inner).0;
+            self.progress.1.wait_for(&mut guard, backoff(start));
         }
     }
 
-    /// Has the keeper commit, and returns the number of that commit.
+    /// Has the commit thread commit, and returns the number of that commit.
     pub(crate) fn ask_commit(&self) -> u64 {
         let number = self.asked.fetch_add(1, Ordering::AcqRel) + 1;
-        self.keeper.ring();
+        self.commit_thread.notify();
         number
     }
 
     /// Waits until what has been changed is durable, and returns the number of that commit. After
-    /// an error the changes stay, and the keeper tries again.
+    /// an error the changes stay, and the commit thread tries again.
     pub(crate) fn commit(&self) -> Result<u64, Error> {
         let number = self.ask_commit();
         let outcome = || match self.committed.load(Ordering::Acquire) >= number {
             true => Some(Ok(())),
-            false => self.health.trouble_with(number).map(|error| Err(Error::Failed(error))),
+            false => self.health.failure_of(number).map(|error| Err(Error::Failed(error))),
         };
         self.wait_for(None, outcome).map(|()| number)
     }

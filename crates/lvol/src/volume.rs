@@ -1,18 +1,19 @@
 //! A volume or snapshot, as its users see it.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 use std::{fmt, io};
 
 use bdev::{Bdev, Channel, Extent, Info, Opening, Shape, WriteClaim, checked};
+use parking_lot::{Mutex, MutexGuard};
 use uuid::Uuid;
 
 use crate::activity::Activity;
 use crate::channel::VolumeChannel;
 use crate::format::{Geometry, Kind};
 use crate::map::{Condition, Map};
-use crate::shared::{Shared, lock};
+use crate::shared::Shared;
 use crate::space::Runs;
 use crate::{Error, Pool};
 
@@ -42,7 +43,7 @@ impl VolumeState {
 
     #[inline]
     pub(crate) fn lock(&self) -> MutexGuard<'_, Map> {
-        lock(&self.map)
+        self.map.lock()
     }
 
     /// The map, unless it is damaged or deleted.

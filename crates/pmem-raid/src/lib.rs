@@ -35,23 +35,23 @@
 //! ```
 //!
 //! Inside, `geometry` and `format` say where things lie; `channel` serves requests, the hard ones
-//! at a `desk`; `keeper` assembles, recovers and rebuilds; and `shared` is what joins those.
+//! at a `stripes`; `manager` assembles, recovers and rebuilds; and `shared` is what joins those.
 
 #![deny(unsafe_code)]
 
 mod array;
 mod channel;
 mod clock;
-mod desk;
 mod error;
 mod format;
 mod geometry;
-mod keeper;
 mod kernels;
+mod manager;
 mod member;
 mod pmem;
 mod quorum;
 mod shared;
+mod stripe;
 #[cfg(test)]
 mod tests;
 
@@ -61,9 +61,9 @@ pub use array::status::{
 pub use array::{Array, ArrayOptions, DirectMapping, Session, Trust};
 pub use error::Error;
 pub use geometry::Level;
-pub use keeper::check_unleased;
 #[doc(hidden)]
 pub use kernels::Kernels;
+pub use manager::check_unleased;
 pub use member::Member;
 pub use pmem::{Persistence, Pmem, PmemOptions};
 pub use quorum::Quorum;

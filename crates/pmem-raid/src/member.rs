@@ -3,12 +3,13 @@
 use std::fs::File;
 use std::future::poll_fn;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Poll;
 
 use bdev::{Bdev, Extent};
 use lease::Leased;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::Pmem;
 use crate::pmem::host;
@@ -84,9 +85,9 @@ impl Member {
             is_doubtful: false.into(),
             is_fenced: false.into(),
             lease: Lease::default(),
-            is_minded: false.into(),
-            strays: 0.into(),
-            quiet: Waiters::default(),
+            is_monitored: false.into(),
+            abandoned_io: 0.into(),
+            drained: Waiters::default(),
         }))
     }
 }
@@ -112,11 +113,11 @@ pub(crate) struct Device {
     /// Whether another writer or another disk was found, and has yet to be looked into.
     pub(crate) is_fenced: AtomicBool,
     pub(crate) lease: Lease,
-    /// Whether the keeper has a task for it.
-    pub(crate) is_minded: AtomicBool,
+    /// Whether the manager has a task for it.
+    pub(crate) is_monitored: AtomicBool,
     /// Channels with requests that no one waits for, and that may yet take effect.
-    pub(crate) strays: AtomicUsize,
-    pub(crate) quiet: Waiters,
+    pub(crate) abandoned_io: AtomicUsize,
+    pub(crate) drained: Waiters,
 }
 
 /// A device's lease, while it has one.
@@ -125,7 +126,7 @@ pub(crate) struct Lease(Mutex<Option<Arc<Leased>>>);
 
 impl Lease {
     fn lock(&self) -> MutexGuard<'_, Option<Arc<Leased>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     pub(crate) fn get(&self) -> Option<Arc<Leased>> {
@@ -173,19 +174,19 @@ impl Device {
     }
 
     /// Whether requests reach the disk whose superblock was read.
-    pub(crate) fn is_in_touch(&self) -> bool {
+    pub(crate) fn is_connected(&self) -> bool {
         !self.is_remote || self.bdev.is_reachable() && !self.has_reconnected()
     }
 
-    pub(crate) fn has_strays(&self) -> bool {
-        self.strays.load(SeqCst) > 0
+    pub(crate) fn has_abandoned_io(&self) -> bool {
+        self.abandoned_io.load(SeqCst) > 0
     }
 
     /// Waits until it has no strays.
-    pub(crate) async fn await_quiet(&self) {
+    pub(crate) async fn await_drained(&self) {
         poll_fn(|cx| {
-            self.quiet.add(cx.waker());
-            if self.has_strays() { Poll::Pending } else { Poll::Ready(()) }
+            self.drained.add(cx.waker());
+            if self.has_abandoned_io() { Poll::Pending } else { Poll::Ready(()) }
         })
         .await;
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{Error, Level};
 
-const LONGEST: Duration = Duration::from_secs(3600);
+const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// How many members of a RAID 1 must have a write before it is acknowledged, and how long the
 /// array waits for them.
@@ -45,14 +45,14 @@ impl Quorum {
     /// How long a write that has its quorum waits for another member, before that is set aside:
     /// 10 ms by default, and at most an hour.
     pub fn max_lag(self, max_lag: Duration) -> Self {
-        Self { max_lag: max_lag.min(LONGEST), ..self }
+        Self { max_lag: max_lag.min(MAX_TIMEOUT), ..self }
     }
 
     /// How long a write waits for a quorum before it gets [`IoError::TimedOut`](bdev::IoError): at
     /// most an hour. By default it gets `Unavailable`, and may then be submitted again: after
     /// 30 s, or 250 ms if too few members are in reach.
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout: timeout.min(LONGEST), has_timeout: true, ..self }
+        Self { timeout: timeout.min(MAX_TIMEOUT), has_timeout: true, ..self }
     }
 
     /// Whether an array of this level with `count` members can have it.

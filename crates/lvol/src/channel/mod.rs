@@ -1,10 +1,10 @@
 //! One thread's requests to a volume.
 //!
 //! A read or write within one cluster that the table knows goes to the base as it is. Any other
-//! request becomes a job, which sends its parts there as requests of its own.
+//! request becomes a split request, which sends its parts there as requests of its own.
 
-mod ending;
-mod jobs;
+mod completion;
+mod split;
 
 use std::io;
 use std::sync::Arc;
@@ -14,24 +14,24 @@ use bdev::{Channel, Op, Opening, Request};
 use slab::Slab;
 
 use crate::Volume;
-use crate::epoch::{Cohort, Pin};
+use crate::epoch::{EpochSlot, Pin};
 use crate::format::Geometry;
 use crate::map::Table;
-use jobs::Jobs;
+use split::SplitRequests;
 
 /// A request that the base has, by its tag there.
-enum Flight {
+enum InFlight {
     /// The user's own, with what is to be put back.
-    Whole { tag: u64, offset: u64, cohort: Cohort },
+    Whole { tag: u64, offset: u64, epoch_slot: EpochSlot },
     /// The user's own flush, and the mark of the changes that it covers. It reaches no cluster.
     Flush { tag: u64, mark: u64 },
-    /// A part of a job, at `offset` in the volume. `claim` is its length, if it is one.
-    Part { job: usize, offset: u64, claim: Option<u32>, cohort: Cohort },
+    /// A part of a split request, at `offset` in the volume. `claim` is its length, if it is one.
+    Part { split: usize, offset: u64, claim: Option<u32>, epoch_slot: EpochSlot },
 }
 
 /// What the channel holds of its volume, and gives back when it is dropped.
-struct Seat {
-    flights: Slab<Flight>,
+struct ChannelGuard {
+    in_flight: Slab<InFlight>,
     pin: Pin,
     table: Arc<Table>,
     geometry: Geometry,
@@ -39,10 +39,10 @@ struct Seat {
 }
 
 pub(crate) struct VolumeChannel {
-    /// Declared first: its I/O has ended before the seat lets anyone reuse those sectors.
+    /// Declared first: its I/O has ended before the guard lets anyone reuse those sectors.
     base: Box<dyn Channel>,
-    seat: Seat,
-    jobs: Jobs,
+    guard: ChannelGuard,
+    splits: SplitRequests,
     /// Requests on their way to the base, or back from it.
     transit: Vec<Request>,
     waker: Waker,
@@ -56,109 +56,109 @@ impl VolumeChannel {
             volume.pool.base().open(&Opening::new(opening.local(), opening.waker(), depth))?;
         let shared = volume.shared();
         let mut map = volume.state.usable().map_err(io::Error::other)?;
-        let seat = Seat {
-            flights: Slab::with_capacity(depth),
+        let guard = ChannelGuard {
+            in_flight: Slab::with_capacity(depth),
             pin: Pin::new(&shared.epochs, map.record.id, opening.waker()),
             table: map.attach(),
             geometry: shared.geometry,
             volume: volume.clone(),
         };
         drop(map);
-        let (jobs, transit) = (Jobs::new(opening.depth()), Vec::with_capacity(depth));
-        Ok(Self { base, seat, jobs, transit, waker: opening.waker().clone() })
+        let (splits, transit) = (SplitRequests::new(opening.depth()), Vec::with_capacity(depth));
+        Ok(Self { base, guard, splits, transit, waker: opening.waker().clone() })
     }
 
     #[inline]
-    fn pass(&mut self, mut request: Request, at: u64, flight: Flight) {
-        request.set_tag(self.seat.flights.insert(flight) as u64);
+    fn pass(&mut self, mut request: Request, at: u64, sent: InFlight) {
+        request.set_tag(self.guard.in_flight.insert(sent) as u64);
         request.set_offset(at);
         self.base.submit(request);
     }
 
     #[inline]
-    fn land(&mut self, done: &mut Vec<Request>) {
-        let seat = &mut self.seat;
+    fn complete(&mut self, done: &mut Vec<Request>) {
+        let guard = &mut self.guard;
         for mut request in self.transit.drain(..) {
             #[expect(clippy::cast_possible_truncation, reason = "the tag is a key of the slab")]
-            match seat.flights.remove(request.tag() as usize) {
-                Flight::Whole { tag, offset, cohort } => {
+            match guard.in_flight.remove(request.tag() as usize) {
+                InFlight::Whole { tag, offset, epoch_slot } => {
                     request.set_tag(tag);
                     request.set_offset(offset);
-                    seat.pin.release(cohort);
-                    self.jobs.conclude(request, &seat.volume, done);
+                    guard.pin.release(epoch_slot);
+                    self.splits.conclude(request, &guard.volume, done);
                 }
-                Flight::Flush { tag, mark } => {
+                InFlight::Flush { tag, mark } => {
                     request.set_tag(tag);
-                    self.jobs.conclude_flush(request, mark, &seat.volume, done);
+                    self.splits.conclude_flush(request, mark, &guard.volume, done);
                 }
-                Flight::Part { job, offset, claim, cohort } => {
-                    seat.pin.release(cohort);
+                InFlight::Part { split, offset, claim, epoch_slot } => {
+                    guard.pin.release(epoch_slot);
                     let claim = claim.map(|len| (offset, len));
-                    self.jobs.part_ended(job, claim, request, &seat.volume);
+                    self.splits.part_ended(split, claim, request, &guard.volume);
                 }
             }
         }
-        self.jobs.end_parts(&seat.volume, done);
+        self.splits.end_parts(&guard.volume, done);
     }
 }
 
 impl Channel for VolumeChannel {
     #[inline]
     fn submit(&mut self, request: Request) {
-        let seat = &mut self.seat;
+        let guard = &mut self.guard;
         match request.op() {
             op @ (Op::Read | Op::Write) => {
-                let (index, start) = seat.geometry.locate(request.offset());
-                seat.pin.enter();
-                if request.size() <= u64::from(seat.geometry.cluster_size() - start)
-                    && let Some(cluster) = seat.table.get(index).cluster(op == Op::Read)
+                let (index, start) = guard.geometry.locate(request.offset());
+                guard.pin.enter();
+                if request.size() <= u64::from(guard.geometry.cluster_size() - start)
+                    && let Some(cluster) = guard.table.get(index).cluster(op == Op::Read)
                 {
-                    let (at, cohort) = (seat.geometry.bytes(cluster), seat.pin.hold());
+                    let (at, epoch_slot) = (guard.geometry.bytes(cluster), guard.pin.hold());
                     let (tag, offset) = (request.tag(), request.offset());
-                    let flight = Flight::Whole { tag, offset, cohort };
-                    return self.pass(request, at + u64::from(start), flight);
+                    let sent = InFlight::Whole { tag, offset, epoch_slot };
+                    return self.pass(request, at + u64::from(start), sent);
                 }
             }
-            Op::Flush if !seat.volume.state.is_dirty() => {
-                let (tag, mark) = (request.tag(), seat.volume.state.activity.begin_flush());
+            Op::Flush if !guard.volume.state.is_dirty() => {
+                let (tag, mark) = (request.tag(), guard.volume.state.activity.begin_flush());
                 let offset = request.offset();
-                return self.pass(request, offset, Flight::Flush { tag, mark });
+                return self.pass(request, offset, InFlight::Flush { tag, mark });
             }
             _ => {}
         }
-        self.jobs.add(request);
+        self.splits.add(request);
     }
 
     #[inline]
     fn poll(&mut self, done: &mut Vec<Request>) {
-        if self.jobs.is_due(self.seat.pin.presence()) {
-            self.jobs.advance(&mut self.seat, &mut self.transit, done);
+        if self.splits.is_due(self.guard.pin.participant()) {
+            self.splits.advance(&mut self.guard, &mut self.transit, done);
             self.transit.drain(..).for_each(|part| self.base.submit(part));
         }
         self.base.poll(&mut self.transit);
         if !self.transit.is_empty() {
-            self.land(done);
+            self.complete(done);
         }
-        self.seat.pin.settle();
-        if self.jobs.can_advance() {
+        self.guard.pin.settle();
+        if self.splits.can_advance() {
             self.waker.wake_by_ref();
         }
     }
 
     fn hurry(&mut self) {
-        self.jobs.hurry();
+        self.splits.hurry();
         self.base.hurry();
     }
 }
 
-impl Drop for Seat {
+impl Drop for ChannelGuard {
     fn drop(&mut self) {
         let mut map = self.volume.state.lock();
-        for flight in self.flights.drain() {
-            if let Flight::Part { offset, claim: Some(len), .. } = flight {
+        for sent in self.in_flight.drain() {
+            if let InFlight::Part { offset, claim: Some(len), .. } = sent {
                 map.end_claim(offset, len, false);
             }
         }
-        map.detach(self.pin.presence());
+        map.detach(self.pin.participant());
     }
 }

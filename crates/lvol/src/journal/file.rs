@@ -1,13 +1,11 @@
 //! The journal's file: making it, and judging the one that the pool's last user left.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::thread;
-use std::time::Duration;
 
 use guest_mem::{Mapping, Shared};
 use uuid::Uuid;
@@ -16,7 +14,6 @@ use zerocopy::IntoBytes;
 use super::{BASE_EPOCH, BOOT, GENERATION, HAS_BASE_EPOCH, HEADER, Journal, LOST, MAGIC, SEQUENCE};
 use crate::Error;
 use crate::format::{Geometry, Superblock};
-use crate::shared::lock;
 
 pub(super) struct Mapped {
     pub(super) words: Shared<AtomicU64>,
@@ -61,8 +58,8 @@ impl Journal {
         is_discarded: bool,
     ) -> Result<(Self, Found), Error> {
         let failed = |cause| Error::Journal { path: dir.to_owned(), cause };
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").map_err(failed)?;
-        let boot = Uuid::parse_str(boot.trim()).map_err(|e| failed(io::Error::other(e)))?;
+        let boot = durable_file::boot_id().map_err(|error| failed(error.into()))?;
+        let boot = Uuid::parse_str(&boot).map_err(|e| failed(io::Error::other(e)))?;
         let (boot, last_session) = (boot.as_u64_pair().into(), pool.session.get());
         let mut place = Place { dir: dir.into(), boot, base_epoch, last_session, has_void: false };
 
@@ -111,7 +108,7 @@ impl Journal {
         };
         let path = place.path(self.session);
         let mapped = self.create(&path).inspect_err(|_| drop(fs::remove_file(&path)))?;
-        let free = lock(&self.free);
+        let free = self.free.lock();
         if free.len() == self.slots {
             self.start(mapped, place, generation);
             drop(free);
@@ -159,7 +156,7 @@ impl Journal {
     /// What the superblock is to say of it: this boot if there has never been a file, and a kill
     /// would hide no loss.
     pub(crate) fn write_through(&self) -> u64 {
-        self.boot().filter(|_| self.file.get().is_none() && *lock(&self.unlisted) == 0).unwrap_or(0)
+        self.boot().filter(|_| self.file.get().is_none() && *self.unlisted.lock() == 0).unwrap_or(0)
     }
 
     /// Whether it is the journal of the pool's last user, which the stored pool names already.
@@ -190,11 +187,8 @@ fn take_over(path: &Path) -> io::Result<Option<File>> {
         opened => opened?,
     };
     // A process that is being killed may let go of its base first.
-    for _ in 0..200 {
-        match file.try_lock() {
-            Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_millis(10)),
-            locked => return locked.map(|()| Some(file)).map_err(Into::into),
-        }
+    match durable_file::lock(&file, durable_file::LOCK_TIMEOUT) {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+        locked => locked.map(|()| Some(file)),
     }
-    Ok(None)
 }

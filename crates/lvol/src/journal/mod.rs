@@ -7,14 +7,15 @@
 mod file;
 
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, OnceLock};
+
+use parking_lot::Mutex;
 
 pub(crate) use file::Found;
 
 use crate::format::{Geometry, random_id};
 use crate::map::Sectors;
-use crate::shared::lock;
 use file::{Mapped, Place};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"VHTJRNL\x01");
@@ -114,7 +115,7 @@ impl Journal {
     /// What the last user left, in the order in which it happened. Those slots are then in use.
     pub(crate) fn recover(&self) -> Vec<(Slot, Entry)> {
         let mut entries = Vec::new();
-        lock(&self.free).retain(|&slot| {
+        self.free.lock().retain(|&slot| {
             let word = |index: usize| self.load(self.start_of(slot) + index);
             let number = |index| u32::try_from(word(index)).unwrap_or(u32::MAX);
             let (sequence, volume, cluster) = (word(SEQUENCE), word(VOLUME), number(CLUSTER));
@@ -134,7 +135,7 @@ impl Journal {
     }
 
     pub(crate) fn take(&self) -> Option<Slot> {
-        let mut free = lock(&self.free);
+        let mut free = self.free.lock();
         if free.is_empty() {
             self.was_short.store(true, Ordering::Relaxed);
         }
@@ -148,7 +149,7 @@ impl Journal {
 
     /// Whether it is time for a commit, so that no one has to wait for a slot.
     pub(crate) fn is_crowded(&self) -> bool {
-        lock(&self.free).len() < self.slots / 2
+        self.free.lock().len() < self.slots / 2
     }
 
     pub(crate) fn record(&self, slot: Slot, entry: &Entry) {
@@ -173,7 +174,7 @@ impl Journal {
 
     pub(crate) fn release(&self, slot: Slot) {
         self.set_sequence(slot, 0);
-        lock(&self.free).push(slot);
+        self.free.lock().push(slot);
     }
 
     pub(crate) fn note_commit(&self, generation: u64) {
@@ -187,7 +188,7 @@ impl Journal {
 
     /// Notes that a volume has lost writes, in an entry if one can be spared.
     pub(crate) fn record_loss(&self, volume: u64) -> Option<Slot> {
-        let can_spare = self.is_working() && lock(&self.free).len() > self.slots / 4 * 3;
+        let can_spare = self.is_working() && self.free.lock().len() > self.slots / 4 * 3;
         let slot = can_spare.then(|| self.take()).flatten();
         match slot {
             Some(slot) => self.record(slot, &Entry { sequence: LOST, volume, ..Entry::default() }),
@@ -202,7 +203,7 @@ impl Journal {
     }
 
     fn count_unlisted(&self, change: i64) {
-        let mut unlisted = lock(&self.unlisted);
+        let mut unlisted = self.unlisted.lock();
         *unlisted += change;
         self.store(UNLISTED, (*unlisted > 0).into());
     }
@@ -219,8 +220,8 @@ impl Journal {
 
     /// Whether it holds nothing that the pool does not.
     pub(crate) fn is_empty(&self) -> bool {
-        let is_unused = lock(&self.free).len() == self.slots;
-        is_unused && *lock(&self.unlisted) == 0
+        let is_unused = self.free.lock().len() == self.slots;
+        is_unused && *self.unlisted.lock() == 0
     }
 
     #[inline]

@@ -46,7 +46,7 @@ impl Map {
 
     /// Replaces an id that the last user may have written past, or forgets it if `is_unknown`. Any
     /// change of a volume that owns no cluster is stored along with its id.
-    pub(crate) fn doubt_content(&mut self, is_unknown: bool) {
+    pub(crate) fn invalidate_content(&mut self, is_unknown: bool) {
         let owns_any = || self.leaves.keys().any(|&number| self.owned_in(number) > 0);
         if self.record.content != 0 && self.record.kind != Kind::Snapshot && owns_any() {
             self.set_content(if is_unknown { 0 } else { random_id() });

@@ -10,7 +10,7 @@ use crate::format::LEAF;
 impl Map {
     /// The clusters that are mapped or being filled.
     pub(crate) fn allocated(&self) -> u64 {
-        let new = self.fills.indexes().filter(|&index| self.get(index) == 0).count() as u64;
+        let new = self.cows.indexes().filter(|&index| self.get(index) == 0).count() as u64;
         self.leaves.values().map(|leaf| u64::from(leaf.mapped())).sum::<u64>() + new
     }
 
@@ -36,7 +36,7 @@ impl Map {
         let own = self.leaves.get(&(index / LEAF));
         Self::run_of(index..(index + 1).next_multiple_of(LEAF), |index| {
             own.map_or(0, |leaf| leaf.get(index)) != old.get(index)
-                || self.fills.find(index).is_some()
+                || self.cows.find(index).is_some()
         })
     }
 
@@ -49,7 +49,7 @@ impl Map {
         let (is_allocated, end) = match self.next_in_leaf(index) {
             next if next > index => (false, next),
             _ => Self::run_of(index..(index + 1).next_multiple_of(LEAF), |index| {
-                self.get(index) != 0 || self.fills.find(index).is_some()
+                self.get(index) != 0 || self.cows.find(index).is_some()
             }),
         };
         let len = geometry.bytes(end).min(size) - offset;

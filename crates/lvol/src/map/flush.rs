@@ -1,11 +1,10 @@
-//! Flushes that wait for the keeper, as numbered tickets.
+//! Flushes that wait for the commit thread, as numbered tickets.
 
 use std::sync::atomic::Ordering;
 
 use bdev::IoError;
 
 use super::Map;
-use crate::shared::lock;
 
 #[derive(Default)]
 pub(super) struct Flushes {
@@ -13,7 +12,7 @@ pub(super) struct Flushes {
     answered: u64,
     /// The last ticket that failed.
     refused: Option<(u64, IoError)>,
-    /// The ticket that the keeper works on, and the serial below which it needs fills complete.
+    /// The ticket that the commit thread works on, and the serial below which it needs fills complete.
     /// Later tickets wait their turn, so that a stream of them cannot starve the first.
     serving: Option<(u64, u64)>,
 }
@@ -23,7 +22,7 @@ impl Map {
     pub(crate) fn ask_flush(&mut self) -> u64 {
         self.flushes.asked += 1;
         self.mark_dirty();
-        self.shared.keeper.ring();
+        self.shared.commit_thread.notify();
         self.flushes.asked
     }
 
@@ -37,7 +36,7 @@ impl Map {
 
     /// The last ticket that waits, if a flush of the base with no commit would satisfy it.
     pub(crate) fn ticket_for_overwrites(&self) -> Option<u64> {
-        let is_map_stored = self.changes.leaves.is_empty() && !self.fills.any_before(u64::MAX);
+        let is_map_stored = self.changes.leaves.is_empty() && !self.cows.any_before(u64::MAX);
         (is_map_stored && self.is_flushing()).then_some(self.flushes.asked)
     }
 
@@ -52,29 +51,29 @@ impl Map {
 
     /// Whether a flush now would free slots of the journal: none is under way, and fills work.
     pub(crate) fn can_use_flush(&self) -> bool {
-        !self.is_flushing() && self.fills.error.is_none()
+        !self.is_flushing() && self.cows.error.is_none()
     }
 
     fn is_flushing(&self) -> bool {
         self.flushes.asked > self.flushes.answered
     }
 
-    /// Has the keeper complete the fills that there are, and returns a mark for [`Self::settled`].
+    /// Has the commit thread complete the COW clusters that there are, and returns a mark for [`Self::settled`].
     pub(crate) fn ask_settle(&mut self) -> u64 {
-        (self.fills.due, self.fills.error) = (self.fills.next_serial, None);
-        self.fills.due
+        (self.cows.due, self.cows.error) = (self.cows.next_serial, None);
+        self.cows.due
     }
 
     pub(crate) fn settled(&mut self, mark: u64) -> Option<Result<(), IoError>> {
-        if !self.fills.any_before(mark) {
+        if !self.cows.any_before(mark) {
             return Some(Ok(()));
         }
         // A failure has called the work off, and a success has then hidden that failure.
-        if self.fills.error.is_none() && self.fills.due < mark {
-            self.fills.due = mark;
-            self.shared.keeper.ring();
+        if self.cows.error.is_none() && self.cows.due < mark {
+            self.cows.due = mark;
+            self.shared.commit_thread.notify();
         }
-        self.fills.error.map(Err)
+        self.cows.error.map(Err)
     }
 
     /// Starts on the tickets that wait, unless earlier ones are under way.
@@ -85,33 +84,33 @@ impl Map {
     }
 
     /// The ticket that a commit would now satisfy.
-    pub(crate) fn take_ripe_flush(&mut self) -> Option<u64> {
-        let serving = self.flushes.serving.take_if(|(_, mark)| !self.fills.any_before(*mark));
+    pub(crate) fn take_ready_flush(&mut self) -> Option<u64> {
+        let serving = self.flushes.serving.take_if(|(_, mark)| !self.cows.any_before(*mark));
         serving.map(|(ticket, _)| ticket)
     }
 
-    /// Takes the outcome of the keeper's work on gaps. What failed stays open, and in the journal,
+    /// Takes the outcome of the commit thread's work on gaps. What failed stays open, and in the journal,
     /// so a later flush that succeeds hides nothing.
     pub(crate) fn gaps_ended(&mut self, error: Option<IoError>) {
-        self.fills.error = error;
+        self.cows.error = error;
         if let Some(error) = error {
-            self.fills.due = 0;
+            self.cows.due = 0;
             if let Some((ticket, _)) = self.flushes.serving.take() {
                 (self.flushes.answered, self.flushes.refused) = (ticket, Some((ticket, error)));
             }
         }
-        self.ring();
+        self.notify();
     }
 
     /// Notes a commit, which had all changes that were taken and satisfied `ticket`.
     pub(crate) fn committed(&mut self, ticket: Option<u64>) {
         self.flushes.answered = self.flushes.answered.max(ticket.unwrap_or(0));
-        if !self.changes.any && !self.fills.any_before(u64::MAX) && !self.is_flushing() {
+        if !self.changes.any && !self.cows.any_before(u64::MAX) && !self.is_flushing() {
             self.activity.is_dirty.store(false, Ordering::Release);
-            lock(&self.shared.dirty).remove(&self.record.id);
+            self.shared.dirty.lock().remove(&self.record.id);
         }
         if ticket.is_some() {
-            self.ring();
+            self.notify();
         }
     }
 }

@@ -1,12 +1,13 @@
 //! One page of a map, which snapshots and clones share until one of them changes it.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use zerocopy::little_endian::U32;
 use zerocopy::transmute;
 
 use crate::format::{LEAF, Page, Pointer};
-use crate::shared::{Shared, lock};
+use crate::shared::Shared;
 
 /// It counts as one reference to each of its clusters, however many maps have it.
 pub(crate) struct Leaf {
@@ -38,11 +39,11 @@ impl Leaf {
     }
 
     pub(crate) fn stored(&self) -> Option<Pointer> {
-        *lock(&self.stored)
+        *self.stored.lock()
     }
 
     pub(crate) fn set_stored(&self, pointer: Option<Pointer>) {
-        *lock(&self.stored) = pointer;
+        *self.stored.lock() = pointer;
     }
 
     pub(crate) fn mapped(&self) -> u32 {

@@ -71,7 +71,7 @@ impl Map {
 
     /// Whether the volume has this cluster of the pool at `index`, and no commit has flushed it.
     pub(super) fn is_new(&self, index: u32, cluster: u32) -> bool {
-        self.fills.find(index).is_some_and(|fill| fill.cluster == cluster)
+        self.cows.find(index).is_some_and(|cow| cow.cluster == cluster)
             || self.unflushed.installed.iter().rev().any(|installed| installed.new == cluster)
     }
 
@@ -84,7 +84,7 @@ impl Map {
         self.activity.end_flush(mark.changes);
         let verified = self.unflushed.unverified.extract_if(.., |_, time| *time <= mark.time);
         for (index, _) in Vec::from_iter(verified) {
-            if self.fills.find(index).is_none() {
+            if self.cows.find(index).is_none() {
                 self.publish(index, false);
             }
         }
@@ -101,9 +101,9 @@ impl Map {
     /// volume may have lost writes. No change is in flight. Returns whether the loss is news.
     pub(crate) fn roll_back(&mut self, has_inherited_writes: bool) -> bool {
         let had_loss = self.activity.has_loss.load(Ordering::Acquire);
-        let has_new_data = self.fills.has_writes() || !self.unflushed.installed.is_empty();
-        for index in Vec::from_iter(self.fills.indexes()) {
-            self.drop_fill(index);
+        let has_new_data = self.cows.has_writes() || !self.unflushed.installed.is_empty();
+        for index in Vec::from_iter(self.cows.indexes()) {
+            self.drop_cow(index);
         }
         self.unflushed.unverified.clear();
         let installed = mem::take(&mut self.unflushed.installed);
@@ -123,7 +123,7 @@ impl Map {
             self.note_loss();
         }
         if self.record.kind == Kind::Thick {
-            self.rebook();
+            self.update_reservation();
         }
         !had_loss && self.activity.has_loss.load(Ordering::Acquire)
     }
@@ -142,9 +142,9 @@ impl Map {
 
     /// Takes up a loss that the journal has an entry for. Returns false if it has a second.
     pub(super) fn replay_loss(&mut self, slot: Slot) -> bool {
-        let is_news = !self.activity.has_loss.swap(true, Ordering::AcqRel);
+        let is_first = !self.activity.has_loss.swap(true, Ordering::AcqRel);
         self.unflushed.loss = self.unflushed.loss.or(Some(slot));
-        is_news
+        is_first
     }
 
     /// Has later flushes succeed again.

@@ -1,13 +1,13 @@
 //! One volume's map from its clusters to the pool's, and all else that is under its lock.
 
-mod booking;
 mod content;
+mod cow;
 mod extent;
-mod fill;
 mod flush;
 mod leaf;
 mod loss;
 mod replay;
+mod reservation;
 mod route;
 mod sectors;
 mod table;
@@ -17,7 +17,7 @@ use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-pub(crate) use fill::Gap;
+pub(crate) use cow::Gap;
 pub(crate) use leaf::{Leaf, Retired};
 pub(crate) use loss::Mark;
 pub(crate) use route::Route;
@@ -25,12 +25,12 @@ pub(crate) use sectors::Sectors;
 pub(crate) use table::{Hint, Table};
 
 use crate::activity::Activity;
-use crate::epoch::Presence;
+use crate::epoch::Participant;
 use crate::format::{LEAF, Record};
 use crate::journal::Slot;
-use crate::shared::{Shared, lock};
-use crate::space::Booking;
-use fill::Fills;
+use crate::shared::Shared;
+use crate::space::Reservation;
+use cow::CowClusters;
 use flush::Flushes;
 use loss::Unflushed;
 
@@ -69,7 +69,7 @@ pub(crate) struct Map {
     pub(crate) record: Record,
     pub(crate) leaves: Leaves,
     pub(crate) condition: Condition,
-    pub(crate) booking: Booking,
+    pub(crate) reservation: Reservation,
     /// Whether a write waits for the pool to have space.
     pub(crate) is_held: bool,
     /// Whether it is a snapshot whose data no commit has flushed yet.
@@ -81,22 +81,22 @@ pub(crate) struct Map {
     is_sealed: bool,
     unflushed: Unflushed,
     changes: Changes,
-    fills: Fills,
+    cows: CowClusters,
     flushes: Flushes,
     table: Option<Arc<Table>>,
     channels: usize,
-    waiters: Vec<Arc<Presence>>,
+    waiters: Vec<Arc<Participant>>,
 }
 
 impl Map {
-    /// A map as it is stored, with nothing booked yet.
+    /// A map as it is stored, with nothing reserved yet.
     pub(crate) fn new(shared: &Arc<Shared>, record: Record, leaves: Leaves) -> Self {
         Self {
             shared: shared.clone(),
             record,
             leaves,
             condition: Condition::Sound,
-            booking: Booking::default(),
+            reservation: Reservation::default(),
             is_held: false,
             is_tentative: false,
             awaits_commit: false,
@@ -104,7 +104,7 @@ impl Map {
             is_sealed: true,
             unflushed: Unflushed::default(),
             changes: Changes::default(),
-            fills: Fills::default(),
+            cows: CowClusters::default(),
             flushes: Flushes::default(),
             table: None,
             channels: 0,
@@ -156,7 +156,7 @@ impl Map {
             && !self.is_sealed
             && !self.shared.health.is_suspended();
         let hint = if may_write { Hint::writable(cluster) } else { Hint::read_only(cluster) };
-        self.hint(index, if self.unflushed.is_unverified(index) { Hint::FILLING } else { hint });
+        self.hint(index, if self.unflushed.is_unverified(index) { Hint::IN_COW } else { hint });
     }
 
     /// Has every write ask the map again.
@@ -173,15 +173,15 @@ impl Map {
     fn mark_dirty(&self) {
         if !self.activity.is_dirty.load(Ordering::Relaxed) {
             self.activity.is_dirty.store(true, Ordering::Release);
-            lock(&self.shared.dirty).insert(self.record.id);
-            self.shared.keeper.ring();
+            self.shared.dirty.lock().insert(self.record.id);
+            self.shared.commit_thread.notify();
         }
     }
 
     /// Gives up all leaves for others. The volume has no channel or fill.
     pub(crate) fn replace_leaves(&mut self, leaves: Leaves) {
         for (number, old) in mem::replace(&mut self.leaves, leaves) {
-            // So that its page stays booked until a commit has dropped it.
+            // So that its page stays reserved until a commit has dropped it.
             self.leaves.entry(number).or_insert_with(|| Arc::new(Leaf::empty()));
             self.changes.retired.leaves.push(old);
         }
@@ -192,9 +192,9 @@ impl Map {
     /// Ends the volume, and returns all that it held.
     pub(crate) fn delete(&mut self) -> Changes {
         self.condition = Condition::Deleted;
-        self.abandon_fills();
+        self.abandon_cows();
         self.forget_loss();
-        lock(&self.shared.dirty).remove(&self.record.id);
+        self.shared.dirty.lock().remove(&self.record.id);
         self.changes.retired.leaves.extend(mem::take(&mut self.leaves).into_values());
         mem::take(&mut self.changes)
     }
@@ -203,7 +203,7 @@ impl Map {
     pub(crate) fn take_changes(&mut self) -> Changes {
         for number in &self.changes.leaves {
             let is_empty = self.leaves.get(number).is_some_and(|leaf| leaf.mapped() == 0);
-            if is_empty && !self.fills.indexes().any(|index| index / LEAF == *number) {
+            if is_empty && !self.cows.indexes().any(|index| index / LEAF == *number) {
                 self.leaves.remove(number);
             }
         }
@@ -213,7 +213,7 @@ impl Map {
     /// Takes back the changes of a commit that has failed.
     pub(crate) fn restore_changes(&mut self, changes: Changes) {
         for &number in &changes.leaves {
-            // The empty leaf stays booked until a commit has dropped it.
+            // The empty leaf stays reserved until a commit has dropped it.
             self.leaves.entry(number).or_insert_with(|| Arc::new(Leaf::empty()));
         }
         self.changes.append(changes);
@@ -236,17 +236,17 @@ impl Map {
             let table = Arc::new(Table::new());
             let mappings = self.leaves.iter().flat_map(|(&number, leaf)| leaf.mappings(number));
             mappings.for_each(|(index, cluster)| table.set(index, Hint::read_only(cluster)));
-            let unsettled = self.fills.indexes().chain(self.unflushed.unverified());
-            unsettled.for_each(|index| table.set(index, Hint::FILLING));
+            let unsettled = self.cows.indexes().chain(self.unflushed.unverified());
+            unsettled.for_each(|index| table.set(index, Hint::IN_COW));
             table
         };
         self.table.get_or_insert_with(build).clone()
     }
 
-    pub(crate) fn detach(&mut self, channel: &Arc<Presence>) {
+    pub(crate) fn detach(&mut self, channel: &Arc<Participant>) {
         self.waiters.retain(|waiter| !Arc::ptr_eq(waiter, channel));
         // Others that are held will say so again.
-        self.ring();
+        self.notify();
         self.channels -= 1;
         self.table.take_if(|_| self.channels == 0);
     }
@@ -264,20 +264,20 @@ impl Map {
     pub(crate) fn thaw(&mut self) {
         if self.condition == Condition::Frozen && !self.awaits_commit {
             self.condition = Condition::Sound;
-            self.ring();
+            self.notify();
         }
     }
 
-    /// Has `channel` rung when whatever it was told to wait for may have happened.
-    pub(crate) fn await_change(&mut self, channel: &Arc<Presence>) {
+    /// Has `channel` notified when whatever it was told to wait for may have happened.
+    pub(crate) fn await_change(&mut self, channel: &Arc<Participant>) {
         if !self.waiters.iter().any(|waiter| Arc::ptr_eq(waiter, channel)) {
             self.waiters.push(channel.clone());
         }
     }
 
     #[inline]
-    pub(crate) fn ring(&mut self) {
+    pub(crate) fn notify(&mut self) {
         self.is_held = false;
-        self.waiters.drain(..).for_each(|waiter| waiter.ring());
+        self.waiters.drain(..).for_each(|waiter| waiter.notify());
     }
 }

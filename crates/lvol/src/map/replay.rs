@@ -16,7 +16,7 @@ impl Map {
         let is_sound = (sequence == OPEN || sequence < LOST)
             && range.end <= self.clusters()
             && (names_content || (1..=LEAF as usize).contains(&range.len()))
-            && self.fills.find(range.start).is_none();
+            && self.cows.find(range.start).is_none();
         if sequence <= self.record.sequence || !is_sound {
             return false;
         }
@@ -31,7 +31,7 @@ impl Map {
         match (sequence, cluster) {
             (OPEN, 0) => return false,
             (OPEN, _) => {
-                self.add_fill(range.start, cluster, slot, true, true);
+                self.add_cow(range.start, cluster, slot, true, true);
                 return true;
             }
             _ if names_content => self.record.content = content,

@@ -22,13 +22,13 @@ pub(crate) enum Route {
     Done {
         len: u64,
     },
-    /// Try again when rung, which will be soon.
+    /// Try again when notified, which will be soon.
     Wait,
-    /// Try again when rung, which may take a commit.
+    /// Try again when notified, which may take a commit.
     Blocked,
     /// They may be read once a flush of the base has succeeded.
     Verify(Mark),
-    /// Try again when rung, which takes free space.
+    /// Try again when notified, which takes free space.
     Full,
     Fail(IoError),
 }
@@ -69,9 +69,9 @@ impl Map {
 
     fn route_read(&self, index: u32, mut part: Range<u32>, is_verified: bool) -> Route {
         let mut cluster = self.get(index);
-        if let Some(fill) = self.fills.find(index) {
-            let (is_written, end) = fill.written.run(part.clone());
-            (cluster, part.end) = (if is_written { fill.cluster } else { cluster }, end);
+        if let Some(cow) = self.cows.find(index) {
+            let (is_written, end) = cow.written.run(part.clone());
+            (cluster, part.end) = (if is_written { cow.cluster } else { cluster }, end);
         }
         if self.unflushed.is_unverified(index) && self.is_new(index, cluster) {
             match (self.shared.health.is_suspended(), is_verified) {
@@ -88,28 +88,28 @@ impl Map {
 
     #[inline]
     fn route_write(&mut self, index: u32, part: Range<u32>) -> Route {
-        if self.fills.find(index).is_none() && self.owns(index) {
+        if self.cows.find(index).is_none() && self.owns(index) {
             self.publish(index, true);
             return self.to_base(self.get(index), part, false);
         }
-        if self.fills.find(index).is_none()
-            && let Err(refusal) = self.start_fill(index)
+        if self.cows.find(index).is_none()
+            && let Err(refusal) = self.start_cow(index)
         {
             return refusal;
         }
-        let Some(fill) = self.fills.find_mut(index) else { return Route::Wait };
-        let (end, is_claim) = match fill.claimed.run(part.clone()) {
+        let Some(cow) = self.cows.find_mut(index) else { return Route::Wait };
+        let (end, is_claim) = match cow.claimed.run(part.clone()) {
             (false, end) => (end, true),
-            (true, _) => match fill.written.run(part.clone()) {
+            (true, _) => match cow.written.run(part.clone()) {
                 (true, end) => (end, false),
                 (false, _) => return Route::Wait,
             },
         };
         if is_claim {
-            fill.claim(part.start..end);
+            cow.claim(part.start..end);
         }
-        fill.is_copy = false;
-        let cluster = fill.cluster;
+        cow.is_copy = false;
+        let cluster = cow.cluster;
         self.to_base(cluster, part.start..end, is_claim)
     }
 
@@ -129,16 +129,16 @@ impl Map {
         // A thick volume keeps its own clusters, so that it never has to wait for them again.
         let keeps_own =
             self.record.kind == Kind::Thick || matches!(op, Op::WriteZeroes { unmap: false, .. });
-        let stays = |index| keeps_own && (self.fills.find(index).is_some() || self.owns(index));
+        let stays = |index| keeps_own && (self.cows.find(index).is_some() || self.owns(index));
         if is_whole && !stays(index) {
             let limit = whole_end.min((index + 1).next_multiple_of(LEAF));
             let range = index..Self::run_of(index..limit, stays).1;
             return self.unmap(range.clone()).err().unwrap_or_else(|| done_to(range.end));
         }
 
-        let is_filling = self.fills.find(index).is_some();
+        let is_in_cow = self.cows.find(index).is_some();
         match op {
-            _ if !is_filling && self.get(index) == 0 => done_to(index + 1),
+            _ if !is_in_cow && self.get(index) == 0 => done_to(index + 1),
             // The base must keep the space too.
             Op::Discard { .. } => done_to(index + 1),
             _ => self.route_write(index, part),
@@ -147,11 +147,11 @@ impl Map {
 
     /// Makes holes of clusters of one leaf.
     fn unmap(&mut self, range: Range<u32>) -> Result<(), Route> {
-        let filling: Vec<_> = self.fills.indexes().filter(|index| range.contains(index)).collect();
-        if filling.is_empty() && range.clone().all(|index| self.get(index) == 0) {
+        let in_cow: Vec<_> = self.cows.indexes().filter(|index| range.contains(index)).collect();
+        if in_cow.is_empty() && range.clone().all(|index| self.get(index) == 0) {
             return Ok(());
         }
-        if filling.iter().filter_map(|&index| self.fills.find(index)).any(|it| it.in_flight > 0) {
+        if in_cow.iter().filter_map(|&index| self.cows.find(index)).any(|it| it.in_flight > 0) {
             return Err(Route::Wait);
         }
         let slot = self.take_slot().ok_or(Route::Blocked)?;
@@ -163,14 +163,14 @@ impl Map {
         self.changes.slots.push(slot);
         self.changes.leaves.insert(range.start / LEAF);
         self.touch();
-        for index in filling {
-            self.cancel_fill(index);
+        for index in in_cow {
+            self.cancel_cow(index);
             self.hint(index, Hint::HOLE);
         }
         self.clear(range);
-        self.ring();
+        self.notify();
         if !self.shared.has_discards.swap(true, Ordering::Relaxed) {
-            self.shared.keeper.ring();
+            self.shared.commit_thread.notify();
         }
         Ok(())
     }
@@ -191,9 +191,9 @@ impl Map {
         if self.shared.health.is_suspended() {
             return Err(Route::Blocked);
         }
-        if is_shared && self.fills.find(index).is_none() {
-            self.start_fill(index)?;
-            self.fills.find_mut(index).into_iter().for_each(|fill| fill.is_copy = true);
+        if is_shared && self.cows.find(index).is_none() {
+            self.start_cow(index)?;
+            self.cows.find_mut(index).into_iter().for_each(|cow| cow.is_copy = true);
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ pub(crate) struct Hint(u32);
 impl Hint {
     pub(crate) const HOLE: Self = Self(0);
     /// It is being filled or is unverified, and only the map knows where each sector is.
-    pub(crate) const FILLING: Self = Self(!WRITABLE);
+    pub(crate) const IN_COW: Self = Self(!WRITABLE);
 
     /// `cluster` is 0 for a hole.
     pub(crate) fn read_only(cluster: u32) -> Self {
@@ -28,8 +28,7 @@ impl Hint {
     /// The pool's cluster, if a request may go straight there.
     #[inline]
     pub(crate) fn cluster(self, is_read: bool) -> Option<u32> {
-        let is_usable =
-            self.0 >= WRITABLE || is_read && self != Self::HOLE && self != Self::FILLING;
+        let is_usable = self.0 >= WRITABLE || is_read && self != Self::HOLE && self != Self::IN_COW;
         is_usable.then_some(self.0 & !WRITABLE)
     }
 }

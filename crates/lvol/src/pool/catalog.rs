@@ -7,15 +7,15 @@ use std::sync::Arc;
 use crate::Error;
 use crate::format::{Kind, MAX_VOLUMES, is_valid_name};
 use crate::map::{Changes, Condition};
-use crate::shared::{Shared, lock};
-use crate::space::Booking;
+use crate::shared::Shared;
+use crate::space::Reservation;
 use crate::volume::VolumeState;
 
 /// What the next commit is to drop.
 pub(crate) struct Deleted {
     pub(crate) index: u32,
     pub(crate) changes: Changes,
-    pub(crate) booking: Booking,
+    pub(crate) reservation: Reservation,
 }
 
 pub(crate) struct Catalog {
@@ -72,7 +72,7 @@ impl Catalog {
             return Err(Error::InUse(name.to_owned()));
         }
         let (id, parent) = (map.record.id, map.record.parent);
-        let (mut changes, booking) = (map.delete(), mem::take(&mut map.booking));
+        let (mut changes, reservation) = (map.delete(), mem::take(&mut map.reservation));
         drop(map);
 
         let (index, mut has_damage) = (self.remove(name, id).unwrap_or_default(), false);
@@ -89,7 +89,7 @@ impl Catalog {
         if !has_damage {
             changes.retired.clusters.append(&mut self.quarantine);
         }
-        self.deleted.push(Deleted { index, changes, booking });
+        self.deleted.push(Deleted { index, changes, reservation });
         Ok(())
     }
 
@@ -144,7 +144,8 @@ impl Catalog {
     /// Lets go of what is kept for thick volumes' clusters that have become their own.
     pub(crate) fn recount(&self) {
         let maps = self.volumes.values().map(|volume| volume.lock());
-        maps.filter(|map| map.record.kind == Kind::Thick).for_each(|mut map| map.rebook());
+        maps.filter(|map| map.record.kind == Kind::Thick)
+            .for_each(|mut map| map.update_reservation());
     }
 
     pub(crate) fn all(&self) -> impl Iterator<Item = (u32, &Arc<VolumeState>)> {
@@ -156,6 +157,6 @@ impl Catalog {
             let index = self.indexes.get(self.names.get(id)?)?;
             Some((*index, self.volumes.get(index)?.clone()))
         };
-        lock(&shared.dirty).iter().filter_map(find).collect()
+        shared.dirty.lock().iter().filter_map(find).collect()
     }
 }

@@ -7,12 +7,13 @@ mod usage;
 mod volumes;
 
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use bdev::{Bdev, BlockSize, IoError};
+use parking_lot::{Mutex, MutexGuard};
 use uuid::Uuid;
 
 pub(crate) use catalog::{Catalog, Deleted};
@@ -21,7 +22,7 @@ pub use usage::Usage;
 
 use crate::backing::{back_promises, measure};
 use crate::format::Geometry;
-use crate::shared::{Shared, lock};
+use crate::shared::Shared;
 use crate::volume::VolumeState;
 use crate::{Error, Volume};
 
@@ -37,8 +38,8 @@ struct Owner {
     uuid: Uuid,
     cache_epoch: u64,
     /// Held from the start of a change until it is durable.
-    manager: Mutex<()>,
-    keeper: Option<JoinHandle<()>>,
+    change_lock: Mutex<()>,
+    commit_thread: Option<JoinHandle<()>>,
 }
 
 /// For a change that cannot be taken back, and so stays although its commit has failed.
@@ -83,7 +84,7 @@ impl Pool {
     /// Sets how full it gets before it warns, in percent. That is 80 on opening.
     pub fn set_warning_level(&self, percent: u8) {
         self.shared().warning_level.store(percent, Ordering::Relaxed);
-        self.shared().keeper.ring();
+        self.shared().commit_thread.notify();
     }
 
     /// Sets whether clusters that become free are discarded from the base, as they are on opening.
@@ -113,7 +114,7 @@ impl Pool {
         let (shared, clusters) =
             (self.shared(), self.shared().geometry.clusters_in(self.base().info()));
         if clusters > shared.space().total() {
-            let _manager = lock(&self.0.manager);
+            let _change = self.0.change_lock.lock();
             shared.space().grow(clusters);
             // A pool that is opened fills its base, so no crash undoes this.
             drop(shared.commit());
@@ -124,7 +125,7 @@ impl Pool {
 
     /// Makes every completed change of every volume durable.
     pub fn flush(&self) -> Result<(), Error> {
-        let _manager = self.manage()?;
+        let _change = self.lock_for_change()?;
         let losses = self.shared().health.losses();
         let all =
             Vec::from_iter(self.catalog().all().map(|(_, it)| (it.clone(), it.lock().mark())));
@@ -141,8 +142,8 @@ impl Pool {
     /// full, this succeeds all the same as long as the journal keeps what is not stored.
     pub fn flush_to_close(&self) -> Result<(), Error> {
         let shared = self.shared();
-        shared.is_hurried.store(true, Ordering::Release);
-        shared.keeper.ring();
+        shared.is_draining.store(true, Ordering::Release);
+        shared.commit_thread.notify();
         match self.flush() {
             Err(error)
                 if error.is_transient()
@@ -173,16 +174,16 @@ impl Pool {
     }
 
     fn catalog(&self) -> MutexGuard<'_, Catalog> {
-        lock(&self.0.catalog)
+        self.0.catalog.lock()
     }
 
     fn handle(&self, state: Arc<VolumeState>) -> Volume {
         Volume { state, pool: self.clone() }
     }
 
-    fn manage(&self) -> Result<MutexGuard<'_, ()>, Error> {
-        let manager = lock(&self.0.manager);
-        self.check_base().map(|()| manager)
+    fn lock_for_change(&self) -> Result<MutexGuard<'_, ()>, Error> {
+        let change_lock = self.0.change_lock.lock();
+        self.check_base().map(|()| change_lock)
     }
 
     /// Fails if a commit is bound to, so that nothing is changed in vain.
@@ -190,7 +191,7 @@ impl Pool {
         if !self.base().is_reachable() {
             return Err(Error::Failed(IoError::Unavailable));
         }
-        self.shared().health.trouble().map_or(Ok(()), |_| self.shared().commit().map(drop))
+        self.shared().health.failure().map_or(Ok(()), |_| self.shared().commit().map(drop))
     }
 
     /// Fails if a flush has failed since there had been so many `losses`.
@@ -207,7 +208,7 @@ impl Pool {
         if let Err(error) = backed.and_then(|()| shared.commit()) {
             undo();
             match error {
-                // The keeper tries again by itself.
+                // The commit thread tries again by itself.
                 Error::Failed(_) => {}
                 _ => drop(self.commit_and_reclaim()),
             }
@@ -217,10 +218,10 @@ impl Pool {
         Ok(())
     }
 
-    /// Waits until the fills that these volumes have are complete.
+    /// Waits until the COW clusters that these volumes have are complete.
     fn settle(&self, volumes: &[Arc<VolumeState>], limit: Option<Duration>) -> Result<(), Error> {
         let marks: Vec<_> = volumes.iter().map(|volume| volume.lock().ask_settle()).collect();
-        self.shared().keeper.ring();
+        self.shared().commit_thread.notify();
         volumes.iter().zip(marks).try_for_each(|(volume, mark)| {
             let failed = |cause| Error::Io { action: "fill a cluster on", cause };
             let outcome = || volume.lock().settled(mark).map(|outcome| outcome.map_err(failed));
@@ -241,10 +242,10 @@ impl Pool {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.shared.is_hurried.store(true, Ordering::Release);
+        self.shared.is_draining.store(true, Ordering::Release);
         self.shared.is_closing.store(true, Ordering::Release);
-        self.shared.keeper.ring();
-        drop(self.keeper.take().map(JoinHandle::join));
+        self.shared.commit_thread.notify();
+        drop(self.commit_thread.take().map(JoinHandle::join));
     }
 }
 

@@ -1,15 +1,16 @@
 //! Making and opening a pool.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 use std::{io, thread};
 
 use bdev::Bdev;
+use parking_lot::Mutex;
 use uuid::Uuid;
 
 use super::{Owner, Pool};
+use crate::commit_thread::CommitThread;
 use crate::format::{Geometry, LEASE, SCRATCH, SLOTS, Superblock};
-use crate::keeper::Keeper;
 use crate::store::{Disk, Transfer};
 use crate::{Contents, Error, probe};
 
@@ -95,19 +96,19 @@ impl Options {
             return Err(Error::ReadOnlyBase);
         }
         let (report, started) = mpsc::channel();
-        let keepers_base = base.clone();
+        let thread_base = base.clone();
         let keep = move || {
-            let opened = Disk::open(&*keepers_base).and_then(|mut disk| {
+            let opened = Disk::open(&*thread_base).and_then(|mut disk| {
                 if start != Start::Open {
-                    self.format(&*keepers_base, &mut disk, start == Start::Overwrite)?;
+                    self.format(&*thread_base, &mut disk, start == Start::Overwrite)?;
                 }
-                Keeper::open(keepers_base, disk, &self)
+                CommitThread::open(thread_base, disk, &self)
             });
             match opened {
-                Ok(keeper) => {
-                    let parts = (keeper.shared.clone(), keeper.catalog.clone());
-                    drop(report.send(Ok((parts, keeper.store.superblock))));
-                    keeper.run();
+                Ok(commit_thread) => {
+                    let parts = (commit_thread.shared.clone(), commit_thread.catalog.clone());
+                    drop(report.send(Ok((parts, commit_thread.store.superblock))));
+                    commit_thread.run();
                 }
                 Err(error) => drop(report.send(Err(error))),
             }
@@ -123,10 +124,18 @@ impl Options {
             }
             Err(ended) => return Err(Error::Start(io::Error::other(ended))),
         };
-        let (manager, keeper) = (Mutex::new(()), Some(thread));
+        let (change_lock, commit_thread) = (Mutex::new(()), Some(thread));
         let uuid = Uuid::from_bytes(superblock.uuid);
         let cache_epoch = superblock.cache_epoch.get() ^ base.cache_epoch();
-        Ok(Pool(Arc::new(Owner { shared, catalog, base, uuid, cache_epoch, manager, keeper })))
+        Ok(Pool(Arc::new(Owner {
+            shared,
+            catalog,
+            base,
+            uuid,
+            cache_epoch,
+            change_lock,
+            commit_thread,
+        })))
     }
 
     fn format(&self, base: &dyn Bdev, disk: &mut Disk, is_forced: bool) -> Result<(), Error> {

@@ -7,12 +7,12 @@ use super::Pool;
 use super::volumes::{changeable, new_record};
 use crate::format::{Kind, Record, random_id};
 use crate::map::{Leaves, Map};
-use crate::space::Booking;
+use crate::space::Reservation;
 use crate::volume::VolumeState;
 use crate::{Error, Provisioning, Volume};
 
 /// How long writes are held up for a snapshot before that is given up.
-const PATIENCE: Duration = Duration::from_secs(10);
+const FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Volumes whose changes wait until this is dropped.
 struct Frozen<'a>(&'a [Arc<VolumeState>]);
@@ -28,7 +28,7 @@ impl Pool {
     /// every write that had completed by then, and all or none survive a crash. Writes pause until
     /// those in flight have ended, and reads go on.
     pub fn snapshot(&self, pairs: &[(&str, &str)]) -> Result<(), Error> {
-        let _manager = self.manage()?;
+        let _change = self.lock_for_change()?;
         let (catalog, shared) = (self.catalog(), self.shared());
         let names: Vec<_> = pairs.iter().map(|&(_, name)| name).collect();
         catalog.admit(&names)?;
@@ -41,13 +41,13 @@ impl Pool {
 
         let losses = shared.health.losses();
         // Once before the pause, so that it has little left to do.
-        self.settle(&volumes, Some(6 * PATIENCE))?;
+        self.settle(&volumes, Some(6 * FREEZE_TIMEOUT))?;
         volumes.iter().for_each(|volume| volume.lock().freeze());
         let frozen = Frozen(&volumes);
         let epoch = shared.epochs.advance();
         let has_drained = || shared.epochs.has_passed(epoch, |id| ids.contains(&id));
-        shared.wait_for(Some(PATIENCE), || has_drained().then_some(Ok(())))?;
-        self.settle(&volumes, Some(PATIENCE))?;
+        shared.wait_for(Some(FREEZE_TIMEOUT), || has_drained().then_some(Ok(())))?;
+        self.settle(&volumes, Some(FREEZE_TIMEOUT))?;
         self.take_snapshots(&volumes, &names)?;
         drop(frozen);
         let undo = || names.iter().for_each(|name| drop(self.catalog().delete(name)));
@@ -58,15 +58,15 @@ impl Pool {
 
     fn take_snapshots(&self, volumes: &[Arc<VolumeState>], names: &[&str]) -> Result<(), Error> {
         let (mut catalog, shared) = (self.catalog(), self.shared());
-        // All is booked at once, and then handed to the volumes and their snapshots.
-        let (mut needed, mut held) = (Booking::default(), Booking::default());
+        // All is reserved at once, and then handed to the volumes and their snapshots.
+        let (mut needed, mut held) = (Reservation::default(), Reservation::default());
         for map in volumes.iter().map(|volume| volume.lock()) {
-            needed.pages += map.booking_as(Kind::Snapshot, 0).pages;
+            needed.pages += map.reservation_as(Kind::Snapshot, 0).pages;
             if map.record.kind == Kind::Thick {
-                needed.clusters += u64::from(map.clusters()) - map.booking.clusters;
+                needed.clusters += u64::from(map.clusters()) - map.reservation.clusters;
             }
         }
-        shared.book(&mut held, needed)?;
+        shared.reserve(&mut held, needed)?;
 
         let taken = volumes.iter().zip(names).try_for_each(|(volume, name)| {
             let mut map = volume.lock();
@@ -79,16 +79,16 @@ impl Pool {
             };
             let mut snapshot = Map::new(shared, record, Leaves::new());
             snapshot.replace_leaves(map.leaves.clone());
-            snapshot.rebook();
+            snapshot.update_reservation();
             snapshot.is_tentative = true;
             map.seal();
             map.record.parent = snapshot.record.id;
-            map.rebook();
+            map.update_reservation();
             map.touch();
             drop(map);
             VolumeState::new(snapshot, shared.geometry).map(|snapshot| catalog.add(snapshot))
         });
-        shared.space().rebook(&mut held, Booking::default());
+        shared.space().update_reservation(&mut held, Reservation::default());
         taken
     }
 
@@ -99,7 +99,7 @@ impl Pool {
         name: &str,
         how: Provisioning,
     ) -> Result<Volume, Error> {
-        let _manager = self.manage()?;
+        let _change = self.lock_for_change()?;
         let (origin, leaves) = self.contents_of(snapshot)?;
         let record = new_record(&mut self.catalog(), name, how.kind(), origin.size);
         let Record { family, id: parent, content, .. } = origin;
@@ -109,7 +109,7 @@ impl Pool {
     /// Gives a volume that has no channel open the data of a snapshot, its own or a relative's.
     /// It does not shrink, and all snapshots stay.
     pub fn revert(&self, name: &str, snapshot: &str) -> Result<(), Error> {
-        let _manager = self.manage()?;
+        let _change = self.lock_for_change()?;
         let volumes = [self.catalog().get(name)?];
         let (origin, leaves) = self.contents_of(snapshot)?;
         let mut map = changeable(&volumes[0])?;
@@ -132,14 +132,14 @@ impl Pool {
         if map.is_in_use() {
             return Err(Error::InUse(name.to_owned()));
         }
-        let booking = Booking { pages: map.pages_with(&leaves), ..map.booking };
-        map.book(booking)?;
+        let reservation = Reservation { pages: map.pages_with(&leaves), ..map.reservation };
+        map.reserve(reservation)?;
         map.replace_leaves(leaves);
         (map.record.parent, map.record.incarnation) = (origin.id, random_id());
         map.set_content(origin.content);
         map.awaits_commit = true;
         // A thick volume's new promise is met by the clusters that it has just given up.
-        map.rebook();
+        map.update_reservation();
         drop(map);
         self.commit_and_reclaim()?;
         // The writes that it may have lost are gone now in any case.

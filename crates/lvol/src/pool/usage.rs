@@ -52,7 +52,7 @@ impl Usage {
             is_low: false,
             lacks_reserve: has_promises && shared.backing.is_short.load(Ordering::Relaxed),
             lacks_journal: shared.journal.is_missing(),
-            failure: shared.health.trouble(),
+            failure: shared.health.failure(),
         };
         Self { is_low: usage.percent() >= shared.warning_level.load(Ordering::Relaxed), ..usage }
     }

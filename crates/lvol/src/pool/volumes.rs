@@ -1,16 +1,16 @@
 //! Making, changing and deleting one volume.
 
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use bdev::IoError;
+use parking_lot::MutexGuard;
 use uuid::Uuid;
 
 use super::{Catalog, Pool, deferred};
 use crate::backing::fill_holes;
 use crate::format::{Kind, LEAF, Record, random_id};
 use crate::map::{Leaves, Map, Route};
-use crate::shared::lock;
 use crate::volume::VolumeState;
 use crate::{Error, Provisioning, Volume};
 
@@ -56,7 +56,7 @@ pub(super) fn changeable(volume: &VolumeState) -> Result<MutexGuard<'_, Map>, Er
 impl Pool {
     /// Makes a volume of `size` bytes that reads as zeros. It has the pool's block size.
     pub fn create(&self, name: &str, size: u64, how: Provisioning) -> Result<Volume, Error> {
-        let _manager = self.manage()?;
+        let _change = self.lock_for_change()?;
         self.shared().geometry.volume_info(size)?;
         let record = new_record(&mut self.catalog(), name, how.kind(), size);
         self.add(record, Leaves::new())
@@ -68,7 +68,7 @@ impl Pool {
         let (name, kind) = (record.name.clone(), record.kind);
         let mut map = Map::new(self.shared(), record, Leaves::new());
         map.replace_leaves(leaves);
-        map.book(map.booking_as(map.record.kind, map.record.size))?;
+        map.reserve(map.reservation_as(map.record.kind, map.record.size))?;
         let volume = VolumeState::new(map, self.shared().geometry)?;
         catalog.add(volume.clone());
         drop(catalog);
@@ -78,7 +78,7 @@ impl Pool {
 
     /// Grows a volume, in use or not. What is added reads as zeros.
     pub fn resize(&self, name: &str, size: u64) -> Result<(), Error> {
-        let _manager = self.manage()?;
+        let _change = self.lock_for_change()?;
         let volume = self.catalog().get(name)?;
         self.grow(&volume, size)
     }
@@ -99,7 +99,7 @@ impl Pool {
 
     /// Makes a volume thin or thick. No data moves.
     pub fn set_provisioning(&self, name: &str, how: Provisioning) -> Result<(), Error> {
-        let _manager = self.manage()?;
+        let _change = self.lock_for_change()?;
         let volume = self.catalog().get(name)?;
         let size = changeable(&volume)?.record.size;
         if how == Provisioning::Thick {
@@ -111,16 +111,17 @@ impl Pool {
 
     fn reshape(&self, volume: &VolumeState, kind: Kind, size: u64) -> Result<(), Error> {
         let mut map = volume.lock();
-        let (before, booking) = ((map.record.kind, map.record.size), map.booking_as(kind, size));
-        let promises_more = booking.clusters > map.booking.clusters;
-        map.book(booking)?;
+        let (before, reservation) =
+            ((map.record.kind, map.record.size), map.reservation_as(kind, size));
+        let promises_more = reservation.clusters > map.reservation.clusters;
+        map.reserve(reservation)?;
         (map.record.kind, map.record.size) = (kind, size);
         map.touch();
         drop(map);
         self.store_or_undo(promises_more, || {
             let mut map = volume.lock();
             (map.record.kind, map.record.size) = before;
-            map.rebook();
+            map.update_reservation();
             map.touch();
         })
     }
@@ -128,7 +129,7 @@ impl Pool {
     /// Says that a volume's data came from elsewhere, so that it has no
     /// [content id](bdev::Bdev::content_id) until it is next changed.
     pub fn forget_content_id(&self, name: &str) -> Result<(), Error> {
-        let _manager = self.manage()?;
+        let _change = self.lock_for_change()?;
         let volume = self.catalog().get(name)?;
         changeable(&volume)?.set_content(0);
         self.shared().commit().map(drop).map_err(deferred)
@@ -137,12 +138,12 @@ impl Pool {
     /// Gives a volume, in use or not, its own copy of each cluster that it shares, and ends its tie
     /// to its parent. If the pool fills up meanwhile, the copies that were made stay.
     pub fn inflate(&self, name: &str) -> Result<(), Error> {
-        let _manager = self.manage()?;
+        let _change = self.lock_for_change()?;
         let volume = self.catalog().get(name)?;
         let (geometry, map) = (self.shared().geometry, changeable(&volume)?);
         let leaves: Vec<_> = map.leaves.keys().copied().collect();
         let owned: u64 = leaves.iter().map(|&number| map.owned_in(number)).sum();
-        let room = self.shared().space().available() + map.booking.clusters;
+        let room = self.shared().space().available() + map.reservation.clusters;
         let lacking = map.allocated().saturating_sub(owned + room);
         drop(map);
         if lacking > 0 {
@@ -170,7 +171,7 @@ impl Pool {
                         self.settle(&volumes, None).and_then(|()| self.shared().commit())?;
                     }
                     Err(Route::Full) => {
-                        volume.lock().ring();
+                        volume.lock().notify();
                         return Err(Error::NoSpace(self.cluster_size()));
                     }
                     Err(_) => self.settle(&volumes, None)?,
@@ -182,7 +183,7 @@ impl Pool {
 
     /// Renames a volume or snapshot, in use or not.
     pub fn rename(&self, name: &str, new_name: &str) -> Result<(), Error> {
-        let _manager = self.manage()?;
+        let _change = self.lock_for_change()?;
         self.catalog().rename(name, new_name)?;
         self.store_or_undo(false, || drop(self.catalog().rename(new_name, name)))
     }
@@ -198,7 +199,7 @@ impl Pool {
     /// Deletes a volume or snapshot that has no channel open. No other is changed by that, whatever
     /// it shares with them.
     pub fn delete(&self, name: &str) -> Result<(), Error> {
-        let _manager = lock(&self.0.manager);
+        let _change = self.0.change_lock.lock();
         self.check_deletion()?;
         self.catalog().delete(name)?;
         self.commit_and_reclaim()

@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
-use super::{Booking, Space};
+use super::{Reservation, Space};
 
-/// Metadata pages that are backed beyond the bookings, since writes book without waiting for that.
+/// Metadata pages that are backed beyond the reservations, since writes reserve without waiting for that.
 const SLACK: u64 = 16;
 
 impl Space {
     /// How many free clusters should be backed for metadata.
     pub(super) fn backing_for_metadata(&self) -> u64 {
-        self.set_aside(Booking { pages: self.booked.pages + SLACK, clusters: 0 })
+        self.set_aside(Reservation { pages: self.reserved.pages + SLACK, clusters: 0 })
     }
 
     fn lacking(&self, wanted: u64) -> u32 {
@@ -20,7 +20,7 @@ impl Space {
 
     /// How many more clusters should be backed.
     pub(crate) fn unbacked(&self) -> u32 {
-        self.lacking(self.backing_for_metadata() + self.booked.clusters)
+        self.lacking(self.backing_for_metadata() + self.reserved.clusters)
     }
 
     /// How many more clusters should be backed if thick volumes have to do without.
@@ -30,7 +30,7 @@ impl Space {
 
     /// How many of the clusters that are promised to thick volumes are not backed.
     pub(crate) fn unbacked_promises(&self) -> u64 {
-        u64::from(self.lacking(self.set_aside(self.booked))).min(self.booked.clusters)
+        u64::from(self.lacking(self.set_aside(self.reserved))).min(self.reserved.clusters)
     }
 
     /// How many free clusters are not backed.
@@ -48,7 +48,7 @@ impl Space {
 
     /// Stops counting some clusters as backed, if more are than are needed, and returns them.
     pub(crate) fn take_surplus(&mut self, most: u32) -> Option<Range<u32>> {
-        let needed = self.backing_for_metadata() + self.booked.clusters;
+        let needed = self.backing_for_metadata() + self.reserved.clusters;
         let surplus = self.backed.count().saturating_sub(needed.try_into().ok()?);
         self.backed.take_lowest(surplus.min(most)).inspect(|run| self.free.insert(run.clone()))
     }

@@ -25,7 +25,7 @@ struct Chunk {
 
 /// What a volume has set aside.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Booking {
+pub(crate) struct Reservation {
     /// The most pages that its metadata can take, were none shared. Room is kept for twice as
     /// many, so a commit can rewrite them all, and deleting and discarding need no new space.
     pub(crate) pages: u64,
@@ -45,10 +45,10 @@ pub(crate) struct Space {
     /// How many free clusters are in neither set, while the base allocates or discards them.
     lent: u32,
     /// Among the free clusters, those that may still hold what they held before.
-    soiled: Runs,
+    unzeroed: Runs,
     /// No cluster from this one on has been counted since the pool was opened.
     counted_to: u32,
-    booked: Booking,
+    reserved: Reservation,
     /// The pages of the bitmap that have changed since they were taken.
     stale: BTreeSet<u32>,
     /// Whether a write was refused a cluster since this was last cleared.
@@ -68,16 +68,16 @@ impl Space {
             free: Runs::default(),
             backed: Runs::default(),
             lent: 0,
-            soiled: Runs::default(),
+            unzeroed: Runs::default(),
             counted_to: 0,
-            booked: Booking::default(),
+            reserved: Reservation::default(),
             stale: BTreeSet::new(),
             is_wanted: false,
             needs_audit: true,
         }
     }
 
-    /// Ends loading: what has not been declared is free, and is soiled below `high_water`.
+    /// Ends loading: what has not been declared is free, and is unzeroed below `high_water`.
     pub(crate) fn seal(&mut self, high_water: u32) {
         let chunks = mem::take(&mut self.chunks);
         let mut metadata = self.metadata.clone().into_iter().peekable();
@@ -93,22 +93,22 @@ impl Space {
             self.free.insert(mem::replace(&mut start, used + 1)..used);
         }
         self.chunks = chunks;
-        self.soiled.insert(0..self.counted_to.max(high_water.min(self.total)));
+        self.unzeroed.insert(0..self.counted_to.max(high_water.min(self.total)));
     }
 
     /// No cluster from this one on holds data, in use or not.
     pub(crate) fn high_water(&self) -> u32 {
-        self.counted_to.max(self.soiled.end())
+        self.counted_to.max(self.unzeroed.end())
     }
 
     /// Whether a cluster that was just allocated may still hold what it held before.
-    pub(crate) fn is_soiled(&self, cluster: u32) -> bool {
-        self.soiled.contains(cluster)
+    pub(crate) fn is_unzeroed(&self, cluster: u32) -> bool {
+        self.unzeroed.contains(cluster)
     }
 
     /// Notes that free clusters read as zeros.
     pub(crate) fn note_zeroed(&mut self, run: Range<u32>) {
-        self.soiled.remove(run);
+        self.unzeroed.remove(run);
     }
 
     fn free_count(&self) -> u32 {
@@ -137,56 +137,58 @@ impl Space {
 
     /// The clusters that are neither in use nor set aside.
     pub(crate) fn available(&self) -> u64 {
-        u64::from(self.free_count()).saturating_sub(self.set_aside(self.booked))
+        u64::from(self.free_count()).saturating_sub(self.set_aside(self.reserved))
     }
 
     pub(crate) fn promised(&self) -> u64 {
-        self.booked.clusters
+        self.reserved.clusters
     }
 
-    fn set_aside(&self, booked: Booking) -> u64 {
+    fn set_aside(&self, reserved: Reservation) -> u64 {
         let bitmap = self.total.div_ceil(BITMAP_PAGE);
         // The bitmap's pages, the nodes over them, its root and the directory's.
-        let pages = booked.pages + u64::from(bitmap + bitmap.div_ceil(FANOUT) + 2);
+        let pages = reserved.pages + u64::from(bitmap + bitmap.div_ceil(FANOUT) + 2);
         let needed = (2 * pages).div_ceil(self.geometry.pages_per_cluster());
-        needed.saturating_sub(self.metadata.len() as u64) + booked.clusters
+        needed.saturating_sub(self.metadata.len() as u64) + reserved.clusters
     }
 
-    fn replacing(&self, old: Booking, new: Booking) -> Booking {
-        Booking {
-            pages: self.booked.pages - old.pages + new.pages,
-            clusters: self.booked.clusters - old.clusters + new.clusters,
+    fn replacing(&self, old: Reservation, new: Reservation) -> Reservation {
+        Reservation {
+            pages: self.reserved.pages - old.pages + new.pages,
+            clusters: self.reserved.clusters - old.clusters + new.clusters,
         }
     }
 
-    /// The clusters that are lacking to replace one booking with another.
-    pub(crate) fn shortfall(&self, old: Booking, new: Booking) -> u64 {
+    /// The clusters that are lacking to replace one reservation with another.
+    pub(crate) fn shortfall(&self, old: Reservation, new: Reservation) -> u64 {
         let after = self.set_aside(self.replacing(old, new));
-        let is_more = after > self.set_aside(self.booked);
+        let is_more = after > self.set_aside(self.reserved);
         if is_more { after.saturating_sub(self.free_count().into()) } else { 0 }
     }
 
-    /// Replaces a booking, whether or not there is room.
-    pub(crate) fn rebook(&mut self, booking: &mut Booking, new: Booking) {
-        self.booked = self.replacing(mem::replace(booking, new), new);
+    /// Replaces a reservation, whether or not there is room.
+    pub(crate) fn update_reservation(&mut self, reservation: &mut Reservation, new: Reservation) {
+        self.reserved = self.replacing(mem::replace(reservation, new), new);
     }
 
-    /// A cluster for data, out of `booking` if that has any. The booking gains `pages`.
-    pub(crate) fn allocate(&mut self, booking: &mut Booking, pages: u64) -> Option<u32> {
-        let new =
-            Booking { pages: booking.pages + pages, clusters: booking.clusters.saturating_sub(1) };
-        let mut after = self.replacing(*booking, new);
-        if booking.clusters > 0 {
+    /// A cluster for data, out of `reservation` if that has any. The reservation gains `pages`.
+    pub(crate) fn allocate(&mut self, reservation: &mut Reservation, pages: u64) -> Option<u32> {
+        let new = Reservation {
+            pages: reservation.pages + pages,
+            clusters: reservation.clusters.saturating_sub(1),
+        };
+        let mut after = self.replacing(*reservation, new);
+        if reservation.clusters > 0 {
             // Other promises are no obstacle: clusters that will meet them may be on their way.
             after.clusters = 0;
         }
         let has_room = u64::from(self.free_count()) > self.set_aside(after);
-        let prefers_backed =
-            booking.clusters > 0 && u64::from(self.backed.count()) > self.backing_for_metadata();
+        let prefers_backed = reservation.clusters > 0
+            && u64::from(self.backed.count()) > self.backing_for_metadata();
         let cluster = has_room.then(|| self.take_lowest(prefers_backed)).flatten();
         self.is_wanted |= cluster.is_none();
         let cluster = cluster?;
-        self.rebook(booking, new);
+        self.update_reservation(reservation, new);
         self.share(cluster);
         Some(cluster)
     }
@@ -203,7 +205,7 @@ impl Space {
 
     /// Whether one more cluster of metadata would break no promise to a thick volume.
     pub(crate) fn can_add_metadata(&self) -> bool {
-        u64::from(self.free_count()) > self.booked.clusters
+        u64::from(self.free_count()) > self.reserved.clusters
     }
 
     pub(crate) fn can_hold_data(&self, cluster: u32) -> bool {
@@ -247,14 +249,14 @@ impl Space {
 
     /// Makes clusters free that nothing refers to, and that no request can reach.
     pub(crate) fn free(&mut self, run: Range<u32>) {
-        self.soiled.insert(run.clone());
+        self.unzeroed.insert(run.clone());
         self.free.insert(run);
     }
 
     pub(crate) fn free_metadata(&mut self, cluster: u32) {
         self.metadata.remove(&cluster);
         self.mark_stale(cluster / BITMAP_PAGE);
-        self.soiled.insert(cluster..cluster + 1);
+        self.unzeroed.insert(cluster..cluster + 1);
         self.backed.insert(cluster..cluster + 1);
     }
 

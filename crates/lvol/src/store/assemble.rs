@@ -8,7 +8,7 @@ use bdev::Bdev;
 
 use super::pages::Pages;
 use super::tree::Tree;
-use super::{Alarm, Loaded, Store};
+use super::{Loaded, Notifier, Store};
 use crate::format::{BITMAP_PAGE, PAGE, Superblock, random_id};
 use crate::journal::{Found, Journal};
 use crate::map::{Condition, Map};
@@ -26,7 +26,7 @@ pub(crate) struct Assembled {
     pub(crate) catalog: Catalog,
     pub(crate) store: Store,
     /// Free clusters that the last user may not have got round to discarding.
-    pub(crate) leftovers: Runs,
+    pub(crate) pending_discards: Runs,
     /// Whether the base may have writes of the last user that are not flushed.
     pub(crate) has_inherited_writes: bool,
 }
@@ -35,7 +35,7 @@ pub(crate) fn assemble(
     mut loaded: Loaded,
     base: &dyn Bdev,
     options: &Options,
-    keeper: Arc<Alarm>,
+    commit_thread: Arc<Notifier>,
 ) -> Result<Assembled, Error> {
     let (mut superblock, geometry) = (loaded.superblocks.newest, loaded.superblocks.geometry);
     let has_damage = loaded.volumes.iter().any(|volume| !volume.map.lost.is_empty());
@@ -62,7 +62,7 @@ pub(crate) fn assemble(
         (true, false) => Found::Void,
         (false, _) => found,
     };
-    let shared = Arc::new(Shared::new(geometry, options, space, journal, keeper));
+    let shared = Arc::new(Shared::new(geometry, options, space, journal, commit_thread));
 
     let (mut trees, mut maps) = (HashMap::new(), HashMap::new());
     for volume in mem::take(&mut loaded.volumes) {
@@ -106,10 +106,10 @@ pub(crate) fn assemble(
     for run in superblock.backed() {
         space.lend(run).into_iter().for_each(|part| space.give_back(part, true));
     }
-    let mut leftovers = Runs::from_iter(unmapped);
+    let mut pending_discards = Runs::from_iter(unmapped);
     // A discard costs next to nothing where most is holes, and takes nothing that was preallocated.
     if holes.is_some_and(|holes| holes > geometry.bytes(space.free_unbacked()) / 2) {
-        leftovers.insert(0..space.high_water());
+        pending_discards.insert(0..space.high_water());
     }
 
     let all = trees.values().chain([&loaded.directory, &loaded.bitmap.tree]);
@@ -130,7 +130,7 @@ pub(crate) fn assemble(
     drop(space);
 
     for (index, mut map) in maps.into_values() {
-        map.rebook();
+        map.update_reservation();
         catalog.insert(index, VolumeState::new(map, geometry)?);
     }
     let (spare, directory, bitmap) =
@@ -139,7 +139,7 @@ pub(crate) fn assemble(
     let was_open = loaded.superblocks.newest.flags != Superblock::HAS_IDS;
     let has_inherited_writes =
         was_open && (found == Found::Sound || wrote_through(&loaded.superblocks.newest, &shared));
-    Ok(Assembled { shared, catalog, store, leftovers, has_inherited_writes })
+    Ok(Assembled { shared, catalog, store, pending_discards, has_inherited_writes })
 }
 
 /// Whether the last user, in this boot, had no journal and acknowledged only what it had committed.
@@ -161,7 +161,7 @@ fn take_up_last_use(
     let has_losses = found == Found::Void || shared.journal.has_unlisted_losses();
     for (_, map) in maps.values_mut().filter(|(_, map)| map.condition == Condition::Sound) {
         if has_stale_ids || !has_ids {
-            map.doubt_content(!has_ids);
+            map.invalidate_content(!has_ids);
         }
         if has_losses {
             map.note_loss();

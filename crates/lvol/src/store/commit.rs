@@ -17,7 +17,7 @@ use crate::format::{PAGE, Pointer, SLOTS, Superblock};
 use crate::map::{Changes, Condition, Map, Mark, Retired};
 use crate::pool::{Catalog, Deleted};
 use crate::shared::Shared;
-use crate::space::Booking;
+use crate::space::Reservation;
 use crate::volume::VolumeState;
 
 /// The metadata as it is stored.
@@ -195,7 +195,11 @@ impl Store {
             let mut map = volume.lock();
             match map.condition {
                 Condition::Deleted => {
-                    catalog.deleted.push(Deleted { index, changes, booking: Booking::default() });
+                    catalog.deleted.push(Deleted {
+                        index,
+                        changes,
+                        reservation: Reservation::default(),
+                    });
                 }
                 _ => map.restore_changes(changes),
             }
@@ -259,15 +263,15 @@ impl Store {
             changes.slots.into_iter().for_each(|slot| shared.journal.release(slot));
             retired.append(&mut changes.retired);
         };
-        for Deleted { changes, mut booking, .. } in commit.deleted {
+        for Deleted { changes, mut reservation, .. } in commit.deleted {
             release(changes);
-            shared.space().rebook(&mut booking, Booking::default());
+            shared.space().update_reservation(&mut reservation, Reservation::default());
         }
         for staged in commit.volumes {
             release(staged.changes);
             let mut map = staged.volume.lock();
             if staged.has_dropped_leaf {
-                map.rebook();
+                map.update_reservation();
             }
             if staged.is_reverted {
                 map.awaits_commit = false;

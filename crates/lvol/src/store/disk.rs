@@ -16,26 +16,26 @@ use crate::format::{PAGE, Page};
 const DEPTH: usize = 32;
 
 /// Ends the sleep of a disk's thread.
-pub(crate) struct Alarm {
-    rung: AtomicBool,
+pub(crate) struct Notifier {
+    notified: AtomicBool,
     executor: Handle,
 }
 
-impl Alarm {
-    pub(crate) fn ring(&self) {
-        if !self.rung.swap(true, Ordering::AcqRel) {
+impl Notifier {
+    pub(crate) fn notify(&self) {
+        if !self.notified.swap(true, Ordering::AcqRel) {
             self.executor.send(|_| {});
         }
     }
 
     pub(crate) fn take(&self) -> bool {
-        self.rung.swap(false, Ordering::AcqRel)
+        self.notified.swap(false, Ordering::AcqRel)
     }
 }
 
-impl Wake for Alarm {
+impl Wake for Notifier {
     fn wake(self: Arc<Self>) {
-        self.ring();
+        self.notify();
     }
 }
 
@@ -63,12 +63,12 @@ impl Transfer<'_> {
 pub(crate) struct Disk {
     channel: Box<dyn Channel>,
     executor: Executor,
-    alarm: Arc<Alarm>,
+    notifier: Arc<Notifier>,
     /// A step for each request, whose tag says which.
     buffers: Scatter,
     spare: Vec<Request>,
     /// Whether to stop waiting for what may never come.
-    pub(crate) is_hurried: Box<dyn Fn() -> bool>,
+    pub(crate) is_draining: Box<dyn Fn() -> bool>,
 }
 
 impl Disk {
@@ -76,8 +76,9 @@ impl Disk {
 
     pub(crate) fn open(base: &dyn Bdev) -> Result<Self, Error> {
         let executor = Executor::new(PollMode::Adaptive).map_err(Error::Start)?;
-        let alarm = Arc::new(Alarm { rung: false.into(), executor: executor.local().handle() });
-        let waker = Waker::from(alarm.clone());
+        let notifier =
+            Arc::new(Notifier { notified: false.into(), executor: executor.local().handle() });
+        let waker = Waker::from(notifier.clone());
         let channel = base.open(&Opening::new(executor.local(), &waker, DEPTH));
         let spare = (0..DEPTH as u64).map(|tag| {
             let mut request = Request::new();
@@ -88,24 +89,24 @@ impl Disk {
             channel: channel.map_err(Error::Start)?,
             buffers: Scatter::allocate(DEPTH * Self::STEP).map_err(Error::Start)?,
             spare: spare.collect(),
-            is_hurried: Box::new(|| false),
+            is_draining: Box::new(|| false),
             executor,
-            alarm,
+            notifier,
         })
     }
 
-    /// Another way to end a [`nap`](Self::nap).
-    pub(crate) fn new_alarm(&self) -> Arc<Alarm> {
-        Arc::new(Alarm { rung: false.into(), executor: self.executor.local().handle() })
+    /// Another way to end a [`sleep`](Self::sleep).
+    pub(crate) fn new_notifier(&self) -> Arc<Notifier> {
+        Arc::new(Notifier { notified: false.into(), executor: self.executor.local().handle() })
     }
 
-    /// Sleeps for at most `limit`, unless `alarm` was rung. What the base has left to do on this
+    /// Sleeps for at most `limit`, unless `notifier` was notified. What the base has left to do on this
     /// thread goes on.
-    pub(crate) fn nap(&mut self, alarm: &Alarm, limit: Option<Duration>) {
+    pub(crate) fn sleep(&mut self, notifier: &Notifier, limit: Option<Duration>) {
         self.executor.turn();
-        if self.alarm.take() {
+        if self.notifier.take() {
             self.channel.poll(&mut Vec::new());
-        } else if !alarm.rung.load(Ordering::Acquire) {
+        } else if !notifier.notified.load(Ordering::Acquire) {
             self.executor.wait(limit);
         }
     }
@@ -174,7 +175,7 @@ impl Disk {
         }
         debug_assert!(outcome.is_ok() && len <= Self::STEP);
         request.prepare(op, at);
-        // The keeper tries again later, and has other work meanwhile.
+        // The commit thread tries again later, and has other work meanwhile.
         request.set_failfast(true);
         if let Transfer::Copy { to, .. } = transfer { Some(to) } else { None }
     }
@@ -182,11 +183,11 @@ impl Disk {
     fn reap(&mut self, done: &mut Vec<Request>) {
         let mut is_due = true;
         loop {
-            if (self.is_hurried)() {
+            if (self.is_draining)() {
                 self.channel.hurry();
                 is_due = true;
             }
-            if self.alarm.take() || is_due {
+            if self.notifier.take() || is_due {
                 self.channel.poll(done);
                 if !done.is_empty() {
                     return;
@@ -194,7 +195,7 @@ impl Disk {
             }
             is_due = false;
             self.executor.turn();
-            if !self.alarm.rung.load(Ordering::Acquire) {
+            if !self.notifier.notified.load(Ordering::Acquire) {
                 self.executor.wait(Some(Duration::from_secs(1)));
             }
         }

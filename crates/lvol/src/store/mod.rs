@@ -10,5 +10,5 @@ mod tree;
 
 pub(crate) use assemble::{Assembled, assemble};
 pub(crate) use commit::{Commit, Store};
-pub(crate) use disk::{Alarm, Disk, Transfer};
+pub(crate) use disk::{Disk, Notifier, Transfer};
 pub(crate) use load::{Loaded, load, read_superblocks};

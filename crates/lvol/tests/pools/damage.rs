@@ -80,7 +80,7 @@ fn three_volumes() -> Arc<Ram> {
 }
 
 #[test]
-fn one_bad_copy_of_any_page_or_superblock_loses_nothing_and_is_mended() {
+fn one_bad_copy_of_any_page_or_superblock_loses_nothing_and_is_repaired() {
     let base = three_volumes();
     let record = Path::record(&*base, 0);
     let paths =

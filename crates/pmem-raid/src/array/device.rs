@@ -31,7 +31,7 @@ impl Bdev for Array {
     }
 
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>> {
-        let channel = ArrayChannel::new(&self.shared, self.keeper.clone(), opening)?;
+        let channel = ArrayChannel::new(&self.shared, self.manager.clone(), opening)?;
         Ok(checked(self.shared.info, opening, channel))
     }
 
@@ -85,8 +85,8 @@ impl Bdev for Array {
 
     /// A start that gives up later writes makes it another disk to the guests that are still running.
     fn disk_id(&self) -> Option<u64> {
-        let leaps = self.shared.state().table.commit / crate::keeper::LEAP;
-        u64::try_from(self.id() >> u64::BITS).ok().map(|id| id ^ leaps)
+        let takeovers = self.shared.state().table.commit / crate::manager::TAKEOVER_JUMP;
+        u64::try_from(self.id() >> u64::BITS).ok().map(|id| id ^ takeovers)
     }
 
     fn cache_epoch(&self) -> u64 {

@@ -23,7 +23,7 @@ pub struct DirectMapping {
     lead: usize,
     len: usize,
     needs_msync: bool,
-    _keeper: Arc<dyn Send + Sync>,
+    _manager: Arc<dyn Send + Sync>,
 }
 
 impl DirectMapping {
@@ -71,7 +71,7 @@ impl DirectMapping {
         // As before any first write, so that an earlier copy of a member can be told.
         block_on(shared.commit())?;
         let needs_msync = media.iter().any(|media| media.persistence == Persistence::Msync);
-        Ok(Self { pages, lead, len, needs_msync, _keeper: array.keeper.clone() })
+        Ok(Self { pages, lead, len, needs_msync, _manager: array.manager.clone() })
     }
 
     /// The first byte. The memory is valid for as long as this lives.

@@ -7,40 +7,41 @@ mod scrub;
 mod session;
 pub(crate) mod status;
 
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{fmt, io};
 
 use bdev::Opening;
 use executor::{Core, Executor, PollMode};
 use futures_lite::future::block_on;
+use parking_lot::Mutex;
 
 pub use direct::DirectMapping;
 pub use options::ArrayOptions;
 pub use scrub::Trust;
 pub use session::Session;
 
-use crate::desk::ports::Ports;
 use crate::geometry::{Mask, ROW_BYTES, bit};
-use crate::shared::{Addition, Listed, Shared, Standing, State};
+use crate::shared::{Addition, ListedMember, MemberRole, Shared, State};
+use crate::stripe::member_io::MemberChannels;
 use crate::{Error, Level, Member, Quorum, Status};
 use status::state_of;
 
 /// How long closing may wait for members. What it leaves undone, the next start does.
-const PATIENCE: Duration = Duration::from_secs(10);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The thread that keeps an array. Dropping it closes the array.
-struct Keeper {
+struct ManagerThread {
     shared: Arc<Shared>,
     has_ended: Mutex<mpsc::Receiver<()>>,
     _thread: Core,
 }
 
-impl Drop for Keeper {
+impl Drop for ManagerThread {
     fn drop(&mut self) {
         self.shared.close();
-        let has_ended = self.has_ended.get_mut().unwrap_or_else(PoisonError::into_inner);
-        let _ = has_ended.recv_timeout(PATIENCE);
+        let has_ended = self.has_ended.get_mut();
+        let _ = has_ended.recv_timeout(CLOSE_TIMEOUT);
     }
 }
 
@@ -51,7 +52,7 @@ impl Drop for Keeper {
 /// thread that polls one of its channels.
 pub struct Array {
     pub(crate) shared: Arc<Shared>,
-    pub(crate) keeper: Arc<dyn Send + Sync>,
+    pub(crate) manager: Arc<dyn Send + Sync>,
 }
 
 impl Array {
@@ -81,13 +82,15 @@ impl Array {
         let local = executor.local().clone();
         executor.block_on(async move {
             let waker = std::future::poll_fn(|cx| cx.waker().clone().into()).await;
-            let (mut ports, view) =
-                (Ports::new(&Opening::new(&local, &waker, 1)), shared.state().view.clone());
+            let (mut channels, view) = (
+                MemberChannels::new(&Opening::new(&local, &waker, 1)),
+                shared.state().view.clone(),
+            );
             for device in view.devices.iter().flatten() {
-                ports.set(0, Some(device));
-                ports.zero(0, 0, shared.geometry.data_start);
+                channels.set(0, Some(device));
+                channels.zero(0, 0, shared.geometry.data_start);
                 let member = device.name.clone();
-                ports.finish().await.map_err(|cause| Error::Member {
+                channels.finish().await.map_err(|cause| Error::Member {
                     action: "erase",
                     member,
                     cause,
@@ -121,21 +124,20 @@ impl Array {
     pub(crate) fn start_failing(&self, name: &str) -> Result<(), Error> {
         let (mut state, member) = (self.shared.state(), name.to_owned());
         match find(&state, name)?.clone() {
-            Listed { standing: Standing::Failed(_), .. } => Ok(()),
-            Listed { standing: Standing::Serving(slot), .. }
+            ListedMember { role: MemberRole::Failed(_), .. } => Ok(()),
+            ListedMember { role: MemberRole::Serving(slot), .. }
                 if state.table.in_sync() & bit(slot) != 0
                     && state.table.quorum == Some(state.table.in_sync().count_ones() as usize) =>
             {
                 Err(Error::InQuorum { member })
             }
-            Listed {
-                standing: Standing::Serving(_) | Standing::Away(_),
+            ListedMember {
+                role: MemberRole::Serving(_) | MemberRole::Away(_),
                 device: Some(device),
                 ..
             } => {
-                let dismissed =
-                    self.shared.dismiss(&mut state, &device, "it was failed on request");
-                if dismissed { Ok(()) } else { Err(Error::Indispensable { member }) }
+                let is_out = self.shared.take_out(&mut state, &device, "it was failed on request");
+                if is_out { Ok(()) } else { Err(Error::Indispensable { member }) }
             }
             listed => Err(Error::NotInService { member, state: state_of(&listed, &state.table) }),
         }
@@ -155,29 +157,29 @@ impl Array {
     ) -> mpsc::Receiver<Result<(), Error>> {
         let ((reply, answer), mut state) = (mpsc::channel(), self.shared.state());
         state.additions.push_back(Addition { member, force, reply });
-        state.keeper.wake_by_ref();
+        state.manager.wake_by_ref();
         answer
     }
 
     /// Forgets a device that is not in service, and lets go of it.
     pub fn remove(&self, member: &str) -> Result<(), Error> {
         self.detach(member)?;
-        self.shared.state().roster.retain(|listed| listed.name != member);
+        self.shared.state().member_list.retain(|listed| listed.name != member);
         Ok(())
     }
 
     /// Lets go of a device that is not in service, and lists it as missing.
     pub fn detach(&self, member: &str) -> Result<(), Error> {
         let mut state = self.shared.state();
-        if matches!(find(&state, member)?.standing, Standing::Serving(_)) {
+        if matches!(find(&state, member)?.role, MemberRole::Serving(_)) {
             return Err(Error::InService { member: member.into() });
         }
-        for listed in state.roster.iter_mut().filter(|listed| listed.name == member) {
-            (listed.standing, listed.device) = (Standing::Missing, None);
+        for listed in state.member_list.iter_mut().filter(|listed| listed.name == member) {
+            (listed.role, listed.device) = (MemberRole::Missing, None);
             listed.note = "its bdev was closed".into();
         }
         state.departures += 1;
-        state.keeper.wake_by_ref();
+        state.manager.wake_by_ref();
         Ok(())
     }
 
@@ -185,7 +187,7 @@ impl Array {
     pub fn set_rebuild_rate(&self, bytes: u64) {
         let mut state = self.shared.state();
         state.rate = bytes.max(ROW_BYTES);
-        state.keeper.wake_by_ref();
+        state.manager.wake_by_ref();
     }
 
     /// Changes the quorum of an array that was opened with one. Replicas that are away keep the
@@ -197,7 +199,7 @@ impl Array {
             return Err(Error::Quorum("it has none; open it again with one".into()));
         };
         if before != quorum {
-            (state.table.quorum, state.patience) = (Some(quorum.members), quorum);
+            (state.table.quorum, state.quorum_timing) = (Some(quorum.members), quorum);
             self.shared.change(&mut state);
         }
         Ok(())
@@ -214,10 +216,10 @@ impl Array {
     }
 }
 
-fn find<'a>(state: &'a State, name: &str) -> Result<&'a Listed, Error> {
-    state.roster.iter().find(|listed| listed.name == name).ok_or_else(|| {
+fn find<'a>(state: &'a State, name: &str) -> Result<&'a ListedMember, Error> {
+    state.member_list.iter().find(|listed| listed.name == name).ok_or_else(|| {
         let names: Vec<_> =
-            state.roster.iter().map(|listed| format!("{:?}", listed.name)).collect();
+            state.member_list.iter().map(|listed| format!("{:?}", listed.name)).collect();
         Error::NoSuchMember { member: name.into(), members: names.join(", ") }
     })
 }

@@ -5,9 +5,9 @@ use std::sync::{Arc, mpsc};
 
 use executor::{Core, PollMode};
 
-use super::{Array, Keeper};
+use super::{Array, ManagerThread};
 use crate::geometry::ROW_BYTES;
-use crate::{Error, Level, Member, Quorum, keeper};
+use crate::{Error, Level, Member, Quorum, manager};
 
 const DEFAULT_RATE: u64 = 256 << 20;
 
@@ -25,7 +25,7 @@ pub struct ArrayOptions {
     pub(crate) id: Option<u128>,
     pub(crate) spares: Vec<Member>,
     pub(crate) quorum: Option<Quorum>,
-    pub(crate) witness: Option<PathBuf>,
+    pub(crate) last_primary: Option<PathBuf>,
     pub(crate) state_dir: Option<PathBuf>,
     pub(crate) adopt: bool,
     pub(crate) resumes: bool,
@@ -45,7 +45,7 @@ impl ArrayOptions {
             id: None,
             spares: Vec::new(),
             quorum: None,
-            witness: None,
+            last_primary: None,
             state_dir: None,
             adopt: false,
             resumes: false,
@@ -107,7 +107,7 @@ impl ArrayOptions {
     /// A file of this host's own, in which replicas with a quorum of half their number or fewer
     /// note that the local ones are current. With it, they start here without the remote ones.
     pub fn witness(self, path: impl Into<PathBuf>) -> Self {
-        Self { witness: Some(path.into()), ..self }
+        Self { last_primary: Some(path.into()), ..self }
     }
 
     /// A folder of this host's own, in which it notes how far it has seen the array get. With one,
@@ -143,15 +143,16 @@ impl ArrayOptions {
         let members = members.into_iter().collect();
         let ((ready, opened), (ended, has_ended)) = (mpsc::channel(), mpsc::channel());
         thread.handle().send(move |local| {
-            let keep = keeper::keep(local.clone(), options, members, move |r| drop(ready.send(r)));
+            let manage =
+                manager::manage(local.clone(), options, members, move |r| drop(ready.send(r)));
             local.spawn(async move {
-                keep.await;
+                manage.await;
                 drop(ended);
             });
         });
         let shared = opened.recv().map_err(std::io::Error::other)??;
-        let keeper =
-            Keeper { shared: shared.clone(), has_ended: has_ended.into(), _thread: thread };
-        Ok(Array { shared, keeper: Arc::new(keeper) })
+        let manager =
+            ManagerThread { shared: shared.clone(), has_ended: has_ended.into(), _thread: thread };
+        Ok(Array { shared, manager: Arc::new(manager) })
     }
 }

@@ -5,10 +5,10 @@ use futures_lite::future::block_on;
 use super::status::state_of;
 use super::{Array, find};
 use crate::Error;
-use crate::format::table::{Ruling, Scrub, ScrubMode};
+use crate::format::table::{Scrub, ScrubMode, TrustRule};
 use crate::geometry::{Mask, bit};
-use crate::keeper::check_redundant;
-use crate::shared::{Standing, State};
+use crate::manager::check_redundant;
+use crate::shared::{MemberRole, State};
 
 /// Whom a scrub believes in the rows where the redundancy cannot prove who is wrong.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,12 +23,12 @@ pub enum Trust {
 }
 
 impl Trust {
-    fn ruling(&self, state: &State) -> Result<Ruling, Error> {
+    fn trust_rule(&self, state: &State) -> Result<TrustRule, Error> {
         let geometry = &state.table.geometry;
         let slots = |names: &[String]| -> Result<Mask, Error> {
             names.iter().try_fold(0, |all, name| {
                 let listed = find(state, name)?;
-                let Standing::Serving(slot) = listed.standing else {
+                let MemberRole::Serving(slot) = listed.role else {
                     let state = state_of(listed, &state.table);
                     return Err(Error::NotInService { member: name.clone(), state });
                 };
@@ -41,16 +41,18 @@ impl Trust {
                 refuse("no one member has all the data; trust the data, or distrust a member")
             }
             (Self::Data, false) => refuse("mirrors have no parity; name the mirror to trust"),
-            (Self::Data, true) => Ok(Ruling::Data),
+            (Self::Data, true) => Ok(TrustRule::Data),
             (Self::Mirrors(names), false) => {
                 let right = slots(names)?;
                 match geometry.groups().any(|n| (geometry.group(n) & right).count_ones() > 1) {
                     true => refuse("mirrors of each other may disagree; trust only one of them"),
-                    false => Ok(Ruling::Right(right)),
+                    false => Ok(TrustRule::Right(right)),
                 }
             }
             (Self::AllBut(names), _) => match slots(names)? {
-                wrong if geometry.survives_on(geometry.all() & !wrong) => Ok(Ruling::Wrong(wrong)),
+                wrong if geometry.survives_on(geometry.all() & !wrong) => {
+                    Ok(TrustRule::Wrong(wrong))
+                }
                 _ => refuse("the other members do not hold all the data; distrust fewer"),
             },
         }
@@ -75,12 +77,12 @@ impl Array {
     fn start_scrub(&self, mode: ScrubMode, trust: Option<&Trust>) -> Result<(), Error> {
         check_redundant(self.shared.geometry.level, "scrub")?;
         let mut state = self.shared.state();
-        let ruling = trust.map_or(Ok(Ruling::None), |trust| trust.ruling(&state))?;
+        let trust_rule = trust.map_or(Ok(TrustRule::None), |trust| trust.trust_rule(&state))?;
         if state.table.in_service() != self.shared.geometry.all() {
             return Err(Error::Degraded);
         }
-        if (state.table.scrub.mode, state.table.scrub.ruling) != (mode, ruling) {
-            state.table.scrub = Scrub { mode, ruling, ..Scrub::default() };
+        if (state.table.scrub.mode, state.table.scrub.trust_rule) != (mode, trust_rule) {
+            state.table.scrub = Scrub { mode, trust_rule, ..Scrub::default() };
             self.shared.change(&mut state);
         }
         drop(state);

@@ -1,7 +1,7 @@
 //! Blocking access to an array, for a program with no VM and no executor.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, PoisonError};
 use std::task::{Wake, Waker};
 use std::{fmt, io};
 
@@ -9,26 +9,26 @@ use bdev::{Bdev, Channel, IoError, Op, Opening, Request};
 use executor::{Executor, Handle, PollMode};
 
 use super::Array;
-use crate::desk::buffer::Buffer;
 use crate::geometry::bytes;
 use crate::shared::Shared;
+use crate::stripe::buffer::Buffer;
 
 /// The most bytes in one request.
 const CHUNK: usize = 1 << 20;
 
-struct Alarm {
-    is_rung: AtomicBool,
+struct SessionWaker {
+    is_woken: AtomicBool,
     is_asleep: AtomicBool,
     executor: Handle,
 }
 
-impl Wake for Alarm {
+impl Wake for SessionWaker {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        self.is_rung.store(true, SeqCst);
+        self.is_woken.store(true, SeqCst);
         if self.is_asleep.swap(false, SeqCst) {
             self.executor.send(|_| {});
         }
@@ -42,7 +42,7 @@ impl Wake for Alarm {
 pub struct Session {
     channel: Box<dyn Channel>,
     executor: Executor,
-    alarm: Arc<Alarm>,
+    waker: Arc<SessionWaker>,
     /// The one request, between uses.
     idle: Vec<Request>,
     buffer: Buffer,
@@ -52,12 +52,13 @@ pub struct Session {
 impl Session {
     pub(super) fn new(array: &Array) -> io::Result<Self> {
         let executor = Executor::new(PollMode::Adaptive)?;
-        let (is_rung, is_asleep) = Default::default();
-        let alarm = Arc::new(Alarm { is_rung, is_asleep, executor: executor.local().handle() });
+        let (is_woken, is_asleep) = Default::default();
+        let waker =
+            Arc::new(SessionWaker { is_woken, is_asleep, executor: executor.local().handle() });
         let channel =
-            array.open(&Opening::new(executor.local(), &Waker::from(alarm.clone()), 1))?;
+            array.open(&Opening::new(executor.local(), &Waker::from(waker.clone()), 1))?;
         let (buffer, shared) = (Buffer::new(CHUNK)?, array.shared.clone());
-        Ok(Self { channel, executor, alarm, idle: Vec::new(), buffer, shared })
+        Ok(Self { channel, executor, waker, idle: Vec::new(), buffer, shared })
     }
 
     /// Fills `data` from `offset`.
@@ -78,9 +79,7 @@ impl Session {
         while !data.is_empty() {
             let (skip, len) = self.step(offset, data.len());
             let shared = (len < self.block()).then(|| self.shared.clone());
-            let _alone = shared
-                .as_ref()
-                .map(|shared| shared.part_of_block.lock().unwrap_or_else(PoisonError::into_inner));
+            let _alone = shared.as_ref().map(|shared| shared.part_of_block.lock());
             if shared.is_some() {
                 self.run(Op::Read, offset - skip as u64, skip + len)?;
             }
@@ -127,12 +126,12 @@ impl Session {
                 return request.result();
             }
             self.executor.turn();
-            while !self.alarm.is_rung.swap(false, SeqCst) {
-                self.alarm.is_asleep.store(true, SeqCst);
-                if !self.alarm.is_rung.load(SeqCst) {
+            while !self.waker.is_woken.swap(false, SeqCst) {
+                self.waker.is_asleep.store(true, SeqCst);
+                if !self.waker.is_woken.load(SeqCst) {
                     self.executor.wait(None);
                 }
-                self.alarm.is_asleep.store(false, SeqCst);
+                self.waker.is_asleep.store(false, SeqCst);
                 self.executor.turn();
             }
         }

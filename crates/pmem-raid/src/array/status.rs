@@ -10,9 +10,9 @@ use bdev::IoError;
 use crate::Level;
 use crate::format::table::{Condition, ScrubMode, Table};
 use crate::geometry::{ROW_BYTES, bit};
-use crate::keeper::sweep;
+use crate::manager::resync;
 use crate::member::Device;
-use crate::shared::{Listed, Shared, Standing};
+use crate::shared::{ListedMember, MemberRole, Shared};
 
 /// Defines an enum whose variants are displayed as words.
 macro_rules! worded {
@@ -222,20 +222,20 @@ fn is_lost(device: &Device) -> bool {
     device.is_doubtful.load(Relaxed) || !device.bdev.is_reachable()
 }
 
-pub(crate) fn state_of(listed: &Listed, table: &Table) -> MemberState {
-    match listed.standing {
-        Standing::Serving(slot) if table.in_sync() & bit(slot) != 0 => MemberState::Active,
-        Standing::Serving(_) => MemberState::Rebuilding,
-        Standing::Returning(_) => MemberState::Stale,
-        Standing::Away(_) if listed.device.as_ref().is_some_and(|it| is_lost(it)) => {
+pub(crate) fn state_of(listed: &ListedMember, table: &Table) -> MemberState {
+    match listed.role {
+        MemberRole::Serving(slot) if table.in_sync() & bit(slot) != 0 => MemberState::Active,
+        MemberRole::Serving(_) => MemberState::Rebuilding,
+        MemberRole::Returning(_) => MemberState::Stale,
+        MemberRole::Away(_) if listed.device.as_ref().is_some_and(|it| is_lost(it)) => {
             MemberState::Unreachable
         }
-        Standing::Away(_) => MemberState::Lagging,
-        Standing::Failed(_) => MemberState::Failed,
-        Standing::Spare { .. } => MemberState::Spare,
-        Standing::Missing => MemberState::Missing,
-        Standing::Replaced => MemberState::Replaced,
-        Standing::Foreign => MemberState::Foreign,
+        MemberRole::Away(_) => MemberState::Lagging,
+        MemberRole::Failed(_) => MemberState::Failed,
+        MemberRole::Spare { .. } => MemberState::Spare,
+        MemberRole::Missing => MemberState::Missing,
+        MemberRole::Replaced => MemberState::Replaced,
+        MemberRole::Foreign => MemberState::Foreign,
     }
 }
 
@@ -243,26 +243,26 @@ impl Status {
     pub(super) fn of(shared: &Shared) -> Self {
         let state = shared.state();
         let (table, geometry) = (state.table.clone(), &shared.geometry);
-        let member = |listed: &Listed| {
+        let member = |listed: &ListedMember| {
             let device = listed.device.as_ref();
-            let behind = listed.standing.slot().filter(|&slot| table.in_sync() & bit(slot) == 0);
+            let behind = listed.role.slot().filter(|&slot| table.in_sync() & bit(slot) == 0);
             let backlog = shared.replicas.as_ref().zip(behind);
             MemberStatus {
                 backlog: backlog.map_or(0, |(replicas, slot)| replicas.backlogs[slot].size()),
                 name: listed.name.clone(),
                 state: state_of(listed, &table),
                 note: Some(listed.note.clone()).filter(|note| !note.is_empty()),
-                slot: listed.standing.slot(),
+                slot: listed.role.slot(),
                 node: device.and_then(|device| device.node),
                 read_errors: device.map_or(0, |device| device.read_errors.load(Relaxed)),
                 repaired: device.map_or(0, |device| device.repaired.load(Relaxed)),
             }
         };
         let accesses = |kind: usize| {
-            let open = state.posts.iter().map(|post| post.accesses()[kind]);
+            let open = state.handles.iter().map(|handle| handle.accesses()[kind]);
             state.past_accesses[kind] + open.sum::<u64>()
         };
-        let current = state.progress.as_ref().filter(|(gate, _)| *gate == state.gate);
+        let current = state.progress.as_ref().filter(|(barrier, _)| *barrier == state.barrier);
         let mut status = Self {
             level: geometry.level,
             stripe: geometry.stripe,
@@ -271,7 +271,7 @@ impl Status {
                 () if !state.has_quorum() => Health::BelowQuorum,
                 () if state.stall().is_some() => Health::Waiting,
                 () if table.in_service() != geometry.all() => Health::Degraded,
-                () if table.those(|c| c == Condition::Rebuilding) != 0 => Health::Rebuilding,
+                () if table.slots_where(|c| c == Condition::Rebuilding) != 0 => Health::Rebuilding,
                 () => Health::Healthy,
             },
             problem: state.stopped.clone(),
@@ -283,7 +283,7 @@ impl Status {
             active: table.in_sync().count_ones() as usize,
             write_quorum: table.quorum,
             direct: state.view.is_direct,
-            members: state.roster.iter().map(member).collect(),
+            members: state.member_list.iter().map(member).collect(),
             progress: current.map(|(_, progress)| progress.clone()),
             scrub: (table.scrub.mode != ScrubMode::Off).then_some(ScrubReport {
                 running: table.scrub.is_running(),
@@ -298,7 +298,7 @@ impl Status {
         };
         drop(state);
         if status.progress.is_none() && status.health != Health::Stopped {
-            status.progress = sweep::progress(&table);
+            status.progress = resync::progress(&table);
         }
         status
     }

@@ -1,13 +1,13 @@
 //! One core's channel to an array. It gives each part of a request to one of three paths: the
-//! [fused] one over mappings, the one that [forward]s to a member, or a [clerk].
+//! [mapped] one over mappings, the one that [forward]s to a member, or a [stripe worker].
 //!
 //! A request is acknowledged only once its rows are unlocked, so a channel that is not being
 //! polled holds nothing that another could need.
 
-mod clerk;
-mod forward;
-mod fused;
-mod usher;
+mod mapped;
+mod passthrough;
+mod quorum_wait;
+mod stripe_worker;
 mod work;
 
 use std::cell::RefCell;
@@ -19,89 +19,94 @@ use std::task::{Context, Poll, Waker};
 
 use bdev::{Channel, IoError, Op, Opening, Request};
 
-use crate::desk::Desk;
-use crate::desk::ports::Ports;
 use crate::pmem::host;
-use crate::shared::{Post, Shared, Viewer};
-use clerk::{Clerk, Duty};
-use forward::Forwarder;
-use fused::Fused;
-use usher::Usher;
+use crate::shared::{CachedView, ChannelHandle, Shared};
+use crate::stripe::StripeBatch;
+use crate::stripe::member_io::MemberChannels;
+use mapped::MappedPath;
+use passthrough::Passthrough;
+use quorum_wait::QuorumWaitQueue;
+use stripe_worker::{StripeWorker, WorkKind};
 use work::Work;
 
 /// A logged write takes three rounds of I/O, so this many keep the members busy.
-const CLERKS: usize = 4;
+const STRIPE_WORKERS: usize = 4;
 
 /// The requests that each path keeps in flight on each member.
 const MEMBER_DEPTH: usize = 64;
 
 pub(crate) struct ArrayChannel {
-    clerks: Vec<Pin<Box<dyn Future<Output = ()>>>>,
+    workers: Vec<Pin<Box<dyn Future<Output = ()>>>>,
     /// For replicas.
-    usher: Option<Usher>,
-    forwarder: Forwarder,
-    fused: Fused,
+    quorum_wait: Option<QuorumWaitQueue>,
+    passthrough: Passthrough,
+    mapped: MappedPath,
     work: Rc<RefCell<Work>>,
-    viewer: Viewer,
-    /// The gate of the view that the idle paths last saw.
-    gate: u64,
-    post: Arc<Post>,
+    cached: CachedView,
+    /// The barrier of the view that the idle paths last saw.
+    barrier: u64,
+    handle: Arc<ChannelHandle>,
     waker: Waker,
-    /// Declared last, so that the keeper is there to finish what the rest leave undone.
-    _keeper: Arc<dyn Send + Sync>,
+    /// Declared last, so that the manager is there to finish what the rest leave undone.
+    _manager: Arc<dyn Send + Sync>,
 }
 
 impl ArrayChannel {
     pub(crate) fn new(
         shared: &Arc<Shared>,
-        keeper: Arc<dyn Send + Sync>,
+        manager: Arc<dyn Send + Sync>,
         opening: &Opening<'_>,
     ) -> io::Result<Self> {
-        let post = shared.post(opening.waker(), host::current_node());
-        Self::at(&post, shared, keeper, opening).inspect_err(|_| shared.unpost(&post))
+        let handle = shared.register(opening.waker(), host::current_node());
+        Self::at(&handle, shared, manager, opening).inspect_err(|_| shared.unregister(&handle))
     }
 
     fn at(
-        post: &Arc<Post>,
+        handle: &Arc<ChannelHandle>,
         shared: &Arc<Shared>,
-        keeper: Arc<dyn Send + Sync>,
+        manager: Arc<dyn Send + Sync>,
         opening: &Opening<'_>,
     ) -> io::Result<Self> {
-        let viewer = Viewer::new(shared, Some(post));
-        let ports = Ports::new(&Opening::new(opening.local(), opening.waker(), MEMBER_DEPTH));
+        let cached = CachedView::new(shared, Some(handle));
+        let channels =
+            MemberChannels::new(&Opening::new(opening.local(), opening.waker(), MEMBER_DEPTH));
         let work = Rc::new(RefCell::new(Work::new(opening.depth())));
-        let duties: &[Duty] = match shared.replicas {
-            // A silent replica that is being read must not take the clerks from the writes.
-            Some(_) => &[Duty::Write, Duty::Read],
-            None if shared.guards_writes() => &[Duty::Any],
+        let work_kinds: &[WorkKind] = match shared.replicas {
+            // A silent replica that is being read must not take the stripe workers from the writes.
+            Some(_) => &[WorkKind::Write, WorkKind::Read],
+            None if shared.guards_writes() => &[WorkKind::Any],
             None => &[],
         };
-        let mut clerks: Vec<Pin<Box<dyn Future<Output = ()>>>> = Vec::new();
-        for &duty in (0..CLERKS.min(opening.depth())).flat_map(|_| duties) {
-            let desk = Desk::new(&viewer, ports.sibling(), shared.geometry.transaction_rows())?;
-            clerks.push(Box::pin(Clerk::new(desk, &work, duty).serve()));
+        let mut workers: Vec<Pin<Box<dyn Future<Output = ()>>>> = Vec::new();
+        for &work_kind in (0..STRIPE_WORKERS.min(opening.depth())).flat_map(|_| work_kinds) {
+            let stripes =
+                StripeBatch::new(&cached, channels.sibling(), shared.geometry.transaction_rows())?;
+            workers.push(Box::pin(StripeWorker::new(stripes, &work, work_kind).serve()));
         }
         Ok(Self {
-            clerks,
-            usher: shared.replicas.as_ref().map(|_| Usher::new(shared, ports.new_timer())),
-            forwarder: Forwarder::new(ports, shared),
-            fused: Fused::new(&viewer)?,
+            workers,
+            quorum_wait: shared
+                .replicas
+                .as_ref()
+                .map(|_| QuorumWaitQueue::new(shared, channels.new_timer())),
+            passthrough: Passthrough::new(channels, shared),
+            mapped: MappedPath::new(&cached)?,
             work,
-            gate: viewer.view.gate,
-            viewer,
-            post: post.clone(),
+            barrier: cached.view.barrier,
+            cached,
+            handle: handle.clone(),
             waker: opening.waker().clone(),
-            _keeper: keeper,
+            _manager: manager,
         })
     }
 
     #[inline]
     fn route_reads(&mut self, work: &mut Work) {
-        let view = &self.viewer.view;
+        let view = &self.cached.view;
         if !view.is_direct || view.is_stopped {
             work.forwarded.queue.extend(work.reads.queue.drain(..));
         } else if !work.is_backlogged() {
-            self.fused.read(work, &self.viewer);
+            self.mapped.read(work, &self.cached);
             if !work.reads.is_empty() {
                 self.waker.wake_by_ref();
             }
@@ -110,58 +115,58 @@ impl ArrayChannel {
 
     #[inline]
     fn route_writes(&mut self, work: &mut Work) {
-        let settled = self.viewer.poll_settled(&[], 0, &self.waker);
-        let shared = &self.viewer.shared;
-        let fuses = self.viewer.view.is_direct && !shared.atomic_sectors;
-        if !fuses || work.is_backlogged() || settled != Poll::Ready(Ok(())) {
-            self.fused.rest();
+        let settled = self.cached.poll_settled(&[], 0, &self.waker);
+        let shared = &self.cached.shared;
+        let is_mapped = self.cached.view.is_direct && !shared.atomic_sectors;
+        if !is_mapped || work.is_backlogged() || settled != Poll::Ready(Ok(())) {
+            self.mapped.rest();
         }
         match settled {
             Poll::Pending => {}
-            Poll::Ready(Err(error)) => work.writes.fail_all(&mut work.flights, error),
-            _ if !fuses && shared.guards_writes() => {
-                work.hard_writes.queue.extend(work.writes.queue.drain(..));
+            Poll::Ready(Err(error)) => work.writes.fail_all(&mut work.in_flight, error),
+            _ if !is_mapped && shared.guards_writes() => {
+                work.stripe_writes.queue.extend(work.writes.queue.drain(..));
             }
-            _ if !fuses => work.forwarded.queue.extend(work.writes.queue.drain(..)),
+            _ if !is_mapped => work.forwarded.queue.extend(work.writes.queue.drain(..)),
             _ if work.is_backlogged() => {}
             _ => {
-                self.forwarder.stamp(&self.viewer);
+                self.passthrough.stamp(&self.cached);
                 let progressed = if shared.guards_writes() {
-                    self.fused.write(work, &mut self.viewer, &self.waker)
+                    self.mapped.write(work, &mut self.cached, &self.waker)
                 } else {
-                    self.fused.write_plain(work, &self.viewer);
+                    self.mapped.write_plain(work, &self.cached);
                     true
                 };
                 if progressed && !work.writes.is_empty() {
                     self.waker.wake_by_ref();
-                } else if let Some(error) = self.viewer.view.stall {
-                    work.writes.fail_all(&mut work.flights, error);
-                    self.fused.rest();
+                } else if let Some(error) = self.cached.view.stall {
+                    work.writes.fail_all(&mut work.in_flight, error);
+                    self.mapped.rest();
                 }
             }
         }
     }
 
-    fn poll_clerks(&mut self) {
-        for clerk in &mut self.clerks {
-            let _ = clerk.as_mut().poll(&mut Context::from_waker(&self.waker));
+    fn poll_workers(&mut self) {
+        for worker in &mut self.workers {
+            let _ = worker.as_mut().poll(&mut Context::from_waker(&self.waker));
         }
     }
 
-    /// Fails what no clerk can take, if that may be for rows or lanes which the keeper holds until
+    /// Fails what no stripe worker can take, if that may be for rows or lanes which the manager holds until
     /// a transient error has passed.
     #[cold]
     fn fail_blocked(&mut self, error: IoError) {
         {
             let work = &mut *self.work.borrow_mut();
-            if work.busy_clerks > 0 {
+            if work.busy_workers > 0 {
                 return;
             }
-            work.hard_reads.fail_all(&mut work.flights, error);
-            work.hard_writes.fail_all(&mut work.flights, error);
+            work.stripe_reads.fail_all(&mut work.in_flight, error);
+            work.stripe_writes.fail_all(&mut work.in_flight, error);
         }
         // They let go of the lanes that they had claimed for those.
-        self.poll_clerks();
+        self.poll_workers();
     }
 }
 
@@ -169,22 +174,22 @@ impl Channel for ArrayChannel {
     #[inline]
     fn submit(&mut self, request: Request) {
         let (work, op) = (&mut *self.work.borrow_mut(), request.op());
-        let span = work.flights.admit(request);
-        if let Some(usher) = &mut self.usher {
-            usher.admit(span, op != Op::Read);
+        let span = work.in_flight.admit(request);
+        if let Some(quorum_wait) = &mut self.quorum_wait {
+            quorum_wait.admit(span, op != Op::Read);
         }
         match op {
             Op::Read => work.reads.push(span),
-            Op::Write | Op::WriteZeroes { .. } if self.usher.is_some() => {
-                work.hard_writes.push(span)
+            Op::Write | Op::WriteZeroes { .. } if self.quorum_wait.is_some() => {
+                work.stripe_writes.push(span)
             }
-            Op::Flush if self.usher.is_some() => work.flushes.push(span),
+            Op::Flush if self.quorum_wait.is_some() => work.flushes.push(span),
             Op::Write => work.writes.push(span),
             Op::Flush => work.forwarded.push(span),
-            _ if !self.viewer.shared.guards_writes() => work.forwarded.push(span),
+            _ if !self.cached.shared.guards_writes() => work.forwarded.push(span),
             Op::WriteZeroes { .. } => work.writes.push(span),
             // Members that each may or may not zero a range would no longer agree.
-            _ => work.flights.finish(span, Ok(())),
+            _ => work.in_flight.finish(span, Ok(())),
         }
     }
 
@@ -192,45 +197,50 @@ impl Channel for ArrayChannel {
     fn poll(&mut self, done: &mut Vec<Request>) {
         let cell = self.work.clone();
         let mut work = cell.borrow_mut();
-        self.viewer.refresh();
-        let has_changed = std::mem::replace(&mut self.gate, self.viewer.view.gate) != self.gate;
+        self.cached.refresh();
+        let has_changed =
+            std::mem::replace(&mut self.barrier, self.cached.view.barrier) != self.barrier;
         let was_backlogged = work.is_backlogged();
-        self.fused.finish(&mut work, &mut self.viewer, &self.waker);
+        self.mapped.finish(&mut work, &mut self.cached, &self.waker);
         if !work.reads.is_empty() {
             self.route_reads(&mut work);
         }
         if !work.writes.is_empty() {
             self.route_writes(&mut work);
         }
-        if has_changed || self.forwarder.is_busy() || !work.forwarded.is_empty() {
-            self.forwarder.poll(&mut work, &mut self.viewer, &self.waker);
+        if has_changed || self.passthrough.is_busy() || !work.forwarded.is_empty() {
+            self.passthrough.poll(&mut work, &mut self.cached, &self.waker);
         }
-        if has_changed || work.busy_clerks > 0 || work.has_hard_work() {
+        if has_changed || work.busy_workers > 0 || work.has_stripe_work() {
             drop(work);
-            self.poll_clerks();
-            if let Some(error) = self.viewer.view.stall {
+            self.poll_workers();
+            if let Some(error) = self.cached.view.stall {
                 self.fail_blocked(error);
             }
             work = cell.borrow_mut();
         }
-        if let Some(usher) = &mut self.usher {
-            self.viewer.refresh();
-            usher.expire(&mut work, &self.viewer.view, self.forwarder.ports.is_hurried());
-            usher.set_writing(work.is_writing());
+        if let Some(quorum_wait) = &mut self.quorum_wait {
+            self.cached.refresh();
+            quorum_wait.expire(
+                &mut work,
+                &self.cached.view,
+                self.passthrough.channels.is_draining(),
+            );
+            quorum_wait.set_writing(work.is_writing());
         }
         if was_backlogged && !work.is_backlogged() {
             self.waker.wake_by_ref();
         }
-        done.append(&mut work.flights.done);
+        done.append(&mut work.in_flight.done);
     }
 
     fn hurry(&mut self) {
-        self.forwarder.ports.hurry();
+        self.passthrough.channels.hurry();
     }
 }
 
 impl Drop for ArrayChannel {
     fn drop(&mut self) {
-        self.viewer.shared.unpost(&self.post);
+        self.cached.shared.unregister(&self.handle);
     }
 }

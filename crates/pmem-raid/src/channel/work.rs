@@ -8,7 +8,7 @@ use slab::Slab;
 
 use crate::geometry::{Geometry, Place, ROW, ROW_BYTES, bytes};
 use crate::pmem::window::Window;
-use crate::shared::{Hold, RowId, Shared};
+use crate::shared::{RowId, Shared, StripeGuard};
 
 /// A path that is behind by this many spans is given no more.
 pub(super) const BACKLOG: usize = 256;
@@ -16,7 +16,7 @@ pub(super) const BACKLOG: usize = 256;
 /// A part of a request, as a range of the array.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Span {
-    pub(super) flight: usize,
+    pub(super) key: usize,
     pub(super) offset: u64,
     pub(super) len: u64,
 }
@@ -48,7 +48,7 @@ impl Piece {
 
 /// What a batch may take.
 #[derive(Clone, Copy)]
-pub(super) struct Appetite {
+pub(super) struct BatchLimit {
     pub(super) rows: usize,
     /// Whether it takes several pieces of one row.
     pub(super) merges: bool,
@@ -73,8 +73,8 @@ impl Spans {
         self.queue.push_back(span);
     }
 
-    pub(super) fn fail_all(&mut self, flights: &mut Flights, error: IoError) {
-        self.queue.drain(..).for_each(|span| flights.finish(span, Err(error)));
+    pub(super) fn fail_all(&mut self, in_flight: &mut InFlight, error: IoError) {
+        self.queue.drain(..).for_each(|span| in_flight.finish(span, Err(error)));
     }
 
     /// Takes the next piece, which ends where `unit`, a power of two, divides the array.
@@ -97,20 +97,20 @@ impl Spans {
     pub(super) fn take_batch(
         &mut self,
         shared: &Shared,
-        (hold, appetite): (&mut Hold, Appetite),
+        (guard, limit): (&mut StripeGuard, BatchLimit),
         batch: &mut Vec<Piece>,
         waker: &Waker,
     ) -> bool {
         for is_last in [false, true] {
             let Some(first) = self.queue.front().map(|span| span.offset) else { break };
-            if !appetite.needs_lane || hold.claim_lane() {
-                self.gather(shared, hold, appetite, batch);
+            if !limit.needs_lane || guard.claim_lane() {
+                self.gather(shared, guard, limit, batch);
                 if !batch.is_empty() {
-                    hold.unreserve();
+                    guard.unreserve();
                     return true;
                 }
                 let place = shared.geometry.locate(first);
-                hold.reserve(RowId { group: place.group, row: place.offset / ROW_BYTES });
+                guard.reserve(RowId { group: place.group, row: place.offset / ROW_BYTES });
             }
             if !is_last {
                 shared.waiters.add(waker);
@@ -124,14 +124,14 @@ impl Spans {
     fn gather(
         &mut self,
         shared: &Shared,
-        hold: &mut Hold,
-        wants: Appetite,
+        guard: &mut StripeGuard,
+        limit: BatchLimit,
         batch: &mut Vec<Piece>,
     ) {
-        let mut budget = wants.rows * shared.geometry.needed().clamp(2, 8);
+        let mut budget = limit.rows * shared.geometry.needed().clamp(2, 8);
         loop {
-            let (start, room) = (batch.len(), wants.rows - hold.rows().len());
-            for _ in 0..room.max(wants.merges.into()).min(budget) {
+            let (start, room) = (batch.len(), limit.rows - guard.rows().len());
+            for _ in 0..room.max(limit.merges.into()).min(budget) {
                 let Some(piece) = self.carve(&shared.geometry, ROW_BYTES) else { break };
                 shared.locks.prefetch(piece.id());
                 batch.push(piece);
@@ -139,8 +139,8 @@ impl Spans {
             let (end, mut kept) = (batch.len(), start);
             for index in start..end {
                 let piece = batch[index];
-                if room > 0 && hold.try_lock(piece.id())
-                    || wants.merges && hold.rows().contains(&piece.id())
+                if room > 0 && guard.try_lock(piece.id())
+                    || limit.merges && guard.rows().contains(&piece.id())
                 {
                     batch[kept] = piece;
                     kept += 1;
@@ -161,31 +161,31 @@ impl Spans {
 }
 
 /// Requests in flight, each with how much of it is left.
-pub(super) struct Flights {
-    flights: Slab<(Request, u64)>,
+pub(super) struct InFlight {
+    in_flight: Slab<(Request, u64)>,
     pub(super) done: Vec<Request>,
 }
 
-impl Flights {
+impl InFlight {
     pub(super) fn new(depth: usize) -> Self {
-        Self { flights: Slab::with_capacity(depth), done: Vec::with_capacity(depth) }
+        Self { in_flight: Slab::with_capacity(depth), done: Vec::with_capacity(depth) }
     }
 
     /// A flush counts as one byte.
     #[inline]
     pub(super) fn admit(&mut self, request: Request) -> Span {
         let (offset, len) = (request.offset(), request.size().max(1));
-        Span { flight: self.flights.insert((request, len)), offset, len }
+        Span { key: self.in_flight.insert((request, len)), offset, len }
     }
 
     #[inline]
     pub(super) fn request(&self, span: Span) -> &Request {
-        &self.flights[span.flight].0
+        &self.in_flight[span.key].0
     }
 
     /// How much is left of the span's request.
     pub(super) fn left(&mut self, span: Span) -> &mut u64 {
-        &mut self.flights[span.flight].1
+        &mut self.in_flight[span.key].1
     }
 
     #[inline]
@@ -197,65 +197,65 @@ impl Flights {
 
     #[inline]
     pub(super) fn finish(&mut self, span: Span, result: Result<(), IoError>) {
-        let (request, left) = &mut self.flights[span.flight];
+        let (request, left) = &mut self.in_flight[span.key];
         // A transient error must not hide one that another part of the request has met.
         if result.is_err() && !request.result().is_err_and(|earlier| !earlier.is_transient()) {
             request.set_result(result);
         }
         *left -= span.len;
         if *left == 0 {
-            self.done.push(self.flights.remove(span.flight).0);
+            self.done.push(self.in_flight.remove(span.key).0);
         }
     }
 }
 
 /// What a channel's paths share.
 pub(super) struct Work {
-    pub(super) flights: Flights,
-    /// Not yet given to a path, or being done by the fused one.
+    pub(super) in_flight: InFlight,
+    /// Not yet given to a path, or being done by the mapped one.
     pub(super) reads: Spans,
     pub(super) writes: Spans,
     /// To be passed on to one member each.
     pub(super) forwarded: Spans,
-    /// For the clerks.
-    pub(super) hard_reads: Spans,
-    pub(super) hard_writes: Spans,
+    /// For the stripe workers.
+    pub(super) stripe_reads: Spans,
+    pub(super) stripe_writes: Spans,
     /// Those of replicas.
     pub(super) flushes: Spans,
-    /// How many clerks have a batch, and how many of those are not reading.
-    pub(super) busy_clerks: usize,
-    pub(super) writing_clerks: usize,
+    /// How many stripe workers have a batch, and how many of those are not reading.
+    pub(super) busy_workers: usize,
+    pub(super) writing_workers: usize,
 }
 
 impl Work {
     pub(super) fn new(depth: usize) -> Self {
         let spans = || Spans { queue: VecDeque::with_capacity(depth), deferred: Vec::new() };
         Self {
-            flights: Flights::new(depth),
+            in_flight: InFlight::new(depth),
             reads: spans(),
             writes: spans(),
             forwarded: spans(),
-            hard_reads: spans(),
-            hard_writes: spans(),
+            stripe_reads: spans(),
+            stripe_writes: spans(),
             flushes: spans(),
-            busy_clerks: 0,
-            writing_clerks: 0,
+            busy_workers: 0,
+            writing_workers: 0,
         }
     }
 
     #[inline]
-    pub(super) fn has_hard_work(&self) -> bool {
-        !(self.hard_reads.is_empty() && self.hard_writes.is_empty() && self.flushes.is_empty())
+    pub(super) fn has_stripe_work(&self) -> bool {
+        !(self.stripe_reads.is_empty() && self.stripe_writes.is_empty() && self.flushes.is_empty())
     }
 
     pub(super) fn is_writing(&self) -> bool {
-        self.writing_clerks > 0 || !self.hard_writes.is_empty() || !self.flushes.is_empty()
+        self.writing_workers > 0 || !self.stripe_writes.is_empty() || !self.flushes.is_empty()
     }
 
     /// Whether the slower paths have all that they should be given.
     #[inline]
     pub(super) fn is_backlogged(&self) -> bool {
-        self.forwarded.queue.len() + self.hard_reads.queue.len() + self.hard_writes.queue.len()
+        self.forwarded.queue.len() + self.stripe_reads.queue.len() + self.stripe_writes.queue.len()
             > BACKLOG
     }
 }

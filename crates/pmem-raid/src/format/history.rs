@@ -4,7 +4,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::checksum;
-use crate::geometry::MOST_MEMBERS;
+use crate::geometry::MAX_MEMBERS;
 
 const MAGIC: [u8; 8] = *b"VHTRSEEN";
 const VERSION: u32 = 1;
@@ -21,7 +21,7 @@ pub(crate) struct Seen {
     /// Members whose best superblock has an earlier commit may lack acknowledged writes.
     pub(crate) commit: U64,
     pub(crate) cache_epoch: U64,
-    pub(crate) slots: [SeenSlot; MOST_MEMBERS],
+    pub(crate) slots: [SeenSlot; MAX_MEMBERS],
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, Immutable, IntoBytes, KnownLayout, PartialEq)]

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-pub(crate) const MOST_RANGES: usize = 32;
+pub(crate) const MAX_RANGES: usize = 32;
 
 /// Runs of rows, each with its group. When the list is full, a run grows to take in the rows
 /// between, so the list may name rows that are right but never leaves one out.
@@ -23,7 +23,7 @@ impl Ranges {
         self.0.sort_unstable_by_key(|(group, rows)| (*group, rows.start));
         // There are fewer groups than places, so a full list has two runs of one group.
         while let Some((gap, index)) = self.narrowest_gap()
-            && (gap == 0 || self.0.len() > MOST_RANGES)
+            && (gap == 0 || self.0.len() > MAX_RANGES)
         {
             let end = self.0.remove(index + 1).1.end;
             self.0[index].1.end = self.0[index].1.end.max(end);
@@ -50,7 +50,7 @@ mod tests {
         let (mut rng, mut ranges) = (fastrand::Rng::with_seed(1), Ranges::default());
         let added: Vec<_> = (0..500).map(|_| (rng.usize(..16), rng.u64(..10_000))).collect();
         added.iter().for_each(|&(group, row)| ranges.add(group, row..row + 1));
-        assert_eq!(ranges.iter().count(), MOST_RANGES);
+        assert_eq!(ranges.iter().count(), MAX_RANGES);
         assert!(added.iter().all(|&(group, row)| ranges.has(group, row)));
     }
 }

@@ -9,7 +9,7 @@ use crate::kernels::LINE;
 
 const MAGIC: [u8; 8] = *b"VHTRLOG1";
 
-pub(crate) const MOST_ENTRIES: usize = (ROW - size_of::<Head>()) / size_of::<Entry>();
+pub(crate) const MAX_ENTRIES: usize = (ROW - size_of::<Head>()) / size_of::<Entry>();
 
 /// The most bytes that one entry of an intent covers.
 pub(crate) const EXTENT: u64 = 1 << 20;

@@ -4,10 +4,10 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::checksum;
-use super::ranges::{MOST_RANGES, Ranges};
+use super::ranges::{MAX_RANGES, Ranges};
 use super::regions::Regions;
-use super::table::{Condition, Ruling, Scrub, ScrubMode, Slot, Table};
-use crate::geometry::{Geometry, MOST_MEMBERS, ROW, bytes};
+use super::table::{Condition, Scrub, ScrubMode, Slot, Table, TrustRule};
+use crate::geometry::{Geometry, MAX_MEMBERS, ROW, bytes};
 use crate::{Level, Quorum};
 
 const MAGIC: [u8; 8] = *b"VHTRAID\0";
@@ -55,10 +55,10 @@ struct Wire {
     scrub_unreadable: U64,
     quorum: U64,
     confirmed: U64,
-    disputed: [WireRange; MOST_RANGES],
-    guessed: [WireRange; MOST_RANGES],
+    disputed: [WireRange; MAX_RANGES],
+    guessed: [WireRange; MAX_RANGES],
     reserved: [u8; 344],
-    slots: [WireSlot; MOST_MEMBERS],
+    slots: [WireSlot; MAX_MEMBERS],
     changed: [u8; ROW],
 }
 
@@ -86,7 +86,7 @@ struct WireRange {
     end: U64,
 }
 
-fn encode_ranges(ranges: &Ranges) -> [WireRange; MOST_RANGES] {
+fn encode_ranges(ranges: &Ranges) -> [WireRange; MAX_RANGES] {
     let mut ranges = ranges.iter();
     std::array::from_fn(|_| {
         let (group, rows) = ranges.next().unwrap_or_default();
@@ -232,7 +232,7 @@ fn table(wire: &Wire) -> Option<Table> {
         synced: row(wire.synced)?,
         scrub: Scrub {
             mode: modes.into_iter().find(|&mode| mode as u64 == wire.scrub_mode.get())?,
-            ruling: Ruling::None,
+            trust_rule: TrustRule::None,
             disputed: decode_ranges(&wire.disputed, &geometry),
             cursor: row(wire.scrub_cursor)?,
             mismatched: count(wire.scrub_mismatched)?,

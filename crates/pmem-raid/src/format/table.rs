@@ -59,7 +59,7 @@ pub(crate) enum ScrubMode {
 
 /// The operator's word on the rows in which the redundancy cannot prove who is wrong.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Ruling {
+pub(crate) enum TrustRule {
     #[default]
     None,
     /// These mirrors are right.
@@ -74,7 +74,7 @@ pub(crate) enum Ruling {
 pub(crate) struct Scrub {
     pub(crate) mode: ScrubMode,
     /// It is not stored, so a scrub goes on without it after a restart.
-    pub(crate) ruling: Ruling,
+    pub(crate) trust_rule: TrustRule,
     /// The rows that it has found to disagree, and has left so.
     pub(crate) disputed: Ranges,
     pub(crate) cursor: u64,
@@ -115,17 +115,17 @@ pub(crate) struct Table {
 pub(crate) const RUN: u64 = 1 << 32;
 
 impl Table {
-    pub(crate) fn those(&self, test: impl Fn(Condition) -> bool) -> Mask {
+    pub(crate) fn slots_where(&self, test: impl Fn(Condition) -> bool) -> Mask {
         let slots = self.slots.iter().enumerate();
         slots.filter(|(_, slot)| test(slot.condition)).map(|(member, _)| bit(member)).sum()
     }
 
     pub(crate) fn in_sync(&self) -> Mask {
-        self.those(|condition| condition == Condition::InSync)
+        self.slots_where(|condition| condition == Condition::InSync)
     }
 
     pub(crate) fn in_service(&self) -> Mask {
-        self.those(Condition::is_in_service)
+        self.slots_where(Condition::is_in_service)
     }
 
     pub(crate) fn unchecked_copies(&self) -> Mask {
@@ -138,7 +138,7 @@ impl Table {
     }
 
     /// Takes a member out of service.
-    pub(crate) fn dismiss(&mut self, member: usize, condition: Condition) {
+    pub(crate) fn take_out(&mut self, member: usize, condition: Condition) {
         let slot = &mut self.slots[member];
         if slot.condition.is_in_service() {
             (slot.left, slot.cursor) = (self.commit, 0);
@@ -147,7 +147,7 @@ impl Table {
     }
 
     /// The first run of rows from `row` on that the rebuild of `member` has to copy.
-    pub(crate) fn owed(&self, member: usize, mut row: u64) -> Option<Range<u64>> {
+    pub(crate) fn rows_to_rebuild(&self, member: usize, mut row: u64) -> Option<Range<u64>> {
         let (trusted, end) = (self.slots[member].trusted, self.geometry.rows[member]);
         while row < trusted && !self.changed.has(row) {
             row = self.changed.end_of(row).min(trusted);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::MOST_MEMBERS;
+use super::MAX_MEMBERS;
 use crate::Error;
 
 /// How an array lays out and protects its data.
@@ -34,7 +34,7 @@ impl Level {
             Self::Raid6 | Self::Raid10 => 4,
         };
         let paired = self != Self::Raid10 || count.is_multiple_of(2);
-        if (least..=MOST_MEMBERS).contains(&count) && paired {
+        if (least..=MAX_MEMBERS).contains(&count) && paired {
             Ok(())
         } else {
             Err(Error::MemberCount { level: self, least, count })

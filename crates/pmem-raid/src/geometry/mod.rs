@@ -16,10 +16,10 @@ pub(crate) use roles::Roles;
 /// The bytes that a row has on each member.
 pub(crate) const ROW: usize = 4096;
 pub(crate) const ROW_BYTES: u64 = ROW as u64;
-pub(crate) const MOST_MEMBERS: usize = 32;
-pub(crate) const MOST_LANES: usize = 64;
-pub(crate) const MOST_LANE_ROWS: usize = 64;
-const MOST_STRIPE: u64 = 2 << 20;
+pub(crate) const MAX_MEMBERS: usize = 32;
+pub(crate) const MAX_LANES: usize = 64;
+pub(crate) const MAX_LANE_ROWS: usize = 64;
+const MAX_STRIPE: u64 = 2 << 20;
 
 /// Mirrors share reads in turns of this many bytes, which is what one page table maps.
 const MIRROR_TURN: u64 = 2 << 20;
@@ -35,7 +35,7 @@ pub(crate) fn bytes(count: u64) -> usize {
 }
 
 pub(crate) fn is_stripe(bytes: u64) -> bool {
-    bytes.is_power_of_two() && (ROW_BYTES..=MOST_STRIPE).contains(&bytes)
+    bytes.is_power_of_two() && (ROW_BYTES..=MAX_STRIPE).contains(&bytes)
 }
 
 /// Everything about an array that never changes.
@@ -74,11 +74,11 @@ impl Geometry {
             stripe,
             rows: Vec::new(),
             data_start: 0,
-            lanes: bytes(least >> 23).clamp(2, MOST_LANES),
-            lane_rows: bytes(least >> 18).clamp(4, MOST_LANE_ROWS),
+            lanes: bytes(least >> 23).clamp(2, MAX_LANES),
+            lane_rows: bytes(least >> 18).clamp(4, MAX_LANE_ROWS),
         };
         // Huge pages can map the data of a member that is large enough to spare the room.
-        let alignment = if least >= 128 << 20 { MOST_STRIPE } else { stripe };
+        let alignment = if least >= 128 << 20 { MAX_STRIPE } else { stripe };
         geometry.data_start = geometry.payload(geometry.lanes).next_multiple_of(alignment);
         for &size in sizes {
             let size = if level == Level::Linear { size } else { least };
@@ -90,17 +90,17 @@ impl Geometry {
 
     /// Whether all arithmetic on it is safe, which a stored one has to show.
     pub(crate) fn is_valid(&self) -> bool {
-        const MOST_BYTES: u64 = 1 << 58;
+        const MAX_BYTES: u64 = 1 << 58;
         let fits = |&rows: &u64| {
-            (1..MOST_BYTES / ROW_BYTES).contains(&rows)
+            (1..MAX_BYTES / ROW_BYTES).contains(&rows)
                 && (rows * ROW_BYTES).is_multiple_of(self.stripe)
                 && (self.level == Level::Linear || rows == self.rows[0])
         };
         self.level.check_members(self.members()).is_ok()
             && is_stripe(self.stripe)
-            && (1..=MOST_LANES).contains(&self.lanes)
-            && (2..=MOST_LANE_ROWS).contains(&self.lane_rows)
-            && (self.payload(self.lanes)..MOST_BYTES).contains(&self.data_start)
+            && (1..=MAX_LANES).contains(&self.lanes)
+            && (2..=MAX_LANE_ROWS).contains(&self.lane_rows)
+            && (self.payload(self.lanes)..MAX_BYTES).contains(&self.data_start)
             && self.data_start.is_multiple_of(ROW_BYTES)
             && self.rows.iter().all(fits)
     }
@@ -112,7 +112,7 @@ impl Geometry {
 
     #[inline]
     pub(crate) fn all(&self) -> Mask {
-        Mask::MAX >> (MOST_MEMBERS - self.members())
+        Mask::MAX >> (MAX_MEMBERS - self.members())
     }
 
     /// The members in a group.
@@ -131,7 +131,7 @@ impl Geometry {
 
     #[inline]
     pub(crate) fn group(&self, group: usize) -> Mask {
-        Mask::MAX >> (MOST_MEMBERS - self.width()) << (group * self.width())
+        Mask::MAX >> (MAX_MEMBERS - self.width()) << (group * self.width())
     }
 
     #[inline]

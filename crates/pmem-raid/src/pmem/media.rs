@@ -14,7 +14,7 @@ use super::Persistence;
 use crate::kernels::prefetch;
 
 /// With more lost pages than this, the whole mapping is given up.
-const MOST_LOST: usize = 256;
+const MAX_LOST: usize = 256;
 
 pub(crate) const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 
@@ -65,7 +65,7 @@ impl Drop for Pages {
 struct Lost {
     count: AtomicUsize,
     /// Each is recorded before it is replaced, so whoever touched a replacement finds it here.
-    pages: [AtomicUsize; MOST_LOST],
+    pages: [AtomicUsize; MAX_LOST],
 }
 
 #[derive(Debug)]
@@ -104,7 +104,7 @@ impl Media {
             // SAFETY: the page is ours, and `is_sound` disowns whatever is done with it now.
             let done = unsafe { libc::mmap(address, page, READ_WRITE, flags, -1, 0) } == address;
             if !done {
-                list.count.fetch_add(MOST_LOST, SeqCst);
+                list.count.fetch_add(MAX_LOST, SeqCst);
             }
             done
         };
@@ -172,6 +172,6 @@ impl Media {
     }
 
     pub(crate) fn lost_pages(&self) -> usize {
-        self.lost.count.load(SeqCst).min(MOST_LOST)
+        self.lost.count.load(SeqCst).min(MAX_LOST)
     }
 }

@@ -1,4 +1,4 @@
-//! Persistent memory, or a file standing in for it, as a mapped block device.
+//! Persistent memory, or a file role in for it, as a mapped block device.
 
 mod channel;
 pub(crate) mod host;

@@ -1,22 +1,17 @@
 //! Opening and mapping, and finding out what makes a write durable.
 
-use std::fs::{self, File, Metadata, TryLockError};
+use std::fs::{self, File, Metadata};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
-use std::{io, thread};
 
 use bdev::{Bdev, BlockSize, Info, OpenError};
 
 use super::media::{Media, Pages};
 use super::{Persistence, Pmem, host};
 use crate::kernels::CAN_PERSIST;
-
-/// A killed process keeps its lock for a moment after its end.
-const LOCK_ATTEMPTS: u32 = 400;
-const LOCK_RETRY: Duration = Duration::from_millis(5);
 
 /// How to open a [`Pmem`].
 #[derive(Clone, Debug, Default)]
@@ -158,14 +153,10 @@ fn assemble(info: Info, media: Media, file: Option<bdev::File>) -> Pmem {
 }
 
 fn lock(file: &File, path: &Path) -> Result<(), OpenError> {
-    for _ in 0..LOCK_ATTEMPTS {
-        match file.try_lock() {
-            Ok(()) => return Ok(()),
-            Err(TryLockError::WouldBlock) => thread::sleep(LOCK_RETRY),
-            Err(TryLockError::Error(cause)) => return Err(failed("lock", path)(cause)),
-        }
-    }
-    Err(OpenError::InUse { path: path.into() })
+    durable_file::lock(file, durable_file::LOCK_TIMEOUT).map_err(|cause| match cause.kind() {
+        io::ErrorKind::WouldBlock => OpenError::InUse { path: path.into() },
+        _ => failed("lock", path)(cause),
+    })
 }
 
 fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> OpenError {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use crate::geometry::{ROW_BYTES, bytes};
 
 /// 128 KiB of bits, each for a row of a member of up to 4 GiB.
-const MOST_BITS: u64 = 1 << 20;
+const MAX_BITS: u64 = 1 << 20;
 const WORD: u64 = u64::BITS as u64;
 
 /// A row is added after it was written, and taken before it is read. So a copy that races with a
@@ -21,7 +21,7 @@ pub(crate) struct Backlog {
 
 impl Backlog {
     pub(super) fn new(rows: u64) -> Self {
-        let shift = rows.div_ceil(MOST_BITS).next_power_of_two().ilog2();
+        let shift = rows.div_ceil(MAX_BITS).next_power_of_two().ilog2();
         Self { words: (0..rows.div_ceil(WORD << shift)).map(|_| 0.into()).collect(), shift, rows }
     }
 
@@ -56,9 +56,9 @@ mod tests {
 
     #[test]
     fn what_is_added_is_taken_once_and_in_order_whatever_the_capacity() {
-        for (rows, unit) in [(1, 1), (1000, 1), (MOST_BITS + 1, 2), ((1 << 40) - 3, 1 << 20)] {
+        for (rows, unit) in [(1, 1), (1000, 1), (MAX_BITS + 1, 2), ((1 << 40) - 3, 1 << 20)] {
             let backlog = Backlog::new(rows);
-            assert!(backlog.words.len() as u64 <= MOST_BITS / WORD);
+            assert!(backlog.words.len() as u64 <= MAX_BITS / WORD);
             let added = [0, rows / 2, rows - 1];
             added.into_iter().for_each(|row| backlog.add(row..row + 1));
             let (size, first) = (backlog.size(), backlog.take(0));

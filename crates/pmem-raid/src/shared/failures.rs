@@ -13,12 +13,12 @@ use std::time::Duration;
 
 use bdev::{IoError, Op};
 
-use super::{Shared, Standing, State, is_outage};
-use crate::desk::ports::Outcome;
+use super::{MemberRole, Shared, State, is_outage};
 use crate::geometry::{Mask, bit, each};
 use crate::member::Device;
+use crate::stripe::member_io::Outcome;
 
-/// How long the keeper waits before it repeats what a transient error has stopped.
+/// How long the manager waits before it repeats what a transient error has stopped.
 pub(crate) const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The failures in one round of requests. Transient ones are judged together, so that a cause
@@ -59,7 +59,7 @@ impl<'a> Failures<'a> {
         }
         let is_out = match is_replica || error == IoError::WritesLost {
             true => shared.suspend(state, device, &why),
-            false => shared.dismiss(state, device, &why),
+            false => shared.take_out(state, device, &why),
         };
         if is_out {
             return;
@@ -99,8 +99,8 @@ impl<'a> Failures<'a> {
 impl State {
     /// The slot that `device` serves, as a set that may be empty.
     fn slot_mask(&self, device: &Arc<Device>) -> Mask {
-        match self.standing_of(device) {
-            Some(Standing::Serving(slot)) => bit(slot),
+        match self.role_of(device) {
+            Some(MemberRole::Serving(slot)) => bit(slot),
             _ => 0,
         }
     }

@@ -1,29 +1,30 @@
-//! What all of an array's channels and its keeper share.
+//! What all of an array's channels and its manager share.
 //!
-//! The data path reads a [`View`], and takes rows and a lane through a [`Hold`]. It takes the
+//! The data path reads a [`View`], and takes rows and a lane through a [`StripeGuard`]. It takes the
 //! [`State`]'s lock only when something has changed, and no one holds that across I/O.
 
 mod backlog;
 mod failures;
-mod hold;
 mod replicas;
 mod state;
+mod stripe_lock;
 mod view;
 mod waiters;
 
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, Waker};
 
 use bdev::{Info, IoError};
+use parking_lot::{Mutex, MutexGuard};
 
 pub(crate) use backlog::Backlog;
 pub(crate) use failures::{Failures, RETRY_INTERVAL};
-pub(crate) use hold::{Hold, Intents, Locks, Orphan, RowId};
-pub(crate) use replicas::{AGAIN, OUT_OF_TOUCH, Replicas, is_outage};
-pub(crate) use state::{Addition, Listed, Standing, State};
-pub(crate) use view::{Post, View, Viewer};
+pub(crate) use replicas::{AGAIN, DISCONNECTED, Replicas, is_outage};
+pub(crate) use state::{Addition, ListedMember, MemberRole, State};
+pub(crate) use stripe_lock::{Intents, Locks, Orphan, RowId, StripeGuard};
+pub(crate) use view::{CachedView, ChannelHandle, View};
 pub(crate) use waiters::Waiters;
 
 use crate::Error;
@@ -70,7 +71,7 @@ impl Shared {
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 
     /// Whether writes go through rows' locks and a log.
@@ -88,23 +89,23 @@ impl Shared {
         state.view = Arc::new(state.new_view());
         self.version.store(state.view.version, SeqCst);
         self.waiters.wake();
-        state.keeper.wake_by_ref();
+        state.manager.wake_by_ref();
     }
 
     /// Publishes a change that must be committed before any write goes on.
     pub(crate) fn change(&self, state: &mut State) {
-        state.asked = state.asked.max(state.gate);
-        state.gate = state.ask();
+        state.requested = state.requested.max(state.barrier);
+        state.barrier = state.request_commit();
         self.publish(state);
         // An idle channel has to let go of a device that has left.
-        state.posts.iter().for_each(|post| post.waker.wake_by_ref());
+        state.handles.iter().for_each(|handle| handle.waker.wake_by_ref());
     }
 
     /// Takes a device that failed out of service, or stops the array if it cannot do without.
     #[cold]
     pub(crate) fn fail(&self, device: &Arc<Device>, why: &str) {
         let mut state = self.state();
-        if state.stopped.is_none() && !self.dismiss(&mut state, device, why) {
+        if state.stopped.is_none() && !self.take_out(&mut state, device, why) {
             self.stop(&mut state, format!("it cannot do without {:?}, and {why}", device.name));
         }
     }
@@ -119,37 +120,37 @@ impl Shared {
     }
 
     /// Takes a device out of service, unless the array cannot do without it.
-    pub(crate) fn dismiss(&self, state: &mut State, device: &Arc<Device>, why: &str) -> bool {
-        let Some(index) = state.roster.iter().position(|listed| listed.is(device)) else {
+    pub(crate) fn take_out(&self, state: &mut State, device: &Arc<Device>, why: &str) -> bool {
+        let Some(index) = state.member_list.iter().position(|listed| listed.is(device)) else {
             return true;
         };
-        let before = state.roster[index].standing;
+        let before = state.member_list[index].role;
         let serves = match before {
-            Standing::Failed(_) => return true,
-            Standing::Serving(member) => Some(member),
+            MemberRole::Failed(_) => return true,
+            MemberRole::Serving(member) => Some(member),
             _ => None,
         };
         if serves.is_some_and(|member| !state.can_spare(bit(member))) {
             return false;
         }
         tracing::warn!("array {:?}: member {:?} is out of service: {why}", self.name, device.name);
-        let listed = &mut state.roster[index];
-        (listed.standing, listed.note) = (Standing::Failed(listed.standing.slot()), why.into());
+        let listed = &mut state.member_list[index];
+        (listed.role, listed.note) = (MemberRole::Failed(listed.role.slot()), why.into());
         match serves {
             Some(member) => self.vacate(state, member, Condition::Failed),
             None => {
-                if let Standing::Away(Some(member)) = before {
-                    state.table.dismiss(member, Condition::Failed);
+                if let MemberRole::Away(Some(member)) = before {
+                    state.table.take_out(member, Condition::Failed);
                 }
                 state.departures += 1;
-                state.keeper.wake_by_ref();
+                state.manager.wake_by_ref();
             }
         }
         true
     }
 
     fn vacate(&self, state: &mut State, member: usize, condition: Condition) {
-        state.table.dismiss(member, condition);
+        state.table.take_out(member, condition);
         // It may lose what it has not flushed.
         self.locks.each_unflushed(|entry| _ = state.table.changed.mark(entry.rows()));
         self.change(state);
@@ -157,7 +158,7 @@ impl Shared {
 
     /// Waits until the state as it is now is on every member in service.
     pub(crate) async fn commit(&self) -> Result<(), Error> {
-        let ticket = self.state().ask();
+        let ticket = self.state().request_commit();
         poll_fn(|cx| {
             self.waiters.add(cx.waker());
             let state = self.state();
@@ -171,29 +172,29 @@ impl Shared {
         .await
     }
 
-    /// For the keeper, which every change wakes: waits until `look` finds something.
+    /// For the manager, which every change wakes: waits until `look` finds something.
     pub(crate) async fn until<T>(&self, mut look: impl FnMut(&mut State) -> Option<T>) -> T {
         poll_fn(|_| look(&mut self.state()).map_or(Poll::Pending, Poll::Ready)).await
     }
 
-    /// Has the keeper put things in order, and end.
+    /// Has the manager put things in order, and end.
     pub(crate) fn close(&self) {
         let mut state = self.state();
         state.closing = true;
-        state.keeper.wake_by_ref();
+        state.manager.wake_by_ref();
     }
 
     /// Registers a channel.
-    pub(crate) fn post(&self, waker: &Waker, node: Option<u32>) -> Arc<Post> {
-        let post = Arc::new(Post::new(waker, node));
-        self.state().posts.push(post.clone());
-        post
+    pub(crate) fn register(&self, waker: &Waker, node: Option<u32>) -> Arc<ChannelHandle> {
+        let handle = Arc::new(ChannelHandle::new(waker, node));
+        self.state().handles.push(handle.clone());
+        handle
     }
 
-    pub(crate) fn unpost(&self, post: &Arc<Post>) {
+    pub(crate) fn unregister(&self, handle: &Arc<ChannelHandle>) {
         let mut state = self.state();
-        state.posts.retain(|other| !Arc::ptr_eq(other, post));
-        let (past, counts) = (state.past_accesses, post.accesses());
+        state.handles.retain(|other| !Arc::ptr_eq(other, handle));
+        let (past, counts) = (state.past_accesses, handle.accesses());
         state.past_accesses = [past[0] + counts[0], past[1] + counts[1]];
     }
 }

@@ -9,20 +9,20 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use bdev::IoError;
 
-use super::{Backlog, Shared, Standing, State};
+use super::{Backlog, MemberRole, Shared, State};
 use crate::format::table::Condition;
 use crate::geometry::{Geometry, Mask, bit, each};
 use crate::member::Device;
 
-/// What a request to a remote member gets while it is not [in touch](Device::is_in_touch).
-pub(crate) const OUT_OF_TOUCH: IoError = IoError::Unavailable;
+/// What a request to a remote member gets while it is not [connected](Device::is_connected).
+pub(crate) const DISCONNECTED: IoError = IoError::Unavailable;
 
 /// What ends a transaction that has to wait for a quorum, and be made again.
 pub(crate) const AGAIN: IoError = IoError::Os(libc::EAGAIN);
 
 /// Whether an error says nothing about the disk, only about the way to it.
 pub(crate) fn is_outage(error: IoError) -> bool {
-    matches!(error, OUT_OF_TOUCH | IoError::TimedOut | IoError::Os(libc::ETIMEDOUT))
+    matches!(error, DISCONNECTED | IoError::TimedOut | IoError::Os(libc::ETIMEDOUT))
 }
 
 #[derive(Debug)]
@@ -62,27 +62,27 @@ impl Shared {
 
     /// Takes a member out of service until it is back, unless the array cannot do without it.
     pub(crate) fn set_aside(&self, state: &mut State, device: &Arc<Device>, why: &str) -> bool {
-        let Some(index) = state.roster.iter().position(|listed| listed.is(device)) else {
+        let Some(index) = state.member_list.iter().position(|listed| listed.is(device)) else {
             return true;
         };
-        match state.roster[index].standing {
-            Standing::Serving(member) if !state.can_spare(bit(member)) => return false,
-            Standing::Serving(member) => {
+        match state.member_list[index].role {
+            MemberRole::Serving(member) if !state.can_spare(bit(member)) => return false,
+            MemberRole::Serving(member) => {
                 tracing::warn!("array {:?}: {:?} is set aside: {why}", self.name, device.name);
-                let is_tracked = (state.table.in_sync() | state.rejoining) & state.vouched;
+                let is_tracked = (state.table.in_sync() | state.rejoining) & state.served_this_run;
                 device.is_doubtful.fetch_or(is_tracked & bit(member) == 0, SeqCst);
-                state.roster[index].standing = Standing::Away(Some(member));
+                state.member_list[index].role = MemberRole::Away(Some(member));
                 self.vacate(state, member, Condition::Missing);
             }
-            Standing::Away(_) => {}
-            joining @ (Standing::Returning(_) | Standing::Spare { .. }) => {
-                state.roster[index].standing = Standing::Away(joining.slot());
+            MemberRole::Away(_) => {}
+            joining @ (MemberRole::Returning(_) | MemberRole::Spare { .. }) => {
+                state.member_list[index].role = MemberRole::Away(joining.slot());
                 state.departures += 1;
-                state.keeper.wake_by_ref();
+                state.manager.wake_by_ref();
             }
-            _ => return self.dismiss(state, device, why),
+            _ => return self.take_out(state, device, why),
         }
-        state.roster[index].note = why.into();
+        state.member_list[index].note = why.into();
         true
     }
 }

@@ -6,17 +6,17 @@ use std::task::Waker;
 
 use bdev::IoError;
 
-use super::{Orphan, Post, RowId, View};
+use super::{ChannelHandle, Orphan, RowId, View};
 use crate::format::regions::Regions;
 use crate::format::table::Table;
 use crate::geometry::{Mask, bit, each};
-use crate::keeper::Leasing;
+use crate::manager::Leasing;
 use crate::member::Device;
 use crate::{Error, Member, Progress, Quorum};
 
 /// What a device is to the array.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Standing {
+pub(crate) enum MemberRole {
     Serving(usize),
     /// It has left this slot, and is about to be taken back.
     Returning(usize),
@@ -25,7 +25,7 @@ pub(crate) enum Standing {
     Failed(Option<usize>),
     /// It will take any slot that is free, if it is vetted or proves blank.
     Spare {
-        vetted: bool,
+        is_checked: bool,
     },
     Missing,
     /// Another device has taken its slot.
@@ -33,7 +33,7 @@ pub(crate) enum Standing {
     Foreign,
 }
 
-impl Standing {
+impl MemberRole {
     /// Whether it stays out until the operator does something.
     pub(crate) fn has_left(self) -> bool {
         matches!(self, Self::Failed(_) | Self::Replaced | Self::Foreign)
@@ -49,21 +49,21 @@ impl Standing {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Listed {
+pub(crate) struct ListedMember {
     pub(crate) name: String,
     pub(crate) device: Option<Arc<Device>>,
-    pub(crate) standing: Standing,
+    pub(crate) role: MemberRole,
     /// Why it stands so, or nothing.
     pub(crate) note: String,
 }
 
-impl Listed {
+impl ListedMember {
     pub(crate) fn is(&self, device: &Arc<Device>) -> bool {
         self.device.as_ref().is_some_and(|own| Arc::ptr_eq(own, device))
     }
 }
 
-/// A request to the keeper to take a device.
+/// A request to the manager to take a device.
 #[derive(Debug)]
 pub(crate) struct Addition {
     pub(crate) member: Member,
@@ -75,14 +75,14 @@ pub(crate) struct Addition {
 pub(crate) struct State {
     /// What the next commit will write.
     pub(crate) table: Table,
-    pub(crate) roster: Vec<Listed>,
+    pub(crate) member_list: Vec<ListedMember>,
     pub(crate) view: Arc<View>,
     /// Tickets for commits: the last one given out, and the last that a commit has covered.
     /// An array writes nothing until one is asked for, so that a member may come and go meanwhile.
-    pub(crate) asked: u64,
+    pub(crate) requested: u64,
     pub(crate) written: u64,
     /// The ticket of the last change that writes have to wait for.
-    pub(crate) gate: u64,
+    pub(crate) barrier: u64,
     /// The changed regions of the last commit.
     pub(crate) changed: Regions,
     pub(crate) stopped: Option<String>,
@@ -101,12 +101,12 @@ pub(crate) struct State {
     pub(crate) kept_cache: Mask,
     pub(crate) cache_epoch: u64,
     /// Its count is not used: that is the table's.
-    pub(crate) patience: Quorum,
+    pub(crate) quorum_timing: Quorum,
     /// Whether the last current replica is out of reach. Nothing is written meanwhile.
     pub(crate) is_cut_off: bool,
     /// The slots whose replicas have served in this run, so that their own logs tell nothing new.
-    pub(crate) vouched: Mask,
-    /// Those of replicas that are in the last steps of catching up, which no sweep has a part in.
+    pub(crate) served_this_run: Mask,
+    /// Those of replicas that are in the last steps of catching up, which no resync has a part in.
     pub(crate) rejoining: Mask,
     /// Counts the replicas that are no longer expected back, each of which may free a slot.
     pub(crate) departures: u64,
@@ -119,25 +119,30 @@ pub(crate) struct State {
     pub(crate) additions: VecDeque<Addition>,
     /// In bytes a second on each member.
     pub(crate) rate: u64,
-    /// With the gate under which the work began.
+    /// With the barrier under which the work began.
     pub(crate) progress: Option<(u64, Progress)>,
     pub(crate) rebuilt: u64,
-    pub(crate) keeper: Waker,
-    pub(crate) posts: Vec<Arc<Post>>,
+    pub(crate) manager: Waker,
+    pub(crate) handles: Vec<Arc<ChannelHandle>>,
     /// The local and remote accesses of channels that are gone.
     pub(crate) past_accesses: [u64; 2],
 }
 
 impl State {
-    pub(crate) fn new(table: Table, roster: Vec<Listed>, rate: u64, keeper: Waker) -> Self {
+    pub(crate) fn new(
+        table: Table,
+        member_list: Vec<ListedMember>,
+        rate: u64,
+        manager: Waker,
+    ) -> Self {
         let mut state = Self {
             view: Arc::new(View::empty(&table.changed)),
             changed: table.changed.clone(),
             table,
-            roster,
-            asked: 0,
+            member_list,
+            requested: 0,
             written: 0,
-            gate: 1,
+            barrier: 1,
             stopped: None,
             commit_stall: None,
             orphan_stall: None,
@@ -147,9 +152,9 @@ impl State {
             leasing: None,
             kept_cache: 0,
             cache_epoch: 0,
-            patience: Quorum::new(1),
+            quorum_timing: Quorum::new(1),
             is_cut_off: false,
-            vouched: 0,
+            served_this_run: 0,
             rejoining: 0,
             departures: 0,
             closing: false,
@@ -160,8 +165,8 @@ impl State {
             rate,
             progress: None,
             rebuilt: 0,
-            keeper,
-            posts: Vec::new(),
+            manager,
+            handles: Vec::new(),
             past_accesses: [0; 2],
         };
         state.view = Arc::new(state.new_view());
@@ -169,21 +174,22 @@ impl State {
     }
 
     /// Has the table committed, and returns the ticket for that.
-    pub(crate) fn ask(&mut self) -> u64 {
-        self.asked += 1;
-        self.keeper.wake_by_ref();
-        self.asked
+    pub(crate) fn request_commit(&mut self) -> u64 {
+        self.requested += 1;
+        self.manager.wake_by_ref();
+        self.requested
     }
 
     /// Has `rows` committed as changed, unless they are already.
     pub(super) fn mark(&mut self, rows: &[RowId]) {
         let changed = &mut self.table.changed;
-        if rows.iter().fold(false, |news, id| changed.mark(id.row..id.row + 1) | news) {
-            self.ask();
+        if rows.iter().fold(false, |changed_any, id| changed.mark(id.row..id.row + 1) | changed_any)
+        {
+            self.request_commit();
         }
     }
 
-    /// Why requests that have to wait for the keeper would wait without limit.
+    /// Why requests that have to wait for the manager would wait without limit.
     pub(crate) fn stall(&self) -> Option<IoError> {
         self.commit_stall.or(self.orphan_stall)
     }
@@ -200,22 +206,22 @@ impl State {
 
     /// Whether enough replicas are in reach that those which lag can make up a quorum.
     pub(crate) fn has_quorum_in_reach(&self) -> bool {
-        let is_in_reach = |listed: &&Listed| {
-            !listed.standing.has_left()
+        let is_in_reach = |listed: &&ListedMember| {
+            !listed.role.has_left()
                 && listed.device.as_ref().is_some_and(|device| device.bdev.is_reachable())
         };
-        let in_reach = self.roster.iter().filter(is_in_reach).count();
+        let in_reach = self.member_list.iter().filter(is_in_reach).count();
         !self.is_cut_off && self.table.quorum.is_none_or(|quorum| in_reach >= quorum)
     }
 
-    pub(crate) fn standing_of(&self, device: &Arc<Device>) -> Option<Standing> {
-        self.roster.iter().find(|listed| listed.is(device)).map(|listed| listed.standing)
+    pub(crate) fn role_of(&self, device: &Arc<Device>) -> Option<MemberRole> {
+        self.member_list.iter().find(|listed| listed.is(device)).map(|listed| listed.role)
     }
 
     pub(super) fn new_view(&self) -> View {
         let mut devices = vec![None; self.table.slots.len()];
-        for listed in &self.roster {
-            if let Standing::Serving(member) = listed.standing {
+        for listed in &self.member_list {
+            if let MemberRole::Serving(member) = listed.role {
                 devices[member].clone_from(&listed.device);
             }
         }
@@ -223,16 +229,16 @@ impl State {
         let is_local = |&member: &usize| devices[member].as_ref().is_some_and(|d| !d.is_remote);
         View {
             local: each(self.table.in_service()).filter(is_local).map(bit).sum(),
-            quorum: self.table.quorum.map(|members| Quorum { members, ..self.patience }),
+            quorum: self.table.quorum.map(|members| Quorum { members, ..self.quorum_timing }),
             has_quorum: self.has_quorum(),
             is_cut_off: self.is_cut_off,
             version: self.view.version + 1,
-            gate: self.gate,
+            barrier: self.barrier,
             readable: self.table.in_sync(),
             writable: self.table.in_service(),
             is_direct: self.table.quorum.is_none() && devices.iter().flatten().all(is_direct),
-            is_dormant: self.asked == 0,
-            is_committed: self.written >= self.gate,
+            is_unwritten: self.requested == 0,
+            is_committed: self.written >= self.barrier,
             is_stopped: self.stopped.is_some(),
             stall: self.stall(),
             flush_failure: self.flush_failure,

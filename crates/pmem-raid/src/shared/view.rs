@@ -17,7 +17,7 @@ use crate::pmem::media::Media;
 #[derive(Debug)]
 pub(crate) struct View {
     pub(super) version: u64,
-    pub(crate) gate: u64,
+    pub(crate) barrier: u64,
     /// By slot, those in service.
     pub(crate) devices: Vec<Option<Arc<Device>>>,
     pub(crate) readable: Mask,
@@ -30,7 +30,7 @@ pub(crate) struct View {
     /// Whether every device is a mapping that needs only a fence, and none is a replica.
     pub(crate) is_direct: bool,
     /// Whether nothing has been written since the array was opened.
-    pub(crate) is_dormant: bool,
+    pub(crate) is_unwritten: bool,
     /// Whether the members' superblocks say who is in service.
     pub(crate) is_committed: bool,
     pub(crate) is_stopped: bool,
@@ -44,7 +44,7 @@ impl View {
     pub(super) fn empty(changed: &Regions) -> Self {
         Self {
             version: 0,
-            gate: 0,
+            barrier: 0,
             devices: Vec::new(),
             readable: 0,
             writable: 0,
@@ -53,7 +53,7 @@ impl View {
             has_quorum: false,
             is_cut_off: false,
             is_direct: false,
-            is_dormant: true,
+            is_unwritten: true,
             is_committed: false,
             is_stopped: false,
             stall: None,
@@ -79,14 +79,14 @@ impl View {
 /// One channel, as other threads reach it.
 #[derive(Debug)]
 #[repr(align(128))]
-pub(crate) struct Post {
+pub(crate) struct ChannelHandle {
     pub(super) waker: Waker,
     node: Option<u32>,
     /// Local and remote. Only the channel's thread writes them.
     accesses: [AtomicU64; 2],
 }
 
-impl Post {
+impl ChannelHandle {
     pub(super) fn new(waker: &Waker, node: Option<u32>) -> Self {
         Self { waker: waker.clone(), node, accesses: Default::default() }
     }
@@ -98,22 +98,22 @@ impl Post {
 
 /// One user's copy of the view.
 #[derive(Clone)]
-pub(crate) struct Viewer {
+pub(crate) struct CachedView {
     pub(crate) shared: Arc<Shared>,
     pub(crate) view: Arc<View>,
-    post: Option<Arc<Post>>,
+    handle: Option<Arc<ChannelHandle>>,
     /// The members known to be on the user's node, and on others.
     pub(crate) near: Mask,
     far: Mask,
 }
 
-impl Viewer {
-    pub(crate) fn new(shared: &Arc<Shared>, post: Option<&Arc<Post>>) -> Self {
+impl CachedView {
+    pub(crate) fn new(shared: &Arc<Shared>, handle: Option<&Arc<ChannelHandle>>) -> Self {
         let view = shared.state().view.clone();
-        let mut viewer =
-            Self { shared: shared.clone(), view, post: post.cloned(), near: 0, far: 0 };
-        viewer.renew();
-        viewer
+        let mut cached =
+            Self { shared: shared.clone(), view, handle: handle.cloned(), near: 0, far: 0 };
+        cached.renew();
+        cached
     }
 
     /// Returns whether the view was out of date.
@@ -130,7 +130,7 @@ impl Viewer {
     fn renew(&mut self) {
         let view = self.shared.state().view.clone();
         (self.view, self.near, self.far) = (view, 0, 0);
-        let here = self.post.as_ref().and_then(|post| post.node);
+        let here = self.handle.as_ref().and_then(|handle| handle.node);
         for (member, device) in self.view.devices.iter().enumerate() {
             if let Some((here, there)) = here.zip(device.as_ref().and_then(|device| device.node)) {
                 *(if here == there { &mut self.near } else { &mut self.far }) |= bit(member);
@@ -155,10 +155,10 @@ impl Viewer {
     /// Counts one access to each of `members`.
     #[inline]
     pub(crate) fn count(&self, members: Mask) {
-        if let Some(post) = self.post.as_ref().filter(|_| self.near | self.far != 0) {
-            for (count, those) in post.accesses.iter().zip([self.near, self.far]) {
+        if let Some(handle) = self.handle.as_ref().filter(|_| self.near | self.far != 0) {
+            for (count, members_there) in handle.accesses.iter().zip([self.near, self.far]) {
                 count.store(
-                    count.load(Relaxed) + u64::from((members & those).count_ones()),
+                    count.load(Relaxed) + u64::from((members & members_there).count_ones()),
                     Relaxed,
                 );
             }
@@ -197,8 +197,8 @@ impl Viewer {
             let mut state = self.shared.state();
             if state.view.version == view.version {
                 state.mark(rows);
-                if state.asked == 0 {
-                    state.ask();
+                if state.requested == 0 {
+                    state.request_commit();
                 }
                 return state.commit_stall.map_or(Poll::Pending, |error| Err(error).into());
             }

@@ -1,8 +1,9 @@
 //! Those who wait for a row, a lane or a commit. Waiting is rare, so all are woken for anything.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst, fence};
-use std::sync::{Mutex, PoisonError};
 use std::task::Waker;
+
+use parking_lot::Mutex;
 
 #[derive(Debug, Default)]
 #[repr(align(128))]
@@ -14,7 +15,7 @@ pub(crate) struct Waiters {
 impl Waiters {
     /// The caller looks once more afterwards: either it sees a release, or that sees it.
     pub(crate) fn add(&self, waker: &Waker) {
-        let mut wakers = self.wakers.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut wakers = self.wakers.lock();
         if !wakers.iter().any(|other| other.will_wake(waker)) {
             wakers.push(waker.clone());
         }
@@ -26,7 +27,7 @@ impl Waiters {
     pub(crate) fn wake(&self) {
         fence(SeqCst);
         if self.any.load(SeqCst) {
-            let mut wakers = self.wakers.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut wakers = self.wakers.lock();
             self.any.store(false, SeqCst);
             wakers.drain(..).for_each(Waker::wake);
         }

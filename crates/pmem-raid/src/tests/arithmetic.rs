@@ -2,7 +2,7 @@
 
 use super::CHOSEN_KERNELS;
 use super::fixture::*;
-use super::stage::Stage;
+use super::stepped::SteppedArray;
 use crate::{Kernels, Level};
 
 /// Shift and add, which shares nothing with the tables.
@@ -50,15 +50,17 @@ fn the_fused_path_writes_the_same_members_with_every_kernel() {
             CHOSEN_KERNELS.set(Some(kernels));
             let (disks, data) =
                 (Disks::mapped(members, MIB / 4), guest_mem::Scatter::allocate(100 << 10).unwrap());
-            let mut stage =
-                Stage::open(&options(level), (0..members).map(|n| disks.member(n)).collect())
-                    .unwrap();
+            let mut stepped = SteppedArray::open(
+                &options(level),
+                (0..members).map(|n| disks.member(n)).collect(),
+            )
+            .unwrap();
             for offset in [0, 1536] {
                 data.write(0, &noise(offset, data.len())).unwrap();
-                stage.run(bdev::Op::Write, offset, &data).unwrap();
+                stepped.run(bdev::Op::Write, offset, &data).unwrap();
             }
-            assert_eq!(stage.mismatches(), 0);
-            let start = stage.array.shared.geometry.data_start as usize;
+            assert_eq!(stepped.mismatches(), 0);
+            let start = stepped.array.shared.geometry.data_start as usize;
             disks.0.iter().map(|disk| disk.image().split_off(start)).collect::<Vec<_>>()
         };
         let all: Vec<_> = Kernels::available().map(written).collect();

@@ -7,7 +7,7 @@ use guest_mem::Scatter;
 use super::CHOSEN_KERNELS;
 use super::power::{Lines, TAKEN_OUT};
 use super::sectors::{PRETEND, Sectors};
-use super::stage::Stage;
+use super::stepped::SteppedArray;
 use super::workload::{CRAWL, History, Workload};
 use crate::geometry::{Geometry, Mask, ROW_BYTES, bit};
 use crate::kernels::Fence;
@@ -74,19 +74,19 @@ fn trial<M: Medium>(level: Level, seed: u64, coverage: &mut Coverage) -> Result<
     let mut medium = M::blank(members + 1, MEMBER_SIZE, seed);
     medium.record();
     let chosen = (0..members).map(|device| medium.member(device)).collect();
-    let mut stage = Stage::open(&options.clone().rebuild_rate(CRAWL), chosen).unwrap();
+    let mut stepped = SteppedArray::open(&options.clone().rebuild_rate(CRAWL), chosen).unwrap();
     let first = medium.moment();
     let mut trial = Trial {
-        history: Workload::run(&mut stage, &medium, members + 1, &mut rng),
+        history: Workload::run(&mut stepped, &medium, members + 1, &mut rng),
         options: options.existing(true).rebuild_rate(u64::MAX),
-        geometry: stage.array.shared.geometry.clone(),
+        geometry: stepped.array.shared.geometry.clone(),
         devices: members + 1,
         atom: if is_atomic { 512 } else { M::ATOM },
-        data: Scatter::allocate(stage.array.info().size() as usize).unwrap(),
+        data: Scatter::allocate(stepped.array.info().size() as usize).unwrap(),
         rng,
     };
     let last = medium.moment();
-    drop(stage);
+    drop(stepped);
     let mut moments: Vec<_> =
         (0..POINTS_A_WORKLOAD).map(|_| trial.rng.usize(first..=last)).collect();
     moments.sort_unstable();
@@ -113,17 +113,17 @@ impl Trial {
     }
 
     /// The last device is a spare now and then, and always if it has been used.
-    fn open(&mut self, medium: &impl Medium, lost: Mask) -> Result<Stage, String> {
+    fn open(&mut self, medium: &impl Medium, lost: Mask) -> Result<SteppedArray, String> {
         let mut members: Vec<_> =
             (0..self.devices).filter(|&d| lost & bit(d) == 0).map(|d| medium.member(d)).collect();
         self.rng.shuffle(&mut members);
         let extra = members.split_off(members.len().min(self.devices - 1));
         let options = extra.into_iter().fold(self.options.clone(), ArrayOptions::spare);
-        Stage::open(&options, members).map_err(|error| format!("without {lost:#b}: {error}"))
+        SteppedArray::open(&options, members).map_err(|error| format!("without {lost:#b}: {error}"))
     }
 
-    fn read(&self, stage: &mut Stage) -> Result<Vec<u8>, String> {
-        stage.run(Op::Read, 0, &self.data).map_err(|error| error.to_string())?;
+    fn read(&self, stepped: &mut SteppedArray) -> Result<Vec<u8>, String> {
+        stepped.run(Op::Read, 0, &self.data).map_err(|error| error.to_string())?;
         let mut bytes = vec![0; self.data.len()];
         self.data.read_into(0, &mut bytes).unwrap();
         Ok(bytes)
@@ -139,14 +139,14 @@ impl Trial {
         if self.rng.u8(..8) == 0 {
             // The power fails again, while the first failure is being recovered from.
             medium.record();
-            let stage = self.open(&medium, lost)?;
+            let stepped = self.open(&medium, lost)?;
             let again = self.rng.usize(..=medium.moment());
-            drop(stage);
+            drop(stepped);
             (medium, lost) = (medium.cut(again, &mut self.rng), self.lose(moment, lost));
             coverage.in_recovery += 1;
         }
-        let mut stage = self.open(&medium, lost)?;
-        let bytes = self.read(&mut stage)?;
+        let mut stepped = self.open(&medium, lost)?;
+        let bytes = self.read(&mut stepped)?;
         self.history
             .check(moment, &bytes, self.atom)
             .map_err(|e| format!("without {lost:#b}: {e}"))?;
@@ -156,9 +156,9 @@ impl Trial {
 
         // The lost come back, and must end up agreeing with what has just been read.
         for device in (0..self.devices).filter(|&device| lost & bit(device) != 0) {
-            if self.rng.u8(..3) == 0 && stage.array.status().health == Health::Degraded {
+            if self.rng.u8(..3) == 0 && stepped.array.status().health == Health::Degraded {
                 // One that was being wiped to be a spare has neither a label nor only zeros.
-                let mut add = |force| stage.add(medium.member(device), force);
+                let mut add = |force| stepped.add(medium.member(device), force);
                 add(false)
                     .or_else(
                         |e| if matches!(e, Error::NotBlank { .. }) { add(true) } else { Err(e) },
@@ -166,9 +166,9 @@ impl Trial {
                     .map_err(|error| error.to_string())?;
             }
         }
-        stage.settle();
-        match stage.mismatches() {
-            0 if stage.array.status().rebuilt == 0 || self.read(&mut stage)? == bytes => Ok(()),
+        stepped.settle();
+        match stepped.mismatches() {
+            0 if stepped.array.status().rebuilt == 0 || self.read(&mut stepped)? == bytes => Ok(()),
             0 => Err(format!("without {lost:#b}: a rebuild changed the data")),
             rows => Err(format!("without {lost:#b}: members disagree in {rows} rows")),
         }

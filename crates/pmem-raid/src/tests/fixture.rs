@@ -48,18 +48,18 @@ impl Disk {
         User::new(&*self.bdev(), false).write(offset, bytes).unwrap();
     }
 
-    /// Fails the requests that `rule` picks.
-    pub(super) fn fail_if(&self, rule: impl FnMut(&Request) -> bool + Send + 'static) {
-        self.fail_with(EIO, rule);
+    /// Fails the requests that `apply_trust` picks.
+    pub(super) fn fail_if(&self, apply_trust: impl FnMut(&Request) -> bool + Send + 'static) {
+        self.fail_with(EIO, apply_trust);
     }
 
     pub(super) fn fail_with(
         &self,
         error: IoError,
-        mut rule: impl FnMut(&Request) -> bool + Send + 'static,
+        mut apply_trust: impl FnMut(&Request) -> bool + Send + 'static,
     ) {
         let Self::Block(faulty) = self else { panic!("a mapping takes no rule") };
-        faulty.set_rule(move |request| rule(request).then_some(Fault::Fail(error)));
+        faulty.set_rule(move |request| apply_trust(request).then_some(Fault::Fail(error)));
     }
 
     /// Makes a sector unreadable until it is written.

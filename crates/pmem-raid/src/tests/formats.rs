@@ -9,7 +9,7 @@ use fastrand::Rng;
 use super::crashes::Medium;
 use super::fixture::*;
 use super::power::Lines;
-use super::stage::Stage;
+use super::stepped::SteppedArray;
 use crate::format::superblock::SIZE;
 use crate::geometry::LOG_START;
 use crate::{Health, Level, Quorum};
@@ -81,18 +81,18 @@ fn write_golden_images() {
         if name == REPLICAS {
             options = options.quorum(Quorum::new(2));
         }
-        let mut stage =
-            Stage::open(&options, (0..members).map(|n| medium.member(n)).collect()).unwrap();
-        let size = bdev::Bdev::info(&stage.array).size() as usize;
+        let mut stepped =
+            SteppedArray::open(&options, (0..members).map(|n| medium.member(n)).collect()).unwrap();
+        let size = bdev::Bdev::info(&stepped.array).size() as usize;
         let mut before = 0;
         for bytes in [pattern(size, 0), pattern(4096, 1)] {
             before = medium.moment();
-            stage
+            stepped
                 .run(Op::Write, 0, conformance::User::request(Op::Write, 0, &bytes).data())
                 .unwrap();
         }
-        let moment = medium.first_write_from(before, stage.array.shared.geometry.data_start);
-        drop(stage);
+        let moment = medium.first_write_from(before, stepped.array.shared.geometry.data_start);
+        drop(stepped);
         let all = medium.cut(moment, &mut Rng::with_seed(3)).images().concat();
         let sectors = all.chunks(512).enumerate().filter(|(_, sector)| *sector != [0; 512]);
         let image = sectors.flat_map(|(n, sector)| [&(n as u16).to_le_bytes(), sector].concat());
@@ -184,13 +184,13 @@ fn nonsense_with_a_good_checksum_is_refused_or_served_and_never_a_panic() {
             disk.write(LOG_START, &header);
         }
         let options = crate::Array::options(level).rebuild_rate(u64::MAX);
-        if let Ok(mut stage) =
-            Stage::open(&options, (0..members).map(|n| disks.member(n)).collect())
+        if let Ok(mut stepped) =
+            SteppedArray::open(&options, (0..members).map(|n| disks.member(n)).collect())
         {
             let data = guest_mem::Scatter::allocate(8192).unwrap();
-            let served = [Op::Write, Op::Read].map(|op| stage.run(op, 0, &data));
+            let served = [Op::Write, Op::Read].map(|op| stepped.run(op, 0, &data));
             assert_eq!(served, [Ok(()); 2]);
-            stage.settle();
+            stepped.settle();
         }
     }
 }

@@ -251,9 +251,9 @@ fn what_cannot_be_read_is_worked_out_and_written_again() {
         assert!(contents(&array) == Ok(data.clone()));
         assert!(array.status().members.iter().any(|member| member.repaired == 1), "{level}");
         assert_eq!(scrub(&array, false), 0);
-        let is_mended =
+        let is_repaired =
             |m: &crate::MemberStatus| (m.state, m.read_errors, m.repaired) == (Active, 1, 1);
-        assert!(array.status().members.iter().all(is_mended), "{:#?}", array.status());
+        assert!(array.status().members.iter().all(is_repaired), "{:#?}", array.status());
     }
 }
 
@@ -285,7 +285,7 @@ fn what_a_start_after_a_crash_reads_does_not_grow_with_the_capacity() {
     use std::sync::Arc;
     use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-    use super::stage::Stage;
+    use super::stepped::SteppedArray;
 
     let read_at_start = |level, size: u64| {
         let folder = tempfile::tempdir().unwrap();
@@ -296,15 +296,15 @@ fn what_a_start_after_a_crash_reads_does_not_grow_with_the_capacity() {
         let disks =
             Disks((0..3).map(|n| Disk::Block(Arc::new(bdev::Faulty::new(open(n))))).collect());
         let members = || (0..3).map(|n| disks.member(n)).collect();
-        let mut stage = Stage::open(&options(level), members()).unwrap();
-        let end = stage.array.info().size();
-        stage.run(Op::Write, end - 4096, &guest_mem::Scatter::allocate(4096).unwrap()).unwrap();
-        drop(stage);
+        let mut stepped = SteppedArray::open(&options(level), members()).unwrap();
+        let end = stepped.array.info().size();
+        stepped.run(Op::Write, end - 4096, &guest_mem::Scatter::allocate(4096).unwrap()).unwrap();
+        drop(stepped);
         let total = Arc::new(AtomicU64::new(0));
         for (disk, total) in disks.0.iter().zip(std::iter::repeat(total.clone())) {
             disk.fail_if(move |request| total.fetch_add(request.size(), Relaxed) == u64::MAX);
         }
-        drop(Stage::open(&options(level), members()).unwrap());
+        drop(SteppedArray::open(&options(level), members()).unwrap());
         total.load(Relaxed)
     };
     for level in [Level::Raid1, Level::Raid5] {

@@ -18,7 +18,7 @@ mod scrubs;
 mod sectors;
 mod server;
 mod service;
-mod stage;
+mod stepped;
 mod takeovers;
 mod workload;
 

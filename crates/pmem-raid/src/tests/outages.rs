@@ -7,7 +7,7 @@ use bdev::{Bdev, IoError, Op, Request};
 use fastrand::Rng;
 
 use super::fixture::*;
-use super::stage::Stage;
+use super::stepped::SteppedArray;
 use crate::{Array, Health, Level, MemberState, Quorum};
 
 const SIZE: usize = MIB / 2;
@@ -107,9 +107,9 @@ fn a_full_array_serves_reads_and_starts_again_with_a_write_that_it_cannot_finish
 fn writes_that_were_lost_with_the_last_run_fail_one_flush() {
     let disks = Disks::block(2, SIZE);
     let members = || vec![disks.member(0), disks.member(1)];
-    let mut stage = Stage::open(&options(Level::Raid1), members()).unwrap();
-    stage.run(Op::Write, 0, &guest_mem::Scatter::allocate(4096).unwrap()).unwrap();
-    drop(stage);
+    let mut stepped = SteppedArray::open(&options(Level::Raid1), members()).unwrap();
+    stepped.run(Op::Write, 0, &guest_mem::Scatter::allocate(4096).unwrap()).unwrap();
+    drop(stepped);
     for disk in &disks.0 {
         let mut is_first = true;
         disk.fail_with(IoError::WritesLost, move |it| it.op() == Op::Flush && take(&mut is_first));

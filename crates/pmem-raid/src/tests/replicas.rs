@@ -9,7 +9,7 @@ use bdev::{Fault, IoError};
 use conformance::Keeps;
 
 use super::fixture::*;
-use super::server::Mood::{Gone, Silent, Well};
+use super::server::Behaviour::{Gone, Silent, Well};
 use super::server::Server;
 use crate::MemberState::{Active, Failed, Foreign, Lagging, Unreachable};
 use crate::geometry::{Mask, bit};
@@ -62,12 +62,12 @@ impl Site {
     }
 }
 
-fn patient(quorum: usize) -> Quorum {
+fn long_timeouts(quorum: usize) -> Quorum {
     Quorum::new(quorum).max_lag(NEVER).timeout(NEVER)
 }
 
 fn hasty(quorum: usize) -> Quorum {
-    patient(quorum).max_lag(Duration::from_millis(1))
+    long_timeouts(quorum).max_lag(Duration::from_millis(1))
 }
 
 fn replicas(quorum: Quorum) -> ArrayOptions {
@@ -87,9 +87,9 @@ fn replicas_conform_while_they_are_set_aside_again_and_again() {
         };
         faulty.set_rule(move |_| (rng.u8(..4) == 0).then(|| Fault::Delay(rng.u32(..4))));
     }
-    let array = site.open(&replicas(patient(2).max_lag(Duration::ZERO)), !0).unwrap();
+    let array = site.open(&replicas(long_timeouts(2).max_lag(Duration::ZERO)), !0).unwrap();
     conformance::check(&array, Keeps::Data);
-    array.set_quorum(patient(3)).unwrap();
+    array.set_quorum(long_timeouts(3)).unwrap();
     assert!(site.assert_identical(&array, &contents(&array).unwrap()).rebuilt > 0);
 }
 
@@ -97,7 +97,7 @@ fn replicas_conform_while_they_are_set_aside_again_and_again() {
 fn a_silent_replica_holds_up_no_write_is_never_read_and_copies_only_what_it_missed() {
     for local in [0, 1] {
         let site = Site::new(3, local, 8 * MIB);
-        let (array, mut data) = site.filled(&replicas(patient(2)));
+        let (array, mut data) = site.filled(&replicas(long_timeouts(2)));
         site.servers[1].set(Silent);
         array.set_quorum(hasty(2)).unwrap();
         let mut session = array.session().unwrap();
@@ -109,7 +109,7 @@ fn a_silent_replica_holds_up_no_write_is_never_read_and_copies_only_what_it_miss
         assert_eq!((state(&array, 1), array.status().members[1].backlog), (Lagging, 20 * 4096));
         assert!(site.servers[1].held.load(SeqCst) <= 8192, "it was sent more after the first");
 
-        array.set_quorum(patient(2)).unwrap();
+        array.set_quorum(long_timeouts(2)).unwrap();
         site.servers[1].set(Well);
         session.persist().unwrap();
         drop(session);
@@ -121,9 +121,10 @@ fn a_silent_replica_holds_up_no_write_is_never_read_and_copies_only_what_it_miss
 fn one_disk_behind_two_servers_is_not_taken_for_two_replicas() {
     let site = Site::new(3, 0, 8 * MIB);
     let alias = Server::new(site.disks.0[1].bdev(), false).member(2);
-    let refusal = replicas(patient(2)).open([site.member(0), site.member(1), alias]).unwrap_err();
+    let refusal =
+        replicas(long_timeouts(2)).open([site.member(0), site.member(1), alias]).unwrap_err();
     assert!(refusal.to_string().contains("it is the same disk as"), "{refusal}");
-    let (array, data) = site.filled(&replicas(patient(2)));
+    let (array, data) = site.filled(&replicas(long_timeouts(2)));
     site.assert_identical(&array, &data);
 }
 
@@ -146,7 +147,7 @@ fn reads_are_local_and_otherwise_pass_over_a_replica_that_falls_silent() {
 #[test]
 fn a_replica_whose_server_restarts_gets_what_it_may_have_lost_whatever_its_disk_then_holds() {
     let site = Site::new(3, 1, 8 * MIB);
-    let (array, mut data) = site.filled(&replicas(patient(2)));
+    let (array, mut data) = site.filled(&replicas(long_timeouts(2)));
     let (old, size) = (site.disks.0[2].image(), data.len() as u64);
     let start = array.shared.geometry.data_start;
     let mut restart = |(at, image): (u64, &[u8]), is_seen: bool| {
@@ -177,10 +178,10 @@ fn a_replica_whose_server_restarts_gets_what_it_may_have_lost_whatever_its_disk_
 #[test]
 fn below_quorum_writes_wait_until_a_replica_is_back_or_else_fail() {
     let site = Site::new(3, 1, 2 * MIB);
-    let (array, mut data) = site.filled(&replicas(patient(2)));
-    for mood in [Gone, Silent] {
+    let (array, mut data) = site.filled(&replicas(long_timeouts(2)));
+    for behaviour in [Gone, Silent] {
         let timeout = Duration::from_millis(200);
-        [1, 2].into_iter().for_each(|n| site.servers[n].set(mood));
+        [1, 2].into_iter().for_each(|n| site.servers[n].set(behaviour));
         array.set_quorum(hasty(2).timeout(timeout)).unwrap();
         let (mut session, start) = (array.session().unwrap(), Instant::now());
         assert_eq!(session.write(0, &data[..512]), Err(IoError::TimedOut));
@@ -189,7 +190,7 @@ fn below_quorum_writes_wait_until_a_replica_is_back_or_else_fail() {
         assert!(contents(&array) == Ok(data.clone()));
         drop(session);
 
-        array.set_quorum(patient(2)).unwrap();
+        array.set_quorum(long_timeouts(2)).unwrap();
         thread::scope(|scope| {
             let writer = scope.spawn(|| change(&array, &mut data, 0, MIB));
             thread::sleep(Duration::from_millis(50));
@@ -215,7 +216,7 @@ fn without_a_timeout_a_write_below_quorum_is_handed_back_to_be_held() {
 #[test]
 fn an_array_that_loses_all_its_replicas_goes_on_when_they_are_back_with_their_data() {
     let site = Site::new(3, 0, 2 * MIB);
-    let (array, mut data) = site.filled(&replicas(patient(2)));
+    let (array, mut data) = site.filled(&replicas(long_timeouts(2)));
     site.servers.iter().for_each(|server| server.set(Gone));
     thread::scope(|scope| {
         scope.spawn(|| change(&array, &mut data, 0, MIB));
@@ -234,10 +235,10 @@ fn an_array_that_loses_all_its_replicas_goes_on_when_they_are_back_with_their_da
 
 #[test]
 fn an_array_starts_without_a_replica_and_takes_it_when_it_answers_unless_it_was_failed() {
-    for mood in [Gone, Silent] {
-        let (site, options) = (Site::new(3, 1, 8 * MIB), replicas(patient(2)));
+    for behaviour in [Gone, Silent] {
+        let (site, options) = (Site::new(3, 1, 8 * MIB), replicas(long_timeouts(2)));
         let (_, mut data) = site.filled(&options);
-        site.servers[2].set(mood);
+        site.servers[2].set(behaviour);
         let array = site.open(&options, !0).unwrap();
         assert_eq!(state(&array, 2), Unreachable);
         change(&array, &mut data, MIB, 4096);
@@ -257,7 +258,7 @@ fn an_array_starts_without_a_replica_and_takes_it_when_it_answers_unless_it_was_
 #[test]
 fn another_host_starts_with_enough_survivors_and_the_first_then_gives_way() {
     let site = Site::new(3, 1, 2 * MIB);
-    let (first, mut data) = site.filled(&replicas(patient(2)));
+    let (first, mut data) = site.filled(&replicas(long_timeouts(2)));
     site.servers[2].set(Gone);
     change(&first, &mut data, 0, MIB);
     site.servers[1].set(Gone);
@@ -267,7 +268,7 @@ fn another_host_starts_with_enough_survivors_and_the_first_then_gives_way() {
     for alone in [bit(1), bit(2)] {
         assert_refused(elsewhere.open(&plain, alone), "may hold acknowledged writes");
     }
-    assert_refused(elsewhere.open(&replicas(patient(1)), bit(2)), "bring back 1 more");
+    assert_refused(elsewhere.open(&replicas(long_timeouts(1)), bit(2)), "bring back 1 more");
     let second = elsewhere.open(&plain, 0b110).unwrap();
     assert!(contents(&second) == Ok(data.clone()));
     change(&second, &mut data, 0, 4096);
@@ -284,15 +285,16 @@ fn another_host_starts_with_enough_survivors_and_the_first_then_gives_way() {
 #[test]
 fn one_survivor_starts_only_if_all_others_are_excluded_and_then_outranks_them() {
     let site = Site::new(3, 3, 2 * MIB);
-    let (array, mut data) = site.filled(&replicas(patient(2)));
+    let (array, mut data) = site.filled(&replicas(long_timeouts(2)));
     array.fail("2").unwrap();
     change(&array, &mut data.clone(), 0, MIB);
     drop(array);
-    let open = |other| replicas(patient(1)).open([Member::excluded("0"), other, site.member(2)]);
+    let open =
+        |other| replicas(long_timeouts(1)).open([Member::excluded("0"), other, site.member(2)]);
     assert_refused(open(Member::missing("1", "gone")), "exclude all that are absent or blank");
     change(&open(Member::excluded("1")).unwrap(), &mut data, MIB, 4096);
 
-    let array = site.open(&replicas(patient(1)), !0).unwrap();
+    let array = site.open(&replicas(long_timeouts(1)), !0).unwrap();
     assert_eq!([0, 1].map(|n| state(&array, n)), [Failed; 2]);
     [0, 1].into_iter().for_each(|n| array.add(site.member(n), false).unwrap());
     site.assert_identical(&array, &data);
@@ -302,7 +304,7 @@ fn one_survivor_starts_only_if_all_others_are_excluded_and_then_outranks_them() 
 fn with_a_quorum_of_one_a_host_starts_alone_only_if_it_knows_its_replica_to_be_current() {
     let (site, folder) = (Site::new(2, 1, 2 * MIB), tempfile::tempdir().unwrap());
     let [here, there] =
-        ["here", "there"].map(|it| replicas(patient(1)).witness(folder.path().join(it)));
+        ["here", "there"].map(|it| replicas(long_timeouts(1)).witness(folder.path().join(it)));
     let refusal = "may hold acknowledged writes";
     let (_, mut data) = site.filled(&here);
     assert!(contents(&site.open(&here, bit(0)).unwrap()) == Ok(data.clone()));
@@ -324,13 +326,16 @@ fn with_a_quorum_of_one_a_host_starts_alone_only_if_it_knows_its_replica_to_be_c
 #[test]
 fn a_mirror_becomes_replicas_for_good_and_no_other_array_does() {
     let site = Site::new(3, 3, 2 * MIB);
-    assert_refused(site.open(&replicas(patient(4)), !0), "give from 1 to 3");
-    assert_refused(site.open(&replicas(patient(2)).atomic_sectors(true), !0), "atomic sectors");
-    assert_refused(site.open(&options(Level::Raid5).quorum(patient(2)), !0), "for raid1");
+    assert_refused(site.open(&replicas(long_timeouts(4)), !0), "give from 1 to 3");
+    assert_refused(
+        site.open(&replicas(long_timeouts(2)).atomic_sectors(true), !0),
+        "atomic sectors",
+    );
+    assert_refused(site.open(&options(Level::Raid5).quorum(long_timeouts(2)), !0), "for raid1");
     let (array, mut data) = site.filled(&options(Level::Raid1));
-    assert_refused(array.set_quorum(patient(2)), "it has none");
+    assert_refused(array.set_quorum(long_timeouts(2)), "it has none");
     drop(array);
-    change(&site.open(&replicas(patient(2)), !0).unwrap(), &mut data, 0, 4096);
+    change(&site.open(&replicas(long_timeouts(2)), !0).unwrap(), &mut data, 0, 4096);
     assert_refused(site.open(&options(Level::Raid1), bit(0)), "may hold acknowledged writes");
     assert_eq!(site.open(&options(Level::Raid1), !0).unwrap().status().write_quorum, Some(2));
 }

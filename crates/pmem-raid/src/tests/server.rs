@@ -9,7 +9,7 @@ use bdev::{Bdev, Channel, Fault, Faulty, Info, Op, Opening, Request};
 use crate::Member;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Mood {
+pub(super) enum Behaviour {
     Well,
     /// It takes requests and answers none, as behind a partition.
     Silent,
@@ -34,7 +34,7 @@ impl Server {
         let (is_reachable, connections, reads, held) = Default::default();
         let link = Faulty::new(disk);
         let server = Self { link, is_reachable, connections, reads, held, writes_through };
-        server.set(Mood::Well);
+        server.set(Behaviour::Well);
         Arc::new(server)
     }
 
@@ -42,17 +42,17 @@ impl Server {
         Member::new(&n.to_string(), self.clone())
     }
 
-    pub(super) fn set(&self, mood: Mood) {
-        let is_reachable = mood != Mood::Gone;
+    pub(super) fn set(&self, behaviour: Behaviour) {
+        let is_reachable = behaviour != Behaviour::Gone;
         self.connections.fetch_add((is_reachable && !self.is_reachable()).into(), SeqCst);
         self.is_reachable.store(is_reachable, SeqCst);
         let (reads, held) = (self.reads.clone(), self.held.clone());
         self.link.set_rule(move |request| {
-            match mood {
-                Mood::Well => reads.fetch_add((request.op() == Op::Read).into(), SeqCst),
+            match behaviour {
+                Behaviour::Well => reads.fetch_add((request.op() == Op::Read).into(), SeqCst),
                 _ => held.fetch_add(request.size(), SeqCst),
             };
-            (mood != Mood::Well).then_some(Fault::Hold)
+            (behaviour != Behaviour::Well).then_some(Fault::Hold)
         });
     }
 }

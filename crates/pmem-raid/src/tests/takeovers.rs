@@ -12,8 +12,8 @@ use guest_mem::Scatter;
 use super::TIME;
 use super::crashes::{MEMBER_SIZE, Medium};
 use super::sectors::Sectors;
-use super::server::{Mood, Server};
-use super::stage::{Stage, pass, turn_until};
+use super::server::{Behaviour, Server};
+use super::stepped::{SteppedArray, pass, turn_until};
 use super::workload::{History, Workload};
 use crate::geometry::{Mask, bit};
 use crate::{Array, ArrayOptions, Error, Health, Level, Member, Quorum};
@@ -60,8 +60,11 @@ impl<const HOST_ONLY: bool> Medium for Replicas<HOST_ONLY> {
     }
 
     fn upset(&self, rng: Option<&mut Rng>) {
-        let Some(rng) = rng else { return self.servers.iter().for_each(|it| it.set(Mood::Well)) };
-        let moods = [Mood::Well, Mood::Well, Mood::Well, Mood::Silent, Mood::Gone];
+        let Some(rng) = rng else {
+            return self.servers.iter().for_each(|it| it.set(Behaviour::Well));
+        };
+        let moods =
+            [Behaviour::Well, Behaviour::Well, Behaviour::Well, Behaviour::Silent, Behaviour::Gone];
         self.servers[rng.usize(..self.servers.len())].set(moods[rng.usize(..moods.len())]);
     }
 }
@@ -98,15 +101,15 @@ fn trial<M: Medium>(seed: u64, is_reckless: bool, coverage: &mut Coverage) -> Re
     let mut medium = M::blank(count, MEMBER_SIZE, seed);
     medium.record();
     let members = (0..count).map(|device| medium.member(device)).collect();
-    let mut stage = Stage::open(&options(quorum, max_lag), members).unwrap();
+    let mut stepped = SteppedArray::open(&options(quorum, max_lag), members).unwrap();
     let first = medium.moment();
-    let history = Workload::run(&mut stage, &medium, count, &mut rng);
+    let history = Workload::run(&mut stepped, &medium, count, &mut rng);
     let mut trial = Trial { history, count, quorum, is_reckless, rng };
     let last = medium.moment();
     medium.upset(None);
     let name = |problem| format!("{quorum} of {count}, seed {seed}: {problem}");
-    converge(&mut stage).map_err(name)?;
-    drop(stage);
+    converge(&mut stepped).map_err(name)?;
+    drop(stepped);
 
     let mut moments: Vec<_> =
         (0..POINTS_A_WORKLOAD).map(|_| trial.rng.usize(first..=last)).collect();
@@ -123,16 +126,16 @@ fn trial<M: Medium>(seed: u64, is_reckless: bool, coverage: &mut Coverage) -> Re
 }
 
 /// With no help, all replicas become current and agree.
-fn converge(stage: &mut Stage) -> Result<(), String> {
-    let (array, keeper) = (&stage.array, stage.array.shared.state().keeper.clone());
-    let health = turn_until(&mut stage.executor, || {
-        pass(Duration::from_millis(20), &keeper);
+fn converge(stepped: &mut SteppedArray) -> Result<(), String> {
+    let (array, manager) = (&stepped.array, stepped.array.shared.state().manager.clone());
+    let health = turn_until(&mut stepped.executor, || {
+        pass(Duration::from_millis(20), &manager);
         let state = array.shared.state();
         (state.is_whole() && state.has_quorum() || state.stopped.is_some()).then_some(())?;
         drop(state);
         Some(array.status())
     });
-    match stage.mismatches() {
+    match stepped.mismatches() {
         0 if health.health == Health::Healthy => Ok(()),
         rows => Err(format!("{rows} rows disagree in {health:?}")),
     }
@@ -152,8 +155,8 @@ impl Trial {
             let present =
                 all & !bit(self.rng.usize(..self.count)) & !bit(self.rng.usize(..2 * self.count));
             medium.record();
-            let mut stage = match self.open(&medium, present) {
-                Ok(stage) => stage,
+            let mut stepped = match self.open(&medium, present) {
+                Ok(stepped) => stepped,
                 Err(Error::MayLackWrites { .. } | Error::TooFew { .. } | Error::Vanished) => {
                     coverage.refused += 1;
                     continue;
@@ -161,17 +164,17 @@ impl Trial {
                 Err(error) => return Err(format!("with {present:#b}: {error}")),
             };
             coverage.partial += 1;
-            self.check(&mut stage, moment, &marks)
+            self.check(&mut stepped, moment, &marks)
                 .map_err(|it| format!("with {present:#b}: {it}"))?;
             let mut acknowledged = usize::MAX;
             if present.count_ones() as usize >= self.quorum && !self.is_reckless {
                 let mut request = User::request(Op::Write, 0, &[host; 512]);
                 request.set_durable(true);
-                let (mut channel, mut done) = (stage.channel(1), Vec::new());
+                let (mut channel, mut done) = (stepped.channel(1), Vec::new());
                 channel.submit(request);
-                let keeper = stage.array.shared.state().keeper.clone();
-                let result = turn_until(&mut stage.executor, || {
-                    pass(Duration::from_millis(1), &keeper);
+                let manager = stepped.array.shared.state().manager.clone();
+                let result = turn_until(&mut stepped.executor, || {
+                    pass(Duration::from_millis(1), &manager);
                     channel.poll(&mut done);
                     done.pop().map(|request| request.result())
                 });
@@ -182,7 +185,7 @@ impl Trial {
             }
             let last = medium.moment();
             let end = if self.rng.bool() { last } else { self.rng.usize(..=last) };
-            drop(stage);
+            drop(stepped);
             if end >= acknowledged {
                 marks = vec![Some(host)];
             }
@@ -191,12 +194,12 @@ impl Trial {
         if self.is_reckless {
             return Ok(());
         }
-        let mut stage = self.open(&medium, all).map_err(|error| format!("with all: {error}"))?;
-        converge(&mut stage)?;
-        self.check(&mut stage, moment, &marks).map_err(|it| format!("with all: {it}"))
+        let mut stepped = self.open(&medium, all).map_err(|error| format!("with all: {error}"))?;
+        converge(&mut stepped)?;
+        self.check(&mut stepped, moment, &marks).map_err(|it| format!("with all: {it}"))
     }
 
-    fn open(&mut self, medium: &impl Medium, present: Mask) -> Result<Stage, Error> {
+    fn open(&mut self, medium: &impl Medium, present: Mask) -> Result<SteppedArray, Error> {
         let member = |n: usize| match present & bit(n) != 0 {
             true => medium.member(n),
             false if self.is_reckless => Member::excluded(&n.to_string()),
@@ -204,12 +207,17 @@ impl Trial {
         };
         let mut members: Vec<_> = (0..self.count).map(member).collect();
         self.rng.shuffle(&mut members);
-        Stage::open(&options(self.quorum, Duration::from_millis(10)).existing(true), members)
+        SteppedArray::open(&options(self.quorum, Duration::from_millis(10)).existing(true), members)
     }
 
-    fn check(&self, stage: &mut Stage, moment: usize, marks: &[Option<u8>]) -> Result<(), String> {
-        let data = Scatter::allocate(stage.array.info().size() as usize).unwrap();
-        stage.run(Op::Read, 0, &data).map_err(|error| error.to_string())?;
+    fn check(
+        &self,
+        stepped: &mut SteppedArray,
+        moment: usize,
+        marks: &[Option<u8>],
+    ) -> Result<(), String> {
+        let data = Scatter::allocate(stepped.array.info().size() as usize).unwrap();
+        stepped.run(Op::Read, 0, &data).map_err(|error| error.to_string())?;
         let mut bytes = vec![0; data.len()];
         data.read_into(0, &mut bytes).unwrap();
         let is_marked = marks.iter().flatten().any(|&host| bytes[..512] == [host; 512]);

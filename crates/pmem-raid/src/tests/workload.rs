@@ -10,9 +10,9 @@ use conformance::User;
 use fastrand::Rng;
 
 use super::crashes::Medium;
-use super::stage::{Stage, pass};
+use super::stepped::{SteppedArray, pass};
 use crate::geometry::{Mask, bit, each};
-use crate::shared::Standing;
+use crate::shared::MemberRole;
 use crate::{Error, Health, MemberState};
 
 const SECTOR: usize = 512;
@@ -91,13 +91,13 @@ impl History {
 }
 
 pub(super) struct Workload<'a, M> {
-    stage: &'a mut Stage,
+    stepped: &'a mut SteppedArray,
     medium: &'a M,
     rng: &'a mut Rng,
     history: History,
     channels: [Box<dyn Channel>; 2],
     /// By channel: each request's tag, and the writes that it covers.
-    flights: [Vec<(u64, Vec<usize>)>; 2],
+    in_flight: [Vec<(u64, Vec<usize>)>; 2],
     devices: usize,
     broken: Mask,
     addition: Option<Receiver<Result<(), Error>>>,
@@ -105,30 +105,30 @@ pub(super) struct Workload<'a, M> {
 
 impl<'a, M: Medium> Workload<'a, M> {
     pub(super) fn run(
-        stage: &'a mut Stage,
+        stepped: &'a mut SteppedArray,
         medium: &'a M,
         devices: usize,
         rng: &'a mut Rng,
     ) -> History {
-        let (channels, flights) =
-            ([stage.channel(DEPTH), stage.channel(DEPTH)], Default::default());
+        let (channels, in_flight) =
+            ([stepped.channel(DEPTH), stepped.channel(DEPTH)], Default::default());
         let (history, is_calm) = (History::default(), rng.u8(..3) == 0);
         let mut this = Self {
-            stage,
+            stepped,
             medium,
             rng,
             history,
             channels,
-            flights,
+            in_flight,
             devices,
             broken: 0,
             addition: None,
         };
         this.note();
         let (mut submitted, mut steps) = (0, 0);
-        while submitted < REQUESTS || this.flights.iter().any(|flights| !flights.is_empty()) {
+        while submitted < REQUESTS || this.in_flight.iter().any(|in_flight| !in_flight.is_empty()) {
             let channel = this.rng.usize(..2);
-            if this.stage.array.shared.replicas.is_some() {
+            if this.stepped.array.shared.replicas.is_some() {
                 this.weather(is_calm, submitted < REQUESTS);
             }
             match this.rng.u8(..100) {
@@ -136,8 +136,8 @@ impl<'a, M: Medium> Workload<'a, M> {
                     submitted += usize::from(this.submit(channel, submitted))
                 }
                 25..30 if !is_calm => this.meddle(channel),
-                30..40 => this.stage.array.set_rebuild_rate(CRAWL + this.rng.u64(..4096)),
-                40..65 => _ = this.stage.executor.turn(),
+                30..40 => this.stepped.array.set_rebuild_rate(CRAWL + this.rng.u64(..4096)),
+                40..65 => _ = this.stepped.executor.turn(),
                 _ => this.poll(channel),
             }
             this.note();
@@ -148,16 +148,16 @@ impl<'a, M: Medium> Workload<'a, M> {
     }
 
     fn submit(&mut self, channel: usize, tag: usize) -> bool {
-        let sectors = self.stage.array.info().size() as usize / SECTOR;
+        let sectors = self.stepped.array.info().size() as usize / SECTOR;
         let (unit, most) = [(8, 1), (8, 1), (1, 12), (8, 5)][self.rng.usize(..4)];
         let len = self.rng.usize(1..=most) * unit;
         let start = self.rng.usize(..=(sectors - len) / unit) * unit;
         let (range, writes) = (start * SECTOR..(start + len) * SECTOR, &mut self.history.writes);
         let mut pending =
-            self.flights.iter().flatten().flat_map(|(_, covered)| covered).map(|&n| &writes[n]);
+            self.in_flight.iter().flatten().flat_map(|(_, covered)| covered).map(|&n| &writes[n]);
         let overlaps =
             |write: &Write| write.range.start < range.end && range.start < write.range.end;
-        if self.flights[channel].len() == DEPTH || pending.any(overlaps) {
+        if self.in_flight[channel].len() == DEPTH || pending.any(overlaps) {
             return false;
         }
         let (mut request, covered) = if self.rng.u8(..6) == 0 {
@@ -177,7 +177,7 @@ impl<'a, M: Medium> Workload<'a, M> {
             (request, vec![writes.len() - 1])
         };
         request.set_tag(tag as u64);
-        self.flights[channel].push((tag as u64, covered));
+        self.in_flight[channel].push((tag as u64, covered));
         self.channels[channel].submit(request);
         true
     }
@@ -186,10 +186,10 @@ impl<'a, M: Medium> Workload<'a, M> {
         let mut done = Vec::new();
         self.channels[channel].poll(&mut done);
         for request in done {
-            assert_eq!(request.result(), Ok(()), "{:?}", self.stage.array.status());
-            let flights = &mut self.flights[channel];
-            let index = flights.iter().position(|(tag, _)| *tag == request.tag()).unwrap();
-            for covered in flights.remove(index).1 {
+            assert_eq!(request.result(), Ok(()), "{:?}", self.stepped.array.status());
+            let in_flight = &mut self.in_flight[channel];
+            let index = in_flight.iter().position(|(tag, _)| *tag == request.tag()).unwrap();
+            for covered in in_flight.remove(index).1 {
                 let write = &mut self.history.writes[covered];
                 write.is_acknowledged = true;
                 if !M::NEEDS_FLUSH || request.is_durable() || request.op() == Op::Flush {
@@ -202,8 +202,8 @@ impl<'a, M: Medium> Workload<'a, M> {
     /// Lets time pass, and has replicas fall silent, go away and come back.
     fn weather(&mut self, is_calm: bool, goes_on: bool) {
         let most = if self.rng.u8(..40) == 0 { 2_000_000 } else { 2000 };
-        let keeper = self.stage.array.shared.state().keeper.clone();
-        pass(Duration::from_micros(self.rng.u64(..most)), &keeper);
+        let manager = self.stepped.array.shared.state().manager.clone();
+        pass(Duration::from_micros(self.rng.u64(..most)), &manager);
         if !is_calm && self.rng.u8(..40) == 0 {
             self.medium.upset(goes_on.then_some(self.rng));
         }
@@ -211,7 +211,7 @@ impl<'a, M: Medium> Workload<'a, M> {
 
     /// Drops a channel, or has a member fail, return or be replaced.
     fn meddle(&mut self, channel: usize) {
-        let (array, status) = (&self.stage.array, self.stage.array.status());
+        let (array, status) = (&self.stepped.array, self.stepped.array.status());
         if let Some(answer) = self.addition.take() {
             match answer.try_recv() {
                 Ok(result) => result.unwrap(),
@@ -223,8 +223,8 @@ impl<'a, M: Medium> Workload<'a, M> {
         let listed = status.members.iter().find(|member| member.name == device.to_string());
         match listed.map(|member| (member.state, member.slot)) {
             _ if self.rng.u8(..6) == 0 => {
-                self.channels[channel] = self.stage.channel(DEPTH);
-                self.flights[channel].clear();
+                self.channels[channel] = self.stepped.channel(DEPTH);
+                self.in_flight[channel].clear();
             }
             _ if status.write_quorum.is_some() => {}
             Some((MemberState::Active | MemberState::Rebuilding, Some(slot))) => {
@@ -250,9 +250,9 @@ impl<'a, M: Medium> Workload<'a, M> {
     }
 
     fn note(&mut self) {
-        let (moment, state) = (self.medium.moment(), self.stage.array.shared.state());
+        let (moment, state) = (self.medium.moment(), self.stepped.array.shared.state());
         let device = |slot| {
-            let listed = state.roster.iter().find(|l| l.standing == Standing::Serving(slot))?;
+            let listed = state.member_list.iter().find(|l| l.role == MemberRole::Serving(slot))?;
             listed.name.parse().ok().filter(|&device| self.broken & bit(device) == 0)
         };
         let mut now = vec![None; state.table.slots.len()];

@@ -1,7 +1,7 @@
 //! Power fails at thousands of moments of random work, and what is left is held against a model.
 //!
 //! Each moment is judged by a model that has every request begun by then, and only completions
-//! from before it. The keeper is a thread, so a seed does not fix the order of all events.
+//! from before it. The commit thread is a thread, so a seed does not fix the order of all events.
 
 mod model;
 mod troubles;
@@ -237,26 +237,30 @@ fn ten_thousand_power_failures_lose_nothing_flushed_and_show_nothing_foreign() {
 
 #[test]
 fn without_any_one_of_the_flushes_the_simulation_fails() {
-    // Each tells by the request before it, on the keeper's thread or another, which flush it is.
+    // Each tells by the request before it, on the commit thread's thread or another, which flush it is.
     type Rule = fn(bool, bool) -> bool;
     let flushes: [(&str, Rule); 3] = [
-        ("before the superblock", |is_keeper, follows_superblock| is_keeper && !follows_superblock),
-        ("after the superblock", |is_keeper, follows_superblock| is_keeper && follows_superblock),
-        ("of a volume whose map is durable", |is_keeper, _| !is_keeper),
+        ("before the superblock", |is_commit_thread, follows_superblock| {
+            is_commit_thread && !follows_superblock
+        }),
+        ("after the superblock", |is_commit_thread, follows_superblock| {
+            is_commit_thread && follows_superblock
+        }),
+        ("of a volume whose map is durable", |is_commit_thread, _| !is_commit_thread),
     ];
     for (which, is_taken_out) in flushes {
         let mut simulation = Simulation::new(1);
         let mut last = [None; 2];
         simulation.disk.ignore_flushes(move |request: &Request| {
-            let is_keeper = thread::current().name() == Some("pool");
+            let is_commit_thread = thread::current().name() == Some("pool");
             let is_superblock = request.op() == Op::Write && request.offset() < 128 << 10;
             let follows_superblock = last == [Some(Op::Flush), Some(Op::Write)];
-            if is_keeper && (is_superblock || request.op() == Op::Flush) {
+            if is_commit_thread && (is_superblock || request.op() == Op::Flush) {
                 last = [last[1], Some(request.op())];
-            } else if is_keeper {
+            } else if is_commit_thread {
                 last = [None; 2];
             }
-            request.op() == Op::Flush && is_taken_out(is_keeper, follows_superblock)
+            request.op() == Op::Flush && is_taken_out(is_commit_thread, follows_superblock)
         });
         assert!(simulation.run(20_000, false).is_err(), "the flush {which} made no difference");
     }

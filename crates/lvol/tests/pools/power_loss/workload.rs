@@ -14,7 +14,7 @@ use super::{SECTORS, START};
 /// What may be found under each name.
 pub(super) type Models = BTreeMap<String, Model>;
 
-struct Flight {
+struct InFlight {
     volume: String,
     sectors: Range<usize>,
     stamp: Stamp,
@@ -26,7 +26,7 @@ pub(super) struct Workload {
     /// The errors that requests may end with, each with how many have.
     pub(super) errors: Vec<(IoError, usize)>,
     users: BTreeMap<String, [User; 2]>,
-    flights: BTreeMap<Stamp, Flight>,
+    flights: BTreeMap<Stamp, InFlight>,
     /// Requests that have completed, but that the models still have as in flight.
     completed: Vec<Request>,
     last_stamp: Stamp,
@@ -71,7 +71,7 @@ impl Workload {
         };
         let sectors = if op == Op::Flush { 0..0 } else { start..start + len };
         let overlaps =
-            |it: &Flight| it.sectors.start < sectors.end && sectors.start < it.sectors.end;
+            |it: &InFlight| it.sectors.start < sectors.end && sectors.start < it.sectors.end;
         if self.flights.len() >= 16
             || self.flights.values().any(|it| it.volume == *name && overlaps(it))
         {
@@ -90,7 +90,7 @@ impl Workload {
         request.set_tag(self.last_stamp.into());
         request.set_durable(rng.u8(..12) == 0);
         self.users.get_mut(name).unwrap()[rng.usize(..2)].submit(request);
-        self.flights.insert(self.last_stamp, Flight { volume: name.clone(), sectors, stamp });
+        self.flights.insert(self.last_stamp, InFlight { volume: name.clone(), sectors, stamp });
     }
 
     pub(super) fn poll(&mut self) {

@@ -1,0 +1,183 @@
+//! What becomes of a request once the base has done its part.
+
+use std::sync::atomic::Ordering;
+
+use bdev::{IoError, Op, Request};
+
+use super::split::{SplitRequest, SplitRequests, Stage};
+use crate::Volume;
+use crate::map::Map;
+
+/// A flush, or a change that has to be durable, on its way through a commit.
+pub(super) struct Flushing {
+    ticket: Option<u64>,
+    /// For a change, how often the volume had lost writes when it was made.
+    losses: Option<u64>,
+}
+
+impl Flushing {
+    pub(super) const FLUSH: Self = Self { ticket: None, losses: None };
+
+    /// `None` while it has to wait. A channel that is draining has no guest left to hear of a loss,
+    /// so its flush does not use the report up.
+    pub(super) fn outcome(
+        &mut self,
+        map: &mut Map,
+        volume: &Volume,
+        is_draining: bool,
+    ) -> Option<Result<(), IoError>> {
+        let activity = &volume.state.activity;
+        if volume.shared().health.is_suspended() {
+            return None;
+        }
+        let is_lost = match self.losses {
+            Some(losses) => losses != activity.losses.load(Ordering::Acquire),
+            None => activity.has_loss.load(Ordering::Acquire),
+        };
+        if !is_lost {
+            let ticket = *self.ticket.get_or_insert_with(|| map.ask_flush());
+            return map.flush_outcome(ticket);
+        }
+        if self.losses.is_none() && !is_draining {
+            map.forget_loss();
+            map.refuse_flushes(IoError::WritesLost);
+            map.notify();
+        }
+        Some(Err(IoError::WritesLost))
+    }
+}
+
+/// Returns a change or a flush to its user, who holds it if the base had no space.
+#[inline]
+pub(super) fn finish(
+    request: Request,
+    volume: &Volume,
+    is_draining: bool,
+    done: &mut Vec<Request>,
+) {
+    let activity = &volume.state.activity;
+    match request.result() {
+        Ok(()) => activity.note_success(&request),
+        Err(IoError::NoSpace) if !is_draining && !request.is_failfast() => {
+            activity.note_no_space(&request);
+        }
+        Err(_) => {}
+    }
+    done.push(request);
+}
+
+impl SplitRequests {
+    #[inline]
+    pub(super) fn part_ended(
+        &mut self,
+        key: usize,
+        claim: Option<(u64, u32)>,
+        part: Request,
+        volume: &Volume,
+    ) {
+        let (split, mut result) = (&mut self.splits[key], part.result());
+        split.parts -= 1;
+        self.credit += 1;
+        self.ended.extend(claim.map(|(offset, len)| (offset, len, result.is_ok())));
+        if let (Op::Flush, &Stage::Verifying(moved, mark)) = (part.op(), &split.stage) {
+            result.unwrap_or_else(|error| volume.shared().flush_failed(error));
+            split.is_verified = result.is_ok() && !volume.shared().health.is_suspended();
+            if split.is_verified {
+                volume.state.lock().flushed(mark);
+            }
+            if result.is_err_and(IoError::is_transient) {
+                split.stage = Stage::Routed;
+            } else {
+                // After a failure, the read finds what the volume is rolled back to.
+                (split.stage, result) = (Stage::Routing(moved), Ok(()));
+                self.ready.push_back(key);
+            }
+        }
+        split.request.set_result(split.request.result().and(result));
+        self.spare.push(part);
+        if let SplitRequest { stage: Stage::Routed, parts: 0, .. } = split {
+            self.finished.push(key);
+        }
+    }
+
+    /// Ends claims before their split requests, so the map and the journal know of a write before its user.
+    #[inline]
+    pub(super) fn end_parts(&mut self, volume: &Volume, done: &mut Vec<Request>) {
+        if !self.ended.is_empty() {
+            let mut map = volume.state.lock();
+            self.ended.drain(..).for_each(|(offset, len, ok)| map.end_claim(offset, len, ok));
+            map.notify();
+        }
+        for number in 0..self.finished.len() {
+            self.conclude_if_done(self.finished[number], volume, done);
+        }
+        self.finished.clear();
+    }
+
+    #[inline]
+    pub(super) fn conclude_if_done(
+        &mut self,
+        key: usize,
+        volume: &Volume,
+        done: &mut Vec<Request>,
+    ) {
+        let split = &mut self.splits[key];
+        let SplitRequest { stage: Stage::Routed, parts: 0, .. } = split else { return };
+        if split.recoveries != volume.shared().health.recoveries()
+            && split.request.op() != Op::Read
+            && split.request.result().is_ok()
+        {
+            // Its first parts may be lost, and a flush may have used up the report of that already.
+            split.stage = Stage::Routing(0);
+            return self.ready.push_back(key);
+        }
+        let request = self.splits.remove(key).request;
+        self.conclude(request, volume, done);
+    }
+
+    /// Returns a request whose I/O has ended, unless it has to last and the map may not.
+    #[inline]
+    pub(super) fn conclude(&mut self, request: Request, volume: &Volume, done: &mut Vec<Request>) {
+        if request.op() == Op::Read {
+            return done.push(request);
+        }
+        let (activity, shared) = (&volume.state.activity, volume.shared());
+        match request.result() {
+            Ok(()) => {
+                activity.note_change();
+                if volume.state.is_dirty() && (request.is_durable() || shared.journal.is_missing())
+                {
+                    let losses = Some(activity.losses.load(Ordering::Acquire));
+                    return self.start(request, Stage::Flushing(Flushing { ticket: None, losses }));
+                }
+            }
+            // It may be a flush that has failed, which the commit thread's own will show.
+            Err(error) if request.is_durable() && !error.is_transient() => _ = shared.ask_commit(),
+            Err(_) => {}
+        }
+        finish(request, volume, self.is_draining, done);
+    }
+
+    /// Returns a flush that went straight to the base, unless writes may have been lost.
+    #[inline]
+    pub(super) fn conclude_flush(
+        &mut self,
+        request: Request,
+        mark: u64,
+        volume: &Volume,
+        done: &mut Vec<Request>,
+    ) {
+        let (activity, shared) = (&volume.state.activity, volume.shared());
+        let is_failed = request.result().is_err_and(|error| {
+            shared.flush_failed(error);
+            !error.is_transient()
+        });
+        if is_failed || shared.health.is_suspended() || activity.has_loss.load(Ordering::Acquire) {
+            return self.start(request, Stage::Flushing(Flushing::FLUSH));
+        }
+        if request.result().is_ok() {
+            activity.end_flush(mark);
+        }
+        finish(request, volume, self.is_draining, done);
+    }
+}

@@ -1,0 +1,192 @@
+//! When the commit thread commits, and what it does when a commit fails.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use bdev::IoError;
+
+use super::CommitThread;
+use crate::Error;
+use crate::space::Runs;
+use crate::store::{Commit, Transfer};
+use crate::volume::VolumeState;
+
+/// The pause after a failed commit doubles from the first of these to the second.
+const FIRST_PAUSE: Duration = Duration::from_millis(5);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+
+/// How much of the volumes that are being deleted is discarded to make room for that commit.
+const ROOM: u64 = 64 << 20;
+
+#[derive(Default)]
+pub(super) struct Retry {
+    /// When to try again, if the last commit has failed.
+    at: Option<Instant>,
+    pause: Duration,
+    /// A commit whose superblock may or may not be on the disk. No other comes before it.
+    pending: Option<Commit>,
+}
+
+impl Retry {
+    pub(super) fn at(&self) -> Option<Instant> {
+        self.at
+    }
+
+    pub(super) fn retry_now(&mut self) {
+        self.at = self.at.map(|_| Instant::now());
+    }
+
+    pub(super) fn is_pending(&self) -> bool {
+        self.pending.is_some()
+    }
+}
+
+impl CommitThread {
+    /// Returns whether it has tried to commit.
+    pub(super) fn commit_if_due(
+        &mut self,
+        dirty: &[(u32, Arc<VolumeState>)],
+        is_crowded: bool,
+    ) -> bool {
+        let now = Instant::now();
+        if self.retry.at.is_some_and(|at| at > now) {
+            return false;
+        }
+        let is_wanted = self.shared.space().is_wanted;
+        let (mut flushes, mut would_help) = (HashMap::new(), false);
+        for (index, volume) in dirty {
+            let mut map = volume.lock();
+            flushes.extend(map.take_ready_flush().map(|ticket| (*index, ticket)));
+            would_help |= is_wanted && map.has_retired() || is_crowded && map.has_slots();
+        }
+        let is_forced = self.retry.at.is_some()
+            || self.shared.asked.load(Ordering::Acquire)
+                > self.shared.committed.load(Ordering::Relaxed);
+        let is_due = is_forced
+            || would_help
+            || !flushes.is_empty()
+            || self.discards_at.is_some_and(|at| at <= now);
+        if is_due {
+            self.commit(&flushes, is_forced);
+        }
+        is_due
+    }
+
+    pub(super) fn commit(&mut self, flushes: &HashMap<u32, u64>, is_forced: bool) {
+        let shared = self.shared.clone();
+        let number = if is_forced { &shared.asked } else { &shared.committed };
+        let number = number.load(Ordering::Acquire);
+        shared.has_discards.store(false, Ordering::Relaxed);
+        self.discards_at = None;
+
+        let mut outcome = self.try_commit(flushes, is_forced.then_some(number));
+        if outcome == Err(IoError::NoSpace) && self.make_room() {
+            outcome = self.try_commit(flushes, is_forced.then_some(number));
+        }
+        if outcome == Err(IoError::NoSpace) && !self.retry.is_pending() {
+            // If that fails too, the error that is reported stays true.
+            let _ = self.serve_overwrites();
+        }
+
+        let was_failing = self.retry.at.is_some();
+        match outcome {
+            Ok(()) => {
+                self.retry = Retry::default();
+                shared.committed.store(number, Ordering::Release);
+                shared.health.set_failure(None);
+                if was_failing {
+                    tracing::info!("{}: changes are stored again", shared.label);
+                }
+            }
+            Err(error) => {
+                self.retry.pause = (2 * self.retry.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+                self.retry.at = Some(Instant::now() + self.retry.pause);
+                shared.health.set_failure(Some((error, number)));
+                // Which volumes have lost writes is for the recovery to say.
+                if error != IoError::WritesLost || !shared.health.is_suspended() {
+                    self.dirty().iter().for_each(|(_, it)| it.lock().refuse_flushes(error));
+                }
+                if !was_failing {
+                    tracing::error!("{}: {}", shared.label, Error::Failed(error));
+                }
+            }
+        }
+        if was_failing || outcome.is_err() {
+            self.notify_channels();
+        }
+        shared.notify_waiters();
+    }
+
+    /// `number` is that of a forced commit.
+    fn try_commit(
+        &mut self,
+        flushes: &HashMap<u32, u64>,
+        number: Option<u64>,
+    ) -> Result<(), IoError> {
+        if let Some(pending) = self.retry.pending.take() {
+            self.conclude(pending, None)?;
+        }
+        let shared = &*self.shared;
+        let commit =
+            self.store.stage(&mut self.catalog.lock(), flushes, number.is_some(), shared)?;
+        if let Err(error) = self.store.write_pages(&commit, &mut self.disk, shared) {
+            self.store.unstage(commit, &mut self.catalog.lock(), shared);
+            return Err(error);
+        }
+        self.conclude(commit, number)
+    }
+
+    /// Does what needs no page, so that volumes can be overwritten and flushed while the base has no
+    /// room for a commit: it marks the pool as open, and flushes the volumes whose maps are stored.
+    fn serve_overwrites(&mut self) -> Result<(), IoError> {
+        let (shared, dirty) = (self.shared.clone(), self.dirty());
+        let waiting = dirty.iter().filter_map(|(_, volume)| {
+            let map = volume.lock();
+            map.ticket_for_overwrites().map(|ticket| (volume, ticket, map.mark()))
+        });
+        let (waiting, is_open) = (Vec::from_iter(waiting), shared.health.is_marked_open());
+        if is_open && waiting.is_empty() {
+            return Ok(());
+        }
+        let commit = self.store.stage_bare(&shared);
+        self.store.write_pages(&commit, &mut self.disk, &shared)?;
+        for (volume, ticket, mark) in waiting {
+            let mut map = volume.lock();
+            map.flushed(mark);
+            map.committed(Some(ticket));
+        }
+        if is_open { Ok(()) } else { self.conclude(commit, None) }
+    }
+
+    /// Finishes a commit whose pages are durable.
+    fn conclude(&mut self, commit: Commit, number: Option<u64>) -> Result<(), IoError> {
+        let shared = &*self.shared;
+        self.recovery.note_flush();
+        if let Err(error) = self.store.write_superblock(&commit, &mut self.disk, shared) {
+            self.retry.pending = Some(commit);
+            return Err(error);
+        }
+        let retired = self.store.finish(commit, &mut self.disk, shared);
+        self.reclaim.add(retired, number, shared);
+        if shared.journal.is_faulted() {
+            // The file no longer follows the commits, and its clusters are about to be reused.
+            shared.journal.remove();
+        }
+        Ok(())
+    }
+
+    /// Discards some data of the volumes that are being deleted, if there are any. That is the only
+    /// way out for a pool whose base filled up before its metadata was allocated.
+    fn make_room(&mut self) -> bool {
+        let (geometry, catalog) = (self.shared.geometry, self.catalog.lock());
+        let deleting = catalog.deleted.iter().flat_map(|it| it.changes.retired.sole(&self.shared));
+        let deleting = Runs::from_iter(deleting.take(geometry.locate(ROOM).0 as usize));
+        drop(catalog);
+        let discards = deleting.iter().map(|run| Transfer::discard(geometry.span(&run)));
+        deleting.count() > 0
+            && self.shared.passes_discards.load(Ordering::Relaxed)
+            && self.disk.run_all(discards).is_ok()
+    }
+}

@@ -1,0 +1,185 @@
+//! Work on whole rows, through members' channels: all that the mapped path does not do.
+//!
+//! A [`StripeBatch`] holds some locked rows in memory of its own. Writes, degraded reads, recovery,
+//! rebuilds and scrubs are the same few steps on it: load, compute, store.
+
+pub(crate) mod buffer;
+pub(crate) mod member_io;
+mod parity;
+mod precopy;
+mod reconcile;
+mod redo;
+mod repair;
+mod transfer;
+mod write_intent;
+
+use std::future::poll_fn;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bdev::IoError;
+
+use crate::geometry::{Geometry, Mask, Place, ROW, ROW_BYTES, bit};
+use crate::shared::{CachedView, LOST, RowId, Shared, StripeGuard};
+use buffer::Buffer;
+use member_io::MemberChannels;
+pub(crate) use repair::{RepairMode, RepairStats};
+
+/// One row on the stripe batch. Each mask is of members.
+#[derive(Clone, Debug)]
+pub(crate) struct StripeRow {
+    pub(crate) id: RowId,
+    /// The bytes of the row that are transferred: all, except in a plain write to mirrors.
+    pub(crate) range: Range<usize>,
+    /// Those whose present content is wanted.
+    pub(crate) need: Mask,
+    /// Those that were read, and that could not be.
+    read: Mask,
+    bad: Mask,
+    /// Those that get new data, and that get nothing but new data.
+    pub(crate) touched: Mask,
+    pub(crate) replaced: Mask,
+    write: Mask,
+    /// Whether its parity is brought up to date by differences, and not made afresh.
+    by_difference: bool,
+    /// Whether what is needed can be neither read nor worked out.
+    pub(crate) is_lost: bool,
+}
+
+impl StripeRow {
+    fn new(id: RowId) -> Self {
+        Self {
+            id,
+            range: 0..ROW,
+            need: 0,
+            read: 0,
+            bad: 0,
+            touched: 0,
+            replaced: 0,
+            write: 0,
+            by_difference: false,
+            is_lost: false,
+        }
+    }
+}
+
+/// The stripe batch's memory: a column of rows for each member of a group, two more for intermediate
+/// results, and a header for each member. A group of mirrors has its agreed content in column 0.
+pub(crate) struct StripeBuffer {
+    pub(crate) buffer: Buffer,
+    rows: usize,
+    width: usize,
+    is_parity: bool,
+}
+
+impl StripeBuffer {
+    fn at(&self, column: usize, index: usize) -> Range<usize> {
+        let start = (column * self.rows + index) * ROW;
+        start..start + ROW
+    }
+
+    /// Where what is read from `member` goes.
+    fn copy(&self, member: usize, index: usize) -> Range<usize> {
+        self.at(member % self.width, index)
+    }
+
+    /// Where the content of `member` is once it is loaded, and is written from.
+    pub(crate) fn content(&self, member: usize, index: usize) -> Range<usize> {
+        self.at(if self.is_parity { member } else { 0 }, index)
+    }
+
+    fn header(&self, member: usize) -> Range<usize> {
+        self.at(self.width + 2, member)
+    }
+}
+
+pub(crate) struct StripeBatch {
+    /// Declared before `guard`, so that its rows are given up only once no I/O is in flight.
+    pub(crate) channels: MemberChannels,
+    pub(crate) guard: StripeGuard,
+    pub(crate) cached: CachedView,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) memory: StripeBuffer,
+    /// Those of the rows held, in order.
+    pub(crate) rows: Vec<StripeRow>,
+    /// The members in service when the work began, less those that have failed it since.
+    pub(crate) alive: Mask,
+    /// Room for reads that are to be tried again: a member and its lines.
+    retries: Vec<(usize, Range<usize>)>,
+}
+
+impl StripeBatch {
+    pub(crate) fn new(
+        cached: &CachedView,
+        channels: MemberChannels,
+        rows: usize,
+    ) -> io::Result<Self> {
+        let geometry = &cached.shared.geometry;
+        let (width, is_parity) = (geometry.width(), geometry.parities() > 0);
+        let buffer = Buffer::new(((width + 2) * rows + geometry.members()) * ROW)?;
+        Ok(Self {
+            channels: channels.for_replicas(cached.shared.replicas.is_some()),
+            guard: StripeGuard::new(&cached.shared),
+            cached: cached.clone(),
+            shared: cached.shared.clone(),
+            memory: StripeBuffer { buffer, rows, width, is_parity },
+            rows: Vec::with_capacity(rows),
+            alive: 0,
+            retries: Vec::new(),
+        })
+    }
+
+    pub(crate) fn geometry(&self) -> &Geometry {
+        &self.shared.geometry
+    }
+
+    /// The most rows that it takes.
+    pub(crate) fn capacity(&self) -> usize {
+        self.memory.rows
+    }
+
+    /// Takes up the present view, and lets go of devices that have left.
+    pub(crate) fn follow(&mut self) {
+        self.cached.refresh();
+        self.channels.follow(&self.cached.view);
+        self.alive = self.cached.view.writable;
+    }
+
+    /// Starts work on the rows held, under the view as it is now that they are.
+    pub(crate) fn begin(&mut self) -> Result<(), IoError> {
+        self.follow();
+        self.rows.clear();
+        self.rows.extend(self.guard.rows().iter().map(|&id| StripeRow::new(id)));
+        self.rows.sort_unstable_by_key(|row| row.id);
+        if self.cached.view.is_stopped { Err(LOST) } else { Ok(()) }
+    }
+
+    /// The line of a row that is held.
+    pub(crate) fn index_of(&self, id: RowId) -> usize {
+        self.rows.partition_point(|row| row.id < id)
+    }
+
+    pub(crate) fn readable(&self) -> Mask {
+        self.cached.view.readable & self.alive
+    }
+
+    /// The mirror that a row is best read from, as a set that may be empty.
+    fn best_copy(&self, id: RowId) -> Mask {
+        let place = Place { group: id.group, member: 0, offset: id.row * ROW_BYTES, room: 0 };
+        self.cached.source(&place, self.readable()).map_or(0, bit)
+    }
+
+    /// Waits until the superblocks name whoever has left.
+    pub(crate) async fn settle(&mut self) -> Result<(), IoError> {
+        poll_fn(|cx| self.cached.poll_settled(&[], self.alive, cx.waker())).await?;
+        self.alive &= self.cached.view.writable;
+        Ok(())
+    }
+
+    /// The same, and until they show what such a member has missed of the rows held.
+    pub(crate) async fn settle_rows(&mut self) -> Result<(), IoError> {
+        poll_fn(|cx| self.cached.poll_settled(self.guard.rows(), self.alive, cx.waker())).await?;
+        self.settle().await
+    }
+}

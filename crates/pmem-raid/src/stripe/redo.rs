@@ -1,0 +1,99 @@
+//! A write through the redo log: every member logs the rows that it is to get, then gets them.
+//!
+//! The record is struck out before its rows are unlocked. So live records never overlap, and
+//! recovery needs no order among the lanes.
+
+use bdev::{IoError, Op};
+
+use super::StripeBatch;
+use crate::format::record::{Entry, Kind, Record};
+use crate::geometry::{Mask, ROW, ROW_BYTES, bit, each};
+
+impl StripeBatch {
+    /// Loads what it takes to change the touched members of each line.
+    pub(crate) async fn prepare_change(&mut self) -> Result<(), IoError> {
+        let (readable, geometry) = (self.readable(), &self.shared.geometry);
+        for row in &mut self.rows {
+            row.need = row.touched & !row.replaced;
+            if !self.memory.is_parity {
+                continue;
+            }
+            let parity = geometry.roles(row.id.row).parity_mask();
+            if parity & self.alive != 0 {
+                let afresh = geometry.all() & !parity & !row.replaced;
+                let difference = row.touched | parity & self.alive;
+                row.by_difference = row.id.row < self.cached.view.synced
+                    && difference & !readable == 0
+                    && (difference.count_ones() < afresh.count_ones() || afresh & !readable != 0);
+                row.need = if row.by_difference { difference } else { afresh };
+            }
+        }
+        self.load().await?;
+        for index in 0..self.rows.len() {
+            if self.rows[index].by_difference {
+                self.toggle_in_parity(index);
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes the lines, whose new data is in place, except those that are lost.
+    pub(crate) async fn commit_change(&mut self) -> Result<(), IoError> {
+        for index in 0..self.rows.len() {
+            let row = &self.rows[index];
+            let redundancy = match (row.is_lost, self.memory.is_parity) {
+                (true, _) => continue,
+                (_, true) => self.geometry().roles(row.id.row).parity_mask(),
+                (_, false) => self.geometry().group(row.id.group),
+            };
+            if row.by_difference {
+                self.toggle_in_parity(index);
+            } else if self.memory.is_parity {
+                self.renew_parity(index);
+            }
+            self.rows[index].write |= self.rows[index].touched | redundancy;
+        }
+        self.settle().await?;
+        let peers = self.rows.iter().fold(0, |any, row| any | row.write) & self.alive;
+        self.guard.is_live = true;
+        each(peers).for_each(|member| self.log(member, peers));
+        self.complete("a write to its log").await?;
+        self.settle().await?;
+
+        self.store(true).await?;
+        self.settle_rows().await?;
+
+        let header = self.geometry().header(self.guard.lane(), 0);
+        for member in each(peers & self.alive) {
+            // Not by `WriteZeroes`, which costs a file a change of its extents.
+            let range = self.memory.header(member);
+            self.memory.buffer[range.clone()].fill(0);
+            self.channels.transfer(member, (Op::Write, header), &self.memory.buffer, range);
+        }
+        self.complete("a write to its log").await?;
+        self.settle().await
+    }
+
+    fn log(&mut self, member: usize, peers: Mask) {
+        let (lane, geometry) = (self.guard.lane(), &self.shared.geometry);
+        let own = self.rows.iter().enumerate().filter(|(_, row)| row.write & bit(member) != 0);
+        let blocks = own.clone().map(|(index, _)| self.memory.content(member, index));
+        let mut sum = crc32fast::Hasher::new();
+        blocks.clone().for_each(|block| sum.update(&self.memory.buffer[block]));
+        let record = Record {
+            kind: Kind::Redo,
+            transaction: self.guard.transaction(),
+            peers,
+            payload_checksum: sum.finalize(),
+        };
+        let mut payload = self.channels.request(Op::Write, geometry.payload(lane), 0);
+        self.memory.buffer.lend(blocks, payload.data_mut());
+        payload.set_durable(true);
+        self.channels.submit(member, payload);
+
+        let entries = own.map(|(_, row)| Entry::new(row.id.row * ROW_BYTES, ROW, 0));
+        let (range, to) = (self.memory.header(member), geometry.header(lane, 0));
+        record.encode(entries, &mut self.memory.buffer[range.clone()]);
+        self.channels.transfer(member, (Op::Write, to), &self.memory.buffer, range);
+    }
+}
