@@ -30,7 +30,6 @@
 #![forbid(unsafe_code)]
 
 mod blk;
-mod cores;
 mod device;
 mod disk;
 mod error;
@@ -47,14 +46,13 @@ pub use blk::backend::BlkBackend;
 #[cfg(feature = "virtio-queue")]
 pub use blk::in_process::{InProcessBlk, QueueSetup, ServedQueue};
 pub use blk::{Blk, BlkServer};
-pub use cores::{CoreStatus, Cores};
-#[doc(hidden)]
-pub use cores::{Frozen, HandoverError};
-pub use disk::{Direction, DiskStats, Histogram, Limit, OpStats, Refusal};
 pub use error::ServeError;
 pub use net::{HostPort, HostStatus, Nic, NicServer};
+pub use queue_runtime::{
+    CoreStatus, Cores, Direction, DiskStats, Histogram, Limit, OpStats, Refusal,
+};
+#[doc(hidden)]
+pub use queue_runtime::{Frozen, Handover, HandoverError};
 pub use report::{DeviceStatus, QueueStatus};
 pub use scsi::{Lun, LunAddress, Scsi, ScsiError, ScsiServer};
 pub use vhost_user::Endpoint;
-#[doc(hidden)]
-pub use vhost_user::Handover;

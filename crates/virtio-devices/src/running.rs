@@ -5,17 +5,18 @@
 //! again wherever it is needed.
 
 use std::io;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
 
 use executor::{Local, Poller, Team};
-use futures_channel::oneshot;
+use queue_runtime::WorkerHandle;
 use virtq::Position;
+
+/// A poller's end of [`Running`].
+pub(crate) type WorkerGuard = queue_runtime::WorkerGuard<Position>;
 
 pub(crate) enum Running {
     /// By a poller on some core.
-    Polled { stop: Arc<AtomicBool>, waker: Waker, stopped: oneshot::Receiver<Position> },
+    Polled(WorkerHandle<Position>),
     /// By whichever core has something for it. This takes it back, and there is nothing to drain.
     Lent(Box<dyn FnOnce() -> Option<Position> + Send>),
 }
@@ -25,62 +26,23 @@ impl Running {
     pub(crate) fn spawn<P: Poller + 'static>(
         local: &Local,
         team: &Team,
-        build: impl FnOnce(&Waker, Lifeline) -> io::Result<P>,
+        build: impl FnOnce(&Waker, WorkerGuard) -> io::Result<P>,
     ) -> io::Result<Self> {
-        let stop = Arc::<AtomicBool>::default();
-        let (farewell, stopped) = oneshot::channel();
-        let lifeline = Lifeline { stop: stop.clone(), position: None, farewell: Some(farewell) };
-        let mut waker = Waker::noop().clone();
-        local.spawn_poller(team, |own| {
-            waker.clone_from(own);
-            build(own, lifeline)
-        })?;
-        Ok(Self::Polled { stop, waker, stopped })
+        WorkerHandle::spawn(local, team, build).map(Self::Polled)
     }
 
     /// Has the queue start draining. [`stopped`](Self::stopped) waits for the end of that.
     pub(crate) fn request_stop(&self) {
-        if let Self::Polled { stop, waker, .. } = self
-            && !stop.swap(true, Ordering::Relaxed)
-        {
-            waker.wake_by_ref();
+        if let Self::Polled(worker) = self {
+            worker.request_stop();
         }
     }
 
     /// Ends once the queue has let go of guest memory and of its device.
     pub(crate) async fn stopped(self) -> Option<Position> {
-        self.request_stop();
         match self {
-            Self::Polled { stopped, .. } => stopped.await.ok(),
+            Self::Polled(worker) => worker.stopped().await,
             Self::Lent(take_back) => take_back(),
-        }
-    }
-}
-
-/// A poller's end of [`Running`]. Dropping it says that the poller has let go of everything.
-pub(crate) struct Lifeline {
-    stop: Arc<AtomicBool>,
-    position: Option<Position>,
-    farewell: Option<oneshot::Sender<Position>>,
-}
-
-impl Lifeline {
-    #[inline]
-    pub(crate) fn is_to_stop(&self) -> bool {
-        self.stop.load(Ordering::Relaxed)
-    }
-
-    /// Says where the queue goes on.
-    pub(crate) fn hand_back(&mut self, position: Position) {
-        self.position = Some(position);
-    }
-}
-
-impl Drop for Lifeline {
-    fn drop(&mut self) {
-        if let Some((farewell, position)) = self.farewell.take().zip(self.position) {
-            // No one listens if the server is gone already.
-            let _ = farewell.send(position);
         }
     }
 }

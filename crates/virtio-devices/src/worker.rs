@@ -11,7 +11,7 @@ use virtq::{ChainId, Queue, QueueConfig};
 use crate::device::{Device, Handler};
 use crate::interrupts::Interrupts;
 use crate::report::Report;
-use crate::running::{Lifeline, Running};
+use crate::running::{Running, WorkerGuard};
 use crate::vhost_user::EventFd;
 
 /// The most chains popped in one turn. Half of a common queue depth, so that the driver refills
@@ -47,7 +47,7 @@ pub(crate) struct Worker {
     stopping: bool,
     is_open: bool,
     /// Declared last, so that it is dropped after all of the above is gone.
-    lifeline: Lifeline,
+    guard: WorkerGuard,
 }
 
 impl Worker {
@@ -57,7 +57,7 @@ impl Worker {
         // An interrupt may have gone to an earlier descriptor, or been lost with an earlier process.
         job.call.iter().for_each(EventFd::signal);
 
-        Running::spawn(local, &job.team, |waker, lifeline| {
+        Running::spawn(local, &job.team, |waker, guard| {
             let opening = Opening::new(local, waker, queue.depth());
             io::Result::Ok(Self {
                 handler: job.device.open_queue(job.index, job.features, &opening)?,
@@ -70,7 +70,7 @@ impl Worker {
                 failed: false,
                 stopping: false,
                 is_open: false,
-                lifeline,
+                guard,
                 queue,
             })
         })
@@ -93,7 +93,7 @@ impl Worker {
 
 impl Poller for Worker {
     fn poll(&mut self) -> Activity {
-        if !self.stopping && self.lifeline.is_to_stop() {
+        if !self.stopping && self.guard.is_to_stop() {
             self.stopping = true;
             self.queue.close();
             self.handler.hurry();
@@ -117,7 +117,7 @@ impl Poller for Worker {
             self.handler.were_put_back(&self.queue, &chains);
             // Whoever serves the ring next may expect to be notified.
             self.queue.enable_notifications();
-            self.lifeline.hand_back(self.queue.position());
+            self.guard.hand_back(self.queue.position());
             Activity::Finished
         } else if worked {
             Activity::Worked

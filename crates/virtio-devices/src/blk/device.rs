@@ -15,7 +15,7 @@ use zerocopy::IntoBytes;
 use super::handler::BlkHandler;
 use super::wire::{Config, ID_BYTES, Sectors};
 use crate::device::{Device, Handler};
-use crate::disk::{GuestDisk, Meter};
+use crate::disk::{GuestDisk, GuestMeter};
 use crate::interrupts::Coalescing;
 use crate::report::Report;
 
@@ -36,7 +36,7 @@ pub(super) struct Disk {
     pub(super) read_only: bool,
     pub(super) write_cache: bool,
     pub(super) cache_mode: AtomicU64,
-    pub(super) meter: Arc<Meter>,
+    pub(super) meter: Arc<GuestMeter>,
     pub(super) coalescing: Coalescing,
     pub(super) report: Arc<Report>,
 }

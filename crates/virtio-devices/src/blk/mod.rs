@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use bdev::{Bdev, OnError};
 
-use crate::disk::Meter;
+use crate::disk::GuestMeter;
 use crate::report::Report;
 use crate::vhost_user::Server;
 use crate::{Cores, DeviceStatus, DiskStats, Endpoint, Limit, ServeError, disk};
@@ -126,7 +126,7 @@ impl Blk {
             read_only: self.read_only || self.bdev.info().read_only(),
             write_cache: self.write_cache,
             cache_mode: 0.into(),
-            meter: Meter::new(disk::policy(self.on_error, &report, String::new())),
+            meter: GuestMeter::new(disk::policy(self.on_error, &report, String::new())),
             coalescing: Default::default(),
             report,
         });
@@ -166,7 +166,7 @@ impl BlkServer {
     /// Changes what becomes of requests while the storage is full or out of reach, also of those
     /// that are held.
     pub fn set_on_error(&self, on_error: OnError) {
-        if self.disk.meter.policy.set(on_error) != on_error {
+        if self.disk.meter.policy().set(on_error) != on_error {
             self.server.restart_queues();
         }
     }
@@ -184,7 +184,7 @@ impl BlkServer {
     /// Keeps its queues to those of the cores that are on `cpus`, and moves them there. With no such
     /// core they may use any, as they do at first.
     pub fn set_cpus(&self, cpus: &[usize]) {
-        self.server.tenant.set_cpus(cpus);
+        self.server.handle.set_cpus(cpus);
     }
 
     /// Tells the guest of its disk's new size, if the bdev has grown.

@@ -4,48 +4,12 @@ use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::fmt;
 
-use bdev::{IoError, OnError};
+use bdev::OnError;
 use futures_channel::oneshot;
+use queue_runtime::{Admission, Refusal};
 
 use super::fingerprint::Fingerprint;
 use super::record::Identity;
-
-/// Why a disk does not serve the guest that is attached to it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Refusal {
-    /// The guest has reconnected, and had another disk before. Its requests fail until it resets
-    /// the device. For the other causes, they wait or fail as the disk's [`OnError`] says.
-    #[error("it had another disk before the restart, or a RAM disk whose data is gone")]
-    Replaced,
-    /// The guest has arrived by migration or restore, and the disk is not as it left it.
-    #[error(
-        "it was migrated or restored, and this is another disk than it left, or was written since"
-    )]
-    Different,
-    /// The guest has arrived without writes that the host which it left could not flush.
-    #[error(
-        "it was migrated or restored, and the host that it left could not flush its last writes"
-    )]
-    Unflushed,
-    /// The guest has arrived from a disk of this many bytes, which is more than this one has.
-    #[error("it was migrated or restored from a larger disk, of {0} bytes")]
-    Smaller(u64),
-    /// The guest has arrived, and the disk cannot be read to check it.
-    #[error("it was migrated or restored, and its disk cannot be checked yet: {0}")]
-    Unreadable(IoError),
-}
-
-/// What a disk's channels do with the guest's requests.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Entry {
-    Open,
-    /// They are let in, except for one flush, which fails.
-    FailsFlush,
-    /// They stay in their rings.
-    Closed,
-    Failing,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
@@ -71,7 +35,7 @@ pub(super) struct Guest {
 }
 
 #[derive(Default)]
-pub(super) struct Admission {
+pub(super) struct AdmissionState {
     pub(super) guest: Guest,
     /// The operator has said to serve any guest.
     pub(super) is_unverified: bool,
@@ -83,16 +47,16 @@ pub(super) struct Admission {
     pub(super) notify: Option<Box<dyn Fn() + Send>>,
 }
 
-impl Admission {
-    pub(super) fn entry(&self, on_error: OnError) -> Entry {
+impl AdmissionState {
+    pub(super) fn admission(&self, on_error: OnError) -> Admission {
         match (self.guest.other_disk, &self.guest.expected) {
-            (_, Some((_, Verdict::Pending))) => Entry::Closed,
-            (Some(_), _) => Entry::Failing,
-            (_, Some((_, Verdict::Refused(_)))) if on_error == OnError::Fail => Entry::Failing,
-            (_, Some(_)) => Entry::Closed,
-            _ if self.guest.is_unexamined || self.cache_drops > 0 => Entry::Closed,
-            _ if self.guest.has_lost_writes => Entry::FailsFlush,
-            _ => Entry::Open,
+            (_, Some((_, Verdict::Pending))) => Admission::Closed,
+            (Some(_), _) => Admission::Failing,
+            (_, Some((_, Verdict::Refused(_)))) if on_error == OnError::Fail => Admission::Failing,
+            (_, Some(_)) => Admission::Closed,
+            _ if self.guest.is_unexamined || self.cache_drops > 0 => Admission::Closed,
+            _ if self.guest.has_lost_writes => Admission::FailsFlush,
+            _ => Admission::Open,
         }
     }
 
@@ -134,7 +98,7 @@ impl Admission {
     }
 }
 
-impl fmt::Debug for Admission {
+impl fmt::Debug for AdmissionState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.guest.fmt(f)
     }

@@ -7,10 +7,11 @@ use executor::Local;
 use futures_channel::oneshot;
 
 use super::GuestDisk;
-use super::admission::{Guest, Refusal, Verdict};
+use super::admission::{Guest, Verdict};
 use super::check::Check;
 use super::fingerprint::{Fingerprint, MAX_SAMPLES};
 use super::record::{Fact, Identity};
+use crate::Refusal;
 use crate::report::Report;
 
 impl GuestDisk {

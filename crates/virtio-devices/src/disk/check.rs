@@ -11,10 +11,11 @@ use executor::Local;
 use futures_channel::oneshot;
 use futures_lite::future::{or, poll_fn};
 
-use super::Meter;
-use super::admission::{Refusal, Verdict};
+use super::GuestMeter;
+use super::admission::Verdict;
 use super::arrival::announce;
 use super::fingerprint::{Contents, Fingerprint};
+use crate::Refusal;
 use crate::report::Report;
 
 /// The time between attempts to check a disk that is out of reach, or has yet to grow.
@@ -28,7 +29,12 @@ pub(super) struct Check {
 }
 
 impl Check {
-    pub(super) async fn run(mut self, meter: Weak<Meter>, report: Arc<Report>, prefix: String) {
+    pub(super) async fn run(
+        mut self,
+        meter: Weak<GuestMeter>,
+        report: Arc<Report>,
+        prefix: String,
+    ) {
         loop {
             let outcome = self.compare().await;
             let verdict = outcome.map_or_else(Verdict::Refused, |()| Verdict::Passed);

@@ -12,7 +12,7 @@ use super::batch;
 pub(super) const SAMPLE_BYTES: u64 = 4096;
 
 /// The most blocks that are sampled because the guest has written them.
-pub(super) const MAX_SAMPLES: usize = 8;
+pub(super) const MAX_SAMPLES: usize = queue_runtime::RECENT_CHANGES;
 
 /// The bits of a sample that hold its checksum. The rest hold the number of its block.
 const CHECKSUM_BITS: u32 = 24;

@@ -1,31 +1,22 @@
-//! What every kind of disk has, whichever protocol its guest speaks: counters, latency histograms,
-//! rate limits, and the check that it is the disk which its guest had.
+//! What every kind of disk has, whichever protocol its guest speaks: its meter, and the check
+//! that it is the disk which its guest had.
 
 mod admission;
 mod arrival;
 mod batch;
 mod check;
-mod debt;
 pub(crate) mod departure;
 mod fingerprint;
-mod histogram;
-mod limit;
 mod meter;
-mod overdue;
 pub(crate) mod record;
-mod stats;
-mod throttle;
 
 use std::io;
 use std::sync::{Arc, mpsc};
 
-use bdev::{Bdev, ErrorPolicy, IoError, OnError, Op, Request};
+use bdev::{Bdev, ErrorPolicy, IoError, OnError};
 
-pub use admission::Refusal;
-pub use histogram::Histogram;
-pub use limit::{Direction, Limit};
-pub(crate) use meter::{Meter, Metered};
-pub use stats::{DiskStats, OpStats};
+pub(crate) use meter::GuestMeter;
+pub(crate) use queue_runtime::{Metered, can_repeat, failure};
 
 use crate::Cores;
 use crate::report::Report;
@@ -48,7 +39,7 @@ pub(crate) struct GuestDisk {
     /// What starts a line about it in the log.
     pub(crate) prefix: String,
     pub(crate) bdev: Arc<dyn Bdev>,
-    pub(crate) meter: Arc<Meter>,
+    pub(crate) meter: Arc<GuestMeter>,
 }
 
 /// Flushes `bdev` and lets go of it. This blocks, so it is not for one of the cores' own threads.
@@ -58,7 +49,7 @@ pub(crate) struct GuestDisk {
 /// its guest, which it keeps for that guest's next flush.
 pub(crate) fn last_flush(cores: &Cores, bdev: Arc<dyn Bdev>, report: &Report) -> io::Result<()> {
     let (reply, flushed) = mpsc::channel();
-    cores.control.handle().send(move |local| {
+    cores.control().send(move |local| {
         let executor = local.clone();
         local.spawn(async move {
             let result = batch::flush(&executor, &*bdev, std::future::ready(())).await;
@@ -78,24 +69,4 @@ pub(crate) fn last_flush(cores: &Cores, bdev: Arc<dyn Bdev>, report: &Report) ->
         }
         result => result.map_err(io::Error::other),
     }
-}
-
-/// Whether a request that has failed in a drain can be tried again. A sync that may have lost data
-/// cannot: the second might succeed, and hide that.
-pub(crate) fn can_repeat(request: &Request) -> bool {
-    let is_sync = request.op() == Op::Flush || request.op() != Op::Read && request.is_durable();
-    !is_sync || request.result().is_err_and(|it| it.is_transient() || it == IoError::Locked)
-}
-
-/// Says what failed, for the log.
-#[cold]
-pub(crate) fn failure(request: &Request, error: IoError) -> String {
-    let what = match request.op() {
-        Op::Flush => return format!("a flush failed: {error}"),
-        Op::Read => "reading",
-        Op::Write => "writing",
-        Op::Discard { .. } => "discarding",
-        _ => "zeroing",
-    };
-    format!("{what} {} bytes at {} failed: {error}", request.size(), request.offset())
 }

@@ -118,9 +118,9 @@ impl Device for NetDevice {
         };
         let queue = Transmit::new(&config, &memory, signals).map_err(io::Error::other)?;
         let kick = kick.map(|kick| Box::new(kick) as Box<dyn AsFd>);
-        Running::spawn(core, &team, |waker, lifeline| {
+        Running::spawn(core, &team, |waker, guard| {
             let pump = Pump::new(queue, port.ingress(pair), kick, core, waker)?;
-            Ok(Stoppable::new(pump, lifeline, |queue| Some(queue.stop())))
+            Ok(Stoppable::new(pump, guard, |queue| Some(queue.stop())))
         })
     }
 }

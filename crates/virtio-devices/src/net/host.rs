@@ -14,8 +14,8 @@ use vswitch::host::{Driver, Interface, OpenError};
 
 use super::poller::Stoppable;
 use crate::Cores;
-use crate::cores::{Gate, Order, Orders, Seat, Tenant, Wish};
 use crate::running::Running;
+use queue_runtime::{Command, Commands, DeviceHandle, PlacementHint, QueuePlacement, RunState};
 
 /// How often it is checked that the interface still exists.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -38,7 +38,7 @@ pub struct HostStatus {
 
 struct Shared {
     port: Port,
-    tenant: Arc<Tenant>,
+    handle: Arc<DeviceHandle>,
     open: Opener,
     /// Or else why it is not open.
     interface: Mutex<Result<Arc<Interface>, String>>,
@@ -64,12 +64,12 @@ impl HostPort {
         open: impl Fn(&Port) -> Result<Interface, OpenError> + Send + Sync + 'static,
     ) -> Result<Self, OpenError> {
         let interface = Mutex::new(Ok(Arc::new(open(&port)?)));
-        let (tenant, orders) = Tenant::join(cores, "host", "interface");
-        let shared = Arc::new(Shared { port, tenant, open: Box::new(open), interface });
+        let (handle, commands) = cores.register("host", "interface");
+        let shared = Arc::new(Shared { port, handle, open: Box::new(open), interface });
         let ((stop, stop_requested), (alive, stopped)) = (oneshot::channel(), mpsc::channel());
         let own = shared.clone();
-        cores.control.handle().send(move |local| {
-            let task = own.run(local.clone(), orders, stop_requested);
+        cores.control().send(move |local| {
+            let task = own.run(local.clone(), commands, stop_requested);
             local.spawn(async move {
                 task.await;
                 drop(alive);
@@ -86,7 +86,7 @@ impl HostPort {
     /// Keeps its queues to those of the cores that are on `cpus`, and moves them there. With no such
     /// core they may use any, as they do at first.
     pub fn set_cpus(&self, cpus: &[usize]) {
-        self.shared.tenant.set_cpus(cpus);
+        self.shared.handle.set_cpus(cpus);
     }
 
     /// The interface, while it is open.
@@ -125,7 +125,7 @@ impl std::fmt::Debug for HostPort {
 
 enum Event {
     Stop,
-    Order(Order),
+    Command(Command),
     Tick,
 }
 
@@ -137,34 +137,36 @@ impl Shared {
     async fn run(
         self: Arc<Self>,
         local: Local,
-        mut orders: Orders,
+        mut commands: Commands,
         mut stop: oneshot::Receiver<Infallible>,
     ) {
         let (mut queues, mut moved) = (Queues::new(), None);
         loop {
-            let is_open = orders.gate == Gate::Open;
+            let is_open = commands.run_state() == RunState::Running;
             if is_open && let Err(cause) = self.start(&mut queues, moved.take()).await {
                 stop_all(&mut queues).await;
                 *self.interface() = Err(cause.to_string());
             }
             let stopped = async { (&mut stop).await.map_or(Event::Stop, |never| match never {}) };
-            let order = async { Event::Order(orders.next().await) };
+            let command = async { Event::Command(commands.next().await) };
             let tick = async {
                 local.sleep(CHECK_INTERVAL).await;
                 Event::Tick
             };
-            match or(stopped, or(order, tick)).await {
+            match or(stopped, or(command, tick)).await {
                 Event::Stop => return stop_all(&mut queues).await,
-                Event::Order(Order::Move { queue, cpu }) => {
+                Event::Command(Command::Move { queue, cpu }) => {
                     moved = Some(cpu);
-                    if let Some((_seat, running)) = queues.remove(&queue) {
+                    if let Some((_placement, running)) = queues.remove(&queue) {
                         running.stopped().await;
                     }
                 }
-                Event::Order(_held_until_done @ (Order::Reseat | Order::Gate(..))) => {
+                Event::Command(
+                    _held_until_done @ (Command::PlaceAgain | Command::SetRunState(..)),
+                ) => {
                     stop_all(&mut queues).await;
                 }
-                Event::Order(_) => {}
+                Event::Command(_) => {}
                 Event::Tick if !is_open => {}
                 Event::Tick if self.interface().as_ref().is_ok_and(|open| !open.is_gone()) => {}
                 Event::Tick => {
@@ -184,26 +186,32 @@ impl Shared {
             if queues.contains_key(&queue) {
                 continue;
             }
-            let siblings = &queues.values().map(|(seat, _)| seat.cpu()).collect::<Vec<_>>();
-            let seat = self.tenant.seat(&Wish { queue, siblings, cpu, ..Wish::default() })?;
-            let (own, interface, team) = (self.clone(), interface.clone(), seat.team());
-            let running = seat.run(move |core| {
-                Running::spawn(core, &team, |waker, lifeline| {
+            let siblings =
+                &queues.values().map(|(placement, _)| placement.cpu()).collect::<Vec<_>>();
+            let placement = self.handle.place(&PlacementHint {
+                queue,
+                siblings,
+                cpu,
+                ..PlacementHint::default()
+            })?;
+            let (own, interface, team) = (self.clone(), interface.clone(), placement.team());
+            let running = placement.run(move |core| {
+                Running::spawn(core, &team, |waker, guard| {
                     let pump = interface.pump(queue.into(), &own.port, core, waker)?;
-                    Ok(Stoppable::new(pump, lifeline, |_| None))
+                    Ok(Stoppable::new(pump, guard, |_| None))
                 })
             });
             let running = running.await?;
-            queues.insert(queue, (seat, running));
+            queues.insert(queue, (placement, running));
         }
         Ok(())
     }
 }
 
-type Queues = BTreeMap<u16, (Seat, Running)>;
+type Queues = BTreeMap<u16, (QueuePlacement, Running)>;
 
 async fn stop_all(queues: &mut Queues) {
-    while let Some((_, (_seat, running))) = queues.pop_first() {
+    while let Some((_, (_placement, running))) = queues.pop_first() {
         running.stopped().await;
     }
 }

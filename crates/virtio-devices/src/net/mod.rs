@@ -105,7 +105,7 @@ impl NicServer {
     /// Keeps its queues to those of the cores that are on `cpus`, and moves them there. With no such
     /// core they may use any, as they do at first.
     pub fn set_cpus(&self, cpus: &[usize]) {
-        self.server.tenant.set_cpus(cpus);
+        self.server.handle.set_cpus(cpus);
     }
 
     /// Tells the guest of a change to the port's link or MTU, if it has our configuration space.

@@ -4,32 +4,32 @@ use executor::{Activity, Poller};
 use virtq::Position;
 use vswitch::{Pump, Source};
 
-use crate::running::Lifeline;
+use crate::running::WorkerGuard;
 
 pub(super) struct Stoppable<S> {
     pump: Pump<S>,
     stop: fn(&mut S) -> Option<Position>,
     /// Declared last, so that it is dropped after the source is gone.
-    lifeline: Lifeline,
+    guard: WorkerGuard,
 }
 
 impl<S> Stoppable<S> {
     pub(super) fn new(
         pump: Pump<S>,
-        lifeline: Lifeline,
+        guard: WorkerGuard,
         stop: fn(&mut S) -> Option<Position>,
     ) -> Self {
-        Self { pump, stop, lifeline }
+        Self { pump, stop, guard }
     }
 }
 
 impl<S: Source> Poller for Stoppable<S> {
     fn poll(&mut self) -> Activity {
-        if !self.lifeline.is_to_stop() {
+        if !self.guard.is_to_stop() {
             return self.pump.poll();
         }
         if let Some(position) = (self.stop)(self.pump.source()) {
-            self.lifeline.hand_back(position);
+            self.guard.hand_back(position);
         }
         Activity::Finished
     }

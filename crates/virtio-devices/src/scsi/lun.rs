@@ -9,7 +9,7 @@ use bdev::{Bdev, OnError};
 use super::ScsiError;
 use super::command::{self, Flag, Geometry, State};
 use super::exclusion::Exclusion;
-use crate::disk::{self, GuestDisk, Meter};
+use crate::disk::{self, GuestDisk, GuestMeter};
 use crate::report::Report;
 use crate::{DiskStats, Limit};
 
@@ -125,7 +125,7 @@ pub(super) struct Unit {
     pub(super) bdev: Arc<dyn Bdev>,
     pub(super) serial: String,
     pub(super) write_cache: bool,
-    pub(super) meter: Arc<Meter>,
+    pub(super) meter: Arc<GuestMeter>,
     pub(super) exclusion: Arc<Exclusion>,
     /// Written only under the controller's lock, so that a change is also recorded.
     state: AtomicU16,
@@ -148,7 +148,7 @@ impl Unit {
         let info = lun.bdev.info();
         let mut state = State::default();
         state.set(Flag::ReadOnly, lun.read_only || info.read_only());
-        let meter = Meter::new(disk::policy(lun.on_error, report, prefix(address)));
+        let meter = GuestMeter::new(disk::policy(lun.on_error, report, prefix(address)));
         meter.set_limits(&lun.limits);
         meter.set_verified(lun.verify_disk);
         Ok(Self {
@@ -207,6 +207,8 @@ impl Unit {
     }
 
     pub(super) fn stats(&self) -> DiskStats {
-        DiskStats { errors: self.errors.load(Relaxed), ..self.meter.stats() }
+        let mut stats = self.meter.stats();
+        stats.errors = self.errors.load(Relaxed);
+        stats
     }
 }

@@ -187,7 +187,7 @@ impl ScsiServer {
     /// those that are held.
     pub fn set_on_error(&self, address: LunAddress, on_error: OnError) -> Result<(), ScsiError> {
         let unit = self.controller.unit(address).ok_or(ScsiError::Vacant(address))?;
-        if unit.meter.policy.set(on_error) != on_error {
+        if unit.meter.policy().set(on_error) != on_error {
             self.server.restart_queues();
         }
         Ok(())
@@ -208,7 +208,7 @@ impl ScsiServer {
     /// Keeps its queues to those of the cores that are on `cpus`, and moves them there. With no such
     /// core they may use any, as they do at first.
     pub fn set_cpus(&self, cpus: &[usize]) {
-        self.server.tenant.set_cpus(cpus);
+        self.server.handle.set_cpus(cpus);
     }
 
     /// Tells the guest the new size of each LUN whose bdev has grown.

@@ -24,7 +24,7 @@ const VERSION: u32 = 1;
 /// A front end that leaves a message unfinished for this long is reported.
 const STALL: Duration = Duration::from_secs(1);
 
-/// "Message Specification: Header". Like all of the protocol, it is in the host's byte order.
+/// "Message Specification: Header". Like all of the protocol, it is in the host's byte command.
 #[derive(Clone, Copy, Debug, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub(super) struct Header {

@@ -13,17 +13,17 @@ use std::sync::Arc;
 use executor::Local;
 use virtq::{InflightRegion, TokenArea};
 
-use crate::cores::Tenant;
 use crate::device::Device;
 use crate::disk::GuestDisk;
 use crate::disk::departure::Departure;
 use crate::disk::record::{self, FINGERPRINT_WORDS, Fact, Record};
 use crate::report::Report;
+use queue_runtime::DeviceHandle;
 
 pub(super) struct Residence {
     device: Arc<dyn Device>,
     report: Arc<Report>,
-    tenant: Arc<Tenant>,
+    handle: Arc<DeviceHandle>,
     local: Local,
     pub(super) is_here: bool,
     /// The guest was here under the process that has handed its device over.
@@ -46,14 +46,14 @@ impl Residence {
     pub(super) fn new(
         device: Arc<dyn Device>,
         report: Arc<Report>,
-        tenant: Arc<Tenant>,
+        handle: Arc<DeviceHandle>,
         local: Local,
     ) -> Self {
         device.disks().iter().for_each(GuestDisk::forget_guest);
         Self {
             device,
             report,
-            tenant,
+            handle,
             local,
             is_here: false,
             was_here: false,
@@ -178,7 +178,7 @@ impl Residence {
             }
             false
         });
-        disks.iter().for_each(|disk| disk.watch(self.tenant.disks_changed()));
+        disks.iter().for_each(|disk| disk.watch(self.handle.disks_changed()));
         let passed: Vec<_> = disks.iter().map(GuestDisk::has_passed).collect();
         if let Some(log) = log {
             let mut notes = [records(&disks, GuestDisk::notes), self.absent.clone()].concat();

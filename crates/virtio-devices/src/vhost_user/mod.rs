@@ -21,5 +21,4 @@ mod watchdog;
 
 pub use door::Endpoint;
 pub(crate) use eventfd::{Courier, EventFd};
-pub use handover::Handover;
 pub(crate) use server::Server;

@@ -12,12 +12,12 @@ use futures_lite::future::{or, pending, yield_now};
 use super::connection::{Connection, Frame};
 use super::door::{Door, Endpoint};
 use super::error::Error;
-use super::handover::Handover;
+use super::handover::{Handover, frames};
 use super::session::{Outcome, Session};
 use crate::Cores;
-use crate::cores::{Gate, Order, Orders, Tenant};
 use crate::device::Device;
 use crate::report::Report;
+use queue_runtime::{Command, Commands, DeviceHandle, RunState};
 
 /// How long a front end that has filled its socket with unread replies can hold up a handover.
 const SEND_PATIENCE: Duration = Duration::from_millis(100);
@@ -25,7 +25,7 @@ const SEND_PATIENCE: Duration = Duration::from_millis(100);
 /// Keeps a device served by the control thread.
 #[derive(Debug)]
 pub(crate) struct Server {
-    pub(crate) tenant: Arc<Tenant>,
+    pub(crate) handle: Arc<DeviceHandle>,
     /// Dropping this is the request to stop.
     stop: Option<oneshot::Sender<Infallible>>,
     /// Disconnects once the device is released.
@@ -42,12 +42,12 @@ impl Server {
         let (stop, stop_requested) = oneshot::channel();
         let (alive, stopped) = mpsc::channel();
         let (reply, started) = mpsc::channel();
-        let (tenant, orders) = Tenant::join(cores, device.kind(), report.name());
-        let server = Self { tenant: tenant.clone(), stop: Some(stop), stopped: stopped.into() };
-        cores.control.handle().send(move |local| {
+        let (handle, commands) = cores.register(device.kind(), report.name());
+        let server = Self { handle: handle.clone(), stop: Some(stop), stopped: stopped.into() };
+        cores.control().send(move |local| {
             let result = Door::new(local, endpoint).map(|door| {
                 let task =
-                    Task { local: local.clone(), device, report, tenant, orders, stop_requested };
+                    Task { local: local.clone(), device, report, handle, commands, stop_requested };
                 local.spawn(async move {
                     task.run(door).await;
                     drop(alive);
@@ -61,17 +61,17 @@ impl Server {
 
     /// Has the front end read the configuration space again.
     pub(crate) fn config_changed(&self) {
-        self.tenant.send(Order::ConfigChanged);
+        self.handle.send(Command::ConfigChanged);
     }
 
     /// Says that a disk has come or gone.
     pub(crate) fn disks_changed(&self) {
-        self.tenant.send(Order::DisksChanged);
+        self.handle.send(Command::DisksChanged);
     }
 
     /// Has the queues submit again what waits in their bdevs.
     pub(crate) fn restart_queues(&self) {
-        self.tenant.send(Order::Reseat);
+        self.handle.send(Command::PlaceAgain);
     }
 
     /// Drains the queues and hangs up. Returns false if that was done before.
@@ -86,7 +86,7 @@ impl Server {
 
 enum Event<T> {
     Stop,
-    Order(Order),
+    Command(Command),
     /// From the outside.
     Input(T),
 }
@@ -95,8 +95,8 @@ struct Task {
     local: Local,
     device: Arc<dyn Device>,
     report: Arc<Report>,
-    tenant: Arc<Tenant>,
-    orders: Orders,
+    handle: Arc<DeviceHandle>,
+    commands: Commands,
     stop_requested: oneshot::Receiver<Infallible>,
 }
 
@@ -116,19 +116,19 @@ impl Task {
         }
     }
 
-    /// `input` is waited for only while the gate is open.
+    /// `input` is waited for only while the device is running.
     async fn next<T>(&mut self, input: impl Future<Output = T>) -> Event<T> {
-        let is_open = self.orders.gate == Gate::Open;
+        let is_open = self.commands.run_state() == RunState::Running;
         let input = async { if is_open { Event::Input(input.await) } else { pending().await } };
-        let order = async { Event::Order(self.orders.next().await) };
-        or(until(&mut self.stop_requested, Event::Stop), or(order, input)).await
+        let command = async { Event::Command(self.commands.next().await) };
+        or(until(&mut self.stop_requested, Event::Stop), or(command, input)).await
     }
 
     fn new_session(&self) -> Session {
         Session::new(
             self.device.clone(),
             self.report.clone(),
-            self.tenant.clone(),
+            self.handle.clone(),
             self.local.clone(),
         )
     }
@@ -141,25 +141,27 @@ impl Task {
             match self.next(door.next(&local, &report)).await {
                 Event::Stop => return None,
                 Event::Input(connection) => return Some((connection, self.new_session())),
-                Event::Order(Order::Import(..)) if !is_new => {}
-                Event::Order(Order::Import(handover, reply)) => match self.import(handover).await {
-                    Ok(imported) => return Some(imported),
-                    Err(error) => match error.downcast::<Error>() {
-                        // Refusing would let one VMM fail every handover.
-                        Ok(cause) if cause.is_spoilt_memory() => {
-                            report.error(format_args!("hung up on the VMM: {cause}"));
-                        }
-                        Ok(cause) => drop(reply.send(Err(io::Error::other(cause)))),
-                        Err(error) => drop(reply.send(Err(error))),
-                    },
-                },
-                Event::Order(_) => {}
+                Event::Command(Command::Import(..)) if !is_new => {}
+                Event::Command(Command::Import(handover, reply)) => {
+                    match self.import(handover).await {
+                        Ok(imported) => return Some(imported),
+                        Err(error) => match error.downcast::<Error>() {
+                            // Refusing would let one VMM fail every handover.
+                            Ok(cause) if cause.is_spoilt_memory() => {
+                                report.error(format_args!("hung up on the VMM: {cause}"));
+                            }
+                            Ok(cause) => drop(reply.send(Err(io::Error::other(cause)))),
+                            Err(error) => drop(reply.send(Err(error))),
+                        },
+                    }
+                }
+                Event::Command(_) => {}
             }
         }
     }
 
     async fn import(&self, handover: Handover) -> io::Result<(Connection, Session)> {
-        let mut records = handover.into_frames().unwrap_or_default().into_iter();
+        let mut records = frames(handover).unwrap_or_default().into_iter();
         let first = records.next().ok_or(io::ErrorKind::InvalidData)?;
         let connection = Connection::import(&self.local, first)?;
         let mut session = self.new_session();
@@ -167,7 +169,7 @@ impl Task {
             session.end().await;
             return Err(error);
         }
-        session.set_gate(self.orders.gate).await;
+        session.set_run_state(self.commands.run_state()).await;
         Ok((connection, session))
     }
 
@@ -179,8 +181,8 @@ impl Task {
             yield_now().await;
             let frame: Frame = match self.next(connection.receive(&report)).await {
                 Event::Stop => return false,
-                Event::Order(order) => {
-                    obey(order, connection, session).await;
+                Event::Command(command) => {
+                    obey(command, connection, session).await;
                     continue;
                 }
                 Event::Input(Ok(Some(frame))) => frame,
@@ -195,7 +197,7 @@ impl Task {
             };
             let sent = async { Some(connection.send(request, reply, &report).await) };
             let in_the_way = async {
-                while !self.tenant.is_frozen() {
+                while !self.handle.is_frozen() {
                     self.local.sleep(SEND_PATIENCE).await;
                 }
                 Some(Err(Error::Unread))
@@ -211,21 +213,23 @@ impl Task {
     }
 }
 
-async fn obey(order: Order, connection: &Connection, session: &mut Session) {
-    match order {
-        Order::Reseat => session.reseat().await,
-        Order::Move { queue, cpu } => session.move_ring(queue, cpu).await,
-        Order::ConfigChanged => session.config_changed(),
-        Order::DisksChanged => session.save_disks(),
-        Order::Gate(gate, _held_until_it_is_done) => session.set_gate(gate).await,
-        Order::Export(reply) => {
+async fn obey(command: Command, connection: &Connection, session: &mut Session) {
+    match command {
+        Command::PlaceAgain => session.place_again().await,
+        Command::Move { queue, cpu } => session.move_ring(queue, cpu).await,
+        Command::ConfigChanged => session.config_changed(),
+        Command::DisksChanged => session.save_disks(),
+        Command::SetRunState(run_state, _held_until_it_is_done) => {
+            session.set_run_state(run_state).await
+        }
+        Command::Export(reply) => {
             let mut handover = Handover::default();
             let done =
                 connection.export(&mut handover).and_then(|()| session.export(&mut handover));
             // No one listens if the handover has failed already.
             let _ = reply.send(done.map(|()| handover));
         }
-        Order::Import(..) => {}
+        Command::Import(..) => {}
     }
 }
 

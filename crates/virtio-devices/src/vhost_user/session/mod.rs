@@ -20,9 +20,9 @@ use super::memory::{self, MAX_REGIONS, Memory};
 use super::message::{self, Message, Setting};
 use super::news::News;
 use super::vrings::{Environment, Vrings};
-use crate::cores::{Gate, Tenant};
 use crate::device::Device;
 use crate::report::Report;
+use queue_runtime::{DeviceHandle, RunState};
 
 const TRANSPORT_FEATURES: u64 =
     1 << VIRTIO_F_VERSION_1 | virtq::FEATURES | VhostUserVirtioFeatures::all().bits();
@@ -58,11 +58,11 @@ impl Session {
     pub(super) fn new(
         device: Arc<dyn Device>,
         report: Arc<Report>,
-        tenant: Arc<Tenant>,
+        handle: Arc<DeviceHandle>,
         local: Local,
     ) -> Self {
         report.set_connected(true);
-        let rings = Vrings::new(device.clone(), report.clone(), tenant, local);
+        let rings = Vrings::new(device.clone(), report.clone(), handle, local);
         Self {
             driver_state: DriverState::new(device.clone()),
             device,
@@ -106,18 +106,18 @@ impl Session {
     }
 
     /// Spreads the rings over the cores that there are now.
-    pub(super) async fn reseat(&mut self) {
-        self.rings.unseat_all().await;
+    pub(super) async fn place_again(&mut self) {
+        self.rings.unplace_all().await;
         self.rings.resume(&self.environment).await;
     }
 
     pub(super) async fn move_ring(&mut self, index: u16, cpu: usize) {
-        self.rings.unseat(index, cpu).await;
+        self.rings.unplace(index, cpu).await;
         self.rings.resume(&self.environment).await;
     }
 
-    pub(super) async fn set_gate(&mut self, gate: Gate) {
-        self.rings.set_gate(gate).await;
+    pub(super) async fn set_run_state(&mut self, run_state: RunState) {
+        self.rings.set_run_state(run_state).await;
         self.rings.resume(&self.environment).await;
     }
 

@@ -11,7 +11,7 @@ use crate::vhost_user::handover::{Handover, request};
 use crate::vhost_user::message::{self, Message};
 
 impl Session {
-    /// Its gate is shut.
+    /// Its run state is `Stopped`.
     pub(in crate::vhost_user) fn export(&self, handover: &mut Handover) -> io::Result<()> {
         let environment = &self.environment;
         handover.add(FrontendReq::SET_PROTOCOL_FEATURES, self.protocol.bits().as_bytes());
@@ -39,7 +39,7 @@ impl Session {
                     self.news.config_is_read();
                     Some(())
                 }
-                request::DEVICE.. => self.rings.import(request, &payload),
+                request::FIRST.. => self.rings.import(request, &payload),
                 _ => {
                     let message = message::decode(request, &payload, fds);
                     self.replay(message.map_err(io::Error::other)?).await?;

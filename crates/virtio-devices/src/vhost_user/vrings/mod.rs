@@ -26,11 +26,11 @@ use super::eventfd::EventFd;
 use super::memory::Log;
 use super::message::Setting;
 use super::migration::Residence;
-use crate::cores::{Gate, Seat, Tenant, Wish};
 use crate::device::Device;
 use crate::report::{QueueStatus, Report};
 use crate::running::Running;
 use crate::worker::Assignment;
+use queue_runtime::{DeviceHandle, PlacementHint, QueuePlacement, RunState};
 
 /// The bytes of a descriptor, of an element of a used ring, and of a split ring's other fields
 /// (virtio 1.2, 2.7).
@@ -60,8 +60,8 @@ struct Vring {
     /// Whether it has run since this front end connected.
     has_run: bool,
     /// Kept over a pause, so that the ring stays on its core.
-    seat: Option<Seat>,
-    /// Where its next seat is to be.
+    placement: Option<QueuePlacement>,
+    /// Where its next placement is to be.
     destination: Option<usize>,
     worker: Option<Running>,
     /// Its worker is to be replaced.
@@ -70,10 +70,10 @@ struct Vring {
 
 pub(super) struct Vrings {
     rings: Vec<Vring>,
-    gate: Gate,
+    run_state: RunState,
     device: Arc<dyn Device>,
     report: Arc<Report>,
-    tenant: Arc<Tenant>,
+    handle: Arc<DeviceHandle>,
     pub(super) residence: Residence,
     /// A ring has stopped since the dirty log came, so the front end may have stopped reading that.
     is_log_abandoned: bool,
@@ -83,21 +83,29 @@ impl Vrings {
     pub(super) fn new(
         device: Arc<dyn Device>,
         report: Arc<Report>,
-        tenant: Arc<Tenant>,
+        handle: Arc<DeviceHandle>,
         local: Local,
     ) -> Self {
         let rings = (0..device.max_queues()).map(|_| Vring::default()).collect();
-        let residence = Residence::new(device.clone(), report.clone(), tenant.clone(), local);
-        Self { rings, gate: Gate::Open, device, report, tenant, residence, is_log_abandoned: false }
+        let residence = Residence::new(device.clone(), report.clone(), handle.clone(), local);
+        Self {
+            rings,
+            run_state: RunState::Running,
+            device,
+            report,
+            handle,
+            residence,
+            is_log_abandoned: false,
+        }
     }
 
     /// Drains the rings that are not to run, and keeps them from resuming.
-    pub(super) async fn set_gate(&mut self, gate: Gate) {
-        self.gate = gate;
-        match gate {
-            Gate::Open => self.residence.resume(),
-            Gate::Receiving => self.outdate_all().await,
-            Gate::Shut => self.pause(0..self.rings.len()).await,
+    pub(super) async fn set_run_state(&mut self, run_state: RunState) {
+        self.run_state = run_state;
+        match run_state {
+            RunState::Running => self.residence.resume(),
+            RunState::ReceiveOnly => self.outdate_all().await,
+            RunState::Stopped => self.pause(0..self.rings.len()).await,
         }
     }
 
@@ -106,18 +114,18 @@ impl Vrings {
         self.outdate(0..self.rings.len()).await;
     }
 
-    /// Drains the rings and frees their seats, so that they are placed afresh when they resume.
-    pub(super) async fn unseat_all(&mut self) {
+    /// Drains the rings and frees their placements, so that they are placed afresh when they resume.
+    pub(super) async fn unplace_all(&mut self) {
         self.outdate_all().await;
-        self.rings.iter_mut().for_each(|ring| ring.seat = None);
+        self.rings.iter_mut().for_each(|ring| ring.placement = None);
     }
 
     /// The same for one ring, which is to go to `cpu`.
-    pub(super) async fn unseat(&mut self, index: u16, cpu: usize) {
+    pub(super) async fn unplace(&mut self, index: u16, cpu: usize) {
         let at = usize::from(index);
-        if self.rings.get(at).is_some_and(|ring| ring.seat.is_some()) {
+        if self.rings.get(at).is_some_and(|ring| ring.placement.is_some()) {
             self.pause(at..at + 1).await;
-            (self.rings[at].seat, self.rings[at].destination) = (None, Some(cpu));
+            (self.rings[at].placement, self.rings[at].destination) = (None, Some(cpu));
         }
     }
 
@@ -174,10 +182,10 @@ impl Vrings {
             let at = usize::from(index);
             let ring = &mut self.rings[at];
             let is_outdated = std::mem::take(&mut ring.is_outdated);
-            let is_held = match self.gate {
-                Gate::Open => false,
-                Gate::Receiving => self.device.is_polled(index),
-                Gate::Shut => true,
+            let is_held = match self.run_state {
+                RunState::Running => false,
+                RunState::ReceiveOnly => self.device.is_polled(index),
+                RunState::Stopped => true,
             };
             match (ring.size, ring.addresses) {
                 _ if ring.worker.is_some() && !is_outdated || is_held && ring.started => {}
@@ -237,12 +245,13 @@ impl Vrings {
         addresses: VhostUserVringAddr,
         environment: &Environment,
     ) -> io::Result<()> {
-        let seats = self.rings.iter().filter_map(|ring| ring.seat.as_ref());
-        let siblings: Vec<_> = seats.filter(|seat| !seat.is_light).map(Seat::cpu).collect();
+        let placements = self.rings.iter().filter_map(|ring| ring.placement.as_ref());
+        let siblings: Vec<_> =
+            placements.filter(|placement| !placement.is_light()).map(QueuePlacement::cpu).collect();
         let ring = &mut self.rings[usize::from(index)];
-        if ring.seat.is_none() && self.device.is_polled(index) {
+        if ring.placement.is_none() && self.device.is_polled(index) {
             let memory = &environment.memory;
-            ring.seat = Some(self.tenant.seat(&Wish {
+            ring.placement = Some(self.handle.place(&PlacementHint {
                 queue: index,
                 siblings: &siblings,
                 is_light: self.device.is_light(index),
@@ -251,7 +260,7 @@ impl Vrings {
                 home: Some(&|| memory.map.node_of(memory.guest_address(addresses.descriptor)?)),
             })?);
         }
-        let cpu = ring.seat.as_ref().map(Seat::cpu);
+        let cpu = ring.placement.as_ref().map(QueuePlacement::cpu);
         let features = environment.features;
         let packed = Layout::of(features) == Layout::Packed;
         self.report.queue_started(QueueStatus { index, size, packed, cpu, error: None });
@@ -289,7 +298,7 @@ impl Vrings {
         let assignment = Assignment {
             device: self.device.clone(),
             report: self.report.clone(),
-            team: ring.seat.as_ref().map(Seat::team).unwrap_or_default(),
+            team: ring.placement.as_ref().map(QueuePlacement::team).unwrap_or_default(),
             index,
             features,
             config,
@@ -299,8 +308,10 @@ impl Vrings {
             error: ring.error.clone(),
         };
         let device = self.device.clone();
-        ring.worker = Some(match &ring.seat {
-            Some(seat) => seat.run(move |core| device.start_queue(assignment, Some(core))).await?,
+        ring.worker = Some(match &ring.placement {
+            Some(placement) => {
+                placement.run(move |core| device.start_queue(assignment, Some(core))).await?
+            }
             None => device.start_queue(assignment, None)?,
         });
         Ok(())
@@ -310,6 +321,6 @@ impl Vrings {
 impl Vring {
     fn stop(&mut self) {
         self.log_is_stale |= self.started;
-        (self.started, self.kick, self.seat) = (false, None, None);
+        (self.started, self.kick, self.placement) = (false, None, None);
     }
 }

@@ -1,5 +1,8 @@
 //! One rate that some disks may not exceed together.
 
+pub(crate) mod deferred_charge;
+pub(crate) mod throttle;
+
 use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -27,21 +30,21 @@ pub enum Direction {
 /// A rate limit. Disks that are given clones of one share it, exactly, whichever cores serve them.
 #[derive(Clone, Debug)]
 pub struct Limit {
-    pub(super) direction: Direction,
+    pub(crate) direction: Direction,
     counts_bytes: bool,
     /// Whether the disk that has this clone writes its zeroes out like any data.
-    pub(super) counts_zeroes: bool,
-    pub(super) bucket: Arc<Bucket>,
+    pub(crate) counts_zeroes: bool,
+    pub(crate) bucket: Arc<Bucket>,
 }
 
 impl Limit {
-    /// So many requests a second. What goes unused is saved up for `burst`, or at least 10 ms.
+    /// Limits the requests in a second. What goes unused is saved up for `burst`, or at least 10 ms.
     pub fn requests(direction: Direction, per_second: NonZeroU64, burst: Duration) -> Self {
         let bucket = Arc::new(Bucket::new(per_second, burst.max(LEAST_BURST), Instant::now()));
         Self { direction, counts_bytes: false, counts_zeroes: false, bucket }
     }
 
-    /// So many bytes a second, saved up in the same way.
+    /// Limits the bytes in a second. What goes unused is saved up for `burst`, or at least 10 ms.
     pub fn bytes(direction: Direction, per_second: NonZeroU64, burst: Duration) -> Self {
         Self { counts_bytes: true, ..Self::requests(direction, per_second, burst) }
     }
@@ -59,8 +62,8 @@ impl Limit {
 
 /// All that limits know of a request other than a flush.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Charge {
-    pub(super) is_read: bool,
+pub(crate) struct Charge {
+    pub(crate) is_read: bool,
     is_zeroes: bool,
     /// Unless it is a discard.
     bytes: Option<u64>,
@@ -68,7 +71,7 @@ pub(super) struct Charge {
 
 impl Charge {
     #[inline]
-    pub(super) fn of(request: &Request) -> Self {
+    pub(crate) fn of(request: &Request) -> Self {
         let op = request.op();
         let is_zeroes = matches!(op, Op::WriteZeroes { .. });
         let bytes = (is_zeroes || matches!(op, Op::Read | Op::Write)).then(|| request.size());
@@ -79,7 +82,7 @@ impl Charge {
 /// Takes a request's place in each bucket. Returns the longest wait, and the most time that it
 /// costs any of them.
 #[inline]
-pub(super) fn book(limits: &[Limit], charge: Charge, now: Instant) -> (Duration, Duration) {
+pub(crate) fn reserve(limits: &[Limit], charge: Charge, now: Instant) -> (Duration, Duration) {
     let (mut wait, mut cost) = (Duration::ZERO, Duration::ZERO);
     for limit in limits {
         if let Some(amount) = limit.amount(charge) {

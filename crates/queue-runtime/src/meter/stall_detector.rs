@@ -1,7 +1,7 @@
 //! Finds out for how long a bdev has been sitting on a request, without a list of them.
 //!
-//! Requests go down in one of two colours. The colour changes whenever the other has all come back,
-//! so while some of the other are out, they are older than the last change.
+//! Each request is marked with the current one of two colours. The colours swap whenever all requests
+//! of the old colour have completed, so any such request still in flight is older than the last swap.
 
 use bdev::Request;
 
@@ -9,7 +9,7 @@ use bdev::Request;
 pub(super) const COLOUR_BIT: u32 = 23;
 
 #[derive(Debug, Default)]
-pub(super) struct Overdue {
+pub(super) struct StallDetector {
     colour: usize,
     out: [usize; 2],
 }
@@ -18,12 +18,12 @@ pub(super) struct Overdue {
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Finding {
     NothingOut,
-    /// All that is out went down since the last such finding.
+    /// Every request in flight was submitted since the last `Fresh` finding.
     Fresh,
     Unchanged,
 }
 
-impl Overdue {
+impl StallDetector {
     #[inline(always)]
     pub(super) fn send(&mut self, mut request: Request) -> Request {
         self.out[self.colour & 1] += 1;
@@ -55,15 +55,15 @@ mod tests {
 
     #[test]
     fn one_request_that_stays_out_is_not_hidden_by_others_that_come_back() {
-        let mut overdue = Overdue::default();
-        let slow = overdue.send(Request::new());
-        assert_eq!(overdue.look(), Finding::Fresh);
+        let mut stalls = StallDetector::default();
+        let slow = stalls.send(Request::new());
+        assert_eq!(stalls.look(), Finding::Fresh);
         for _ in 0..3 {
-            let quick = overdue.send(Request::new());
-            assert_eq!(overdue.look(), Finding::Unchanged);
-            overdue.take_back(quick.tag());
+            let quick = stalls.send(Request::new());
+            assert_eq!(stalls.look(), Finding::Unchanged);
+            stalls.take_back(quick.tag());
         }
-        overdue.take_back(slow.tag());
-        assert_eq!(overdue.look(), Finding::NothingOut);
+        stalls.take_back(slow.tag());
+        assert_eq!(stalls.look(), Finding::NothingOut);
     }
 }

@@ -1,48 +1,52 @@
 //! The polling cores, and the queues on them.
 //!
-//! Each device is a `tenant` of the `pool`, and has a `seat` for each queue. What concerns all
-//! devices reaches them as orders: to `balance` the load, or to `freeze` for a handover.
+//! Each `device` registers with the `pool`, and has a `placement` and a `worker` for each queue. What
+//! concerns all devices reaches them as commands: to `balance` the load, or to `freeze` for a `handover`.
 
 mod balance;
+mod device;
 mod freeze;
+mod handover;
+mod placement;
 mod pool;
-mod seat;
-mod tenant;
+mod worker;
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use executor::{Core, PollMode};
+use executor::{Core, Handle, PollMode};
 
+pub use device::{Command, Commands, DeviceHandle, PlacementHint, RunState};
 pub use freeze::{Frozen, HandoverError};
+pub use handover::{Handover, HandoverRecord};
+pub use placement::QueuePlacement;
 use pool::{PollingCore, Pool};
-pub(crate) use seat::Seat;
-pub(crate) use tenant::{Gate, Order, Orders, Tenant, Wish};
+pub use worker::{WorkerGuard, WorkerHandle};
 
 /// One polling core, at one moment.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CoreStatus {
-    /// The CPU that it is pinned to.
+    /// The CPU that the core is pinned to.
     pub cpu: usize,
-    /// Why it runs without io_uring, if it does.
+    /// Why the core runs without io_uring, if it does.
     pub io_uring: Result<(), String>,
-    /// The queues that it serves, apart from those for control and events.
+    /// The queues that the core serves, apart from those for control and events.
     pub queues: usize,
-    /// The time that it has spent on work, as opposed to spinning or sleeping.
+    /// The time that the core has spent on work, as opposed to spinning or sleeping.
     pub busy: Duration,
-    /// How often it has gone to sleep.
+    /// How often the core has gone to sleep.
     pub sleeps: u64,
 }
 
-/// Pinned threads that serve queues, and one unpinned thread that speaks vhost-user.
+/// Pinned threads that serve queues, and one unpinned control thread for connections and commands.
 ///
 /// Clones share the threads, which end once the last clone and the last server are gone.
 #[derive(Clone, Debug)]
 pub struct Cores {
     pool: Arc<Pool>,
-    pub(crate) control: Arc<Core>,
+    control: Arc<Core>,
 }
 
 impl Cores {
@@ -65,6 +69,12 @@ impl Cores {
         Ok(cores)
     }
 
+    /// The control thread, on which a front end runs the task that obeys its [`Commands`]. All
+    /// devices share the thread, so nothing on it may block.
+    pub fn control(&self) -> &Handle {
+        self.control.handle()
+    }
+
     /// Changes the set of CPUs, and spreads the running queues over the new one.
     /// On an error nothing changes.
     pub fn set_cpus(&self, cpus: &[usize]) -> io::Result<()> {
@@ -76,9 +86,9 @@ impl Cores {
 
     /// Changes what the cores do when they find no work.
     pub fn set_mode(&self, mode: PollMode) {
-        let mut members = self.pool.lock();
-        members.mode = mode;
-        members.cores.iter().for_each(|core| core.thread.handle().set_mode(mode));
+        let mut pool = self.pool.lock();
+        pool.mode = mode;
+        pool.cores.iter().for_each(|core| core.thread.handle().set_mode(mode));
     }
 
     /// Sets whether queues move by themselves, as they do at first: off a core that is overloaded,
@@ -89,7 +99,7 @@ impl Cores {
 
     /// The state of each polling core.
     pub fn status(&self) -> Vec<CoreStatus> {
-        let members = self.pool.lock();
+        let pool = self.pool.lock();
         let describe = |core: &Arc<PollingCore>| {
             let handle = core.thread.handle();
             CoreStatus {
@@ -100,6 +110,6 @@ impl Cores {
                 sleeps: handle.sleeps(),
             }
         };
-        members.cores.iter().map(describe).collect()
+        pool.cores.iter().map(describe).collect()
     }
 }

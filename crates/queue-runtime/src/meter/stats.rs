@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use bdev::{IoError, Op, Request};
 
-use super::Refusal;
-use super::fingerprint::MAX_SAMPLES;
 use super::histogram::{self, BUCKETS, Histogram, UNIT_NANOS};
+use super::{RECENT_CHANGES, Refusal};
 
 /// What a disk has done since it was made.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -39,13 +38,13 @@ pub struct DiskStats {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct OpStats {
-    /// How many there were.
+    /// The number of requests.
     pub count: u64,
-    /// The bytes that they covered.
+    /// The bytes that the requests covered.
     pub bytes: u64,
-    /// The sum of their latencies.
+    /// The sum of the requests' latencies.
     pub time: Duration,
-    /// From the core's turn that found each in the ring to its completion, limits included.
+    /// The time from the core's turn that found each request to its completion, limits included.
     pub latency: Histogram,
 }
 
@@ -80,12 +79,12 @@ impl OpCounters {
 #[derive(Debug, Default)]
 pub(super) struct Changes {
     pub(super) count: AtomicU64,
-    /// When the last one that needs a flush completed.
+    /// When the last change that needs a flush completed.
     pub(super) changed_at: AtomicU64,
     /// When the last flush that succeeded had arrived.
     pub(super) flushed_from: AtomicU64,
-    /// One more than the offset of each, by its count. A discard has 0, since what it leaves may vary.
-    offsets: [AtomicU64; MAX_SAMPLES],
+    /// One more than the offset of each change, by its count. A discard has 0, since what it leaves may vary.
+    offsets: [AtomicU64; RECENT_CHANGES],
 }
 
 impl Changes {
@@ -107,7 +106,7 @@ impl Changes {
 
     #[inline(always)]
     fn slot(&self, count: u64) -> &AtomicU64 {
-        &self.offsets[usize::from(count.to_le_bytes()[0]) % MAX_SAMPLES]
+        &self.offsets[usize::from(count.to_le_bytes()[0]) % RECENT_CHANGES]
     }
 }
 
@@ -151,6 +150,7 @@ impl Counters {
         add(&counters.buckets[histogram::bucket(units)], 1);
     }
 
+    #[inline]
     pub(super) fn count_error(&self) {
         add(&self.errors, 1);
     }

@@ -9,22 +9,22 @@ use executor::Local;
 use futures_channel::mpsc::UnboundedReceiver;
 use futures_lite::StreamExt;
 
+use super::device::Command;
+use super::placement::{Distance, PlacedQueue};
 use super::pool::Pool;
-use super::seat::{Distance, Place};
-use super::tenant::Order;
 
 const PERIOD: Duration = Duration::from_millis(500);
 const MOST_MOVES: usize = 8;
 
 // Fractions of a core's time.
-/// A queue with less is not worth its pause.
+/// A queue with less load is not worth the pause of a move.
 const SLIGHT: f64 = 0.005;
-/// A core with less gives up no queue.
+/// A core with less load gives up no queue.
 const LOADED: f64 = 0.7;
-/// A core with less gives up none to a core that is farther from its memory.
+/// A core with less load gives up no queue to a core that is farther from the queue's memory.
 const SATURATED: f64 = 0.9;
-/// A queue returns to a nearer core that has no more with it. Under [`LOADED`], or it would leave
-/// again.
+/// A queue returns to a nearer core whose load would then be at most this. It is under [`LOADED`],
+/// or the queue would leave again.
 const ROOMY: f64 = 0.6;
 /// Cores that differ by less are even.
 const UNEVEN: f64 = 0.25;
@@ -39,17 +39,17 @@ pub(super) async fn run(local: Local, pool: Weak<Pool>, mut changes: UnboundedRe
             let start = Instant::now();
             local.sleep(PERIOD).await;
             let Some(pool) = pool.upgrade() else { return };
-            let members = pool.lock();
-            let (places, may_move) = (members.places(), members.needs_balancing());
-            let may_move = may_move && members.freezes == 0;
-            drop(members);
+            let state = pool.lock();
+            let (places, may_move) = (state.places(), state.needs_balancing());
+            let may_move = may_move && state.freezes == 0;
+            drop(state);
             let queues = places.iter().map(|place| Load::of(place, start.elapsed())).collect();
             let moves = if is_calm && may_move { plan(queues) } else { Vec::new() };
             is_calm = moves.is_empty() && may_move;
             for (index, cpu) in moves {
-                let Place { tenant, queue, cpu: from, .. } = &*places[index];
-                tracing::debug!("{}: queue {queue} moves from core {from} to {cpu}", tenant.name);
-                tenant.send(Order::Move { queue: *queue, cpu });
+                let PlacedQueue { device, queue, cpu: from, .. } = &*places[index];
+                tracing::debug!("{}: queue {queue} moves from core {from} to {cpu}", device.name);
+                device.send(Command::Move { queue: *queue, cpu });
             }
         }
     }
@@ -63,13 +63,13 @@ struct Load<'a> {
 }
 
 impl<'a> Load<'a> {
-    fn of(place: &'a Arc<Place>, period: Duration) -> Self {
+    fn of(place: &'a Arc<PlacedQueue>, period: Duration) -> Self {
         let total = u64::try_from(place.team.busy_time().as_nanos()).unwrap_or(u64::MAX);
         let busy = Duration::from_nanos(total.saturating_sub(place.counted.swap(total, Relaxed)));
         Self { cpu: place.cpu, share: busy.div_duration_f64(period), choices: &place.choices }
     }
 
-    /// How much better it would be on `cpu`, if at all.
+    /// How much better the queue would run on `cpu`, if at all.
     fn gain(&self, cpu: usize, cores: &BTreeMap<usize, f64>) -> Option<f64> {
         let [here, there] = [self.cpu, cpu].map(|cpu| cores.get(&cpu).copied().unwrap_or(0.0));
         let (near, far) = (self.choices.get(&self.cpu)?, self.choices.get(&cpu)?);

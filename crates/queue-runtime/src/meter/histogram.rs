@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-/// What a latency is counted in.
+/// The unit that latencies are counted in.
 pub(super) const UNIT_NANOS: u32 = 64;
 
 const SPLIT_BITS: u32 = 2;
 const SPLITS: u64 = 1 << SPLIT_BITS;
 
-/// The last one starts at four minutes, and takes all that is longer.
+/// The last bucket starts at four minutes, and takes all that is longer.
 pub(super) const BUCKETS: usize = 124;
 
 /// The bucket of a latency of this many units.

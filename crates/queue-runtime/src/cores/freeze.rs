@@ -7,11 +7,11 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use super::Cores;
-use super::tenant::{Address, Gate, Order};
-use crate::Handover;
+use super::Handover;
+use super::device::{Command, Mailbox, RunState};
 
 /// How long senders wait for receivers to be ready, if one is stuck.
-const THAW_PATIENCE: Duration = Duration::from_millis(100);
+const THAW_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// Why devices cannot be handed over. Each is named as `blk.NAME`, `scsi.NAME` or `port.NAME`.
 #[derive(Debug, thiserror::Error)]
@@ -35,18 +35,19 @@ pub struct Frozen(Cores);
 
 impl Cores {
     /// Stops every queue, once its requests in flight are done or are left in the in-flight log.
-    /// If that takes longer than `patience`, all go on.
+    /// If that takes longer than `timeout`, all go on.
     ///
     /// This blocks, as do the other steps of a handover, so none is for the cores' own threads.
     #[doc(hidden)]
-    pub fn freeze(&self, patience: Duration) -> Result<Frozen, HandoverError> {
+    pub fn freeze(&self, timeout: Duration) -> Result<Frozen, HandoverError> {
         let (frozen, start) = (Frozen(self.clone()), Instant::now());
-        let mut members = self.pool.lock();
-        members.freezes += 1;
-        let tenants = members.tenants().clone();
-        drop(members);
-        for gate in [Gate::Receiving, Gate::Shut] {
-            let busy = self.set_gates(&tenants, gate, patience.saturating_sub(start.elapsed()));
+        let mut pool = self.pool.lock();
+        pool.freezes += 1;
+        let devices = pool.devices().clone();
+        drop(pool);
+        for run_state in [RunState::ReceiveOnly, RunState::Stopped] {
+            let busy =
+                self.set_run_states(&devices, run_state, timeout.saturating_sub(start.elapsed()));
             if !busy.is_empty() {
                 return Err(HandoverError::Busy(busy));
             }
@@ -58,19 +59,19 @@ impl Cores {
     /// A VMM that has spoilt the memory that it shared is left out, as its device's status says.
     #[doc(hidden)]
     pub fn import(&self, handover: Handover) -> Result<(), HandoverError> {
-        let tenants = self.pool.lock().tenants().clone();
-        let tenants: BTreeMap<_, _> = tenants.iter().map(|it| (&*it.name, it)).collect();
-        let (mut orders, mut replies, mut missing) = (Vec::new(), Vec::new(), None);
-        for (name, device) in handover.into_devices().ok_or(HandoverError::Malformed)? {
-            let Some(&tenant) = tenants.get(&*name) else {
+        let devices = self.pool.lock().devices().clone();
+        let devices: BTreeMap<_, _> = devices.iter().map(|it| (&*it.name, it)).collect();
+        let (mut commands, mut replies, mut missing) = (Vec::new(), Vec::new(), None);
+        for (name, records) in handover.into_devices().ok_or(HandoverError::Malformed)? {
+            let Some(&device) = devices.get(&*name) else {
                 missing = Some(HandoverError::Device(name, io::Error::other("it is not served")));
                 continue;
             };
             let (sender, reply) = mpsc::channel();
-            orders.push((tenant.clone(), Order::Import(device, sender)));
+            commands.push((device.clone(), Command::Import(records, sender)));
             replies.push((name, reply));
         }
-        self.deliver(orders);
+        self.deliver(commands);
         let outcomes = replies.into_iter().map(|(name, reply)| match reply.recv() {
             Ok(Err(cause)) => Err(HandoverError::Device(name, cause)),
             _ => Ok(()),
@@ -79,11 +80,16 @@ impl Cores {
     }
 
     /// Returns the names of those that have not obeyed in time.
-    fn set_gates(&self, tenants: &[Address], gate: Gate, patience: Duration) -> Vec<String> {
+    fn set_run_states(
+        &self,
+        devices: &[Mailbox],
+        run_state: RunState,
+        timeout: Duration,
+    ) -> Vec<String> {
         let start = Instant::now();
-        let mut replies = self.ask(tenants, |sender| Order::Gate(gate, sender));
+        let mut replies = self.ask(devices, |sender| Command::SetRunState(run_state, sender));
         replies.retain(|(_, reply)| {
-            reply.recv_timeout(patience.saturating_sub(start.elapsed()))
+            reply.recv_timeout(timeout.saturating_sub(start.elapsed()))
                 == Err(RecvTimeoutError::Timeout)
         });
         replies.into_iter().rev().map(|(name, _)| name.to_string()).collect()
@@ -92,23 +98,23 @@ impl Cores {
     /// The last to be asked comes first, so that waiting for each in turn takes few wake-ups.
     fn ask<T>(
         &self,
-        tenants: &[Address],
-        order: impl Fn(mpsc::Sender<T>) -> Order,
+        devices: &[Mailbox],
+        command: impl Fn(mpsc::Sender<T>) -> Command,
     ) -> Vec<(Arc<str>, Receiver<T>)> {
-        let ask = |tenant: &Address| {
+        let ask = |device: &Mailbox| {
             let (sender, reply) = mpsc::channel();
-            ((tenant.clone(), order(sender)), (tenant.name.clone(), reply))
+            ((device.clone(), command(sender)), (device.name.clone(), reply))
         };
-        let (orders, mut replies): (_, Vec<_>) = tenants.iter().map(ask).unzip();
-        self.deliver(orders);
+        let (commands, mut replies): (_, Vec<_>) = devices.iter().map(ask).unzip();
+        self.deliver(commands);
         replies.reverse();
         replies
     }
 
     /// From the devices' own thread, which then wakes once for all of them.
-    fn deliver(&self, orders: Vec<(Address, Order)>) {
-        let send = |(tenant, order): (Address, _)| tenant.send(order);
-        self.control.handle().send(move |_| orders.into_iter().for_each(send));
+    fn deliver(&self, commands: Vec<(Mailbox, Command)>) {
+        let send = |(device, command): (Mailbox, _)| device.send(command);
+        self.control.handle().send(move |_| commands.into_iter().for_each(send));
     }
 }
 
@@ -116,8 +122,8 @@ impl Frozen {
     /// All that [`Cores::import`] needs to go on with the VMMs. They stay connected here too: once
     /// another process serves them, this one must end without dropping `self`.
     pub fn export(&self) -> Result<Handover, HandoverError> {
-        let (tenants, mut all) = (self.0.pool.lock().tenants().clone(), Handover::default());
-        for (name, reply) in self.0.ask(&tenants, Order::Export) {
+        let (devices, mut all) = (self.0.pool.lock().devices().clone(), Handover::default());
+        for (name, reply) in self.0.ask(&devices, Command::Export) {
             let failed = |cause| HandoverError::Device(name.to_string(), cause);
             if let Ok(device) = reply.recv() {
                 all.add_device(&name, device.map_err(failed)?);
@@ -129,11 +135,11 @@ impl Frozen {
 
 impl Drop for Frozen {
     fn drop(&mut self) {
-        let mut members = self.0.pool.lock();
-        members.freezes -= 1;
-        let tenants = if members.freezes == 0 { members.tenants().clone() } else { return };
-        drop(members);
-        self.0.set_gates(&tenants, Gate::Receiving, THAW_PATIENCE);
-        self.0.set_gates(&tenants, Gate::Open, THAW_PATIENCE);
+        let mut pool = self.0.pool.lock();
+        pool.freezes -= 1;
+        let devices = if pool.freezes == 0 { pool.devices().clone() } else { return };
+        drop(pool);
+        self.0.set_run_states(&devices, RunState::ReceiveOnly, THAW_TIMEOUT);
+        self.0.set_run_states(&devices, RunState::Running, THAW_TIMEOUT);
     }
 }

@@ -1,14 +1,15 @@
-//! The cores that queues can go to, and who is on them.
+//! The cores that queues can go to, and the devices and queues that use them.
 
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use executor::{Core, PollMode};
 use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
+use parking_lot::{Mutex, MutexGuard};
 
-use super::seat::Place;
-use super::tenant::{Address, Order};
+use super::device::{Command, Mailbox};
+use super::placement::PlacedQueue;
 
 #[derive(Debug)]
 pub(super) struct PollingCore {
@@ -36,19 +37,19 @@ fn node_of(cpu: usize) -> Option<u32> {
 }
 
 #[derive(Debug)]
-pub(super) struct Members {
+pub(super) struct PoolState {
     /// Never empty, once started.
     pub(super) cores: Vec<Arc<PollingCore>>,
     pub(super) mode: PollMode,
     /// How many [`Frozen`](super::Frozen) there are.
     pub(super) freezes: usize,
-    tenants: Vec<Address>,
-    places: Vec<Weak<Place>>,
+    devices: Vec<Mailbox>,
+    places: Vec<Weak<PlacedQueue>>,
     is_balancing: bool,
     balancer: UnboundedSender<()>,
 }
 
-impl Members {
+impl PoolState {
     pub(super) fn set_cpus(&mut self, cpus: &[usize]) -> io::Result<()> {
         let mut cores: Vec<Arc<PollingCore>> = Vec::new();
         for &cpu in cpus {
@@ -59,7 +60,7 @@ impl Members {
         }
         if !cores.iter().map(|core| core.cpu).eq(self.cores.iter().map(|core| core.cpu)) {
             self.cores = cores;
-            self.tenants().iter().for_each(|tenant| tenant.send(Order::Reseat));
+            self.devices().iter().for_each(|device| device.send(Command::PlaceAgain));
             self.set_balancing(self.is_balancing);
         }
         Ok(())
@@ -67,7 +68,7 @@ impl Members {
 
     pub(super) fn set_balancing(&mut self, is_balancing: bool) {
         self.is_balancing = is_balancing;
-        // It ends only with its thread.
+        // The balancer ends only with its thread.
         let _ = self.balancer.unbounded_send(());
     }
 
@@ -75,37 +76,37 @@ impl Members {
         self.is_balancing && self.cores.len() > 1
     }
 
-    pub(super) fn tenants(&mut self) -> &mut Vec<Address> {
-        self.tenants.retain(|tenant| !tenant.has_left());
-        &mut self.tenants
+    pub(super) fn devices(&mut self) -> &mut Vec<Mailbox> {
+        self.devices.retain(|device| !device.has_left());
+        &mut self.devices
     }
 
-    pub(super) fn add_place(&mut self, place: &Arc<Place>) {
+    pub(super) fn add_place(&mut self, place: &Arc<PlacedQueue>) {
         if self.places.len() == self.places.capacity() {
             self.places.retain(|place| place.strong_count() > 0);
         }
         self.places.push(Arc::downgrade(place));
     }
 
-    pub(super) fn places(&self) -> Vec<Arc<Place>> {
+    pub(super) fn places(&self) -> Vec<Arc<PlacedQueue>> {
         self.places.iter().filter_map(Weak::upgrade).collect()
     }
 }
 
 #[derive(Debug)]
-pub(super) struct Pool(Mutex<Members>);
+pub(super) struct Pool(Mutex<PoolState>);
 
 impl Pool {
-    /// A pool with no cores yet, and what yields whenever its need of balancing may have changed.
+    /// A pool with no cores yet, and a stream that yields whenever its need of balancing may have changed.
     pub(super) fn new(mode: PollMode) -> (Arc<Self>, UnboundedReceiver<()>) {
         let (balancer, changes) = unbounded();
-        let (cores, tenants, places) = Default::default();
-        let members =
-            Members { cores, mode, freezes: 0, tenants, places, is_balancing: true, balancer };
-        (Arc::new(Self(Mutex::new(members))), changes)
+        let (cores, devices, places) = Default::default();
+        let pool =
+            PoolState { cores, mode, freezes: 0, devices, places, is_balancing: true, balancer };
+        (Arc::new(Self(Mutex::new(pool))), changes)
     }
 
-    pub(super) fn lock(&self) -> MutexGuard<'_, Members> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(super) fn lock(&self) -> MutexGuard<'_, PoolState> {
+        self.0.lock()
     }
 }

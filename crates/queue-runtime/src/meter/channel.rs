@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use bdev::{Bdev, Channel, IoError, Op, Opening, Request, Retry, WriteClaim};
 use executor::{Alarm, Local};
 
-use super::{Debtor, EPOCH, Meter, TAG_BITS, stamp, units};
-use crate::disk::admission::Entry;
-use crate::disk::overdue::{COLOUR_BIT, Finding, Overdue};
-use crate::disk::stats::Counters;
-use crate::disk::throttle::{TICK, Throttle};
+use super::{DeferredChargeTask, EPOCH, Meter, TAG_BITS, stamp, units};
+use crate::Admission;
+use crate::limit::throttle::{TICK, Throttle};
+use crate::meter::stall_detector::{COLOUR_BIT, Finding, StallDetector};
+use crate::meter::stats::Counters;
 
 /// The waiting requests that one poll lets go, so that a backlog takes turns with other devices.
 const RELEASE_BURST: usize = 16;
@@ -23,17 +23,13 @@ const LONGEST_UNSEEN: Duration = Duration::from_millis(20);
 
 impl Meter {
     /// Opens a channel to `bdev`, behind the meter. Its requests' tags must be below 2²³.
-    pub(crate) fn open(
-        self: &Arc<Self>,
-        bdev: &dyn Bdev,
-        opening: &Opening<'_>,
-    ) -> io::Result<Metered> {
+    pub fn open(self: &Arc<Self>, bdev: &dyn Bdev, opening: &Opening<'_>) -> io::Result<Metered> {
         let channel = Retry::new(bdev.open(opening)?, self.policy.clone(), opening);
         self.claim(bdev);
         let mut state = self.lock();
-        let free = state.seats.iter().position(|(counters, _)| Arc::strong_count(counters) == 1);
-        let counters = free.map_or_else(Arc::default, |free| state.seats.swap_remove(free).0);
-        state.seats.push((counters.clone(), opening.waker().clone()));
+        let free = state.channels.iter().position(|(counters, _)| Arc::strong_count(counters) == 1);
+        let counters = free.map_or_else(Arc::default, |free| state.channels.swap_remove(free).0);
+        state.channels.push((counters.clone(), opening.waker().clone()));
         drop(state);
         let mut metered = Metered {
             channel,
@@ -42,7 +38,7 @@ impl Meter {
             version: 0,
             limits_version: 0,
             is_diverted: false,
-            entry: Entry::Open,
+            admission: Admission::Open,
             refused: Vec::new(),
             is_throttled: false,
             throttle: Throttle::of(bdev),
@@ -53,9 +49,9 @@ impl Meter {
             epoch: *EPOCH,
             arrival: None,
             opens_at: None,
-            awaits_debtors: false,
+            awaits_deferred: false,
             awaited_claim: bdev.claim_writing().map(|claim| (claim, opening.waker().clone())),
-            overdue: Overdue::default(),
+            stalls: StallDetector::default(),
         };
         metered.take_settings();
         Ok(metered)
@@ -64,7 +60,7 @@ impl Meter {
 
 /// A channel behind a [`Meter`]. It counts the requests that succeed; failures are counted by the
 /// device, which also knows of those that never got this far.
-pub(crate) struct Metered {
+pub struct Metered {
     channel: Retry,
     counters: Arc<Counters>,
     meter: Arc<Meter>,
@@ -72,7 +68,7 @@ pub(crate) struct Metered {
     limits_version: u64,
     /// Whether any of the next three keeps requests from going straight down.
     is_diverted: bool,
-    entry: Entry,
+    admission: Admission,
     refused: Vec<Request>,
     is_throttled: bool,
     throttle: Throttle,
@@ -86,14 +82,15 @@ pub(crate) struct Metered {
     /// The stamp of the requests submitted since the last poll.
     arrival: Option<u64>,
     opens_at: Option<Instant>,
-    awaits_debtors: bool,
-    /// Until it is granted.
+    awaits_deferred: bool,
+    /// The claim to write, until it is granted.
     awaited_claim: Option<(WriteClaim, Waker)>,
-    overdue: Overdue,
+    stalls: StallDetector,
 }
 
 impl Metered {
-    pub(crate) fn count_error(&self) {
+    /// Counts a request that has failed, is malformed or is not supported.
+    pub fn count_error(&self) {
         self.counters.count_error();
     }
 
@@ -101,10 +98,10 @@ impl Metered {
     /// wait, and after a drain until what it let through is paid for, since a guest can cause drains.
     /// After a migration, they also stay there until the storage has been handed over and checked.
     #[inline]
-    pub(crate) fn is_open(&mut self) -> bool {
+    pub fn is_open(&mut self) -> bool {
         if self.awaited_claim.is_some() && self.still_awaits_claim()
-            || self.entry == Entry::Closed && self.is_still_closed()
-            || self.awaits_debtors && self.still_awaits_debtors()
+            || self.admission == Admission::Closed && self.is_still_closed()
+            || self.awaits_deferred && self.still_awaits_deferred()
         {
             return false;
         }
@@ -121,14 +118,14 @@ impl Metered {
     #[cold]
     fn is_still_closed(&mut self) -> bool {
         self.take_settings();
-        self.entry == Entry::Closed
+        self.admission == Admission::Closed
     }
 
     #[cold]
-    fn still_awaits_debtors(&mut self) -> bool {
+    fn still_awaits_deferred(&mut self) -> bool {
         let state = self.meter.lock();
-        (self.opens_at, self.awaits_debtors) = (state.settled_at, state.debtors > 0);
-        self.awaits_debtors
+        (self.opens_at, self.awaits_deferred) = (state.settled_at, state.deferred_tasks > 0);
+        self.awaits_deferred
     }
 
     #[cold]
@@ -136,25 +133,29 @@ impl Metered {
         let state = self.meter.lock();
         (self.version, self.limits_version) =
             (self.meter.version.load(Relaxed), state.limits_version);
-        (self.opens_at, self.awaits_debtors) = (state.settled_at, state.debtors > 0);
+        (self.opens_at, self.awaits_deferred) = (state.settled_at, state.deferred_tasks > 0);
         self.throttle.set_limits(&state.limits);
         self.next_release = None;
         self.is_throttled = self.throttle.is_active();
-        self.entry = state.admission.entry(self.meter.policy.get());
+        // The admission control may hold its own lock while it refreshes the meter.
+        drop(state);
+        self.admission = self.meter.admission();
         self.is_diverted = true;
     }
 
     #[inline(never)]
     fn submit_diverted(&mut self, mut request: Request) {
         let is_flush = request.op() == Op::Flush;
-        let error = match self.entry {
-            Entry::Closed | Entry::Failing => IoError::Fenced,
-            Entry::FailsFlush if is_flush && self.meter.take_lost_writes() => IoError::WritesLost,
+        let error = match self.admission {
+            Admission::Closed | Admission::Failing => IoError::Fenced,
+            Admission::FailsFlush if is_flush && self.meter.take_lost_writes() => {
+                IoError::WritesLost
+            }
             _ if self.is_throttled && !is_flush => return self.submit_throttled(request),
-            _ => return self.channel.submit(self.overdue.send(request)),
+            _ => return self.channel.submit(self.stalls.send(request)),
         };
         request.set_result(Err(error));
-        self.refused.push(self.overdue.send(request));
+        self.refused.push(self.stalls.send(request));
     }
 
     #[inline(never)]
@@ -163,12 +164,12 @@ impl Metered {
             self.release();
         }
         done.append(&mut self.refused);
-        self.is_diverted = self.is_throttled || self.entry != Entry::Open;
+        self.is_diverted = self.is_throttled || self.admission != Admission::Open;
     }
 
     fn submit_throttled(&mut self, request: Request) {
         match self.throttle.admit(request, self.local.now()) {
-            Some(request) => self.channel.submit(self.overdue.send(request)),
+            Some(request) => self.channel.submit(self.stalls.send(request)),
             None => {
                 self.counters.count_throttled();
                 self.next_release = None;
@@ -181,7 +182,7 @@ impl Metered {
         if self.next_release.is_some_and(|tick| tick > now) {
             return;
         }
-        let submit = |request| self.channel.submit(self.overdue.send(request));
+        let submit = |request| self.channel.submit(self.stalls.send(request));
         let next = self.throttle.release(now, RELEASE_BURST, submit);
         self.is_throttled = self.throttle.is_active();
         match next {
@@ -214,11 +215,11 @@ impl Drop for Metered {
             return;
         }
         state.settled_at = state.settled_at.max(self.throttle.settled_at());
-        let mut debt = self.throttle.take_debt();
-        if let Some(wait) = state.pay(&mut debt, self.local.now()) {
-            state.debtors += 1;
-            let debtor = Debtor { meter: Arc::downgrade(&self.meter), limits_version };
-            self.local.spawn(debtor.pay(self.local.clone(), debt, wait));
+        let mut deferred = self.throttle.take_deferred();
+        if let Some(wait) = state.pay(&mut deferred, self.local.now()) {
+            state.deferred_tasks += 1;
+            let debtor = DeferredChargeTask { meter: Arc::downgrade(&self.meter), limits_version };
+            self.local.spawn(debtor.pay(self.local.clone(), deferred, wait));
         }
     }
 }
@@ -232,7 +233,7 @@ impl Channel for Metered {
         if self.is_diverted {
             self.submit_diverted(request);
         } else {
-            self.channel.submit(self.overdue.send(request));
+            self.channel.submit(self.stalls.send(request));
         }
     }
 
@@ -258,11 +259,11 @@ impl Channel for Metered {
                     let latency = (now << TAG_BITS).wrapping_sub(arrival) >> TAG_BITS;
                     self.counters.count(request, latency, now);
                 }
-                self.overdue.take_back(tag);
+                self.stalls.take_back(tag);
                 request.set_tag(tag % (1 << COLOUR_BIT));
             }
         }
-        let since = match self.overdue.look() {
+        let since = match self.stalls.look() {
             Finding::NothingOut => 0,
             Finding::Fresh => stamp(self.local.now() - self.epoch) | 1,
             Finding::Unchanged => return,
@@ -271,7 +272,7 @@ impl Channel for Metered {
     }
 
     fn hurry(&mut self) {
-        self.throttle.hurry();
+        self.throttle.begin_drain();
         self.next_release = None;
         self.channel.hurry();
     }
@@ -284,7 +285,7 @@ mod tests {
     use executor::{Executor, PollMode};
 
     use super::*;
-    use crate::disk::{Direction, Limit};
+    use crate::{Direction, Limit};
 
     #[test]
     fn a_change_of_admission_does_not_cancel_what_a_drain_has_left_to_pay() {
@@ -301,7 +302,7 @@ mod tests {
             channel.poll(&mut done);
         }
         drop(channel);
-        meter.lose_writes();
+        meter.refresh();
         assert!(!open().unwrap().is_open());
         meter.set_limits(&[]);
         assert!(open().unwrap().is_open());

@@ -1,6 +1,6 @@
 //! Holds one queue's requests back until their limits let them go.
 //!
-//! A request books its place in each bucket, and goes when the last of those is due. A queue books
+//! A request reserves its place in each bucket, and goes when the last of those is due. A queue reserves
 //! only a little ahead, so a deeper queue wins no more of a limit that it shares.
 
 use std::collections::VecDeque;
@@ -8,134 +8,144 @@ use std::time::{Duration, Instant};
 
 use bdev::{Bdev, Op, Request};
 
-use super::debt::Debt;
-use super::limit::{Charge, book};
+use super::deferred_charge::DeferredCharges;
+use super::{Charge, reserve};
 use super::{Direction, Limit};
 
 /// Waiting requests are looked at this often at most.
-pub(super) const TICK: Duration = Duration::from_millis(2);
+pub(crate) const TICK: Duration = Duration::from_millis(2);
 
-/// How much of a limit's time a queue books ahead. It is over a tick, or a shared bucket would fill
+/// How much of a limit's time a queue reserves ahead. It is over a tick, or a shared bucket would fill
 /// between ticks, and the first queue to wake would take it all.
-pub(super) const HORIZON: Duration = Duration::from_millis(3);
+pub(crate) const HORIZON: Duration = Duration::from_millis(3);
 
-struct Booking {
+struct Reservation {
     due: Instant,
     cost: Duration,
 }
 
-/// Requests of one direction, oldest first. The first of them have bookings.
+/// Requests of one direction, oldest first. The first of them have reservations.
 #[derive(Default)]
-struct Line {
+struct WaitQueue {
     requests: VecDeque<Request>,
-    bookings: VecDeque<Booking>,
-    booked: Duration,
+    reservations: VecDeque<Reservation>,
+    reserved: Duration,
     /// When the last request to go was due.
     last_due: Option<Instant>,
 }
 
-impl Line {
-    /// Books the next request, if there is one without a booking.
-    fn book(&mut self, limits: &[Limit], now: Instant) -> Option<()> {
-        let request = self.requests.get(self.bookings.len())?;
-        let (wait, cost) = book(limits, Charge::of(request), now);
-        self.booked += cost;
-        self.bookings.push_back(Booking { due: now + wait, cost });
+impl WaitQueue {
+    /// Reserves the next request, if there is one without a reservation.
+    fn reserve(&mut self, limits: &[Limit], now: Instant) -> Option<()> {
+        let request = self.requests.get(self.reservations.len())?;
+        let (wait, cost) = reserve(limits, Charge::of(request), now);
+        self.reserved += cost;
+        self.reservations.push_back(Reservation { due: now + wait, cost });
         Some(())
     }
 
-    /// With a `debt` to run up, nothing waits.
-    fn pop(&mut self, limits: &[Limit], now: Instant, debt: &mut Option<Debt>) -> Option<Request> {
-        match debt {
-            None => while self.booked < HORIZON && self.book(limits, now).is_some() {},
-            Some(debt) if self.bookings.is_empty() => {
-                return self.requests.pop_front().inspect(|request| debt.add(Charge::of(request)));
+    /// While charges are `deferred`, nothing waits.
+    fn pop(
+        &mut self,
+        limits: &[Limit],
+        now: Instant,
+        deferred: &mut Option<DeferredCharges>,
+    ) -> Option<Request> {
+        match deferred {
+            None => while self.reserved < HORIZON && self.reserve(limits, now).is_some() {},
+            Some(deferred) if self.reservations.is_empty() => {
+                return self
+                    .requests
+                    .pop_front()
+                    .inspect(|request| deferred.add(Charge::of(request)));
             }
             Some(_) => {}
         }
-        let booking = self.bookings.pop_front_if(|booking| debt.is_some() || booking.due <= now)?;
-        self.booked -= booking.cost;
-        self.last_due = Some(booking.due);
+        let reservation = self
+            .reservations
+            .pop_front_if(|reservation| deferred.is_some() || reservation.due <= now)?;
+        self.reserved -= reservation.cost;
+        self.last_due = Some(reservation.due);
         self.requests.pop_front()
     }
 }
 
 /// Reads and writes wait apart, so that a limit on one does not hold up the other.
 #[derive(Default)]
-pub(super) struct Throttle {
+pub(crate) struct Throttle {
     limits: Vec<Limit>,
-    lines: [Line; 2],
-    /// From a hurry on.
-    debt: Option<Debt>,
+    queues: [WaitQueue; 2],
+    /// Collects the charges once the queue drains.
+    deferred: Option<DeferredCharges>,
     counts_zeroes: bool,
 }
 
 impl Throttle {
     /// Zeros through a cipher are data, and would be a way round a limit on bytes.
-    pub(super) fn of(bdev: &dyn Bdev) -> Self {
+    pub(crate) fn of(bdev: &dyn Bdev) -> Self {
         Self { counts_zeroes: bdev.ciphertext().is_some(), ..Self::default() }
     }
 
     /// Whether requests must pass through here.
     #[inline(always)]
-    pub(super) fn is_active(&self) -> bool {
-        !self.limits.is_empty() || self.lines.iter().any(|line| !line.requests.is_empty())
+    pub(crate) fn is_active(&self) -> bool {
+        !self.limits.is_empty() || self.queues.iter().any(|queue| !queue.requests.is_empty())
     }
 
     /// Whether any new request would have to wait if some do, so that it may as well stay in the ring.
-    pub(super) fn holds_all_alike(&self) -> bool {
+    pub(crate) fn holds_all_alike(&self) -> bool {
         self.limits.iter().all(|limit| limit.direction == Direction::Both)
     }
 
-    /// Has the waiting requests book again, under `limits`.
-    pub(super) fn set_limits(&mut self, limits: &[Limit]) {
+    /// Has the waiting requests reserve again, under `limits`.
+    pub(crate) fn set_limits(&mut self, limits: &[Limit]) {
         self.limits = limits.into();
         self.limits.iter_mut().for_each(|limit| limit.counts_zeroes = self.counts_zeroes);
-        for line in &mut self.lines {
-            line.bookings.clear();
-            (line.booked, line.last_due) = (Duration::ZERO, None);
+        for queue in &mut self.queues {
+            queue.reservations.clear();
+            (queue.reserved, queue.last_due) = (Duration::ZERO, None);
         }
     }
 
-    /// Lets everything go from now on. It is still paid for.
-    pub(super) fn hurry(&mut self) {
-        self.debt.get_or_insert_default();
+    /// Lets every request go from now on, and defers its charge.
+    pub(crate) fn begin_drain(&mut self) {
+        self.deferred.get_or_insert_default();
     }
 
-    /// What has gone without a booking.
-    pub(super) fn take_debt(&mut self) -> Debt {
-        self.debt.take().unwrap_or_default().owed_to(&self.limits)
+    /// Takes the charges of the requests that have gone without a reservation.
+    pub(crate) fn take_deferred(&mut self) -> DeferredCharges {
+        self.deferred.take().unwrap_or_default().charged_to(&self.limits)
     }
 
-    /// When all that has gone with a booking would have gone without a hurry.
-    pub(super) fn settled_at(&self) -> Option<Instant> {
-        self.lines.iter().filter_map(|line| line.last_due).max()
+    /// When all that has gone with a reservation would have gone without a drain.
+    pub(crate) fn settled_at(&self) -> Option<Instant> {
+        self.queues.iter().filter_map(|queue| queue.last_due).max()
     }
 
     /// Takes a request other than a flush, and gives it back if it need not wait.
-    pub(super) fn admit(&mut self, request: Request, now: Instant) -> Option<Request> {
-        let line = &mut self.lines[usize::from(request.op() == Op::Read)];
-        line.requests.push_back(request);
-        (line.requests.len() == 1).then(|| line.pop(&self.limits, now, &mut self.debt))?
+    pub(crate) fn admit(&mut self, request: Request, now: Instant) -> Option<Request> {
+        let queue = &mut self.queues[usize::from(request.op() == Op::Read)];
+        queue.requests.push_back(request);
+        (queue.requests.len() == 1).then(|| queue.pop(&self.limits, now, &mut self.deferred))?
     }
 
     /// Passes on up to `most` requests of each direction that are due. Returns when the next is.
-    pub(super) fn release(
+    pub(crate) fn release(
         &mut self,
         now: Instant,
         most: usize,
         mut go: impl FnMut(Request),
     ) -> Option<Instant> {
-        let next_of = |line: &mut Line| {
+        let next_of = |queue: &mut WaitQueue| {
             for _ in 0..most {
-                let Some(request) = line.pop(&self.limits, now, &mut self.debt) else {
-                    return line.bookings.front().map(|booking| booking.due);
+                let Some(request) = queue.pop(&self.limits, now, &mut self.deferred) else {
+                    return queue.reservations.front().map(|reservation| reservation.due);
                 };
                 go(request);
             }
             Some(now)
         };
-        self.lines.iter_mut().filter_map(next_of).min()
+        self.queues.iter_mut().filter_map(next_of).min()
     }
 }
 
@@ -260,12 +270,12 @@ mod tests {
     #[test]
     fn a_drain_does_not_wait_and_is_paid_for() {
         let (mut throttle, limit, now) = backlog();
-        throttle.hurry();
+        throttle.begin_drain();
         assert_eq!(released(&mut throttle, now), 3);
         assert_eq!(throttle.settled_at(), Some(now + Duration::from_millis(990)));
-        let mut debt = throttle.take_debt();
-        assert_eq!([(); 2].map(|()| debt.pay(now).as_millis()), [1990, 2990]);
-        assert!(debt.is_paid());
+        let mut deferred = throttle.take_deferred();
+        assert_eq!([(); 2].map(|()| deferred.pay(now).as_millis()), [1990, 2990]);
+        assert!(deferred.is_paid());
         assert_eq!(limit.bucket.reserve(0, now).as_millis(), 3990);
     }
 }
