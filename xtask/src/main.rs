@@ -3,7 +3,6 @@
 mod dist;
 mod emulate;
 mod fuzz;
-mod semver;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -41,8 +40,6 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
-    /// Check that the crates still have the public API of an earlier commit
-    Semver(semver::Options),
     /// Make a Debian package
     Dist(dist::Options),
     /// Install into a scratch folder, and serve a disk from there as an ordinary user
@@ -58,7 +55,6 @@ fn main() -> ExitCode {
         Task::Soak { rounds } => soak(rounds),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Bench { arguments } => bench(&arguments),
-        Task::Semver(options) => semver::run(&options),
         Task::Dist(options) => dist::run(options),
         Task::TryInstall(source) => dist::trial::run(&source),
     };

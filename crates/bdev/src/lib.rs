@@ -14,7 +14,8 @@
 //!
 //! A back end implements the two traits, and wraps its channel with [`checked()`] so that it sees
 //! only valid requests. Code off the fast path can use [`execute()`] in place of a channel. A user
-//! that is to wait out a lack of space or a lost server wraps its channel in a [`Retry`].
+//! that is to wait out a lack of space or a lost server wraps its channel in a [`Retry`]. A back end
+//! with files of its own reaches the core's io_uring through [`FileIo`].
 //!
 //! ```
 //! use std::sync::Arc;
@@ -72,7 +73,7 @@ pub use error::{IoError, OpenError};
 pub use execute::execute;
 pub use extent::Extent;
 pub use faulty::{Fault, Faulty};
-pub use file::{File, FileOptions, Fingerprint, LockState, WriteClaim};
+pub use file::{File, FileIo, FileOptions, Fingerprint, LockState, WriteClaim};
 pub use info::{BlockSize, Info};
 pub use null::Null;
 pub use ram::Ram;

@@ -12,7 +12,7 @@ use super::length::Length;
 use super::probe::Medium;
 use super::slot::{Bounces, Slot};
 use super::steps::{Progress, Step, Then};
-use super::syncs::SyncQueue;
+use super::syncs::{SyncQueue, Syncs};
 use crate::{Channel, IoError, Op, Opening, Request};
 
 /// The bytes that one poll has copied, by us or by the kernel on our core, before it gives way to
@@ -43,26 +43,32 @@ pub(super) struct FileChannel {
 
 impl FileChannel {
     pub(super) fn new(file: &File, opening: &Opening<'_>) -> Self {
-        Self::on(file, &file.file, file.medium, opening)
+        Self::on(&file.file, file.medium, &file.length, &file.syncs, opening)
     }
 
     /// For a direct file, through `descriptor`, which is open without `O_DIRECT`.
     pub(super) fn buffered(file: &File, descriptor: &Arc<fs::File>, opening: &Opening<'_>) -> Self {
-        Self::on(file, descriptor, file.medium.with_direct(None), opening)
+        Self::on(descriptor, file.medium.with_direct(None), &file.length, &file.syncs, opening)
     }
 
-    fn on(file: &File, descriptor: &Arc<fs::File>, medium: Medium, opening: &Opening<'_>) -> Self {
+    pub(super) fn on(
+        descriptor: &Arc<fs::File>,
+        medium: Medium,
+        length: &Arc<Length>,
+        syncs: &Syncs,
+        opening: &Opening<'_>,
+    ) -> Self {
         let depth = opening.depth();
         Self {
             io: IoQueue::new(opening.local(), descriptor.clone(), depth, opening.waker()),
             medium,
-            length: file.length.clone(),
+            length: length.clone(),
             slots: Vec::with_capacity(depth),
             free_slots: Vec::with_capacity(depth),
             ready: VecDeque::with_capacity(depth),
             awaiting_bounce: VecDeque::with_capacity(depth),
             bounces: Bounces::new(),
-            syncs: SyncQueue::new(&file.syncs, opening),
+            syncs: SyncQueue::new(syncs, opening),
             waker: opening.waker().clone(),
         }
     }

@@ -2,6 +2,7 @@
 
 mod cache;
 mod channel;
+mod file_io;
 mod fingerprint;
 mod gate;
 mod length;
@@ -22,6 +23,7 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
+pub use file_io::FileIo;
 pub use fingerprint::Fingerprint;
 pub(crate) use fingerprint::inode_id;
 pub use open::FileOptions;

@@ -2,6 +2,7 @@
 
 mod crypt;
 mod file;
+mod file_io;
 mod layers;
 mod luks1;
 mod luks2;

@@ -1,4 +1,4 @@
-//! Random requests of every kind and shape, many at once, against a vector.
+//! Random requests of every kind and shape, many at once, compared with a model in memory.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -14,7 +14,7 @@ const SPAN: usize = 8 << 20;
 const REQUESTS: u64 = 600;
 const POISON: u8 = 0xa5;
 
-struct Flight {
+struct InFlight {
     op: Op,
     range: Range<usize>,
     /// The request's buffers and the gaps around them.
@@ -29,19 +29,20 @@ struct Model<'a> {
     bytes: Vec<u8>,
     /// Ranges that were discarded and not read since, where each block is zeros or as it was.
     discarded: Vec<Range<usize>>,
-    flights: HashMap<u64, Flight>,
+    in_flight: HashMap<u64, InFlight>,
     block: usize,
     rng: Rng,
 }
 
 pub(crate) fn random_requests(user: &mut User, info: Info, keeps: Keeps, seed: u64) {
+    assert!(info.size() >= SPAN as u64, "the suite needs a device of at least 8 MiB");
     let mut model = Model {
         user,
         keeps,
         base: info.size() - SPAN as u64,
         bytes: vec![0; SPAN],
         discarded: Vec::new(),
-        flights: HashMap::new(),
+        in_flight: HashMap::new(),
         block: info.block_size().bytes() as usize,
         rng: Rng::with_seed(seed),
     };
@@ -58,7 +59,7 @@ pub(crate) fn random_requests(user: &mut User, info: Info, keeps: Keeps, seed: u
             _ => Op::Read,
         };
         model.start(tag, op, start..start + len);
-        model.settle_discards();
+        model.read_back_discards();
     }
     model.start(REQUESTS, Op::Read, 0..SPAN);
     model.wait_while(|_| true);
@@ -67,7 +68,7 @@ pub(crate) fn random_requests(user: &mut User, info: Info, keeps: Keeps, seed: u
 impl Model<'_> {
     fn start(&mut self, tag: u64, op: Op, range: Range<usize>) {
         self.wait_while(|other| other.range.start < range.end && range.start < other.range.end);
-        while self.flights.len() == User::DEPTH {
+        while self.in_flight.len() == User::DEPTH {
             self.reap();
         }
         let mut request = Request::new();
@@ -85,7 +86,7 @@ impl Model<'_> {
         request.prepare(op, self.base + range.start as u64);
         request.set_tag(tag);
         request.set_durable(self.rng.u8(..30) == 0);
-        self.flights.insert(tag, Flight { op, range, arena });
+        self.in_flight.insert(tag, InFlight { op, range, arena });
         self.user.submit(request);
     }
 
@@ -111,7 +112,7 @@ impl Model<'_> {
     }
 
     /// Learns what each discarded block has become.
-    fn settle_discards(&mut self) {
+    fn read_back_discards(&mut self) {
         while let Some(range) = self.discarded.pop().filter(|_| self.keeps == Keeps::Data) {
             self.wait_while(|_| true);
             let now = self.user.read(self.base + range.start as u64, range.len()).unwrap();
@@ -127,16 +128,18 @@ impl Model<'_> {
         }
     }
 
-    fn wait_while(&mut self, blocks: impl Fn(&Flight) -> bool) {
-        while self.flights.values().any(&blocks) {
+    fn wait_while(&mut self, blocks: impl Fn(&InFlight) -> bool) {
+        while self.in_flight.values().any(&blocks) {
             self.reap();
         }
     }
 
     fn reap(&mut self) {
         for request in self.user.reap() {
-            let Flight { op, range, arena } =
-                self.flights.remove(&request.tag()).expect("a stray tag");
+            let InFlight { op, range, arena } = self
+                .in_flight
+                .remove(&request.tag())
+                .expect("a request came back twice, or with another tag");
             let what = format!("{op:?} of {range:?}");
             assert_eq!(request.result(), Ok(()), "{what}");
             assert_eq!((request.op(), request.offset()), (op, self.base + range.start as u64));

@@ -1,12 +1,13 @@
 //! A disk with a volatile cache, which can show what any past moment's power failure had left.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::task::Waker;
 use std::{fmt, io};
 
 use bdev::{Bdev, Channel, Info, Op, Opening, Request, checked};
 use fastrand::Rng;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::user::bytes_of;
 
@@ -42,7 +43,7 @@ pub struct PowerLoss {
 struct History {
     now: u64,
     rng: Rng,
-    /// By offset, oldest first.
+    /// The versions of each sector, by its offset, oldest first.
     sectors: HashMap<u64, Vec<Version>>,
     /// When each flush ended, and up to when it made changes durable. Both rise.
     flushes: Vec<(u64, u64)>,
@@ -98,13 +99,14 @@ impl PowerLoss {
     }
 
     /// Shows `rule` every request as it is submitted. A flush for which it returns true completes
-    /// but makes nothing durable, and so does a durable write: a test of the test.
+    /// but makes nothing durable, and so does a durable write. This shows that a test
+    /// notices a missing flush.
     pub fn ignore_flushes(&self, rule: impl FnMut(&Request) -> bool + Send + 'static) {
         self.lock().ignore = Some(Box::new(rule));
     }
 
     fn lock(&self) -> MutexGuard<'_, History> {
-        self.history.lock().unwrap()
+        self.history.lock()
     }
 }
 

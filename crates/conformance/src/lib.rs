@@ -1,5 +1,33 @@
-//! The one suite that every bdev passes, a [`User`] for tests of a single back end, and a disk
-//! that suffers [`PowerLoss`].
+//! The test suite that every [`Bdev`] must pass, this project's and an embedder's alike.
+//!
+//! Add this crate to your `dev-dependencies`, and call [`check`] in a test. It overwrites the
+//! device, and panics at the first thing that is wrong.
+//!
+//! | The suite checks that | How |
+//! |---|---|
+//! | Bad requests are refused | Unaligned, out of range, or changes to a read-only device |
+//! | Data is kept | 600 seeded requests of every kind, 48 at a time, against a model |
+//! | Any list of buffers works | Up to 1,500 pieces at odd addresses, with guard bytes between them |
+//! | No wake-up is lost | A channel is polled only after a submission or a wake-up |
+//! | A channel can be dropped | With writes in flight |
+//! | Channels share the data | Three threads write neighbouring blocks |
+//!
+//! The checks of a single channel run twice: on an executor with io_uring, and on one without.
+//! For tests of your own, a [`User`] drives one channel. To test durability, stack your layer on a
+//! [`PowerLoss`] disk, and to test errors, on a [`bdev::Faulty`].
+//!
+//! ```
+//! use bdev::{BlockSize, Ram};
+//! use conformance::{Keeps, User};
+//!
+//! let device = Ram::new(8 << 20, BlockSize::B512)?;
+//! conformance::check(&device, Keeps::Data);
+//!
+//! let mut user = User::new(&device, true);
+//! user.write(512, &[7; 512])?;
+//! assert_eq!(user.read(512, 512)?, [7; 512]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 #![forbid(unsafe_code)]
 
@@ -19,11 +47,12 @@ pub use user::User;
 pub enum Keeps {
     /// Reads return what was written.
     Data,
-    /// It is a null device.
+    /// Writes are thrown away, as by a null device, so what reads return is not checked.
     Nothing,
 }
 
-/// Panics unless `device`, which has at least 8 MiB, behaves as a bdev must. It is overwritten.
+/// Panics unless `device` behaves as a bdev must. A writable device needs at least 8 MiB, and is
+/// overwritten.
 pub fn check(device: &dyn Bdev, keeps: Keeps) {
     for io_uring in [true, false] {
         let mut user = User::new(device, io_uring);

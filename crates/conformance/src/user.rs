@@ -9,25 +9,25 @@ use bdev::{Bdev, Channel, IoError, Op, Opening, Request};
 use executor::{Executor, Handle, PollMode};
 use guest_mem::Scatter;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
-struct Alarm {
-    rung: AtomicBool,
+struct WakeFlag {
+    is_set: AtomicBool,
     executor: Handle,
 }
 
-impl Wake for Alarm {
+impl Wake for WakeFlag {
     fn wake(self: Arc<Self>) {
-        self.rung.store(true, Ordering::SeqCst);
+        self.is_set.store(true, Ordering::SeqCst);
         self.executor.send(|_| {});
     }
 }
 
-/// One channel on an executor of its own.
+/// Drives one channel of a device, on an executor of its own. It panics if a request takes two minutes.
 pub struct User {
     channel: Box<dyn Channel>,
     executor: Executor,
-    alarm: Arc<Alarm>,
+    wake: Arc<WakeFlag>,
 }
 
 impl User {
@@ -38,10 +38,10 @@ impl User {
     pub fn new(device: &dyn Bdev, io_uring: bool) -> Self {
         let make = if io_uring { Executor::new } else { Executor::without_io_uring };
         let executor = make(PollMode::Adaptive).unwrap();
-        let alarm = Arc::new(Alarm { rung: false.into(), executor: executor.local().handle() });
-        let waker = Waker::from(alarm.clone());
+        let wake = Arc::new(WakeFlag { is_set: false.into(), executor: executor.local().handle() });
+        let waker = Waker::from(wake.clone());
         let channel = device.open(&Opening::new(executor.local(), &waker, Self::DEPTH)).unwrap();
-        Self { channel, executor, alarm }
+        Self { channel, executor, wake }
     }
 
     /// A request whose one, page-aligned buffer holds `data`.
@@ -58,20 +58,20 @@ impl User {
     /// Starts a request.
     pub fn submit(&mut self, request: Request) {
         self.channel.submit(request);
-        self.alarm.rung.store(true, Ordering::SeqCst);
+        self.wake.is_set.store(true, Ordering::SeqCst);
     }
 
     /// Tells the channel that it is being drained.
     pub fn hurry(&mut self) {
         self.channel.hurry();
-        self.alarm.rung.store(true, Ordering::SeqCst);
+        self.wake.is_set.store(true, Ordering::SeqCst);
     }
 
-    /// The requests that one poll returns, if one is due.
+    /// Polls the channel if it was woken or given a request, and returns the finished requests.
     pub fn poll(&mut self) -> Vec<Request> {
         let mut done = Vec::new();
         self.executor.turn();
-        if self.alarm.rung.swap(false, Ordering::SeqCst) {
+        if self.wake.is_set.swap(false, Ordering::SeqCst) {
             self.channel.poll(&mut done);
         }
         done
@@ -85,8 +85,8 @@ impl User {
             if !done.is_empty() {
                 return done;
             }
-            assert!(start.elapsed() < PATIENCE, "a request, or its wake-up, was lost");
-            self.executor.wait(Some(PATIENCE));
+            assert!(start.elapsed() < TIMEOUT, "a request, or its wake-up, was lost");
+            self.executor.wait(Some(TIMEOUT));
         }
     }
 
@@ -98,12 +98,12 @@ impl User {
         request.result().map(|()| bytes_of(request.data()))
     }
 
-    /// Reads into a buffer that is not zeros.
+    /// Reads `len` bytes, into a buffer that held other bytes than zeros.
     pub fn read(&mut self, offset: u64, len: usize) -> Result<Vec<u8>, IoError> {
         self.run(Op::Read, offset, &vec![0xa5; len])
     }
 
-    /// Writes.
+    /// Writes `data`, and waits for the result.
     pub fn write(&mut self, offset: u64, data: &[u8]) -> Result<(), IoError> {
         self.run(Op::Write, offset, data).map(drop)
     }
