@@ -1,8 +1,9 @@
-//! One busy guest sits through many crashes and upgrades of its daemon.
+//! One busy guest sits through many crashes and upgrades of its daemon, which at first is the
+//! released binary.
 
 use rig::guest::Qemu;
 use rig::net::Namespace;
-use rig::{Daemon, Process, require};
+use rig::{Daemon, Process, Release, require};
 
 use crate::{BINARY, Ring, guest};
 
@@ -35,7 +36,8 @@ fn topology(dir: &std::path::Path) -> String {
 
 /// Only the newer QEMU reconnects a SCSI controller.
 #[test]
-fn a_busy_guest_notices_no_crash_and_no_upgrade() {
+fn a_busy_guest_notices_no_crash_and_no_upgrade_from_the_release_on() {
+    let Some(release) = require(Release::binary()) else { return };
     let Some(qemu) = require(Qemu::backports()) else { return };
     let (Some(lan), Some(dir)) = (require(Namespace::new()), require(rig::disk_dir())) else {
         return;
@@ -45,7 +47,7 @@ fn a_busy_guest_notices_no_crash_and_no_upgrade() {
     let mut echo = lan.command("busybox").unwrap();
     echo.args(["nc", "-l", "-p", "5000", "-e", "cat"]);
     let _echo = Process::spawn(echo).unwrap();
-    let mut daemon = Daemon::new(BINARY).unwrap();
+    let mut daemon = Daemon::new(release).unwrap();
     daemon.configure(lan.entrance());
     std::fs::write(daemon.path("key"), rig::blk::pattern(1, 0..64)).unwrap();
     daemon.run(&topology(dir.path())).unwrap();
@@ -67,10 +69,11 @@ fn a_busy_guest_notices_no_crash_and_no_upgrade() {
     let mut guest = guest.start(include_str!("scripts/migration.sh")).unwrap();
     guest.wait_for("busy 0").unwrap();
 
+    daemon.set_binary(BINARY).unwrap();
     let rounds = std::env::var(ROUNDS.0).map_or(ROUNDS.1, |count| count.parse().unwrap());
     for step in 1..=2 * rounds {
         if step % 2 == 1 {
-            daemon.cli(["upgrade", "--drain-timeout", "60s"]).unwrap();
+            daemon.cli(["upgrade", "--drain-timeout", "60s", "--binary", BINARY]).unwrap();
         } else {
             daemon.kill().unwrap();
             daemon.restart().unwrap();

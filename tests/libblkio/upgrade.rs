@@ -1,5 +1,7 @@
 //! `upgrade` under load. libblkio cannot reconnect, so it would notice any help that was needed.
 
+mod release;
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixDatagram;
@@ -42,14 +44,15 @@ fn stacks(dir: &Path) -> Daemon {
 }
 
 /// Does each step while every disk is being verified, and lets each get on between them.
-fn under_load(daemon: &Daemon, disks: [&str; 4], steps: usize, mut step: impl FnMut(usize)) {
+fn under_load(daemon: &Daemon, disks: &[&str], steps: usize, mut step: impl FnMut(usize)) {
     struct Ending<'a>(&'a AtomicBool);
     impl Drop for Ending<'_> {
         fn drop(&mut self) {
             self.0.store(true, SeqCst);
         }
     }
-    let (is_over, rounds) = (&AtomicBool::new(false), disks.map(|_| AtomicUsize::new(0)));
+    let is_over = &AtomicBool::new(false);
+    let rounds: Vec<_> = disks.iter().map(|_| AtomicUsize::new(0)).collect();
     std::thread::scope(|scope| {
         for (name, rounds) in disks.iter().zip(&rounds) {
             let options = Options { queues: 2, depth: 8, span: 1 << 19, ..Options::default() };
@@ -63,9 +66,9 @@ fn under_load(daemon: &Daemon, disks: [&str; 4], steps: usize, mut step: impl Fn
         }
         let _ending = Ending(is_over);
         for nth in 0..=steps {
-            let before = rounds.each_ref().map(|rounds| rounds.load(SeqCst));
+            let before: Vec<_> = rounds.iter().map(|rounds| rounds.load(SeqCst)).collect();
             let have_gone_on =
-                || rounds.iter().zip(before).all(|(now, then)| now.load(SeqCst) > then);
+                || rounds.iter().zip(&before).all(|(now, then)| now.load(SeqCst) > *then);
             let waited = || Ok((is_over.load(SeqCst) || have_gone_on()).then_some(()));
             wait_until("every disk to go on", PATIENCE, waited).unwrap();
             (nth < steps).then(|| step(nth));
@@ -96,7 +99,7 @@ fn every_kind_of_stack_is_handed_over_under_load_even_with_its_files_gone() {
     let config = daemon.cli(["config"]).unwrap();
     fs::remove_file(daemon.path("key")).unwrap();
     fs::remove_file(dir.path().join("disk.raw")).unwrap();
-    under_load(&daemon, DISKS, 4, |_| {
+    under_load(&daemon, &DISKS, 4, |_| {
         let before = pid(&daemon);
         let said = daemon.cli(["upgrade", "--drain-timeout", "60s"]).unwrap();
         assert!(pid(&daemon) != before && said.contains(&pid(&daemon).to_string()), "{said}");
@@ -157,7 +160,7 @@ fn remote_disks_an_export_and_luks2_go_on_through_upgrades_even_with_a_replica_l
     };
 
     let exported = client.path(SOCKET).with_extension("");
-    under_load(&daemon, ["remote", "mirror", "luks", exported.to_str().unwrap()], 3, |nth| {
+    under_load(&daemon, &["remote", "mirror", "luks", exported.to_str().unwrap()], 3, |nth| {
         if nth == 2 {
             r2.set_frozen(true).unwrap();
             await_status("/bdev/r2/reachable", false.into());
@@ -236,7 +239,7 @@ fn the_old_daemon_goes_on_at_whichever_step_the_new_one_fails() {
     };
     assert!(refusal(&daemon.path("absent")).contains("cannot start"));
     fs::remove_file(daemon.path("key")).unwrap();
-    under_load(&daemon, DISKS, cases.len() + 1, |nth| match cases.get(nth) {
+    under_load(&daemon, &DISKS, cases.len() + 1, |nth| match cases.get(nth) {
         Some((answers, cause)) => {
             let said = refusal(&impostor(&daemon, answers));
             assert!(said.contains(cause), "{said}");

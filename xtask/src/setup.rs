@@ -37,13 +37,22 @@ const TEST_PACKAGES: &[&str] = &[
     "zstd",
 ];
 
-/// Installs the missing packages, and fetches the guest kernel and the newer QEMU.
+/// Installs the missing packages, fetches the guest kernel and the newer QEMU, and builds the release.
 pub fn everything() -> Result<()> {
     ensure!(
         is_debian() && cfg!(target_arch = "x86_64"),
         "the guest tests need Debian on x86-64, for its kernel and QEMU packages.\n\
          Run this in a Debian 12 container, or run the other tests with `cargo test --workspace`."
     );
+    // The build takes the time in which the downloads only wait.
+    std::thread::scope(|scope| {
+        let release = std::thread::Builder::new().spawn_scoped(scope, crate::release::provide)?;
+        install_and_fetch()?;
+        release.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+fn install_and_fetch() -> Result<()> {
     install(TEST_PACKAGES)?;
     rig::guest::fetch()?;
     rig::net::Dpdk::fetch()?;

@@ -51,6 +51,12 @@ impl Daemon {
         self.hooks.push(Box::new(hook));
     }
 
+    /// Uses `binary` for every later command and start. A daemon that runs goes on as it is.
+    pub fn set_binary(&mut self, binary: impl AsRef<Path>) -> Result<()> {
+        self.binary = std::path::absolute(binary)?;
+        Ok(())
+    }
+
     /// Stops passing `--control` and `--state-dir`. The caller must point the
     /// defaults somewhere harmless with [`configure`](Self::configure).
     pub fn use_default_paths(&mut self) {
