@@ -10,7 +10,7 @@ use virtq::{ChainId, InflightRegion, Queue};
 use crate::disk::GuestDisk;
 use crate::interrupts::Coalescing;
 use crate::running::Running;
-use crate::worker::{Assignment, Worker};
+use crate::worker::{QueueStart, Worker};
 
 /// A virtio device, apart from its transport.
 pub(crate) trait Device: Send + Sync + 'static {
@@ -96,7 +96,7 @@ pub(crate) trait Device: Send + Sync + 'static {
     }
 
     /// Whether adding a region that is there, or removing one that is not, is no mistake.
-    fn hears_of_regions_repeatedly(&self) -> bool {
+    fn tolerates_duplicate_regions(&self) -> bool {
         false
     }
 
@@ -107,8 +107,8 @@ pub(crate) trait Device: Send + Sync + 'static {
     }
 
     /// Called on `core` for a queue that is polled.
-    fn start_queue(&self, job: Assignment, core: Option<&Local>) -> io::Result<Running> {
-        Worker::spawn(core.ok_or(io::ErrorKind::Unsupported)?, job)
+    fn start_queue(&self, start: QueueStart, core: Option<&Local>) -> io::Result<Running> {
+        Worker::spawn(core.ok_or(io::ErrorKind::Unsupported)?, start)
     }
 
     /// Called by a [`Worker`], on the core that will serve the queue.
@@ -134,13 +134,13 @@ pub(crate) trait Handler {
     }
 
     /// The most chains that it has a use for now. If none, it has the queue woken when it has.
-    fn appetite(&self) -> usize {
+    fn budget(&self) -> usize {
         usize::MAX
     }
 
     /// Called once, when the queue starts to drain: see [`bdev::Channel::hurry`]. A request that
     /// this cuts short is to be [left](Queue::leave) to whoever serves the ring next.
-    fn hurry(&mut self) {}
+    fn begin_drain(&mut self) {}
 
     /// Called at the end of the drain, with the chains that will be popped again.
     fn were_put_back(&mut self, _queue: &Queue, _chains: &[ChainId]) {}

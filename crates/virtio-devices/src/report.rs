@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::mem;
 use std::num::NonZeroU64;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use executor::Bucket;
+use parking_lot::{Mutex, MutexGuard};
 
-use crate::vhost_user::Courier;
+use crate::vhost_user::InterruptThread;
 
 /// A device may log this many lines at once, and then one a second.
 const LOG_BURST: u64 = 20;
@@ -62,7 +63,7 @@ pub(crate) struct Report {
     name: String,
     state: Mutex<State>,
     /// There once a VMM has shown that the cores must not signal it themselves.
-    pub(crate) courier: OnceLock<Courier>,
+    pub(crate) interrupt_thread: OnceLock<InterruptThread>,
 }
 
 impl Report {
@@ -75,7 +76,7 @@ impl Report {
             ring_errors: 0,
             budget: LogBudget::new(Instant::now()),
         };
-        Self { name: name.into(), state: Mutex::new(state), courier: OnceLock::new() }
+        Self { name: name.into(), state: Mutex::new(state), interrupt_thread: OnceLock::new() }
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -140,7 +141,7 @@ impl Report {
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 }
 

@@ -18,7 +18,7 @@ pub(crate) enum Running {
     /// By a poller on some core.
     Polled(WorkerHandle<Position>),
     /// By whichever core has something for it. This takes it back, and there is nothing to drain.
-    Lent(Box<dyn FnOnce() -> Option<Position> + Send>),
+    Attached(Box<dyn FnOnce() -> Option<Position> + Send>),
 }
 
 impl Running {
@@ -42,7 +42,7 @@ impl Running {
     pub(crate) async fn stopped(self) -> Option<Position> {
         match self {
             Self::Polled(worker) => worker.stopped().await,
-            Self::Lent(take_back) => take_back(),
+            Self::Attached(detach) => detach(),
         }
     }
 }

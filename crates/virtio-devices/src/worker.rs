@@ -19,7 +19,7 @@ use crate::vhost_user::EventFd;
 const BURST: usize = 16;
 
 /// All that a queue needs, on its way to a core.
-pub(crate) struct Assignment {
+pub(crate) struct QueueStart {
     pub(crate) device: Arc<dyn Device>,
     pub(crate) report: Arc<Report>,
     /// The device's queues on this core.
@@ -51,22 +51,23 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    pub(crate) fn spawn(local: &Local, job: Assignment) -> io::Result<Running> {
-        let depth = job.device.depth(job.index);
-        let queue = job.config.activate(&job.memory.lease(), depth).map_err(io::Error::other)?;
+    pub(crate) fn spawn(local: &Local, start: QueueStart) -> io::Result<Running> {
+        let depth = start.device.depth(start.index);
+        let queue =
+            start.config.activate(&start.memory.lease(), depth).map_err(io::Error::other)?;
         // An interrupt may have gone to an earlier descriptor, or been lost with an earlier process.
-        job.call.iter().for_each(EventFd::signal);
+        start.call.iter().for_each(EventFd::signal);
 
-        Running::spawn(local, &job.team, |waker, guard| {
+        Running::spawn(local, &start.team, |waker, guard| {
             let opening = Opening::new(local, waker, queue.depth());
             io::Result::Ok(Self {
-                handler: job.device.open_queue(job.index, job.features, &opening)?,
+                handler: start.device.open_queue(start.index, start.features, &opening)?,
                 popped: Vec::with_capacity(BURST),
-                kick: job.kick.map(|kick| Watch::on_input(local, kick, waker)).transpose()?,
-                interrupts: Interrupts::new(job.call, job.device.coalescing(), &opening),
-                error: job.error,
-                report: job.report,
-                index: job.index,
+                kick: start.kick.map(|kick| Watch::on_input(local, kick, waker)).transpose()?,
+                interrupts: Interrupts::new(start.call, start.device.coalescing(), &opening),
+                error: start.error,
+                report: start.report,
+                index: start.index,
                 failed: false,
                 stopping: false,
                 is_open: false,
@@ -78,7 +79,7 @@ impl Worker {
 
     /// Fills up the next burst. After an error nothing more is popped, and the rest completes.
     fn pop(&mut self) {
-        let burst = BURST.min(self.handler.appetite());
+        let burst = BURST.min(self.handler.budget());
         if !self.failed
             && self.is_open
             && let Err(cause) =
@@ -96,7 +97,7 @@ impl Poller for Worker {
         if !self.stopping && self.guard.is_to_stop() {
             self.stopping = true;
             self.queue.close();
-            self.handler.hurry();
+            self.handler.begin_drain();
         }
         self.is_open = !self.stopping && self.handler.is_open();
         self.pop();
@@ -130,8 +131,8 @@ impl Poller for Worker {
         if !self.is_open {
             return self.stopping || !self.handler.is_open();
         }
-        let is_sated = self.handler.appetite() == 0;
-        self.failed || is_sated || self.kick.is_some() && self.queue.enable_notifications()
+        let is_saturated = self.handler.budget() == 0;
+        self.failed || is_saturated || self.kick.is_some() && self.queue.enable_notifications()
     }
 
     fn unpark(&mut self) {

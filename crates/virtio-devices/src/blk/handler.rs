@@ -91,7 +91,7 @@ impl Handler for BlkHandler {
         self.channel.is_open()
     }
 
-    fn hurry(&mut self) {
+    fn begin_drain(&mut self) {
         self.channel.hurry();
     }
 

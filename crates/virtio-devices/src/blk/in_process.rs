@@ -24,7 +24,7 @@ use crate::device::Device;
 use crate::report::Report;
 use crate::running::Running;
 use crate::vhost_user::EventFd;
-use crate::worker::{Assignment, Worker};
+use crate::worker::{QueueStart, Worker};
 use crate::{DeviceStatus, DiskStats, QueueStatus};
 
 impl Blk {
@@ -102,7 +102,7 @@ impl InProcessBlk {
             [queue.desc_table(), queue.avail_ring(), queue.used_ring()].map(GuestAddr);
         let (features, report) = (features & self.features(), self.device.disk.report.clone());
         let eventfd = |fd: Option<_>| fd.map(EventFd::new).transpose().map_err(io::Error::other);
-        let job = Assignment {
+        let start = QueueStart {
             device: self.device.clone(),
             report: report.clone(),
             team: self.team.clone(),
@@ -115,7 +115,7 @@ impl InProcessBlk {
             error: None,
         };
         let claim = self.device.bdev.claim_writing();
-        let running = Some(Worker::spawn(local, job)?);
+        let running = Some(Worker::spawn(local, start)?);
         report.set_features(features);
         let size = queue.size();
         report.queue_started(QueueStatus { index, size, packed: false, cpu: None, error: None });

@@ -12,7 +12,7 @@ use super::fingerprint::Fingerprint;
 use super::record::Identity;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Verdict {
+pub(super) enum CheckResult {
     Pending,
     /// The disk stays closed until the in-flight log no longer asks for a check, which would fail
     /// once the guest has written.
@@ -26,7 +26,7 @@ pub(super) struct Guest {
     /// The disk that it had, if that is not this one.
     pub(super) other_disk: Option<Identity>,
     /// The state that it expects, until the disk is found to be in it.
-    pub(super) expected: Option<(Fingerprint, Verdict)>,
+    pub(super) expected: Option<(Fingerprint, CheckResult)>,
     /// Dropping this ends the check that is under way.
     pub(super) check: Option<oneshot::Sender<Infallible>>,
     pub(super) has_lost_writes: bool,
@@ -50,9 +50,11 @@ pub(super) struct AdmissionState {
 impl AdmissionState {
     pub(super) fn admission(&self, on_error: OnError) -> Admission {
         match (self.guest.other_disk, &self.guest.expected) {
-            (_, Some((_, Verdict::Pending))) => Admission::Closed,
+            (_, Some((_, CheckResult::Pending))) => Admission::Closed,
             (Some(_), _) => Admission::Failing,
-            (_, Some((_, Verdict::Refused(_)))) if on_error == OnError::Fail => Admission::Failing,
+            (_, Some((_, CheckResult::Refused(_)))) if on_error == OnError::Fail => {
+                Admission::Failing
+            }
             (_, Some(_)) => Admission::Closed,
             _ if self.guest.is_unexamined || self.cache_drops > 0 => Admission::Closed,
             _ if self.guest.has_lost_writes => Admission::FailsFlush,
@@ -62,9 +64,9 @@ impl AdmissionState {
 
     pub(super) fn refusal(&self) -> Option<Refusal> {
         match (self.guest.other_disk, &self.guest.expected) {
-            (_, Some((_, Verdict::Pending))) => None,
+            (_, Some((_, CheckResult::Pending))) => None,
             (Some(_), _) => Some(Refusal::Replaced),
-            (_, Some((_, Verdict::Refused(refusal)))) => Some(*refusal),
+            (_, Some((_, CheckResult::Refused(refusal)))) => Some(*refusal),
             _ => None,
         }
     }
@@ -72,19 +74,19 @@ impl AdmissionState {
     /// The state that the disk has not been found to be in.
     pub(super) fn unconfirmed(&self) -> Option<&Fingerprint> {
         let expected = self.guest.expected.as_ref();
-        expected.filter(|(_, verdict)| *verdict != Verdict::Passed).map(|(it, _)| it)
+        expected.filter(|(_, result)| *result != CheckResult::Passed).map(|(it, _)| it)
     }
 
     /// Records how a check has gone so far, and returns whether that is news.
-    pub(super) fn judge(&mut self, verdict: Verdict) -> bool {
+    pub(super) fn record_result(&mut self, result: CheckResult) -> bool {
         match &mut self.guest.expected {
-            Some((_, last)) if *last != verdict && *last != Verdict::Passed => *last = verdict,
+            Some((_, last)) if *last != result && *last != CheckResult::Passed => *last = result,
             _ => return false,
         }
-        match verdict {
-            Verdict::Passed => self.guest.other_disk = None,
+        match result {
+            CheckResult::Passed => self.guest.other_disk = None,
             // A guest that has reconnected to no copy of its disk gets errors, and does not wait.
-            Verdict::Refused(Refusal::Different) if self.guest.other_disk.is_some() => {
+            CheckResult::Refused(Refusal::Different) if self.guest.other_disk.is_some() => {
                 self.guest.expected = None;
             }
             _ => {}

@@ -7,7 +7,7 @@ use executor::Local;
 use futures_channel::oneshot;
 
 use super::GuestDisk;
-use super::admission::{Guest, Verdict};
+use super::admission::{CheckResult, Guest};
 use super::check::Check;
 use super::fingerprint::{Fingerprint, MAX_SAMPLES};
 use super::record::{Fact, Identity};
@@ -17,13 +17,13 @@ use crate::report::Report;
 impl GuestDisk {
     /// Has `notify` called whenever its [notes](Self::notes) change by themselves.
     pub(crate) fn watch(&self, notify: impl Fn() + Send + 'static) {
-        self.meter.admit(|admission| admission.notify = Some(Box::new(notify)));
+        self.meter.with_admission(|admission| admission.notify = Some(Box::new(notify)));
     }
 
     /// What the next process must know if it gets this guest.
     pub(crate) fn notes(&self) -> Vec<Fact> {
         let mut identity = Identity::of(self);
-        self.meter.admit(|admission| {
+        self.meter.with_admission(|admission| {
             if admission.guest.has_lost_writes {
                 identity.cache_epoch = !identity.cache_epoch;
             }
@@ -43,10 +43,10 @@ impl GuestDisk {
     }
 
     /// Takes one of the [notes](Self::notes) of the last process that served this guest.
-    pub(crate) fn recall(&self, fact: Fact, report: &Report) {
+    pub(crate) fn restore(&self, fact: Fact, report: &Report) {
         match fact {
             Fact::Identity(had) => self.compare_identity(had, report),
-            Fact::Fingerprint(expected) => self.expect(expected, Verdict::Pending),
+            Fact::Fingerprint(expected) => self.expect(expected, CheckResult::Pending),
             Fact::Written { blocks, is_unflushed } => self.meter.inherit(blocks, is_unflushed),
             Fact::Paused(_) => {}
         }
@@ -57,7 +57,7 @@ impl GuestDisk {
         // A server that is out of reach has not said which disk it has.
         let is_unknown = self.bdev.is_remote() && (had.disk == 0 || now.disk == 0);
         let is_other = had.disk != now.disk && !is_unknown;
-        let is_refused = self.meter.admit(|admission| {
+        let is_refused = self.meter.with_admission(|admission| {
             // A guest that was waiting for its own disk has never had the last one.
             if admission.guest.expected.is_none() {
                 admission.guest.other_disk =
@@ -67,7 +67,7 @@ impl GuestDisk {
             admission.guest.other_disk.is_some()
         });
         if is_refused {
-            announce(report, &self.prefix, Refusal::Replaced);
+            log_refusal(report, &self.prefix, Refusal::Replaced);
         }
     }
 
@@ -77,7 +77,7 @@ impl GuestDisk {
         let changes = self.meter.changes();
         // A guest that was paused may be given a copy in place of its disk, if a check can tell so.
         let can_tell_copy = left.was_read && !left.was_replaced;
-        let (is_settled, changes_then) = self.meter.admit(|admission| {
+        let (is_settled, changes_then) = self.meter.with_admission(|admission| {
             let Guest { other_disk, expected, has_lost_writes, .. } = &admission.guest;
             let own = admission.departures.iter().rev().find(|(it, _)| *it == left);
             let stays_refused = other_disk.is_some() && !can_tell_copy;
@@ -91,17 +91,22 @@ impl GuestDisk {
         // The samples could miss these changes.
         let is_used_since =
             left.content_id.is_none() && changes_then.is_some_and(|it| it != changes);
-        let verdict =
-            if is_used_since { Verdict::Refused(Refusal::Different) } else { Verdict::Pending };
-        self.expect(left, verdict);
-        self.meter.admit(|it| it.refusal()).inspect(|&it| announce(report, &self.prefix, it));
+        let result = if is_used_since {
+            CheckResult::Refused(Refusal::Different)
+        } else {
+            CheckResult::Pending
+        };
+        self.expect(left, result);
+        self.meter
+            .with_admission(|it| it.refusal())
+            .inspect(|&it| log_refusal(report, &self.prefix, it));
     }
 
-    fn expect(&self, expected: Fingerprint, verdict: Verdict) {
-        self.meter.admit(|admission| {
+    fn expect(&self, expected: Fingerprint, result: CheckResult) {
+        self.meter.with_admission(|admission| {
             admission.guest.has_lost_writes |= expected.has_lost_writes;
             admission.guest.expected =
-                Some((expected, verdict)).filter(|_| !admission.is_unverified);
+                Some((expected, result)).filter(|_| !admission.is_unverified);
             admission.guest.check = None;
         });
     }
@@ -112,7 +117,7 @@ impl GuestDisk {
         if self.bdev.is_exclusive() || self.bdev.is_remote() || self.bdev.info().read_only() {
             return;
         }
-        self.meter.admit(|admission| admission.cache_drops += 1);
+        self.meter.with_admission(|admission| admission.cache_drops += 1);
         let (disk, own_report) = (self.clone(), report.clone());
         let drop_cache = move || {
             disk.end_cache_drop(disk.bdev.drop_cache(0..disk.bdev.info().size()), &own_report);
@@ -127,16 +132,16 @@ impl GuestDisk {
             report
                 .error(format_args!("{}the host's cache cannot be dropped: {cause}", self.prefix));
         }
-        self.meter.admit(|admission| admission.cache_drops -= 1);
+        self.meter.with_admission(|admission| admission.cache_drops -= 1);
     }
 
     /// Starts to check the disk in a task, if that is due.
     pub(crate) fn start_check(&self, local: &Local, report: &Arc<Report>) {
         let (check, cancelled) = oneshot::channel();
-        let expected = self.meter.admit(|admission| {
-            let (expected, verdict) = admission.guest.expected.clone()?;
+        let expected = self.meter.with_admission(|admission| {
+            let (expected, result) = admission.guest.expected.clone()?;
             let is_final =
-                matches!(verdict, Verdict::Passed | Verdict::Refused(Refusal::Different));
+                matches!(result, CheckResult::Passed | CheckResult::Refused(Refusal::Different));
             (!is_final && admission.guest.check.is_none())
                 .then(|| admission.guest.check = Some(check))?;
             Some(expected)
@@ -148,22 +153,22 @@ impl GuestDisk {
 
     /// Ends the check, which may be waiting for the storage's lock.
     pub(crate) fn stop_check(&self) {
-        self.meter.admit(|admission| admission.guest.check = None);
+        self.meter.with_admission(|admission| admission.guest.check = None);
     }
 
     /// Keeps the guest out until the session has seen this disk.
     pub(crate) fn plug_in(&self) {
-        self.meter.admit(|admission| admission.guest.is_unexamined = true);
+        self.meter.with_admission(|admission| admission.guest.is_unexamined = true);
     }
 
-    /// Whether a check has passed, and the guest has yet to be [let in](Self::let_in).
+    /// Whether a check has passed, and the guest has yet to be [let in](Self::open_to_guest).
     pub(crate) fn has_passed(&self) -> bool {
-        self.meter.admit(|it| matches!(it.guest.expected, Some((_, Verdict::Passed))))
+        self.meter.with_admission(|it| matches!(it.guest.expected, Some((_, CheckResult::Passed))))
     }
 
     /// Called once the in-flight log has [notes](Self::notes) that were taken after `has_passed`.
-    pub(crate) fn let_in(&self, has_passed: bool) {
-        self.meter.admit(|admission| {
+    pub(crate) fn open_to_guest(&self, has_passed: bool) {
+        self.meter.with_admission(|admission| {
             admission.guest.is_unexamined = false;
             if has_passed {
                 (admission.guest.expected, admission.guest.check) = (None, None);
@@ -173,10 +178,10 @@ impl GuestDisk {
 
     /// The guest has reset the device or has gone, so the next one starts afresh.
     pub(crate) fn forget_guest(&self) {
-        self.meter.admit(|admission| admission.guest = Guest::default());
+        self.meter.with_admission(|admission| admission.guest = Guest::default());
     }
 }
 
-pub(super) fn announce(report: &Report, prefix: &str, refusal: Refusal) {
+pub(super) fn log_refusal(report: &Report, prefix: &str, refusal: Refusal) {
     report.warn(format_args!("{prefix}the guest is not served: {refusal}"));
 }

@@ -12,8 +12,8 @@ use futures_channel::oneshot;
 use futures_lite::future::{or, poll_fn};
 
 use super::GuestMeter;
-use super::admission::Verdict;
-use super::arrival::announce;
+use super::admission::CheckResult;
+use super::arrival::log_refusal;
 use super::fingerprint::{Contents, Fingerprint};
 use crate::Refusal;
 use crate::report::Report;
@@ -37,12 +37,14 @@ impl Check {
     ) {
         loop {
             let outcome = self.compare().await;
-            let verdict = outcome.map_or_else(Verdict::Refused, |()| Verdict::Passed);
+            let result = outcome.map_or_else(CheckResult::Refused, |()| CheckResult::Passed);
             let Some(meter) = meter.upgrade().filter(|_| self.cancelled.try_recv().is_ok()) else {
                 return;
             };
-            if let (true, Err(refusal)) = (meter.admit(|it| it.judge(verdict)), outcome) {
-                announce(&report, &prefix, refusal);
+            if let (true, Err(refusal)) =
+                (meter.with_admission(|it| it.record_result(result)), outcome)
+            {
+                log_refusal(&report, &prefix, refusal);
             }
             drop(meter);
             let may_pass = matches!(outcome, Err(Refusal::Smaller(_) | Refusal::Unreadable(_)));

@@ -91,7 +91,7 @@ impl Departure {
 
     async fn describe(&self, disk: &GuestDisk, samples: usize, is_unflushed: bool) -> Fingerprint {
         let GuestDisk { bdev, meter, .. } = disk;
-        let (expected, was_replaced, has_lost_writes) = meter.admit(|it| {
+        let (expected, was_replaced, has_lost_writes) = meter.with_admission(|it| {
             (it.unconfirmed().cloned(), it.guest.other_disk.is_some(), it.guest.has_lost_writes)
         });
         // A guest that has not been served here still expects what it did when it came.
@@ -121,7 +121,7 @@ impl Departure {
             was_replaced,
         };
         let departure = (fingerprint.clone(), meter.changes());
-        meter.admit(|admission| {
+        meter.with_admission(|admission| {
             admission.departures.push_back(departure);
             if admission.departures.len() > MAX_DEPARTURES {
                 admission.departures.pop_front();

@@ -7,7 +7,7 @@ use bdev::{ErrorPolicy, OnError};
 use parking_lot::Mutex;
 use queue_runtime::{Admission, AdmissionControl, Meter, Refusal};
 
-use super::admission::{AdmissionState, Verdict};
+use super::admission::{AdmissionState, CheckResult};
 use super::fingerprint::block_at;
 
 /// A [`Meter`] that serves a guest only the disk which it had.
@@ -62,7 +62,7 @@ impl GuestMeter {
     }
 
     /// Looks at or changes the admission, and has the channels take up a change.
-    pub(super) fn admit<T>(&self, act: impl FnOnce(&mut AdmissionState) -> T) -> T {
+    pub(super) fn with_admission<T>(&self, act: impl FnOnce(&mut AdmissionState) -> T) -> T {
         let (mut state, on_error) = (self.admission.0.lock(), self.policy().get());
         let before = state.admission(on_error);
         let output = act(&mut state);
@@ -74,10 +74,10 @@ impl GuestMeter {
 
     /// Whether a guest is served only the disk that it had. Turning that off lets in one that waits.
     pub(crate) fn set_verified(&self, is_verified: bool) {
-        self.admit(|admission| {
+        self.with_admission(|admission| {
             admission.is_unverified = !is_verified;
             if !is_verified {
-                admission.judge(Verdict::Passed);
+                admission.record_result(CheckResult::Passed);
                 admission.guest.other_disk.take().inspect(|_| admission.changed());
             }
         });
@@ -85,7 +85,7 @@ impl GuestMeter {
 
     /// Has the guest's next flush fail.
     pub(crate) fn lose_writes(&self) {
-        self.admit(|admission| {
+        self.with_admission(|admission| {
             admission.guest.has_lost_writes = true;
             admission.changed();
         });

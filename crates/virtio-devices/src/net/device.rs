@@ -19,7 +19,7 @@ use crate::device::Device;
 use crate::report::Report;
 use crate::running::Running;
 use crate::vhost_user::EventFd;
-use crate::worker::Assignment;
+use crate::worker::QueueStart;
 
 /// QEMU does the work of the last two itself, but only for a back end that offers them.
 const FEATURES: u64 = virtio::FEATURES
@@ -58,7 +58,7 @@ impl Device for NetDevice {
     }
 
     /// QEMU 7 adds and removes each region once for every queue pair.
-    fn hears_of_regions_repeatedly(&self) -> bool {
+    fn tolerates_duplicate_regions(&self) -> bool {
         true
     }
 
@@ -104,8 +104,8 @@ impl Device for NetDevice {
         !index.is_multiple_of(2)
     }
 
-    fn start_queue(&self, job: Assignment, core: Option<&Local>) -> io::Result<Running> {
-        let Assignment { report, index, config, memory, kick, call, error, team, .. } = job;
+    fn start_queue(&self, start: QueueStart, core: Option<&Local>) -> io::Result<Running> {
+        let QueueStart { report, index, config, memory, kick, call, error, team, .. } = start;
         let (port, pair, signals) =
             (&self.0.port, index / 2, Signals { call, error, report, index });
         let Some(core) = core else {
@@ -114,7 +114,7 @@ impl Device for NetDevice {
                 Receive::new(&positions.fold(config, QueueConfig::position), &memory, signals)
             });
             let queue = queue.map_err(io::Error::other)?;
-            return Ok(Running::Lent(Box::new(|| Some(queue.detach()?.stop()))));
+            return Ok(Running::Attached(Box::new(|| Some(queue.detach()?.stop()))));
         };
         let queue = Transmit::new(&config, &memory, signals).map_err(io::Error::other)?;
         let kick = kick.map(|kick| Box::new(kick) as Box<dyn AsFd>);

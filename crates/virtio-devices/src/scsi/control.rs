@@ -19,13 +19,13 @@ use zerocopy::little_endian::U32;
 
 use super::command::Flag;
 use super::controller::Controller;
-use super::orders::{Order, Receipts, Selection};
+use super::mailbox::{Completions, Message, TaskFilter};
 use super::wire::{Notification, NotificationReply, Response, TaskFunction};
 use crate::device::Handler;
 
 /// A VMM starts this ring first, and does not say how many follow. Until those run, their commands
 /// cannot be found, and one that was reported as aborted would still be carried out.
-const HEAD_START: Duration = Duration::from_millis(100);
+const STARTUP_DELAY: Duration = Duration::from_millis(100);
 
 /// The functions that may be under way. Each costs every request queue some work.
 const MAX_PENDING: usize = 32;
@@ -33,10 +33,10 @@ const MAX_PENDING: usize = 32;
 /// A function that the request queues are working on.
 struct Pending {
     id: ChainId,
-    selection: Selection,
+    filter: TaskFilter,
     /// The unit attention that ends a reset.
     attention: Option<Flag>,
-    receipts: Receipts,
+    completions: Completions,
 }
 
 pub(super) struct ControlHandler {
@@ -57,7 +57,7 @@ impl ControlHandler {
             waker: opening.waker().clone(),
             local: opening.local().clone(),
             alarm: Alarm::new(opening.local(), opening.waker()),
-            opens_at: Instant::now() + HEAD_START,
+            opens_at: Instant::now() + STARTUP_DELAY,
             is_draining: false,
         }
     }
@@ -67,7 +67,7 @@ impl ControlHandler {
         match request.read::<U32>(0).map(U32::get) {
             Ok(VIRTIO_SCSI_T_TMF) => {
                 let function = request.read(0).map_err(|_| Response::Failure);
-                match function.and_then(|function| self.order(id, function)) {
+                match function.and_then(|function| self.begin_function(id, function)) {
                     Ok(pending) => self.pending.push(pending),
                     Err(response) => respond(queue, id, response.as_bytes()),
                 }
@@ -86,7 +86,7 @@ impl ControlHandler {
     }
 
     /// Sets the request queues to work, or gives the response at once.
-    fn order(&self, id: ChainId, function: TaskFunction) -> Result<Pending, Response> {
+    fn begin_function(&self, id: ChainId, function: TaskFunction) -> Result<Pending, Response> {
         let address = function.nexus.address().ok_or(Response::BadTarget)?;
         let (lun, tag) = (address..=address, Some(function.tag.get()));
         let (luns, tag, abort, attention) = match function.subtype.get() {
@@ -113,9 +113,10 @@ impl ControlHandler {
         if self.is_draining {
             return Err(Response::Busy);
         }
-        let (selection, (receipt, receipts)) = (Selection { luns, tag, abort }, Receipts::new());
-        self.controller.tell_queues(Order::Sweep(selection.clone(), receipt));
-        Ok(Pending { id, selection, attention, receipts })
+        let (filter, (completion, completions)) =
+            (TaskFilter { luns, tag, abort }, Completions::new());
+        self.controller.broadcast(Message::Tmf(filter.clone(), completion));
+        Ok(Pending { id, filter, attention, completions })
     }
 }
 
@@ -125,21 +126,21 @@ impl Handler for ControlHandler {
         let mut completed = !popped.is_empty();
         // A VMM stops this ring first, while the others may still wait for a full pool.
         let is_over = |pending: &mut Pending| {
-            pending.receipts.are_in(&self.waker) || {
-                pending.receipts.cut_short |= self.is_draining;
+            pending.completions.poll_done(&self.waker) || {
+                pending.completions.interrupted |= self.is_draining;
                 self.is_draining
             }
         };
         for done in self.pending.extract_if(.., is_over) {
-            let response = if done.selection.abort.is_none() && done.receipts.found {
+            let response = if done.filter.abort.is_none() && done.completions.found {
                 Response::FunctionSucceeded
-            } else if done.receipts.cut_short {
+            } else if done.completions.interrupted {
                 Response::Busy
             } else {
                 Response::Ok
             };
             if let Some(attention) = done.attention {
-                self.controller.reset(done.selection.luns, attention);
+                self.controller.reset(done.filter.luns, attention);
             }
             respond(queue, done.id, response.as_bytes());
             completed = true;
@@ -147,7 +148,7 @@ impl Handler for ControlHandler {
         completed
     }
 
-    fn appetite(&self) -> usize {
+    fn budget(&self) -> usize {
         MAX_PENDING.saturating_sub(self.pending.len())
     }
 
@@ -158,7 +159,7 @@ impl Handler for ControlHandler {
         }
     }
 
-    fn hurry(&mut self) {
+    fn begin_drain(&mut self) {
         self.is_draining = true;
     }
 }

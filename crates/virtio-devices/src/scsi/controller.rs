@@ -2,17 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
+use parking_lot::{Mutex, MutexGuard};
 use virtq::InflightRegion;
 
 use super::command::{self, Action, Cdb, DataOut, Disk, Flag, Sense, State};
-use super::events::{Backlog, News};
+use super::events::{Backlog, LunEvent};
 use super::lun::Unit;
-use super::memo::Memo;
-use super::orders::{Audience, Inbox, Order, Receipts};
+use super::mailbox::{Completions, Mailbox, Message, Subscribers};
+use super::saved_state::SavedState;
 use super::wire::{CONTROL_QUEUE, FIXED_QUEUES, Response};
-use super::{LunAddress, ScsiError, lock};
+use super::{LunAddress, ScsiError};
 use crate::interrupts::Coalescing;
 use crate::report::Report;
 
@@ -29,14 +30,14 @@ struct Shared {
     units: BTreeMap<LunAddress, Arc<Unit>>,
     /// Addresses whose last LUN is still draining.
     leaving: BTreeSet<LunAddress>,
-    queues: Audience,
+    queues: Subscribers,
     /// The request rings that are set up or have run, and take no orders now.
     paused: BTreeSet<u32>,
     /// The orders that those are to find when they run again, with the rings yet to get each.
-    owed: Vec<(Order, BTreeSet<u32>)>,
+    undelivered: Vec<(Message, BTreeSet<u32>)>,
     log: Option<InflightRegion>,
     /// Whether it is settled that the driver has run before this connection.
-    is_recalled: bool,
+    is_restored: bool,
     /// The rings that have started since the driver was last new.
     started: BTreeSet<u32>,
 }
@@ -52,12 +53,12 @@ impl Shared {
     /// the log does not have.
     fn record(&self) {
         if let Some(log) = &self.log {
-            log.set_device_state(self.memo().0);
+            log.set_device_state(self.saved_state().0);
         }
     }
 
-    fn memo(&self) -> Memo {
-        Memo::of(self.units.values().map(|unit| (unit.address, unit.state())))
+    fn saved_state(&self) -> SavedState {
+        SavedState::of(self.units.values().map(|unit| (unit.address, unit.state())))
     }
 
     fn change(&self, luns: RangeInclusive<LunAddress>, change: impl Fn(&mut State)) {
@@ -78,19 +79,19 @@ impl Controller {
     }
 
     pub(super) fn backlog(&self) -> MutexGuard<'_, Backlog> {
-        lock(&self.backlog)
+        self.backlog.lock()
     }
 
     pub(super) fn unit(&self, address: LunAddress) -> Option<Arc<Unit>> {
-        lock(&self.shared).units.get(&address).cloned()
+        self.shared.lock().units.get(&address).cloned()
     }
 
     pub(super) fn units(&self) -> Vec<Arc<Unit>> {
-        lock(&self.shared).units.values().cloned().collect()
+        self.shared.lock().units.values().cloned().collect()
     }
 
     pub(super) fn add(&self, unit: Unit) -> Result<(), ScsiError> {
-        let (mut shared, address) = (lock(&self.shared), unit.address);
+        let (mut shared, address) = (self.shared.lock(), unit.address);
         if shared.units.contains_key(&address) || shared.leaving.contains(&address) {
             return Err(ScsiError::Occupied(address));
         }
@@ -102,72 +103,72 @@ impl Controller {
         shared.change(address.siblings(), |state| state.set(Flag::LunsChanged, true));
         shared.units.insert(address, Arc::new(unit));
         shared.record();
-        self.backlog().push(address, News::Added);
+        self.backlog().push(address, LunEvent::Added);
         Ok(())
     }
 
     /// Returns once no queue has a command for it or holds on to it.
     pub(super) fn remove(&self, address: LunAddress) -> Option<Arc<Unit>> {
-        let mut shared = lock(&self.shared);
+        let mut shared = self.shared.lock();
         let unit = shared.units.remove(&address)?;
         shared.leaving.insert(address);
         shared.change(address.siblings(), |state| state.set(Flag::LunsChanged, true));
-        let (receipt, receipts) = Receipts::new();
-        shared.queues.tell(Order::Retire(address, receipt));
-        self.backlog().push(address, News::Removed);
+        let (completion, completions) = Completions::new();
+        shared.queues.broadcast(Message::RemoveLun(address, completion));
+        self.backlog().push(address, LunEvent::Removed);
         drop(shared);
-        receipts.wait();
-        lock(&self.shared).leaving.remove(&address);
+        completions.wait();
+        self.shared.lock().leaving.remove(&address);
         Some(unit)
     }
 
     /// For a controller whose queues have stopped.
     pub(super) fn remove_all(&self) -> impl Iterator<Item = Arc<Unit>> + use<> {
-        std::mem::take(&mut lock(&self.shared).units).into_values()
+        std::mem::take(&mut self.shared.lock().units).into_values()
     }
 
     /// Tells the driver of each LUN that has grown.
     pub(super) fn refresh(&self) {
-        let shared = lock(&self.shared);
+        let shared = self.shared.lock();
         for unit in shared.units.values().filter(|unit| unit.resize()) {
             unit.change(|state| state.set(Flag::CapacityChanged, true));
-            self.backlog().push(unit.address, News::Resized);
+            self.backlog().push(unit.address, LunEvent::Resized);
         }
         shared.record();
     }
 
-    pub(super) fn join(&self, ring: u16, inbox: &Arc<Inbox>) {
-        let mut shared = lock(&self.shared);
-        shared.queues.join(inbox);
+    pub(super) fn join(&self, ring: u16, mailbox: &Arc<Mailbox>) {
+        let mut shared = self.shared.lock();
+        shared.queues.join(mailbox);
         shared.paused.remove(&ring.into());
-        shared.owed.retain_mut(|(order, rings)| {
-            if order.is_awaited() && rings.remove(&ring.into()) {
-                inbox.post(order.clone());
+        shared.undelivered.retain_mut(|(message, rings)| {
+            if message.is_awaited() && rings.remove(&ring.into()) {
+                mailbox.post(message.clone());
             }
-            order.is_awaited() && !rings.is_empty()
+            message.is_awaited() && !rings.is_empty()
         });
     }
 
     /// No sweep reaches the ring's inbox after this.
     pub(super) fn leave(&self, ring: u16) {
-        lock(&self.shared).paused.insert(ring.into());
+        self.shared.lock().paused.insert(ring.into());
     }
 
     /// Gives the order to every request queue. One that is paused has commands in its ring too, and
     /// gets the order before it looks at any.
-    pub(super) fn tell_queues(&self, order: Order) {
-        let mut shared = lock(&self.shared);
-        shared.queues.tell(order.clone());
-        shared.owed.retain(|(order, _)| order.is_awaited());
+    pub(super) fn broadcast(&self, message: Message) {
+        let mut shared = self.shared.lock();
+        shared.queues.broadcast(message.clone());
+        shared.undelivered.retain(|(message, _)| message.is_awaited());
         if !shared.paused.is_empty() {
             let rings = shared.paused.clone();
-            shared.owed.push((order, rings));
+            shared.undelivered.push((message, rings));
         }
     }
 
     /// `Ok` if there is a LUN at `address`, and otherwise what is missing.
     pub(super) fn find(&self, address: LunAddress) -> Response {
-        let shared = lock(&self.shared);
+        let shared = self.shared.lock();
         if shared.units.contains_key(&address) {
             Response::Ok
         } else if shared.units.range(address.siblings()).next().is_some() {
@@ -179,12 +180,12 @@ impl Controller {
 
     /// Whether cores on `node` are near the data of every LUN.
     pub(super) fn is_near(&self, node: u32) -> bool {
-        lock(&self.shared).units.values().all(|unit| unit.bdev.is_near(node))
+        self.shared.lock().units.values().all(|unit| unit.bdev.is_near(node))
     }
 
     /// Puts LUNs back to their default settings, with `attention` for their next command.
     pub(super) fn reset(&self, luns: RangeInclusive<LunAddress>, attention: Flag) {
-        lock(&self.shared).change(luns, |state| {
+        self.shared.lock().change(luns, |state| {
             state.reset();
             state.set(attention, true);
         });
@@ -202,7 +203,7 @@ impl Controller {
         out: DataOut<'_>,
         mark: Option<u64>,
     ) -> Option<Planned> {
-        let shared = lock(&self.shared);
+        let shared = self.shared.lock();
         let siblings = shared.units.range(address.siblings());
         siblings.clone().next()?;
         let luns = || siblings.map(|(address, _)| address.lun()).collect();
@@ -245,7 +246,7 @@ impl Controller {
     /// After a reset of the same machine, a cache that it knew of stays: a guest that resumes from
     /// suspension does not ask again, and would be slow for no reason.
     pub(super) fn forget_driver(&self, is_same_machine: bool) {
-        let mut shared = lock(&self.shared);
+        let mut shared = self.shared.lock();
         for unit in shared.units.values() {
             unit.change(|state| {
                 state.reset();
@@ -254,44 +255,44 @@ impl Controller {
             });
         }
         shared.record();
-        (shared.log, shared.is_recalled, shared.started, shared.paused) = Default::default();
+        (shared.log, shared.is_restored, shared.started, shared.paused) = Default::default();
         self.backlog().clear();
     }
 
     /// The driver has run before, and has missed whatever happened since.
-    pub(super) fn recall(&self, memo: Memo) {
-        let mut shared = lock(&self.shared);
+    pub(super) fn restore(&self, saved_state: SavedState) {
+        let mut shared = self.shared.lock();
         let all = shared.units.keys().copied();
         for unit in shared.units.values() {
-            unit.change(|state| memo.recall(unit.address, all.clone(), state));
+            unit.change(|state| saved_state.restore(unit.address, all.clone(), state));
         }
-        self.backlog().doubt(all);
-        shared.is_recalled = true;
+        self.backlog().mark_missed(all);
+        shared.is_restored = true;
         shared.record();
     }
 
     /// A ring that has been used, and not here, gives away a driver that has run elsewhere.
     pub(super) fn ring_starts(&self, index: u32, is_new: bool) {
-        let mut shared = lock(&self.shared);
+        let mut shared = self.shared.lock();
         // A VMM sets the control ring up first, and then each that the driver has now.
         if index == u32::from(CONTROL_QUEUE) {
             shared.paused.clear();
         } else if index >= FIXED_QUEUES.into() {
             shared.paused.insert(index);
         }
-        if shared.started.insert(index) && !is_new && !shared.is_recalled {
+        if shared.started.insert(index) && !is_new && !shared.is_restored {
             drop(shared);
-            self.recall(Memo::WORST);
+            self.restore(SavedState::WORST);
         }
     }
 
-    pub(super) fn memo(&self) -> Memo {
-        lock(&self.shared).memo()
+    pub(super) fn saved_state(&self) -> SavedState {
+        self.shared.lock().saved_state()
     }
 
     /// Keeps the memo in `log` from now on.
     pub(super) fn record_in(&self, log: Option<&InflightRegion>) {
-        let mut shared = lock(&self.shared);
+        let mut shared = self.shared.lock();
         shared.log = log.cloned();
         shared.record();
     }

@@ -14,8 +14,8 @@ use super::LunAddress;
 use super::control::ControlHandler;
 use super::controller::Controller;
 use super::events::EventHandler;
-use super::memo::Memo;
 use super::request::RequestHandler;
+use super::saved_state::SavedState;
 use super::wire::{
     CDB_SIZE, CONTROL_QUEUE, Config, EVENT_QUEUE, Event, F_CHANGE, F_HOTPLUG, FIXED_QUEUES,
     SENSE_SIZE,
@@ -97,14 +97,14 @@ impl Device for ScsiDevice {
     }
 
     fn driver_state(&self) -> u64 {
-        self.controller.memo().0
+        self.controller.saved_state().0
     }
 
     fn set_driver_state(&self, state: u64) {
         if state == 0 {
             self.controller.forget_driver(false);
         } else {
-            self.controller.recall(Memo(state));
+            self.controller.restore(SavedState(state));
         }
     }
 

@@ -25,7 +25,7 @@ use crate::device::Handler;
 const MAX_BACKLOG: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum News {
+pub(super) enum LunEvent {
     Added,
     Removed,
     Resized,
@@ -35,42 +35,43 @@ pub(super) enum News {
 #[derive(Debug, Default)]
 pub(super) struct Backlog {
     /// Each at most once. A driver that rescans finds no new sizes, so those are never dropped.
-    news: VecDeque<(LunAddress, News)>,
+    events: VecDeque<(LunAddress, LunEvent)>,
     missed: bool,
     waker: Option<Waker>,
 }
 
 impl Backlog {
-    pub(super) fn push(&mut self, address: LunAddress, news: News) {
-        self.news.retain(|&waiting| waiting != (address, news));
-        self.news.push_back((address, news));
-        if self.news.iter().filter(|(_, news)| *news != News::Resized).count() > MAX_BACKLOG {
-            self.news.retain(|(_, news)| *news == News::Resized);
+    pub(super) fn push(&mut self, address: LunAddress, event: LunEvent) {
+        self.events.retain(|&waiting| waiting != (address, event));
+        self.events.push_back((address, event));
+        if self.events.iter().filter(|(_, event)| *event != LunEvent::Resized).count() > MAX_BACKLOG
+        {
+            self.events.retain(|(_, event)| *event == LunEvent::Resized);
             self.missed = true;
         }
         self.waker.iter().for_each(Waker::wake_by_ref);
     }
 
     /// Anything may have happened to these LUNs, and others may have come or gone.
-    pub(super) fn doubt(&mut self, luns: impl Iterator<Item = LunAddress>) {
-        self.news = luns.map(|address| (address, News::Resized)).collect();
+    pub(super) fn mark_missed(&mut self, luns: impl Iterator<Item = LunAddress>) {
+        self.events = luns.map(|address| (address, LunEvent::Resized)).collect();
         self.missed = true;
         self.waker.iter().for_each(Waker::wake_by_ref);
     }
 
     pub(super) fn clear(&mut self) {
-        (self.news, self.missed) = Default::default();
+        (self.events, self.missed) = Default::default();
     }
 
     fn take(&mut self) -> Option<Event> {
         if mem::take(&mut self.missed) {
             return Some(Event { kind: VIRTIO_SCSI_T_EVENTS_MISSED.into(), ..Event::default() });
         }
-        let (address, news) = self.news.pop_front()?;
-        let (kind, reason) = match news {
-            News::Added => (VIRTIO_SCSI_T_TRANSPORT_RESET, VIRTIO_SCSI_EVT_RESET_RESCAN),
-            News::Removed => (VIRTIO_SCSI_T_TRANSPORT_RESET, VIRTIO_SCSI_EVT_RESET_REMOVED),
-            News::Resized => {
+        let (address, event) = self.events.pop_front()?;
+        let (kind, reason) = match event {
+            LunEvent::Added => (VIRTIO_SCSI_T_TRANSPORT_RESET, VIRTIO_SCSI_EVT_RESET_RESCAN),
+            LunEvent::Removed => (VIRTIO_SCSI_T_TRANSPORT_RESET, VIRTIO_SCSI_EVT_RESET_REMOVED),
+            LunEvent::Resized => {
                 let code = u16::from_le_bytes(Sense::CAPACITY_CHANGED.code());
                 (VIRTIO_SCSI_T_PARAM_CHANGE, code.into())
             }
@@ -80,9 +81,9 @@ impl Backlog {
 
     /// Forgets the news that a driver with these features does not take, and counts the rest.
     fn count(&mut self, features: u64) -> usize {
-        let feature = |news| if news == News::Resized { F_CHANGE } else { F_HOTPLUG };
-        self.news.retain(|&(_, news)| features & feature(news) != 0);
-        self.news.len() + usize::from(self.missed)
+        let feature = |event| if event == LunEvent::Resized { F_CHANGE } else { F_HOTPLUG };
+        self.events.retain(|&(_, event)| features & feature(event) != 0);
+        self.events.len() + usize::from(self.missed)
     }
 }
 
@@ -113,7 +114,7 @@ impl Handler for EventHandler {
         !popped.is_empty()
     }
 
-    fn appetite(&self) -> usize {
+    fn budget(&self) -> usize {
         self.controller.backlog().count(self.features)
     }
 }

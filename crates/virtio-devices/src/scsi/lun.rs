@@ -8,7 +8,7 @@ use bdev::{Bdev, OnError};
 
 use super::ScsiError;
 use super::command::{self, Flag, Geometry, State};
-use super::exclusion::Exclusion;
+use super::range_lock::RangeLock;
 use crate::disk::{self, GuestDisk, GuestMeter};
 use crate::report::Report;
 use crate::{DiskStats, Limit};
@@ -126,7 +126,7 @@ pub(super) struct Unit {
     pub(super) serial: String,
     pub(super) write_cache: bool,
     pub(super) meter: Arc<GuestMeter>,
-    pub(super) exclusion: Arc<Exclusion>,
+    pub(super) range_lock: Arc<RangeLock>,
     /// Written only under the controller's lock, so that a change is also recorded.
     state: AtomicU16,
     /// The size that the guest has been told of.
@@ -157,7 +157,7 @@ impl Unit {
             serial: lun.serial,
             write_cache: lun.write_cache,
             meter,
-            exclusion: Arc::default(),
+            range_lock: Arc::default(),
             state: state.0.into(),
             size: info.size().into(),
             shift: info.block_size().bytes().ilog2(),

@@ -1,22 +1,22 @@
 //! vhost-user-scsi: bdevs as the LUNs of a guest's SCSI controller.
 //!
 //! `command` is the SCSI disk, as pure functions. `request`, `control` and `events` serve the three
-//! kinds of queue, which meet in the `controller` and reach one another through `orders`.
+//! kinds of queue, which meet in the `controller` and reach one another through `mailbox`.
 
 mod command;
 mod control;
 mod controller;
 mod device;
 mod events;
-mod exclusion;
 mod lun;
-mod memo;
-mod orders;
+mod mailbox;
+mod range_lock;
 mod request;
+mod saved_state;
 mod wire;
 
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bdev::OnError;
@@ -244,8 +244,4 @@ impl Drop for ScsiServer {
             self.controller.report.error(error);
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

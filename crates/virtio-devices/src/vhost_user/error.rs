@@ -52,7 +52,7 @@ pub(crate) enum Error {
 impl Error {
     /// Of memory that was accepted once: whether the front end has since shrunk, sealed or
     /// overwritten it, so that no process could take it up.
-    pub(super) fn is_spoilt_memory(&self) -> bool {
+    pub(super) fn is_bad_memory(&self) -> bool {
         use io::ErrorKind::{InvalidInput, PermissionDenied};
         match self {
             Self::Mapping(cause) => matches!(cause.kind(), InvalidInput | PermissionDenied),

@@ -2,7 +2,7 @@
 //!
 //! Linux has no way to signal an eventfd that is sure not to block: its flags and its counter are
 //! the front end's too. So the [`watchdog`] frees a thread that is caught on a full one, and from
-//! then on that device's signals go by a [`Courier`], which has nothing else to do.
+//! then on that device's signals go by a [`InterruptThread`], which has nothing else to do.
 
 use std::io::IoSliceMut;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::{fs, thread};
 
-use nix::sys::statfs::{FsType, fstatfs};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{FsWord, fstatfs};
 use rustix::io::{ReadWriteFlags, preadv2};
 
 use super::error::Error;
@@ -19,7 +19,7 @@ use super::watchdog;
 use crate::report::Report;
 
 /// `ANON_INODE_FS_MAGIC` of `<linux/magic.h>`.
-const ANONYMOUS_INODE: FsType = FsType(0x0904_1934);
+const ANONYMOUS_INODE: FsWord = 0x0904_1934;
 
 /// The offset that has `preadv2` act as `readv`.
 const NO_OFFSET: u64 = u64::MAX;
@@ -34,7 +34,7 @@ pub(super) struct Notifier {
     /// Set once it is watched.
     device: OnceLock<Arc<Report>>,
     is_writing: AtomicBool,
-    is_with_courier: AtomicBool,
+    is_queued: AtomicBool,
 }
 
 impl EventFd {
@@ -42,10 +42,10 @@ impl EventFd {
     pub(crate) fn new(fd: OwnedFd) -> Result<Self, Error> {
         let is_eventfd = match fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd())) {
             Ok(name) => name.as_os_str() == "anon_inode:[eventfd]",
-            Err(_) => fstatfs(&fd).is_ok_and(|stat| stat.filesystem_type() == ANONYMOUS_INODE),
+            Err(_) => fstatfs(&fd).is_ok_and(|stat| stat.f_type == ANONYMOUS_INODE),
         };
-        let (device, is_writing, is_with_courier) = Default::default();
-        let notifier = Notifier { fd, device, is_writing, is_with_courier };
+        let (device, is_writing, is_queued) = Default::default();
+        let notifier = Notifier { fd, device, is_writing, is_queued };
         is_eventfd.then(|| Self(Arc::new(notifier))).ok_or(Error::NotEventFd)
     }
 
@@ -55,15 +55,15 @@ impl EventFd {
             watchdog::watch(&self.0);
         }
         if self.0.is_full() {
-            self.0.distrust();
+            self.0.use_interrupt_thread();
         }
     }
 
     #[inline]
     pub(crate) fn signal(&self) {
-        match self.0.device.get().and_then(|device| device.courier.get()) {
+        match self.0.device.get().and_then(|device| device.interrupt_thread.get()) {
             None => self.0.write(),
-            Some(courier) => courier.carry(&self.0),
+            Some(interrupt_thread) => interrupt_thread.signal(&self.0),
         }
     }
 }
@@ -79,9 +79,9 @@ impl Notifier {
     fn write(&self) {
         // The watchdog stands down, then looks at this: one of us sees the other's store.
         self.is_writing.store(true, Ordering::SeqCst);
-        watchdog::rouse();
+        watchdog::arm();
         // This fails only on a counter that is full, and so signalled already.
-        let _ = nix::unistd::write(&self.fd, &1_u64.to_ne_bytes());
+        let _ = rustix::io::write(&self.fd, &1_u64.to_ne_bytes());
         self.is_writing.store(false, Ordering::Relaxed);
     }
 
@@ -105,29 +105,31 @@ impl Notifier {
     }
 
     /// Keeps the cores from its device's descriptors for good. Returns false if they were already.
-    pub(super) fn distrust(&self) -> bool {
-        let Some(device) = self.device.get().filter(|device| device.courier.get().is_none()) else {
+    pub(super) fn use_interrupt_thread(&self) -> bool {
+        let Some(device) =
+            self.device.get().filter(|device| device.interrupt_thread.get().is_none())
+        else {
             return false;
         };
         device.error(
             "the VMM filled an eventfd's counter, which could stall a core; \
              this device's interrupts now take a slower way",
         );
-        device.courier.get_or_init(Courier::start);
+        device.interrupt_thread.get_or_init(InterruptThread::start);
         true
     }
 }
 
 /// A thread that signals one device's descriptors. It ends when this is dropped.
 #[derive(Debug)]
-pub(crate) struct Courier(mpsc::Sender<Arc<Notifier>>);
+pub(crate) struct InterruptThread(mpsc::Sender<Arc<Notifier>>);
 
-impl Courier {
+impl InterruptThread {
     fn start() -> Self {
-        let (sender, errands) = mpsc::channel::<Arc<Notifier>>();
+        let (sender, queued) = mpsc::channel::<Arc<Notifier>>();
         let run = move || {
-            for notifier in errands {
-                notifier.is_with_courier.swap(false, Ordering::AcqRel);
+            for notifier in queued {
+                notifier.is_queued.swap(false, Ordering::AcqRel);
                 notifier.write();
             }
         };
@@ -137,8 +139,8 @@ impl Courier {
     }
 
     #[cold]
-    fn carry(&self, notifier: &Arc<Notifier>) {
-        if !notifier.is_with_courier.swap(true, Ordering::AcqRel) {
+    fn signal(&self, notifier: &Arc<Notifier>) {
+        if !notifier.is_queued.swap(true, Ordering::AcqRel) {
             let _ = self.0.send(notifier.clone());
         }
     }

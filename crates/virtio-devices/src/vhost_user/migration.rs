@@ -20,7 +20,7 @@ use crate::disk::record::{self, FINGERPRINT_WORDS, Fact, Record};
 use crate::report::Report;
 use queue_runtime::DeviceHandle;
 
-pub(super) struct Residence {
+pub(super) struct MigrationState {
     device: Arc<dyn Device>,
     report: Arc<Report>,
     handle: Arc<DeviceHandle>,
@@ -31,7 +31,7 @@ pub(super) struct Residence {
     /// The guest has been on this host since it last reset the device.
     is_known: bool,
     /// The in-flight log has nothing more to tell, since it has been read or is ours.
-    is_recalled: bool,
+    is_restored: bool,
     /// A token has been found since the rings last stopped.
     has_token: bool,
     /// Some disk may be waiting for its check to start.
@@ -42,7 +42,7 @@ pub(super) struct Residence {
     absent: Vec<Record>,
 }
 
-impl Residence {
+impl MigrationState {
     pub(super) fn new(
         device: Arc<dyn Device>,
         report: Arc<Report>,
@@ -58,7 +58,7 @@ impl Residence {
             is_here: false,
             was_here: false,
             is_known: false,
-            is_recalled: false,
+            is_restored: false,
             has_token: false,
             is_check_due: false,
             paused_with: Vec::new(),
@@ -68,7 +68,7 @@ impl Residence {
 
     /// Asks for the disks' locks, and has the disks checked. Requests stay in their rings meanwhile.
     pub(super) fn arrive(&mut self) {
-        self.is_recalled = true;
+        self.is_restored = true;
         if !std::mem::replace(&mut self.is_here, true) {
             for disk in self.device.disks() {
                 disk.meter.claim(&*disk.bdev);
@@ -116,7 +116,7 @@ impl Residence {
         self.paused_with = records.iter().filter(|_| !is_migration).filter_map(as_paused).collect();
         areas.iter().for_each(|area| area.put(&record::encode(&mut records, area.room())));
         if is_migration {
-            self.let_go();
+            self.release_disks();
         }
     }
 
@@ -141,12 +141,12 @@ impl Residence {
     }
 
     /// Takes the notes of the last process that served the guest, unless it is too late for those.
-    pub(super) fn recall(&mut self, notes: &[u64]) {
-        if !std::mem::replace(&mut self.is_recalled, true) {
+    pub(super) fn restore(&mut self, notes: &[u64]) {
+        if !std::mem::replace(&mut self.is_restored, true) {
             let mut records = record::decode(notes);
             let is_paused = |it: &mut Record| matches!(it.fact, Fact::Paused(_));
             self.paused_with = records.extract_if(.., is_paused).collect();
-            self.absent = self.each(records, |disk, fact| disk.recall(fact, &self.report));
+            self.absent = self.each(records, |disk, fact| disk.restore(fact, &self.report));
             self.absent.retain(|it| matches!(it.fact, Fact::Identity(_)));
             (self.is_known, self.is_check_due) = (!notes.is_empty(), true);
         }
@@ -174,7 +174,7 @@ impl Residence {
             let Some(disk) = disks.iter().find(|disk| disk.key == *key) else { return true };
             // The guest can see that a disk with another serial number is a new one.
             if matches!(fact, Fact::Identity(had) if had.serial == disk.serial) {
-                disk.recall(fact.clone(), &self.report);
+                disk.restore(fact.clone(), &self.report);
             }
             false
         });
@@ -184,13 +184,13 @@ impl Residence {
             let mut notes = [records(&disks, GuestDisk::notes), self.absent.clone()].concat();
             log.set_notes(&record::encode(&mut notes, log.notes_room()));
         }
-        disks.iter().zip(passed).for_each(|(disk, has_passed)| disk.let_in(has_passed));
+        disks.iter().zip(passed).for_each(|(disk, has_passed)| disk.open_to_guest(has_passed));
     }
 
     /// The notes for a process that takes over.
     pub(super) fn export(&self) -> Vec<u64> {
         let facts = |disk: &GuestDisk| [disk.notes(), vec![disk.written()]].concat();
-        let disks = if self.is_recalled { self.device.disks() } else { Vec::new() };
+        let disks = if self.is_restored { self.device.disks() } else { Vec::new() };
         let notes = [records(&disks, facts), self.absent.clone(), self.paused_with.clone()];
         record::encode(&mut notes.concat(), usize::MAX)
     }
@@ -203,7 +203,7 @@ impl Residence {
         records
     }
 
-    fn let_go(&mut self) {
+    fn release_disks(&mut self) {
         self.is_here = false;
         for disk in self.device.disks() {
             disk.stop_check();
@@ -212,9 +212,9 @@ impl Residence {
     }
 }
 
-impl Drop for Residence {
+impl Drop for MigrationState {
     fn drop(&mut self) {
-        self.let_go();
+        self.release_disks();
         self.device.disks().iter().for_each(GuestDisk::forget_guest);
     }
 }

@@ -1,24 +1,24 @@
 //! The back end's side of the vhost-user protocol (QEMU's `docs/interop/vhost-user.rst`).
 //!
-//! A `server` takes a front end from its `door`, a `connection` frames the bytes, `message` decodes
+//! A `server` takes a front end from its `endpoint`, a `connection` frames the bytes, `message` decodes
 //! them, and a `session` acts on them by changing `memory` and `vrings`. A `handover` describes a
 //! session to another process.
 
+mod backend_req;
 mod connection;
-mod door;
 mod driver_state;
+mod endpoint;
 mod error;
 mod eventfd;
 mod handover;
 mod memory;
 mod message;
 mod migration;
-mod news;
 mod server;
 mod session;
 mod vrings;
 mod watchdog;
 
-pub use door::Endpoint;
-pub(crate) use eventfd::{Courier, EventFd};
+pub use endpoint::Endpoint;
+pub(crate) use eventfd::{EventFd, InterruptThread};
 pub(crate) use server::Server;

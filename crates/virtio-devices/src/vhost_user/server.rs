@@ -2,15 +2,16 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use executor::Local;
 use futures_channel::oneshot;
 use futures_lite::future::{or, pending, yield_now};
+use parking_lot::Mutex;
 
 use super::connection::{Connection, Frame};
-use super::door::{Door, Endpoint};
+use super::endpoint::{Endpoint, OpenEndpoint};
 use super::error::Error;
 use super::handover::{Handover, frames};
 use super::session::{Outcome, Session};
@@ -20,7 +21,7 @@ use crate::report::Report;
 use queue_runtime::{Command, Commands, DeviceHandle, RunState};
 
 /// How long a front end that has filled its socket with unread replies can hold up a handover.
-const SEND_PATIENCE: Duration = Duration::from_millis(100);
+const SEND_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// Keeps a device served by the control thread.
 #[derive(Debug)]
@@ -45,11 +46,11 @@ impl Server {
         let (handle, commands) = cores.register(device.kind(), report.name());
         let server = Self { handle: handle.clone(), stop: Some(stop), stopped: stopped.into() };
         cores.control().send(move |local| {
-            let result = Door::new(local, endpoint).map(|door| {
+            let result = OpenEndpoint::new(local, endpoint).map(|endpoint| {
                 let task =
                     Task { local: local.clone(), device, report, handle, commands, stop_requested };
                 local.spawn(async move {
-                    task.run(door).await;
+                    task.run(endpoint).await;
                     drop(alive);
                 });
             });
@@ -77,9 +78,7 @@ impl Server {
     /// Drains the queues and hangs up. Returns false if that was done before.
     pub(crate) fn stop(&mut self) -> bool {
         let was_running = self.stop.take().is_some();
-        if let Ok(stopped) = self.stopped.get_mut() {
-            let Err(mpsc::RecvError) = stopped.recv();
-        }
+        let Err(mpsc::RecvError) = self.stopped.get_mut().recv();
         was_running
     }
 }
@@ -101,16 +100,17 @@ struct Task {
 }
 
 impl Task {
-    async fn run(mut self, door: Door) {
+    async fn run(mut self, endpoint: OpenEndpoint) {
         let (local, report) = (self.local.clone(), self.report.clone());
         let mut is_new = true;
-        while let Some((mut connection, mut session)) = self.admit(&door, is_new).await {
+        while let Some((mut connection, mut session)) = self.accept(&endpoint, is_new).await {
             is_new = false;
-            let others = async { match door.turn_away(&local, &report).await {} };
-            let go_on = or(self.converse(&mut connection, &mut session), others).await;
+            let others = async { match endpoint.refuse_others(&local, &report).await {} };
+            let keep_serving =
+                or(self.serve_connection(&mut connection, &mut session), others).await;
             // Drained before hanging up: the front end then takes the rings back.
             session.end().await;
-            if !go_on {
+            if !keep_serving {
                 return;
             }
         }
@@ -135,10 +135,14 @@ impl Task {
 
     /// The next front end, unless the server is to stop. Only a new device imports one: any other
     /// has gone on since the export, and would serve requests a second time.
-    async fn admit(&mut self, door: &Door, is_new: bool) -> Option<(Connection, Session)> {
+    async fn accept(
+        &mut self,
+        endpoint: &OpenEndpoint,
+        is_new: bool,
+    ) -> Option<(Connection, Session)> {
         let (local, report) = (self.local.clone(), self.report.clone());
         loop {
-            match self.next(door.next(&local, &report)).await {
+            match self.next(endpoint.next(&local, &report)).await {
                 Event::Stop => return None,
                 Event::Input(connection) => return Some((connection, self.new_session())),
                 Event::Command(Command::Import(..)) if !is_new => {}
@@ -147,7 +151,7 @@ impl Task {
                         Ok(imported) => return Some(imported),
                         Err(error) => match error.downcast::<Error>() {
                             // Refusing would let one VMM fail every handover.
-                            Ok(cause) if cause.is_spoilt_memory() => {
+                            Ok(cause) if cause.is_bad_memory() => {
                                 report.error(format_args!("hung up on the VMM: {cause}"));
                             }
                             Ok(cause) => drop(reply.send(Err(io::Error::other(cause)))),
@@ -174,7 +178,11 @@ impl Task {
     }
 
     /// Serves one front end. Returns false if the server is to stop.
-    async fn converse(&mut self, connection: &mut Connection, session: &mut Session) -> bool {
+    async fn serve_connection(
+        &mut self,
+        connection: &mut Connection,
+        session: &mut Session,
+    ) -> bool {
         let report = self.report.clone();
         let failure = loop {
             // A front end that never pauses must not keep the other devices waiting.
@@ -182,7 +190,7 @@ impl Task {
             let frame: Frame = match self.next(connection.receive(&report)).await {
                 Event::Stop => return false,
                 Event::Command(command) => {
-                    obey(command, connection, session).await;
+                    run_command(command, connection, session).await;
                     continue;
                 }
                 Event::Input(Ok(Some(frame))) => frame,
@@ -196,13 +204,13 @@ impl Task {
                 Outcome::HangUp => return true,
             };
             let sent = async { Some(connection.send(request, reply, &report).await) };
-            let in_the_way = async {
+            let blocks_freeze = async {
                 while !self.handle.is_frozen() {
-                    self.local.sleep(SEND_PATIENCE).await;
+                    self.local.sleep(SEND_TIMEOUT).await;
                 }
                 Some(Err(Error::Unread))
             };
-            match or(or(sent, in_the_way), until(&mut self.stop_requested, None)).await {
+            match or(or(sent, blocks_freeze), until(&mut self.stop_requested, None)).await {
                 Some(Ok(())) => {}
                 Some(Err(error)) => break error,
                 None => return false,
@@ -213,7 +221,7 @@ impl Task {
     }
 }
 
-async fn obey(command: Command, connection: &Connection, session: &mut Session) {
+async fn run_command(command: Command, connection: &Connection, session: &mut Session) {
     match command {
         Command::PlaceAgain => session.place_again().await,
         Command::Move { queue, cpu } => session.move_ring(queue, cpu).await,

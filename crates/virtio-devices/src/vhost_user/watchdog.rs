@@ -3,9 +3,11 @@
 //! It looks only for a while after a signal, so it costs an idle daemon nothing.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread::{self, Thread};
 use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
 
 use super::eventfd::Notifier;
 
@@ -13,18 +15,18 @@ use super::eventfd::Notifier;
 const PERIOD: Duration = Duration::from_millis(50);
 
 /// The looks that one signal buys, so that few signals pay for waking this thread.
-const LOOKS: u32 = 20;
+const SCANS: u32 = 20;
 
 /// The front end can race us for the room that we make.
-const RESCUES: u32 = 100;
-const RESCUE_PAUSE: Duration = Duration::from_micros(100);
+const UNBLOCK_ATTEMPTS: u32 = 100;
+const UNBLOCK_PAUSE: Duration = Duration::from_micros(100);
 
 static WATCHED: Mutex<Vec<Weak<Notifier>>> = Mutex::new(Vec::new());
-static IS_ALERT: AtomicBool = AtomicBool::new(false);
+static IS_ARMED: AtomicBool = AtomicBool::new(false);
 static THREAD: OnceLock<Thread> = OnceLock::new();
 
 fn watched() -> MutexGuard<'static, Vec<Weak<Notifier>>> {
-    WATCHED.lock().unwrap_or_else(PoisonError::into_inner)
+    WATCHED.lock()
 }
 
 pub(super) fn watch(notifier: &Arc<Notifier>) {
@@ -42,37 +44,37 @@ pub(super) fn watch(notifier: &Arc<Notifier>) {
 
 /// Called before each write.
 #[inline]
-pub(super) fn rouse() {
-    if !IS_ALERT.load(SeqCst) && !IS_ALERT.swap(true, SeqCst) {
+pub(super) fn arm() {
+    if !IS_ARMED.load(SeqCst) && !IS_ARMED.swap(true, SeqCst) {
         THREAD.get().inspect(|thread| thread.unpark());
     }
 }
 
 fn run() {
     loop {
-        while !IS_ALERT.load(SeqCst) {
+        while !IS_ARMED.load(SeqCst) {
             thread::park();
         }
-        for _ in 0..LOOKS {
+        for _ in 0..SCANS {
             thread::sleep(PERIOD);
-            look();
+            scan();
         }
-        IS_ALERT.store(false, SeqCst);
-        if look() {
-            IS_ALERT.store(true, SeqCst);
+        IS_ARMED.store(false, SeqCst);
+        if scan() {
+            IS_ARMED.store(true, SeqCst);
         }
     }
 }
 
 /// Returns whether any write was under way.
-fn look() -> bool {
+fn scan() -> bool {
     let writing: Vec<_> =
         watched().iter().filter_map(Weak::upgrade).filter(|it| it.is_writing()).collect();
     for notifier in writing.iter().filter(|notifier| notifier.is_full()) {
         // A courier is in no hurry.
-        for _ in 0..if notifier.distrust() { RESCUES } else { 1 } {
+        for _ in 0..if notifier.use_interrupt_thread() { UNBLOCK_ATTEMPTS } else { 1 } {
             notifier.make_room();
-            thread::sleep(RESCUE_PAUSE);
+            thread::sleep(UNBLOCK_PAUSE);
             if !notifier.is_writing() {
                 break;
             }

@@ -7,7 +7,7 @@ use std::mem::offset_of;
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::medium::{MAX_COMPARE, MAX_EXTENT, MAX_TRANSFER, MAX_UNMAP_RANGES};
+use super::sbc::{MAX_COMPARE, MAX_EXTENT, MAX_TRANSFER, MAX_UNMAP_RANGES};
 use super::{Action, Cdb, Disk, Sense, length};
 
 const VENDOR: [u8; 8] = *b"VHOST   ";

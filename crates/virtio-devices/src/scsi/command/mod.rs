@@ -4,10 +4,10 @@
 
 mod cdb;
 mod inquiry;
-mod medium;
 mod mode;
 mod opcodes;
 mod reports;
+mod sbc;
 mod sense;
 mod state;
 #[cfg(test)]
@@ -20,8 +20,8 @@ use zerocopy::big_endian::U16;
 
 pub(super) use cdb::Cdb;
 pub(super) use inquiry::wwn;
-pub(super) use medium::{Check, Kind, MAX_COMPARE, MAX_PARAMETERS, Work, transfer};
 pub(super) use reports::lun_field;
+pub(super) use sbc::{Check, Kind, MAX_COMPARE, MAX_PARAMETERS, Work, transfer};
 pub(super) use sense::Sense;
 pub(super) use state::{Flag, State};
 
@@ -157,23 +157,23 @@ fn other(
     let reply = |data| Action::reply(data, fields.length);
     match (opcode, cdb.service_action()) {
         (op::VERIFY_10 | op::VERIFY_12 | op::VERIFY_16, _) => {
-            medium::verify(fields, false, geometry, *state).map(Action::work)
+            sbc::verify(fields, false, geometry, *state).map(Action::work)
         }
         (op::WRITE_AND_VERIFY_10 | op::WRITE_AND_VERIFY_12 | op::WRITE_AND_VERIFY_16, _) => {
-            medium::verify(fields, true, geometry, *state).map(Action::work)
+            sbc::verify(fields, true, geometry, *state).map(Action::work)
         }
         (op::WRITE_SAME_10 | op::WRITE_SAME_16, _) => {
             let is_long = opcode == op::WRITE_SAME_16;
-            medium::write_same(fields, is_long, out, geometry, *state).map(Action::work)
+            sbc::write_same(fields, is_long, out, geometry, *state).map(Action::work)
         }
         (op::COMPARE_AND_WRITE, _) => {
-            medium::compare_and_write(fields, out, geometry, *state).map(Action::work)
+            sbc::compare_and_write(fields, out, geometry, *state).map(Action::work)
         }
-        (op::ORWRITE_16, _) => medium::or_write(fields, geometry, *state).map(Action::work),
-        (op::UNMAP, _) => medium::unmap(fields, out, geometry, *state),
+        (op::ORWRITE_16, _) => sbc::or_write(fields, geometry, *state).map(Action::work),
+        (op::UNMAP, _) => sbc::unmap(fields, out, geometry, *state),
         // GOOD, as opposed to CONDITION MET, says that the blocks may not be in a cache.
         (op::PRE_FETCH_10 | op::PRE_FETCH_16, _) => {
-            medium::extent_only(cdb, geometry, *state).map(|()| Action::GOOD)
+            sbc::extent_only(cdb, geometry, *state).map(|()| Action::GOOD)
         }
 
         (op::MODE_SENSE_6 | op::MODE_SENSE_10, _) => {

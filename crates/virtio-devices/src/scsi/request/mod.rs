@@ -1,10 +1,10 @@
 //! A request queue: commands from the ring to their LUNs' lanes, and back.
 
-mod job;
-mod lane;
+mod compound;
+mod lun_queue;
 mod respond;
-mod sweep;
 mod task;
+mod tmf;
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -17,24 +17,24 @@ use super::LunAddress;
 use super::command::{self, Action, DataOut, MAX_PARAMETERS, Sense, Work};
 use super::controller::{Controller, Planned};
 use super::lun::Unit;
-use super::orders::{Finding, Inbox, Order};
+use super::mailbox::{Mailbox, Message, TmfOutcome};
 use super::wire::{DATA_IN_AT, DATA_OUT_AT, Header, Response};
 use crate::device::Handler;
-use lane::Lane;
+use lun_queue::LunQueue;
 use respond::Failure;
-use sweep::Sweep;
 use task::Tasks;
+use tmf::Tmf;
 
 pub(super) struct RequestHandler {
     /// In order of address. A lane is opened for the first command that needs it.
-    lanes: Vec<Lane>,
+    lun_queues: Vec<LunQueue>,
     addresses: Vec<LunAddress>,
     /// The lanes that are not idle, by their place.
     busy: Vec<usize>,
     /// The lanes of LUNs that are gone, until they are idle.
-    retired: Vec<Lane>,
+    removed: Vec<LunQueue>,
     tasks: Tasks,
-    sweeps: Vec<Sweep>,
+    tmfs: Vec<Tmf>,
     /// Room for a copy of a parameter list.
     parameters: Vec<u8>,
     depth: usize,
@@ -42,28 +42,28 @@ pub(super) struct RequestHandler {
     controller: Arc<Controller>,
     local: Local,
     waker: Waker,
-    inbox: Arc<Inbox>,
+    mailbox: Arc<Mailbox>,
     ring: u16,
 }
 
 impl RequestHandler {
     pub(super) fn new(controller: Arc<Controller>, ring: u16, opening: &Opening<'_>) -> Self {
-        let inbox = Inbox::new(opening.waker());
-        controller.join(ring, &inbox);
+        let mailbox = Mailbox::new(opening.waker());
+        controller.join(ring, &mailbox);
         Self {
-            lanes: Vec::new(),
+            lun_queues: Vec::new(),
             addresses: Vec::new(),
             busy: Vec::new(),
-            retired: Vec::new(),
+            removed: Vec::new(),
             tasks: Tasks::default(),
-            sweeps: Vec::new(),
+            tmfs: Vec::new(),
             parameters: Vec::new(),
             depth: opening.depth(),
             is_draining: false,
             controller,
             local: opening.local().clone(),
             waker: opening.waker().clone(),
-            inbox,
+            mailbox,
             ring,
         }
     }
@@ -71,22 +71,22 @@ impl RequestHandler {
     /// Each way acts on its own copy of the header, so the guest cannot change what was checked.
     #[inline(always)]
     fn start(&mut self, queue: &mut Queue, id: ChainId) {
-        if self.sweeps.is_empty()
+        if self.tmfs.is_empty()
             && let Some(header) = Header::read(queue.chain(id).readable())
             && let Some(address) = header.nexus.address()
             && let Ok(at) = self.addresses.binary_search(&address)
-            && let lane = &mut self.lanes[at]
-            && let state = lane.unit.state()
+            && let lun_queue = &mut self.lun_queues[at]
+            && let state = lun_queue.unit.state()
             && !state.needs_attention()
-            && let Some(Ok(work)) = command::transfer(&header.cdb, lane.unit.geometry(), state)
+            && let Some(Ok(work)) = command::transfer(&header.cdb, lun_queue.unit.geometry(), state)
             && work.kind.is_one_request()
             && is_exact(queue, id, &work)
         {
-            if lane.is_idle() {
+            if lun_queue.is_idle() {
                 self.busy.push(at);
             }
             self.tasks.begin(id, address, header.tag.get(), work);
-            lane.start(id, &mut self.tasks, queue);
+            lun_queue.start(id, &mut self.tasks, queue);
         } else {
             self.start_any(queue, id);
         }
@@ -120,8 +120,8 @@ impl RequestHandler {
         }
         let bad_target = Failure::Transport(Response::BadTarget);
         let address = header.nexus.address().ok_or(bad_target)?;
-        let verdicts = self.sweeps.iter().filter_map(|s| s.judge(address, header.tag.get()));
-        verdicts.reduce(|first, _| first).map_or(Ok(()), Err)?;
+        let failures = self.tmfs.iter().filter_map(|s| s.failure_for(address, header.tag.get()));
+        failures.reduce(|first, _| first).map_or(Ok(()), Err)?;
         self.parameters.resize(len.min(MAX_PARAMETERS), 0);
         chain.readable().read_into(DATA_OUT_AT, &mut self.parameters)?;
         let out = DataOut { len, start: &self.parameters };
@@ -152,33 +152,33 @@ impl RequestHandler {
                 if room < work.data {
                     return Err(Failure::Transport(Response::Overrun));
                 }
-                let at = self.lane_of(unit)?;
-                if self.lanes[at].is_idle() {
+                let at = self.lun_queue_of(unit)?;
+                if self.lun_queues[at].is_idle() {
                     self.busy.push(at);
                 }
                 self.tasks.begin(id, unit.address, header.tag.get(), work);
-                self.lanes[at].hold(id, &mut self.tasks, ranges);
+                self.lun_queues[at].hold(id, &mut self.tasks, ranges);
             }
         }
         Ok(())
     }
 
-    fn lane_of(&mut self, unit: &Arc<Unit>) -> Result<usize, Sense> {
+    fn lun_queue_of(&mut self, unit: &Arc<Unit>) -> Result<usize, Sense> {
         let at = match self.addresses.binary_search(&unit.address) {
             Ok(at) => return Ok(at),
             Err(at) => at,
         };
         let report = &self.controller.report;
         let opening = Opening::new(&self.local, &self.waker, self.depth);
-        let mut lane =
-            Lane::open(unit.clone(), report.clone(), &self.inbox, &opening).map_err(|cause| {
-                report.error(format_args!("cannot open LUN {}: {cause}", unit.address));
-                Sense::INTERNAL_FAILURE
-            })?;
+        let mut lun_queue = LunQueue::open(unit.clone(), report.clone(), &self.mailbox, &opening)
+            .map_err(|cause| {
+            report.error(format_args!("cannot open LUN {}: {cause}", unit.address));
+            Sense::INTERNAL_FAILURE
+        })?;
         if self.is_draining {
-            lane.hurry();
+            lun_queue.begin_drain();
         }
-        self.lanes.insert(at, lane);
+        self.lun_queues.insert(at, lun_queue);
         self.addresses.insert(at, unit.address);
         self.list_busy();
         Ok(at)
@@ -186,34 +186,36 @@ impl RequestHandler {
 
     fn list_busy(&mut self) {
         self.busy.clear();
-        self.busy.extend((0..self.lanes.len()).filter(|&at| !self.lanes[at].is_idle()));
+        self.busy.extend((0..self.lun_queues.len()).filter(|&at| !self.lun_queues[at].is_idle()));
     }
 
     #[cold]
-    fn obey(&mut self, queue: &mut Queue) {
-        for order in self.inbox.take() {
-            let (exclusion, fence) = match order {
-                Order::Sweep(selection, receipt) => {
-                    self.sweeps.push(Sweep::begin(selection, receipt, &mut self.tasks, queue));
+    fn read_mailbox(&mut self, queue: &mut Queue) {
+        for message in self.mailbox.take() {
+            let (range_lock, fence) = match message {
+                Message::Tmf(filter, completion) => {
+                    self.tmfs.push(Tmf::begin(filter, completion, &mut self.tasks, queue));
                     continue;
                 }
-                Order::Retire(address, receipt) => {
+                Message::RemoveLun(address, completion) => {
                     let Ok(at) = self.addresses.binary_search(&address) else { continue };
                     self.addresses.remove(at);
-                    let mut lane = self.lanes.remove(at);
-                    lane.farewell = Some(receipt);
-                    lane.hurry();
-                    self.retired.push(lane);
+                    let mut lun_queue = self.lun_queues.remove(at);
+                    lun_queue.removal = Some(completion);
+                    lun_queue.begin_drain();
+                    self.removed.push(lun_queue);
                     continue;
                 }
-                Order::Fence(exclusion, bytes, receipt) => (exclusion, Some((bytes, receipt))),
-                Order::Unfence(exclusion) => (exclusion, None),
+                Message::Fence(range_lock, bytes, completion) => {
+                    (range_lock, Some((bytes, completion)))
+                }
+                Message::Unfence(range_lock) => (range_lock, None),
             };
-            let mut lanes = self.lanes.iter_mut().chain(&mut self.retired);
-            if let Some(lane) =
-                lanes.find(|lane| Arc::as_ptr(&lane.unit.exclusion) == exclusion.as_ptr())
+            let mut lun_queues = self.lun_queues.iter_mut().chain(&mut self.removed);
+            if let Some(lun_queue) = lun_queues
+                .find(|lun_queue| Arc::as_ptr(&lun_queue.unit.range_lock) == range_lock.as_ptr())
             {
-                lane.set_fence(fence, &mut self.tasks, queue);
+                lun_queue.set_fence(fence, &mut self.tasks, queue);
             }
         }
         self.list_busy();
@@ -222,19 +224,19 @@ impl RequestHandler {
     /// A turn with task management or a removal under way.
     #[cold]
     fn serve_slowly(&mut self, queue: &mut Queue, popped: &[ChainId]) -> bool {
-        self.sweeps.retain_mut(|sweep| !sweep.is_over(&mut self.tasks));
-        let (had_room, older) = (self.tasks.count < queue.depth(), self.sweeps.len());
-        let mut worked = self.inbox.has_orders();
+        self.tmfs.retain_mut(|tmf| !tmf.is_over(&mut self.tasks));
+        let (had_room, older) = (self.tasks.count < queue.depth(), self.tmfs.len());
+        let mut worked = self.mailbox.has_messages();
         if worked {
-            self.obey(queue);
+            self.read_mailbox(queue);
         }
         popped.iter().for_each(|&id| self.start(queue, id));
-        for sweep in &mut self.sweeps[..older] {
-            worked |= sweep.saw(popped.len(), had_room, self.is_draining);
+        for tmf in &mut self.tmfs[..older] {
+            worked |= tmf.count_burst(popped.len(), had_room, self.is_draining);
         }
-        self.retired.retain_mut(|lane| {
-            worked |= lane.poll(&mut self.tasks, queue);
-            !lane.is_idle()
+        self.removed.retain_mut(|lun_queue| {
+            worked |= lun_queue.poll(&mut self.tasks, queue);
+            !lun_queue.is_idle()
         });
         worked
     }
@@ -254,22 +256,22 @@ impl Handler for RequestHandler {
         let mut worked = !popped.is_empty();
         // The ring has fetched each chain's first and last bytes, and a response is at neither.
         popped.iter().for_each(|&id| queue.chain(id).writable().prefetch_first_for_write());
-        if self.inbox.has_orders() || !self.sweeps.is_empty() || !self.retired.is_empty() {
+        if self.mailbox.has_messages() || !self.tmfs.is_empty() || !self.removed.is_empty() {
             worked |= self.serve_slowly(queue, popped);
         } else {
             popped.iter().for_each(|&id| self.start(queue, id));
         }
         self.busy.retain(|&at| {
-            let lane = &mut self.lanes[at];
-            worked |= lane.poll(&mut self.tasks, queue);
-            !lane.is_idle()
+            let lun_queue = &mut self.lun_queues[at];
+            worked |= lun_queue.poll(&mut self.tasks, queue);
+            !lun_queue.is_idle()
         });
         worked
     }
 
-    fn hurry(&mut self) {
+    fn begin_drain(&mut self) {
         self.is_draining = true;
-        self.lanes.iter_mut().for_each(Lane::hurry);
+        self.lun_queues.iter_mut().for_each(LunQueue::begin_drain);
     }
 }
 
@@ -277,11 +279,11 @@ impl Drop for RequestHandler {
     fn drop(&mut self) {
         self.controller.leave(self.ring);
         // Ahead of the orders, which count as carried out once they are dropped.
-        (self.lanes, self.retired) = Default::default();
-        self.sweeps.iter_mut().for_each(|sweep| _ = sweep.saw(0, false, true));
-        for order in self.inbox.take() {
-            if let Order::Sweep(_, receipt) = &order {
-                receipt.note(Finding::CutShort);
+        (self.lun_queues, self.removed) = Default::default();
+        self.tmfs.iter_mut().for_each(|tmf| _ = tmf.count_burst(0, false, true));
+        for message in self.mailbox.take() {
+            if let Message::Tmf(_, completion) = &message {
+                completion.note(TmfOutcome::Interrupted);
             }
         }
     }

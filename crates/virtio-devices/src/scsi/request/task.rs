@@ -6,7 +6,7 @@ use bdev::{Op, Request};
 use guest_mem::{OutOfRange, Scatter};
 use virtq::{Chain, ChainId};
 
-use super::job::Job;
+use super::compound::Compound;
 use super::respond::Failure;
 use crate::scsi::LunAddress;
 use crate::scsi::command::{Kind, Work};
@@ -29,9 +29,9 @@ pub(super) struct Task {
     pub(super) tag: u64,
     pub(super) work: Work,
     /// For work of several requests.
-    pub(super) job: Option<Box<Job>>,
+    pub(super) compound: Option<Box<Compound>>,
     /// How it ends in place of its next request.
-    pub(super) doom: Option<Failure>,
+    pub(super) abort_with: Option<Failure>,
 }
 
 #[derive(Debug, Default)]
@@ -53,7 +53,7 @@ impl Tasks {
         }
         self.count += 1;
         let task = self.get(id);
-        (task.address, task.tag, task.work, task.doom) = (address, tag, work, None);
+        (task.address, task.tag, task.work, task.abort_with) = (address, tag, work, None);
     }
 
     #[cold]
@@ -67,10 +67,10 @@ impl Tasks {
         let task = self.get(id);
         task.stage = Stage::Free;
         // Looking first spares the common case a store.
-        if task.job.is_some()
-            && let Some(job) = task.job.take()
+        if task.compound.is_some()
+            && let Some(compound) = task.compound.take()
         {
-            self.spare_buffer = job.buffer.or(self.spare_buffer.take());
+            self.spare_buffer = compound.buffer.or(self.spare_buffer.take());
         }
     }
 

@@ -13,12 +13,12 @@ use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtq::{InflightRegion, Layout};
 use vm_memory::ByteValued;
 
+use super::backend_req::ConfigChangeNotifier;
 use super::connection::{Frame, Reply};
 use super::driver_state::DriverState;
 use super::error::Error;
 use super::memory::{self, MAX_REGIONS, Memory};
 use super::message::{self, Message, Setting};
-use super::news::News;
 use super::vrings::{Environment, Vrings};
 use crate::device::Device;
 use crate::report::Report;
@@ -49,7 +49,7 @@ pub(super) struct Session {
     report: Arc<Report>,
     protocol: Protocol,
     driver_state: DriverState,
-    news: News,
+    config_notifier: ConfigChangeNotifier,
     environment: Environment,
     rings: Vrings,
 }
@@ -68,7 +68,7 @@ impl Session {
             device,
             report,
             protocol: Protocol::empty(),
-            news: News::default(),
+            config_notifier: ConfigChangeNotifier::default(),
             environment: Environment::default(),
             rings,
         }
@@ -81,7 +81,7 @@ impl Session {
                 let is_log = matches!(message, Message::SetInflightFd(..));
                 let result = self.act(message).await;
                 if let Some(log) = self.environment.inflight().filter(|_| is_log) {
-                    self.rings.residence.recall(&log.notes());
+                    self.rings.migration.restore(&log.notes());
                     self.save_disks();
                 }
                 result
@@ -122,11 +122,11 @@ impl Session {
     }
 
     pub(super) fn config_changed(&mut self) {
-        self.news.config_changed();
+        self.config_notifier.config_changed();
     }
 
     pub(super) fn save_disks(&mut self) {
-        self.rings.residence.save(self.environment.inflight());
+        self.rings.migration.save(self.environment.inflight());
     }
 
     /// Drains the rings, and lets go of all that the front end shared.
@@ -145,7 +145,7 @@ impl Session {
         let number = |value| Ok(Some(Reply::number(value)));
         let offered = self.offered();
         let protocol = (PROTOCOL_FEATURES | self.device.protocol_features()).bits();
-        let repeats = self.device.hears_of_regions_repeatedly();
+        let allows_duplicates = self.device.tolerates_duplicate_regions();
         match message {
             Message::GetFeatures => return number(offered),
             Message::GetProtocolFeatures => return number(protocol),
@@ -155,7 +155,7 @@ impl Session {
             Message::GetInflightFd(shape) => {
                 let reply = self.new_inflight(shape)?;
                 // QEMU drops its log when the driver resets the device, and says nothing else.
-                self.rings.residence.seems_reset();
+                self.rings.migration.seems_reset();
                 return Ok(Some(reply));
             }
             Message::GetVringBase { index } => return self.stop_ring(index).await.map(Some),
@@ -173,11 +173,11 @@ impl Session {
                 _ => {}
             },
             Message::SetBackendReqFd(channel) => {
-                self.news.set_channel(channel, self.protocol.contains(Protocol::CONFIG));
+                self.config_notifier.set_channel(channel, self.protocol.contains(Protocol::CONFIG));
             }
             Message::SetVring { index, setting } => {
                 if let (0, Setting::Kick(_)) = (index, &setting) {
-                    self.news.remind();
+                    self.config_notifier.notify_if_stale();
                 }
                 self.rings.set(index, setting).await?;
                 if let Some(is_new) = self.rings.take_start(index, &self.environment).await {
@@ -205,7 +205,7 @@ impl Session {
             Message::Reset => {
                 self.rings.reset().await;
                 self.device.reset();
-                self.rings.residence.reset();
+                self.rings.migration.reset();
                 self.save_disks();
                 self.environment.inflight = None;
             }
@@ -214,8 +214,10 @@ impl Session {
                 let memory = regions.into_iter().try_fold(Memory::default(), add)?;
                 self.paused().await.memory = memory;
             }
-            Message::AddMemReg(region, _) if repeats && self.environment.memory.has(region) => {}
-            Message::RemMemReg(region) if repeats && !self.environment.memory.has(region) => {}
+            Message::AddMemReg(region, _)
+                if allows_duplicates && self.environment.memory.has(region) => {}
+            Message::RemMemReg(region)
+                if allows_duplicates && !self.environment.memory.has(region) => {}
             Message::AddMemReg(region, file) => {
                 let memory = self.environment.memory.with(region, file)?;
                 self.paused().await.memory = memory;
@@ -255,7 +257,7 @@ impl Session {
 
     /// Fields newer than ours read as zeros. A reply with no bytes reports a bad range.
     fn config(&mut self, mut range: VhostUserConfig) -> Reply {
-        self.news.config_is_read();
+        self.config_notifier.config_is_read();
         self.driver_state.config_is_read();
         let mut space = self.device.read_config();
         space.resize(MAX_CONFIG, 0);

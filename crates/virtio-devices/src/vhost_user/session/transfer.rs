@@ -16,13 +16,13 @@ impl Session {
         let environment = &self.environment;
         handover.add(FrontendReq::SET_PROTOCOL_FEATURES, self.protocol.bits().as_bytes());
         handover.add(FrontendReq::SET_FEATURES, environment.features.as_bytes());
-        self.news.export(handover)?;
+        self.config_notifier.export(handover)?;
         environment.memory.export(handover)?;
         environment.dirty_log.iter().try_for_each(|log| log.export(handover))?;
         environment.inflight.iter().try_for_each(|log| log.export(handover))?;
         self.rings.export(handover)?;
         // Last, to overrule what is guessed from the messages before it.
-        self.driver_state.export(handover, &self.rings.residence.export());
+        self.driver_state.export(handover, &self.rings.migration.export());
         Ok(())
     }
 
@@ -36,7 +36,7 @@ impl Session {
             let taken = match request {
                 request::DRIVER => self.driver_state.import(&payload).map(|words| notes = words),
                 request::CONFIG_IS_READ => {
-                    self.news.config_is_read();
+                    self.config_notifier.config_is_read();
                     Some(())
                 }
                 request::FIRST.. => self.rings.import(request, &payload),
@@ -51,7 +51,7 @@ impl Session {
         self.driver_state.save(self.environment.inflight());
         // A front end that has only just connected may yet bring a log with notes in it.
         if !notes.is_empty() || self.environment.inflight.is_some() {
-            self.rings.residence.recall(&notes);
+            self.rings.migration.restore(&notes);
         }
         self.save_disks();
         Ok(())

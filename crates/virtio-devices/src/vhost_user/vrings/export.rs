@@ -13,7 +13,7 @@ use crate::vhost_user::message::RING_HAS_NO_FD;
 impl Vrings {
     pub(in crate::vhost_user) fn export(&self, handover: &mut Handover) -> io::Result<()> {
         let marks = [
-            (request::RESIDENT, self.residence.is_here),
+            (request::RESIDENT, self.migration.is_here),
             (request::ABANDONED_LOG, self.is_log_abandoned),
         ];
         marks.iter().filter(|(_, is_set)| *is_set).for_each(|&(mark, _)| handover.add(mark, &[]));
@@ -23,7 +23,7 @@ impl Vrings {
     /// Takes a record that is no front end's message.
     pub(in crate::vhost_user) fn import(&mut self, request: u32, payload: &[u8]) -> Option<()> {
         match request {
-            request::RESIDENT => self.residence.was_here = true,
+            request::RESIDENT => self.migration.was_here = true,
             request::ABANDONED_LOG => self.is_log_abandoned = true,
             request::STALE_LOG => {
                 let index = u32::read_from_bytes(payload).ok()?;

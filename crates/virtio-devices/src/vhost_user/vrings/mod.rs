@@ -25,11 +25,11 @@ use super::error::Error;
 use super::eventfd::EventFd;
 use super::memory::Log;
 use super::message::Setting;
-use super::migration::Residence;
+use super::migration::MigrationState;
 use crate::device::Device;
 use crate::report::{QueueStatus, Report};
 use crate::running::Running;
-use crate::worker::Assignment;
+use crate::worker::QueueStart;
 use queue_runtime::{DeviceHandle, PlacementHint, QueuePlacement, RunState};
 
 /// The bytes of a descriptor, of an element of a used ring, and of a split ring's other fields
@@ -74,7 +74,7 @@ pub(super) struct Vrings {
     device: Arc<dyn Device>,
     report: Arc<Report>,
     handle: Arc<DeviceHandle>,
-    pub(super) residence: Residence,
+    pub(super) migration: MigrationState,
     /// A ring has stopped since the dirty log came, so the front end may have stopped reading that.
     is_log_abandoned: bool,
 }
@@ -87,14 +87,14 @@ impl Vrings {
         local: Local,
     ) -> Self {
         let rings = (0..device.max_queues()).map(|_| Vring::default()).collect();
-        let residence = Residence::new(device.clone(), report.clone(), handle.clone(), local);
+        let migration = MigrationState::new(device.clone(), report.clone(), handle.clone(), local);
         Self {
             rings,
             run_state: RunState::Running,
             device,
             report,
             handle,
-            residence,
+            migration,
             is_log_abandoned: false,
         }
     }
@@ -103,7 +103,7 @@ impl Vrings {
     pub(super) async fn set_run_state(&mut self, run_state: RunState) {
         self.run_state = run_state;
         match run_state {
-            RunState::Running => self.residence.resume(),
+            RunState::Running => self.migration.resume(),
             RunState::ReceiveOnly => self.outdate_all().await,
             RunState::Stopped => self.pause(0..self.rings.len()).await,
         }
@@ -221,7 +221,7 @@ impl Vrings {
         workers.for_each(|worker| worker.request_stop());
         for at in which {
             match self.rings[at].worker {
-                Some(Running::Lent(_)) => self.rings[at].is_outdated = true,
+                Some(Running::Attached(_)) => self.rings[at].is_outdated = true,
                 Some(_) => self.pause(at..at + 1).await,
                 None => {}
             }
@@ -265,7 +265,7 @@ impl Vrings {
         let packed = Layout::of(features) == Layout::Packed;
         self.report.queue_started(QueueStatus { index, size, packed, cpu, error: None });
 
-        self.residence.arrive();
+        self.migration.arrive();
         ring.call.iter().chain(&ring.error).for_each(|fd| fd.watch_for(&self.report));
 
         let [descriptors, driver, device] = areas(addresses, &environment.memory)?;
@@ -295,7 +295,7 @@ impl Vrings {
             None => {}
         }
 
-        let assignment = Assignment {
+        let start = QueueStart {
             device: self.device.clone(),
             report: self.report.clone(),
             team: ring.placement.as_ref().map(QueuePlacement::team).unwrap_or_default(),
@@ -310,9 +310,9 @@ impl Vrings {
         let device = self.device.clone();
         ring.worker = Some(match &ring.placement {
             Some(placement) => {
-                placement.run(move |core| device.start_queue(assignment, Some(core))).await?
+                placement.run(move |core| device.start_queue(start, Some(core))).await?
             }
-            None => device.start_queue(assignment, None)?,
+            None => device.start_queue(start, None)?,
         });
         Ok(())
     }

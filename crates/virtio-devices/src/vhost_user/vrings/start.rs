@@ -32,13 +32,13 @@ impl Vrings {
         let is_new = is_at_start(position, environment)
             && has_come_round(size, addresses, environment) != Some(true);
 
-        let records = self.residence.read_token(&token);
+        let records = self.migration.read_token(&token);
         if std::mem::take(&mut ring.was_used) && is_new {
-            self.residence.seems_reset();
+            self.migration.seems_reset();
         }
         if !records.is_empty() {
             self.outdate_all().await;
-            self.residence.receive(records);
+            self.migration.receive(records);
         }
         Some(is_new)
     }

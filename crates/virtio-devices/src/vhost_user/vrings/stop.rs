@@ -28,7 +28,7 @@ impl Vrings {
             let stopped = self.rings.iter_mut().filter_map(|ring| {
                 std::mem::take(&mut ring.awaits_token).then(|| ring.token_area(environment))?
             });
-            self.residence.depart(&stopped.collect::<Vec<_>>(), is_migration).await;
+            self.migration.depart(&stopped.collect::<Vec<_>>(), is_migration).await;
         }
         Ok(position)
     }

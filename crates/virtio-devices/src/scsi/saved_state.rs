@@ -23,9 +23,9 @@ fn class(address: LunAddress) -> u32 {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Memo(pub(super) u64);
+pub(super) struct SavedState(pub(super) u64);
 
-impl Memo {
+impl SavedState {
     /// For a driver that has run elsewhere and left no log.
     pub(super) const WORST: Self = Self(KNOWN | LOSSY | ((1 << CLASSES) - 1) << CLASSES);
 
@@ -43,7 +43,7 @@ impl Memo {
     }
 
     /// Gives the LUN at `address`, which is one of `all`, what can be told of its last state.
-    pub(super) fn recall(
+    pub(super) fn restore(
         self,
         address: LunAddress,
         all: impl Iterator<Item = LunAddress>,
@@ -61,15 +61,15 @@ impl Memo {
 mod tests {
     use super::*;
 
-    fn recalled(luns: &[(u16, &[Flag])]) -> Vec<State> {
+    fn restored(luns: &[(u16, &[Flag])]) -> Vec<State> {
         let luns = luns.iter().map(|&(lun, flags)| (LunAddress::new(0, lun).unwrap(), with(flags)));
-        let memo = Memo::of(luns.clone());
-        let recall = |(address, _)| {
+        let saved_state = SavedState::of(luns.clone());
+        let restore = |(address, _)| {
             let mut state = State::default();
-            memo.recall(address, luns.clone().map(|(address, _)| address), &mut state);
+            saved_state.restore(address, luns.clone().map(|(address, _)| address), &mut state);
             state
         };
-        luns.clone().map(recall).collect()
+        luns.clone().map(restore).collect()
     }
 
     fn with(flags: &[Flag]) -> State {
@@ -80,23 +80,23 @@ mod tests {
     fn the_layout_never_changes() {
         let luns = [(0, 1, Flag::CacheOn), (1, 0, Flag::CacheOff), (0, 22, Flag::Protected)];
         let luns = luns.map(|(t, lun, flag)| (LunAddress::new(t, lun).unwrap(), with(&[flag])));
-        assert_eq!(Memo::of(luns.into_iter()).0, 0xc000_0400_0800_0002);
+        assert_eq!(SavedState::of(luns.into_iter()).0, 0xc000_0400_0800_0002);
     }
 
     #[test]
     fn cache_modes_come_back_unnoticed() {
         let flags: [&[Flag]; 3] = [&[Flag::CacheOn], &[Flag::CacheOff], &[]];
-        assert_eq!(recalled(&[(0, flags[0]), (1, flags[1]), (2, flags[2])]), flags.map(with));
+        assert_eq!(restored(&[(0, flags[0]), (1, flags[1]), (2, flags[2])]), flags.map(with));
     }
 
     #[test]
     fn a_lun_that_was_never_asked_about_gets_no_cache_from_another() {
-        assert_eq!(recalled(&[(0, &[Flag::CacheOn]), (20, &[])]), [State::default(); 2]);
+        assert_eq!(restored(&[(0, &[Flag::CacheOn]), (20, &[])]), [State::default(); 2]);
     }
 
     #[test]
     fn luns_that_share_bits_get_no_cache_and_no_other_luns_protection() {
-        let states = recalled(&[(0, &[Flag::CacheOn, Flag::Protected]), (20, &[Flag::CacheOff])]);
+        let states = restored(&[(0, &[Flag::CacheOn, Flag::Protected]), (20, &[Flag::CacheOff])]);
         assert_eq!(states, [with(&[Flag::CacheOff, Flag::PowerOn]); 2]);
     }
 }

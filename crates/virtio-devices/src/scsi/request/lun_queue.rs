@@ -12,14 +12,14 @@ use bdev::{Channel, IoError, Op, Opening, Request};
 use guest_mem::Scatter;
 use virtq::{ChainId, Queue};
 
-use super::job::{self, Job};
+use super::compound::{self, Compound};
 use super::respond::{self, Failure};
 use super::task::{Stage, Task, Tasks, prepare};
 use crate::disk::Metered;
 use crate::report::Report;
 use crate::scsi::command::Sense;
 use crate::scsi::lun::Unit;
-use crate::scsi::orders::{Inbox, Receipt};
+use crate::scsi::mailbox::{Completion, Mailbox};
 
 /// The most requests in a lane's channel, as for a virtio-blk queue.
 const DEPTH: usize = 256;
@@ -27,7 +27,7 @@ const DEPTH: usize = 256;
 /// The most jobs with a buffer, besides the one that may hold the LUN's claim.
 const MAX_BUFFERS: usize = 4;
 
-pub(super) struct Lane {
+pub(super) struct LunQueue {
     channel: Metered,
     pub(super) unit: Arc<Unit>,
     report: Arc<Report>,
@@ -43,16 +43,16 @@ pub(super) struct Lane {
     is_draining: bool,
     /// The bytes that some command has claimed, and the receipt that it is waiting for.
     fence: Option<Range<u64>>,
-    fence_receipt: Option<Receipt>,
+    fence_completion: Option<Completion>,
     /// Declared last, so that whoever removed the LUN finds it let go.
-    pub(super) farewell: Option<Receipt>,
+    pub(super) removal: Option<Completion>,
 }
 
-impl Lane {
+impl LunQueue {
     pub(super) fn open(
         unit: Arc<Unit>,
         report: Arc<Report>,
-        inbox: &Arc<Inbox>,
+        mailbox: &Arc<Mailbox>,
         opening: &Opening<'_>,
     ) -> io::Result<Self> {
         let depth = opening.depth().min(DEPTH);
@@ -61,7 +61,7 @@ impl Lane {
         Ok(Self {
             is_open: channel.is_open(),
             channel,
-            fence: unit.exclusion.join(inbox),
+            fence: unit.range_lock.join(mailbox),
             unit,
             report,
             waker: opening.waker().clone(),
@@ -71,8 +71,8 @@ impl Lane {
             running: 0,
             buffers: 0,
             is_draining: false,
-            fence_receipt: None,
-            farewell: None,
+            fence_completion: None,
+            removal: None,
         })
     }
 
@@ -97,9 +97,9 @@ impl Lane {
     pub(super) fn hold(&mut self, id: ChainId, tasks: &mut Tasks, ranges: Vec<Range<u64>>) {
         let task = tasks.get(id);
         if !task.work.kind.is_one_request() {
-            let claim = || self.unit.exclusion.claim(task.work.bytes.clone());
-            let claim = job::is_exclusive(task.work.kind).then(claim);
-            task.job = Some(Box::new(Job::new(ranges, claim)));
+            let claim = || self.unit.range_lock.claim(task.work.bytes.clone());
+            let claim = compound::is_exclusive(task.work.kind).then(claim);
+            task.compound = Some(Box::new(Compound::new(ranges, claim)));
         }
         task.stage = Stage::Held;
         self.held.push_back(id);
@@ -133,15 +133,15 @@ impl Lane {
         self.running -= done.len();
         for request in done.drain(..) {
             let id = chain_of(&request);
-            if request.result().is_ok() && tasks.get(id).job.is_none() {
+            if request.result().is_ok() && tasks.get(id).compound.is_none() {
                 tasks.spare_requests.push(request);
                 self.end(id, Ok(()), tasks, queue);
             } else {
-                self.go_on(id, Some(request), tasks, queue);
+                self.advance(id, Some(request), tasks, queue);
             }
         }
         self.done = done;
-        if self.fence_receipt.is_some() {
+        if self.fence_completion.is_some() {
             self.check_fence(tasks);
         }
         true
@@ -158,13 +158,13 @@ impl Lane {
             let is_blocked = self.is_blocked(task);
             // A drain waits for no other queue. And since a guest can cause one, it is no way
             // around what the last one left to pay.
-            let put_off = (self.is_draining && is_blocked).then_some(Failure::Busy);
-            if let Some(failure) = task.doom.or(put_off) {
+            let deferred = (self.is_draining && is_blocked).then_some(Failure::Busy);
+            if let Some(failure) = task.abort_with.or(deferred) {
                 self.end(id, Err(failure), tasks, queue);
             } else if is_blocked || !self.has_room_for(task) {
                 self.held.push_back(id);
-            } else if task.job.is_some() {
-                self.go_on(id, None, tasks, queue);
+            } else if task.compound.is_some() {
+                self.advance(id, None, tasks, queue);
             } else {
                 self.submit(id, tasks, queue);
             }
@@ -175,7 +175,7 @@ impl Lane {
     /// Whether it waits for anything but this lane's own requests.
     fn is_blocked(&self, task: &mut Task) -> bool {
         !self.is_open
-            || match task.job.as_mut().and_then(|job| job.claim.as_mut()) {
+            || match task.compound.as_mut().and_then(|compound| compound.claim.as_mut()) {
                 Some(claim) => !claim.is_granted(&self.waker),
                 None => self.fence.as_ref().is_some_and(|fence| task.touches(fence)),
             }
@@ -184,18 +184,28 @@ impl Lane {
     fn has_room_for(&self, task: &Task) -> bool {
         let kind = task.work.kind;
         self.running < self.depth
-            && (self.buffers < MAX_BUFFERS || !job::needs_buffer(kind) || job::is_exclusive(kind))
+            && (self.buffers < MAX_BUFFERS
+                || !compound::needs_buffer(kind)
+                || compound::is_exclusive(kind))
     }
 
     /// Starts a job, or goes on with a task whose request has failed or was not its last.
     #[inline(never)]
-    fn go_on(&mut self, id: ChainId, last: Option<Request>, tasks: &mut Tasks, queue: &mut Queue) {
+    fn advance(
+        &mut self,
+        id: ChainId,
+        last: Option<Request>,
+        tasks: &mut Tasks,
+        queue: &mut Queue,
+    ) {
         let after = last.as_ref().map(Request::op);
         let mut request = last.or_else(|| tasks.spare_requests.pop()).unwrap_or_default();
         let kind = tasks.get(id).work.kind;
         let outcome = match request.result() {
-            Err(_) if after.is_some() && self.is_draining && job::can_repeat(kind, &request) => {
-                Err(tasks.get(id).doom.unwrap_or(Failure::Busy))
+            Err(_)
+                if after.is_some() && self.is_draining && compound::can_repeat(kind, &request) =>
+            {
+                Err(tasks.get(id).abort_with.unwrap_or(Failure::Busy))
             }
             Err(error) if after.is_some() => {
                 if kind.reads() && request.op() == Op::Read {
@@ -227,9 +237,9 @@ impl Lane {
         queue: &Queue,
     ) -> Result<bool, Failure> {
         let mut buffer = None;
-        if after.is_none() && job::needs_buffer(tasks.get(id).work.kind) {
+        if after.is_none() && compound::needs_buffer(tasks.get(id).work.kind) {
             let spare = tasks.spare_buffer.take();
-            buffer = Some(spare.map_or_else(|| Scatter::allocate(job::BUFFER), Ok).map_err(
+            buffer = Some(spare.map_or_else(|| Scatter::allocate(compound::BUFFER), Ok).map_err(
                 |cause| {
                     self.report.error(format_args!("there is no memory for a command: {cause}"));
                     Sense::INTERNAL_FAILURE
@@ -237,10 +247,12 @@ impl Lane {
             )?);
             self.buffers += 1;
         }
-        let Task { job: Some(job), work, doom, .. } = tasks.get(id) else { return Ok(false) };
-        job.buffer = job.buffer.take().or(buffer);
-        let goes_on = job.step(work, queue.chain(id), after, request)?;
-        doom.filter(|_| goes_on).map_or(Ok(goes_on), Err)
+        let Task { compound: Some(compound), work, abort_with, .. } = tasks.get(id) else {
+            return Ok(false);
+        };
+        compound.buffer = compound.buffer.take().or(buffer);
+        let has_next = compound.step(work, queue.chain(id), after, request)?;
+        abort_with.filter(|_| has_next).map_or(Ok(has_next), Err)
     }
 
     #[inline(always)]
@@ -253,7 +265,7 @@ impl Lane {
             Err(Failure::Busy) if respond::leave(queue, id, &self.unit) => {}
             Err(failure) => respond::fail(queue, id, failure, Some(&self.unit)),
         }
-        if task.job.as_ref().is_some_and(|job| job.buffer.is_some()) {
+        if task.compound.as_ref().is_some_and(|compound| compound.buffer.is_some()) {
             self.buffers -= 1;
         }
         tasks.end(id);
@@ -276,13 +288,13 @@ impl Lane {
     /// Replaces the fence. What waited at the old one goes first, so claims cannot starve it.
     pub(super) fn set_fence(
         &mut self,
-        fence: Option<(Range<u64>, Receipt)>,
+        fence: Option<(Range<u64>, Completion)>,
         tasks: &mut Tasks,
         queue: &mut Queue,
     ) {
         self.fence = None;
         self.admit(tasks, queue);
-        (self.fence, self.fence_receipt) = fence.unzip();
+        (self.fence, self.fence_completion) = fence.unzip();
         self.check_fence(tasks);
     }
 
@@ -293,11 +305,11 @@ impl Lane {
             task.stage == Stage::Running && task.address == self.unit.address && task.touches(fence)
         };
         if !tasks.in_flight().any(|(_, task)| is_inside(task)) {
-            self.fence_receipt = None;
+            self.fence_completion = None;
         }
     }
 
-    pub(super) fn hurry(&mut self) {
+    pub(super) fn begin_drain(&mut self) {
         self.is_draining = true;
         self.channel.hurry();
     }

@@ -19,7 +19,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(10);
 const LONGEST_RETRY: Duration = Duration::from_millis(500);
 
 /// How long a second front end waits for the first to leave.
-const HANDOVER: Duration = Duration::from_secs(1);
+const DISCONNECT_GRACE: Duration = Duration::from_secs(1);
 
 /// How a device and its VMM find each other.
 #[derive(Debug)]
@@ -31,12 +31,12 @@ pub enum Endpoint {
     Connect(PathBuf),
 }
 
-pub(super) enum Door {
+pub(super) enum OpenEndpoint {
     Listening(Watch<UnixListener>),
     Connecting(PathBuf),
 }
 
-impl Door {
+impl OpenEndpoint {
     pub(super) fn new(local: &Local, endpoint: Endpoint) -> io::Result<Self> {
         match endpoint {
             Endpoint::Listen(listener) => {
@@ -77,12 +77,12 @@ impl Door {
     }
 
     /// Hangs up on front ends that come while another stays, so that they fail and do not hang.
-    pub(super) async fn turn_away(&self, local: &Local, report: &Report) -> Infallible {
+    pub(super) async fn refuse_others(&self, local: &Local, report: &Report) -> Infallible {
         let Self::Listening(listener) = self else { return pending().await };
         loop {
             // An error here or below is met again, and reported, when the door is next opened.
-            let _ = listener.retry(has_caller).await;
-            local.sleep(HANDOVER).await;
+            let _ = listener.retry(has_pending_connection).await;
+            local.sleep(DISCONNECT_GRACE).await;
             let _ = listener
                 .retry(|listener| {
                     while listener.accept().is_ok() {
@@ -103,7 +103,7 @@ fn connect(path: &Path) -> io::Result<UnixStream> {
     Ok(socket.into())
 }
 
-fn has_caller(listener: &UnixListener) -> io::Result<()> {
+fn has_pending_connection(listener: &UnixListener) -> io::Result<()> {
     match poll(&mut [PollFd::new(listener, PollFlags::IN)], Some(&Timespec::default()))? {
         0 => Err(io::ErrorKind::WouldBlock.into()),
         _ => Ok(()),

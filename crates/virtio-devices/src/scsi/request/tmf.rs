@@ -9,54 +9,54 @@ use virtq::{ChainId, Queue};
 use super::respond::Failure;
 use super::task::{Stage, Tasks};
 use crate::scsi::LunAddress;
-use crate::scsi::orders::{Finding, Receipt, Selection};
+use crate::scsi::mailbox::{Completion, TaskFilter, TmfOutcome};
 
-pub(super) struct Sweep {
-    selection: Selection,
-    receipt: Receipt,
+pub(super) struct Tmf {
+    filter: TaskFilter,
+    completion: Completion,
     /// The most chains that may still be in the ring from before the function.
     unseen: usize,
     /// Doomed, and not ended yet.
     awaited: Vec<ChainId>,
 }
 
-impl Sweep {
+impl Tmf {
     pub(super) fn begin(
-        selection: Selection,
-        receipt: Receipt,
+        filter: TaskFilter,
+        completion: Completion,
         tasks: &mut Tasks,
         queue: &Queue,
     ) -> Self {
         // As many again may have been popped, and not been looked at.
         let unseen = 2 * usize::from(queue.size());
-        let mut sweep = Self { selection, receipt, unseen, awaited: Vec::new() };
+        let mut tmf = Self { filter, completion, unseen, awaited: Vec::new() };
         for (id, task) in tasks.in_flight() {
-            if let Some(failure) = sweep.judge(task.address, task.tag) {
-                task.doom = Some(failure);
-                sweep.awaited.push(id);
+            if let Some(failure) = tmf.failure_for(task.address, task.tag) {
+                task.abort_with = Some(failure);
+                tmf.awaited.push(id);
             }
         }
-        sweep
+        tmf
     }
 
     /// How a command must end, if it is one of those to abort.
-    pub(super) fn judge(&self, address: LunAddress, tag: u64) -> Option<Failure> {
-        let Selection { luns, tag: wanted, abort } = &self.selection;
+    pub(super) fn failure_for(&self, address: LunAddress, tag: u64) -> Option<Failure> {
+        let TaskFilter { luns, tag: wanted, abort } = &self.filter;
         if self.unseen == 0 || !luns.contains(&address) || wanted.is_some_and(|t| t != tag) {
             return None;
         }
-        self.receipt.note(Finding::Found);
+        self.completion.note(TmfOutcome::Found);
         abort.map(Failure::Transport)
     }
 
     /// Counts a burst that was popped after the sweep began, and has been judged.
     /// `had_room` is whether more could have been. Returns whether that ended the search.
-    pub(super) fn saw(&mut self, popped: usize, had_room: bool, is_draining: bool) -> bool {
+    pub(super) fn count_burst(&mut self, popped: usize, had_room: bool, is_draining: bool) -> bool {
         if self.unseen == 0 {
             return false;
         }
         if is_draining {
-            self.receipt.note(Finding::CutShort);
+            self.completion.note(TmfOutcome::Interrupted);
         }
         let is_through = is_draining || popped == 0 && had_room;
         self.unseen = if is_through { 0 } else { self.unseen.saturating_sub(popped) };

@@ -9,7 +9,7 @@ use virtq::Chain;
 use super::respond::Failure;
 use super::task::prepare;
 use crate::scsi::command::{Check, Kind, MAX_COMPARE, Sense, Work};
-use crate::scsi::exclusion::Claim;
+use crate::scsi::range_lock::Claim;
 use crate::scsi::wire::DATA_OUT_AT;
 
 /// The size of a job's own buffer, and so of its requests.
@@ -19,7 +19,7 @@ pub(super) const BUFFER: usize = MAX_COMPARE;
 const PIECE: usize = 512;
 
 #[derive(Debug)]
-pub(super) struct Job {
+pub(super) struct Compound {
     /// For work that must have its bytes to itself.
     pub(super) claim: Option<Claim>,
     pub(super) buffer: Option<Scatter>,
@@ -44,7 +44,7 @@ pub(super) fn needs_buffer(kind: Kind) -> bool {
     is_exclusive(kind) || matches!(kind, Kind::Fill | Kind::Verify(_) | Kind::WriteAndVerify(_))
 }
 
-impl Job {
+impl Compound {
     pub(super) fn new(ranges: Vec<Range<u64>>, claim: Option<Claim>) -> Self {
         Self { claim, buffer: None, ranges, done: 0 }
     }

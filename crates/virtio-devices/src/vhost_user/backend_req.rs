@@ -11,7 +11,7 @@ use super::connection::Header;
 use super::handover::{Handover, request};
 
 #[derive(Default)]
-pub(super) struct News {
+pub(super) struct ConfigChangeNotifier {
     channel: Option<OwnedFd>,
     /// Whether the front end takes the configuration space from us.
     is_wanted: bool,
@@ -20,7 +20,7 @@ pub(super) struct News {
     is_current: bool,
 }
 
-impl News {
+impl ConfigChangeNotifier {
     pub(super) fn set_channel(&mut self, channel: OwnedFd, is_wanted: bool) {
         (self.channel, self.is_wanted) = (Some(channel), is_wanted);
     }
@@ -31,7 +31,7 @@ impl News {
 
     pub(super) fn config_changed(&mut self) {
         self.is_current = false;
-        self.remind();
+        self.notify_if_stale();
     }
 
     pub(super) fn export(&self, handover: &mut Handover) -> io::Result<()> {
@@ -43,7 +43,7 @@ impl News {
     }
 
     /// For when the device starts, since QEMU ignores what it is told before that.
-    pub(super) fn remind(&self) {
+    pub(super) fn notify_if_stale(&self) {
         if let Some(channel) = self.channel.as_ref().filter(|_| self.is_wanted && !self.is_current)
         {
             let header = Header::request(BackendReq::CONFIG_CHANGE_MSG.into());
