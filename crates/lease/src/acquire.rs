@@ -28,13 +28,15 @@ pub struct Options {
     interval: Duration,
     adopt: bool,
     is_known: bool,
+    resumes: bool,
 }
 
 impl Options {
-    /// For the block at `offset`, on the storage of the pool or member whose identity is `subject`.
+    /// Options for the lease block at `offset`, on the storage of the pool or member whose identity is `subject`.
     pub fn new(offset: u64, subject: [u8; 16]) -> Self {
         let (label, interval) = ("storage".to_owned(), Duration::from_secs(1));
-        Self { offset, subject, record: None, label, interval, adopt: false, is_known: false }
+        let (adopt, is_known, resumes) = (false, false, false);
+        Self { offset, subject, record: None, label, interval, adopt, is_known, resumes }
     }
 
     /// A file for this subject alone, in which this host remembers the lease. Without one, an older
@@ -43,7 +45,7 @@ impl Options {
         Self { record: Some(path.into()), ..self }
     }
 
-    /// What the storage is called in the log.
+    /// The name of the storage in the log.
     pub fn label(self, label: impl Into<String>) -> Self {
         Self { label: label.into(), ..self }
     }
@@ -65,12 +67,24 @@ impl Options {
         Self { is_known, ..self }
     }
 
+    /// Says that a process on this host had the storage until a moment ago, as in an upgrade. A
+    /// [record](Self::record) that cannot be opened is then done without.
+    pub fn resume(self, resumes: bool) -> Self {
+        Self { resumes, ..self }
+    }
+
     /// Takes the lease. The last holder gets it at once. Another is refused within about an
     /// interval if the holder lives, and otherwise waits for the lease to run out.
     ///
-    /// What was read from `base` before this may be out of date.
+    /// Data that was read from `base` before this may be out of date.
     pub fn acquire(&self, base: Arc<dyn Bdev>) -> Result<Arc<Leased>, Error> {
-        let record = self.record.as_deref().map_or(Ok(Record::none()), Record::open)?;
+        let record = match self.record.as_deref().map_or(Ok(Record::none()), Record::open) {
+            Err(error @ Error::Record { .. }) if self.resumes => {
+                tracing::warn!("{} {error}; until then an older copy goes unnoticed", self.label);
+                Record::none()
+            }
+            record => record?,
+        };
         let (timing, is_shared) = (self.timing(&*base), !base.is_exclusive());
         let mut io = BlockIo::new(&base, self.offset, || false)?;
         clear_fence(&base);

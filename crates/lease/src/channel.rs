@@ -2,16 +2,22 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bdev::{Channel, IoError, Op, Opening, Request};
-use executor::Local;
+use executor::{Alarm, Local};
 use guest_mem::Scatter;
 use zerocopy::IntoBytes;
 
 use crate::BLOCK_BYTES;
-use crate::shared::{FLUSH_BURST, Shared, WRITE_BURST};
+use crate::block::Block;
+use crate::shared::{FlushStamp, Shared};
+
+/// The longest that a flush waits for the lease block. A heartbeat keeps the block for as long as
+/// its server is away, and a flush has to find that out by itself.
+const BLOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct LeasedChannel {
     /// Declared first, so that its I/O has ended when `stamp` gives up the block.
@@ -23,11 +29,11 @@ pub(crate) struct LeasedChannel {
     spare: Option<Request>,
     stamp: Option<Stamp>,
     next_stamp: Instant,
-    /// Whether the last write had no stamp.
-    is_unstamped: bool,
-    flushes: usize,
-    mark: Option<FlushMark>,
-    /// The requests that wait for the lease to be renewed, or are about to fail.
+    flushes: Vec<SubmittedFlush>,
+    /// When the flushes that wait for the lease block go ahead without a stamp.
+    block_deadline: Option<Instant>,
+    alarm: Alarm,
+    /// The requests that wait for the lease or its block, or are about to fail.
     held: Vec<Request>,
     is_hurried: bool,
 }
@@ -50,12 +56,12 @@ impl Drop for Stamp {
     }
 }
 
-/// A counter that is durable once this many more flushes have succeeded, since the last of them
-/// was then submitted after it had been written.
-struct FlushMark {
+/// A flush that the base is working on.
+struct SubmittedFlush {
+    tag: u64,
+    /// The counter that is durable if the flush succeeds.
     counter: u64,
-    flushes: usize,
-    since: Instant,
+    start: Instant,
 }
 
 impl LeasedChannel {
@@ -72,9 +78,9 @@ impl LeasedChannel {
             spare: Some(spare),
             stamp: None,
             next_stamp: local.now(),
-            is_unstamped: false,
-            flushes: 0,
-            mark: None,
+            flushes: Vec::with_capacity(opening.depth()),
+            block_deadline: None,
+            alarm: Alarm::new(local, waker),
             held: Vec::new(),
             is_hurried: false,
         })
@@ -85,92 +91,93 @@ impl LeasedChannel {
         match request.op() {
             Op::Read => {}
             Op::Flush => return self.pass_flush(request, now),
-            _ => self.is_unstamped = now < self.next_stamp || !self.stamp_write(&request, now),
+            _ if now >= self.next_stamp => self.stamp_write(&request, now),
+            _ => {}
         }
         self.base.submit(request);
     }
 
     #[cold]
-    fn stamp_write(&mut self, write: &Request, now: Instant) -> bool {
-        let began = self.begin_stamp(now, WRITE_BURST, write.is_durable());
-        let began = began.map(|stamp| stamp.write = Some((write.tag(), write.offset())));
-        began.map_err(|later| self.next_stamp = later).is_ok()
-    }
-
-    /// A flush that follows writes with no stamp waits for one, and so makes it durable.
-    fn pass_flush(&mut self, flush: Request, now: Instant) {
-        if self.is_unstamped
-            && let Ok(stamp) = self.begin_stamp(now, FLUSH_BURST, false)
-        {
-            stamp.flush = Some(flush);
-            self.is_unstamped = false;
-        } else {
-            self.begin_flush(now);
-            self.base.submit(flush);
+    fn stamp_write(&mut self, write: &Request, now: Instant) {
+        match self.shared.begin_write_stamp(now) {
+            Ok(block) => {
+                let stamp = self.submit_stamp(block, write.is_durable());
+                stamp.write = Some((write.tag(), write.offset()));
+            }
+            Err(later) => self.next_stamp = later,
         }
     }
 
-    /// Submits a stamp, or returns the time before which there is no need to try again.
-    fn begin_stamp(
-        &mut self,
-        now: Instant,
-        burst: u32,
-        is_durable: bool,
-    ) -> Result<&mut Stamp, Instant> {
-        let mut request = self.spare.take().ok_or(now)?;
-        let block = match self.shared.begin_stamp(now, burst) {
-            Ok(block) => block,
-            Err(later) => {
-                self.spare = Some(request);
-                return Err(later);
-            }
-        };
+    /// A flush that follows writes on any channel waits for a stamp, and so makes it durable.
+    fn pass_flush(&mut self, flush: Request, now: Instant) {
+        match self.shared.begin_flush_stamp(now, &self.waker) {
+            FlushStamp::Write(block) => self.submit_stamp(block, false).flush = Some(flush),
+            FlushStamp::Wait if self.may_wait_for_block(now) => self.held.push(flush),
+            FlushStamp::Wait | FlushStamp::Skip => self.submit_flush(flush, now),
+        }
+    }
+
+    fn may_wait_for_block(&mut self, now: Instant) -> bool {
+        if self.is_hurried || self.block_deadline.is_some_and(|deadline| now >= deadline) {
+            return false;
+        }
+        self.alarm.set(*self.block_deadline.get_or_insert(now + BLOCK_TIMEOUT));
+        true
+    }
+
+    fn submit_stamp(&mut self, block: Block, is_durable: bool) -> &mut Stamp {
+        let mut request = self.spare.take().expect("the block has one writer at a time");
         request.prepare(Op::Write, self.shared.offset);
         request.set_durable(is_durable);
         request.set_failfast(true);
         request.data().write(0, block.sealed().as_bytes()).expect("a sector fits in a block");
         self.base.submit(request);
         let (shared, counter) = (self.shared.clone(), block.counter.get());
-        Ok(self.stamp.insert(Stamp {
+        self.stamp.insert(Stamp {
             shared,
             counter,
             is_written: false,
             write: None,
             finished_write: None,
             flush: None,
-        }))
+        })
     }
 
-    fn begin_flush(&mut self, now: Instant) {
-        self.flushes += 1;
-        if self.mark.is_none() {
-            let counter = self.shared.lock().flushable;
-            self.mark = Some(FlushMark { counter, flushes: self.flushes, since: now });
+    fn submit_flush(&mut self, flush: Request, start: Instant) {
+        let counter = self.shared.lock().flushable;
+        self.flushes.push(SubmittedFlush { tag: flush.tag(), counter, start });
+        self.base.submit(flush);
+    }
+
+    /// Of several flushes with one tag, the oldest is taken to have ended, which claims the least.
+    fn end_flush(&mut self, flush: &Request) {
+        let Some(index) = self.flushes.iter().position(|it| it.tag == flush.tag()) else { return };
+        let SubmittedFlush { counter, start, .. } = self.flushes.remove(index);
+        let Err(error) = flush.result() else {
+            return self.shared.note_durable(counter, Some(start..self.local.now()));
+        };
+        self.flushes.iter_mut().for_each(|other| other.counter = 0);
+        if !error.is_transient() {
+            self.shared.note_lost_writes();
         }
     }
 
-    fn end_flush(&mut self, result: Result<(), IoError>) {
-        self.flushes -= 1;
-        if let Err(error) = result {
-            self.mark = None;
-            if !error.is_transient() {
-                self.shared.note_lost_writes();
-            }
-        }
-        self.mark.iter_mut().for_each(|mark| mark.flushes -= 1);
-        if let Some(mark) = self.mark.take_if(|mark| mark.flushes == 0) {
-            self.shared.note_durable(
-                mark.counter,
-                Some(self.local.now().saturating_duration_since(mark.since)),
-            );
+    /// Tells the next flush, on whichever channel, that it covers a write.
+    #[inline]
+    fn note_writes(&self, finished: &[Request]) {
+        let is_write = |request: &Request| {
+            !matches!(request.op(), Op::Read | Op::Flush) && request.offset() != self.shared.offset
+        };
+        if !self.shared.has_new_writes.load(Ordering::SeqCst) && finished.iter().any(is_write) {
+            self.shared.has_new_writes.store(true, Ordering::SeqCst);
         }
     }
 
-    /// Takes the stamp out of what has finished, and keeps its write back until it has.
+    /// Takes the stamp out of the finished requests, and keeps its write back until then.
     #[inline(never)]
-    fn sort_out(&mut self, done: &mut Vec<Request>, from: usize) {
+    fn collect_stamp(&mut self, done: &mut Vec<Request>, from: usize) {
         for request in done[from..].iter().filter(|request| request.op() == Op::Flush) {
-            self.end_flush(request.result());
+            self.end_flush(request);
         }
         let Some(stamp) = &mut self.stamp else { return };
         let mut take = |is_it: &dyn Fn(&Request) -> bool| {
@@ -188,8 +195,7 @@ impl LeasedChannel {
             let flush = stamp.flush.take();
             (self.stamp, self.spare) = (None, Some(request));
             if let Some(flush) = flush {
-                self.begin_flush(self.local.now());
-                self.base.submit(flush);
+                self.submit_flush(flush, self.local.now());
                 self.waker.wake_by_ref();
             }
         } else if stamp.finished_write.is_none() {
@@ -210,11 +216,8 @@ impl LeasedChannel {
         let mut state = shared.lock();
         let is_valid = shared.is_valid(now);
         let failure = state.failure.or(self.is_hurried.then_some(IoError::Unavailable));
-        if !is_valid
-            && failure.is_none()
-            && !state.waiters.iter().any(|it| it.will_wake(&self.waker))
-        {
-            state.waiters.push(self.waker.clone());
+        if !is_valid && failure.is_none() {
+            state.add_waiter(&self.waker);
         }
         drop(state);
         for mut request in std::mem::take(&mut self.held) {
@@ -232,6 +235,10 @@ impl LeasedChannel {
             };
             request.set_result(Err(error));
             done.push(request);
+        }
+        if self.held.is_empty() {
+            self.block_deadline = None;
+            self.alarm.clear();
         }
     }
 }
@@ -254,8 +261,11 @@ impl Channel for LeasedChannel {
         }
         let before = done.len();
         self.base.poll(done);
-        if self.flushes > 0 || self.stamp.is_some() {
-            self.sort_out(done, before);
+        if done.len() > before {
+            self.note_writes(&done[before..]);
+            if !self.flushes.is_empty() || self.stamp.is_some() {
+                self.collect_stamp(done, before);
+            }
         }
     }
 

@@ -1,6 +1,6 @@
 //! Renewing a lease on storage that other hosts can reach.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bdev::IoError;
@@ -15,7 +15,7 @@ pub(crate) struct Heartbeat {
     pub(crate) timing: Timing,
     /// When the last heartbeat or claim that succeeded began.
     pub(crate) last: Instant,
-    /// The holder that fell silent before us. A write of its may still land.
+    /// The holder that fell silent before us. One of its writes may still land.
     pub(crate) predecessor: Option<u64>,
 }
 
@@ -42,11 +42,9 @@ impl Heartbeat {
 
     /// Returns false, at once, if the lease is being closed.
     fn sleep(&self, time: Duration) -> bool {
-        let waited = self
-            .shared
-            .closing
-            .wait_timeout_while(self.shared.lock(), time, |state| !state.is_closing);
-        !waited.unwrap_or_else(PoisonError::into_inner).0.is_closing
+        let mut state = self.shared.lock();
+        self.shared.closing.wait_while_for(&mut state, |state| !state.is_closing, time);
+        !state.is_closing
     }
 
     /// Returns the new end of the lease.

@@ -1,6 +1,6 @@
 //! One writer for a bdev across hosts, and no older copy in its place.
 //!
-//! What keeps state on its storage, such as a pool or an array, sets one block aside for a lease,
+//! A pool, an array or another layer that keeps state on its storage sets one block aside for a lease,
 //! and does its I/O through the layer [`Leased`].
 //!
 //! | Against | The lease block has | It works as |
@@ -32,6 +32,7 @@
 
 mod acquire;
 mod block;
+mod budget;
 mod channel;
 mod device;
 mod error;

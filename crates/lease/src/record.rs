@@ -2,14 +2,13 @@
 //!
 //! A counter is recorded only once the storage has it, so a record that lags refuses nothing.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::thread;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::UNIX_EPOCH;
 
 use guest_mem::{Mapping, Shared};
 use uuid::Uuid;
@@ -25,7 +24,7 @@ enum Word {
     Nonce = 1,
     /// The highest counter that a flush has covered.
     Flushed,
-    /// The highest counter that has been written. It holds only in the boot of the next word.
+    /// The highest counter that has been written. It counts only in the boot that `Boot` names.
     Written,
     Boot,
     /// Not 0 from finding that writes are lost until the user has dealt with that.
@@ -48,7 +47,7 @@ fn hash_of(path: &str) -> u64 {
 }
 
 impl Record {
-    /// One that remembers nothing.
+    /// A record that remembers nothing.
     pub(crate) fn none() -> Self {
         Self { file: None, holder: random() }
     }
@@ -71,13 +70,14 @@ impl Record {
     fn map(path: &Path) -> io::Result<Self> {
         let mut file =
             File::options().read(true).append(true).create(true).mode(0o600).open(path)?;
-        lock(&file)?;
+        // A process that is being killed may let go of its storage before its record.
+        durable_file::lock(&file, durable_file::LOCK_TIMEOUT)?;
         if file.metadata()?.len() == 0 {
             let mut words = [0; WORDS];
             (words[0], words[Word::Nonce as usize]) = (MAGIC, random());
             file.write_all(&words.map(u64::to_le_bytes).concat())?;
             file.sync_all()?;
-            File::open(path.parent().unwrap_or(path))?.sync_all()?;
+            durable_file::sync_parent(path)?;
         }
         let mapping = Mapping::shared(file.try_clone()?, 0, WORDS * size_of::<u64>())?;
         let words =
@@ -92,7 +92,7 @@ impl Record {
         let mut record = Self { file: Some((file, words)), holder: 0 };
         record.holder = record.get(Word::Nonce) ^ place;
 
-        let boot = hash_of("/proc/sys/kernel/random/boot_id");
+        let boot = crc32fast::hash(durable_file::boot_id_line()?.as_bytes()).into();
         if record.get(Word::Boot) != boot {
             record.set(Word::Written, record.flushed());
             record.set(Word::Loss, 0);
@@ -141,17 +141,6 @@ impl Record {
     pub(crate) fn sync(&self) -> io::Result<()> {
         self.file.as_ref().map_or(Ok(()), |(file, _)| file.sync_data())
     }
-}
-
-/// A process that is being killed may let go of its storage before its record.
-fn lock(file: &File) -> Result<(), TryLockError> {
-    for _ in 0..200 {
-        match file.try_lock() {
-            Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_millis(10)),
-            locked => return locked,
-        }
-    }
-    Err(TryLockError::WouldBlock)
 }
 
 #[cfg(test)]

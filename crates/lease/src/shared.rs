@@ -1,26 +1,28 @@
 //! The state of a held lease, which its channels and its thread share.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use bdev::{Bdev, IoError};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::block::Block;
+use crate::budget::StampBudget;
 use crate::record::Record;
 
-/// A *stamp* is a write of the block with a higher counter, which goes beside a user's write. This
-/// many may follow each other at once, so that occasional writes all have one.
-pub(crate) const WRITE_BURST: u32 = 32;
-
-/// Stamps ahead of flushes may go further, so that writes alone never use up their share.
-pub(crate) const FLUSH_BURST: u32 = 2 * WRITE_BURST;
-
-/// The time between stamps under load. Each lengthens a flush, so slow flushes get fewer.
-const SHORTEST_STAMP_INTERVAL: Duration = Duration::from_millis(10);
-const LONGEST_STAMP_INTERVAL: Duration = Duration::from_millis(250);
-const FLUSHES_PER_STAMP: u32 = 16;
+/// What a flush must do so that its stamp follows every write that it covers.
+#[expect(clippy::large_enum_variant, reason = "it is matched at once, and never stored")]
+pub(crate) enum FlushStamp {
+    /// The flush goes ahead with no stamp.
+    Skip,
+    /// The flush follows a write of this block.
+    Write(Block),
+    /// The block is in use. The channel is woken when it is free.
+    Wait,
+}
 
 pub(crate) struct Shared {
     pub(crate) base: Arc<dyn Bdev>,
@@ -30,6 +32,8 @@ pub(crate) struct Shared {
     epoch: Instant,
     /// The end of the right to use the storage, in nanoseconds from `epoch`.
     valid_until: AtomicU64,
+    /// Whether a write has ended, on any channel, since the last stamp for a flush began.
+    pub(crate) has_new_writes: AtomicBool,
     state: Mutex<State>,
     pub(crate) closing: Condvar,
     block_is_free: Condvar,
@@ -40,16 +44,16 @@ pub(crate) struct State {
     pub(crate) block: Block,
     /// Whether a channel or the thread is using the block. Two writes could land in either order.
     pub(crate) is_writing: bool,
+    /// Whether that use is a stamp for a flush.
+    is_stamping_flush: bool,
     pub(crate) is_closing: bool,
     /// Why the last heartbeat failed.
     pub(crate) failure: Option<IoError>,
     /// The counter that the next flush makes durable.
     pub(crate) flushable: u64,
-    /// The channels that hold requests until the lease is renewed.
-    pub(crate) waiters: Vec<Waker>,
-    /// When the stamps so far would have been written at their steady rate.
-    stamps_due: Instant,
-    flush_time: Duration,
+    /// The channels that hold requests until the lease is renewed or the block is free.
+    waiters: Vec<Waker>,
+    budget: StampBudget,
 }
 
 impl Shared {
@@ -64,12 +68,12 @@ impl Shared {
         let state = State {
             block,
             is_writing: false,
+            is_stamping_flush: false,
             is_closing: false,
             failure: None,
             flushable: record.written(),
             waiters: Vec::new(),
-            stamps_due: epoch,
-            flush_time: Duration::ZERO,
+            budget: StampBudget::new(epoch),
         };
         let valid_until = if base.is_exclusive() { u64::MAX } else { 0 }.into();
         Self {
@@ -79,6 +83,7 @@ impl Shared {
             record,
             epoch,
             valid_until,
+            has_new_writes: false.into(),
             state: state.into(),
             closing: Condvar::new(),
             block_is_free: Condvar::new(),
@@ -86,13 +91,14 @@ impl Shared {
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 
     /// Locks the state once no one is using the block.
     pub(crate) fn await_block(&self) -> MutexGuard<'_, State> {
-        let waited = self.block_is_free.wait_while(self.lock(), |state| state.is_writing);
-        waited.unwrap_or_else(PoisonError::into_inner)
+        let mut state = self.lock();
+        self.block_is_free.wait_while(&mut state, |state| state.is_writing);
+        state
     }
 
     #[inline]
@@ -116,20 +122,36 @@ impl Shared {
         state.waiters.drain(..).for_each(Waker::wake);
     }
 
-    /// The block for a stamp, or else the time before which there is no need to ask again.
-    pub(crate) fn begin_stamp(&self, now: Instant, burst: u32) -> Result<Block, Instant> {
+    /// The block for a stamp beside a write, or the time before which there is none.
+    pub(crate) fn begin_write_stamp(&self, now: Instant) -> Result<Block, Instant> {
         let mut state = self.lock();
-        let interval = (state.flush_time * FLUSHES_PER_STAMP)
-            .clamp(SHORTEST_STAMP_INTERVAL, LONGEST_STAMP_INTERVAL);
-        let wait = state.stamps_due.saturating_duration_since(now + burst * interval);
-        if !wait.is_zero() {
-            return Err(now + wait);
+        if !state.budget.allows_write_stamp(now) {
+            return Err(now + state.budget.interval());
         }
         if state.is_writing {
             return Err(now + Duration::from_nanos(1));
         }
-        state.stamps_due = state.stamps_due.max(now) + interval;
+        state.budget.charge_write_stamp();
         Ok(state.begin_write())
+    }
+
+    /// Decides on the stamp for a flush. A stamp beside a write cannot stand for it, since a copy
+    /// may have that stamp and lack the write.
+    pub(crate) fn begin_flush_stamp(&self, now: Instant, waker: &Waker) -> FlushStamp {
+        let mut state = self.lock();
+        let is_due = self.has_new_writes.load(Ordering::SeqCst);
+        let is_due = is_due && state.budget.allows_flush_stamp(now);
+        if state.is_stamping_flush || is_due && state.is_writing {
+            state.add_waiter(waker);
+            return FlushStamp::Wait;
+        }
+        if !is_due {
+            return FlushStamp::Skip;
+        }
+        self.has_new_writes.store(false, Ordering::SeqCst);
+        state.is_stamping_flush = true;
+        state.budget.charge_flush_stamp(now);
+        FlushStamp::Write(state.begin_write())
     }
 
     /// Ends the use of the block, which has been written with this counter if it is given.
@@ -138,25 +160,38 @@ impl Shared {
         if let Some(counter) = written {
             state.flushable = counter;
             self.record.set_written(counter);
+        } else if state.is_stamping_flush {
+            self.has_new_writes.store(true, Ordering::SeqCst);
         }
-        state.is_writing = false;
+        (state.is_writing, state.is_stamping_flush) = (false, false);
         self.block_is_free.notify_all();
+        state.waiters.drain(..).for_each(Waker::wake);
     }
 
-    pub(crate) fn note_durable(&self, counter: u64, flush_time: Option<Duration>) {
+    /// Records a durable counter. `flush` is the time that a user's flush took, if one did that.
+    pub(crate) fn note_durable(&self, counter: u64, flush: Option<Range<Instant>>) {
         let mut state = self.lock();
-        state.flush_time =
-            flush_time.map_or(state.flush_time, |time| (state.flush_time * 7 + time) / 8);
+        if let Some(Range { start, end }) = flush {
+            state.budget.note_flush(start, end);
+        }
         self.record.set_flushed(self.record.flushed().max(counter));
     }
 
-    /// After a failed flush the storage may lack the last stamp, whatever later flushes say.
+    /// After a failed flush the storage may lack the last stamp, whatever later flushes say. A new
+    /// stamp would hide that, so there is none until there are new writes.
     pub(crate) fn note_lost_writes(&self) {
         self.lock().flushable = 0;
+        self.has_new_writes.store(false, Ordering::SeqCst);
     }
 }
 
 impl State {
+    pub(crate) fn add_waiter(&mut self, waker: &Waker) {
+        if !self.waiters.iter().any(|it| it.will_wake(waker)) {
+            self.waiters.push(waker.clone());
+        }
+    }
+
     /// Takes the block for a write that raises its counter.
     pub(crate) fn begin_write(&mut self) -> Block {
         self.is_writing = true;

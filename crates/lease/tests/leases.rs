@@ -200,6 +200,73 @@ fn a_copy_from_amid_a_stream_of_writes_is_older_once_those_are_flushed() {
     assert!(matches!(host.open_local(), Err(Error::Older)));
 }
 
+/// Whether `copy` is refused after a crash.
+fn is_refused(host: &Host, disk: &Arc<dyn Bdev>, leased: Arc<Leased>, copy: &[u8]) -> bool {
+    host.crash(leased);
+    io(disk.clone()).write(0, copy).unwrap();
+    matches!(host.open_local(), Err(Error::Older))
+}
+
+/// An array writes on some channels and flushes on another.
+#[test]
+fn a_flush_makes_a_copy_older_whichever_channel_has_written() {
+    let disk = disk(SIZE);
+    let host = Host::new(&disk);
+    let leased = host.open_local().unwrap();
+    let (mut writer, mut flusher) = (io(leased.clone()), io(leased.clone()));
+    (0..200).for_each(|_| writer.write(DATA, &[1; 512]).unwrap());
+    flusher.run(Op::Flush, 0).unwrap();
+    let copy = io(disk.clone()).read(0, SIZE).unwrap();
+    writer.write(DATA, &[2; 512]).unwrap();
+    flusher.run(Op::Flush, 0).unwrap();
+    drop((writer, flusher));
+    assert!(is_refused(&host, &disk, leased, &copy));
+}
+
+#[test]
+fn a_copy_that_has_the_stamp_beside_a_write_and_lacks_the_write_is_older_after_a_flush() {
+    let disk = disk(SIZE);
+    let host = Host::new(&disk);
+    let leased = host.open_local().unwrap();
+    let mut user = io(leased.clone());
+    user.write(DATA, &[1; 512]).unwrap();
+    let mut copy = io(disk.clone()).read(0, SIZE).unwrap();
+    copy[4096..].fill(0);
+    user.run(Op::Flush, 0).unwrap();
+    drop(user);
+    assert!(is_refused(&host, &disk, leased, &copy));
+}
+
+#[test]
+fn a_flush_waits_for_the_stamp_of_another_channel_and_then_has_its_own() {
+    let disk = disk(SIZE);
+    let host = Host::new(&disk);
+    let leased = host.open_local().unwrap();
+    write(&leased, 1).unwrap();
+    let copy = io(disk.clone()).read(0, SIZE).unwrap();
+    let (began, has_begun) = std::sync::mpsc::channel();
+    host.link.set_rule(move |request| {
+        let is_stamp = request.op() == Op::Write && request.offset() == 0;
+        (is_stamp && began.send(()).is_ok()).then_some(Fault::Delay(1000))
+    });
+    thread::scope(|scope| {
+        scope.spawn(|| write(&leased, 2).unwrap());
+        has_begun.recv().unwrap();
+        drop(has_begun);
+        io(leased.clone()).run(Op::Flush, 0).unwrap();
+    });
+    assert!(is_refused(&host, &disk, leased, &copy));
+}
+
+#[test]
+fn a_damaged_record_refuses_a_start_and_not_an_upgrade() {
+    let host = Host::new(&disk(SIZE));
+    drop(host.open_local().unwrap());
+    std::fs::write(host.state.path().join("lease"), [1; 64]).unwrap();
+    assert!(matches!(host.open_local(), Err(Error::Record { .. })));
+    assert_eq!(write(&host.options().resume(true).acquire(host.link.clone()).unwrap(), 1), Ok(()));
+}
+
 #[test]
 fn a_stamp_that_a_failed_flush_has_lost_is_not_held_against_the_disk() {
     let disk = disk(SIZE);
