@@ -65,6 +65,7 @@ pub(crate) struct Leasing {
     folder: PathBuf,
     name: String,
     is_known: bool,
+    resumes: bool,
 }
 
 fn record(folder: &Path, array: u128, id: u64) -> PathBuf {
@@ -75,7 +76,7 @@ impl Leasing {
     /// An array without a state directory takes no leases.
     pub(super) fn of(options: &ArrayOptions) -> Option<Self> {
         let (folder, name) = (options.state_dir.clone()?, options.name.clone());
-        Some(Self { folder, name, is_known: options.id.is_some() })
+        Some(Self { folder, name, is_known: options.id.is_some(), resumes: options.resumes })
     }
 
     /// How to take the lease of the member with this id.
@@ -85,6 +86,7 @@ impl Leasing {
             .record(record(&self.folder, table.array, id))
             .label(format!("array {:?}: {:?}", self.name, device.name))
             .known(self.is_known)
+            .resume(self.resumes)
     }
 
     /// Removes the record of a member that has lost its slot. One that stays is only clutter.
