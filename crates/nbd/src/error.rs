@@ -21,10 +21,15 @@ impl Error {
     }
 
     pub(crate) fn ending() -> Self {
-        Self::new("the server is ending", "start it again")
+        Self::new("the server is ending", "start the server again")
     }
 
-    /// For a failure to talk to a server.
+    pub(crate) fn unsaved(error: &io::Error) -> Self {
+        let cause = format!("cannot save the writes that the server has not flushed: {error}");
+        Self::new(cause, "check the state directory; if they are lost, the next flush fails")
+    }
+
+    /// The error for a failure to talk to a server.
     pub(crate) fn of_link(error: io::Error) -> Self {
         match error.kind() {
             ErrorKind::NotFound | ErrorKind::ConnectionRefused => Self::new(

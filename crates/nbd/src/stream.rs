@@ -65,6 +65,11 @@ impl Stream {
         Ok(Self { socket: Socket(socket.into()), tls: None })
     }
 
+    /// A socket that another process has set up.
+    pub(crate) fn inherited(socket: OwnedFd) -> Self {
+        Self { socket: Socket(socket), tls: None }
+    }
+
     /// Reading and flushing then do the handshake.
     pub(crate) fn start_tls(&mut self, session: Connection) {
         self.tls = Some(Box::new(session));

@@ -33,18 +33,18 @@ pub struct Uri {
 }
 
 impl Uri {
-    /// The path of its Unix socket, if it has one.
+    /// The path of the server's Unix socket, if the URI has one.
     pub fn socket(&self) -> Option<&Path> {
         if let Address::Unix(path) = &self.address { Some(path) } else { None }
     }
 
-    /// The same export, behind this Unix socket.
+    /// This URI with another Unix socket.
     #[must_use]
     pub fn with_socket(self, path: PathBuf) -> Self {
         Self { address: Address::Unix(path), ..self }
     }
 
-    /// Whether it asks for TLS.
+    /// Whether the URI asks for TLS.
     pub fn is_tls(&self) -> bool {
         self.is_tls
     }

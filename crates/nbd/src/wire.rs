@@ -1,4 +1,4 @@
-//! What is sent. The specification, the NBD project's `doc/proto.md`, has headings and no section
+//! The messages of the protocol. The specification, the NBD project's `doc/proto.md`, has headings and no section
 //! numbers, so those are quoted.
 
 use std::ops::Range;
@@ -27,7 +27,7 @@ pub(crate) mod magic {
 pub(crate) mod handshake {
     pub(crate) const FIXED_NEWSTYLE: u16 = 1 << 0;
     pub(crate) const NO_ZEROES: u16 = 1 << 1;
-    /// What follows the answer to `EXPORT_NAME`, unless both sides have `NO_ZEROES`.
+    /// The zeros that follow the answer to `EXPORT_NAME`, unless both sides have `NO_ZEROES`.
     pub(crate) const PADDING: usize = 124;
 }
 
@@ -176,25 +176,25 @@ impl Order {
         }
     }
 
-    /// The bytes of the disk that it covers.
+    /// The bytes of the disk that the request covers.
     #[inline]
     pub(crate) fn range(self) -> Range<u64> {
         self.offset..self.offset + u64::from(self.len)
     }
 
-    /// Whether it is a write, a zeroing or a discard.
+    /// Whether the request is a write, a zeroing or a discard.
     #[inline]
     pub(crate) fn is_change(self) -> bool {
         matches!(self.command, command::WRITE | command::WRITE_ZEROES | command::TRIM)
     }
 
-    /// The bytes that follow its header.
+    /// The bytes that follow the request's header.
     #[inline]
     pub(crate) fn payload(self) -> usize {
         if self.command == command::WRITE { self.len as usize } else { 0 }
     }
 
-    /// The bytes that follow the header of its reply, if it succeeds.
+    /// The bytes that follow the header of a reply that reports success.
     #[inline]
     pub(crate) fn yields(self) -> usize {
         if self.command == command::READ { self.len as usize } else { 0 }

@@ -14,7 +14,15 @@ use rustix::io::Errno;
 /// Maps `count` words of a private file, which is made if need be, or with no path, of memory.
 pub(crate) fn map(path: Option<&Path>, count: usize) -> io::Result<Shared<AtomicU64>> {
     let len = count * size_of::<u64>();
-    let mapping = path.map_or_else(|| Mapping::anonymous(len), |path| map_file(path, len))?;
+    of(path.map_or_else(|| Mapping::anonymous(len), |path| map_file(path, len))?, count)
+}
+
+/// Maps the first `count` words of a file that has them.
+pub(crate) fn map_open(file: File, count: usize) -> io::Result<Shared<AtomicU64>> {
+    of(Mapping::shared(file, 0, count * size_of::<u64>())?, count)
+}
+
+fn of(mapping: Mapping, count: usize) -> io::Result<Shared<AtomicU64>> {
     Shared::new(&Arc::new(mapping), 0, count).map_err(io::Error::other)
 }
 

@@ -3,14 +3,15 @@
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
 use std::ptr::{self, null_mut};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use bdev::{Channel, IoError, Op, Opening, Request};
 use executor::Local;
 use guest_mem::Scatter;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::image::Image;
 use crate::library::{Handle, Library, THICK};
@@ -26,7 +27,7 @@ const CALL_COST: u64 = 8 << 10;
 /// How long reads that show no sign of it go without asking whether their image has been removed.
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
-/// What Ceph calls `EBLOCKLISTED`.
+/// The error number that Ceph calls `EBLOCKLISTED`.
 const BLOCKLISTED: i32 = libc::ESHUTDOWN;
 
 /// Where librbd's threads leave results, each with its slot.
@@ -43,7 +44,7 @@ struct Inbox {
 
 impl Inbox {
     fn results(&self) -> MutexGuard<'_, Vec<(usize, isize)>> {
-        self.results.lock().unwrap_or_else(PoisonError::into_inner)
+        self.results.lock()
     }
 
     fn post(&self, slot: usize, result: isize) {
@@ -77,7 +78,7 @@ unsafe extern "C" fn completed(completion: Handle, ticket: *mut c_void) {
     }
 }
 
-/// The same for a call to librados.
+/// The callback of a call to librados.
 ///
 /// # Safety
 ///
@@ -295,8 +296,6 @@ impl Drop for RbdChannel {
     fn drop(&mut self) {
         // The lock orders this before any result that the wait does not find at once.
         self.inbox.is_awaited.store(true, Ordering::Relaxed);
-        let waited =
-            self.inbox.arrival.wait_while(self.inbox.results(), |it| it.len() < self.in_flight);
-        drop(waited);
+        self.inbox.arrival.wait_while(&mut self.inbox.results(), |it| it.len() < self.in_flight);
     }
 }

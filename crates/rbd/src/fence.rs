@@ -6,7 +6,6 @@
 
 use std::ffi::{CStr, CString};
 use std::ptr::null_mut;
-use std::sync::PoisonError;
 
 use crate::Error;
 use crate::image::{Image, check, filled, text};
@@ -73,7 +72,7 @@ impl Image {
         self.check(unsafe {
             (library.rados_setxattr)(pool, object, name, own.as_ptr().cast(), own.len())
         })?;
-        *self.holder.lock().unwrap_or_else(PoisonError::into_inner) = Some(Holder(header));
+        *self.holder.lock() = Some(Holder(header));
         fenced
     }
 }

@@ -4,9 +4,11 @@ use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
-use std::sync::{Mutex, PoisonError, mpsc};
+use std::sync::mpsc;
 use std::time::Duration;
 use std::{io, mem, thread};
+
+use parking_lot::Mutex;
 
 use crate::fence::Holder;
 use crate::library::{Handle, Library, Setting};
@@ -19,7 +21,7 @@ const CLOSING: Duration = Duration::from_secs(5);
 /// Room for all of librbd's settings, of which there are under a hundred.
 const MAX_SETTINGS: c_int = 1024;
 
-/// These hold whatever the configuration file says.
+/// The settings that hold whatever the configuration file says.
 const SETTINGS: [(&str, &str); 4] = [
     // A completed write must outlive the process.
     ("rbd_cache", "false"),
@@ -57,7 +59,7 @@ pub(crate) fn filled(fill: impl FnOnce(*mut c_char, usize) -> c_int) -> Option<S
     Some(CStr::from_bytes_until_nul(&buffer).ok()?.to_str().ok()?.to_owned())
 }
 
-/// Each is null until it is open.
+/// librbd's handles, each of which is null until it is open.
 #[derive(Debug)]
 pub(crate) struct Handles {
     pub(crate) cluster: Handle,
@@ -80,14 +82,14 @@ impl Handles {
     }
 
     fn add_image(&self, image: Handle) {
-        self.images.lock().unwrap_or_else(PoisonError::into_inner).push(image);
+        self.images.lock().push(image);
         self.image.store(image, Ordering::Release);
     }
 
     fn close(self, library: &Library, holder: Option<Holder>) {
         // SAFETY: each is open if it is not null, and is closed once, after what stands on it.
         unsafe {
-            for image in self.images.into_inner().unwrap_or_else(PoisonError::into_inner) {
+            for image in self.images.into_inner() {
                 (library.rbd_close)(image);
             }
             holder.inspect(|holder| holder.leave(library, self.pool));
@@ -106,7 +108,7 @@ pub(crate) struct Image {
     pub(crate) library: &'static Library,
     pub(crate) handles: Handles,
     pub(crate) name: String,
-    /// Images of format 1 have none.
+    /// The image's id. Images of format 1 have none.
     pub(crate) id: Option<String>,
     /// This is set for a read-only image, which Ceph lets anyone remove while it is open.
     pub(crate) presence: Option<Presence>,
@@ -165,7 +167,7 @@ impl Image {
         Ok(this)
     }
 
-    /// What `rbd config` has stored with the pool or the image outranks [`SETTINGS`].
+    /// Refuses an option that `rbd config` has stored, since that outranks [`SETTINGS`].
     fn check_overrides(&self) -> Result<(), Error> {
         let (library, mut count) = (self.library, MAX_SETTINGS);
         let mut all = Vec::<Setting>::with_capacity(count.unsigned_abs() as usize);
@@ -233,7 +235,7 @@ impl Image {
         self.handles.image.load(Ordering::Acquire)
     }
 
-    /// Tells it from every other image in any cluster.
+    /// A name that tells the image from every other in any cluster.
     pub(crate) fn unique_name(&self) -> Option<String> {
         let (library, cluster) = (self.library, self.handles.cluster);
         // SAFETY: the cluster is connected, and the buffer has that length.
@@ -248,12 +250,12 @@ impl Image {
         self.check(unsafe { (self.library.rbd_get_size)(image, &mut size) }).map(|()| size)
     }
 
-    /// It may ask the cluster.
+    /// The image's size, for which librbd may ask the cluster.
     pub(crate) fn size(&self) -> Result<u64, Error> {
         self.size_of(self.handle())
     }
 
-    /// Finds out whether it is still there, and takes up its growth.
+    /// Finds out whether the image is still there, and takes up its growth.
     pub(crate) fn refresh(&self) -> Result<(), Error> {
         if self.presence.as_ref().is_some_and(|it| self.note_presence(it.check(self)) < 0) {
             return Err(Error::Removed(self.name.clone()));
@@ -284,7 +286,7 @@ impl Image {
 impl Drop for Image {
     fn drop(&mut self) {
         let (library, handles) = (self.library, mem::replace(&mut self.handles, Handles::none()));
-        let holder = self.holder.get_mut().unwrap_or_else(PoisonError::into_inner).take();
+        let holder = self.holder.get_mut().take();
         // Nothing is cached, so nothing is lost if this does not end.
         let _ = within(CLOSING, move || {
             handles.close(library, holder);

@@ -45,17 +45,17 @@ pub struct Rbd {
 }
 
 impl Rbd {
-    /// The first step in opening one.
+    /// The first step in opening an image.
     pub fn options() -> Options {
         Options::default()
     }
 
-    /// What the cluster knows this client by.
+    /// The address by which the cluster knows this client.
     pub fn address(&self) -> Option<String> {
         self.image.address()
     }
 
-    /// Whether the last look has found the image gone. Only a read-only one can be removed.
+    /// Whether the last look has found the image gone. Only a read-only image can be removed.
     pub fn is_removed(&self) -> bool {
         self.image.is_removed.load(Relaxed)
     }

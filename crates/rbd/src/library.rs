@@ -7,7 +7,7 @@ use libc::iovec;
 
 use crate::Error;
 
-/// It brings in the librados that it was built with.
+/// librbd, which brings in the librados that it was built with.
 const SONAME: &str = "librbd.so.1";
 
 /// `RBD_WRITE_ZEROES_FLAG_THICK_PROVISION`.

@@ -90,7 +90,7 @@ impl Options {
         Self { read_only, ..self }
     }
 
-    /// The default is 512.
+    /// The block size. The default is 512.
     pub fn block_size(self, block_size: BlockSize) -> Self {
         Self { block_size, ..self }
     }

@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, TryLockError};
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -19,30 +19,31 @@ const LINGER: Duration = Duration::from_millis(10);
 
 /// How long a request waits for a server if the user has set no timeout. The disk above then holds
 /// it, and a mirror goes on without this member.
-pub(super) const PATIENCE: Duration = Duration::from_secs(30);
+pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// How long a server may be away before the requests fail that a stop or a pause waits for.
-const BRIEF: Duration = Duration::from_millis(250);
+const URGENT_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// How long a hurried channel waits for a server that is connected and says nothing.
-const SILENCE: Duration = Duration::from_secs(3);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) struct NbdChannel {
     shared: Arc<Shared>,
-    /// The key of its mailbox.
+    /// The key of the channel's mailbox.
     key: usize,
     jobs: Jobs,
     local: Local,
     waker: Waker,
-    /// For replies, with the number of the connection; and for room, while there is none.
+    /// Wakes the channel for replies on the connection with this number.
     input: Option<(u64, Watch<OwnedFd>)>,
+    /// Wakes the channel when a full socket has room.
     room: Option<Watch<OwnedFd>>,
     last_busy: Instant,
     /// No request times out before this.
     next_check: Instant,
     alarm: Alarm,
     is_hurried: bool,
-    /// Whether it was opened for a single request, as the daemon's own flushes are.
+    /// Whether the channel was opened for a single request, as the daemon's own flushes are.
     is_single: bool,
 }
 
@@ -66,8 +67,8 @@ impl NbdChannel {
     }
 }
 
-/// A channel, less what it locks.
-struct Turn<'a> {
+/// One poll of a channel, with the link locked.
+struct ChannelPoll<'a> {
     link: &'a mut Link,
     jobs: &'a mut Jobs,
     key: usize,
@@ -75,9 +76,9 @@ struct Turn<'a> {
     done: &'a mut Vec<Request>,
 }
 
-impl Turn<'_> {
+impl ChannelPoll<'_> {
     #[inline]
-    fn read_mail(&mut self) {
+    fn read_mailbox(&mut self) {
         let mailbox = &mut self.link.mailboxes[self.key];
         let mut data = &mailbox.data[..];
         while let Some((piece, outcome)) = mailbox.outcomes.pop_front() {
@@ -93,7 +94,7 @@ impl Turn<'_> {
     #[inline]
     fn exchange(&mut self) -> bool {
         self.link.mailboxes[self.key].is_waiting = false;
-        self.read_mail();
+        self.read_mailbox();
         if self.link.fence.is_some() {
             self.give_up(IoError::Fenced);
             return false;
@@ -111,30 +112,30 @@ impl Turn<'_> {
         self.jobs.fail_all(error, self.done);
     }
 
-    /// Fails what has waited long enough, and returns when the next request will have.
+    /// Fails the requests that have timed out, and returns when the next one will.
     fn expire(&mut self, timeout: Option<Duration>, is_hurried: bool) -> Instant {
-        let (now, patience) = (self.now, timeout.unwrap_or(PATIENCE));
+        let (now, time_limit) = (self.now, timeout.unwrap_or(DEFAULT_TIMEOUT));
         let oldest = self.jobs.oldest(self.link).unwrap_or(now);
-        if oldest + patience <= now {
+        if oldest + time_limit <= now {
             self.link.disconnect(Error::of_link(ErrorKind::TimedOut.into()), oldest);
         }
-        self.read_mail();
+        self.read_mailbox();
         if self.link.connection.is_some() {
-            if is_hurried && oldest + SILENCE <= now {
+            if is_hurried && oldest + DRAIN_TIMEOUT <= now {
                 self.give_up(IoError::Unavailable);
             }
-            return oldest + if is_hurried { patience.min(SILENCE) } else { patience };
+            return oldest + if is_hurried { time_limit.min(DRAIN_TIMEOUT) } else { time_limit };
         }
         let limit = |request: &Request, since: Instant| {
             let is_urgent = is_hurried || request.is_failfast() || request.op() == Op::Flush;
-            let wait = if is_urgent { patience.min(BRIEF) } else { patience };
+            let wait = if is_urgent { time_limit.min(URGENT_TIMEOUT) } else { time_limit };
             let has_timed_out = timeout.is_some_and(|timeout| since + timeout <= now);
             (since + wait, if has_timed_out { IoError::TimedOut } else { IoError::Unavailable })
         };
-        self.jobs.expire(self.link, now, limit, self.done).unwrap_or(now + patience)
+        self.jobs.expire(self.link, now, limit, self.done).unwrap_or(now + time_limit)
     }
 
-    /// Has the flushes fail that have ended since `first`. One that is made for a stop or an
+    /// Fails the flushes that have ended since `first`. A flush for a stop or an
     /// upgrade tells no guest, so the next must fail too.
     #[cold]
     fn report_loss(&mut self, first: usize, is_for_daemon: bool) {
@@ -165,13 +166,10 @@ impl Channel for NbdChannel {
             return;
         }
         self.last_busy = now;
-        let mut link = match self.shared.link.try_lock() {
-            Ok(link) => link,
-            Err(TryLockError::Poisoned(link)) => link.into_inner(),
-            Err(TryLockError::WouldBlock) => return self.waker.wake_by_ref(),
-        };
+        let Some(mut link) = self.shared.link.try_lock() else { return self.waker.wake_by_ref() };
         let first = done.len();
-        let mut turn = Turn { link: &mut link, jobs: &mut self.jobs, key: self.key, now, done };
+        let mut turn =
+            ChannelPoll { link: &mut link, jobs: &mut self.jobs, key: self.key, now, done };
         let is_full = turn.exchange();
         if now >= self.next_check || turn.link.connection.is_none() {
             self.next_check = turn.expire(self.shared.timeout(), self.is_hurried);
@@ -188,7 +186,7 @@ impl Channel for NbdChannel {
             };
             // An epoll set takes each descriptor once.
             let socket = || connection.stream.as_fd().try_clone_to_owned();
-            let number = link.pulse.connections();
+            let number = link.status.connections();
             if self.input.as_ref().is_none_or(|(watched, _)| *watched != number) {
                 let watch = Watch::on_input(&self.local, socket()?, &self.waker)?;
                 (self.input, self.room) = (Some((number, watch)), None);
@@ -211,7 +209,7 @@ impl Channel for NbdChannel {
     }
 }
 
-/// It holds none of the requests' memory on the wire, so there is nothing to wait for.
+/// The link has its own copy of each request, so there is nothing to wait for.
 impl Drop for NbdChannel {
     fn drop(&mut self) {
         self.shared.link().detach(self.key);

@@ -6,7 +6,7 @@ use std::time::Instant;
 use bdev::{IoError, Op, Request};
 use slab::Slab;
 
-use super::dial::Terms;
+use super::handshake::ExportParams;
 use super::link::{Link, Outcome, Owner, PIECE, Piece};
 use crate::wire::{MAX_PAYLOAD, Order, can, command, flag};
 
@@ -18,46 +18,46 @@ struct Job {
     /// The bytes that have been sent, and the furthest that have ever been answered.
     sent: u64,
     reached: u64,
-    /// Its pieces on the wire.
+    /// How many pieces of the request are on the wire.
     pieces: u32,
     is_queued: bool,
     /// Whether a flush is still to be sent, once all else is answered.
     owes_flush: bool,
-    /// The first flush that can stand for its own, once it has had to wait for another.
+    /// The first flush that can stand for this request's, once that has waited for another.
     covered_by: Option<u64>,
     was_lost: bool,
-    /// When it last got any further.
+    /// When the request last made progress.
     since: Instant,
 }
 
 impl Job {
-    /// The next piece of its data, or `None` if the server needs none.
+    /// The next piece of the request, or `None` if the server needs none.
     #[inline]
-    fn next(&self, terms: Terms, block: u32) -> Option<Order> {
+    fn next(&self, params: ExportParams, block: u32) -> Option<Order> {
         let (command, flags, most) = match self.request.op() {
             Op::Read => (command::READ, 0, PIECE),
-            Op::Discard { .. } if terms.has(can::TRIM) => (command::TRIM, 0, MAX_PAYLOAD),
-            Op::WriteZeroes { unmap, .. } if terms.has(can::WRITE_ZEROES) => {
+            Op::Discard { .. } if params.has(can::TRIM) => (command::TRIM, 0, MAX_PAYLOAD),
+            Op::WriteZeroes { unmap, .. } if params.has(can::WRITE_ZEROES) => {
                 (command::WRITE_ZEROES, if unmap { 0 } else { flag::NO_HOLE }, MAX_PAYLOAD)
             }
             Op::Write | Op::WriteZeroes { .. } => (command::WRITE, 0, PIECE),
             _ => return None,
         };
-        let most = most.min(terms.most) & !(block - 1);
+        let most = most.min(params.most) & !(block - 1);
         let len = u32::try_from(self.request.size() - self.sent).map_or(most, |len| len.min(most));
         let is_forced =
-            self.request.is_durable() && command != command::READ && terms.has(can::FUA);
+            self.request.is_durable() && command != command::READ && params.has(can::FUA);
         let flags = if is_forced { flags | flag::FUA } else { flags };
         (len > 0).then(|| Order { command, flags, offset: self.request.offset() + self.sent, len })
     }
 
-    /// Where a piece lies in its data.
+    /// Where a piece lies in the request's data.
     #[inline]
     fn place(&self, order: Order) -> usize {
         usize::try_from(order.offset - self.request.offset()).unwrap_or(usize::MAX)
     }
 
-    /// One that only waits its turn is making progress as long as the server is.
+    /// A request that only waits its turn is making progress as long as the server is.
     #[inline]
     fn last_progress(&self, link: &Link) -> Instant {
         match &link.trouble {
@@ -70,7 +70,7 @@ impl Job {
 
 pub(super) struct Jobs {
     all: Slab<Job>,
-    /// Those with something to send.
+    /// The jobs with something to send.
     queue: VecDeque<usize>,
     /// The bytes of data on the wire.
     load: usize,
@@ -121,7 +121,7 @@ impl Jobs {
     /// Gives the link as many pieces as it takes.
     #[inline]
     pub(super) fn send(&mut self, link: &mut Link, channel: usize, done: &mut Vec<Request>) {
-        let Some(terms) = link.connection.as_ref().map(|it| it.terms) else { return };
+        let Some(params) = link.connection.as_ref().map(|it| it.params) else { return };
         let mut put_off = 0;
         while let Some(&key) = self.queue.front().filter(|_| put_off < self.queue.len()) {
             let job = &mut self.all[key];
@@ -130,9 +130,9 @@ impl Jobs {
             if let Some(error) = link.lack_of_space().filter(|_| job.request.op() != Op::Read) {
                 job.request.set_result(Err(error));
             }
-            let order = match job.next(terms, self.block) {
+            let order = match job.next(params, self.block) {
                 _ if job.request.result().is_err() => None,
-                None if job.owes_flush && job.pieces == 0 && terms.has(can::FLUSH) => {
+                None if job.owes_flush && job.pieces == 0 && params.has(can::FLUSH) => {
                     Some(Order::FLUSH)
                 }
                 order => order,
@@ -210,12 +210,12 @@ impl Jobs {
         }
     }
 
-    /// When the one that has waited longest last got any further.
+    /// When the request that has waited longest last made progress.
     pub(super) fn oldest(&self, link: &Link) -> Option<Instant> {
         self.all.iter().map(|(_, job)| job.last_progress(link)).min()
     }
 
-    /// Fails those whose time has run out by `now`, and returns when that of the next will have.
+    /// Fails the requests that have timed out by `now`, and returns when the next one will.
     /// `limit` gives both time and error, from when a request last got any further. There is no
     /// connection, so all are queued.
     pub(super) fn expire(

@@ -1,51 +1,56 @@
 //! A bdev whose data is on an NBD server.
 
 mod channel;
-mod dial;
+mod handover;
+mod handshake;
 mod history;
 mod jobs;
-mod keeper;
 mod link;
 mod options;
+mod reconnect;
 mod repair;
 mod resume;
 
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{fmt, io};
 
 use bdev::{Bdev, Channel, Info, Opening, Shape, checked};
+use parking_lot::{Mutex, MutexGuard};
 
-use self::link::{Link, Pulse};
+use self::link::{Link, LinkStatus};
 pub use self::options::{Options, Past};
-use self::{channel::NbdChannel, dial::Terms};
+use self::{channel::NbdChannel, handshake::ExportParams};
 use crate::wire::can;
 use crate::{ClientTls, Error, Uri};
 
-/// What the device, its channels and its keeper share.
+/// The longest that [`Nbd::status`] waits for the link.
+const STATUS_TIMEOUT: Duration = Duration::from_millis(200);
+
+/// The state that a device, its channels and its reconnector share.
 struct Shared {
     link: Mutex<Link>,
-    pulse: Arc<Pulse>,
+    status: Arc<LinkStatus>,
     shape: Shape,
     uri: Uri,
     tls: Option<ClientTls>,
     label: String,
-    /// This is 0 if the user has set none.
+    /// 0 means that the user has set no timeout.
     timeout_millis: AtomicU64,
     needs_flush: AtomicBool,
     /// Whether the link's fence stands for a disk that is not the right one. It changes only while
     /// the link is locked.
     is_refusing: AtomicBool,
-    bell: Arc<OwnedFd>,
+    wakeup: Arc<OwnedFd>,
     is_closed: AtomicBool,
 }
 
 impl Shared {
     fn link(&self) -> MutexGuard<'_, Link> {
-        self.link.lock().unwrap_or_else(PoisonError::into_inner)
+        self.link.lock()
     }
 
     fn is_closed(&self) -> bool {
@@ -56,8 +61,8 @@ impl Shared {
         Some(Duration::from_millis(self.timeout_millis.load(Relaxed))).filter(|it| !it.is_zero())
     }
 
-    fn fit(&self, terms: Terms) -> Result<u64, Error> {
-        fit(terms, self.shape.info(), self.needs_flush.load(Relaxed))
+    fn fit(&self, params: ExportParams) -> Result<u64, Error> {
+        fit(params, self.shape.info(), self.needs_flush.load(Relaxed))
     }
 
     /// Fails all requests, since the server has another disk, and returns that reason.
@@ -79,18 +84,18 @@ impl Shared {
     }
 }
 
-/// The size that a device shaped as `info` has on these terms, if it can work on them.
-fn fit(terms: Terms, info: Info, needs_flush: bool) -> Result<u64, Error> {
-    let (block, Terms { least, most, size, .. }) = (info.block_size().bytes(), terms);
+/// The size that a device shaped as `info` has on this export, if it can use the export.
+fn fit(params: ExportParams, info: Info, needs_flush: bool) -> Result<u64, Error> {
+    let (block, ExportParams { least, most, size, .. }) = (info.block_size().bytes(), params);
     if least > block || most < block {
         let cause = format!("the server takes {least} to {most} bytes at a time, and not {block}");
         Err(Error::new(cause, "give a block size that it takes, or change the server's"))
     } else if size < info.size() {
         let cause = format!("the export has {size} bytes, where {} are needed", info.size());
         Err(Error::new(cause, "serve the right disk there"))
-    } else if terms.has(can::READ_ONLY) && !info.read_only() {
+    } else if params.has(can::READ_ONLY) && !info.read_only() {
         Err(Error::new("the export has become read-only", "serve it for writing"))
-    } else if needs_flush && !terms.has(can::FLUSH) && !info.read_only() {
+    } else if needs_flush && !params.has(can::FLUSH) && !info.read_only() {
         let remedy = "turn flushing on there (for nbd-server, `flush = true`), set read_only, or \
                       set needs_flush = false if it stores each write before it answers";
         Err(Error::new("the server cannot flush, so it could lose any write", remedy))
@@ -111,7 +116,7 @@ pub struct Nbd(Arc<Shared>);
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Status {
-    /// Why there is none.
+    /// Why there is no connection.
     pub trouble: Option<Error>,
     /// Why every request fails as [`Fenced`](bdev::IoError::Fenced).
     pub fence: Option<Error>,
@@ -119,27 +124,37 @@ pub struct Status {
     pub is_other_disk: bool,
     /// Whether writes are lost, which no flush has reported yet.
     pub has_lost_writes: bool,
-    /// How many connections it has had.
+    /// How many connections the device has had.
     pub connections: u64,
-    /// The bytes that it keeps until the server has flushed them.
+    /// The bytes that the device keeps until the server has flushed them.
     pub unflushed: u64,
 }
 
 impl Nbd {
-    /// The first step in opening one.
+    /// The first step in opening a device.
     pub fn options() -> Options {
         Options::default()
     }
 
-    /// How it is doing.
+    /// The state of the connection. This waits neither for the server nor for the state files.
     pub fn status(&self) -> Status {
-        let link = self.0.link();
+        let Some(link) = self.0.link.try_lock_for(STATUS_TIMEOUT) else {
+            let why = || Error::new("its state files are slow", "check the state directory");
+            return Status {
+                trouble: (!self.is_reachable()).then(why),
+                fence: None,
+                is_other_disk: self.0.is_refusing.load(Relaxed),
+                has_lost_writes: false,
+                connections: self.0.status.connections(),
+                unflushed: 0,
+            };
+        };
         Status {
             trouble: link.trouble.as_ref().map(|(why, _)| why.clone()),
             fence: link.fence.clone(),
             is_other_disk: self.0.is_refusing.load(Relaxed) || link.has_shrunk,
             has_lost_writes: link.history.has_lost_writes(),
-            connections: link.pulse.connections(),
+            connections: link.status.connections(),
             unflushed: link.history.unflushed.size() as u64,
         }
     }
@@ -156,7 +171,7 @@ impl Nbd {
     }
 
     /// Ends the connection for good, and saves the unflushed changes in its
-    /// [state files](Options::state). Dropping it does the same, and only logs an error.
+    /// [state files](Options::state). Dropping the device also does that, and only logs an error.
     pub fn close(&self) -> Result<(), Error> {
         if self.0.is_closed.swap(true, Relaxed) {
             return Ok(());
@@ -164,11 +179,8 @@ impl Nbd {
         let mut link = self.0.link();
         link.close();
         link.forget_given_up();
-        let has_stragglers = link.has_stragglers;
-        link.history.save(has_stragglers).map_err(|error| {
-            let cause = format!("cannot save the writes that the server has not flushed: {error}");
-            Error::new(cause, "check the state directory; if they are lost, the next flush fails")
-        })
+        let has_abandoned_writes = link.has_abandoned_writes;
+        link.history.save(has_abandoned_writes).map_err(|error| Error::unsaved(&error))
     }
 }
 
@@ -187,11 +199,11 @@ impl Bdev for Nbd {
     }
 
     fn is_reachable(&self) -> bool {
-        self.0.pulse.is_connected()
+        self.0.status.is_connected()
     }
 
     fn connections(&self) -> u64 {
-        self.0.pulse.connections()
+        self.0.status.connections()
     }
 
     fn forget_unflushed(&self, range: Range<u64>) {
@@ -213,9 +225,9 @@ impl Bdev for Nbd {
         }
     }
 
-    /// It is final once a read has succeeded, since only the server can tell what is lost.
+    /// The epoch is final once a read has succeeded, since only the server can tell what is lost.
     fn cache_epoch(&self) -> u64 {
-        self.0.pulse.epoch()
+        self.0.status.epoch()
     }
 
     fn clear_flush_failure(&self) {
@@ -223,7 +235,7 @@ impl Bdev for Nbd {
     }
 }
 
-/// The keeper is not waited for, as it may be waiting for a server.
+/// The reconnector is not waited for, as it may be waiting for a server.
 impl Drop for Nbd {
     fn drop(&mut self) {
         self.close().unwrap_or_else(|why| tracing::error!("{}: {why}", self.0.label));

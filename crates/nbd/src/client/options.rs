@@ -1,34 +1,40 @@
 //! How a device is opened.
 
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use bdev::{BlockSize, Info};
+use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::net::{Shutdown, shutdown};
 
-use super::channel::PATIENCE;
-use super::dial::{Terms, dial};
+use super::channel::DEFAULT_TIMEOUT;
+use super::handover::{Inherited, InheritedSocket};
+use super::handshake::{BlockingStream, ExportParams, connect};
 use super::history::History;
-use super::keeper::Keeper;
 use super::link::Link;
+use super::reconnect::{NewConnection, Reconnector};
 use super::{Nbd, Shared, fit};
+use crate::stream::Stream;
 use crate::wire::can;
 use crate::{ClientTls, Error, Uri};
 
 /// How long opening waits for a server: one that it needs, and one that it can do without.
-const NEEDED: Duration = Duration::from_secs(10);
-const SPARED: Duration = Duration::from_secs(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const OPTIONAL_CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// What a device's [state files](Options::state) are about.
+/// Which disk a device's [state files](Options::state) describe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Past {
-    /// They are this disk's, and are taken up.
+    /// The files are this disk's, and are taken up.
     Same,
-    /// They may be another disk's. If they hold unflushed writes, those are lost.
+    /// The files may be another disk's. If they hold unflushed writes, those are lost.
     Other,
-    /// They no longer matter.
+    /// The files no longer matter.
     None,
 }
 
@@ -96,34 +102,34 @@ impl Options {
         Self { read_only, ..self }
     }
 
-    /// The default is 512, or 4096 if the server needs that.
+    /// The block size. The default is 512, or 4096 if the server needs that.
     pub fn block_size(self, block_size: BlockSize) -> Self {
         Self { block_size: Some(block_size), ..self }
     }
 
-    /// What an `nbds` URI needs.
+    /// The certificates, which an `nbds` URI needs.
     pub fn tls(self, tls: ClientTls) -> Self {
         Self { tls: Some(tls), ..self }
     }
 
-    /// What the log calls it. The default is its URI.
+    /// The name of the device in the log. The default is its URI.
     pub fn label(self, label: impl Into<String>) -> Self {
         Self { label: Some(label.into()), ..self }
     }
 
-    /// Lets it open while the server is away, with the shape that it had before. A smaller export
+    /// Lets the device open while the server is away, with the shape that it had before. A smaller export
     /// is then not used.
     pub fn assume(self, info: Info) -> Self {
         Self { assumed: Some(info), ..self }
     }
 
-    /// Lets it open while the server is away, for a user that can do without it. Requests then fail
+    /// Lets the device open while the server is away, for a user that can do without it. Requests then fail
     /// at once, and with no shape to [assume](Self::assume) it has one block until it connects.
     pub fn optional(self, is_optional: bool) -> Self {
         Self { is_optional, ..self }
     }
 
-    /// If it can open while the server is away, has it do so at once and connect afterwards.
+    /// Makes a device that can open without its server do so at once, and connect afterwards.
     #[doc(hidden)]
     pub fn deferred(self, is_deferred: bool) -> Self {
         Self { is_deferred, ..self }
@@ -131,42 +137,87 @@ impl Options {
 
     /// Connects, which blocks for up to 10 s.
     pub fn open(self, uri: &Uri) -> Result<Nbd, Error> {
+        self.open_with(uri, None, None)
+    }
+
+    /// Opens the device that [`Nbd::hand_over`] has turned into `fds`, on the same connection. With
+    /// TLS it connects anew, and lets go of the old connection only after that if the server allows.
+    pub fn take_over(self, uri: &Uri, fds: &[impl AsFd]) -> Result<Nbd, Error> {
+        let Inherited { info, history, socket } = Inherited::read(fds).map_err(|error| {
+            Error::new(format_args!("cannot take over its connection: {error}"), "open it afresh")
+        })?;
+        self.assume(info).deferred(socket.is_none()).open_with(uri, Some(history), socket)
+    }
+
+    fn connect(&self, uri: &Uri, previous: Option<&OwnedFd>) -> Result<NewConnection, Error> {
+        let timeout = match self.assumed.is_some() || self.is_optional {
+            true if self.is_deferred => return Err(Error::new("it has yet to connect", "wait")),
+            true => OPTIONAL_CONNECT_TIMEOUT,
+            false => CONNECT_TIMEOUT,
+        };
+        connect(uri, self.tls.as_ref(), timeout, previous).map(Into::into)
+    }
+
+    /// The first connection, and an older one on which writes may still land.
+    fn first_connection(
+        &self,
+        uri: &Uri,
+        inherited: Option<InheritedSocket>,
+    ) -> (Result<NewConnection, Error>, Option<OwnedFd>) {
+        match inherited {
+            None => (self.connect(uri, None), None),
+            Some(InheritedSocket::Usable(socket, params, unanswered, mark)) => {
+                let (stream, deadline) = (Stream::inherited(socket), Instant::now());
+                let peer = BlockingStream { stream, deadline };
+                (Ok(NewConnection { peer, params, inherited: Some((unanswered, mark)) }), None)
+            }
+            Some(InheritedSocket::Unusable { socket, may_have_writes }) => {
+                let first = self.connect(uri, Some(&socket));
+                // An idle one is only closed, so that the sender's copy keeps the server running.
+                let last = may_have_writes.then_some(socket);
+                (first, last.inspect(|socket| _ = shutdown(socket, Shutdown::Write)))
+            }
+        }
+    }
+
+    fn open_with(
+        self,
+        uri: &Uri,
+        history: Option<File>,
+        socket: Option<InheritedSocket>,
+    ) -> Result<Nbd, Error> {
         if uri.is_tls() != self.tls.is_some() {
             return Err(Error::new(
                 "an nbds URI and certificates go together",
                 "give both or none",
             ));
         }
-        let can_wait = self.assumed.is_some() || self.is_optional;
-        let first = match can_wait {
-            true if self.is_deferred => Err(Error::new("it has yet to be called", "wait")),
-            true => dial(uri, self.tls.as_ref(), SPARED),
-            false => dial(uri, self.tls.as_ref(), NEEDED),
-        };
-        let info = match (&first, self.assumed) {
-            // The keeper then waits for the right disk, as it would have without a restart.
-            (Ok((_, terms)), Some(info)) if terms.size < info.size() && !self.is_optional => info,
-            (Ok((_, terms)), _) => self.shape(*terms)?,
+        let (first, last) = self.first_connection(uri, socket);
+        let info = match (first.as_ref().map(|it| it.params), self.assumed) {
+            // The reconnector then waits for the right disk, as it would have without a restart.
+            (Ok(params), Some(info)) if params.size < info.size() && !self.is_optional => info,
+            (Ok(params), _) => self.shape(params)?,
             (Err(_), Some(info)) => info,
             (Err(_), None) if self.is_optional => self.one_block(BlockSize::B512)?,
             (Err(why), None) => return Err(why.clone()),
         };
 
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let bell = Arc::new(bell.map_err(|errno| Error::of_link(errno.into()))?);
+        let wakeup = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let wakeup = Arc::new(wakeup.map_err(|errno| Error::of_link(errno.into()))?);
         let label = self.label.clone().unwrap_or_else(|| uri.to_string());
-        let mut link = Link::new(self.history(&label)?, info.block_size().bytes(), bell.clone());
-        link.has_stragglers = link.history.take_stragglers();
+        let mut link =
+            Link::new(self.history(&label, history)?, info.block_size().bytes(), wakeup.clone());
+        link.has_abandoned_writes = link.history.take_abandoned_writes() || last.is_some();
         let now = Instant::now();
         link.trouble = Some(match &first {
             Ok(_) => (Error::new("it is checking the disk", "wait"), now),
             Err(why) => {
-                let long_ago = now.checked_sub(self.timeout.unwrap_or(PATIENCE));
+                let long_ago = now.checked_sub(self.timeout.unwrap_or(DEFAULT_TIMEOUT));
                 (why.clone(), long_ago.filter(|_| self.is_optional).unwrap_or(now))
             }
         });
         let device = Nbd(Arc::new(Shared {
-            pulse: link.pulse.clone(),
+            status: link.status.clone(),
             link: Mutex::new(link),
             shape: info.into(),
             uri: uri.clone(),
@@ -175,31 +226,34 @@ impl Options {
             timeout_millis: 0.into(),
             needs_flush: self.needs_flush.into(),
             is_refusing: false.into(),
-            bell,
+            wakeup,
             is_closed: false.into(),
         }));
         device.set_timeout(self.timeout);
-        let (keeper, (started, wait)) =
-            (Keeper { shared: device.0.clone(), socket: None }, mpsc::channel());
+        let (reconnector, (started, wait)) =
+            (Reconnector { shared: device.0.clone(), socket: last }, mpsc::channel());
         let thread = thread::Builder::new().name("nbd".into());
-        thread.spawn(|| keeper.run(first.ok(), started)).map_err(Error::of_link)?;
+        thread.spawn(|| reconnector.run(first.ok(), started)).map_err(Error::of_link)?;
         // A replay that takes longer goes on while requests wait.
-        let _ = wait.recv_timeout(SPARED);
+        let _ = wait.recv_timeout(OPTIONAL_CONNECT_TIMEOUT);
         Ok(device)
     }
 
-    fn history(&self, label: &str) -> Result<History, Error> {
+    fn history(&self, label: &str, handed_over: Option<File>) -> Result<History, Error> {
         let unusable = |error| {
             Error::new(format_args!("cannot keep its state: {error}"), "check the state directory")
         };
         let mut history = History::new(self.replay_size, self.is_optional).map_err(unusable)?;
-        let Some((stem, past)) = self.state.as_ref().filter(|_| !self.read_only) else {
+        if self.read_only {
             return Ok(history);
-        };
-        if let Err(error) = history.keep_at(stem) {
-            tracing::warn!("{label}: a crash could hide lost writes: {stem:?}: {error}");
         }
-        if *past != Past::Same && history.reset().map_err(unusable)? && *past == Past::Other {
+        let (stem, past) = self.state.as_ref().map(|(stem, past)| (stem, *past)).unzip();
+        let mapped = stem.map_or(Ok(()), |stem| history.keep_at(stem));
+        if let Err(error) = history.restore(handed_over).and(mapped) {
+            tracing::warn!("{label}: a crash could hide lost writes: {error}");
+        }
+        let past = past.unwrap_or(Past::Same);
+        if past != Past::Same && history.reset().map_err(unusable)? && past == Past::Other {
             history.note_loss();
         }
         Ok(history)
@@ -210,11 +264,11 @@ impl Options {
         sized(block.bytes().into(), block).map(|info| info.with_read_only(self.read_only))
     }
 
-    fn shape(&self, terms: Terms) -> Result<Info, Error> {
-        let is_fine = terms.least <= BlockSize::B512.bytes();
+    fn shape(&self, params: ExportParams) -> Result<Info, Error> {
+        let is_fine = params.least <= BlockSize::B512.bytes();
         let least = self.one_block(if is_fine { BlockSize::B512 } else { BlockSize::B4096 })?;
-        let read_only = self.read_only || terms.has(can::READ_ONLY);
-        let size = fit(terms, least.with_read_only(read_only), self.needs_flush)?;
+        let read_only = self.read_only || params.has(can::READ_ONLY);
+        let size = fit(params, least.with_read_only(read_only), self.needs_flush)?;
         sized(size, least.block_size()).map(|info| info.with_read_only(read_only))
     }
 }

@@ -49,7 +49,7 @@ impl Link {
                 let all = self.history.unflushed.changes().into_iter();
                 // A discard may do nothing, so it need not be made again.
                 let kept = all.filter(|change| change.order.command != command::TRIM);
-                kept.flat_map(|change| change.cut(connection.terms, self.block)).collect()
+                kept.flat_map(|change| change.cut(connection.params, self.block)).collect()
             }
         };
         while let Some(Change { order, data }) = unsent.front()

@@ -1,5 +1,5 @@
-//! What the keeper does on a new connection before any request may use it: it checks that the disk
-//! is still ours, and makes the unflushed changes again.
+//! Preparing a new connection for requests. The reconnector checks that the disk is still ours, and
+//! makes the unflushed changes again.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use zerocopy::IntoBytes;
 
 use super::Shared;
-use super::dial::{Call, Terms, not_nbd};
-use super::history::{Change, Findings, Neighbours, Verdict};
+use super::handshake::{BlockingStream, ExportParams, not_nbd};
+use super::history::{Change, Neighbours, ProbeResults, Verdict};
 use crate::Error;
 use crate::wire::{Order, SimpleReply, can, command, errno, magic};
 
@@ -16,7 +16,7 @@ use crate::wire::{Order, SimpleReply, can, command, errno, magic};
 const DEPTH: usize = 32;
 
 /// How long a reply is waited for. Another connection would only bring a slow server the same work.
-const PATIENCE: Duration = Duration::from_secs(600);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// How a connection can be used.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,10 +28,10 @@ pub(super) enum Resumed {
     Not(Verdict),
 }
 
-pub(super) struct Resumption<'a> {
+pub(super) struct Resume<'a> {
     pub(super) shared: &'a Shared,
-    pub(super) call: &'a mut Call,
-    pub(super) terms: Terms,
+    pub(super) peer: &'a mut BlockingStream,
+    pub(super) params: ExportParams,
 }
 
 fn unsaved(error: io::Error) -> Error {
@@ -39,11 +39,11 @@ fn unsaved(error: io::Error) -> Error {
     Error::new(cause, "check the state directory")
 }
 
-impl Resumption<'_> {
+impl Resume<'_> {
     pub(super) fn run(&mut self) -> Result<Resumed, Error> {
         let reads = self.shared.link().history.probes();
-        let findings = self.probe(reads)?;
-        let suspect = self.shared.link().history.samples_if_all_differ(&findings);
+        let results = self.probe(reads)?;
+        let suspect = self.shared.link().history.samples_if_all_differ(&results);
         if let Some(neighbours) = suspect.as_deref().map(Neighbours::of)
             && neighbours.recognise(&self.probe(neighbours.probes())?)
         {
@@ -51,7 +51,7 @@ impl Resumption<'_> {
         }
         let mut link = self.shared.link();
         link.forget_given_up();
-        match link.history.judge(&findings).map_err(unsaved)? {
+        match link.history.judge(&results).map_err(unsaved)? {
             Verdict::Same => {}
             verdict => return Ok(Resumed::Not(verdict)),
         }
@@ -78,29 +78,29 @@ impl Resumption<'_> {
         link.history.drop_saved().map(|()| resumed).map_err(unsaved)
     }
 
-    fn probe(&mut self, mut reads: Vec<Order>) -> Result<Findings, Error> {
-        let mut findings = Findings::new();
-        let least = u64::from(self.terms.least.max(1));
-        reads.retain(|it| it.range().end <= self.terms.size && it.offset.is_multiple_of(least));
+    fn probe(&mut self, mut reads: Vec<Order>) -> Result<ProbeResults, Error> {
+        let mut results = ProbeResults::new();
+        let least = u64::from(self.params.least.max(1));
+        reads.retain(|it| it.range().end <= self.params.size && it.offset.is_multiple_of(least));
         let reads: Vec<_> = reads.into_iter().map(|order| Change { order, data: vec![] }).collect();
         for batch in reads.chunks(DEPTH) {
-            self.exchange(batch, &mut findings)?;
+            self.exchange(batch, &mut results)?;
         }
-        Ok(findings)
+        Ok(results)
     }
 
     /// Returns the server's error number, or 0 once all is durable.
     fn replay(&mut self, changes: Vec<Change>) -> Result<u32, Error> {
         let block = self.shared.shape.info().block_size().bytes();
-        let pieces = changes.into_iter().flat_map(|change| change.cut(self.terms, block));
+        let pieces = changes.into_iter().flat_map(|change| change.cut(self.params, block));
         let (discards, writes): (Vec<_>, Vec<_>) =
             pieces.partition(|piece| piece.order.command == command::TRIM);
         let flush =
-            self.terms.has(can::FLUSH).then(|| Change { order: Order::FLUSH, data: vec![] });
+            self.params.has(can::FLUSH).then(|| Change { order: Order::FLUSH, data: vec![] });
         for batch in writes.chunks(DEPTH).chain(discards.chunks(DEPTH)).chain([flush.as_slice()]) {
-            self.shared.link().has_stragglers = true;
-            let error = self.exchange(batch, &mut Findings::new())?;
-            self.shared.link().has_stragglers = false;
+            self.shared.link().has_abandoned_writes = true;
+            let error = self.exchange(batch, &mut ProbeResults::new())?;
+            self.shared.link().has_abandoned_writes = false;
             if error != 0 {
                 return Ok(error);
             }
@@ -109,18 +109,18 @@ impl Resumption<'_> {
     }
 
     /// Sends all of `batch` and takes its replies. Returns the highest error number among them.
-    fn exchange(&mut self, batch: &[Change], findings: &mut Findings) -> Result<u32, Error> {
+    fn exchange(&mut self, batch: &[Change], results: &mut ProbeResults) -> Result<u32, Error> {
         for (cookie, Change { order, data }) in (0..).zip(batch) {
             if self.shared.is_closed() {
                 return Err(Error::closed());
             }
-            self.call.deadline = Instant::now() + PATIENCE;
-            self.call.send(order.header(cookie).as_bytes())?;
-            self.call.send(data)?;
+            self.peer.deadline = Instant::now() + REPLY_TIMEOUT;
+            self.peer.send(order.header(cookie).as_bytes())?;
+            self.peer.send(data)?;
         }
         let mut error = 0;
         for _ in batch {
-            let reply: SimpleReply = self.call.receive()?;
+            let reply: SimpleReply = self.peer.receive()?;
             let sent = usize::try_from(reply.cookie.get()).ok().and_then(|it| batch.get(it));
             let sent = sent.filter(|_| reply.magic == magic::SIMPLE_REPLY);
             let order = sent.ok_or_else(not_nbd)?.order;
@@ -128,8 +128,8 @@ impl Resumption<'_> {
                 return Err(Error::ending());
             } else if reply.error == 0 && order.command == command::READ {
                 let mut data = vec![0; order.yields()];
-                self.call.fill(&mut data)?;
-                findings.insert((order.offset, order.len), data);
+                self.peer.fill(&mut data)?;
+                results.insert((order.offset, order.len), data);
             }
             error = error.max(reply.error.get());
         }

@@ -23,7 +23,7 @@ pub use self::trust::Trust;
 use self::verifier::Verifier;
 use crate::Error;
 
-/// What a client trusts, and how it proves who it is.
+/// A client's trusted authorities, and its own certificate.
 #[derive(Clone, Debug)]
 pub struct ClientTls(Arc<ClientConfig>);
 

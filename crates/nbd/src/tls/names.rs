@@ -7,9 +7,9 @@ use x509_parser::prelude::{GeneralName, GeneralSubtree, NameConstraints, X509Cer
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Host {
-    /// In lower case, with no final dot. A certificate's may start with `*.`.
+    /// A host name in lower case, with no final dot. In a certificate it may start with `*.`.
     Name(String),
-    /// Its 4 or 16 bytes.
+    /// An IP address of 4 or 16 bytes.
     Address(Vec<u8>),
 }
 
@@ -37,7 +37,7 @@ impl Host {
         }
     }
 
-    /// Whether it lies in a subtree, or `None` if that is of another kind.
+    /// Whether the name lies in a subtree, or `None` if the subtree is of another kind.
     fn is_within(&self, subtree: &GeneralSubtree) -> Option<bool> {
         match (self, &subtree.base) {
             (Self::Name(name), GeneralName::DNSName(base)) => {

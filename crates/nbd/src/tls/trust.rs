@@ -106,9 +106,9 @@ fn is_understood(extension: &X509Extension) -> bool {
 
 struct Search<'a> {
     trust: &'a Trust,
-    /// Each with whether it is an authority.
+    /// The candidate issuers, each with whether it is an authority.
     issuers: &'a [(X509Certificate<'a>, bool)],
-    /// What the peer claims to be, which every issuer must be allowed to sign for.
+    /// The names that the peer claims, which every issuer must be allowed to sign for.
     hosts: Vec<Host>,
     now: UnixTime,
     algorithms: &'a WebPkiSupportedAlgorithms,
@@ -116,7 +116,7 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    /// What holds of every certificate in a chain.
+    /// Makes the checks that apply to every certificate in a chain.
     fn check(&self, it: &X509Certificate, is_authority: bool) -> Result<(), Refusal> {
         let now = i64::try_from(self.now.as_secs()).unwrap_or(i64::MAX);
         if now < it.validity().not_before.timestamp() {

@@ -3,6 +3,7 @@
 mod allocation;
 mod certificates;
 mod client;
+mod handover;
 mod hostile;
 mod identity;
 mod outages;

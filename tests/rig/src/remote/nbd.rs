@@ -65,8 +65,13 @@ impl NbdServer {
 
     /// qemu-nbd on `socket`, serving a raw image to one client at a time.
     pub fn qemu(socket: &Path, image: &Path) -> Result<Self> {
+        Self::qemu_with(socket, image, &["--persistent"])
+    }
+
+    /// qemu-nbd with these options. Without `--persistent` it exits when its last client leaves.
+    pub fn qemu_with(socket: &Path, image: &Path, options: &[&str]) -> Result<Self> {
         let mut command = Command::new(program("qemu-nbd")?);
-        command.args(["--persistent", "--format=raw", "--discard=unmap", "--socket"]);
+        command.args(options).args(["--format=raw", "--discard=unmap", "--socket"]);
         command.arg(socket).arg(image);
         Self::start(command, "--pid-file", socket)
     }

@@ -1,4 +1,4 @@
-//! What the blocks of a [lease](bdev::Bdev::set_lease_range) can hold if no one else writes them.
+//! The contents that a [lease](bdev::Bdev::set_lease_range) can have if no one else writes it.
 //!
 //! Each sector is judged alone, since a write that was cut off may have landed in part.
 
@@ -12,7 +12,7 @@ const MAX_VERSIONS: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Age {
-    /// It is the newest content, or that of a write whose fate is unknown.
+    /// The newest content, or that of a write whose fate is unknown.
     Current,
     /// A later write has been acknowledged, which the server could still lose.
     Replaced,
@@ -22,14 +22,14 @@ enum Age {
 
 pub(super) struct Lease {
     pub(super) range: Range<u64>,
-    /// Whether its user still relies on it.
+    /// Whether the user still relies on the lease.
     pub(super) is_held: bool,
     pub(super) is_crowded: bool,
-    /// The checksums that each sector may have. One with none may hold anything.
+    /// The checksums that each sector may have. A sector with none may hold anything.
     sectors: Vec<Vec<(u64, Age)>>,
-    /// The changes on the wire that touch it, with their data.
+    /// The changes on the wire that touch the lease, with their data.
     sent: Vec<(Order, Vec<u8>)>,
-    /// Once it has been written, whatever else a read finds is another writer's.
+    /// Once the lease has been written, whatever else a read finds is another writer's.
     was_written: bool,
 }
 
@@ -40,7 +40,7 @@ impl Lease {
         Self { range, is_held: false, is_crowded: false, sectors, sent, was_written: false }
     }
 
-    /// One that a process has saved, with the [`versions`](Self::versions) that it had.
+    /// A lease that a process has saved, with the [`versions`](Self::versions) that it had.
     pub(super) fn restore(range: Range<u64>, versions: impl Iterator<Item = (u64, u64)>) -> Self {
         let mut lease = Self { was_written: true, ..Self::new(range) };
         for (index, sum) in versions {
@@ -55,7 +55,7 @@ impl Lease {
         (0..).zip(&self.sectors).flat_map(|(index, all)| all.iter().map(move |it| (index, it.0)))
     }
 
-    /// The read that fetches it.
+    /// The read that fetches the lease's blocks.
     pub(super) fn order(&self) -> Order {
         let len = u32::try_from(self.range.end - self.range.start).unwrap_or(u32::MAX);
         Order { command: command::READ, flags: 0, offset: self.range.start, len }

@@ -9,6 +9,7 @@ mod saved;
 mod unflushed;
 mod verify;
 
+use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::{io, mem};
@@ -18,7 +19,8 @@ pub(super) use self::neighbours::Neighbours;
 use self::record::{Field, Flag, Record};
 use self::samples::Samples;
 pub(super) use self::unflushed::{Change, Unflushed};
-pub(super) use self::verify::{Findings, Verdict};
+pub(super) use self::verify::{ProbeResults, Verdict};
+use super::handover::read_memfd;
 use crate::wire::{Order, command, flag};
 
 const SECTOR: usize = 512;
@@ -29,12 +31,12 @@ fn checksum(bytes: &[u8]) -> u64 {
     twox_hash::XxHash3_64::oneshot(bytes)
 }
 
-/// What [`History::settle`] needs to know of a change that was sent.
+/// A change that was sent, as [`History::settle`] needs to know it.
 #[derive(Default)]
-pub(super) struct Receipt {
-    /// Its number among the unflushed.
+pub(super) struct PendingChange {
+    /// The change's number among the unflushed changes.
     number: Option<u64>,
-    /// The checksum of its sample.
+    /// The checksum of the change's sample.
     sum: u64,
     is_durable: bool,
 }
@@ -45,7 +47,9 @@ pub(super) struct History {
     leases: Vec<Lease>,
     /// Where the unflushed changes are saved when the device is closed.
     file: Option<PathBuf>,
-    /// Whether the unflushed changes came from that file, and have not been sent since.
+    /// The memfd in which the last process has handed over the same contents.
+    handed_over: Option<File>,
+    /// Whether the unflushed changes came from the last process, and have not been sent since.
     is_restored: bool,
     /// Whether the last process left unflushed writes, of which only the samples tell.
     is_inherited: bool,
@@ -63,6 +67,7 @@ impl History {
             samples: Samples::new(Record::in_memory()?),
             leases: Vec::new(),
             file: None,
+            handed_over: None,
             is_restored: false,
             is_inherited: false,
             was_left: false,
@@ -70,14 +75,28 @@ impl History {
         })
     }
 
-    /// Keeps its files at `stem` with their extensions, and takes up what the last process left.
-    /// An error means only that no samples will outlive this process.
+    /// Keeps the state files at `stem` with their extensions. An error means only that no samples
+    /// will outlive this process.
     pub(super) fn keep_at(&mut self, stem: &Path) -> io::Result<()> {
-        let mapped = Samples::open(&stem.with_added_extension("samples"));
-        let mapped = mapped.map(|samples| self.samples = samples);
-        let file = self.file.insert(stem.with_added_extension("unflushed"));
-        match saved::read(file) {
+        self.file = Some(stem.with_added_extension("unflushed"));
+        let path = stem.with_added_extension("samples");
+        let named = |error: io::Error| io::Error::new(error.kind(), format!("{path:?}: {error}"));
+        self.samples = Samples::open(&path).map_err(named)?;
+        Ok(())
+    }
+
+    /// Takes up what the last process has handed over, or else what it has left in the state files.
+    pub(super) fn restore(&mut self, handed_over: Option<File>) -> io::Result<()> {
+        let bytes = handed_over.as_ref().and_then(|memfd| read_memfd(memfd).ok());
+        self.handed_over = handed_over;
+        let saved = match (bytes.as_deref().and_then(saved::decode), &self.file) {
+            (None, Some(file)) => saved::read(file),
+            (saved, _) => Ok(saved),
+        };
+        let mut removed = Ok(());
+        match saved {
             Ok(None) => {}
+            Ok(Some(saved)) if saved.changes.is_empty() => self.samples.record.fill(&saved.record),
             Ok(Some(saved)) => {
                 self.samples.record.fill(&saved.record);
                 self.leases = saved.leases;
@@ -87,17 +106,18 @@ impl History {
                 (self.is_restored, self.was_left) = (true, true);
             }
             Err(error) => {
+                let file = self.file.clone().unwrap_or_default();
                 tracing::error!("the unflushed writes in {file:?} are lost: {error}");
-                saved::remove(file)?;
+                removed = saved::remove(&file);
                 self.note_loss();
             }
         }
         self.samples.resume();
         self.is_inherited = !self.is_restored && self.samples.has_unflushed();
-        mapped
+        removed
     }
 
-    /// Forgets all that it knows of the disk, and returns whether that loses unflushed writes.
+    /// Forgets all that is known of the disk, and returns whether that loses unflushed writes.
     pub(super) fn reset(&mut self) -> io::Result<bool> {
         let had_any = self.is_inherited || self.is_restored || !self.unflushed.is_empty();
         self.unflushed.forget(&(0..u64::MAX));
@@ -111,16 +131,23 @@ impl History {
         self.drop_saved().map(|()| had_any)
     }
 
-    /// Removes the file of saved changes, which a later start must not put over newer data.
+    /// Removes the saved changes, which a later start must not put over newer data.
     pub(super) fn drop_saved(&mut self) -> io::Result<()> {
         self.file.as_deref().filter(|_| self.is_restored).map_or(Ok(()), saved::remove)?;
-        self.is_restored = false;
+        self.handed_over.as_ref().map_or(Ok(()), |memfd| memfd.set_len(0))?;
+        (self.is_restored, self.handed_over) = (false, None);
         Ok(())
     }
 
+    /// The history in the form that [`restore`](Self::restore) takes from a memfd.
+    pub(super) fn export(&mut self, has_abandoned_writes: bool) -> Vec<u8> {
+        self.samples.record.set(Flag::AbandonedWrites, has_abandoned_writes);
+        saved::encode(&self.samples.record.words(), &self.leases, &self.unflushed.changes())
+    }
+
     /// Saves the unflushed changes for the next process, and stops using its files.
-    pub(super) fn save(&mut self, has_stragglers: bool) -> io::Result<()> {
-        self.samples.record.set(Flag::Stragglers, has_stragglers);
+    pub(super) fn save(&mut self, has_abandoned_writes: bool) -> io::Result<()> {
+        self.samples.record.set(Flag::AbandonedWrites, has_abandoned_writes);
         let changes = self.unflushed.changes();
         let saved = match &self.file {
             Some(_) if changes.is_empty() => self.drop_saved(),
@@ -133,8 +160,8 @@ impl History {
     }
 
     /// Whether the last process closed with changes that the server had not answered.
-    pub(super) fn take_stragglers(&mut self) -> bool {
-        self.samples.record.set(Flag::Stragglers, false)
+    pub(super) fn take_abandoned_writes(&mut self) -> bool {
+        self.samples.record.set(Flag::AbandonedWrites, false)
     }
 
     /// Whether a flush has yet to report writes that are lost.
@@ -213,34 +240,34 @@ impl History {
 
     /// Notes a change that is being sent to a server, which may have a cache.
     #[inline]
-    pub(super) fn begin(&mut self, order: Order, data: &[u8], has_cache: bool) -> Receipt {
+    pub(super) fn begin(&mut self, order: Order, data: &[u8], has_cache: bool) -> PendingChange {
         let is_heartbeat = self.is_heartbeat(order);
         for lease in self.leases.iter_mut().filter(|lease| lease.is_touched_by(order)) {
             lease.begin(order, data);
         }
-        Receipt {
+        PendingChange {
             number: (has_cache && !is_heartbeat).then(|| self.unflushed.push(order, data)),
             sum: self.samples.begin(order, data, !is_heartbeat),
             is_durable: !has_cache || order.flags & flag::FUA != 0,
         }
     }
 
-    /// Notes the end of a change. One that has not succeeded may have landed all the same.
+    /// Notes the end of a change. A change that has not succeeded may have landed all the same.
     #[inline]
-    pub(super) fn settle(&mut self, order: Order, receipt: &Receipt, has_succeeded: bool) {
-        self.samples.settle(order, has_succeeded.then_some(receipt.sum), receipt.is_durable);
+    pub(super) fn settle(&mut self, order: Order, pending: &PendingChange, has_succeeded: bool) {
+        self.samples.settle(order, has_succeeded.then_some(pending.sum), pending.is_durable);
         for lease in self.leases.iter_mut().filter(|lease| lease.is_touched_by(order)) {
-            let data = lease.settle(order, has_succeeded, receipt.is_durable);
-            if let Some(data) = data.filter(|_| receipt.number.is_none()) {
-                self.unflushed.add_done(order, &data, receipt.is_durable);
+            let data = lease.settle(order, has_succeeded, pending.is_durable);
+            if let Some(data) = data.filter(|_| pending.number.is_none()) {
+                self.unflushed.add_done(order, &data, pending.is_durable);
             }
         }
-        if let Some(number) = receipt.number {
+        if let Some(number) = pending.number {
             self.unflushed.settle(number, has_succeeded);
         }
     }
 
-    /// Notes what a read has returned.
+    /// Notes the data that a read has returned.
     #[inline]
     pub(super) fn observe(&mut self, order: Order, data: &[u8]) {
         for lease in self.leases.iter_mut().filter(|lease| lease.is_touched_by(order)) {

@@ -7,14 +7,14 @@ use std::path::{Path, PathBuf};
 use super::History;
 use super::record::{Field, Flag, Record};
 use super::samples::{Sample, Samples, blank_sum};
-use super::verify::{Findings, WITNESSES, sum_at};
+use super::verify::{ProbeResults, WITNESSES, sum_at};
 use crate::wire::Order;
 
 /// For each other device, the latest samples of data that it has flushed.
 pub(in crate::client) struct Neighbours(Vec<Vec<Sample>>);
 
 impl Neighbours {
-    /// Reads the samples beside a device's `own`. What cannot be read tells nothing.
+    /// Reads the samples beside a device's `own`. A file that cannot be read is skipped.
     pub(in crate::client) fn of(own: &Path) -> Self {
         let files = own.parent().and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten();
         let paths = files.flatten().map(|file| file.path());
@@ -26,9 +26,9 @@ impl Neighbours {
         self.0.iter().flatten().map(Sample::order).collect()
     }
 
-    /// Whether the disk has all that one of them has written.
-    pub(in crate::client) fn recognise(&self, findings: &Findings) -> bool {
-        self.0.iter().any(|samples| samples.iter().all(|it| sum_at(findings, it) == Some(it.sum)))
+    /// Whether the disk has all the samples of one other device.
+    pub(in crate::client) fn recognise(&self, results: &ProbeResults) -> bool {
+        self.0.iter().any(|samples| samples.iter().all(|it| sum_at(results, it) == Some(it.sum)))
     }
 }
 
@@ -45,17 +45,20 @@ fn latest_data(path: &Path) -> Option<Vec<Sample>> {
 }
 
 impl History {
-    /// The file of its own samples, if the disk has none of the writes by which it is known.
-    pub(in crate::client) fn samples_if_all_differ(&self, findings: &Findings) -> Option<PathBuf> {
+    /// The file of this device's samples, if the disk has none of the writes by which it is known.
+    pub(in crate::client) fn samples_if_all_differ(
+        &self,
+        results: &ProbeResults,
+    ) -> Option<PathBuf> {
         let witnesses = self.witnesses();
         let differs = |(it, sums, _): &(_, [u64; 2], _)| {
-            sum_at(findings, it).is_some_and(|sum| !sums.contains(&sum))
+            sum_at(results, it).is_some_and(|sum| !sums.contains(&sum))
         };
         let all_differ = !witnesses.is_empty() && witnesses.iter().all(differs);
         self.file.as_ref().filter(|_| all_differ).map(|file| file.with_extension("samples"))
     }
 
-    /// Has only its own disk accepted from now on.
+    /// Accepts only the device's own disk from now on.
     pub(in crate::client) fn refuse_other_disks(&mut self) {
         self.samples.record.set(Flag::Refused, true);
     }

@@ -41,7 +41,7 @@ pub(super) enum Flag {
     /// The user has a lease, and tells by itself which disk is there.
     Leased = 4,
     /// The device was closed with changes that the server had not answered.
-    Stragglers = 8,
+    AbandonedWrites = 8,
 }
 
 pub(super) struct Record(Shared<AtomicU64>);
@@ -69,7 +69,7 @@ impl Record {
         self.body().iter().for_each(|word| store(word, 0));
     }
 
-    /// What [`fill`](Self::fill) takes.
+    /// The words for a later [`fill`](Self::fill).
     pub(super) fn words(&self) -> Vec<u64> {
         self.body().iter().map(load).collect()
     }
@@ -93,7 +93,7 @@ impl Record {
         self.get(Field::Flags) & flag as u64 != 0
     }
 
-    /// Returns whether it was set before.
+    /// Returns whether the flag was set before.
     pub(super) fn set(&self, flag: Flag, is_set: bool) -> bool {
         let (was_set, others) = (self.has(flag), self.get(Field::Flags) & !(flag as u64));
         self.put(Field::Flags, if is_set { others | flag as u64 } else { others });

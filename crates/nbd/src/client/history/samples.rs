@@ -1,12 +1,12 @@
-//! Checksums of a few recent writes. Those that were not flushed tell whether a server has lost its
+//! Checksums of a few recent writes. The unflushed ones tell whether a server has lost its
 //! cache, and the others whether it still has the same disk.
 //!
 //! A sample covers what a write puts in its first page. Each page has one slot that it can use, so
 //! that a change finds the samples that it outdates without a search.
 
+use std::io;
 use std::ops::Range;
 use std::path::Path;
-use std::{fs, io};
 
 use super::record::{Field, Flag, Record, SLOT_WORDS, SLOTS};
 use super::{SECTOR, checksum};
@@ -28,7 +28,7 @@ pub(super) struct Sample {
     /// The offset plus the number of sectors, or 0 in an empty slot.
     place: u64,
     pub(super) sum: u64,
-    /// The number of the flush that makes it durable.
+    /// The number of the flush that makes the write durable.
     pub(super) flush: u64,
     period: u64,
     /// The checksum that was durable there before this write, or 0, and the period of that.
@@ -37,7 +37,7 @@ pub(super) struct Sample {
 }
 
 impl Sample {
-    /// The read that fetches what it covers.
+    /// The read that fetches the sampled bytes.
     pub(super) fn order(&self) -> Order {
         let range = range_of(self.place);
         let len = u32::try_from(range.end - range.start).unwrap_or(0);
@@ -79,10 +79,10 @@ impl Samples {
         Self { record }
     }
 
-    /// Takes up the samples in a file, or makes it.
+    /// Opens the file of samples, or makes it.
     pub(super) fn open(path: &Path) -> io::Result<Self> {
         let this = Self::new(Record::open(path)?);
-        let boot = checksum(&fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+        let boot = checksum(durable_file::boot_id_line()?.as_bytes());
         if this.record.get(Field::Boot) != boot {
             this.keep_only_flushed();
             this.record.put(Field::Boot, boot);
@@ -97,7 +97,7 @@ impl Samples {
             self.record.set_word(slot, PLACE, 0);
         }
         self.record.set(Flag::WritesLost, false);
-        self.record.set(Flag::Stragglers, false);
+        self.record.set(Flag::AbandonedWrites, false);
         // The file's pages may have been written back at different times.
         let periods = self.all().map(|sample| sample.period);
         self.record.put(Field::Period, periods.fold(self.record.get(Field::Period), u64::max));
@@ -110,7 +110,7 @@ impl Samples {
         Sample { place, sum, flush, period, before, before_period }
     }
 
-    /// Those whose writes have been answered.
+    /// The samples whose writes have been answered.
     pub(super) fn all(&self) -> impl Iterator<Item = Sample> {
         let all = (0..SLOTS).map(|slot| self.get(slot));
         all.filter(|sample| sample.order().len > 0 && sample.flush != PENDING)

@@ -1,8 +1,7 @@
 //! The file in which a device that is closed leaves its unflushed changes to the next.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs;
+use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use zerocopy::little_endian::{U16, U32, U64};
@@ -16,7 +15,7 @@ use crate::wire::{MAX_PAYLOAD, Order};
 const MAGIC: [u8; 8] = *b"VTNBDUNF";
 const VERSION: u32 = 1;
 
-/// The record's words, the leases and the changes follow it, and a checksum ends the file.
+/// The record's words, the leases and the changes follow the header, and a checksum ends the file.
 #[derive(FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 struct Header {
@@ -26,7 +25,7 @@ struct Header {
     leases: U32,
 }
 
-/// The lease's versions follow it.
+/// The lease's versions follow this header.
 #[derive(FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 struct LeaseHeader {
@@ -42,7 +41,7 @@ struct Version {
     sum: U64,
 }
 
-/// A write's data follows it.
+/// A write's data follows its entry.
 #[derive(FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 struct Entry {
@@ -62,7 +61,7 @@ fn count(count: impl TryInto<u32>) -> U32 {
     count.try_into().unwrap_or(u32::MAX).into()
 }
 
-fn encode(record: &[u64], leases: &[Lease], changes: &[Change]) -> Vec<u8> {
+pub(super) fn encode(record: &[u64], leases: &[Lease], changes: &[Change]) -> Vec<u8> {
     let header = Header {
         magic: MAGIC,
         version: VERSION.into(),
@@ -95,7 +94,7 @@ fn is_sound(offset: u64, len: u32) -> bool {
         && offset.checked_add(len.into()).is_some()
 }
 
-/// Returns the bytes after it too.
+/// Returns the lease, and the bytes after it.
 fn decode_lease(bytes: &[u8]) -> Option<(Lease, &[u8])> {
     let (header, rest) = LeaseHeader::read_from_prefix(bytes).ok()?;
     let (offset, len, count) = (header.offset.get(), header.len.get(), header.versions.get());
@@ -105,7 +104,7 @@ fn decode_lease(bytes: &[u8]) -> Option<(Lease, &[u8])> {
     Some((Lease::restore(offset..offset + u64::from(len), versions), rest))
 }
 
-fn decode(bytes: &[u8]) -> Option<Saved> {
+pub(super) fn decode(bytes: &[u8]) -> Option<Saved> {
     let (bytes, sum) = U64::read_from_suffix(bytes).ok()?;
     let (header, rest) = Header::read_from_prefix(bytes).ok()?;
     (header.magic == MAGIC && header.version == VERSION && sum == checksum(bytes)).then_some(())?;
@@ -130,23 +129,13 @@ fn decode(bytes: &[u8]) -> Option<Saved> {
     Some(Saved { record: record.iter().map(|word| word.get()).collect(), leases, changes })
 }
 
-fn sync_folder(path: &Path) -> io::Result<()> {
-    path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
-}
-
 pub(super) fn write(
     path: &Path,
     record: &Record,
     leases: &[Lease],
     changes: &[Change],
 ) -> io::Result<()> {
-    let (spare, mut options) = (path.with_added_extension("new"), File::options());
-    let mut file = options.write(true).create(true).truncate(true).mode(0o600).open(&spare)?;
-    let written = file.write_all(&encode(&record.words(), leases, changes));
-    let renamed = written.and_then(|()| file.sync_all()).and_then(|()| fs::rename(&spare, path));
-    // A part of it would only take the space that ran out.
-    renamed.inspect_err(|_| drop(fs::remove_file(&spare)))?;
-    sync_folder(path)
+    Ok(durable_file::replace(path, &encode(&record.words(), leases, changes))?)
 }
 
 pub(super) fn read(path: &Path) -> io::Result<Option<Saved>> {
@@ -158,9 +147,10 @@ pub(super) fn read(path: &Path) -> io::Result<Option<Saved>> {
 }
 
 pub(super) fn remove(path: &Path) -> io::Result<()> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
-        _ => sync_folder(path),
+    match durable_file::remove(path) {
+        // A folder that is read-only or gone refuses even to remove a file that it does not have.
+        Err(_) if path.try_exists().is_ok_and(|exists| !exists) => Ok(()),
+        removed => Ok(removed?),
     }
 }
 

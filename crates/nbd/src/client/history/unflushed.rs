@@ -4,11 +4,11 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use crate::client::dial::Terms;
+use crate::client::handshake::ExportParams;
 use crate::client::link::PIECE;
 use crate::wire::{Order, can, command, flag};
 
-/// What an entry with no data counts as, which bounds their number.
+/// The size that an entry with no data counts as, which bounds the number of entries.
 const LEAST_COST: usize = 512;
 
 /// A request with its payload.
@@ -18,15 +18,15 @@ pub(in crate::client) struct Change {
 }
 
 impl Change {
-    /// The same in pieces for a server, which may now take less at a time than it did, or no zeroing.
-    pub(in crate::client) fn cut(self, terms: Terms, block: u32) -> Vec<Self> {
+    /// Cuts the change up for a server, which may now take less at a time than it did, or no zeroing.
+    pub(in crate::client) fn cut(self, params: ExportParams, block: u32) -> Vec<Self> {
         let Self { order: whole, data } = self;
         let (command, flags) = match whole.command {
-            command::TRIM if !terms.has(can::TRIM) => return Vec::new(),
-            command::WRITE_ZEROES if !terms.has(can::WRITE_ZEROES) => (command::WRITE, 0),
+            command::TRIM if !params.has(can::TRIM) => return Vec::new(),
+            command::WRITE_ZEROES if !params.has(can::WRITE_ZEROES) => (command::WRITE, 0),
             command => (command, whole.flags & !flag::FUA),
         };
-        let most = terms.most.min(if command == command::WRITE { PIECE } else { whole.len });
+        let most = params.most.min(if command == command::WRITE { PIECE } else { whole.len });
         let most = (most & !(block - 1)).max(block);
         let piece = |skip: u32| {
             let (offset, len) = (whole.offset + u64::from(skip), most.min(whole.len - skip));
@@ -44,7 +44,7 @@ enum State {
     /// Acknowledged, when this many flushes had been sent.
     Done(u64),
     Durable,
-    /// It failed, or was given up, or its owner is to send it again.
+    /// The change failed, or was given up, or its owner is to send it again.
     Void,
 }
 
@@ -129,7 +129,7 @@ impl Unflushed {
         self.flushes + 1
     }
 
-    /// Whether that flush, or a later one, has succeeded.
+    /// Whether the flush with this number, or a later one, has succeeded.
     pub(in crate::client) fn has_flushed(&self, number: u64) -> bool {
         self.flushed >= number
     }
@@ -205,7 +205,7 @@ impl Unflushed {
         replay
     }
 
-    /// What [`to_replay`](Self::to_replay) gives, with the data.
+    /// The changes that [`to_replay`](Self::to_replay) gives, with their data.
     pub(in crate::client) fn changes(&mut self) -> Vec<Change> {
         let (all, data) = (self.to_replay().concat(), self.data.make_contiguous());
         let with_data = |(order, at): (Order, usize)| Change {

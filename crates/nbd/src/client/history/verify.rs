@@ -13,8 +13,8 @@ use crate::wire::Order;
 /// The most samples that are read only to recognise the disk.
 pub(super) const WITNESSES: usize = 16;
 
-/// What the reads have returned that succeeded, by their offset and length.
-pub(in crate::client) type Findings = BTreeMap<(u64, u32), Vec<u8>>;
+/// The data of the reads that succeeded, by offset and length.
+pub(in crate::client) type ProbeResults = BTreeMap<(u64, u32), Vec<u8>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::client) enum Verdict {
@@ -28,9 +28,9 @@ pub(in crate::client) enum Verdict {
     Other,
 }
 
-pub(super) fn sum_at(findings: &Findings, sample: &Sample) -> Option<u64> {
+pub(super) fn sum_at(results: &ProbeResults, sample: &Sample) -> Option<u64> {
     let order = sample.order();
-    findings.get(&(order.offset, order.len)).map(|data| checksum(data))
+    results.get(&(order.offset, order.len)).map(|data| checksum(data))
 }
 
 impl History {
@@ -52,17 +52,17 @@ impl History {
         self.samples.all().filter(move |sample| are_any && !self.samples.is_durable(sample))
     }
 
-    /// The reads whose findings [`judge`](Self::judge) needs.
+    /// The reads whose results [`judge`](Self::judge) needs.
     pub(in crate::client) fn probes(&self) -> Vec<Order> {
         let samples = self.witnesses().into_iter().map(|it| it.0).chain(self.left_unflushed());
         self.leases.iter().map(Lease::order).chain(samples.map(|sample| sample.order())).collect()
     }
 
-    pub(in crate::client) fn judge(&mut self, findings: &Findings) -> io::Result<Verdict> {
+    pub(in crate::client) fn judge(&mut self, results: &ProbeResults) -> io::Result<Verdict> {
         let mut is_taken = false;
         for lease in &mut self.leases {
             let read = lease.order();
-            let Some(found) = findings.get(&(read.offset, read.len)) else {
+            let Some(found) = results.get(&(read.offset, read.len)) else {
                 return Ok(Verdict::Unreadable);
             };
             if !lease.accepts(found) {
@@ -79,14 +79,14 @@ impl History {
             return Ok(if self.holds_lease() { Verdict::Taken } else { Verdict::Same });
         }
         let witnesses = self.witnesses();
-        let is_other = self.is_other(&witnesses, findings);
+        let is_other = self.is_other(&witnesses, results);
         self.samples.record.set(Flag::Refused, is_other);
         if is_other {
             return Ok(Verdict::Other);
         }
         // With nothing to go by, other data than ours may be what another writer has put there.
         let is_unknown = witnesses.is_empty() && self.leases.is_empty();
-        let is_lost = |sample: Sample| match sum_at(findings, &sample) {
+        let is_lost = |sample: Sample| match sum_at(results, &sample) {
             Some(sum) if sum == sample.sum => false,
             found => self.is_inherited || is_unknown && found != Some(blank_sum(&sample)),
         };
@@ -98,18 +98,18 @@ impl History {
 
     /// While the device had no user, its guest may have run elsewhere and changed anything. Then
     /// only a blank disk is refused, unless there are changes to replay.
-    fn is_other(&self, witnesses: &[(Sample, [u64; 2], u64)], findings: &Findings) -> bool {
+    fn is_other(&self, witnesses: &[(Sample, [u64; 2], u64)], results: &ProbeResults) -> bool {
         let Some(&(_, _, newest)) = witnesses.first() else { return false };
         let is_strict = newest == self.samples.record.get(Field::Period)
             || self.samples.record.has(Flag::Refused)
             || self.was_left && !self.unflushed.is_empty();
         let has_changed = witnesses.iter().any(|(sample, sums, period)| {
-            *period == newest && sum_at(findings, sample).is_some_and(|sum| !sums.contains(&sum))
+            *period == newest && sum_at(results, sample).is_some_and(|sum| !sums.contains(&sum))
         });
         let with_data = witnesses.iter().filter(|(it, sums, _)| !sums.contains(&blank_sum(it)));
         let mut with_data = with_data.map(|it| &it.0).peekable();
         let is_blank = with_data.peek().is_some()
-            && with_data.all(|sample| sum_at(findings, sample) == Some(blank_sum(sample)));
+            && with_data.all(|sample| sum_at(results, sample) == Some(blank_sum(sample)));
         is_strict && has_changed || is_blank
     }
 }

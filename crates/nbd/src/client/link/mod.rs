@@ -18,8 +18,9 @@ use bdev::IoError;
 use rustix::net::{Shutdown, shutdown};
 use slab::Slab;
 
-use super::dial::Terms;
-use super::history::{History, Receipt};
+use super::handover::{Unanswered, UsageMark};
+use super::handshake::ExportParams;
+use super::history::{History, PendingChange};
 use super::repair::Repair;
 use crate::Error;
 use crate::buffer::Buffer;
@@ -43,9 +44,9 @@ pub(super) type Outcome = Option<Result<(), IoError>>;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Owner {
     Channel(usize),
-    /// Its channel has given it up. Nothing more is sent until it ends, or it could land later.
-    Orphan,
-    /// The flush that makes room among the unflushed.
+    /// A piece that its channel has given up. Nothing is sent until it ends, since it could overtake.
+    Abandoned,
+    /// The flush that makes room among the unflushed changes.
     Link,
     /// An unflushed change that is sent again.
     Repair,
@@ -54,13 +55,13 @@ pub(super) enum Owner {
 struct Sent {
     owner: Owner,
     piece: Piece,
-    receipt: Receipt,
+    pending: PendingChange,
 }
 
 pub(super) struct Mailbox {
     waker: Waker,
     pub(super) outcomes: VecDeque<(Piece, Outcome)>,
-    /// The data of those that are successful reads, end to end.
+    /// The data of the successful reads among the outcomes, end to end.
     pub(super) data: Vec<u8>,
     /// Whether the channel has something that it could not send.
     pub(super) is_waiting: bool,
@@ -68,20 +69,22 @@ pub(super) struct Mailbox {
 
 pub(super) struct Connection {
     pub(super) stream: Stream,
-    pub(super) terms: Terms,
+    pub(super) params: ExportParams,
     input: Buffer,
     output: Buffer,
+    /// A connection has a mark if it came from another process.
+    mark: Option<UsageMark>,
 }
 
-/// What a mirror asks on every poll, and so must not wait for a core that has the link.
+/// The state that a mirror reads on every poll, and so without the link's lock.
 #[derive(Default)]
-pub(super) struct Pulse {
+pub(super) struct LinkStatus {
     connections: AtomicU64,
     is_connected: AtomicBool,
     epoch: AtomicU64,
 }
 
-impl Pulse {
+impl LinkStatus {
     pub(super) fn epoch(&self) -> u64 {
         self.epoch.load(SeqCst)
     }
@@ -99,7 +102,7 @@ impl Pulse {
 
 pub(super) struct Link {
     pub(super) connection: Option<Connection>,
-    pub(super) pulse: Arc<Pulse>,
+    pub(super) status: Arc<LinkStatus>,
     /// While there is no connection, why, and since when the server has not served.
     pub(super) trouble: Option<(Error, Instant)>,
     pub(super) last_reply: Instant,
@@ -114,25 +117,25 @@ pub(super) struct Link {
     pub(super) repair: Option<Repair>,
     pub(super) block: u32,
     pub(super) mailboxes: Slab<Mailbox>,
-    /// By cookie.
+    /// The pieces on the wire, by cookie.
     sent: Slab<Sent>,
-    orphans: usize,
+    abandoned: usize,
     /// How many changes are on the wire.
     pub(super) changes: usize,
     /// Whether a connection was given up with changes on it that may still land.
-    pub(super) has_stragglers: bool,
+    pub(super) has_abandoned_writes: bool,
     /// Whether a flush is on the wire. A host tells of lost pages only once, so of two flushes one
     /// could succeed without them.
     pub(super) is_flushing: bool,
-    /// Calls the keeper.
-    bell: Arc<OwnedFd>,
+    /// An eventfd that wakes the reconnector.
+    wakeup: Arc<OwnedFd>,
 }
 
 impl Link {
-    pub(super) fn new(history: History, block: u32, bell: Arc<OwnedFd>) -> Self {
+    pub(super) fn new(history: History, block: u32, wakeup: Arc<OwnedFd>) -> Self {
         Self {
             connection: None,
-            pulse: Arc::new(Pulse { epoch: history.epoch().into(), ..Pulse::default() }),
+            status: Arc::new(LinkStatus { epoch: history.epoch().into(), ..LinkStatus::default() }),
             trouble: None,
             last_reply: Instant::now(),
             fence: None,
@@ -143,43 +146,70 @@ impl Link {
             block,
             mailboxes: Slab::new(),
             sent: Slab::new(),
-            orphans: 0,
+            abandoned: 0,
             changes: 0,
-            has_stragglers: false,
+            has_abandoned_writes: false,
             is_flushing: false,
-            bell,
+            wakeup,
         }
     }
 
-    pub(super) fn connect(&mut self, stream: Stream, terms: Terms) {
+    pub(super) fn connect(
+        &mut self,
+        stream: Stream,
+        params: ExportParams,
+        mark: Option<UsageMark>,
+    ) {
+        mark.iter().for_each(|mark| mark.set_busy(false));
         let (input, output) = (Buffer::new(BUFFER), Buffer::new(BUFFER));
-        self.connection = Some(Connection { stream, terms, input, output });
+        self.connection = Some(Connection { stream, params, input, output, mark });
         self.trouble = None;
-        self.pulse.epoch.store(self.history.epoch(), SeqCst);
+        self.status.epoch.store(self.history.epoch(), SeqCst);
         // In this order, so that no one takes the new connection for the old.
-        self.pulse.connections.fetch_add(1, SeqCst);
-        self.pulse.is_connected.store(true, SeqCst);
+        self.status.connections.fetch_add(1, SeqCst);
+        self.status.is_connected.store(true, SeqCst);
         self.wake(|mailbox| mailbox.is_waiting);
     }
 
     /// Gives up the connection, which has been of no use `since`.
     pub(super) fn disconnect(&mut self, why: Error, since: Instant) {
-        let Some(connection) = self.connection.take() else { return };
-        // The keeper has the socket too, and watches for the server to finish and close it.
-        let _ = shutdown(&connection.stream, Shutdown::Write);
+        let Some(stream) = self.take_connection(why, since) else { return };
+        // The reconnector has the socket too, and watches for the server to finish and close it.
+        let _ = shutdown(&stream, Shutdown::Write);
+        self.wake_reconnector();
+    }
+
+    /// Stops using the connection, and leaves its socket as it is.
+    pub(super) fn take_connection(&mut self, why: Error, since: Instant) -> Option<Stream> {
+        let Connection { stream, mark, .. } = self.connection.take()?;
+        mark.inspect(|mark| mark.set_busy(true));
         self.trouble = Some((why, since));
-        self.pulse.is_connected.store(false, SeqCst);
-        self.has_stragglers |= self.changes > 0;
+        self.status.is_connected.store(false, SeqCst);
+        self.has_abandoned_writes |= self.changes > 0;
         let mut all = std::mem::take(&mut self.sent);
         all.drain().for_each(|sent| self.finish(&sent, None, &[]));
         self.repair = None;
         self.wake(|_| true);
-        let _ = rustix::io::write(&*self.bell, &1_u64.to_ne_bytes());
+        Some(stream)
+    }
+
+    pub(super) fn wake_reconnector(&self) {
+        let _ = rustix::io::write(&*self.wakeup, &1_u64.to_ne_bytes());
+    }
+
+    pub(super) fn unanswered(&self) -> Unanswered {
+        let Some(Connection { input, output, .. }) = &self.connection else {
+            return Unanswered::default();
+        };
+        let replies = self.sent.iter().map(|(cookie, it)| (cookie as u64, it.piece.order.yields()));
+        let (unsent, received) = (output.bytes().to_vec(), input.bytes().to_vec());
+        Unanswered { replies: replies.collect(), unsent, received }
     }
 
     /// Takes leave of the server, if that needs no waiting.
     pub(super) fn close(&mut self) {
-        if let Some(Connection { stream, output, .. }) = &mut self.connection {
+        if let Some(Connection { stream, output, mark, .. }) = &mut self.connection {
+            mark.iter().for_each(|mark| mark.set_busy(true));
             if output.room() >= size_of::<Header>() {
                 output.push(&Order { command: command::DISCONNECT, ..Order::default() }.header(0));
             }
@@ -204,10 +234,10 @@ impl Link {
     /// Takes over the pieces that a channel has on the wire.
     pub(super) fn abandon(&mut self, channel: usize) {
         for (_, sent) in self.sent.iter_mut().filter(|it| it.1.owner == Owner::Channel(channel)) {
-            sent.owner = Owner::Orphan;
-            self.orphans += 1;
+            sent.owner = Owner::Abandoned;
+            self.abandoned += 1;
         }
-        // It may have been the one that was to go on with the socket.
+        // The others may be relying on that channel to work the socket.
         self.wake(|mailbox| mailbox.is_waiting);
     }
 
@@ -227,13 +257,14 @@ impl Link {
         piece: Piece,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
-        let (Some(Connection { output, terms, .. }), order) = (&mut self.connection, piece.order)
+        let (Some(Connection { output, params, mark, .. }), order) =
+            (&mut self.connection, piece.order)
         else {
             return false;
         };
-        let (has_cache, is_new) = (terms.has(can::FLUSH), owner != Owner::Repair);
+        let (has_cache, is_new) = (params.has(can::FLUSH), owner != Owner::Repair);
         let is_noted = order.is_change() && is_new;
-        if self.orphans > 0
+        if self.abandoned > 0
             || self.is_flushing && order.command == command::FLUSH
             || output.room() < size_of::<Header>() + order.payload()
             || is_noted && has_cache && !self.history.has_room(order)
@@ -241,24 +272,27 @@ impl Link {
         {
             return false;
         }
+        if let Some(mark) = mark {
+            mark.set_busy(true);
+        }
         output.push(&order.header(self.sent.vacant_key() as u64));
         let payload = output.extend(order.payload());
         fill(payload);
-        let receipt = if is_noted {
+        let pending = if is_noted {
             self.history.begin(order, payload, has_cache)
         } else {
-            Receipt::default()
+            PendingChange::default()
         };
         if order.command == command::FLUSH {
             self.history.begin_flush();
             self.is_flushing = true;
         }
         self.changes += usize::from(order.is_change());
-        self.sent.insert(Sent { owner, piece, receipt });
+        self.sent.insert(Sent { owner, piece, pending });
         true
     }
 
-    /// Writes what is queued. Returns whether the socket was too full for it.
+    /// Writes the queued requests. Returns whether the socket was too full for it.
     #[inline]
     pub(super) fn transmit(&mut self, now: Instant) -> bool {
         if self.repair.is_some() {

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use super::{Connection, Link, Outcome, Owner, Piece, Sent};
 use crate::Error;
 use crate::buffer::Buffer;
-use crate::client::dial::not_nbd;
+use crate::client::handshake::not_nbd;
 use crate::client::repair::Repair;
 use crate::wire::{SimpleReply, command, errno, flag, magic};
 
@@ -27,6 +27,9 @@ impl Link {
         let (outstanding, Connection { stream, input, .. }) = (self.sent.len(), &mut connection);
         let has_more = input.fill(stream).map_err(Error::of_link);
         let has_more = has_more.and_then(|more| self.parse(input, channel, deliver).map(|()| more));
+        if let Some(mark) = &connection.mark {
+            mark.set_busy(!self.sent.is_empty() || has_more.is_err());
+        }
         self.connection = Some(connection);
         if self.sent.len() < outstanding {
             self.last_reply = self.last_reply.max(now);
@@ -107,7 +110,7 @@ impl Link {
         if order.is_change() {
             self.changes -= 1;
             if sent.owner != Owner::Repair {
-                self.history.settle(order, &sent.receipt, has_succeeded);
+                self.history.settle(order, &sent.pending, has_succeeded);
             }
         } else if order.command == command::FLUSH {
             self.is_flushing = false;
@@ -126,7 +129,7 @@ impl Link {
                 mailbox.data.extend_from_slice(data);
                 mailbox.waker.wake_by_ref();
             }
-            Owner::Orphan => self.orphans -= 1,
+            Owner::Abandoned => self.abandoned -= 1,
             Owner::Link | Owner::Repair => {}
         }
     }

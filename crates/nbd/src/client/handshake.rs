@@ -2,10 +2,13 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{TcpStream, ToSocketAddrs};
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
+use rustix::net::{
+    AddressFamily, Shutdown, SocketAddrUnix, SocketFlags, SocketType, shutdown, socket_with,
+};
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -17,25 +20,28 @@ use crate::wire::{
 };
 use crate::{ClientTls, Error, Uri};
 
-/// What a server says of its export.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Terms {
+/// How long a server has to greet a second connection before it counts as taking one at a time.
+const SECOND_GREETING_TIMEOUT: Duration = Duration::from_millis(250);
+
+/// The size, flags and limits that a server gives for its export.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct ExportParams {
     pub(super) size: u64,
-    flags: u16,
+    pub(super) flags: u16,
     /// The bounds on a read or a write.
     pub(super) least: u32,
     pub(super) most: u32,
 }
 
-impl Terms {
+impl ExportParams {
     #[inline]
     pub(super) fn has(self, flag: u16) -> bool {
         self.flags & flag != 0
     }
 }
 
-/// A stream that is waited for.
-pub(super) struct Call {
+/// A stream whose reads and writes block until a deadline.
+pub(super) struct BlockingStream {
     pub(super) stream: Stream,
     pub(super) deadline: Instant,
 }
@@ -54,7 +60,7 @@ fn open(address: &Address, deadline: Instant) -> io::Result<Stream> {
             // A blocking socket would wait without limit for room in the server's backlog.
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
             let socket = socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
-            connect(&socket, &SocketAddrUnix::new(path)?)?;
+            rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
             Stream::unix(socket.into())
         }
         Address::Tcp { host, port } => {
@@ -69,44 +75,53 @@ fn open(address: &Address, deadline: Instant) -> io::Result<Stream> {
     }
 }
 
-/// Gives a connection that is ready for requests.
-pub(super) fn dial(
+/// Gives a connection that is ready for requests. `previous` is a connection to the same server, which
+/// is ended only if the server takes no second one.
+pub(super) fn connect(
     uri: &Uri,
     tls: Option<&ClientTls>,
-    patience: Duration,
-) -> Result<(Call, Terms), Error> {
-    let deadline = Instant::now() + patience;
-    let mut call = Call { stream: open(&uri.address, deadline).map_err(Error::of_link)?, deadline };
-    let greeting: Greeting = call.receive()?;
+    time_limit: Duration,
+    previous: Option<&OwnedFd>,
+) -> Result<(BlockingStream, ExportParams), Error> {
+    let deadline = Instant::now() + time_limit;
+    let mut peer =
+        BlockingStream { stream: open(&uri.address, deadline).map_err(Error::of_link)?, deadline };
+    if let Some(previous) = previous {
+        peer.deadline = deadline.min(Instant::now() + SECOND_GREETING_TIMEOUT);
+        if !peer.wait(false).unwrap_or(false) {
+            let _ = shutdown(previous, Shutdown::Write);
+        }
+        peer.deadline = deadline;
+    }
+    let greeting: Greeting = peer.receive()?;
     let flags = greeting.flags.get() & (handshake::FIXED_NEWSTYLE | handshake::NO_ZEROES);
     if greeting.magic != magic::GREETING || greeting.style != magic::OPTION {
         return Err(not_nbd());
     }
-    call.send(U32::new(flags.into()).as_bytes())?;
+    peer.send(U32::new(flags.into()).as_bytes())?;
     if let Some(tls) = tls {
-        call.ask(option::STARTTLS, &[])?;
-        if call.answer(option::STARTTLS)?.0 != answer::ACK {
+        peer.ask(option::STARTTLS, &[])?;
+        if peer.answer(option::STARTTLS)?.0 != answer::ACK {
             return Err(Error::new("the server has no TLS", "set that up, or use nbd://"));
         }
-        call.stream.start_tls(tls.session(uri.tls_hostname())?);
+        peer.stream.start_tls(tls.session(uri.tls_hostname())?);
     }
     let is_fixed = flags & handshake::FIXED_NEWSTYLE != 0;
-    let terms = match if is_fixed { call.go(&uri.export)? } else { None } {
-        Some(terms) => terms,
-        None => call.export_name(&uri.export, flags)?,
+    let params = match if is_fixed { peer.go(&uri.export)? } else { None } {
+        Some(params) => params,
+        None => peer.export_name(&uri.export, flags)?,
     };
-    Ok((call, terms))
+    Ok((peer, params))
 }
 
-impl Call {
-    /// Waits for input, or if `to_write`, for room.
-    pub(super) fn wait(&mut self, to_write: bool) -> io::Result<()> {
+impl BlockingStream {
+    /// Waits for input, or if `to_write`, for room. Returns whether that has come.
+    fn wait(&mut self, to_write: bool) -> io::Result<bool> {
         let is_stuck = !self.stream.flush()?;
         let events = if to_write || is_stuck { PollFlags::OUT } else { PollFlags::IN };
         let left = Timespec::try_from(time_to(self.deadline)?).map_err(io::Error::other)?;
         // A signal only ends the wait early.
-        let _ = poll(&mut [PollFd::new(&self.stream, events)], Some(&left));
-        Ok(())
+        Ok(poll(&mut [PollFd::new(&self.stream, events)], Some(&left)).is_ok_and(|ready| ready > 0))
     }
 
     pub(super) fn send(&mut self, mut bytes: &[u8]) -> Result<(), Error> {
@@ -123,7 +138,7 @@ impl Call {
     pub(super) fn fill(&mut self, mut bytes: &mut [u8]) -> Result<(), Error> {
         while !bytes.is_empty() {
             match self.stream.read(bytes).map_err(Error::of_link)? {
-                0 => self.wait(false).map_err(Error::of_link)?,
+                0 => _ = self.wait(false).map_err(Error::of_link)?,
                 count => bytes = &mut bytes[count..],
             }
         }
@@ -152,15 +167,15 @@ impl Call {
         self.fill(&mut data).map(|()| (reply.answer.get(), data))
     }
 
-    /// `None` if the server is too old for it.
-    fn go(&mut self, export: &str) -> Result<Option<Terms>, Error> {
+    /// Asks with `NBD_OPT_GO`. Returns `None` if the server is too old for that.
+    fn go(&mut self, export: &str) -> Result<Option<ExportParams>, Error> {
         let (len, wanted) = (length(export.len()), [1, info::BLOCK_SIZE].map(U16::new));
         self.ask(option::GO, &[len.as_bytes(), export.as_bytes(), wanted.as_bytes()].concat())?;
         let (mut found, mut sizes) = (None, None);
         loop {
             let (answer, data) = self.answer(option::GO)?;
             let remedy = match answer {
-                answer::ACK => return Ok(Some(terms(found.ok_or_else(not_nbd)?, sizes))),
+                answer::ACK => return Ok(Some(params(found.ok_or_else(not_nbd)?, sizes))),
                 answer::UNSUPPORTED => return Ok(None),
                 answer::INFO => {
                     let (kind, rest) = U16::read_from_prefix(&data).map_err(|_| not_nbd())?;
@@ -181,17 +196,17 @@ impl Call {
         }
     }
 
-    fn export_name(&mut self, export: &str, flags: u16) -> Result<Terms, Error> {
+    fn export_name(&mut self, export: &str, flags: u16) -> Result<ExportParams, Error> {
         self.ask(option::EXPORT_NAME, export.as_bytes())?;
         let found = self.receive()?;
         if flags & handshake::NO_ZEROES == 0 {
             self.fill(&mut [0; handshake::PADDING])?;
         }
-        Ok(terms(found, None))
+        Ok(params(found, None))
     }
 }
 
-fn terms(export: ExportInfo, sizes: Option<BlockSizes>) -> Terms {
+fn params(export: ExportInfo, sizes: Option<BlockSizes>) -> ExportParams {
     let (least, most) = sizes.map_or((1, MAX_PAYLOAD), |it| (it.least.get(), it.most.get()));
-    Terms { size: export.size.get(), flags: export.flags.get(), least, most }
+    ExportParams { size: export.size.get(), flags: export.flags.get(), least, most }
 }
