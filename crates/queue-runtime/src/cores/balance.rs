@@ -41,7 +41,7 @@ pub(super) async fn run(local: Local, pool: Weak<Pool>, mut changes: UnboundedRe
             let Some(pool) = pool.upgrade() else { return };
             let state = pool.lock();
             let (places, may_move) = (state.places(), state.needs_balancing());
-            let may_move = may_move && state.freezes == 0;
+            let may_move = may_move && state.freezes.is_empty();
             drop(state);
             let queues = places.iter().map(|place| Load::of(place, start.elapsed())).collect();
             let moves = if is_calm && may_move { plan(queues) } else { Vec::new() };

@@ -135,7 +135,8 @@ impl Cores {
         let mailbox = Mailbox { name: format!("{kind}.{name}").into(), commands };
         let mut pool = self.pool.lock();
         pool.devices().push(mailbox.clone());
-        let run_state = if pool.freezes == 0 { RunState::Running } else { RunState::Stopped };
+        let run_state =
+            if pool.freezes.covers(&mailbox.name) { RunState::Stopped } else { RunState::Running };
         let device =
             DeviceHandle { pool: self.pool.clone(), mailbox, preferences: Mutex::default() };
         (Arc::new(device), Commands { receiver, run_state })
@@ -156,7 +157,7 @@ impl DeviceHandle {
 
     /// Whether a handover is waiting, or will be, for this device to take its commands.
     pub fn is_frozen(&self) -> bool {
-        self.pool.lock().freezes > 0
+        self.pool.lock().freezes.awaits(&self.mailbox.name)
     }
 
     /// Keeps the device's queues to those of the cores that are on `cpus`, if any is.

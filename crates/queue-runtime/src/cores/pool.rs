@@ -9,6 +9,7 @@ use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::device::{Command, Mailbox};
+use super::freeze::Freezes;
 use super::placement::PlacedQueue;
 
 #[derive(Debug)]
@@ -41,8 +42,7 @@ pub(super) struct PoolState {
     /// Never empty, once started.
     pub(super) cores: Vec<Arc<PollingCore>>,
     pub(super) mode: PollMode,
-    /// How many [`Frozen`](super::Frozen) there are.
-    pub(super) freezes: usize,
+    pub(super) freezes: Freezes,
     devices: Vec<Mailbox>,
     places: Vec<Weak<PlacedQueue>>,
     is_balancing: bool,
@@ -81,6 +81,18 @@ impl PoolState {
         &mut self.devices
     }
 
+    /// The devices that are not frozen, of those whose names are `wanted`.
+    pub(super) fn running_devices(&self, wanted: impl Fn(&str) -> bool) -> Vec<Mailbox> {
+        let is_running =
+            |device: &&Mailbox| !device.has_left() && !self.freezes.covers(&device.name);
+        self.devices
+            .iter()
+            .filter(|device| wanted(&device.name))
+            .filter(is_running)
+            .cloned()
+            .collect()
+    }
+
     pub(super) fn add_place(&mut self, place: &Arc<PlacedQueue>) {
         if self.places.len() == self.places.capacity() {
             self.places.retain(|place| place.strong_count() > 0);
@@ -100,9 +112,9 @@ impl Pool {
     /// A pool with no cores yet, and a stream that yields whenever its need of balancing may have changed.
     pub(super) fn new(mode: PollMode) -> (Arc<Self>, UnboundedReceiver<()>) {
         let (balancer, changes) = unbounded();
-        let (cores, devices, places) = Default::default();
+        let (cores, freezes, devices, places) = Default::default();
         let pool =
-            PoolState { cores, mode, freezes: 0, devices, places, is_balancing: true, balancer };
+            PoolState { cores, mode, freezes, devices, places, is_balancing: true, balancer };
         (Arc::new(Self(Mutex::new(pool))), changes)
     }
 
