@@ -11,10 +11,10 @@ use guest_mem::Scatter;
 
 use crate::{Bdev, IoError, Op, Opening, Request};
 
-/// How soon a request that waits learns that it is to hurry.
+/// How often the condition of [`Blocking::hurry_when`] is checked.
 const HURRY_CHECK: Duration = Duration::from_millis(50);
 
-/// Blocking I/O on a device. It is not for a polling core.
+/// Blocking I/O on a device. Never use it on a polling core.
 pub struct Blocking {
     device: Arc<dyn Bdev>,
     executor: Executor,
@@ -22,7 +22,7 @@ pub struct Blocking {
 }
 
 impl Blocking {
-    /// Its requests wait for as long as the device holds them.
+    /// Prepares I/O on `device`. Requests wait for as long as the device holds them.
     pub fn new(device: Arc<dyn Bdev>) -> io::Result<Self> {
         let executor = Executor::new(PollMode::Adaptive)?;
         Ok(Self { device, executor, is_hurried: Arc::new(|| false) })

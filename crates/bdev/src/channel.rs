@@ -13,26 +13,26 @@ use crate::{Extent, Info, Request, WriteClaim};
 
 /// A block device, shared between cores.
 pub trait Bdev: Send + Sync + fmt::Debug {
-    /// Its size and limits. The size may grow, and nothing else changes.
+    /// The device's size and limits. The size may grow, and nothing else changes.
     fn info(&self) -> Info;
 
     /// Opens a channel for the calling thread.
     fn open(&self, opening: &Opening<'_>) -> io::Result<Box<dyn Channel>>;
 
-    /// If it is a layer, the device directly under it, which then answers for where its storage is,
+    /// For a layer, the device directly under it. That one answers by default where the storage is,
     /// whether that is in reach, and who may write it.
     fn base(&self) -> Option<&dyn Bdev> {
         None
     }
 
-    /// Where its first byte is in its [`base`](Self::base), if the rest follow in order. The
+    /// Where a layer's first byte is in its [`base`](Self::base), if the rest follow in order. The
     /// methods that take a range then pass it on by default.
     fn offset_in_base(&self) -> Option<u64> {
         None
     }
 
-    /// Grows with what is directly under it, if that has grown and this device follows its size.
-    /// It may block, so it is not for a polling core.
+    /// Grows this device if it follows the size of its base or file, and that has grown.
+    /// This may block, so never call it on a polling core.
     fn refresh(&self) -> io::Result<()> {
         Ok(())
     }
@@ -43,54 +43,54 @@ pub trait Bdev: Send + Sync + fmt::Debug {
         Extent::allocated(self.info().size().saturating_sub(offset))
     }
 
-    /// Its bytes, if it is plain memory that cannot fail. A layer may read them in place of making
-    /// requests, to save a copy.
+    /// The device's bytes, if it is plain memory that cannot fail. A layer may read them in place
+    /// of making requests, to save a copy.
     #[doc(hidden)]
     fn memory(&self) -> Option<Shared<AtomicU64>> {
         None
     }
 
-    /// If it is encrypted, the same range as it is stored. What was never written reads as noise
-    /// through a cipher, so only this tells whether the device is blank.
+    /// For an encrypted device, the same range as it is stored. What was never written reads as
+    /// noise through a cipher, so only this tells whether the device is blank.
     #[doc(hidden)]
     fn ciphertext(&self) -> Option<Arc<dyn Bdev>> {
         None
     }
 
-    /// If its storage passes between processes as guests migrate, asks for it and keeps it here.
-    /// Reads may be stale until the claim is granted, and changes wait. Never blocks. A layer that
-    /// caches is not to be put on such storage.
+    /// If the device's storage passes between processes as guests migrate, asks for it and keeps it
+    /// here. Reads may be stale until the claim is granted, and changes wait. Never blocks. A layer
+    /// that caches is not to be put on such storage.
     fn claim_writing(&self) -> Option<WriteClaim> {
         self.base()?.claim_writing()
     }
 
-    /// Whether cores on this NUMA node are as near to its data as any.
+    /// Whether cores on this NUMA node are as near to the device's data as any.
     #[doc(hidden)]
     fn is_near(&self, node: u32) -> bool {
         self.base().is_none_or(|base| base.is_near(node))
     }
 
-    /// Whether its data is on another host, or behind another process. Only then does a mirror ask
-    /// the next two.
+    /// Whether the device's data is on another host, or behind another process. Only then does a
+    /// mirror ask whether it is reachable and whether it has reconnected.
     fn is_remote(&self) -> bool {
         self.base().is_some_and(Bdev::is_remote)
     }
 
-    /// Whether it is in touch with its storage. Never blocks. While it is not, requests wait for a
-    /// limited time and then fail, and the device keeps trying by itself. One that has never been
-    /// in touch may claim a single block, and grow when it learns better.
+    /// Whether the device is connected to its storage. Never blocks. While it is not, requests wait
+    /// for a limited time and then fail, and the device keeps trying by itself. A device that has
+    /// never been connected may claim a single block, and grow when it learns better.
     fn is_reachable(&self) -> bool {
         self.base().is_none_or(Bdev::is_reachable)
     }
 
-    /// How many times it has got in touch with its storage. After this has risen, another disk may
-    /// be there, or the same without its cache. Never blocks.
+    /// How many times the device has connected to its storage. After this has risen, another disk
+    /// may be there, or the same without its cache. Never blocks.
     fn connections(&self) -> u64 {
         self.base().map_or(0, Bdev::connections)
     }
 
     /// Says that the user has given up the changes to `range` that were not flushed, as a mirror
-    /// does when it drops a member. A device that is out of touch then does not send them again
+    /// does when it drops a member. A device that is disconnected then does not send them again
     /// on its return, by when the storage may have another owner.
     fn forget_unflushed(&self, range: Range<u64>) {
         if let Some((base, range)) = in_base(self, range) {
@@ -98,8 +98,8 @@ pub trait Bdev: Send + Sync + fmt::Debug {
         }
     }
 
-    /// Whether a lock, or its nature, keeps other hosts from writing its storage. That is not so
-    /// for a server's disk or a block device.
+    /// Whether other hosts cannot write the device's storage, by a lock or because it is local.
+    /// That is not so for a server's disk or a block device.
     fn is_exclusive(&self) -> bool {
         self.base().map_or(!self.is_remote(), Bdev::is_exclusive)
     }
@@ -128,13 +128,14 @@ pub trait Bdev: Send + Sync + fmt::Debug {
         }
     }
 
-    /// How many more bytes its storage can allocate, if it is sparse and that is known. It may
-    /// block.
+    /// How many more bytes the device's storage can allocate, if it is sparse and that is known. It
+    /// may block.
     fn free_space(&self) -> Option<u64> {
         self.base()?.free_space()
     }
 
-    /// At most how many of its bytes its storage has yet to allocate, if that is known. It may block.
+    /// At most how many of the device's bytes its storage has yet to allocate, if that is known. It
+    /// may block.
     fn unallocated(&self) -> Option<u64> {
         self.base()?.unallocated()
     }
@@ -170,8 +171,9 @@ pub trait Bdev: Send + Sync + fmt::Debug {
         self.base().map_or(0, Bdev::cache_epoch)
     }
 
-    /// Names the data that it holds now, if it keeps track. A snapshot or a clone of that data has
-    /// the same id, on any host, and the next change gives the device another. Never blocks.
+    /// Names the data that the device holds now, if it keeps track. A snapshot or a clone of that
+    /// data has the same id, on any host, and the next change gives the device another. Never
+    /// blocks.
     fn content_id(&self) -> Option<u64> {
         self.base()?.content_id()
     }
@@ -221,7 +223,7 @@ impl<'a> Opening<'a> {
         self.local
     }
 
-    /// Has the channel polled again.
+    /// The waker that makes the channel's user poll it again.
     pub fn waker(&self) -> &'a Waker {
         self.waker
     }

@@ -7,13 +7,13 @@ use std::path::PathBuf;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum IoError {
-    /// It reaches past the end of the device.
+    /// The request reaches past the end of the device.
     #[error("the request reaches past the end of the device")]
     OutOfRange,
-    /// Its offset or length is no multiple of the block size.
+    /// The request's offset or length is no multiple of the block size.
     #[error("the request is not aligned to the block size")]
     Unaligned,
-    /// It would change a read-only device.
+    /// The request would change a read-only device.
     #[error("the device is read-only")]
     ReadOnly,
     /// The storage under the device is full, or a quota is reached.
@@ -44,7 +44,8 @@ pub enum IoError {
 
 impl IoError {
     /// Whether the cause can pass. Nothing that had completed is lost, so the request may be
-    /// submitted again, even if it is a flush. A layer passes such an error on and stays in service.
+    /// submitted again, even if it is a flush. A layer passes such an error on and stays in
+    /// service.
     pub fn is_transient(self) -> bool {
         matches!(self, Self::NoSpace | Self::Unavailable | Self::TimedOut)
     }

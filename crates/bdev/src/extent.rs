@@ -23,7 +23,8 @@ impl Extent {
         Self { size, allocated: false }
     }
 
-    /// What lies at `offset` of a file of `size` bytes. It may block, and moves the file's position.
+    /// What lies at `offset` of a file of `size` bytes. It may block, and moves the file's
+    /// position.
     #[doc(hidden)]
     pub fn in_file(file: impl AsFd, offset: u64, size: u64) -> Self {
         let rest = size.saturating_sub(offset);
@@ -45,12 +46,12 @@ impl Extent {
         self.size
     }
 
-    /// Whether it may hold data.
+    /// Whether the extent may hold data.
     pub fn is_allocated(self) -> bool {
         self.allocated
     }
 
-    /// The same, cut off after `size` bytes.
+    /// This extent, cut off after `size` bytes.
     #[must_use]
     pub fn at_most(self, size: u64) -> Self {
         Self { size: self.size.min(size), ..self }

@@ -1,8 +1,10 @@
 //! A layer that misbehaves on demand, for testing what is stacked on it.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::task::Waker;
 use std::{fmt, io, mem};
+
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::{Bdev, Channel, Extent, Info, IoError, Opening, Request};
 
@@ -10,11 +12,11 @@ use crate::{Bdev, Channel, Extent, Info, IoError, Opening, Request};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fault {
-    /// Fails it, and the base never sees it.
+    /// Fails the request, and the base never sees it.
     Fail(IoError),
-    /// Holds it back until the rule is replaced, and then judges it again.
+    /// Holds the request back until the rule is replaced, and then judges it again.
     Hold,
-    /// Holds it back for this many polls, so that later requests overtake it.
+    /// Holds the request back for this many polls, so that later requests overtake it.
     Delay(u32),
 }
 
@@ -34,7 +36,7 @@ struct SharedScript(Mutex<Script>);
 
 impl SharedScript {
     fn lock(&self) -> MutexGuard<'_, Script> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 }
 
@@ -107,9 +109,9 @@ struct FaultyChannel {
     base: Box<dyn Channel>,
     script: Arc<SharedScript>,
     waker: Waker,
-    /// Each with the generation of the rule that holds it.
+    /// Held requests, each with the generation of the rule that holds it.
     held: Vec<(u64, Request)>,
-    /// Each with the polls that it still has to wait.
+    /// Delayed requests, each with the polls that it still has to wait.
     delayed: Vec<(u32, Request)>,
     failed: Vec<Request>,
 }

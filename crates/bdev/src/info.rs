@@ -63,7 +63,7 @@ impl Info {
         Ok(Self { size, block_size, granule: PAGE, read_only: false })
     }
 
-    /// The same device, freeing space in units of `granule` bytes: a power of two, 4096 or more.
+    /// This device, but freeing space in units of `granule` bytes: a power of two, 4096 or more.
     #[must_use]
     pub fn with_granule(self, granule: u32) -> Self {
         Self { granule: 1 << granule.max(PAGE).ilog2(), ..self }
@@ -73,7 +73,7 @@ impl Info {
         Self { size, ..self }
     }
 
-    /// The same device, refusing changes or not.
+    /// This device, but read-only or writable as given.
     #[must_use]
     pub fn with_read_only(self, read_only: bool) -> Self {
         Self { read_only, ..self }

@@ -55,6 +55,7 @@ mod execute;
 mod extent;
 mod faulty;
 mod file;
+mod host_memory;
 mod info;
 mod mapped;
 mod null;
@@ -74,6 +75,8 @@ pub use execute::execute;
 pub use extent::Extent;
 pub use faulty::{Fault, Faulty};
 pub use file::{File, FileIo, FileOptions, Fingerprint, LockState, WriteClaim};
+#[doc(hidden)]
+pub use host_memory::{HostMemory, MemoryLimit};
 pub use info::{BlockSize, Info};
 pub use null::Null;
 pub use ram::Ram;

@@ -107,8 +107,9 @@ impl Request {
         self.0.durable = durable;
     }
 
-    /// Whether it fails with a [transient](IoError::is_transient) error where it would otherwise
-    /// wait with no time limit, as for space in a pool. A layer copies this to its own requests.
+    /// Whether the request fails with a [transient](IoError::is_transient) error where it would
+    /// otherwise wait with no time limit, as for space in a pool. A layer copies this to its own
+    /// requests.
     #[inline]
     pub fn is_failfast(&self) -> bool {
         self.0.failfast
@@ -144,13 +145,13 @@ impl Request {
         self.0.tag = tag;
     }
 
-    /// How it went, once a channel has returned it.
+    /// The outcome, once a channel has returned the request.
     #[inline]
     pub fn result(&self) -> Result<(), IoError> {
         self.0.result
     }
 
-    /// Records how it went. A request that was just prepared has succeeded.
+    /// Records the outcome. A request that was just prepared has succeeded.
     #[inline]
     pub fn set_result(&mut self, result: Result<(), IoError>) {
         self.0.result = result;

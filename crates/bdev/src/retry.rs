@@ -1,11 +1,12 @@
 //! Holds requests that have met trouble which can pass, and submits them again.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
 use executor::{Alarm, Local};
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::{Channel, IoError, Opening, Request};
 
@@ -14,7 +15,7 @@ const FIRST_DELAY: Duration = Duration::from_millis(10);
 const LONGEST_DELAY: Duration = Duration::from_millis(500);
 
 /// A hold that begins this soon after the last one has ended counts as the same trouble.
-const SAME_TROUBLE: Duration = Duration::from_secs(10);
+const SAME_OUTAGE: Duration = Duration::from_secs(10);
 
 /// What a disk does with a request that finds no space, or its storage out of reach.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,7 +54,7 @@ impl ErrorPolicy {
     }
 
     /// Changes the choice, and returns the last one. Requests that a [`Retry`] holds follow it at
-    /// their next attempt. Those that wait further down do so once their channel is hurried.
+    /// their next attempt. Requests that wait in a lower layer do so once their channel is hurried.
     pub fn set(&self, on_error: OnError) -> OnError {
         let failed = self.fails.swap(on_error == OnError::Fail, Relaxed);
         if failed { OnError::Fail } else { OnError::Wait }
@@ -75,13 +76,13 @@ impl ErrorPolicy {
     }
 
     fn holds(&self) -> MutexGuard<'_, Holds> {
-        self.holds.lock().unwrap_or_else(PoisonError::into_inner)
+        self.holds.lock()
     }
 
     /// Records that a channel's cause for holding requests goes from `before` to `after`.
     fn record(&self, before: Option<IoError>, after: Option<IoError>, now: Instant) {
         let mut holds = self.holds();
-        let is_new = holds.channels == 0 && holds.ended.is_none_or(|at| now > at + SAME_TROUBLE);
+        let is_new = holds.channels == 0 && holds.ended.is_none_or(|at| now > at + SAME_OUTAGE);
         holds.channels += usize::from(after.is_some());
         holds.channels -= usize::from(before.is_some());
         holds.cause = after.or(holds.cause).filter(|_| holds.channels > 0);
@@ -106,9 +107,10 @@ impl fmt::Debug for ErrorPolicy {
 pub struct Retry {
     inner: Box<dyn Channel>,
     policy: Arc<ErrorPolicy>,
-    /// This is set from the first hold until no request is held or being tried again.
+    /// Why requests are held. It is set from the first hold until no request is held or being tried
+    /// again.
     cause: Option<IoError>,
-    /// Each still has its error.
+    /// The held requests, each still with its error.
     held: Vec<Request>,
     /// The tags of the requests that are being tried again.
     retried: Vec<u64>,
@@ -136,13 +138,13 @@ impl Retry {
         }
     }
 
-    /// The policy that it carries out.
+    /// The policy that this channel carries out.
     pub fn policy(&self) -> &ErrorPolicy {
         &self.policy
     }
 
     #[cold]
-    fn poll_in_trouble(&mut self, done: &mut Vec<Request>, before: usize) {
+    fn poll_with_errors(&mut self, done: &mut Vec<Request>, before: usize) {
         for request in &done[before..] {
             if let Some(at) = self.retried.iter().position(|&tag| tag == request.tag()) {
                 self.retried.swap_remove(at);
@@ -201,7 +203,7 @@ impl Channel for Retry {
         let before = done.len();
         self.inner.poll(done);
         if self.cause.is_some() || done[before..].iter().any(|request| request.result().is_err()) {
-            self.poll_in_trouble(done, before);
+            self.poll_with_errors(done, before);
         }
     }
 

@@ -189,7 +189,7 @@ impl Signature {
         Ok(AT_END.iter().find_map(|rule| rule.test(&footer)).or(found))
     }
 
-    /// What it is, in words that follow "holds".
+    /// The kind of data, in words that follow "holds".
     pub fn description(self) -> &'static str {
         self.description
     }

@@ -14,7 +14,7 @@ use crate::{Bdev, Channel, Extent, Info, OpenError, Opening, Request, Shape, che
 pub struct Split {
     base: Arc<dyn Bdev>,
     offset: u64,
-    /// Whether it ends where its base does.
+    /// Whether the range ends where its base does.
     follows: AtomicBool,
     shape: Shape,
 }
@@ -36,7 +36,7 @@ impl Split {
         Ok(Self { base, offset, follows: follows.into(), shape: info.into() })
     }
 
-    /// Whether a [`refresh`](Bdev::refresh) extends it to the end of its base from now on.
+    /// Whether a [`refresh`](Bdev::refresh) extends the range to the end of its base from now on.
     #[doc(hidden)]
     pub fn set_follows(&self, follows: bool) {
         self.follows.store(follows, Relaxed);
@@ -98,7 +98,8 @@ impl Bdev for Split {
     }
 }
 
-/// Its sums wrap, since the offset of a flush means nothing and is not checked.
+/// Adds the range's offset to each request. The sums wrap, since the offset of a flush means
+/// nothing and is not checked.
 struct SplitChannel {
     base: Box<dyn Channel>,
     offset: u64,

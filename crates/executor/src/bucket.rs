@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 /// Time is kept this finely, so that rounding a cost errs by under 0.1% at ten million a second.
-/// It lasts for 36 years.
+/// A 64-bit count of ticks lasts for 36 years.
 const TICKS_PER_NANO: u64 = 16;
 
 /// A token bucket that starts full, kept as the one moment at which all that was taken is paid for.

@@ -7,13 +7,13 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 use std::{fmt, io, mem};
 
-use nix::sys::eventfd::{EfdFlags, EventFd};
 use slab::Slab;
 
+use crate::eventfd::EventFd;
+use crate::fair_share::FairShare;
 use crate::mailbox::{Mail, Mailbox, Signal};
 use crate::poller::{Next, Polled, Task, Turn, Work};
 use crate::reactor::Reactor;
-use crate::shares::Shares;
 use crate::timer::Timers;
 use crate::uring::Uring;
 use crate::{Handle, PollMode, Poller, Sleep, Team};
@@ -39,7 +39,7 @@ pub(crate) struct Services {
     pub(crate) reactor: RefCell<Reactor>,
     pub(crate) timers: RefCell<Timers>,
     slots: RefCell<Slab<Slot>>,
-    /// Joins the run list on the next turn.
+    /// The entries that join the run list on the next turn.
     ready: RefCell<Vec<Entry>>,
     mailbox: Arc<Mailbox>,
     now: Cell<Instant>,
@@ -72,7 +72,7 @@ impl Local {
         Sleep::new(self.clone(), time)
     }
 
-    /// When this turn began. It is free, where reading the clock is not.
+    /// When this turn began. This costs less than reading the clock.
     #[inline]
     pub fn now(&self) -> Instant {
         self.0.now.get()
@@ -150,7 +150,7 @@ pub struct Executor {
     local: Local,
     running: Vec<Entry>,
     mail: Mail,
-    shares: Shares,
+    shares: FairShare,
     /// When the last turn began, if it did work.
     busy_since: Option<Instant>,
     last_work: Instant,
@@ -169,13 +169,13 @@ impl Executor {
 
     fn build(mode: PollMode, uring: io::Result<Uring>) -> io::Result<Self> {
         let (uring, error) = uring.map_or_else(|e| (None, Some(e)), |uring| (Some(uring), None));
-        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        let eventfd = EventFd::new()?;
         let services = Services {
-            reactor: RefCell::new(Reactor::new(uring, &bell)?),
+            reactor: RefCell::new(Reactor::new(uring, &eventfd)?),
             timers: RefCell::default(),
             slots: RefCell::default(),
             ready: RefCell::default(),
-            mailbox: Arc::new(Mailbox::new(bell, error)),
+            mailbox: Arc::new(Mailbox::new(eventfd, error)),
             now: Cell::new(Instant::now()),
             mode: Cell::new(mode),
             stopped: Cell::new(false),

@@ -8,7 +8,7 @@ const SHORTEST: Duration = Duration::from_micros(20);
 /// Longer pauses are slept through: the wake-up is then a small part of the wait.
 const LONGEST: Duration = Duration::from_micros(200);
 
-/// So many polls in vain cost about as much as parking and being kicked. On a core that others keep
+/// This many idle polls cost about as much as parking and being kicked. On a core that others keep
 /// awake, a turn may be longer than any window, and this is the only cost of not parking.
 const FEWEST_POLLS: u8 = 128;
 
@@ -18,7 +18,7 @@ const FEWEST_POLLS: u8 = 128;
 pub(crate) struct IdleWindow {
     last_work: Instant,
     window: Duration,
-    /// In vain, since the last work.
+    /// The polls that have found nothing since the last work.
     polls: u8,
 }
 
@@ -32,7 +32,8 @@ impl IdleWindow {
         (self.last_work, self.polls) = (now, 0);
     }
 
-    /// Takes a poll in vain, on a core that has found no other work since `core_worked`.
+    /// Counts an idle poll, and says whether the window is over. `core_worked` is when the core
+    /// last found any work.
     #[inline]
     pub(crate) fn has_passed(&mut self, now: Instant, core_worked: Instant) -> bool {
         self.polls = self.polls.saturating_add(1);

@@ -12,7 +12,9 @@
 //! [`Handle`]. A [`Core`] is an executor on a thread of its own; an embedder with a loop of its
 //! own calls [`Executor::turn`] instead.
 //!
-//! Where io_uring is forbidden, the executor sleeps in epoll and does all file I/O on helper threads.
+//! Syncs and other file operations that block run on one bounded pool of threads, which all the
+//! executors of a process share. Where io_uring is forbidden, transfers run there too, and the
+//! executor sleeps in epoll.
 //!
 //! ```
 //! use std::time::Duration;
@@ -36,13 +38,14 @@
 mod affinity;
 mod bucket;
 mod core;
+mod eventfd;
 mod executor;
+mod fair_share;
 mod file;
 mod idle;
 mod mailbox;
 mod poller;
 mod reactor;
-mod shares;
 mod team;
 mod timer;
 mod uring;
@@ -55,6 +58,8 @@ pub use affinity::{allowed_cpus, usable_cpus};
 pub use bucket::Bucket;
 pub use core::Core;
 pub use executor::{Executor, Local};
+#[doc(hidden)]
+pub use file::run_on_io_thread;
 #[doc(hidden)]
 pub use file::{FileOp, IoQueue};
 pub use mailbox::Handle;

@@ -1,24 +1,25 @@
 //! The part of an executor that other threads reach: wake-ups, jobs and counters.
 //!
 //! The executor announces sleep under the same lock that senders post under, so either it sees
-//! the post or the sender sees the announcement and rings the bell. `tests/models` checks that.
+//! the post or the sender sees the announcement and signals the eventfd. `tests/models` checks
+//! that.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 #[cfg(not(loom))]
-use std::sync::{Mutex, MutexGuard, atomic::AtomicBool};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Wake;
 use std::time::Duration;
 use std::{fmt, io, mem, ptr};
 
-#[cfg(loom)]
-use loom::sync::{Mutex, MutexGuard, atomic::AtomicBool};
 #[cfg(not(loom))]
-use nix::sys::eventfd::EventFd;
+use parking_lot::Mutex;
 
+#[cfg(not(loom))]
+use crate::eventfd::EventFd;
 #[cfg(loom)]
-use crate::EventFd;
+use crate::mailbox::{AtomicBool, EventFd, Mutex};
 use crate::{Local, PollMode};
 
 pub(crate) type Job = Box<dyn FnOnce(&Local) + Send>;
@@ -41,18 +42,18 @@ pub(crate) struct Mailbox {
     inbox: Mutex<Inbox>,
     /// Lets a turn skip the lock.
     has_mail: AtomicBool,
-    bell: EventFd,
+    eventfd: EventFd,
     io_uring_error: Option<io::Error>,
     busy_nanos: AtomicU64,
     sleeps: AtomicU64,
 }
 
 impl Mailbox {
-    pub(crate) fn new(bell: EventFd, io_uring_error: Option<io::Error>) -> Self {
+    pub(crate) fn new(eventfd: EventFd, io_uring_error: Option<io::Error>) -> Self {
         Self {
             inbox: Mutex::default(),
             has_mail: AtomicBool::new(false),
-            bell,
+            eventfd,
             io_uring_error,
             busy_nanos: AtomicU64::new(0),
             sleeps: AtomicU64::new(0),
@@ -66,14 +67,14 @@ impl Mailbox {
 
     /// Swaps the mail for `empty`, so that both sets of vectors keep their capacity.
     pub(crate) fn collect(&self, empty: &mut Mail) {
-        let mut inbox = self.lock();
+        let mut inbox = self.inbox.lock();
         self.has_mail.store(false, Ordering::Relaxed);
         mem::swap(&mut inbox.mail, empty);
     }
 
-    /// Calls `block` unless there is mail. Mail that comes meanwhile rings the bell.
+    /// Calls `block` unless there is mail. Mail that comes meanwhile signals the eventfd.
     pub(crate) fn sleep(&self, block: impl FnOnce()) {
-        let mut inbox = self.lock();
+        let mut inbox = self.inbox.lock();
         if self.has_mail() {
             return;
         }
@@ -81,12 +82,12 @@ impl Mailbox {
         drop(inbox);
         self.sleeps.fetch_add(1, Ordering::Relaxed);
         block();
-        self.lock().sleeping = false;
+        self.inbox.lock().sleeping = false;
     }
 
     /// Drops the jobs that were posted and all that will be.
     pub(crate) fn close(&self) {
-        self.lock().closed = true;
+        self.inbox.lock().closed = true;
         self.collect(&mut Mail::default());
     }
 
@@ -99,7 +100,7 @@ impl Mailbox {
     }
 
     fn post(&self, add: impl FnOnce(&mut Mail)) {
-        let mut inbox = self.lock();
+        let mut inbox = self.inbox.lock();
         if inbox.closed {
             // Unlocked before `add` is dropped, as dropping a job may wake something.
             drop(inbox);
@@ -107,16 +108,11 @@ impl Mailbox {
         }
         add(&mut inbox.mail);
         self.has_mail.store(true, Ordering::Relaxed);
-        let ring = mem::take(&mut inbox.sleeping);
+        let is_sleeping = mem::take(&mut inbox.sleeping);
         drop(inbox);
-        if ring {
-            // This fails only if the counter overflows, after 2^64 rings.
-            let _ = self.bell.write(1);
+        if is_sleeping {
+            self.eventfd.signal();
         }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Inbox> {
-        self.inbox.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

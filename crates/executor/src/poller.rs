@@ -5,9 +5,9 @@ use std::pin::Pin;
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
+use crate::fair_share::{FairShare, SLOW_POLL};
 use crate::idle::IdleWindow;
 use crate::reactor::Reactor;
-use crate::shares::{SLOW_POLL, Shares};
 use crate::team::{Member, Team};
 
 /// For this long after its last work a poller still counts as wanting the core. A polling driver
@@ -29,11 +29,11 @@ pub enum PollMode {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Activity {
-    /// It did something.
+    /// The poller did some work.
     Worked,
     /// There was nothing to do.
     Idle,
-    /// It is done for good, and is dropped.
+    /// The poller is done for good, and is dropped.
     Finished,
 }
 
@@ -59,7 +59,7 @@ pub(crate) struct Turn<'a> {
     pub(crate) waker: &'a Waker,
     /// Whether the waker was woken since the last run.
     pub(crate) woken: bool,
-    pub(crate) shares: &'a Shares,
+    pub(crate) shares: &'a FairShare,
     pub(crate) reactor: &'a RefCell<Reactor>,
     /// Whether the work has called [`Local::give_way`](crate::Local::give_way).
     pub(crate) gives_way: &'a Cell<bool>,
@@ -97,9 +97,9 @@ pub(crate) struct Polled<P> {
     /// Whether the last poll worked. The window starts when that work ended, which is the time
     /// of the turn after it.
     worked: bool,
-    /// When its last work ended, until the grace is over.
+    /// When the poller's last work ended, until the grace is over.
     idle_since: Option<Instant>,
-    /// Whether its last timed poll that worked was slow.
+    /// Whether the poller's last timed poll that worked was slow.
     is_slow: bool,
 }
 

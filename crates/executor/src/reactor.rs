@@ -4,21 +4,26 @@
 //! spinning core learns of both kinds of event by reading memory, and sleeps in one place.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use io_uring::{opcode, squeue, types};
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use slab::Slab;
 
 use crate::uring::Uring;
 
-/// The user data of the mailbox's bell in epoll, and of the epoll set in the ring.
+/// The user data of the mailbox's eventfd in epoll, and of the epoll set in the ring.
 const INTERNAL: u64 = u64::MAX;
 
 /// Without io_uring, how often a spinning core asks epoll for events.
 const EPOLL_INTERVAL: Duration = Duration::from_micros(20);
+
+/// The longest timeout that `epoll_pwait` takes. A longer one needs Linux 5.11.
+const LONGEST_WAIT: Duration = Duration::from_millis(i32::MAX as u64);
 
 /// Where one `IoQueue`'s completions gather.
 pub(crate) struct Sink {
@@ -28,7 +33,7 @@ pub(crate) struct Sink {
 
 pub(crate) struct Reactor {
     uring: Option<Uring>,
-    epoll: Epoll,
+    epoll: OwnedFd,
     /// Whether the ring is watching the epoll set.
     epoll_armed: bool,
     epoll_due: Instant,
@@ -39,10 +44,10 @@ pub(crate) struct Reactor {
 }
 
 impl Reactor {
-    pub(crate) fn new(uring: Option<Uring>, bell: impl AsFd) -> io::Result<Self> {
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+    pub(crate) fn new(uring: Option<Uring>, eventfd: impl AsFd) -> io::Result<Self> {
+        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
         // Edge-triggered, an eventfd reports each write and never needs reading.
-        epoll.add(bell, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, INTERNAL))?;
+        epoll::add(&epoll, eventfd, EventData::new_u64(INTERNAL), EventFlags::IN | EventFlags::ET)?;
         Ok(Self {
             uring,
             epoll,
@@ -66,19 +71,19 @@ impl Reactor {
     pub(crate) fn watch(
         &mut self,
         fd: impl AsFd,
-        of: EpollFlags,
+        of: EventFlags,
         waker: Waker,
     ) -> io::Result<usize> {
         let entry = self.watches.vacant_entry();
         let key = entry.key();
-        self.epoll.add(fd, EpollEvent::new(of | EpollFlags::EPOLLET, key as u64))?;
+        epoll::add(&self.epoll, fd, EventData::new_u64(key as u64), of | EventFlags::ET)?;
         entry.insert(waker);
         Ok(key)
     }
 
     pub(crate) fn unwatch(&mut self, fd: impl AsFd, key: usize) {
         // It was added and is still open, so this cannot fail.
-        let _ = self.epoll.delete(fd);
+        let _ = epoll::delete(&self.epoll, fd);
         self.watches.remove(key);
     }
 
@@ -101,7 +106,7 @@ impl Reactor {
             self.exchange();
         } else if now >= self.epoll_due {
             self.epoll_due = now + EPOLL_INTERVAL;
-            self.read_epoll(EpollTimeout::ZERO);
+            self.read_epoll(Some(Duration::ZERO));
         }
         while let Some(key) = self.events.pop() {
             if let Some(waker) = usize::try_from(key).ok().and_then(|key| self.watches.get(key)) {
@@ -118,10 +123,7 @@ impl Reactor {
         }
         match &mut self.uring {
             Some(uring) => uring.block(timeout),
-            None => self.read_epoll(timeout.map_or(EpollTimeout::NONE, |timeout| {
-                let millis = timeout.as_nanos().div_ceil(1_000_000);
-                EpollTimeout::try_from(millis).unwrap_or(EpollTimeout::MAX)
-            })),
+            None => self.read_epoll(timeout),
         }
     }
 
@@ -144,7 +146,7 @@ impl Reactor {
         });
         if epoll_ready {
             self.epoll_armed = false;
-            self.read_epoll(EpollTimeout::ZERO);
+            self.read_epoll(Some(Duration::ZERO));
         }
     }
 
@@ -170,18 +172,19 @@ impl Reactor {
     #[inline]
     fn arm_epoll(&mut self) {
         if !self.epoll_armed {
-            let watch =
-                opcode::PollAdd::new(types::Fd(self.epoll.0.as_raw_fd()), libc::POLLIN as _);
+            let watch = opcode::PollAdd::new(types::Fd(self.epoll.as_raw_fd()), libc::POLLIN as _);
             // SAFETY: the entry refers to no memory.
             unsafe { self.push(&watch.build().user_data(INTERNAL)) };
             self.epoll_armed = true;
         }
     }
 
-    fn read_epoll(&mut self, timeout: EpollTimeout) {
-        let mut events = [EpollEvent::empty(); 64];
+    fn read_epoll(&mut self, timeout: Option<Duration>) {
+        let timeout = timeout.and_then(|time| Timespec::try_from(time.min(LONGEST_WAIT)).ok());
+        let mut events = [MaybeUninit::<epoll::Event>::uninit(); 64];
         // The only possible error is a signal, which is as good as a timeout.
-        let count = self.epoll.wait(&mut events, timeout).unwrap_or(0);
-        self.events.extend(events[..count].iter().map(EpollEvent::data));
+        if let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, timeout.as_ref()) {
+            self.events.extend(events.iter().map(|event| { event.data }.u64()));
+        }
     }
 }

@@ -14,27 +14,27 @@ const SAMPLE: u8 = 61;
 /// have work, they take turns.
 #[derive(Clone, Debug, Default)]
 pub struct Team {
-    tally: Arc<Tally>,
+    counters: Arc<Counters>,
     nanos: Arc<AtomicU64>,
 }
 
-/// Only the executor's thread writes these.
+/// What a team's handles share. Only the executor's thread writes it.
 #[derive(Debug, Default)]
-struct Tally {
+struct Counters {
     busy: AtomicUsize,
-    /// In nanoseconds: see [`Shares`](crate::shares::Shares).
+    /// The core time charged to the team, in nanoseconds: see [`FairShare`](crate::fair_share::FairShare).
     account: AtomicU64,
 }
 
 impl Team {
-    /// The same team, for pollers whose time is counted by itself.
+    /// A handle on this team whose [`busy_time`](Self::busy_time) is counted separately.
     #[doc(hidden)]
     #[must_use]
     pub fn timed_apart(&self) -> Self {
-        Self { tally: self.tally.clone(), nanos: Arc::default() }
+        Self { counters: self.counters.clone(), nanos: Arc::default() }
     }
 
-    /// The time that its pollers have worked, estimated from a sample.
+    /// The time that the team's pollers have worked, estimated from a sample.
     #[doc(hidden)]
     pub fn busy_time(&self) -> Duration {
         Duration::from_nanos(self.nanos.load(Relaxed))
@@ -42,17 +42,17 @@ impl Team {
 
     #[inline]
     pub(crate) fn id(&self) -> usize {
-        Arc::as_ptr(&self.tally).addr()
+        Arc::as_ptr(&self.counters).addr()
     }
 
     #[inline]
     pub(crate) fn account(&self) -> u64 {
-        self.tally.account.load(Relaxed)
+        self.counters.account.load(Relaxed)
     }
 
     #[inline]
     pub(crate) fn set_account(&self, account: u64) {
-        self.tally.account.store(account, Relaxed);
+        self.counters.account.store(account, Relaxed);
     }
 }
 
@@ -88,9 +88,9 @@ impl Member {
         match (mem::replace(&mut self.is_busy, busy), busy) {
             // Out of step with the others, so that no turn has a burst from each.
             (false, true) => {
-                self.rested = self.team.tally.busy.fetch_add(1, Relaxed).saturating_sub(1)
+                self.rested = self.team.counters.busy.fetch_add(1, Relaxed).saturating_sub(1)
             }
-            (true, false) => _ = self.team.tally.busy.fetch_sub(1, Relaxed),
+            (true, false) => _ = self.team.counters.busy.fetch_sub(1, Relaxed),
             _ => {}
         }
     }
@@ -98,7 +98,7 @@ impl Member {
     /// Whether to sit this turn out: a busy member does so once for each other busy member.
     #[inline]
     pub(crate) fn rests(&mut self) -> bool {
-        let rests = self.is_busy && self.rested + 1 < self.team.tally.busy.load(Relaxed);
+        let rests = self.is_busy && self.rested + 1 < self.team.counters.busy.load(Relaxed);
         self.rested = if rests { self.rested + 1 } else { 0 };
         rests
     }

@@ -13,7 +13,8 @@ const FOREVER: Duration = Duration::from_secs(1 << 32);
 /// A deadline, and a number that tells equal ones apart.
 type Key = (Instant, u64);
 
-/// Sorted. New deadlines are mostly the latest, and a tree would allocate as they come and go.
+/// A sorted list of deadlines. New ones are mostly the latest, and a tree would allocate as they
+/// come and go.
 #[derive(Default)]
 pub(crate) struct Timers {
     waiting: VecDeque<(Key, Waker)>,

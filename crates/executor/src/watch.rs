@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::task::{Poll, Waker};
 
-use nix::sys::epoll::EpollFlags;
+use rustix::event::epoll::EventFlags;
 
 use crate::Local;
 
@@ -20,20 +20,20 @@ pub struct Watch<F: AsFd> {
 impl<F: AsFd> Watch<F> {
     /// Wakes `waker` each time something is written to `source`, whether it is read or not.
     pub fn on_input(local: &Local, source: F, waker: &Waker) -> io::Result<Self> {
-        Self::new(local, source, EpollFlags::EPOLLIN, waker)
+        Self::new(local, source, EventFlags::IN, waker)
     }
 
     /// Wakes `waker` each time `source`, which has refused a write, has room again.
     pub fn on_room(local: &Local, source: F, waker: &Waker) -> io::Result<Self> {
-        Self::new(local, source, EpollFlags::EPOLLOUT, waker)
+        Self::new(local, source, EventFlags::OUT, waker)
     }
 
     /// Prepares a non-blocking socket for [`retry`](Self::retry).
     pub fn socket(local: &Local, source: F) -> io::Result<Self> {
-        Self::new(local, source, EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT, Waker::noop())
+        Self::new(local, source, EventFlags::IN | EventFlags::OUT, Waker::noop())
     }
 
-    fn new(local: &Local, source: F, events: EpollFlags, waker: &Waker) -> io::Result<Self> {
+    fn new(local: &Local, source: F, events: EventFlags, waker: &Waker) -> io::Result<Self> {
         let key = local.0.reactor.borrow_mut().watch(&source, events, waker.clone())?;
         Ok(Self { source, local: local.clone(), key })
     }

@@ -35,7 +35,7 @@ impl Canary {
         }
     }
 
-    /// Where its page starts. A cut after that goes unnoticed.
+    /// Where the canary's page starts. A cut after that goes unnoticed.
     pub fn offset(&self) -> u64 {
         self.offset
     }

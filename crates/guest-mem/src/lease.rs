@@ -33,7 +33,7 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
-    /// It holds no address.
+    /// An entry that holds no address.
     pub(crate) const EMPTY: Self = Self { start: 0, size: 0, host: std::ptr::null_mut() };
 
     /// The host address of a range that is not empty and lies within this region.
@@ -49,7 +49,7 @@ impl Entry {
 /// A [`MemoryMap`], ready for translating addresses.
 #[derive(Debug)]
 pub struct View {
-    /// One for each of the map's regions.
+    /// An entry for each of the map's regions.
     entries: Box<[Entry]>,
     map: MemoryMap,
 }

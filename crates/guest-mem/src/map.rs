@@ -54,7 +54,7 @@ impl Region {
 /// A guest's memory at one moment. Clones are cheap and share the mappings.
 #[derive(Clone, Debug, Default)]
 pub struct MemoryMap {
-    /// Writable, sorted by address and disjoint.
+    /// The regions are writable, sorted by address and disjoint.
     pub(crate) regions: Arc<[Region]>,
 }
 

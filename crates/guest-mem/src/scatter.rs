@@ -26,7 +26,7 @@ const _: () = assert!(
 /// refilled, so one that is reused stops allocating.
 #[derive(Debug, Default)]
 pub struct Scatter {
-    /// None is empty, and each is within one region of `lease`.
+    /// No segment is empty, and each is within one region of `lease`.
     segments: Vec<Segment>,
     len: usize,
     lease: Option<Lease>,
@@ -221,8 +221,8 @@ impl Scatter {
         }
     }
 
-    /// Whether its memory [is faulted](crate::Mapping::is_faulted), so that what was read from it
-    /// may have been zeros, and what was written to it lost.
+    /// Whether the list's memory [is faulted](crate::Mapping::is_faulted), so that what was read
+    /// from it may have been zeros, and what was written to it lost.
     #[doc(hidden)]
     #[inline]
     pub fn is_faulted(&self) -> bool {

@@ -54,7 +54,7 @@ impl<T: Atomic> Shared<T> {
         kernels::prefetch(self.items.cast::<T>().wrapping_add(index).cast());
     }
 
-    /// The same for an item that will be written.
+    /// Starts loading an item that will be written into the cache.
     #[doc(hidden)]
     #[inline]
     pub fn prefetch_for_write(&self, index: usize) {

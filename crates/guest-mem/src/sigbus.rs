@@ -5,9 +5,11 @@
 //! that order, a thread that touched a replacement page always sees the mark afterwards.
 
 use std::ffi::c_void;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Mutex, OnceLock, PoisonError};
 use std::{fmt, io, ptr};
+
+use parking_lot::Mutex;
 
 type Rescuer = Box<dyn Fn(usize) -> bool + Send + Sync>;
 
@@ -19,7 +21,7 @@ struct Slot {
     start: AtomicUsize,
     len: AtomicUsize,
     tripped: AtomicBool,
-    /// Null, or kept alive by a [`Rescue`].
+    /// The rescuer is null, or kept alive by a [`Rescue`].
     rescuer: AtomicPtr<Rescuer>,
     next: OnceLock<&'static Slot>,
 }
@@ -71,7 +73,7 @@ impl Guard {
     ///
     /// The range is a whole mapping that outlives the guard and may be replaced by zeros.
     pub(crate) unsafe fn new(start: *mut u8, len: usize) -> io::Result<Self> {
-        let mut registry = REGISTRY.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut registry = REGISTRY.lock();
         if REPLACED.get().is_none() {
             install()?;
         }
@@ -96,7 +98,7 @@ impl Drop for Guard {
     fn drop(&mut self) {
         self.0.set(0, 0);
         self.0.rescuer.store(ptr::null_mut(), SeqCst);
-        REGISTRY.lock().unwrap_or_else(PoisonError::into_inner).free.push(self.0);
+        REGISTRY.lock().free.push(self.0);
     }
 }
 
@@ -157,7 +159,7 @@ extern "C" fn on_sigbus(signal: i32, info: *mut libc::siginfo_t, context: *mut c
     }
     let replaced = REPLACED.get().map(|action| (action.sa_sigaction, action.sa_flags));
     // SAFETY: the replaced handler is called with the signature that its flags declare.
-    // Without one, the signal is raised again and takes its default course.
+    // With no earlier handler, the signal is raised again and takes its default course.
     unsafe {
         match replaced {
             None | Some((libc::SIG_DFL | libc::SIG_IGN, _)) => {
@@ -183,7 +185,7 @@ fn detach(address: usize) -> bool {
     if unsafe { slot.rescuer.load(SeqCst).as_ref() }.is_some_and(|rescue| rescue(address - start)) {
         return true;
     }
-    // Counted first, so that no slot is ever tripped and not counted.
+    // The count rises first, so that no slot is ever tripped and not counted.
     TRIPPED.fetch_add(1, SeqCst);
     TRIPPED.fetch_sub(slot.tripped.swap(true, SeqCst).into(), SeqCst);
     let protection = libc::PROT_READ | libc::PROT_WRITE;

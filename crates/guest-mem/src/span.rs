@@ -148,7 +148,7 @@ impl Span<'_> {
 /// A list of buffers in one guest's memory, which it keeps mapped. It can move between threads.
 #[derive(Debug)]
 pub struct Spans {
-    /// None is empty, and each is within one region of `memory`.
+    /// No segment is empty, and each is within one region of `memory`.
     segments: Vec<Segment>,
     memory: View,
 }
@@ -223,7 +223,7 @@ impl Spans {
     }
 }
 
-/// Out of line, so that a loop keeps only its last region in registers.
+/// This is out of line, so that a loop keeps only its last region in registers.
 #[cold]
 #[inline(never)]
 fn region_of(memory: &View, addr: GuestAddr) -> Option<&Entry> {

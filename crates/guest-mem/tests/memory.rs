@@ -187,16 +187,15 @@ proptest! {
 
 #[test]
 fn a_memfd_on_hugetlbfs_is_not_mapped_over_its_neighbours() {
-    use nix::fcntl::{FcntlArg, SealFlag, fcntl};
-    use nix::sys::memfd::{MFdFlags, memfd_create};
+    use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
     use std::os::fd::AsFd;
 
     let map = |flags| {
-        let file = File::from(memfd_create("disk", flags | MFdFlags::MFD_ALLOW_SEALING).unwrap());
+        let file = File::from(memfd_create("disk", flags | MemfdFlags::ALLOW_SEALING).unwrap());
         file.set_len(1 << 30).unwrap();
-        fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK)).unwrap();
+        fcntl_add_seals(&file, SealFlags::SHRINK).unwrap();
         Mapping::memfd_huge(file.as_fd(), 4096).map(|it| it.size()).map_err(|error| error.kind())
     };
-    assert_eq!(map(MFdFlags::empty()), Ok(4096));
-    assert_eq!(map(MFdFlags::MFD_HUGETLB), Err(std::io::ErrorKind::InvalidInput));
+    assert_eq!(map(MemfdFlags::empty()), Ok(4096));
+    assert_eq!(map(MemfdFlags::HUGETLB), Err(std::io::ErrorKind::InvalidInput));
 }

@@ -13,7 +13,7 @@ pub enum Feature {
     AesNi,
     /// The SHA extensions.
     ShaNi,
-    /// AVX2, for hashing in eight lanes. Those below need it too.
+    /// AVX2, for hashing in eight lanes. The features below need it too.
     Avx2,
     /// AES on wide vectors.
     Vaes,
@@ -77,7 +77,7 @@ impl Cpu {
     /// No kernel of this crate's. RustCrypto, which then does the work, makes its own choice.
     pub const PORTABLE: Self = Self(0);
 
-    /// All that this processor has.
+    /// All the features that this processor has.
     #[inline]
     pub fn detect() -> Self {
         static DETECTED: LazyLock<Cpu> = LazyLock::new(|| {
@@ -88,7 +88,7 @@ impl Cpu {
         *DETECTED
     }
 
-    /// The same, less `feature` and whatever needs it.
+    /// These features, less `feature` and whatever needs it.
     #[must_use]
     pub fn without(self, feature: Feature) -> Self {
         use Feature::*;

@@ -4,16 +4,16 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// An AES key of this length.
+    /// AES takes no key of this length.
     #[error("an AES key is 16, 24 or 32 bytes long, not {0}")]
     KeyLength(usize),
-    /// An XTS key of this length.
+    /// XTS takes no key of this length.
     #[error("an AES-XTS key is 32, 48 or 64 bytes long, not {0}")]
     XtsKeyLength(usize),
     /// An XTS key whose halves are equal, which FIPS 140 forbids.
     #[error("the two halves of an AES-XTS key must differ; make the key from random bytes")]
     WeakKey,
-    /// A sector of this size.
+    /// XTS takes no sector of this size.
     #[error("an AES-XTS sector is 16 bytes to 16 MiB long, not {0} bytes")]
     SectorSize(usize),
     /// Data that ends within a block or a sector.
@@ -32,7 +32,7 @@ pub enum Error {
         /// The least that would do.
         needed: usize,
     },
-    /// A job or message of this length.
+    /// A job or message of this length is too long.
     #[error("a job or message must be shorter than 4 GiB, and this one is {0} bytes")]
     TooLong(usize),
     /// A tag or digest of a length that its algorithm does not allow.
@@ -44,7 +44,7 @@ pub enum Error {
         /// The lengths that would do, in words.
         allowed: &'static str,
     },
-    /// A ring of this many jobs.
+    /// A ring cannot hold this many jobs.
     #[error("an in-order scheduler holds 1 to 256 jobs, not {0}")]
     Depth(usize),
     /// The tag does not match.

@@ -45,7 +45,7 @@ impl<'a> CbcHmacSeal<'a> {
     /// Describes the job. The first `header_len` bytes of `packet` reach the output as they are.
     ///
     /// # Errors
-    /// Unless whole 16-byte blocks follow the header, the packet is under 4 GiB, and `tag`
+    /// Fails unless whole 16-byte blocks follow the header, the packet is under 4 GiB, and `tag`
     /// is from 10 bytes to a whole digest.
     #[inline]
     pub fn new(
@@ -66,7 +66,7 @@ impl<'a> CbcHmacSeal<'a> {
     /// encrypted. ESP puts the high half of an extended sequence number there.
     ///
     /// # Errors
-    /// Unless the packet is an [`InOut::prefix`] of a buffer that has them.
+    /// Fails unless the packet is an [`InOut::prefix`] of a buffer that has them.
     #[inline]
     pub fn with_trailer(self, len: usize) -> Result<Self, Error> {
         self.packet.check_trailer(len)?;

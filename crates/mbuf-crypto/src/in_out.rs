@@ -24,7 +24,7 @@ impl<'a> InOut<'a> {
     /// The first `len` bytes of `buffer`, in place.
     ///
     /// # Errors
-    /// If `buffer` is shorter than that.
+    /// Fails if `buffer` is shorter than `len`.
     #[inline]
     pub fn prefix(buffer: &'a mut [u8], len: usize) -> Result<Self, Error> {
         Error::check_room(buffer.len(), len)?;
@@ -33,10 +33,10 @@ impl<'a> InOut<'a> {
         Ok(all)
     }
 
-    /// From `input` to the start of `output`.
+    /// Reads `input`, and writes to the start of `output`.
     ///
     /// # Errors
-    /// If `output` is shorter than `input`.
+    /// Fails if `output` is shorter than `input`.
     #[inline]
     pub fn between(input: &'a [u8], output: &'a mut [u8]) -> Result<Self, Error> {
         let mut data = Self::prefix(output, input.len())?;
@@ -44,7 +44,7 @@ impl<'a> InOut<'a> {
         Ok(data)
     }
 
-    /// From `len` bytes at `input` to as many at `output`, of any alignment.
+    /// Reads `len` bytes at `input`, and writes as many at `output`, of any alignment.
     ///
     /// This is for memory that is shared with an untrusted party, such as a guest.
     /// [`XtsKey`](crate::XtsKey), [`CbcEncrypt`](crate::CbcEncrypt) and
@@ -64,7 +64,8 @@ impl<'a> InOut<'a> {
         Self { span: Span { input, output, len }, room: 0, borrow: PhantomData }
     }
 
-    /// Checks that it is in place, and that its buffer has `len` more bytes after the data.
+    /// Checks that the operation is in place, and that its buffer has `len` more bytes after the
+    /// data.
     #[inline]
     pub(crate) fn check_trailer(&self, len: usize) -> Result<(), Error> {
         let room = if self.span.input == self.span.output { self.room } else { 0 };

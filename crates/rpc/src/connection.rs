@@ -1,9 +1,10 @@
 //! One peer's conversation: read a message, answer it, repeat.
 
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde_json::value::RawValue;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -19,39 +20,36 @@ use crate::{Error, Handler, Limits};
 const LINGER: Duration = Duration::from_secs(1);
 
 /// What the accept loop knows of a connection.
-pub(crate) struct Seat {
-    /// Since when it has been the peer's turn; `None` during a call.
+pub(crate) struct ConnectionSlot {
+    /// Since when the server has waited for the peer, or `None` during a call.
     waiting_since: Mutex<Option<Instant>>,
-    dismissed: watch::Sender<bool>,
+    closing: watch::Sender<bool>,
 }
 
-impl Seat {
+impl ConnectionSlot {
     pub(crate) fn new() -> Self {
-        Self {
-            waiting_since: Mutex::new(Some(Instant::now())),
-            dismissed: watch::Sender::new(false),
-        }
+        Self { waiting_since: Mutex::new(Some(Instant::now())), closing: watch::Sender::new(false) }
     }
 
     pub(crate) fn waiting_since(&self) -> Option<Instant> {
-        *self.waiting_since.lock().unwrap_or_else(PoisonError::into_inner)
+        *self.waiting_since.lock()
     }
 
     fn set_waiting_since(&self, since: Option<Instant>) {
-        *self.waiting_since.lock().unwrap_or_else(PoisonError::into_inner) = since;
+        *self.waiting_since.lock() = since;
     }
 
     /// Ends the connection as soon as it would have to wait for its peer.
-    pub(crate) fn dismiss(&self) {
-        self.dismissed.send_replace(true);
+    pub(crate) fn close(&self) {
+        self.closing.send_replace(true);
     }
 
-    async fn unless_dismissed<T>(&self, io: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-        let mut dismissed = self.dismissed.subscribe();
+    async fn unless_closing<T>(&self, io: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+        let mut closing = self.closing.subscribe();
         tokio::select! {
             biased;
             result = io => result,
-            _ = dismissed.wait_for(|&yes| yes) => Err(io::ErrorKind::ConnectionAborted.into()),
+            _ = closing.wait_for(|&yes| yes) => Err(io::ErrorKind::ConnectionAborted.into()),
         }
     }
 }
@@ -66,7 +64,7 @@ pub(crate) struct Connection<H> {
     stream: BufReader<UnixStream>,
     handler: Arc<H>,
     limits: Limits,
-    seat: Arc<Seat>,
+    slot: Arc<ConnectionSlot>,
 }
 
 impl<H: Handler> Connection<H> {
@@ -74,13 +72,13 @@ impl<H: Handler> Connection<H> {
         stream: UnixStream,
         handler: Arc<H>,
         limits: Limits,
-        seat: Arc<Seat>,
+        slot: Arc<ConnectionSlot>,
     ) -> Self {
-        Self { stream: BufReader::new(stream), handler, limits, seat }
+        Self { stream: BufReader::new(stream), handler, limits, slot }
     }
 
     pub(crate) async fn run(mut self) -> io::Result<()> {
-        while !*self.seat.dismissed.borrow() {
+        while !*self.slot.closing.borrow() {
             match self.receive().await? {
                 Received::Frame(frame) => self.answer(&frame).await?,
                 Received::Refused(error) => return self.refuse(error).await,
@@ -94,7 +92,7 @@ impl<H: Handler> Connection<H> {
         let mut framer = Framer::new(self.limits);
         let mut deadline = None;
         loop {
-            let fill = self.seat.unless_dismissed(self.stream.fill_buf());
+            let fill = self.slot.unless_closing(self.stream.fill_buf());
             let filled = match deadline {
                 None => Ok(fill.await),
                 Some(deadline) => timeout_at(deadline, fill).await,
@@ -151,17 +149,17 @@ impl<H: Handler> Connection<H> {
             Ok(request) => request,
             Err(response) => return Some(response),
         };
-        self.seat.set_waiting_since(None);
+        self.slot.set_waiting_since(None);
         // Notifications touch no socket, so a flood of them would otherwise never yield.
         tokio::task::coop::consume_budget().await;
         let result = self.handler.call(&method, params).await;
-        self.seat.set_waiting_since(Some(Instant::now()));
+        self.slot.set_waiting_since(Some(Instant::now()));
         Some(Response::new(id?, result))
     }
 
     async fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
         let write = tokio::task::unconstrained(self.stream.write_all(bytes));
-        timeout(self.limits.stall, self.seat.unless_dismissed(write)).await?
+        timeout(self.limits.stall, self.slot.unless_closing(write)).await?
     }
 
     async fn refuse(mut self, error: Error) -> io::Result<()> {
@@ -169,6 +167,6 @@ impl<H: Handler> Connection<H> {
         self.stream.shutdown().await?;
         let mut sink = tokio::io::sink();
         let discard = tokio::io::copy_buf(&mut self.stream, &mut sink);
-        timeout(LINGER, self.seat.unless_dismissed(discard)).await?.map(drop)
+        timeout(LINGER, self.slot.unless_closing(discard)).await?.map(drop)
     }
 }

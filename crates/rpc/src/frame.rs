@@ -27,7 +27,7 @@ impl From<FrameError> for Error {
 }
 
 #[derive(Clone, Copy)]
-enum Within {
+enum LexState {
     Structure,
     String,
     Escape,
@@ -38,12 +38,12 @@ pub(crate) struct Framer {
     message: Vec<u8>,
     /// The closing brackets still owed, innermost last.
     closers: Vec<u8>,
-    within: Within,
+    state: LexState,
 }
 
 impl Framer {
     pub(crate) fn new(limits: Limits) -> Self {
-        Self { limits, message: Vec::new(), closers: Vec::new(), within: Within::Structure }
+        Self { limits, message: Vec::new(), closers: Vec::new(), state: LexState::Structure }
     }
 
     pub(crate) fn is_mid_message(&self) -> bool {
@@ -74,29 +74,29 @@ impl Framer {
 
     /// Advances by one byte, and says whether a value can end there.
     fn may_end_with(&mut self, byte: u8) -> Result<bool, FrameError> {
-        match (self.within, byte) {
-            (Within::String | Within::Escape, ..b' ') => return Err(self.unexpected(byte)),
-            (Within::Escape, _) | (Within::Structure, b'"') => self.within = Within::String,
-            (Within::String, b'\\') => self.within = Within::Escape,
-            (Within::String, b'"') => {
-                self.within = Within::Structure;
+        match (self.state, byte) {
+            (LexState::String | LexState::Escape, ..b' ') => return Err(self.unexpected(byte)),
+            (LexState::Escape, _) | (LexState::Structure, b'"') => self.state = LexState::String,
+            (LexState::String, b'\\') => self.state = LexState::Escape,
+            (LexState::String, b'"') => {
+                self.state = LexState::Structure;
                 return Ok(true);
             }
-            (Within::String, _) => {}
-            (Within::Structure, b'{' | b'[') => {
+            (LexState::String, _) => {}
+            (LexState::Structure, b'{' | b'[') => {
                 if self.closers.len() == self.limits.nesting {
                     return Err(FrameError::TooDeep(self.limits.nesting));
                 }
                 self.closers.push(if byte == b'{' { b'}' } else { b']' });
             }
-            (Within::Structure, b'}' | b']') if self.closers.last() == Some(&byte) => {
+            (LexState::Structure, b'}' | b']') if self.closers.last() == Some(&byte) => {
                 self.closers.pop();
                 return Ok(true);
             }
-            (Within::Structure, _) if byte.is_ascii_whitespace() => return Ok(true),
+            (LexState::Structure, _) if byte.is_ascii_whitespace() => return Ok(true),
             // Separators, and all that numbers, `true`, `false` and `null` are made of.
-            (Within::Structure, _) if b",:0123456789+-.Eaeflnrstu".contains(&byte) => {}
-            (Within::Structure, _) => return Err(self.unexpected(byte)),
+            (LexState::Structure, _) if b",:0123456789+-.Eaeflnrstu".contains(&byte) => {}
+            (LexState::Structure, _) => return Err(self.unexpected(byte)),
         }
         Ok(false)
     }

@@ -44,9 +44,12 @@
 //! [`Limits`] bounds what a peer can cost. A peer that passes a limit, or sends bytes in which no
 //! request boundary can be found, gets an error with a null id and is disconnected. An idle
 //! connection sets no timer and may stay open until its place is needed for a new one.
+//!
+//! The server keeps a few descriptors in reserve, so it answers when the process has no more.
 
 #![forbid(unsafe_code)]
 
+mod accept;
 mod client;
 mod connection;
 mod error;

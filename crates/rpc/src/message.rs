@@ -51,7 +51,8 @@ impl<'a> Message<'a> {
 }
 
 pub(crate) struct Request<'a> {
-    /// Absent in a notification. Kept as text, so that a number of any size returns unchanged.
+    /// The id, which a notification lacks. It is kept as text, so that a number of any size returns
+    /// unchanged.
     pub(crate) id: Option<&'a RawValue>,
     pub(crate) method: String,
     pub(crate) params: Params,

@@ -6,21 +6,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value;
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::UnixStream;
 
-use crate::connection::{Connection, Seat};
+use crate::accept::Acceptor;
+use crate::connection::{Connection, ConnectionSlot};
 use crate::message::Response;
 use crate::{Error, Limits, Params};
 
-/// A failed accept, such as for want of descriptors, fails again at once unless given time.
-const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+/// With no descriptor left, a peer that has been idle for this long gives way to a new one.
+const IDLE_GRACE: Duration = Duration::from_millis(100);
 
 /// The methods that a server offers.
 pub trait Handler: Send + Sync + 'static {
     /// Carries out one call.
     ///
     /// The future is polled to its end even if the caller hangs up. It shares a thread with other
-    /// connections, so work that blocks belongs in `tokio::task::spawn_blocking`.
+    /// connections, so work that blocks belongs on another thread.
     fn call(
         &self,
         method: &str,
@@ -40,58 +41,49 @@ pub async fn serve<T>(
     limits: Limits,
     shutdown: impl Future<Output = T>,
 ) -> io::Result<T> {
-    listener.set_nonblocking(true)?;
-    let listener = UnixListener::from_std(listener)?;
+    let mut acceptor = Acceptor::new(listener)?;
     let handler = Arc::new(handler);
-    let mut seats: Vec<Arc<Seat>> = Vec::new();
+    let mut slots: Vec<Arc<ConnectionSlot>> = Vec::new();
     let mut tasks = tokio::task::JoinSet::new();
     let mut shutdown = pin!(shutdown);
     let output = loop {
         tokio::select! {
             output = &mut shutdown => break output,
             Some(_) = tasks.join_next() => {}
-            stream = accept(&listener) => {
-                if make_room(&mut seats, limits.connections) {
-                    let seat = Arc::new(Seat::new());
-                    seats.push(seat.clone());
-                    tasks.spawn(Connection::new(stream, handler.clone(), limits, seat).run());
-                    // Lets it read its request, so that a burst of newcomers cannot displace it.
+            stream = acceptor.accept(|| _ = close_longest_idle(&mut slots, IDLE_GRACE)) => {
+                if make_room(&mut slots, limits.connections) {
+                    let slot = Arc::new(ConnectionSlot::new());
+                    slots.push(slot.clone());
+                    tasks.spawn(Connection::new(stream, handler.clone(), limits, slot).run());
+                    // Lets it read its request, so that a burst of new peers cannot displace it.
                     tokio::task::yield_now().await;
                 } else {
-                    turn_away(stream, limits.connections);
+                    refuse(stream, limits.connections);
                 }
             }
         }
     };
-    drop(listener);
-    seats.iter().for_each(|seat| seat.dismiss());
+    drop(acceptor);
+    slots.iter().for_each(|slot| slot.close());
     while tasks.join_next().await.is_some() {}
     Ok(output)
 }
 
-async fn accept(listener: &UnixListener) -> UnixStream {
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => return stream,
-            Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
-        }
-    }
+/// Frees a slot if all are taken, so that idle and stuck peers cannot lock others out.
+fn make_room(slots: &mut Vec<Arc<ConnectionSlot>>, limit: usize) -> bool {
+    slots.retain(|slot| Arc::strong_count(slot) > 1);
+    slots.len() < limit || close_longest_idle(slots, Duration::ZERO)
 }
 
-/// Frees a seat if all are taken, so that idle and stuck peers cannot lock others out.
-fn make_room(seats: &mut Vec<Arc<Seat>>, limit: usize) -> bool {
-    seats.retain(|seat| Arc::strong_count(seat) > 1);
-    if seats.len() < limit {
-        return true;
-    }
-    let waiting =
-        seats.iter().enumerate().filter_map(|(index, seat)| Some((seat.waiting_since()?, index)));
-    let Some((_, longest)) = waiting.min() else { return false };
-    seats.remove(longest).dismiss();
-    true
+/// Closes the connection that has kept the server waiting longest, if for `least` or more.
+fn close_longest_idle(slots: &mut Vec<Arc<ConnectionSlot>>, least: Duration) -> bool {
+    let open = slots.iter().enumerate().filter(|(_, slot)| Arc::strong_count(slot) > 1);
+    let waiting = open.filter_map(|(index, slot)| Some((slot.waiting_since()?, index)));
+    let longest = waiting.min().filter(|(since, _)| since.elapsed() >= least);
+    longest.map(|(_, index)| slots.remove(index).close()).is_some()
 }
 
-fn turn_away(stream: UnixStream, limit: usize) {
+fn refuse(stream: UnixStream, limit: usize) {
     let message = format!("all {limit} connections have a call in progress; try again later");
     let reply = Response::refusal(Error::new(Error::LIMIT, message)).between("", "\n");
     // A new socket has room for this, and a peer that has gone needs no reason.

@@ -8,7 +8,7 @@ mod ring;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use mailbox::{EventFd, Local, PollMode};
+use mailbox::{Local, PollMode};
 
 /// Whether `scenario` is true in every interleaving.
 fn always(scenario: fn() -> bool) -> bool {

@@ -4,13 +4,25 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::always;
 
-/// The bell. It orders nothing, so the mailbox must.
+/// The eventfd. It orders nothing, so the mailbox must.
 #[derive(Default)]
 pub(crate) struct EventFd(AtomicU64);
 
 impl EventFd {
-    fn write(&self, count: u64) -> u64 {
-        self.0.fetch_add(count, Ordering::Relaxed)
+    fn signal(&self) {
+        self.0.fetch_add(1, Ordering::Relaxed);
+    }
+}
+
+pub(crate) use loom::sync::atomic::AtomicBool;
+
+/// loom's mutex, with `parking_lot`'s interface.
+#[derive(Default)]
+pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
+
+impl<T> Mutex<T> {
+    fn lock(&self) -> loom::sync::MutexGuard<'_, T> {
+        self.0.lock().unwrap()
     }
 }
 
@@ -44,7 +56,7 @@ macro_rules! variant {
                     arrived += mail.jobs.len() + mail.woken.len();
                     if arrived < 2 {
                         mailbox.sleep(|| {
-                            let has_rung = || mailbox.bell.0.swap(0, Ordering::Relaxed) > 0;
+                            let has_rung = || mailbox.eventfd.0.swap(0, Ordering::Relaxed) > 0;
                             while !is_stuck && !has_rung() {
                                 is_stuck = senders.pop().map(|s| s.join().unwrap()).is_none();
                             }

@@ -30,7 +30,7 @@ struct Class {
 /// The pieces of one class, and the jobs that take turns at them.
 struct Pool {
     size: usize,
-    /// How many more may be made.
+    /// How many more pieces may be made.
     unmade: usize,
     /// The idle pieces' requests, each tagged with its piece's index. The last is the warmest.
     idle: Vec<Request>,
@@ -64,7 +64,7 @@ struct Job {
     request: Option<Request>,
     /// The bytes that pieces have been made of.
     started: u64,
-    /// Its pieces in flight, and one more while it waits in a pool.
+    /// The job's pieces in flight, plus one while the job waits in a pool.
     holds: usize,
 }
 
@@ -77,7 +77,7 @@ pub(super) struct CryptChannel {
     jobs: Vec<Job>,
     free_jobs: Vec<usize>,
     pieces: Vec<Piece>,
-    /// Small, then large.
+    /// The pools of small pieces and of large ones.
     pools: [Pool; 2],
     /// Pieces on their way to the base, and back from it.
     staged: Vec<Request>,

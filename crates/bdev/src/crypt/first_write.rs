@@ -1,16 +1,18 @@
 //! Notices when a device has first stored something, so that its owner can remember that.
 
 use std::fmt;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::OnceLock;
+
+use parking_lot::Mutex;
 
 use crate::{Op, Request};
 
-type Witness = Box<dyn FnOnce() + Send>;
+type Callback = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
 pub(super) struct FirstWrite {
     offset: OnceLock<u64>,
-    witness: Mutex<Option<Witness>>,
+    callback: Mutex<Option<Callback>>,
 }
 
 impl FirstWrite {
@@ -18,8 +20,8 @@ impl FirstWrite {
         self.offset.get().copied()
     }
 
-    pub(super) fn set_witness(&self, witness: Witness) {
-        *self.witness.lock().unwrap_or_else(PoisonError::into_inner) = Some(witness);
+    pub(super) fn set_callback(&self, callback: Callback) {
+        *self.callback.lock() = Some(callback);
     }
 
     /// Takes note of a request that the base has returned. Returns whether a write is durable
@@ -36,15 +38,15 @@ impl FirstWrite {
             _ => false,
         };
         if is_durable {
-            self.tell();
+            self.notify();
         }
         is_durable
     }
 
     #[cold]
-    fn tell(&self) {
-        let witness = self.witness.lock().unwrap_or_else(PoisonError::into_inner).take();
-        witness.into_iter().for_each(|witness| witness());
+    fn notify(&self) {
+        let callback = self.callback.lock().take();
+        callback.into_iter().for_each(|callback| callback());
     }
 }
 

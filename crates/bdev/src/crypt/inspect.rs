@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use crate::{Bdev, Blocking, Extent, Info, IoError, Op};
 
 /// After this long, a request that waits for what may never come, such as free space, fails.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A scan reads this much at a time, and up to `BUDGET` in order. Of a device that has more
 /// allocated, it then reads `SAMPLES` places and the last `END` bytes, where formats put labels.
@@ -51,7 +51,7 @@ impl Inspector {
     pub fn new(base: Arc<dyn Bdev>) -> Result<Self, IoError> {
         let start = Instant::now();
         Ok(Self {
-            io: Blocking::new(base.clone())?.hurry_when(move || start.elapsed() > PATIENCE),
+            io: Blocking::new(base.clone())?.hurry_when(move || start.elapsed() > TIMEOUT),
             base,
         })
     }

@@ -24,11 +24,11 @@ pub enum Cipher {
     AesXtsPlain64,
     /// `aes-cbc-essiv:sha256`.
     AesCbcEssivSha256,
-    /// `aes-xts-plain`, whose IVs repeat after 2 TiB. It is for volumes that exist.
+    /// `aes-xts-plain`, whose IVs repeat after 2 TiB. Use it only for existing volumes.
     AesXtsPlain,
-    /// `aes-cbc-plain64`, whose IVs can be predicted. It is for volumes that exist.
+    /// `aes-cbc-plain64`, whose IVs can be predicted. Use it only for existing volumes.
     AesCbcPlain64,
-    /// `aes-cbc-plain`, which has both weaknesses. It is for volumes that exist.
+    /// `aes-cbc-plain`, which has both weaknesses. Use it only for existing volumes.
     AesCbcPlain,
 }
 
@@ -42,7 +42,7 @@ impl Cipher {
         Self::AesCbcPlain,
     ];
 
-    /// Checks that it takes a key of `len` bytes.
+    /// Checks that the cipher takes a key of `len` bytes.
     #[doc(hidden)]
     pub fn check_key_length(self, len: usize) -> Result<(), CryptError> {
         let fits = self.key_lengths().contains(&len);
@@ -97,7 +97,7 @@ impl Layout {
 
 /// Consecutive sectors, and where they are read from and written to.
 pub(super) struct Run<'a> {
-    /// On the device, in bytes.
+    /// Where the run starts on the device, in bytes.
     offset: u64,
     from: *const u8,
     to: *mut u8,

@@ -48,7 +48,8 @@ pub struct Crypt {
     volume_key: VolumeKey,
     discard: bool,
     luks: Option<Luks>,
-    /// What it adds to its base's identity: its UUID, or for a plain device its key and settings.
+    /// What the device adds to its base's identity: its UUID, or for a plain device its key and
+    /// settings.
     id: u64,
     first_write: Arc<FirstWrite>,
     shape: Shape,
@@ -58,9 +59,9 @@ pub struct Crypt {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Luks {
-    /// 1 or 2.
+    /// The LUKS version: 1 or 2.
     pub version: u8,
-    /// As `cryptsetup luksUUID` prints it, though a header can hold any text here.
+    /// The UUID as `cryptsetup luksUUID` prints it, though a header can hold any text here.
     pub uuid: String,
     /// Whether one of the two copies of a LUKS2 header is unusable.
     pub is_damaged: bool,
@@ -130,7 +131,7 @@ impl CryptOptions {
 }
 
 impl Crypt {
-    /// The first step in opening one.
+    /// The default options, from which a device is opened.
     pub fn options() -> CryptOptions {
         CryptOptions::default()
     }
@@ -152,42 +153,43 @@ impl Crypt {
         })
     }
 
-    /// Its cipher.
+    /// The device's cipher.
     pub fn cipher(&self) -> Cipher {
         self.key.cipher()
     }
 
-    /// The key that encrypts its data, with which another process can open it again at once.
+    /// The key that encrypts the device's data, with which another process can open it again at
+    /// once.
     #[doc(hidden)]
     pub fn volume_key(&self) -> &[u8] {
         &self.volume_key.0
     }
 
-    /// Its unit of encryption. Its block size is this or its base's, whichever is larger.
+    /// The unit of encryption. The device's block size is this or its base's, whichever is larger.
     pub fn sector_size(&self) -> BlockSize {
         self.key.sector_size()
     }
 
-    /// Whether one of the two copies of its LUKS2 header was unusable.
+    /// Whether one of the two copies of the LUKS2 header was unusable.
     pub fn header_is_damaged(&self) -> bool {
         self.luks.as_ref().is_some_and(|luks| luks.is_damaged)
     }
 
-    /// What its header says, unless it is plain.
+    /// What the LUKS header says, unless the device is plain.
     pub fn luks(&self) -> Option<&Luks> {
         self.luks.as_ref()
     }
 
-    /// Where the first write since it was opened went, if there was one.
+    /// Where the first write since the device was opened went, if there was one.
     #[doc(hidden)]
     pub fn first_write(&self) -> Option<u64> {
         self.first_write.offset()
     }
 
-    /// Has `witness` called once, on a polling core, when a write has first become durable.
+    /// Has `callback` called once, on a polling core, when a write has first become durable.
     #[doc(hidden)]
-    pub fn on_first_durable_write(&self, witness: impl FnOnce() + Send + 'static) {
-        self.first_write.set_witness(Box::new(witness));
+    pub fn on_first_durable_write(&self, callback: impl FnOnce() + Send + 'static) {
+        self.first_write.set_callback(Box::new(callback));
     }
 }
 
@@ -195,7 +197,7 @@ fn whole_blocks(size: u64, block: BlockSize) -> u64 {
     size - size % u64::from(block.bytes())
 }
 
-/// It has no `extent` of its own: a hole in the base does not read as zeros here.
+/// An encrypted device has no `extent` of its own: a hole in the base does not read as zeros here.
 impl Bdev for Crypt {
     fn info(&self) -> Info {
         self.shape.info()

@@ -19,7 +19,7 @@ pub(super) struct Piece {
     is_direct: bool,
     offset: u64,
     len: usize,
-    /// Whose part it is.
+    /// The slot of the job that this piece belongs to.
     pub(super) job: usize,
 }
 

@@ -44,10 +44,13 @@ pub(super) fn write_out_and_drop(file: &File, range: Range<u64>) -> io::Result<(
     let result = unsafe {
         libc::sync_file_range(file.as_raw_fd(), start.cast_signed(), len.cast_signed(), flags)
     };
-    match nix::errno::Errno::result(result) {
-        // A filter on system calls may refuse this one.
-        Err(nix::Error::ENOSYS | nix::Error::EPERM) => file.sync_data()?,
-        result => drop(result?),
+    if result < 0 {
+        let error = io::Error::last_os_error();
+        match error.raw_os_error() {
+            // A filter on system calls may refuse this one.
+            Some(libc::ENOSYS | libc::EPERM) => file.sync_data()?,
+            _ => return Err(error),
+        }
     }
     drop_clean_pages(file, range);
     Ok(())

@@ -11,7 +11,7 @@ use super::File;
 use super::length::Length;
 use super::probe::Medium;
 use super::slot::{Bounces, Slot};
-use super::steps::{Progress, Step, Then};
+use super::steps::{NextStep, Progress, Step};
 use super::syncs::{SyncQueue, Syncs};
 use crate::{Channel, IoError, Op, Opening, Request};
 
@@ -96,7 +96,7 @@ impl FileChannel {
         };
         Some(result.unwrap_or_else(|error| {
             self.examine(error);
-            done.extend(self.vacate(tag, Err(error)));
+            done.extend(self.release(tag, Err(error)));
             0
         }))
     }
@@ -178,20 +178,22 @@ impl FileChannel {
         }
         let Some(request) = &slot.request else { return Ok(0) };
         match slot.progress.after(request, outcome)? {
-            Then::Call(progress) => {
+            NextStep::Call(progress) => {
                 slot.progress = progress;
                 self.ready.push_back(tag);
             }
-            Then::Sync => self.vacate(tag, Ok(())).into_iter().for_each(|r| self.syncs.push(r)),
-            Then::Finish => done.extend(self.vacate(tag, Ok(()))),
+            NextStep::Sync => {
+                self.release(tag, Ok(())).into_iter().for_each(|r| self.syncs.push(r))
+            }
+            NextStep::Finish => done.extend(self.release(tag, Ok(()))),
         }
         Ok(copied)
     }
 
     #[inline]
-    fn vacate(&mut self, tag: u32, result: Result<(), IoError>) -> Option<Request> {
+    fn release(&mut self, tag: u32, result: Result<(), IoError>) -> Option<Request> {
         let slot = &mut self.slots[tag as usize];
-        let mut request = slot.vacate(&mut self.bounces)?;
+        let mut request = slot.release(&mut self.bounces)?;
         if slot.length.is_some() && request.op() == Op::Write && result.is_ok() {
             self.length.reach(request.offset() + request.size());
         }

@@ -64,6 +64,7 @@ impl FileIo {
         let size = if medium.is_device() { length } else { MAX_LENGTH };
         let info = Info::new(size, block_size).map_err(io::Error::other)?;
         let info = info.with_read_only(flags & OFlags::ACCMODE == OFlags::RDONLY);
+        executor::IoQueue::reserve_thread();
         let file = Arc::new(file);
         let length = Length::new(file.clone(), medium, length, false);
         Ok(Self { file, info, medium, length, syncs: Syncs::default() })

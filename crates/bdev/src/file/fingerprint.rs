@@ -28,7 +28,7 @@ pub struct Fingerprint {
 }
 
 impl Fingerprint {
-    /// Of what is open as `file`.
+    /// The fingerprint of the open `file`.
     pub fn of(file: impl AsFd) -> Self {
         let Ok(file) = file.as_fd().try_clone_to_owned().map(fs::File::from) else {
             return Self::default();
@@ -42,7 +42,7 @@ impl Fingerprint {
         }
     }
 
-    /// Of what is at `path`, which is not opened for reading or writing.
+    /// The fingerprint of the file at `path`, which is not opened for reading or writing.
     pub fn at(path: &Path) -> Self {
         let file = fs::File::options().read(true).custom_flags(libc::O_PATH).open(path);
         file.map(Self::of).unwrap_or_default()

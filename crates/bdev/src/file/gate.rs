@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::tenure::{Tenure, WriteClaim};
+use super::write_lock::{WriteClaim, WriteLock};
 use crate::{Channel, IoError, Op, Opening, Request};
 
 /// Reads and flushes pass, so that a layer can look at a header while another process writes.
@@ -13,27 +13,27 @@ pub(super) struct Gate<C> {
     is_open: bool,
     held: Vec<Request>,
     is_hurried: bool,
-    tenure: Arc<Tenure>,
-    /// Made for the first change.
+    write_lock: Arc<WriteLock>,
+    /// The claim is made when the first change arrives.
     claim: Option<WriteClaim>,
     waker: Waker,
 }
 
 impl<C: Channel> Gate<C> {
-    pub(super) fn new(inner: C, tenure: &Arc<Tenure>, opening: &Opening<'_>) -> Self {
+    pub(super) fn new(inner: C, write_lock: &Arc<WriteLock>, opening: &Opening<'_>) -> Self {
         Self {
             inner,
             is_open: false,
             held: Vec::new(),
             is_hurried: false,
-            tenure: tenure.clone(),
+            write_lock: write_lock.clone(),
             claim: None,
             waker: opening.waker().clone(),
         }
     }
 
     fn try_to_open(&mut self) -> bool {
-        let claim = self.claim.get_or_insert_with(|| self.tenure.claim());
+        let claim = self.claim.get_or_insert_with(|| self.write_lock.claim());
         self.is_open = claim.is_granted(&self.waker);
         if self.is_open {
             self.held.drain(..).for_each(|request| self.inner.submit(request));
@@ -42,7 +42,7 @@ impl<C: Channel> Gate<C> {
     }
 
     #[cold]
-    fn knock(&mut self, request: Request) {
+    fn submit_or_hold(&mut self, request: Request) {
         if self.try_to_open() { self.inner.submit(request) } else { self.held.push(request) }
     }
 
@@ -64,7 +64,7 @@ impl<C: Channel> Channel for Gate<C> {
         if self.is_open || matches!(request.op(), Op::Read | Op::Flush) {
             self.inner.submit(request);
         } else {
-            self.knock(request);
+            self.submit_or_hold(request);
         }
     }
 

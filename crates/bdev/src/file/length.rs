@@ -6,11 +6,12 @@
 
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fmt, io};
 
 use guest_mem::Canary;
+use parking_lot::Mutex;
 use rustix::fs::FallocateFlags;
 
 use super::cache;
@@ -44,17 +45,13 @@ pub(super) struct Length {
     /// Rises with each change to `state`, of which channels keep a copy.
     version: AtomicU64,
     state: Mutex<State>,
-    witness: Mutex<Option<Box<dyn FnOnce() + Send>>>,
+    callback: Mutex<Option<Box<dyn FnOnce() + Send>>>,
 }
 
 impl fmt::Debug for Length {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Length").field("known", &self.known).finish_non_exhaustive()
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Length {
@@ -69,7 +66,7 @@ impl Length {
             watched: watched.into(),
             version: 0.into(),
             state: Mutex::default(),
-            witness: Mutex::default(),
+            callback: Mutex::default(),
         };
         this.grow(length, is_idle);
         Arc::new(this)
@@ -79,7 +76,7 @@ impl Length {
     pub(super) fn grow(&self, length: u64, is_idle: bool) {
         self.reach(length);
         let Some(canary) = self.make_canary(length, is_idle) else { return };
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         // An old canary that is gone stays, for `is_cut` to find.
         if !state.shows_cut() {
             self.watched.store(canary.offset(), Ordering::Relaxed);
@@ -136,7 +133,7 @@ impl Length {
     }
 
     pub(super) fn is_cut(&self) -> bool {
-        let is_cut = lock(&self.state).shows_cut();
+        let is_cut = self.state.lock().shows_cut();
         if is_cut {
             self.mark_cut();
         }
@@ -145,16 +142,16 @@ impl Length {
 
     #[cold]
     pub(super) fn mark_cut(&self) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if !state.is_cut {
             *state = State { canary: None, is_cut: true };
             self.version.fetch_add(1, Ordering::Release);
-            lock(&self.witness).take().into_iter().for_each(|witness| witness());
+            self.callback.lock().take().into_iter().for_each(|callback| callback());
         }
     }
 
-    pub(super) fn set_witness(&self, witness: Box<dyn FnOnce() + Send>) {
-        *lock(&self.witness) = Some(witness);
+    pub(super) fn set_callback(&self, callback: Box<dyn FnOnce() + Send>) {
+        *self.callback.lock() = Some(callback);
     }
 }
 
@@ -185,7 +182,7 @@ impl<C> LengthCheck<C> {
     fn renew(&mut self) -> bool {
         self.version = self.length.version.load(Ordering::Acquire);
         self.length.is_cut();
-        self.state = lock(&self.length.state).clone();
+        self.state = self.length.state.lock().clone();
         self.state.is_cut
     }
 }

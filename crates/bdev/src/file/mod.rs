@@ -15,8 +15,8 @@ mod slot;
 mod space;
 mod steps;
 mod syncs;
-mod tenure;
 mod tmpfs;
+mod write_lock;
 
 use std::io;
 use std::ops::Range;
@@ -27,7 +27,7 @@ pub use file_io::FileIo;
 pub use fingerprint::Fingerprint;
 pub(crate) use fingerprint::inode_id;
 pub use open::FileOptions;
-pub use tenure::{LockState, WriteClaim};
+pub use write_lock::{LockState, WriteClaim};
 
 use crate::{Bdev, Channel, Info, IoError, Opening, Shape, checked};
 use channel::FileChannel;
@@ -36,8 +36,8 @@ use length::{Length, LengthCheck};
 use probe::Medium;
 use realign::{RealignChannel, Realignment};
 use syncs::{Syncs, cause_of};
-use tenure::Tenure;
 use tmpfs::{Tmpfs, TmpfsChannel};
+use write_lock::WriteLock;
 
 /// A raw file or block device, locked against other writers for as long as it is in use.
 #[derive(Debug)]
@@ -48,7 +48,7 @@ pub struct File {
     id: Option<u64>,
     length: Arc<Length>,
     syncs: Syncs,
-    tenure: Arc<Tenure>,
+    write_lock: Arc<WriteLock>,
     tmpfs: Option<Tmpfs>,
     realignment: Option<Realignment>,
     created: bool,
@@ -67,7 +67,7 @@ impl File {
         FileOptions::default()
     }
 
-    /// Whether opening it created it.
+    /// Whether the file was created when it was opened.
     pub fn was_created(&self) -> bool {
         self.created
     }
@@ -87,16 +87,16 @@ impl File {
         self.length.known()
     }
 
-    /// Whether it was cut short while it was open, even if it has grown back. Every request then
-    /// fails with [`IoError::Truncated`].
+    /// Whether the file was cut short while it was open, even if it has grown back. Every request
+    /// then fails with [`IoError::Truncated`].
     pub fn is_cut_short(&self) -> bool {
         self.length.is_cut()
     }
 
-    /// Has `witness` called when the file is first seen to be cut short.
+    /// Has `callback` called when the file is first seen to be cut short.
     #[doc(hidden)]
-    pub fn on_cut_short(&self, witness: impl FnOnce() + Send + 'static) {
-        self.length.set_witness(Box::new(witness));
+    pub fn on_cut_short(&self, callback: impl FnOnce() + Send + 'static) {
+        self.length.set_callback(Box::new(callback));
     }
 
     /// Has every request fail, because an earlier process saw the file cut short.
@@ -105,32 +105,36 @@ impl File {
         self.length.mark_cut();
     }
 
-    /// Whether this process may write it now.
+    /// Whether this process may write the file now.
     pub fn lock_state(&self) -> LockState {
-        self.tenure.lock_state()
+        self.write_lock.lock_state()
     }
 
-    /// Whether it is in the middle of giving its lock up, which takes a sync. A process that has
-    /// [adopted](crate::FileOptions::adopt) the file shares that lock, and must not use it meanwhile.
+    /// Whether the file's lock is being released, which takes a sync. A process that has
+    /// [adopted](crate::FileOptions::adopt) the file shares that lock, and must not use it
+    /// meanwhile.
     #[doc(hidden)]
     pub fn is_letting_go(&self) -> bool {
-        self.tenure.is_letting_go()
+        self.write_lock.is_letting_go()
     }
 
     /// Takes up the lock that was held by the process that it was [adopted](FileOptions::adopt)
     /// from, before any other claim is made. It is then given up with the last claim, as ever.
     #[doc(hidden)]
     pub fn inherit_lock(&self) -> WriteClaim {
-        self.tenure.inherit()
+        self.write_lock.inherit()
     }
 
-    /// Changes [`FileOptions::migratable`] while it is in use. Turning it off fails if another
-    /// process has the file open. This may block.
+    /// Changes [`FileOptions::migratable`] while the file is in use. Turning it off fails if
+    /// another process has the file open. This may block.
     pub fn set_migratable(&self, migratable: bool) -> io::Result<()> {
         if migratable && (self.medium.is_device() || self.info().read_only()) {
-            return Err(io::Error::new(io::ErrorKind::Unsupported, "it is no writable file"));
+            return Err(io::Error::new(
+                io::ErrorKind::Unsupported,
+                "only a writable regular file can be migratable",
+            ));
         }
-        self.tenure.set_migratable(migratable)
+        self.write_lock.set_migratable(migratable)
     }
 
     /// Why every flush fails, if one has.
@@ -138,11 +142,11 @@ impl File {
         self.syncs.failure()
     }
 
-    /// Has `witness` called with the cause when flushes come to fail, before the first of them
+    /// Has `callback` called with the cause when flushes come to fail, before the first of them
     /// ends, and with `None` when that is cleared.
     #[doc(hidden)]
-    pub fn on_flush_failure(&self, witness: impl Fn(Option<IoError>) + Send + 'static) {
-        self.syncs.set_witness(Box::new(witness));
+    pub fn on_flush_failure(&self, callback: impl Fn(Option<IoError>) + Send + 'static) {
+        self.syncs.set_callback(Box::new(callback));
     }
 
     /// Has every flush fail, because one did in an earlier process.
@@ -174,7 +178,7 @@ impl File {
 
     fn guarded(&self, inner: impl Channel + 'static, opening: &Opening<'_>) -> Box<dyn Channel> {
         let inner = LengthCheck::new(inner, &self.length, opening);
-        checked(&self.shape, opening, Gate::new(inner, &self.tenure, opening))
+        checked(&self.shape, opening, Gate::new(inner, &self.write_lock, opening))
     }
 
     /// Has `action` write pages back beside the channels' syncs, and remembers if that fails.
@@ -209,7 +213,7 @@ impl Bdev for File {
     }
 
     fn claim_writing(&self) -> Option<WriteClaim> {
-        Some(self.tenure.claim())
+        Some(self.write_lock.claim())
     }
 
     fn is_exclusive(&self) -> bool {

@@ -7,14 +7,15 @@ use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use executor::IoQueue;
+use rustix::fs::{OFlags, fcntl_setfl};
 
 use super::length::Length;
 use super::lock::Role;
 use super::probe::{self, Alignment, Medium};
 use super::ranges::RangeLocks;
 use super::realign::Realignment;
-use super::{File, Syncs, Tenure, Tmpfs, inode_id, lock, reopen};
+use super::{File, Syncs, Tmpfs, WriteLock, inode_id, lock, reopen};
 use crate::{BlockSize, Info, OpenError};
 
 /// How to open a [`File`].
@@ -111,7 +112,7 @@ impl FileOptions {
         // If this fails, the file is another's now, even if we made it.
         lock::acquire(&file, path, self.role())?;
         if let Some(number) = self.reader.filter(|_| self.read_only && self.direct) {
-            lock::succeed_reader(&file, path, number)?;
+            lock::lock_reader_number(&file, path, number)?;
         }
         let opened = self.set_up(file, path, if created { Source::Created } else { Source::Found });
         if created && opened.is_err() {
@@ -162,7 +163,7 @@ impl FileOptions {
             // Refuses a device that is mounted or part of another.
             options.custom_flags(libc::O_EXCL);
         }
-        let file = lock::patiently(path, || match options.open(path) {
+        let file = lock::retry_while_in_use(path, || match options.open(path) {
             Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Ok(None),
             opened => opened.map(Some).map_err(failed("open", path)),
         })?;
@@ -181,7 +182,7 @@ impl FileOptions {
         let is_direct = self.direct && !medium.is_tmpfs();
         let no_direct_io = || OpenError::NoDirectIo { path: path.into() };
         if is_direct {
-            fcntl(&file, FcntlArg::F_SETFL(OFlag::O_DIRECT)).map_err(|_| no_direct_io())?;
+            fcntl_setfl(&file, OFlags::DIRECT).map_err(|_| no_direct_io())?;
         }
 
         let mut actual = file.seek(SeekFrom::End(0)).map_err(failed("measure", path))?;
@@ -207,6 +208,7 @@ impl FileOptions {
         }
         let realignment = self.realignment(&file, path, medium, block_size)?;
 
+        IoQueue::reserve_thread();
         let has_id = !medium.is_device() && probe::has_lasting_inode(&file);
         let id = has_id.then(|| inode_id(&file)).transpose().map_err(failed("examine", path))?;
         let tmpfs = medium.is_tmpfs().then(|| Tmpfs::map(&file, info, actual)).flatten();
@@ -216,7 +218,7 @@ impl FileOptions {
         if source == Source::Adopted && size > found {
             length.mark_cut();
         }
-        let tenure = Tenure::new(file.clone(), syncs.clone(), self.role() == Role::Peer);
+        let write_lock = WriteLock::new(file.clone(), syncs.clone(), self.role() == Role::Peer);
         let (created, round_up) = (source == Source::Created, self.round_up && !medium.is_device());
         Ok(File {
             shape,
@@ -225,7 +227,7 @@ impl FileOptions {
             id,
             length,
             syncs,
-            tenure,
+            write_lock,
             tmpfs,
             realignment,
             created,

@@ -37,9 +37,9 @@ pub(super) const LARGEST_BLOCK: u32 = 64 << 10;
 /// What direct I/O requires, in bytes. Both are powers of two.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Alignment {
-    /// Of a buffer's address.
+    /// The alignment of a buffer's address.
     pub(super) memory: u32,
-    /// Of a buffer's length, and of offsets in the file.
+    /// The alignment of a buffer's length, and of offsets in the file.
     pub(super) block: u32,
 }
 
@@ -53,7 +53,7 @@ enum Kind {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Medium {
     kind: Kind,
-    /// Whether no other host can write it.
+    /// Whether no other host can write the file.
     pub(super) is_local: bool,
     /// Set if the file is open for direct I/O.
     pub(super) direct: Option<Alignment>,
@@ -93,8 +93,8 @@ pub(super) fn medium(file: &File) -> io::Result<Medium> {
     Ok(Medium { kind, is_local, direct: None })
 }
 
-/// For a file that is open for direct I/O, and not empty. `None` if the filesystem says that it has
-/// no direct I/O.
+/// The alignment for a file that is open for direct I/O, and not empty. `None` if the filesystem
+/// says that it has no direct I/O.
 pub(super) fn direct_alignment(file: &File, medium: Medium) -> Option<Alignment> {
     let stat = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN).ok();
     // Before Linux 6.1, and on some filesystems, the kernel does not tell.

@@ -1,8 +1,10 @@
 //! Keeps a read-modify-write apart from every other change to its blocks, on any channel.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::task::Waker;
+
+use parking_lot::{Mutex, MutexGuard};
 
 #[derive(Debug)]
 struct Entry {
@@ -22,7 +24,8 @@ impl Entry {
 
 #[derive(Debug, Default)]
 struct State {
-    /// In the order of arrival. An entry waits only for earlier ones, so none waits for ever.
+    /// The entries, in the order of arrival. An entry waits only for earlier ones, so none waits
+    /// for ever.
     entries: Vec<Entry>,
     next_number: u64,
     /// How many entries are exclusive. While none is, nothing needs comparing.
@@ -47,7 +50,8 @@ impl State {
 pub(super) struct RangeLocks(Arc<Mutex<State>>);
 
 impl RangeLocks {
-    /// Asks for `bytes`, and says whether they are granted. If not, `waker` is woken when they may be.
+    /// Asks for `bytes`, and says whether they are granted. If not, `waker` is woken when they may
+    /// be.
     pub(super) fn lock(
         &self,
         bytes: Range<u64>,
@@ -63,7 +67,7 @@ impl RangeLocks {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 }
 

@@ -149,7 +149,7 @@ impl Slot {
     }
 
     #[inline]
-    pub(super) fn vacate(&mut self, bounces: &mut Bounces) -> Option<Request> {
+    pub(super) fn release(&mut self, bounces: &mut Bounces) -> Option<Request> {
         bounces.free.extend(self.bounce.take());
         self.request.take()
     }

@@ -1,6 +1,6 @@
 //! The system calls that a request becomes, as a state machine with no I/O of its own.
 
-use std::io::{self, ErrorKind::Interrupted, ErrorKind::WouldBlock};
+use std::io;
 
 use crate::{IoError, Op, Request};
 
@@ -30,7 +30,7 @@ pub(super) struct Progress {
 
 /// What follows a system call that did not fail the request.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Then {
+pub(super) enum NextStep {
     Call(Progress),
     /// The change is made, and has to be made durable.
     Sync,
@@ -54,32 +54,33 @@ impl Progress {
         self,
         request: &Request,
         outcome: io::Result<usize>,
-    ) -> Result<Then, IoError> {
-        let then = |step| Then::Call(Self { step, ..self });
+    ) -> Result<NextStep, IoError> {
+        let then = |step| NextStep::Call(Self { step, ..self });
         let is_read = request.op() == Op::Read;
-        let conclusion = if request.is_durable() && !is_read { Then::Sync } else { Then::Finish };
+        let conclusion =
+            if request.is_durable() && !is_read { NextStep::Sync } else { NextStep::Finish };
         Ok(match (self.step, outcome) {
-            (Step::CheckLength, Ok(0)) => Then::Call(Self::start(request.op(), false)),
+            (Step::CheckLength, Ok(0)) => NextStep::Call(Self::start(request.op(), false)),
             (Step::CheckLength, Ok(_)) => return Err(IoError::Truncated),
             (Step::Transfer, Ok(0)) if is_read => return Err(IoError::Truncated),
             (Step::Transfer | Step::WriteZeros, Ok(0)) => return Err(IoError::NoSpace),
             (Step::Transfer | Step::WriteZeros, Ok(count)) => match self.moved + count as u64 {
-                moved if moved < request.size() => Then::Call(Self { moved, ..self }),
+                moved if moved < request.size() => NextStep::Call(Self { moved, ..self }),
                 _ => conclusion,
             },
             (_, Ok(_)) => conclusion,
-            (_, Err(error)) if matches!(error.kind(), Interrupted | WouldBlock) => {
+            (_, Err(error)) if may_succeed_on_a_thread(&error) => {
                 // A thread gives such an error only after it has tried for a while.
                 if self.is_blocking {
                     return Err(IoError::Unavailable);
                 }
-                Then::Call(Self { is_blocking: true, ..self })
+                NextStep::Call(Self { is_blocking: true, ..self })
             }
             (Step::PunchHole | Step::ZeroRange | Step::DiscardBlocks, Err(error))
                 if is_unsupported(&error) =>
             {
                 match (request.op(), self.step) {
-                    (Op::Discard { .. }, _) => Then::Finish,
+                    (Op::Discard { .. }, _) => NextStep::Finish,
                     (_, Step::PunchHole) => then(Step::ZeroRange),
                     _ => then(Step::WriteZeros),
                 }
@@ -87,6 +88,11 @@ impl Progress {
             (_, Err(error)) => return Err(error.into()),
         })
     }
+}
+
+/// io_uring cancels a transfer that would block if the kernel cannot start a worker for it.
+fn may_succeed_on_a_thread(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EINTR | libc::EAGAIN | libc::ECANCELED))
 }
 
 /// A block device says `EINVAL` to a range that is not whole blocks of its own.
@@ -101,7 +107,11 @@ mod tests {
     use super::*;
 
     /// The calls made, and the result, when the kernel answers with these counts or `-errno`s.
-    fn trace(op: Op, durable: bool, answers: &[i32]) -> (Vec<(Step, u64)>, Result<Then, IoError>) {
+    fn trace(
+        op: Op,
+        durable: bool,
+        answers: &[i32],
+    ) -> (Vec<(Step, u64)>, Result<NextStep, IoError>) {
         let mut request = Request::new();
         *request.data_mut() = Scatter::allocate(4096).unwrap();
         request.prepare(op, 0);
@@ -112,7 +122,7 @@ mod tests {
             let outcome =
                 usize::try_from(answer).map_err(|_| io::Error::from_raw_os_error(-answer));
             match progress.after(&request, outcome) {
-                Ok(Then::Call(next)) => progress = next,
+                Ok(NextStep::Call(next)) => progress = next,
                 end => return (calls, end),
             }
         }
@@ -125,14 +135,15 @@ mod tests {
         for op in [Op::Read, Op::Write] {
             assert_eq!(
                 trace(op, false, &[1000, -libc::EINTR, 3095, 1]),
-                (calls.clone(), Ok(Then::Finish))
+                (calls.clone(), Ok(NextStep::Finish))
             );
         }
     }
 
     #[test]
     fn a_transfer_that_is_to_be_tried_again_moves_to_a_thread_and_never_fails_for_good() {
-        assert_eq!(trace(Op::Write, false, &[-libc::EAGAIN, 4096]).1, Ok(Then::Finish));
+        assert_eq!(trace(Op::Write, false, &[-libc::EAGAIN, 4096]).1, Ok(NextStep::Finish));
+        assert_eq!(trace(Op::Write, false, &[-libc::ECANCELED, 4096]).1, Ok(NextStep::Finish));
         assert_eq!(trace(Op::Read, false, &[-libc::EAGAIN; 2]).1, Err(IoError::Unavailable));
     }
 
@@ -153,18 +164,18 @@ mod tests {
             (Step::WriteZeros, 0),
             (Step::WriteZeros, 512),
         ];
-        assert_eq!(trace(op, true, &[no, no, 512, 512]), (calls, Ok(Then::Sync)));
+        assert_eq!(trace(op, true, &[no, no, 512, 512]), (calls, Ok(NextStep::Sync)));
     }
 
     #[test]
     fn a_durable_write_ends_in_a_sync_and_a_read_does_not() {
-        assert_eq!(trace(Op::Write, true, &[4096]).1, Ok(Then::Sync));
-        assert_eq!(trace(Op::Read, true, &[4096]).1, Ok(Then::Finish));
+        assert_eq!(trace(Op::Write, true, &[4096]).1, Ok(NextStep::Sync));
+        assert_eq!(trace(Op::Read, true, &[4096]).1, Ok(NextStep::Finish));
     }
 
     #[test]
     fn a_discard_that_the_filesystem_lacks_succeeds() {
         let traced = trace(Op::Discard { len: 512 }, false, &[-libc::EOPNOTSUPP]);
-        assert_eq!(traced, (vec![(Step::PunchHole, 0)], Ok(Then::Finish)));
+        assert_eq!(traced, (vec![(Step::PunchHole, 0)], Ok(NextStep::Finish)));
     }
 }

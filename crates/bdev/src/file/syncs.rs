@@ -4,14 +4,16 @@
 //! once, or one after the other, the second would report success with the data lost.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 use std::{fmt, io};
 
+use parking_lot::{Mutex, MutexGuard};
+
 use crate::{IoError, Opening, Request};
 
-type Witness = Box<dyn Fn(Option<IoError>) + Send>;
+type Callback = Box<dyn Fn(Option<IoError>) + Send>;
 
 #[derive(Default)]
 struct State {
@@ -23,8 +25,8 @@ struct State {
     failure: Option<IoError>,
     /// The last sync before a failure was cleared, and what the requests that it covers still get.
     cleared: Option<(u64, IoError)>,
-    /// Hears of each change in `failure` before any request does.
-    witness: Option<Witness>,
+    /// Called for each change in `failure` before any request does.
+    callback: Option<Callback>,
     /// The channels that wait for the running sync to end.
     waiters: Vec<Waker>,
 }
@@ -59,7 +61,7 @@ impl State {
 
     fn set_failure(&mut self, failure: Option<IoError>) {
         self.failure = failure;
-        self.witness.iter().for_each(|witness| witness(failure));
+        self.callback.iter().for_each(|callback| callback(failure));
     }
 
     /// A sync that found no space has dropped pages, so its error must not invite a retry.
@@ -84,7 +86,8 @@ impl Syncs {
         state.result()
     }
 
-    /// Runs `action`, which may hear of a failed write-back, while no sync does. It covers no request.
+    /// Runs `action`, which may hear of a failed write-back, while no sync does. It covers no
+    /// request.
     pub(super) fn run_in_turn(&self, action: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
         self.lock_when_idle().running = true;
         let result = action();
@@ -121,19 +124,19 @@ impl Syncs {
         self.lock().fail(error);
     }
 
-    pub(super) fn set_witness(&self, witness: Witness) {
-        self.lock().witness = Some(witness);
+    pub(super) fn set_callback(&self, callback: Callback) {
+        self.lock().callback = Some(callback);
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 }
 
 /// One channel's requests that wait for a sync.
 pub(super) struct SyncQueue {
     shared: Syncs,
-    /// Each with the number of the first sync that covers it.
+    /// The requests, each with the number of the first sync that covers it.
     waiting: VecDeque<(u64, Request)>,
     /// Whether the running sync is this channel's.
     leading: bool,
@@ -217,8 +220,8 @@ mod tests {
     #[test]
     fn a_failed_sync_fails_every_later_one_on_every_channel() {
         let [mut a, mut b] = two_channels();
-        let (witness, heard) = std::sync::mpsc::channel();
-        a.shared.set_witness(Box::new(move |error| witness.send(error).unwrap()));
+        let (callback, heard) = std::sync::mpsc::channel();
+        a.shared.set_callback(Box::new(move |error| callback.send(error).unwrap()));
         for (queue, result) in [(&mut a, Err(IoError::NoSpace)), (&mut b, Ok(()))] {
             queue.push(Request::new());
             assert!(poll(queue).0);

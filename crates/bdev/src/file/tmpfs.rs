@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use guest_mem::{Mapping, Shared};
-use nix::unistd::{Whence, lseek};
+use rustix::fs::{SeekFrom, seek};
 
 use super::channel::FileChannel;
 use crate::mapped::MappedChannel;
@@ -39,9 +39,9 @@ impl Tmpfs {
             Self { memory: Arc::new(memory), allocated: Shared::new(&bitmap, 0, words).ok()? };
 
         let mut end = 0;
-        while let Ok(start) = lseek(file, end, Whence::SeekData) {
-            end = lseek(file, start, Whence::SeekHole).ok()?;
-            this.mark(start.cast_unsigned()..end.cast_unsigned(), true);
+        while let Ok(start) = seek(file, SeekFrom::Data(end)) {
+            end = seek(file, SeekFrom::Hole(start)).ok()?;
+            this.mark(start..end, true);
         }
         Some(this)
     }

@@ -5,10 +5,11 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
 
 use guest_mem::{Mapping, OutOfRange, Shared};
+use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 
 const CHUNK: usize = Mapping::HUGE_PAGE;
@@ -17,7 +18,7 @@ const CHUNK: usize = Mapping::HUGE_PAGE;
 pub(crate) struct Chunks {
     pub(super) memory: Arc<Mapping>,
     exists: Shared<AtomicU8>,
-    /// Held to make or free one.
+    /// Held while a chunk is made or freed.
     changing: Arc<Mutex<()>>,
 }
 
@@ -55,7 +56,7 @@ impl Chunks {
 
     #[cold]
     pub(crate) fn add(&self, offset: usize) {
-        let _changing = self.changing.lock().unwrap_or_else(PoisonError::into_inner);
+        let _changing = self.changing.lock();
         if !self.has(offset) && self.memory.make_huge(offset - offset % CHUNK).is_ok() {
             self.exists[offset / CHUNK].store(1, Ordering::Release);
         }
@@ -63,7 +64,7 @@ impl Chunks {
 
     /// Frees the chunk that starts at `offset`.
     pub(crate) fn remove(&self, offset: usize) -> Result<(), OutOfRange> {
-        let _changing = self.changing.lock().unwrap_or_else(PoisonError::into_inner);
+        let _changing = self.changing.lock();
         self.exists.get(offset / CHUNK).inspect(|flag| flag.store(0, Ordering::Release));
         self.memory.release(offset, CHUNK)
     }

@@ -34,8 +34,9 @@ impl Ram {
         Ok(Self { info, memory: Arc::new(memory), written: Arc::default(), id, shared: None })
     }
 
-    /// The same in a [`memfd`](Self::memfd), by which it can outlive this process. It gets huge
-    /// pages from Linux 6.1 on, and before that only if shared memory is set up for them.
+    /// A device of `size` bytes in a [`memfd`](Self::memfd), by which it can outlive this process.
+    /// It gets huge pages from Linux 6.1 on, and before that only if shared memory is set up for
+    /// them.
     #[doc(hidden)]
     pub fn shared(size: u64, block_size: BlockSize) -> Result<Self, OpenError> {
         Info::new(size, block_size)?;
@@ -55,13 +56,19 @@ impl Ram {
         Ok(Self { info, memory, written: Arc::default(), id, shared: Some((memfd, chunks)) })
     }
 
-    /// What holds a [`shared`](Self::shared) one.
+    /// The memory that a device of `size` bytes takes once all of it is written.
+    #[doc(hidden)]
+    pub fn footprint(size: u64) -> u64 {
+        size.checked_next_multiple_of(Mapping::HUGE_PAGE as u64).unwrap_or(u64::MAX)
+    }
+
+    /// The memfd that holds a [`shared`](Self::shared) device.
     #[doc(hidden)]
     pub fn memfd(&self) -> Option<BorrowedFd<'_>> {
         self.shared.as_ref().map(|(memfd, _)| memfd.as_fd())
     }
 
-    /// Whether it was ever written, so that dropping it may lose something.
+    /// Whether the device was ever written, so that dropping it may lose something.
     #[doc(hidden)]
     pub fn is_written(&self) -> bool {
         self.written.load(Ordering::Relaxed)

@@ -1,7 +1,8 @@
 //! Asynchronous file I/O that allocates nothing per operation.
 
+mod admission;
 mod op;
-mod threads;
+mod pool;
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -10,7 +11,8 @@ use std::task::Waker;
 use std::{fmt, io};
 
 pub use op::FileOp;
-use threads::Threads;
+use pool::PoolClient;
+pub use pool::run_on_io_thread;
 
 use crate::Local;
 use crate::reactor::Sink;
@@ -24,8 +26,7 @@ pub struct IoQueue {
     file: Arc<File>,
     sink: usize,
     in_ring: usize,
-    threads: Threads,
-    on_threads: usize,
+    threads: PoolClient,
     done: Vec<(u32, i32)>,
 }
 
@@ -36,12 +37,17 @@ impl IoQueue {
         Self {
             sink: local.0.reactor.borrow_mut().sinks.insert(sink),
             local: local.clone(),
-            threads: Threads::new(file.clone(), depth, waker.clone()),
+            threads: PoolClient::new(local, &file, depth, waker),
             file,
             in_ring: 0,
-            on_threads: 0,
             done: Vec::with_capacity(depth),
         }
+    }
+
+    /// Starts the pool's one permanent thread, if it can. Call this when a file is opened, so that
+    /// its operations go on even if the process can start no more threads later.
+    pub fn reserve_thread() {
+        pool::reserve_thread();
     }
 
     /// Starts `op`, at the latest on the executor's next turn. `tag` comes back with its result.
@@ -60,10 +66,7 @@ impl IoQueue {
                     reactor.submit(entry, self.sink, tag);
                     self.in_ring += 1;
                 }
-                None => {
-                    self.threads.submit(op, tag);
-                    self.on_threads += 1;
-                }
+                None => self.threads.submit(op, tag),
             }
         }
     }
@@ -77,7 +80,6 @@ impl IoQueue {
     pub unsafe fn submit_blocking(&mut self, op: FileOp, tag: u32) {
         // SAFETY: the caller's promise; the file lives until `drop` has waited.
         unsafe { self.threads.submit(op, tag) };
-        self.on_threads += 1;
     }
 
     /// Starts what was submitted now, unless the device has plenty to do until the next turn.
@@ -121,16 +123,14 @@ impl IoQueue {
         while reactor.sinks[self.sink].done.len() < self.in_ring {
             reactor.await_completion();
         }
+        drop(reactor);
         self.threads.drain();
     }
 
     /// Refills `done`, which is empty, with the oldest result last.
     #[inline]
     fn collect(&mut self) {
-        if self.on_threads > 0 {
-            self.threads.reap(&mut self.done);
-            self.on_threads -= self.done.len();
-        }
+        self.threads.reap(&mut self.done);
         if self.in_ring > 0 {
             let mut reactor = self.local.0.reactor.borrow_mut();
             let reaped = &mut reactor.sinks[self.sink].done;

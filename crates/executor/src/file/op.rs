@@ -74,7 +74,7 @@ impl FileOp {
     /// # Safety
     ///
     /// As for [`run`](Self::run).
-    pub(super) unsafe fn run_patiently(self, fd: RawFd) -> i32 {
+    pub(super) unsafe fn run_with_retries(self, fd: RawFd) -> i32 {
         // A sync reports a failed write-back only once, whatever its error.
         let is_sync = matches!(self, Self::Sync | Self::SyncAndCheckLength { .. });
         // SAFETY: the caller's promise.

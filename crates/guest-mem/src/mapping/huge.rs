@@ -3,14 +3,16 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
+use rustix::fs::{SealFlags, fcntl_get_seals, fstat, fstatfs};
 
 use super::{HUGE_PAGE, Mapping, OutOfRange, READ_WRITE};
 
-/// Of `<linux/mman.h>`, since Linux 6.1.
+const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
+
+/// The advice of `<linux/mman.h>` that makes a huge page, since Linux 6.1.
 const MADV_COLLAPSE: i32 = 25;
 
-/// Of `<linux/mempolicy.h>`.
+/// The flags of `get_mempolicy`, from `<linux/mempolicy.h>`.
 const MPOL_F_NODE: libc::c_ulong = 1;
 const MPOL_F_ADDR: libc::c_ulong = 2;
 
@@ -24,15 +26,13 @@ impl Mapping {
     /// [`make_huge`](Self::make_huge) gives huge pages.
     #[doc(hidden)]
     pub fn memfd_huge(memfd: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
-        // SAFETY: this command takes no argument.
-        let seals = unsafe { libc::fcntl(memfd.as_raw_fd(), libc::F_GET_SEALS) };
-        let size = nix::sys::stat::fstat(memfd)?.st_size;
-        if seals < 0 || seals & libc::F_SEAL_SHRINK == 0 || size.cast_unsigned() < len as u64 {
+        let is_sealed = fcntl_get_seals(memfd).is_ok_and(|it| it.contains(SealFlags::SHRINK));
+        if !is_sealed || fstat(memfd)?.st_size.cast_unsigned() < len as u64 {
             let problem = format!("it is no sealed memfd of {len} bytes");
             return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
         }
         // On hugetlbfs, Linux would round the mapping up to a page, and so past the end of `room`.
-        if fstatfs(memfd)?.filesystem_type() != TMPFS_MAGIC {
+        if fstatfs(memfd)?.f_type != TMPFS_MAGIC {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is a memfd on hugetlbfs"));
         }
         // This aligns it, and has the host refuse a size that it could never supply.

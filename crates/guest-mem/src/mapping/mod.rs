@@ -6,13 +6,14 @@ use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
-use nix::sys::statfs::{HUGETLBFS_MAGIC, fstatfs};
-use nix::unistd::{SysconfVar, sysconf};
+use rustix::fs::{FsWord, fstatfs};
+use rustix::param::page_size;
 use vm_memory::{FileOffset, MmapRegion};
 
 use crate::sigbus::Guard;
 
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+const HUGETLBFS_MAGIC: FsWord = 0x9584_58f6;
 
 /// The size of a transparent huge page on hosts with 4 KiB pages.
 const HUGE_PAGE: usize = 2 << 20;
@@ -37,7 +38,7 @@ pub struct Mapping {
     len: usize,
     page: usize,
     writable: bool,
-    /// The advice that frees its pages, if they are ours to free.
+    /// The advice that frees the mapping's pages, if they are ours to free.
     freeing: Option<i32>,
     /// Keeps `pages` mapped, if they are another's.
     _lender: Option<Arc<MmapRegion>>,
@@ -48,7 +49,7 @@ impl Mapping {
     pub fn anonymous(len: usize) -> io::Result<Self> {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         let pages = map(None, len, READ_WRITE, flags)?;
-        let (page, freeing) = (page_size()?, Some(libc::MADV_DONTNEED));
+        let (page, freeing) = (page_size(), Some(libc::MADV_DONTNEED));
         Ok(Self { guard: None, pages, lead: 0, len, page, writable: true, freeing, _lender: None })
     }
 
@@ -84,10 +85,10 @@ impl Mapping {
         }
 
         let filesystem = fstatfs(&file)?;
-        let page = if filesystem.filesystem_type() == HUGETLBFS_MAGIC {
-            usize::try_from(filesystem.block_size()).map_err(io::Error::other)?
+        let page = if filesystem.f_type == HUGETLBFS_MAGIC {
+            usize::try_from(filesystem.f_bsize).map_err(io::Error::other)?
         } else {
-            page_size()?
+            page_size()
         };
         let lead = usize::try_from(offset % page as u64).map_err(io::Error::other)?;
         let total = (len.checked_add(lead).and_then(|n| n.checked_next_multiple_of(page)))
@@ -115,7 +116,7 @@ impl Mapping {
     /// Maps the page of a file that holds the byte at `offset`, to be copied when it is written.
     /// Also returns where that page starts.
     pub(crate) fn private_page(file: Arc<File>, offset: u64) -> io::Result<(Self, u64)> {
-        let len = page_size()?;
+        let len = page_size();
         let start = offset - offset % len as u64;
         let source = FileOffset::from_arc(file, start);
         let pages = map(Some(source), len, READ_WRITE, libc::MAP_PRIVATE)?;
@@ -140,7 +141,7 @@ impl Mapping {
         // SAFETY: these are the lender's own values, and it is kept for as long as the result.
         let pages =
             unsafe { MmapRegion::build_raw(lender.as_ptr(), len, READ_WRITE, lender.flags()) };
-        let (pages, page) = (pages.map_err(io::Error::other)?, page_size()?);
+        let (pages, page) = (pages.map_err(io::Error::other)?, page_size());
         Ok(Some(Self {
             guard: None,
             pages,
@@ -184,7 +185,8 @@ impl Mapping {
         Ok(())
     }
 
-    /// Sets a range to zeros and, unless the mapping is `shared`, returns its whole pages to the host.
+    /// Sets a range to zeros and, unless the mapping is `shared`, returns its whole pages to the
+    /// host.
     #[doc(hidden)]
     pub fn release(&self, offset: usize, len: usize) -> Result<(), OutOfRange> {
         let start = self.writable_range(offset, len)?;
@@ -244,9 +246,4 @@ fn map(
         vm_memory::mmap::MmapRegionError::Mmap(error) => error,
         other => io::Error::other(other),
     })
-}
-
-fn page_size() -> io::Result<usize> {
-    let size = sysconf(SysconfVar::PAGE_SIZE)?.and_then(|size| usize::try_from(size).ok());
-    size.ok_or_else(|| io::Error::other("the host reports no page size"))
 }

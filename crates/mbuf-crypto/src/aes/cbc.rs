@@ -20,7 +20,7 @@ impl<'a> CbcEncrypt<'a> {
     /// Describes the job.
     ///
     /// # Errors
-    /// Unless `data` is a whole number of 16-byte blocks, and under 4 GiB.
+    /// Fails unless `data` is a whole number of 16-byte blocks, and under 4 GiB.
     #[inline]
     pub fn new(key: &'a AesKey, iv: [u8; 16], data: impl Into<InOut<'a>>) -> Result<Self, Error> {
         let data = data.into();

@@ -12,7 +12,8 @@ use crate::secret::wipe;
 /// one load fetches the same thing for several of them.
 #[repr(C, align(64))]
 pub(crate) struct CbcRegisters {
-    /// Copied from `key_of`, unless the kernel has one lane to a vector and can use those.
+    /// Round keys, copied from `key_of`, unless the kernel has one lane to a vector and can use
+    /// those.
     pub(crate) keys: [[Block; MAX_LANES]; MAX_ROUND_KEYS],
     /// The IV, and then the last block of ciphertext.
     pub(crate) chain: [Block; MAX_LANES],
@@ -67,7 +68,7 @@ impl<P: Copy> CbcLanes<P> {
         }
     }
 
-    /// By a branch, so that no address has to wait for the key to load.
+    /// The lanes are chosen by a branch, so that no address has to wait for the key to load.
     #[inline(always)]
     fn for_size(&mut self, rounds: usize) -> &mut Option<SameSize<P>> {
         let [short, longer @ ..] = &mut self.0;
@@ -99,7 +100,7 @@ struct SameSize<P> {
     all: LaneSet,
     busy: LaneSet,
     copies_keys: bool,
-    /// Set in busy lanes.
+    /// The payloads, which are initialised in busy lanes.
     payloads: [MaybeUninit<P>; MAX_LANES],
 }
 

@@ -10,16 +10,18 @@ use crate::kernels::{FieldKernels, select};
 use crate::secret::{opaque_debug, starts_with, wipe};
 use crate::{Cpu, Error, InOut};
 
-/// Powers of the hash key from the highest down to the first, then zeros that a vector may overhang.
+/// Powers of the hash key from the highest down to the first, then zeros that a vector may
+/// overhang.
 #[repr(C, align(64))]
 pub(crate) struct HashPowers {
     pub(crate) whole: [Block; Self::HIGHEST + 4],
-    /// The XOR of each one's halves, for Karatsuba's multiplication.
+    /// The XOR of each power's halves, for Karatsuba's multiplication.
     pub(crate) folded: [Block; Self::HIGHEST + 4],
 }
 
 impl HashPowers {
-    /// Enough for a short header, the widest kernel's 32 blocks, and the block of lengths.
+    /// The highest power: enough for a short header, the widest kernel's 32 blocks, and the block
+    /// of lengths.
     pub(crate) const HIGHEST: usize = 36;
 }
 
@@ -61,12 +63,12 @@ impl GcmKey {
     /// Expands `key`.
     ///
     /// # Errors
-    /// Unless it is 16, 24 or 32 bytes long.
+    /// Fails unless `key` is 16, 24 or 32 bytes long.
     pub fn new(key: &[u8]) -> Result<Self, Error> {
         Self::with_cpu(key, Cpu::detect())
     }
 
-    /// The same, for the kernels that `cpu` allows.
+    /// Like [`new`](Self::new), with only the kernels that `cpu` allows.
     pub fn with_cpu(key: &[u8], cpu: Cpu) -> Result<Self, Error> {
         let cipher = AesKey::with_cpu(key, cpu)?;
         let mut hash_key = [[0; BLOCK]];
@@ -87,7 +89,7 @@ impl GcmKey {
     /// Encrypts `data`, and fills `tag` with what authenticates it and `associated`.
     ///
     /// # Errors
-    /// Unless `tag` is 8 or 12 to 16 bytes long, and the others are under 4 GiB.
+    /// Fails unless `tag` is 8 or 12 to 16 bytes long, and the others are under 4 GiB.
     #[inline]
     pub fn seal<'a>(
         &self,
@@ -110,7 +112,8 @@ impl GcmKey {
     /// tag's length: a sender who may choose it will choose the one easiest to forge.
     ///
     /// # Errors
-    /// [`Error::Forged`] if it does not, and then the output is all zeros. Otherwise as for `seal`.
+    /// [`Error::Forged`] if the tag is wrong, and then the output is all zeros. Otherwise as for
+    /// `seal`.
     #[inline]
     pub fn open<'a>(
         &self,

@@ -30,7 +30,7 @@ pub(crate) const LAST_ROUND_KEY: usize = MAX_ROUND_KEYS - 1;
 #[derive(Default)]
 #[repr(C, align(64))]
 pub(crate) struct RoundKeys {
-    /// 10, 12 or 14.
+    /// The number of rounds: 10, 12 or 14.
     pub(crate) rounds: usize,
     pub(crate) encrypt: Schedule,
     pub(crate) decrypt: Schedule,
@@ -50,7 +50,7 @@ impl Drop for Schedule {
 /// An expanded AES-128, AES-192 or AES-256 key.
 pub struct AesKey(Cipher);
 
-/// Boxed, so that moving a key leaves no copy of it behind.
+/// The round keys are boxed, so that moving a key leaves no copy of it behind.
 enum Cipher {
     Native(Box<RoundKeys>, &'static AesKernels),
     Portable(Box<Portable>),
@@ -62,12 +62,12 @@ impl AesKey {
     /// Expands `key`.
     ///
     /// # Errors
-    /// Unless it is 16, 24 or 32 bytes long.
+    /// Fails unless `key` is 16, 24 or 32 bytes long.
     pub fn new(key: &[u8]) -> Result<Self, Error> {
         Self::with_cpu(key, Cpu::detect())
     }
 
-    /// The same, for the kernels that `cpu` allows.
+    /// Like [`new`](Self::new), with only the kernels that `cpu` allows.
     pub fn with_cpu(key: &[u8], cpu: Cpu) -> Result<Self, Error> {
         let cipher = match select::aes(cpu) {
             Some(kernels) if matches!(key.len(), 16 | 24 | 32) => {
@@ -105,7 +105,7 @@ impl AesKey {
     /// Reverses [`CbcEncrypt`], many blocks at a time.
     ///
     /// # Errors
-    /// Unless `data` is a whole number of 16-byte blocks.
+    /// Fails unless `data` is a whole number of 16-byte blocks.
     #[inline]
     pub fn decrypt_cbc<'a>(&self, iv: [u8; 16], data: impl Into<InOut<'a>>) -> Result<(), Error> {
         let span = data.into().span;

@@ -18,14 +18,14 @@ pub struct Sectors {
 }
 
 impl Sectors {
-    /// 2^20 blocks (NIST SP 800-38E, 4).
+    /// The largest sector is 2^20 blocks (NIST SP 800-38E, 4).
     const MAX_SIZE: usize = BLOCK << 20;
 
     /// Sectors of `size` bytes, numbered 0, 1, 2 and so on. A size that is not a
     /// multiple of 16 means ciphertext stealing, which is several times slower.
     ///
     /// # Errors
-    /// Unless `size` is from 16 bytes to 16 MiB.
+    /// Fails unless `size` is from 16 bytes to 16 MiB.
     #[inline]
     pub fn new(size: usize) -> Result<Self, Error> {
         let valid = (BLOCK..=Self::MAX_SIZE).contains(&size);
@@ -93,12 +93,12 @@ impl XtsKey {
     /// Expands `key`, which is the data key followed by the tweak key.
     ///
     /// # Errors
-    /// Unless it is 32, 48 or 64 bytes long, and its halves differ.
+    /// Fails unless `key` is 32, 48 or 64 bytes long, and its halves differ.
     pub fn new(key: &[u8]) -> Result<Self, Error> {
         Self::with_cpu(key, Cpu::detect())
     }
 
-    /// The same, for the kernels that `cpu` allows.
+    /// Like [`new`](Self::new), with only the kernels that `cpu` allows.
     pub fn with_cpu(key: &[u8], cpu: Cpu) -> Result<Self, Error> {
         if !matches!(key.len(), 32 | 48 | 64) {
             return Err(Error::XtsKeyLength(key.len()));
@@ -114,7 +114,7 @@ impl XtsKey {
     /// Encrypts consecutive sectors.
     ///
     /// # Errors
-    /// Unless `data` is a whole number of them.
+    /// Fails unless `data` is a whole number of sectors.
     #[inline]
     pub fn encrypt<'a>(&self, sectors: Sectors, data: impl Into<InOut<'a>>) -> Result<(), Error> {
         self.apply(Direction::Encrypt, &sectors, &data.into())
@@ -123,7 +123,7 @@ impl XtsKey {
     /// Decrypts consecutive sectors.
     ///
     /// # Errors
-    /// Unless `data` is a whole number of them.
+    /// Fails unless `data` is a whole number of sectors.
     #[inline]
     pub fn decrypt<'a>(&self, sectors: Sectors, data: impl Into<InOut<'a>>) -> Result<(), Error> {
         self.apply(Direction::Decrypt, &sectors, &data.into())

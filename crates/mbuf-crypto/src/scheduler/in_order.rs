@@ -40,10 +40,11 @@ impl<J: Job, T> InOrder<J, T> {
         Self { pool: Pool::new(), depth: TICKETS, earliest: 0, next: 0, ended: [false; _] }
     }
 
-    /// One with a ring of `depth` jobs. A smaller ring bounds a job's wait, and idles more lanes.
+    /// An empty scheduler, with a ring of `depth` jobs. A smaller ring bounds a job's wait, and
+    /// idles more lanes.
     ///
     /// # Errors
-    /// Unless `depth` is from 1 to 256.
+    /// Fails unless `depth` is from 1 to 256.
     #[inline]
     pub fn with_depth(depth: usize) -> Result<Self, Error> {
         let valid = (1..=TICKETS).contains(&depth);
@@ -74,7 +75,7 @@ impl<J: Job, T> InOrder<J, T> {
         unsafe { self.pool.remove(earliest) }
     }
 
-    /// Works until it can return the earliest job. `None` means it is empty.
+    /// Works until it can return the earliest job. `None` means that there is no job.
     #[inline(always)]
     pub fn flush(&mut self) -> Option<(J, T)> {
         while !self.ended[usize::from(self.earliest)] {

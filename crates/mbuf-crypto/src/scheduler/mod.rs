@@ -47,11 +47,12 @@ pub fn batch<J: Job>(jobs: impl IntoIterator<Item = J>) {
     batch_in_lanes(&first, jobs);
 }
 
-/// Apart from `batch`, so that a few short jobs do not pay for the lanes' stack frame.
+/// This is kept out of `batch`, so that a few short jobs do not pay for the lanes' stack frame.
 #[inline(never)]
 fn batch_in_lanes<J: Job>(first: &[Option<J>], rest: impl Iterator<Item = J>) {
     let (mut lanes, mut ignored) = (J::Lanes::default(), Finished::default());
-    // SAFETY: each job is dropped without giving its buffers back, and `J`'s borrows outlast this call.
+    // SAFETY: each job is dropped without giving its buffers back, and `J`'s borrows outlast this
+    // call.
     unsafe {
         for job in first.iter().flatten() {
             job.start(&mut lanes, 0, &mut ignored);

@@ -67,7 +67,8 @@ impl<J: Job, T> OutOfOrder<J, T> {
         unsafe { self.remove(ticket) }
     }
 
-    /// Works, with lanes idle if need be, until it can return a job. `None` means it is empty.
+    /// Works, with lanes idle if need be, until it can return a job. `None` means that there is no
+    /// job.
     #[inline(always)]
     pub fn flush(&mut self) -> Option<(J, T)> {
         let ticket = self.pool.finish_one()?;

@@ -5,7 +5,7 @@ use super::{Finished, Job, TICKETS, Ticket};
 pub(super) struct Pool<J: Job, T> {
     jobs: [Option<(J, T)>; TICKETS],
     len: usize,
-    /// A job that has had no company yet. It stays out of the lanes, which would only slow it.
+    /// The only job so far. It stays out of the lanes, which would only slow it.
     lone: Option<Ticket>,
     lanes: J::Lanes,
     finished: Finished,
@@ -58,7 +58,7 @@ impl<J: Job, T> Pool<J, T> {
         self.finished.pop()
     }
 
-    /// The same, but works until there is one, unless all have been reported.
+    /// Works until a job has ended and returns its ticket, unless all have been reported.
     #[inline(always)]
     pub(super) fn finish_one(&mut self) -> Option<Ticket> {
         if let Some(ticket) = self.lone.take() {

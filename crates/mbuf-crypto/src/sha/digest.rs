@@ -33,13 +33,13 @@ impl<'a> Digest<'a> {
     /// A job that fills `digest` with the hash of `message`, or with the start of it.
     ///
     /// # Errors
-    /// Unless `digest` is from 10 bytes to [`Hash::digest_len`], and `message` under 4 GiB.
+    /// Fails unless `digest` is from 10 bytes to [`Hash::digest_len`], and `message` under 4 GiB.
     #[inline]
     pub fn new(hash: Hash, message: &'a [u8], digest: &'a mut [u8]) -> Result<Self, Error> {
         Self::with_cpu(hash, message, digest, Cpu::detect())
     }
 
-    /// The same, for the kernels that `cpu` allows.
+    /// Like [`new`](Self::new), with only the kernels that `cpu` allows.
     #[inline]
     pub fn with_cpu(
         hash: Hash,

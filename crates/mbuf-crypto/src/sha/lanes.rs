@@ -47,7 +47,7 @@ pub(crate) struct InnerRegisters {
     pub(crate) states: States,
     /// Blocks to go, those of the tail included: at least one in a busy lane.
     pub(crate) left: [u32; MAX_LANES],
-    /// One or two.
+    /// The blocks in each lane's tail: one or two.
     pub(crate) tail_blocks: [u32; MAX_LANES],
     /// Where the message would end if its tail followed its whole blocks.
     pub(crate) message_end: [*const u8; MAX_LANES],
@@ -97,7 +97,8 @@ impl<P: Copy> HashLanes<P> {
     /// Gives `work` a lane. If that was the last, runs until one is free.
     ///
     /// # Safety
-    /// The message is under 4 GiB. It and the key are live, and so are those of all unfinished work.
+    /// The message is under 4 GiB. It and the key are live, and so are those of all unfinished
+    /// work.
     #[inline(always)]
     pub(crate) unsafe fn start(
         &mut self,
@@ -141,13 +142,13 @@ struct SameHash<P> {
     kernels: HashKernels,
     all: LaneSet,
     busy: LaneSet,
-    /// Null for a plain hash.
+    /// Each lane's HMAC pads, or null for a plain hash.
     pads: [*const Pads; MAX_LANES],
-    /// Set in busy lanes.
+    /// The payloads, which are initialised in busy lanes.
     payloads: [MaybeUninit<P>; MAX_LANES],
     /// How many outer lanes are in use, from the first.
     waiting: usize,
-    /// Set in those.
+    /// The payloads of the outer lanes that are in use.
     outer_payloads: [MaybeUninit<P>; MAX_LANES],
 }
 

@@ -37,7 +37,7 @@ impl Hash {
         }
     }
 
-    /// FIPS 180-4, 5.3.
+    /// The initial state (FIPS 180-4, 5.3).
     #[inline]
     fn initial(self) -> &'static State {
         match self {
@@ -77,7 +77,8 @@ impl Hash {
 #[inline]
 pub(crate) fn to_bytes(state: &State) -> [u8; 32] {
     let mut bytes = [0; 32];
-    // In pairs, or the compiler loads across the state's halves, which waits for their stores.
+    // Words go in pairs, or the compiler loads across the state's halves, which waits for their
+    // stores.
     for (bytes, &[high, low]) in bytes.as_chunks_mut().0.iter_mut().zip(state.as_chunks().0) {
         *bytes = (u64::from(high) << 32 | u64::from(low)).to_be_bytes();
     }
@@ -88,7 +89,7 @@ pub(crate) fn to_bytes(state: &State) -> [u8; 32] {
 pub struct HmacKey {
     hash: Hash,
     cpu: Cpu,
-    /// Boxed, so that moving a key leaves no copy of it behind.
+    /// The pads are boxed, so that moving a key leaves no copy of it behind.
     pads: Box<Pads>,
 }
 
@@ -113,7 +114,7 @@ impl HmacKey {
         Self::with_cpu(hash, key, Cpu::detect())
     }
 
-    /// The same, for the kernels that `cpu` allows.
+    /// Like [`new`](Self::new), with only the kernels that `cpu` allows.
     pub fn with_cpu(hash: Hash, key: &[u8], cpu: Cpu) -> Self {
         let mut block = Zeroizing::new([0; BLOCK]);
         if key.len() <= BLOCK {
@@ -131,7 +132,7 @@ impl HmacKey {
         Self { hash, cpu, pads }
     }
 
-    /// The hash function that it is for.
+    /// The hash function that this key is for.
     #[inline]
     pub fn hash(&self) -> Hash {
         self.hash

@@ -76,7 +76,7 @@ impl<'a, V: Vector, const DECRYPT: bool> Cipher<'a, V, DECRYPT> {
     }
 }
 
-/// FIPS 197, 5.2 and 5.3.5.
+/// Expands a key for both directions (FIPS 197, 5.2 and 5.3.5).
 #[inline(always)]
 pub(super) unsafe fn expand(key: &[u8], keys: &mut RoundKeys) {
     let (key_words, rounds) = (key.len() / 4, key.len() / 4 + 6);

@@ -19,7 +19,7 @@ unsafe fn begin<V: Vector>(registers: &mut CbcRegisters, lanes: usize, busy: Lan
     least(&registers.left, lanes)
 }
 
-/// Books `blocks` of progress. Returns the position before it, and the lanes that it ends.
+/// Records `blocks` of progress. Returns the position before it, and the lanes that it ends.
 /// This comes before the work, so that the scheduler's branches need not wait for AES.
 #[inline(always)]
 unsafe fn book(registers: &mut CbcRegisters, lanes: usize, blocks: u32) -> (usize, LaneSet) {

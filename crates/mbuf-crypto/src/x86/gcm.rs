@@ -81,7 +81,7 @@ impl<'a, V: Vector> Run<'a, V> {
         }
     }
 
-    /// Takes `blocks` of them, which zeros follow if they do not fill the vector.
+    /// Hashes `blocks` blocks, which zeros follow if they do not fill the vector.
     #[inline(always)]
     unsafe fn add(&mut self, vector: V, blocks: usize) {
         self.sum.add(vector.shuffle_bytes(reversal()).xor(self.carried), self.powers, self.index);
@@ -100,7 +100,7 @@ impl<'a, V: Vector> Run<'a, V> {
 struct Counter<V>(V);
 
 impl<V: Vector> Counter<V> {
-    /// The next `N` vectors of them, with the first round key.
+    /// The next `N` vectors of counter blocks, with the first round key.
     #[inline(always)]
     #[expect(clippy::cast_possible_truncation, reason = "a small constant")]
     unsafe fn next<const N: usize>(&mut self, first_key: V) -> [V; N] {
@@ -129,7 +129,7 @@ unsafe fn apply<V: Vector, const SEAL: bool, const N: usize>(
     state
 }
 
-/// The same for a vector or less, whose ciphertext goes straight into `run`.
+/// Applies the key stream to a vector or less, whose ciphertext goes straight into `run`.
 #[inline(always)]
 unsafe fn apply_part<V: Vector, const SEAL: bool>(
     cipher: &Cipher<'_, V, false>,
@@ -171,7 +171,8 @@ pub(super) unsafe fn message<V: Vector, const SEAL: bool>(
     let (group_blocks, group_bytes) = (GROUP * V::BLOCKS, GROUP * V::BYTES);
     let lengths = _mm_set_epi64x(associated.len() as i64 * 8, span.len as i64 * 8);
 
-    // Word by word, as it may well have just been written, so that the stores can be forwarded.
+    // The nonce is read word by word, as it may well have just been written, so that the stores can
+    // be forwarded.
     let words = nonce.as_chunks().0;
     let word = |index: usize| i32::from_ne_bytes(words[index]);
     let first = _mm_setr_epi32(word(0), word(1), word(2), 1i32.to_be());

@@ -6,10 +6,10 @@ use super::vector::{Binary, Vector};
 
 /// In each method, `len` is from one byte to a whole vector. Whole blocks are touched only once.
 pub(super) trait Partial: Sized {
-    /// The rest are zeros.
+    /// Loads the first `len` bytes, and zeroes the rest.
     unsafe fn load_first(from: *const u8, len: usize) -> Self;
     unsafe fn store_first(self, to: *mut u8, len: usize);
-    /// Zeroes the rest.
+    /// Keeps the first `len` bytes, and zeroes the rest.
     unsafe fn keep_first(self, len: usize) -> Self;
 }
 

@@ -6,7 +6,7 @@ use super::sha_lanes::{Compress, Packed};
 use super::vector::{Binary, Vector};
 use crate::Hash;
 
-/// Section 4.2.2.
+/// The round constants (4.2.2).
 const CONSTANTS: [u32; 64] = [
     0x428a2f98, 0x71374491, 0xb5c0fbcf, 0xe9b5dba5, 0x3956c25b, 0x59f111f1, 0x923f82a4, 0xab1c5ed5,
     0xd807aa98, 0x12835b01, 0x243185be, 0x550c7dc3, 0x72be5d74, 0x80deb1fe, 0x9bdc06a7, 0xc19bf174,
@@ -24,7 +24,7 @@ unsafe fn rotations<V: Vector>(x: V, [a, b, c]: [i32; 3]) -> V {
     x.rol32(32 - a).xor3(x.rol32(32 - b), x.rol32(32 - c))
 }
 
-/// The same with a shift for the third: the small sigmas.
+/// The XOR of two rotations and a shift: the small sigmas.
 #[inline(always)]
 unsafe fn rotations_and_shift<V: Vector>(x: V, [a, b, c]: [i32; 3]) -> V {
     x.rol32(32 - a).xor3(x.rol32(32 - b), x.shr32(c))
@@ -72,7 +72,8 @@ impl Compress for Sha256 {
         unroll!(t in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] {
             let constants = Vector::load(CONSTANTS[4 * t..].as_ptr());
             let inputs = [words[0][t % 4].add32(constants), words[1][t % 4].add32(constants)];
-            // The slow expansion runs four steps ahead of its use, one side after each pair of rounds.
+            // The slow expansion runs four steps ahead of its use, one side after each pair of
+            // rounds.
             unroll!(half in [0 1] {
                 unroll!(side in [0 1] {
                     let [abef, cdgh] = working[side];

@@ -21,7 +21,7 @@ pub(super) trait Compress {
 
     /// The rounds of two lanes at once, so that each hides the other's latency.
     unsafe fn pair(states: [Packed; 2], blocks: [[__m128i; 4]; 2]) -> [Packed; 2];
-    /// From a state's two halves.
+    /// Packs a state's two halves.
     unsafe fn pack(halves: [__m128i; 2]) -> Packed;
     unsafe fn unpack(packed: Packed) -> [__m128i; 2];
     /// Puts four words in the order that `pair` takes.
@@ -51,7 +51,7 @@ pub(super) unsafe fn inner_across<V: Vector, C: Compress>(
         registers.message_end[lane] = registers.message_end[model];
         registers.tail_end[lane] = registers.tail_end[model];
     }
-    // Booked before the work, so that the scheduler's branches need not wait for it.
+    // Progress is recorded before the work, so that the scheduler's branches need not wait for it.
     let blocks = least(&registers.left, V::WORDS);
     let ended = count_down(&mut registers.left, V::WORDS, blocks) & busy;
     let mut state = load_across::<V>(&registers.states, 0);

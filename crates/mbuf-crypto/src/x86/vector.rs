@@ -269,6 +269,6 @@ pub(super) unsafe fn count_down(values: &mut [u32; 16], count: usize, step: u32)
         left.store(values[first..].as_mut_ptr());
         more |= _mm_movemask_ps(_mm_castsi128_ps(_mm_cmpgt_epi32(left, Vector::zero()))) << first;
     }
-    // Or the compiler would put this off until after the kernel's work.
+    // Without the hint, the compiler would put this off until after the kernel's work.
     std::hint::black_box(!more.cast_unsigned())
 }

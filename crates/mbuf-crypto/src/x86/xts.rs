@@ -15,7 +15,8 @@ unsafe fn wrap<V: Vector, const HALF: i32>(overflow: V) -> V {
     overflow.clmul::<HALF>(V::splat(_mm_cvtsi32_si128(0x87)))
 }
 
-/// The same by shifts, for values with seven bits to spare. It needs no wide multiplication.
+/// Reduces the overflow by shifts, for values with seven bits to spare. It needs no wide
+/// multiplication.
 #[inline(always)]
 unsafe fn wrap_small<V: Vector>(overflow: V) -> V {
     overflow.xor3(overflow.shl32(1), overflow.shl32(2)).xor(overflow.shl32(7))
@@ -81,7 +82,8 @@ unsafe fn wide_group<V: Vector, const DECRYPT: bool>(
         cipher.round(index + 1, &mut state);
         prefetch::<V>(input, index, ahead);
         if let Some(next) = &mut next {
-            // Volatile, or the compiler would gather these after the rounds and idle the AES units.
+            // These accesses are volatile, or the compiler would gather these after the rounds and
+            // idle the AES units.
             let (shifted, overflow) = (&raw const tweaks[index]).read_volatile().shl_bytes();
             (&raw mut next[index]).write_volatile(shifted.xor(wrap::<V, 0x00>(overflow)));
         }
@@ -113,7 +115,8 @@ const EACH_WORD: [i128; GROUP] = {
 };
 
 /// A sector with one block to a vector, where any other instruction takes time from AES. So tweaks
-/// are made in vectors of type `T`, which may be wider, and stored with the first and last round keys.
+/// are made in vectors of type `T`, which may be wider, and stored with the first and last round
+/// keys.
 #[inline(always)]
 unsafe fn narrow_sector<V: Vector, T: Vector, const DECRYPT: bool>(
     cipher: &Cipher<'_, V, DECRYPT>,
@@ -185,7 +188,7 @@ pub(super) unsafe fn sectors<V: Vector, T: Vector, const DECRYPT: bool>(
     while span.len > 0 {
         let (first, sector) = (upcoming, span.take(sectors.size));
         if span.len > 0 {
-            // A sector early, so that its latency is hidden.
+            // The tweak is made a sector early, so that its latency is hidden.
             number = number.wrapping_add(sectors.step);
             upcoming = tweaker.apply(_mm_cvtsi64_si128(number.cast_signed()), Vector::zero());
         }

@@ -3,10 +3,9 @@
 //! The first block is written first and last. In between it says that the volume is unfinished,
 //! so that after a crash the base is as it was, or is known to hold nothing, or is a whole volume.
 
-use std::path::Path;
 use std::sync::Arc;
 
-use base64ct::{Base64, Encoding};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde_json::{Value as Json, json};
 use zeroize::Zeroizing;
@@ -14,10 +13,9 @@ use zeroize::Zeroizing;
 use super::hash::Hash;
 use super::header::{self, COPY_SIZE};
 use super::keyslot::{self, STRIPES};
-use super::memory::available_kib;
 use super::metadata::Metadata;
 use super::{Cipher, Crypt, CryptError, CryptOptions, Inspector, Luks};
-use crate::{Bdev, BlockSize, IoError};
+use crate::{Bdev, BlockSize, HostMemory, IoError};
 
 const HASH: &str = "sha256";
 
@@ -27,7 +25,7 @@ const LARGEST_HEADER: u64 = 16 << 20;
 const SMALLEST_HEADER: u64 = 512 << 10;
 const AREA_ALIGNMENT: usize = 4096;
 
-/// cryptsetup's least, for what is random and so needs no stretching.
+/// cryptsetup's fewest iterations, for a secret that is random and so needs no stretching.
 const FEW_ITERATIONS: u32 = 1000;
 
 /// Argon2id's passes and lanes are cryptsetup's. Its memory is four times what RFC 9106 recommends
@@ -125,14 +123,14 @@ fn is_random_key(secret: &[u8]) -> bool {
 }
 
 fn kdf(secret: &[u8]) -> Result<Json, CryptError> {
-    let salt = Base64::encode_string(&random(32)?);
+    let salt = BASE64_STANDARD.encode(&random(32)?);
     if is_random_key(secret) {
         return Ok(
             json!({ "type": "pbkdf2", "hash": HASH, "iterations": FEW_ITERATIONS, "salt": salt }),
         );
     }
     // The volume must also open when guests have taken more of the memory.
-    let spare = available_kib(Path::new("/")).map_or(MEMORY_KIB, |kib| kib / 4);
+    let spare = HostMemory::default().available().map_or(MEMORY_KIB, |bytes| (bytes >> 10) / 4);
     let memory = spare.clamp(LEAST_MEMORY_KIB, MEMORY_KIB);
     Ok(json!({ "type": "argon2id", "time": PASSES, "memory": memory, "cpus": LANES, "salt": salt }))
 }
@@ -179,8 +177,8 @@ fn metadata(
             "segments": ["0"],
             "hash": HASH,
             "iterations": FEW_ITERATIONS,
-            "salt": Base64::encode_string(&salt),
-            "digest": Base64::encode_string(&digest),
+            "salt": BASE64_STANDARD.encode(&salt),
+            "digest": BASE64_STANDARD.encode(&digest),
         } },
         "config": {
             "json_size": header::JSON_SIZE.to_string(),

@@ -20,7 +20,7 @@ const UNFINISHED: &[u8] = b"vhost-target: unfinished";
 struct Binary {
     magic: [u8; 6],
     version: U16,
-    /// Of this and the JSON area.
+    /// The size of this header and its JSON area.
     size: U64,
     sequence: U64,
     label: [u8; 48],

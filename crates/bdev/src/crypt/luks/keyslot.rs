@@ -1,16 +1,15 @@
 //! From a passphrase to the volume key (4.3) and back, within limits that a header cannot raise.
 
 use std::cmp::Reverse;
-use std::path::Path;
 
 use argon2::{Algorithm, Argon2, Block, Params, Version};
 use subtle::ConstantTimeEq;
 use zeroize::Zeroizing;
 
 use super::hash::Hash;
-use super::memory::available_kib;
 use super::metadata::{Digest, Kdf, Keyslot, Volume};
 use super::{CryptError, Inspector, SectorKey, cipher_named, damaged, unknown};
+use crate::HostMemory;
 use crate::crypt::key::{Layout, Run};
 
 type Secret = Zeroizing<Vec<u8>>;
@@ -24,7 +23,7 @@ const MAX_MEMORY_KIB: u32 = 4 << 20;
 const MAX_LANES: u32 = 64;
 pub(super) const STRIPES: usize = 4000;
 
-/// That of a volume converted from LUKS1. A shorter one would let wrong keys in.
+/// The digest length of a volume converted from LUKS1. A shorter one would let wrong keys in.
 const MIN_DIGEST: usize = 20;
 
 const CHEAPER: &str = "name one keyslot, or lower its cost with `cryptsetup luksConvertKey`";
@@ -44,13 +43,13 @@ pub(super) fn unlock(
 
     let (mut work_left, mut failure) = (MAX_WORK, CryptError::NoKeyslot);
     for (id, slot) in keyslots {
-        let candidate = Recipe::new(slot, volume).and_then(|recipe| {
-            let work = recipe.work().saturating_add(verifier.work());
+        let candidate = ParsedKeyslot::new(slot, volume).and_then(|parsed| {
+            let work = parsed.work().saturating_add(verifier.work());
             work_left = work_left.checked_sub(work).ok_or_else(|| CryptError::Unsupported {
                 what: "key derivation that takes minutes".into(),
                 remedy: CHEAPER,
             })?;
-            recipe.candidate(base, passphrase)
+            parsed.candidate(base, passphrase)
         });
         failure = match (candidate, failure) {
             (Ok(key), _) if verifier.accepts(&key) => return Ok(key),
@@ -72,14 +71,14 @@ pub(super) fn seal(
     mut stripes: Secret,
 ) -> Result<Secret, CryptError> {
     let (_, slot) = volume.keyslots.first().ok_or(CryptError::NoKeyslot)?;
-    let recipe = Recipe::new(slot, volume)?;
+    let parsed = ParsedKeyslot::new(slot, volume)?;
     // `AFsplit`: the last stripe is changed so that merging gives the key.
-    let merged = merge(&stripes, key.len(), recipe.diffusion);
+    let merged = merge(&stripes, key.len(), parsed.diffusion);
     let start = stripes.len() - key.len();
     for ((byte, merged), key) in stripes[start..].iter_mut().zip(merged.iter()).zip(key) {
         *byte ^= merged ^ key;
     }
-    recipe.area_key(passphrase)?.encrypt(std::iter::once(Run::in_place(&mut stripes)));
+    parsed.area_key(passphrase)?.encrypt(std::iter::once(Run::in_place(&mut stripes)));
     Ok(stripes)
 }
 
@@ -87,7 +86,7 @@ fn pbkdf2_work(hash: Hash, iterations: u32, len: usize) -> u64 {
     u64::from(iterations) * len.div_ceil(hash.len) as u64
 }
 
-/// Knows the volume key when it sees it (3.4).
+/// Checks a candidate volume key against the header's digest (3.4).
 struct Verifier<'a>(&'a Digest, Hash);
 
 impl<'a> Verifier<'a> {
@@ -140,7 +139,8 @@ fn bad_argon2(error: argon2::Error) -> CryptError {
 }
 
 fn argon2_memory(blocks: usize) -> Result<Zeroizing<Vec<Block>>, CryptError> {
-    let is_short = available_kib(Path::new("/")).is_some_and(|kib| kib < blocks as u64);
+    let is_short =
+        HostMemory::default().available().is_some_and(|bytes| bytes >> 10 < blocks as u64);
     let mut memory = Vec::new();
     if is_short || memory.try_reserve_exact(blocks).is_err() {
         let what = format!("Argon2 over {blocks} KiB, which is more memory than is free,");
@@ -150,8 +150,8 @@ fn argon2_memory(blocks: usize) -> Result<Zeroizing<Vec<Block>>, CryptError> {
     Ok(Zeroizing::new(memory))
 }
 
-/// A keyslot that makes sense.
-struct Recipe<'a> {
+/// A keyslot whose parameters have been checked.
+struct ParsedKeyslot<'a> {
     slot: &'a Keyslot,
     derivation: Derivation,
     cipher: crate::Cipher,
@@ -160,7 +160,7 @@ struct Recipe<'a> {
     len: usize,
 }
 
-impl<'a> Recipe<'a> {
+impl<'a> ParsedKeyslot<'a> {
     fn new(slot: &'a Keyslot, volume: &Volume) -> Result<Self, CryptError> {
         let Keyslot { r#type, area, af, kdf, key_size, .. } = slot;
         for (found, known) in [(r#type, "luks2"), (&area.r#type, "raw"), (&af.r#type, "luks1")] {

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use base64ct::{Base64, Encoding};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
@@ -36,12 +36,12 @@ impl TryFrom<String> for Bytes {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        let bytes = Base64::decode(text, &mut [0; 64]).map(|bytes| Self(bytes.to_vec()));
-        bytes.map_err(|_| "a salt or digest is not Base64 of at most 64 bytes")
+        let bytes = BASE64_STANDARD.decode(text).ok().filter(|bytes| bytes.len() <= 64);
+        bytes.map(Self).ok_or("a salt or digest is not Base64 of at most 64 bytes")
     }
 }
 
-/// 3.1. Tokens are of no use to us.
+/// The top-level object (3.1). Tokens are ignored.
 #[derive(Deserialize)]
 pub(super) struct Metadata {
     keyslots: BTreeMap<u8, Keyslot>,
@@ -50,20 +50,20 @@ pub(super) struct Metadata {
     config: Config,
 }
 
-/// 3.2.
+/// A keyslot (3.2).
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(super) struct Keyslot {
     pub(super) r#type: String,
     pub(super) key_size: usize,
-    /// 0 is tried only if asked for, and 2 before 1.
+    /// A keyslot of priority 0 is tried only if asked for, and one of 2 before one of 1.
     pub(super) priority: Option<u8>,
     pub(super) area: Area,
     pub(super) af: Splitter,
     pub(super) kdf: Kdf,
 }
 
-/// 3.2.3.
+/// A keyslot's area (3.2.3).
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(super) struct Area {
@@ -83,7 +83,7 @@ pub(super) struct Splitter {
     pub(super) hash: String,
 }
 
-/// 3.2.5.
+/// A keyslot's key derivation function (3.2.5).
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(super) struct Kdf {
@@ -92,17 +92,17 @@ pub(super) struct Kdf {
     pub(super) hash: String,
     pub(super) iterations: u32,
     pub(super) time: u32,
-    /// In KiB.
+    /// Argon2's memory, in KiB.
     pub(super) memory: u32,
     pub(super) cpus: u32,
 }
 
-/// 3.3.
+/// A segment of encrypted data (3.3).
 #[derive(Deserialize)]
 struct Segment {
     r#type: String,
     offset: Number,
-    /// A number, or "dynamic".
+    /// The size in bytes, or "dynamic".
     size: String,
     iv_tweak: Option<Number>,
     encryption: Option<String>,
@@ -110,7 +110,7 @@ struct Segment {
     integrity: Option<IgnoredAny>,
 }
 
-/// 3.4.
+/// The digest of a volume key (3.4).
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(super) struct Digest {
@@ -123,7 +123,7 @@ pub(super) struct Digest {
     pub(super) digest: Bytes,
 }
 
-/// 3.5. Its flags are not heeded: discards are for the operator to allow.
+/// The configuration (3.5). Its flags are ignored: discards are for the operator to allow.
 #[derive(Deserialize)]
 struct Config {
     keyslots_size: Number,
@@ -139,14 +139,14 @@ struct Requirements {
 /// The data, and what guards its key.
 pub(super) struct Volume {
     pub(super) offset: u64,
-    /// `None` if it ends where the base does.
+    /// The data's size, or `None` if the data ends where the base does.
     pub(super) size: Option<u64>,
     pub(super) cipher: Cipher,
     pub(super) layout: Layout,
     pub(super) digest: Digest,
-    /// Those that hold its key.
+    /// The keyslots that hold the volume key.
     pub(super) keyslots: Vec<(u8, Keyslot)>,
-    /// Where their areas may be.
+    /// Where the keyslots' areas may be.
     pub(super) areas: Range<u64>,
 }
 

@@ -7,7 +7,6 @@ mod create;
 mod hash;
 mod header;
 mod keyslot;
-mod memory;
 mod metadata;
 mod version1;
 
@@ -29,7 +28,8 @@ impl CryptOptions {
     /// Opens a LUKS1 or LUKS2 volume, whose header gives the cipher and the layout. Every byte of
     /// `passphrase` counts, as in a key file of cryptsetup's.
     ///
-    /// Blocks while it derives keys, which typically takes seconds and 1 GiB for each keyslot tried.
+    /// Blocks while it derives keys, which typically takes seconds and 1 GiB for each keyslot
+    /// tried.
     pub fn open_luks(self, base: Arc<dyn Bdev>, passphrase: &[u8]) -> Result<Crypt, CryptError> {
         let mut inspector = Inspector::new(base.clone())?;
         let (luks, volume) = read(&mut inspector)?;
@@ -39,7 +39,7 @@ impl CryptOptions {
         self.assemble(data, &volume, &key, luks)
     }
 
-    /// The same as [`open_luks`](Self::open_luks).
+    /// Another name for [`open_luks`](Self::open_luks).
     pub fn open_luks2(self, base: Arc<dyn Bdev>, passphrase: &[u8]) -> Result<Crypt, CryptError> {
         self.open_luks(base, passphrase)
     }
@@ -66,7 +66,7 @@ impl CryptOptions {
 }
 
 impl Inspector {
-    /// What its LUKS header says of the volume, which takes no key.
+    /// What the device's LUKS header says of the volume, which takes no key.
     pub fn luks(&mut self) -> Result<Luks, CryptError> {
         read(self).map(|(luks, _)| luks)
     }
@@ -82,7 +82,7 @@ fn read(base: &mut Inspector) -> Result<(Luks, Volume), CryptError> {
 }
 
 impl Volume {
-    /// The part of `base` that holds its data.
+    /// The part of `base` that holds the volume's data.
     fn data(&self, base: Arc<dyn Bdev>) -> Result<Split, CryptError> {
         Split::new(base, self.offset, self.size).map_err(|error| match error {
             OpenError::OutsideBase { base } => CryptError::Unsupported {

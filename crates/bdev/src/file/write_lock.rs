@@ -1,13 +1,17 @@
 //! Who may write a migratable file now.
 //!
-//! Several processes have such a file open, and one of them has its turn. A process wants the turn
-//! while it has a [`WriteClaim`]. Taking and leaving it can block, so a short-lived thread does that.
+//! Several processes have such a file open, and one of them holds its write lock. A process wants
+//! that while it has a [`WriteClaim`]. Taking and releasing the lock can block, so a short-lived
+//! thread does that.
 
 use std::fs::File;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 use std::{io, thread};
+
+use durable_file::LOCK_TIMEOUT;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::syncs::Syncs;
 use super::{cache, lock};
@@ -17,20 +21,20 @@ use crate::IoError;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
-/// How a process stands to a file's one-writer lock.
+/// The state of a file's one-writer lock in this process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LockState {
-    /// It has the lock.
+    /// This process has the lock.
     Held,
-    /// It does not have the lock of a migratable file, and has no use for it.
+    /// This process does not have the lock of a migratable file, and has no use for it.
     Released,
-    /// It waits for another process to give the lock up.
+    /// This process waits for another process to give the lock up.
     Awaited,
-    /// It wants the lock, and the filesystem fails to give it.
+    /// This process wants the lock, and the filesystem fails to give it.
     Unavailable(IoError),
-    /// It has no use for the lock, and keeps it because what it wrote could not be made durable.
-    /// The next writer would not be told of that loss.
+    /// This process has no use for the lock, and keeps it because what it wrote could not be made
+    /// durable. The next writer would not be told of that loss.
     Withheld(IoError),
 }
 
@@ -41,7 +45,7 @@ struct State {
     claims: usize,
     /// Counts the claims there have been.
     generation: u64,
-    has_keeper: bool,
+    has_worker: bool,
     /// Since when tries have failed.
     denied_since: Option<Instant>,
     failure: Option<IoError>,
@@ -49,7 +53,7 @@ struct State {
 }
 
 #[derive(Debug)]
-pub(super) struct Tenure {
+pub(super) struct WriteLock {
     file: Arc<File>,
     syncs: Syncs,
     state: Mutex<State>,
@@ -57,8 +61,8 @@ pub(super) struct Tenure {
     locking: Mutex<()>,
 }
 
-impl Tenure {
-    /// For a file that was locked in the way that `is_migratable` says.
+impl WriteLock {
+    /// The state of a file that was locked in the way that `is_migratable` says.
     pub(super) fn new(file: Arc<File>, syncs: Syncs, is_migratable: bool) -> Arc<Self> {
         let state = State { is_migratable, is_held: !is_migratable, ..State::default() };
         Arc::new(Self { file, syncs, state: state.into(), locking: Mutex::default() })
@@ -67,11 +71,11 @@ impl Tenure {
     pub(super) fn claim(self: &Arc<Self>) -> WriteClaim {
         let mut state = self.state();
         (state.claims, state.generation) = (state.claims + 1, state.generation + 1);
-        self.settle(&mut state);
+        self.start_worker(&mut state);
         WriteClaim(self.clone())
     }
 
-    /// For a turn that came with the descriptor.
+    /// Claims a write lock that came with the descriptor.
     pub(super) fn inherit(self: &Arc<Self>) -> WriteClaim {
         self.state().is_held = true;
         self.claim()
@@ -90,14 +94,14 @@ impl Tenure {
 
     pub(super) fn is_letting_go(&self) -> bool {
         let state = self.state();
-        state.has_keeper && state.claims == 0
+        state.has_worker && state.claims == 0
     }
 
     pub(super) fn set_migratable(self: &Arc<Self>, is_migratable: bool) -> io::Result<()> {
         if self.state().is_migratable == is_migratable {
             return Ok(());
         }
-        let _locking = self.locking.lock().unwrap_or_else(PoisonError::into_inner);
+        let _locking = self.locking.lock();
         if is_migratable {
             lock::admit_peers(&self.file)?;
         } else {
@@ -110,43 +114,57 @@ impl Tenure {
         (state.is_migratable, state.is_held) = (is_migratable, true);
         (state.denied_since, state.failure) = (None, None);
         state.waiters.drain(..).for_each(Waker::wake);
-        self.settle(&mut state);
+        self.start_worker(&mut state);
         Ok(())
     }
 
-    /// Has the keeper take or leave the turn, if either is due.
-    fn settle(self: &Arc<Self>, state: &mut State) {
-        if !state.has_keeper && state.is_unsettled() {
+    /// Starts a worker to take or release the write lock, if either is due.
+    fn start_worker(self: &Arc<Self>, state: &mut State) {
+        if !state.has_worker && state.is_change_due() {
+            state.has_worker = true;
             let this = self.clone();
-            let keeper = thread::Builder::new().name("file-lock".into()).spawn(move || this.keep());
-            state.has_keeper = keeper.is_ok();
-        }
-    }
-
-    fn keep(&self) {
-        // Staying on a polling core's CPU would be slower, and no less right.
-        let _ = executor::unpin();
-        loop {
-            let locking = self.locking.lock().unwrap_or_else(PoisonError::into_inner);
-            let mut state = self.state();
-            if !state.is_unsettled() {
-                (state.has_keeper, state.denied_since) = (false, None);
-                return;
-            }
-            let (is_held, generation) = (state.is_held, state.generation);
-            drop(state);
-            if is_held {
-                self.leave(generation);
-            } else if let Some(waited) = self.take() {
-                drop(locking);
-                thread::sleep((waited / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
+            let work = move || {
+                // Staying on a polling core's CPU would be slower, and no less right.
+                let _ = executor::unpin();
+                while this.step() {}
+            };
+            if thread::Builder::new().name("file-lock".into()).spawn(work).is_err() {
+                self.clone().step_on_the_pool();
             }
         }
     }
 
-    /// If the turn is another's, returns for how long it has been.
+    /// With no thread to be had, borrows one of the file I/O pool for a step at a time.
+    fn step_on_the_pool(self: Arc<Self>) {
+        executor::run_on_io_thread(move || {
+            if self.step() {
+                self.step_on_the_pool();
+            }
+        });
+    }
+
+    /// Makes one attempt to take or release the lock. Returns false once neither is due.
+    fn step(&self) -> bool {
+        let locking = self.locking.lock();
+        let mut state = self.state();
+        if !state.is_change_due() {
+            (state.has_worker, state.denied_since) = (false, None);
+            return false;
+        }
+        let (is_held, generation) = (state.is_held, state.generation);
+        drop(state);
+        if is_held {
+            self.release(generation);
+        } else if let Some(waited) = self.take() {
+            drop(locking);
+            thread::sleep((waited / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
+        }
+        true
+    }
+
+    /// Tries the write lock. If another process holds it, returns for how long tries have failed.
     fn take(&self) -> Option<Duration> {
-        let taken = lock::take_turn(&self.file).map_err(IoError::from);
+        let taken = lock::try_write_lock(&self.file).map_err(IoError::from);
         if taken == Ok(true) {
             cache::forget_stale_pages(&self.file);
         }
@@ -161,7 +179,7 @@ impl Tenure {
     }
 
     /// The next writer may be on another host, which sees only what has reached the storage.
-    fn leave(&self, generation: u64) {
+    fn release(&self, generation: u64) {
         let synced = self.syncs.run_here(&self.file);
         let mut state = self.state();
         state.failure = synced.err();
@@ -169,7 +187,7 @@ impl Tenure {
         if synced.is_ok() && state.generation == generation {
             state.is_held = false;
             drop(state);
-            if let Err(error) = lock::leave_turn(&self.file) {
+            if let Err(error) = lock::release_write_lock(&self.file) {
                 let mut state = self.state();
                 (state.is_held, state.failure) = (true, Some(error.into()));
                 state.waiters.drain(..).for_each(Waker::wake);
@@ -178,12 +196,12 @@ impl Tenure {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 }
 
 impl State {
-    fn is_unsettled(&self) -> bool {
+    fn is_change_due(&self) -> bool {
         let is_due = match self.is_held {
             true => self.claims == 0 && self.failure.is_none(),
             false => self.claims > 0,
@@ -193,28 +211,26 @@ impl State {
 
     /// Whether the other writer is more than a killed process that the kernel is still ending.
     fn is_overdue(&self) -> bool {
-        self.denied_since.is_some_and(|since| since.elapsed() > lock::PATIENCE)
+        self.denied_since.is_some_and(|since| since.elapsed() > LOCK_TIMEOUT)
     }
 }
 
-/// A wish to be the writer of a device's storage. Once granted, it stays so until it is dropped.
+/// A request to be the writer of a device's storage. Once granted, it stays so until it is dropped.
 ///
 /// A migratable [`File`](crate::File) gives its lock up when its last claim is gone.
 #[derive(Debug)]
 #[must_use = "the claim ends when this is dropped"]
-pub struct WriteClaim(Arc<Tenure>);
+pub struct WriteClaim(Arc<WriteLock>);
 
 impl WriteClaim {
-    /// Whether it is granted. If not, `waker` is woken when it may be.
+    /// Whether the claim is granted. If not, `waker` is woken when it may be.
     pub fn is_granted(&self, waker: &Waker) -> bool {
         let mut state = self.0.state();
         if state.is_held {
             return true;
         }
-        self.0.settle(&mut state);
-        if !state.has_keeper {
-            waker.wake_by_ref();
-        } else if !state.waiters.iter().any(|waiter| waiter.will_wake(waker)) {
+        self.0.start_worker(&mut state);
+        if !state.waiters.iter().any(|waiter| waiter.will_wake(waker)) {
             state.waiters.push(waker.clone());
         }
         false
@@ -232,7 +248,7 @@ impl Drop for WriteClaim {
         if state.claims == 0 {
             state.waiters.clear();
         }
-        self.0.settle(&mut state);
+        self.0.start_worker(&mut state);
     }
 }
 
@@ -242,27 +258,28 @@ mod tests {
 
     #[test]
     fn it_is_letting_go_from_the_last_claims_end_until_the_lock_is_free() {
-        let tenure = Tenure::new(tempfile::tempfile().unwrap().into(), Syncs::default(), true);
-        tenure.state().is_held = true;
-        let (claim, stall) = (tenure.claim(), tenure.locking.lock().unwrap());
-        assert!(!tenure.is_letting_go());
+        let write_lock =
+            WriteLock::new(tempfile::tempfile().unwrap().into(), Syncs::default(), true);
+        write_lock.state().is_held = true;
+        let (claim, stall) = (write_lock.claim(), write_lock.locking.lock());
+        assert!(!write_lock.is_letting_go());
         drop(claim);
-        assert!(tenure.is_letting_go());
+        assert!(write_lock.is_letting_go());
         drop(stall);
-        while tenure.is_letting_go() {
+        while write_lock.is_letting_go() {
             thread::yield_now();
         }
-        assert_eq!(tenure.lock_state(), LockState::Released);
+        assert_eq!(write_lock.lock_state(), LockState::Released);
     }
 
     #[test]
     fn the_lock_stays_where_a_sync_has_failed() {
         let (_reader, unsyncable) = io::pipe().unwrap();
         let file = Arc::new(File::from(std::os::fd::OwnedFd::from(unsyncable)));
-        let tenure = Tenure::new(file, Syncs::default(), true);
-        tenure.state().is_held = true;
-        tenure.keep();
-        assert_eq!(tenure.lock_state(), LockState::Withheld(IoError::Os(libc::EINVAL)));
-        assert!(tenure.claim().is_granted(Waker::noop()));
+        let write_lock = WriteLock::new(file, Syncs::default(), true);
+        write_lock.state().is_held = true;
+        while write_lock.step() {}
+        assert_eq!(write_lock.lock_state(), LockState::Withheld(IoError::Os(libc::EINVAL)));
+        assert!(write_lock.claim().is_granted(Waker::noop()));
     }
 }

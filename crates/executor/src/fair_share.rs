@@ -22,51 +22,51 @@ const LONGEST_POLL: Duration = Duration::from_millis(1);
 pub(crate) const SLOW_POLL: Duration = Duration::from_micros(4);
 const SAMPLING: u32 = 8;
 
-/// Accounts are kept for this long after teams last met, or what one does while the other draws
-/// breath would be free.
-const MEMORY: Duration = Duration::from_millis(1);
+/// Accounts are kept for this long after teams last contended. Otherwise one team's work during
+/// another's short pause would be free.
+const CONTENTION_WINDOW: Duration = Duration::from_millis(1);
 
 /// The teams that wanted the core in one turn.
 #[derive(Clone, Copy, Default)]
 struct Demand {
-    /// The identity of the first, and the least account of all.
+    /// The identity of the first team, and the least account of all.
     least: Option<(usize, u64)>,
     is_contended: bool,
 }
 
 #[derive(Default)]
-pub(crate) struct Shares {
+pub(crate) struct FairShare {
     demand: Cell<Demand>,
     /// A team whose account is over this sits out the turn.
     ceiling: u64,
     /// The highest that the least account has been, or more if the core has been kept idle.
     pace: u64,
-    /// When teams last met, until [`MEMORY`] has passed.
-    met_at: Option<Instant>,
+    /// When teams last contended, until [`CONTENTION_WINDOW`] has passed.
+    contended_at: Option<Instant>,
     /// Whether a team has sat out this turn.
     has_held: Cell<bool>,
     is_sampled: bool,
     random: u32,
 }
 
-impl Shares {
+impl FairShare {
     #[inline]
     pub(crate) fn begin_turn(&mut self, now: Instant, has_worked: bool) {
         let Demand { least, is_contended } = self.demand.take();
-        // A core that idles while a team sits out has time to spare, so that lead must wear off.
+        // If the core idles while a team is held back, the idle time is taken off that team's lead.
         // In a chain of VMs all others wait for that team, and would never catch up with it.
-        if let Some(then) = self.met_at.filter(|_| self.has_held.take() && !has_worked) {
+        if let Some(then) = self.contended_at.filter(|_| self.has_held.take() && !has_worked) {
             self.pace += u64::from((now - then).min(LONGEST_POLL).subsec_nanos());
         }
         let least = least.map_or(0, |(_, account)| account);
         self.pace = self.pace.max(least);
         if is_contended {
-            (self.ceiling, self.met_at) = (least + SLACK, Some(now));
+            (self.ceiling, self.contended_at) = (least + SLACK, Some(now));
         } else {
             self.ceiling = u64::MAX;
-            self.met_at.take_if(|met_at| now - *met_at > MEMORY);
+            self.contended_at.take_if(|contended_at| now - *contended_at > CONTENTION_WINDOW);
         }
-        if self.met_at.is_some() {
+        if self.contended_at.is_some() {
             self.random = self.random.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
             self.is_sampled = self.random < u32::MAX / SAMPLING;
         }
@@ -83,7 +83,7 @@ impl Shares {
     #[inline]
     pub(crate) fn weight(&self, is_slow: bool) -> Option<u32> {
         let weight = if is_slow { Some(1) } else { self.is_sampled.then_some(SAMPLING) };
-        self.met_at.and(weight)
+        self.contended_at.and(weight)
     }
 
     /// Notes that `team` has work, or may have.
@@ -108,7 +108,7 @@ mod tests {
     use super::*;
 
     /// The time that each team gets, when one of its polls takes this many microseconds.
-    fn contend<const N: usize>(shares: &mut Shares, teams: [(&Team, u64); N]) -> [u64; N] {
+    fn contend<const N: usize>(shares: &mut FairShare, teams: [(&Team, u64); N]) -> [u64; N] {
         let mut had = [0; N];
         while had.iter().sum::<u64>() < 1_000_000 {
             shares.begin_turn(Instant::now(), true);
@@ -128,7 +128,7 @@ mod tests {
 
     #[test]
     fn teams_get_equal_time_whatever_a_poll_costs_and_whenever_they_came() {
-        let (mut shares, [a, b, late]) = (Shares::default(), <[Team; 3]>::default());
+        let (mut shares, [a, b, late]) = (FairShare::default(), <[Team; 3]>::default());
         let had = contend(&mut shares, [(&a, 2), (&b, 40)]);
         assert!(had.iter().all(|&time| time > 475_000), "{had:?}");
         let had = contend(&mut shares, [(&a, 2), (&b, 40), (&late, 7)]);
@@ -136,8 +136,8 @@ mod tests {
     }
 
     #[test]
-    fn a_lead_wears_off_while_it_keeps_the_core_idle() {
-        let (mut shares, [ahead, waiting]) = (Shares::default(), <[Team; 2]>::default());
+    fn idle_time_is_taken_off_the_lead_of_one_that_is_held_back() {
+        let (mut shares, [ahead, waiting]) = (FairShare::default(), <[Team; 2]>::default());
         ahead.set_account(500_000);
         let start = Instant::now();
         let mut held = (0..10_000).filter(|&micros| {
@@ -150,7 +150,7 @@ mod tests {
 
     #[test]
     fn a_team_alone_is_never_timed_or_held_back() {
-        let (mut shares, team) = (Shares::default(), Team::default());
+        let (mut shares, team) = (FairShare::default(), Team::default());
         team.set_account(u64::MAX / 2);
         for _ in 0..100 {
             shares.begin_turn(Instant::now(), true);
