@@ -32,7 +32,7 @@ fn with_files() -> Daemon {
 fn check_finds_mistakes_in_keys_and_key_files() {
     let dir = with_files();
     dir.write("empty", "");
-    nix::unistd::mkfifo(&dir.path("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+    rustix::fs::mkfifoat(rustix::fs::CWD, dir.path("pipe"), rustix::fs::Mode::RWXU).unwrap();
     for (keys, words) in [
         ("", "\"key_file\" is missing"),
         ("key_file = 'absent'", "absent\" does not exist"),

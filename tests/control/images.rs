@@ -4,9 +4,9 @@ use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::process::{Command, Stdio};
 
-use nix::sys::signal::Signal;
 use rig::blk::pattern;
 use rig::{Daemon, PATIENCE, Process, program, require, wait_until};
+use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::{Operator, assert_says, start};
@@ -190,7 +190,7 @@ fn an_interrupted_import_never_has_the_volumes_name() {
     // A tebibyte to look through: its tables refer to a file of holes.
     qemu(&daemon, "qemu-img create -f qcow2 -u -b holes -F raw endless 1T");
     File::create(daemon.path("holes")).unwrap().set_len(1 << 40).unwrap();
-    for (signal, left) in [(Signal::SIGINT, 0), (Signal::SIGKILL, 1)] {
+    for (signal, left) in [(Signal::INT, 0), (Signal::KILL, 1)] {
         let mut command =
             daemon.command("image import endless new -f qcow2 --allow-backing".split(' '));
         command.stderr(Stdio::null());

@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use nix::pty::{Winsize, openpty};
-use nix::sys::signal::Signal;
-use nix::sys::termios::tcgetattr;
 use rig::{Daemon, PATIENCE, Process, Promtool, wait_until};
+use rustix::process::Signal;
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+use rustix::termios::{Winsize, tcgetattr, tcsetwinsize};
 use serde_json::Value;
 
 use crate::{Operator, RAM, assert_says, start, stopped};
@@ -134,14 +134,17 @@ fn top_outlives_the_daemon_and_gives_the_terminal_back() {
     for is_signalled in [false, true] {
         let mut daemon = start(RAM);
         let size = Winsize { ws_row: 24, ws_col: 80, ws_xpixel: 0, ws_ypixel: 0 };
-        let terminal = openpty(&size, None).unwrap();
-        let modes = || tcgetattr(&terminal.slave).unwrap().local_flags;
-        let (before, end) = (modes(), || terminal.slave.try_clone().unwrap());
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let master = openpt(flags).unwrap();
+        unlockpt(&master).and_then(|()| tcsetwinsize(&master, size)).unwrap();
+        let terminal = ioctl_tiocgptpeer(&master, flags).unwrap();
+        let modes = || tcgetattr(&terminal).unwrap().local_modes;
+        let (before, end) = (modes(), || terminal.try_clone().unwrap());
         let mut command = daemon.command(["top", "-d", "100ms"]);
         command.env("TERM", "xterm").stdin(end()).stdout(end());
         let mut top = Process::spawn(command).unwrap();
 
-        let (shown, mut keyboard) = (Arc::new(Mutex::new(Vec::new())), File::from(terminal.master));
+        let (shown, mut keyboard) = (Arc::new(Mutex::new(Vec::new())), File::from(master));
         let (written, mut screen) = (shown.clone(), keyboard.try_clone().unwrap());
         thread::spawn(move || {
             let mut bytes = [0; 4096];
@@ -161,7 +164,7 @@ fn top_outlives_the_daemon_and_gives_the_terminal_back() {
         await_text(&format!("pid {}", daemon.pid()));
 
         match is_signalled {
-            true => top.signal(Signal::SIGTERM).unwrap(),
+            true => top.signal(Signal::TERM).unwrap(),
             false => keyboard.write_all(b"q").unwrap(),
         }
         assert!(top.wait(PATIENCE).unwrap().success());

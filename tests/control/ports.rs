@@ -155,7 +155,7 @@ fn tags_cross_a_netdev_intact_and_it_comes_back_after_its_interface_was_deleted(
     let (a, _b) = (station(&home, "a", 1), station(&home, "b", 2));
     await_ping(&a, 2);
     assert_says(&capture(&daemon, "right", "12", || _ = ping(&a, 2)), &["vlan 7", "echo reply"]);
-    if nix::unistd::geteuid().is_root() {
+    if rustix::process::geteuid().is_root() {
         assert_eq!(daemon.status()["port"]["left"]["driver"], "af_xdp");
     }
 
@@ -187,7 +187,9 @@ fn a_missing_privilege_is_named() {
     powerless.configure(|command| {
         // SAFETY: the closure makes one system call, and neither allocates nor locks.
         unsafe {
-            command.pre_exec(|| Ok(nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWUSER)?))
+            command.pre_exec(|| {
+                Ok(rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWUSER)?)
+            })
         };
     });
     powerless.run("version = 1\nswitch.br0 = {}").unwrap();

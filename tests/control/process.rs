@@ -6,15 +6,15 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use nix::sys::signal::Signal;
-use nix::unistd::Uid;
 use rig::{Daemon, PATIENCE, Process};
+use rustix::process::Signal;
+use rustix::process::geteuid;
 
 use crate::{BINARY, FILE, Operator, RAM, assert_says, start, stopped};
 
 #[test]
 fn either_signal_stops_it_cleanly_with_a_vm_attached() {
-    for signal in [Signal::SIGTERM, Signal::SIGINT] {
+    for signal in [Signal::TERM, Signal::INT] {
         let mut daemon = start(FILE);
         let mut vm = daemon.attach("vdb.sock");
         let expected = vm.verify(1, 20).unwrap();
@@ -39,7 +39,7 @@ fn closed_pipes_change_no_exit_status() {
     for (line, code) in [("config", 0), ("create null a --size 1M", 0), ("delete blk absent", 1)] {
         assert_eq!(spawn(line).wait(PATIENCE).unwrap().code(), Some(code), "{line}");
     }
-    running.signal(Signal::SIGTERM).unwrap();
+    running.signal(Signal::TERM).unwrap();
     assert!(running.wait(PATIENCE).unwrap().success());
 }
 
@@ -70,7 +70,7 @@ fn an_ordinary_user_gets_xdg_paths_and_needs_no_flags() {
     // By another process: one of our threads could fork while we had the copy open for writing.
     assert!(Command::new("cp").arg(BINARY).arg(&binary).status().unwrap().success());
     let mut daemon = Daemon::new(&binary).unwrap();
-    let is_root = Uid::effective().is_root();
+    let is_root = geteuid().is_root();
     if is_root {
         chown(home.path(), Some(UNUSED_ID), None).unwrap();
         fs::set_permissions(daemon.dir(), fs::Permissions::from_mode(0o755)).unwrap();
@@ -107,10 +107,10 @@ fn a_hangup_stops_it_cleanly_unless_it_was_told_to_ignore_them() {
         env.current_dir(daemon.dir()).stdout(Stdio::null()).stderr(Stdio::null());
         let mut running = Process::spawn(env).unwrap();
         daemon.await_answer();
-        running.signal(Signal::SIGHUP).unwrap();
+        running.signal(Signal::HUP).unwrap();
         if is_ignored {
             daemon.ok("create null a --size 1M");
-            running.signal(Signal::SIGTERM).unwrap();
+            running.signal(Signal::TERM).unwrap();
         }
         assert!(running.wait(PATIENCE).unwrap().success());
         assert!(!daemon.control_socket().exists());
@@ -128,6 +128,6 @@ fn output_that_no_one_reads_holds_up_neither_changes_nor_the_exit() {
     let mut running = Process::spawn(command).unwrap();
     daemon.await_answer();
     assert_eq!(daemon.ok("create null a --size 1M"), "create bdev.a\n");
-    running.signal(Signal::SIGTERM).unwrap();
+    running.signal(Signal::TERM).unwrap();
     assert!(running.wait(PATIENCE).unwrap().success());
 }

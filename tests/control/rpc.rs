@@ -4,10 +4,9 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 
-use nix::sys::signal::Signal;
-use nix::sys::stat::Mode;
-use nix::unistd::mkfifo;
 use rig::{Daemon, PATIENCE, wait_until};
+use rustix::fs::{CWD, Mode, mkfifoat};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::{Operator, RAM, start};
@@ -23,7 +22,7 @@ fn send(daemon: &Daemon, method: &str, params: Value) -> impl FnOnce() -> Value 
 /// Starts an apply that cannot finish saving until the returned pipe is read.
 fn stall_a_change(daemon: &Daemon) -> (File, impl FnOnce() -> Value + use<>) {
     let staged = daemon.path("state/topology.json.new");
-    mkfifo(&staged, Mode::S_IRWXU).unwrap();
+    mkfifoat(CWD, &staged, Mode::RWXU).unwrap();
     let more_than_a_pipe_holds =
         (0..1000).map(|n| (format!("{n:0100}"), json!({ "kind": "null", "size": "1M" })));
     let topology = json!({ "bdev": Value::from_iter(more_than_a_pipe_holds) });
@@ -65,7 +64,7 @@ fn status_answers_during_a_slow_change_and_while_a_stop_waits_for_it() {
     let mut daemon = start(RAM);
     let (mut pipe, reply) = stall_a_change(&daemon);
     assert_eq!(daemon.status()["blk"]["vda"]["state"], "running");
-    daemon.process().signal(Signal::SIGTERM).unwrap();
+    daemon.process().signal(Signal::TERM).unwrap();
     daemon.ok("stats");
 
     io::copy(&mut pipe, &mut io::sink()).unwrap();
@@ -77,7 +76,7 @@ fn status_answers_during_a_slow_change_and_while_a_stop_waits_for_it() {
 fn a_second_signal_gives_up_on_a_stop_that_is_stuck() {
     let mut daemon = start(RAM);
     let _stalled = stall_a_change(&daemon);
-    daemon.process().signal(Signal::SIGTERM).unwrap();
+    daemon.process().signal(Signal::TERM).unwrap();
     let seen = || Ok(daemon.log().contains("signal again").then_some(()));
     wait_until("the first signal to be seen", PATIENCE, seen).unwrap();
     assert_eq!(daemon.terminate().unwrap().code(), Some(1));

@@ -5,15 +5,15 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::Stdio;
 
-use nix::sys::signal::Signal;
-use nix::unistd::{Gid, Uid, getgroups};
+use rustix::process::Signal;
+use rustix::process::{getegid, geteuid, getgroups};
 
 use crate::{Operator, RAM, assert_says, start, stopped};
 
 /// A group that we may give files to: if there is one, not the one they get anyway.
 fn another_group() -> u32 {
-    let other = getgroups().unwrap().into_iter().find(|&group| group != Gid::effective());
-    if Uid::effective().is_root() { 54321 } else { other.unwrap_or(Gid::effective()).as_raw() }
+    let other = getgroups().unwrap().into_iter().find(|&group| group != getegid());
+    if geteuid().is_root() { 54321 } else { other.unwrap_or(getegid()).as_raw() }
 }
 
 #[test]
@@ -59,7 +59,7 @@ fn a_restart_need_not_wait_for_the_killed_daemon_to_be_gone() {
     let _vm = first.attach("vda.sock");
     let mut again = first.command(["run", "--state-dir", "state"]);
     again.stdout(Stdio::null()).stderr(Stdio::null());
-    first.process().signal(Signal::SIGKILL).unwrap();
+    first.process().signal(Signal::KILL).unwrap();
     let _second = rig::Process::spawn(again).unwrap();
     first.await_answer();
     first.attach("vda.sock").verify(1, 10).unwrap();

@@ -4,9 +4,9 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
 
-use nix::unistd::geteuid;
 use rig::Daemon;
 use rig::guest::{Guest, Qemu};
+use rustix::process::geteuid;
 
 use crate::{BINARY, Ring, guest};
 

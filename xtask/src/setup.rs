@@ -3,8 +3,8 @@
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use nix::unistd::geteuid;
 use rig::guest::Qemu;
+use rustix::process::geteuid;
 
 /// Debian's packages for the tests.
 const TEST_PACKAGES: &[&str] = &[

@@ -272,6 +272,32 @@ fn dropping_a_queue_finishes_its_operations_and_lets_go_of_the_file() {
 }
 
 #[test]
+fn the_queues_of_one_file_share_its_threads_and_a_hung_call_holds_up_no_file() {
+    let (release, hang) = mpsc::channel::<()>();
+    executor::run_on_io_thread(move || _ = hang.recv());
+    let mut executor = Executor::without_io_uring(PollMode::Adaptive).unwrap();
+    let (file, local) = (Arc::new(tempfile::tempfile().unwrap()), executor.local().clone());
+    executor.block_on(async move {
+        let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+        let mut queues = [(); 100].map(|()| IoQueue::new(&local, file.clone(), 16, &waker));
+        for queue in &mut queues {
+            // SAFETY: a sync has no buffer.
+            (0..16).for_each(|tag| unsafe { queue.submit(FileOp::Sync, tag) });
+        }
+        let tasks = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+        let names = tasks.filter_map(|task| std::fs::read(task.path().join("comm")).ok());
+        // The other tests use the same pool.
+        assert!(names.filter(|name| name == b"file-io\n").count() <= 64);
+        for queue in &mut queues {
+            for _ in 0..16 {
+                poll_fn(|_| queue.pop().map_or(Poll::Pending, Poll::Ready)).await.1.unwrap();
+            }
+        }
+    });
+    drop(release);
+}
+
+#[test]
 fn a_core_is_pinned_and_drops_its_work_when_it_ends() {
     let cpu = *executor::allowed_cpus().unwrap().last().unwrap();
     assert!(executor::usable_cpus().unwrap().contains(&cpu));

@@ -354,7 +354,7 @@ fn a_new_file_that_cannot_be_written_is_read_only_and_a_saved_one_never_turns_so
         [&status["bdev"]["golden"]["read_only"], &status["bdev"]["a"]["read_only"]],
         [true, false]
     );
-    if !nix::unistd::geteuid().is_root() {
+    if !rustix::process::geteuid().is_root() {
         assert_says(&error_of(&daemon, "a"), &["cannot be written"]);
     }
 }

@@ -2,20 +2,20 @@
 //! specifies it. Every later binary must take over from that, so the golden files never change.
 
 use std::fs::{self, File};
-use std::io::{IoSlice, Read, Write};
+use std::io::{Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::Command;
 use std::sync::Arc;
 
-use nix::sys::signal::Signal;
-use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use rig::Process;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals};
+use rustix::process::Signal;
 use serde_json::json;
 use vhost::VhostBackend;
 use vhost::vhost_user::Frontend;
+use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
 use super::*;
 use crate::target::{DISK_SIZE, Seen, Target, ram};
@@ -69,8 +69,7 @@ fn say(mut wire: &UnixStream, json: &str, bytes: &[u8], fds: &[RawFd]) {
         [json.len(), bytes.len(), fds.len()].map(|n| u32::try_from(n).unwrap().to_ne_bytes());
     wire.write_all(&[b"VHTU", &counts.concat()[..], json.as_bytes(), bytes].concat()).unwrap();
     if !fds.is_empty() {
-        let (byte, rights) = ([IoSlice::new(&[0])], [ControlMessage::ScmRights(fds)]);
-        sendmsg::<()>(wire.as_raw_fd(), &byte, &rights, MsgFlags::empty(), None).unwrap();
+        wire.send_with_fds(&[&[0_u8][..]], fds).unwrap();
     }
 }
 
@@ -139,7 +138,7 @@ fn the_binary_takes_over_from_version_1() {
     assert!(note.to_str().unwrap().ends_with(":5"), "{note:?}");
     assert_eq!(status(&daemon)["bdev"]["far"]["reachable"], false);
 
-    lifeline.write_all(&[Signal::SIGTERM as u8]).unwrap();
+    lifeline.write_all(&[Signal::TERM.as_raw().try_into().unwrap()]).unwrap();
     assert_eq!(new.wait(PATIENCE).unwrap().code(), Some(1), "its last flush fails too");
     let mut stand_by = Command::new(BINARY);
     stand_by.arg("stand-by").stdin(OwnedFd::from(lifeline));

@@ -5,13 +5,13 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::unistd::Pid;
+use rustix::process::getpid;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 /// The CPUs in the process's affinity mask, in ascending order.
 pub fn allowed() -> Result<Vec<usize>> {
-    let mask = sched_getaffinity(Pid::this()).context("reading the affinity mask")?;
-    Ok((0..CpuSet::count()).filter(|&cpu| mask.is_set(cpu) == Ok(true)).collect())
+    let mask = sched_getaffinity(Some(getpid())).context("reading the affinity mask")?;
+    Ok((0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect())
 }
 
 /// Runs `work` on a thread of its own, pinned to `cpu`.
@@ -30,8 +30,11 @@ pub fn confine(command: &mut Command, cpu: usize) {
     unsafe { command.pre_exec(move || Ok(pin_this_thread(cpu)?)) };
 }
 
-fn pin_this_thread(cpu: usize) -> nix::Result<()> {
+fn pin_this_thread(cpu: usize) -> rustix::io::Result<()> {
     let mut mask = CpuSet::new();
-    mask.set(cpu)?;
-    sched_setaffinity(Pid::from_raw(0), &mask)
+    // The kernel refuses a mask that is left empty.
+    if cpu < CpuSet::MAX_CPU {
+        mask.set(cpu);
+    }
+    sched_setaffinity(None, &mask)
 }

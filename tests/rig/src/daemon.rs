@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Output, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
-use nix::sys::signal::Signal;
+use rustix::process::Signal;
 use tempfile::TempDir;
 
 use crate::process::{PATIENCE, Process, wait_until};
@@ -129,12 +129,12 @@ impl Daemon {
 
     /// Sends SIGTERM and waits for the daemon to end.
     pub fn terminate(&mut self) -> Result<ExitStatus> {
-        self.end(Signal::SIGTERM)
+        self.end(Signal::TERM)
     }
 
     /// Sends SIGKILL and waits for the daemon to end. Fails if it had already died.
     pub fn kill(&mut self) -> Result<()> {
-        self.end(Signal::SIGKILL).map(drop)
+        self.end(Signal::KILL).map(drop)
     }
 
     fn end(&mut self, signal: Signal) -> Result<ExitStatus> {

@@ -8,9 +8,9 @@ use std::sync::{LazyLock, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use nix::sys::prctl;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::{Pid, getppid};
+use rustix::process::{
+    Pid, Signal, getpid, getppid, kill_process, set_parent_process_death_signal,
+};
 
 /// How long to wait for something that takes milliseconds on an idle machine.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -22,11 +22,11 @@ pub struct Process(Child);
 impl Process {
     /// Starts `command`.
     pub fn spawn(mut command: Command) -> Result<Self> {
-        let parent = Pid::this();
+        let parent = getpid();
         let die_with_parent = move || {
-            prctl::set_pdeathsig(Signal::SIGKILL)?;
+            set_parent_process_death_signal(Some(Signal::KILL))?;
             // The parent may have died before the signal was asked for.
-            if getppid() == parent { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
+            if getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
         };
         // SAFETY: the closure makes two system calls, and neither allocates nor locks.
         unsafe { command.pre_exec(die_with_parent) };
@@ -65,14 +65,14 @@ impl Process {
     /// Sends `signal`, unless the process has exited and its id may be another's.
     pub fn signal(&mut self, signal: Signal) -> Result<()> {
         if let Some(status) = self.exit_status()? {
-            bail!("cannot send {signal}: the process has ended ({status})");
+            bail!("cannot send {signal:?}: the process has ended ({status})");
         }
-        Ok(kill(Pid::from_raw(self.pid().cast_signed()), signal)?)
+        Ok(kill_process(Pid::from_child(&self.0), signal)?)
     }
 
     /// Stops the process and waits until all its threads have stopped, or lets it go on.
     pub fn set_frozen(&mut self, is_frozen: bool) -> Result<()> {
-        self.signal(if is_frozen { Signal::SIGSTOP } else { Signal::SIGCONT })?;
+        self.signal(if is_frozen { Signal::STOP } else { Signal::CONT })?;
         let tasks = format!("/proc/{}/task", self.pid());
         wait_until("the process's threads to stop", PATIENCE, || {
             let mut states = (std::fs::read_dir(&tasks)?.flatten())

@@ -3,8 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use nix::sys::statfs::{TMPFS_MAGIC, statfs};
+use rustix::fs::{FsWord, statfs};
 use tempfile::TempDir;
+
+const TMPFS_MAGIC: FsWord = 0x0102_1994;
 
 /// A socket's whole path must fit in 107 bytes.
 const LONGEST_PARENT: usize = 24;
@@ -29,7 +31,7 @@ pub fn tmpfs_dir() -> Result<TempDir> {
 fn first_where(tmpfs: bool) -> Option<PathBuf> {
     [std::env::temp_dir(), "/var/tmp".into(), "/dev/shm".into()]
         .into_iter()
-        .find(|dir| statfs(dir).is_ok_and(|fs| (fs.filesystem_type() == TMPFS_MAGIC) == tmpfs))
+        .find(|dir| statfs(dir).is_ok_and(|fs| (fs.f_type == TMPFS_MAGIC) == tmpfs))
 }
 
 fn make_in(parent: &Path) -> Result<TempDir> {

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::Result;
 use driver::Driver;
 use guest_mem::{GuestAddr, Lease, Mapping, MemoryMap, Region};
-use nix::sys::memfd::{MFdFlags, memfd_create};
+use rustix::fs::{MemfdFlags, memfd_create};
 use vhost::vhost_user::message::VhostUserInflight;
 use vhost::vhost_user::{Frontend, VhostUserFrontend};
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
@@ -29,7 +29,7 @@ pub(super) struct FrontEnd {
 
 impl FrontEnd {
     pub(super) fn connect(socket: &Path, features: u64, memory_size: u64) -> Result<Self> {
-        let file = File::from(memfd_create("guest", MFdFlags::MFD_CLOEXEC)?);
+        let file = File::from(memfd_create("guest", MemfdFlags::CLOEXEC)?);
         file.set_len(memory_size)?;
         let mapping = Mapping::shared(file.try_clone()?, 0, memory_size.try_into()?)?;
         let memory = MemoryMap::new().with(Region::new(GuestAddr(0), mapping))?.lease();

@@ -28,8 +28,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rig::Daemon;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use xtask::cargo;
 
 use self::cpus::{Cpus, Lane};
@@ -151,8 +151,8 @@ fn measure(options: &Options) -> Result<(Vec<Line>, usize)> {
     let chosen = suite::choose(options)?;
     let cpus = Cpus::new(&rig::cpu::allowed()?, options.backend_cpu, options.client_cpu)?;
     // Each of hundreds of guests has a few descriptors.
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
     let daemon = options.daemon.clone().map_or_else(|| cargo::build_release("vhost-target"), Ok)?;
     let schedule = if options.quick { Schedule::QUICK } else { Schedule::FULL };
     let Lane { core: backend_cpu, client: client_cpu } = cpus.paired(1)[0];

@@ -10,9 +10,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
-use nix::unistd::geteuid;
 use rig::blk::{Checker, Options};
 use rig::{Daemon, Process};
+use rustix::process::geteuid;
 
 use super::{DOCS, NAME, PATIENCE, SCHEMA, TOPOLOGY, UNIT, output, package, workspace};
 use xtask::{cargo, setup};

@@ -5,14 +5,16 @@
 //! directly, so timings are unaffected. The numbers are from QEMU's
 //! `docs/interop/vhost-user.rst`.
 
-use std::io::{IoSlice, IoSliceMut, Read};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::io::{IoSliceMut, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use tempfile::TempDir;
+use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
 const GET_FEATURES: u32 = 1;
 const SET_MEM_TABLE: u32 = 5;
@@ -93,15 +95,14 @@ struct Message {
 impl Message {
     fn receive(mut socket: &UnixStream) -> Result<(Self, Vec<OwnedFd>)> {
         let mut header = [[0; 4]; 3];
-        let mut space = nix::cmsg_space!([RawFd; MAX_REGIONS]);
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_REGIONS))];
+        let mut controls = RecvAncillaryBuffer::new(&mut space);
         let mut slices = [IoSliceMut::new(header.as_flattened_mut())];
-        let flags = MsgFlags::MSG_CMSG_CLOEXEC;
-        let received = recvmsg::<()>(socket.as_raw_fd(), &mut slices, Some(&mut space), flags)?;
+        let received = recvmsg(socket, &mut slices, &mut controls, RecvFlags::CMSG_CLOEXEC)?;
         let mut fds = Vec::new();
-        for control in received.cmsgs()? {
-            if let ControlMessageOwned::ScmRights(rights) = control {
-                // SAFETY: the kernel has just made these descriptors, for us alone.
-                fds.extend(rights.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+        for control in controls.drain() {
+            if let RecvAncillaryMessage::ScmRights(rights) = control {
+                fds.extend(rights);
             }
         }
         let got = received.bytes;
@@ -115,10 +116,8 @@ impl Message {
 
     fn send(&self, socket: &UnixStream, fds: &[OwnedFd]) -> Result<()> {
         let header = [self.request, self.flags, self.body.len().try_into()?].map(u32::to_ne_bytes);
-        let slices = [IoSlice::new(header.as_flattened()), IoSlice::new(&self.body)];
         let fds: Vec<_> = fds.iter().map(AsRawFd::as_raw_fd).collect();
-        let rights = (!fds.is_empty()).then_some(ControlMessage::ScmRights(&fds));
-        sendmsg::<()>(socket.as_raw_fd(), &slices, rights.as_slice(), MsgFlags::empty(), None)?;
+        socket.send_with_fds(&[header.as_flattened(), &self.body], &fds)?;
         Ok(())
     }
 

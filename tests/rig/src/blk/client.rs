@@ -8,8 +8,8 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use blkio::{Blkio, Blkioq, Completion, MemoryRegion};
-use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
 
 use super::bridge::Bridge;
 use crate::PATIENCE;
@@ -181,16 +181,16 @@ impl Client {
         let raw_fds = self.queues.iter().filter_map(Blkioq::get_completion_fd);
         // SAFETY: the queues keep these descriptors open.
         let fds = raw_fds.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) });
-        let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let ready = loop {
-            match poll(&mut fds, PollTimeout::try_from(PATIENCE)?) {
-                Err(Errno::EINTR) => {}
+            match poll(&mut fds, Some(&PATIENCE.try_into()?)) {
+                Err(Errno::INTR) => {}
                 other => break other?,
             }
         };
         ensure!(ready > 0, "no interrupt for {PATIENCE:?}");
-        for fd in fds.iter().filter(|fd| fd.any() == Some(true)) {
-            nix::unistd::read(fd, &mut [0; 8])?;
+        for fd in fds.iter().filter(|fd| !fd.revents().is_empty()) {
+            rustix::io::read(fd, &mut [0; 8])?;
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 /// An entry with this file was made by [`fill_with_libraries`].
 const HAS_ALL_LIBRARIES: &str = ".has-all-libraries";
@@ -69,7 +69,7 @@ fn fill_unless(
     if !entry.exists() {
         return Ok(fs::rename(partial, entry)?);
     }
-    renameat2(AT_FDCWD, &partial, AT_FDCWD, &entry, RenameFlags::RENAME_EXCHANGE)?;
+    renameat_with(CWD, &partial, CWD, &entry, RenameFlags::EXCHANGE)?;
     Ok(fs::remove_dir_all(partial)?)
 }
 

@@ -4,16 +4,15 @@
 //! receives, so those cross between the CPUs.
 
 use std::fs::File;
-use std::num::NonZeroUsize;
 use std::os::fd::AsRawFd;
 use std::path::Path;
-use std::ptr::NonNull;
+use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use vhost::vhost_user::Frontend;
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
@@ -41,7 +40,7 @@ pub struct Station {
     _memory: Mapped,
 }
 
-struct Mapped(NonNull<std::ffi::c_void>);
+struct Mapped(*mut std::ffi::c_void);
 
 // SAFETY: the pages hold only atomics.
 unsafe impl Send for Mapped {}
@@ -61,15 +60,14 @@ impl Station {
 
     /// The same, for frames of up to 2 KiB.
     pub fn sending(frame_len: u16, socket: &Path, packed: bool, huge_pages: bool) -> Result<Self> {
-        let pages = if huge_pages { MFdFlags::MFD_HUGETLB } else { MFdFlags::empty() };
-        let file = File::from(memfd_create("station", MFdFlags::MFD_CLOEXEC | pages)?);
+        let pages = if huge_pages { MemfdFlags::HUGETLB } else { MemfdFlags::empty() };
+        let file = File::from(memfd_create("station", MemfdFlags::CLOEXEC | pages)?);
         file.set_len(MEMORY_BYTES as u64)?;
-        let (len, access) =
-            (NonZeroUsize::try_from(MEMORY_BYTES)?, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE);
+        let (len, access) = (MEMORY_BYTES, ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: it is a new mapping, of a file that no one shortens.
-        let memory = Mapped(unsafe { mmap(None, len, access, MapFlags::MAP_SHARED, &file, 0)? });
+        let memory = Mapped(unsafe { mmap(null_mut(), len, access, MapFlags::SHARED, &file, 0)? });
         // SAFETY: it is large enough and aligned, and any bits are valid atomics.
-        let [receive, transmit] = unsafe { memory.0.cast::<[Memory; 2]>().as_ref() };
+        let [receive, transmit] = unsafe { &*memory.0.cast::<[Memory; 2]>() };
         let mut receive = Ring::new(receive, packed, None);
         let transmit = Ring::new(transmit, packed, Some(frame_len));
         receive.offer(SIZE, |_| {});
@@ -79,7 +77,7 @@ impl Station {
         frontend.set_owner()?;
         ensure!(frontend.get_features()? & features == features, "the back end lacks a feature");
         frontend.set_features(features)?;
-        let start = memory.0.addr().get() as u64;
+        let start = memory.0.addr() as u64;
         frontend.set_mem_table(&[VhostUserMemoryRegionInfo {
             guest_phys_addr: start,
             memory_size: MEMORY_BYTES as u64,

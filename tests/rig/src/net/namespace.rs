@@ -1,13 +1,14 @@
 //! A network namespace that starts empty, so that nothing touches the machine's own interfaces.
 
 use std::fs::{self, File};
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use nix::sched::{CloneFlags, setns};
-use nix::unistd::geteuid;
+use rustix::process::geteuid;
+use rustix::thread::move_into_link_name_space;
 
 use crate::{PATIENCE, Process, program, wait_until};
 
@@ -58,8 +59,11 @@ impl Namespace {
         let files = self.files.clone();
         move |command| {
             let files = files.clone();
-            let enter =
-                move || Ok(files.iter().try_for_each(|file| setns(file, CloneFlags::empty()))?);
+            let enter = move || {
+                Ok(files
+                    .iter()
+                    .try_for_each(|file| move_into_link_name_space(file.as_fd(), None))?)
+            };
             // SAFETY: the closure makes system calls, and neither allocates nor locks.
             unsafe { command.pre_exec(enter) };
         }

@@ -8,10 +8,10 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use rig::blk::{Checker, Load, Memory, Notify, Options, pattern};
 use rig::{Daemon, PATIENCE, Process, cpu};
+use rustix::process::Pid;
+use rustix::process::{Signal, kill_process};
 use tempfile::TempDir;
 
 use super::{Bench, DISK_LEN, Direction, REQUEST_LEN, Workload};
@@ -53,7 +53,7 @@ impl Storage {
 pub(super) struct Backend {
     pub(super) socket: PathBuf,
     /// `None` for another's process that we may not stop.
-    pub(super) pid: Option<Pid>,
+    pub(super) pid: Option<u32>,
     pub(super) memory: Memory,
     pub(super) notify: Notify,
     /// How much of the disk is used.
@@ -149,7 +149,6 @@ impl Backend {
 
     /// A back end that is already running.
     pub(super) fn at(socket: PathBuf, pid: Option<u32>) -> Self {
-        let pid = pid.map(|pid| Pid::from_raw(pid.cast_signed()));
         let (memory, notify, span) = (Memory::Slots, Options::default().notify, DISK_LEN);
         Self { socket, pid, memory, notify, span, owner: Box::new(()), image_dir: None }
     }
@@ -208,21 +207,23 @@ impl Backend {
     /// Lets the back end run for the length of `work`. Both sides of a comparison
     /// share a core, where an idle poller would take half from the other.
     pub(super) fn awake<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.signal(Signal::SIGCONT)?;
+        self.signal(Signal::CONT)?;
         let outcome = work()?;
-        self.signal(Signal::SIGSTOP)?;
+        self.signal(Signal::STOP)?;
         Ok(outcome)
     }
 
     fn signal(&self, signal: Signal) -> Result<()> {
-        let Some(pid) = self.pid else { return Ok(()) };
-        kill(pid, signal).with_context(|| format!("sending {signal} to process {pid}"))
+        let Some(pid) = self.pid.and_then(|pid| Pid::from_raw(pid.cast_signed())) else {
+            return Ok(());
+        };
+        kill_process(pid, signal).with_context(|| format!("sending {signal:?} to process {pid}"))
     }
 }
 
 impl Drop for Backend {
     fn drop(&mut self) {
         // Another's process must not be left stopped.
-        let _ = self.signal(Signal::SIGCONT);
+        let _ = self.signal(Signal::CONT);
     }
 }

@@ -3,13 +3,12 @@
 
 use std::ffi::c_void;
 use std::hint::black_box;
-use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nix::libc::memcpy;
-use nix::sys::mman::{MmapAdvise, madvise};
+use libc::memcpy;
 use rig::cpu;
+use rustix::mm::{Advice, madvise};
 
 use super::{Bench, DEPTH, DISK_LEN, Direction, REQUEST_LEN};
 
@@ -32,10 +31,10 @@ impl Memory {
         // On the CPU that will copy, so that the pages come from its NUMA node.
         cpu::run_on(bench.backend_cpu, || {
             let mut disk = Vec::with_capacity(BLOCKS);
-            let pages = NonNull::from(disk.spare_capacity_mut()).cast();
+            let pages = disk.spare_capacity_mut().as_mut_ptr().cast();
             // SAFETY: the range is the vector's own, and this advice changes no contents.
             // It fails only on a kernel that has no huge pages to refuse.
-            let _ = unsafe { madvise(pages, DISK_LEN, MmapAdvise::MADV_NOHUGEPAGE) };
+            let _ = unsafe { madvise(pages, DISK_LEN, Advice::LinuxNoHugepage) };
             disk.resize(BLOCKS, Block([1; REQUEST_LEN]));
             Ok(Self { disk, buffers: vec![Block([2; REQUEST_LEN]); DEPTH], random: 1 })
         })

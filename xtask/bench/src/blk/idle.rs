@@ -5,8 +5,6 @@ use std::fs;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use nix::time::clock_getcpuclockid;
-use nix::unistd::Pid;
 use rig::blk::{Checker, Notify, Options};
 
 use super::backend::{Backend, Storage};
@@ -15,7 +13,7 @@ use super::{Bench, Comparison, DISK_LEN, Pair};
 pub(crate) const CPU_LIMIT_PERCENT: f64 = 1.0;
 const MEMORY_LIMIT_MIB: f64 = 20.0;
 
-type Probe = fn(&Bench, Pid) -> Result<f64>;
+type Probe = fn(&Bench, u32) -> Result<f64>;
 
 pub(super) fn comparisons() -> [Comparison; 2] {
     let under = |name: &str, unit, limit, probe: Probe| Comparison {
@@ -48,7 +46,7 @@ fn measure(bench: &Bench, limit: f64, probe: Probe) -> Result<Vec<Pair>> {
     })
 }
 
-pub(crate) fn cpu_percent(bench: &Bench, pid: Pid) -> Result<f64> {
+pub(crate) fn cpu_percent(bench: &Bench, pid: u32) -> Result<f64> {
     cpu_percent_during(pid, || {
         std::thread::sleep(bench.schedule.length * 2);
         Ok(())
@@ -56,16 +54,25 @@ pub(crate) fn cpu_percent(bench: &Bench, pid: Pid) -> Result<f64> {
 }
 
 /// The share of one core that all the threads of `pid` use while `work` runs.
-pub(crate) fn cpu_percent_during<T>(pid: Pid, work: impl FnOnce() -> Result<T>) -> Result<f64> {
-    let clock = clock_getcpuclockid(pid)?;
-    let (start, before) = (Instant::now(), clock.now()?);
+pub(crate) fn cpu_percent_during<T>(pid: u32, work: impl FnOnce() -> Result<T>) -> Result<f64> {
+    let (start, before) = (Instant::now(), cpu_time(pid)?);
     work()?;
-    let used = std::time::Duration::from(clock.now()? - before);
-    Ok(100.0 * used.div_duration_f64(start.elapsed()))
+    Ok(100.0 * (cpu_time(pid)? - before).div_duration_f64(start.elapsed()))
+}
+
+fn cpu_time(pid: u32) -> Result<std::time::Duration> {
+    let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // SAFETY: each call writes one value, through a valid pointer.
+    let is_read = unsafe {
+        libc::clock_getcpuclockid(pid.cast_signed(), &raw mut clock) == 0
+            && libc::clock_gettime(clock, &raw mut time) == 0
+    };
+    anyhow::ensure!(is_read, "cannot read the CPU time of process {pid}");
+    Ok(std::time::Duration::new(time.tv_sec.try_into()?, time.tv_nsec.try_into()?))
 }
 
 /// Resident memory, less the full RAM disk and the client's own memory.
-fn overhead_mib(_: &Bench, pid: Pid) -> Result<f64> {
+fn overhead_mib(_: &Bench, pid: u32) -> Result<f64> {
     let theirs = fs::read_to_string(format!("/proc/{pid}/smaps"))?;
     let resident = resident_besides_shared(&theirs, &fs::read_to_string("/proc/self/maps")?)?;
     let overhead = resident.checked_sub(DISK_LEN).context("the RAM disk is not all resident")?;

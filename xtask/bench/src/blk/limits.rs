@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use nix::unistd::Pid;
 use rig::blk::{Checker, Fleet, Options};
 use rig::{Daemon, cpu};
 
@@ -94,7 +93,7 @@ fn waiting_cost(bench: &Bench) -> Result<Vec<Pair>> {
     cpu::run_on(bench.client_cpu, || {
         let (daemon, mut fleet) = serve(bench, 1, "")?;
         daemon.cli(["set", "blk", "0", "--limit", &format!("iops={SLOW_IOPS}")])?;
-        let pid = Pid::from_raw(daemon.pid().cast_signed());
+        let pid = daemon.pid();
         let run = |_| {
             let used = idle::cpu_percent_during(pid, || fleet.read_for(2 * bench.schedule.length))?;
             Ok(Pair::of_cost(used, idle::CPU_LIMIT_PERCENT))

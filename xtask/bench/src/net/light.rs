@@ -4,7 +4,6 @@ use std::cell::RefCell;
 use std::time::Duration;
 
 use anyhow::Result;
-use nix::unistd::Pid;
 use rig::cpu;
 use rig::net::{Generator, Station};
 
@@ -94,8 +93,6 @@ pub(super) fn idle(bench: &Bench) -> Result<Vec<Pair>> {
     let mut load = Load::start(Switch::product(bench, MANY_PORTS)?, Layout::Split, false)?;
     load.mpps(bench)?;
     let pid = load.switch.pid;
-    let sample = |_| {
-        Ok(Pair::of_cost(cpu_percent(bench, Pid::from_raw(pid.cast_signed()))?, CPU_LIMIT_PERCENT))
-    };
+    let sample = |_| Ok(Pair::of_cost(cpu_percent(bench, pid)?, CPU_LIMIT_PERCENT));
     awake(&[pid], || bench.schedule.rounds().map(sample).collect())
 }

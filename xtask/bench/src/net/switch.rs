@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use rig::net::{Dpdk, Namespace, Testpmd};
 use rig::{PATIENCE, Process, cpu, wait_until};
+use rustix::process::Pid;
+use rustix::process::{Signal, kill_process};
 
 use super::Bench;
 
@@ -34,11 +34,14 @@ fn sockets(dir: &Path, count: usize) -> Vec<PathBuf> {
 
 /// Lets processes run for as long as `work` takes, and stops them then.
 pub(super) fn awake<T>(pids: &[u32], work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let tell =
-        |signal| pids.iter().try_for_each(|pid| kill(Pid::from_raw(pid.cast_signed()), signal));
-    tell(Signal::SIGCONT)?;
+    let tell = |signal| {
+        pids.iter()
+            .filter_map(|pid| Pid::from_raw(pid.cast_signed()))
+            .try_for_each(|pid| kill_process(pid, signal))
+    };
+    tell(Signal::CONT)?;
     let outcome = work()?;
-    tell(Signal::SIGSTOP)?;
+    tell(Signal::STOP)?;
     Ok(outcome)
 }
 

@@ -1,7 +1,6 @@
 //! The three test cases of SPDK's vhost performance report, with RAM in place of its NVMe drives.
 
 use anyhow::Result;
-use nix::unistd::Pid;
 
 use crate::Bench;
 use crate::blk::idle::cpu_percent_during;
@@ -79,7 +78,7 @@ pub(super) fn limited(bench: &Bench, samples: &mut Samples) -> Result<()> {
         for (mix, read_percent) in [MIXES[0], MIXES[1]] {
             for count in LIMITED_DISKS {
                 for (stack, disks) in &mut stacks {
-                    let (pid, mut rate) = (Pid::from_raw(disks.daemon.pid().cast_signed()), 0.0);
+                    let (pid, mut rate) = (disks.daemon.pid(), 0.0);
                     let used = cpu_percent_during(pid, || {
                         let load = Load { depth: 1, read_percent };
                         disks.iops(count, load, bench.schedule).map(|found| rate = found)

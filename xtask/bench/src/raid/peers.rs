@@ -3,13 +3,12 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::hint::black_box;
 use std::mem::transmute;
-use std::num::NonZero;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::libc::{RTLD_NOW, dlopen, dlsym, memcpy};
-use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap};
+use libc::{RTLD_NOW, dlopen, dlsym, memcpy};
 use pmem_raid::Kernels;
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 
 use super::{Bench, DEPTH, DISK_LEN, Direction, Pair, REQUEST_LEN};
 
@@ -70,21 +69,18 @@ impl Plain {
             Library::open("libpmem1", c"libpmem.so.1")?.function(c"pmem_memcpy_persist")?;
         let file = tempfile::tempfile_in(rig::tmpfs_dir()?.path())?;
         file.set_len(DISK_LEN as u64)?;
-        let (len, access) = (
-            NonZero::new(DISK_LEN).context("empty")?,
-            ProtFlags::PROT_READ | ProtFlags::PROT_WRITE,
-        );
+        let (len, access) = (DISK_LEN, ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: the mapping is new and ours, and libpmem(7) gives the function's type.
         rig::cpu::run_on(bench.backend_cpu, || unsafe {
-            let start = mmap(None, len, access, MapFlags::MAP_SHARED, &file, 0)?;
+            let start = mmap(std::ptr::null_mut(), len, access, MapFlags::SHARED, &file, 0)?;
             // It fails only on a kernel without huge pages.
-            let _ = madvise(start, DISK_LEN, MmapAdvise::MADV_HUGEPAGE);
+            let _ = madvise(start, DISK_LEN, Advice::LinuxHugepage);
             start.cast::<u8>().write_bytes(1, DISK_LEN);
             let (buffers, persist) = (
                 vec![Block([2; REQUEST_LEN]); DEPTH],
                 transmute::<unsafe extern "C" fn(), Copy>(persist),
             );
-            Ok(Self { start: start.as_ptr().expose_provenance(), buffers, persist })
+            Ok(Self { start: start.expose_provenance(), buffers, persist })
         })
     }
 
@@ -111,9 +107,9 @@ impl Plain {
 
 impl Drop for Plain {
     fn drop(&mut self) {
-        let start = std::ptr::NonNull::new(std::ptr::with_exposed_provenance_mut(self.start));
+        let start = std::ptr::with_exposed_provenance_mut(self.start);
         // SAFETY: the mapping is ours, and no longer used.
-        start.map(|start| unsafe { munmap(start, DISK_LEN) });
+        let _ = unsafe { munmap(start, DISK_LEN) };
     }
 }
 

@@ -10,9 +10,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::libc;
-use nix::sched::{CloneFlags, setns};
 use rig::net::Namespace;
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::FRAME_BYTES;
 
@@ -58,7 +57,11 @@ impl Bridges {
     pub(super) fn new(home: Namespace) -> Result<Self> {
         let inside = File::open(format!("/proc/{}/ns/net", home.id()))?;
         let open = move || -> Result<_> {
-            setns(inside, CloneFlags::CLONE_NEWNET).context("entering a namespace takes root")?;
+            move_into_link_name_space(
+                std::os::fd::AsFd::as_fd(&inside),
+                Some(LinkNameSpaceType::Network),
+            )
+            .context("entering a namespace takes root")?;
             Ok([open_tap("tap1")?, open_tap("tap2")?])
         };
         let taps = std::thread::spawn(open).join().ok().context("a thread panicked")??;
