@@ -1,6 +1,6 @@
-//! What a VF should be.
+//! The wanted settings of a VF.
 
-/// One VF.
+/// The wanted settings, driver and owner of one VF.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct VfConfig {
@@ -11,97 +11,97 @@ pub struct VfConfig {
 }
 
 impl VfConfig {
-    /// On the kernel's own driver, with the spoof check on and nothing else set.
+    /// A VF on the kernel's own driver, with the spoof check on and nothing else set.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Its address. With none, its driver picks one.
+    /// The VF's address. With none, its driver picks one.
     pub fn mac(mut self, mac: [u8; 6]) -> Self {
         self.settings.mac = Some(mac);
         self
     }
 
-    /// Has the card tag its frames with this VLAN and priority.
+    /// Has the card tag the VF's frames with this VLAN and priority.
     pub fn vlan(mut self, id: u16, qos: u8) -> Self {
         (self.settings.vlan, self.settings.qos) = (id, qos);
         self
     }
 
-    /// Whether that tag is 802.1ad's, and not 802.1Q's.
+    /// Whether the VLAN tag is 802.1ad's, and not 802.1Q's.
     pub fn service_tag(mut self, on: bool) -> Self {
         self.settings.service_tag = on;
         self
     }
 
-    /// Whether it may send only from its own address.
+    /// Whether the VF may send only from its own address.
     pub fn spoof_check(mut self, on: bool) -> Self {
         self.settings.spoof_check = on;
         self
     }
 
-    /// Whether it may be promiscuous, and take other addresses.
+    /// Whether the VF may be promiscuous, and take other addresses.
     pub fn trust(mut self, on: bool) -> Self {
         self.settings.trust = on;
         self
     }
 
-    /// The Mbit/s that are kept for it to send, and the most that it may, or 0 for any.
+    /// The Mbit/s that are kept for the VF to send, and the most that it may, or 0 for any.
     pub fn tx_rate(mut self, min: u32, max: u32) -> Self {
         (self.settings.min_tx_rate, self.settings.max_tx_rate) = (min, max);
         self
     }
 
-    /// The state of its link.
+    /// The state of the VF's link.
     pub fn link_state(mut self, state: LinkState) -> Self {
         self.settings.link_state = state;
         self
     }
 
-    /// What it is bound to.
+    /// The driver that the function is bound to.
     pub fn driver(self, driver: Driver) -> Self {
         Self { driver, ..self }
     }
 
-    /// Who may open it through VFIO: this user, and this group unless it is root's. Otherwise that
-    /// is left to the host.
+    /// Who may open the VF through VFIO: this user, and this group unless it is root's. Otherwise
+    /// that is left to the host.
     pub fn owner(self, uid: u32, gid: u32) -> Self {
         Self { owner: Some(Owner { uid, gid }), ..self }
     }
 
-    /// The part of the calling program that has its interface, in words for an error message. The
-    /// VF is not destroyed while that stays the same, and is reset when it goes.
+    /// The part of the calling program that has the VF's interface, in words for an error message.
+    /// The VF is not destroyed while that stays the same, and is reset when it goes.
     pub fn user(self, user: impl Into<String>) -> Self {
         Self { user: Some(user.into()), ..self }
     }
 
-    /// Whether its driver [is VFIO's](Driver::is_vfio).
+    /// Whether the VF's driver [is VFIO's](Driver::is_vfio).
     pub fn is_vfio(&self) -> bool {
         self.driver.is_vfio()
     }
 }
 
-/// What a physical function keeps for one VF, whoever drives that.
+/// The settings that a physical function keeps for one VF, whatever the VF's driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Settings {
-    /// Its address. With none, its driver picks one.
+    /// The VF's address. With none, its driver picks one.
     pub mac: Option<[u8; 6]>,
-    /// The VLAN that the card tags its frames with, or 0.
+    /// The VLAN that the card tags the VF's frames with, or 0.
     pub vlan: u16,
-    /// That tag's priority.
+    /// The VLAN tag's priority.
     pub qos: u8,
     /// Whether the tag is 802.1ad's, and not 802.1Q's.
     pub service_tag: bool,
-    /// Whether it may send only from its own address. This is on by default.
+    /// Whether the VF may send only from its own address. This is on by default.
     pub spoof_check: bool,
-    /// Whether it may be promiscuous, and take other addresses.
+    /// Whether the VF may be promiscuous, and take other addresses.
     pub trust: bool,
-    /// The Mbit/s that are kept for it to send.
+    /// The Mbit/s that are kept for the VF to send.
     pub min_tx_rate: u32,
-    /// The most Mbit/s that it may send, or 0.
+    /// The most Mbit/s that the VF may send, or 0.
     pub max_tx_rate: u32,
-    /// The state of its link.
+    /// The state of the VF's link.
     pub link_state: LinkState,
 }
 
@@ -125,25 +125,25 @@ impl Default for Settings {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LinkState {
-    /// That of the wire.
+    /// The link follows the wire's.
     #[default]
     Auto,
-    /// Up even with no wire, so that VFs still reach each other.
+    /// The link is up even with no wire, so that VFs still reach each other.
     Up,
-    /// Down.
+    /// The link is down.
     Down,
 }
 
-/// What a VF is bound to.
+/// The driver that a VF is bound to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Driver {
-    /// The kernel's network driver for it, if there is one.
+    /// The kernel's network driver for the VF, if there is one.
     #[default]
     Kernel,
-    /// Nothing.
+    /// No driver.
     Unbound,
-    /// This one.
+    /// The driver of this name.
     Named(String),
 }
 
@@ -153,12 +153,12 @@ impl Driver {
         Self::Named("vfio-pci".into())
     }
 
-    /// Whether it is `vfio-pci`, or a card's own variant of that.
+    /// Whether the driver is `vfio-pci`, or a card's own variant of that.
     pub fn is_vfio(&self) -> bool {
         matches!(self, Self::Named(name) if is_vfio(name))
     }
 
-    /// What would keep a function bound as it is, to `bound`.
+    /// The choice that keeps a function on the driver `bound`.
     pub(crate) fn of(bound: Option<&str>) -> Self {
         match bound {
             None => Self::Unbound,
@@ -211,7 +211,7 @@ impl Settings {
 }
 
 impl Setting {
-    /// Its name, and what to try if a card refuses it.
+    /// The request's name, and what to try if a card refuses it.
     pub(crate) fn describe(self) -> (&'static str, &'static str) {
         match self {
             Self::Mac(_) => ("mac", "give an address that no other function of the card has"),

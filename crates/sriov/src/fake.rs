@@ -17,17 +17,17 @@ const PF: &str = "0000:01:00.0";
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Iommu {
     Off,
-    /// With no ACS, so that the card is one group.
+    /// Whether the slot has no ACS, so that the card is one IOMMU group.
     Coarse,
     On,
 }
 
-/// The ways of other cards than igb.
+/// How the card differs from igb.
 #[derive(Debug, Default)]
 pub(crate) struct Quirks {
-    /// It answers so many more requests with `EAGAIN`.
+    /// How many more requests the card answers with `EAGAIN`.
     pub(crate) busy: u32,
-    /// How many rates it refuses, for want of a link.
+    /// How many rates the card refuses, for want of a link.
     pub(crate) seeks_link: u32,
     pub(crate) needs_an_address: bool,
     pub(crate) makes_interfaces_late: bool,
@@ -75,7 +75,7 @@ impl Fake {
         (fake, pf)
     }
 
-    /// What has been written or requested since the last call.
+    /// The writes and requests since the last call.
     pub(crate) fn changes(&self) -> Vec<String> {
         std::mem::take(&mut self.changes.lock().unwrap())
     }

@@ -1,4 +1,4 @@
-//! Who is using a VF.
+//! Finds the process, namespace or interface that uses a VF.
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
@@ -11,17 +11,19 @@ use crate::pci::Device;
 use crate::system::{System, is_up, names, number, text};
 use crate::vfio;
 
-/// Someone who would lose a VF if it were destroyed or rebound. It displays as their name.
+/// A user that would lose a VF if it were destroyed or rebound. It displays as the user's name.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Holder(Who);
+pub struct Holder(HolderKind);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Who {
-    /// A process, such as a VMM, has it open. This is its name and id, if they can be seen.
+enum HolderKind {
+    /// A process, such as a VMM, has the VF open. This is the process's name and id, if they can be
+    /// seen.
     Process(Option<(String, u32)>),
-    /// Its interface has been moved to another network namespace, that of this process if known.
+    /// The VF's interface has been moved to another network namespace, that of this process if
+    /// known.
     Namespace(Option<(String, u32)>),
-    /// Its interface, of this name, is up on the host.
+    /// The VF's interface, of this name, is up on the host.
     Interface(String),
     /// A [user](crate::VfConfig::user) within the calling program.
     User(String),
@@ -29,20 +31,22 @@ enum Who {
 
 impl Holder {
     pub(crate) fn user(name: &str) -> Self {
-        Self(Who::User(name.into()))
+        Self(HolderKind::User(name.into()))
     }
 
     /// Whether all that holds the VF is that its interface is up in this network namespace.
     pub fn is_interface(&self) -> bool {
-        matches!(self.0, Who::Interface(_))
+        matches!(self.0, HolderKind::Interface(_))
     }
 
     pub(crate) fn remedy(&self) -> String {
         match &self.0 {
-            Who::Process(_) => "stop that first, or detach the VF from it".into(),
-            Who::Namespace(_) => "move the interface back first".into(),
-            Who::Interface(name) => format!("release it first with `ip link set {name} down`"),
-            Who::User(_) => "delete that first".into(),
+            HolderKind::Process(_) => "stop that first, or detach the VF from it".into(),
+            HolderKind::Namespace(_) => "move the interface back first".into(),
+            HolderKind::Interface(name) => {
+                format!("release it first with `ip link set {name} down`")
+            }
+            HolderKind::User(_) => "delete that first".into(),
         }
     }
 }
@@ -50,14 +54,14 @@ impl Holder {
 impl Display for Holder {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Who::Process(Some((name, pid))) => write!(out, "{name} (pid {pid})"),
-            Who::Process(None) => write!(out, "a process that cannot be seen from here"),
-            Who::Namespace(Some((name, pid))) => {
+            HolderKind::Process(Some((name, pid))) => write!(out, "{name} (pid {pid})"),
+            HolderKind::Process(None) => write!(out, "a process that cannot be seen from here"),
+            HolderKind::Namespace(Some((name, pid))) => {
                 write!(out, "the network namespace of {name} (pid {pid})")
             }
-            Who::Namespace(None) => write!(out, "another network namespace"),
-            Who::Interface(name) => write!(out, "the host's interface {name}"),
-            Who::User(name) => out.write_str(name),
+            HolderKind::Namespace(None) => write!(out, "another network namespace"),
+            HolderKind::Interface(name) => write!(out, "the host's interface {name}"),
+            HolderKind::User(name) => out.write_str(name),
         }
     }
 }
@@ -82,20 +86,23 @@ impl<'a> Processes<'a> {
     }
 
     pub(crate) fn holder(&self, vf: &Device) -> Option<Holder> {
-        self.who(vf).map(Holder)
+        self.kind(vf).map(Holder)
     }
 
-    fn who(&self, vf: &Device) -> Option<Who> {
+    fn kind(&self, vf: &Device) -> Option<HolderKind> {
         if is_vfio(&vf.driver()?) || vf.is_open() {
             let open = self.vfio_nodes.get_or_init(|| self.find_vfio_nodes());
             let pid =
                 vfio::nodes(vf).find_map(|node| open.get(&Path::new("/").join(node)).copied());
-            return (pid.is_some() || vf.is_open()).then(|| Who::Process(self.named(pid)));
+            return (pid.is_some() || vf.is_open()).then(|| HolderKind::Process(self.named(pid)));
         }
         match vf.interface() {
-            Some(name) => is_up(&vf.path("net").join(&name)).then_some(Who::Interface(name)),
+            Some(name) => is_up(&vf.path("net").join(&name)).then_some(HolderKind::Interface(name)),
             // sysfs hides other namespaces' interfaces, but not the folder that they are in.
-            None => vf.path("net").exists().then(|| Who::Namespace(self.named(self.seer(vf)))),
+            None => vf
+                .path("net")
+                .exists()
+                .then(|| HolderKind::Namespace(self.named(self.process_that_sees(vf)))),
         }
     }
 
@@ -117,7 +124,7 @@ impl<'a> Processes<'a> {
     }
 
     /// A process whose own sysfs shows the VF's interface, as a container's does.
-    fn seer(&self, vf: &Device) -> Option<u32> {
+    fn process_that_sees(&self, vf: &Device) -> Option<u32> {
         let folder = |pid: &u32| format!("proc/{pid}/root/sys/bus/pci/devices/{}/net", vf.address);
         self.pids().find(|pid| !names(self.system.path(&folder(pid))).is_empty())
     }

@@ -8,8 +8,8 @@ use crate::netlink::{filter, link};
 use crate::pci::Device;
 use crate::system::{number, text};
 
-/// What keeps the host's own stack from answering or routing frames that are meant for a guest.
-/// With no address of its own, strict reverse-path filtering refuses every IPv4 packet.
+/// The sysctls that keep the host's own stack from answering or routing frames that are meant for a
+/// guest. With no address of its own, strict reverse-path filtering refuses every IPv4 packet.
 const ALOOF: [(&str, &str, &str); 3] =
     [("ipv6", "disable_ipv6", "1"), ("ipv4", "forwarding", "0"), ("ipv4", "rp_filter", "1")];
 
@@ -28,13 +28,13 @@ impl Interface {
         Some(Self { device: device.clone(), name, index })
     }
 
-    /// Its name.
+    /// The interface's name.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// Sets it up, with `mtu` if there is one, and keeps the host's own stack off it. Only what
-    /// differs is changed.
+    /// Sets the interface up, with `mtu` if there is one, and keeps the host's own stack off it.
+    /// Only what differs is changed.
     pub fn dedicate(&self, mtu: Option<u16>) -> Result<(), Error> {
         for (family, key, value) in ALOOF {
             let path = format!("proc/sys/net/{family}/conf/{}/{key}", self.name);
@@ -56,8 +56,8 @@ impl Interface {
         Ok(())
     }
 
-    /// How many unicast [`filters`](Self::filters) its driver is known to take. Given more, some
-    /// drivers silently program none.
+    /// How many unicast [`filters`](Self::filters) the VF's driver is known to take. Given more,
+    /// some drivers silently program none.
     pub fn max_filters(&self) -> usize {
         match self.device.driver().as_deref() {
             Some("igbvf") => 3,
@@ -66,12 +66,12 @@ impl Interface {
         }
     }
 
-    /// Its own address, which needs no filter.
+    /// The interface's own address, which needs no filter.
     pub fn address(&self) -> Result<[u8; 6], Error> {
         self.attempt("reading", link::address(self.index))
     }
 
-    /// The other addresses whose frames the card gives it, unicast and multicast.
+    /// The other addresses whose frames the card gives the interface, unicast and multicast.
     pub fn filters(&self) -> Result<Vec<[u8; 6]>, Error> {
         self.attempt("listing the addresses of", filter::list(self.index))
     }

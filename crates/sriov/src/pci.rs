@@ -11,15 +11,15 @@ use crate::{Driver, Error};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Function {
-    /// Such as `0000:01:10.0`.
+    /// The PCI address, such as `0000:01:10.0`.
     pub address: String,
-    /// What it is bound to.
+    /// The driver that the function is bound to.
     pub driver: Option<String>,
-    /// Its interface, if that is in this network namespace.
+    /// The function's interface, if that is in this network namespace.
     pub interface: Option<String>,
-    /// The NUMA node that it is attached to, if the firmware says.
+    /// The NUMA node that the function is attached to, if the firmware says.
     pub numa_node: Option<u32>,
-    /// Its IOMMU group. There is none while the IOMMU is off.
+    /// The function's IOMMU group. There is none while the IOMMU is off.
     pub iommu_group: Option<u32>,
 }
 
@@ -27,9 +27,9 @@ pub struct Function {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PcieLink {
-    /// From 1.
+    /// The PCIe generation, from 1.
     pub generation: u8,
-    /// Its width.
+    /// The number of lanes.
     pub lanes: u8,
 }
 
@@ -115,7 +115,7 @@ impl Device {
         self.write("driver_override", written)
     }
 
-    /// Offers it to the drivers that are loaded. It is no error if none takes it.
+    /// Offers the function to the drivers that are loaded. It is no error if none takes it.
     pub(crate) fn probe(&self) -> Result<(), Error> {
         let probed =
             self.system.write(&self.system.path("sys/bus/pci/drivers_probe"), &self.address);

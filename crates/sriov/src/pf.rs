@@ -1,4 +1,4 @@
-//! Physical functions, and what their VFs are now.
+//! Physical functions, and the present state of their VFs.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -23,19 +23,20 @@ pub struct Pf {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Vf {
-    /// What it is on the bus.
+    /// The PCI function.
     pub function: Function,
-    /// What its physical function keeps for it. The address may be one that its driver chose.
+    /// The settings that the physical function keeps for the VF. The address may be one that its
+    /// driver chose.
     pub settings: Settings,
 }
 
 impl Pf {
-    /// Those with an interface in this network namespace, by name.
+    /// The physical functions with an interface in this network namespace, by name.
     pub fn all() -> Vec<Self> {
         Self::all_in(&(Arc::new(Linux) as _))
     }
 
-    /// The one whose interface is `name`.
+    /// The physical function whose interface is `name`.
     pub fn find(name: &str) -> Result<Self, Error> {
         Self::find_in(&(Arc::new(Linux) as _), name)
     }
@@ -61,17 +62,17 @@ impl Pf {
             .ok_or_else(|| Error::NotCapable(name.into()))
     }
 
-    /// Its interface's name.
+    /// The name of the physical function's interface.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// What it is on the bus.
+    /// The PCI function.
     pub fn function(&self) -> Function {
         Function { interface: Some(self.name.clone()), ..self.device.describe() }
     }
 
-    /// The PCIe link that it and its VFs share.
+    /// The PCIe link that the physical function and its VFs share.
     pub fn pcie_link(&self) -> Option<PcieLink> {
         self.device.link()
     }
@@ -81,22 +82,23 @@ impl Pf {
         number(self.folder().join("speed")).filter(|&speed| speed > 0)
     }
 
-    /// Whether its interface is set up. Most cards' VFs have no link while it is not.
+    /// Whether the physical function's interface is set up. Most cards' VFs have no link while it
+    /// is not.
     pub fn is_up(&self) -> bool {
         is_up(&self.folder())
     }
 
-    /// The most VFs that it can have.
+    /// The most VFs that the card can have.
     pub fn max_vfs(&self) -> usize {
         number(self.device.path("sriov_totalvfs")).unwrap_or(0).min(MAX_VFS)
     }
 
-    /// How many VFs it has. Unlike [`vfs`](Self::vfs), this waits for no change in progress.
+    /// How many VFs the card has. Unlike [`vfs`](Self::vfs), this waits for no change in progress.
     pub fn vf_count(&self) -> usize {
         (0..).take_while(|&vf| self.vf(vf).is_ok()).count()
     }
 
-    /// Its VFs, in order.
+    /// The card's VFs, in order.
     pub fn vfs(&self) -> Result<Vec<Vf>, Error> {
         let devices: Vec<_> = (0..).map_while(|vf| self.vf(vf).ok()).collect();
         if devices.is_empty() {
@@ -111,7 +113,7 @@ impl Pf {
         Ok(devices.iter().zip(settings).map(vf).collect())
     }
 
-    /// Who holds each VF. Naming another user's process takes root.
+    /// The holder of each VF. Naming another user's process takes root.
     pub fn holders(&self) -> Vec<Option<Holder>> {
         let processes = Processes::new(&*self.device.system);
         (0..).map_while(|vf| self.vf(vf).ok()).map(|vf| processes.holder(&vf)).collect()

@@ -17,7 +17,7 @@ pub(crate) trait System: Debug + Send + Sync {
     /// Writes an attribute in sysfs.
     fn write(&self, path: &Path, value: &str) -> io::Result<()>;
 
-    /// Whoever needs the module notices if this has failed.
+    /// Loads a module. The caller notices a failure by the missing driver.
     fn load_module(&self, name: &str);
 
     /// The settings of each VF of the interface with this index.
@@ -77,7 +77,7 @@ pub(crate) fn link_name(path: impl AsRef<Path>) -> Option<String> {
     Some(fs::read_link(path).ok()?.file_name()?.to_string_lossy().into_owned())
 }
 
-/// What is in a folder, sorted. One that cannot be read is empty.
+/// The names in a folder, sorted. A folder that cannot be read is empty.
 pub(crate) fn names(path: impl AsRef<Path>) -> Vec<String> {
     let entries = fs::read_dir(path).into_iter().flatten().flatten();
     let mut names: Vec<_> = entries.filter_map(|it| it.file_name().into_string().ok()).collect();

@@ -1,4 +1,5 @@
-//! What passing a VF through takes (the kernel's `Documentation/driver-api/vfio.rst`).
+//! The checks and device nodes that passing a VF through needs (the kernel's
+//! `Documentation/driver-api/vfio.rst`).
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
@@ -8,10 +9,11 @@ use crate::config::{Owner, is_vfio};
 use crate::pci::Device;
 use crate::system::names;
 
-/// Besides VFIO's own, the drivers that do no DMA, and so leave a group viable.
+/// The drivers besides VFIO's own that do no DMA, and so leave a group viable.
 const HARMLESS: [&str; 2] = ["pci-stub", "pcieport"];
 
-/// The nodes by which it can be opened, from the root: its group's, and since Linux 6.6 its own.
+/// The nodes by which a VF can be opened, relative to the root: its group's, and since Linux 6.6
+/// its own.
 pub(crate) fn nodes(device: &Device) -> impl Iterator<Item = String> + use<> {
     let group = device.iommu_group().map(|group| format!("dev/vfio/{group}"));
     let own = names(device.path("vfio-dev")).into_iter();

@@ -1,4 +1,4 @@
-//! What can be set on a switch and on its ports. All of it can change while frames flow.
+//! The settings of a switch and of its ports, all of which can change while frames flow.
 
 use std::num::NonZeroU64;
 use std::time::Duration;
@@ -62,7 +62,7 @@ impl SwitchConfig {
         Self { max_macs: 32_768, ageing: Duration::from_secs(300), is_hub: false }
     }
 
-    /// The most addresses learned. Changing it forgets them all.
+    /// The most addresses that the switch learns. A change forgets them all.
     pub fn max_macs(self, max_macs: u32) -> Self {
         Self { max_macs, ..self }
     }
@@ -72,8 +72,8 @@ impl SwitchConfig {
         Self { ageing, ..self }
     }
 
-    /// Makes it a hub, which looks at no address: each frame goes to every other port in its VLAN.
-    /// With two ports, that is a wire.
+    /// Makes the switch a hub, which looks at no address: each frame goes to every other port in
+    /// its VLAN. With two ports, that is a wire.
     pub fn hub(self, is_hub: bool) -> Self {
         Self { is_hub, ..self }
     }
@@ -183,7 +183,7 @@ impl PortConfig {
         Self { flood_rate: per_second, ..self }
     }
 
-    /// Makes this a mirror, which gets a copy of what the named ports send and receive, or with
+    /// Makes the port a mirror, which gets a copy of what the named ports send and receive, or with
     /// `"*"` all ports. A mirror takes no other part in the switch.
     pub fn mirror(self, ports: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { mirrored: ports.into_iter().map(Into::into).collect(), ..self }

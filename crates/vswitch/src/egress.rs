@@ -1,13 +1,13 @@
-//! The second half of a burst: one port gets its frames.
+//! Egress, the second half of a burst: one port gets its frames.
 
 use std::any::Any;
 
-use crate::frame::{ADDRESS_BYTES, BURST, FrameSet, Head, Held};
+use crate::frame::{ADDRESS_BYTES, BURST, FrameSet, Head, StagedFrame};
 use crate::offload::finish::Finisher;
-use crate::stats::Amount;
-use crate::table::Member;
+use crate::stats::FrameCount;
+use crate::table::PortEntry;
 use crate::vlan::{C_TAG, TAG_BYTES, TAG_SHIFT};
-use crate::{Offloads, Packet, Reason, flow, lock};
+use crate::{Offloads, Packet, Reason, flow};
 
 /// One of a port's receive queues. The sender's thread calls it, and it must never wait.
 pub trait Sink: Send + 'static {
@@ -24,7 +24,7 @@ pub trait Sink: Send + 'static {
     /// Takes a frame, or says why not.
     fn put(&mut self, packet: &Packet<'_>) -> Result<(), Reason>;
 
-    /// Takes the first few `packets`, if it has a quicker way with them than one by one, and returns
+    /// Takes the first few `packets`, if the sink has a quicker way than one by one, and returns
     /// how many. The rest come to [`put`](Self::put), also any that this only looked at.
     #[doc(hidden)]
     fn put_run<'a>(&mut self, packets: impl Iterator<Item = Packet<'a>>) -> usize
@@ -39,27 +39,32 @@ pub trait Sink: Send + 'static {
     fn end(&mut self) {}
 }
 
-/// A burst that has been judged.
+/// A burst that has been checked.
 pub(crate) struct Burst<'a> {
     pub(crate) heads: &'a [Head; BURST],
-    pub(crate) frames: &'a [Held<'a>],
+    pub(crate) frames: &'a [StagedFrame<'a>],
     pub(crate) finisher: &'a mut Finisher,
 }
 
-/// A [`Sink`] with the loop around it, so that there is one indirect call for a burst.
-pub(crate) trait Outlet: Send + Any {
-    fn deliver(&mut self, port: &Member, burst: &mut Burst<'_>, which: FrameSet) -> Amount;
+/// A [`Sink`] with the loop over a burst around it, so that there is one indirect call for a burst.
+pub(crate) trait BurstSink: Send + Any {
+    fn deliver(&mut self, port: &PortEntry, burst: &mut Burst<'_>, which: FrameSet) -> FrameCount;
 }
 
-impl<S: Sink> Outlet for S {
+impl<S: Sink> BurstSink for S {
     #[expect(clippy::cast_possible_truncation, reason = "a burst is 64 frames")]
-    fn deliver(&mut self, port: &Member, burst: &mut Burst<'_>, mut which: FrameSet) -> Amount {
+    fn deliver(
+        &mut self,
+        port: &PortEntry,
+        burst: &mut Burst<'_>,
+        mut which: FrameSet,
+    ) -> FrameCount {
         let (offloads, mtu, is_recorded) =
-            (self.offloads(), port.config.mtu, !port.tapes.is_empty());
+            (self.offloads(), port.config.mtu, !port.captures.is_empty());
         let (frames, heads, untagged) = (burst.frames, burst.heads, port.vlans.untagged());
         // No frame is in the last of these VLANs, so none goes unrecorded.
         let untagged = untagged.filter(|_| !is_recorded).unwrap_or(u16::MAX);
-        let is_plain = move |frame: &Held<'_>, head: &Head| {
+        let is_plain = move |frame: &StagedFrame<'_>, head: &Head| {
             frame.vlan() == untagged
                 && frame.mtu <= mtu
                 && !head.has_tag()
@@ -74,7 +79,7 @@ impl<S: Sink> Outlet for S {
         for _ in 0..run {
             bytes += which.next().map_or(0, |nth| frames[nth].size());
         }
-        let mut sent = Amount { frames: run as u64, bytes: bytes as u64 };
+        let mut sent = FrameCount { frames: run as u64, bytes: bytes as u64 };
         for nth in which {
             let (frame, head) = (&frames[nth], &heads[nth]);
             let result = if is_plain(frame, head) {
@@ -84,7 +89,7 @@ impl<S: Sink> Outlet for S {
                 adapt(port, frame, head, offloads, burst.finisher, &mut |packet| {
                     self.put(packet)?;
                     sent.add_frame(packet.size());
-                    port.tapes.iter().for_each(|tape| tape.record(packet));
+                    port.captures.iter().for_each(|writer| writer.record(packet));
                     Ok(())
                 })
             };
@@ -100,8 +105,8 @@ impl<S: Sink> Outlet for S {
 /// Gives `put` a frame in the form that `port` takes.
 #[inline(never)]
 fn adapt(
-    port: &Member,
-    frame: &Held<'_>,
+    port: &PortEntry,
+    frame: &StagedFrame<'_>,
     head: &Head,
     offloads: Offloads,
     finisher: &mut Finisher,
@@ -136,7 +141,7 @@ fn adapt(
 
 /// Spreads frames over a port's queues, and takes each of those once.
 #[inline]
-pub(crate) fn send(port: &Member, burst: &mut Burst<'_>, which: FrameSet) {
+pub(crate) fn send(port: &PortEntry, burst: &mut Burst<'_>, which: FrameSet) {
     let attached = if port.config.up { port.queues.attached() } else { 0 };
     if attached.is_power_of_two() {
         send_to_queue(port, attached.trailing_zeros() as usize, burst, which);
@@ -155,10 +160,10 @@ pub(crate) fn send(port: &Member, burst: &mut Burst<'_>, which: FrameSet) {
 }
 
 #[inline]
-fn send_to_queue(port: &Member, queue: usize, burst: &mut Burst<'_>, which: FrameSet) {
-    let exit = &port.queues.exits[queue];
-    match &mut *lock(&exit.sink) {
-        Some((_, sink)) => exit.sent.add_alone(sink.deliver(port, burst, which)),
+fn send_to_queue(port: &PortEntry, queue: usize, burst: &mut Burst<'_>, which: FrameSet) {
+    let egress = &port.queues.egresses[queue];
+    match &mut *egress.sink.lock() {
+        Some((_, sink)) => egress.sent.add_locked(sink.deliver(port, burst, which)),
         None => port.queues.events.dropped(Reason::Down, which.len()),
     }
 }

@@ -1,4 +1,5 @@
-//! Which of a port's queues gets a frame: always the same one for a flow, so it stays in order.
+//! Chooses which of a port's queues gets a frame: always the same one for a flow, so it stays in
+//! order.
 
 use crate::frame::ADDRESS_BYTES;
 use crate::offload::ip;
@@ -13,7 +14,7 @@ pub(crate) fn queue_for(head: &[u8], mut queues: u64) -> usize {
     queues.trailing_zeros() as usize
 }
 
-/// Of the IP addresses and the TCP or UDP ports, or else of the MAC addresses.
+/// A hash of the IP addresses and the TCP or UDP ports, or else of the MAC addresses.
 #[inline]
 fn hash(head: &[u8]) -> u32 {
     let mix = |hash: u64, bytes: &[u8]| {

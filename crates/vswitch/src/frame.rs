@@ -26,7 +26,7 @@ impl<'a> Body<'a> {
         Self { first: span, rest: &[], len: span.len() }
     }
 
-    /// `len` is the spans' own.
+    /// `len` is the total length of the spans.
     #[inline(always)]
     pub(crate) fn new(spans: &'a [Span<'a>], len: usize) -> Self {
         spans.split_first().map_or_else(Self::default, |(&first, rest)| Self { first, rest, len })
@@ -37,7 +37,7 @@ impl<'a> Body<'a> {
         std::iter::once(self.first).chain(self.rest.iter().copied())
     }
 
-    /// What follows the first `count` bytes.
+    /// The bytes after the first `count`.
     #[inline(always)]
     pub(crate) fn skip(mut self, mut count: usize) -> Self {
         self.len = self.len.saturating_sub(count);
@@ -189,18 +189,18 @@ impl Head {
 
 /// A frame inside the switch, apart from its [`Head`].
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Held<'a> {
-    /// What follows the head.
+pub(crate) struct StagedFrame<'a> {
+    /// The bytes after the head.
     pub(crate) body: Body<'a>,
     pub(crate) offload: Offload,
     pub(crate) head_len: u8,
-    /// Its VLAN and priority.
+    /// The frame's VLAN and priority.
     pub(crate) tag: u16,
-    /// The least MTU that it needs.
+    /// The least MTU that the frame needs.
     pub(crate) mtu: u16,
 }
 
-impl<'a> Held<'a> {
+impl<'a> StagedFrame<'a> {
     #[inline(always)]
     pub(crate) fn vlan(&self) -> u16 {
         self.tag & ID_MASK
@@ -226,7 +226,7 @@ pub(crate) const BURST: usize = u64::BITS as usize;
 pub(crate) struct FrameSet(pub(crate) u64);
 
 impl FrameSet {
-    /// The first `count`, which is at most [`BURST`].
+    /// The set of the first `count` frames, at most [`BURST`].
     #[inline(always)]
     pub(crate) fn first(count: usize) -> Self {
         Self(if count < BURST { (1 << count) - 1 } else { u64::MAX })

@@ -1,4 +1,5 @@
-//! The first half of a burst: copy the headers, judge them, and group the frames by destination.
+//! Ingress, the first half of a burst: copy the headers, check them, and group the frames by
+//! destination.
 
 use std::mem;
 use std::sync::Arc;
@@ -6,14 +7,14 @@ use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 
-use crate::admit::{Judge, Route};
 use crate::egress::{self, Burst};
-use crate::fdb::Home;
-use crate::frame::{BURST, FrameSet, Head, Held};
+use crate::fdb::HashSlot;
+use crate::frame::{BURST, FrameSet, Head, StagedFrame};
+use crate::ingress_filter::{IngressFilter, Route};
 use crate::offload::finish::Finisher;
 use crate::port::Queues;
-use crate::stats::Amount;
-use crate::table::{Member, PortId, Table};
+use crate::stats::FrameCount;
+use crate::table::{PortEntry, PortId, Table};
 use crate::{Frame, Port, Quota, Reason, Switch};
 
 /// One transmit queue's way into a switch. After its port is dropped, it takes no frames.
@@ -42,7 +43,7 @@ impl Groups {
     fn add(&mut self, port: PortId, frames: FrameSet) {
         // A port that is newer than our table may have taught the switch an address already.
         let Some(set) = self.by_port.get_mut(usize::from(port)) else {
-            return self.add_stray(port, frames);
+            return self.add_unknown(port, frames);
         };
         if set.is_empty() && !frames.is_empty() {
             self.ports.push(port);
@@ -51,7 +52,7 @@ impl Groups {
     }
 
     #[cold]
-    fn add_stray(&mut self, port: PortId, frames: FrameSet) {
+    fn add_unknown(&mut self, port: PortId, frames: FrameSet) {
         self.make_room(usize::from(port) + 1);
         self.add(port, frames);
     }
@@ -81,7 +82,7 @@ impl Ingress {
     #[cold]
     fn take_table(&mut self) {
         self.table = self.switch.table();
-        let is_ours = |port: &Member| Arc::ptr_eq(&port.queues, &self.queues);
+        let is_ours = |port: &PortEntry| Arc::ptr_eq(&port.queues, &self.queues);
         self.id = self.id.filter(|&id| self.table.port(id).is_some_and(is_ours));
         self.groups.make_room(self.table.ports.len());
     }
@@ -93,7 +94,7 @@ impl Ingress {
         }
     }
 
-    /// What the port's limits allow for the next burst, or else how long to wait for one.
+    /// The quota for the port's next burst, or else how long to wait for one.
     #[inline]
     pub fn quota(&mut self, now: Instant) -> Result<Quota, Duration> {
         self.refresh();
@@ -119,43 +120,52 @@ impl Ingress {
         mut frames: impl Iterator<Item = Frame<'a>>,
         now: Instant,
     ) -> usize {
-        let (mut held, mut bytes) = (ArrayVec::<Held<'a>, BURST>::new(), 0);
+        let (mut staged, mut bytes) = (ArrayVec::<StagedFrame<'a>, BURST>::new(), 0);
         for head in &mut *self.heads {
             let Some(Frame { body, offload }) = frames.next() else { break };
             bytes += body.len as u64;
             #[expect(clippy::cast_possible_truncation, reason = "a head is 64 bytes")]
             let head_len = body.read(&mut head.0) as u8;
-            held.push(Held { body: body.skip(Head::BYTES), offload, head_len, tag: 0, mtu: 0 });
+            staged.push(StagedFrame {
+                body: body.skip(Head::BYTES),
+                offload,
+                head_len,
+                tag: 0,
+                mtu: 0,
+            });
         }
-        if let frames @ 1.. = held.len() as u64 {
-            self.forward_burst(&mut held, Amount { frames, bytes }, now);
+        if let frames @ 1.. = staged.len() as u64 {
+            self.forward_burst(&mut staged, FrameCount { frames, bytes }, now);
         }
-        held.len()
+        staged.len()
     }
 
     #[inline(never)]
-    fn forward_burst(&mut self, frames: &mut [Held<'_>], amount: Amount, now: Instant) {
+    fn forward_burst(&mut self, frames: &mut [StagedFrame<'_>], count: FrameCount, now: Instant) {
         self.refresh();
         let Self { table, heads, groups, finisher, queues, .. } = self;
-        queues.entrances[self.queue].0.add(amount);
+        queues.ingresses[self.queue].0.add(count);
         let Some(port) = self.id.and_then(|id| table.port(id)) else {
-            return queues.events.dropped(Reason::Down, amount.frames);
+            return queues.events.dropped(Reason::Down, count.frames);
         };
-        port.limits.charge(amount, now);
-        for tape in &port.tapes {
-            frames.iter().zip(&**heads).for_each(|(frame, head)| tape.record(&frame.packet(head)));
+        port.limits.charge(count, now);
+        for writer in &port.captures {
+            frames
+                .iter()
+                .zip(&**heads)
+                .for_each(|(frame, head)| writer.record(&frame.packet(head)));
         }
         if !port.config.up || port.config.is_mirror() {
             let reason = if port.config.up { Reason::Mirror } else { Reason::Down };
-            return queues.events.dropped(reason, amount.frames);
+            return queues.events.dropped(reason, count.frames);
         }
 
-        let judge = Judge::new(table, port, now, self.switch.second(now));
-        let mut homes = [[Home::default(); 2]; BURST];
-        let mut admitted = admit(&judge, frames, heads, &mut homes, queues);
+        let filter = IngressFilter::new(table, port, now, self.switch.second(now));
+        let mut slots = [[HashSlot::default(); 2]; BURST];
+        let mut admitted = admit(&filter, frames, heads, &mut slots, queues);
         let flooded = match table.is_hub {
             true => admitted,
-            false => route(&judge, frames, heads, &homes, &mut admitted, groups, queues),
+            false => route(&filter, frames, heads, &slots, &mut admitted, groups, queues),
         };
         if !flooded.is_empty() {
             flood(table, port, frames, flooded, groups);
@@ -165,19 +175,19 @@ impl Ingress {
     }
 }
 
-/// Returns the frames that are let in, whose addresses' entries are then on their way.
+/// Returns the frames that are admitted, and prefetches their addresses' entries.
 #[inline(never)]
 fn admit(
-    judge: &Judge<'_>,
-    frames: &mut [Held<'_>],
+    filter: &IngressFilter<'_>,
+    frames: &mut [StagedFrame<'_>],
     heads: &mut [Head; BURST],
-    homes: &mut [[Home; 2]; BURST],
+    slots: &mut [[HashSlot; 2]; BURST],
     from: &Queues,
 ) -> FrameSet {
     let mut admitted = FrameSet::first(frames.len());
     for (nth, frame) in frames.iter_mut().enumerate().take(BURST) {
-        match judge.admit(&mut heads[nth], frame) {
-            Ok(()) => homes[nth] = judge.approach(&heads[nth], frame.vlan()),
+        match filter.admit(&mut heads[nth], frame) {
+            Ok(()) => slots[nth] = filter.prefetch(&heads[nth], frame.vlan()),
             Err(reason) => {
                 admitted.remove(nth);
                 from.events.dropped(reason, 1);
@@ -190,10 +200,10 @@ fn admit(
 /// Groups the `admitted` frames, takes out those with a bad source, and returns those to flood.
 #[inline(never)]
 fn route(
-    judge: &Judge<'_>,
-    frames: &[Held<'_>],
+    filter: &IngressFilter<'_>,
+    frames: &[StagedFrame<'_>],
     heads: &[Head; BURST],
-    homes: &[[Home; 2]; BURST],
+    slots: &[[HashSlot; 2]; BURST],
     admitted: &mut FrameSet,
     groups: &mut Groups,
     from: &Queues,
@@ -202,10 +212,10 @@ fn route(
     // Frames to one port come in runs, which are gathered in registers.
     let (mut port, mut run) = (0, FrameSet::default());
     for nth in *admitted {
-        let (head, vlan, [source, destination]) = (&heads[nth], frames[nth].vlan(), homes[nth]);
+        let (head, vlan, [source, destination]) = (&heads[nth], frames[nth].vlan(), slots[nth]);
         let learned =
-            judge.learn(head.source(), vlan, source).inspect_err(|_| admitted.remove(nth));
-        match learned.and_then(|()| judge.route(head.destination(), vlan, destination)) {
+            filter.learn(head.source(), vlan, source).inspect_err(|_| admitted.remove(nth));
+        match learned.and_then(|()| filter.route(head.destination(), vlan, destination)) {
             Ok(Route::To(to)) => {
                 if to != port {
                     groups.add(mem::replace(&mut port, to), mem::take(&mut run));
@@ -220,24 +230,30 @@ fn route(
     flooded
 }
 
-fn flood(table: &Table, from: &Member, frames: &[Held<'_>], which: FrameSet, groups: &mut Groups) {
-    let mut unheard = which;
-    for port in table.members() {
+fn flood(
+    table: &Table,
+    from: &PortEntry,
+    frames: &[StagedFrame<'_>],
+    which: FrameSet,
+    groups: &mut Groups,
+) {
+    let mut undelivered = which;
+    for port in table.entries() {
         let listens = port.config.up && port.queues.attached() != 0 && !port.config.is_mirror();
         if listens && port.id != from.id && !port.is_isolated_from(from) {
-            let heard = which.matching(|nth| port.vlans.carries(frames[nth].vlan()));
-            groups.add(port.id, heard);
-            unheard.0 &= !heard.0;
+            let delivered = which.matching(|nth| port.vlans.carries(frames[nth].vlan()));
+            groups.add(port.id, delivered);
+            undelivered.0 &= !delivered.0;
         }
     }
-    if !unheard.is_empty() {
-        from.queues.events.dropped(Reason::NoReceiver, unheard.len());
+    if !undelivered.is_empty() {
+        from.queues.events.dropped(Reason::NoReceiver, undelivered.len());
     }
 }
 
 /// Empties the groups. Mirrors come last, so that each gets a frame once and in order.
 #[inline]
-fn dispatch(table: &Table, from: &Member, burst: &mut Burst<'_>, groups: &mut Groups) {
+fn dispatch(table: &Table, from: &PortEntry, burst: &mut Burst<'_>, groups: &mut Groups) {
     for nth in 0..groups.ports.len() {
         let id = groups.ports[nth];
         let port = table.port(id);

@@ -1,9 +1,9 @@
 //! An Ethernet switch that copies each frame once, from the sender's memory to the receiver's.
 //!
-//! A [`Switch`] has no thread of its own. Whoever has frames from a [`Port`] hands them to one of
-//! its [`Ingress`]es, and that call does the whole transfer for the burst:
+//! A [`Switch`] has no thread of its own. A thread that has frames from a [`Port`] hands them to
+//! one of its [`Ingress`]es, and that call does the whole transfer for the burst:
 //!
-//! 1. It copies the first 64 bytes of each [`Frame`]. That copy is both judged and delivered.
+//! 1. It copies the first 64 bytes of each [`Frame`]. That copy is both checked and delivered.
 //! 2. It checks VLANs and source addresses, learns, and looks the destinations up.
 //! 3. It takes each destination's queue once, and gives its [`Sink`] the [`Packet`]s, with tags
 //!    added and offloads finished as that port needs.
@@ -11,9 +11,12 @@
 //! Any number of threads do this at once, while others change the configuration. A sink never
 //! waits: what it has no room for is dropped, and counted with a [`Reason`].
 //!
-//! A kind of port is a [`Sink`] and a [`Source`], which a [`Pump`] polls on an executor. [`virtio`]
+//! A kind of port is a [`Sink`] and a [`Source`], which a [`RxPoller`] polls on an executor. [`virtio`]
 //! has those of a guest's NIC, and [`host`] those of TAP devices and existing interfaces.
-//! [`tunnel`] has ports to other hosts.
+//! [`tunnel`] has ports to other hosts, whose periodic work runs in a [`Maintenance`] pool.
+//!
+//! Another process can take over a switch with no port closed: ports `save` their descriptors as a
+//! [`Saved`] for it to `adopt`, and [`Switch::save_macs`] passes the learned addresses.
 //!
 //! ```
 //! use std::time::Instant;
@@ -44,20 +47,22 @@
 
 #![deny(unsafe_code)]
 
-mod admit;
 mod capture;
 mod config;
 mod egress;
 mod fdb;
 mod flow;
 mod frame;
+mod handover;
 mod ingress;
+mod ingress_filter;
 mod limit;
 mod mac;
+mod maintenance;
 mod offload;
 mod port;
 mod ports;
-mod pump;
+mod rx_poller;
 mod stats;
 mod switch;
 mod table;
@@ -67,17 +72,14 @@ pub use capture::Capture;
 pub use config::{ConfigError, MAX_MTU, PortConfig, SwitchConfig};
 pub use egress::Sink;
 pub use frame::{Frame, Packet};
+pub use handover::{Saved, SavedMacs};
 pub use ingress::Ingress;
 pub use limit::Quota;
 pub use mac::{MacAddr, ParseMacError};
+pub use maintenance::{Maintenance, Task};
 pub use offload::{Offload, Offloads};
 pub use port::{Attached, MAX_QUEUES, Port};
 pub use ports::{host, tunnel, virtio};
-pub use pump::{Pump, Source};
+pub use rx_poller::{RxPoller, Source};
 pub use stats::{PortStats, Reason};
 pub use switch::{FdbEntry, Switch};
-
-/// Nothing here panics while it holds a lock, and a sink that does spoils only its own frames.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

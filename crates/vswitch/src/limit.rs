@@ -1,4 +1,4 @@
-//! How much a port may send.
+//! A port's rate limits.
 
 use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
@@ -7,16 +7,16 @@ use executor::Bucket;
 
 use crate::PortConfig;
 use crate::frame::BURST;
-use crate::stats::Amount;
+use crate::stats::FrameCount;
 
-/// As much as a disk copies in one turn, so that neither wins more of a core.
+/// A burst is as large as a disk's turn, so that neither gets more of a core.
 const BURST_BYTES: usize = 128 << 10;
 
 /// How much of its rate a port saves up, and the most that one burst takes of it.
 const SAVED: Duration = Duration::from_millis(20);
 const SAVED_FLOODS: Duration = Duration::from_millis(200);
 
-/// What a [`Source`](crate::Source) may take in one burst.
+/// The frames and bytes that a [`Source`](crate::Source) may take in one burst.
 #[derive(Clone, Copy, Debug)]
 pub struct Quota {
     frames: usize,
@@ -40,7 +40,7 @@ impl Quota {
     }
 }
 
-/// Shared by all of a port's queues.
+/// The token buckets that all of a port's queues share.
 #[derive(Debug)]
 pub(crate) struct Limits {
     frames: Option<Bucket>,
@@ -67,7 +67,7 @@ impl Limits {
         }
     }
 
-    /// The next burst's quota, or else how long the port is in debt.
+    /// The next burst's quota, or else how long the port must wait.
     #[inline]
     pub(crate) fn quota(&self, now: Instant) -> Result<Quota, Duration> {
         let debt = |bucket: &Option<Bucket>| bucket.as_ref().map(|bucket| bucket.reserve(0, now));
@@ -78,10 +78,10 @@ impl Limits {
     }
 
     #[inline]
-    pub(crate) fn charge(&self, amount: Amount, now: Instant) {
-        for (bucket, amount) in [(&self.frames, amount.frames), (&self.bytes, amount.bytes)] {
+    pub(crate) fn charge(&self, count: FrameCount, now: Instant) {
+        for (bucket, count) in [(&self.frames, count.frames), (&self.bytes, count.bytes)] {
             if let Some(bucket) = bucket {
-                bucket.reserve(amount, now);
+                bucket.reserve(count, now);
             }
         }
     }

@@ -32,7 +32,7 @@ impl MacAddr {
         octets
     }
 
-    /// Whether one station can have it: it is neither a group's nor all zeros.
+    /// Whether one station can have the address: it is neither a group's nor all zeros.
     #[inline]
     pub fn is_station(self) -> bool {
         !self.is_group() && self.0 != 0

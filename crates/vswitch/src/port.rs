@@ -4,41 +4,41 @@ use std::any::Any;
 use std::convert::Infallible;
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use crate::egress::Outlet;
-use crate::stats::{Events, Tally};
+use parking_lot::Mutex;
+
+use crate::egress::BurstSink;
+use crate::stats::{Events, QueueCounters};
 use crate::table::PortId;
-use crate::{
-    Capture, ConfigError, Frame, Ingress, MacAddr, PortConfig, PortStats, Sink, Switch, lock,
-};
+use crate::{Capture, ConfigError, Frame, Ingress, MacAddr, PortConfig, PortStats, Sink, Switch};
 
 /// The most queues that a port has each way.
 pub const MAX_QUEUES: u16 = 64;
 
-/// Whichever core has frames for a queue takes it, for one burst.
+/// One receive queue of a port. A core that has frames for it locks it for one burst.
 #[derive(Default)]
 #[repr(align(64))]
-pub(crate) struct Exit {
-    /// With the number of its attachment.
-    pub(crate) sink: Mutex<Option<(u64, Box<dyn Outlet>)>>,
-    pub(crate) sent: Tally,
+pub(crate) struct EgressState {
+    /// The sink, with the number of its attachment.
+    pub(crate) sink: Mutex<Option<(u64, Box<dyn BurstSink>)>>,
+    pub(crate) sent: QueueCounters,
 }
 
 #[derive(Default)]
 #[repr(align(64))]
-pub(crate) struct Entrance(pub(crate) Tally);
+pub(crate) struct IngressState(pub(crate) QueueCounters);
 
-/// What stays the same of a port through changes to its settings. It holds no sink that was
+/// The part of a port that lasts through changes to its settings. It holds no sink that was
 /// detached, so a core that sleeps on an old table keeps no guest's memory mapped.
 pub(crate) struct Queues {
-    /// A bit for each exit with a sink.
+    /// A bit for each egress queue with a sink.
     attached: AtomicU64,
     attachments: AtomicU64,
-    pub(crate) exits: [Exit; MAX_QUEUES as usize],
-    pub(crate) entrances: [Entrance; MAX_QUEUES as usize],
+    pub(crate) egresses: [EgressState; MAX_QUEUES as usize],
+    pub(crate) ingresses: [IngressState; MAX_QUEUES as usize],
     pub(crate) events: Events,
 }
 
@@ -47,8 +47,8 @@ impl Queues {
         Self {
             attached: 0.into(),
             attachments: 0.into(),
-            exits: std::array::from_fn(|_| Exit::default()),
-            entrances: std::array::from_fn(|_| Entrance::default()),
+            egresses: std::array::from_fn(|_| EgressState::default()),
+            ingresses: std::array::from_fn(|_| IngressState::default()),
             events: Events::default(),
         }
     }
@@ -94,8 +94,8 @@ impl Port {
         attached
     }
 
-    /// Like [`attach`](Self::attach), for a sink that `make` derives from the one it replaces.
-    /// Senders wait for `make`, so no frame is lost or steered elsewhere meanwhile.
+    /// Attaches a sink that `make` derives from the one it replaces. Senders wait for `make`, so no
+    /// frame is lost or steered elsewhere meanwhile.
     ///
     /// # Panics
     ///
@@ -106,17 +106,17 @@ impl Port {
         make: impl FnOnce(Option<&mut S>) -> Result<S, E>,
     ) -> Result<Attached<S>, E> {
         let number = self.queues.attachments.fetch_add(1, Relaxed);
-        let mut place = lock(&self.queues.exits[usize::from(queue)].sink);
+        let mut place = self.queues.egresses[usize::from(queue)].sink.lock();
         let old = place.as_mut().and_then(|(_, old)| (&mut **old as &mut dyn Any).downcast_mut());
         let sink = Box::new(make(old)?);
         let _old = place.replace((number, sink));
         self.queues.attached.fetch_or(1 << queue, Relaxed);
-        // The old one may unmap a guest's memory as it goes, which no sender is to wait for.
+        // The old sink may unmap a guest's memory as it goes, which no sender is to wait for.
         drop(place);
         Ok(Attached { queues: self.queues.clone(), queue, number, _sink: PhantomData })
     }
 
-    /// A way in for one of the port's transmit queues, on any thread.
+    /// The ingress for one of the port's transmit queues, which any thread may use.
     pub fn ingress(&self, queue: u16) -> Ingress {
         Ingress::new(self, queue % MAX_QUEUES)
     }
@@ -139,9 +139,9 @@ impl Port {
     /// The port's counters.
     pub fn stats(&self) -> PortStats {
         let mut stats = self.queues.events.read();
-        for (entrance, exit) in self.queues.entrances.iter().zip(&self.queues.exits) {
-            entrance.0.add_to(&mut stats.frames_in, &mut stats.bytes_in);
-            exit.sent.add_to(&mut stats.frames_out, &mut stats.bytes_out);
+        for (ingress, egress) in self.queues.ingresses.iter().zip(&self.queues.egresses) {
+            ingress.0.add_to(&mut stats.frames_in, &mut stats.bytes_in);
+            egress.sent.add_to(&mut stats.frames_out, &mut stats.bytes_out);
         }
         stats
     }
@@ -152,7 +152,7 @@ impl Port {
     }
 
     /// Tells this switch and those beyond it that `mac` is here now, as after a migration. It is a
-    /// reverse ARP request (RFC 903), and is judged like any frame from the port.
+    /// reverse ARP request (RFC 903), and is checked like any frame from the port.
     pub fn announce(&self, mac: MacAddr) {
         const REQUEST: [u8; 10] = [0x80, 0x35, 0, 1, 0x08, 0, 6, 4, 0, 3];
         const SHORTEST_FRAME: usize = 60;
@@ -169,7 +169,7 @@ impl Drop for Port {
     }
 }
 
-/// A sink's stay at a port. Dropping this ends it.
+/// A sink's attachment to a port. Dropping this detaches the sink.
 #[derive(Debug)]
 #[must_use = "the sink is detached when this is dropped"]
 pub struct Attached<S> {
@@ -189,8 +189,8 @@ impl<S: Sink> Attached<S> {
 }
 
 impl<S> Attached<S> {
-    fn take(&self) -> Option<Box<dyn Outlet>> {
-        let mut place = lock(&self.queues.exits[usize::from(self.queue)].sink);
+    fn take(&self) -> Option<Box<dyn BurstSink>> {
+        let mut place = self.queues.egresses[usize::from(self.queue)].sink.lock();
         let (_, sink) = place.take_if(|(number, _)| *number == self.number)?;
         self.queues.attached.fetch_and(!(1 << self.queue), Relaxed);
         Some(sink)

@@ -56,25 +56,25 @@ reasons! {
     NoReceiver = "no_receiver",
     /// The port is over its limit of flooded frames.
     FloodLimit = "flood_limit",
-    /// A mirror sent it.
+    /// A mirror sent the frame.
     Mirror = "mirror",
-    /// The kernel had no room for it before the switch could take it.
+    /// The kernel had no room for the frame before the switch could take it.
     Overrun = "overrun",
-    /// It came to a tunnel from an address that is none of its peers.
+    /// The packet came to a tunnel from an address that is none of its peers.
     UnknownPeer = "unknown_peer",
-    /// Its VXLAN or ESP header is malformed.
+    /// The packet's VXLAN or ESP header is malformed.
     BadHeader = "bad_header",
-    /// No tunnel has its VNI.
+    /// No tunnel has the packet's VNI.
     UnknownVni = "unknown_vni",
-    /// It came to a protected tunnel as plain VXLAN.
+    /// The packet came to a protected tunnel as plain VXLAN.
     Unprotected = "unprotected",
-    /// Its sender has no key with its SPI.
+    /// The packet's sender has no key with its SPI.
     UnknownSpi = "unknown_spi",
-    /// Its sequence number has been seen, or is too old to tell.
+    /// The packet's sequence number has been seen, or is too old to tell.
     Replayed = "replayed",
-    /// It was changed on its way, or sealed with another key.
+    /// The packet was changed on its way, or sealed with another key.
     Forged = "forged",
-    /// It came to a tunnel that is over its rate.
+    /// The packet came to a tunnel that is over its rate.
     RateLimit = "rate_limit",
     /// The peer's keys are used up, or no more of their sequence numbers could be reserved.
     NoSequence = "no_sequence",
@@ -88,11 +88,11 @@ reasons! {
 pub struct PortStats {
     /// Frames that came into the switch from the port, dropped ones included.
     pub frames_in: u64,
-    /// Their bytes.
+    /// The bytes of those frames.
     pub bytes_in: u64,
     /// Frames that left the switch by the port.
     pub frames_out: u64,
-    /// Their bytes.
+    /// The bytes of those frames.
     pub bytes_out: u64,
     /// Frames whose source could not be learned, since the port or the table was at its bound.
     pub unlearned: u64,
@@ -111,12 +111,12 @@ impl PortStats {
 
 /// Frames and their bytes.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Amount {
+pub(crate) struct FrameCount {
     pub(crate) frames: u64,
     pub(crate) bytes: u64,
 }
 
-impl Amount {
+impl FrameCount {
     #[inline(always)]
     pub(crate) fn add_frame(&mut self, bytes: usize) {
         self.frames += 1;
@@ -124,25 +124,25 @@ impl Amount {
     }
 }
 
-/// One direction of one queue.
+/// The counters of one direction of one queue.
 #[derive(Debug, Default)]
-pub(crate) struct Tally {
+pub(crate) struct QueueCounters {
     frames: AtomicU64,
     bytes: AtomicU64,
 }
 
-impl Tally {
+impl QueueCounters {
     #[inline]
-    pub(crate) fn add(&self, amount: Amount) {
-        self.frames.fetch_add(amount.frames, Relaxed);
-        self.bytes.fetch_add(amount.bytes, Relaxed);
+    pub(crate) fn add(&self, count: FrameCount) {
+        self.frames.fetch_add(count.frames, Relaxed);
+        self.bytes.fetch_add(count.bytes, Relaxed);
     }
 
-    /// For a caller that holds the queue's lock: this waits for no earlier store.
+    /// Adds without an atomic operation, for a caller that holds the queue's lock.
     #[inline]
-    pub(crate) fn add_alone(&self, amount: Amount) {
-        self.frames.store(self.frames.load(Relaxed) + amount.frames, Relaxed);
-        self.bytes.store(self.bytes.load(Relaxed) + amount.bytes, Relaxed);
+    pub(crate) fn add_locked(&self, count: FrameCount) {
+        self.frames.store(self.frames.load(Relaxed) + count.frames, Relaxed);
+        self.bytes.store(self.bytes.load(Relaxed) + count.bytes, Relaxed);
     }
 
     pub(crate) fn add_to(&self, frames: &mut u64, bytes: &mut u64) {
@@ -151,7 +151,7 @@ impl Tally {
     }
 }
 
-/// What is counted for a whole port, since it is rare.
+/// The rare events, which are counted for a whole port.
 #[derive(Debug, Default)]
 #[repr(align(64))]
 pub(crate) struct Events {

@@ -1,27 +1,33 @@
 //! A switch, as its operator sees it.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 use crate::config::MAX_PORTS;
-use crate::fdb::Fdb;
+use crate::fdb::{Fdb, LearnPolicy};
 use crate::limit::Limits;
 use crate::port::Queues;
-use crate::table::{Member, PortId, Table};
-use crate::{ConfigError, MacAddr, Port, PortConfig, SwitchConfig, lock};
+use crate::table::{PortEntry, PortId, Table};
+use crate::{ConfigError, MacAddr, Port, PortConfig, SavedMacs, SwitchConfig};
+
+/// A new switch's clock starts here, so that it can restore addresses that are older than itself.
+const CLOCK_START: Duration = Duration::from_secs(1 << 24);
 
 /// An address that a switch knows.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct FdbEntry {
-    /// The address.
+    /// The MAC address.
     pub mac: MacAddr,
-    /// Its VLAN, with 0 for the default network. `None` for a static one, in all of a trunk's.
+    /// The address's VLAN, with 0 for the default network. `None` for a static address on a trunk,
+    /// which is in all of the trunk's VLANs.
     pub vlan: Option<u16>,
-    /// The name of the port that it is at.
+    /// The name of the port that has the address.
     pub port: String,
-    /// How long it has been silent. `None` if it is static.
+    /// How long the address has been silent. `None` if it is static.
     pub age: Option<Duration>,
 }
 
@@ -31,20 +37,24 @@ pub struct Switch(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
-    /// The current table's, for cores to check without the lock.
+    /// The current table's generation, for cores to check without the lock.
     generation: AtomicU64,
     started: Instant,
+    /// Second 0 of the switch's clock.
+    epoch: Instant,
     table: Mutex<Arc<Table>>,
-    /// Held throughout a change, so that cores never wait for one.
+    /// StagedFrame throughout a change, so that cores never wait for one.
     config: Mutex<SwitchConfig>,
 }
 
 impl Switch {
     /// A switch with no ports.
     pub fn new(config: SwitchConfig) -> Result<Self, ConfigError> {
+        let started = Instant::now();
         let switch = Self(Arc::new(Shared {
             generation: 0.into(),
-            started: Instant::now(),
+            started,
+            epoch: started.checked_sub(CLOCK_START).unwrap_or(started),
             table: Arc::new(Table::new(Fdb::new(0))).into(),
             config: SwitchConfig::new().max_macs(0).into(),
         }));
@@ -69,7 +79,7 @@ impl Switch {
     pub fn add_port(&self, name: &str, config: PortConfig) -> Result<Port, ConfigError> {
         let queues = Arc::new(Queues::new());
         let id = self.change(|table, _| {
-            if table.members().any(|port| *port.name == *name) {
+            if table.entries().any(|port| *port.name == *name) {
                 return Err(ConfigError::NameTaken(name.into()));
             }
             let index = table.ports.iter().position(Option::is_none).unwrap_or(table.ports.len());
@@ -77,7 +87,7 @@ impl Switch {
             let id = id.ok_or(ConfigError::TooManyPorts)?;
             check_port(table, id, &config)?;
             table.ports.resize(table.ports.len().max(index + 1), None);
-            table.ports[index] = Some(Member {
+            table.ports[index] = Some(PortEntry {
                 id,
                 name: name.into(),
                 vlans: config.vlans(),
@@ -85,7 +95,7 @@ impl Switch {
                 limits: Arc::new(Limits::new(&config, self.0.started)),
                 config: Arc::new(config),
                 mirrors: Vec::new(),
-                tapes: Vec::new(),
+                captures: Vec::new(),
             });
             Ok(id)
         })?;
@@ -96,7 +106,7 @@ impl Switch {
     pub fn fdb(&self, now: Instant) -> Vec<FdbEntry> {
         let (table, now) = (self.table(), self.second(now));
         let mut entries = Vec::new();
-        for port in table.members().filter(|port| !port.config.is_mirror()) {
+        for port in table.entries().filter(|port| !port.config.is_mirror()) {
             let mut vlans = port.vlans.carried();
             let vlan = vlans.next().filter(|_| vlans.next().is_none());
             let entry = |&mac| FdbEntry { mac, vlan, port: port.name.to_string(), age: None };
@@ -118,16 +128,35 @@ impl Switch {
         entries
     }
 
-    /// How many addresses it has learned, and still remembers.
+    /// How many learned addresses have not aged.
     pub fn learned(&self, now: Instant) -> usize {
         let table = self.table();
         let oldest = self.second(now).saturating_sub(table.ageing);
         table.fdb.entries().iter().filter(|(_, seen)| seen.second() >= oldest).count()
     }
 
+    /// The learned addresses and their ages, for a switch in another process to restore.
+    pub fn save_macs(&self, now: Instant) -> SavedMacs {
+        let (table, now) = (self.table(), self.second(now));
+        let name = |id| Some(table.port(id)?.name.to_string());
+        table.fdb.save((now.saturating_sub(table.ageing), now), name)
+    }
+
+    /// Learns the `saved` addresses at the ports of the same names, as far as their settings allow.
+    pub fn restore_macs(&self, saved: &SavedMacs, now: Instant) {
+        let _changing = self.0.config.lock();
+        let (table, now) = (self.table(), self.second(now));
+        let (generation, oldest) = (table.generation, now.saturating_sub(table.ageing));
+        for port in table.entries() {
+            let Some(macs) = saved.0.get(&*port.name) else { continue };
+            let policy = LearnPolicy { generation, max_macs: port.config.max_macs, oldest };
+            table.fdb.restore(macs, (port.id, now), &policy, |key| table.may_learn(port, key));
+        }
+    }
+
     /// Forgets every learned address.
     pub fn flush(&self) {
-        let _changing = lock(&self.0.config);
+        let _changing = self.0.config.lock();
         let table = self.table();
         table.fdb.reconfigure(table.generation, table.ports.len(), |_, _| true);
     }
@@ -151,7 +180,7 @@ impl Switch {
         &self,
         id: PortId,
         queues: &Arc<Queues>,
-        edit: impl FnOnce(&mut Option<Member>),
+        edit: impl FnOnce(&mut Option<PortEntry>),
     ) {
         let Ok(()) = self.change::<_, std::convert::Infallible>(|table, _| {
             let place = &mut table.ports[usize::from(id)];
@@ -166,7 +195,7 @@ impl Switch {
         &self,
         edit: impl FnOnce(&mut Table, &mut SwitchConfig) -> Result<T, E>,
     ) -> Result<T, E> {
-        let mut config = lock(&self.0.config);
+        let mut config = self.0.config.lock();
         let old = self.table();
         let mut table = Table::clone(&old);
         let result = edit(&mut table, &mut config)?;
@@ -174,14 +203,10 @@ impl Switch {
         table.derive();
         table.fdb.reconfigure(table.generation, table.ports.len(), |key, id| {
             let (Some(port), Some(before)) = (table.port(id), old.port(id)) else { return true };
-            let owner = table.owner(key.mac(), key.vlan());
-            !port.vlans.carries(key.vlan())
-                || port.config.is_mirror()
-                || port.config.max_macs < before.config.max_macs
-                || owner.map_or(port.config.locked, |owner| owner != id)
+            port.config.max_macs < before.config.max_macs || !table.may_learn(port, key)
         });
         let generation = table.generation;
-        *lock(&self.0.table) = Arc::new(table);
+        *self.0.table.lock() = Arc::new(table);
         self.0.generation.store(generation, Ordering::Release);
         Ok(result)
     }
@@ -192,19 +217,19 @@ impl Switch {
     }
 
     pub(crate) fn table(&self) -> Arc<Table> {
-        lock(&self.0.table).clone()
+        self.0.table.lock().clone()
     }
 
-    /// Which second of the switch's life this is.
+    /// The time on the switch's clock, in seconds.
     #[inline]
     pub(crate) fn second(&self, now: Instant) -> u32 {
-        u32::try_from(now.saturating_duration_since(self.0.started).as_secs()).unwrap_or(u32::MAX)
+        u32::try_from(now.saturating_duration_since(self.0.epoch).as_secs()).unwrap_or(u32::MAX)
     }
 }
 
 fn check_port(table: &Table, id: PortId, config: &PortConfig) -> Result<(), ConfigError> {
     config.check()?;
-    let mut others = table.members().filter(|other| other.id != id);
+    let mut others = table.entries().filter(|other| other.id != id);
     let clash = others.find_map(|other| Some((config.clash(&other.config)?, other)));
     clash.map_or(Ok(()), |(mac, other)| {
         Err(ConfigError::MacTaken { mac, port: other.name.to_string() })

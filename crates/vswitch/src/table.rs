@@ -3,31 +3,31 @@
 
 use std::sync::Arc;
 
-use crate::capture::Tape;
-use crate::fdb::Fdb;
+use crate::capture::CaptureWriter;
+use crate::fdb::{Fdb, Key};
 use crate::limit::Limits;
 use crate::port::Queues;
 use crate::vlan::Vlans;
 use crate::{MacAddr, PortConfig};
 
-/// A port's place in its switch, which another port may have after it.
+/// A port's index in its switch, which a later port may reuse.
 pub(crate) type PortId = u16;
 
-/// One port.
+/// One port in a switch's table.
 #[derive(Clone, Debug)]
-pub(crate) struct Member {
+pub(crate) struct PortEntry {
     pub(crate) id: PortId,
     pub(crate) name: Arc<str>,
     pub(crate) config: Arc<PortConfig>,
     pub(crate) vlans: Vlans,
     pub(crate) queues: Arc<Queues>,
     pub(crate) limits: Arc<Limits>,
-    /// The mirrors that watch it.
+    /// The mirrors that get copies of the port's frames.
     pub(crate) mirrors: Vec<PortId>,
-    pub(crate) tapes: Vec<Arc<Tape>>,
+    pub(crate) captures: Vec<Arc<CaptureWriter>>,
 }
 
-impl Member {
+impl PortEntry {
     pub(crate) fn is_isolated_from(&self, other: &Self) -> bool {
         self.config.isolated && other.config.isolated
     }
@@ -36,12 +36,13 @@ impl Member {
 #[derive(Clone, Debug)]
 pub(crate) struct Table {
     pub(crate) generation: u64,
-    pub(crate) ports: Vec<Option<Member>>,
+    pub(crate) ports: Vec<Option<PortEntry>>,
     pub(crate) fdb: Arc<Fdb>,
-    /// In seconds.
+    /// How long a silent address is remembered, in seconds.
     pub(crate) ageing: u32,
     pub(crate) is_hub: bool,
-    /// Sorted. Asked only when the learned addresses have no answer.
+    /// The static addresses, sorted. They are searched only when the learned addresses have no
+    /// answer.
     statics: Vec<(u64, PortId)>,
 }
 
@@ -52,11 +53,11 @@ impl Table {
     }
 
     #[inline(always)]
-    pub(crate) fn port(&self, id: PortId) -> Option<&Member> {
+    pub(crate) fn port(&self, id: PortId) -> Option<&PortEntry> {
         self.ports.get(usize::from(id))?.as_ref()
     }
 
-    pub(crate) fn members(&self) -> impl Iterator<Item = &Member> {
+    pub(crate) fn entries(&self) -> impl Iterator<Item = &PortEntry> {
         self.ports.iter().flatten()
     }
 
@@ -67,14 +68,22 @@ impl Table {
         owners.map(|&(_, id)| id).find(|&id| self.port(id).is_some_and(|p| p.vlans.carries(vlan)))
     }
 
-    /// Works out what follows from the ports' settings.
+    /// Whether the settings let the address `key` be at `port`.
+    pub(crate) fn may_learn(&self, port: &PortEntry, key: Key) -> bool {
+        let owner = self.owner(key.mac(), key.vlan());
+        port.vlans.carries(key.vlan())
+            && !port.config.is_mirror()
+            && owner.map_or(!port.config.locked, |owner| owner == port.id)
+    }
+
+    /// Rebuilds the static addresses and each port's mirrors from the ports' settings.
     pub(crate) fn derive(&mut self) {
-        let ordinary = self.members().filter(|port| !port.config.is_mirror());
+        let ordinary = self.entries().filter(|port| !port.config.is_mirror());
         let statics = ordinary.flat_map(|port| port.config.macs.iter().map(|mac| (mac.0, port.id)));
         self.statics = statics.collect();
         self.statics.sort_unstable();
 
-        let mirrors = self.members().filter(|port| port.config.is_mirror());
+        let mirrors = self.entries().filter(|port| port.config.is_mirror());
         let mirrors: Vec<_> = mirrors.map(|port| (port.id, port.config.clone())).collect();
         for port in self.ports.iter_mut().flatten() {
             let watches = |mirror: &PortConfig| {

@@ -3,6 +3,8 @@
 //! VLAN 0 is the default network. A port with no VLAN settings is in that alone, and its tags are
 //! payload like any other: they pass between such ports, and lead into no VLAN.
 
+use std::sync::Arc;
+
 pub(crate) const MAX_VLAN: u16 = 4094;
 pub(crate) const TAG_BYTES: usize = TAG_SHIFT as usize;
 
@@ -29,26 +31,26 @@ pub(crate) fn is_tag(ether_type: u16) -> bool {
 pub(crate) struct Vlans {
     /// The VLAN whose frames have no tag on this port.
     untagged: u16,
-    /// Whether tags mean anything here.
+    /// Whether the port looks at tags.
     is_aware: bool,
-    tagged: Box<[u64; 64]>,
+    tagged: Arc<[u64; 64]>,
 }
 
 impl Vlans {
     /// All numbers are at most [`MAX_VLAN`].
     pub(crate) fn new(native: Option<u16>, trunk: &[u16]) -> Self {
-        let mut tagged = Box::new([0; 64]);
+        let mut tagged = [0; 64];
         for &id in trunk.iter().filter(|&&id| id != 0) {
             tagged[usize::from(id / 64)] |= 1 << (id % 64);
         }
         let default = (trunk.is_empty() || trunk.contains(&0)).then_some(0);
         let is_aware = native.is_some() || !trunk.is_empty();
-        Self { untagged: native.or(default).unwrap_or(NONE), is_aware, tagged }
+        Self { untagged: native.or(default).unwrap_or(NONE), is_aware, tagged: Arc::new(tagged) }
     }
 
-    /// A mirror's: everything, as it was.
+    /// A mirror's VLANs: all of them, with tags as they were.
     pub(crate) fn all() -> Self {
-        Self { untagged: 0, is_aware: false, tagged: Box::new([u64::MAX; 64]) }
+        Self { untagged: 0, is_aware: false, tagged: Arc::new([u64::MAX; 64]) }
     }
 
     #[inline]
@@ -80,7 +82,7 @@ impl Vlans {
     #[inline]
     pub(crate) fn admit(&self, tag: u16) -> Option<u16> {
         match tag & ID_MASK {
-            // It gives a priority and no VLAN.
+            // The tag gives a priority and no VLAN.
             0 => self.untagged().map(|id| tag | id),
             id => self.is_tagged(id).then_some(tag),
         }

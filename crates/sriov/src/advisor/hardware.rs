@@ -29,7 +29,7 @@ impl Display for Cost {
 }
 
 impl Cost {
-    /// So many nanoseconds whatever its length, and so many more for each byte.
+    /// A cost of so many nanoseconds for each frame, and so many more for each byte.
     pub const fn new(per_frame: f64, per_byte: f64) -> Self {
         Self { per_frame, per_byte }
     }
@@ -101,17 +101,17 @@ impl Hardware {
         Self { cores, ..self }
     }
 
-    /// What a VM spends to forward a frame.
+    /// The time that a VM spends to forward a frame.
     pub fn guest(self, guest: Cost) -> Self {
         Self { guest, ..self }
     }
 
-    /// What the switch spends on a frame from one VM to another.
+    /// The time that the switch spends on a frame from one VM to another.
     pub fn switch(self, between_guests: Cost) -> Self {
         Self { between_guests, ..self }
     }
 
-    /// What the switch spends on a frame to or from its uplink.
+    /// The time that the switch spends on a frame to or from its uplink.
     pub fn uplink(self, cost: Cost) -> Self {
         Self { from_wire: cost, to_wire: cost, ..self }
     }

@@ -26,12 +26,13 @@ pub struct Chain {
 }
 
 impl Chain {
-    /// Through `vms` VMs, in frames of `frame` bytes with the checksum, as fast as the wire goes.
+    /// A chain through `vms` VMs, in frames of `frame` bytes with the checksum, as fast as the wire
+    /// goes.
     pub fn new(vms: u16, frame: u16) -> Self {
         Self { vms, frame, load: None }
     }
 
-    /// Offers it only so many frames a second.
+    /// Offers the chain only so many frames a second.
     pub fn load(self, frames_per_second: f64) -> Self {
         Self { load: Some(frames_per_second), ..self }
     }
@@ -41,15 +42,15 @@ impl Chain {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Layout {
-    /// Each has a VF passed through, and the card carries frames from one to the next.
+    /// Each VM has a VF passed through, and the card carries frames from one to the next.
     Vf,
-    /// Each has a virtio NIC on a switch, whose uplink is a VF.
+    /// Each VM has a virtio NIC on a switch, whose uplink is a VF.
     Switch,
     /// A chain's first and last VMs have VFs for the wire, and a switch carries the hops between.
     Mixed,
 }
 
-/// Something that can run out.
+/// A part of the host that can be the bottleneck.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Part {
@@ -83,25 +84,25 @@ impl Display for Part {
     }
 }
 
-/// What one chain would carry.
+/// The predicted throughput of one chain.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Flow {
-    /// From one end to the other.
+    /// The frames a second that pass from one end to the other.
     pub frames_per_second: f64,
-    /// The same in bits, of the frames alone.
+    /// The bits a second of those frames, with no overhead of the wire.
     pub bits_per_second: f64,
-    /// What holds it back, unless it carries all that it is offered.
+    /// The part that limits the chain, unless it carries all that it is offered.
     pub bottleneck: Option<Part>,
 }
 
-/// What one layout would carry.
+/// The predicted throughput of one layout.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Prediction {
     /// The layout.
     pub layout: Layout,
-    /// One for each chain.
+    /// A prediction for each chain.
     pub flows: Vec<Flow>,
     /// How many cores' worth of time the switch would spend.
     pub switch_cores: f64,
@@ -113,10 +114,11 @@ pub struct Prediction {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Advice {
-    /// One for each layout.
+    /// A prediction for each layout.
     pub predictions: Vec<Prediction>,
-    /// The switch if it carries the whole load, since its guests can migrate. Otherwise the layout
-    /// that carries the most, with VFs, which cost the host no core, winning a tie.
+    /// The best layout: the switch if it carries the whole load, since its guests can migrate.
+    /// Otherwise the layout that carries the most, with VFs, which cost the host no core, winning a
+    /// tie.
     pub best: Layout,
 }
 

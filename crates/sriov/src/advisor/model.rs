@@ -1,4 +1,4 @@
-//! What a frame costs each part, and how the chains share them.
+//! The time that a frame takes of each part, and how the chains share them.
 
 use super::{Chain, Flow, Hardware, Layout, Part, Prediction};
 

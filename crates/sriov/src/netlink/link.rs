@@ -29,7 +29,7 @@ const IFLA_VF_VLAN_INFO: u16 = 1;
 
 const SERVICE_TAG: u16 = 0x88a8;
 
-/// By their numbers.
+/// The link states, in the order of their numbers.
 const LINK_STATES: [LinkState; 3] = [LinkState::Auto, LinkState::Up, LinkState::Down];
 
 /// `ifinfomsg`.

@@ -60,7 +60,7 @@ fn values(bytes: &[u8], kind: u16) -> io::Result<Vec<&[u8]>> {
     Ok(all.filter(|nla| nla.kind_bare() == kind).map(|nla| nla.value()).collect())
 }
 
-/// The first of those, if it is long enough to be a `T`.
+/// The first attribute of this `kind`, if it is long enough to be a `T`.
 fn value<T: FromBytes>(bytes: &[u8], kind: u16) -> io::Result<Option<T>> {
     Ok(values(bytes, kind)?.first().and_then(|value| Some(T::read_from_prefix(value).ok()?.0)))
 }

@@ -1,4 +1,4 @@
-//! What can be known to fail before anything is changed.
+//! The checks that are made before anything is changed.
 
 use super::vf::Step;
 use crate::holder::Processes;
@@ -20,8 +20,8 @@ impl Pf {
         if found.len() == wanted.len() { self.check_groups(wanted) } else { Ok(()) }
     }
 
-    /// Whether its VFs are still as [`apply`](Self::apply) would leave them. One that no driver of
-    /// the kernel's has taken counts, since there may be none.
+    /// Whether the card's VFs are still as [`apply`](Self::apply) would leave them. A VF that no
+    /// driver of the kernel's has taken counts, since there may be none.
     pub fn has(&self, wanted: &[VfConfig]) -> Result<bool, Error> {
         let found = self.vfs()?;
         let is_kept = |(nth, (found, wanted)): (usize, (&Vf, &VfConfig))| {
@@ -58,7 +58,7 @@ impl Pf {
             let user = before.and_then(|before| before.user.as_ref());
             let stays = wanted.is_some_and(|wanted| wanted.user.as_ref() == user);
             let holder = processes.holder(&self.vf(nth)?);
-            // It is the user that set the interface up.
+            // The calling program's own user has set the interface up.
             let holder = match user.filter(|_| holder.as_ref().is_none_or(Holder::is_interface)) {
                 Some(_) if !stays || had == wants => None,
                 Some(user) if are_lent => Some(Holder::user(user)),

@@ -41,7 +41,7 @@ impl Pf {
         set.map_err(|cause| Error::io(format!("setting {} {state}", self.name()), cause))
     }
 
-    /// While this is off, a VF binds only to a driver that it is reserved for.
+    /// While autoprobe is off, a VF binds only to a driver that it is reserved for.
     pub(super) fn with_autoprobe(
         &self,
         on: bool,

@@ -1,4 +1,4 @@
-//! From the VFs that a physical function has to those that it should have.
+//! Changes the VFs that a physical function has into those that it should have.
 
 mod check;
 mod count;
@@ -15,22 +15,22 @@ use crate::pci::require_driver;
 use crate::{Driver, Error, Pf, Settings, Vf, VfConfig, vfio};
 
 /// How long a card or a driver may take over what it does in the background.
-const PATIENCE: Duration = Duration::from_secs(8);
+const TIMEOUT: Duration = Duration::from_secs(8);
 
-/// Asks until `is_done`, or until [`PATIENCE`] runs out.
+/// Asks until `is_done`, or until [`TIMEOUT`] runs out.
 fn wait_until(mut is_done: impl FnMut() -> bool) {
     let start = Instant::now();
-    while !is_done() && start.elapsed() < PATIENCE {
+    while !is_done() && start.elapsed() < TIMEOUT {
         thread::sleep(Duration::from_millis(20));
     }
 }
 
-/// The way back from a change that has succeeded.
+/// Reverts a change that has succeeded.
 #[derive(Debug)]
 pub struct Undo {
     pf: Pf,
     found: Vec<VfConfig>,
-    /// What each VF was last set to, or was about to be.
+    /// The settings that each VF was last given, or was about to be.
     reached: Vec<VfConfig>,
     was_up: bool,
 }
@@ -44,8 +44,8 @@ impl Undo {
 }
 
 impl Pf {
-    /// Gives it the `wanted` VFs, entirely or not at all. Whatever is already so is not touched, and
-    /// then no privilege is needed.
+    /// Gives the card the `wanted` VFs, entirely or not at all. Whatever is already so is not
+    /// touched, and then no privilege is needed.
     ///
     /// `before` is what was last applied, or empty if that is not known. It tells an address or an
     /// owner that is no longer wanted from one that others chose, and which VFs are being released.
@@ -73,14 +73,14 @@ impl Pf {
         }
     }
 
-    /// For a VF that a VMM has closed, which VFIO has reset: takes back an address that its guest
-    /// chose, which the physical function would otherwise keep.
+    /// Clears the address that a guest chose for a VF which its VMM has closed, and which the
+    /// physical function would otherwise keep.
     pub fn reclaim(&self, vf: usize, config: &VfConfig) -> Result<(), Error> {
         let found = self.vfs()?.get(vf).map_or(config.settings, |vf| vf.settings);
         if self.is_passed_through(vf) { Ok(()) } else { self.set(vf, &found, &config.settings) }
     }
 
-    /// What would bring a VF back to how it is now.
+    /// The settings that would bring a VF back to its present state.
     fn as_found(&self, nth: usize, vf: &Vf, before: Option<&VfConfig>) -> VfConfig {
         let driver = Driver::of(vf.function.driver.as_deref());
         let is_own_choice = before.is_some_and(|before| before.settings.mac.is_none());

@@ -1,4 +1,4 @@
-//! Bringing one VF in line.
+//! Gives one VF its settings and its driver.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind};
@@ -10,7 +10,7 @@ use crate::pci::Device;
 use crate::system::text;
 use crate::{Driver, Error, Pf, Settings, Vf, VfConfig, vfio};
 
-/// For a card that refuses to forget an address. The VF's next driver will use it.
+/// An address for a card that refuses to forget one. The VF's next driver will use it.
 fn random_address() -> [u8; 6] {
     const LOCALLY_ADMINISTERED: u8 = 2;
     let [a, b, c, d, e, ..] = RandomState::new().hash_one(()).to_le_bytes();
@@ -81,7 +81,7 @@ impl Pf {
                 {
                     continue;
                 }
-                // What a card cannot change was not asked for, if it is only a default.
+                // A card may refuse a setting that is only a default, since no one asked for it.
                 Err(e) if e.kind() == ErrorKind::Unsupported && defaults.contains(&setting) => {
                     continue;
                 }

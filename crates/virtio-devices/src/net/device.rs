@@ -8,7 +8,7 @@ use executor::Local;
 use vhost::vhost_user::message::VhostUserProtocolFeatures as Protocol;
 use virtio_bindings::virtio_net as net;
 use virtq::{QueueConfig, RingError};
-use vswitch::Pump;
+use vswitch::RxPoller;
 use vswitch::virtio::{self, Receive, Transmit, Transport};
 use zerocopy::little_endian::U16;
 use zerocopy::{Immutable, IntoBytes};
@@ -119,8 +119,8 @@ impl Device for NetDevice {
         let queue = Transmit::new(&config, &memory, signals).map_err(io::Error::other)?;
         let kick = kick.map(|kick| Box::new(kick) as Box<dyn AsFd>);
         Running::spawn(core, &team, |waker, guard| {
-            let pump = Pump::new(queue, port.ingress(pair), kick, core, waker)?;
-            Ok(Stoppable::new(pump, guard, |queue| Some(queue.stop())))
+            let poller = RxPoller::new(queue, port.ingress(pair), kick, core, waker)?;
+            Ok(Stoppable::new(poller, guard, |queue| Some(queue.stop())))
         })
     }
 }

@@ -197,8 +197,8 @@ impl Shared {
             let (own, interface, team) = (self.clone(), interface.clone(), placement.team());
             let running = placement.run(move |core| {
                 Running::spawn(core, &team, |waker, guard| {
-                    let pump = interface.pump(queue.into(), &own.port, core, waker)?;
-                    Ok(Stoppable::new(pump, guard, |_| None))
+                    let poller = interface.poller(queue.into(), &own.port, core, waker)?;
+                    Ok(Stoppable::new(poller, guard, |_| None))
                 })
             });
             let running = running.await?;

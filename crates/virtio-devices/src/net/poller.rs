@@ -2,12 +2,12 @@
 
 use executor::{Activity, Poller};
 use virtq::Position;
-use vswitch::{Pump, Source};
+use vswitch::{RxPoller, Source};
 
 use crate::running::WorkerGuard;
 
 pub(super) struct Stoppable<S> {
-    pump: Pump<S>,
+    poller: RxPoller<S>,
     stop: fn(&mut S) -> Option<Position>,
     /// Declared last, so that it is dropped after the source is gone.
     guard: WorkerGuard,
@@ -15,30 +15,30 @@ pub(super) struct Stoppable<S> {
 
 impl<S> Stoppable<S> {
     pub(super) fn new(
-        pump: Pump<S>,
+        poller: RxPoller<S>,
         guard: WorkerGuard,
         stop: fn(&mut S) -> Option<Position>,
     ) -> Self {
-        Self { pump, stop, guard }
+        Self { poller, stop, guard }
     }
 }
 
 impl<S: Source> Poller for Stoppable<S> {
     fn poll(&mut self) -> Activity {
         if !self.guard.is_to_stop() {
-            return self.pump.poll();
+            return self.poller.poll();
         }
-        if let Some(position) = (self.stop)(self.pump.source()) {
+        if let Some(position) = (self.stop)(self.poller.source()) {
             self.guard.hand_back(position);
         }
         Activity::Finished
     }
 
     fn park(&mut self) -> bool {
-        self.pump.park()
+        self.poller.park()
     }
 
     fn unpark(&mut self) {
-        self.pump.unpark();
+        self.poller.unpark();
     }
 }

@@ -53,20 +53,20 @@ impl Finisher {
         }
 
         let version = if request.gso_type & !ECN == TCPV4 { Version::V4 } else { Version::V6 };
-        let plan = Plan::new(frame, version, start).ok_or(Reason::BadOffload)?;
-        let (template, payload) = frame.split_at_mut(plan.headers);
+        let table = TunnelTable::new(frame, version, start).ok_or(Reason::BadOffload)?;
+        let (template, payload) = frame.split_at_mut(table.headers);
         let (size, total) = (usize::from(request.gso_size.get()).max(1), payload.len());
         let offload = match offloads.checksum {
             true => Offload::checksum(request.csum_start.get(), request.csum_offset.get()),
             false => Offload::default(),
         };
-        let head = &mut [0; MAX_HEADERS][..plan.headers];
+        let head = &mut [0; MAX_HEADERS][..table.headers];
         for nth in 0..total.div_ceil(size).max(1) {
             let part = nth * size..total.min((nth + 1) * size);
             let place = Place { nth, offset: part.start, is_last: part.end == total };
             head.copy_from_slice(template);
             let data = &mut payload[part];
-            plan.rewrite(head, data, &place, !offloads.checksum).ok_or(Reason::BadOffload)?;
+            table.rewrite(head, data, &place, !offloads.checksum).ok_or(Reason::BadOffload)?;
             emit(&Packet { offload, head, body: Body::of(Span::from(data)) })?;
         }
         Ok(())
@@ -82,7 +82,7 @@ fn complete(bytes: &mut [u8], offset: usize) -> Option<()> {
 }
 
 /// Where a TSO frame has its headers.
-struct Plan {
+struct TunnelTable {
     ip: Ip,
     tcp: usize,
     headers: usize,
@@ -95,7 +95,7 @@ struct Place {
     is_last: bool,
 }
 
-impl Plan {
+impl TunnelTable {
     fn new(frame: &[u8], version: Version, tcp: usize) -> Option<Self> {
         let ip = ip::locate(frame).filter(|ip| ip.version == version && !ip.is_fragment)?;
         let headers = tcp + Tcp::ref_from_prefix(frame.get(tcp..)?).ok()?.0.header_len();

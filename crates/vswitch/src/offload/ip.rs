@@ -61,7 +61,7 @@ impl Tcp {
     pub(crate) const PSH: u8 = 0x08;
     pub(crate) const CWR: u8 = 0x80;
 
-    /// With options.
+    /// The header's length, with options.
     pub(crate) fn header_len(&self) -> usize {
         usize::from(self.words >> 4) * 4
     }
@@ -81,7 +81,7 @@ pub(crate) enum Version {
 pub(crate) struct Ip {
     pub(crate) version: Version,
     pub(crate) start: usize,
-    /// After IPv4's options, but before IPv6's extension headers.
+    /// Where the header ends: after IPv4's options, but before IPv6's extension headers.
     pub(crate) end: usize,
     /// Where the header says that the packet ends.
     pub(crate) packet_end: usize,

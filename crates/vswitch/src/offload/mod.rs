@@ -66,7 +66,7 @@ impl Offloads {
     /// Checksums, and TCP segmentation of every kind.
     pub const ALL: Self = Self { checksum: true, tso4: true, tso6: true, ecn: true };
 
-    /// What a driver with these negotiated virtio-net features receives.
+    /// The offloads that a driver with these negotiated virtio-net features takes.
     pub fn of_driver(features: u64) -> Self {
         let has = |bit: u32| features >> bit & 1 == 1;
         Self {
@@ -100,7 +100,7 @@ impl Offload {
         Self { first: u64::from_le_bytes(first), last: u16::from_le_bytes([low, high]) }
     }
 
-    /// The header.
+    /// The request as a header's bytes.
     #[inline(always)]
     pub fn to_bytes(self) -> [u8; Self::BYTES] {
         let ([a, b, c, d, e, f, g, h], [i, j]) =
@@ -108,7 +108,7 @@ impl Offload {
         [a, b, c, d, e, f, g, h, i, j]
     }
 
-    /// The two words.
+    /// The header as two words.
     #[inline(always)]
     pub(crate) fn words(self) -> (u64, u16) {
         (self.first, self.last)
@@ -150,7 +150,8 @@ impl Offload {
         self.first & 0xffff == 0
     }
 
-    /// What a frame of `len` bytes takes of a burst, which is more if its segments are tiny.
+    /// How much of a burst's quota a frame of `len` bytes takes, which is more if its segments are
+    /// tiny.
     #[inline(always)]
     pub(crate) fn weigh(self, len: usize) -> usize {
         let size = usize::from(self.header().gso_size.get());
@@ -191,7 +192,7 @@ pub(crate) fn check(packet: &Packet<'_>) -> Option<(Offload, usize)> {
     let (start, offset) = (header.csum_start.get(), header.csum_offset.get());
     let checked = Offload::checksum(start, offset);
     let (start, offset) = (usize::from(start), usize::from(offset));
-    // A sum that landed in the Ethernet header would change it after it was judged.
+    // A sum that landed in the Ethernet header would change it after it was checked.
     if start < ETHERNET_BYTES || start + offset + size_of::<u16>() > len {
         return None;
     }

@@ -143,3 +143,27 @@ fn a_hub_passes_frames_whatever_their_addresses_and_learns_none() {
     assert_eq!(far.inbox.take(), frames);
     assert!(near.inbox.take().is_empty() && switch.fdb(std::time::Instant::now()).is_empty());
 }
+
+#[test]
+fn another_switch_restores_the_addresses_at_their_ports_with_their_ages() {
+    let (old, start) = (switch(), Instant::now());
+    let [mut a, mut b, mut c] = hosts(&old);
+    let after = |seconds| start + Duration::from_secs(seconds);
+    a.send_at(greetings(1..2), after(0));
+    a.send_at(greetings(2..3), after(200));
+    b.send_at(greetings(3..4), after(350));
+    c.send_at(greetings(4..5), after(350));
+    let saved = old.save_macs(after(400));
+
+    let new = switch();
+    let locked = PortConfig::new().locked(true).macs([address(9)]);
+    let _ports = [("2", locked), ("1", PortConfig::new()), ("0", PortConfig::new())]
+        .map(|(name, config)| Host::on(&new, name, config));
+    let now = Instant::now();
+    new.restore_macs(&saved, now);
+    let learned = |entries: Vec<vswitch::FdbEntry>| -> Vec<_> {
+        entries.into_iter().filter(|entry| entry.port != "2").collect()
+    };
+    assert_eq!(learned(new.fdb(now)), learned(old.fdb(after(400))));
+    assert_eq!([new.learned(now), new.learned(now + Duration::from_secs(150))], [2, 1]);
+}

@@ -1,4 +1,4 @@
-//! Checksums and segments, judged by etherparse.
+//! Checksums and segments, checked by etherparse.
 
 use std::time::Instant;
 

@@ -62,7 +62,7 @@ impl Sink for Accomplice {
 }
 
 #[test]
-fn the_header_that_was_judged_is_the_one_delivered() {
+fn the_header_that_was_checked_is_the_one_delivered() {
     let switch = switch();
     let mut sender =
         Host::on(&switch, "sender", PortConfig::new().vlan(1).macs([address(1)]).locked(true));

@@ -1,6 +1,7 @@
 //! The XDP program that hands each of an interface's queues to its socket.
 //!
-//! It is six instructions, written out here so that the build needs no BPF compiler or library.
+//! The program is six instructions, written out here so that the build needs no BPF compiler or
+//! library.
 
 #![allow(unsafe_code)]
 

@@ -1,4 +1,4 @@
-//! What the kernel says of an interface.
+//! An interface's name, flags and settings, as the kernel reports them.
 
 use std::os::fd::OwnedFd;
 
@@ -20,13 +20,13 @@ pub(super) struct Link {
     pub(super) text: String,
     pub(super) index: u32,
     name: Name,
-    /// Any socket serves for asking.
+    /// A socket for ioctls, for which any kind serves.
     socket: OwnedFd,
 }
 
 impl Link {
     pub(super) fn find(text: &str) -> Result<Self, OpenError> {
-        let link = Self::elsewhere(text)?;
+        let link = Self::with_index(text, 0)?;
         let index = netdevice::name_to_index(&link.socket, text);
         let index = index.map_err(|_| OpenError::Missing(text.into()))?;
         match sys::ioctl(&link.socket, Ioctl::GetAddress, link.name, 0_u16) {
@@ -35,8 +35,8 @@ impl Link {
         }
     }
 
-    /// One that has been moved to another namespace, and so counts as gone.
-    pub(super) fn elsewhere(text: &str) -> Result<Self, OpenError> {
+    /// The interface that had `index` when it was found. With an index of 0 it counts as gone.
+    pub(super) fn with_index(text: &str, index: u32) -> Result<Self, OpenError> {
         let name = Name::new(text)?;
         let socket =
             socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
@@ -44,10 +44,10 @@ impl Link {
                     action: "making a socket".into(),
                     cause: cause.into(),
                 })?;
-        Ok(Self { text: text.into(), index: 0, name, socket })
+        Ok(Self { text: text.into(), index, name, socket })
     }
 
-    /// Sets it up. Without the privilege it stays as its owner made it.
+    /// Sets the interface up. Without the privilege it stays as its owner made it.
     pub(super) fn prepare(&self, mtu: Option<u16>) {
         if let Some(mtu) = mtu {
             let _ = sys::ioctl(&self.socket, Ioctl::SetMtu, self.name, i32::from(mtu));
@@ -91,7 +91,7 @@ impl Link {
         info.is_ok_and(|info| info.as_bytes().starts_with(b"veth\0"))
     }
 
-    /// How many queues it receives on.
+    /// How many queues the interface receives on.
     pub(super) fn queues(&self) -> u32 {
         let channels = sys::ethtool(&self.socket, self.name, Ethtool::Channels);
         channels.map_or(1, |[_, _, _, _, receive, _, _, combined, ..]| {

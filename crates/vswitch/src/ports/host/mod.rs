@@ -1,9 +1,10 @@
 //! Ports to the host and to the wire: TAP devices, and interfaces that exist already.
 
 mod bpf;
-mod inbox;
+mod handover;
 mod link;
 mod packet;
+mod rx_buffers;
 pub(crate) mod sys;
 mod tap;
 mod writer;
@@ -11,16 +12,18 @@ mod xdp;
 mod xsk;
 
 use std::any::Any;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::task::Waker;
 use std::{fmt, io};
 
 use executor::Local;
 
+pub use self::handover::NetdevState;
 use self::link::Link;
 use crate::tunnel::Underlay;
-use crate::{MAX_QUEUES, Port, Pump, Source};
+use crate::{MAX_QUEUES, Port, RxPoller, Source};
 
 /// Why an interface cannot be a port.
 #[derive(Debug, thiserror::Error)]
@@ -37,6 +40,8 @@ pub enum OpenError {
     Missing(String),
     #[error("{0:?} is not an Ethernet interface; choose another")]
     NotEthernet(String),
+    #[error("{0:?} is open in another program; close it there, or choose another name")]
+    Busy(String),
     #[error("{action} needs {privilege}; {remedy}")]
     #[non_exhaustive]
     Privilege { action: String, privilege: &'static str, remedy: String },
@@ -48,6 +53,11 @@ pub enum OpenError {
 }
 
 impl OpenError {
+    /// Whether a later attempt may succeed with nothing changed in the port's settings.
+    pub fn may_pass(&self) -> bool {
+        matches!(self, Self::Missing(_) | Self::Busy(_) | Self::Io { .. })
+    }
+
     /// Names the privilege if `cause` is a refusal.
     fn of(action: String, privilege: &'static str, cause: io::Error) -> Self {
         if cause.kind() != io::ErrorKind::PermissionDenied {
@@ -62,13 +72,13 @@ impl OpenError {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Driver {
-    /// It is a TAP device, and we are its wire.
+    /// A TAP device, whose other end is the port.
     Tap,
     /// An `AF_PACKET` socket. The host's own stack sees the frames too.
     Packet,
     /// `AF_XDP` sockets. The host's own stack sees no frames.
     Xdp,
-    /// It is no interface, but the socket of some tunnels.
+    /// No interface, but the socket that some tunnels share.
     Tunnels,
 }
 
@@ -76,22 +86,31 @@ pub enum Driver {
 struct Queue {
     /// Signalled when frames come.
     fd: Arc<OwnedFd>,
+    /// The memory that an `AF_XDP` socket shares with the kernel.
+    memfd: Option<Arc<File>>,
     source: Box<dyn Fn() -> Box<dyn Source> + Send + Sync>,
     _sink: Box<dyn Any + Send + Sync>,
 }
 
-/// A host interface that receives a port's frames. Those that it sends wait for its
-/// [`pump`](Self::pump)s. Once it and they are dropped, the interface is as it was found.
+/// A host interface that receives a port's frames. The frames that it sends wait for its
+/// [`poller`](Self::poller)s. Once it and they are dropped, the interface is as it was found.
 pub struct Interface {
     link: Option<Link>,
     driver: Driver,
     why_not_xdp: Option<String>,
     queues: Vec<Queue>,
-    /// What has effect for as long as it is open.
-    _held: Vec<OwnedFd>,
+    /// Descriptors that keep the interface promiscuous and its XDP program attached.
+    attachments: Vec<OwnedFd>,
+    xdp: Option<xdp::Settings>,
+    can_be_adopted: bool,
 }
 
 impl Interface {
+    fn new(link: Option<Link>, driver: Driver, queues: Vec<Queue>) -> Self {
+        let (why_not_xdp, attachments, xdp) = Default::default();
+        Self { link, driver, why_not_xdp, queues, attachments, xdp, can_be_adopted: true }
+    }
+
     /// Whether Linux would take `name` for an interface's, as it is.
     #[doc(hidden)]
     pub fn check_name(name: &str) -> Result<(), OpenError> {
@@ -104,22 +123,7 @@ impl Interface {
         let queues = tap::open(port, name, queues)?;
         let link = Link::find(name)?;
         link.prepare(mtu);
-        let link = Some(link);
-        Ok(Self { link, driver: Driver::Tap, why_not_xdp: None, queues, _held: Vec::new() })
-    }
-
-    /// Goes on with the [`tap_queues`](Self::tap_queues) of another process.
-    #[doc(hidden)]
-    pub fn adopt_tap(port: &Port, name: &str, fds: Vec<OwnedFd>) -> Result<Self, OpenError> {
-        let queues = (0..MAX_QUEUES).zip(fds).map(|(n, fd)| tap::queue(port, n, fd)).collect();
-        let link = Some(Link::find(name).or_else(|_| Link::elsewhere(name))?);
-        Ok(Self { link, driver: Driver::Tap, why_not_xdp: None, queues, _held: Vec::new() })
-    }
-
-    /// The descriptors of its queues, if it is a TAP device.
-    #[doc(hidden)]
-    pub fn tap_queues(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.queues.iter().filter(|_| self.driver == Driver::Tap).map(|queue| queue.fd.as_fd())
+        Ok(Self::new(Some(link), Driver::Tap, queues))
     }
 
     /// Whether [`netdev`](Self::netdev) would find `name` and have the right to open it.
@@ -137,23 +141,34 @@ impl Interface {
             Some(Driver::Xdp) => Some(Ok(xdp::open(port, &link, true)?)),
             Some(Driver::Packet | Driver::Tap | Driver::Tunnels) => None,
         };
-        let (driver, why_not_xdp, queues, _held) = match xdp.transpose() {
-            Ok(Some((queues, program))) => (Driver::Xdp, None, queues, vec![promiscuous, program]),
+        Ok(match xdp.transpose() {
+            Ok(Some(xdp::Opened { queues, program, settings, can_be_adopted })) => Self {
+                attachments: vec![promiscuous, program],
+                xdp: Some(settings),
+                can_be_adopted,
+                ..Self::new(Some(link), Driver::Xdp, queues)
+            },
             other => {
-                let why = other.err().map(|error| error.to_string());
-                (Driver::Packet, why, vec![packet::open(port, &link)?], vec![promiscuous])
+                let queues = vec![packet::open(port, &link)?];
+                Self {
+                    why_not_xdp: other.err().map(|error| error.to_string()),
+                    attachments: vec![promiscuous],
+                    ..Self::new(Some(link), Driver::Packet, queues)
+                }
             }
-        };
-        Ok(Self { link: Some(link), driver, why_not_xdp, queues, _held })
+        })
     }
 
-    /// What polls `underlay`. Its frames go to their tunnels' ports, whichever port the
-    /// [`pump`](Self::pump) is given, so that one should have no limits.
+    /// Makes `underlay` pollable as an interface. Its frames go to their tunnels' ports, whichever
+    /// port the [`poller`](Self::poller) is given, so that one should have no limits.
     pub fn tunnels(underlay: &Underlay) -> Self {
         let (fd, underlay) = (underlay.socket().clone(), underlay.clone());
-        let queues =
-            vec![Queue { fd, source: Box::new(move || underlay.source()), _sink: Box::new(()) }];
-        Self { link: None, driver: Driver::Tunnels, why_not_xdp: None, queues, _held: Vec::new() }
+        let source = Box::new(move || underlay.source());
+        Self::new(
+            None,
+            Driver::Tunnels,
+            vec![Queue { fd, memfd: None, source, _sink: Box::new(()) }],
+        )
     }
 
     /// The driver in use.
@@ -184,23 +199,23 @@ impl Interface {
         }
     }
 
-    /// How many queues it has.
+    /// How many queues the interface has.
     pub fn queues(&self) -> usize {
         self.queues.len()
     }
 
-    /// What polls the `nth` queue, for the poller that `waker` wakes. Run one at a time for each.
-    pub fn pump(
+    /// The poller of the `nth` queue, which `waker` wakes. Run one at a time for each.
+    pub fn poller(
         &self,
         nth: usize,
         port: &Port,
         local: &Local,
         waker: &Waker,
-    ) -> io::Result<Pump<Box<dyn Source>>> {
+    ) -> io::Result<RxPoller<Box<dyn Source>>> {
         let (number, queue) =
             u16::try_from(nth).ok().zip(self.queues.get(nth)).ok_or(io::ErrorKind::NotFound)?;
         let signal: Box<dyn AsFd> = Box::new(queue.fd.clone());
-        Pump::new((queue.source)(), port.ingress(number), Some(signal), local, waker)
+        RxPoller::new((queue.source)(), port.ingress(number), Some(signal), local, waker)
     }
 }
 

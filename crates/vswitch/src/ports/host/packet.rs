@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
 
-use super::inbox::Inbox;
 use super::link::Link;
+use super::rx_buffers::RxBuffers;
 use super::sys::{self, BATCH};
 use super::writer::Writer;
 use super::{OpenError, Queue};
@@ -21,7 +21,7 @@ fn failure(link: &Link, cause: impl Into<io::Error>) -> OpenError {
     OpenError::of(format!("opening the interface {:?}", link.text), "CAP_NET_RAW", cause.into())
 }
 
-/// It receives nothing until it is bound.
+/// A packet socket, which receives nothing until it is bound.
 pub(super) fn socket(link: &Link) -> Result<OwnedFd, OpenError> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     socket_with(AddressFamily::PACKET, SocketType::RAW, flags, None).map_err(|e| failure(link, e))
@@ -35,7 +35,7 @@ pub(super) fn promiscuous(link: &Link) -> Result<OwnedFd, OpenError> {
 }
 
 pub(super) fn open(port: &Port, link: &Link) -> Result<Queue, OpenError> {
-    let fd = Arc::new(socket(link)?);
+    let fd = socket(link)?;
     // Going over the system's limit takes CAP_NET_ADMIN, and smaller buffers still work.
     let _ = sockopt::set_socket_recv_buffer_size_force(&fd, BUFFER_BYTES)
         .or_else(|_| sockopt::set_socket_recv_buffer_size(&fd, BUFFER_BYTES));
@@ -46,25 +46,33 @@ pub(super) fn open(port: &Port, link: &Link) -> Result<Queue, OpenError> {
         .try_for_each(|option| sys::enable_packet_option(&fd, option))
         .and_then(|()| sys::bind_packet(&fd, link.index))
         .map_err(|cause| failure(link, cause))?;
+    Ok(queue(port, fd))
+}
+
+pub(super) fn queue(port: &Port, fd: OwnedFd) -> Queue {
+    let fd = Arc::new(fd);
     let reader = fd.clone();
-    Ok(Queue {
-        source: Box::new(move || Box::new(Reader { fd: reader.clone(), inbox: Inbox::new() })),
+    Queue {
+        source: Box::new(move || {
+            Box::new(Reader { fd: reader.clone(), buffers: RxBuffers::new() })
+        }),
         _sink: Box::new(port.attach(0, Writer(fd.clone()))),
         fd,
-    })
+        memfd: None,
+    }
 }
 
 struct Reader {
     fd: Arc<OwnedFd>,
-    inbox: Inbox,
+    buffers: RxBuffers,
 }
 
 impl Source for Reader {
     fn pull(&mut self, ingress: &mut Ingress, quota: Quota, now: Instant) -> bool {
         let wanted = quota.frames().min(BATCH);
-        match sys::receive_frames(&self.fd, self.inbox.slots().take(wanted)) {
+        match sys::receive_frames(&self.fd, self.buffers.slots().take(wanted)) {
             Ok(received) => {
-                self.inbox.forward(&received, ingress, now);
+                self.buffers.forward(&received, ingress, now);
                 if received.len() == wanted
                     && let Ok(drops @ 1..) = sys::packet_drops(&self.fd)
                 {
@@ -77,12 +85,12 @@ impl Source for Reader {
                 ingress.count_drops(Reason::BadOffload, 1);
                 true
             }
-            // This is told once, and frames may wait behind it.
+            // The kernel reports this error once, and frames may wait behind it.
             Err(error) => error.kind() == io::ErrorKind::NetworkDown,
         }
     }
 
-    fn is_costly(&self) -> bool {
+    fn needs_syscall(&self) -> bool {
         true
     }
 }

@@ -190,7 +190,7 @@ pub(super) fn write_frame<'a>(
 /// A frame from a packet socket.
 #[derive(Clone, Copy)]
 pub(super) struct Received {
-    /// Over the buffer's length if the frame was cut short.
+    /// The frame's length, which is over the buffer's if the frame was cut short.
     pub(super) len: usize,
     /// The EtherType and value of a tag that the kernel took out.
     pub(super) tag: Option<[u16; 2]>,

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use arrayvec::ArrayVec;
 
-use super::inbox::Inbox;
+use super::rx_buffers::RxBuffers;
 use super::sys::{self, BATCH, Ioctl, Name, Received};
 use super::writer::Writer;
 use super::{OpenError, Queue};
@@ -29,9 +29,12 @@ pub(super) fn queue(port: &Port, number: u16, fd: OwnedFd) -> Queue {
     let fd = Arc::new(fd);
     let reader = fd.clone();
     Queue {
-        source: Box::new(move || Box::new(Reader { fd: reader.clone(), inbox: Inbox::new() })),
+        source: Box::new(move || {
+            Box::new(Reader { fd: reader.clone(), buffers: RxBuffers::new() })
+        }),
         _sink: Box::new(port.attach(number, Writer(fd.clone()))),
         fd,
+        memfd: None,
     }
 }
 
@@ -53,7 +56,7 @@ fn open_queue(text: &str, queues: u16) -> Result<OwnedFd, OpenError> {
         let flags = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR | mode;
         sys::ioctl(&tap, Ioctl::SetTap, name, flags as u16)
     };
-    // One that exists is opened the way it was made.
+    // A device that exists is opened the way it was made.
     let attached = attach(queues > 1).or_else(|error| match error.kind() {
         io::ErrorKind::InvalidInput if queues == 1 => attach(true),
         _ => Err(error),
@@ -72,21 +75,19 @@ fn open_queue(text: &str, queues: u16) -> Result<OwnedFd, OpenError> {
         io::ErrorKind::InvalidInput => unsuitable(
             "exists and is no TAP device, or was made without multi_queue; choose another name",
         ),
-        io::ErrorKind::ResourceBusy => {
-            unsuitable("is open in another program; choose another name")
-        }
+        io::ErrorKind::ResourceBusy => OpenError::Busy(text.into()),
         _ => OpenError::Io { action, cause },
     })
 }
 
-/// False once the device has been deleted.
+/// Whether the descriptor's TAP device still exists.
 pub(super) fn is_attached(tap: impl AsFd) -> bool {
     Name::new("any").is_ok_and(|name| sys::ioctl(tap, Ioctl::GetTap, name, 0_u16).is_ok())
 }
 
 struct Reader {
     fd: Arc<OwnedFd>,
-    inbox: Inbox,
+    buffers: RxBuffers,
 }
 
 impl Source for Reader {
@@ -96,12 +97,12 @@ impl Source for Reader {
             quota.take(len);
             Some(Received { len, tag: None })
         };
-        let received: ArrayVec<_, BATCH> = self.inbox.slots().map_while(read).collect();
-        self.inbox.forward(&received, ingress, now);
+        let received: ArrayVec<_, BATCH> = self.buffers.slots().map_while(read).collect();
+        self.buffers.forward(&received, ingress, now);
         !received.is_empty()
     }
 
-    fn is_costly(&self) -> bool {
+    fn needs_syscall(&self) -> bool {
         true
     }
 }

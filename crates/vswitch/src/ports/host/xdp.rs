@@ -8,6 +8,7 @@ use std::time::Instant;
 use guest_mem::{Span, Spans};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, sockopt};
+use serde::{Deserialize, Serialize};
 
 use super::link::Link;
 use super::xsk::{CHUNK, DEPTH, Socket};
@@ -21,7 +22,7 @@ use crate::{Frame, Ingress, MAX_QUEUES, Packet, Port, Quota, Reason, Sink, Sourc
 const HEADROOM: usize = 256;
 const MAX_MTU: usize = CHUNK as usize - HEADROOM - ETHERNET_BYTES - 2 * TAG_BYTES;
 
-/// Enough for the IP and TCP headers of any frame whose checksum is looked for.
+/// Room for the IP and TCP headers of any frame whose checksum is looked for.
 const HEADERS: usize = 128;
 
 fn unsuitable(link: &Link, cause: String) -> OpenError {
@@ -38,12 +39,24 @@ pub(super) fn check(link: &Link) -> Result<(), OpenError> {
     Err(unsuitable(link, cause.into()))
 }
 
-/// Returns the queues, and the descriptor that keeps frames coming to them.
-pub(super) fn open(
-    port: &Port,
-    link: &Link,
-    may_emulate: bool,
-) -> Result<(Vec<Queue>, OwnedFd), OpenError> {
+/// What the queues need to know of their interface, as it was when it was opened.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub(super) struct Settings {
+    mtu: usize,
+    /// A veth's peer leaves checksums undone, and XDP does not say so.
+    is_veth: bool,
+}
+
+/// An interface that is open by `AF_XDP`.
+pub(super) struct Opened {
+    pub(super) queues: Vec<Queue>,
+    /// The BPF link, which keeps frames coming to the queues.
+    pub(super) program: OwnedFd,
+    pub(super) settings: Settings,
+    pub(super) can_be_adopted: bool,
+}
+
+pub(super) fn open(port: &Port, link: &Link, may_emulate: bool) -> Result<Opened, OpenError> {
     let (mtu, queues) = (link.mtu() as usize, link.queues());
     if mtu > MAX_MTU {
         return Err(unsuitable(
@@ -71,13 +84,19 @@ pub(super) fn open(
         OpenError::of(action, "CAP_BPF and CAP_NET_ADMIN", cause)
     })?;
 
-    let is_veth = link.is_veth();
-    let queue = |(number, socket): (u16, Socket)| Queue {
+    let settings = Settings { mtu, is_veth: link.is_veth() };
+    let can_be_adopted = sockets.first().is_some_and(Socket::can_be_adopted);
+    let queues = (0..).zip(sockets).map(|(number, socket)| queue(port, number, socket, settings));
+    Ok(Opened { queues: queues.collect(), program, settings, can_be_adopted })
+}
+
+pub(super) fn queue(port: &Port, number: u16, socket: Socket, settings: Settings) -> Queue {
+    Queue {
         fd: socket.fd.clone(),
-        _sink: Box::new(port.attach(number, Writer::new(socket.clone(), mtu))),
-        source: Box::new(move || Box::new(Reader::new(socket.clone(), is_veth))),
-    };
-    Ok(((0..).zip(sockets).map(queue).collect(), program))
+        memfd: Some(socket.memfd.clone()),
+        _sink: Box::new(port.attach(number, Writer::new(socket.clone(), settings.mtu))),
+        source: Box::new(move || Box::new(Reader::new(socket.clone(), settings.is_veth))),
+    }
 }
 
 #[expect(clippy::cast_possible_truncation, reason = "an offset too large finds no bytes")]
@@ -88,7 +107,6 @@ fn buffer(buffers: &Spans, offset: u64, len: usize) -> Span<'_> {
 struct Reader {
     socket: Socket,
     buffers: Spans,
-    /// A veth's peer leaves checksums undone, and XDP does not say so.
     is_veth: bool,
     overruns: u64,
 }
@@ -147,7 +165,6 @@ impl Source for Reader {
 struct Writer {
     socket: Socket,
     buffers: Spans,
-    free: Vec<u64>,
     /// Descriptors that are written and not yet produced.
     staged: u32,
     longest: usize,
@@ -157,9 +174,8 @@ struct Writer {
 
 impl Writer {
     fn new(socket: Socket, mtu: usize) -> Self {
-        let free = (DEPTH..2 * DEPTH).map(|nth| (nth * CHUNK).into()).collect();
         let longest = mtu + ETHERNET_BYTES + TAG_BYTES;
-        Self { buffers: socket.buffers(), socket, free, staged: 0, longest, is_down: false }
+        Self { buffers: socket.buffers(), socket, staged: 0, longest, is_down: false }
     }
 
     /// Sends what is staged, and takes back the buffers that have been sent.
@@ -175,7 +191,7 @@ impl Writer {
         }
         self.is_down &= transmit.pending() > 0;
         let count = completed.pending();
-        self.free.extend((0..count).map(|nth| completed.front(nth).load(Relaxed)));
+        self.socket.free.extend((0..count).map(|nth| completed.front(nth).load(Relaxed)));
         completed.consume(count);
     }
 }
@@ -194,10 +210,10 @@ impl Sink for Writer {
         if packet.size() > self.longest {
             return Err(Reason::TooBig);
         }
-        if self.free.is_empty() {
+        if self.socket.free.len() == 0 {
             self.flush();
         }
-        let offset = self.free.pop().ok_or(Reason::Full)?;
+        let offset = self.socket.free.pop().ok_or(Reason::Full)?;
         let mut to = buffer(&self.buffers, offset, packet.size());
         to = to.skip(to.write(packet.head()));
         packet.body().for_each(|from| to = to.skip(to.copy_from(from)));

@@ -6,10 +6,11 @@ use std::path::Path;
 
 use super::esp::key_list;
 use super::{Binding, Cipher, TunnelError, Underlay};
+use crate::Maintenance;
 
 pub(super) const MAX_VNI: u32 = (1 << 24) - 1;
 
-/// Each gets its own copy of a flooded frame.
+/// The most peers of a tunnel. Each gets its own copy of a flooded frame.
 pub(super) const MAX_PEERS: usize = 256;
 
 /// A tunnel's settings.
@@ -20,12 +21,13 @@ pub struct TunnelConfig<'a> {
     pub(super) vni: u32,
     pub(super) peers: Vec<IpAddr>,
     pub(super) esp: Option<(&'a Underlay, Esp<'a>)>,
+    pub(super) maintenance: Option<&'a Maintenance>,
 }
 
 impl<'a> TunnelConfig<'a> {
     /// The network `vni` on `underlay`, whose UDP port is also that of the peers.
     pub fn new(underlay: &'a Underlay, vni: u32) -> Self {
-        Self { underlay, vni, peers: Vec::new(), esp: None }
+        Self { underlay, vni, peers: Vec::new(), esp: None, maintenance: None }
     }
 
     /// The other ends. Nothing is sent to any other address, or taken from one.
@@ -36,6 +38,11 @@ impl<'a> TunnelConfig<'a> {
     /// Has all packets go by `underlay`, as ESP. What comes for the VNI by the other is dropped.
     pub fn protect(self, underlay: &'a Underlay, esp: Esp<'a>) -> Self {
         Self { esp: Some((underlay, esp)), ..self }
+    }
+
+    /// The pool for the periodic work of a tunnel that is opened. By default it gets its own thread.
+    pub fn maintenance(self, pool: &'a Maintenance) -> Self {
+        Self { maintenance: Some(pool), ..self }
     }
 
     /// Whether a tunnel at `local` could have these peers.

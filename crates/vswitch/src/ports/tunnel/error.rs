@@ -37,13 +37,23 @@ pub enum TunnelError {
     SpiTaken { spi: u32, peer: IpAddr },
     #[error("line {line}: the key's record {path:?} {cause}")]
     #[non_exhaustive]
-    Record { line: usize, path: PathBuf, cause: String },
+    Record { line: usize, path: PathBuf, cause: String, may_pass: bool },
     #[error("{action} failed: {cause}")]
     #[non_exhaustive]
     Io { action: &'static str, cause: io::Error },
 }
 
 impl TunnelError {
+    /// Whether a later attempt may succeed with nothing changed in the tunnel's settings or keys.
+    pub fn may_pass(&self) -> bool {
+        match self {
+            Self::Bind { cause, .. } => cause.kind() != io::ErrorKind::PermissionDenied,
+            Self::Record { may_pass, .. } => *may_pass,
+            Self::Io { .. } => true,
+            _ => false,
+        }
+    }
+
     pub(super) fn of(action: &'static str) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::Io { action, cause }
     }

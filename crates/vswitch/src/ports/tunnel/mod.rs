@@ -20,96 +20,129 @@
 mod config;
 mod error;
 mod esp;
-mod keeper;
+mod handover;
 mod path;
-mod plan;
 mod receive;
 mod send;
 mod status;
 mod sys;
+mod table;
+mod task;
 mod underlay;
 mod wire;
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 pub use self::config::{Esp, TunnelConfig};
 pub use self::error::TunnelError;
 pub use self::esp::Cipher;
 #[doc(hidden)]
 pub use self::esp::SealingBench;
-use self::keeper::Keeper;
-use self::plan::Plan;
+pub use self::handover::{TunnelFinalState, TunnelState};
 use self::send::Sender;
 pub use self::status::{PeerStatus, TunnelStatus};
+use self::table::TunnelTable;
+use self::task::TunnelTask;
 pub use self::underlay::{Binding, Underlay};
-use crate::{Attached, Port, lock};
+use crate::{Attached, Maintenance, Port, Saved};
 
-/// A port whose frames go to other hosts. It has a thread for what must not hold up a frame.
-/// Dropping it waits for that thread, and removes the port.
+/// A port whose frames go to other hosts. A [`Maintenance`] task does what must not hold up a frame.
+/// Dropping the tunnel waits for that task, and removes the port.
 pub struct Tunnel {
-    /// Held throughout a change.
+    /// StagedFrame throughout a change.
     sender: Mutex<Option<Attached<Sender>>>,
-    keeper: Keeper,
+    task: TunnelTask,
     port: Port,
 }
 
 impl Tunnel {
     /// Makes `port` a tunnel. With ESP, this waits for the disk.
     pub fn open(port: Port, config: &TunnelConfig<'_>) -> Result<Self, TunnelError> {
-        let tunnel = Self { sender: Mutex::new(None), keeper: Keeper::start(&port)?, port };
-        tunnel.configure(config).map(|()| tunnel)
+        Self::start(port, config, None)
     }
 
-    /// Replaces its settings and keys with no frame lost, or else leaves them as they are. It also
-    /// takes up changes to the port's `mtu` and `max_macs`.
+    /// Makes `port` the tunnel that another process has [saved](Self::save). `config` must have the
+    /// underlays and keys that `saved` gives. Call [`restore_final`](Self::restore_final) before the
+    /// underlays are polled.
+    pub fn adopt(
+        port: Port,
+        config: &TunnelConfig<'_>,
+        saved: &Saved<TunnelState>,
+    ) -> Result<Self, TunnelError> {
+        Self::start(port, config, Some(saved))
+    }
+
+    fn start(
+        port: Port,
+        config: &TunnelConfig<'_>,
+        saved: Option<&Saved<TunnelState>>,
+    ) -> Result<Self, TunnelError> {
+        let pool = config.maintenance.cloned().unwrap_or_else(|| Maintenance::new("tunnel", 1));
+        let tunnel =
+            Self { sender: Mutex::new(None), task: TunnelTask::start(&port, &pool)?, port };
+        tunnel.apply(config, saved).map(|()| tunnel)
+    }
+
+    /// Replaces the tunnel's settings and keys with no frame lost, or else leaves them as they are.
+    /// It also takes up changes to the port's `mtu` and `max_macs`.
     pub fn configure(&self, config: &TunnelConfig<'_>) -> Result<(), TunnelError> {
-        let mut attached = lock(&self.sender);
-        let old = self.keeper.plan();
-        let new = Arc::new(Plan::new(&self.port, config, old.as_deref())?);
-        let sender = Sender::new(new.clone(), self.keeper.bell())?;
+        self.apply(config, None)
+    }
+
+    fn apply(
+        &self,
+        config: &TunnelConfig<'_>,
+        saved: Option<&Saved<TunnelState>>,
+    ) -> Result<(), TunnelError> {
+        let mut attached = self.sender.lock();
+        let old = self.task.table();
+        let new = Arc::new(TunnelTable::new(&self.port, config, old.as_deref(), saved)?);
+        let sender = Sender::new(new.clone(), self.task.waker())?;
         if let Err(error) = self.listen(Some(&new), old.as_ref()) {
-            // The old plan's VNI and SPIs were ours a moment ago.
+            // The old table's VNI and SPIs were ours a moment ago.
             let _ = self.listen(old.as_ref(), Some(&new));
             return Err(error);
         }
         *attached = Some(self.port.attach(0, sender));
-        self.keeper.follow(new);
+        self.task.set_table(new);
         Ok(())
     }
 
-    /// Has the underlays deliver by `plan`, in place of `other`.
+    /// Has the underlays deliver by `table`, in place of `other`.
     fn listen(
         &self,
-        plan: Option<&Arc<Plan>>,
-        other: Option<&Arc<Plan>>,
+        table: Option<&Arc<TunnelTable>>,
+        other: Option<&Arc<TunnelTable>>,
     ) -> Result<(), TunnelError> {
-        if let Some(plan) = plan {
-            plan.underlays().try_for_each(|underlay| underlay.join(plan, &self.port))?;
+        if let Some(table) = table {
+            table.underlays().try_for_each(|underlay| underlay.join(table, &self.port))?;
         }
         for underlay in other.iter().flat_map(|other| other.underlays()) {
-            if !plan.is_some_and(|plan| plan.underlays().any(|own| own.is(underlay))) {
+            if !table.is_some_and(|table| table.underlays().any(|own| own.is(underlay))) {
                 underlay.leave(&self.port);
             }
         }
         Ok(())
     }
 
-    /// Its port, for settings and counters.
+    /// The tunnel's port, for settings and counters.
     pub fn port(&self) -> &Port {
         &self.port
     }
 
-    /// How it and its peers are doing.
+    /// The state of the tunnel and its peers.
     pub fn status(&self) -> TunnelStatus {
-        self.keeper.plan().map(|plan| TunnelStatus::of(&plan)).unwrap_or_default()
+        self.task.table().map(|table| TunnelStatus::of(&table)).unwrap_or_default()
     }
 }
 
 impl Drop for Tunnel {
     fn drop(&mut self) {
-        // The keeper stops after this, so what it saves last is final.
-        let _ = self.listen(None, self.keeper.plan().as_ref());
+        // The task stops after this, so what it saves last is final.
+        let _ = self.listen(None, self.task.table().as_ref());
     }
 }
 

@@ -1,4 +1,4 @@
-//! The way to one peer: its socket, its MTU, and what has gone wrong on it.
+//! The path to one peer: its socket, its MTU, and what has gone wrong on it.
 
 use std::io::{self, IoSlice};
 use std::net::{IpAddr, SocketAddr};
@@ -21,16 +21,16 @@ use crate::frame::BURST;
 /// The most bytes of datagrams that the kernel takes as one message, with room for any headers.
 const MESSAGE_BYTES: usize = 65_400;
 
-/// How long a trouble is reported after it was last met, in seconds.
-const REMEMBERED: u32 = 60;
+/// How long an error is reported after it last happened.
+const REPORT_SECONDS: u32 = 60;
 
 /// When something last went wrong, by the switch's clock.
 #[derive(Default)]
-pub(super) struct Trouble(AtomicU32);
+pub(super) struct LastError(AtomicU32);
 
-impl Trouble {
+impl LastError {
     pub(super) fn note(&self, second: u32) {
-        self.0.store(second.saturating_add(REMEMBERED), Relaxed);
+        self.0.store(second.saturating_add(REPORT_SECONDS), Relaxed);
     }
 
     pub(super) fn is_recent(&self, second: u32) -> bool {
@@ -38,7 +38,7 @@ impl Trouble {
     }
 }
 
-/// It lasts through changes to its tunnel.
+/// The path to a peer, which lasts through changes to its tunnel.
 pub(super) struct Path {
     local: IpAddr,
     pub(super) peer: SocketAddr,
@@ -47,16 +47,16 @@ pub(super) struct Path {
     /// The headers that the kernel adds.
     outer: usize,
     may_segment: AtomicBool,
-    /// As last measured, or 0 while there is no route.
+    /// The route's MTU as last measured, or 0 while there is no route.
     mtu: AtomicU32,
-    /// Whether anything was to be sent since then.
+    /// Whether anything was to be sent since the MTU was measured.
     is_used: AtomicBool,
     /// Why the last measurement failed, or 0.
     no_route: AtomicI32,
     /// Why sending last failed.
     errno: AtomicI32,
-    pub(super) failed: Trouble,
-    pub(super) too_big: Trouble,
+    pub(super) failed: LastError,
+    pub(super) too_big: LastError,
     pub(super) frames_in: AtomicU64,
     pub(super) frames_out: AtomicU64,
 }
@@ -75,6 +75,12 @@ impl Path {
             // The peer expects ESP from the port to which it sends it.
             Binding::EspInUdp(_) | Binding::Esp(_) => underlay.socket().clone(),
         };
+        Ok(Self::on(socket, underlay, peer))
+    }
+
+    /// The path that sends by `socket`, which is set up already.
+    pub(super) fn on(socket: Arc<OwnedFd>, underlay: &Underlay, peer: IpAddr) -> Self {
+        let (binding, local) = (underlay.binding(), underlay.binding().address());
         let can_segment = sys::set_option(&socket, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();
         let peer = SocketAddr::new(peer, local.port());
         let path = Self {
@@ -88,13 +94,17 @@ impl Path {
             is_used: false.into(),
             no_route: 0.into(),
             errno: 0.into(),
-            failed: Trouble::default(),
-            too_big: Trouble::default(),
+            failed: LastError::default(),
+            too_big: LastError::default(),
             frames_in: 0.into(),
             frames_out: 0.into(),
         };
         path.measure();
-        Ok(path)
+        path
+    }
+
+    pub(super) fn socket(&self) -> &OwnedFd {
+        &self.socket
     }
 
     /// A socket that knows the route, and sends nothing.
@@ -192,7 +202,7 @@ impl Path {
             if first.datagrams.len() == 1
                 || !matches!(errno, Errno::IO | Errno::INVAL | Errno::MSGSIZE)
             {
-                lost(self.blame(errno, second), first.datagrams.len() as u64);
+                lost(self.drop_reason(errno, second), first.datagrams.len() as u64);
                 continue;
             }
             // The route cannot segment, or else some of them do not fit it.
@@ -202,7 +212,7 @@ impl Path {
     }
 
     #[cold]
-    fn blame(&self, errno: Errno, second: u32) -> Reason {
+    fn drop_reason(&self, errno: Errno, second: u32) -> Reason {
         match errno {
             Errno::AGAIN | Errno::NOBUFS | Errno::NOMEM => Reason::Full,
             Errno::MSGSIZE => {

@@ -9,16 +9,17 @@ use arrayvec::ArrayVec;
 use zerocopy::FromBytes;
 
 use super::esp::{self, Sealed};
-use super::plan::Plan;
 use super::sys::{self, BATCH};
+use super::table::TunnelTable;
 use super::wire::{EspHeader, Udp, Vxlan};
 use super::{Binding, TunnelError, Underlay};
 use crate::frame::BURST;
 use crate::offload::{self, ip};
 use crate::port::Queues;
-use crate::{Frame, Ingress, Offload, Quota, Reason, Source, lock};
+use crate::{Frame, Ingress, Offload, Quota, Reason, Source};
 
-/// Holds any message. It is an odd number of cache lines, so that the slots spread over the cache.
+/// A slot holds any message. It is an odd number of cache lines, so that the slots spread over the
+/// cache.
 const SLOT: usize = (64 << 10) + 64;
 
 /// About how much one call is to bring, as that is a port's turn on a core.
@@ -27,24 +28,23 @@ const TURN_BYTES: usize = 128 << 10;
 /// The MTU that a receiver is taken to have when nothing says less.
 const USUAL_MTU: usize = 1500;
 
-/// What keeps a NAT's mapping alive (RFC 3948, 2.3).
+/// The datagram that keeps a NAT's mapping alive (RFC 3948, 2.3).
 const KEEPALIVE: [u8; 1] = [0xff];
 
 /// The tunnels on an underlay.
-#[derive(Default)]
-pub(super) struct Directory {
+pub(super) struct Demux {
     index: Index,
-    /// One for each plan.
+    /// One ingress for each tunnel, in the order of the index.
     ingresses: Vec<Ingress>,
-    /// The kernel's count, when it was last seen.
-    overruns: u32,
+    /// The kernel's count of the socket's drops, when it was last seen.
+    pub(super) overruns: u32,
 }
 
 #[derive(Default)]
 struct Index {
-    /// By VNI.
-    plans: Vec<Arc<Plan>>,
-    /// By SPI and sender: each inbound key's origin, and its place among that peer's.
+    /// The tunnels, sorted by VNI.
+    tables: Vec<Arc<TunnelTable>>,
+    /// Sorted by SPI and sender: each inbound key's origin, and its place among that peer's.
     keys: Vec<((u32, IpAddr), Origin, usize)>,
 }
 
@@ -55,41 +55,45 @@ struct Origin {
     peer: usize,
 }
 
-impl Directory {
+impl Demux {
+    pub(super) fn new(overruns: u32) -> Self {
+        Self { index: Index::default(), ingresses: Vec::new(), overruns }
+    }
+
     pub(super) fn insert(
         &mut self,
         binding: Binding,
-        plan: &Arc<Plan>,
+        table: &Arc<TunnelTable>,
         ingress: Ingress,
     ) -> Result<(), TunnelError> {
-        let is_other = |other: &Plan| !Arc::ptr_eq(&other.queues, &plan.queues);
+        let is_other = |other: &TunnelTable| !Arc::ptr_eq(&other.queues, &table.queues);
         if matches!(binding, Binding::Vxlan(_)) {
-            if self.index.plans.iter().any(|other| is_other(other) && other.vni == plan.vni) {
+            if self.index.tables.iter().any(|other| is_other(other) && other.vni == table.vni) {
                 return Err(TunnelError::VniTaken(binding));
             }
         } else {
-            for ((spi, peer), ..) in keys_of(0, plan) {
+            for ((spi, peer), ..) in keys_of(0, table) {
                 if self
                     .index
                     .key(spi, peer)
-                    .is_some_and(|(at, _)| is_other(&self.index.plans[at.tunnel]))
+                    .is_some_and(|(at, _)| is_other(&self.index.tables[at.tunnel]))
                 {
                     return Err(TunnelError::SpiTaken { spi, peer });
                 }
             }
         }
-        self.remove(&plan.queues);
-        let place = self.index.plans.partition_point(|other| other.vni < plan.vni);
-        self.index.plans.insert(place, plan.clone());
+        self.remove(&table.queues);
+        let place = self.index.tables.partition_point(|other| other.vni < table.vni);
+        self.index.tables.insert(place, table.clone());
         self.ingresses.insert(place, ingress);
         self.index.sort_keys();
         Ok(())
     }
 
     pub(super) fn remove(&mut self, queues: &Arc<Queues>) {
-        if let Some(nth) = self.index.plans.iter().position(|own| Arc::ptr_eq(&own.queues, queues))
+        if let Some(nth) = self.index.tables.iter().position(|own| Arc::ptr_eq(&own.queues, queues))
         {
-            self.index.plans.remove(nth);
+            self.index.tables.remove(nth);
             self.ingresses.remove(nth);
             self.index.sort_keys();
         }
@@ -116,29 +120,29 @@ impl Directory {
             }
             esp::open(&mut packets);
             for (origin, packet) in origins.into_iter().zip(packets) {
-                let plan = &index.plans[origin.tunnel];
-                match packet.into_datagram().and_then(|datagram| unwrap(plan, datagram)) {
+                let table = &index.tables[origin.tunnel];
+                match packet.into_datagram().and_then(|datagram| unwrap(table, datagram)) {
                     Ok(frame) => frames.push((origin, frame)),
-                    Err(reason) => plan.count(reason, 1),
+                    Err(reason) => table.count(reason, 1),
                 }
             }
         }
 
         for run in frames.chunk_by_mut(|(a, _), (b, _)| a == b) {
             let (Origin { tunnel, peer }, count) = (run[0].0, run.len() as u64);
-            let (plan, ingress) = (&index.plans[tunnel], &mut self.ingresses[tunnel]);
+            let (table, ingress) = (&index.tables[tunnel], &mut self.ingresses[tunnel]);
             // The socket cannot hold them back for one tunnel alone.
             if ingress.quota(now).is_err() {
-                plan.count(Reason::RateLimit, count);
+                table.count(Reason::RateLimit, count);
                 continue;
             }
-            plan.peers[peer].path.frames_in.fetch_add(count, Relaxed);
-            let time = plan.time(now);
-            let mtu = plan.mtu_to(&plan.peers[peer]).unwrap_or(USUAL_MTU);
-            let mtu = mtu.min(USUAL_MTU).min(plan.mtu.into());
+            table.peers[peer].path.frames_in.fetch_add(count, Relaxed);
+            let time = table.time(now);
+            let mtu = table.mtu_to(&table.peers[peer]).unwrap_or(USUAL_MTU);
+            let mtu = mtu.min(USUAL_MTU).min(table.mtu.into());
             let frames = run.iter_mut().map(|(_, bytes)| {
-                plan.learn(bytes, peer, time);
-                let offload = plan.cipher.is_none().then(|| left_undone(bytes, mtu)).flatten();
+                table.learn(bytes, peer, time);
+                let offload = table.cipher.is_none().then(|| left_undone(bytes, mtu)).flatten();
                 Frame::from(&mut **bytes).with_offload(offload.unwrap_or_default())
             });
             ingress.forward(frames, now);
@@ -146,8 +150,11 @@ impl Directory {
     }
 }
 
-fn keys_of(tunnel: usize, plan: &Plan) -> impl Iterator<Item = ((u32, IpAddr), Origin, usize)> {
-    plan.peers.iter().enumerate().flat_map(move |(peer, own)| {
+fn keys_of(
+    tunnel: usize,
+    table: &TunnelTable,
+) -> impl Iterator<Item = ((u32, IpAddr), Origin, usize)> {
+    table.peers.iter().enumerate().flat_map(move |(peer, own)| {
         let keys = own.inbound.iter().enumerate();
         keys.map(move |(nth, key)| ((key.association.spi, own.ip()), Origin { tunnel, peer }, nth))
     })
@@ -155,7 +162,8 @@ fn keys_of(tunnel: usize, plan: &Plan) -> impl Iterator<Item = ((u32, IpAddr), O
 
 impl Index {
     fn sort_keys(&mut self) {
-        self.keys = self.plans.iter().enumerate().flat_map(|(n, plan)| keys_of(n, plan)).collect();
+        self.keys =
+            self.tables.iter().enumerate().flat_map(|(n, table)| keys_of(n, table)).collect();
         self.keys.sort_unstable_by_key(|key| key.0);
     }
 
@@ -166,26 +174,29 @@ impl Index {
         Some((origin, nth))
     }
 
-    /// Counts what belongs to no tunnel: at the first whose peer sent it, or else at the first.
+    /// Counts a packet that matches no tunnel: at the first tunnel whose peer sent it, or else at
+    /// the first of all.
     #[cold]
-    fn stray<T>(&self, from: IpAddr, reason: Reason) -> Option<T> {
-        match self.plans.iter().find(|plan| plan.find(from).is_some()) {
-            Some(plan) => plan.count(reason, 1),
-            None => self.plans.first()?.count(Reason::UnknownPeer, 1),
+    fn count_unmatched<T>(&self, from: IpAddr, reason: Reason) -> Option<T> {
+        match self.tables.iter().find(|table| table.find(from).is_some()) {
+            Some(table) => table.count(reason, 1),
+            None => self.tables.first()?.count(Reason::UnknownPeer, 1),
         }
         None
     }
 
     #[inline]
     fn admit_plain<'a>(&self, from: IpAddr, bytes: &'a mut [u8]) -> Option<(Origin, &'a mut [u8])> {
-        let Some(vni) = Vxlan::vni_of(bytes) else { return self.stray(from, Reason::BadHeader) };
-        let Ok(tunnel) = self.plans.binary_search_by_key(&vni, |plan| plan.vni) else {
-            return self.stray(from, Reason::UnknownVni);
+        let Some(vni) = Vxlan::vni_of(bytes) else {
+            return self.count_unmatched(from, Reason::BadHeader);
         };
-        let plan = &self.plans[tunnel];
-        match plan.find(from) {
-            _ if plan.cipher.is_some() => plan.count(Reason::Unprotected, 1),
-            None => plan.count(Reason::UnknownPeer, 1),
+        let Ok(tunnel) = self.tables.binary_search_by_key(&vni, |table| table.vni) else {
+            return self.count_unmatched(from, Reason::UnknownVni);
+        };
+        let table = &self.tables[tunnel];
+        match table.find(from) {
+            _ if table.cipher.is_some() => table.count(Reason::Unprotected, 1),
+            None => table.count(Reason::UnknownPeer, 1),
             Some(peer) => return Some((Origin { tunnel, peer }, &mut bytes[size_of::<Vxlan>()..])),
         }
         None
@@ -200,23 +211,23 @@ impl Index {
         let spi = match EspHeader::ref_from_prefix(bytes) {
             Ok((header, _)) => header.spi.get(),
             Err(_) if *bytes == KEEPALIVE => return None,
-            Err(_) => return self.stray(from, Reason::BadHeader),
+            Err(_) => return self.count_unmatched(from, Reason::BadHeader),
         };
         let Some((origin, nth)) = self.key(spi, from) else {
-            return self.stray(from, Reason::UnknownSpi);
+            return self.count_unmatched(from, Reason::UnknownSpi);
         };
-        let plan = &self.plans[origin.tunnel];
-        let sealed = Sealed::new(&plan.peers[origin.peer].inbound[nth], bytes);
-        Some((origin, sealed.inspect_err(|&reason| plan.count(reason, 1)).ok()?))
+        let table = &self.tables[origin.tunnel];
+        let sealed = Sealed::new(&table.peers[origin.peer].inbound[nth], bytes);
+        Some((origin, sealed.inspect_err(|&reason| table.count(reason, 1)).ok()?))
     }
 }
 
 /// The frame in a UDP datagram that came out of ESP.
 #[inline]
-fn unwrap<'a>(plan: &Plan, datagram: &'a mut [u8]) -> Result<&'a mut [u8], Reason> {
-    let packet = Udp::payload(datagram, plan.local.port()).ok_or(Reason::BadHeader)?;
+fn unwrap<'a>(table: &TunnelTable, datagram: &'a mut [u8]) -> Result<&'a mut [u8], Reason> {
+    let packet = Udp::payload(datagram, table.local.port()).ok_or(Reason::BadHeader)?;
     match Vxlan::vni_of(packet).ok_or(Reason::BadHeader)? {
-        vni if vni == plan.vni => Ok(&mut packet[size_of::<Vxlan>()..]),
+        vni if vni == table.vni => Ok(&mut packet[size_of::<Vxlan>()..]),
         _ => Err(Reason::UnknownVni),
     }
 }
@@ -239,7 +250,7 @@ fn left_undone(frame: &[u8], mtu: usize) -> Option<Offload> {
 /// Polls an underlay for all of its tunnels.
 pub(super) struct Receiver {
     underlay: Underlay,
-    /// Its pages take memory only once datagrams reach them.
+    /// The buffers, which take memory only once datagrams reach them.
     slots: Vec<u8>,
     /// How many messages to ask for, going by the size of the last ones.
     wanted: usize,
@@ -256,18 +267,18 @@ impl Source for Receiver {
         let slots = self.slots.chunks_exact_mut(SLOT).take(self.wanted);
         let received = match sys::receive(self.underlay.socket(), slots) {
             Ok(received) => received,
-            // Any other error is told once, and datagrams may wait behind it.
+            // Any other error is reported once, and datagrams may wait behind it.
             Err(error) => return error.kind() != std::io::ErrorKind::WouldBlock,
         };
         let longest = received.iter().map(|message| message.len).max().unwrap_or(0);
         self.wanted = (TURN_BYTES / longest.max(1)).clamp(2, BATCH);
 
-        let (binding, mut directory) = (self.underlay.binding(), lock(self.underlay.directory()));
+        let (binding, mut demux) = (self.underlay.binding(), self.underlay.demux().lock());
         if let Some(total) = received.last().and_then(|last| last.drops) {
-            let new = total.wrapping_sub(std::mem::replace(&mut directory.overruns, total));
-            directory
+            let new = total.wrapping_sub(std::mem::replace(&mut demux.overruns, total));
+            demux
                 .index
-                .plans
+                .tables
                 .iter()
                 .take(1)
                 .for_each(|own| own.count(Reason::Overrun, new.into()));
@@ -282,12 +293,12 @@ impl Source for Receiver {
         });
         let mut datagrams = datagrams.peekable();
         while datagrams.peek().is_some() {
-            directory.deliver(binding, datagrams.by_ref().take(BURST), now);
+            demux.deliver(binding, datagrams.by_ref().take(BURST), now);
         }
         !received.is_empty()
     }
 
-    fn is_costly(&self) -> bool {
+    fn needs_syscall(&self) -> bool {
         true
     }
 }

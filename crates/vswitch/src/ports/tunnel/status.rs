@@ -1,11 +1,11 @@
-//! What a tunnel tells its operator.
+//! A tunnel's status and warnings.
 
 use std::net::IpAddr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::esp::Outbound;
-use super::plan::{Peer, Plan, Time};
+use super::table::{Peer, Time, TunnelTable};
 
 /// A peer with fewer packets left than this is warned of. It is a quarter of a 32-bit key's.
 const FEW_PACKETS: u64 = 1 << 30;
@@ -14,9 +14,9 @@ const FEW_PACKETS: u64 = 1 << 30;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct TunnelStatus {
-    /// Its peers, by address.
+    /// The peers, sorted by address.
     pub peers: Vec<PeerStatus>,
-    /// What needs attention, each with its remedy.
+    /// The problems that need attention, each with its remedy.
     pub warnings: Vec<String>,
 }
 
@@ -24,33 +24,33 @@ pub struct TunnelStatus {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct PeerStatus {
-    /// Its address.
+    /// The peer's address.
     pub address: IpAddr,
-    /// The largest payload of an untagged frame that reaches it. `None` if there is no route.
+    /// The largest payload of an untagged frame that reaches the peer. `None` if there is no route.
     pub mtu: Option<usize>,
-    /// How many MAC addresses it is known to have.
+    /// How many MAC addresses the peer is known to have.
     pub macs: usize,
-    /// Frames taken from it.
+    /// Frames received from the peer.
     pub frames_in: u64,
-    /// Frames sent to it.
+    /// Frames sent to the peer.
     pub frames_out: u64,
-    /// With ESP, the SPI of what is sent to it, unless all of its keys are used up.
+    /// With ESP, the SPI of packets to the peer, unless all of its keys are used up.
     pub spi_out: Option<u32>,
-    /// With ESP, the SPIs that are taken from it.
+    /// With ESP, the SPIs that are accepted from the peer.
     pub spis_in: Vec<u32>,
-    /// With ESP, how many more packets its keys can send.
+    /// With ESP, how many more packets the peer's keys can send.
     pub packets_left: Option<u64>,
-    /// With ESP, whether its keys have second records.
+    /// With ESP, whether the peer's keys have second records.
     pub has_second_record: Option<bool>,
 }
 
 impl TunnelStatus {
-    pub(super) fn of(plan: &Plan) -> Self {
-        plan.peers.iter().for_each(|peer| peer.path.measure());
-        let time = plan.time(Instant::now());
+    pub(super) fn of(table: &TunnelTable) -> Self {
+        table.peers.iter().for_each(|peer| peer.path.measure());
+        let time = table.time(Instant::now());
         let describe = |(peer, macs): (&Peer, usize)| PeerStatus {
             address: peer.ip(),
-            mtu: plan.mtu_to(peer),
+            mtu: table.mtu_to(peer),
             macs,
             frames_in: peer.path.frames_in.load(Relaxed),
             frames_out: peer.path.frames_out.load(Relaxed),
@@ -59,8 +59,8 @@ impl TunnelStatus {
             packets_left: packets_left(peer),
             has_second_record: peer.outbound.first().map(|key| key.counter.has_second_record()),
         };
-        let peers = plan.peers.iter().zip(plan.census(time)).map(describe).collect();
-        Self { peers, warnings: warnings(plan, time) }
+        let peers = table.peers.iter().zip(table.macs_by_peer(time)).map(describe).collect();
+        Self { peers, warnings: warnings(table, time) }
     }
 }
 
@@ -68,15 +68,15 @@ fn packets_left(peer: &Peer) -> Option<u64> {
     (!peer.outbound.is_empty()).then(|| peer.outbound.iter().map(Outbound::left).sum())
 }
 
-/// Their words stay the same for as long as their causes do, so that each is logged once.
-pub(super) fn warnings(plan: &Plan, time: Time) -> Vec<String> {
+/// A warning's words stay the same for as long as its cause does, so that it is logged once.
+pub(super) fn warnings(table: &TunnelTable, time: Time) -> Vec<String> {
     let mut all = Vec::new();
-    for peer in &plan.peers {
+    for peer in &table.peers {
         let (ip, path) = (peer.ip(), &peer.path);
         if let Some(error) = path.error(time.second) {
             all.push(format!("cannot send to {ip}: {error}; check the host's routes and firewall"));
         }
-        if let Some((outer, inner)) = path.mtu().zip(plan.mtu_to(peer))
+        if let Some((outer, inner)) = path.mtu().zip(table.mtu_to(peer))
             && path.too_big.is_recent(time.second)
         {
             all.push(format!(

@@ -2,21 +2,22 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::{fmt, io};
 
+use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, ipproto, sockopt};
 
-use super::plan::Plan;
-use super::receive::{Directory, Receiver};
+use super::receive::{Demux, Receiver};
+use super::table::TunnelTable;
 use super::{TunnelError, sys};
-use crate::{Port, Source, lock};
+use crate::{Port, Source};
 
 /// Room for a few milliseconds of traffic.
 const BUFFER_BYTES: usize = 4 << 20;
 
-/// What an [`Underlay`] carries, and at which of this host's addresses.
+/// The protocol that an [`Underlay`] carries, and at which of this host's addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Binding {
@@ -86,8 +87,8 @@ pub struct Underlay(Arc<Shared>);
 struct Shared {
     binding: Binding,
     socket: Arc<OwnedFd>,
-    /// Whoever polls the socket holds this for one burst.
-    directory: Mutex<Directory>,
+    /// The socket's poller holds this for one burst.
+    demux: Mutex<Demux>,
 }
 
 impl Underlay {
@@ -112,17 +113,23 @@ impl Underlay {
         let socket = binding.open()?;
         if let Binding::Vxlan(address) | Binding::EspInUdp(address) = &mut binding {
             *address = net::getsockname(&socket)?.try_into()?;
-            // Without it, datagrams come one by one.
+            // Without GRO, datagrams come one by one.
             let _ = sys::set_option(&socket, libc::SOL_UDP, libc::UDP_GRO, 1);
         }
         sys::set_option(&socket, libc::SOL_SOCKET, libc::SO_RXQ_OVFL, 1)?;
         widen_send_buffer(&socket);
         let _ = sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER_BYTES)
             .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, BUFFER_BYTES));
-        Ok(Self(Arc::new(Shared { binding, socket: socket.into(), directory: Mutex::default() })))
+        Ok(Self::new(binding, socket, 0))
     }
 
-    /// What it carries, and where.
+    /// `overruns` is how many of the socket's drops have been reported already.
+    pub(super) fn new(binding: Binding, socket: OwnedFd, overruns: u32) -> Self {
+        let demux = Demux::new(overruns).into();
+        Self(Arc::new(Shared { binding, socket: socket.into(), demux }))
+    }
+
+    /// The socket's protocol and address.
     pub fn binding(&self) -> Binding {
         self.0.binding
     }
@@ -135,22 +142,22 @@ impl Underlay {
         Box::new(Receiver::new(self.clone()))
     }
 
-    pub(super) fn directory(&self) -> &Mutex<Directory> {
-        &self.0.directory
+    pub(super) fn demux(&self) -> &Mutex<Demux> {
+        &self.0.demux
     }
 
     pub(super) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// Delivers to `port` by `plan` from now on, in place of any earlier plan.
-    pub(super) fn join(&self, plan: &Arc<Plan>, port: &Port) -> Result<(), TunnelError> {
+    /// Delivers to `port` by `table` from now on, in place of any earlier table.
+    pub(super) fn join(&self, table: &Arc<TunnelTable>, port: &Port) -> Result<(), TunnelError> {
         let ingress = port.ingress(0);
-        lock(self.directory()).insert(self.binding(), plan, ingress)
+        self.demux().lock().insert(self.binding(), table, ingress)
     }
 
     pub(super) fn leave(&self, port: &Port) {
-        lock(self.directory()).remove(&port.queues);
+        self.demux().lock().remove(&port.queues);
     }
 }
 

@@ -14,7 +14,7 @@ use crate::offload::ip::{Ipv4, Ipv6, UDP};
 pub(super) struct Vxlan {
     flags: u8,
     reserved: [u8; 3],
-    /// Above a reserved byte.
+    /// The VNI, above a reserved byte.
     vni: U32,
 }
 
@@ -26,7 +26,7 @@ impl Vxlan {
         Self { flags: Self::HAS_VNI, reserved: [0; 3], vni: (vni << 8).into() }
     }
 
-    /// Of the header that `packet` starts with. The reserved bits are to be ignored.
+    /// The VNI in the header that `packet` starts with. The reserved bits are to be ignored.
     #[inline]
     pub(super) fn vni_of(packet: &[u8]) -> Option<u32> {
         let header = Self::ref_from_prefix(packet).ok()?.0;
@@ -61,7 +61,8 @@ impl Udp {
         header.write_to_prefix(datagram).ok()
     }
 
-    /// What a datagram to `port` carries. ESP has vouched for it, so the checksum is not looked at.
+    /// The payload of a datagram to `port`. ESP has vouched for it, so the checksum is not looked
+    /// at.
     #[inline]
     pub(super) fn payload(datagram: &mut [u8], port: u16) -> Option<&mut [u8]> {
         let header = Self::ref_from_prefix(datagram).ok()?.0;
@@ -76,11 +77,11 @@ impl Udp {
 #[repr(C)]
 pub(super) struct EspHeader {
     pub(super) spi: U32,
-    /// The low half, if it is extended.
+    /// The sequence number, or the low half of an extended one.
     pub(super) sequence: U32,
 }
 
-/// What ends the encrypted part (RFC 4303, 2.5 and 2.6).
+/// The end of the encrypted part (RFC 4303, 2.5 and 2.6).
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub(super) struct EspTrailer {

@@ -19,7 +19,7 @@ use crate::Offload;
 /// The feature bits that these queues implement, for a device to offer beside [`virtq::FEATURES`].
 pub const FEATURES: u64 = 1 << net::VIRTIO_NET_F_MRG_RXBUF | OFFLOAD_FEATURES;
 
-/// Those of [`FEATURES`] that are offloads.
+/// The bits of [`FEATURES`] that are offloads.
 pub const OFFLOAD_FEATURES: u64 = 1 << net::VIRTIO_NET_F_CSUM
     | 1 << net::VIRTIO_NET_F_HOST_TSO4
     | 1 << net::VIRTIO_NET_F_HOST_TSO6
@@ -29,10 +29,10 @@ pub const OFFLOAD_FEATURES: u64 = 1 << net::VIRTIO_NET_F_CSUM
     | 1 << net::VIRTIO_NET_F_GUEST_TSO6
     | 1 << net::VIRTIO_NET_F_GUEST_ECN;
 
-/// What comes before each frame: the offload request, and the number of buffers (5.1.6).
+/// The header before each frame: the offload request, and the number of buffers (5.1.6).
 const HEADER_BYTES: usize = Offload::BYTES + size_of::<u16>();
 
-/// What a queue needs of its transport.
+/// The calls that a queue makes to its transport.
 pub trait Transport: Send + 'static {
     /// Interrupts the guest.
     fn interrupt(&mut self);
@@ -41,7 +41,7 @@ pub trait Transport: Send + 'static {
     fn failed(&mut self, cause: RingError);
 }
 
-/// What both directions have.
+/// The state that a queue of either direction has.
 #[derive(Debug)]
 struct Ring<T> {
     stream: Stream,
@@ -79,14 +79,14 @@ impl<T: Transport> Ring<T> {
     /// Interrupts for what has been released. This waits until those stores have landed, so it
     /// comes after any fetch that can overlap with them.
     #[inline]
-    fn announce(&mut self) {
+    fn notify(&mut self) {
         if self.stream.needs_interrupt() {
             self.transport.interrupt();
         }
     }
 
     fn stop(&mut self) -> Position {
-        self.announce();
+        self.notify();
         // Whoever serves the ring next may expect to be notified.
         self.stream.enable_notifications();
         self.stream.position()

@@ -23,7 +23,7 @@ pub struct Receive<T> {
     /// The fetched chains that have been filled.
     filled: usize,
     /// Whether this burst has found the ring empty. Asking again would only slow the driver.
-    is_dry: bool,
+    is_drained: bool,
 }
 
 impl<T: Transport> Receive<T> {
@@ -34,7 +34,7 @@ impl<T: Transport> Receive<T> {
             offloads: Offloads::of_driver(config.features()),
             merges: has(config, VIRTIO_NET_F_MRG_RXBUF),
             filled: 0,
-            is_dry: false,
+            is_drained: false,
         })
     }
 
@@ -63,7 +63,7 @@ impl<T: Transport> Receive<T> {
                 (count, room) = (count + 1, room + len);
                 continue;
             }
-            if self.is_dry {
+            if self.is_drained {
                 return Err(if self.ring.has_failed { Reason::Broken } else { Reason::Full });
             }
             let before = self.ring.stream.fetched();
@@ -72,8 +72,8 @@ impl<T: Transport> Receive<T> {
                 continue;
             }
             // Either the ring is empty, or the stream is full until what is filled is released.
-            self.is_dry = self.filled == 0 || self.ring.has_failed;
-            if !self.is_dry {
+            self.is_drained = self.filled == 0 || self.ring.has_failed;
+            if !self.is_drained {
                 self.ring.stream.release(std::mem::take(&mut self.filled));
                 (count, room) = (0, 0);
             }
@@ -81,7 +81,7 @@ impl<T: Transport> Receive<T> {
         Ok(count)
     }
 
-    /// For a frame that does not go into one buffer.
+    /// Writes a frame that does not go into one buffer.
     #[cold]
     #[inline(never)]
     fn scatter(&mut self, packet: Packet<'_>) -> Result<(), Reason> {
@@ -156,7 +156,7 @@ impl<T: Transport> Sink for Receive<T> {
 
     #[inline]
     fn begin(&mut self, frames: usize) {
-        self.is_dry = false;
+        self.is_drained = false;
         if let Some(more @ 1..) = frames.checked_sub(self.ring.stream.fetched()) {
             self.fetch(more);
         }
@@ -205,6 +205,6 @@ impl<T: Transport> Sink for Receive<T> {
         self.ring.stream.release(filled);
         // The next burst is likely to be like this one, and its buffers can be on their way.
         self.fetch(filled.min(BURST));
-        self.ring.announce();
+        self.ring.notify();
     }
 }

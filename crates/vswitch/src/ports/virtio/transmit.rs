@@ -31,7 +31,7 @@ impl<T: Transport> Transmit<T> {
     }
 }
 
-/// A header that is not within one buffer.
+/// Reads a header that is not within one buffer.
 #[cold]
 fn cut_header(chain: Body<'_>) -> [u8; Offload::BYTES] {
     let mut header = [0; Offload::BYTES];
@@ -67,7 +67,7 @@ impl<T: Transport> Source for Transmit<T> {
             }
             buffer.prefetch(header_len);
         });
-        self.ring.announce();
+        self.ring.notify();
         if self.ring.stream.fetched() == 0 {
             return false;
         }
@@ -86,7 +86,7 @@ impl<T: Transport> Source for Transmit<T> {
     }
 
     fn pause(&mut self) {
-        self.ring.announce();
+        self.ring.notify();
     }
 
     fn park(&mut self) -> bool {

@@ -18,7 +18,7 @@ pub struct SealingBench {
 }
 
 impl SealingBench {
-    /// For frames of `frame_len` bytes, under the first key between two `ends`.
+    /// A burst of frames of `frame_len` bytes, under the first key between two `ends`.
     pub fn new(esp: &Esp<'_>, ends: [IpAddr; 2], frame_len: usize) -> Result<Self, TunnelError> {
         let association = key_list::parse(esp, ends[0], &ends[1..])?.swap_remove(0).association;
         let payload = size_of::<Udp>() + size_of::<Vxlan>() + frame_len;
@@ -26,7 +26,7 @@ impl SealingBench {
         Ok(Self { sealer: Sealer::new()?, association, payload, buffer })
     }
 
-    /// Seals them all, `at_once` in each call. Returns how many were sealed.
+    /// Seals all the packets, `at_once` in each call. Returns how many were sealed.
     pub fn run(&mut self, at_once: usize) -> usize {
         let (association, payload) = (&self.association, self.payload);
         let packets = self.buffer.chunks_exact_mut(association.cipher.sealed_len(payload)).zip(1..);

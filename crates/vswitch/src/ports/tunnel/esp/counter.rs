@@ -1,17 +1,28 @@
 //! Gives out a key's sequence numbers, none of them twice.
 //!
-//! A number is given only once the disk says that it may have been. Another thread keeps that mark
-//! well ahead, and a new process starts at it.
+//! A number is given only once the disk says that it may have been. A maintenance task keeps that
+//! mark well ahead, and a process that starts afresh begins at it.
+//!
+//! The counter is in shared memory, which a process that takes over maps too. So the two cannot
+//! give the same number, whichever of them goes on. They take turns to write the records.
 
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
-use std::sync::Mutex;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::thread::Thread;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use guest_mem::{Mapping, Shared};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
 use super::record::{Error, Owner, Record, Role};
-use crate::lock;
+use crate::Saved;
+use crate::handover::{memfd, pass};
 
 /// Where extended numbers end. That is as much as one AES key should encrypt, and it leaves room in
 /// an IV for random bits.
@@ -23,24 +34,49 @@ pub(super) const FIRST_LEAD: u64 = 1 << 20;
 pub(super) const MAX_LEAD: u64 = 1 << 24;
 
 /// The lead doubles whenever half of it lasts for less than this.
-const BRIEF: Duration = Duration::from_secs(10);
+const FAST_USE: Duration = Duration::from_secs(10);
+
+/// The words of the shared memory.
+#[derive(Clone, Copy)]
+enum Word {
+    /// The next number to give.
+    Next,
+    /// The numbers below this one may be given.
+    Reserved,
+    /// The number at which to reserve more.
+    Low,
+    /// How far ahead of `Next` the mark is set.
+    Lead,
+}
+
+const WORDS: usize = 4;
+const BYTES: usize = WORDS * size_of::<u64>();
 
 pub(crate) struct Counter {
-    pub(super) owner: Owner,
+    pub(crate) owner: Owner,
     has_second_record: AtomicBool,
-    next: AtomicU64,
-    /// The numbers below this are ours.
-    reserved: AtomicU64,
-    /// The number at which to reserve more.
-    low: AtomicU64,
-    books: Mutex<Books>,
+    words: Shared<AtomicU64>,
+    /// The memfd of `words`. A process holds a `flock` on it while it writes the records.
+    memory: File,
+    /// Held while the records are written.
+    state: Mutex<SeqState>,
+    /// The records' files, for a handover that must not wait for `state`.
+    files: Mutex<Vec<Arc<File>>>,
     failure: Mutex<Option<String>>,
 }
 
-struct Books {
+struct SeqState {
+    /// The first record, and then any second ones.
     records: Vec<Record>,
-    lead: u64,
     raised: Instant,
+}
+
+/// A counter as it is passed to another process. Numbers index the descriptors.
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) struct SavedCounter {
+    memory: usize,
+    records: Vec<usize>,
+    has_second_record: bool,
 }
 
 fn first_unused(record: &Record) -> u64 {
@@ -68,25 +104,64 @@ impl Counter {
             Some(Err(error)) if error.is_forbidden => None,
             other => other.transpose()?,
         };
-        let has_second_record = other.is_some().into();
+        let (has_second_record, path) = (other.is_some(), first.path().to_owned());
         let records = [first].into_iter().chain(other).collect();
-        let counter = Self {
-            owner,
-            has_second_record,
-            next: next.into(),
-            reserved: next.into(),
-            low: next.into(),
-            books: Books { records, lead: FIRST_LEAD, raised: Instant::now() }.into(),
-            failure: None.into(),
-        };
-        counter.reserve(&mut lock(&counter.books))?;
+        let counter = memfd("esp-counter", BYTES)
+            .and_then(|memory| Self::new(owner, memory, records, has_second_record))
+            .map_err(|error| Error::io(&path, &error))?;
+        counter.word(Word::Next).store(next, Relaxed);
+        counter.word(Word::Lead).store(FIRST_LEAD, Relaxed);
+        counter.exclusively(&mut counter.state.lock(), |state| counter.reserve(state))?;
         Ok(counter)
     }
 
-    /// Has a record in `second` from now on too, since that is where the next start will look.
+    /// Shares the counter of another process. The folders only name the records in messages.
+    pub(super) fn adopt<T>(
+        owner: Owner,
+        (folder, second): (&Path, Option<&Path>),
+        saved: &SavedCounter,
+        from: &Saved<T>,
+    ) -> io::Result<Self> {
+        let folders = [folder].into_iter().chain(std::iter::repeat(second.unwrap_or(folder)));
+        let adopt = |(&fd, folder)| Ok(Record::adopt(from.fd(fd)?, folder, owner, Role::Sent));
+        let records = saved.records.iter().zip(folders).map(adopt);
+        let records = records.collect::<io::Result<Vec<_>>>()?;
+        if records.is_empty() {
+            return Err(io::Error::other("a key has no record"));
+        }
+        Self::new(owner, from.fd(saved.memory)?.into(), records, saved.has_second_record)
+    }
+
+    fn new(owner: Owner, memory: File, records: Vec<Record>, has_second: bool) -> io::Result<Self> {
+        let mapping = Arc::new(Mapping::shared(memory.try_clone()?, 0, BYTES)?);
+        Ok(Self {
+            owner,
+            has_second_record: has_second.into(),
+            words: Shared::new(&mapping, 0, WORDS).map_err(io::Error::other)?,
+            memory,
+            files: Mutex::new(records.iter().map(Record::file).collect()),
+            state: SeqState { records, raised: Instant::now() }.into(),
+            failure: None.into(),
+        })
+    }
+
+    pub(crate) fn save(&self, fds: &mut Vec<OwnedFd>) -> io::Result<SavedCounter> {
+        // A duplicate would share our `flock`, so the memfd is opened anew.
+        let path = format!("/proc/self/fd/{}", self.memory.as_raw_fd());
+        let memory = pass(fds, File::options().read(true).write(true).open(path)?)?;
+        let records = self.files.lock().iter().map(|it| pass(fds, it)).collect::<Result<_, _>>()?;
+        Ok(SavedCounter { memory, records, has_second_record: self.has_second_record() })
+    }
+
+    #[inline]
+    fn word(&self, word: Word) -> &AtomicU64 {
+        &self.words[word as usize]
+    }
+
+    /// Keeps a record in `second` too from now on, since that is where the next start will look.
     pub(super) fn keep_record_in(&self, second: &Path) -> Result<(), Error> {
-        let books = &mut *lock(&self.books);
-        if !books.records.iter().any(|record| record.is_in(second)) {
+        let state = &mut *self.state.lock();
+        if !state.records.iter().any(|record| record.is_in(second)) {
             let create = || Record::create(second, self.owner, Role::Sent, self.peek());
             let record = match Record::find(second, self.owner, Role::Sent)?.map_or_else(create, Ok)
             {
@@ -96,11 +171,13 @@ impl Counter {
                 }
                 record => record?,
             };
-            self.next.fetch_max(first_unused(&record), Relaxed);
-            books.records.push(record);
+            self.word(Word::Next).fetch_max(first_unused(&record), Relaxed);
+            state.records.push(record);
             // A record that is behind must not pass for one that is kept.
-            self.reserve(books).inspect_err(|_| drop(books.records.pop()))?;
-            books.records.retain(Record::exists);
+            self.exclusively(state, |state| self.reserve(state))
+                .inspect_err(|_| drop(state.records.pop()))?;
+            state.records.retain(Record::exists);
+            *self.files.lock() = state.records.iter().map(Record::file).collect();
         }
         self.has_second_record.store(true, Relaxed);
         Ok(())
@@ -113,48 +190,70 @@ impl Counter {
     /// The next number.
     #[inline]
     pub(super) fn peek(&self) -> u64 {
-        self.next.load(Relaxed)
+        self.word(Word::Next).load(Relaxed)
     }
 
-    /// A number below `end`, unless the disk has fallen behind. It never waits.
+    /// Gives a number below `end`, unless the disk has fallen behind. This never waits for the disk.
     #[inline]
-    pub(super) fn take(&self, end: u64, keeper: &Thread) -> Option<u64> {
-        let end = end.min(self.reserved.load(Acquire));
-        let taken =
-            self.next.fetch_update(Relaxed, Relaxed, |next| (next < end).then_some(next + 1));
-        if taken == Ok(self.low.load(Relaxed)) {
-            keeper.unpark();
+    pub(super) fn take(&self, end: u64, top_up: &Waker) -> Option<u64> {
+        let end = end.min(self.word(Word::Reserved).load(Acquire));
+        let step = |next| (next < end).then_some(next + 1);
+        let taken = self.word(Word::Next).fetch_update(Relaxed, Relaxed, step);
+        if taken == Ok(self.word(Word::Low).load(Relaxed)) {
+            top_up.wake_by_ref();
         }
         taken.ok()
     }
 
-    /// Reserves more numbers, if it is time to.
-    pub(crate) fn top_up(&self) {
-        let books = &mut *lock(&self.books);
-        // The sender rings only as it passes the new low mark, which it may have done already.
-        while self.peek() >= self.low.load(Relaxed) && self.reserved.load(Relaxed) < END {
-            if books.raised.elapsed() < BRIEF {
-                books.lead = (2 * books.lead).min(MAX_LEAD);
-            }
-            let failure = self.reserve(books).err().map(|error| error.to_string());
-            *lock(&self.failure) = failure.clone();
-            if failure.is_some() {
-                return;
-            }
-        }
+    fn is_low(&self) -> bool {
+        self.peek() >= self.word(Word::Low).load(Relaxed)
+            && self.word(Word::Reserved).load(Relaxed) < END
     }
 
-    fn reserve(&self, books: &mut Books) -> Result<(), Error> {
-        let mark = (self.peek() + books.lead).min(END);
-        books.records.iter_mut().try_for_each(|record| record.raise(mark, MAX_LEAD))?;
-        books.raised = Instant::now();
-        self.low.store(mark - books.lead / 2, Relaxed);
-        self.reserved.store(mark, Release);
+    /// Reserves more numbers, if few are left.
+    pub(crate) fn top_up(&self) {
+        let raise = |state: &mut SeqState| {
+            // The sender wakes the task only as it passes the new low mark, which it may have done.
+            while self.is_low() {
+                if state.raised.elapsed() < FAST_USE {
+                    let lead = self.word(Word::Lead);
+                    lead.store((2 * lead.load(Relaxed)).min(MAX_LEAD), Relaxed);
+                }
+                self.reserve(state)?;
+            }
+            Ok(())
+        };
+        let outcome = self.is_low().then(|| self.exclusively(&mut self.state.lock(), raise));
+        *self.failure.lock() = outcome.and_then(Result::err).map(|error| error.to_string());
+    }
+
+    /// Does `work` while no other process writes the records, whose marks could otherwise fall.
+    fn exclusively(
+        &self,
+        state: &mut SeqState,
+        work: impl FnOnce(&mut SeqState) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        durable_file::lock(&self.memory, durable_file::LOCK_TIMEOUT).map_err(|_| {
+            let path = state.records.first().map_or(Path::new(""), Record::path);
+            Error::new(path, "is still being written by another daemon; check its storage")
+        })?;
+        let outcome = work(state);
+        let _ = self.memory.unlock();
+        outcome
+    }
+
+    fn reserve(&self, state: &mut SeqState) -> Result<(), Error> {
+        let lead = self.word(Word::Lead).load(Relaxed);
+        let mark = (self.peek() + lead).min(END);
+        state.records.iter_mut().try_for_each(|record| record.raise(mark, MAX_LEAD))?;
+        state.raised = Instant::now();
+        self.word(Word::Low).store(mark - lead / 2, Relaxed);
+        self.word(Word::Reserved).store(mark, Release);
         Ok(())
     }
 
     /// Why the last [`top_up`](Self::top_up) failed.
     pub(crate) fn failure(&self) -> Option<String> {
-        lock(&self.failure).clone()
+        self.failure.lock().clone()
     }
 }

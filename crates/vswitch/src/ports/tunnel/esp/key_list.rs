@@ -12,13 +12,13 @@ use super::record::Owner;
 use super::{Association, Cipher, Keys, SALT_BYTES};
 use crate::tunnel::{Esp, TunnelError};
 
-/// Lower ones are reserved (RFC 4303, 2.1).
+/// Lower SPIs are reserved (RFC 4303, 2.1).
 const FIRST_SPI: u32 = 256;
 
 /// The most keys each way for one peer. Replacing one takes two.
 const MAX_KEYS: usize = 4;
 
-/// What a key signs to get its name.
+/// The text that a key signs to get its fingerprint.
 const FINGERPRINT_LABEL: &[u8] = b"vhost-target esp key";
 
 /// A key from or to one of the peers.
@@ -37,10 +37,8 @@ pub(crate) fn parse(
 ) -> Result<Vec<Key>, TunnelError> {
     let (mut keys, mut fingerprints, mut spis) = (Vec::new(), HashMap::new(), HashMap::new());
     let mut counts = HashMap::<_, usize>::new();
-    let text = esp.keys.strip_prefix("\u{feff}".as_bytes()).unwrap_or(esp.keys);
-    for (line, text) in (1..).zip(text.split(|&byte| byte == b'\n')) {
+    for (line, text) in lines(esp) {
         let refuse = |cause| TunnelError::Key { line, cause };
-        let text = text.split(|&byte| byte == b'#').next().unwrap_or_default();
         if text.trim_ascii().is_empty() {
             continue;
         }
@@ -71,6 +69,20 @@ pub(crate) fn parse(
         Some((from, to)) => Err(TunnelError::NoKey { from, to }),
         None => Ok(keys),
     }
+}
+
+/// The numbered lines, without their comments.
+fn lines<'a>(esp: &Esp<'a>) -> impl Iterator<Item = (usize, &'a [u8])> {
+    let text = esp.keys.strip_prefix("\u{feff}".as_bytes()).unwrap_or(esp.keys);
+    let uncommented = |line: &'a [u8]| line.split(|&byte| byte == b'#').next().unwrap_or_default();
+    (1..).zip(text.split(|&byte| byte == b'\n').map(uncommented))
+}
+
+/// The lines of `keys` alone, so that no other hosts' keys are kept in memory.
+pub(super) fn text_of(esp: &Esp<'_>, keys: &[Key]) -> Zeroizing<Vec<u8>> {
+    let is_used = |(line, _): &(usize, _)| keys.binary_search_by_key(line, |key| key.line).is_ok();
+    let used: Vec<_> = lines(esp).filter(is_used).map(|(_, text)| text).collect();
+    Zeroizing::new(used.join(&b'\n'))
 }
 
 fn parse_line(text: &[u8], esp: &Esp<'_>) -> Result<(Owner, IpAddr, Association), String> {
@@ -107,14 +119,15 @@ fn parse_line(text: &[u8], esp: &Esp<'_>) -> Result<(Owner, IpAddr, Association)
     };
     let keys = keys.map_err(|error| error.to_string())?;
 
-    // Of the AES key alone, so that with another salt, SPI or cipher it is still the same key.
+    // The fingerprint is of the AES key alone, so that with another salt, SPI or cipher it is still
+    // the same key.
     let (mut fingerprint, signer) = ([0; 16], HmacKey::new(Hash::Sha256, aes));
     Digest::hmac(&signer, FINGERPRINT_LABEL, &mut fingerprint).map_err(|e| e.to_string())?.run();
     let association = Association { spi, cipher: esp.cipher, is_extended: esp.is_extended, keys };
     Ok((Owner { fingerprint, sender }, to, association))
 }
 
-/// Decoded in place, so that no copy is left behind.
+/// A key's bytes, decoded in place, so that no copy is left behind.
 struct Secret {
     bytes: Zeroizing<[u8; 32 + SALT_BYTES]>,
     len: usize,

@@ -5,33 +5,37 @@
 //! | [`key_list`] | Reads the keys |
 //! | [`seal`], [`open`](mod@open) | A burst of packets, each way |
 //! | [`counter`] | Gives out sequence numbers, none of them twice |
-//! | [`window`], [`guard`] | Refuse replays, also after a restart |
+//! | [`window`], [`replay`] | Refuse replays, also after a restart |
 //! | [`record`] | Keeps a number for a key on the disk |
 
 mod bench;
 mod counter;
-mod guard;
 pub(super) mod key_list;
 mod open;
 mod record;
+mod replay;
 mod seal;
 mod window;
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::thread::Thread;
+use std::task::Waker;
 
 use mbuf_crypto::{AesKey, GcmKey, Hash, HmacKey};
 use zeroize::Zeroizing;
 
 pub use self::bench::SealingBench;
 use self::counter::Counter;
-use self::guard::Guard;
+pub(super) use self::counter::SavedCounter;
 pub(super) use self::open::{Sealed, open};
+use self::replay::ReplayGuard;
+pub(super) use self::replay::SavedGuard;
 pub(super) use self::seal::{Sealer, Unsealed};
-use super::plan::Peer;
+pub(super) use self::window::SavedWindow;
+use super::table::Peer;
 use super::wire::{EspHeader, EspTrailer};
-use super::{Esp, TunnelError};
+use super::{Esp, TunnelError, TunnelState};
+use crate::Saved;
 
 /// The secret part of a GCM nonce, which ends its key (RFC 4106, 8.1).
 const SALT_BYTES: usize = 4;
@@ -59,13 +63,13 @@ impl Cipher {
         }
     }
 
-    /// With the IV.
+    /// The length of the ESP header with the IV.
     #[inline]
     pub(super) fn header_len(self) -> usize {
         size_of::<EspHeader>() + if self == Self::AesGcm { 8 } else { 16 }
     }
 
-    /// What the encrypted part is a multiple of. It is a power of two.
+    /// The power of two of which the encrypted part's length is a multiple.
     #[inline]
     fn block(self) -> usize {
         if self == Self::AesGcm { 4 } else { 16 }
@@ -138,7 +142,7 @@ impl Outbound {
         if self.association.is_extended { counter::END } else { 1 << u32::BITS }
     }
 
-    /// How many more packets it can send.
+    /// How many more packets the key can send.
     #[inline]
     pub(super) fn left(&self) -> u64 {
         self.end().saturating_sub(self.counter.peek())
@@ -146,52 +150,68 @@ impl Outbound {
 
     /// The first of `keys` that is not used up, and its next sequence number.
     #[inline]
-    pub(super) fn next(keys: &[Self], keeper: &Thread) -> Option<(usize, u64)> {
+    pub(super) fn next(keys: &[Self], top_up: &Waker) -> Option<(usize, u64)> {
         let nth = keys.iter().position(|key| key.left() > 0)?;
-        Some((nth, keys[nth].counter.take(keys[nth].end(), keeper)?))
+        Some((nth, keys[nth].counter.take(keys[nth].end(), top_up)?))
     }
 }
 
 /// A key from a peer.
 pub(crate) struct Inbound {
     pub(super) association: Association,
-    pub(super) guard: Arc<Guard>,
+    pub(super) guard: Arc<ReplayGuard>,
 }
 
-/// Gives `peers` their keys. One that `old` has too goes on with the same sequence numbers.
-pub(super) fn give_keys(
+/// Gives `peers` their keys, and returns the text of those keys. A key that `old` or `saved` has too
+/// goes on with the same sequence numbers.
+pub(super) fn assign_keys(
     esp: &Esp<'_>,
     local: IpAddr,
     peers: &mut [Peer],
     old: &[Peer],
-) -> Result<(), TunnelError> {
+    saved: Option<&Saved<TunnelState>>,
+) -> Result<Zeroizing<Vec<u8>>, TunnelError> {
     let addresses: Vec<_> = peers.iter().map(Peer::ip).collect();
-    for key in key_list::parse(esp, local, &addresses)? {
-        let key_list::Key { line, owner, peer, association } = key;
-        let placed = |record::Error { path, cause, .. }| TunnelError::Record { line, path, cause };
+    let keys = key_list::parse(esp, local, &addresses)?;
+    let text = key_list::text_of(esp, &keys);
+    for key_list::Key { line, owner, peer, association } in keys {
+        let placed = |record::Error { path, cause, may_pass, .. }| TunnelError::Record {
+            line,
+            path,
+            cause,
+            may_pass,
+        };
+        let not_adopted = TunnelError::of("taking over a key's sequence numbers");
+        let folders = (esp.records, esp.second_records);
         if owner.sender == local {
             let mut known = old.iter().flat_map(|peer| &peer.outbound).map(|key| &key.counter);
-            let counter = match known.find(|counter| counter.owner == owner) {
-                Some(counter) => {
-                    let kept = esp.second_records.map(|folder| counter.keep_record_in(folder));
-                    kept.transpose().map_err(placed)?;
-                    counter.clone()
-                }
-                None => {
-                    Counter::open(owner, esp.records, esp.second_records).map_err(placed)?.into()
-                }
+            let counter = if let Some(counter) = known.find(|counter| counter.owner == owner) {
+                let kept = esp.second_records.map(|folder| counter.keep_record_in(folder));
+                kept.transpose().map_err(placed)?;
+                counter.clone()
+            } else if let Some(from) = saved
+                && let Some(counter) = from.state.sent.get(&owner.name())
+            {
+                Counter::adopt(owner, folders, counter, from).map_err(not_adopted)?.into()
+            } else {
+                Counter::open(owner, folders.0, folders.1).map_err(placed)?.into()
             };
             peers[peer].outbound.push(Outbound { association, counter });
         } else {
             let mut known = old.iter().flat_map(|peer| &peer.inbound).map(|key| &key.guard);
-            let guard = match known.find(|guard| guard.owner == owner) {
-                Some(guard) => guard.clone(),
-                None => Guard::open(owner, esp.records).map_err(placed)?.into(),
+            let guard = if let Some(guard) = known.find(|guard| guard.owner == owner) {
+                guard.clone()
+            } else if let Some(from) = saved
+                && let Some(guard) = from.state.seen.get(&owner.name())
+            {
+                ReplayGuard::adopt(owner, esp.records, guard, from).map_err(not_adopted)?.into()
+            } else {
+                ReplayGuard::open(owner, esp.records).map_err(placed)?.into()
             };
             peers[peer].inbound.push(Inbound { association, guard });
         }
     }
-    Ok(())
+    Ok(text)
 }
 
 #[cfg(test)]

@@ -36,11 +36,11 @@ impl<'a> Sealed<'a> {
         }
         let low =
             EspHeader::ref_from_prefix(packet).map_err(|_| Reason::BadHeader)?.0.sequence.get();
-        let (sequence, doubt) = key.guard.expect(low, is_extended);
+        let (sequence, resync) = key.guard.expect(low, is_extended);
         let mut tag = [0; MAX_TAG_BYTES];
         tag[..cipher.tag_len()].copy_from_slice(&packet[body.end..]);
         let mut sealed = Self { key, packet, body, sequence: 0, tag, verdict: Err(Error::Forged) };
-        let found = doubt.filter(|&other| sealed.would_open_as(other));
+        let found = resync.filter(|&other| sealed.would_open_as(other));
         sealed.sequence = found.or(sequence).ok_or(Reason::Replayed)?;
         Ok(sealed)
     }
@@ -58,7 +58,7 @@ impl<'a> Sealed<'a> {
         trial.verdict.is_ok()
     }
 
-    /// Opens it if it uses GCM, and otherwise returns the job that does.
+    /// Opens the packet if it uses GCM, and otherwise returns the job that does.
     #[inline]
     fn begin(&mut self) -> Option<CbcHmacOpen<'_>> {
         let (association, body) = (&self.key.association, self.body.clone());
@@ -81,14 +81,14 @@ impl<'a> Sealed<'a> {
         }
     }
 
-    /// After [`open`]: takes its sequence number, and gives the UDP datagram in it.
+    /// After [`open`], records the packet's sequence number and returns its UDP datagram.
     #[inline]
     pub(crate) fn into_datagram(self) -> Result<&'a mut [u8], Reason> {
         if self.verdict.is_err() {
             self.key.guard.note_forgery();
             return Err(Reason::Forged);
         }
-        // A twin in the same burst has passed the first look too.
+        // A duplicate in the same burst has passed the first check too.
         self.key.guard.accept(self.sequence)?;
         let body = &mut self.packet[self.body];
         let (rest, trailer) = EspTrailer::mut_from_suffix(body).map_err(|_| Reason::BadHeader)?;
@@ -97,7 +97,7 @@ impl<'a> Sealed<'a> {
     }
 }
 
-/// Finds out which are authentic, and decrypts those.
+/// Finds out which packets are authentic, and decrypts those.
 pub(crate) fn open(packets: &mut ArrayVec<Sealed<'_>, BURST>) {
     mbuf_crypto::batch(packets.iter_mut().filter_map(Sealed::begin));
 }

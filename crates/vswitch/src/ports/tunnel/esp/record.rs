@@ -1,37 +1,44 @@
 //! A number that belongs to a key and only ever rises, in a file that one process has at a time.
 //! `docs/formats.md` specifies it.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::fs::{self, File, OpenOptions};
 use std::net::IpAddr;
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 use std::{fmt, io};
 
+use durable_file::Existing;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 const MAGIC: [u8; 8] = *b"VHTESPSQ";
 const VERSION: u32 = 1;
 
-/// No write to one can tear the other.
+/// Where the two halves are: far enough apart that no write to one can tear the other.
 const OFFSETS: [u64; 2] = [0, 4096];
 
 /// A process that was killed keeps its locks for a moment.
-const LOCK_PATIENCE: Duration = Duration::from_millis(500);
-const LOCK_RETRY: Duration = Duration::from_millis(5);
+const LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A key, and the one address that may send with it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Owner {
+pub(crate) struct Owner {
     pub(super) fingerprint: [u8; 16],
     pub(super) sender: IpAddr,
 }
 
 impl Owner {
+    /// The key's fingerprint in hex.
+    pub(crate) fn name(self) -> String {
+        format!("{:032x}", u128::from_be_bytes(self.fingerprint))
+    }
+
     fn path(self, folder: &Path, role: Role) -> PathBuf {
         let extension = if role == Role::Sent { "sent" } else { "seen" };
-        folder.join(format!("{:032x}.{extension}", u128::from_be_bytes(self.fingerprint)))
+        folder.join(format!("{}.{extension}", self.name()))
     }
 
     fn octets(self) -> [u8; 16] {
@@ -76,20 +83,22 @@ impl Half {
 pub(super) struct Error {
     pub(super) path: PathBuf,
     pub(super) cause: String,
-    /// Whether we may not write there at all.
+    /// Whether the process may not write in that folder at all.
     pub(super) is_forbidden: bool,
+    /// Whether the cause may go away by itself, as a full disk or another's lock may.
+    pub(super) may_pass: bool,
 }
 
 impl Error {
     pub(super) fn new(path: &Path, cause: impl Into<String>) -> Self {
-        Self { path: path.into(), cause: cause.into(), is_forbidden: false }
+        Self { path: path.into(), cause: cause.into(), is_forbidden: false, may_pass: false }
     }
 
     pub(super) fn io(path: &Path, error: &io::Error) -> Self {
         use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
         let cause = format!("cannot be kept: {error}; check its permissions and free space");
         let is_forbidden = matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem);
-        Self { is_forbidden, ..Self::new(path, cause) }
+        Self { is_forbidden, may_pass: true, ..Self::new(path, cause) }
     }
 }
 
@@ -100,9 +109,9 @@ impl fmt::Display for Error {
 }
 
 pub(super) struct Record {
-    file: File,
+    file: Arc<File>,
     path: PathBuf,
-    /// What is written, but for its mark.
+    /// The contents of a half, apart from its mark.
     template: Half,
     /// Each half's mark, unless it is damaged.
     marks: [Option<u64>; 2],
@@ -144,36 +153,35 @@ impl Record {
     ) -> Result<Self, Error> {
         let path = owner.path(folder, role);
         let (draft, failed) = (path.with_added_extension("new"), |error| Error::io(&path, &error));
-        DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(failed)?;
+        durable_file::create_folder(folder).map_err(|error| failed(error.cause))?;
         let file = private().create(true).open(&draft).map_err(failed)?;
         let mut record = Self::lock(file, path.clone(), owner, role)?;
-        // Whoever had the draft before us has made a record of it.
+        // Another process has made the record from this draft meanwhile.
         if path.try_exists().map_err(failed)? {
             return Err(in_use(&path));
         }
-        let mut publish = || {
-            (0..OFFSETS.len()).try_for_each(|nth| record.write(nth, mark))?;
-            record.file.sync_all()?;
-            fs::rename(&draft, &path)?;
-            // The folder may be new too.
-            [folder, &folder.join("..")].iter().try_for_each(|it| File::open(it)?.sync_all())
-        };
-        publish().map_err(failed)?;
+        (0..OFFSETS.len()).try_for_each(|nth| record.write(nth, mark)).map_err(failed)?;
+        let published = durable_file::publish(&record.file, &draft, &path, Existing::Replace);
+        published.map_err(|error| failed(error.cause))?;
         record.marks = [Some(mark); 2];
         Ok(record)
     }
 
+    /// Shares a record that another process has open and locked. Its marks are not read, so the
+    /// first [`raise`](Self::raise) writes both halves.
+    pub(super) fn adopt(fd: OwnedFd, folder: &Path, owner: Owner, role: Role) -> Self {
+        Self::new(fd.into(), owner.path(folder, role), owner, role)
+    }
+
     fn lock(file: File, path: PathBuf, owner: Owner, role: Role) -> Result<Self, Error> {
-        let deadline = Instant::now() + LOCK_PATIENCE;
-        while let Err(refusal) = file.try_lock() {
-            match refusal {
-                TryLockError::WouldBlock if Instant::now() < deadline => {
-                    std::thread::sleep(LOCK_RETRY)
-                }
-                TryLockError::WouldBlock => return Err(in_use(&path)),
-                TryLockError::Error(error) => return Err(Error::io(&path, &error)),
-            }
+        match durable_file::lock(&file, LOCK_TIMEOUT) {
+            Ok(()) => Ok(Self::new(file, path, owner, role)),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(in_use(&path)),
+            Err(error) => Err(Error::io(&path, &error)),
         }
+    }
+
+    fn new(file: File, path: PathBuf, owner: Owner, role: Role) -> Self {
         let born = file.metadata().and_then(|file| file.created()).unwrap_or(UNIX_EPOCH);
         let birth = born.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
         let template = Half {
@@ -185,7 +193,11 @@ impl Record {
             birth: u64::try_from(birth).unwrap_or(0).into(),
             ..Half::new_zeroed()
         };
-        Ok(Self { file, path, template, marks: [None; 2], is_copy: false })
+        Self { file: file.into(), path, template, marks: [None; 2], is_copy: false }
+    }
+
+    pub(super) fn file(&self) -> Arc<File> {
+        self.file.clone()
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -199,7 +211,7 @@ impl Record {
         identity(there).is_some_and(|there| Some(there) == identity(self.file.metadata()))
     }
 
-    /// Whether it has not been deleted.
+    /// Whether the record's file still has a name.
     pub(super) fn exists(&self) -> bool {
         !self.file.metadata().is_ok_and(|file| file.nlink() == 0)
     }
@@ -212,7 +224,7 @@ impl Record {
         self.marks.iter().all(Option::is_some)
     }
 
-    /// Whether this is not the file that it was written to. The original may be further on.
+    /// Whether the record is a copy of the file that was written. The original may be further on.
     pub(super) fn is_copy(&self) -> bool {
         self.is_copy
     }
@@ -261,7 +273,8 @@ fn read_halves(file: &File, path: &Path, owner: Owner) -> Result<[Option<Half>; 
 }
 
 fn in_use(path: &Path) -> Error {
-    Error::new(path, "is in use by another port or daemon; give each port its own keys")
+    let cause = "is in use by another port or daemon; give each port its own keys";
+    Error { may_pass: true, ..Error::new(path, cause) }
 }
 
 /// A folder that is closed to us cannot hold a record of ours.

@@ -64,8 +64,8 @@ impl Sealer {
     }
 }
 
-/// Does those that use CBC, side by side. Each one's tag takes the place of its IV in `blocks`,
-/// since its own place holds the high half of the sequence number until then.
+/// Seals the packets that use CBC, side by side. Each packet's tag takes the place of its IV in
+/// `blocks`, since its own place holds the high half of the sequence number until then.
 fn seal_chained(packets: &mut [Unsealed<'_>], blocks: &mut [[u8; 16]]) -> Result<(), Error> {
     let is_chained = |one: &&mut Unsealed<'_>| matches!(one.association.keys, Keys::Cbc(..));
     let mut outcome = Ok(());

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use super::counter::{END, FIRST_LEAD, MAX_LEAD};
 use super::record::{Owner, Record, Role};
 use super::*;
-use crate::Reason;
+use crate::{Reason, Saved};
 
 const HERE: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(192, 0, 2, 1));
 const THERE: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(192, 0, 2, 2));
@@ -58,13 +58,16 @@ impl Host {
 
     fn inbound(&self, cipher: Cipher) -> Inbound {
         let key_list::Key { owner, association, .. } = key(cipher, true, 1);
-        Inbound { association, guard: Guard::open(owner, &self.path("state")).unwrap().into() }
+        Inbound {
+            association,
+            guard: ReplayGuard::open(owner, &self.path("state")).unwrap().into(),
+        }
     }
 }
 
 /// Takes every number that is reserved, and returns the first that is not.
 fn drain(counter: &Counter) -> u64 {
-    while counter.take(END, &std::thread::current()).is_some() {}
+    while counter.take(END, Waker::noop()).is_some() {}
     counter.peek()
 }
 
@@ -108,6 +111,64 @@ fn no_number_is_given_before_it_is_on_the_disk_nor_again_after_either_half_is_lo
     }
 }
 
+/// The counter that a process would have after it took over `counter`.
+fn successor(counter: &Counter) -> Counter {
+    let mut fds = Vec::new();
+    let saved = counter.save(&mut fds).unwrap();
+    Counter::adopt(owner(), (Path::new("gone"), None), &saved, &Saved { state: (), fds }).unwrap()
+}
+
+#[test]
+fn two_processes_that_share_a_counter_give_no_number_twice_and_leave_its_mark_ahead() {
+    let host = Host::new();
+    let old = host.counter(Some("keys")).unwrap();
+    let new = successor(&old);
+    let take = |counter: &Counter| -> Vec<_> {
+        let take =
+            |_| counter.take(END, Waker::noop()).or_else(|| Some(counter.top_up()).and(None));
+        (0..FIRST_LEAD).filter_map(take).collect()
+    };
+    let mut given = std::thread::scope(|scope| {
+        let other = scope.spawn(|| take(&old));
+        [take(&new), other.join().unwrap()].concat()
+    });
+    given.sort_unstable();
+    assert!(given.len() as u64 > FIRST_LEAD && given.iter().copied().eq(1..new.peek()));
+
+    // Either goes on alone, and the key stays locked for as long as it does.
+    drop(successor(&new));
+    drop(old);
+    fs::remove_dir_all(host.path("state")).unwrap();
+    assert!(host.counter(Some("keys")).err().unwrap().contains("in use"));
+    let reserved = drain(&new);
+    new.top_up();
+    let used = drain(&new);
+    drop(new);
+    assert!(used > reserved);
+    assert_eq!(host.counter(Some("keys")).unwrap().peek(), used);
+}
+
+#[test]
+fn a_successor_takes_just_the_numbers_that_its_predecessor_had_not() {
+    let host = Host::new();
+    let old = host.inbound(Cipher::AesGcm);
+    let mut fds = Vec::new();
+    let saved = old.guard.save(&mut fds).unwrap();
+    let from = Saved { state: (), fds };
+    let [exact, stale] = [(); 2].map(|()| Inbound {
+        association: key(Cipher::AesGcm, true, 1).association,
+        guard: ReplayGuard::adopt(owner(), Path::new("gone"), &saved, &from).unwrap().into(),
+    });
+    receive(&old, 10).unwrap();
+    let early = old.guard.save_window();
+    receive(&old, 20).unwrap();
+    exact.guard.restore_window(Some(&old.guard.save_window()));
+    stale.guard.restore_window(Some(&early));
+    let replayed = Err(Reason::Replayed);
+    assert_eq!([10, 15, 20].map(|n| receive(&exact, n)), [replayed, Ok(()), replayed]);
+    assert_eq!([15, 20, 21].map(|n| receive(&stale, n)), [replayed, replayed, Ok(())]);
+}
+
 #[test]
 fn the_second_record_stands_in_for_a_state_that_is_lost_or_set_back() {
     let host = Host::new();
@@ -141,7 +202,7 @@ fn the_second_record_follows_a_key_file_that_moves_or_loses_it() {
     let counter = host.counter(None).unwrap();
     Record::create(&host.path("ahead"), owner(), Role::Sent, 1 << 30).unwrap();
     counter.keep_record_in(&host.path("ahead")).unwrap();
-    assert_eq!(counter.take(END, &std::thread::current()), Some(1 << 30));
+    assert_eq!(counter.take(END, Waker::noop()), Some(1 << 30));
 }
 
 #[test]
@@ -150,7 +211,7 @@ fn a_key_is_refused_to_a_second_user_and_to_another_sender() {
     let _first = host.counter(Some("keys")).unwrap();
     let elsewhere = Counter::open(owner(), &host.path("other"), Some(&host.path("keys")));
     assert!(elsewhere.err().unwrap().cause.contains("in use by another port or daemon"));
-    let reversed = Guard::open(Owner { sender: THERE, ..owner() }, &host.path("state"));
+    let reversed = ReplayGuard::open(Owner { sender: THERE, ..owner() }, &host.path("state"));
     assert!(reversed.err().unwrap().cause.contains("192.0.2.1 has sent with it"));
 }
 
@@ -198,13 +259,13 @@ fn a_key_that_is_used_up_gives_way_to_the_next_and_never_wraps() {
                 counter: Counter::open(owner, host.0.path(), None).unwrap().into(),
             }
         });
-        let all = std::iter::from_fn(|| Outbound::next(&keys, &std::thread::current())).take(9);
+        let all = std::iter::from_fn(|| Outbound::next(&keys, Waker::noop())).take(9);
         assert_eq!(
             all.collect::<Vec<_>>(),
             [(0, end - 2), (0, end - 1), (1, end - 2), (1, end - 1)]
         );
         keys[1].counter.top_up();
-        assert_eq!(Outbound::next(&keys, &std::thread::current()), None);
+        assert_eq!(Outbound::next(&keys, Waker::noop()), None);
     }
 }
 
@@ -222,7 +283,7 @@ fn the_window_outlives_a_crash_exactly_and_a_power_cut_as_last_saved() {
     let host = Host::new();
     let key = host.inbound(Cipher::AesGcm);
     assert_eq!([0, 10].map(|n| receive(&key, n)), [Err(Reason::Replayed), Ok(())]);
-    key.guard.save();
+    key.guard.record();
     receive(&key, 20).unwrap();
     drop(key);
     let key = host.inbound(Cipher::AesGcm);

@@ -1,5 +1,7 @@
 //! Which sequence numbers have been received (RFC 4303, 3.4.3), as a ring of bits (RFC 6479).
 
+use serde::{Deserialize, Serialize};
+
 const WORDS: usize = 64;
 const BITS: u64 = u64::BITS as u64;
 
@@ -11,17 +13,33 @@ pub(super) struct Window {
     seen: [u64; WORDS],
 }
 
+/// A window as it is passed to another process.
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) struct SavedWindow {
+    top: u64,
+    seen: Vec<u64>,
+}
+
 #[inline]
 fn word(sequence: u64) -> usize {
     (sequence / BITS) as usize % WORDS
 }
 
 impl Window {
-    /// One that has seen every number up to `top`.
+    /// A window that has seen every number up to `top`.
     pub(super) fn after(top: u64) -> Self {
         let mut seen = [u64::MAX; WORDS];
         seen[word(top)] >>= BITS - 1 - top % BITS;
         Self { top, seen }
+    }
+
+    pub(super) fn save(&self) -> SavedWindow {
+        SavedWindow { top: self.top, seen: self.seen.into() }
+    }
+
+    /// The saved window, unless it is malformed.
+    pub(super) fn restore(saved: &SavedWindow) -> Option<Self> {
+        Some(Self { top: saved.top, seen: saved.seen[..].try_into().ok()? })
     }
 
     #[inline]

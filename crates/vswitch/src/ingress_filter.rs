@@ -1,11 +1,11 @@
-//! Whether a frame is let in, and where it is to go.
+//! Ingress filtering: checks a frame's VLAN, size and source, and looks up its destination.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use crate::fdb::{Home, Index, Key, Learned, Licence, Sighting};
-use crate::frame::{ETHERNET_BYTES, Head, Held, MAX_FRAME};
-use crate::table::{Member, PortId, Table};
+use crate::fdb::{FdbValue, HashSlot, Index, Key, LearnPolicy, Learned};
+use crate::frame::{ETHERNET_BYTES, Head, MAX_FRAME, StagedFrame};
+use crate::table::{PortEntry, PortId, Table};
 use crate::vlan::{C_TAG, TAG_BYTES, TAG_SHIFT};
 use crate::{MacAddr, Reason, offload};
 
@@ -15,29 +15,29 @@ pub(crate) enum Route {
     Flood,
 }
 
-/// Judges the frames of one burst from one port.
-pub(crate) struct Judge<'a> {
+/// Checks and routes the frames of one burst from one port.
+pub(crate) struct IngressFilter<'a> {
     table: &'a Table,
     index: Index<'a>,
-    port: &'a Member,
+    port: &'a PortEntry,
     now: Instant,
     /// The entry of an address that has been heard here in this second.
-    here: Sighting,
+    here: FdbValue,
     /// Entries from before this second have aged.
     oldest: u32,
     mtu: usize,
     is_locked: bool,
 }
 
-impl<'a> Judge<'a> {
+impl<'a> IngressFilter<'a> {
     #[inline]
-    pub(crate) fn new(table: &'a Table, port: &'a Member, now: Instant, second: u32) -> Self {
+    pub(crate) fn new(table: &'a Table, port: &'a PortEntry, now: Instant, second: u32) -> Self {
         Self {
             table,
             index: table.fdb.index(),
             port,
             now,
-            here: Sighting::new(port.id, second),
+            here: FdbValue::new(port.id, second),
             oldest: second.saturating_sub(table.ageing),
             mtu: port.config.mtu.into(),
             is_locked: port.config.locked,
@@ -47,7 +47,7 @@ impl<'a> Judge<'a> {
     /// Puts a frame in its VLAN, with its tag taken out, and checks its size and its offload.
     #[inline(always)]
     #[expect(clippy::cast_possible_truncation, reason = "it is within the MTU")]
-    pub(crate) fn admit(&self, head: &mut Head, frame: &mut Held<'_>) -> Result<(), Reason> {
+    pub(crate) fn admit(&self, head: &mut Head, frame: &mut StagedFrame<'_>) -> Result<(), Reason> {
         let mut len = usize::from(frame.head_len) + frame.body.len;
         let mut overhead = ETHERNET_BYTES;
         if head.has_tag() {
@@ -76,7 +76,7 @@ impl<'a> Judge<'a> {
     fn admit_tagged(
         &self,
         head: &mut Head,
-        frame: &mut Held<'_>,
+        frame: &mut StagedFrame<'_>,
         len: usize,
     ) -> Result<(usize, usize), Reason> {
         const TAGGED_BYTES: usize = ETHERNET_BYTES + TAG_BYTES;
@@ -97,20 +97,20 @@ impl<'a> Judge<'a> {
 
     /// Starts looking up an admitted frame's source and destination.
     #[inline(always)]
-    pub(crate) fn approach(&self, head: &Head, vlan: u16) -> [Home; 2] {
+    pub(crate) fn prefetch(&self, head: &Head, vlan: u16) -> [HashSlot; 2] {
         let (source, destination) =
             (Key::new(head.source(), vlan), Key::new(head.destination(), vlan));
-        [self.index.approach(source), self.index.approach(destination)]
+        [self.index.prefetch(source), self.index.prefetch(destination)]
     }
 
     /// Checks the source address, and learns it.
     #[inline(always)]
-    pub(crate) fn learn(&self, source: MacAddr, vlan: u16, home: Home) -> Result<(), Reason> {
+    pub(crate) fn learn(&self, source: MacAddr, vlan: u16, slot: HashSlot) -> Result<(), Reason> {
         if self.is_locked && !self.port.config.macs.contains(&source) {
             return Err(if source.is_station() { Reason::Spoofed } else { Reason::BadSource });
         }
         let key = Key::new(source, vlan);
-        match self.index.find(key, home) {
+        match self.index.find(key, slot) {
             Some(seen) if seen == self.here => Ok(()),
             seen => self.learn_anew(key, seen),
         }
@@ -118,7 +118,7 @@ impl<'a> Judge<'a> {
 
     #[cold]
     #[inline(never)]
-    fn learn_anew(&self, key: Key, seen: Option<Sighting>) -> Result<(), Reason> {
+    fn learn_anew(&self, key: Key, seen: Option<FdbValue>) -> Result<(), Reason> {
         if let Some(seen) = seen.filter(|seen| seen.port() == self.port.id) {
             // Another core's clock may be ahead of ours.
             if seen.second() < self.here.second() {
@@ -134,9 +134,9 @@ impl<'a> Judge<'a> {
             return Err(Reason::Spoofed);
         }
         let (generation, max_macs) = (self.table.generation, self.port.config.max_macs);
-        let licence = Licence { generation, max_macs, oldest: self.oldest };
+        let policy = LearnPolicy { generation, max_macs, oldest: self.oldest };
         let events = &self.port.queues.events;
-        match self.table.fdb.learn(key, self.here, &licence) {
+        match self.table.fdb.learn(key, self.here, &policy) {
             Learned::Moved => _ = events.moves.fetch_add(1, Relaxed),
             Learned::NoRoom if owner.is_none() => _ = events.unlearned.fetch_add(1, Relaxed),
             Learned::NoRoom | Learned::Stored => {}
@@ -149,9 +149,9 @@ impl<'a> Judge<'a> {
         &self,
         destination: MacAddr,
         vlan: u16,
-        home: Home,
+        slot: HashSlot,
     ) -> Result<Route, Reason> {
-        match self.index.find(Key::new(destination, vlan), home) {
+        match self.index.find(Key::new(destination, vlan), slot) {
             Some(seen) if seen.second() >= self.oldest => self.to(seen.port()),
             _ => self.route_unlearned(destination, vlan),
         }

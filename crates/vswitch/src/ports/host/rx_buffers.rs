@@ -7,13 +7,13 @@ use crate::frame::{ADDRESS_BYTES, MAX_FRAME};
 use crate::vlan::{TAG_BYTES, TAG_SHIFT};
 use crate::{Frame, Ingress, Offload, Reason};
 
-/// One byte over, so that a frame which was cut short is known by its length.
+/// A slot is one byte too long, so that a frame which was cut short is known by its length.
 const SLOT: usize = Offload::BYTES + MAX_FRAME + 1;
 
-pub(super) struct Inbox(Vec<u8>);
+pub(super) struct RxBuffers(Vec<u8>);
 
-impl Inbox {
-    /// Its pages take memory only once frames reach them.
+impl RxBuffers {
+    /// The buffers take memory only once frames reach them.
     pub(super) fn new() -> Self {
         Self(vec![0; BATCH * SLOT])
     }

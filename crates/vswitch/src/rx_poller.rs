@@ -12,7 +12,7 @@ use executor::{Activity, Alarm, Local, Poller, Watch};
 
 use crate::{Ingress, Quota};
 
-/// A queue in debt looks again this soon, in case its limit has been raised.
+/// A queue that is over its rate looks again this soon, in case its limit has been raised.
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 /// One of a port's transmit queues.
@@ -26,17 +26,17 @@ pub trait Source {
 
     /// Whether looking for frames takes a system call. The source is then asked only once its
     /// descriptor has been signalled, until it has no more.
-    fn is_costly(&self) -> bool {
+    fn needs_syscall(&self) -> bool {
         false
     }
 
-    /// Has its descriptor signalled when frames come, *then* looks once more. Returns false if
-    /// some wait.
+    /// Has the source's descriptor signalled when frames come, *then* looks once more. Returns
+    /// false if some wait.
     fn park(&mut self) -> bool {
         true
     }
 
-    /// Turns off what [`park`](Self::park) arranged.
+    /// Turns off the signals that [`park`](Self::park) asked for.
     fn unpark(&mut self) {}
 }
 
@@ -49,8 +49,8 @@ impl<S: Source + ?Sized> Source for Box<S> {
         (**self).pause();
     }
 
-    fn is_costly(&self) -> bool {
-        (**self).is_costly()
+    fn needs_syscall(&self) -> bool {
+        (**self).needs_syscall()
     }
 
     fn park(&mut self) -> bool {
@@ -63,36 +63,37 @@ impl<S: Source + ?Sized> Source for Box<S> {
 }
 
 /// Notes that the descriptor was signalled. It is set and read on one thread.
-struct Bell {
-    rung: AtomicBool,
+struct KickFlag {
+    is_kicked: AtomicBool,
     poller: Waker,
 }
 
-impl Wake for Bell {
+impl Wake for KickFlag {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        self.rung.store(true, Relaxed);
+        self.is_kicked.store(true, Relaxed);
         self.poller.wake_by_ref();
     }
 }
 
 /// A [`Source`] as a [`Poller`].
-pub struct Pump<S> {
+pub struct RxPoller<S> {
     source: S,
     ingress: Ingress,
     local: Local,
-    bell: Arc<Bell>,
+    kick: Arc<KickFlag>,
     watch: Option<Watch<Box<dyn AsFd>>>,
     alarm: Alarm,
-    /// While the port is over its rate.
+    /// Set while the port is over its rate.
     paused_until: Option<Instant>,
 }
 
-impl<S: Source> Pump<S> {
-    /// For the poller that `waker` wakes. With no `signal` to say when frames come, it never parks.
+impl<S: Source> RxPoller<S> {
+    /// Makes the poller that `waker` wakes. With no `signal` to say when frames come, it never
+    /// parks.
     pub fn new(
         source: S,
         ingress: Ingress,
@@ -100,25 +101,25 @@ impl<S: Source> Pump<S> {
         local: &Local,
         waker: &Waker,
     ) -> io::Result<Self> {
-        let bell = Arc::new(Bell { rung: true.into(), poller: waker.clone() });
+        let kick = Arc::new(KickFlag { is_kicked: true.into(), poller: waker.clone() });
         let watch =
-            signal.map(|fd| Watch::on_input(local, fd, &bell.clone().into())).transpose()?;
+            signal.map(|fd| Watch::on_input(local, fd, &kick.clone().into())).transpose()?;
         let (alarm, local) = (Alarm::new(local, waker), local.clone());
-        Ok(Self { source, ingress, local, bell, watch, alarm, paused_until: None })
+        Ok(Self { source, ingress, local, kick, watch, alarm, paused_until: None })
     }
 
-    /// The source.
+    /// The source that is polled.
     pub fn source(&mut self) -> &mut S {
         &mut self.source
     }
 }
 
-impl<S: Source> Poller for Pump<S> {
+impl<S: Source> Poller for RxPoller<S> {
     #[inline]
     fn poll(&mut self) -> Activity {
         let now = self.local.now();
         self.paused_until.take_if(|time| *time <= now);
-        let is_silent = self.source.is_costly() && !self.bell.rung.load(Relaxed);
+        let is_silent = self.source.needs_syscall() && !self.kick.is_kicked.load(Relaxed);
         if self.paused_until.is_some() || is_silent {
             return Activity::Idle;
         }
@@ -126,7 +127,7 @@ impl<S: Source> Poller for Pump<S> {
             Ok(quota) if self.source.pull(&mut self.ingress, quota, now) => {
                 return Activity::Worked;
             }
-            Ok(_) => self.bell.rung.store(self.watch.is_none(), Relaxed),
+            Ok(_) => self.kick.is_kicked.store(self.watch.is_none(), Relaxed),
             Err(debt) => {
                 self.source.pause();
                 self.paused_until = Some(now + debt.min(LONGEST_PAUSE));
@@ -150,8 +151,8 @@ impl<S: Source> Poller for Pump<S> {
     }
 }
 
-impl<S> fmt::Debug for Pump<S> {
+impl<S> fmt::Debug for RxPoller<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pump").field("paused_until", &self.paused_until).finish_non_exhaustive()
+        f.debug_struct("RxPoller").field("paused_until", &self.paused_until).finish_non_exhaustive()
     }
 }
