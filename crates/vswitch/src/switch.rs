@@ -43,7 +43,7 @@ struct Shared {
     /// Second 0 of the switch's clock.
     epoch: Instant,
     table: Mutex<Arc<Table>>,
-    /// StagedFrame throughout a change, so that cores never wait for one.
+    /// Held throughout a change, so that `table` is held only briefly.
     config: Mutex<SwitchConfig>,
 }
 

@@ -3,21 +3,22 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use executor::Local;
 use futures_channel::oneshot;
 use futures_lite::future::or;
+use parking_lot::Mutex;
+use queue_runtime::{Command, Commands, DeviceHandle, PlacementHint, QueuePlacement, RunState};
 use vswitch::Port;
 use vswitch::host::{Driver, Interface, OpenError};
 
 use super::poller::Stoppable;
 use crate::Cores;
 use crate::running::Running;
-use queue_runtime::{Command, Commands, DeviceHandle, PlacementHint, QueuePlacement, RunState};
 
-/// How often it is checked that the interface still exists.
+/// How often the port checks that its interface still exists.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 type Opener = Box<dyn Fn(&Port) -> Result<Interface, OpenError> + Send + Sync>;
@@ -26,11 +27,11 @@ type Opener = Box<dyn Fn(&Port) -> Result<Interface, OpenError> + Send + Sync>;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct HostStatus {
-    /// How it is open, if it is.
+    /// The driver by which the interface is open, if it is.
     pub driver: Option<Driver>,
-    /// Its queues.
+    /// How many queues the interface has.
     pub queues: usize,
-    /// Why it carries no frames, if it does not.
+    /// Why the interface carries no frames, if it does not.
     pub why_down: Option<String>,
     /// Why `AF_XDP` was tried and is not in use.
     pub why_not_xdp: Option<String>,
@@ -40,8 +41,10 @@ struct Shared {
     port: Port,
     handle: Arc<DeviceHandle>,
     open: Opener,
-    /// Or else why it is not open.
+    /// The interface, or else why it is not open.
     interface: Mutex<Result<Arc<Interface>, String>>,
+    /// Why the queues of an open interface could not start. They are tried again at each check.
+    start_error: Mutex<Option<String>>,
 }
 
 /// A port on a TAP device or another of the host's interfaces. Dropping it closes the interface and
@@ -63,9 +66,20 @@ impl HostPort {
         cores: &Cores,
         open: impl Fn(&Port) -> Result<Interface, OpenError> + Send + Sync + 'static,
     ) -> Result<Self, OpenError> {
-        let interface = Mutex::new(Ok(Arc::new(open(&port)?)));
+        let interface = open(&port)?;
+        Ok(Self::adopt(port, cores, Ok(interface), open))
+    }
+
+    /// Serves an `interface` that is open already, or says why there is none until `open` gives one.
+    pub fn adopt(
+        port: Port,
+        cores: &Cores,
+        interface: Result<Interface, String>,
+        open: impl Fn(&Port) -> Result<Interface, OpenError> + Send + Sync + 'static,
+    ) -> Self {
+        let (interface, open) = (Mutex::new(interface.map(Arc::new)), Box::new(open));
         let (handle, commands) = cores.register("host", "interface");
-        let shared = Arc::new(Shared { port, handle, open: Box::new(open), interface });
+        let shared = Arc::new(Shared { port, handle, open, interface, start_error: None.into() });
         let ((stop, stop_requested), (alive, stopped)) = (oneshot::channel(), mpsc::channel());
         let own = shared.clone();
         cores.control().send(move |local| {
@@ -75,16 +89,16 @@ impl HostPort {
                 drop(alive);
             });
         });
-        Ok(Self { shared, stop: Some(stop), stopped: stopped.into(), _cores: cores.clone() })
+        Self { shared, stop: Some(stop), stopped: stopped.into(), _cores: cores.clone() }
     }
 
-    /// Its port, for settings and counters.
+    /// The switch's port, for settings and counters.
     pub fn port(&self) -> &Port {
         &self.shared.port
     }
 
-    /// Keeps its queues to those of the cores that are on `cpus`, and moves them there. With no such
-    /// core they may use any, as they do at first.
+    /// Keeps the interface's queues to those of the cores that are on `cpus`, and moves them there.
+    /// With no such core they may use any, as they do at first.
     pub fn set_cpus(&self, cpus: &[usize]) {
         self.shared.handle.set_cpus(cpus);
     }
@@ -92,17 +106,20 @@ impl HostPort {
     /// The interface, while it is open.
     #[doc(hidden)]
     pub fn interface(&self) -> Option<Arc<Interface>> {
-        self.shared.interface().clone().ok()
+        self.shared.interface.lock().clone().ok()
     }
 
     /// How the interface is doing.
     pub fn status(&self) -> HostStatus {
-        let state = self.shared.interface();
+        let state = self.shared.interface.lock().clone();
+        let why_down = |open: &Arc<Interface>| {
+            open.why_down().or_else(|| self.shared.start_error.lock().clone())
+        };
         let interface = state.as_ref().ok();
         HostStatus {
             driver: interface.map(|interface| interface.driver()),
             queues: interface.map_or(0, |interface| interface.queues()),
-            why_down: state.as_ref().map_or_else(|why| Some(why.clone()), |open| open.why_down()),
+            why_down: state.as_ref().map_or_else(|why| Some(why.clone()), why_down),
             why_not_xdp: interface.and_then(|interface| interface.why_not_xdp()).map(Into::into),
         }
     }
@@ -111,9 +128,7 @@ impl HostPort {
 impl Drop for HostPort {
     fn drop(&mut self) {
         self.stop = None;
-        if let Ok(stopped) = self.stopped.get_mut() {
-            let Err(mpsc::RecvError) = stopped.recv();
-        }
+        let Err(mpsc::RecvError) = self.stopped.get_mut().recv();
     }
 }
 
@@ -130,10 +145,6 @@ enum Event {
 }
 
 impl Shared {
-    fn interface(&self) -> MutexGuard<'_, Result<Arc<Interface>, String>> {
-        self.interface.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     async fn run(
         self: Arc<Self>,
         local: Local,
@@ -142,10 +153,11 @@ impl Shared {
     ) {
         let (mut queues, mut moved) = (Queues::new(), None);
         loop {
-            let is_open = commands.run_state() == RunState::Running;
-            if is_open && let Err(cause) = self.start(&mut queues, moved.take()).await {
-                stop_all(&mut queues).await;
-                *self.interface() = Err(cause.to_string());
+            let is_running = commands.run_state() == RunState::Running;
+            if is_running {
+                // The interface stays open, since a TAP device would go with its last descriptor.
+                let failure = self.start(&mut queues, moved.take()).await.err();
+                *self.start_error.lock() = failure.map(|it| format!("a queue cannot start: {it}"));
             }
             let stopped = async { (&mut stop).await.map_or(Event::Stop, |never| match never {}) };
             let command = async { Event::Command(commands.next().await) };
@@ -167,13 +179,15 @@ impl Shared {
                     stop_all(&mut queues).await;
                 }
                 Event::Command(_) => {}
-                Event::Tick if !is_open => {}
-                Event::Tick if self.interface().as_ref().is_ok_and(|open| !open.is_gone()) => {}
+                Event::Tick if !is_running => {}
+                Event::Tick if self.interface.lock().as_ref().is_ok_and(|open| !open.is_gone()) => {
+                }
                 Event::Tick => {
                     stop_all(&mut queues).await;
-                    *self.interface() = Err("the interface is gone".into());
+                    *self.interface.lock() = Err("the interface is gone".into());
                     let opened = (self.open)(&self.port);
-                    *self.interface() = opened.map(Arc::new).map_err(|cause| cause.to_string());
+                    *self.interface.lock() =
+                        opened.map(Arc::new).map_err(|cause| cause.to_string());
                 }
             }
         }
@@ -181,7 +195,7 @@ impl Shared {
 
     /// Starts the queues that do not run, on `cpu` if there is one.
     async fn start(self: &Arc<Self>, queues: &mut Queues, cpu: Option<usize>) -> io::Result<()> {
-        let Ok(interface) = self.interface().clone() else { return Ok(()) };
+        let Ok(interface) = self.interface.lock().clone() else { return Ok(()) };
         for queue in (0..).take(interface.queues()) {
             if queues.contains_key(&queue) {
                 continue;

@@ -52,7 +52,7 @@ use crate::{Attached, Maintenance, Port, Saved};
 /// A port whose frames go to other hosts. A [`Maintenance`] task does what must not hold up a frame.
 /// Dropping the tunnel waits for that task, and removes the port.
 pub struct Tunnel {
-    /// StagedFrame throughout a change.
+    /// Held throughout a change.
     sender: Mutex<Option<Attached<Sender>>>,
     task: TunnelTask,
     port: Port,
