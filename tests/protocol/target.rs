@@ -145,7 +145,7 @@ impl Target {
     pub(crate) fn watch(&self) -> Receiver<(Op, bool)> {
         let (announce, seen) = mpsc::channel();
         self.faults.set_rule(move |request| {
-            let _ = announce.send((request.op(), request.is_durable()));
+            let _ = announce.send((request.op(), request.is_fua()));
             None
         });
         seen

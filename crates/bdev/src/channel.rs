@@ -85,8 +85,8 @@ pub trait Bdev: Send + Sync + fmt::Debug {
 
     /// How many times the device has connected to its storage. After this has risen, another disk
     /// may be there, or the same without its cache. Never blocks.
-    fn connections(&self) -> u64 {
-        self.base().map_or(0, Bdev::connections)
+    fn reconnect_generation(&self) -> u64 {
+        self.base().map_or(0, Bdev::reconnect_generation)
     }
 
     /// Says that the user has given up the changes to `range` that were not flushed, as a mirror

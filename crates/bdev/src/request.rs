@@ -33,7 +33,7 @@ pub enum Op {
 struct Fields {
     op: Op,
     offset: u64,
-    durable: bool,
+    fua: bool,
     failfast: bool,
     result: Result<(), IoError>,
     tag: u64,
@@ -51,7 +51,7 @@ impl Request {
         Self(Box::new(Fields {
             op: Op::Flush,
             offset: 0,
-            durable: false,
+            fua: false,
             failfast: false,
             result: Ok(()),
             tag: 0,
@@ -63,7 +63,7 @@ impl Request {
     #[inline]
     pub fn prepare(&mut self, op: Op, offset: u64) {
         let fields = &mut *self.0;
-        (fields.op, fields.offset, fields.durable, fields.result) = (op, offset, false, Ok(()));
+        (fields.op, fields.offset, fields.fua, fields.result) = (op, offset, false, Ok(()));
         fields.failfast = false;
     }
 
@@ -97,14 +97,14 @@ impl Request {
 
     /// Whether the change must be on stable storage before it completes (force unit access).
     #[inline]
-    pub fn is_durable(&self) -> bool {
-        self.0.durable
+    pub fn is_fua(&self) -> bool {
+        self.0.fua
     }
 
-    /// See [`is_durable`](Self::is_durable).
+    /// See [`is_fua`](Self::is_fua).
     #[inline]
-    pub fn set_durable(&mut self, durable: bool) {
-        self.0.durable = durable;
+    pub fn set_fua(&mut self, fua: bool) {
+        self.0.fua = fua;
     }
 
     /// Whether the request fails with a [transient](IoError::is_transient) error where it would

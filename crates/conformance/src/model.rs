@@ -85,7 +85,7 @@ impl Model<'_> {
         }
         request.prepare(op, self.base + range.start as u64);
         request.set_tag(tag);
-        request.set_durable(self.rng.u8(..30) == 0);
+        request.set_fua(self.rng.u8(..30) == 0);
         self.in_flight.insert(tag, InFlight { op, range, arena });
         self.user.submit(request);
     }

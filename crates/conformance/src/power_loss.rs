@@ -172,12 +172,12 @@ impl History {
         for start in starts {
             self.sectors.entry(request.offset() + start as u64).or_default().push(Version {
                 time: self.now,
-                is_durable: request.is_durable() && !is_ignored,
+                is_durable: request.is_fua() && !is_ignored,
                 data: bytes.clone().map(|bytes| (bytes, start)),
             });
         }
         // A durable write takes a second tick. A cut between the two can tear it.
-        self.now += u64::from(request.is_durable());
+        self.now += u64::from(request.is_fua());
     }
 }
 

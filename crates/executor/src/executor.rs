@@ -16,7 +16,7 @@ use crate::poller::{Next, Polled, Task, Turn, Work};
 use crate::reactor::Reactor;
 use crate::timer::Timers;
 use crate::uring::Uring;
-use crate::{Handle, PollMode, Poller, Sleep, Team};
+use crate::{Handle, PollMode, Poller, SchedulingGroup, Sleep};
 
 /// A poller or task with its waker.
 struct Entry {
@@ -61,10 +61,10 @@ impl Local {
     /// Runs the poller that `build` makes, given the waker that unparks it.
     pub fn spawn_poller<P: Poller + 'static, E>(
         &self,
-        team: &Team,
+        group: &SchedulingGroup,
         build: impl FnOnce(&Waker) -> Result<P, E>,
     ) -> Result<(), E> {
-        self.add(|waker| build(waker).map(|poller| Polled::new(poller, team)))
+        self.add(|waker| build(waker).map(|poller| Polled::new(poller, group)))
     }
 
     /// A future that ends once `time` has passed.

@@ -4,7 +4,7 @@
 //!
 //! - A [`Poller`] is called on every turn and does a bounded burst. After a short idle window it
 //!   is *parked*, and costs nothing until its waker is woken. When all are parked, the thread
-//!   sleeps. [`PollMode::Busy`] never parks. The pollers of a [`Team`] share one go.
+//!   sleeps. [`PollMode::Busy`] never parks. The pollers of a [`SchedulingGroup`] share one go.
 //! - A task is an ordinary future, which need not be `Send`.
 //!
 //! Both reach the executor's services through [`Local`]: descriptor readiness ([`Watch`]), timers,
@@ -42,11 +42,11 @@ mod eventfd;
 mod executor;
 mod fair_share;
 mod file;
+mod group;
 mod idle;
 mod mailbox;
 mod poller;
 mod reactor;
-mod team;
 mod timer;
 mod uring;
 mod watch;
@@ -62,8 +62,8 @@ pub use executor::{Executor, Local};
 pub use file::run_on_io_thread;
 #[doc(hidden)]
 pub use file::{FileOp, IoQueue};
+pub use group::SchedulingGroup;
 pub use mailbox::Handle;
 pub use poller::{Activity, PollMode, Poller};
-pub use team::Team;
 pub use timer::{Alarm, Sleep};
 pub use watch::Watch;

@@ -6,9 +6,9 @@ use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
 use crate::fair_share::{FairShare, SLOW_POLL};
+use crate::group::{Member, SchedulingGroup};
 use crate::idle::IdleWindow;
 use crate::reactor::Reactor;
-use crate::team::{Member, Team};
 
 /// For this long after its last work a poller still counts as wanting the core. A polling driver
 /// has answered by then, and would otherwise wait out a neighbour's whole burst for each request.
@@ -104,22 +104,22 @@ pub(crate) struct Polled<P> {
 }
 
 impl<P> Polled<P> {
-    pub(crate) fn new(poller: P, team: &Team) -> Self {
-        let member = Member::of(team);
+    pub(crate) fn new(poller: P, group: &SchedulingGroup) -> Self {
+        let member = Member::of(group);
         let idle = IdleWindow::new(Instant::now());
         Self { poller, member, idle, parked: false, worked: true, idle_since: None, is_slow: false }
     }
 
     #[inline]
     fn sit_out(&self, turn: &Turn<'_>) -> Next {
-        turn.shares.wanted_by(&self.member.team);
+        turn.shares.wanted_by(&self.member.group);
         Next::Again { worked: false }
     }
 }
 
 impl<P: Poller> Work for Polled<P> {
     fn run(&mut self, turn: &Turn<'_>) -> Next {
-        if turn.shares.is_ahead(&self.member.team) {
+        if turn.shares.is_ahead(&self.member.group) {
             self.worked |= turn.woken;
             return self.sit_out(turn);
         }
@@ -145,13 +145,13 @@ impl<P: Poller> Work for Polled<P> {
             activity => activity == Activity::Worked,
         };
         if let Some((weight, start)) = timing {
-            // The kernel copies cached data as it is submitted, which is this team's work too.
+            // The kernel copies cached data as it is submitted, which is this group's work too.
             let mut reactor = turn.reactor.borrow_mut();
             if reactor.queued() > 0 {
                 reactor.exchange();
             }
             let time = start.elapsed();
-            turn.shares.charge(&self.member.team, time, weight);
+            turn.shares.charge(&self.member.group, time, weight);
             if self.worked {
                 self.is_slow = time > SLOW_POLL;
             }
@@ -160,7 +160,7 @@ impl<P: Poller> Work for Polled<P> {
             self.idle_since.take_if(|since| turn.now - *since > GRACE);
         }
         if self.worked || self.idle_since.is_some() {
-            turn.shares.wanted_by(&self.member.team);
+            turn.shares.wanted_by(&self.member.group);
         }
         if !self.worked
             && turn.mode == PollMode::Adaptive

@@ -11,7 +11,9 @@ use std::task::{Poll, Waker};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use executor::{Activity, Core, Executor, FileOp, IoQueue, PollMode, Poller, Team, Watch};
+use executor::{
+    Activity, Core, Executor, FileOp, IoQueue, PollMode, Poller, SchedulingGroup, Watch,
+};
 use futures_channel::oneshot;
 
 fn both(mode: PollMode) -> [Executor; 2] {
@@ -51,16 +53,16 @@ impl Poller for Probed {
 }
 
 fn probe(executor: &Executor, work: u32) -> Rc<Probe> {
-    member(executor, &Team::default(), work)
+    member(executor, &SchedulingGroup::default(), work)
 }
 
-fn member(executor: &Executor, team: &Team, work: u32) -> Rc<Probe> {
+fn member(executor: &Executor, group: &SchedulingGroup, work: u32) -> Rc<Probe> {
     let probe = Rc::new(Probe { work: work.into(), ..Probe::default() });
     let build = |waker: &Waker| {
         probe.waker.replace(Some(waker.clone()));
         Ok::<_, ()>(Probed(probe.clone()))
     };
-    executor.local().spawn_poller(team, build).unwrap();
+    executor.local().spawn_poller(group, build).unwrap();
     probe
 }
 
@@ -89,10 +91,11 @@ fn busy_pollers_get_one_go_each_and_a_parked_one_none_until_woken() {
 }
 
 #[test]
-fn a_team_gets_one_pollers_share_split_among_its_busy_members() {
-    let (mut executor, team) = (Executor::new(PollMode::Busy).unwrap(), Team::default());
+fn a_group_gets_one_pollers_share_split_among_its_busy_members() {
+    let (mut executor, group) =
+        (Executor::new(PollMode::Busy).unwrap(), SchedulingGroup::default());
     let alone = probe(&executor, u32::MAX);
-    let members = [u32::MAX, u32::MAX, u32::MAX, 0].map(|work| member(&executor, &team, work));
+    let members = [u32::MAX, u32::MAX, u32::MAX, 0].map(|work| member(&executor, &group, work));
     (0..20).for_each(|_| _ = executor.turn());
     let all = || [&alone].into_iter().chain(&members).map(|probe| probe.work.get());
     let before: Vec<_> = all().collect();
@@ -128,7 +131,7 @@ fn a_poller_that_gives_way_parks_at_its_first_idle_poll() {
     let mut executor = Executor::new(PollMode::Adaptive).unwrap();
     let own = Rc::new(Probe { work: 2.into(), ..Probe::default() });
     let build = |_: &Waker| Ok::<_, ()>(Polite(Probed(own.clone()), executor.local().clone()));
-    executor.local().spawn_poller(&Team::default(), build).unwrap();
+    executor.local().spawn_poller(&SchedulingGroup::default(), build).unwrap();
     (0..5).for_each(|_| _ = executor.turn());
     assert_eq!((own.polls.get(), own.parked.get()), (3, true));
 }

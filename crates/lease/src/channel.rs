@@ -101,7 +101,7 @@ impl LeasedChannel {
     fn stamp_write(&mut self, write: &Request, now: Instant) {
         match self.shared.begin_write_stamp(now) {
             Ok(block) => {
-                let stamp = self.submit_stamp(block, write.is_durable());
+                let stamp = self.submit_stamp(block, write.is_fua());
                 stamp.write = Some((write.tag(), write.offset()));
             }
             Err(later) => self.next_stamp = later,
@@ -128,7 +128,7 @@ impl LeasedChannel {
     fn submit_stamp(&mut self, block: Block, is_durable: bool) -> &mut Stamp {
         let mut request = self.spare.take().expect("the block has one writer at a time");
         request.prepare(Op::Write, self.shared.offset);
-        request.set_durable(is_durable);
+        request.set_fua(is_durable);
         request.set_failfast(true);
         request.data().write(0, block.sealed().as_bytes()).expect("a sector fits in a block");
         self.base.submit(request);
@@ -188,7 +188,7 @@ impl LeasedChannel {
         {
             // A stamp that fails leaves the record as it was, and the write has its own result.
             stamp.is_written = request.result().is_ok();
-            if stamp.is_written && request.is_durable() {
+            if stamp.is_written && request.is_fua() {
                 self.shared.note_durable(stamp.counter, None);
             }
             done.extend(stamp.finished_write.take());

@@ -74,7 +74,7 @@ impl Member {
         Ok(Arc::new(Device {
             name: self.name.clone(),
             is_remote: bdev.is_remote(),
-            connection: bdev.connections().into(),
+            connection: bdev.reconnect_generation().into(),
             bdev,
             media: self.media.clone(),
             file: self.file.clone(),
@@ -166,11 +166,11 @@ impl Device {
 
     /// Its superblock is about to be read.
     pub(crate) fn note_connection(&self) {
-        self.connection.store(self.bdev.connections(), SeqCst);
+        self.connection.store(self.bdev.reconnect_generation(), SeqCst);
     }
 
     pub(crate) fn has_reconnected(&self) -> bool {
-        self.is_remote && self.bdev.connections() != self.connection.load(SeqCst)
+        self.is_remote && self.bdev.reconnect_generation() != self.connection.load(SeqCst)
     }
 
     /// Whether requests reach the disk whose superblock was read.

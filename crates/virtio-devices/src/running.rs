@@ -7,7 +7,7 @@
 use std::io;
 use std::task::Waker;
 
-use executor::{Local, Poller, Team};
+use executor::{Local, Poller, SchedulingGroup};
 use queue_runtime::WorkerHandle;
 use virtq::Position;
 
@@ -25,10 +25,10 @@ impl Running {
     /// Runs the poller that `build` makes, on this core.
     pub(crate) fn spawn<P: Poller + 'static>(
         local: &Local,
-        team: &Team,
+        group: &SchedulingGroup,
         build: impl FnOnce(&Waker, WorkerGuard) -> io::Result<P>,
     ) -> io::Result<Self> {
-        WorkerHandle::spawn(local, team, build).map(Self::Polled)
+        WorkerHandle::spawn(local, group, build).map(Self::Polled)
     }
 
     /// Has the queue start draining. [`stopped`](Self::stopped) waits for the end of that.

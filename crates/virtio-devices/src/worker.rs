@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use bdev::Opening;
-use executor::{Activity, Local, Poller, Team, Watch};
+use executor::{Activity, Local, Poller, SchedulingGroup, Watch};
 use guest_mem::MemoryMap;
 use virtq::{ChainId, Queue, QueueConfig};
 
@@ -23,7 +23,7 @@ pub(crate) struct QueueStart {
     pub(crate) device: Arc<dyn Device>,
     pub(crate) report: Arc<Report>,
     /// The device's queues on this core.
-    pub(crate) team: Team,
+    pub(crate) group: SchedulingGroup,
     pub(crate) index: u16,
     pub(crate) features: u64,
     pub(crate) config: QueueConfig,
@@ -58,7 +58,7 @@ impl Worker {
         // An interrupt may have gone to an earlier descriptor, or been lost with an earlier process.
         start.call.iter().for_each(EventFd::signal);
 
-        Running::spawn(local, &start.team, |waker, guard| {
+        Running::spawn(local, &start.group, |waker, guard| {
             let opening = Opening::new(local, waker, queue.depth());
             io::Result::Ok(Self {
                 handler: start.device.open_queue(start.index, start.features, &opening)?,

@@ -14,7 +14,7 @@ use crate::vmm::RING_SIZE;
 fn writes_through(controller: &Controller, guest: &mut Guest, nth: u16) -> bool {
     let (announce, seen) = mpsc::channel();
     controller.faults[usize::from(nth)]
-        .set_rule(move |request| announce.send(request.is_durable()).ok().and(None));
+        .set_rule(move |request| announce.send(request.is_fua()).ok().and(None));
     assert_eq!(guest.tell(at(0, nth), &ten(WRITE, 0, 9, 1), &[1; 512]), End::Good);
     seen.recv().unwrap()
 }

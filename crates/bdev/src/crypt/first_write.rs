@@ -32,7 +32,7 @@ impl FirstWrite {
             _ if request.result().is_err() => false,
             Op::Write => {
                 self.offset.get_or_init(|| request.offset());
-                request.is_durable()
+                request.is_fua()
             }
             Op::Flush => self.offset().is_some(),
             _ => false,

@@ -66,7 +66,7 @@ impl Piece {
             op @ (Op::Flush | Op::Discard { .. }) => (op, parent.size()),
         };
         child.prepare(op, self.offset);
-        child.set_durable(parent.is_durable());
+        child.set_fua(parent.is_fua());
         child.set_failfast(parent.is_failfast());
         Ok(covered)
     }

@@ -125,7 +125,7 @@ impl RealignChannel {
         if is_whole || buffered.is_some() {
             let len = stop - job.at;
             piece.prepare(resized(op, len), job.at);
-            piece.set_durable(request.is_durable() && stop == end);
+            piece.set_fua(request.is_fua() && stop == end);
             if matches!(op, Op::Read | Op::Write) {
                 view(piece.data_mut(), request.data(), job.at - request.offset(), len)?;
             }
@@ -164,7 +164,7 @@ impl RealignChannel {
             if request.op() != Op::Read {
                 piece.prepare(Op::Write, first);
                 let is_last = stop == request.offset() + request.size();
-                piece.set_durable(request.is_durable() && is_last);
+                piece.set_fua(request.is_fua() && is_last);
                 view(piece.data_mut(), &job.buffer, 0, self.block)?;
                 job.stage = Stage::Piece(stop);
                 self.direct.submit(piece);

@@ -58,7 +58,7 @@ impl Progress {
         let then = |step| NextStep::Call(Self { step, ..self });
         let is_read = request.op() == Op::Read;
         let conclusion =
-            if request.is_durable() && !is_read { NextStep::Sync } else { NextStep::Finish };
+            if request.is_fua() && !is_read { NextStep::Sync } else { NextStep::Finish };
         Ok(match (self.step, outcome) {
             (Step::CheckLength, Ok(0)) => NextStep::Call(Self::start(request.op(), false)),
             (Step::CheckLength, Ok(_)) => return Err(IoError::Truncated),
@@ -115,7 +115,7 @@ mod tests {
         let mut request = Request::new();
         *request.data_mut() = Scatter::allocate(4096).unwrap();
         request.prepare(op, 0);
-        request.set_durable(durable);
+        request.set_fua(durable);
         let (mut progress, mut calls) = (Progress::start(op, false), Vec::new());
         for &answer in answers {
             calls.push((progress.step, progress.moved));

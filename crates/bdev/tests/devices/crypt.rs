@@ -34,7 +34,7 @@ fn record(base: &Faulty) -> Arc<Mutex<Vec<Seen>>> {
     let seen = Arc::<Mutex<Vec<_>>>::default();
     let log = seen.clone();
     base.set_rule(move |r| {
-        log.lock().unwrap().push((r.op(), r.offset(), r.size(), r.is_durable()));
+        log.lock().unwrap().push((r.op(), r.offset(), r.size(), r.is_fua()));
         None
     });
     seen
@@ -152,7 +152,7 @@ fn flushes_and_durability_reach_the_base_and_zeroing_is_a_write() {
     let seen = record(&base);
     for op in [Op::Write, Op::WriteZeroes { len: 512, unmap: true }] {
         let mut request = User::request(op, 1024, &[1; 512]);
-        request.set_durable(true);
+        request.set_fua(true);
         user.submit(request);
         user.reap();
     }

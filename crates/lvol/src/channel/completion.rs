@@ -145,14 +145,13 @@ impl SplitRequests {
         match request.result() {
             Ok(()) => {
                 activity.note_change();
-                if volume.state.is_dirty() && (request.is_durable() || shared.journal.is_missing())
-                {
+                if volume.state.is_dirty() && (request.is_fua() || shared.journal.is_missing()) {
                     let losses = Some(activity.losses.load(Ordering::Acquire));
                     return self.start(request, Stage::Flushing(Flushing { ticket: None, losses }));
                 }
             }
             // It may be a flush that has failed, which the commit thread's own will show.
-            Err(error) if request.is_durable() && !error.is_transient() => _ = shared.ask_commit(),
+            Err(error) if request.is_fua() && !error.is_transient() => _ = shared.ask_commit(),
             Err(_) => {}
         }
         finish(request, volume, self.is_draining, done);

@@ -243,7 +243,7 @@ fn make_part(part: &mut Request, whole: &Request, skip: u64, at: u64, len: u32, 
         }
     };
     part.prepare(op, at);
-    part.set_durable(whole.is_durable());
+    part.set_fua(whole.is_fua());
 }
 
 #[inline]

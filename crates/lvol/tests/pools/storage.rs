@@ -142,7 +142,7 @@ impl State {
                 }
             }
         }
-        if request.is_durable() && request.op() != Op::Read { self.flush() } else { Ok(()) }
+        if request.is_fua() && request.op() != Op::Read { self.flush() } else { Ok(()) }
     }
 }
 

@@ -45,8 +45,7 @@ impl Job {
         };
         let most = most.min(params.most) & !(block - 1);
         let len = u32::try_from(self.request.size() - self.sent).map_or(most, |len| len.min(most));
-        let is_forced =
-            self.request.is_durable() && command != command::READ && params.has(can::FUA);
+        let is_forced = self.request.is_fua() && command != command::READ && params.has(can::FUA);
         let flags = if is_forced { flags | flag::FUA } else { flags };
         (len > 0).then(|| Order { command, flags, offset: self.request.offset() + self.sent, len })
     }
@@ -163,7 +162,7 @@ impl Jobs {
                 return;
             }
             job.since = job.last_progress(link);
-            job.owes_flush = job.request.is_durable()
+            job.owes_flush = job.request.is_fua()
                 && !matches!(order.command, command::READ | command::FLUSH)
                 && order.flags & flag::FUA == 0;
             (job.sent, job.pieces) = (job.sent + u64::from(order.len), job.pieces + 1);

@@ -202,7 +202,7 @@ impl Bdev for Nbd {
         self.0.status.is_connected()
     }
 
-    fn connections(&self) -> u64 {
+    fn reconnect_generation(&self) -> u64 {
         self.0.status.connections()
     }
 

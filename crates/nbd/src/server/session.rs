@@ -223,7 +223,7 @@ impl<'a> Session<'a> {
         self.input.consume(size_of::<Header>());
         let mut request = self.slots.take(len)?;
         request.prepare(op.ok().flatten().unwrap_or(Op::Flush), order.offset);
-        request.set_durable(order.flags & flag::FUA != 0 && order.command != command::READ);
+        request.set_fua(order.flags & flag::FUA != 0 && order.command != command::READ);
         let slot = self.slots.of(&request);
         (slot.cookie, slot.order, slot.refusal) = (header.cookie.get(), order, op.err());
         self.arriving = Some((request, 0));

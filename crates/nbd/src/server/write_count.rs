@@ -69,7 +69,7 @@ impl WriteCount {
     #[inline]
     pub(super) fn settle(&self, request: &mut Request, written: u64) {
         match (request.op(), request.result()) {
-            (Op::Write | Op::WriteZeroes { .. }, Ok(())) if !request.is_durable() => {
+            (Op::Write | Op::WriteZeroes { .. }, Ok(())) if !request.is_fua() => {
                 self.set(Word::Written, self.written().saturating_add(1));
             }
             (Op::Flush, Ok(())) => {

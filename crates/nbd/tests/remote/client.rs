@@ -87,7 +87,7 @@ fn each_operation_reaches_the_server_as_itself() {
         let device = site.open(patient());
         let mut user = User::new(&device, true);
         let mut request = User::request(Op::Write, 0, &[1; 512]);
-        request.set_durable(true);
+        request.set_fua(true);
         user.submit(request);
         user.reap();
         let zeroes = |unmap| Op::WriteZeroes { len: 512, unmap };

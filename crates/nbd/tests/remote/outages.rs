@@ -168,7 +168,7 @@ fn after_a_failed_durable_write_the_earlier_writes_are_sent_again() {
     let mut user = User::new(&device, true);
     user.write(0, &[7; 512]).unwrap();
     let mut durable = User::request(Op::Write, 512, &[8; 512]);
-    durable.set_durable(true);
+    durable.set_fua(true);
     user.submit(durable);
     let ended = rig::wait_until("the write to end", PATIENCE, || Ok(user.poll().pop()));
     assert!(ended.unwrap().result().is_err());
@@ -230,7 +230,7 @@ fn after_a_failed_durable_write_the_earlier_zeroing_is_sent_again() {
     let mut user = User::new(&device, true);
     user.run(Op::WriteZeroes { len: 512, unmap: true }, 0, &[]).unwrap();
     let mut durable = User::request(Op::Write, 512, &[8; 512]);
-    durable.set_durable(true);
+    durable.set_fua(true);
     user.submit(durable);
     assert!(user.reap()[0].result().is_err());
     flush(&mut user).unwrap();

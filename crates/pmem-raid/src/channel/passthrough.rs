@@ -46,7 +46,7 @@ impl Passthrough {
 
     fn request(&mut self, op: Op, offset: u64, span: Span, parent: &Request) -> Request {
         let mut request = self.channels.request(op, offset, self.spans.insert(span) as u64);
-        request.set_durable(parent.is_durable());
+        request.set_fua(parent.is_fua());
         request.set_failfast(self.is_redundant || parent.is_failfast());
         request
     }
@@ -67,7 +67,7 @@ impl Passthrough {
         for member in each(cached.view.writable) {
             let op = Op::WriteZeroes { len: 0, unmap: false };
             let mut request = self.channels.request(op, cached.shared.geometry.data_start, NO_SPAN);
-            request.set_durable(true);
+            request.set_fua(true);
             self.channels.submit(member, request);
         }
     }

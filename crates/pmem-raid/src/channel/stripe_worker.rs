@@ -175,7 +175,7 @@ impl StripeWorker {
             in_flight
                 .window(piece.span)
                 .read_into(&mut self.stripes.memory.buffer[range][piece.range()]);
-            durable |= in_flight.request(piece.span).is_durable();
+            durable |= in_flight.request(piece.span).is_fua();
         }
         durable
     }

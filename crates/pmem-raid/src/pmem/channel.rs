@@ -117,7 +117,7 @@ fn window(request: &Request, skip: u64, len: usize) -> Window<'_> {
 
 /// Where a flush does nothing, whatever goes through the file must be durable by itself.
 fn call(calls: &mut dyn Channel, mut request: Request, media: &Media) {
-    request.set_durable(request.is_durable() || media.is_direct);
+    request.set_fua(request.is_fua() || media.is_direct);
     calls.submit(request);
 }
 
@@ -144,7 +144,7 @@ impl Channel for PmemChannel {
             if !sound || self.truncated.load(SeqCst) {
                 self.retry(request, done);
             } else if let Some(syncs) = &mut self.syncs
-                && request.is_durable()
+                && request.is_fua()
                 && request.op() != Op::Read
             {
                 let mut flush = self.flushes.pop().unwrap_or_default();

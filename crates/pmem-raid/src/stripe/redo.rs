@@ -88,7 +88,7 @@ impl StripeBatch {
         };
         let mut payload = self.channels.request(Op::Write, geometry.payload(lane), 0);
         self.memory.buffer.lend(blocks, payload.data_mut());
-        payload.set_durable(true);
+        payload.set_fua(true);
         self.channels.submit(member, payload);
 
         let entries = own.map(|(_, row)| Entry::new(row.id.row * ROW_BYTES, ROW, 0));

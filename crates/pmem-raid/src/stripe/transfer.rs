@@ -36,14 +36,14 @@ impl MemberChannels {
     ) {
         let mut request = self.request(op, offset, range.start as u64);
         buffer.lend([range], request.data_mut());
-        request.set_durable(op == Op::Write);
+        request.set_fua(op == Op::Write);
         self.submit(member, request);
     }
 
     /// Submits a durable write of zeros.
     pub(crate) fn zero(&mut self, member: usize, offset: u64, len: u64) {
         let mut request = self.request(Op::WriteZeroes { len, unmap: false }, offset, 0);
-        request.set_durable(true);
+        request.set_fua(true);
         self.submit(member, request);
     }
 
@@ -87,7 +87,7 @@ impl StripeBatch {
         if matches!(op, Op::Read | Op::Write) {
             self.memory.buffer.lend([range], request.data_mut());
         }
-        request.set_durable(durable);
+        request.set_fua(durable);
         self.channels.submit(member, request);
         self.cached.count(bit(member));
     }

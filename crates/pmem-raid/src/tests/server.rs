@@ -75,7 +75,7 @@ impl Bdev for Server {
         self.is_reachable.load(SeqCst)
     }
 
-    fn connections(&self) -> u64 {
+    fn reconnect_generation(&self) -> u64 {
         self.connections.load(SeqCst)
     }
 }
@@ -84,7 +84,7 @@ struct WriteThrough(Box<dyn Channel>);
 
 impl Channel for WriteThrough {
     fn submit(&mut self, mut request: Request) {
-        request.set_durable(!matches!(request.op(), Op::Read | Op::Flush));
+        request.set_fua(!matches!(request.op(), Op::Read | Op::Flush));
         self.0.submit(request);
     }
 

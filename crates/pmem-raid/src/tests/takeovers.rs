@@ -169,7 +169,7 @@ impl Trial {
             let mut acknowledged = usize::MAX;
             if present.count_ones() as usize >= self.quorum && !self.is_reckless {
                 let mut request = User::request(Op::Write, 0, &[host; 512]);
-                request.set_durable(true);
+                request.set_fua(true);
                 let (mut channel, mut done) = (stepped.channel(1), Vec::new());
                 channel.submit(request);
                 let manager = stepped.array.shared.state().manager.clone();

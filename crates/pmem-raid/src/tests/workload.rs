@@ -171,7 +171,7 @@ impl<'a, M: Medium> Workload<'a, M> {
                 op = Op::Write;
             }
             let mut request = User::request(op, range.start as u64, &bytes);
-            request.set_durable(self.rng.u8(..4) == 0);
+            request.set_fua(self.rng.u8(..4) == 0);
             let begun = self.medium.moment();
             writes.push(Write { range, bytes, begun, durable: NEVER, is_acknowledged: false });
             (request, vec![writes.len() - 1])
@@ -192,7 +192,7 @@ impl<'a, M: Medium> Workload<'a, M> {
             for covered in in_flight.remove(index).1 {
                 let write = &mut self.history.writes[covered];
                 write.is_acknowledged = true;
-                if !M::NEEDS_FLUSH || request.is_durable() || request.op() == Op::Flush {
+                if !M::NEEDS_FLUSH || request.is_fua() || request.op() == Op::Flush {
                     write.durable = write.durable.min(self.medium.moment());
                 }
             }

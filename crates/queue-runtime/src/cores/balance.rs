@@ -64,7 +64,7 @@ struct Load<'a> {
 
 impl<'a> Load<'a> {
     fn of(place: &'a Arc<PlacedQueue>, period: Duration) -> Self {
-        let total = u64::try_from(place.team.busy_time().as_nanos()).unwrap_or(u64::MAX);
+        let total = u64::try_from(place.group.busy_time().as_nanos()).unwrap_or(u64::MAX);
         let busy = Duration::from_nanos(total.saturating_sub(place.counted.swap(total, Relaxed)));
         Self { cpu: place.cpu, share: busy.div_duration_f64(period), choices: &place.choices }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, mpsc};
 
-use executor::Team;
+use executor::SchedulingGroup;
 use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures_lite::StreamExt;
 use futures_lite::future::pending;
@@ -116,7 +116,7 @@ pub struct PlacementHint<'a> {
 #[derive(Debug, Default)]
 struct Preferences {
     cpus: Vec<usize>,
-    teams: BTreeMap<usize, Team>,
+    groups: BTreeMap<usize, SchedulingGroup>,
 }
 
 /// A device that is [registered](Cores::register) with the cores, and can have its queues placed.
@@ -188,7 +188,7 @@ impl DeviceHandle {
             queue: hint.queue,
             cpu: core.cpu,
             choices,
-            team: preferences.teams.entry(core.cpu).or_default().timed_apart(),
+            group: preferences.groups.entry(core.cpu).or_default().timed_apart(),
             counted: 0.into(),
         });
         self.pool.lock().add_place(&place);

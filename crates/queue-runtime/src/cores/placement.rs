@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use executor::{Local, Team};
+use executor::{Local, SchedulingGroup};
 use futures_channel::oneshot;
 
 use super::device::Mailbox;
@@ -22,7 +22,7 @@ pub(super) struct PlacedQueue {
     pub(super) cpu: usize,
     /// The CPUs that the queue may use.
     pub(super) choices: BTreeMap<usize, Distance>,
-    pub(super) team: Team,
+    pub(super) group: SchedulingGroup,
     /// The nanoseconds of its work that the balancer has counted.
     pub(super) counted: AtomicU64,
 }
@@ -54,8 +54,8 @@ impl QueuePlacement {
 
     /// The scheduling group for the queue's poller. A device gets one share of a core, however many
     /// queues it has there.
-    pub fn team(&self) -> Team {
-        self.place.team.clone()
+    pub fn group(&self) -> SchedulingGroup {
+        self.place.group.clone()
     }
 
     /// Does `job` on the core.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Waker;
 
-use executor::{Local, Poller, Team};
+use executor::{Local, Poller, SchedulingGroup};
 use futures_channel::oneshot;
 
 /// Stops a queue's poller from any thread, and receives the state `T` that the poller hands back.
@@ -23,14 +23,14 @@ impl<T> WorkerHandle<T> {
     /// Runs the poller that `build` makes, on the calling core.
     pub fn spawn<P: Poller + 'static>(
         local: &Local,
-        team: &Team,
+        group: &SchedulingGroup,
         build: impl FnOnce(&Waker, WorkerGuard<T>) -> io::Result<P>,
     ) -> io::Result<Self> {
         let stop = Arc::<AtomicBool>::default();
         let (sender, stopped) = oneshot::channel();
         let guard = WorkerGuard { stop: stop.clone(), state: None, sender: Some(sender) };
         let mut waker = Waker::noop().clone();
-        local.spawn_poller(team, |own| {
+        local.spawn_poller(group, |own| {
             waker.clone_from(own);
             build(own, guard)
         })?;

@@ -5,7 +5,7 @@ use bdev::{IoError, Op, Request};
 /// Whether a request that has failed in a drain can be tried again. A sync that may have lost data
 /// cannot: the second might succeed, and hide that.
 pub fn can_repeat(request: &Request) -> bool {
-    let is_sync = request.op() == Op::Flush || request.op() != Op::Read && request.is_durable();
+    let is_sync = request.op() == Op::Flush || request.op() != Op::Read && request.is_fua();
     !is_sync || request.result().is_err_and(|it| it.is_transient() || it == IoError::Locked)
 }
 

@@ -93,7 +93,7 @@ impl Changes {
         let offset = if is_discard { 0 } else { request.offset() + 1 };
         self.slot(self.count.load(Relaxed)).store(offset, Relaxed);
         add(&self.count, 1);
-        if !request.is_durable() {
+        if !request.is_fua() {
             self.changed_at.store(now, Relaxed);
         }
     }

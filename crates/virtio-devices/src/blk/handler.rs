@@ -44,7 +44,7 @@ impl Handler for BlkHandler {
                 }
                 Ok(Command::Io) => {
                     request.set_tag(id.index().into());
-                    request.set_durable(writes_through);
+                    request.set_fua(writes_through);
                     self.channel.submit(request);
                     continue;
                 }

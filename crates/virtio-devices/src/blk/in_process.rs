@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use bdev::WriteClaim;
-use executor::{Local, Team};
+use executor::{Local, SchedulingGroup};
 use futures_lite::future::{block_on, poll_once};
 use guest_mem::{GuestAddr, MemoryMap};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_F_CONFIG_WCE;
@@ -32,7 +32,7 @@ impl Blk {
     pub fn in_process(self, name: &str) -> Result<InProcessBlk, ServeError> {
         let device = self.device(name)?;
         device.set_driver_state(device.initial_driver_state());
-        Ok(InProcessBlk { device: Arc::new(device), team: Team::default() })
+        Ok(InProcessBlk { device: Arc::new(device), group: SchedulingGroup::default() })
     }
 }
 
@@ -43,7 +43,7 @@ impl Blk {
 #[derive(Clone)]
 pub struct InProcessBlk {
     pub(super) device: Arc<BlkDevice>,
-    team: Team,
+    group: SchedulingGroup,
 }
 
 /// What the VMM has set up for one queue.
@@ -105,7 +105,7 @@ impl InProcessBlk {
         let start = QueueStart {
             device: self.device.clone(),
             report: report.clone(),
-            team: self.team.clone(),
+            group: self.group.clone(),
             index,
             features,
             config: QueueConfig::new(queue.size(), Areas::new(table, available, used), features),

@@ -105,7 +105,7 @@ impl Device for NetDevice {
     }
 
     fn start_queue(&self, start: QueueStart, core: Option<&Local>) -> io::Result<Running> {
-        let QueueStart { report, index, config, memory, kick, call, error, team, .. } = start;
+        let QueueStart { report, index, config, memory, kick, call, error, group, .. } = start;
         let (port, pair, signals) =
             (&self.0.port, index / 2, Signals { call, error, report, index });
         let Some(core) = core else {
@@ -118,7 +118,7 @@ impl Device for NetDevice {
         };
         let queue = Transmit::new(&config, &memory, signals).map_err(io::Error::other)?;
         let kick = kick.map(|kick| Box::new(kick) as Box<dyn AsFd>);
-        Running::spawn(core, &team, |waker, guard| {
+        Running::spawn(core, &group, |waker, guard| {
             let poller = RxPoller::new(queue, port.ingress(pair), kick, core, waker)?;
             Ok(Stoppable::new(poller, guard, |queue| Some(queue.stop())))
         })

@@ -208,9 +208,9 @@ impl Shared {
                 cpu,
                 ..PlacementHint::default()
             })?;
-            let (own, interface, team) = (self.clone(), interface.clone(), placement.team());
+            let (own, interface, group) = (self.clone(), interface.clone(), placement.group());
             let running = placement.run(move |core| {
-                Running::spawn(core, &team, |waker, guard| {
+                Running::spawn(core, &group, |waker, guard| {
                     let poller = interface.poller(queue.into(), &own.port, core, waker)?;
                     Ok(Stoppable::new(poller, guard, |_| None))
                 })

@@ -88,7 +88,7 @@ impl Workload {
         let data = self.last_stamp.to_le_bytes().repeat(128 * sectors.len());
         let mut request = User::request(op, START + 512 * start as u64, &data);
         request.set_tag(self.last_stamp.into());
-        request.set_durable(rng.u8(..12) == 0);
+        request.set_fua(rng.u8(..12) == 0);
         self.users.get_mut(name).unwrap()[rng.usize(..2)].submit(request);
         self.flights.insert(self.last_stamp, InFlight { volume: name.clone(), sectors, stamp });
     }
@@ -124,7 +124,7 @@ impl Workload {
                     allows(model, flight.sectors.start, &stamps_of(&bytes)).unwrap();
                 }
                 Op::Discard { .. } => {}
-                _ => model.change_ended(flight.sectors, flight.stamp, request.is_durable()),
+                _ => model.change_ended(flight.sectors, flight.stamp, request.is_fua()),
             }
         }
         any

@@ -88,7 +88,7 @@ impl Compound {
                 self.compare(Check::Data, work, request.data(), sent)?;
                 request.data_mut().assign(sent, DATA_OUT_AT + last..DATA_OUT_AT + work.data)?;
                 request.prepare(Op::Write, work.bytes.start);
-                request.set_durable(work.durable);
+                request.set_fua(work.durable);
             }
 
             (Kind::Or, Some(Op::Read)) => {
@@ -112,7 +112,7 @@ impl Compound {
         let len = usize::try_from(work.bytes.end - start).map_or(BUFFER, |left| left.min(BUFFER));
         request.data_mut().assign(self.buffer()?, 0..len)?;
         request.prepare(op, start);
-        request.set_durable(work.durable && op == Op::Write);
+        request.set_fua(work.durable && op == Op::Write);
         Ok(len > 0)
     }
 

@@ -114,6 +114,6 @@ pub(super) fn prepare(
         _ => Op::Flush,
     };
     request.prepare(op, work.bytes.start);
-    request.set_durable(work.durable && op != Op::Read);
+    request.set_fua(work.durable && op != Op::Read);
     Ok(())
 }

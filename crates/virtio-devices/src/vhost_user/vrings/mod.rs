@@ -298,7 +298,7 @@ impl Vrings {
         let start = QueueStart {
             device: self.device.clone(),
             report: self.report.clone(),
-            team: ring.placement.as_ref().map(QueuePlacement::team).unwrap_or_default(),
+            group: ring.placement.as_ref().map(QueuePlacement::group).unwrap_or_default(),
             index,
             features,
             config,

@@ -13,28 +13,29 @@ const SAMPLE: u8 = 61;
 /// Pollers on one executor that together get one poller's share of it: while several of them
 /// have work, they take turns.
 #[derive(Clone, Debug, Default)]
-pub struct Team {
+pub struct SchedulingGroup {
     counters: Arc<Counters>,
     nanos: Arc<AtomicU64>,
 }
 
-/// What a team's handles share. Only the executor's thread writes it.
+/// What a group's handles share. Only the executor's thread writes it.
 #[derive(Debug, Default)]
 struct Counters {
     busy: AtomicUsize,
-    /// The core time charged to the team, in nanoseconds: see [`FairShare`](crate::fair_share::FairShare).
+    /// The core time charged to the group, in nanoseconds: see
+    /// [`FairShare`](crate::fair_share::FairShare).
     account: AtomicU64,
 }
 
-impl Team {
-    /// A handle on this team whose [`busy_time`](Self::busy_time) is counted separately.
+impl SchedulingGroup {
+    /// A handle on this group whose [`busy_time`](Self::busy_time) is counted separately.
     #[doc(hidden)]
     #[must_use]
     pub fn timed_apart(&self) -> Self {
         Self { counters: self.counters.clone(), nanos: Arc::default() }
     }
 
-    /// The time that the team's pollers have worked, estimated from a sample.
+    /// The time that the group's pollers have worked, estimated from a sample.
     #[doc(hidden)]
     pub fn busy_time(&self) -> Duration {
         Duration::from_nanos(self.nanos.load(Relaxed))
@@ -57,15 +58,15 @@ impl Team {
 }
 
 pub(crate) struct Member {
-    pub(crate) team: Team,
+    pub(crate) group: SchedulingGroup,
     is_busy: bool,
     rested: usize,
     untimed: u8,
 }
 
 impl Member {
-    pub(crate) fn of(team: &Team) -> Self {
-        Self { team: team.clone(), is_busy: false, rested: 0, untimed: 0 }
+    pub(crate) fn of(group: &SchedulingGroup) -> Self {
+        Self { group: group.clone(), is_busy: false, rested: 0, untimed: 0 }
     }
 
     #[inline]
@@ -77,7 +78,7 @@ impl Member {
             self.untimed = 0;
             if activity == Activity::Worked {
                 let nanos = (start.elapsed() * SAMPLE.into()).as_nanos();
-                self.team.nanos.fetch_add(nanos.try_into().unwrap_or_default(), Relaxed);
+                self.group.nanos.fetch_add(nanos.try_into().unwrap_or_default(), Relaxed);
             }
         }
         activity
@@ -88,9 +89,9 @@ impl Member {
         match (mem::replace(&mut self.is_busy, busy), busy) {
             // Out of step with the others, so that no turn has a burst from each.
             (false, true) => {
-                self.rested = self.team.counters.busy.fetch_add(1, Relaxed).saturating_sub(1)
+                self.rested = self.group.counters.busy.fetch_add(1, Relaxed).saturating_sub(1)
             }
-            (true, false) => _ = self.team.counters.busy.fetch_sub(1, Relaxed),
+            (true, false) => _ = self.group.counters.busy.fetch_sub(1, Relaxed),
             _ => {}
         }
     }
@@ -98,7 +99,7 @@ impl Member {
     /// Whether to sit this turn out: a busy member does so once for each other busy member.
     #[inline]
     pub(crate) fn rests(&mut self) -> bool {
-        let rests = self.is_busy && self.rested + 1 < self.team.counters.busy.load(Relaxed);
+        let rests = self.is_busy && self.rested + 1 < self.group.counters.busy.load(Relaxed);
         self.rested = if rests { self.rested + 1 } else { 0 };
         rests
     }
