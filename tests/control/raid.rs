@@ -286,7 +286,7 @@ fn mistakes_in_an_array_are_found_by_check() {
         ("\"p2\"]", "\"p0\"]", "listed twice"),
         ("\"p2\"]", "\"p2\"]\nstripe = '48K'", "a power of two from 4KiB to 2MiB"),
         ("\"raid5\"", "'raid0'\nspares = ['x']", "no redundancy"),
-        ("\"raid5\"", "'raid5'\nwrite_quorum = 2", "it is for raid1"),
+        ("\"raid5\"", "'raid5'\nwrite_quorum = 2", "a quorum is for raid1"),
         ("\"raid5\"", "'raid1'\nwrite_quorum = 4", "give from 1 to 3"),
         ("\"raid5\"", "'raid1'\nmax_lag = '1s'", "give write_quorum too"),
         ("\"raid5\"", "'raid1'\nwrite_quorum = 2\nwrite_timeout = '2h'", "out of range"),

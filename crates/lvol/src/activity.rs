@@ -1,4 +1,4 @@
-//! What channels note of a volume without its lock.
+//! The state of a volume that channels update without its lock.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ const RETRIED_WITHIN: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub(crate) struct Activity {
-    /// Set from any change of the map until all are durable.
+    /// Set from any change of the map until all changes are durable.
     pub(crate) is_dirty: AtomicBool,
     /// Set from a loss of writes until a flush has reported that.
     pub(crate) has_loss: AtomicBool,
@@ -19,9 +19,9 @@ pub(crate) struct Activity {
     pub(crate) losses: AtomicU64,
     /// Rises to an odd number when a change completes, and to an even one when a flush begins.
     written: AtomicU64,
-    /// Its value when the last flush that succeeded began.
+    /// The value of `written` when the last flush that succeeded began.
     flushed: AtomicU64,
-    /// Names the last request for which the base had no space, until that succeeds, or is 0.
+    /// Identifies the last request for which the base had no space, until that succeeds, or is 0.
     refused: AtomicU64,
     refused_at: Mutex<Option<Instant>>,
 }
@@ -39,7 +39,7 @@ impl Activity {
         }
     }
 
-    /// Comes before a flush of the base, and returns a mark for [`end_flush`](Self::end_flush).
+    /// Called before a flush of the base. Returns a mark for [`end_flush`](Self::end_flush).
     #[inline]
     pub(crate) fn begin_flush(&self) -> u64 {
         let even = |count: u64| (count % 2 == 1).then_some(count + 1);
@@ -47,7 +47,8 @@ impl Activity {
         before.map_or_else(|count| count, |count| count + 1)
     }
 
-    /// Returns whether that flush had changes to make durable.
+    /// Notes that the flush with this mark succeeded, and returns whether it made any change
+    /// durable.
     #[inline]
     pub(crate) fn end_flush(&self, mark: u64) -> bool {
         self.flushed.load(Ordering::Acquire) < mark
@@ -67,7 +68,7 @@ impl Activity {
         }
     }
 
-    /// Whether its user is holding a request for which the base had no space.
+    /// Whether the volume's user is holding a request for which the base had no space.
     pub(crate) fn awaits_space(&self) -> bool {
         self.refused.load(Ordering::Relaxed) != 0
             && self.refused_at.lock().is_some_and(|at| at.elapsed() < RETRIED_WITHIN)

@@ -1,4 +1,4 @@
-//! Has a sparse base allocate the space that metadata and thick volumes count on.
+//! Preallocates in a sparse base the space that metadata and thick volumes count on.
 //!
 //! A free cluster that the base has allocated is *backed*.
 
@@ -31,8 +31,8 @@ impl Backing {
     }
 }
 
-/// Asks the base how much more the pool can put on it, which may block. What the base has allocated
-/// already of the free clusters counts too, as in a file that was preallocated.
+/// Asks the base how much more the pool can put on it, which may block. Free clusters that the base
+/// has already allocated count too, as in a file that was preallocated.
 pub(crate) fn measure(base: &dyn Bdev, shared: &Shared) -> Option<u64> {
     let measured = base.free_space().map(|free| {
         let holes = base.unallocated().unwrap_or(u64::MAX);
@@ -68,7 +68,7 @@ pub(crate) fn back_some(
     back(base, shared, run).map(|()| true)
 }
 
-/// Backs clusters that were lent, and gives them back.
+/// Backs clusters that were [lent](crate::space::Space::lend), and returns them to the free list.
 pub(crate) fn back(base: &dyn Bdev, shared: &Shared, run: Range<u32>) -> io::Result<()> {
     let outcome = base.reserve(shared.geometry.span(&run));
     shared.space().give_back(run, outcome.is_ok());
@@ -87,7 +87,7 @@ pub(crate) fn back_promises(base: &dyn Bdev, shared: &Shared) -> Result<(), Erro
     Ok(())
 }
 
-/// Allocates clusters that are backed or in use, in case that the base has holes there.
+/// Allocates clusters that are backed or in use, in case the base has holes there.
 pub(crate) fn fill_holes(
     base: &dyn Bdev,
     shared: &Shared,

@@ -16,21 +16,23 @@ impl Volume {
         Arc::ptr_eq(self.shared(), other.shared()) && family(self) == family(other)
     }
 
-    /// Whether the bytes at `offset` may differ from those of `snapshot`, and for at least how many
-    /// that holds, which is 0 only from the end on. Past its end, the snapshot counts as zeros.
+    /// Whether the bytes at `offset` may differ from those of `snapshot`, and how many bytes at
+    /// least have the same answer, which is 0 only at the end. Past its end, the snapshot counts as
+    /// zeros.
     ///
-    /// It goes by whole clusters, reads nothing and never blocks. Against what is no sound snapshot
-    /// of this pool, or has been deleted, everything has changed.
+    /// The comparison is by whole clusters, reads no data and never blocks. If `snapshot` is
+    /// deleted, damaged or not a snapshot of this pool, everything has changed.
     pub fn changed_since(&self, snapshot: &Self, offset: u64) -> (bool, u64) {
         let (geometry, size) = (self.shared().geometry, self.info().size());
         let is_comparable =
             snapshot.info().read_only() && Arc::ptr_eq(self.shared(), snapshot.shared());
         let compare = || {
             let index = geometry.locate(offset).0;
-            // A copy, so that one lock is held at a time and the leaf gains no owner.
+            // Copy the leaf, so that only one lock is held at a time and the leaf gains no owner.
             let old = snapshot.state.usable().ok()?.copy_leaf(index / LEAF);
             let run = self.state.usable().ok()?.compare(&old, index);
-            // Its clusters could otherwise have been used again meanwhile.
+            // Check that the snapshot still exists, or its clusters could have been reused
+            // meanwhile.
             snapshot.state.usable().ok().map(|_| run)
         };
         match (is_comparable && offset < size).then(compare).flatten() {

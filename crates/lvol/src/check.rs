@@ -15,11 +15,11 @@ use crate::store::{Disk, Loaded, load};
 pub struct Findings {
     /// The pool's identity.
     pub uuid: Uuid,
-    /// Its size in bytes.
+    /// The pool's size in bytes.
     pub size: u64,
-    /// The bytes of the clusters that its volumes have.
+    /// The bytes of the clusters that the pool's volumes have.
     pub used: u64,
-    /// How many volumes and snapshots it has.
+    /// How many volumes and snapshots the pool has.
     pub volumes: usize,
     /// Each thing that is wrong, with its remedy. A pool that merely lost power has none.
     pub problems: Vec<String>,
@@ -55,8 +55,8 @@ pub fn check(base: &dyn Bdev) -> Result<Findings, Error> {
     })
 }
 
-/// A cluster is in the bitmap, and is shared only by relatives and in the same place. Returns how
-/// many there are.
+/// Checks that each mapped cluster is in the bitmap, and is shared only by relatives and at the
+/// same index. Returns how many clusters are mapped.
 fn cross_check(loaded: &Loaded, problems: &mut Vec<String>) -> u64 {
     let (mut places, mut seen, mut sole) = (HashMap::new(), HashSet::new(), 0);
     for volume in &loaded.volumes {

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 const IDLE: u64 = u64::MAX;
 
-/// What other threads see of a channel. It has its cache lines to itself.
+/// What other threads see of a channel. Each has its own cache lines.
 #[repr(align(128))]
 pub(crate) struct Participant {
     volume: u64,
@@ -59,11 +59,12 @@ impl Epochs {
 #[derive(Clone, Copy)]
 pub(crate) struct EpochSlot(bool);
 
-/// A channel's own side. It costs one fence for each time that the channel stops being idle.
+/// A channel's own side of the protocol. It costs one fence each time that the channel stops being
+/// idle.
 pub(crate) struct Pin {
     epochs: Arc<Epochs>,
     participant: Arc<Participant>,
-    /// That of the `current` slot.
+    /// The epoch of the requests in the `current` slot.
     epoch: u64,
     published: u64,
     current: bool,
@@ -83,7 +84,7 @@ impl Pin {
         &self.participant
     }
 
-    /// Comes before any lookup, whose result then holds until [`settle`](Self::settle).
+    /// Called before any lookup, whose result is then valid until [`settle`](Self::settle).
     #[inline]
     pub(crate) fn enter(&mut self) {
         let now = self.epochs.now.load(Ordering::Acquire);
@@ -102,7 +103,7 @@ impl Pin {
         }
     }
 
-    /// Makes a lookup hold until its request has ended.
+    /// Keeps a lookup valid until its request has ended.
     #[inline]
     pub(crate) fn hold(&mut self) -> EpochSlot {
         self.counts[usize::from(self.current)] += 1;
@@ -114,7 +115,7 @@ impl Pin {
         self.counts[usize::from(epoch_slot.0)] -= 1;
     }
 
-    /// Publishes how far the channel has come.
+    /// Publishes the oldest epoch in which the channel still has a request.
     #[inline]
     pub(crate) fn settle(&mut self) {
         if self.counts == [0; 2] {

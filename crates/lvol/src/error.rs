@@ -76,11 +76,11 @@ pub enum Error {
     Damaged { name: String, damage: String },
     #[error("the volume's requests did not end in time; check the storage under the pool")]
     Stalled,
-    #[error("the pool cannot store changes: {0}; mend its storage, and it resumes by itself")]
+    #[error("the pool cannot store changes: {0}; repair its storage, and it resumes by itself")]
     Failed(IoError),
     #[error(
         "the change is made, but a restart would undo it, since the pool cannot store it yet: {0}; \
-         mend its storage, and it is stored by itself"
+         repair its storage, and it is stored by itself"
     )]
     Deferred(IoError),
 }

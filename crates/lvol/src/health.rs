@@ -9,7 +9,7 @@ use crate::journal::Journal;
 
 #[derive(Default)]
 struct State {
-    /// Why the last commit failed, and the number of the last one that a manager had asked for.
+    /// Why the last commit failed, and the number of the last commit that a caller had asked for.
     failure: Option<(IoError, u64)>,
     /// How many flushes of the base have failed for good.
     losses: u64,
@@ -43,7 +43,8 @@ impl Health {
         self.state.lock().losses
     }
 
-    /// The journal is void meanwhile, since it describes writes that the base may have dropped.
+    /// Suspends changes after a failed flush. The journal is void meanwhile, since it describes
+    /// writes that the base may have dropped.
     pub(crate) fn suspend(&self, journal: &Journal) {
         let mut state = self.state.lock();
         state.losses += 1;
@@ -65,7 +66,7 @@ impl Health {
         self.is_marked_open.load(Ordering::Acquire)
     }
 
-    /// Returns whether that is news.
+    /// Notes that the stored pool says that it is open. Returns whether it did not before.
     pub(crate) fn mark_open(&self) -> bool {
         !self.is_marked_open.swap(true, Ordering::AcqRel)
     }
@@ -75,7 +76,7 @@ impl Health {
         self.failure_of(0)
     }
 
-    /// The same, if that commit was to satisfy the manager who asked for this `number`.
+    /// Why the last commit failed, if that commit was to satisfy the caller who asked for `number`.
     pub(crate) fn failure_of(&self, number: u64) -> Option<IoError> {
         self.state.lock().failure.filter(|&(_, last)| last >= number).map(|(error, _)| error)
     }

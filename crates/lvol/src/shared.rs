@@ -1,6 +1,6 @@
-//! What a pool's channels, its commit thread and its managers all reach.
+//! The state that a pool's channels, its commit thread and the callers of its methods share.
 //!
-//! Locks are taken in this order: the catalog, one volume's map, then any one lock of these.
+//! Locks are taken in this order: the catalog, one volume's map, then any one lock in this module.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -34,10 +34,11 @@ pub(crate) struct Shared {
     pub(crate) is_draining: AtomicBool,
     pub(crate) passes_discards: AtomicBool,
     pub(crate) warning_level: AtomicU8,
-    /// The number of the last commit that a manager asked for, of the last that is durable, and
-    /// of the last whose space has been returned.
+    /// The number of the last commit that a caller asked for.
     pub(crate) asked: AtomicU64,
+    /// The number of the last requested commit that is durable.
     pub(crate) committed: AtomicU64,
+    /// The number of the last requested commit whose space has been freed.
     pub(crate) reclaimed: AtomicU64,
     /// The ids of the volumes that are dirty, so that a commit need not look at the rest.
     pub(crate) dirty: Mutex<BTreeSet<u64>>,
@@ -103,13 +104,13 @@ impl Shared {
         }
     }
 
-    /// Has [`wait_for`](Self::wait_for) look again.
+    /// Wakes the callers of [`wait_for`](Self::wait_for).
     pub(crate) fn notify_waiters(&self) {
         drop(self.progress.0.lock());
         self.progress.1.notify_all();
     }
 
-    /// Waits until `outcome` has one. Channels announce nothing, so it also looks now and then.
+    /// Waits until `outcome` returns a result. Channels wake no one, so this also polls.
     pub(crate) fn wait_for(
         &self,
         limit: Option<Duration>,

@@ -21,9 +21,10 @@ use crate::{Error, Pool};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Provisioning {
-    /// As it is written. Its writes wait while the pool is full.
+    /// Space is taken as the volume is written. Its writes wait while the pool is full.
     Thin,
-    /// At once, and again for each snapshot, so that it can always be written in full.
+    /// Space is reserved at once, and again for each snapshot, so that the whole volume can always
+    /// be written.
     Thick,
 }
 
@@ -57,20 +58,20 @@ impl VolumeState {
         }
     }
 
-    /// The pool's clusters that it shares with no other. This reads its whole map.
+    /// The pool's clusters that the volume shares with no other. This reads its whole map.
     pub(crate) fn owned(&self) -> Runs {
         let leaves: Vec<_> = self.lock().leaves.keys().copied().collect();
         leaves.into_iter().flat_map(|number| self.lock().sole_in(number)).collect()
     }
 
-    /// Whether it has a change that is not durable.
+    /// Whether the volume has a change that is not durable.
     #[inline]
     pub(crate) fn is_dirty(&self) -> bool {
         self.activity.is_dirty.load(Ordering::Acquire)
     }
 }
 
-/// A volume, or a snapshot, which is a read-only one. It keeps its pool open.
+/// A volume, or a snapshot, which is a read-only volume. It keeps its pool open.
 #[derive(Clone)]
 pub struct Volume {
     pub(crate) state: Arc<VolumeState>,
@@ -81,34 +82,34 @@ pub struct Volume {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Description {
-    /// Unique in its pool.
+    /// The volume's name, which is unique in its pool.
     pub name: String,
-    /// Its identity, through renaming and reverting.
+    /// The volume's UUID, which a rename or a revert keeps.
     pub uuid: Uuid,
-    /// In bytes.
+    /// The volume's size in bytes.
     pub size: u64,
-    /// The bytes of its clusters, shared or not.
+    /// The bytes of the volume's clusters, shared or not.
     pub allocated: u64,
-    /// `None` for a snapshot.
+    /// Whether the volume is thin or thick, or `None` for a snapshot.
     pub provisioning: Option<Provisioning>,
-    /// The name of the snapshot that it last had all in common with.
+    /// The name of the snapshot that the volume last shared all its clusters with.
     pub parent: Option<String>,
     /// For a snapshot, the name of the volume that it was taken of, while that exists.
     pub source: Option<String>,
-    /// When it was made, to the second.
+    /// When the volume was made, to the second.
     pub created: SystemTime,
-    /// Whether it has a channel open.
+    /// Whether the volume has a channel open.
     pub in_use: bool,
     /// Whether a write waits for space, in the pool or in the storage under it.
     pub held: bool,
-    /// Whether it may have lost writes, which its next flush will report.
+    /// Whether the volume may have lost writes, which its next flush will report.
     pub has_lost_writes: bool,
-    /// What is wrong with its metadata. A damaged volume can only be deleted.
+    /// What is wrong with the volume's metadata. A damaged volume can only be deleted.
     pub damage: Option<String>,
 }
 
 impl Volume {
-    /// What it is now.
+    /// Describes the volume as it is now.
     pub fn describe(&self) -> Description {
         let map = self.state.lock();
         let (record, allocated) = (map.record.clone(), map.allocated());
@@ -135,8 +136,8 @@ impl Volume {
         }
     }
 
-    /// The bytes of the clusters that it shares with no other, which deleting it would free.
-    /// This reads its whole map.
+    /// The bytes of the clusters that the volume shares with no other, which deleting it would
+    /// free. This reads its whole map.
     pub fn exclusive(&self) -> u64 {
         let leaves: Vec<_> = self.state.lock().leaves.keys().copied().collect();
         let owned = leaves.into_iter().map(|number| self.state.lock().owned_in(number));

@@ -1,4 +1,4 @@
-//! The time by which replicas are judged. The simulator sets it.
+//! The clock for the timeouts of replicas. Tests can set it.
 
 use std::future::poll_fn;
 use std::task::{Poll, Waker};
@@ -14,7 +14,7 @@ pub(crate) fn now() -> Instant {
     Instant::now()
 }
 
-/// Wakes the waker that it was made with.
+/// A timer that wakes the waker that it was made with.
 pub(crate) struct Timer(Alarm);
 
 impl Timer {

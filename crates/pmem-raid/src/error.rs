@@ -80,7 +80,7 @@ pub enum Error {
     #[error("without {member:?} writes would have no quorum; lower it, or wait for another member")]
     #[non_exhaustive]
     InQuorum { member: String },
-    #[error("the array is out of touch with its last current member; try again when that is back")]
+    #[error("the array cannot reach its last current member; try again when that member is back")]
     CutOff,
     #[error("{one:?} and {other:?} are copies of the same member; leave one out")]
     #[non_exhaustive]
@@ -99,7 +99,7 @@ pub enum Error {
     #[error("{member:?} is {state}, not in service")]
     #[non_exhaustive]
     NotInService { member: String, state: MemberState },
-    #[error("the array is degraded, so it has too little to compare; let it rebuild first")]
+    #[error("a degraded array cannot be scrubbed; let it rebuild first")]
     Degraded,
     #[error("without {member:?} the array would lose data; add a member and let it rebuild first")]
     #[non_exhaustive]
@@ -116,7 +116,7 @@ pub enum Error {
     Member { action: &'static str, member: String, cause: IoError },
     #[error("the array waits for members that it cannot do without, as {0}; try again later")]
     Io(#[from] IoError),
-    #[error("that cannot settle a scrub: {0}")]
+    #[error("a scrub cannot use that choice of members: {0}")]
     Trust(String),
     #[error(
         "the members that are there are older than this host last saw the array: {members}; bring \

@@ -1,4 +1,4 @@
-//! Persistent memory as a block device, and RAID that keeps its speed.
+//! Persistent memory as a block device, and software RAID over any block devices.
 //!
 //! - A [`Pmem`] is device DAX, a file on a DAX filesystem, or any other file, mapped whole.
 //! - An [`Array`] is linear or RAID 0, 1, 5, 6 or 10 over any [`Member`]s. If all are persistent
@@ -34,8 +34,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! Inside, `geometry` and `format` say where things lie; `channel` serves requests, the hard ones
-//! at a `stripes`; `manager` assembles, recovers and rebuilds; and `shared` is what joins those.
+//! Inside, `geometry` and `format` say where things lie, and `channel` serves requests. `stripe`
+//! loads, computes and stores locked rows. `manager` assembles, recovers and rebuilds the array,
+//! and `shared` holds the state that all of those use.
 
 #![deny(unsafe_code)]
 

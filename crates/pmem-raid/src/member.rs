@@ -20,7 +20,7 @@ use crate::shared::Waiters;
 #[derive(Clone, Debug)]
 pub struct Member {
     name: String,
-    /// Or why there is none.
+    /// The bdev, or why it could not be opened.
     bdev: Result<Arc<dyn Bdev>, String>,
     media: Option<Arc<Media>>,
     file: Option<Arc<File>>,
@@ -29,37 +29,38 @@ pub struct Member {
 }
 
 impl Member {
-    /// Any block device.
+    /// A member on any block device.
     pub fn new(name: &str, bdev: Arc<dyn Bdev>) -> Self {
         Self { bdev: Ok(bdev), ..Self::missing(name, "") }
     }
 
-    /// Persistent memory. An array of only such members works on their mappings directly.
+    /// A member on persistent memory. An array of only such members works on their mappings
+    /// directly.
     pub fn pmem(name: &str, pmem: Arc<Pmem>) -> Self {
         let (media, node) = (pmem.media.clone(), pmem.node());
         Self { file: Some(media.file.clone()), media: Some(media), node, ..Self::new(name, pmem) }
     }
 
-    /// A file, whose holes need not be read to know that it is blank.
+    /// A member on a file, whose holes need not be read to know that it is blank.
     pub fn file(name: &str, file: Arc<bdev::File>) -> Self {
         let handle = file.as_fd().try_clone_to_owned().ok().map(|fd| Arc::new(File::from(fd)));
         let node = handle.as_deref().and_then(host::node_of);
         Self { file: handle, node, ..Self::new(name, file) }
     }
 
-    /// One that could not be opened, and why.
+    /// A member that could not be opened, and why.
     pub fn missing(name: &str, why: &str) -> Self {
         let (name, bdev) = (name.into(), Err(why.into()));
         Self { name, bdev, media: None, file: None, node: None, is_excluded: false }
     }
 
-    /// One to start without, whatever it holds. Replicas that might lack an acknowledged write
+    /// A member to start without, whatever it holds. Replicas that might lack an acknowledged write
     /// start all the same if every absent one is excluded.
     pub fn excluded(name: &str) -> Self {
         Self { is_excluded: true, ..Self::missing(name, "it is excluded") }
     }
 
-    /// Says which NUMA node it is on, where Linux does not.
+    /// Says which NUMA node the member is on, where Linux does not.
     #[must_use]
     pub fn on_node(self, node: u32) -> Self {
         Self { node: Some(node), ..self }
@@ -92,7 +93,7 @@ impl Member {
     }
 }
 
-/// A member that is there.
+/// A member whose bdev is open.
 #[derive(Debug)]
 pub(crate) struct Device {
     pub(crate) name: String,
@@ -100,23 +101,26 @@ pub(crate) struct Device {
     pub(crate) media: Option<Arc<Media>>,
     file: Option<Arc<File>>,
     pub(crate) node: Option<u32>,
-    /// The older of its two superblocks.
+    /// Which of the two superblock copies is the older, and so is written next.
     pub(crate) next_copy: AtomicUsize,
-    /// In rows.
+    /// The rows that could not be read.
     pub(crate) read_errors: AtomicU64,
+    /// The unreadable rows that were written again.
     pub(crate) repaired: AtomicU64,
     pub(crate) is_remote: bool,
-    /// The one over which its superblock was read. Another may lead to another disk.
+    /// The connection over which the superblock was read. Another connection may lead to another
+    /// disk.
     connection: AtomicU64,
     /// Whether a replica may lack more than its backlog says.
     pub(crate) is_doubtful: AtomicBool,
     /// Whether another writer or another disk was found, and has yet to be looked into.
     pub(crate) is_fenced: AtomicBool,
     pub(crate) lease: Lease,
-    /// Whether the manager has a task for it.
+    /// Whether the device has a replica monitor.
     pub(crate) is_monitored: AtomicBool,
-    /// Channels with requests that no one waits for, and that may yet take effect.
+    /// How many channels have requests that no one waits for, and that may yet take effect.
     pub(crate) abandoned_io: AtomicUsize,
+    /// Woken when abandoned requests end, and when the monitor ends.
     pub(crate) drained: Waiters,
 }
 
@@ -143,7 +147,8 @@ impl Lease {
 }
 
 impl Drop for Lease {
-    /// The last to let go of a device may be a polling core, which must not wait for the release.
+    /// Releases the lease on a thread. A polling core may be the last to drop a device, and must
+    /// not wait.
     fn drop(&mut self) {
         if let Some(lease) = self.take() {
             drop(std::thread::Builder::new().name("raid-lease".into()).spawn(|| drop(lease)));
@@ -152,7 +157,7 @@ impl Drop for Lease {
 }
 
 impl Device {
-    /// What requests go to: its lease, if it has one.
+    /// The bdev that requests go to: the lease, if the device has one.
     pub(crate) fn io(&self) -> Arc<dyn Bdev> {
         match self.lease.get() {
             Some(lease) => lease,
@@ -164,7 +169,7 @@ impl Device {
         self.bdev.info().size()
     }
 
-    /// Its superblock is about to be read.
+    /// Notes the present connection, before the superblock is read over it.
     pub(crate) fn note_connection(&self) {
         self.connection.store(self.bdev.reconnect_generation(), SeqCst);
     }
@@ -182,7 +187,7 @@ impl Device {
         self.abandoned_io.load(SeqCst) > 0
     }
 
-    /// Waits until it has no strays.
+    /// Waits until the device has no abandoned requests.
     pub(crate) async fn await_drained(&self) {
         poll_fn(|cx| {
             self.drained.add(cx.waker());
@@ -191,7 +196,7 @@ impl Device {
         .await;
     }
 
-    /// It may block.
+    /// The allocation of the device from `offset` on. This may block.
     pub(crate) fn extent(&self, offset: u64) -> Extent {
         match &self.file {
             Some(file) => Extent::in_file(file, offset, self.size()),

@@ -55,13 +55,13 @@ impl Quorum {
         Self { timeout: timeout.min(MAX_TIMEOUT), has_timeout: true, ..self }
     }
 
-    /// Whether an array of this level with `count` members can have it.
+    /// Whether an array of this level with `count` members can have this quorum.
     #[doc(hidden)]
     pub fn check(self, level: Level, count: usize, atomic_sectors: bool) -> Result<(), Error> {
         let why = if level != Level::Raid1 {
-            format!("it is for raid1, not {level}")
+            format!("a quorum is for raid1, not {level}")
         } else if atomic_sectors {
-            "it does not go with atomic sectors; choose one of the two".into()
+            "replicas have no atomic sectors; choose one of the two".into()
         } else if !(1..=count).contains(&self.members) {
             format!("it is {}, with {count} members; give from 1 to {count}", self.members)
         } else {

@@ -1,4 +1,4 @@
-//! What becomes of a request once the base has done its part.
+//! Completing a request once the base has done its part.
 
 use std::sync::atomic::Ordering;
 
@@ -18,8 +18,8 @@ pub(super) struct Flushing {
 impl Flushing {
     pub(super) const FLUSH: Self = Self { ticket: None, losses: None };
 
-    /// `None` while it has to wait. A channel that is draining has no guest left to hear of a loss,
-    /// so its flush does not use the report up.
+    /// The result of the flush, or `None` while it has to wait. A draining channel has no guest
+    /// left to hear of a loss, so the loss stays for the next flush to report.
     pub(super) fn outcome(
         &mut self,
         map: &mut Map,
@@ -100,7 +100,8 @@ impl SplitRequests {
         }
     }
 
-    /// Ends claims before their split requests, so the map and the journal know of a write before its user.
+    /// Ends claims before their requests complete, so the map and the journal know of a write
+    /// before its user does.
     #[inline]
     pub(super) fn end_parts(&mut self, volume: &Volume, done: &mut Vec<Request>) {
         if !self.ended.is_empty() {
@@ -127,7 +128,8 @@ impl SplitRequests {
             && split.request.op() != Op::Read
             && split.request.result().is_ok()
         {
-            // Its first parts may be lost, and a flush may have used up the report of that already.
+            // A recovery may have dropped the request's first parts, and a flush may already have
+            // reported that loss. So the request is repeated.
             split.stage = Stage::Routing(0);
             return self.ready.push_back(key);
         }
@@ -135,7 +137,8 @@ impl SplitRequests {
         self.conclude(request, volume, done);
     }
 
-    /// Returns a request whose I/O has ended, unless it has to last and the map may not.
+    /// Completes a request whose I/O has ended, unless it must be durable and its mapping is not
+    /// yet.
     #[inline]
     pub(super) fn conclude(&mut self, request: Request, volume: &Volume, done: &mut Vec<Request>) {
         if request.op() == Op::Read {
@@ -150,14 +153,15 @@ impl SplitRequests {
                     return self.start(request, Stage::Flushing(Flushing { ticket: None, losses }));
                 }
             }
-            // It may be a flush that has failed, which the commit thread's own will show.
+            // The flush within a durable write may have failed. The commit thread's own flush will
+            // tell.
             Err(error) if request.is_fua() && !error.is_transient() => _ = shared.ask_commit(),
             Err(_) => {}
         }
         finish(request, volume, self.is_draining, done);
     }
 
-    /// Returns a flush that went straight to the base, unless writes may have been lost.
+    /// Completes a flush that went straight to the base, unless writes may have been lost.
     #[inline]
     pub(super) fn conclude_flush(
         &mut self,

@@ -19,13 +19,14 @@ use crate::format::Geometry;
 use crate::map::Table;
 use split::SplitRequests;
 
-/// A request that the base has, by its tag there.
+/// A request that is in flight on the base, by its tag there.
 enum InFlight {
-    /// The user's own, with what is to be put back.
+    /// The user's request, passed on whole, with the tag and offset to restore.
     Whole { tag: u64, offset: u64, epoch_slot: EpochSlot },
     /// The user's own flush, and the mark of the changes that it covers. It reaches no cluster.
     Flush { tag: u64, mark: u64 },
-    /// A part of a split request, at `offset` in the volume. `claim` is its length, if it is one.
+    /// A part of a split request, at `offset` in the volume. If the part has claimed sectors of a
+    /// COW cluster, `claim` is their length.
     Part { split: usize, offset: u64, claim: Option<u32>, epoch_slot: EpochSlot },
 }
 

@@ -12,18 +12,19 @@ use crate::epoch::Participant;
 use crate::format::Kind;
 use crate::map::{Hint, Mark, Route};
 
-/// The work of one poll, as bytes zeroed. Every step counts as at least `STEP_COST`.
+/// The work that one poll may do, counted in bytes zeroed. Every step counts as at least
+/// `STEP_COST`.
 const BUDGET: u32 = 256 << 10;
 const STEP_COST: u32 = 2 << 10;
 
 pub(super) enum Stage {
-    /// So many bytes have been dealt with or sent on.
+    /// This many bytes of the request are done or sent on.
     Routing(u64),
-    /// It waits for its parts.
+    /// The request waits for its parts.
     Routed,
-    /// It waits for a flush of the base before it reads on, after so many bytes.
+    /// The read waits for a flush of the base, and then goes on after this many bytes.
     Verifying(u64, Mark),
-    /// It waits for a commit.
+    /// The request waits for a commit.
     Flushing(Flushing),
 }
 
@@ -33,16 +34,16 @@ pub(super) struct SplitRequest {
     pub(super) parts: usize,
     /// Whether the base has been flushed for this read.
     pub(super) is_verified: bool,
-    /// How many recoveries the pool had made when its first part was routed.
+    /// How many recoveries the pool had made when the request's first part was routed.
     pub(super) recoveries: u64,
 }
 
 pub(super) struct SplitRequests {
     pub(super) splits: Slab<SplitRequest>,
     pub(super) ready: VecDeque<usize>,
-    /// Those that go on when the channel is notified.
+    /// The keys of the requests that go on when the channel is notified.
     waiting: Vec<usize>,
-    /// For parts.
+    /// Idle requests, to be used for parts.
     pub(super) spare: Vec<Request>,
     /// How many more parts may be in flight. They are made as they are needed.
     pub(super) credit: usize,
@@ -194,12 +195,13 @@ impl SplitRequests {
                     len.into()
                 }
                 Route::Done { len } => {
-                    // It may have unmapped a whole leaf.
+                    // The step may have unmapped a whole leaf, so it costs more.
                     spent += BUDGET / 8;
                     len
                 }
                 Route::Full if self.is_draining || split.request.is_failfast() => {
-                    // It is held no longer. Others that are will say so again.
+                    // This write is no longer held. Other held writes set `is_held` again when they
+                    // retry.
                     map.iter_mut().for_each(|map| map.notify());
                     split.request.set_result(Err(IoError::NoSpace));
                     left

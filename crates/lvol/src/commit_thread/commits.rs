@@ -13,11 +13,12 @@ use crate::space::Runs;
 use crate::store::{Commit, Transfer};
 use crate::volume::VolumeState;
 
-/// The pause after a failed commit doubles from the first of these to the second.
+/// The first pause after a failed commit. It doubles with each failure, up to `LONGEST_PAUSE`.
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
-/// How much of the volumes that are being deleted is discarded to make room for that commit.
+/// How much of the volumes that are being deleted is discarded to make room for the commit that
+/// deletes them.
 const ROOM: u64 = 64 << 20;
 
 #[derive(Default)]
@@ -44,7 +45,7 @@ impl Retry {
 }
 
 impl CommitThread {
-    /// Returns whether it has tried to commit.
+    /// Commits if anything calls for it, and returns whether it tried.
     pub(super) fn commit_if_due(
         &mut self,
         dirty: &[(u32, Arc<VolumeState>)],
@@ -104,7 +105,7 @@ impl CommitThread {
                 self.retry.pause = (2 * self.retry.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
                 self.retry.at = Some(Instant::now() + self.retry.pause);
                 shared.health.set_failure(Some((error, number)));
-                // Which volumes have lost writes is for the recovery to say.
+                // After lost writes, the recovery decides which volumes' flushes fail.
                 if error != IoError::WritesLost || !shared.health.is_suspended() {
                     self.dirty().iter().for_each(|(_, it)| it.lock().refuse_flushes(error));
                 }
@@ -119,7 +120,7 @@ impl CommitThread {
         shared.notify_waiters();
     }
 
-    /// `number` is that of a forced commit.
+    /// Makes one attempt at a commit. A forced commit has a `number`.
     fn try_commit(
         &mut self,
         flushes: &HashMap<u32, u64>,
@@ -171,7 +172,8 @@ impl CommitThread {
         let retired = self.store.finish(commit, &mut self.disk, shared);
         self.reclaim.add(retired, number, shared);
         if shared.journal.is_faulted() {
-            // The file no longer follows the commits, and its clusters are about to be reused.
+            // The journal's file no longer follows the commits, and its clusters are about to be
+            // reused.
             shared.journal.remove();
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! Gives new clusters what their volumes had where no write has come.
+//! Completes COW clusters: copies or zeroes the sectors that no write has covered.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use crate::store::{Disk, Transfer};
 use crate::volume::VolumeState;
 
 impl CommitThread {
-    /// Zeroes or copies what is missing of some of the COW clusters that are due.
+    /// Completes some of the COW clusters that are due, and returns whether there were any.
     pub(super) fn complete_cows(&mut self, dirty: &[(u32, Arc<VolumeState>)]) -> bool {
         let mut work = Vec::new();
         for (_, volume) in dirty {
@@ -41,7 +41,7 @@ impl CommitThread {
         !work.is_empty()
     }
 
-    /// Returns the errors by the numbers of their gaps.
+    /// Copies or zeroes the gaps, and returns the errors by the numbers of their gaps.
     fn fill_gaps<'a>(
         &mut self,
         gaps: impl Iterator<Item = (usize, &'a Gap)>,

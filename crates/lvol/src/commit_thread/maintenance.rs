@@ -1,4 +1,5 @@
-//! What the commit thread sees to now and then: the base's space, and a journal that could not be made.
+//! The commit thread's periodic work: preallocating in the base, and retrying a journal that could
+//! not be made.
 
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -45,7 +46,8 @@ impl CommitThread {
         }
     }
 
-    /// Returns whether it has backed some clusters, after which it may have more to back.
+    /// Does the periodic work. Returns whether it backed some clusters, after which there may be
+    /// more.
     pub(super) fn maintain(&mut self) -> bool {
         let (shared, now) = (self.shared.clone(), Instant::now());
         if shared.is_closing.load(Ordering::Acquire) {
@@ -54,7 +56,7 @@ impl CommitThread {
         let is_due = self.maintenance.at.take_if(|at| *at <= now).is_some();
         let backing = &shared.backing;
         let mut has_backed = false;
-        // A manager that has the turn backs all that is lacking.
+        // A caller that holds `turn` is already backing all that is lacking.
         if (is_due || !backing.is_short.load(Ordering::Relaxed))
             && let Some(turn) = backing.turn.try_lock()
         {
@@ -78,8 +80,8 @@ impl CommitThread {
         has_backed
     }
 
-    /// Has the base allocate some of what should be allocated already, if that is in doubt, as in a
-    /// pool that was copied or that an earlier release has made. Returns whether there was any.
+    /// Preallocates some of the clusters that should be allocated already, if that is in doubt, as
+    /// in a pool that was copied. Returns whether there were any.
     ///
     /// A filesystem copies what a reflink shares, so this takes steps, and commits go on between them.
     fn audit(&mut self) -> io::Result<bool> {

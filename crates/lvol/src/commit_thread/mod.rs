@@ -1,4 +1,5 @@
-//! A pool's thread: it completes fills, commits, and returns space. It never waits for a channel.
+//! A pool's thread, which completes COW clusters, commits, and frees space. It never waits for a
+//! channel.
 
 mod commits;
 mod cow;
@@ -29,8 +30,9 @@ use reclaim::Reclaim;
 use recovery::Recovery;
 use space_watch::SpaceWatch;
 
-/// How long a change stays in the journal if no one flushes, and how long a discard does.
+/// How long a change stays in the journal if no one flushes.
 const WRITE_BACK: Duration = Duration::from_secs(5);
+/// How long a discard stays in the journal.
 const DISCARD_DELAY: Duration = Duration::from_millis(100);
 
 pub(crate) struct CommitThread {
@@ -60,7 +62,7 @@ impl CommitThread {
         if bad > 0 {
             let repaired = repairs.iter().map(|(at, page)| Transfer::Write { at: *at, page });
             let outcome =
-                disk.run_all(repaired).map_or("could not be rewritten", |()| "are mended");
+                disk.run_all(repaired).map_or("could not be rewritten", |()| "are repaired");
             let label = &options.label;
             tracing::warn!("{label}: {bad} bad copies of metadata {outcome}; check the storage");
         }
@@ -173,7 +175,7 @@ impl CommitThread {
         self.catalog.lock().dirty(&self.shared)
     }
 
-    /// Returns whether it has done something, after which there may be more to do.
+    /// Does one round of all the thread's work. Returns whether there was any, and so may be more.
     fn round(&mut self) -> bool {
         if self.shared.health.is_suspended() {
             return self.recover();
@@ -199,14 +201,14 @@ impl CommitThread {
         if self.shared.health.is_suspended() {
             return true;
         }
-        // Until then, an older superblock may be the one on the disk.
+        // Until the pool is marked open, an older superblock may be the one on the disk.
         if self.shared.health.is_marked_open() {
             has_more_space |=
                 self.reclaim.step(&mut self.disk, &*self.base, &self.shared, &self.catalog);
             has_more_space |= self.maintain();
         }
         has_more_space |= self.space_watch.look(&*self.base, &self.shared);
-        // A channel that finds the pool short after these looks has seen what was returned.
+        // A channel that finds the pool full after this check has seen the space that was freed.
         if has_more_space && self.shared.journal.take_shortage() | self.shared.space().is_wanted {
             self.notify_channels();
         }

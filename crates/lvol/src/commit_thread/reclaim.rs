@@ -1,4 +1,5 @@
-//! The way of a cluster from a commit that has dropped it back to the free list.
+//! Returns the clusters that a commit has dropped to the free list, and discards them from the
+//! base.
 
 use std::collections::VecDeque;
 use std::iter;
@@ -17,8 +18,9 @@ use crate::shared::{Shared, backoff};
 use crate::space::Runs;
 use crate::store::{Disk, Transfer};
 
-/// The most discards between two chances to commit, and the most bytes of all of them.
+/// The most discards between two chances to commit.
 const DISCARDS: usize = 32;
+/// The most bytes discarded between two chances to commit.
 const DISCARD_BYTES: u64 = 256 << 20;
 
 /// How long pending discards wait: for the pool's settings after it has opened, or for the base to return.
@@ -26,9 +28,9 @@ const PAUSE: Duration = Duration::from_secs(1);
 
 struct Batch {
     retired: Retired,
-    /// Requests of this epoch may still reach its clusters.
+    /// Requests of this epoch may still reach the batch's clusters.
     epoch: u64,
-    /// The number of its commit, if a manager asked for that.
+    /// The number of the batch's commit, if a caller asked for that commit.
     number: Option<u64>,
     since: Instant,
 }
@@ -38,8 +40,9 @@ pub(super) struct Reclaim {
     /// Clusters that are yet to be discarded from the base. Each is counted once, so that the
     /// bitmap has it and the pool's next user can take over.
     unused: Runs,
-    /// Clusters that were made free without a discard, and when to catch up on those that still are.
+    /// Clusters that were freed without a discard.
     pending_discards: Runs,
+    /// When to discard those of `pending_discards` that are still free.
     pending_discards_at: Instant,
     /// The number of the last commit whose batch has been released.
     released: Option<u64>,
@@ -71,7 +74,7 @@ impl Reclaim {
         }
     }
 
-    /// When to look again whether the channels have moved on, or to discard pending discards.
+    /// When to look again whether the channels have moved on, or to do the pending discards.
     pub(super) fn next_look(&self) -> Option<Instant> {
         let batch_at = self.batches.front().map(|batch| Instant::now() + backoff(batch.since));
         let pending_discards_at =
@@ -79,7 +82,7 @@ impl Reclaim {
         batch_at.into_iter().chain(pending_discards_at).min()
     }
 
-    /// Returns whether anything has changed.
+    /// Releases and discards some clusters, and returns whether anything has changed.
     pub(super) fn step(
         &mut self,
         disk: &mut Disk,
@@ -138,7 +141,7 @@ impl Reclaim {
         self.batches.len() < before
     }
 
-    /// Keeps in the base the unused clusters that thick volumes or metadata have need of.
+    /// Keeps in the base the unused clusters that thick volumes or metadata need.
     fn keep_backed(&mut self, base: &dyn Bdev, shared: &Shared) -> bool {
         let lacking = shared.space().unbacked().min(shared.geometry.locate(DISCARD_BYTES).0);
         let Some(run) = self.unused.take_lowest(lacking) else { return false };
@@ -151,8 +154,8 @@ impl Reclaim {
         true
     }
 
-    /// Returns each run with whether it now reads as zeros. A base that cannot discard merely keeps
-    /// the space, and one that is away is asked again.
+    /// Discards the runs, and returns each run with whether it now reads as zeros. A base that
+    /// cannot discard merely keeps the space, and one that is away is asked again.
     fn discard(
         &mut self,
         runs: Vec<Range<u32>>,
@@ -179,14 +182,14 @@ impl Reclaim {
     }
 }
 
-/// As many of the lowest clusters as the base is given between two chances to commit.
+/// Takes as many of the lowest clusters as are discarded between two chances to commit.
 pub(super) fn take_some(from: &mut Runs, shared: &Shared) -> Vec<Range<u32>> {
     let mut left = shared.geometry.locate(DISCARD_BYTES).0;
     let next = || from.take_lowest(left).inspect(|run| left -= run.end - run.start);
     iter::from_fn(next).take(DISCARDS).collect()
 }
 
-/// Takes some backed clusters that nothing has need of.
+/// Takes some backed clusters that nothing needs.
 fn lend_surplus(shared: &Shared) -> Vec<Range<u32>> {
     let most = shared.geometry.locate(DISCARD_BYTES).0;
     let mut space = shared.space();

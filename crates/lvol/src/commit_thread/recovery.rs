@@ -7,7 +7,7 @@ use crate::shared::backoff;
 
 /// A recovery that waits for the requests in flight.
 struct Draining {
-    /// How many flushes had failed when it began.
+    /// How many flushes had failed when the recovery began.
     losses: u64,
     epoch: u64,
     since: Instant,
@@ -55,7 +55,8 @@ impl CommitThread {
         let mut catalog = self.catalog.lock();
         let tentative = catalog.all().map(|(_, it)| it.lock()).filter(|map| map.is_tentative);
         for name in Vec::from_iter(tentative.map(|map| map.record.name.clone())) {
-            // Such a snapshot may share clusters whose data is lost. Its manager reports that.
+            // Such a snapshot may share clusters whose data is lost. The call that took it reports
+            // the loss.
             let _ = catalog.delete(&name);
         }
         // A kill would bring these volumes back, and must not bring those clusters with them.

@@ -1,4 +1,4 @@
-//! Says when the pool runs low or full, and looks for growth of the base while writes wait.
+//! Logs when the pool runs low or full, and looks for growth of the base while writes wait.
 
 use std::time::{Duration, Instant};
 
@@ -13,8 +13,9 @@ const LOG_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(super) struct SpaceWatch {
-    /// Whether it was low and full at the last look, and when that was last logged.
+    /// Whether the pool was low, and whether it was full, at the last look.
     was: [bool; 2],
+    /// When each of the two was last logged.
     logged: [Option<Instant>; 2],
     next_look: Option<Instant>,
 }
@@ -24,7 +25,7 @@ impl SpaceWatch {
         self.next_look
     }
 
-    /// Returns whether held writes should try again.
+    /// Checks the pool's space, and returns whether held writes should try again.
     pub(super) fn look(&mut self, base: &dyn Bdev, shared: &Shared) -> bool {
         let (usage, now, label) = (Usage::of(shared), Instant::now(), &shared.label);
         let is_wanted = shared.space().is_wanted;

@@ -34,7 +34,7 @@ impl Geometry {
         1 << self.shift
     }
 
-    /// The size of so many clusters, or the offset of that one.
+    /// The size of this many clusters, which is also the offset of the cluster with this number.
     #[inline]
     pub(crate) fn bytes(self, clusters: impl Into<u64>) -> u64 {
         clusters.into() << self.shift
@@ -66,7 +66,7 @@ impl Geometry {
         self.clusters_for(HEADER)
     }
 
-    /// What a volume of `size` bytes is to its users.
+    /// The size, block size and granule that a volume of `size` bytes shows its users.
     pub(crate) fn volume_info(self, size: u64) -> Result<Info, Error> {
         let most = self.bytes(Self::MAX_VOLUME_CLUSTERS);
         let info = Info::new(size, self.block).ok().filter(|_| size <= most);

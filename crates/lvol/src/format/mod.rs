@@ -32,7 +32,8 @@ pub(crate) const MAX_VOLUMES: u32 = 65536;
 pub(crate) struct Pointer {
     pub(crate) offset: U64,
     pub(crate) crc: U32,
-    /// For a volume's record: its family, which is needed most when the record is lost.
+    /// For a pointer to a volume's record, the volume's family, which is needed when the record is
+    /// lost.
     pub(crate) family: U32,
 }
 

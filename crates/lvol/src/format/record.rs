@@ -16,24 +16,24 @@ pub(crate) enum Kind {
     Snapshot = 3,
 }
 
-/// All that is known of a volume, but for its map.
+/// All of a volume's metadata but its map.
 #[derive(Clone, Debug)]
 pub(crate) struct Record {
-    /// Never used twice in a pool, and never 0.
+    /// The volume's number, which is never 0 and never reused in a pool.
     pub(crate) id: u64,
     pub(crate) uuid: Uuid,
     pub(crate) name: String,
     pub(crate) kind: Kind,
-    /// Volumes can share clusters only if they have the same.
+    /// The id of the volume's first ancestor. Only volumes of one family can share clusters.
     pub(crate) family: u32,
     pub(crate) size: u64,
-    /// Seconds since 1970.
+    /// When the volume was made, in seconds since 1970.
     pub(crate) created: u64,
-    /// The snapshot that it last had all in common with, or 0.
+    /// The id of the snapshot that the volume last shared all its clusters with, or 0.
     pub(crate) parent: u64,
     /// The volume that a snapshot was taken of, or 0.
     pub(crate) source: u64,
-    /// Counts changes of the map, to tell which of the journal's it has.
+    /// Counts changes of the map, to tell which journal entries the record includes.
     pub(crate) sequence: u64,
     /// Names the data that the volume holds, or is 0 if that is unknown.
     pub(crate) content: u64,
@@ -114,7 +114,7 @@ impl Record {
         is_sound.then_some((record, stored.map))
     }
 
-    /// Stands in for the one that directory page `index` held.
+    /// A placeholder for the lost record of directory page `index`.
     pub(crate) fn lost(index: u32, family: u32, geometry: Geometry) -> Self {
         Self {
             id: u64::MAX - u64::from(index),

@@ -25,11 +25,11 @@ const VERSION: u32 = 1;
 pub(crate) struct Superblock {
     magic: [u8; 8],
     version: U32,
-    /// Of all 512 bytes, with this field as zeros.
+    /// The CRC-32 of all 512 bytes, with this field as zeros.
     crc: U32,
-    /// A writer clears those that it does not know.
+    /// Compatible features. A writer clears those that it does not know.
     compatible: U64,
-    /// A reader refuses the pool if it does not know one.
+    /// Incompatible features. A reader refuses the pool if it does not know one.
     incompatible: U64,
     pub(crate) uuid: [u8; 16],
     pub(crate) generation: U64,
@@ -49,8 +49,8 @@ pub(crate) struct Superblock {
     pub(crate) high_water: U32,
     /// Changes whenever the pool may have lost unflushed writes without knowing whose.
     pub(crate) cache_epoch: U64,
-    /// Names the boot in which the pool is open and acknowledges no write that is in no commit, so
-    /// that it needs no journal; or is 0.
+    /// The boot in which the pool is open without a journal, and so commits each new cluster before
+    /// it acknowledges the write. Otherwise 0.
     pub(crate) write_through: U64,
     /// The start and end of the longest runs of free clusters that are allocated in the base.
     backed: [[U32; 2]; 32],
@@ -63,7 +63,7 @@ const _: () = assert!(size_of::<Superblock>() == 512);
 pub(crate) struct Copies {
     pub(crate) newest: Superblock,
     pub(crate) geometry: Geometry,
-    /// The offset of the one that is not a superblock, if any.
+    /// The offset of the slot that holds no valid superblock, if any.
     pub(crate) broken: Option<u64>,
     /// The offset of the slot that a next commit may tear.
     pub(crate) spare: u64,
@@ -93,7 +93,7 @@ impl Superblock {
         }
     }
 
-    /// That of an empty pool.
+    /// The superblock of an empty pool.
     pub(crate) fn new(geometry: Geometry, clusters: u32) -> Self {
         Self {
             magic: MAGIC,
@@ -118,7 +118,7 @@ impl Superblock {
         crc32fast::hash(self.as_bytes())
     }
 
-    /// `None` if neither slot claims to be a superblock.
+    /// Chooses the newer valid superblock. Returns `None` if neither slot has the magic number.
     pub(crate) fn choose(slots: &[Page; 2]) -> Result<Option<Copies>, Error> {
         let read = slots.each_ref().map(|page| Self::read_from_prefix(page).ok().map(|(it, _)| it));
         let claimed = read.map(|block| block.filter(|block| block.magic == MAGIC));

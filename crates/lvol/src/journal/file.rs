@@ -20,21 +20,21 @@ pub(super) struct Mapped {
     pub(super) mapping: Arc<Mapping>,
 }
 
-/// What it takes to make the file.
+/// What is needed to make the journal's file.
 pub(super) struct Place {
     dir: PathBuf,
     boot: [u64; 2],
     base_epoch: u64,
     /// The session of the pool's last user.
     last_session: u64,
-    /// Whether that user's journal is void, and has yet to be removed.
+    /// Whether the last user's journal is void, and has yet to be removed.
     has_void: bool,
 }
 
 /// What the pool's last user has left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Found {
-    /// A journal that is believed.
+    /// A journal that can be replayed.
     Sound,
     /// No journal of this boot.
     Nothing,
@@ -49,7 +49,7 @@ impl Place {
 }
 
 impl Journal {
-    /// Takes over the journal of the pool's last user if that can be believed, or starts one.
+    /// Takes over the journal of the pool's last user if that can be replayed, or starts one.
     pub(crate) fn open(
         dir: &Path,
         pool: &Superblock,
@@ -148,18 +148,18 @@ impl Journal {
         Ok(Mapped { words, mapping })
     }
 
-    /// Names this boot, if a file is wanted.
+    /// An id of this boot, if a journal file is wanted.
     pub(crate) fn boot(&self) -> Option<u64> {
         self.place.as_ref().map(|place| place.boot[0] ^ place.boot[1])
     }
 
-    /// What the superblock is to say of it: this boot if there has never been a file, and a kill
-    /// would hide no loss.
+    /// The superblock's `write_through`: this boot's id if the journal has never had a file and a
+    /// kill would hide no loss, or else 0.
     pub(crate) fn write_through(&self) -> u64 {
         self.boot().filter(|_| self.file.get().is_none() && *self.unlisted.lock() == 0).unwrap_or(0)
     }
 
-    /// Whether it is the journal of the pool's last user, which the stored pool names already.
+    /// Whether this is the journal of the pool's last user, which the stored pool names already.
     pub(crate) fn is_inherited(&self) -> bool {
         self.place.as_ref().is_some_and(|place| place.last_session == self.session)
     }
@@ -180,7 +180,8 @@ impl Journal {
     }
 }
 
-/// `None` if there is no such file, or if it stays locked: then this pool is a copy of an open one.
+/// Opens and locks the last user's journal. Returns `None` if there is no such file, or if it stays
+/// locked, as it does when this pool is a copy of an open one.
 fn take_over(path: &Path) -> io::Result<Option<File>> {
     let file = match File::options().read(true).write(true).open(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),

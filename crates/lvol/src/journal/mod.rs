@@ -1,8 +1,9 @@
 //! The changes of maps since the last commit, in a mapped file that outlives the process.
 //!
 //! A guest does not notice that its daemon was killed, so it counts on unflushed writes as well.
-//! Their data is in the base's cache, and this says where. It is never synced, and is believed
-//! only within one boot. A running pool only writes it, and each entry counts from its last store.
+//! Their data is in the base's cache, and the journal says where. The journal is never synced, and
+//! is replayed only within one boot. A running pool only writes it, and each entry counts from its
+//! last store.
 
 mod file;
 
@@ -20,7 +21,7 @@ use file::{Mapped, Place};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"VHTJRNL\x01");
 
-/// The header's words, of which the first is the magic number.
+/// How many words the header has. The first is the magic number.
 const HEADER: usize = 8;
 const BOOT: Range<usize> = 1..3;
 const GENERATION: usize = 3;
@@ -28,7 +29,7 @@ const BASE_EPOCH: usize = 4;
 const HAS_BASE_EPOCH: usize = 5;
 const UNLISTED: usize = 6;
 
-/// An entry's words, before its bitmap.
+/// How many words an entry has before its bitmap.
 const ENTRY: usize = 8;
 const SEQUENCE: usize = 0;
 const VOLUME: usize = 1;
@@ -37,7 +38,7 @@ const END: usize = 3;
 const CLUSTER: usize = 4;
 const CONTENT: usize = 5;
 
-/// The sequence number of a cluster that is still being filled.
+/// The sequence number of a COW cluster that is not complete.
 pub(crate) const OPEN: u64 = u64::MAX;
 /// The sequence number of an entry which says that its volume has lost writes.
 pub(crate) const LOST: u64 = 1 << 63;
@@ -50,18 +51,18 @@ pub(crate) struct Slot(usize);
 pub(crate) struct Entry {
     pub(crate) sequence: u64,
     pub(crate) volume: u64,
-    /// Clusters of the volume: one, unless they are unmapped.
+    /// The volume's clusters that the entry covers: one, unless they are unmapped.
     pub(crate) range: Range<u32>,
-    /// Where it now is in the pool, or 0.
+    /// The pool's cluster that the range now maps to, or 0.
     pub(crate) cluster: u32,
     /// The volume's new content id, if the range is empty.
     pub(crate) content: u64,
 }
 
 pub(crate) struct Journal {
-    /// Without it, only the number of uncommitted changes is kept.
+    /// The mapped file. Without one, the journal only counts uncommitted changes.
     file: OnceLock<Mapped>,
-    /// `None` if no file is wanted.
+    /// Where the file belongs, or `None` if no file is wanted.
     place: Option<Place>,
     /// How many volumes have lost writes, and have no entry that says so.
     unlisted: Mutex<i64>,
@@ -69,7 +70,7 @@ pub(crate) struct Journal {
     stride: usize,
     slots: usize,
     free: Mutex<Vec<Slot>>,
-    /// Set under the lock above.
+    /// Whether a caller has found no free slot. It is set under the lock of `free`.
     was_short: AtomicBool,
 }
 
@@ -103,7 +104,8 @@ impl Journal {
         self.file.get().is_some_and(|file| !file.mapping.is_faulted())
     }
 
-    /// Whether it has a file that it can no longer write, as on a full copy-on-write filesystem.
+    /// Whether the journal has a file that it can no longer write, as on a full copy-on-write
+    /// filesystem.
     pub(crate) fn is_faulted(&self) -> bool {
         self.file.get().is_some() && !self.is_working()
     }
@@ -112,7 +114,7 @@ impl Journal {
         self.file.get().map_or(0, |file| file.words[index].load(Ordering::Acquire))
     }
 
-    /// What the last user left, in the order in which it happened. Those slots are then in use.
+    /// The entries that the last user left, oldest first. Their slots are then in use.
     pub(crate) fn recover(&self) -> Vec<(Slot, Entry)> {
         let mut entries = Vec::new();
         self.free.lock().retain(|&slot| {
@@ -181,7 +183,7 @@ impl Journal {
         self.store(GENERATION, generation);
     }
 
-    /// Has no one believe it, or believe it again.
+    /// Marks the journal as one that must not be replayed, or clears that mark.
     pub(crate) fn set_void(&self, is_void: bool) {
         self.store(0, if is_void { 0 } else { MAGIC });
     }
@@ -213,12 +215,13 @@ impl Journal {
         self.load(UNLISTED) != 0
     }
 
-    /// Ends the opening, by when each volume that has lost writes has said so again.
+    /// Stores the count of unlisted losses, once each volume has recorded its loss again after
+    /// opening.
     pub(crate) fn recount_losses(&self) {
         self.count_unlisted(0);
     }
 
-    /// Whether it holds nothing that the pool does not.
+    /// Whether the journal holds nothing that the pool does not.
     pub(crate) fn is_empty(&self) -> bool {
         let is_unused = self.free.lock().len() == self.slots;
         is_unused && *self.unlisted.lock() == 0

@@ -1,4 +1,4 @@
-//! The id that names what a volume holds.
+//! The content id, which changes whenever a volume's data does.
 //!
 //! The first change after the id was shown replaces it. The new id goes to the journal before the
 //! change goes to the base, and to the record with the next commit. A pool that is opened after an
@@ -14,7 +14,7 @@ impl Map {
         Some(self.record.content).filter(|&id| id != 0)
     }
 
-    /// Has the next change replace the content id.
+    /// Makes the next change replace the content id.
     pub(crate) fn seal(&mut self) {
         if !self.is_sealed {
             self.is_sealed = true;
@@ -44,7 +44,7 @@ impl Map {
         self.touch();
     }
 
-    /// Replaces an id that the last user may have written past, or forgets it if `is_unknown`. Any
+    /// Replaces a content id that may be stale after a crash, or clears it if `is_unknown`. Any
     /// change of a volume that owns no cluster is stored along with its id.
     pub(crate) fn invalidate_content(&mut self, is_unknown: bool) {
         let owns_any = || self.leaves.keys().any(|&number| self.owned_in(number) > 0);

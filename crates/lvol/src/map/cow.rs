@@ -1,7 +1,9 @@
-//! New clusters, from their first write until every sector is the volume's.
+//! COW (copy-on-write) clusters: newly allocated clusters, from their first write until every
+//! sector holds the volume's data.
 //!
 //! A new cluster holds someone else's old data. So it stays out of the map, and only sectors that
-//! were written are read from it. Whoever writes others, a channel or the commit thread, claims them first.
+//! were written are read from it. Whoever writes other sectors, a channel or the commit thread,
+//! claims them first.
 
 use std::iter;
 use std::ops::Range;
@@ -18,30 +20,31 @@ use crate::space::Reservation;
 pub(super) struct CowCluster {
     index: u32,
     pub(super) cluster: u32,
-    /// Rises with each fill of the volume.
+    /// Rises with each COW cluster of the volume.
     serial: u64,
     slot: Slot,
     pub(super) written: Sectors,
-    /// Those that are written or being written.
+    /// The sectors that are written or being written.
     pub(super) claimed: Sectors,
-    /// The bytes not yet written, and those of them that are being written.
+    /// The bytes that are not written yet.
     missing: u32,
+    /// The missing bytes that are being written.
     pub(super) in_flight: u32,
     /// Whether the cluster may still hold other data where a write is dropped.
     is_unzeroed: bool,
-    /// Whether it is wanted for a copy of the old cluster, even if no write comes.
+    /// Whether an inflate wants the old cluster copied, even if no write comes.
     pub(super) is_copy: bool,
 }
 
 #[derive(Default)]
 pub(super) struct CowClusters {
-    /// Oldest first.
+    /// The COW clusters, oldest first.
     open: Vec<CowCluster>,
     spare: Vec<[Sectors; 2]>,
     pub(super) next_serial: u64,
-    /// The commit thread is to complete those with a lower serial.
+    /// The commit thread is to complete the COW clusters with a lower serial.
     pub(super) due: u64,
-    /// Why the commit thread last failed to.
+    /// Why the commit thread last failed to complete a COW cluster.
     pub(super) error: Option<IoError>,
 }
 
@@ -83,26 +86,27 @@ impl CowCluster {
     }
 }
 
-/// Sectors that the commit thread has claimed, to give them what the volume had there.
+/// Sectors that the commit thread has claimed, to fill them with the volume's old data.
 pub(crate) struct Gap {
-    /// In the volume.
+    /// The gap's offset in the volume.
     pub(crate) offset: u64,
     pub(crate) len: u32,
-    /// In the pool. Without a source, the volume had zeros.
+    /// The offset of the old data in the pool, or `None` if the volume had zeros.
     pub(crate) from: Option<u64>,
+    /// The gap's offset in the pool.
     pub(crate) to: u64,
     /// Whether a base that is full may leave a hole for zeros.
     pub(crate) may_unmap: bool,
 }
 
-/// How many fills a volume may have before the commit thread completes the oldest. At four times as many,
-/// writes wait, which bounds the work that a flush can find.
+/// How many COW clusters a volume may have before the commit thread completes the oldest. At four
+/// times as many, writes wait, which bounds the work that a flush can find.
 fn cow_limit(geometry: Geometry) -> usize {
     ((16 << 20) / geometry.cluster_size()).clamp(4, 32) as usize
 }
 
 impl Map {
-    /// Allocates for cluster `index`, or says why not.
+    /// Allocates a COW cluster for the volume's cluster `index`, or says why it cannot.
     pub(crate) fn start_cow(&mut self, index: u32) -> Result<(), Route> {
         let (count, allowed) = (self.cows.open.len(), cow_limit(self.shared.geometry));
         if count >= allowed {
@@ -179,7 +183,8 @@ impl Map {
         }
     }
 
-    /// Ends a claim on `len` bytes at `offset`. Unless they were written, they are as before.
+    /// Ends a claim on `len` bytes at `offset`. Unless they were written, the bytes are unclaimed
+    /// again.
     #[inline]
     pub(crate) fn end_claim(&mut self, offset: u64, len: u32, is_written: bool) {
         let (index, start) = self.shared.geometry.locate(offset);
@@ -237,8 +242,8 @@ impl Map {
         }
     }
 
-    /// Drops the chosen fills among those that nothing has reached. Completing one would take
-    /// space in a base that may have none, and hold up flushes for the sake of no data.
+    /// Drops those of the chosen COW clusters that no write has reached. Completing one would take
+    /// space in a base that may have none, and hold up flushes for no data.
     fn drop_unwritten(&mut self, is_chosen: impl Fn(&CowCluster) -> bool) {
         let unwritten = self.cows.open.iter().filter(|it| it.claimed.is_empty() && is_chosen(it));
         for index in Vec::from_iter(unwritten.map(|cow| cow.index)) {
@@ -246,12 +251,13 @@ impl Map {
         }
     }
 
-    /// Gives up the copies that were started and have got nowhere.
+    /// Drops the COW clusters that an inflate started and that nothing was copied to.
     pub(crate) fn drop_copies(&mut self) {
         self.drop_unwritten(|cow| cow.is_copy);
     }
 
-    /// Drops all fills, but leaves them in the journal until a commit has dropped the volume.
+    /// Drops all COW clusters, but leaves them in the journal until a commit has dropped the
+    /// volume.
     pub(super) fn abandon_cows(&mut self) {
         for cow in self.cows.open.drain(..) {
             self.changes.slots.push(cow.slot);

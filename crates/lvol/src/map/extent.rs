@@ -8,13 +8,14 @@ use super::{Condition, Leaf, Map};
 use crate::format::LEAF;
 
 impl Map {
-    /// The clusters that are mapped or being filled.
+    /// The number of clusters that are mapped or in COW.
     pub(crate) fn allocated(&self) -> u64 {
         let new = self.cows.indexes().filter(|&index| self.get(index) == 0).count() as u64;
         self.leaves.values().map(|leaf| u64::from(leaf.mapped())).sum::<u64>() + new
     }
 
-    /// The clusters of `range`, which is within one leaf, as far as they are like its first.
+    /// Applies `is_so` to the first cluster of `range`, and returns the answer with the end of the
+    /// run that has the same answer.
     pub(super) fn run_of(range: Range<u32>, is_so: impl Fn(u32) -> bool) -> (bool, u32) {
         let first = is_so(range.start);
         (first, range.clone().find(|&index| is_so(index) != first).unwrap_or(range.end))
@@ -26,12 +27,13 @@ impl Map {
         next.map_or(self.clusters(), |(number, _)| index.max(number * LEAF))
     }
 
-    /// The entries of one leaf, for comparing. It counts as no reference to their clusters.
+    /// The entries of one leaf, for comparing. The copy counts as no reference to their clusters.
     pub(crate) fn copy_leaf(&self, number: u32) -> Leaf {
         self.leaves.get(&number).map_or_else(Leaf::empty, |leaf| leaf.copy())
     }
 
-    /// Whether cluster `index` is another than in `old`, and where in that leaf this ends.
+    /// Whether cluster `index` maps elsewhere than in `old`, and the end of the run in that leaf
+    /// that has the same answer.
     pub(crate) fn compare(&self, old: &Leaf, index: u32) -> (bool, u32) {
         let own = self.leaves.get(&(index / LEAF));
         Self::run_of(index..(index + 1).next_multiple_of(LEAF), |index| {

@@ -12,8 +12,8 @@ pub(super) struct Flushes {
     answered: u64,
     /// The last ticket that failed.
     refused: Option<(u64, IoError)>,
-    /// The ticket that the commit thread works on, and the serial below which it needs fills complete.
-    /// Later tickets wait their turn, so that a stream of them cannot starve the first.
+    /// The ticket that the commit thread works on, and the serial below which it needs COW clusters
+    /// complete. Later tickets wait their turn, so that a stream of them cannot starve the first.
     serving: Option<(u64, u64)>,
 }
 
@@ -49,7 +49,8 @@ impl Map {
         }
     }
 
-    /// Whether a flush now would free slots of the journal: none is under way, and fills work.
+    /// Whether a flush now would free slots of the journal: none is under way, and COW clusters are
+    /// not failing.
     pub(crate) fn can_use_flush(&self) -> bool {
         !self.is_flushing() && self.cows.error.is_none()
     }
@@ -58,7 +59,8 @@ impl Map {
         self.flushes.asked > self.flushes.answered
     }
 
-    /// Has the commit thread complete the COW clusters that there are, and returns a mark for [`Self::settled`].
+    /// Has the commit thread complete the present COW clusters, and returns a mark for
+    /// [`Self::settled`].
     pub(crate) fn ask_settle(&mut self) -> u64 {
         (self.cows.due, self.cows.error) = (self.cows.next_serial, None);
         self.cows.due
@@ -68,7 +70,7 @@ impl Map {
         if !self.cows.any_before(mark) {
             return Some(Ok(()));
         }
-        // A failure has called the work off, and a success has then hidden that failure.
+        // A failure has reset `due`, and a later success has cleared the error, so ask again.
         if self.cows.error.is_none() && self.cows.due < mark {
             self.cows.due = mark;
             self.shared.commit_thread.notify();
@@ -102,7 +104,7 @@ impl Map {
         self.notify();
     }
 
-    /// Notes a commit, which had all changes that were taken and satisfied `ticket`.
+    /// Notes a commit, which stored all the changes that were taken and satisfied `ticket`.
     pub(crate) fn committed(&mut self, ticket: Option<u64>) {
         self.flushes.answered = self.flushes.answered.max(ticket.unwrap_or(0));
         if !self.changes.any && !self.cows.any_before(u64::MAX) && !self.is_flushing() {

@@ -9,12 +9,12 @@ use zerocopy::transmute;
 use crate::format::{LEAF, Page, Pointer};
 use crate::shared::Shared;
 
-/// It counts as one reference to each of its clusters, however many maps have it.
+/// A leaf counts as one reference to each of its clusters, however many maps have it.
 pub(crate) struct Leaf {
     /// The pool's cluster for each of the volume's, or 0.
     entries: [U32; LEAF as usize],
     mapped: u32,
-    /// Where a commit has put it, unless it has changed since.
+    /// Where a commit has stored the leaf, unless it has changed since.
     stored: Mutex<Option<Pointer>>,
 }
 
@@ -33,7 +33,7 @@ impl Leaf {
         transmute!(self.entries)
     }
 
-    /// The same entries, whose clusters the caller is to count once more.
+    /// A copy of the entries. The caller is to count each of their clusters once more.
     pub(crate) fn copy(&self) -> Self {
         Self { stored: Mutex::default(), ..*self }
     }
@@ -50,7 +50,7 @@ impl Leaf {
         self.mapped
     }
 
-    /// `index` is that of the cluster in the whole volume.
+    /// The pool's cluster for cluster `index` of the volume, or 0.
     #[inline]
     pub(crate) fn get(&self, index: u32) -> u32 {
         self.entries[(index % LEAF) as usize].get()
@@ -76,7 +76,7 @@ impl Leaf {
 }
 
 /// References that a map has given up, but that still count: until that is durable and the requests
-/// in flight have ended, no one may reuse those clusters or take them for their own.
+/// in flight have ended, no one may reuse those clusters or write them in place.
 #[derive(Default)]
 pub(crate) struct Retired {
     pub(crate) clusters: Vec<u32>,
@@ -100,7 +100,7 @@ impl Retired {
         all.filter(|&cluster| shared.space().count(cluster) == 1).collect()
     }
 
-    /// Stops counting them, and appends the clusters that this leaves unused.
+    /// Drops the references, and appends the clusters that this leaves unused.
     pub(crate) fn release(self, shared: &Shared, unused: &mut Vec<u32>) {
         let mut unshare = |clusters: &mut dyn Iterator<Item = u32>| {
             let mut space = shared.space();

@@ -1,7 +1,7 @@
-//! What a volume has in new clusters that the base may yet drop.
+//! Tracks a volume's new clusters until they are flushed, and undoes them after a failed flush.
 //!
 //! A dropped write would show what its cluster held before. So a cluster that may have held other
-//! data is *unverified*, and is not read, until a flush has followed its last first write. After a
+//! data is *unverified*, and is not read, until its newly written sectors are flushed. After a
 //! failed flush even the base's cache proves nothing, so all that no commit has flushed is undone.
 
 use std::collections::BTreeMap;
@@ -23,7 +23,7 @@ struct Installed {
 
 #[derive(Default)]
 pub(super) struct Unflushed {
-    /// Rises with each entry of the next two.
+    /// A logical clock, which rises with each entry of `installed` and `unverified`.
     time: u64,
     installed: Vec<Installed>,
     /// When each unverified cluster of the volume was last written.
@@ -90,7 +90,8 @@ impl Map {
         }
     }
 
-    /// The same for the first flush of a commit, whose clusters then stay whatever follows.
+    /// Notes that the first flush of a commit has succeeded. Its clusters are then never rolled
+    /// back.
     pub(crate) fn flushed_for_commit(&mut self, mark: Mark) {
         self.flushed(mark);
         self.unflushed.installed.retain(|installed| installed.time > mark.time);
@@ -98,7 +99,7 @@ impl Map {
     }
 
     /// Gives up the new clusters that no commit has flushed, and has the next flush fail if the
-    /// volume may have lost writes. No change is in flight. Returns whether the loss is news.
+    /// volume may have lost writes. No change is in flight. Returns whether the loss is new.
     pub(crate) fn roll_back(&mut self, has_inherited_writes: bool) -> bool {
         let had_loss = self.activity.has_loss.load(Ordering::Acquire);
         let has_new_data = self.cows.has_writes() || !self.unflushed.installed.is_empty();
@@ -128,7 +129,7 @@ impl Map {
         !had_loss && self.activity.has_loss.load(Ordering::Acquire)
     }
 
-    /// Has the next flush fail.
+    /// Notes that the volume may have lost writes, so that its next flush fails.
     pub(crate) fn note_loss(&mut self) {
         let is_usable = matches!(self.condition, Condition::Sound | Condition::Frozen);
         if is_usable && self.record.kind != Kind::Snapshot {
@@ -140,14 +141,15 @@ impl Map {
         }
     }
 
-    /// Takes up a loss that the journal has an entry for. Returns false if it has a second.
+    /// Restores a loss that the journal has an entry for. Returns false if the entry is a
+    /// duplicate.
     pub(super) fn replay_loss(&mut self, slot: Slot) -> bool {
         let is_first = !self.activity.has_loss.swap(true, Ordering::AcqRel);
         self.unflushed.loss = self.unflushed.loss.or(Some(slot));
         is_first
     }
 
-    /// Has later flushes succeed again.
+    /// Clears the loss, so that later flushes succeed.
     pub(crate) fn forget_loss(&mut self) {
         if self.activity.has_loss.swap(false, Ordering::AcqRel) {
             self.shared.journal.forget_loss(self.unflushed.loss.take());

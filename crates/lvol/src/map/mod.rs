@@ -58,7 +58,7 @@ impl Changes {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Condition {
     Sound,
-    /// Changes wait while a snapshot is taken or a reversion is stored.
+    /// Changes wait while a snapshot is taken or a revert is stored.
     Frozen,
     Damaged(String),
     Deleted,
@@ -72,12 +72,12 @@ pub(crate) struct Map {
     pub(crate) reservation: Reservation,
     /// Whether a write waits for the pool to have space.
     pub(crate) is_held: bool,
-    /// Whether it is a snapshot whose data no commit has flushed yet.
+    /// Whether the volume is a snapshot whose data no commit has flushed yet.
     pub(crate) is_tentative: bool,
-    /// Whether it is frozen until a commit has stored its reversion.
+    /// Whether the volume is frozen until a commit has stored its revert.
     pub(crate) awaits_commit: bool,
     pub(crate) activity: Arc<Activity>,
-    /// Whether its content id may be known elsewhere, so that the next change has to replace it.
+    /// Whether the content id may be known elsewhere, so that the next change has to replace it.
     is_sealed: bool,
     unflushed: Unflushed,
     changes: Changes,
@@ -112,12 +112,12 @@ impl Map {
         }
     }
 
-    /// The clusters that the volume's size calls for.
+    /// How many clusters the volume's size takes.
     pub(crate) fn clusters(&self) -> u32 {
         self.shared.geometry.clusters_for(self.record.size)
     }
 
-    /// The pool's cluster, or 0.
+    /// The pool's cluster for cluster `index` of the volume, or 0.
     fn get(&self, index: u32) -> u32 {
         self.leaves.get(&(index / LEAF)).map_or(0, |leaf| leaf.get(index))
     }
@@ -131,7 +131,7 @@ impl Map {
     /// Maps a cluster to one that was counted for it, or to none.
     fn set(&mut self, index: u32, cluster: u32) {
         let leaf = self.leaves.entry(index / LEAF).or_insert_with(|| Arc::new(Leaf::empty()));
-        // No leaf gains an owner but under the lock of a map that has it.
+        // A leaf gains an owner only under the lock of a map that has it.
         if Arc::strong_count(leaf) > 1 {
             let mut space = self.shared.space();
             leaf.clusters().for_each(|cluster| space.share(cluster));
@@ -148,7 +148,7 @@ impl Map {
         self.table.iter().for_each(|table| table.set(index, hint));
     }
 
-    /// Has requests go straight to what is mapped at `index`, as far as that is safe.
+    /// Lets requests go straight to what is mapped at `index`, as far as that is safe.
     fn publish(&self, index: u32, is_owned: bool) {
         let cluster = self.get(index);
         let may_write = is_owned
@@ -159,12 +159,12 @@ impl Map {
         self.hint(index, if self.unflushed.is_unverified(index) { Hint::IN_COW } else { hint });
     }
 
-    /// Has every write ask the map again.
+    /// Makes every write look its cluster up in the map again, and not in the table.
     pub(crate) fn protect(&self) {
         self.table.iter().for_each(|table| table.protect());
     }
 
-    /// Has the next commit store the record.
+    /// Marks the record as changed, for the next commit to store.
     pub(crate) fn touch(&mut self) {
         self.changes.any = true;
         self.mark_dirty();
@@ -178,10 +178,10 @@ impl Map {
         }
     }
 
-    /// Gives up all leaves for others. The volume has no channel or fill.
+    /// Replaces all leaves. The volume must have no channel and no COW cluster.
     pub(crate) fn replace_leaves(&mut self, leaves: Leaves) {
         for (number, old) in mem::replace(&mut self.leaves, leaves) {
-            // So that its page stays reserved until a commit has dropped it.
+            // An empty leaf keeps the page reserved until a commit has dropped it.
             self.leaves.entry(number).or_insert_with(|| Arc::new(Leaf::empty()));
             self.changes.retired.leaves.push(old);
         }
@@ -189,7 +189,7 @@ impl Map {
         self.touch();
     }
 
-    /// Ends the volume, and returns all that it held.
+    /// Marks the volume as deleted, and returns all that it held.
     pub(crate) fn delete(&mut self) -> Changes {
         self.condition = Condition::Deleted;
         self.abandon_cows();
@@ -245,7 +245,7 @@ impl Map {
 
     pub(crate) fn detach(&mut self, channel: &Arc<Participant>) {
         self.waiters.retain(|waiter| !Arc::ptr_eq(waiter, channel));
-        // Others that are held will say so again.
+        // Other held writes set `is_held` again when they retry.
         self.notify();
         self.channels -= 1;
         self.table.take_if(|_| self.channels == 0);
@@ -268,7 +268,7 @@ impl Map {
         }
     }
 
-    /// Has `channel` notified when whatever it was told to wait for may have happened.
+    /// Notifies `channel` when whatever it was told to wait for may have happened.
     pub(crate) fn await_change(&mut self, channel: &Arc<Participant>) {
         if !self.waiters.iter().any(|waiter| Arc::ptr_eq(waiter, channel)) {
             self.waiters.push(channel.clone());

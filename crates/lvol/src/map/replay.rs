@@ -1,12 +1,12 @@
-//! Takes up the journal of a process that was killed.
+//! Replays the journal of a process that was killed.
 
 use super::Map;
 use crate::format::LEAF;
 use crate::journal::{Entry, LOST, OPEN, Slot};
 
 impl Map {
-    /// Does again what that process had done. Returns false if there is no need, or if the entry
-    /// makes no sense; its slot is then the caller's.
+    /// Applies one journal entry. Returns false if there is no need, or if the entry makes no
+    /// sense; its slot is then the caller's.
     pub(crate) fn replay(&mut self, slot: Slot, entry: &Entry) -> bool {
         let Entry { sequence, ref range, cluster, content, .. } = *entry;
         if sequence == LOST {

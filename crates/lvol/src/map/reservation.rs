@@ -1,4 +1,4 @@
-//! What a volume has the pool set aside for it.
+//! The metadata pages and clusters that the pool reserves for a volume.
 
 use std::sync::Arc;
 
@@ -7,11 +7,11 @@ use crate::Error;
 use crate::format::{FANOUT, Kind, LEAF};
 use crate::space::Reservation;
 
-/// A record, and a node of the directory.
+/// The pages for a volume's record and for a node of the directory.
 const RECORD_PAGES: u64 = 2;
 
-/// The most nodes that the first leaf under one node can bring: that one and, unless it can be the
-/// root, the node above it, the one above the first leaves, and a root.
+/// The most tree nodes that the first leaf of a `group` can add: its own node and, unless that can
+/// be the root, the node above it, the node above group 0, and a root.
 fn nodes_for(group: u32) -> u64 {
     if group == 0 { 1 } else { 4 }
 }
@@ -53,7 +53,7 @@ impl Map {
         (mapped + self.cows.indexes().filter(is_new).count()) as u64
     }
 
-    /// What a volume of this kind and size needs, with this one's map.
+    /// The reservation that a volume of this kind and size needs, given this map.
     pub(crate) fn reservation_as(&self, kind: Kind, size: u64) -> Reservation {
         if kind != Kind::Thick || matches!(self.condition, Condition::Damaged(_)) {
             return Reservation { pages: pages_for(self.leaves.keys().copied()), clusters: 0 };
@@ -64,7 +64,7 @@ impl Map {
         Reservation { pages, clusters: u64::from(clusters).saturating_sub(owned) }
     }
 
-    /// The pages that it needs while it goes over to the leaves of `other`.
+    /// The pages that the volume needs while it changes to the leaves of `other`.
     pub(crate) fn pages_with(&self, other: &super::Leaves) -> u64 {
         let mut numbers: Vec<_> = self.leaves.keys().chain(other.keys()).copied().collect();
         numbers.sort_unstable();
@@ -77,7 +77,8 @@ impl Map {
         self.shared.reserve(&mut self.reservation, new)
     }
 
-    /// Reserves what the volume needs as it is. Only then does a thick one gain by another's deletion.
+    /// Sets the reservation to what the volume needs now. Only this lets a thick volume gain from
+    /// another volume's deletion.
     pub(crate) fn update_reservation(&mut self) {
         if self.condition != Condition::Deleted {
             let new = self.reservation_as(self.record.kind, self.record.size);

@@ -12,13 +12,13 @@ use crate::journal::Entry;
 /// What becomes of the first bytes of a range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Route {
-    /// They go to the base. If `is_claim`, the map must be told how that ended.
+    /// The bytes go to the base. If `is_claim`, the map must be told how the write ended.
     Base {
         at: u64,
         len: u32,
         is_claim: bool,
     },
-    /// They need no I/O: a read finds zeros, and any other operation is done with them.
+    /// The bytes need no I/O: a read finds zeros, and any other operation is done with them.
     Done {
         len: u64,
     },
@@ -26,7 +26,7 @@ pub(crate) enum Route {
     Wait,
     /// Try again when notified, which may take a commit.
     Blocked,
-    /// They may be read once a flush of the base has succeeded.
+    /// The bytes may be read once a flush of the base has succeeded.
     Verify(Mark),
     /// Try again when notified, which takes free space.
     Full,
@@ -113,7 +113,7 @@ impl Map {
         self.to_base(cluster, part.start..end, is_claim)
     }
 
-    /// For a discard or zeroing that ends at byte `end` of the volume.
+    /// Routes a discard or zeroing that ends at byte `end` of the volume.
     fn route_erase(&mut self, op: Op, index: u32, part: Range<u32>, end: u64) -> Route {
         let geometry = self.shared.geometry;
         let offset = geometry.bytes(index) + u64::from(part.start);

@@ -8,7 +8,7 @@ const SECTOR: u32 = 512;
 /// The bytes that one word covers.
 const WORD: u32 = SECTOR * u64::BITS;
 
-/// Its ranges are in bytes, of whole sectors, and not empty.
+/// A bitmap of sectors. Its ranges are in bytes, of whole sectors, and not empty.
 pub(crate) struct Sectors(Box<[u64]>);
 
 impl Sectors {
@@ -38,7 +38,7 @@ impl Sectors {
         }
     }
 
-    /// Whether the range starts within the set, and the end of the part of which that is so.
+    /// Whether the range starts within the set, and the end of the run that has the same answer.
     #[inline]
     pub(crate) fn run(&self, range: Range<u32>) -> (bool, u32) {
         let word = self.0[(range.start / WORD) as usize];

@@ -13,10 +13,10 @@ pub(crate) struct Hint(u32);
 
 impl Hint {
     pub(crate) const HOLE: Self = Self(0);
-    /// It is being filled or is unverified, and only the map knows where each sector is.
+    /// The cluster is in COW or is unverified, so only the map knows where each sector is.
     pub(crate) const IN_COW: Self = Self(!WRITABLE);
 
-    /// `cluster` is 0 for a hole.
+    /// A hint that lets only reads go straight to `cluster`, which is 0 for a hole.
     pub(crate) fn read_only(cluster: u32) -> Self {
         Self(cluster)
     }
@@ -36,8 +36,8 @@ impl Hint {
 type Level<T> = [OnceLock<Box<T>>; WIDTH];
 type Hints = [AtomicU32; WIDTH];
 
-/// Three levels, made as they are needed and kept until the last channel closes. It is changed
-/// only under its map's lock.
+/// A radix tree of three levels, which are made as needed and kept until the last channel closes.
+/// It is changed only under its map's lock.
 pub(crate) struct Table(Level<Level<Hints>>);
 
 impl Table {
@@ -60,7 +60,7 @@ impl Table {
         hints[low].store(hint.0, Ordering::Release);
     }
 
-    /// Has every write ask the map again.
+    /// Clears every hint's permission to write, so that writes ask the map again.
     pub(crate) fn protect(&self) {
         let levels = self.0.iter().filter_map(OnceLock::get);
         for hints in levels.flat_map(|level| level.iter().filter_map(OnceLock::get)) {

@@ -11,7 +11,7 @@ use crate::shared::Shared;
 use crate::space::Reservation;
 use crate::volume::VolumeState;
 
-/// What the next commit is to drop.
+/// A deleted volume, which the next commit is to drop.
 pub(crate) struct Deleted {
     pub(crate) index: u32,
     pub(crate) changes: Changes,
@@ -19,14 +19,14 @@ pub(crate) struct Deleted {
 }
 
 pub(crate) struct Catalog {
-    /// By page of the directory.
+    /// The volumes, by their page in the directory.
     volumes: BTreeMap<u32, Arc<VolumeState>>,
     indexes: BTreeMap<String, u32>,
     names: HashMap<u64, String>,
     pub(crate) next_id: u64,
     pub(crate) deleted: Vec<Deleted>,
     pub(crate) has_damage: bool,
-    /// References that stand in for those of damaged volumes, until none of them is left.
+    /// References that stand in for those of damaged volumes, until no damaged volume is left.
     pub(crate) quarantine: Vec<u32>,
 }
 
@@ -58,7 +58,7 @@ impl Catalog {
         self.insert(gap.map_or(end, |(index, _)| index), volume);
     }
 
-    /// Returns the page that it had.
+    /// Removes a volume from the lists, and returns its page in the directory.
     fn remove(&mut self, name: &str, id: u64) -> Option<u32> {
         self.names.remove(&id);
         self.indexes.remove(name).inspect(|index| drop(self.volumes.remove(index)))
@@ -141,7 +141,7 @@ impl Catalog {
         self.indexes.values().filter_map(|index| self.volumes.get(index))
     }
 
-    /// Lets go of what is kept for thick volumes' clusters that have become their own.
+    /// Updates the reservations of thick volumes, some of whose clusters may no longer be shared.
     pub(crate) fn recount(&self) {
         let maps = self.volumes.values().map(|volume| volume.lock());
         maps.filter(|map| map.record.kind == Kind::Thick)

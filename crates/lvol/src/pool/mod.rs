@@ -1,4 +1,4 @@
-//! A pool, as its managers see it.
+//! The public API of an open pool.
 
 mod catalog;
 mod options;
@@ -26,8 +26,8 @@ use crate::shared::Shared;
 use crate::volume::VolumeState;
 use crate::{Error, Volume};
 
-/// An open pool. Clones are the same pool. When the last of them, of its volumes and of their
-/// channels is dropped, it flushes and closes, which blocks.
+/// An open pool. Clones are the same pool. The pool flushes and closes, which blocks, when its last
+/// clone, volume and channel are dropped.
 #[derive(Clone)]
 pub struct Pool(Arc<Owner>);
 
@@ -42,13 +42,13 @@ struct Owner {
     commit_thread: Option<JoinHandle<()>>,
 }
 
-/// For a change that cannot be taken back, and so stays although its commit has failed.
+/// Converts the error of a change that cannot be undone, and so stays although its commit failed.
 fn deferred(error: Error) -> Error {
     if let Error::Failed(cause) = error { Error::Deferred(cause) } else { error }
 }
 
 impl Pool {
-    /// The way to make or open one.
+    /// The options with which a pool is made or opened.
     pub fn options() -> Options {
         Options::new()
     }
@@ -59,7 +59,7 @@ impl Pool {
         Geometry::new(BlockSize::B512, size).map(drop)
     }
 
-    /// Its identity.
+    /// The pool's UUID.
     pub fn uuid(&self) -> Uuid {
         self.0.uuid
     }
@@ -69,19 +69,19 @@ impl Pool {
         self.shared().geometry.cluster_size().into()
     }
 
-    /// How its space is used. This waits for no I/O.
+    /// How the pool's space is used. This waits for no I/O.
     pub fn usage(&self) -> Usage {
         Usage::of(self.shared())
     }
 
-    /// The same, with what the storage under it has left at this moment, not within the last
-    /// second. This may block.
+    /// Like [`usage`](Self::usage), but asks the base for its free space now, where `usage` may be
+    /// a second old. This may block.
     pub fn measure(&self) -> Usage {
         measure(self.base(), self.shared());
         self.usage()
     }
 
-    /// Sets how full it gets before it warns, in percent. That is 80 on opening.
+    /// Sets how full the pool gets before it warns, in percent. The default is 80.
     pub fn set_warning_level(&self, percent: u8) {
         self.shared().warning_level.store(percent, Ordering::Relaxed);
         self.shared().commit_thread.notify();
@@ -109,7 +109,7 @@ impl Pool {
         self.catalog().all().any(|(_, volume)| volume.lock().record.uuid.is_nil())
     }
 
-    /// Takes up what its base has grown by. Writes that were held go on.
+    /// Grows the pool to fill its base. Writes that were held go on.
     pub fn refresh(&self) -> Result<(), Error> {
         let (shared, clusters) =
             (self.shared(), self.shared().geometry.clusters_in(self.base().info()));
@@ -138,8 +138,8 @@ impl Pool {
         Ok(())
     }
 
-    /// Flushes for the last time, and from now on waits for no base that is away. If that is away or
-    /// full, this succeeds all the same as long as the journal keeps what is not stored.
+    /// Flushes for the last time, and from now on does not wait for a base that is away. If the
+    /// base is away or full, this still succeeds as long as the journal keeps what is not stored.
     pub fn flush_to_close(&self) -> Result<(), Error> {
         let shared = self.shared();
         shared.is_draining.store(true, Ordering::Release);
@@ -186,7 +186,7 @@ impl Pool {
         self.check_base().map(|()| change_lock)
     }
 
-    /// Fails if a commit is bound to, so that nothing is changed in vain.
+    /// Fails if a commit is bound to fail, so that nothing is changed in vain.
     fn check_base(&self) -> Result<(), Error> {
         if !self.base().is_reachable() {
             return Err(Error::Failed(IoError::Unavailable));
@@ -194,7 +194,7 @@ impl Pool {
         self.shared().health.failure().map_or(Ok(()), |_| self.shared().commit().map(drop))
     }
 
-    /// Fails if a flush has failed since there had been so many `losses`.
+    /// Fails if a flush has failed since `losses` was read.
     fn check_losses(&self, losses: u64) -> Result<(), Error> {
         let is_sound = self.shared().health.losses() == losses;
         is_sound.then_some(()).ok_or(Error::Io { action: "flush", cause: IoError::WritesLost })
@@ -229,7 +229,7 @@ impl Pool {
         })
     }
 
-    /// Commits, and gives the space that this frees a moment to show.
+    /// Commits, and waits a moment for the space that the commit frees.
     fn commit_and_reclaim(&self) -> Result<(), Error> {
         let (shared, number) = (self.shared(), self.shared().commit().map_err(deferred)?);
         let is_done = || shared.reclaimed.load(Ordering::Acquire) >= number;

@@ -71,12 +71,12 @@ impl Options {
         Self { is_restored, ..self }
     }
 
-    /// What the pool is called in the log.
+    /// The pool's name in the log.
     pub fn label(self, label: impl Into<String>) -> Self {
         Self { label: label.into(), ..self }
     }
 
-    /// Opens the pool on `base`, and grows it to fill that. It must have no other user.
+    /// Opens the pool on `base`, and grows it to fill the base, which must have no other user.
     pub fn open(self, base: Arc<dyn Bdev>) -> Result<Pool, Error> {
         self.start(base, Start::Open)
     }
@@ -118,7 +118,7 @@ impl Options {
         let ((shared, catalog), superblock) = match started.recv() {
             Ok(Ok(started)) => started,
             Ok(Err(error)) => {
-                // It holds the base, which the caller may want to open again at once.
+                // The thread holds the base, which the caller may want to open again at once.
                 drop(thread.join());
                 return Err(error);
             }

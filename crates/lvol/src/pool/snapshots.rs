@@ -11,7 +11,7 @@ use crate::space::Reservation;
 use crate::volume::VolumeState;
 use crate::{Error, Provisioning, Volume};
 
-/// How long writes are held up for a snapshot before that is given up.
+/// How long writes are held up for a snapshot before the snapshot fails.
 const FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Volumes whose changes wait until this is dropped.
@@ -24,9 +24,9 @@ impl Drop for Frozen<'_> {
 }
 
 impl Pool {
-    /// Takes snapshots, each given as a volume's name and its own. All are of one instant, with
-    /// every write that had completed by then, and all or none survive a crash. Writes pause until
-    /// those in flight have ended, and reads go on.
+    /// Takes snapshots, each given as a volume's name and the snapshot's. All are of one instant,
+    /// with every write that had completed by then, and all or none survive a crash. Writes pause
+    /// until those in flight have ended, and reads go on.
     pub fn snapshot(&self, pairs: &[(&str, &str)]) -> Result<(), Error> {
         let _change = self.lock_for_change()?;
         let (catalog, shared) = (self.catalog(), self.shared());
@@ -40,7 +40,7 @@ impl Pool {
         let ids: Vec<u64> = ids?;
 
         let losses = shared.health.losses();
-        // Once before the pause, so that it has little left to do.
+        // Complete the COW clusters once before the pause, so that the pause is short.
         self.settle(&volumes, Some(6 * FREEZE_TIMEOUT))?;
         volumes.iter().for_each(|volume| volume.lock().freeze());
         let frozen = Frozen(&volumes);
@@ -142,7 +142,7 @@ impl Pool {
         map.update_reservation();
         drop(map);
         self.commit_and_reclaim()?;
-        // The writes that it may have lost are gone now in any case.
+        // The writes that the volume may have lost are gone now in any case.
         volumes[0].lock().forget_loss();
         Ok(())
     }

@@ -10,25 +10,25 @@ use crate::shared::Shared;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Usage {
-    /// The sum of the next five.
+    /// The pool's size: the sum of `used`, `reserved`, `metadata`, `free` and `overcommitted`.
     pub size: u64,
     /// Clusters that hold data.
     pub used: u64,
-    /// What is kept for thick volumes.
+    /// The space that is reserved for thick volumes.
     pub reserved: u64,
-    /// Metadata, and what is kept for it.
+    /// Metadata, and the space that is reserved for it.
     pub metadata: u64,
     /// What thin volumes can still take.
     pub free: u64,
-    /// What would be free, but that the storage under a sparse base has no room for.
+    /// The space that would be free if the storage under a sparse base had room for it.
     pub overcommitted: u64,
-    /// Whether it has reached the [warning level](crate::Pool::set_warning_level).
+    /// Whether the pool has reached the [warning level](crate::Pool::set_warning_level).
     pub is_low: bool,
-    /// Whether that storage has no room for all that is kept for thick volumes.
+    /// Whether the storage under the pool has no room for all that is reserved for thick volumes.
     pub lacks_reserve: bool,
     /// Whether the journal's folder is full, so that writes to new clusters wait for a commit.
     pub lacks_journal: bool,
-    /// Why its last commit has failed, if so. It keeps trying.
+    /// Why the pool's last commit failed, if it did. The pool keeps trying.
     pub failure: Option<IoError>,
 }
 
@@ -62,13 +62,13 @@ impl Usage {
         self.size - self.overcommitted
     }
 
-    /// How much of its [capacity](Self::capacity) is not free, rounded down.
+    /// How much of the pool's [capacity](Self::capacity) is not free, rounded down.
     pub fn percent(&self) -> u8 {
         let taken = u128::from(self.capacity() - self.free);
         u8::try_from(taken * 100 / u128::from(self.capacity().max(1))).unwrap_or(u8::MAX)
     }
 
-    /// What gives the pool more room.
+    /// Advice on how to give the pool more room.
     pub fn remedy(&self) -> &'static str {
         match self.overcommitted {
             0 => "grow its base, or delete or discard something",

@@ -44,7 +44,7 @@ pub(super) fn new_record(catalog: &mut Catalog, name: &str, kind: Kind, size: u6
     }
 }
 
-/// The map of a sound volume that is no snapshot.
+/// The map of a sound volume that is not a snapshot.
 pub(super) fn changeable(volume: &VolumeState) -> Result<MutexGuard<'_, Map>, Error> {
     let map = volume.usable()?;
     match map.record.kind {
@@ -92,7 +92,7 @@ impl Pool {
         let kind = map.record.kind;
         drop(map);
         self.reshape(volume, kind, size)?;
-        // The size is whole blocks, which is all that this checks.
+        // This cannot fail, since the size was checked to be whole blocks.
         let _ = volume.shape.grow(size);
         Ok(())
     }
@@ -188,7 +188,8 @@ impl Pool {
         self.store_or_undo(false, || drop(self.catalog().rename(new_name, name)))
     }
 
-    /// Fails if the pool is in no state to delete anything. It can while its base is full.
+    /// Fails if the pool is in no state to delete anything. A pool can delete while its base is
+    /// full.
     pub fn check_deletion(&self) -> Result<(), Error> {
         match self.check_base() {
             Err(Error::Failed(IoError::NoSpace)) => Ok(()),
@@ -196,8 +197,8 @@ impl Pool {
         }
     }
 
-    /// Deletes a volume or snapshot that has no channel open. No other is changed by that, whatever
-    /// it shares with them.
+    /// Deletes a volume or snapshot that has no channel open. No other volume changes, whatever it
+    /// shares with the deleted one.
     pub fn delete(&self, name: &str) -> Result<(), Error> {
         let _change = self.0.change_lock.lock();
         self.check_deletion()?;

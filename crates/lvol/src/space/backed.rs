@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::{Reservation, Space};
 
-/// Metadata pages that are backed beyond the reservations, since writes reserve without waiting for that.
+/// Metadata pages that are backed beyond the reservations, since writes reserve without waiting for
+/// the base.
 const SLACK: u64 = 16;
 
 impl Space {
@@ -46,7 +47,7 @@ impl Space {
         self.metadata.iter().copied()
     }
 
-    /// Stops counting some clusters as backed, if more are than are needed, and returns them.
+    /// Stops counting some clusters as backed, if there are more than needed, and returns them.
     pub(crate) fn take_surplus(&mut self, most: u32) -> Option<Range<u32>> {
         let needed = self.backing_for_metadata() + self.reserved.clusters;
         let surplus = self.backed.count().saturating_sub(needed.try_into().ok()?);
@@ -61,7 +62,7 @@ impl Space {
         parts
     }
 
-    /// The same for up to `most` of the lowest.
+    /// [Lends](Self::lend) up to `most` of the lowest free clusters that are not backed.
     pub(crate) fn lend_lowest(&mut self, most: u32) -> Option<Range<u32>> {
         self.free.take_lowest(most).inspect(|run| self.lent += run.end - run.start)
     }

@@ -1,4 +1,4 @@
-//! Which clusters are in use, how often, and how many of the rest are spoken for.
+//! Which clusters are in use, how often, and how many of the rest are reserved.
 //!
 //! Nothing here is stored but the bitmap: the counts are those of the maps, taken at opening.
 
@@ -23,11 +23,11 @@ struct Chunk {
     bits: [u8; CHUNK_BITS],
 }
 
-/// What a volume has set aside.
+/// What the pool has reserved for a volume.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Reservation {
-    /// The most pages that its metadata can take, were none shared. Room is kept for twice as
-    /// many, so a commit can rewrite them all, and deleting and discarding need no new space.
+    /// The most pages that the volume's metadata can take if none is shared. Room is kept for twice
+    /// as many, so a commit can rewrite them all, and deleting and discarding need no new space.
     pub(crate) pages: u64,
     /// The clusters that a thick volume may yet ask for.
     pub(crate) clusters: u64,
@@ -53,7 +53,7 @@ pub(crate) struct Space {
     stale: BTreeSet<u32>,
     /// Whether a write was refused a cluster since this was last cleared.
     pub(crate) is_wanted: bool,
-    /// Whether the base may not have allocated all that counts as backed, or holds metadata.
+    /// Whether the base may have holes under backed clusters or under metadata.
     pub(crate) needs_audit: bool,
 }
 
@@ -171,7 +171,8 @@ impl Space {
         self.reserved = self.replacing(mem::replace(reservation, new), new);
     }
 
-    /// A cluster for data, out of `reservation` if that has any. The reservation gains `pages`.
+    /// Allocates a cluster for data, out of `reservation` if that has any. The reservation gains
+    /// `pages`.
     pub(crate) fn allocate(&mut self, reservation: &mut Reservation, pages: u64) -> Option<u32> {
         let new = Reservation {
             pages: reservation.pages + pages,
@@ -179,7 +180,8 @@ impl Space {
         };
         let mut after = self.replacing(*reservation, new);
         if reservation.clusters > 0 {
-            // Other promises are no obstacle: clusters that will meet them may be on their way.
+            // Other volumes' reservations do not count here: clusters that meet them may be about
+            // to be freed.
             after.clusters = 0;
         }
         let has_room = u64::from(self.free_count()) > self.set_aside(after);
@@ -225,7 +227,8 @@ impl Space {
         self.set_count(cluster, self.count(cluster) + 1);
     }
 
-    /// Counts one less. If that was the last, the caller is to [`free`](Self::free) the cluster.
+    /// Counts one reference less. If that was the last, the caller is to [`free`](Self::free) the
+    /// cluster.
     pub(crate) fn unshare(&mut self, cluster: u32) -> bool {
         let count = self.count(cluster);
         self.set_count(cluster, count.saturating_sub(1));

@@ -15,7 +15,7 @@ impl Runs {
         self.count
     }
 
-    /// One more than its highest cluster, or 0.
+    /// One more than the highest cluster in the set, or 0.
     pub(crate) fn end(&self) -> u32 {
         self.starts.last_key_value().map_or(0, |(&end, _)| end)
     }
@@ -41,7 +41,7 @@ impl Runs {
         }
     }
 
-    /// Returns the parts of `run` that were in the set.
+    /// Removes `run`, and returns the parts of it that were in the set.
     pub(crate) fn remove(&mut self, run: Range<u32>) -> Vec<Range<u32>> {
         let mut removed = Vec::new();
         while !run.is_empty()

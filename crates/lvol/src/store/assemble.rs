@@ -18,7 +18,7 @@ use crate::space::{Runs, Space};
 use crate::volume::VolumeState;
 use crate::{Error, Options};
 
-/// A process can have written this many clusters that no commit has.
+/// The most clusters that a process can have written without a commit.
 const UNCOMMITTED: u32 = 2048;
 
 pub(crate) struct Assembled {
@@ -107,7 +107,8 @@ pub(crate) fn assemble(
         space.lend(run).into_iter().for_each(|part| space.give_back(part, true));
     }
     let mut pending_discards = Runs::from_iter(unmapped);
-    // A discard costs next to nothing where most is holes, and takes nothing that was preallocated.
+    // Discarding costs little where most of the base is holes, and a preallocated base is left
+    // alone.
     if holes.is_some_and(|holes| holes > geometry.bytes(space.free_unbacked()) / 2) {
         pending_discards.insert(0..space.high_water());
     }
@@ -148,7 +149,7 @@ fn wrote_through(superblock: &Superblock, shared: &Shared) -> bool {
 }
 
 /// Accounts for what the last user may have written without a trace, and marks the pool as open.
-/// Returns the cluster from which on none has held data.
+/// Returns the first cluster above all that have held data.
 fn take_up_last_use(
     superblock: &mut Superblock,
     found: Found,

@@ -22,14 +22,14 @@ use crate::volume::VolumeState;
 
 /// The metadata as it is stored.
 pub(crate) struct Store {
-    /// The last commit's, with the flags and the cache epoch that the next is to have.
+    /// The last commit's superblock, with the flags and the cache epoch that the next is to have.
     pub(crate) superblock: Superblock,
     /// The offset of the superblock that the next commit replaces.
     pub(super) spare: u64,
     pub(super) pages: Pages,
     pub(super) directory: Tree,
     pub(super) bitmap: Tree,
-    /// By page of the directory.
+    /// The tree of each volume's map, by its page in the directory.
     pub(super) maps: HashMap<u32, Tree>,
 }
 
@@ -49,7 +49,7 @@ struct Staged {
 #[derive(Default)]
 pub(crate) struct Commit {
     superblock: Option<Superblock>,
-    /// Whether it leaves out all changes, and only replaces the superblock.
+    /// Whether the commit leaves out all changes, and only replaces the superblock.
     is_bare: bool,
     has_damage: bool,
     volumes: Vec<Staged>,
@@ -135,7 +135,8 @@ impl Store {
 
         if is_forced || !records.is_empty() {
             self.directory.update(records, &mut self.pages, shared)?;
-            // After the maps, so that it has all of their clusters, and those of their pages.
+            // The bitmap comes after the maps, so that it has all their clusters, and those of
+            // their pages.
             commit.bitmap_pages = shared.space().take_stale();
             self.stage_bitmap(&commit.bitmap_pages, shared)?;
             let mut superblock = self.next_superblock(shared);
@@ -232,7 +233,7 @@ impl Store {
         Ok(())
     }
 
-    /// Makes the commit count. This can be repeated.
+    /// Writes and flushes the superblock, which makes the commit take effect. This can be repeated.
     pub(crate) fn write_superblock(
         &self,
         commit: &Commit,

@@ -15,7 +15,7 @@ use crate::format::{PAGE, Page};
 
 const DEPTH: usize = 32;
 
-/// Ends the sleep of a disk's thread.
+/// Wakes the thread that sleeps on a [`Disk`].
 pub(crate) struct Notifier {
     notified: AtomicBool,
     executor: Handle,
@@ -39,7 +39,7 @@ impl Wake for Notifier {
     }
 }
 
-/// Reads and copies are of at most [`Disk::STEP`] bytes.
+/// One operation on the base. Reads and copies are of at most [`Disk::STEP`] bytes.
 #[derive(Clone, Copy)]
 pub(crate) enum Transfer<'a> {
     Read { at: u64, len: usize },
@@ -64,10 +64,10 @@ pub(crate) struct Disk {
     channel: Box<dyn Channel>,
     executor: Executor,
     notifier: Arc<Notifier>,
-    /// A step for each request, whose tag says which.
+    /// A buffer of [`Self::STEP`] bytes for each request, indexed by the request's tag.
     buffers: Scatter,
     spare: Vec<Request>,
-    /// Whether to stop waiting for what may never come.
+    /// Whether requests are to stop waiting for a base that may never answer.
     pub(crate) is_draining: Box<dyn Fn() -> bool>,
 }
 
@@ -95,7 +95,7 @@ impl Disk {
         })
     }
 
-    /// Another way to end a [`sleep`](Self::sleep).
+    /// A notifier with which another thread can end a [`sleep`](Self::sleep).
     pub(crate) fn new_notifier(&self) -> Arc<Notifier> {
         Arc::new(Notifier { notified: false.into(), executor: self.executor.local().handle() })
     }
@@ -148,7 +148,7 @@ impl Disk {
         }
     }
 
-    /// Does all of the transfers, and returns an error of theirs if there is one.
+    /// Does all of the transfers, and returns the first error.
     pub(crate) fn run_all<'a>(
         &mut self,
         transfers: impl IntoIterator<Item = Transfer<'a>>,

@@ -18,7 +18,7 @@ use crate::{Error, probe};
 
 /// A volume, as far as it could be read.
 pub(crate) struct Found {
-    /// Its page in the directory.
+    /// The volume's page in the directory.
     pub(super) index: u32,
     pub(crate) record: Record,
     pub(crate) leaves: Leaves,
@@ -31,7 +31,7 @@ pub(crate) struct Loaded {
     pub(crate) volumes: Vec<Found>,
     pub(crate) bitmap: Walk,
     pub(super) bitmap_pages: BTreeMap<u32, Box<Page>>,
-    /// It counts the references of the leaves that could be read.
+    /// The pool's space, with the references of the leaves that could be read.
     pub(crate) space: Space,
     pub(crate) repairs: Vec<(u64, Box<Page>)>,
 }
@@ -55,7 +55,7 @@ impl Loaded {
     }
 }
 
-/// One slot may be unreadable.
+/// Reads both superblocks, of which one may be unreadable.
 pub(crate) fn read_superblocks(disk: &mut Disk, base: Info) -> Result<Option<Copies>, Error> {
     let (mut slots, mut error) = ([[0; PAGE]; 2], None);
     let places = SLOTS.into_iter().filter(|at| at + PAGE as u64 <= base.size());

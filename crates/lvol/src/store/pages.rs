@@ -14,15 +14,18 @@ pub(super) struct Pages {
     /// How many trees have each page that is in use. Only leaves have more than one.
     holders: HashMap<u64, u32>,
     free: BTreeSet<u64>,
-    /// While a volume is damaged: the clusters that may have pages of its map, and the places there
-    /// that no known tree has. A read error may pass, so only a full pool reuses them.
+    /// While a volume is damaged, the clusters that may hold pages of its map.
     suspect: BTreeSet<u32>,
+    /// The places in suspect clusters that no known tree has. A read error may pass, so only a full
+    /// pool reuses them.
     spared: BTreeSet<u64>,
-    /// What the commit under way is to write, and what it has let go of.
+    /// The pages that the commit under way is to write.
     staged: Vec<(u64, Box<Page>)>,
+    /// The pages that the commit under way has dropped.
     retired: Vec<u64>,
-    /// The references that the commit under way has added, and how much was retired before it.
+    /// The references that the commit under way has added.
     held: Vec<u64>,
+    /// The length of `retired` before the commit under way.
     retired_before: usize,
 }
 
@@ -100,7 +103,7 @@ impl Pages {
         *count == 0 && self.holders.remove(&offset).is_some()
     }
 
-    /// Frees what only the commit before this one had.
+    /// Frees the pages that only the previous commit had.
     pub(super) fn committed(&mut self, shared: &Shared, has_damage: bool) {
         (self.staged, self.held) = Default::default();
         if !has_damage {

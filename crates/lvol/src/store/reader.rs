@@ -16,7 +16,7 @@ const MAX_HEIGHT: u32 = 3;
 #[derive(Default)]
 pub(crate) struct Walk {
     pub(super) tree: Tree,
-    /// The pages that it may have had besides.
+    /// The ranges of pages that the unreadable nodes may have held.
     pub(crate) lost: Vec<Range<u32>>,
 }
 
@@ -24,11 +24,11 @@ pub(super) struct Reader<'a> {
     disk: &'a mut Disk,
     geometry: Geometry,
     clusters: u32,
-    /// Each node belongs to one place in one tree, which bounds the work.
+    /// The nodes seen so far. Each belongs to one place in one tree, which bounds the work.
     nodes: HashSet<u64>,
-    /// Where one copy of a page is bad, and what the other has.
+    /// The offset of each bad copy of a page, with the contents of the good copy.
     pub(super) repairs: Vec<(u64, Box<Page>)>,
-    /// An error that says nothing of a page, so that what was read is not to be used.
+    /// An error of the base as a whole, after which nothing that was read may be used.
     pub(super) outage: Option<IoError>,
 }
 

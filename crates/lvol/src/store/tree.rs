@@ -12,7 +12,8 @@ use crate::shared::Shared;
 /// The pointers of a tree as it is stored.
 #[derive(Default)]
 pub(crate) struct Tree {
-    /// Those to the pages, then those to the nodes of each level. The last level has only the root.
+    /// The pointers to the pages, then those to the nodes of each level. The last level has only
+    /// the root.
     levels: Vec<BTreeMap<u32, Pointer>>,
     /// What the commit under way has replaced: the level, the index and the pointer that was there.
     replaced: Vec<(usize, u32, Option<Pointer>)>,
@@ -37,7 +38,7 @@ impl Tree {
         self.levels.iter().take(1).flatten().map(|(&index, &pointer)| (index, pointer))
     }
 
-    /// Those to its nodes as well.
+    /// The pointers to the tree's pages and nodes.
     pub(super) fn pointers(&self) -> impl Iterator<Item = Pointer> {
         self.levels.iter().flat_map(BTreeMap::values).copied()
     }

@@ -1,4 +1,4 @@
-//! An array as a block device, which answers for its members.
+//! The [`Bdev`] implementation of an array, which combines what its members report.
 
 use std::io;
 use std::ops::Range;
@@ -83,7 +83,7 @@ impl Bdev for Array {
         }
     }
 
-    /// A start that gives up later writes makes it another disk to the guests that are still running.
+    /// A takeover that gives up later writes changes the id, so running guests see another disk.
     fn disk_id(&self) -> Option<u64> {
         let takeovers = self.shared.state().table.commit / crate::manager::TAKEOVER_JUMP;
         u64::try_from(self.id() >> u64::BITS).ok().map(|id| id ^ takeovers)

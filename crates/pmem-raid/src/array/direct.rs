@@ -50,7 +50,7 @@ impl DirectMapping {
             let (media, from) = (media[place.member], geometry.data_start + place.offset);
             if !(from | place.room).is_multiple_of(page as u64) {
                 return refuse(format!(
-                    "it is not laid out in pages of {page} bytes; create it with such a stripe"
+                    "its stripe is not a multiple of {page} bytes; create it with one that is"
                 ));
             }
             let (to, fd) =
@@ -68,18 +68,18 @@ impl DirectMapping {
             }
             offset += bytes(place.room);
         }
-        // As before any first write, so that an earlier copy of a member can be told.
+        // Commit first, as any first write does, so that an older copy of a member can be detected.
         block_on(shared.commit())?;
         let needs_msync = media.iter().any(|media| media.persistence == Persistence::Msync);
         Ok(Self { pages, lead, len, needs_msync, _manager: array.manager.clone() })
     }
 
-    /// The first byte. The memory is valid for as long as this lives.
+    /// The address of the array's first byte, which is valid while the mapping lives.
     pub fn as_ptr(&self) -> *mut u8 {
         self.pages.start().wrapping_add(self.lead)
     }
 
-    /// The length in bytes, which is the array's.
+    /// The length of the mapping in bytes, which is the array's size.
     pub fn size(&self) -> usize {
         self.len
     }

@@ -1,4 +1,4 @@
-//! The public face of an array.
+//! The public API of an open array.
 
 mod device;
 mod direct;
@@ -27,10 +27,10 @@ use crate::stripe::member_io::MemberChannels;
 use crate::{Error, Level, Member, Quorum, Status};
 use status::state_of;
 
-/// How long closing may wait for members. What it leaves undone, the next start does.
+/// How long a close waits for members. The next start recovers whatever is left undone.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The thread that keeps an array. Dropping it closes the array.
+/// The thread that runs an array's [manager](crate::manager). Dropping it closes the array.
 struct ManagerThread {
     shared: Arc<Shared>,
     has_ended: Mutex<mpsc::Receiver<()>>,
@@ -48,8 +48,8 @@ impl Drop for ManagerThread {
 /// An open array, with a thread of its own for superblocks, rebuilds and scrubs. It is closed
 /// once it and its channels are dropped.
 ///
-/// The methods that change it block until the change is on the members, so they are not for a
-/// thread that polls one of its channels.
+/// The methods that change the array block until the change is on the members, so they are not for
+/// a thread that polls one of the array's channels.
 pub struct Array {
     pub(crate) shared: Arc<Shared>,
     pub(crate) manager: Arc<dyn Send + Sync>,
@@ -61,18 +61,18 @@ impl Array {
         ArrayOptions::new(level)
     }
 
-    /// The random number that it was given at its creation.
+    /// The random id that the array was given when it was created.
     pub fn id(&self) -> u128 {
         self.shared.state().table.array
     }
 
-    /// Whether opening it created it.
+    /// Whether the array was created when it was opened.
     pub fn was_created(&self) -> bool {
         self.shared.state().is_new
     }
 
-    /// Closes it and zeroes its superblocks and logs, so that its data is lost. The members of one
-    /// that was never written are blank again.
+    /// Closes the array and zeroes its superblocks and logs, so that its data is lost. The members
+    /// of an array that was never written are blank again.
     pub fn erase(self) -> Result<(), Error> {
         let (shared, mut executor) = (self.shared.clone(), Executor::new(PollMode::Adaptive)?);
         drop(self);
@@ -100,8 +100,8 @@ impl Array {
         })
     }
 
-    /// Whether the members that are in sync and in reach hold all its data, so that it could be
-    /// closed now and [resumed](ArrayOptions::resume).
+    /// Whether the members that are in sync and in reach hold all the array's data, so that it
+    /// could be closed now and [resumed](ArrayOptions::resume).
     pub fn can_resume(&self) -> bool {
         let view = self.shared.state().view.clone();
         let in_reach = view.serving().filter(|(_, device)| device.io().is_reachable());
@@ -109,7 +109,7 @@ impl Array {
         !view.is_cut_off && self.shared.geometry.survives_on(view.readable & in_reach)
     }
 
-    /// Its health, its members and what it is doing.
+    /// The array's health, members and background work. This waits for no I/O.
     pub fn status(&self) -> Status {
         Status::of(&self.shared)
     }
@@ -161,14 +161,14 @@ impl Array {
         answer
     }
 
-    /// Forgets a device that is not in service, and lets go of it.
+    /// Removes a device that is not in service from the array's list, and closes it.
     pub fn remove(&self, member: &str) -> Result<(), Error> {
         self.detach(member)?;
         self.shared.state().member_list.retain(|listed| listed.name != member);
         Ok(())
     }
 
-    /// Lets go of a device that is not in service, and lists it as missing.
+    /// Closes a device that is not in service, and lists it as missing.
     pub fn detach(&self, member: &str) -> Result<(), Error> {
         let mut state = self.shared.state();
         if matches!(find(&state, member)?.role, MemberRole::Serving(_)) {
@@ -190,8 +190,8 @@ impl Array {
         state.manager.wake_by_ref();
     }
 
-    /// Changes the quorum of an array that was opened with one. Replicas that are away keep the
-    /// old one, so after lowering it, those must not be started by themselves.
+    /// Changes the quorum of an array that was opened with one. Replicas that are away keep the old
+    /// quorum, so after it is lowered they must not be started by themselves.
     pub fn set_quorum(&self, quorum: Quorum) -> Result<(), Error> {
         let (geometry, mut state) = (&self.shared.geometry, self.shared.state());
         quorum.check(geometry.level, geometry.members(), self.shared.atomic_sectors)?;

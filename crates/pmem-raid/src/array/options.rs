@@ -53,7 +53,7 @@ impl ArrayOptions {
         }
     }
 
-    /// What log lines call it.
+    /// The array's name in the log.
     pub fn name(self, name: &str) -> Self {
         Self { name: name.into(), ..self }
     }
@@ -64,7 +64,7 @@ impl ArrayOptions {
         Self { stripe: Some(bytes), ..self }
     }
 
-    /// Has a crash leave each block wholly old or wholly new, by logging all data first.
+    /// Makes a crash leave each block wholly old or wholly new, by logging all data first.
     pub fn atomic_sectors(self, atomic_sectors: bool) -> Self {
         Self { atomic_sectors, ..self }
     }
@@ -75,8 +75,8 @@ impl ArrayOptions {
         Self { rebuild_rate: bytes.max(ROW_BYTES), ..self }
     }
 
-    /// Destroys what the members hold, unless it is an array that can be assembled as asked.
-    /// It has no effect with [`existing`](Self::existing).
+    /// Destroys what the members hold, unless that is an array that can be assembled as asked. This
+    /// has no effect with [`existing`](Self::existing).
     pub fn force(self, force: bool) -> Self {
         Self { force, ..self }
     }
@@ -88,7 +88,7 @@ impl ArrayOptions {
     }
 
     /// Says that the array is [`existing`](Self::existing), and has this [id](Array::id). Members
-    /// of any other are left out, however many they are.
+    /// of any other array are left out, however many they are.
     pub fn id(self, id: u128) -> Self {
         Self { id: Some(id), ..self }
     }
@@ -104,15 +104,15 @@ impl ArrayOptions {
         Self { quorum: Some(quorum), ..self }
     }
 
-    /// A file of this host's own, in which replicas with a quorum of half their number or fewer
-    /// note that the local ones are current. With it, they start here without the remote ones.
+    /// The file in which this host records that its local replicas are current. It matters for a
+    /// quorum of half the replicas or fewer: with the file, the array starts without the remote
+    /// replicas.
     pub fn witness(self, path: impl Into<PathBuf>) -> Self {
         Self { last_primary: Some(path.into()), ..self }
     }
 
-    /// A folder of this host's own, in which it notes how far it has seen the array get. With one,
-    /// a member that is older than that is never served, and each member has a [`lease`] that
-    /// keeps out other hosts.
+    /// The folder in which this host records the array's latest commit. With a folder, an older
+    /// member is never served, and each member has a [`lease`] that keeps out other hosts.
     pub fn state_dir(self, folder: impl Into<PathBuf>) -> Self {
         Self { state_dir: Some(folder.into()), ..self }
     }
@@ -124,19 +124,20 @@ impl ArrayOptions {
     }
 
     /// Says that this host was running the array until a moment ago, as in an upgrade. Replicas
-    /// then go on with any that the [state directory](Self::state_dir) shows to be current.
+    /// then go on with any members that the [state directory](Self::state_dir) shows to be current.
     pub fn resume(self, resumes: bool) -> Self {
         Self { resumes, ..self }
     }
 
-    /// Says that a device which it was given last time is not given now. It then refuses to start
-    /// without a member that is in service, unless that is [excluded](Member::excluded).
+    /// Says that a device which the array was given last time is not given now. The array then
+    /// refuses to start without a member that is in service, unless that member is
+    /// [excluded](Member::excluded).
     pub fn delisted(self, has_delisted: bool) -> Self {
         Self { has_delisted, ..self }
     }
 
-    /// Assembles the array that the members hold, in any order, and finishes what a crash left.
-    /// If all are blank, creates one. A blank member among others is a spare.
+    /// Assembles the array that the members hold, in any order, and finishes what a crash left. If
+    /// all members are blank, creates an array. A blank member among others is a spare.
     pub fn open(&self, members: impl IntoIterator<Item = Member>) -> Result<Array, Error> {
         let thread = Core::spawn("raid", None, PollMode::Adaptive)?;
         let options = self.clone().existing(self.existing || self.id.is_some());

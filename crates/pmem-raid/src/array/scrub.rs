@@ -1,4 +1,4 @@
-//! Starting and stopping a scrub, and the operator's word on what it cannot prove.
+//! Starting and stopping a scrub, and telling it which members to trust.
 
 use futures_lite::future::block_on;
 
@@ -10,15 +10,15 @@ use crate::geometry::{Mask, bit};
 use crate::manager::check_redundant;
 use crate::shared::{MemberRole, State};
 
-/// Whom a scrub believes in the rows where the redundancy cannot prove who is wrong.
+/// Which members a scrub believes in the rows where the redundancy cannot prove which is wrong.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Trust {
-    /// These mirrors. In RAID 10, each decides for its own pair.
+    /// Trust these mirrors. In RAID 10, each decides for its own pair.
     Mirrors(Vec<String>),
-    /// All members but these, which are worked out from the rest.
+    /// Trust all members but these, which are reconstructed from the rest.
     AllBut(Vec<String>),
-    /// The data of a RAID 5 or 6, from which the parity is made again.
+    /// Trust the data of a RAID 5 or 6, and compute the parity again.
     Data,
 }
 
@@ -69,7 +69,8 @@ impl Array {
     }
 
     /// Starts a [scrub](Self::scrub) that repairs, and that settles by `trust` what it cannot
-    /// prove. It never overwrites a mirror that is trusted. After a restart it goes on without that.
+    /// prove. It never overwrites a mirror that is trusted. `trust` is not stored, so after a
+    /// restart the scrub goes on without it.
     pub fn scrub_trusting(&self, trust: &Trust) -> Result<(), Error> {
         self.start_scrub(ScrubMode::Repair, Some(trust))
     }

@@ -37,13 +37,13 @@ impl Wake for SessionWaker {
 
 /// One thread's reads and writes, of any length at any offset. Sessions work in parallel.
 ///
-/// It does nothing between calls, so a replica that it has stopped waiting for catches up only
-/// once the session is used again or dropped.
+/// A session does nothing between calls, so a replica that it has stopped waiting for catches up
+/// only once the session is used again or dropped.
 pub struct Session {
     channel: Box<dyn Channel>,
     executor: Executor,
     waker: Arc<SessionWaker>,
-    /// The one request, between uses.
+    /// The session's one request, while it is not in flight.
     idle: Vec<Request>,
     buffer: Buffer,
     shared: Arc<Shared>,
@@ -104,7 +104,8 @@ impl Session {
         end.map(drop).ok_or(IoError::OutOfRange)
     }
 
-    /// What to take next, which is a part of one block or whole ones, and where in its block.
+    /// The offset within its block and the length of the next transfer, which is either part of one
+    /// block or whole blocks.
     fn step(&self, offset: u64, left: usize) -> (usize, usize) {
         let (block, skip) = (self.block(), bytes(offset % self.block() as u64));
         let whole = if skip == 0 { left.min(CHUNK) / block * block } else { 0 };

@@ -1,4 +1,4 @@
-//! An array at one moment.
+//! The status of an array, and the types that it is made of.
 
 use std::fmt;
 use std::ops::Range;
@@ -45,41 +45,42 @@ worded! {
         Degraded = "degraded",
         /// Too few replicas are current and in reach, so writes wait.
         BelowQuorum = "below-quorum",
-        /// Members that it cannot do without are full or out of reach, so some requests wait.
+        /// Members that the array cannot do without are full or out of reach, so some requests
+        /// wait.
         Waiting = "waiting",
-        /// It has lost more than it can do without, and fails every request.
+        /// The array has lost more members than it can do without, and fails every request.
         Stopped = "stopped",
     }
 }
 
 worded! {
-    /// What a device is to its array.
+    /// The state of one of an array's devices.
     MemberState {
-        /// It is read and written.
+        /// The member is read and written.
         Active = "active",
-        /// It is written, and is being brought up to date.
+        /// The member is written, and is being brought up to date.
         Rebuilding = "rebuilding",
-        /// It has missed writes, and is about to catch up.
+        /// The member has missed writes, and is about to catch up.
         Stale = "stale",
-        /// A replica that no write waits for, and that is given what it has missed.
+        /// A replica that is catching up. No write waits for it.
         Lagging = "lagging",
-        /// It is out of reach, full, or a replica that has failed a request, and is tried again.
+        /// The member is out of reach, full, or a replica that has failed a request. It is retried.
         Unreachable = "unreachable",
-        /// It failed, or was failed, and stays out until it is added.
+        /// The member failed, or was failed, and stays out until it is added.
         Failed = "failed",
-        /// It could not be opened.
+        /// The device could not be opened.
         Missing = "missing",
-        /// It waits for a free slot.
+        /// The device waits for a free slot.
         Spare = "spare",
-        /// Another device has its slot now.
+        /// Another device has this device's slot now.
         Replaced = "replaced",
-        /// It holds something else, and is left alone.
+        /// The device holds something else, and is left alone.
         Foreign = "foreign",
     }
 }
 
 worded! {
-    /// Work in the background.
+    /// The kinds of work that an array does in the background.
     Task {
         /// Filling a new member.
         Rebuild = "rebuild",
@@ -96,15 +97,15 @@ worded! {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Progress {
-    /// What is being done.
+    /// The kind of work.
     pub task: Task,
-    /// How much is done.
+    /// The bytes that are done.
     pub done: u64,
-    /// How much there is to do in all.
+    /// The bytes of the whole task.
     pub total: u64,
-    /// At the pace so far, once there is one.
+    /// The time left at the speed so far, once that is known.
     pub time_left: Option<Duration>,
-    /// Why it cannot go on, if it cannot.
+    /// Why the task is stuck, if it is.
     pub problem: Option<String>,
 }
 
@@ -112,15 +113,15 @@ pub struct Progress {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ScrubReport {
-    /// Whether it has yet to end.
+    /// Whether the scrub is still running.
     pub running: bool,
-    /// The bytes of each member that it has covered.
+    /// The bytes of each member that the scrub has covered.
     pub scanned: u64,
     /// Rows whose members disagreed.
     pub mismatched: u64,
-    /// Those of them that it made agree.
+    /// Mismatched rows that the scrub repaired.
     pub corrected: u64,
-    /// Rows that could be neither read nor worked out.
+    /// Rows that could be neither read nor reconstructed.
     pub unreadable: u64,
 }
 
@@ -128,9 +129,9 @@ pub struct ScrubReport {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Mismatch {
-    /// The bytes of the array that take in all whose content is in doubt.
+    /// A byte range of the array that covers all the data in doubt.
     pub bytes: Range<u64>,
-    /// The bytes of each member.
+    /// The same rows as a byte range of each member.
     pub member_bytes: Range<u64>,
     /// The slots of the members that protect one another there.
     pub slots: Range<usize>,
@@ -157,64 +158,64 @@ impl Mismatch {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemberStatus {
-    /// The name that it was given under.
+    /// The name under which the device was given to the array.
     pub name: String,
-    /// What it is to the array.
+    /// The device's state in the array.
     pub state: MemberState,
-    /// Why, if there is more to say.
+    /// The reason for the state, if there is one.
     pub note: Option<String>,
-    /// Its place among the members.
+    /// The slot that the device holds or held.
     pub slot: Option<usize>,
-    /// Its NUMA node.
+    /// The device's NUMA node.
     pub node: Option<u32>,
-    /// Rows that could not be read from it since it was opened or added.
+    /// Rows that could not be read from the device since it was opened or added.
     pub read_errors: u64,
-    /// Those that were written again.
+    /// Unreadable rows that were written again.
     pub repaired: u64,
     /// For a replica that is not active, the bytes that it is known to lack.
     pub backlog: u64,
 }
 
-/// An array at one moment.
+/// The status of an array at one moment.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Status {
-    /// Its level.
+    /// The RAID level.
     pub level: Level,
-    /// Its stripe, in bytes.
+    /// The bytes that go to one member before the next.
     pub stripe: u64,
-    /// How much of its redundancy it has.
+    /// How much of its redundancy the array has.
     pub health: Health,
-    /// Why it has stopped, if it has.
+    /// Why the array has stopped, if it has.
     pub problem: Option<String>,
-    /// The transient error that it is [waiting](Health::Waiting) out.
+    /// The transient error that the array is [waiting](Health::Waiting) out.
     pub waits_for: Option<IoError>,
-    /// What every flush gets, since writes were lost.
+    /// The error that every flush gets, because writes were lost.
     pub flush_failure: Option<IoError>,
-    /// Whether that loss is from before it was opened, so that only the next flush fails.
+    /// Whether the writes were lost before the array was opened, so that only the next flush fails.
     pub is_loss_inherited: bool,
-    /// How many members it was created with.
+    /// How many members the array was created with.
     pub slots: usize,
-    /// How many are active.
+    /// How many members are active.
     pub active: usize,
-    /// How many must have a write, if they are replicas.
+    /// For replicas, how many must have a write before it is acknowledged.
     pub write_quorum: Option<usize>,
     /// Whether requests work on the members' mappings directly.
     pub direct: bool,
-    /// Every device that it was given, in that order.
+    /// Every device that the array was given, in that order.
     pub members: Vec<MemberStatus>,
-    /// The work in the background.
+    /// The rebuild, sync or scrub that is under way.
     pub progress: Option<Progress>,
     /// The last scrub, if there has been one.
     pub scrub: Option<ScrubReport>,
     /// What the last scrub, or a rebuild, has left in disagreement. Of more than 32 ranges, the
     /// nearest are joined.
     pub mismatches: Vec<Mismatch>,
-    /// The bytes of a member that rebuilds have copied since it was opened.
+    /// The bytes of a member that rebuilds have copied since the array was opened.
     pub rebuilt: u64,
-    /// Transfers between a core and a member on the same NUMA node, since it was opened.
+    /// Transfers between a core and a member on the same NUMA node, since the array was opened.
     pub local_accesses: u64,
-    /// Those with a member on another. Neither counts a member whose node is unknown.
+    /// Transfers with a member on another node. A member whose node is unknown is not counted.
     pub remote_accesses: u64,
 }
 

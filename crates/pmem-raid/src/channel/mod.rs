@@ -1,5 +1,6 @@
-//! One core's channel to an array. It gives each part of a request to one of three paths: the
-//! [mapped] one over mappings, the one that [forward]s to a member, or a [stripe worker].
+//! One core's channel to an array. It gives each part of a request to one of three paths:
+//! [`mapped`] for DAX members, [`passthrough`] for I/O that needs no lock, and a [`stripe_worker`]
+//! for everything else.
 //!
 //! A request is acknowledged only once its rows are unlocked, so a channel that is not being
 //! polled holds nothing that another could need.
@@ -37,7 +38,7 @@ const MEMBER_DEPTH: usize = 64;
 
 pub(crate) struct ArrayChannel {
     workers: Vec<Pin<Box<dyn Future<Output = ()>>>>,
-    /// For replicas.
+    /// Times out the requests that wait for a quorum. Only an array of replicas has one.
     quorum_wait: Option<QuorumWaitQueue>,
     passthrough: Passthrough,
     mapped: MappedPath,
@@ -47,7 +48,7 @@ pub(crate) struct ArrayChannel {
     barrier: u64,
     handle: Arc<ChannelHandle>,
     waker: Waker,
-    /// Declared last, so that the manager is there to finish what the rest leave undone.
+    /// Declared last, so that the manager is there to finish what the other fields leave undone.
     _manager: Arc<dyn Send + Sync>,
 }
 
@@ -153,8 +154,8 @@ impl ArrayChannel {
         }
     }
 
-    /// Fails what no stripe worker can take, if that may be for rows or lanes which the manager holds until
-    /// a transient error has passed.
+    /// Fails the requests that no stripe worker can take. They may need rows or lanes that the
+    /// manager holds until a transient error has passed.
     #[cold]
     fn fail_blocked(&mut self, error: IoError) {
         {
@@ -165,7 +166,7 @@ impl ArrayChannel {
             work.stripe_reads.fail_all(&mut work.in_flight, error);
             work.stripe_writes.fail_all(&mut work.in_flight, error);
         }
-        // They let go of the lanes that they had claimed for those.
+        // The workers release the lanes that they had claimed for the failed requests.
         self.poll_workers();
     }
 }
@@ -188,7 +189,8 @@ impl Channel for ArrayChannel {
             Op::Flush => work.forwarded.push(span),
             _ if !self.cached.shared.guards_writes() => work.forwarded.push(span),
             Op::WriteZeroes { .. } => work.writes.push(span),
-            // Members that each may or may not zero a range would no longer agree.
+            // Discards are ignored: each member may or may not zero the range, and they would then
+            // differ.
             _ => work.in_flight.finish(span, Ok(())),
         }
     }

@@ -1,5 +1,5 @@
-//! What goes to members as it is, with no copy and no lock: reads, flushes, and all changes to an
-//! array without redundancy.
+//! The data path for requests that go to members with no copy and no lock: reads, flushes, and all
+//! changes to an array without redundancy.
 
 use std::collections::VecDeque;
 use std::task::{Poll, Waker};
@@ -16,19 +16,20 @@ use crate::stripe::member_io::MemberChannels;
 /// A request is passed on in parts of at most this many bytes.
 const MAX_BYTES: u64 = 2 << 20;
 
-/// The least time between a channel's stamps, and the tag of their requests.
+/// The least time between two [stamps](Passthrough::stamp) of one channel.
 const STAMP_INTERVAL: Duration = Duration::from_millis(1);
+/// The tag of a stamp, which belongs to no request.
 const NO_SPAN: u64 = u64::MAX;
 
 pub(super) struct Passthrough {
     pub(super) channels: MemberChannels,
-    /// By the tags of the members' requests.
+    /// The spans in flight on members, by the tags of their requests.
     spans: Slab<Span>,
-    /// Each keeps the last byte of its flight until it may be acknowledged.
+    /// Flushes in flight. Each keeps the last byte of its request until it may be acknowledged.
     flushes: VecDeque<Span>,
-    /// Without redundancy, a request waits for its member as long as that lets it.
+    /// Whether requests fail fast. Without redundancy, they wait as long as the member holds them.
     is_redundant: bool,
-    /// There is none if the members have no leases.
+    /// When the next stamp is due, or `None` if the members have no leases.
     next_stamp: Option<Instant>,
 }
 

@@ -17,10 +17,10 @@ const OUTAGE_WAIT: Duration = Duration::from_millis(250);
 
 pub(super) struct QuorumWaitQueue {
     shared: Arc<Shared>,
-    /// By flight, when it was submitted.
+    /// When each request was submitted, by its key in `InFlight`.
     arrivals: Vec<Instant>,
     timer: Timer,
-    /// Whether the channel counts among the writers.
+    /// Whether the channel is counted in `Replicas::writers`.
     is_writing: bool,
 }
 

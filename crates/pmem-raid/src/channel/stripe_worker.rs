@@ -1,4 +1,5 @@
-//! A task within a channel that takes batches of the hard work to its stripe batch, one after the other.
+//! The slow data path: a task within a channel that locks rows and reads or writes them through a
+//! [`StripeBatch`], one batch after the other.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -14,7 +15,7 @@ use crate::shared::{AGAIN, LOST};
 use crate::stripe::StripeBatch;
 use crate::stripe::member_io::WaitKind;
 
-/// What a stripe worker takes.
+/// Which requests a stripe worker takes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum WorkKind {
     Any,
@@ -42,7 +43,7 @@ impl StripeWorker {
         Self { stripes, work: work.clone(), work_kind, batch: Vec::new(), flushes: Vec::new() }
     }
 
-    /// Never ends.
+    /// Serves batches for as long as the channel lives.
     pub(super) async fn serve(mut self) {
         let mut op = BatchOp::Read;
         loop {
@@ -67,7 +68,7 @@ impl StripeWorker {
         }
     }
 
-    /// Takes a batch, if possible of another kind than the `last`.
+    /// Takes a batch, if possible of another kind than `last`.
     fn poll_op(&mut self, last: BatchOp, waker: &Waker) -> Poll<BatchOp> {
         let (stripes, work) = (&mut self.stripes, &mut *self.work.borrow_mut());
         stripes.follow();
@@ -105,7 +106,8 @@ impl StripeWorker {
         Poll::Pending
     }
 
-    /// Finishes the batch, which was taken under `barrier`, or puts back what replicas may yet do.
+    /// Completes the batch, which was taken under `barrier`. Pieces that replicas may still serve
+    /// are queued again.
     fn conclude(&mut self, op: BatchOp, result: Result<(), IoError>, barrier: u64) {
         let (stripes, work) = (&mut self.stripes, &mut *self.work.borrow_mut());
         work.writing_workers -= usize::from(op != BatchOp::Read);
@@ -130,7 +132,7 @@ impl StripeWorker {
         }
     }
 
-    /// The member whose content a piece is, or a mirror of it that can be read.
+    /// The member that holds a piece, or a readable mirror of that member.
     fn home(&self, piece: &Piece) -> usize {
         self.stripes
             .cached
@@ -138,7 +140,7 @@ impl StripeWorker {
             .unwrap_or(piece.place.member)
     }
 
-    /// With nothing written in this run, those that are there have all that a flush is owed.
+    /// Flushes the replicas. If nothing was written in this run, the flush needs no quorum.
     async fn flush(&mut self) -> Result<(), IoError> {
         let mut result = self.stripes.flush_replicas(WaitKind::Writes).await;
         if result.is_ok() && !self.stripes.cached.view.is_unwritten {

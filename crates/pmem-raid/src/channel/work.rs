@@ -10,7 +10,7 @@ use crate::geometry::{Geometry, Place, ROW, ROW_BYTES, bytes};
 use crate::pmem::window::Window;
 use crate::shared::{RowId, Shared, StripeGuard};
 
-/// A path that is behind by this many spans is given no more.
+/// A data path with this many spans queued is given no more.
 pub(super) const BACKLOG: usize = 256;
 
 /// A part of a request, as a range of the array.
@@ -21,7 +21,7 @@ pub(super) struct Span {
     pub(super) len: u64,
 }
 
-/// A span that lies in one run on its member.
+/// A span that is contiguous on its member.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Piece {
     pub(super) span: Span,
@@ -39,18 +39,18 @@ impl Piece {
         RowId { group: self.place.group, row: self.place.offset / ROW_BYTES }
     }
 
-    /// Its bytes of its row, if it is within one.
+    /// The byte range of the piece within its row. The piece must not cross rows.
     pub(super) fn range(&self) -> std::ops::Range<usize> {
         let start = bytes(self.place.offset) % ROW;
         start..start + self.len()
     }
 }
 
-/// What a batch may take.
+/// Limits on what one batch takes.
 #[derive(Clone, Copy)]
 pub(super) struct BatchLimit {
     pub(super) rows: usize,
-    /// Whether it takes several pieces of one row.
+    /// Whether the batch takes several pieces of one row.
     pub(super) merges: bool,
     pub(super) needs_lane: bool,
 }
@@ -58,7 +58,7 @@ pub(super) struct BatchLimit {
 #[derive(Default)]
 pub(super) struct Spans {
     pub(super) queue: VecDeque<Span>,
-    /// Room for pieces whose rows were taken.
+    /// Scratch space for the pieces whose rows another transaction has locked.
     deferred: Vec<Span>,
 }
 
@@ -77,7 +77,7 @@ impl Spans {
         self.queue.drain(..).for_each(|span| in_flight.finish(span, Err(error)));
     }
 
-    /// Takes the next piece, which ends where `unit`, a power of two, divides the array.
+    /// Takes the next piece, which ends at the latest at a multiple of `unit`, a power of two.
     #[inline]
     pub(super) fn carve(&mut self, geometry: &Geometry, unit: u64) -> Option<Piece> {
         let first = self.queue.front_mut()?;
@@ -119,7 +119,8 @@ impl Spans {
         false
     }
 
-    /// Pieces whose rows are taken are passed over, so that they hold up no others.
+    /// Locks rows and fills `batch`. Pieces whose rows are locked are skipped, and hold up no
+    /// others.
     #[inline]
     fn gather(
         &mut self,
@@ -171,7 +172,7 @@ impl InFlight {
         Self { in_flight: Slab::with_capacity(depth), done: Vec::with_capacity(depth) }
     }
 
-    /// A flush counts as one byte.
+    /// Adds a request, and returns the span that covers it. A flush counts as one byte.
     #[inline]
     pub(super) fn admit(&mut self, request: Request) -> Span {
         let (offset, len) = (request.offset(), request.size().max(1));
@@ -209,21 +210,24 @@ impl InFlight {
     }
 }
 
-/// What a channel's paths share.
+/// The queues that a channel's data paths share.
 pub(super) struct Work {
     pub(super) in_flight: InFlight,
-    /// Not yet given to a path, or being done by the mapped one.
+    /// Reads that have no path yet, or that the mapped path is serving.
     pub(super) reads: Spans,
+    /// Writes that have no path yet, or that the mapped path is serving.
     pub(super) writes: Spans,
-    /// To be passed on to one member each.
+    /// Spans for the passthrough path, each of which goes to one member.
     pub(super) forwarded: Spans,
-    /// For the stripe workers.
+    /// Reads for the stripe workers.
     pub(super) stripe_reads: Spans,
+    /// Writes for the stripe workers.
     pub(super) stripe_writes: Spans,
-    /// Those of replicas.
+    /// Flushes of an array of replicas, for the stripe workers.
     pub(super) flushes: Spans,
-    /// How many stripe workers have a batch, and how many of those are not reading.
+    /// How many stripe workers have a batch.
     pub(super) busy_workers: usize,
+    /// How many stripe workers have a batch of writes or flushes.
     pub(super) writing_workers: usize,
 }
 
@@ -252,7 +256,7 @@ impl Work {
         self.writing_workers > 0 || !self.stripe_writes.is_empty() || !self.flushes.is_empty()
     }
 
-    /// Whether the slower paths have all that they should be given.
+    /// Whether the slower paths have reached [`BACKLOG`].
     #[inline]
     pub(super) fn is_backlogged(&self) -> bool {
         self.forwarded.queue.len() + self.stripe_reads.queue.len() + self.stripe_writes.queue.len()

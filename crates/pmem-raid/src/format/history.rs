@@ -1,4 +1,4 @@
-//! What a host remembers of an array, as it is stored.
+//! The stored format of the file in which a host records an array's commits.
 
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
@@ -9,7 +9,7 @@ use crate::geometry::MAX_MEMBERS;
 const MAGIC: [u8; 8] = *b"VHTRSEEN";
 const VERSION: u32 = 1;
 
-/// Every figure is a lower bound: one that lags behind the members refuses nothing.
+/// One copy of the history. Every figure is a lower bound, so a copy that lags refuses nothing.
 #[derive(Clone, Copy, Debug, FromBytes, Immutable, IntoBytes, KnownLayout, PartialEq)]
 #[repr(C)]
 pub(crate) struct Seen {

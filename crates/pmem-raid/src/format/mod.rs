@@ -1,4 +1,5 @@
-//! What members store besides data, and what a host stores of them. `docs/formats.md` specifies it.
+//! What members store besides data, and what a host stores about them. `docs/formats.md` specifies
+//! both.
 
 pub(crate) mod history;
 pub(crate) mod ranges;

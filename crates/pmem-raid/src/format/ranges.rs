@@ -21,7 +21,7 @@ impl Ranges {
     pub(crate) fn add(&mut self, group: usize, rows: Range<u64>) {
         self.0.push((group, rows));
         self.0.sort_unstable_by_key(|(group, rows)| (*group, rows.start));
-        // There are fewer groups than places, so a full list has two runs of one group.
+        // There are fewer groups than entries, so a full list has two runs of one group.
         while let Some((gap, index)) = self.narrowest_gap()
             && (gap == 0 || self.0.len() > MAX_RANGES)
         {

@@ -16,11 +16,12 @@ pub(crate) const EXTENT: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
-    /// Mirrors may differ in these ranges. It has no payload.
+    /// A write intent: mirrors may differ in these ranges. The record has no payload.
     Intent = 1,
-    /// The payload is what this member is to hold. It has a checksum.
+    /// The payload is the data that this member is to hold, and has a checksum.
     Redo = 2,
-    /// The payload is this member's parity without one unit of data. It was durable before this.
+    /// The payload is this member's parity without one unit of data. It was durable before the
+    /// header.
     Partial = 3,
 }
 
@@ -42,7 +43,7 @@ struct Head {
 pub(crate) struct Entry {
     offset: U64,
     len: U32,
-    /// The group of an intent, and the member whose data a partial parity lacks.
+    /// For an intent, the group. For a partial parity, the member whose data it lacks.
     subject: U32,
 }
 
@@ -70,7 +71,7 @@ impl Entry {
     }
 }
 
-/// All of a header but its entries.
+/// A log header without its entries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Record {
     pub(crate) kind: Kind,
@@ -81,7 +82,7 @@ pub(crate) struct Record {
 }
 
 impl Record {
-    /// Writes the header to the start of `row`, and returns the length of its whole lines.
+    /// Writes the header to the start of `row`, and returns its length in whole cache lines.
     #[inline]
     pub(crate) fn encode(self, entries: impl Iterator<Item = Entry>, row: &mut [u8]) -> usize {
         let (mut end, mut count) = (size_of::<Head>(), 0);

@@ -24,7 +24,7 @@ impl Regions {
         self.bits.get(region / 8).is_none_or(|byte| byte >> (region % 8) & 1 == 1)
     }
 
-    /// Returns whether that changed anything.
+    /// Marks `rows` as changed, and returns whether any bit was clear before.
     pub(crate) fn mark(&mut self, rows: Range<u64>) -> bool {
         let mut changed = false;
         for region in bytes(rows.start >> self.shift)..bytes(rows.end.div_ceil(1 << self.shift)) {

@@ -1,4 +1,4 @@
-//! The superblock: a [`Table`], and which of its members this is.
+//! The stored format of a superblock: a [`Table`], and the slot of the member that holds it.
 
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
@@ -77,7 +77,7 @@ struct WireSlot {
     is_unchecked_copy: U64,
 }
 
-/// A run of rows. One that is empty is unused.
+/// A run of rows. An empty run is unused.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct WireRange {
@@ -105,14 +105,14 @@ fn decode_ranges(wire: &[WireRange], geometry: &Geometry) -> Ranges {
     ranges
 }
 
-/// A device's claim to be a member.
+/// A decoded superblock, by which a device claims to be a member.
 #[derive(Clone, Debug)]
 pub(crate) struct Label {
     pub(crate) table: Table,
     pub(crate) slot: usize,
     /// Which of the two copies this is. The next commit overwrites the other.
     pub(crate) copy: usize,
-    /// Whether this host has seen the device in a later state. That is not stored.
+    /// Whether this host has seen the device in a later state. This is not stored.
     pub(crate) is_old: bool,
 }
 
@@ -179,7 +179,7 @@ pub(crate) fn encode(table: &Table, member: usize, copy: &mut [u8]) {
     copy.copy_from_slice(wire.as_bytes());
 }
 
-/// The later of the two copies in `both`.
+/// Decodes the later of the two superblock copies in `both`.
 pub(crate) fn decode(both: &[u8]) -> Result<Label, Unlabelled> {
     match [0, 1].map(|copy| decode_copy(&both[copy * SIZE..][..SIZE], copy)) {
         [Err(Unlabelled::TooNew), _] | [_, Err(Unlabelled::TooNew)] => Err(Unlabelled::TooNew),
@@ -245,7 +245,7 @@ fn table(wire: &Wire) -> Option<Table> {
     })
 }
 
-/// A count that can go on rising.
+/// A stored counter, unless it is so large that it could overflow.
 fn count(stored: U64) -> Option<u64> {
     (stored.get() < 1 << 62).then_some(stored.get())
 }

@@ -1,4 +1,4 @@
-//! What a superblock says, apart from how it is laid out.
+//! The contents of a superblock, apart from their layout.
 
 use std::io;
 use std::ops::Range;
@@ -12,13 +12,13 @@ use crate::geometry::{Geometry, Mask, bit};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Condition {
-    /// It is read and written.
+    /// The member is read and written.
     InSync = 1,
-    /// It is written, and not yet read.
+    /// The member is written, and not yet read.
     Rebuilding = 2,
-    /// It was not there at a start, and is taken back when it is.
+    /// The member was absent, and is taken back when it appears.
     Missing = 3,
-    /// It is taken back only on request.
+    /// The member is taken back only on request.
     Failed = 4,
 }
 
@@ -31,19 +31,20 @@ impl Condition {
 /// One member's place in the array.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Slot {
-    /// Tells the device that holds it from all that held it before.
+    /// Distinguishes the device that holds the slot from all that held it before.
     pub(crate) id: u64,
     pub(crate) condition: Condition,
     /// Below this row the device is right, except in changed regions.
     pub(crate) trusted: u64,
-    /// Below this row a rebuild has durably put it right.
+    /// Below this row a rebuild has durably written the device.
     pub(crate) cursor: u64,
-    /// The device has seen this commit. One that shows an earlier one is an old copy.
+    /// The device has seen this commit. A device that shows an earlier one is an old copy.
     pub(crate) seen: u64,
-    /// The last commit that it can have seen before it left.
+    /// The last commit that the device can have seen before it left.
     pub(crate) left: u64,
-    /// Whether it is a replica that was rebuilt whole since a scrub last found all in agreement.
-    /// It was copied from one other replica, whose damage it repeats, so it has no vote in a scrub.
+    /// Whether the device is a replica that was rebuilt whole since a scrub last found all in
+    /// agreement. It was copied from one other replica, whose damage it repeats, so it has no vote
+    /// in a scrub.
     pub(crate) is_unchecked_copy: bool,
 }
 
@@ -57,7 +58,7 @@ pub(crate) enum ScrubMode {
     Ended = 3,
 }
 
-/// The operator's word on the rows in which the redundancy cannot prove who is wrong.
+/// Which members the operator trusts, for rows in which the redundancy proves nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum TrustRule {
     #[default]
@@ -73,9 +74,9 @@ pub(crate) enum TrustRule {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Scrub {
     pub(crate) mode: ScrubMode,
-    /// It is not stored, so a scrub goes on without it after a restart.
+    /// Which members to trust. This is not stored, so a scrub goes on without it after a restart.
     pub(crate) trust_rule: TrustRule,
-    /// The rows that it has found to disagree, and has left so.
+    /// The rows that the scrub has found to disagree, and has left so.
     pub(crate) disputed: Ranges,
     pub(crate) cursor: u64,
     pub(crate) mismatched: u64,
@@ -107,11 +108,12 @@ pub(crate) struct Table {
     pub(crate) changed: Regions,
     /// For replicas, how many must be in sync for a write to be acknowledged.
     pub(crate) quorum: Option<usize>,
-    /// The last commit that is known to have reached that many.
+    /// The last commit that is known to have reached a quorum.
     pub(crate) confirmed: u64,
 }
 
-/// Replicas number the commits of each run from a multiple of this.
+/// A *run* lasts from one start of the array to the next. Replicas number the commits of each run
+/// from a multiple of this.
 pub(crate) const RUN: u64 = 1 << 32;
 
 impl Table {

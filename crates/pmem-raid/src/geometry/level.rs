@@ -41,7 +41,7 @@ impl Level {
         }
     }
 
-    /// Whether it survives the loss of a member.
+    /// Whether an array of this level survives the loss of a member.
     pub fn is_redundant(self) -> bool {
         !matches!(self, Self::Linear | Self::Raid0)
     }

@@ -21,13 +21,13 @@ pub(crate) const MAX_LANES: usize = 64;
 pub(crate) const MAX_LANE_ROWS: usize = 64;
 const MAX_STRIPE: u64 = 2 << 20;
 
-/// Mirrors share reads in turns of this many bytes, which is what one page table maps.
+/// Reads alternate between mirrors every this many bytes, which is what one page table maps.
 const MIRROR_TURN: u64 = 2 << 20;
 
 /// Where the logs' headers start: after two superblocks of two rows each.
 pub(crate) const LOG_START: u64 = 4 * ROW_BYTES;
 
-/// A length or an index that is known to fit in memory.
+/// Converts a length or an index that is known to fit in memory.
 #[inline]
 #[expect(clippy::cast_possible_truncation, reason = "callers know")]
 pub(crate) fn bytes(count: u64) -> usize {
@@ -42,13 +42,14 @@ pub(crate) fn is_stripe(bytes: u64) -> bool {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Geometry {
     pub(crate) level: Level,
-    /// The bytes that go to one member before the next has its turn.
+    /// The bytes that go to one member before the next gets any.
     pub(crate) stripe: u64,
     /// Each member's rows of data. They differ only in a linear array.
     pub(crate) rows: Vec<u64>,
     pub(crate) data_start: u64,
-    /// How many logs there are, and the rows of payload that each holds on each member.
+    /// How many *lanes* there are. A lane is a log that one transaction at a time has to itself.
     pub(crate) lanes: usize,
+    /// The rows of payload that each lane holds on each member.
     pub(crate) lane_rows: usize,
 }
 
@@ -56,11 +57,11 @@ pub(crate) struct Geometry {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Place {
     pub(crate) group: usize,
-    /// Its member, or the first of its mirrors.
+    /// The member that holds the byte, or the first of its mirrors.
     pub(crate) member: usize,
-    /// From the start of the member's data.
+    /// The byte's offset from the start of the member's data.
     pub(crate) offset: u64,
-    /// The bytes from there on that follow it on the member.
+    /// How many bytes from there on are contiguous on the member.
     pub(crate) room: u64,
 }
 
@@ -88,7 +89,7 @@ impl Geometry {
         geometry.is_valid().then_some(geometry)
     }
 
-    /// Whether all arithmetic on it is safe, which a stored one has to show.
+    /// Whether all arithmetic on the geometry is safe. A stored geometry must pass this check.
     pub(crate) fn is_valid(&self) -> bool {
         const MAX_BYTES: u64 = 1 << 58;
         let fits = |&rows: &u64| {
@@ -115,7 +116,7 @@ impl Geometry {
         Mask::MAX >> (MAX_MEMBERS - self.members())
     }
 
-    /// The members in a group.
+    /// How many members a group has.
     #[inline]
     pub(crate) fn width(&self) -> usize {
         match self.level {
@@ -143,7 +144,7 @@ impl Geometry {
         }
     }
 
-    /// How many members of each group it takes to know the rest.
+    /// How many members of each group it takes to reconstruct the rest.
     pub(crate) fn needed(&self) -> usize {
         if self.parities() == 0 { 1 } else { self.members() - self.parities() }
     }
@@ -163,7 +164,7 @@ impl Geometry {
         self.data_start + self.rows[member] * ROW_BYTES
     }
 
-    /// `offset` is within the array.
+    /// Finds a byte of the array. `offset` is within the array.
     #[inline]
     pub(crate) fn locate(&self, mut offset: u64) -> Place {
         let (shift, members) = (self.stripe.trailing_zeros(), self.members() as u64);
@@ -236,7 +237,7 @@ impl Geometry {
         each(copies).nth(bytes(turn))
     }
 
-    /// For a parity array.
+    /// Which member holds what in `row` of a parity array.
     #[inline]
     pub(crate) fn roles(&self, row: u64) -> Roles {
         let stripe = (row * ROW_BYTES) >> self.stripe.trailing_zeros();
@@ -249,7 +250,8 @@ impl Geometry {
         LOG_START + ((2 * lane + nth) * ROW) as u64
     }
 
-    /// The member offset of the lease block. It is padding, or else the last row of the last lane.
+    /// The member offset of the lease block. The block is in the padding, or else the last row of
+    /// the last lane.
     pub(crate) fn lease(&self) -> u64 {
         self.data_start - ROW_BYTES
     }

@@ -17,7 +17,7 @@ impl Roles {
         Self { p: members - 1 - bytes(stripe % members as u64), members, parities }
     }
 
-    /// The member with P, for 0, or with Q.
+    /// The member that holds P if `nth` is 0, or Q if it is 1.
     #[inline]
     pub(crate) fn parity(self, nth: usize) -> usize {
         let member = self.p + nth;

@@ -36,7 +36,7 @@ pub(crate) const fn multiply(a: u8, b: u8) -> u8 {
     if a == 0 || b == 0 { 0 } else { power(logarithm(a) + logarithm(b)) }
 }
 
-/// `a` is not 0.
+/// The multiplicative inverse of `a`, which is not 0.
 pub(crate) const fn inverse(a: u8) -> u8 {
     power(255 - logarithm(a))
 }

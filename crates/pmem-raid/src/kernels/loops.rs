@@ -1,7 +1,8 @@
 //! Every kernel, written once over the cache line of any instruction set.
 //!
-//! All are unsafe alike: each pointer but `ahead` is valid for `len` bytes, `len` is a multiple of
-//! [`GRAIN`], what is streamed to is aligned to a line, and the processor has `L`'s instructions.
+//! All kernels have one safety contract: each pointer but `ahead` is valid for `len` bytes, `len`
+//! is a multiple of [`GRAIN`], what is streamed to is aligned to a line, and the processor has
+//! `L`'s instructions.
 
 #![expect(unsafe_op_in_unsafe_fn, reason = "the module has one contract, and nothing else")]
 
@@ -14,7 +15,7 @@ pub(super) trait Line: Copy {
 
     unsafe fn load(from: *const u8) -> Self;
     unsafe fn store(self, to: *mut u8);
-    /// Stores so that the next fence makes it durable.
+    /// Stores past the cache, so that the next fence makes the line durable.
     unsafe fn stream(self, to: *mut u8);
     /// Hides where the value came from, so that the compiler cannot load it a second time.
     unsafe fn pin(self) -> Self;
@@ -31,7 +32,7 @@ unsafe fn stream<L: Line>(line: L, to: *mut u8) {
     crate::tests::power::streamed(to);
 }
 
-/// Two lines a step halve the loop's own cost.
+/// Loops over cache lines, two in each step, which halves the loop's overhead.
 macro_rules! each_line {
     ($at:ident in $len:expr, $body:block) => {
         for pair in 0..$len / (2 * LINE) {
@@ -51,7 +52,7 @@ pub(super) unsafe fn copy<L: Line>(from: *const u8, to: *mut u8, len: usize, ahe
     });
 }
 
-/// Unlike the others, this takes any whole number of lines.
+/// Streams `from` to each target. Unlike other kernels, this takes any whole number of lines.
 #[inline(always)]
 pub(super) unsafe fn spread<L: Line>(
     from: *const u8,
@@ -78,7 +79,7 @@ pub(super) unsafe fn spread<L: Line>(
     }
 }
 
-/// Works out what the rest of a row adds to its parity, into the log and into `job.kept`.
+/// Computes the parity of the rest of a row, and stores it in the log and in `job.kept`.
 #[inline(always)]
 pub(super) unsafe fn log_partial<L: Line, const Q: bool, const PAIR: bool>(
     job: &Parity,
@@ -110,8 +111,8 @@ pub(super) unsafe fn log_partial<L: Line, const Q: bool, const PAIR: bool>(
 
 /// Writes new data and its parity from one load of each byte.
 ///
-/// It streams to one block at a time. These lines have just been read, and taking turns between
-/// two such blocks measured 30% slower.
+/// The kernel streams to one block at a time. These lines have just been read, and taking turns
+/// between two such blocks measured 30% slower.
 #[inline(always)]
 pub(super) unsafe fn apply<L: Line, const Q: bool>(
     from: *const u8,
@@ -135,7 +136,7 @@ pub(super) unsafe fn apply<L: Line, const Q: bool>(
     }
 }
 
-/// P, and Q by Horner's rule, over `N` lines at a time. There is at least one source.
+/// Computes P, and Q by Horner's rule, over `N` lines at a time. There is at least one source.
 #[inline(always)]
 pub(super) unsafe fn syndromes<L: Line, const Q: bool, const N: usize>(
     sources: &[&[u8]],

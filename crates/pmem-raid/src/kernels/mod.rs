@@ -19,7 +19,7 @@ pub(crate) use arch::{prefetch, prefetch_far, prefetch_for_write, write_back};
 
 pub(crate) const LINE: usize = 64;
 
-/// Every length is a multiple of this.
+/// Every length that a kernel takes is a multiple of this.
 const GRAIN: usize = 256;
 
 /// Whether streaming stores and a [`fence`] reach persistent memory on this architecture.
@@ -46,12 +46,12 @@ pub struct Kernels {
 }
 
 impl Kernels {
-    /// Those that this processor can run, best first.
+    /// The kernels that this processor can run, best first.
     pub fn available() -> impl Iterator<Item = &'static Self> {
         arch::available().chain([&portable::PORTABLE])
     }
 
-    /// Those that arrays use.
+    /// The kernels that arrays use: the best that this processor can run.
     pub fn best() -> &'static Self {
         static BEST: LazyLock<&Kernels> =
             LazyLock::new(|| Kernels::available().next().unwrap_or(&portable::PORTABLE));
@@ -112,8 +112,8 @@ pub(crate) struct Parity {
     pub(crate) data: *mut u8,
     /// The data's weight in Q.
     pub(crate) weight: u8,
-    /// The data itself, to be taken out of the old parity. Or else the row's only other data,
-    /// which gives the same from one read.
+    /// The old data, to be subtracted from the old parity. In a row of two data units it is the
+    /// other unit, which gives the same result from one read.
     pub(crate) old: *const u8,
     pub(crate) old_weight: u8,
     pub(crate) parity: [*mut u8; 2],
@@ -122,7 +122,7 @@ pub(crate) struct Parity {
     pub(crate) kept: [*mut u8; 2],
 }
 
-/// What a fence makes durable. The simulator takes each out in turn.
+/// What a fence makes durable. The power-loss tests omit each kind in turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fence {
     Payload,

@@ -1,4 +1,4 @@
-//! A line as eight words, for any processor.
+//! A cache line as eight words, for any processor.
 
 #![expect(unsafe_op_in_unsafe_fn, reason = "the contract is that of `loops`")]
 

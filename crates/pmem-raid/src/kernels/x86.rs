@@ -1,4 +1,4 @@
-//! A line in AVX2 and AVX-512 registers, and x86's way to durability.
+//! A cache line in AVX2 and AVX-512 registers, and x86's instructions for durability.
 
 #![expect(unsafe_op_in_unsafe_fn, reason = "the contract is that of `loops`")]
 
@@ -14,7 +14,7 @@ kernels!(AVX2, "avx2", Ymm, 2, "avx2");
 kernels!(AVX512, "avx512", Zmm<false>, 4, "avx512f,avx512bw");
 kernels!(GFNI, "avx512-gfni", Zmm<true>, 4, "avx512f,avx512bw,gfni");
 
-/// Best first.
+/// The x86 kernels that this processor can run, best first.
 pub(super) fn available() -> impl Iterator<Item = &'static Kernels> {
     let avx512 = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
     let gfni = avx512 && is_x86_feature_detected!("gfni");
@@ -29,7 +29,7 @@ pub(crate) fn prefetch(address: *const u8) {
     unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 }
 
-/// Only as far as the second cache, which can have more misses outstanding.
+/// Prefetches only into the L2 cache, which can have more misses outstanding.
 #[inline(always)]
 pub(crate) fn prefetch_far(address: *const u8) {
     // SAFETY: a prefetch never faults.
@@ -159,7 +159,8 @@ impl Line for Ymm {
     }
 }
 
-/// It multiplies by one affine transformation with `GFNI`, and by two shuffles without.
+/// A cache line in one AVX-512 register. It multiplies by one affine transformation with `GFNI`,
+/// and by two shuffles without.
 #[derive(Clone, Copy)]
 struct Zmm<const GFNI: bool>(__m512i);
 

@@ -1,5 +1,5 @@
-//! From a list of devices to a table and each device's role. Only creation writes any of
-//! that.
+//! Assembly: turns a list of devices into a table and a role for each device. It writes to the
+//! devices only when it creates an array.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -23,7 +23,7 @@ pub(super) struct Assembled {
     pub(super) table: Table,
     pub(super) member_list: Vec<ListedMember>,
     pub(super) is_new: bool,
-    /// Whether too few replicas are there to start a new run, and the last one goes on.
+    /// Whether too few replicas are there to start a new run, and the last run goes on.
     pub(super) continues_run: bool,
     /// The table as the members have it, unless they are older ones that were adopted.
     pub(super) stored: Option<Table>,
@@ -90,7 +90,7 @@ fn is_same(a: &ListedMember, b: &ListedMember) -> bool {
     a.name == b.name || devices.is_some_and(|(a, b)| Arc::ptr_eq(&a.bdev, &b.bdev))
 }
 
-/// `floor` is the commit that the array is known to have reached.
+/// Assembles the array with this id. `floor` is the commit that it is known to have reached.
 pub(super) async fn existing(
     channels: &mut MemberChannels,
     options: &ArrayOptions,
@@ -112,7 +112,8 @@ pub(super) async fn existing(
     if labels.is_empty() {
         return Err(Error::Vanished);
     }
-    // An old copy has a say only if all are old, and then only so that the error can name them.
+    // An old copy is a candidate only if all are old, and then only so that the error can name
+    // them.
     let are_all_old = labels.iter().all(|label| label.is_old);
     let (indices, current): (Vec<_>, Vec<_>) = labels
         .iter()
@@ -176,7 +177,7 @@ pub(super) async fn existing(
     }
     let counts = |label: &&&Label| match classify(chosen, label) {
         Freshness::InService | Freshness::Behind => true,
-        // This host knows that the member which it is a copy of was not ahead of the others.
+        // This host's history shows that the original of this copy was not ahead of the others.
         Freshness::OldCopy => floor.is_some(),
         Freshness::Diverged | Freshness::Replaced => false,
     };
@@ -196,7 +197,7 @@ pub(super) async fn existing(
     Ok(assembled)
 }
 
-/// What each device is, for an error.
+/// Lists the state of each device, for an error message.
 pub(super) fn describe(member_list: &[ListedMember], table: &Table) -> String {
     let describe = |listed: &ListedMember| {
         let (state, note) = (state_of(listed, table), &listed.note);
@@ -206,7 +207,8 @@ pub(super) fn describe(member_list: &[ListedMember], table: &Table) -> String {
     member_list.iter().map(describe).collect::<Vec<_>>().join(", ")
 }
 
-/// Members may be left out, which is how one side of a divergence is chosen.
+/// Checks the level, member count and stripe against the options. Members may be left out, which is
+/// how one side of a divergence is chosen.
 fn check_shape(table: &Table, options: &ArrayOptions, members: usize) -> Result<(), Error> {
     let geometry = &table.geometry;
     let (actual, wanted) = if geometry.level != options.level {
@@ -246,8 +248,8 @@ fn place(
     }
 }
 
-/// The role of a device without. One that holds something else is never written. An array
-/// that is known to be in use starts without it; for any other it is more likely a mistake.
+/// The role of a device with no label of this array. A device that holds something else is never
+/// written: an array that is known to exist starts without it, and any other is refused.
 async fn unlabelled_role(
     channels: &mut MemberChannels,
     options: &ArrayOptions,

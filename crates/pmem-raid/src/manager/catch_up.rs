@@ -1,8 +1,8 @@
-//! Working off one replica's backlog.
+//! Catch-up: copies to one replica the rows in its backlog.
 //!
-//! It first *trails*: it is given what it has missed, at its own pace, and no write waits for it.
-//! Then it *rejoins*: it is written like the rest, and given what is left under the rows' locks.
-//! One that is still too slow for that is set aside again, and goes back to trailing.
+//! In *precopy*, the replica is given what it has missed, at its own pace, and no write waits for
+//! it. Then it *rejoins*: it gets new writes like the rest, and the remaining rows are copied under
+//! their locks. A replica that is too slow for that is set aside, and returns to precopy.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -20,10 +20,10 @@ use crate::member::Device;
 use crate::shared::{Backlog, MemberRole, RowId, Shared};
 use crate::stripe::{RepairMode, RepairStats, StripeBatch};
 
-/// How long one that has nothing left to copy rests.
+/// How long precopy pauses when the backlog is empty.
 const IDLE_PAUSE: Duration = Duration::from_millis(20);
 
-/// The most rows that are locked for it at a time.
+/// The most rows that are locked for a rejoining replica at a time.
 const LOCKED_ROWS: usize = 32;
 
 /// A throttled copy takes at least this many steps a second.
@@ -35,11 +35,13 @@ pub(super) struct CatchUp {
     device: Arc<Device>,
     slot: usize,
     timer: Timer,
-    /// Out of the backlog and not yet copied: the rows of this step, and those of later ones.
+    /// The rows that the current step has taken from the backlog and has yet to copy.
     step: Vec<u64>,
+    /// The rows that were taken from the backlog for later steps.
     taken: VecDeque<Range<u64>>,
-    /// Where the pass over the backlog goes on, and how many have ended.
+    /// The row at which the pass over the backlog goes on.
     cursor: u64,
+    /// How many passes over the backlog have ended.
     passes: u64,
 }
 
@@ -52,8 +54,8 @@ impl CatchUp {
         Self { stripes, shared, device, slot, timer, step, taken, cursor: 0, passes: 0 }
     }
 
-    /// It trails at least until `backoff` ends, unless it is needed. Returns false if it has met
-    /// an error, and not only been too slow.
+    /// Brings the replica back. Precopy lasts until `backoff`, unless the quorum needs the replica.
+    /// Returns false after an error, and true if the replica is back or was only too slow.
     pub(super) async fn run(mut self, backoff: Instant) -> bool {
         if self.precopy_backlog(backoff).await.is_none() {
             return false;
@@ -74,7 +76,7 @@ impl CatchUp {
         &replicas.backlogs[self.slot]
     }
 
-    /// Whether it stands so, and the backlog is all that it lacks or may yet be given.
+    /// `Some` if the replica still has this role, and its backlog lists all that it lacks.
     fn check(&self, role: MemberRole) -> Option<()> {
         let state = self.shared.state();
         let is_running = state.stopped.is_none() && !state.is_cut_off;
@@ -82,7 +84,7 @@ impl CatchUp {
         (is_running && is_known && state.role_of(&self.device) == Some(role)).then_some(())
     }
 
-    /// Fills the step with rows that rise. It is left empty only if the backlog is.
+    /// Fills `step` with rows in ascending order. It stays empty only if the backlog is empty.
     fn take(&mut self, most: usize) {
         let paced = (self.shared.state().rate / STEPS / ROW_BYTES).clamp(1, most as u64);
         let mut from_start = self.cursor == 0;
@@ -108,7 +110,7 @@ impl CatchUp {
         self.step.dedup();
     }
 
-    /// Counts the step as done, and keeps to the rate unless writes are waiting for it.
+    /// Counts the step as done, and keeps to the rate unless writes are waiting for the replica.
     async fn pace(&mut self, start: Instant) {
         let len = self.step.drain(..).len() as u64 * ROW_BYTES;
         let pause = {
@@ -147,8 +149,8 @@ impl CatchUp {
     async fn rejoin(&mut self) -> Option<()> {
         let (shared, slot) = (self.shared.clone(), self.slot);
         let (away, serving) = (MemberRole::Away(Some(slot)), MemberRole::Serving(slot));
-        // What its log has told is in the superblocks before that is cleared, and no one is still
-        // writing to it from its last time in service.
+        // The rows in the replica's log must be in the superblocks before the log is cleared, and
+        // no write from the replica's last time in service may still be in flight.
         shared.commit().await.ok()?;
         quiesce(&shared).await.ok()?;
         self.check(away)?;
@@ -159,7 +161,8 @@ impl CatchUp {
         put_in_service(&shared, &self.device, away, (slot, None)).then_some(())?;
         self.stripes.channels.precopy_target = None;
         shared.commit().await.ok()?;
-        // Writes that left it out have then added to its backlog, and no later one does.
+        // After this, every write that skipped the replica is in its backlog, and no later write
+        // skips it.
         quiesce(&shared).await.ok()?;
         loop {
             let start = now();
@@ -186,7 +189,8 @@ impl CatchUp {
         Some(())
     }
 
-    /// Copies the step's rows that are free, or else waits for the first. The rest are put off.
+    /// Copies the step's rows that are unlocked, or else waits for the first. The rest are left for
+    /// a later step.
     async fn copy_locked(&mut self) -> Option<()> {
         let (mode, mut stats) = (RepairMode::Rebuild(bit(self.slot)), RepairStats::default());
         let Self { stripes, step, taken, .. } = self;

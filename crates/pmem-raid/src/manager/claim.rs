@@ -16,13 +16,13 @@ use crate::shared::{ListedMember, MemberRole};
 use crate::stripe::member_io::MemberChannels;
 use crate::{ArrayOptions, Error, Member};
 
-/// How much of what speaks against the members is disregarded.
+/// Which evidence that members are out of date `adopt` disregards.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Leniency {
     None,
-    /// What this host remembers.
+    /// Disregard this host's history.
     History,
-    /// Also what the members remember of each other.
+    /// Also disregard what the members have recorded of each other.
     Peers,
 }
 
@@ -141,12 +141,12 @@ impl Claim<'_> {
         Ok(())
     }
 
-    /// Makes adopted members the array's present, so that those which they replace count as old.
+    /// Gives the adopted members the highest commit, so that those which they replace count as old.
     fn outrank(&self, mut assembled: Assembled) -> Assembled {
-        tracing::warn!("array {:?} adopts members that are older than it was", self.options.name);
+        tracing::warn!("array {:?} adopts members that are out of date", self.options.name);
         let Assembled { table, member_list, .. } = &mut assembled;
-        // The adopted superblocks do not know what the other members have been given since. One
-        // that is absent may hold the only copy of later writes, so it waits for `raid add`.
+        // The adopted superblocks do not know what the other members have been given since. An
+        // absent member may hold the only copy of later writes, so it waits for `raid add`.
         for slot in each(table.geometry.all() & !table.in_service()) {
             if !member_list.iter().any(|listed| listed.role == MemberRole::Returning(slot)) {
                 table.take_out(slot, Condition::Failed);
@@ -156,7 +156,8 @@ impl Claim<'_> {
         table.commit = table.commit.max(self.history.commit().unwrap_or(0)) + TAKEOVER_JUMP;
         table.confirmed = table.quorum.map_or(0, |_| table.commit);
         if table.geometry.level.is_redundant() {
-            // They may have been copied at different times, and only the operator knows.
+            // The members may have been copied at different times, so compare them. Only the
+            // operator can say which is right.
             table.scrub = Scrub { mode: ScrubMode::Check, ..Scrub::default() };
         }
         Assembled { stored: None, ..assembled }

@@ -1,8 +1,8 @@
 //! Making a new array on blank members.
 //!
 //! Zeros are their own parity and their own mirror, so members that are known to be all zeros need
-//! no first sync. Larger ones get it in the background, and are protected meanwhile: a write to a
-//! row that it has not reached computes the parity afresh.
+//! no first sync. Other members get it in the background, and are protected meanwhile: a write to a
+//! row that the sync has not reached computes the parity afresh.
 
 use std::sync::Arc;
 
@@ -121,18 +121,19 @@ fn plan(options: &ArrayOptions, devices: &[Arc<Device>]) -> Result<Table, Error>
     })
 }
 
-/// A discard empties most devices at once. What it leaves is zeroed as far as it is examined.
+/// Zeroes a device. A discard empties most devices at once, and what it leaves is zeroed as far as
+/// the scan reaches.
 async fn wipe(channels: &mut MemberChannels, device: &Arc<Device>) -> Result<Contents, Error> {
     channels.set(0, Some(device));
     let request = channels.request(Op::Discard { len: device.size() }, 0, 0);
     channels.submit(0, request);
-    // It is only a short cut.
+    // The discard only saves time, so its failure does no harm.
     let _ = channels.finish().await;
     examine::contents(channels, device, FULL_SCAN_BYTES, true).await
 }
 
-/// Commit 0 claims every member before commit 1 makes the array exist on any. `all` has the spares
-/// too.
+/// Writes the first superblocks. Commit 0 claims every member before commit 1 makes the array exist
+/// on any. `all` includes the spares.
 async fn label(
     channels: &mut MemberChannels,
     table: &mut Table,

@@ -1,4 +1,4 @@
-//! Finding out what a device holds. Each function works on the port of member 0.
+//! Finding out what a device holds. Each function uses the channel of member 0.
 
 use std::sync::Arc;
 
@@ -12,9 +12,10 @@ use crate::stripe::buffer::Buffer;
 use crate::stripe::member_io::MemberChannels;
 use crate::{Error, Member};
 
-/// How much of what is allocated is read to see whether a device is blank, before it is written
-/// and when it is only listed. The last chunk is read as well.
+/// How many allocated bytes are read to see whether a device is blank before it is written. The
+/// last chunk is read as well.
 pub(super) const FULL_SCAN_BYTES: u64 = 1 << 30;
+/// How many allocated bytes are read to see whether a device that is only listed is blank.
 pub(super) const QUICK_SCAN_BYTES: u64 = CHUNK;
 const CHUNK: u64 = 1 << 20;
 
@@ -25,7 +26,7 @@ pub(super) fn failed<'a>(
     move |cause| Error::Member { action, member: device.name.clone(), cause }
 }
 
-/// A bad block in one copy of the superblock leaves the other.
+/// Reads a device's superblock. If one copy has a bad block, the other is used.
 pub(super) async fn label(
     channels: &mut MemberChannels,
     device: &Arc<Device>,
@@ -58,7 +59,7 @@ pub(super) async fn label(
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Contents {
     Zeros,
-    /// It seems unused, and may read as anything.
+    /// The device seems unused, and may read as anything.
     Blank,
     Data {
         at: u64,
@@ -94,7 +95,7 @@ pub(super) async fn contents(
         channels.finish().await.map_err(failed("read", device))?;
         let mut used =
             buffer[..bytes(len)].chunks(512).enumerate().filter(|(_, it)| *it != [0; 512]);
-        // A spare has its lease before its superblock.
+        // A lease block is not data: a spare gets its lease before its superblock.
         let data = used.find(|(_, sector)| {
             let is_lease = !wipe && lease::is_block(sector);
             found = if is_lease { Contents::Blank } else { found };
@@ -126,7 +127,7 @@ pub(super) async fn blank(
     }
     let at = match contents(channels, &stored, budget, false).await? {
         Contents::Data { at } => at,
-        // What was never written reads as noise.
+        // On an encrypted device, what was never written reads as noise.
         _ if !Arc::ptr_eq(&stored, device) => return Ok(Contents::Blank),
         blank => return Ok(blank),
     };

@@ -1,4 +1,4 @@
-//! What is checked before a device is formatted.
+//! The checks that come before a device is formatted.
 
 use std::sync::Arc;
 

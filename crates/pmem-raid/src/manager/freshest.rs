@@ -1,25 +1,25 @@
-//! Which of the members' superblocks to believe, and what that makes of each member.
+//! Choosing the freshest of the members' superblocks, and classifying each member by it.
 //!
 //! No write is acknowledged under a table until every member in service in it has that table. So
 //! a table that one of those members lacks was never relied on.
 //!
-//! Replicas go further. They start only with one from every possible quorum, so each run numbers
-//! its commits above all that ever reached a quorum, and the table that follows the latest of
-//! those is the one to believe.
+//! Replicas start only with a member from every possible quorum, so each run numbers its commits
+//! above all that ever reached a quorum, and the table that follows the latest of those is the one
+//! to believe.
 
 use crate::format::superblock::Label;
 use crate::format::table::{Condition, Table};
 use crate::geometry::Mask;
 
-/// What a table makes of a device with a label of the same array.
+/// How a device with a label of the same array compares with the freshest table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Freshness {
     InService,
-    /// It left, and lacks only what has changed since.
+    /// The member left, and lacks only what has changed since.
     Behind,
-    /// It shows an earlier state than it had reached, so anything may be missing from it.
+    /// The device shows an earlier state than it had reached, so anything may be missing from it.
     OldCopy,
-    /// It went on without the others.
+    /// The member was in service without the others.
     Diverged,
     Replaced,
 }
@@ -28,14 +28,14 @@ fn serves(table: &Table, id: u64) -> bool {
     table.slot_of(id).is_some_and(|slot| table.slots[slot].condition.is_in_service())
 }
 
-/// Whether `peer`, which `label` counts on, has gone on without it.
+/// Whether `peer`, which `label` lists as in service, has gone on without that label's member.
 fn is_superseded(label: &Label, peer: &Label) -> bool {
     serves(&label.table, peer.id())
         && label.table.slots.get(peer.slot).is_some_and(|s| peer.table.commit >= s.seen)
         && !serves(&peer.table, label.id())
 }
 
-/// The index of the label to believe, or of two that are as good as each other and disagree.
+/// The index of the freshest label, or the indexes of two that are equally fresh and disagree.
 pub(super) fn freshest(labels: &[&Label]) -> Result<usize, (usize, usize)> {
     let ranks = labels.iter().map(|label| (label.table.confirmed, label.table.commit));
     if let Some(((1.., _), best)) = ranks.zip(0..).max() {
@@ -54,8 +54,8 @@ pub(super) fn freshest(labels: &[&Label]) -> Result<usize, (usize, usize)> {
     }
 }
 
-/// How many more replicas it takes to be sure of the latest table, with only those `present`.
-/// Those that are out of service in it count too: they may never have learnt that they are.
+/// How many replicas besides those `present` it takes to be sure of the latest table. Replicas that
+/// the table lists as out of service count too: they may never have learnt that they are out.
 pub(super) fn shortfall(table: &Table, present: Mask) -> usize {
     let absent = table.geometry.all() & !present;
     table.quorum.map_or(0, |quorum| (absent.count_ones() as usize + 1).saturating_sub(quorum))
@@ -77,7 +77,7 @@ pub(super) fn classify(table: &Table, label: &Label) -> Freshness {
     if label.table.quorum.is_some() {
         return Freshness::Behind;
     }
-    // A commit of its own was cut short if it counted on a member that stayed with us.
+    // A later commit on this member was merely cut short if it lists a member that stayed with us.
     let stayed = table.slots.iter().any(|other| {
         let outlasted = other.condition.is_in_service() || other.left > slot.left;
         other.id != slot.id && outlasted && serves(&label.table, other.id)

@@ -1,4 +1,4 @@
-//! A file in which a host notes the commits that it has seen, so that it never goes back on them.
+//! A file in which a host records the commits that it has seen, so that it never serves older data.
 //!
 //! The members alone cannot tell: a mirror that was failed knows nothing of that. The file is
 //! overwritten in place, which takes no space. Between commits, [leases](super::leasing) tell age.
@@ -29,7 +29,7 @@ pub(super) fn path(folder: &Path, array: u128) -> PathBuf {
 }
 
 impl History {
-    /// A file that is absent or damaged remembers nothing.
+    /// Reads the history. A file that is absent or damaged counts as empty.
     pub(super) fn load(folder: Option<&Path>, array: u128) -> Self {
         let path = folder.map(|folder| path(folder, array));
         let copies = path.as_ref().and_then(|path| fs::read(path).ok()).unwrap_or_default();
@@ -58,8 +58,8 @@ impl History {
         }
     }
 
-    /// Finds out which members have kept their caches. If some data is on none of those, the array
-    /// gets a new cache epoch.
+    /// Finds out which members have kept their caches. If some data is on none of those members,
+    /// the array gets a new cache epoch.
     pub(super) fn compare_caches(&self, state: &mut State, has_cache: bool) -> io::Result<()> {
         let (view, mut sum) = (state.view.clone(), 0_u64);
         for (slot, device) in view.serving().filter(|(slot, _)| view.readable & bit(*slot) != 0) {
@@ -82,8 +82,9 @@ impl History {
         Ok(())
     }
 
-    /// Notes what `table` says that its members have. That is the commit before its own, so a member
-    /// is still current after damage to its later superblock. A change of membership is in both.
+    /// Records what `table` says that its members have. That is the commit before the table's own,
+    /// so a member is still current after damage to its later superblock. A change of membership is
+    /// in both.
     ///
     /// A failure is only logged, since a file that lags is better than an array that stops.
     pub(super) fn note(&mut self, table: &Table, view: &View, cache_epoch: u64, syncs: bool) {

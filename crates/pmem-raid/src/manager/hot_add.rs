@@ -20,7 +20,7 @@ use crate::shared::{ListedMember, MemberRole, Shared, State};
 use crate::stripe::StripeBatch;
 use crate::{Error, Level, Member};
 
-/// How long a replica that has been failed may take to finish what it was doing.
+/// How long a failed replica may take to finish its requests, when it is added again.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) fn check_writable(device: &Device) -> Result<(), Error> {
@@ -77,7 +77,7 @@ pub(super) async fn add(
     };
     let former = shared.state().member_list.iter().find(same).cloned();
     match former {
-        // It comes back by itself.
+        // A member that is away comes back by itself.
         Some(ListedMember { role: MemberRole::Away(_), .. }) => return Ok(()),
         Some(ListedMember { role: MemberRole::Serving(_), .. }) | None => {}
         Some(ListedMember { device: former, .. }) => {
@@ -103,7 +103,7 @@ pub(super) async fn add(
         return Err(Error::InService { member: name });
     }
 
-    // What it has lost is in the regions that were marked when it left.
+    // What the member has lost is in the regions that were marked when it left.
     device.bdev.clear_flush_failure();
     let mut channels = stripes.channels.sibling();
     let array = shared.state().table.array;
@@ -122,7 +122,7 @@ pub(super) async fn add(
         formatting::check_free(&mut channels, &device, found.as_ref(), label.is_some()).await?;
         if shared.state().table.in_service() == shared.geometry.all() && (force || label.is_some())
         {
-            // It has to wait, and must be blank to be a spare after a restart too.
+            // No slot is free, so the device must be blank to be a spare after a restart too.
             examine::contents(&mut channels, &device, FULL_SCAN_BYTES, true).await?;
         }
         channels.zero(0, 0, shared.geometry.data_start);
@@ -146,7 +146,8 @@ pub(super) async fn add(
     }
 }
 
-/// Whether nothing that the array once sent to `device` can land on it any more.
+/// Waits until no request that the array once sent to `device` can still land. Returns false after
+/// [`DRAIN_TIMEOUT`].
 async fn has_drained(stripes: &StripeBatch, device: &Device) -> bool {
     let rest = poll_fn(|cx| {
         device.drained.add(cx.waker());
@@ -190,7 +191,7 @@ pub(super) fn role_from_label(
     }
 }
 
-/// A device that is to have a slot: first those that return, then spares.
+/// The next device that is to get a slot: returning members first, then spares.
 fn next(state: &State) -> Option<(Arc<Device>, MemberRole, usize)> {
     let kept = state.member_list.iter().filter(|listed| matches!(listed.role, MemberRole::Away(_)));
     let kept = kept.filter_map(|listed| listed.role.slot()).fold(0, |all, slot| all | bit(slot));
@@ -203,7 +204,7 @@ fn next(state: &State) -> Option<(Arc<Device>, MemberRole, usize)> {
     Some((listed.device.clone()?, listed.role, listed.role.slot().or(each(free).next())?))
 }
 
-/// Replicas that return catch up in the background before they are written.
+/// Leaves returning replicas to their monitors, which have them catch up before they get writes.
 fn leave_to_monitors(state: &mut State) {
     let mut was_failed = false;
     for listed in &mut state.member_list {
@@ -260,7 +261,7 @@ async fn join(
     stripes.channels.set(slot, Some(device));
     stripes.alive = bit(slot);
     if returns {
-        // It may be the only one to know what it was in the middle of.
+        // The member's own log may be the only record of the writes that it was in the middle of.
         let records = recover::read_logs(stripes, 0..shared.geometry.lanes).await?;
         recover::mark_changed(&shared, &records.unwrap_or_default());
         shared.commit().await?;
@@ -273,14 +274,15 @@ async fn join(
     }
     let work = if returns { "catches up" } else { "is rebuilt" };
     tracing::info!("array {:?}: {:?} {work} as member {slot}", shared.name, device.name);
-    // Writes that left it out have then marked what it lacks, and its rebuild must not begin before.
+    // After this, writes that skipped the member have marked their regions. The rebuild must not
+    // begin before.
     let joined = async { shared.commit().await.and(quiesce(&shared).await.map_err(Error::Io)) };
     joined.await.inspect_err(|error| {
         shared.suspend(&mut shared.state(), device, &error.to_string());
     })
 }
 
-/// Has a device written as `slot`, under a new id if one is given, unless its role has changed
+/// Puts a device in service as `slot`, under a new id if one is given, unless its role has changed
 /// or the slot is taken.
 pub(super) fn put_in_service(
     shared: &Shared,
@@ -302,7 +304,7 @@ pub(super) fn put_in_service(
     let next = state.table.commit + 1;
     let entry = &mut state.table.slots[slot];
     (entry.condition, entry.cursor) = (Condition::Rebuilding, 0);
-    // A replica that leaves again before it has that commit is no old copy.
+    // A replica that leaves again before it has the next commit is not an old copy.
     if !matches!(role, MemberRole::Away(_)) {
         entry.seen = next;
     }

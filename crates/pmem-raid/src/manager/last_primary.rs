@@ -1,7 +1,8 @@
-//! A file in which a host notes that its own replicas are current.
+//! A file in which a host records that its local replicas are current.
 //!
-//! With a quorum of half the members or fewer, the remote ones could have gone on alone, so a host
-//! that cannot reach them could not start. But if it ran the array last, it knows whether they did.
+//! With a quorum of half the members or fewer, the remote replicas could have gone on alone, so a
+//! host that cannot reach them could not start. But if it ran the array last, it knows whether they
+//! did.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -15,7 +16,7 @@ pub(super) struct LastPrimary {
     text: String,
 }
 
-/// Says which run of which array the note is of.
+/// The start of the file's line, which names the array and its run.
 fn heading(table: &Table) -> String {
     format!("{:032x} {:x} ", table.array, table.commit / RUN)
 }
@@ -25,7 +26,7 @@ fn is_minority(table: &Table) -> bool {
 }
 
 impl LastPrimary {
-    /// One that cannot be read vouches for nothing.
+    /// Reads the file. A file that cannot be read proves nothing.
     pub(super) fn load(path: Option<&PathBuf>) -> Self {
         let text = path.and_then(|path| fs::read_to_string(path).ok()).unwrap_or_default();
         Self { path: path.cloned(), text }
@@ -40,14 +41,15 @@ impl LastPrimary {
             && current & present & table.in_sync() != 0
     }
 
-    /// Notes a table that has been committed, before any write is acknowledged under it.
+    /// Records a table that has been committed, before any write is acknowledged under it.
     pub(super) fn note(&mut self, table: &Table, local: Mask) -> io::Result<()> {
         let Some(path) = &self.path else { return Ok(()) };
         let current = if is_minority(table) { local & table.in_sync() } else { 0 };
         let text =
             if current == 0 { String::new() } else { format!("{}{current:x}\n", heading(table)) };
         if text != self.text {
-            // Any part of it vouches for nothing, so on a full filesystem it is enough to empty it.
+            // A partial line proves nothing, so on a full filesystem it is enough to empty the
+            // file.
             let mut file = match File::create(path) {
                 Err(_) if !path.exists() => return Ok(()),
                 file => file?,

@@ -1,7 +1,7 @@
-//! The leases on the members, which keep out a second writer and tell an older copy.
+//! The leases on the members, which keep out a second writer and detect an older copy.
 //!
-//! A member has one for as long as it serves or is expected back. Taking or releasing a lease can
-//! wait for seconds, so each is done on a thread of its own.
+//! A member has a lease for as long as it serves or is expected back. Taking or releasing a lease
+//! can wait for seconds, so each is done on a thread of its own.
 
 use std::future::poll_fn;
 use std::path::{Path, PathBuf};
@@ -23,7 +23,7 @@ use crate::shared::{DISCONNECTED, MemberRole, RETRY_INTERVAL, Shared, State};
 use crate::stripe::member_io::MemberChannels;
 use crate::{ArrayOptions, Error};
 
-/// How long a lease's release is waited for. One that takes longer runs out by itself.
+/// How long a lease's release is waited for. After that, the lease expires by itself.
 const RELEASE_TIME: Duration = Duration::from_secs(2);
 
 /// How often the leases are looked at while no request would notice that one is lost.
@@ -41,7 +41,7 @@ pub(super) async fn on_thread<T: Send + 'static>(
     Ok(poll_fn(|_| answer.try_recv().map_or(Poll::Pending, Poll::Ready)).await)
 }
 
-/// Runs all `tasks` side by side, and returns their results in order.
+/// Runs all `tasks` concurrently, and returns their results in order.
 pub(super) async fn join_all<F: Future>(tasks: impl Iterator<Item = F>) -> Vec<F::Output> {
     let mut tasks: Vec<_> = tasks.map(|task| (Box::pin(task), None)).collect();
     poll_fn(|cx| {
@@ -89,7 +89,8 @@ impl Leasing {
             .resume(self.resumes)
     }
 
-    /// Removes the record of a member that has lost its slot. One that stays is only clutter.
+    /// Removes the lease record of a member that has lost its slot. A record that stays does no
+    /// harm.
     pub(super) fn forget_member(&self, array: u128, id: u64) {
         let _ = fs::remove_file(record(&self.folder, array, id));
     }
@@ -182,7 +183,8 @@ pub(super) async fn admit(
         taken = acquire(device, options.adopt(true), channels.new_timer()).await;
     }
     let Err(error) = taken else {
-        // The writes that it may have lost are in the regions that were marked when it left.
+        // The writes that the member may have lost are in the regions that were marked when it
+        // left.
         device.lease.get().iter().for_each(|lease| lease.clear_lost_writes());
         return Ok(true);
     };
@@ -202,7 +204,7 @@ pub(super) async fn admit(
     Ok(false)
 }
 
-/// Never ends. It takes out a member whose lease is lost while no request uses it.
+/// Takes out a member whose lease is lost while no request uses it. This never returns.
 pub(super) async fn watch(shared: &Shared, mut timer: Timer) {
     let is_shared = |(_, device): (_, &Arc<Device>)| !device.bdev.is_exclusive();
     loop {

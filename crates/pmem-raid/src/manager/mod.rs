@@ -1,8 +1,9 @@
-//! An array's own task, which does all that no request asks for.
+//! The manager: an array's own task, which does all the work that no request asks for.
 //!
-//! It assembles or creates the array and recovers it. From then on its three parts run side by
-//! side: one [commits](superblock_writer), one finishes the transactions that were cut short, and one takes
-//! in members and [sweeps](resync) over the rows. Replicas also have a [monitor] each.
+//! The manager assembles or creates the array and recovers it. From then on it does three things
+//! concurrently: it [writes superblocks](superblock_writer), it finishes transactions that were cut
+//! short, and it adds members and [resyncs](resync) rows. Each replica also has a
+//! [monitor](replica_monitor).
 
 mod assemble;
 mod catch_up;
@@ -53,7 +54,7 @@ fn resync_rows(shared: &Shared) -> usize {
     4 * shared.geometry.lane_rows
 }
 
-/// Calls `ready` once the array is open or cannot be, and ends once it is closed.
+/// Runs the manager. Calls `ready` once the array is open or cannot be, and ends once it is closed.
 pub(crate) async fn manage(
     local: Local,
     options: ArrayOptions,
@@ -71,7 +72,7 @@ pub(crate) async fn manage(
         (state.leasing, state.continues_run) = (Leasing::of(&options), continues_run);
         let mut last_primary = LastPrimary::load(options.last_primary.as_ref());
         if is_new {
-            // Without it, the array only asks for more at its next start.
+            // Without the record, the array merely needs more replicas at its next start.
             let _ = last_primary.note(&state.table, state.view.local);
         }
         let shared = Shared::new(&options.name, options.atomic_sectors, state)?;
@@ -144,9 +145,9 @@ fn open_history(
     Ok(history)
 }
 
-/// Lets members flush again that failed to in an earlier run. Recovery makes them agree with those
-/// that have kept their caches. If those are too few, the array's next flush reports the loss, as its
-/// new cache epoch does to each guest.
+/// Clears the flush failures that members had in an earlier run. Recovery makes those members agree
+/// with the ones that kept their caches. If too few did, the array's next flush reports the loss,
+/// and its new cache epoch tells each guest.
 fn inherit_failed_flushes(shared: &Shared) {
     let view = shared.state().view.clone();
     let failed: Vec<_> = view.serving().filter(|(_, it)| it.bdev.has_failed_flush()).collect();
@@ -171,7 +172,7 @@ async fn start(stripes: &mut StripeBatch) -> Result<(), Error> {
     leases.for_each(|lease| lease.clear_lost_writes());
     stripes.shared.state().served_this_run = stripes.alive;
     match hot_add::admit(stripes).await {
-        // It is tried again once the array runs.
+        // Adding the member is tried again once the array runs.
         Err(Error::Io(IoError::NoSpace)) => Ok(()),
         admitted => admitted,
     }
@@ -183,7 +184,7 @@ async fn run_background(local: &Local, stripes: &mut StripeBatch) {
     while !shared.state().closing {
         let addition = shared.state().additions.pop_front();
         if let Some(addition) = addition {
-            // The one who asked may have stopped waiting.
+            // The caller may have stopped waiting.
             let _ =
                 addition.reply.send(hot_add::add(stripes, &addition.member, addition.force).await);
         }

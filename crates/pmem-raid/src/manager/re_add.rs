@@ -14,10 +14,11 @@ use crate::member::Device;
 use crate::shared::{ListedMember, MemberRole, RETRY_INTERVAL, State};
 use crate::stripe::StripeBatch;
 
-/// The pause between attempts doubles up to this, since each one holds writes up for a commit.
+/// The pause between attempts doubles up to this limit, since each one holds writes up for a
+/// commit.
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
 
-/// How long a member's slot is kept from spares, and how long the pause stays long.
+/// How long a member's slot is kept from spares, and how long after an outage the backoff is reset.
 const GRACE: Duration = Duration::from_secs(30);
 
 /// A time in which members have been away, or have come back only briefly.
@@ -31,7 +32,8 @@ struct Outage {
 pub(super) struct ReAdd(Option<Outage>);
 
 impl ReAdd {
-    /// Returns how long to rest before the next step, if a member is away.
+    /// Tries to take back the members that are away. If any is, returns the pause before the next
+    /// step.
     pub(super) async fn step(&mut self, stripes: &mut StripeBatch) -> Option<Duration> {
         let (shared, now) = (stripes.shared.clone(), Instant::now());
         let is_contested = shared.state().is_contested;
@@ -40,7 +42,7 @@ impl ReAdd {
             .filter_map(|listed| listed.device.clone())
             .collect();
         if away.is_empty() || shared.replicas.is_some() || shared.state().stopped.is_some() {
-            // A contest that has begun since the look at the member list is left for the next step.
+            // `is_contested` stays set if it was set after this step read the member list.
             shared.state().is_contested &= !is_contested;
             return None;
         }
@@ -57,7 +59,7 @@ impl ReAdd {
                     }
                     Ok(Some(label)) if label.table.commit > state.table.commit && is_contested => {
                         let name = &device.name;
-                        shared.stop(state, format!("{name:?} shows that it was started elsewhere"));
+                        shared.stop(state, format!("{name:?} shows a start on another host"));
                     }
                     found => settle(state, device, found, now > outage.start + GRACE),
                 }
@@ -78,7 +80,7 @@ async fn examine_device(
     stripes: &StripeBatch,
     device: &Arc<Device>,
 ) -> Result<Option<Label>, Error> {
-    // What it has lost is in the regions that were marked when it left.
+    // What the member has lost is in the regions that were marked when it left.
     device.bdev.forget_unflushed(0..device.size());
     device.bdev.clear_flush_failure();
     if device.is_fenced.load(SeqCst) {

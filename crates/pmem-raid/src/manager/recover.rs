@@ -22,7 +22,7 @@ pub(super) struct Part {
     entries: Vec<Entry>,
 }
 
-/// Writes nothing if the logs are empty.
+/// Replays the logs at a start. This writes nothing if they are empty.
 pub(super) async fn recover(stripes: &mut StripeBatch) -> Result<(), Error> {
     stripes.follow();
     let mut recovered = recover_lanes(stripes, 0..stripes.geometry().lanes).await;
@@ -62,12 +62,13 @@ async fn defer(stripes: &mut StripeBatch) -> Result<(), Error> {
     Ok(())
 }
 
-/// Never ends. An orphan that a transient error stops keeps its rows, and is tried again.
+/// Finishes each [`Orphan`](crate::shared::Orphan), and never returns. An orphan that meets a
+/// transient error keeps its rows, and is tried again.
 pub(super) async fn finish_orphans(mut stripes: StripeBatch) {
     let (shared, mut timer) = (stripes.shared.clone(), stripes.channels.new_timer());
     loop {
         let orphan = poll_fn(|_| {
-            // The view that it holds would keep a device open that has left.
+            // A stale view would keep a device open that has left.
             stripes.follow();
             let orphan = shared.state().orphans.pop_front();
             if orphan.is_none() {
@@ -179,13 +180,14 @@ pub(super) async fn read_logs(
     Ok(parts)
 }
 
-/// Notes the records' rows for any member that is not in sync. It takes a commit to last.
+/// Marks the records' rows as changed, for members that are not in sync. The marks are durable
+/// after the next commit.
 pub(super) fn mark_changed(shared: &Shared, parts: &[Part]) {
     let changed = &mut shared.state().table.changed;
     parts.iter().flat_map(|part| &part.entries).for_each(|entry| _ = changed.mark(entry.rows()));
 }
 
-/// All that the records cover must be durable.
+/// Zeroes the log headers of `lanes`. All the data that their records cover must be durable.
 pub(super) async fn clear_logs(
     stripes: &mut StripeBatch,
     lanes: Range<usize>,
@@ -230,8 +232,8 @@ impl Payloads {
     }
 }
 
-/// Finishes a transaction if it may have begun to write in place, which it has not if any peer
-/// that is still here lacks its part.
+/// Finishes a transaction that may have begun to write in place. It cannot have begun if a peer
+/// that is still in service lacks its part of the log.
 async fn replay(stripes: &mut StripeBatch, parts: &[&Part]) -> Result<(), Error> {
     let (shared, rows) = (stripes.shared.clone(), stripes.geometry().lane_rows);
     let mut payloads = Payloads { buffer: Buffer::new((parts.len() * rows + 2) * ROW)?, rows };
@@ -278,8 +280,8 @@ async fn replay(stripes: &mut StripeBatch, parts: &[&Part]) -> Result<(), Error>
     Ok(())
 }
 
-/// Puts in the first spare row the parity that an entry's partial one makes with the data as it
-/// now is. If the data is gone, P says what it is, and only Q has to follow.
+/// Computes the parity from an entry's partial parity and the present data, into the first spare
+/// row. If the data's member is gone, P defines the data, and only Q has to follow.
 async fn complete_parity(
     stripes: &mut StripeBatch,
     parts: &[&Part],

@@ -23,17 +23,18 @@ use crate::shared::{CachedView, MemberRole, Shared, State};
 use crate::stripe::StripeBatch;
 use crate::stripe::member_io::{MemberChannels, WaitKind};
 
-/// How often one that is out of reach is looked at, which sends nothing.
+/// How often an unreachable replica is checked. The check sends no request.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// How long one that has left is kept out: twice as long each time, until it has behaved a while.
+/// The first backoff of a replica that has left. It doubles with each return, until the replica has
+/// stayed for [`BACKOFF_RESET`].
 const MIN_BACKOFF: Duration = Duration::from_millis(50);
 const MAX_BACKOFF: Duration = Duration::from_secs(8);
 const BACKOFF_RESET: Duration = Duration::from_secs(30);
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Never ends.
+/// Runs a monitor for each replica. This never returns.
 pub(super) async fn monitor_all(shared: Arc<Shared>, channels: MemberChannels) {
     if shared.replicas.is_none() {
         return pending().await;
@@ -59,8 +60,8 @@ pub(super) async fn monitor_all(shared: Arc<Shared>, channels: MemberChannels) {
     .await
 }
 
-/// While no one writes: notices a replica that has gone, and flushes the rest, so that one which
-/// goes later has only the newest writes to catch up on.
+/// While no one writes, notices a replica that has gone and flushes the rest. A replica that goes
+/// later then has only the newest writes to catch up on.
 async fn watch(shared: Arc<Shared>, channels: MemberChannels) {
     let mut timer = channels.new_timer();
     loop {
@@ -91,7 +92,7 @@ struct ReplicaMonitor {
 }
 
 impl ReplicaMonitor {
-    /// Ends when the device is no longer expected back.
+    /// Monitors the replica until it is no longer expected back.
     async fn run(mut self) {
         let (mut backoff, mut last) = (Duration::ZERO, now());
         loop {
@@ -128,14 +129,14 @@ impl ReplicaMonitor {
         }
     }
 
-    /// Sleeps, unless its role changes.
+    /// Sleeps, unless the replica's role changes.
     async fn rest(&mut self, length: Duration) {
         let before = self.shared.state().role_of(&self.device);
         let change = |state: &mut State| (state.role_of(&self.device) != before).then_some(());
         or(self.timer.sleep(length), self.shared.until(change)).await;
     }
 
-    /// Has the array go on if its last current member is back, with the data that it had.
+    /// Resumes the array if its last current member is back, with the data that it had.
     async fn reattach(&mut self) {
         let label = match examine::label(&mut self.channels.sibling(), &self.device).await {
             Err(Error::Member { cause: IoError::Fenced, .. }) => {
@@ -161,11 +162,12 @@ impl ReplicaMonitor {
     }
 
     fn stop_as_superseded(&self, state: &mut State) {
-        let cause = format!("{:?} shows that it has been started elsewhere", self.device.name);
+        let cause = format!("{:?} shows that the array was started elsewhere", self.device.name);
         self.shared.stop(state, cause);
     }
 
-    /// Returns false if it has met an error, and not only been too slow.
+    /// Examines the replica and has it catch up. Returns false after an error, and true if the
+    /// replica is back or was only too slow.
     async fn bring_back(&mut self, backoff: Duration) -> bool {
         let (cached, rows) = (CachedView::new(&self.shared, None), resync_rows(&self.shared));
         let Ok(mut stripes) = StripeBatch::new(&cached, self.channels.sibling(), rows) else {
@@ -197,7 +199,8 @@ impl ReplicaMonitor {
         leasing::admit(&shared, &self.channels, &device, (slot, None)).await.ok()?.then_some(())?;
         if device.is_doubtful.swap(false, SeqCst) {
             if shared.state().served_this_run & bit(slot) == 0 {
-                // It may be the only one to know what it was in the middle of.
+                // The replica's own log may be the only record of the writes that it was in the
+                // middle of.
                 stripes.channels.set(slot, Some(&device));
                 stripes.alive = bit(slot);
                 let records = recover::read_logs(stripes, 0..shared.geometry.lanes).await;
@@ -248,14 +251,16 @@ impl ReplicaMonitor {
         }
         device.is_doubtful.fetch_or(freshness == Freshness::OldCopy || !was_expected, SeqCst);
         device.next_copy.store(label.copy ^ 1, Relaxed);
-        // Of its two superblocks, the one with the higher number counts.
+        // The next commit must outnumber both of the replica's superblocks, since the higher one
+        // counts.
         state.table.commit = state.table.commit.max(label.table.commit);
         drop(state);
         self.set_role(|_| MemberRole::Away(Some(label.slot)), "it is catching up".into())?;
         Some(label.slot)
     }
 
-    /// A server may come back with a new disk, or with someone else's.
+    /// Gives a role to a device with no label of this array. A server may come back with a new
+    /// disk, or with someone else's.
     async fn place_unlabelled(&mut self) -> Option<()> {
         match examine::blank(&mut self.channels.sibling(), &self.device, examine::QUICK_SCAN_BYTES)
             .await
@@ -268,7 +273,7 @@ impl ReplicaMonitor {
         }
     }
 
-    /// Gives it the role that follows from its slot, unless it is no longer away.
+    /// Gives the device the role that follows from its slot, unless it is no longer away.
     fn set_role(&self, role: impl FnOnce(Option<usize>) -> MemberRole, note: String) -> Option<()> {
         let state = &mut *self.shared.state();
         let listed = state.member_list.iter_mut().find(|listed| listed.is(&self.device))?;

@@ -11,8 +11,9 @@ use crate::shared::{RETRY_INTERVAL, State};
 use crate::stripe::{RepairMode, RepairStats, StripeBatch};
 use crate::{Progress, Task};
 
-/// Progress is committed after this long, and this many times in all.
+/// Progress is committed at least this often.
 const SAVE_AFTER: Duration = Duration::from_secs(2);
+/// Progress is committed at least this many times in a run.
 const SAVES: u64 = 16;
 
 /// A throttled resync takes at least this many steps a second.
@@ -33,7 +34,7 @@ fn due(table: &Table) -> Option<(RepairMode, u64)> {
             first.cursor,
         ));
     }
-    // What these change is not marked for a member that is away.
+    // A sync or scrub waits for all members, since its writes are not marked for one that is away.
     match table.scrub.mode {
         _ if table.in_sync() != table.geometry.all() => None,
         _ if table.synced < table.geometry.rows[0] => Some((RepairMode::Resync, table.synced)),
@@ -71,15 +72,15 @@ pub(crate) fn progress(table: &Table) -> Option<Progress> {
 
 struct Run {
     mode: RepairMode,
-    /// The run is void once the membership has changed.
+    /// The barrier under which the run began. A change of membership ends the run.
     barrier: u64,
     row: u64,
-    /// Since the last save.
+    /// What the run has found since its progress was last saved.
     stats: RepairStats,
     unsaved: u64,
     saved_at: Instant,
     progress: Progress,
-    /// When the present rate was set, what it is, and how much was done then.
+    /// The time at which the present rate was set, the rate, and the bytes that were done by then.
     paced: (Instant, u64, u64),
 }
 
@@ -107,7 +108,8 @@ impl Resync {
         Some(rows.start..rows.end.min(rows.start + (state.rate / STEPS / ROW_BYTES).clamp(1, most)))
     }
 
-    /// Returns how long to rest before the next step, if there is one.
+    /// Does one step of the work that is due. Returns the pause before the next step, if there is
+    /// one.
     pub(super) async fn step(&mut self, stripes: &mut StripeBatch) -> Option<Duration> {
         let (shared, start) = (stripes.shared.clone(), Instant::now());
         let rows = self.plan(&shared.state(), stripes.capacity() as u64)?;
@@ -161,7 +163,7 @@ impl Resync {
         Some(pause)
     }
 
-    /// Commits the progress, and ends the run if it is through.
+    /// Commits the progress, and ends the run if it has reached the last row.
     pub(super) async fn save(&mut self, stripes: &mut StripeBatch) {
         let (Some(run), shared) = (&mut self.0, stripes.shared.clone()) else { return };
         if let RepairMode::Rebuild(members) = run.mode {
@@ -186,7 +188,7 @@ impl Resync {
                 shared.publish(&mut state);
             }
         }
-        // Its error says that the array has stopped.
+        // The commit fails only if the array has stopped, which the status reports.
         let _ = shared.commit().await;
     }
 }

@@ -1,4 +1,4 @@
-//! Reading all members' superblocks side by side, without waiting long for a replica.
+//! Reading all members' superblocks concurrently, without waiting long for a replica.
 
 use std::cell::Cell;
 use std::future::poll_fn;
@@ -21,11 +21,12 @@ use crate::shared::{ListedMember, MemberRole, is_outage};
 use crate::stripe::member_io::MemberChannels;
 use crate::{ArrayOptions, Error, Member};
 
-/// How long replicas are waited for while too few have answered for a start, and after that.
+/// How long replicas are waited for while too few have answered for a start.
 const NEEDED_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long the remaining replicas are waited for once enough have answered.
 const SPARE_TIMEOUT: Duration = Duration::from_millis(50);
 
-/// Between attempts at one that is out of reach.
+/// The pause between attempts to read a replica that is out of reach.
 const RETRY: Duration = Duration::from_millis(10);
 
 /// The members and then the spares, each with its label if it has one.
@@ -34,13 +35,13 @@ pub(super) type Found = Vec<(ListedMember, Option<Label>)>;
 struct Scan {
     /// The end of the wait for replicas that are needed.
     end: Instant,
-    /// There is none until the members are known to be replicas.
+    /// The end of the wait for remote members, or `None` until they are known to be replicas.
     deadline: Cell<Option<Instant>>,
     labels: Cell<usize>,
     is_enough: Cell<bool>,
 }
 
-/// One that is remote and has not answered is [away](MemberRole::Away).
+/// Reads every device's label. A remote device that has not answered is [away](MemberRole::Away).
 pub(super) async fn scan(
     channels: &MemberChannels,
     options: &ArrayOptions,
@@ -121,7 +122,7 @@ impl Scan {
                 {
                     channels.new_timer().sleep(RETRY).await;
                 }
-                // An earlier run of the array has left it so.
+                // An earlier run of the array has left the device fenced.
                 Err(Error::Member { cause: IoError::Fenced, .. })
                     if !replace(&mut was_fenced, true) =>
                 {

@@ -1,4 +1,4 @@
-//! Commits: the only writer of superblocks in a running array.
+//! The task that commits. It is the only writer of superblocks in a running array.
 
 use std::io;
 use std::sync::Arc;
@@ -60,7 +60,7 @@ impl SuperblockWriter {
         })
     }
 
-    /// Never ends.
+    /// Commits whenever a commit is requested. This never returns.
     pub(super) async fn serve(mut self) {
         let shared = self.shared.clone();
         loop {
@@ -74,7 +74,7 @@ impl SuperblockWriter {
                 self.stall(Some(IoError::Unavailable)).await;
                 continue;
             }
-            // Who is in service goes into both copies, so that losing one cannot undo it. That
+            // A change of membership goes into both copies, so that losing one cannot undo it. That
             // also sets a member of this run apart from a copy made before it.
             if is_barrier && self.commit().await.is_none() {
                 continue;
@@ -86,7 +86,7 @@ impl SuperblockWriter {
                 let noted = self.last_primary.note(&table, self.cached.view.local);
                 let mut state = shared.state();
                 if let Err(error) = noted {
-                    shared.stop(&mut state, format!("it cannot empty its witness: {error}"));
+                    shared.stop(&mut state, format!("it cannot record its replicas: {error}"));
                 }
                 (state.written, state.changed) = (ticket, table.changed);
                 shared.publish(&mut state);
@@ -95,14 +95,15 @@ impl SuperblockWriter {
         }
     }
 
-    /// Returns what it wrote, unless a member failed.
+    /// Commits the table once, and returns what it wrote, unless a member failed.
     async fn commit(&mut self) -> Option<Table> {
         let table = {
             let mut state = self.shared.state();
             let last = state.table.commit;
             state.table.commit = match (std::mem::take(&mut self.is_first), state.table.quorum) {
                 (false, _) => last + 1,
-                // A member that is missing may have one more than the last that we know of.
+                // A member that is missing may have a commit one higher than the last that we know
+                // of.
                 (true, None) => last + 2,
                 (true, Some(_)) if state.continues_run => last + 2,
                 (true, Some(_)) => (last + 1).next_multiple_of(RUN),
@@ -133,7 +134,8 @@ impl SuperblockWriter {
         Some(table)
     }
 
-    /// After a transient error of a member that stays, this pauses before the next attempt.
+    /// Waits for the submitted requests, and returns `Some` if all succeeded. After a transient
+    /// error of a member that stays in service, it first pauses.
     async fn complete(&mut self, what: &str) -> Option<()> {
         let (mut succeeded, mut failures) = (true, Failures::new(&self.shared, what));
         let report = |outcome: Outcome<'_>| {

@@ -9,7 +9,8 @@ use crate::geometry::{Mask, each};
 use crate::shared::{ListedMember, MemberRole};
 use crate::{ArrayOptions, Error, Member, Quorum};
 
-/// A start that gives up absent replicas outranks whatever those have done in this many commits.
+/// A start that gives up absent replicas skips this many commits, to outrank whatever they have
+/// done.
 pub(crate) const TAKEOVER_JUMP: u64 = RUN << 16;
 
 impl Assembled {
@@ -45,7 +46,7 @@ impl Assembled {
         Ok(())
     }
 
-    /// Takes up the quorum that is asked for, and what any of the replicas knows.
+    /// Applies the quorum in the options, and merges the commits and bitmaps of all replicas.
     pub(super) fn adopt_replicas(
         &mut self,
         options: &ArrayOptions,

@@ -26,7 +26,8 @@ pub(super) struct PmemChannel {
     copied: Vec<Request>,
     spare: Box<Page>,
     calls: Option<Box<dyn Channel>>,
-    /// Syncs for durable writes, apart so that their tags are ours.
+    /// The channel that syncs after durable writes. It is apart from `calls`, whose tags are the
+    /// user's.
     syncs: Option<Box<dyn Channel>>,
     syncing: slab::Slab<Request>,
     flushes: Vec<Request>,
@@ -115,7 +116,8 @@ fn window(request: &Request, skip: u64, len: usize) -> Window<'_> {
     Window { data, at: bytes(skip), len }
 }
 
-/// Where a flush does nothing, whatever goes through the file must be durable by itself.
+/// Submits a request to the file. Where a flush does nothing, the request must be durable by
+/// itself.
 fn call(calls: &mut dyn Channel, mut request: Request, media: &Media) {
     request.set_fua(request.is_fua() || media.is_direct);
     calls.submit(request);

@@ -64,7 +64,8 @@ impl Drop for Pages {
 #[derive(Debug)]
 struct Lost {
     count: AtomicUsize,
-    /// Each is recorded before it is replaced, so whoever touched a replacement finds it here.
+    /// The numbers of the lost pages. Each is recorded before it is replaced, so whoever touched a
+    /// replacement finds it here.
     pages: [AtomicUsize; MAX_LOST],
 }
 
@@ -77,7 +78,7 @@ pub(crate) struct Media {
     /// The offset of a file's last byte, which faults once the file is cut short. The page that it
     /// then ends in does not fault, and reads as zeros.
     last: Option<usize>,
-    /// The unit in which the kernel maps it.
+    /// The size of the pages in which the kernel maps the memory.
     pub(crate) page: usize,
     pub(crate) file: Arc<File>,
     pub(crate) persistence: Persistence,
@@ -148,7 +149,7 @@ impl Media {
         self.lost.count.load(SeqCst) == 0
     }
 
-    /// The same for one range.
+    /// Whether no page of a range has faulted. Ask *after* an access, before trusting it.
     #[inline]
     pub(crate) fn is_sound(&self, offset: u64, len: usize) -> bool {
         self.is_whole() || !self.has_lost(offset, len)
@@ -165,7 +166,7 @@ impl Media {
         lost.is_none_or(|lost| lost.iter().any(|page| is_lost(page.load(SeqCst))))
     }
 
-    /// Whether it is a file that has become shorter than the mapping. This is a system call.
+    /// Whether the file has become shorter than the mapping. This is a system call.
     pub(crate) fn is_cut_short(&self) -> bool {
         let length = || (&*self.file).seek(SeekFrom::End(0));
         self.last.is_some_and(|last| length().is_ok_and(|length| length <= last as u64))

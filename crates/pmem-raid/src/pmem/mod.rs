@@ -1,4 +1,4 @@
-//! Persistent memory, or a file role in for it, as a mapped block device.
+//! Persistent memory, or a file standing in for it, as a mapped block device.
 
 mod channel;
 pub(crate) mod host;
@@ -21,13 +21,13 @@ pub use open::PmemOptions;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Persistence {
-    /// It is device DAX: by streaming stores and a fence.
+    /// Device DAX: streaming stores and a fence make writes durable.
     DeviceDax,
-    /// It is a file mapped with `MAP_SYNC`: likewise.
+    /// A file mapped with `MAP_SYNC`: streaming stores and a fence make writes durable.
     MapSync,
-    /// It is treated like those on request, though it is neither, and a flush does nothing.
+    /// An ordinary file that is treated as persistent memory on request. A flush does nothing.
     Cpu,
-    /// It is in the page cache: a flush syncs it.
+    /// A file in the page cache: a flush syncs it.
     Msync,
 }
 
@@ -51,7 +51,7 @@ impl fmt::Display for Persistence {
 pub struct Pmem {
     info: Info,
     pub(crate) media: Arc<Media>,
-    /// The same file through system calls, unless it is device DAX.
+    /// The file, for I/O through system calls. Device DAX has none.
     file: Option<bdev::File>,
     /// Set for good once the file was found too short: a write would fill it up with zeros.
     truncated: Arc<AtomicBool>,
@@ -69,29 +69,29 @@ impl Pmem {
         self.media.persistence
     }
 
-    /// The NUMA node that it is attached to, if Linux knows.
+    /// The NUMA node that the memory is attached to, if Linux knows.
     pub fn node(&self) -> Option<u32> {
         self.node
     }
 
-    /// How many pages have raised `SIGBUS` since it was opened, up to 256.
+    /// How many pages have raised `SIGBUS` since the device was opened, up to 256.
     pub fn bad_pages(&self) -> usize {
         self.media.lost_pages()
     }
 
-    /// The same bytes through system calls, unless it is device DAX.
+    /// The file, for I/O through system calls. Device DAX has none.
     #[doc(hidden)]
     pub fn file(&self) -> Option<&bdev::File> {
         self.file.as_ref()
     }
 
-    /// Whether opening it created it.
+    /// Whether the file was created when it was opened.
     pub fn was_created(&self) -> bool {
         self.file.as_ref().is_some_and(bdev::File::was_created)
     }
 }
 
-/// For another process to [adopt](PmemOptions::adopt) it.
+/// The descriptor, with which another process can [adopt](PmemOptions::adopt) the device.
 #[doc(hidden)]
 impl std::os::fd::AsFd for Pmem {
     fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {

@@ -24,7 +24,7 @@ pub struct PmemOptions {
 }
 
 impl PmemOptions {
-    /// The length that it must have. A file is never resized, unless it is empty.
+    /// The length that the device or file must have. A file is never resized, unless it is empty.
     pub fn size(self, size: u64) -> Self {
         Self { size: Some(size), ..self }
     }
@@ -44,7 +44,8 @@ impl PmemOptions {
         Self { block_size, ..self }
     }
 
-    /// Opens, locks and maps it. On an error, a file that this call created is removed again.
+    /// Opens, locks and maps the device or file. On an error, a file that this call created is
+    /// removed again.
     pub fn open(&self, path: &Path) -> Result<Pmem, OpenError> {
         if let Some(device) = fs::metadata(path).ok().filter(|m| m.file_type().is_char_device()) {
             return self.map_device(path, &device, || {
@@ -138,7 +139,7 @@ impl Pmem {
 }
 
 impl Persistence {
-    /// What to map it with.
+    /// The `mmap` flags for this kind of memory.
     pub(crate) fn flags(self) -> i32 {
         match self {
             Self::MapSync => libc::MAP_SHARED_VALIDATE | libc::MAP_SYNC,

@@ -23,7 +23,7 @@ pub(crate) struct Page(pub(crate) [u8; ROW]);
 pub(crate) static ZEROS: Page = Page([0; ROW]);
 
 impl Window<'_> {
-    /// Its address if it lies in one buffer, as nearly all do, and null otherwise.
+    /// The window's address if it lies in one buffer, as nearly all do, and null otherwise.
     #[inline]
     pub(crate) fn address(&self) -> *mut u8 {
         let Some(data) = self.data else { return ZEROS.0.as_ptr().cast_mut() };
@@ -38,14 +38,14 @@ impl Window<'_> {
         std::ptr::null_mut()
     }
 
-    /// Copies it out of the guest's reach.
+    /// Copies the window into private memory, where the guest cannot change it.
     pub(crate) fn read_into(&self, bytes: &mut [u8]) {
         if self.data.is_none_or(|data| data.read_into(self.at, bytes).is_err()) {
             bytes.fill(0);
         }
     }
 
-    /// Where its bytes can be loaded from in one run: in place, or gathered in `spare`.
+    /// The address of the window's bytes in one piece: in place, or gathered in `spare`.
     #[inline]
     pub(crate) fn source(&self, spare: &mut Page) -> *const u8 {
         let address = self.address();
@@ -56,7 +56,7 @@ impl Window<'_> {
         address
     }
 
-    /// Fills it from `media`, and prefetches as much at `ahead`.
+    /// Fills the window from `media`, and prefetches as much at `ahead`.
     #[inline]
     pub(crate) fn fill(&self, media: &Media, offset: u64, ahead: *const u8, spare: &mut Page) {
         let Some(data) = self.data else { return };
@@ -65,12 +65,12 @@ impl Window<'_> {
         // SAFETY: both ranges are mapped and `len` long, which is whole sectors.
         unsafe { (Kernels::best().copy)(from, to, self.len, ahead) };
         if address.is_null() {
-            // It lies within the list, which is what could fail.
+            // The write cannot fail, since the window lies within the request's data.
             let _ = data.write(self.at, &spare.0[..self.len]);
         }
     }
 
-    /// Streams it to `media`, at a whole sector. It is durable after the next fence.
+    /// Streams the window to `media`, at a whole sector. The data is durable after the next fence.
     #[inline]
     pub(crate) fn stream(&self, media: &Media, offset: u64, ahead: *const u8, spare: &mut Page) {
         let (from, to) = (self.source(spare), media.at(offset, self.len));

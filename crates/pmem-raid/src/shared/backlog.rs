@@ -5,12 +5,12 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use crate::geometry::{ROW_BYTES, bytes};
 
-/// 128 KiB of bits, each for a row of a member of up to 4 GiB.
+/// The size limit of the bitmap: 128 KiB, which gives a bit to each row of a member of up to 4 GiB.
 const MAX_BITS: u64 = 1 << 20;
 const WORD: u64 = u64::BITS as u64;
 
-/// A row is added after it was written, and taken before it is read. So a copy that races with a
-/// write is always made again.
+/// A bitmap of missed rows. A row is added after it was written, and taken before it is read. So a
+/// copy that races with a write is always made again.
 #[derive(Debug)]
 pub(crate) struct Backlog {
     words: Box<[AtomicU64]>,
@@ -43,7 +43,7 @@ impl Backlog {
         Some(bit << self.shift..self.rows.min((bit + 1) << self.shift))
     }
 
-    /// In bytes.
+    /// The size of the backlog in bytes.
     pub(crate) fn size(&self) -> u64 {
         let bits = self.words.iter().map(|word| u64::from(word.load(SeqCst).count_ones()));
         self.rows.min(bits.sum::<u64>() << self.shift) * ROW_BYTES

@@ -31,7 +31,7 @@ pub(crate) struct Failures<'a> {
 }
 
 impl<'a> Failures<'a> {
-    /// `what` names the requests in the log.
+    /// Starts a round. `what` names its requests in the log.
     pub(crate) fn new(shared: &'a Shared, what: &'a str) -> Self {
         Self { shared, what, transient: Vec::new(), lost_writes: None }
     }
@@ -159,7 +159,7 @@ impl Shared {
         failure
     }
 
-    /// Sets or clears one of the state's stalls, and tells those who wait.
+    /// Sets or clears one of the state's stalls, and tells the waiters.
     pub(crate) fn set_stall(
         &self,
         which: impl FnOnce(&mut State) -> &mut Option<IoError>,

@@ -32,7 +32,7 @@ use crate::format::table::Condition;
 use crate::geometry::{Geometry, bit};
 use crate::member::Device;
 
-/// What a request gets when the array does not have, or cannot keep, its data.
+/// The error that a request gets when the array does not have, or cannot keep, its data.
 pub(crate) const LOST: IoError = IoError::Os(libc::EIO);
 
 #[derive(Debug)]
@@ -41,12 +41,12 @@ pub(crate) struct Shared {
     pub(crate) geometry: Geometry,
     pub(crate) info: Info,
     pub(crate) atomic_sectors: bool,
-    /// That of the state's view.
+    /// The version of the state's current view, which the data path reads without the lock.
     version: AtomicU64,
     state: Mutex<State>,
     pub(crate) locks: Locks,
     pub(crate) waiters: Waiters,
-    /// If it has a write quorum.
+    /// The state of the replicas, if the array has a write quorum.
     pub(crate) replicas: Option<Replicas>,
     /// Held by a session while it writes a part of a block, which it has to read first.
     pub(crate) part_of_block: Mutex<()>,
@@ -84,7 +84,7 @@ impl Shared {
         self.geometry.parities() > 0 || self.atomic_sectors
     }
 
-    /// Makes the state the view that everyone gets from now on.
+    /// Builds a new view from the state, which every channel uses from now on.
     pub(crate) fn publish(&self, state: &mut State) {
         state.view = Arc::new(state.new_view());
         self.version.store(state.view.version, SeqCst);
@@ -151,7 +151,7 @@ impl Shared {
 
     fn vacate(&self, state: &mut State, member: usize, condition: Condition) {
         state.table.take_out(member, condition);
-        // It may lose what it has not flushed.
+        // The member may lose what it has not flushed.
         self.locks.each_unflushed(|entry| _ = state.table.changed.mark(entry.rows()));
         self.change(state);
     }
@@ -172,12 +172,12 @@ impl Shared {
         .await
     }
 
-    /// For the manager, which every change wakes: waits until `look` finds something.
+    /// Waits until `look` finds something. Only the manager may call this, as only it is woken.
     pub(crate) async fn until<T>(&self, mut look: impl FnMut(&mut State) -> Option<T>) -> T {
         poll_fn(|_| look(&mut self.state()).map_or(Poll::Pending, Poll::Ready)).await
     }
 
-    /// Has the manager put things in order, and end.
+    /// Tells the manager to close the array and end.
     pub(crate) fn close(&self) {
         let mut state = self.state();
         state.closing = true;

@@ -14,10 +14,11 @@ use crate::format::table::Condition;
 use crate::geometry::{Geometry, Mask, bit, each};
 use crate::member::Device;
 
-/// What a request to a remote member gets while it is not [connected](Device::is_connected).
+/// The error that a request to a remote member gets while it is not
+/// [connected](Device::is_connected).
 pub(crate) const DISCONNECTED: IoError = IoError::Unavailable;
 
-/// What ends a transaction that has to wait for a quorum, and be made again.
+/// The error that ends a transaction that has to wait for a quorum, and is then repeated.
 pub(crate) const AGAIN: IoError = IoError::Os(libc::EAGAIN);
 
 /// Whether an error says nothing about the disk, only about the way to it.
@@ -27,9 +28,9 @@ pub(crate) fn is_outage(error: IoError) -> bool {
 
 #[derive(Debug)]
 pub(crate) struct Replicas {
-    /// By slot.
+    /// The backlog of each replica, by slot.
     pub(crate) backlogs: Box<[Backlog]>,
-    /// The channels that have writes or flushes. With none, a slow member holds up no one.
+    /// How many channels have writes or flushes. With none, a slow member holds up no one.
     pub(crate) writers: AtomicUsize,
 }
 
@@ -52,7 +53,7 @@ impl Shared {
         let state = &mut *self.state();
         if !self.suspend(state, device, why) && !std::mem::replace(&mut state.is_cut_off, true) {
             tracing::error!("array {:?} waits for {:?}: {why}", self.name, device.name);
-            // They may have been given what it has not.
+            // The other replicas may have writes that this one lacks.
             for other in state.view.clone().devices.iter().flatten() {
                 self.suspend(state, other, "the last current member is out of reach");
             }

@@ -14,27 +14,27 @@ use crate::manager::Leasing;
 use crate::member::Device;
 use crate::{Error, Member, Progress, Quorum};
 
-/// What a device is to the array.
+/// The role that a device has in the array.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum MemberRole {
     Serving(usize),
-    /// It has left this slot, and is about to be taken back.
+    /// The device has left this slot, and is about to be taken back.
     Returning(usize),
-    /// It is taken back once it works again, and if it is a replica, once it has caught up.
+    /// The device is taken back once it works again, and if it is a replica, once it has caught up.
     Away(Option<usize>),
     Failed(Option<usize>),
-    /// It will take any slot that is free, if it is vetted or proves blank.
+    /// The device takes any slot that becomes free, once it is known to be blank.
     Spare {
         is_checked: bool,
     },
     Missing,
-    /// Another device has taken its slot.
+    /// Another device has taken this device's slot.
     Replaced,
     Foreign,
 }
 
 impl MemberRole {
-    /// Whether it stays out until the operator does something.
+    /// Whether the device stays out until the operator does something.
     pub(crate) fn has_left(self) -> bool {
         matches!(self, Self::Failed(_) | Self::Replaced | Self::Foreign)
     }
@@ -53,7 +53,7 @@ pub(crate) struct ListedMember {
     pub(crate) name: String,
     pub(crate) device: Option<Arc<Device>>,
     pub(crate) role: MemberRole,
-    /// Why it stands so, or nothing.
+    /// The reason for the role, or an empty string.
     pub(crate) note: String,
 }
 
@@ -63,7 +63,7 @@ impl ListedMember {
     }
 }
 
-/// A request to the manager to take a device.
+/// A request to the manager to add a device.
 #[derive(Debug)]
 pub(crate) struct Addition {
     pub(crate) member: Member,
@@ -77,21 +77,24 @@ pub(crate) struct State {
     pub(crate) table: Table,
     pub(crate) member_list: Vec<ListedMember>,
     pub(crate) view: Arc<View>,
-    /// Tickets for commits: the last one given out, and the last that a commit has covered.
-    /// An array writes nothing until one is asked for, so that a member may come and go meanwhile.
+    /// The ticket of the last commit that was requested. An array writes nothing until the first
+    /// request, so that a member may come and go meanwhile.
     pub(crate) requested: u64,
+    /// The last ticket that a commit has covered.
     pub(crate) written: u64,
-    /// The ticket of the last change that writes have to wait for.
+    /// The ticket of the last change of membership. Writes wait until a commit has covered it.
     pub(crate) barrier: u64,
     /// The changed regions of the last commit.
     pub(crate) changed: Regions,
     pub(crate) stopped: Option<String>,
-    /// The transient errors that keep a commit, and an orphan, from being finished.
+    /// The transient error that keeps a commit from finishing.
     pub(crate) commit_stall: Option<IoError>,
+    /// The transient error that keeps an orphan from being finished.
     pub(crate) orphan_stall: Option<IoError>,
-    /// What every flush gets, once a member that cannot be spared has lost writes.
+    /// The error that every flush gets, once a member that cannot be spared has lost writes.
     pub(crate) flush_failure: Option<IoError>,
-    /// Whether those writes were the last run's. Then only one flush fails, as it does on a member.
+    /// Whether the lost writes were the last run's. Then only one flush fails, as it does on a
+    /// member.
     pub(crate) is_loss_inherited: bool,
     /// Whether another host may have taken an array without a quorum over. Nothing is committed,
     /// and so nothing is written, until the member that said so has been examined.
@@ -100,26 +103,28 @@ pub(crate) struct State {
     /// The members that cannot have lost their caches since the last run.
     pub(crate) kept_cache: Mask,
     pub(crate) cache_epoch: u64,
-    /// Its count is not used: that is the table's.
+    /// The lag and the timeout of the quorum. Its count is not used: the table has that.
     pub(crate) quorum_timing: Quorum,
     /// Whether the last current replica is out of reach. Nothing is written meanwhile.
     pub(crate) is_cut_off: bool,
     /// The slots whose replicas have served in this run, so that their own logs tell nothing new.
     pub(crate) served_this_run: Mask,
-    /// Those of replicas that are in the last steps of catching up, which no resync has a part in.
+    /// The slots of the replicas that are in the last steps of catching up. No resync runs
+    /// meanwhile.
     pub(crate) rejoining: Mask,
     /// Counts the replicas that are no longer expected back, each of which may free a slot.
     pub(crate) departures: u64,
     pub(crate) closing: bool,
-    /// Whether its commits go on in the last run's numbers, since another host may start the next.
+    /// Whether commits go on with the last run's numbers, since another host may start the next
+    /// run.
     pub(crate) continues_run: bool,
-    /// Whether opening it created it.
+    /// Whether the array was created when it was opened.
     pub(crate) is_new: bool,
     pub(crate) orphans: VecDeque<Orphan>,
     pub(crate) additions: VecDeque<Addition>,
-    /// In bytes a second on each member.
+    /// The limit for a resync, in bytes a second on each member.
     pub(crate) rate: u64,
-    /// With the barrier under which the work began.
+    /// The progress of the resync, with the barrier under which it began.
     pub(crate) progress: Option<(u64, Progress)>,
     pub(crate) rebuilt: u64,
     pub(crate) manager: Waker,
@@ -173,14 +178,14 @@ impl State {
         state
     }
 
-    /// Has the table committed, and returns the ticket for that.
+    /// Requests a commit of the table, and returns its ticket.
     pub(crate) fn request_commit(&mut self) -> u64 {
         self.requested += 1;
         self.manager.wake_by_ref();
         self.requested
     }
 
-    /// Has `rows` committed as changed, unless they are already.
+    /// Marks `rows` as changed and requests a commit, unless they are marked already.
     pub(super) fn mark(&mut self, rows: &[RowId]) {
         let changed = &mut self.table.changed;
         if rows.iter().fold(false, |changed_any, id| changed.mark(id.row..id.row + 1) | changed_any)

@@ -1,6 +1,7 @@
-//! Exclusion: a lock for each row, and lanes, the logs that one transaction has to itself.
+//! Row locks and log lanes, which a transaction holds while it writes.
 //!
-//! Rows are only ever tried, and whoever waits for one holds none, so there is no deadlock.
+//! Row locks are only ever tried, and a transaction that waits for one holds none, so there is no
+//! deadlock.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -28,7 +29,8 @@ pub(crate) struct RowId {
 /// The extents in which a lane has let mirrors with caches differ.
 #[derive(Debug, Default)]
 pub(crate) struct Intents {
-    /// Oldest first, each with the number of the first flush that covers it, or [`Self::UNFLUSHED`].
+    /// The extents, oldest first, each with the number of the first flush that covers it, or
+    /// [`Self::UNFLUSHED`].
     pub(crate) extents: Vec<(Entry, u64)>,
     /// The header to write next. The other must last until that is durable.
     pub(crate) next: usize,
@@ -41,7 +43,7 @@ impl Intents {
 #[derive(Debug, Default)]
 #[repr(align(128))]
 pub(crate) struct Lane {
-    /// Rises when it is claimed and when it is released, so it is odd while held.
+    /// Rises when the lane is claimed and when it is released, so it is odd while held.
     turns: AtomicU64,
     intents: Mutex<Intents>,
     /// The barrier of the view whose members have the intents in their headers, or 0.
@@ -59,13 +61,14 @@ impl Lane {
 pub(crate) struct Locks {
     rows: Box<[AtomicBool]>,
     groups: u64,
-    /// A lock that is kept for one who waits, or a core that is busy on it could keep it for ever.
+    /// The row lock that is reserved for a waiter, which a busy core could otherwise starve.
     reserved: AtomicUsize,
     lanes: Box<[Lane]>,
     /// Makes transaction numbers differ from those of earlier runs.
     base: u64,
-    /// Replicas number their flushes: the next to begin, and the last that all in service have had.
+    /// The number of the next flush of the replicas.
     pub(crate) next_flush: AtomicU64,
+    /// The number of the last flush that all replicas in service have completed.
     pub(crate) flushed: AtomicU64,
 }
 
@@ -127,15 +130,16 @@ pub(crate) struct Orphan {
     rows: Vec<RowId>,
 }
 
-/// What one transaction holds.
+/// The rows and the lane that one transaction holds.
 pub(crate) struct StripeGuard {
     shared: Arc<Shared>,
     rows: Vec<RowId>,
-    /// The lane that it holds, or else the one that it tries first, so that each core keeps one.
+    /// The lane that the guard holds, or else the one that it tries first, so that each core keeps
+    /// one.
     lane: usize,
     has_lane: bool,
     reserved: usize,
-    /// Whether the rows may be inconsistent, or a record of them live.
+    /// Whether the rows may be inconsistent, or a record of them is still in the log.
     pub(crate) is_live: bool,
 }
 
@@ -149,7 +153,7 @@ impl StripeGuard {
         (self.lane, self.has_lane, self.rows) = (orphan.lane, true, orphan.rows);
     }
 
-    /// A hold that tries `lane` first.
+    /// A guard that tries `lane` first.
     pub(crate) fn preferring(mut self, lane: usize) -> Self {
         self.lane = lane;
         self
@@ -239,7 +243,7 @@ impl StripeGuard {
         self.shared.waiters.wake();
     }
 
-    /// Releases all, except that a transaction which is live goes to the manager.
+    /// Releases the rows and the lane, except that a transaction which is live goes to the manager.
     pub(crate) fn abandon(&mut self) {
         if self.is_live {
             self.has_lane = false;

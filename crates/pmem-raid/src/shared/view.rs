@@ -1,4 +1,5 @@
-//! The state as the data path sees it, and the one rule by which writes wait for it.
+//! An immutable snapshot of the state for the data path, and the rule by which writes wait for a
+//! commit.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -18,11 +19,11 @@ use crate::pmem::media::Media;
 pub(crate) struct View {
     pub(super) version: u64,
     pub(crate) barrier: u64,
-    /// By slot, those in service.
+    /// The devices in service, by slot.
     pub(crate) devices: Vec<Option<Arc<Device>>>,
     pub(crate) readable: Mask,
     pub(crate) writable: Mask,
-    /// Those in service that are on this host.
+    /// The members in service that are on this host.
     pub(crate) local: Mask,
     pub(crate) quorum: Option<Quorum>,
     pub(crate) has_quorum: bool,
@@ -82,7 +83,7 @@ impl View {
 pub(crate) struct ChannelHandle {
     pub(super) waker: Waker,
     node: Option<u32>,
-    /// Local and remote. Only the channel's thread writes them.
+    /// The counts of local and remote NUMA accesses. Only the channel's thread writes them.
     accesses: [AtomicU64; 2],
 }
 
@@ -102,8 +103,9 @@ pub(crate) struct CachedView {
     pub(crate) shared: Arc<Shared>,
     pub(crate) view: Arc<View>,
     handle: Option<Arc<ChannelHandle>>,
-    /// The members known to be on the user's node, and on others.
+    /// The members known to be on the user's NUMA node.
     pub(crate) near: Mask,
+    /// The members known to be on other nodes.
     far: Mask,
 }
 
@@ -116,7 +118,7 @@ impl CachedView {
         cached
     }
 
-    /// Returns whether the view was out of date.
+    /// Takes the current view, and returns whether the cached one was out of date.
     #[inline]
     pub(crate) fn refresh(&mut self) -> bool {
         let stale = self.shared.version.load(SeqCst) != self.view.version;
@@ -138,7 +140,8 @@ impl CachedView {
         }
     }
 
-    /// The one of `readable` to read `place` from: on this node if possible, or else on this host.
+    /// The member of `readable` to read `place` from: on this node if possible, or else on this
+    /// host.
     pub(crate) fn source(&self, place: &Place, readable: Mask) -> Option<usize> {
         let geometry = &self.shared.geometry;
         let local = geometry.source(place, readable & self.view.local, self.near);
@@ -165,12 +168,12 @@ impl CachedView {
         }
     }
 
-    /// Ready once a crash could hide nothing: the superblocks name whoever has left, and show
-    /// `rows` as changed unless every member, and so each of `reached`, has been given them.
+    /// Ready once a crash could hide nothing: the superblocks record every member that has left,
+    /// and mark `rows` as changed unless the write has `reached` every member.
     ///
-    /// Nothing is written in place, acknowledged or struck from the log before that. Replicas
-    /// give [`AGAIN`] without a quorum, or if one that is in sync was not reached. Any array gives
-    /// the transient error that keeps its superblocks from being written.
+    /// Nothing is written in place, acknowledged or retired from the log before that. Replicas give
+    /// [`AGAIN`] without a quorum, or if one that is in sync was not reached. Any array gives the
+    /// transient error that keeps its superblocks from being written.
     #[inline]
     pub(crate) fn poll_settled(
         &mut self,

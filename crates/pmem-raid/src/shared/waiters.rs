@@ -1,4 +1,4 @@
-//! Those who wait for a row, a lane or a commit. Waiting is rare, so all are woken for anything.
+//! The tasks that wait for a row, a lane or a commit. Waiting is rare, so any event wakes them all.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst, fence};
 use std::task::Waker;
@@ -13,7 +13,8 @@ pub(crate) struct Waiters {
 }
 
 impl Waiters {
-    /// The caller looks once more afterwards: either it sees a release, or that sees it.
+    /// Registers a waker. The caller then checks again: either it sees a release, or the release
+    /// sees the waker.
     pub(crate) fn add(&self, waker: &Waker) {
         let mut wakers = self.wakers.lock();
         if !wakers.iter().any(|other| other.will_wake(waker)) {

@@ -1,4 +1,4 @@
-//! Memory of our own, which members' channels read and write as well.
+//! Private memory, which members' channels read and write as well.
 
 #![expect(unsafe_code, reason = "it forms slices over a mapping")]
 
@@ -10,8 +10,8 @@ use guest_mem::{GuestAddr, Lease, Mapping, MemoryMap, Region, Scatter};
 
 /// Page-aligned zeros, which take memory as they are used.
 ///
-/// Whoever lends a range to a request leaves it alone until the request is back. Indexing
-/// borrows only its range, so it is the way to the rest meanwhile.
+/// Whoever lends a range to a request leaves it alone until the request is back. Indexing borrows
+/// only its range, so the rest of the buffer can be indexed meanwhile.
 pub(crate) struct Buffer {
     lease: Lease,
     bytes: *mut [u8],
@@ -39,7 +39,7 @@ impl Buffer {
         })
     }
 
-    /// Moves to new memory, and leaves the old to requests that will not be back.
+    /// Moves the contents to new memory, and leaves the old memory to abandoned requests.
     pub(crate) fn relocate(&mut self) -> io::Result<()> {
         let mut new = Self::new(self.bytes.len())?;
         let mut old = Scatter::new();
@@ -104,7 +104,7 @@ impl DerefMut for Buffer {
     }
 }
 
-/// The simulators open 100,000 arrays, and would spend half their time mapping and unmapping.
+/// Reuses buffers in tests, which open 100,000 arrays and would spend half their time in `mmap`.
 #[cfg(test)]
 pub(super) mod reuse {
     use std::cell::{Cell, RefCell};
@@ -116,7 +116,8 @@ pub(super) mod reuse {
         pub(super) static ERA: Cell<u64> = const { Cell::new(0) };
     }
 
-    /// Any buffer that is in use now may be held by a request that was abandoned.
+    /// Bars the buffers that are in use from reuse, since an abandoned request may hold any of
+    /// them.
     pub(in crate::stripe) fn spoil() {
         ERA.set(ERA.get() + 1);
     }

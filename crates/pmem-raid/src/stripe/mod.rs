@@ -1,4 +1,5 @@
-//! Work on whole rows, through members' channels: all that the mapped path does not do.
+//! Work on whole rows through the members' channels, like md's stripe cache. It does all that the
+//! mapped and passthrough paths do not.
 //!
 //! A [`StripeBatch`] holds some locked rows in memory of its own. Writes, degraded reads, recovery,
 //! rebuilds and scrubs are the same few steps on it: load, compute, store.
@@ -26,24 +27,27 @@ use buffer::Buffer;
 use member_io::MemberChannels;
 pub(crate) use repair::{RepairMode, RepairStats};
 
-/// One row on the stripe batch. Each mask is of members.
+/// One row of a stripe batch. Each mask is a set of members.
 #[derive(Clone, Debug)]
 pub(crate) struct StripeRow {
     pub(crate) id: RowId,
     /// The bytes of the row that are transferred: all, except in a plain write to mirrors.
     pub(crate) range: Range<usize>,
-    /// Those whose present content is wanted.
+    /// The members whose present content is wanted.
     pub(crate) need: Mask,
-    /// Those that were read, and that could not be.
+    /// The members that were read.
     read: Mask,
+    /// The members that could not be read.
     bad: Mask,
-    /// Those that get new data, and that get nothing but new data.
+    /// The members that get new data.
     pub(crate) touched: Mask,
+    /// The members whose whole block is replaced, so that their old data is not needed.
     pub(crate) replaced: Mask,
+    /// The members that the next store writes.
     write: Mask,
-    /// Whether its parity is brought up to date by differences, and not made afresh.
+    /// Whether the parity is updated by read-modify-write, and not computed afresh.
     by_difference: bool,
-    /// Whether what is needed can be neither read nor worked out.
+    /// Whether the needed content can be neither read nor reconstructed.
     pub(crate) is_lost: bool,
 }
 
@@ -79,12 +83,12 @@ impl StripeBuffer {
         start..start + ROW
     }
 
-    /// Where what is read from `member` goes.
+    /// The bytes into which a row of `member` is read.
     fn copy(&self, member: usize, index: usize) -> Range<usize> {
         self.at(member % self.width, index)
     }
 
-    /// Where the content of `member` is once it is loaded, and is written from.
+    /// The bytes that hold the content of `member` once it is loaded, and from which it is written.
     pub(crate) fn content(&self, member: usize, index: usize) -> Range<usize> {
         self.at(if self.is_parity { member } else { 0 }, index)
     }
@@ -95,17 +99,17 @@ impl StripeBuffer {
 }
 
 pub(crate) struct StripeBatch {
-    /// Declared before `guard`, so that its rows are given up only once no I/O is in flight.
+    /// Declared before `guard`, so that the rows are unlocked only once no I/O is in flight.
     pub(crate) channels: MemberChannels,
     pub(crate) guard: StripeGuard,
     pub(crate) cached: CachedView,
     pub(crate) shared: Arc<Shared>,
     pub(crate) memory: StripeBuffer,
-    /// Those of the rows held, in order.
+    /// The locked rows, in order.
     pub(crate) rows: Vec<StripeRow>,
     /// The members in service when the work began, less those that have failed it since.
     pub(crate) alive: Mask,
-    /// Room for reads that are to be tried again: a member and its lines.
+    /// The reads that are to be tried again: a member, and a range of indexes into `rows`.
     retries: Vec<(usize, Range<usize>)>,
 }
 
@@ -134,19 +138,19 @@ impl StripeBatch {
         &self.shared.geometry
     }
 
-    /// The most rows that it takes.
+    /// The most rows that the batch takes.
     pub(crate) fn capacity(&self) -> usize {
         self.memory.rows
     }
 
-    /// Takes up the present view, and lets go of devices that have left.
+    /// Takes the current view, and closes the channels of devices that have left.
     pub(crate) fn follow(&mut self) {
         self.cached.refresh();
         self.channels.follow(&self.cached.view);
         self.alive = self.cached.view.writable;
     }
 
-    /// Starts work on the rows held, under the view as it is now that they are.
+    /// Starts work on the locked rows, under a view that is taken after they were locked.
     pub(crate) fn begin(&mut self) -> Result<(), IoError> {
         self.follow();
         self.rows.clear();
@@ -155,7 +159,7 @@ impl StripeBatch {
         if self.cached.view.is_stopped { Err(LOST) } else { Ok(()) }
     }
 
-    /// The line of a row that is held.
+    /// The index in `rows` of a locked row.
     pub(crate) fn index_of(&self, id: RowId) -> usize {
         self.rows.partition_point(|row| row.id < id)
     }
@@ -170,14 +174,15 @@ impl StripeBatch {
         self.cached.source(&place, self.readable()).map_or(0, bit)
     }
 
-    /// Waits until the superblocks name whoever has left.
+    /// Waits until the superblocks record every member that has left.
     pub(crate) async fn settle(&mut self) -> Result<(), IoError> {
         poll_fn(|cx| self.cached.poll_settled(&[], self.alive, cx.waker())).await?;
         self.alive &= self.cached.view.writable;
         Ok(())
     }
 
-    /// The same, and until they show what such a member has missed of the rows held.
+    /// Waits until the superblocks record every member that has left, and the locked rows that it
+    /// missed.
     pub(crate) async fn settle_rows(&mut self) -> Result<(), IoError> {
         poll_fn(|cx| self.cached.poll_settled(self.guard.rows(), self.alive, cx.waker())).await?;
         self.settle().await

@@ -1,4 +1,4 @@
-//! Computing and checking one row's redundancy, and working out what is missing from it.
+//! Computing and checking one row's redundancy, and reconstructing what is missing from it.
 
 use super::{StripeBatch, StripeBuffer};
 use crate::geometry::{MAX_MEMBERS, Mask, ROW, Roles, bit, each};
@@ -33,7 +33,7 @@ impl<'a> ParityRow<'a> {
         }
     }
 
-    /// Sets the spare blocks to the difference between that and the row's parity.
+    /// Sets the spare blocks to the difference between the computed and the stored parity.
     fn compute_syndromes(&mut self) {
         self.compute();
         for nth in 0..self.roles.parities {
@@ -50,7 +50,7 @@ impl<'a> ParityRow<'a> {
         }
     }
 
-    /// Works out the blocks of `missing`, which are no more than there are parities.
+    /// Reconstructs the blocks of `missing`, of which there are no more than parities.
     pub(super) fn solve(&mut self, missing: Mask) {
         let (roles, kernels) = (self.roles, Kernels::best());
         let data = missing & !roles.parity_mask();
@@ -112,7 +112,7 @@ impl StripeBatch {
         ParityRow::new(&mut self.memory, index, roles)
     }
 
-    /// Makes the content that a line needs known, if what was read allows it.
+    /// Reconstructs the content that a row needs, and returns whether enough was read for that.
     pub(super) fn solve(&mut self, index: usize) -> bool {
         let (need, read) = (self.rows[index].need, self.rows[index].read);
         if !self.memory.is_parity {
@@ -136,7 +136,7 @@ impl StripeBatch {
         }
     }
 
-    /// Adds the touched data to the line's parity, which takes it out if it was in.
+    /// XORs the touched data into the row's parity, which removes it if the parity included it.
     pub(super) fn toggle_in_parity(&mut self, index: usize) {
         let touched = self.rows[index].touched;
         let mut row = self.parity_row(index);

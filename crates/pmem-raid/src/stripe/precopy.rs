@@ -6,7 +6,8 @@ use crate::geometry::bit;
 use crate::shared::RowId;
 
 impl StripeBatch {
-    /// `rows` rise, and `slot` is that of the channels' visitor. Returns whether it has them all.
+    /// Copies `rows`, which ascend, to the precopy target in `slot`. Returns whether it has them
+    /// all.
     pub(crate) async fn precopy(&mut self, slot: usize, rows: &[u64]) -> bool {
         self.follow();
         self.rows.clear();
@@ -16,7 +17,7 @@ impl StripeBatch {
         if self.load().await.is_err() || self.rows.iter().any(|row| row.is_lost || row.read == 0) {
             return false;
         }
-        // What could not be read is not written again, since that takes the lock.
+        // Unreadable blocks are not repaired here, since a repair needs the row lock.
         self.rows.iter_mut().for_each(|row| row.write = bit(slot));
         self.alive |= bit(slot);
         self.store_as_hole(slot);

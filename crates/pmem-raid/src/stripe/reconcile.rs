@@ -1,7 +1,7 @@
-//! Deciding who is right in a row whose members disagree.
+//! Deciding which members are right in a row whose members disagree.
 //!
-//! Each function that decides leaves the right content on the stripe buffer, and returns the members that
-//! do not hold it.
+//! Each function that decides leaves the right content in the stripe buffer, and returns the
+//! members that do not hold it.
 
 use super::StripeBatch;
 use crate::format::table::TrustRule;
@@ -36,7 +36,7 @@ impl StripeBatch {
         (2 * votes > voters.count_ones()).then(|| self.choose_copy(index, member))
     }
 
-    /// Works out `suspects` from the other members of a parity array, if those agree.
+    /// Reconstructs `suspects` from the other members of a parity array, if those agree.
     fn recompute(&mut self, index: usize, suspects: Mask) -> Option<Mask> {
         let missing = suspects | self.geometry().all() & !self.rows[index].read;
         let mut row = self.parity_row(index);
@@ -51,7 +51,7 @@ impl StripeBatch {
         wrong
     }
 
-    /// Whether the members that were read for a solved line agree, as far as that can be told.
+    /// Whether the members that were read for a solved row agree, as far as that can be told.
     pub(super) fn is_consistent(&mut self, index: usize) -> bool {
         let read = self.rows[index].read;
         match each(read).next() {
@@ -91,8 +91,8 @@ impl StripeBatch {
         wrong.filter(|wrong| wrong & trusted == 0)
     }
 
-    /// Decides a row only if its redundancy proves who is wrong: by a majority of the mirrors that
-    /// are `voters`, or by both syndromes of a RAID 6 whose members could all be read.
+    /// Decides a row only if its redundancy proves which member is wrong: by a majority of the
+    /// mirrors that are `voters`, or by both syndromes of a RAID 6 whose members could all be read.
     fn prove(&mut self, index: usize, voters: Mask) -> Option<Mask> {
         let read = self.rows[index].read;
         if !self.memory.is_parity {

@@ -1,7 +1,7 @@
 //! A write through the redo log: every member logs the rows that it is to get, then gets them.
 //!
-//! The record is struck out before its rows are unlocked. So live records never overlap, and
-//! recovery needs no order among the lanes.
+//! The record is retired before its rows are unlocked. So live records never overlap, and recovery
+//! needs no order among the lanes.
 
 use bdev::{IoError, Op};
 
@@ -10,7 +10,7 @@ use crate::format::record::{Entry, Kind, Record};
 use crate::geometry::{Mask, ROW, ROW_BYTES, bit, each};
 
 impl StripeBatch {
-    /// Loads what it takes to change the touched members of each line.
+    /// Loads what is needed to change the touched members of each row.
     pub(crate) async fn prepare_change(&mut self) -> Result<(), IoError> {
         let (readable, geometry) = (self.readable(), &self.shared.geometry);
         for row in &mut self.rows {
@@ -37,7 +37,7 @@ impl StripeBatch {
         Ok(())
     }
 
-    /// Writes the lines, whose new data is in place, except those that are lost.
+    /// Writes the rows, whose new data is in the buffer, except those that are lost.
     pub(crate) async fn commit_change(&mut self) -> Result<(), IoError> {
         for index in 0..self.rows.len() {
             let row = &self.rows[index];
@@ -65,7 +65,8 @@ impl StripeBatch {
 
         let header = self.geometry().header(self.guard.lane(), 0);
         for member in each(peers & self.alive) {
-            // Not by `WriteZeroes`, which costs a file a change of its extents.
+            // Retire the record by a plain write, since `WriteZeroes` makes a file change its
+            // extents.
             let range = self.memory.header(member);
             self.memory.buffer[range.clone()].fill(0);
             self.channels.transfer(member, (Op::Write, header), &self.memory.buffer, range);

@@ -1,4 +1,4 @@
-//! Making rows whole: for a rebuild, a scrub, a new array, and mirrors after a crash.
+//! Making rows consistent: for a rebuild, a scrub, a new array, and mirrors after a crash.
 
 use std::future::poll_fn;
 use std::ops::Range;
@@ -14,17 +14,18 @@ use crate::shared::RowId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum RepairMode {
-    /// Writes these members from the rest. It takes a flush to make that durable.
+    /// Writes these members from the rest. The result is durable after a flush.
     Rebuild(Mask),
     /// Makes the redundancy follow the data, and the members being rebuilt follow both.
     Resync,
     /// Counts disagreements.
     Check,
-    /// Also ends those in which it is proven, or else ruled, who is wrong.
+    /// Counts disagreements, and repairs those in which the redundancy or the trust rule shows
+    /// which member is wrong.
     Repair(TrustRule),
 }
 
-/// Rows that were found wanting.
+/// Counts of the rows in which a repair found something wrong.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct RepairStats {
     pub(crate) mismatched: u64,
@@ -35,7 +36,7 @@ pub(crate) struct RepairStats {
 }
 
 impl StripeBatch {
-    /// Repairs the rows that are held. What cannot be read is written again, if the rest agree.
+    /// Repairs the locked rows. What cannot be read is written again, if the rest agree.
     pub(crate) async fn repair_rows(
         &mut self,
         mode: RepairMode,
@@ -84,7 +85,7 @@ impl StripeBatch {
         self.store(!is_rebuild || self.rows.iter().any(|row| row.bad != 0)).await
     }
 
-    /// The members to overwrite in a line whose members disagree, if that is to be done.
+    /// The members to overwrite in a row whose members disagree, or `None` to leave the row alone.
     fn decide(&mut self, index: usize, mode: RepairMode) -> Option<Mask> {
         let RowId { group, row } = self.rows[index].id;
         let state = self.shared.state();
@@ -102,7 +103,7 @@ impl StripeBatch {
         }
     }
 
-    /// Locks and repairs a range of a group's rows, as many at a time as are free.
+    /// Locks and repairs a range of a group's rows, as many at a time as are unlocked.
     pub(crate) async fn repair_range(
         &mut self,
         group: usize,

@@ -11,10 +11,10 @@ use super::{StripeBatch, StripeRow};
 use crate::geometry::{Mask, ROW, ROW_BYTES, bit, bytes, each};
 use crate::shared::{Failures, is_outage};
 
-/// A member is given up once this many of its rows could not be read.
+/// A member is failed once this many of its rows could not be read.
 const MAX_READ_ERRORS: u64 = 1024;
 
-/// A tag is a range of lines, in two halves.
+/// A request's tag holds a range of row indexes: the start above this bit, and the end below it.
 const HALF: u32 = 32;
 
 /// Whether a read's error says nothing about its blocks. Writing them again would then repair nothing,
@@ -56,8 +56,8 @@ impl MemberChannels {
 }
 
 impl StripeBatch {
-    /// The first run of lines from `from` on that `pick` wants on `member`, and that follow one
-    /// another there.
+    /// The first run of rows from index `from` on that `pick` wants on `member`, and that are
+    /// adjacent there.
     fn run(
         &self,
         member: usize,
@@ -102,7 +102,8 @@ impl StripeBatch {
         }
     }
 
-    /// A run that fails is read again row by row, to lose no more than is bad.
+    /// Reads the members that `pick` chooses. A run that fails is read again row by row, to lose no
+    /// more than is bad.
     async fn read(&mut self, pick: impl Fn(&StripeRow) -> Mask) -> Result<(), IoError> {
         self.submit_runs(Op::Read, false, pick);
         while self.channels.pending() > 0 {
@@ -139,8 +140,8 @@ impl StripeBatch {
         Ok(())
     }
 
-    /// Gets what each line needs, from the rest of its row where it cannot be read. What could
-    /// not be read is noted to be written again.
+    /// Reads what each row needs, and reconstructs what cannot be read. Unreadable blocks are
+    /// marked to be written again.
     pub(crate) async fn load(&mut self) -> Result<(), IoError> {
         let readable = self.readable();
         self.read(|row| row.need & readable).await?;
@@ -153,7 +154,7 @@ impl StripeBatch {
         .await?;
         for index in 0..self.rows.len() {
             let solved = self.solve(index);
-            // What is worked out from members that disagree is a guess, and must not last.
+            // What is reconstructed from members that disagree is a guess, and must not be stored.
             let repairs = solved && self.rows[index].bad != 0 && self.is_consistent(index);
             let row = &mut self.rows[index];
             (row.is_lost, row.write) = (!solved, if repairs { row.bad } else { 0 });
@@ -161,7 +162,7 @@ impl StripeBatch {
         Ok(())
     }
 
-    /// Writes what the lines have for members that are alive.
+    /// Writes each row to the members in its `write` mask that are alive.
     pub(crate) async fn store(&mut self, durable: bool) -> Result<(), IoError> {
         let alive = self.alive;
         self.submit_runs(Op::Write, durable, |row| row.write & alive);
@@ -175,7 +176,7 @@ impl StripeBatch {
         stored
     }
 
-    /// If all that `member` is to get is zeros, has that done in a way that takes no space.
+    /// If all that `member` is to get is zeros, writes them as a hole.
     pub(super) fn store_as_hole(&mut self, member: usize) {
         let rows = 0..self.rows.len();
         let is_zero = |index| self.memory.buffer[self.memory.content(member, index)] == [0; ROW];
@@ -186,8 +187,8 @@ impl StripeBatch {
         }
     }
 
-    /// Waits for all that was submitted. A member that fails any of it is out, or else this
-    /// returns its error.
+    /// Waits for all that was submitted. A member that fails any of it is taken out of service. If
+    /// the array cannot do without it, this returns its error.
     pub(crate) async fn complete(&mut self, what: &str) -> Result<(), IoError> {
         let kind =
             if self.guard.rows().is_empty() { WaitKind::Background } else { WaitKind::Writes };
@@ -224,7 +225,8 @@ impl StripeBatch {
         self.complete("a flush").await
     }
 
-    /// Flushes all replicas, and notes that one which leaves has all that was written before.
+    /// Flushes all replicas, and records the flush, so that a replica which leaves later need not
+    /// be given the earlier writes again.
     pub(crate) async fn flush_replicas(&mut self, kind: WaitKind) -> Result<(), IoError> {
         let number = self.shared.locks.next_flush.fetch_add(1, SeqCst);
         self.follow();

@@ -1,7 +1,7 @@
 //! A write to mirrors with caches, under a log of the extents in which they may differ.
 //!
 //! An extent stays in the lane's header until it makes room for others, so most writes wait for no
-//! flush. One that is left there needlessly only costs recovery a comparison.
+//! flush. An extent that is left there needlessly only costs recovery a comparison.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -12,12 +12,13 @@ use crate::format::record::{EXTENT, Entry, Kind, MAX_ENTRIES, Record};
 use crate::geometry::{MAX_LANE_ROWS, ROW_BYTES, bytes, each};
 use crate::shared::{Intents, RowId};
 
-/// This bounds what recovery compares for each lane. Half of it makes room for any transaction.
+/// The most extents in a lane's header, which bounds what recovery compares after a crash. Half of
+/// it makes room for any transaction.
 const MAX_EXTENTS: usize = 2 * MAX_LANE_ROWS;
 const _: () = assert!(MAX_EXTENTS <= MAX_ENTRIES);
 
 impl StripeBatch {
-    /// Writes each line's range to all of its mirrors.
+    /// Writes each row's range to all of its mirrors.
     pub(crate) async fn commit_to_mirrors(&mut self, durable: bool) -> Result<(), IoError> {
         self.settle().await?;
         self.declare().await?;
@@ -41,7 +42,7 @@ impl StripeBatch {
         Entry::new(start, bytes(len), id.group)
     }
 
-    /// Adds the lines' extents to the lane's, and returns whether all of them had room.
+    /// Adds the rows' extents to the lane's, and returns whether all of them had room.
     fn add_extents(&self) -> bool {
         let lane = self.guard.lane_state();
         let mut intents = lane.intents();

@@ -1,4 +1,4 @@
-//! Writing and striking out a transaction's record.
+//! Writing and retiring the log record of a transaction on mapped members.
 
 #![expect(unsafe_code, reason = "it streams to mappings")]
 

@@ -1,4 +1,5 @@
-//! The path over mapped members: a batch at a time, straight between the guest and the mappings.
+//! The data path for members that are mapped (DAX). It copies a batch at a time, straight between
+//! the guest and the mappings.
 //!
 //! | Level | Steps, each ended by one fence |
 //! |---|---|
@@ -6,7 +7,7 @@
 //! | 1, 10 | A header that lists the ranges; data to every mirror |
 //! | 5, 6 | Parity without the old data, to the log; its header; data and parity; a blank header |
 //!
-//! Whatever meets a bad page, or a member that is not in sync, goes to the stripe workers.
+//! A request that meets a bad page, or a member that is not in sync, goes to the stripe workers.
 
 mod headers;
 mod mirrors;
@@ -31,14 +32,16 @@ pub(super) struct MappedPath {
     guard: StripeGuard,
     /// The writes of the transaction under way.
     batch: Vec<Piece>,
-    /// For each of them, the members that log it, and for a parity array its addresses.
+    /// For each write in `batch`, the members that log it.
     loggers: Vec<Mask>,
+    /// For each write in `batch` of a parity array, its addresses.
     jobs: Vec<Parity>,
     /// Pieces that need no lock, each with its member.
     plain: Vec<(Piece, usize)>,
     /// The members that the transaction has reached.
     reached: Mask,
-    /// Whether a page of a file has faulted under it, so that the stripe workers have to do it again.
+    /// Whether a page of a file has faulted during the transaction, so that the stripe workers have
+    /// to repeat it.
     has_faulted: bool,
     kept: Buffer,
     spare: Box<Page>,
@@ -73,7 +76,7 @@ impl MappedPath {
         {
             return false;
         }
-        // What counts is the view from after the rows were taken.
+        // Only a view that was current after the rows were locked is safe to write under.
         let (is_current, is_parity) = (!cached.refresh(), cached.shared.geometry.parities() > 0);
         self.loggers.clear();
         self.reached = cached.view.writable;
@@ -92,7 +95,7 @@ impl MappedPath {
         true
     }
 
-    /// Gives up a lane or a reservation that it was holding while it waited for rows.
+    /// Releases a lane or a reservation that was held while waiting for rows.
     pub(super) fn rest(&mut self) {
         if !self.guard.is_live {
             self.guard.release();

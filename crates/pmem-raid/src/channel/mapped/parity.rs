@@ -14,7 +14,7 @@ impl MappedPath {
         let kernels = Kernels::best();
         self.plan_parity(work, cached);
         for job in &self.jobs {
-            // As `Media::approach` does.
+            // Prefetch, so that the page table walks overlap. See `Media::approach`.
             [job.old, job.data, job.parity[0], job.parity[1]].into_iter().for_each(prefetch);
         }
         for (index, job) in self.jobs.iter().enumerate() {

@@ -27,7 +27,7 @@ impl MappedPath {
         self.finish_plain(work, cached);
     }
 
-    /// For an array without redundancy.
+    /// Writes a batch to an array without redundancy.
     #[inline]
     pub(in crate::channel) fn write_plain(&mut self, work: &mut Work, cached: &CachedView) {
         let geometry = &cached.shared.geometry;

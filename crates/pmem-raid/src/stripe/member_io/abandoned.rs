@@ -13,7 +13,7 @@ use super::MemberChannels;
 use crate::geometry::{Mask, each};
 use crate::member::Device;
 
-/// A channel's waker, which passes to that task along with the channel.
+/// A channel's waker, which is redirected to the reaping task when the channel is abandoned.
 pub(super) struct WakerRelay(Mutex<Waker>);
 
 impl WakerRelay {
@@ -72,7 +72,7 @@ impl Drop for AbandonedIo {
 }
 
 impl MemberChannels {
-    /// Stops waiting for these members. The memory that their requests have is theirs for good.
+    /// Stops waiting for these members. The memory that their requests have must never be reused.
     pub(crate) fn abandon(&mut self, members: Mask) {
         for member in each(members) {
             let Some(entry) = self.by_member.get_mut(member).and_then(Option::as_mut) else {

@@ -24,10 +24,10 @@ use crate::shared::{DISCONNECTED, View};
 struct MemberChannel {
     member: usize,
     device: Arc<Device>,
-    /// Whether it was in service when the channels last followed a view.
+    /// Whether the device was in service when the channels last followed a view.
     serves: bool,
     channel: Option<Box<dyn Channel>>,
-    /// The channel's waker, if it may be abandoned.
+    /// The channel's waker, if the channel may be abandoned.
     relay: Option<Arc<WakerRelay>>,
     in_flight: usize,
     waiting: VecDeque<Request>,
@@ -57,17 +57,17 @@ pub(crate) struct Outcome<'a> {
 
 pub(crate) struct MemberChannels {
     by_member: Vec<Option<MemberChannel>>,
-    /// Those of devices that have left, until their requests are back.
+    /// The channels of devices that have left, until their requests are back.
     leaving: Vec<MemberChannel>,
     spare: Vec<Request>,
     done: Vec<Request>,
     pending: usize,
     depth: usize,
-    /// Shared by all that serve one channel.
+    /// Whether requests are to stop waiting. All siblings share the flag.
     is_draining: Rc<Cell<bool>>,
     /// Set if the members are replicas, whose requests may be abandoned.
     timer: Option<Timer>,
-    /// A replica out of service that is being written all the same, with its slot.
+    /// A replica that is out of service and is being precopied to, with its slot.
     pub(crate) precopy_target: Option<(usize, Arc<Device>)>,
     local: Local,
     waker: Waker,
@@ -90,12 +90,12 @@ impl MemberChannels {
         }
     }
 
-    /// The same channels, for replicas if `are_replicas`.
+    /// Lets requests be abandoned, if the members `are_replicas`.
     pub(crate) fn for_replicas(self, are_replicas: bool) -> Self {
         Self { timer: are_replicas.then(|| self.new_timer()), ..self }
     }
 
-    /// When the thread's turn began, which takes no reading of the clock.
+    /// When the executor's turn began. This does not read the clock.
     #[inline]
     pub(crate) fn now(&self) -> Instant {
         self.local.now()
@@ -145,8 +145,8 @@ impl MemberChannels {
         self.pending
     }
 
-    /// A request to fill in and [`submit`](Self::submit). It fails where it would wait without
-    /// limit, since the array may be able to go on without that member.
+    /// A request to fill in and [`submit`](Self::submit). The request fails where it would wait
+    /// without limit, since the array may be able to go on without that member.
     pub(crate) fn request(&mut self, op: Op, offset: u64, tag: u64) -> Request {
         let mut request = self.spare.pop().unwrap_or_default();
         request.prepare(op, offset);
@@ -156,7 +156,7 @@ impl MemberChannels {
         request
     }
 
-    /// `member` has a device.
+    /// Queues a request for `member`, which must have a device.
     pub(crate) fn submit(&mut self, member: usize, request: Request) {
         let entry = self.by_member[member].as_mut().expect("only members in service get requests");
         entry.waiting.push_back(request);
@@ -240,7 +240,7 @@ impl MemberChannels {
         first
     }
 
-    /// More channels for the same user, which hurry when these do.
+    /// Another set of channels for the same user, which drains when this set does.
     pub(crate) fn sibling(&self) -> Self {
         let opening = Opening::new(&self.local, &self.waker, self.depth);
         Self { is_draining: self.is_draining.clone(), ..Self::new(&opening) }

@@ -7,7 +7,7 @@
 //! | It is remote and being read, and another is current | [`SILENCE_TIMEOUT`] |
 //! | Otherwise | The quorum's timeout |
 //!
-//! The last current one is never set aside, so only its own timeout ends the wait.
+//! The last current replica is never set aside, so only its own timeout ends the wait.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -23,7 +23,7 @@ use crate::shared::CachedView;
 
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// How often a wait that is overdue looks whether it has come to hold up anyone.
+/// How often an overdue wait checks whether it has begun to hold up writes.
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 /// What a wait holds up.
@@ -43,7 +43,8 @@ struct Wait {
 }
 
 impl Wait {
-    /// When to look again at those that are `late`, or else how long they have been.
+    /// When to check the `late` replicas again, or, if they are to be set aside, how long they have
+    /// taken.
     fn next_check(
         &mut self,
         cached: &CachedView,
@@ -91,7 +92,7 @@ impl MemberChannels {
     }
 
     /// Waits for all that was submitted, except to replicas that are or have to be set aside.
-    /// Returns those, which keep the memory that they were lent.
+    /// Returns those replicas, which keep the memory that they were lent.
     pub(crate) async fn gather(
         &mut self,
         cached: &mut CachedView,
@@ -119,7 +120,7 @@ impl MemberChannels {
         .await
     }
 
-    /// Gives up those that are not to be waited for, and returns when more may be.
+    /// Sets aside the replicas that are too late, and returns when the next may be.
     fn expire(
         &mut self,
         cached: &mut CachedView,
@@ -139,7 +140,7 @@ impl MemberChannels {
                 Ok(next) => return Some(next),
                 Err(time) => format!("it was {} ms late", time.as_millis()),
             };
-            // If all are late, a local one stays.
+            // If all replicas are late, a local one stays in service.
             let mut state = cached.shared.state();
             let order = each(late & !view.local).chain(each(late & view.local));
             let devices = order.filter_map(|member| self.device(member));
