@@ -71,6 +71,6 @@ mod volume;
 
 pub use check::{Findings, check};
 pub use error::Error;
-pub use pool::{Options, Pool, Usage};
+pub use pool::{Inflation, Options, Pool, Usage};
 pub use probe::{Contents, probe};
 pub use volume::{Description, Provisioning, Volume};

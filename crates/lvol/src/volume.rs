@@ -109,6 +109,16 @@ pub struct Description {
 }
 
 impl Volume {
+    /// The volume's name now. This is cheaper than [`describe`](Self::describe).
+    pub fn name(&self) -> String {
+        self.state.lock().record.name.clone()
+    }
+
+    /// The volume's UUID, which a rename or a revert keeps. It is nil if the volume's record is lost.
+    pub fn uuid(&self) -> Uuid {
+        self.state.lock().record.uuid
+    }
+
     /// Describes the volume as it is now.
     pub fn describe(&self) -> Description {
         let map = self.state.lock();

@@ -59,6 +59,7 @@ mod tests;
 pub use array::status::{
     Health, MemberState, MemberStatus, Mismatch, Progress, ScrubReport, Status, Task,
 };
+pub use array::tasks::PendingTask;
 pub use array::{Array, ArrayOptions, DirectMapping, Session, Trust};
 pub use error::Error;
 pub use geometry::Level;

@@ -22,7 +22,7 @@ impl Map {
     }
 
     /// The first cluster from `index` on that lies in a leaf.
-    pub(super) fn next_in_leaf(&self, index: u32) -> u32 {
+    pub(crate) fn next_in_leaf(&self, index: u32) -> u32 {
         let next = self.leaves.range(index / LEAF..).next();
         next.map_or(self.clusters(), |(number, _)| index.max(number * LEAF))
     }

@@ -46,6 +46,12 @@ impl Map {
         leaf.iter().flat_map(|leaf| leaf.clusters()).filter(|&it| space.count(it) == 1).collect()
     }
 
+    /// How many clusters of leaf `number` another volume has too.
+    pub(crate) fn shared_in(&self, number: u32) -> u64 {
+        let mapped = self.leaves.get(&number).map_or(0, |leaf| leaf.mapped());
+        u64::from(mapped) - self.sole_in(number).len() as u64
+    }
+
     /// How many clusters only this volume has, in leaf `number`.
     pub(crate) fn owned_in(&self, number: u32) -> u64 {
         let mapped = self.sole_in(number).len();

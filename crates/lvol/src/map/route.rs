@@ -185,8 +185,8 @@ impl Map {
         }
     }
 
-    /// Starts giving the volume its own copy of a cluster, if it shares one there.
-    pub(crate) fn start_copy(&mut self, index: u32) -> Result<(), Route> {
+    /// Starts giving the volume its own copy of a cluster, and returns whether it shares one there.
+    pub(crate) fn start_copy(&mut self, index: u32) -> Result<bool, Route> {
         let is_shared = self.get(index) != 0 && !self.owns(index);
         if self.shared.health.is_suspended() {
             return Err(Route::Blocked);
@@ -195,7 +195,7 @@ impl Map {
             self.start_cow(index)?;
             self.cows.find_mut(index).into_iter().for_each(|cow| cow.is_copy = true);
         }
-        Ok(())
+        Ok(is_shared)
     }
 
     #[inline]

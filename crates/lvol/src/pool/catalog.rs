@@ -4,8 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::mem;
 use std::sync::Arc;
 
+use uuid::Uuid;
+
 use crate::Error;
-use crate::format::{Kind, MAX_VOLUMES, is_valid_name};
+use crate::format::{Kind, MAX_VOLUMES, Record, is_valid_name};
 use crate::map::{Changes, Condition};
 use crate::shared::Shared;
 use crate::space::Reservation;
@@ -23,6 +25,7 @@ pub(crate) struct Catalog {
     volumes: BTreeMap<u32, Arc<VolumeState>>,
     indexes: BTreeMap<String, u32>,
     names: HashMap<u64, String>,
+    uuids: HashMap<Uuid, u32>,
     pub(crate) next_id: u64,
     pub(crate) deleted: Vec<Deleted>,
     pub(crate) has_damage: bool,
@@ -36,6 +39,7 @@ impl Catalog {
             volumes: BTreeMap::new(),
             indexes: BTreeMap::new(),
             names: HashMap::new(),
+            uuids: HashMap::new(),
             next_id,
             deleted: Vec::new(),
             has_damage: false,
@@ -46,6 +50,7 @@ impl Catalog {
     pub(crate) fn insert(&mut self, index: u32, volume: Arc<VolumeState>) {
         let map = volume.lock();
         self.indexes.insert(map.record.name.clone(), index);
+        self.uuids.insert(map.record.uuid, index);
         self.names.insert(map.record.id, map.record.name.clone());
         drop(map);
         self.volumes.insert(index, volume);
@@ -53,13 +58,16 @@ impl Catalog {
 
     /// Adds a volume for which [`admit`](Self::admit) has found room.
     pub(super) fn add(&mut self, volume: Arc<VolumeState>) {
-        let gap = (0..).zip(self.volumes.keys()).find(|(index, used)| index != *used);
         let end = self.volumes.last_key_value().map_or(0, |(last, _)| last + 1);
-        self.insert(gap.map_or(end, |(index, _)| index), volume);
+        let has_gap = self.volumes.len() < end as usize;
+        let gap =
+            has_gap.then(|| (0..).zip(self.volumes.keys()).find(|(index, used)| index != *used));
+        self.insert(gap.flatten().map_or(end, |(index, _)| index), volume);
     }
 
     /// Removes a volume from the lists, and returns its page in the directory.
-    fn remove(&mut self, name: &str, id: u64) -> Option<u32> {
+    fn remove(&mut self, name: &str, id: u64, uuid: Uuid) -> Option<u32> {
+        self.uuids.remove(&uuid);
         self.names.remove(&id);
         self.indexes.remove(name).inspect(|index| drop(self.volumes.remove(index)))
     }
@@ -71,12 +79,14 @@ impl Catalog {
         if map.is_in_use() {
             return Err(Error::InUse(name.to_owned()));
         }
-        let (id, parent) = (map.record.id, map.record.parent);
+        let Record { id, uuid, parent, kind, .. } = map.record;
         let (mut changes, reservation) = (map.delete(), mem::take(&mut map.reservation));
         drop(map);
 
-        let (index, mut has_damage) = (self.remove(name, id).unwrap_or_default(), false);
-        for (_, other) in self.all() {
+        let (index, mut has_damage) = (self.remove(name, id, uuid).unwrap_or_default(), false);
+        // Only a snapshot can be a parent.
+        let affects_others = kind == Kind::Snapshot || self.has_damage;
+        for (_, other) in self.all().take_while(|_| affects_others) {
             let mut other = other.lock();
             if let Condition::Damaged(_) = other.condition {
                 has_damage = true;
@@ -97,7 +107,7 @@ impl Catalog {
         let volume = self.get(name)?;
         self.check_name(new_name)?;
         let mut map = volume.usable()?;
-        let index = self.remove(name, map.record.id);
+        let index = self.remove(name, map.record.id, map.record.uuid);
         new_name.clone_into(&mut map.record.name);
         map.touch();
         drop(map);
@@ -131,6 +141,10 @@ impl Catalog {
     pub(super) fn get(&self, name: &str) -> Result<Arc<VolumeState>, Error> {
         let volume = self.indexes.get(name).and_then(|index| self.volumes.get(index));
         volume.cloned().ok_or_else(|| Error::NoSuchVolume(name.chars().take(256).collect()))
+    }
+
+    pub(super) fn by_uuid(&self, uuid: Uuid) -> Option<Arc<VolumeState>> {
+        self.volumes.get(self.uuids.get(&uuid)?).cloned()
     }
 
     pub(super) fn name_of(&self, id: u64) -> Option<&String> {

@@ -1,6 +1,7 @@
 //! The public API of an open pool.
 
 mod catalog;
+mod inflate;
 mod options;
 mod snapshots;
 mod usage;
@@ -17,6 +18,7 @@ use parking_lot::{Mutex, MutexGuard};
 use uuid::Uuid;
 
 pub(crate) use catalog::{Catalog, Deleted};
+pub use inflate::Inflation;
 pub use options::Options;
 pub use usage::Usage;
 
@@ -97,6 +99,11 @@ impl Pool {
         self.catalog().get(name).map(|state| self.handle(state))
     }
 
+    /// The volume or snapshot with this UUID, whatever its name is now.
+    pub fn volume_by_uuid(&self, uuid: Uuid) -> Option<Volume> {
+        self.catalog().by_uuid(uuid).map(|state| self.handle(state))
+    }
+
     /// All volumes and snapshots, in the order of their names.
     pub fn volumes(&self) -> Vec<Volume> {
         self.catalog().by_name().map(|state| self.handle(state.clone())).collect()
@@ -106,7 +113,8 @@ impl Pool {
     /// that seems to be missing may then be that one.
     #[doc(hidden)]
     pub fn has_nameless_volumes(&self) -> bool {
-        self.catalog().all().any(|(_, volume)| volume.lock().record.uuid.is_nil())
+        let catalog = self.catalog();
+        catalog.has_damage && catalog.all().any(|(_, volume)| volume.lock().record.uuid.is_nil())
     }
 
     /// Grows the pool to fill its base. Writes that were held go on.
@@ -235,7 +243,9 @@ impl Pool {
         let is_done = || shared.reclaimed.load(Ordering::Acquire) >= number;
         // The change is made, however long a slow request keeps its clusters.
         let _ = shared.wait_for(Some(Duration::from_secs(2)), || is_done().then_some(Ok(())));
-        self.catalog().recount();
+        if shared.space().promised() > 0 {
+            self.catalog().recount();
+        }
         Ok(())
     }
 }

@@ -1,6 +1,5 @@
 //! Making, changing and deleting one volume.
 
-use std::sync::Arc;
 use std::time::SystemTime;
 
 use bdev::IoError;
@@ -9,8 +8,8 @@ use uuid::Uuid;
 
 use super::{Catalog, Pool, deferred};
 use crate::backing::fill_holes;
-use crate::format::{Kind, LEAF, Record, random_id};
-use crate::map::{Leaves, Map, Route};
+use crate::format::{Kind, Record, random_id};
+use crate::map::{Leaves, Map};
 use crate::volume::VolumeState;
 use crate::{Error, Provisioning, Volume};
 
@@ -133,52 +132,6 @@ impl Pool {
         let volume = self.catalog().get(name)?;
         changeable(&volume)?.set_content(0);
         self.shared().commit().map(drop).map_err(deferred)
-    }
-
-    /// Gives a volume, in use or not, its own copy of each cluster that it shares, and ends its tie
-    /// to its parent. If the pool fills up meanwhile, the copies that were made stay.
-    pub fn inflate(&self, name: &str) -> Result<(), Error> {
-        let _change = self.lock_for_change()?;
-        let volume = self.catalog().get(name)?;
-        let (geometry, map) = (self.shared().geometry, changeable(&volume)?);
-        let leaves: Vec<_> = map.leaves.keys().copied().collect();
-        let owned: u64 = leaves.iter().map(|&number| map.owned_in(number)).sum();
-        let room = self.shared().space().available() + map.reservation.clusters;
-        let lacking = map.allocated().saturating_sub(owned + room);
-        drop(map);
-        if lacking > 0 {
-            return Err(Error::NoSpace(geometry.bytes(lacking)));
-        }
-
-        let losses = self.shared().health.losses();
-        let copied = self.copy_shared(&volume, leaves).and_then(|()| self.check_losses(losses));
-        copied.inspect_err(|_| volume.lock().drop_copies())?;
-        let mut map = volume.lock();
-        map.record.parent = 0;
-        map.touch();
-        drop(map);
-        self.commit_and_reclaim().and_then(|()| self.check_losses(losses))
-    }
-
-    fn copy_shared(&self, volume: &Arc<VolumeState>, leaves: Vec<u32>) -> Result<(), Error> {
-        let volumes = [volume.clone()];
-        for index in leaves.into_iter().flat_map(|number| number * LEAF..(number + 1) * LEAF) {
-            loop {
-                let outcome = volume.lock().start_copy(index);
-                match outcome {
-                    Ok(()) => break,
-                    Err(Route::Blocked) => {
-                        self.settle(&volumes, None).and_then(|()| self.shared().commit())?;
-                    }
-                    Err(Route::Full) => {
-                        volume.lock().notify();
-                        return Err(Error::NoSpace(self.cluster_size()));
-                    }
-                    Err(_) => self.settle(&volumes, None)?,
-                }
-            }
-        }
-        self.settle(&volumes, None)
     }
 
     /// Renames a volume or snapshot, in use or not.

@@ -6,7 +6,7 @@ use std::thread;
 
 use bdev::{Fault, Faulty, Op};
 use conformance::User;
-use lvol::{Error, Provisioning};
+use lvol::{Error, Inflation, Provisioning};
 
 use crate::*;
 
@@ -83,6 +83,60 @@ fn an_inflated_clone_shares_nothing() {
 
     assert!(matches!(pool.inflate("a"), Err(Error::NoSpace(_))));
     assert_eq!(pool.usage().used, 40 * MIB);
+}
+
+#[test]
+fn an_inflate_lets_the_pool_change_between_its_steps_and_still_ends_sharing_nothing() {
+    let base = ram(16 * MIB);
+    let pool = pool_on(base.clone());
+    fill(&thin(&pool, "a", MIB), 0, 8 * CLUSTER, 1);
+    pool.snapshot(&[("a", "s")]).unwrap();
+    let clone = pool.create_clone("s", "b", Provisioning::Thin).unwrap();
+    let mut inflation = Inflation::new(&clone).unwrap();
+    assert_eq!(inflation.left(), 8 * CLUSTER);
+    assert!(!inflation.step(&clone, 3 * CLUSTER).unwrap());
+    assert_eq!((inflation.left(), clone.exclusive()), (5 * CLUSTER, 3 * CLUSTER));
+
+    fill(&clone, 0, 512, 2);
+    pool.snapshot(&[("b", "halfway")]).unwrap();
+    pool.rename("b", "c").unwrap();
+    assert!(!inflation.step(&clone, 1).unwrap());
+    assert_eq!(inflation.left(), 7 * CLUSTER);
+    pool.revert("c", "halfway").unwrap();
+    pool.delete("s").unwrap();
+    while !inflation.step(&clone, CLUSTER).unwrap() {}
+    assert_eq!((clone.exclusive(), clone.describe().parent), (8 * CLUSTER, None));
+    for volume in [&clone, &pool.volume("halfway").unwrap()] {
+        assert_runs(volume, 0, &[(2, 512), (1, 8 * CLUSTER - 512), (0, CLUSTER)]);
+    }
+
+    let doomed = pool.create_clone("halfway", "d", Provisioning::Thin).unwrap();
+    let mut inflation = Inflation::new(&doomed).unwrap();
+    inflation.step(&doomed, CLUSTER).unwrap();
+    pool.delete("d").unwrap();
+    assert!(matches!(inflation.step(&doomed, CLUSTER), Err(Error::NoSuchVolume(_))));
+    drop((pool, clone, doomed));
+    assert_clean(&*base);
+}
+
+#[test]
+fn snapshots_that_race_with_an_inflate_hold_the_volumes_data() {
+    let base = ram(64 * MIB);
+    let pool = pool_on(base.clone());
+    let volume = thin(&pool, "a", 4 * MIB);
+    fill(&volume, 0, 4 * MIB, 1);
+    pool.snapshot(&[("a", "first")]).unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| pool.inflate("a").unwrap());
+        for _ in 0..10 {
+            pool.snapshot(&[("a", "s")]).unwrap();
+            assert_runs(&pool.volume("s").unwrap(), 0, &[(1, 4 * MIB)]);
+            pool.delete("s").unwrap();
+        }
+    });
+    assert_runs(&volume, 0, &[(1, 4 * MIB)]);
+    drop((pool, volume));
+    assert_clean(&*base);
 }
 
 #[test]

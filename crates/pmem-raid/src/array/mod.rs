@@ -6,6 +6,7 @@ mod options;
 mod scrub;
 mod session;
 pub(crate) mod status;
+pub(crate) mod tasks;
 
 use std::sync::{Arc, mpsc};
 use std::time::Duration;

@@ -5,6 +5,7 @@ use std::sync::{Arc, mpsc};
 
 use executor::{Core, PollMode};
 
+use super::tasks::TaskCallback;
 use super::{Array, ManagerThread};
 use crate::geometry::ROW_BYTES;
 use crate::{Error, Level, Member, Quorum, manager};
@@ -30,6 +31,7 @@ pub struct ArrayOptions {
     pub(crate) adopt: bool,
     pub(crate) resumes: bool,
     pub(crate) has_delisted: bool,
+    pub(crate) on_task: Option<TaskCallback>,
 }
 
 impl ArrayOptions {
@@ -50,6 +52,7 @@ impl ArrayOptions {
             adopt: false,
             resumes: false,
             has_delisted: false,
+            on_task: None,
         }
     }
 
@@ -134,6 +137,13 @@ impl ArrayOptions {
     /// [excluded](Member::excluded).
     pub fn delisted(self, has_delisted: bool) -> Self {
         Self { has_delisted, ..self }
+    }
+
+    /// Has `callback` called whenever the array has a new [task](Array::tasks), also one that it
+    /// finds as it opens. It is called on the array's thread, so it must not block, and it is dropped
+    /// when the array closes.
+    pub fn on_task(self, callback: impl Fn() + Send + Sync + 'static) -> Self {
+        Self { on_task: Some(TaskCallback(Arc::new(callback))), ..self }
     }
 
     /// Assembles the array that the members hold, in any order, and finishes what a crash left. If

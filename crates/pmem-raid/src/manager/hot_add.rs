@@ -308,14 +308,19 @@ pub(super) fn put_in_service(
     if !matches!(role, MemberRole::Away(_)) {
         entry.seen = next;
     }
-    if let Some(id) = id {
-        let former = std::mem::replace(&mut entry.id, id);
+    let former = id.map(|id| {
         entry.trusted = 0;
-        state.leasing.iter().for_each(|leasing| leasing.forget_member(state.table.array, former));
-    }
+        std::mem::replace(&mut entry.id, id)
+    });
     let entry = &mut state.table.slots[slot];
     entry.is_unchecked_copy |= shared.replicas.is_some() && entry.trusted == 0;
     state.served_this_run |= bit(slot);
     shared.change(&mut state);
+    let (leasing, array) = (state.leasing.clone(), state.table.array);
+    // The state directory may be slow, and both the data path and the status take this lock.
+    drop(state);
+    if let Some((leasing, former)) = leasing.zip(former) {
+        leasing.forget_member(array, former);
+    }
     true
 }

@@ -32,6 +32,7 @@ use bdev::{IoError, Opening};
 use executor::Local;
 use futures_lite::future::{or, yield_now};
 
+use crate::array::tasks::report_new_tasks;
 use crate::format::table::Table;
 use crate::shared::{CachedView, MemberRole, RETRY_INTERVAL, Shared, State};
 use crate::stripe::StripeBatch;
@@ -93,6 +94,7 @@ pub(crate) async fn manage(
         Ok(parts) => parts,
         Err(error) => return ready(Err(error)),
     };
+    let on_task = options.on_task.clone();
     drop((members, options));
     let shared = stripes.shared.clone();
     let drain_on_close = async {
@@ -109,11 +111,9 @@ pub(crate) async fn manage(
             }
         }
         let monitors = replica_monitor::monitor_all(stripes.shared.clone(), channels.sibling());
-        or(
-            or(run_background(&local, &mut stripes), monitors),
-            leasing::watch(&shared, channels.new_timer()),
-        )
-        .await;
+        let watchers =
+            or(leasing::watch(&shared, channels.new_timer()), report_new_tasks(&shared, on_task));
+        or(or(run_background(&local, &mut stripes), monitors), watchers).await;
         // If this fails, the next start recovers.
         let _ = close(&mut stripes).await;
     };

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::format::ranges::Ranges;
 use crate::format::table::{Condition, ScrubMode, Table};
-use crate::geometry::{ROW_BYTES, bit, each};
+use crate::geometry::{Mask, ROW_BYTES, bit, each};
 use crate::shared::{RETRY_INTERVAL, State};
 use crate::stripe::{RepairMode, RepairStats, StripeBatch};
 use crate::{Progress, Task};
@@ -52,12 +52,28 @@ fn next_rows(table: &Table, mode: RepairMode, row: u64) -> Option<Range<u64>> {
     }
 }
 
+/// The members that the work which is due rebuilds.
+pub(crate) fn rebuild_targets(table: &Table) -> Mask {
+    match due(table) {
+        Some((RepairMode::Rebuild(members), _)) => members,
+        _ => 0,
+    }
+}
+
+/// The bytes that the rebuild of `member` has left to copy, as far as the table shows it.
+pub(crate) fn bytes_to_rebuild(table: &Table, member: usize) -> u64 {
+    rows_left(table, RepairMode::Rebuild(bit(member)), table.slots[member].cursor) * ROW_BYTES
+}
+
+fn rows_left(table: &Table, mode: RepairMode, row: u64) -> u64 {
+    let next = |row| next_rows(table, mode, row);
+    std::iter::successors(next(row), |rows| next(rows.end)).map(|rows| rows.end - rows.start).sum()
+}
+
 /// The progress of the work that is due, as far as the table shows it.
 pub(crate) fn progress(table: &Table) -> Option<Progress> {
     let (mode, row) = due(table)?;
-    let runs =
-        std::iter::successors(next_rows(table, mode, row), |r| next_rows(table, mode, r.end));
-    let left = runs.map(|rows| rows.end - rows.start).sum::<u64>();
+    let left = rows_left(table, mode, row);
     let (task, done) = match mode {
         RepairMode::Rebuild(members) if each(members).any(|m| table.slots[m].trusted > row) => {
             (Task::CatchUp, 0)
