@@ -42,7 +42,7 @@ impl<'a> Input<'a> {
     }
 }
 
-/// What [`Input::piece`] reads as `bytes`.
+/// The input that [`Input::piece`] reads as `bytes`.
 pub(crate) fn piece(bytes: &[u8]) -> Vec<u8> {
     [&[u8::try_from(bytes.len()).unwrap()], bytes].concat()
 }

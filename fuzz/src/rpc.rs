@@ -33,7 +33,7 @@ fn replies(bytes: &[u8], piece: usize) -> String {
                 .read_to_end(&mut replies)
                 .is_err_and(|e| e.kind() == std::io::ErrorKind::WouldBlock)
         };
-        // These fail once the server has hung up, as it may.
+        // These calls fail once the server has hung up, as it may.
         for piece in bytes.chunks(piece) {
             let _ = socket.write_all(piece);
             task::yield_now().await;

@@ -27,7 +27,7 @@ pub fn build_release(package: &str) -> Result<PathBuf> {
     build(package, ["--bin", package])
 }
 
-/// The same for its `cargo bench` program `name`.
+/// Builds `package`'s `cargo bench` program `name`, and returns where cargo put it.
 pub fn build_bench(package: &str, name: &str) -> Result<PathBuf> {
     build(package, ["--bench", name])
 }

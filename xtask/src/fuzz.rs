@@ -9,7 +9,7 @@ use xtask::{cargo, setup};
 
 const TARGETS: [&str; 6] = ["vhost-user", "rings", "scsi", "frames", "metadata", "rpc"];
 
-/// What libFuzzer needs. Without a sanitizer, stable Rust has it all.
+/// The compiler flags that libFuzzer needs. Without a sanitizer, stable Rust has it all.
 const FLAGS: &str = "--cfg fuzzing -Cpasses=sancov-module \
     -Cllvm-args=-sanitizer-coverage-level=3 -Cllvm-args=-sanitizer-coverage-inline-8bit-counters \
     -Cllvm-args=-sanitizer-coverage-pc-table -Cllvm-args=-sanitizer-coverage-trace-compares";

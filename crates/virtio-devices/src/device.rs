@@ -14,13 +14,13 @@ use crate::worker::{QueueStart, Worker};
 
 /// A virtio device, apart from its transport.
 pub(crate) trait Device: Send + Sync + 'static {
-    /// What it is called in a handover.
+    /// The name of the device's kind in a handover.
     fn kind(&self) -> &'static str;
 
-    /// The feature bits of its own kind. The server adds those of rings and transport.
+    /// The feature bits of the device's own kind. The server adds those of rings and transport.
     fn features(&self) -> u64;
 
-    /// Those of the rings' feature bits that it does not offer.
+    /// The rings' feature bits that the device does not offer.
     fn withheld_features(&self) -> u64 {
         0
     }
@@ -48,7 +48,7 @@ pub(crate) trait Device: Send + Sync + 'static {
         true
     }
 
-    /// What it stores a guest's data on.
+    /// The disks on which the device stores its guest's data.
     fn disks(&self) -> Vec<GuestDisk> {
         Vec::new()
     }
@@ -133,7 +133,8 @@ pub(crate) trait Handler {
         true
     }
 
-    /// The most chains that it has a use for now. If none, it has the queue woken when it has.
+    /// The most chains that the handler can take now. If none, it wakes the queue when it can take
+    /// more.
     fn budget(&self) -> usize {
         usize::MAX
     }

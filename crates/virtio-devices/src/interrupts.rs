@@ -9,7 +9,7 @@ use executor::{Alarm, Local};
 
 use crate::vhost_user::EventFd;
 
-/// A guest's requests would time out long before, if this were not enough.
+/// The longest interval between interrupts. A longer one could time a guest's requests out.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The least time between one queue's interrupts. Clones share it.
@@ -29,7 +29,7 @@ pub(crate) struct Interrupts {
     coalescing: Coalescing,
     local: Local,
     alarm: Alarm,
-    /// When the next one may go.
+    /// When the next interrupt may be sent.
     allowed_at: Instant,
     is_owed: bool,
 }

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::mem;
 use std::num::NonZeroU64;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use executor::Bucket;
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::vhost_user::InterruptThread;
+use crate::vhost_user::{InterruptThread, Watchdog};
 
 /// A device may log this many lines at once, and then one a second.
 const LOG_BURST: u64 = 20;
@@ -21,9 +21,9 @@ const LOG_BURST: u64 = 20;
 pub struct DeviceStatus {
     /// Whether a VMM is attached.
     pub connected: bool,
-    /// The virtio feature bits that it negotiated.
+    /// The virtio feature bits that the VMM negotiated.
     pub features: u64,
-    /// The queues that it has started.
+    /// The queues that the VMM has started.
     pub queues: Vec<QueueStatus>,
     /// The last thing that went wrong, with this VMM or an earlier one.
     pub last_error: Option<String>,
@@ -35,15 +35,15 @@ pub struct DeviceStatus {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct QueueStatus {
-    /// Its number within the device.
+    /// The queue's number within the device.
     pub index: u16,
-    /// The descriptors in its ring.
+    /// The number of descriptors in the queue's ring.
     pub size: u16,
     /// Whether the ring is packed rather than split.
     pub packed: bool,
-    /// The CPU that serves it. A NIC's receive queue has none: each sender's CPU fills it.
+    /// The CPU that serves the queue. A NIC's receive queue has none: each sender's CPU fills it.
     pub cpu: Option<usize>,
-    /// Why it has stopped, if it has. Resetting the device starts it again.
+    /// Why the queue has stopped, if it has. Resetting the device starts it again.
     pub error: Option<String>,
 }
 
@@ -62,7 +62,9 @@ struct State {
 pub(crate) struct Report {
     name: String,
     state: Mutex<State>,
-    /// There once a VMM has shown that the cores must not signal it themselves.
+    /// Set for a vhost-user device, whose eventfds are not trusted.
+    pub(crate) watchdog: OnceLock<Arc<Watchdog>>,
+    /// Set once a VMM has shown that the cores must not signal it themselves.
     pub(crate) interrupt_thread: OnceLock<InterruptThread>,
 }
 
@@ -76,7 +78,12 @@ impl Report {
             ring_errors: 0,
             budget: LogBudget::new(Instant::now()),
         };
-        Self { name: name.into(), state: Mutex::new(state), interrupt_thread: OnceLock::new() }
+        Self {
+            name: name.into(),
+            state: Mutex::new(state),
+            watchdog: OnceLock::new(),
+            interrupt_thread: OnceLock::new(),
+        }
     }
 
     pub(crate) fn name(&self) -> &str {

@@ -15,9 +15,10 @@ use virtq::Position;
 pub(crate) type WorkerGuard = queue_runtime::WorkerGuard<Position>;
 
 pub(crate) enum Running {
-    /// By a poller on some core.
+    /// A poller on some core serves the queue.
     Polled(WorkerHandle<Position>),
-    /// By whichever core has something for it. This takes it back, and there is nothing to drain.
+    /// Whichever core has frames for the queue fills it. The function detaches it, with nothing to
+    /// drain.
     Attached(Box<dyn FnOnce() -> Option<Position> + Send>),
 }
 

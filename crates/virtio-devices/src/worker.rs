@@ -28,7 +28,7 @@ pub(crate) struct QueueStart {
     pub(crate) features: u64,
     pub(crate) config: QueueConfig,
     pub(crate) memory: MemoryMap,
-    /// Without one, the ring is polled for as long as it runs.
+    /// Without a kick eventfd, the ring is polled for as long as it runs.
     pub(crate) kick: Option<EventFd>,
     pub(crate) call: Option<EventFd>,
     pub(crate) error: Option<EventFd>,

@@ -35,7 +35,7 @@ pub(crate) enum State {
     Free,
     InFlight,
     Complete,
-    /// Given up, to be put back.
+    /// The chain was given up, and is to be put back.
     Left,
 }
 
@@ -46,11 +46,11 @@ pub struct Chain {
     writable: Scatter,
     /// What the driver calls this chain: its head on a split ring, its buffer ID on a packed one.
     pub(crate) driver_id: u16,
-    /// The places that it took in the ring.
+    /// The places that the chain took in the ring.
     pub(crate) ring_slots: u16,
-    /// Its first entry in a packed ring's in-flight log.
+    /// The chain's first entry in a packed ring's in-flight log.
     pub(crate) log_entry: u16,
-    /// Its descriptors, on a packed ring that has no in-flight log to keep them.
+    /// The chain's descriptors, on a packed ring that has no in-flight log to keep them.
     pub(crate) descriptors: Vec<Descriptor>,
     pub(crate) written: u32,
     pub(crate) state: State,
@@ -67,13 +67,13 @@ impl Chain {
         Self { readable: list(), writable: list(), descriptors, ..Self::default() }
     }
 
-    /// What the driver wrote for the device.
+    /// The buffers that the driver wrote for the device.
     #[inline]
     pub fn readable(&self) -> &Scatter {
         &self.readable
     }
 
-    /// Where the device answers.
+    /// The buffers that the device writes.
     #[inline]
     pub fn writable(&self) -> &Scatter {
         &self.writable
@@ -97,7 +97,7 @@ pub(crate) struct Filler<'a> {
 
 /// Takes the buffers of a chain as a ring is walked.
 pub(crate) trait Fill {
-    /// Appends a buffer. Its count of them is what ends a chain that loops.
+    /// Appends a buffer. The limit on their number is what ends a chain that loops.
     fn add(&mut self, buffer: Descriptor, flags: Flags) -> Result<(), RingError>;
 }
 
@@ -120,7 +120,7 @@ impl Fill for Filler<'_> {
 }
 
 impl Filler<'_> {
-    /// Checks the whole, and starts loading the bytes that a device looks at first and last.
+    /// Checks the whole chain, and starts loading the bytes that a device looks at first and last.
     #[inline(always)]
     pub(crate) fn finish(self, driver_id: u16, ring_slots: u16) -> Result<(), RingError> {
         let chain = self.chain;

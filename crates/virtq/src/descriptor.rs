@@ -18,7 +18,7 @@ pub(crate) struct Flags(pub(crate) u16);
 
 #[expect(clippy::cast_possible_truncation, reason = "the flags have 16 bits")]
 impl Flags {
-    /// Those that say what a descriptor stands for.
+    /// The flags that say what a descriptor stands for.
     pub(crate) const KIND: u16 =
         (VRING_DESC_F_NEXT | VRING_DESC_F_WRITE | VRING_DESC_F_INDIRECT) as u16;
 
@@ -48,13 +48,14 @@ impl Flags {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Descriptor {
     pub(crate) addr: GuestAddr,
-    /// The second eight bytes.
+    /// The descriptor's second eight bytes.
     pub(crate) rest: u64,
 }
 
 #[expect(clippy::cast_possible_truncation, reason = "these pick fields out of a word")]
 impl Descriptor {
-    /// The half with the flags is loaded first, so that on a packed ring it vouches for the other.
+    /// Copies a descriptor. The half with the flags is loaded first, since on a packed ring those say
+    /// that the other half is valid.
     #[inline]
     pub(crate) fn load([addr, rest]: &Cell) -> Self {
         let rest = u64::from_le(rest.load(Ordering::Acquire));

@@ -25,19 +25,19 @@ impl Entry {
         self.0 as u32
     }
 
-    /// Its head on a split ring, its buffer ID on a packed one.
+    /// The chain's head on a split ring, its buffer ID on a packed one.
     #[inline(always)]
     pub(crate) fn id(self) -> u16 {
         (self.0 >> 32) as u16
     }
 
-    /// The places that it takes in the ring.
+    /// The places that the chain takes in the ring.
     #[inline(always)]
     pub(crate) fn slots(self) -> u16 {
         (self.0 >> 48) as u16
     }
 
-    /// `written` is at most the chain's length, which has 32 bits.
+    /// Records the bytes written. `written` is at most the chain's length, which has 32 bits.
     #[inline(always)]
     fn set_written(&mut self, written: usize) {
         self.0 = self.0 & !u64::from(u32::MAX) | u64::from(written as u32);
@@ -57,7 +57,7 @@ pub(crate) struct Fetched {
     entries: Box<[Entry; Stream::CAPACITY]>,
     /// How many chains at the start are plain. Each has the span of its own number.
     plain: usize,
-    /// Of the chains after those.
+    /// The shapes of the chains that follow the plain ones.
     shapes: Vec<Shape>,
     spans: Spans,
     /// The buffers of the chains that were walked. Empty ones leave no span, but take time too.

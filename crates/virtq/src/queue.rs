@@ -12,13 +12,13 @@ use crate::{Chain, ChainId, Position, QueueConfig, RingError};
 
 #[derive(Debug)]
 struct Chains {
-    /// Made as they are needed, up to `depth`, so that a queue starts quickly.
+    /// The chains, which are made as they are needed, up to `depth`, so that a queue starts quickly.
     all: Vec<Chain>,
     depth: u16,
     free: Vec<ChainId>,
     /// With `IN_ORDER`, the popped chains that are not yet in `finished`, oldest first.
     order: Option<VecDeque<ChainId>>,
-    /// What the next `publish` returns.
+    /// The chains that the next `publish` returns.
     finished: Vec<ChainId>,
 }
 
@@ -31,7 +31,7 @@ pub struct Queue {
     dirty: Option<DirtyLog>,
     size: u16,
     closed: bool,
-    unannounced: bool,
+    unsignalled: bool,
 }
 
 impl Queue {
@@ -46,7 +46,7 @@ impl Queue {
         };
         let (memory, dirty) = (memory.clone(), config.dirty.clone());
         let (size, closed) = (config.size, false);
-        let mut queue = Self { ring, chains, memory, dirty, size, closed, unannounced: false };
+        let mut queue = Self { ring, chains, memory, dirty, size, closed, unsignalled: false };
         queue.disable_notifications();
         Ok(queue)
     }
@@ -91,7 +91,8 @@ impl Queue {
         self.end(id, written, false);
     }
 
-    /// The same where one of the bytes is the chain's last, as the status of virtio-blk is.
+    /// Like [`complete`](Self::complete), where one of the bytes written is the chain's last, as the
+    /// status of virtio-blk is.
     #[inline(always)]
     pub fn complete_with_status(&mut self, id: ChainId, written: u32) {
         self.end(id, written, true);
@@ -138,7 +139,7 @@ impl Queue {
             return;
         }
         with_ring!(&mut self.ring, ring => ring.publish(all, finished, self.dirty.as_ref()));
-        self.unannounced = true;
+        self.unsignalled = true;
         for id in finished.drain(..) {
             all[usize::from(id.0)].state = State::Free;
             free.push(id);
@@ -148,7 +149,7 @@ impl Queue {
     /// Whether the driver wants an interrupt for what was published since the last call.
     #[inline]
     pub fn needs_interrupt(&mut self) -> bool {
-        mem::take(&mut self.unannounced) && {
+        mem::take(&mut self.unsignalled) && {
             // The driver asks, fences, then looks at the ring: one of us sees the other's store.
             fence(Ordering::SeqCst);
             with_ring!(&mut self.ring, ring => ring.wants_interrupt())
@@ -214,7 +215,7 @@ impl Queue {
                 && all.iter().all(|c| c.state != State::InFlight)
     }
 
-    /// Whether it [is idle](Self::is_idle), and has nothing left to pop again or to put back.
+    /// Whether the queue [is idle](Self::is_idle), and has nothing left to pop again or to put back.
     pub fn is_drained(&self) -> bool {
         self.is_idle() && with_ring!(&self.ring, ring => ring.replays()) == 0 && !self.has_left()
     }

@@ -12,9 +12,9 @@ use crate::{Position, QueueConfig, RingError};
 /// What the device does with all of a stream's buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
-    /// It reads them, as from a transmit queue.
+    /// The device reads them, as from a transmit queue.
     Read,
-    /// It writes them, as to a receive queue.
+    /// The device writes them, as to a receive queue.
     Write,
 }
 
@@ -31,7 +31,7 @@ pub struct Stream {
     dirty: Option<DirtyLog>,
     /// Whether one used entry may stand for all the chains before it (2.7.9, 2.8.8).
     batches: bool,
-    unannounced: bool,
+    unsignalled: bool,
 }
 
 impl Stream {
@@ -50,7 +50,7 @@ impl Stream {
         }
         let fetched = Fetched::new(map, access == Access::Write);
         let (dirty, batches) = (config.dirty.clone(), config.is_in_order() && !fetched.writable);
-        let mut stream = Self { ring, fetched, memory, dirty, batches, unannounced: false };
+        let mut stream = Self { ring, fetched, memory, dirty, batches, unsignalled: false };
         stream.disable_notifications();
         Ok(stream)
     }
@@ -129,14 +129,14 @@ impl Stream {
             AnyRing::Split(ring) => ring.release(entries, self.batches, dirty),
             AnyRing::Packed(ring) => ring.release(entries, are_plain, self.batches, dirty),
         }
-        self.unannounced |= !entries.is_empty();
+        self.unsignalled |= !entries.is_empty();
         self.fetched.clear();
     }
 
     /// Whether the driver wants an interrupt for what was released since the last call.
     #[inline]
     pub fn needs_interrupt(&mut self) -> bool {
-        mem::take(&mut self.unannounced) && {
+        mem::take(&mut self.unsignalled) && {
             // The driver asks, fences, then looks at the ring: one of us sees the other's store.
             fence(Ordering::SeqCst);
             with_ring!(&mut self.ring, ring => ring.wants_interrupt())

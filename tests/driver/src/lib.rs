@@ -35,11 +35,11 @@ pub const F_INDIRECT: u16 = 4;
 /// One descriptor's worth of a chain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Buffer {
-    /// Its guest address.
+    /// The buffer's guest address.
     pub addr: u64,
-    /// Its length.
+    /// The buffer's length.
     pub len: u32,
-    /// Its flags, apart from [`F_NEXT`].
+    /// The descriptor's flags, apart from [`F_NEXT`].
     pub flags: u16,
 }
 
@@ -58,7 +58,7 @@ impl Buffer {
 /// A chain that the device has returned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Used {
-    /// What [`Driver::offer`] returned for it.
+    /// The id that [`Driver::offer`] returned for the chain.
     pub id: u16,
     /// The bytes that the device says it wrote.
     pub len: u32,

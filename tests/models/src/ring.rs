@@ -61,7 +61,7 @@ macro_rules! variants {
                 chains: Chains,
                 dirty: Option<()>,
                 closed: bool,
-                unannounced: bool,
+                unsignalled: bool,
             }
 
             impl Device {
@@ -86,7 +86,7 @@ macro_rules! variants {
             }
 
             pub(super) fn announces_use() -> bool {
-                let mut device = Device { unannounced: true, ..Device::default() };
+                let mut device = Device { unsignalled: true, ..Device::default() };
                 let ring = device.ring.clone();
                 let sees = loom::thread::spawn(move || {
                     ring.wants_interrupt.store(true, Relaxed);

@@ -174,12 +174,12 @@ impl Daemon {
         self.path("topology.toml")
     }
 
-    /// What `--control` is given.
+    /// The path that is given to `--control`.
     pub fn control_socket(&self) -> PathBuf {
         self.path("control.sock")
     }
 
-    /// What `--state-dir` is given.
+    /// The path that is given to `--state-dir`.
     pub fn state_dir(&self) -> PathBuf {
         self.path("state")
     }

@@ -25,7 +25,8 @@ impl QemuImg {
             let mut command = Command::new(&self.binary);
             command.args(line.split_whitespace()).current_dir(&self.dir);
             match Process::stdout_of(command, PATIENCE) {
-                // It gives up if its first measurement ends within one tick of the kernel's clock.
+                // qemu-img gives up if its first measurement ends within one tick of the kernel's
+                // clock.
                 Err(error) if format!("{error:#}").contains("accurate CPU usage") => Ok(None),
                 result => result.map(Some),
             }

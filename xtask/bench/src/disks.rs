@@ -15,7 +15,7 @@ use super::{Bench, start_on};
 /// A pool's default.
 const CLUSTER: u32 = 1 << 20;
 
-/// What lies between a device and the base.
+/// The layer between a device and the base.
 #[derive(Clone, Copy)]
 pub(super) enum Layer {
     Split,
@@ -122,7 +122,7 @@ impl Disks {
 
     /// The requests a second of the first `busy` disks together, while the others are silent.
     pub(super) fn iops(&mut self, busy: usize, load: Load, schedule: Schedule) -> Result<f64> {
-        // One that has failed has said why.
+        // A client that has failed has said why.
         self.clients.iter().for_each(|client| _ = client.orders.send((busy, load, schedule)));
         self.total()
     }

@@ -10,7 +10,7 @@ use super::pairs::spread;
 pub(super) struct Experiment {
     pub(super) name: &'static str,
     pub(super) title: &'static str,
-    /// What varies along the horizontal axis.
+    /// The quantity that varies along the horizontal axis.
     pub(super) axis: &'static str,
     pub(super) measure: fn(&Bench, &mut Samples) -> Result<()>,
 }
@@ -24,11 +24,11 @@ pub(super) struct Place {
     pub(super) x: usize,
 }
 
-/// What an experiment has found so far.
+/// An experiment's results so far.
 #[derive(Default)]
 pub(super) struct Samples {
     values: Vec<(Place, Vec<f64>)>,
-    /// What it ran on, as a sentence.
+    /// The machine that the experiment ran on, as a sentence.
     pub(super) setup: String,
     /// The points on the axis that need more CPUs than there are.
     pub(super) left_out: Vec<usize>,

@@ -35,7 +35,7 @@ pub(super) enum Protocol {
     Scsi,
 }
 
-/// What each disk is asked for.
+/// The load on each disk.
 #[derive(Clone, Copy)]
 pub(super) struct Load {
     pub(super) depth: usize,

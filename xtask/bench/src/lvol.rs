@@ -19,7 +19,7 @@ const VOLUMES: usize = 1000;
 const OPEN_LIMIT_SECONDS: f64 = 2.0;
 const MEMORY_LIMIT_MIB: f64 = 64.0;
 
-/// What lies between the device and the RAM disk.
+/// The layer between the device and the RAM disk.
 #[derive(Clone, Copy)]
 enum Layer {
     Split,

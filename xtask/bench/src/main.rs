@@ -77,7 +77,7 @@ struct Options {
     crypto: crypto::Options,
 }
 
-/// What every comparison and experiment is given.
+/// The options of every comparison and experiment.
 #[derive(Clone)]
 struct Bench {
     daemon: PathBuf,
@@ -114,7 +114,7 @@ type Measure = Box<dyn Fn(&Bench) -> Result<Vec<Pair>>>;
 /// One line of the report.
 struct Comparison {
     name: String,
-    /// What the product is compared with.
+    /// The peer that the product is compared with.
     against: &'static str,
     /// The unit of both sides' own figures.
     unit: &'static str,

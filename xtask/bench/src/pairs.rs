@@ -17,7 +17,7 @@ impl Schedule {
         Self { pairs: 25, warmup: Duration::from_millis(100), length: Duration::from_millis(250) };
     pub(super) const QUICK: Self = Self { pairs: 7, ..Self::FULL };
 
-    /// The same number of shorter runs, for a matrix of many points.
+    /// A schedule with as many runs, but shorter ones, for a matrix of many points.
     pub(super) fn brief(self) -> Self {
         Self { warmup: self.warmup / 5, length: self.length / 5, ..self }
     }

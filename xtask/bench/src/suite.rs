@@ -35,7 +35,7 @@ pub(super) enum Suite {
     Papers,
 }
 
-/// What gives one line of `--json`.
+/// A run that gives one line of `--json`.
 pub(super) enum Item {
     Comparison(Comparison),
     Experiment(Experiment),
@@ -77,7 +77,7 @@ impl Suite {
         comparisons.into_iter().map(Item::Comparison).collect()
     }
 
-    /// Its name, with the options that change what it measures.
+    /// The run's name, with the options that change what it measures.
     pub(super) fn words(self, options: &Options) -> String {
         let name = spelling(&self);
         match self {
@@ -107,12 +107,12 @@ impl Suite {
     }
 }
 
-/// As on the command line.
+/// A value's name on the command line.
 pub(super) fn spelling(value: &impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
 }
 
-/// What `options` ask for.
+/// The runs that `options` ask for.
 pub(super) fn choose(options: &Options) -> Result<Vec<(Suite, Item)>> {
     let suites =
         if options.suite.is_some() { options.suite.as_slice() } else { Suite::value_variants() };

@@ -20,7 +20,7 @@ const DOCS: &str = "usr/share/doc/vhost-target";
 const TOPOLOGY: &str = "etc/vhost-target/topology.toml";
 const SCHEMA: &str = "usr/share/vhost-target/topology.schema.json";
 
-/// What `dpkg-shlibdeps` cannot see: the programs that the maintainer scripts call.
+/// The dependencies that `dpkg-shlibdeps` cannot see: the programs that the maintainer scripts call.
 const DEPENDS: &str = "init-system-helpers, systemd | systemd-sysusers";
 
 /// From the workspace, to the package, with this mode.
@@ -36,7 +36,7 @@ const FILES: &[(&str, &str, &str)] = &[
     ("CHANGELOG.md", "usr/share/doc/vhost-target/CHANGELOG.md", "644"),
 ];
 
-/// What the program prints, and where that goes.
+/// The commands whose output goes into the package, and where it goes.
 const PRINTED: &[(&[&str], &str)] = &[
     (&["schema"], SCHEMA),
     (&["completions", "bash"], "usr/share/bash-completion/completions/vhost-target"),
@@ -44,7 +44,7 @@ const PRINTED: &[(&[&str], &str)] = &[
     (&["completions", "fish"], "usr/share/fish/vendor_completions.d/vhost-target.fish"),
 ];
 
-const PATIENCE: Duration = Duration::from_secs(600);
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Args)]
 pub(crate) struct Options {
@@ -76,7 +76,7 @@ fn output<A: AsRef<OsStr>>(
 ) -> Result<String> {
     let mut command = Command::new(program);
     command.args(args).current_dir(dir);
-    Process::stdout_of(command, PATIENCE)
+    Process::stdout_of(command, COMMAND_TIMEOUT)
 }
 
 /// Makes the package of `binary` in `out`, and returns its path.

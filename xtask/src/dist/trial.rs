@@ -14,7 +14,7 @@ use rig::blk::{Checker, Options};
 use rig::{Daemon, Process};
 use rustix::process::geteuid;
 
-use super::{DOCS, NAME, PATIENCE, SCHEMA, TOPOLOGY, UNIT, output, package, workspace};
+use super::{COMMAND_TIMEOUT, DOCS, NAME, SCHEMA, TOPOLOGY, UNIT, output, package, workspace};
 use xtask::{cargo, setup};
 
 const NOBODY: u32 = 65534;
@@ -92,7 +92,7 @@ fn check_unit(root: &Path, program: &Path) -> Result<()> {
     fs::write(&moved, unit.replace("/usr/bin/vhost-target", &program.to_string_lossy()))?;
     let mut verify = Command::new("systemd-analyze");
     verify.args(["verify", "--man=no"]).arg(&moved);
-    let verdict = Process::output(verify, PATIENCE)?;
+    let verdict = Process::output(verify, COMMAND_TIMEOUT)?;
     // A key that it does not know is only a warning.
     let complaints = String::from_utf8_lossy(&verdict.stderr);
     ensure!(verdict.status.success() && !complaints.contains(NAME), "the unit:\n{complaints}");

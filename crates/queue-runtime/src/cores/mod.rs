@@ -11,6 +11,7 @@ mod placement;
 mod pool;
 mod worker;
 
+use std::any::Any;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -47,6 +48,7 @@ pub struct CoreStatus {
 pub struct Cores {
     pool: Arc<Pool>,
     control: Arc<Core>,
+    shared: Arc<parking_lot::Mutex<Vec<Arc<dyn Any + Send + Sync>>>>,
 }
 
 impl Cores {
@@ -58,7 +60,7 @@ impl Cores {
         let balance = move |local| balance::run(local, watched, changes);
         control.handle().send(|local| local.spawn(balance(local.clone())));
 
-        let cores = Self { pool, control };
+        let cores = Self { pool, control, shared: Arc::default() };
         cores.set_cpus(cpus)?;
         if let Some(cause) = cores.status().into_iter().find_map(|core| core.io_uring.err()) {
             tracing::warn!(
@@ -73,6 +75,21 @@ impl Cores {
     /// devices share the thread, so nothing on it may block.
     pub fn control(&self) -> &Handle {
         self.control.handle()
+    }
+
+    /// The one `T` that all devices on these cores share, such as a front end's helper thread.
+    /// `make` makes it for the first caller, and it lasts as long as the cores.
+    pub fn shared<T: Any + Send + Sync>(
+        &self,
+        make: impl FnOnce() -> io::Result<T>,
+    ) -> io::Result<Arc<T>> {
+        let mut shared = self.shared.lock();
+        if let Some(found) = shared.iter().find_map(|it| it.clone().downcast().ok()) {
+            return Ok(found);
+        }
+        let made = Arc::new(make()?);
+        shared.push(made.clone());
+        Ok(made)
     }
 
     /// Changes the set of CPUs, and spreads the running queues over the new one.

@@ -21,11 +21,11 @@ use vm_memory::{GuestAddressSpace, GuestMemoryAtomic, GuestMemoryMmap};
 use vmm_sys_util::epoll::EventSet;
 use vmm_sys_util::event::{self, EventConsumer, EventFlag, EventNotifier};
 
-use super::in_process::{InProcessBlk, QueueSetup, ServedQueue};
+use super::in_process::InProcessBlk;
 use super::{Blk, ServeError};
-use crate::{DeviceStatus, DiskStats};
+use crate::{DeviceStatus, DiskStats, QueueSetup, ServedQueue};
 
-/// That crate assigns queues to its threads with a mask of this many bits.
+/// `vhost-user-backend` assigns queues to its threads with a mask of this many bits.
 const MAX_QUEUES: u16 = 64;
 
 impl Blk {
@@ -61,7 +61,7 @@ struct Ring {
     vring: VringRwLock,
     served: ServedQueue,
     kick: OwnedFd,
-    /// Dropping it ends the relay of interrupts.
+    /// Dropping this sender ends the relay of interrupts.
     _relay: oneshot::Sender<()>,
 }
 
@@ -106,7 +106,7 @@ impl BlkBackend {
         if is_live(&vring.get_ref()) {
             match self.hand_over(state, index, vring) {
                 Ok(ring) => drop(state.rings.insert(index, ring)),
-                Err(cause) => self.disk.device.disk.report.queue_failed(index, cause),
+                Err(cause) => self.disk.0.report.queue_failed(index, cause),
             }
         }
     }
@@ -146,7 +146,7 @@ fn relay_calls(
     let call = Watch::socket(local, call)?;
     let relay = async move {
         while call.retry(|call| Ok(rustix::io::read(call, &mut [0; 8])?)).await.is_ok() {
-            // It fails only on a counter that is full, and so signalled already.
+            // The signal fails only on a counter that is full, and so signalled already.
             drop(vring.signal_used_queue());
         }
     };
@@ -159,7 +159,7 @@ impl VhostUserBackend for BlkBackend {
     type Vring = VringRwLock;
 
     fn num_queues(&self) -> usize {
-        self.disk.device.queues.into()
+        self.disk.num_queues().into()
     }
 
     fn queues_per_thread(&self) -> Vec<u64> {
@@ -186,7 +186,7 @@ impl VhostUserBackend for BlkBackend {
             | Protocol::RESET_DEVICE
     }
 
-    /// The features say the same.
+    /// Does nothing, since the negotiated features say whether `EVENT_IDX` is on.
     fn set_event_idx(&self, _enabled: bool) {}
 
     fn get_config(&self, offset: u32, size: u32) -> Vec<u8> {

@@ -14,7 +14,7 @@ use crate::disk::{Metered, can_repeat, failure};
 
 pub(super) struct BlkHandler {
     channel: Metered,
-    /// As many as have ever been in flight at once, less those that are.
+    /// Spare requests. The pool grows to the most that were ever in flight at once.
     spare: Vec<Request>,
     done: Vec<Request>,
     disk: Arc<Disk>,

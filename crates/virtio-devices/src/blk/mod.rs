@@ -148,7 +148,7 @@ pub struct BlkServer {
 }
 
 impl BlkServer {
-    /// Who is attached, and how its queues are doing.
+    /// Whether a VMM is attached, and the state of each queue.
     pub fn status(&self) -> DeviceStatus {
         self.disk.report.status()
     }
@@ -181,8 +181,8 @@ impl BlkServer {
         self.disk.coalescing.set(interval);
     }
 
-    /// Keeps its queues to those of the cores that are on `cpus`, and moves them there. With no such
-    /// core they may use any, as they do at first.
+    /// Moves the device's queues to the cores on `cpus`, and keeps them there. If no core is on those
+    /// CPUs, the queues may use any, as they do at first.
     pub fn set_cpus(&self, cpus: &[usize]) {
         self.server.handle.set_cpus(cpus);
     }
@@ -207,7 +207,10 @@ impl BlkServer {
         if !self.server.stop() || self.disk.read_only {
             return Ok(());
         }
-        disk::last_flush(&self.cores, self.bdev.clone(), &self.disk.report)
+        let (bdev, report) = (self.bdev.clone(), self.disk.report.clone());
+        disk::on_control_thread(&self.cores, async move |local| {
+            disk::last_flush(&local, &*bdev, &report).await
+        })?
     }
 }
 

@@ -13,14 +13,14 @@ pub(super) struct Sectors(pub(super) u64);
 impl Sectors {
     pub(super) const BYTES: u32 = 512;
 
-    /// A count too large to express gives one that no device has.
+    /// The count in bytes. One that overflows becomes a size that no device has.
     #[inline]
     pub(super) fn bytes(self) -> u64 {
         self.0.saturating_mul(Self::BYTES.into())
     }
 }
 
-/// 5.2.4, up to the fields of the features that we offer.
+/// The configuration space (5.2.4), up to the fields of the features that we offer.
 #[derive(Clone, Copy, Debug, Default, Immutable, IntoBytes)]
 #[repr(C)]
 pub(super) struct Config {
@@ -42,7 +42,7 @@ pub(super) struct Config {
     pub(super) unused1: [u8; 3],
 }
 
-/// What every request starts with (5.2.6).
+/// The header of every request (5.2.6).
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes)]
 #[repr(C)]
 pub(super) struct Header {
@@ -60,7 +60,7 @@ pub(super) struct Extent {
     pub(super) flags: U32,
 }
 
-/// What every request ends with (5.2.6).
+/// The status byte at the end of every request (5.2.6).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub(super) enum Status {

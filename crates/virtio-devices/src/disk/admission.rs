@@ -23,9 +23,9 @@ pub(super) enum CheckResult {
 /// What a disk knows about its present guest.
 #[derive(Debug, Default)]
 pub(super) struct Guest {
-    /// The disk that it had, if that is not this one.
+    /// The disk that the guest had, if that is not this one.
     pub(super) other_disk: Option<Identity>,
-    /// The state that it expects, until the disk is found to be in it.
+    /// The state that the guest expects, until the disk is found to be in it.
     pub(super) expected: Option<(Fingerprint, CheckResult)>,
     /// Dropping this ends the check that is under way.
     pub(super) check: Option<oneshot::Sender<Infallible>>,
@@ -77,7 +77,7 @@ impl AdmissionState {
         expected.filter(|(_, result)| *result != CheckResult::Passed).map(|(it, _)| it)
     }
 
-    /// Records how a check has gone so far, and returns whether that is news.
+    /// Records how a check has gone so far, and returns whether that is a change.
     pub(super) fn record_result(&mut self, result: CheckResult) -> bool {
         match &mut self.guest.expected {
             Some((_, last)) if *last != result && *last != CheckResult::Passed => *last = result,

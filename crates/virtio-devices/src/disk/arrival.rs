@@ -1,6 +1,7 @@
 //! How a disk receives a guest that may have run before: under the last process, or on another host.
 
 use std::sync::Arc;
+use std::time::Duration;
 use std::{io, thread};
 
 use executor::Local;
@@ -13,6 +14,9 @@ use super::fingerprint::{Fingerprint, MAX_SAMPLES};
 use super::record::{Fact, Identity};
 use crate::Refusal;
 use crate::report::Report;
+
+/// The time between attempts to start the thread that drops a cache.
+const THREAD_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 impl GuestDisk {
     /// Has `notify` called whenever its [notes](Self::notes) change by themselves.
@@ -72,7 +76,7 @@ impl GuestDisk {
     }
 
     /// Takes the fingerprint that a guest has brought in its rings. `is_known` says that the guest
-    /// was on this host before, so that its [notes](Self::notes) have been recalled.
+    /// was on this host before, so that its [notes](Self::notes) have been restored.
     pub(crate) fn receive(&self, mut left: Fingerprint, is_known: bool, report: &Report) {
         let changes = self.meter.changes();
         // A guest that was paused may be given a copy in place of its disk, if a check can tell so.
@@ -113,18 +117,34 @@ impl GuestDisk {
 
     /// Drops this host's cache of storage that other hosts can write, and keeps the guest out
     /// meanwhile. Even a guest that boots here may have run on one of those last.
-    pub(crate) fn drop_stale_cache(&self, report: &Arc<Report>) {
+    pub(crate) fn drop_stale_cache(&self, local: &Local, report: &Arc<Report>) {
         if self.bdev.is_exclusive() || self.bdev.is_remote() || self.bdev.info().read_only() {
             return;
         }
         self.meter.with_admission(|admission| admission.cache_drops += 1);
+        self.start_cache_drop(local, report);
+    }
+
+    /// Without a thread, the guest stays out and this is tried again: the cache may be stale.
+    fn start_cache_drop(&self, local: &Local, report: &Arc<Report>) {
         let (disk, own_report) = (self.clone(), report.clone());
         let drop_cache = move || {
             disk.end_cache_drop(disk.bdev.drop_cache(0..disk.bdev.info().size()), &own_report);
         };
-        if let Err(cause) = thread::Builder::new().name("drop-cache".into()).spawn(drop_cache) {
-            self.end_cache_drop(Err(cause), report);
-        }
+        let Err(cause) = thread::Builder::new().name("drop-cache".into()).spawn(drop_cache) else {
+            return;
+        };
+        let Self { key, serial, prefix, .. } = self.clone();
+        report.warn(format_args!("{prefix}requests wait for a thread to drop the cache: {cause}"));
+        // Weak, so that a disk which is removed meanwhile lets go of its storage.
+        let (bdev, meter) = (Arc::downgrade(&self.bdev), Arc::downgrade(&self.meter));
+        let (executor, report) = (local.clone(), report.clone());
+        local.spawn(async move {
+            executor.sleep(THREAD_RETRY_INTERVAL).await;
+            if let Some((bdev, meter)) = bdev.upgrade().zip(meter.upgrade()) {
+                Self { key, serial, prefix, bdev, meter }.start_cache_drop(&executor, &report);
+            }
+        });
     }
 
     fn end_cache_drop(&self, result: io::Result<()>, report: &Report) {

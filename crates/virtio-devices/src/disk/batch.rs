@@ -1,4 +1,4 @@
-//! A device's own requests, which no guest has made. They wait for no trouble to pass.
+//! A device's own requests, which no guest has made. They fail fast if storage is full or out of reach.
 
 use std::pin::pin;
 use std::task::Poll;
@@ -9,7 +9,7 @@ use executor::Local;
 use futures_lite::future::poll_fn;
 
 /// How long a stop waits for storage that does not answer.
-pub(super) const PATIENCE: Duration = Duration::from_secs(5);
+pub(super) const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Runs `requests` together on a channel of their own, which is hurried once `hurry` is ready.
 /// Returns them in order if all have succeeded.

@@ -13,7 +13,7 @@ use futures_channel::oneshot;
 use futures_lite::future::{or, pending};
 
 use super::GuestDisk;
-use super::batch::{self, PATIENCE};
+use super::batch::{self, STOP_TIMEOUT};
 use super::fingerprint::{Contents, Fingerprint};
 use crate::report::Report;
 
@@ -55,7 +55,7 @@ impl Departure {
         if bdev.info().read_only() || bdev.is_exclusive() && !self.is_migration {
             return true;
         }
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + STOP_TIMEOUT;
         let error = loop {
             let flushed = self.spawn(self.clone().flush_once(disk.clone()));
             // A large cache takes long to write, which a migration must wait for.
@@ -79,7 +79,7 @@ impl Departure {
     async fn flush_once(self, disk: GuestDisk) -> Result<(), IoError> {
         let (start, Self { local, is_migration, .. }) = (Instant::now(), self);
         let hurry =
-            async { if is_migration { pending().await } else { local.sleep(PATIENCE).await } };
+            async { if is_migration { pending().await } else { local.sleep(STOP_TIMEOUT).await } };
         let result = batch::flush(&local, &*disk.bdev, hurry).await;
         match result {
             Ok(()) => disk.meter.was_flushed(start),
@@ -105,7 +105,7 @@ impl Departure {
             let (local, bdev) = (self.local.clone(), bdev.clone());
             let blocks = meter.last_written(samples);
             let read = async move {
-                Contents::read(&local, &*bdev, size, &blocks, local.sleep(PATIENCE)).await.ok()
+                Contents::read(&local, &*bdev, size, &blocks, local.sleep(STOP_TIMEOUT)).await.ok()
             };
             contents = self.in_time(self.spawn(read)).await.flatten();
         }
@@ -142,7 +142,7 @@ impl Departure {
 
     async fn in_time<T>(&self, outcome: impl Future<Output = Option<T>>) -> Option<T> {
         let too_late = async {
-            self.local.sleep(PATIENCE).await;
+            self.local.sleep(STOP_TIMEOUT).await;
             None
         };
         or(outcome, too_late).await

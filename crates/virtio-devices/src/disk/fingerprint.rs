@@ -41,7 +41,7 @@ pub(crate) struct Fingerprint {
 }
 
 impl Fingerprint {
-    /// Tells it from those of the disk's other states.
+    /// A number that tells this fingerprint from those of the disk's other states.
     pub(crate) fn id(&self) -> u64 {
         self.content_id.unwrap_or(self.nonce)
     }

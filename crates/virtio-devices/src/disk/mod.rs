@@ -14,6 +14,7 @@ use std::io;
 use std::sync::{Arc, mpsc};
 
 use bdev::{Bdev, ErrorPolicy, IoError, OnError};
+use executor::Local;
 
 pub(crate) use meter::GuestMeter;
 pub(crate) use queue_runtime::{Metered, can_repeat, failure};
@@ -32,33 +33,40 @@ pub(crate) fn policy(on_error: OnError, report: &Arc<Report>, prefix: String) ->
 /// One of a device's disks.
 #[derive(Clone)]
 pub(crate) struct GuestDisk {
-    /// Tells it from the device's others, in 24 bits.
+    /// Tells the disk from the device's other disks, in 24 bits.
     pub(crate) key: u32,
-    /// A checksum of its serial number, if another disk can be plugged into its place.
+    /// A checksum of the disk's serial number, if another disk can be plugged into its place.
     pub(crate) serial: u32,
-    /// What starts a line about it in the log.
+    /// The prefix of log lines about the disk.
     pub(crate) prefix: String,
     pub(crate) bdev: Arc<dyn Bdev>,
     pub(crate) meter: Arc<GuestMeter>,
 }
 
-/// Flushes `bdev` and lets go of it. This blocks, so it is not for one of the cores' own threads.
+/// Runs `work` on the control thread, and returns once it has ended and dropped what it held. This
+/// blocks, so it is not for one of the cores' own threads.
+pub(crate) fn on_control_thread<T: Send + 'static>(
+    cores: &Cores,
+    work: impl AsyncFnOnce(Local) -> T + Send + 'static,
+) -> io::Result<T> {
+    let (reply, result) = mpsc::channel();
+    cores.control().send(move |local| {
+        let executor = local.clone();
+        local.spawn(async move {
+            let output = work(executor).await;
+            _ = reply.send(output);
+        });
+    });
+    result.recv().map_err(io::Error::other)
+}
+
+/// Flushes a disk whose queues have stopped.
 ///
 /// Storage that is full or out of reach is not waited for, and is no error: the bdev has lost
 /// nothing, and tells the next process if it does. Nor is a loss that the bdev has yet to report to
 /// its guest, which it keeps for that guest's next flush.
-pub(crate) fn last_flush(cores: &Cores, bdev: Arc<dyn Bdev>, report: &Report) -> io::Result<()> {
-    let (reply, flushed) = mpsc::channel();
-    cores.control().send(move |local| {
-        let executor = local.clone();
-        local.spawn(async move {
-            let result = batch::flush(&executor, &*bdev, std::future::ready(())).await;
-            drop(bdev);
-            // The receiver waits for this.
-            _ = reply.send(result);
-        });
-    });
-    match flushed.recv().map_err(io::Error::other)? {
+pub(crate) async fn last_flush(local: &Local, bdev: &dyn Bdev, report: &Report) -> io::Result<()> {
+    match batch::flush(local, bdev, std::future::ready(())).await {
         Err(error) if error.is_transient() => {
             report.warn(format_args!("the last flush was left out: {error}"));
             Ok(())

@@ -20,7 +20,7 @@ const FLAGS: u64 = 0x1ff;
 /// The words of a fingerprint that has no samples.
 pub(crate) const FINGERPRINT_WORDS: usize = 3;
 
-/// The words of one that has all its samples too.
+/// The words of a fingerprint with all its samples.
 pub(crate) const MAX_WORDS: usize = FINGERPRINT_WORDS + MAX_SAMPLES;
 
 /// Which disk a guest has, in a form that only means something on this host.

@@ -21,14 +21,15 @@ use crate::running::Running;
 use crate::vhost_user::EventFd;
 use crate::worker::QueueStart;
 
-/// QEMU does the work of the last two itself, but only for a back end that offers them.
+/// The features to offer. QEMU does the work of the last two itself, but only for a back end that
+/// offers them.
 const FEATURES: u64 = virtio::FEATURES
     | 1 << net::VIRTIO_NET_F_MQ
     | 1 << net::VIRTIO_NET_F_STATUS
     | 1 << net::VIRTIO_NET_F_MTU
     | 1 << net::VIRTIO_NET_F_GUEST_ANNOUNCE;
 
-/// 5.1.4.
+/// The configuration space (5.1.4).
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
 struct Config {
@@ -68,7 +69,7 @@ impl Device for NetDevice {
 
     fn read_config(&self) -> Vec<u8> {
         let config = Config {
-            mac: [0; 6],
+            mac: self.0.mac.unwrap_or_default(),
             status: if self.0.port.is_up() { STATUS_LINK_UP } else { 0 }.into(),
             max_virtqueue_pairs: self.0.queue_pairs.into(),
             mtu: self.0.port.mtu().into(),

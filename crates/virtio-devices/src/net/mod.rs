@@ -2,6 +2,8 @@
 
 mod device;
 mod host;
+#[cfg(feature = "virtio-queue")]
+pub(crate) mod in_process;
 mod poller;
 
 use std::sync::Arc;
@@ -40,12 +42,13 @@ pub struct Nic {
     queue_pairs: u16,
     offloads: bool,
     config_space: bool,
+    mac: Option<[u8; 6]>,
 }
 
 impl Nic {
     /// A NIC with up to 64 queue pairs, and offloads.
     pub fn new(port: Port) -> Self {
-        Self { port, queue_pairs: MAX_QUEUES, offloads: true, config_space: false }
+        Self { port, queue_pairs: MAX_QUEUES, offloads: true, config_space: false, mac: None }
     }
 
     /// The most queue pairs that a VMM may use.
@@ -71,13 +74,17 @@ impl Nic {
         cores: &Cores,
         endpoint: Endpoint,
     ) -> Result<NicServer, ServeError> {
-        if !(1..=MAX_QUEUES).contains(&self.queue_pairs) {
-            return Err(ServeError::QueuePairs(self.queue_pairs));
-        }
-        let (device, report) = (Arc::new(NetDevice(self)), Arc::new(Report::new(name)));
+        let (device, report) = (Arc::new(self.device()?), Arc::new(Report::new(name)));
         let server = Server::start(device.clone(), report.clone(), cores, endpoint)
             .map_err(ServeError::Socket)?;
         Ok(NicServer { server, device, report, _cores: cores.clone() })
+    }
+
+    fn device(self) -> Result<NetDevice, ServeError> {
+        match self.queue_pairs {
+            1..=MAX_QUEUES => Ok(NetDevice(self)),
+            pairs => Err(ServeError::QueuePairs(pairs)),
+        }
     }
 }
 
@@ -92,18 +99,18 @@ pub struct NicServer {
 }
 
 impl NicServer {
-    /// Its port, for settings and counters.
+    /// The NIC's port, for settings and counters.
     pub fn port(&self) -> &Port {
         &self.device.0.port
     }
 
-    /// Who is attached, and how its queues are doing.
+    /// Whether a VMM is attached, and the state of each queue.
     pub fn status(&self) -> DeviceStatus {
         self.report.status()
     }
 
-    /// Keeps its queues to those of the cores that are on `cpus`, and moves them there. With no such
-    /// core they may use any, as they do at first.
+    /// Moves the device's queues to the cores on `cpus`, and keeps them there. If no core is on those
+    /// CPUs, the queues may use any, as they do at first.
     pub fn set_cpus(&self, cpus: &[usize]) {
         self.server.handle.set_cpus(cpus);
     }

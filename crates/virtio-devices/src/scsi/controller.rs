@@ -14,6 +14,7 @@ use super::mailbox::{Completions, Mailbox, Message, Subscribers};
 use super::saved_state::SavedState;
 use super::wire::{CONTROL_QUEUE, FIXED_QUEUES, Response};
 use super::{LunAddress, ScsiError};
+use crate::Limit;
 use crate::interrupts::Coalescing;
 use crate::report::Report;
 
@@ -31,9 +32,9 @@ struct Shared {
     /// Addresses whose last LUN is still draining.
     leaving: BTreeSet<LunAddress>,
     queues: Subscribers,
-    /// The request rings that are set up or have run, and take no orders now.
+    /// The request rings that are set up or have run, and take no messages now.
     paused: BTreeSet<u32>,
-    /// The orders that those are to find when they run again, with the rings yet to get each.
+    /// The messages that paused rings are to find when they run again, with the rings yet to get each.
     undelivered: Vec<(Message, BTreeSet<u32>)>,
     log: Option<InflightRegion>,
     /// Whether it is settled that the driver has run before this connection.
@@ -42,7 +43,7 @@ struct Shared {
     started: BTreeSet<u32>,
 }
 
-/// What came of a command that a target answers.
+/// The plan for a command whose target exists.
 pub(super) struct Planned {
     pub(super) unit: Option<Arc<Unit>>,
     pub(super) action: Result<Action, Sense>,
@@ -107,22 +108,33 @@ impl Controller {
         Ok(())
     }
 
-    /// Returns once no queue has a command for it or holds on to it.
-    pub(super) fn remove(&self, address: LunAddress) -> Option<Arc<Unit>> {
-        let mut shared = self.shared.lock();
-        let unit = shared.units.remove(&address)?;
-        shared.leaving.insert(address);
-        shared.change(address.siblings(), |state| state.set(Flag::LunsChanged, true));
+    /// Takes a LUN out, and ends once no queue has a command for it or holds on to it.
+    pub(super) async fn remove(&self, address: LunAddress) -> Option<Arc<Unit>> {
         let (completion, completions) = Completions::new();
-        shared.queues.broadcast(Message::RemoveLun(address, completion));
-        self.backlog().push(address, LunEvent::Removed);
-        drop(shared);
-        completions.wait();
+        let unit = {
+            let mut shared = self.shared.lock();
+            let unit = shared.units.remove(&address)?;
+            shared.leaving.insert(address);
+            shared.change(address.siblings(), |state| state.set(Flag::LunsChanged, true));
+            shared.queues.broadcast(Message::RemoveLun(address, completion));
+            self.backlog().push(address, LunEvent::Removed);
+            unit
+        };
+        completions.wait().await;
         self.shared.lock().leaving.remove(&address);
         Some(unit)
     }
 
-    /// For a controller whose queues have stopped.
+    pub(super) fn set_limits(
+        &self,
+        address: LunAddress,
+        limits: &[Limit],
+    ) -> Result<(), ScsiError> {
+        self.unit(address).ok_or(ScsiError::Vacant(address))?.meter.set_limits(limits);
+        Ok(())
+    }
+
+    /// Takes out every LUN of a controller whose queues have stopped.
     pub(super) fn remove_all(&self) -> impl Iterator<Item = Arc<Unit>> + use<> {
         std::mem::take(&mut self.shared.lock().units).into_values()
     }
@@ -149,13 +161,13 @@ impl Controller {
         });
     }
 
-    /// No sweep reaches the ring's inbox after this.
+    /// Marks a ring as paused. No task management function reaches its mailbox after this.
     pub(super) fn leave(&self, ring: u16) {
         self.shared.lock().paused.insert(ring.into());
     }
 
-    /// Gives the order to every request queue. One that is paused has commands in its ring too, and
-    /// gets the order before it looks at any.
+    /// Sends the message to every request queue. One that is paused has commands in its ring too, and
+    /// gets the message before it looks at any.
     pub(super) fn broadcast(&self, message: Message) {
         let mut shared = self.shared.lock();
         shared.queues.broadcast(message.clone());
@@ -241,7 +253,7 @@ impl Controller {
         Some(Planned { unit: Some(unit.clone()), action })
     }
 
-    /// The driver is a new one, which will look at everything, unless it turns out otherwise.
+    /// Forgets the driver's settings and events, since a new driver scans everything.
     ///
     /// After a reset of the same machine, a cache that it knew of stays: a guest that resumes from
     /// suspension does not ask again, and would be slow for no reason.
@@ -259,7 +271,7 @@ impl Controller {
         self.backlog().clear();
     }
 
-    /// The driver has run before, and has missed whatever happened since.
+    /// Restores the state of a driver that has run before, and has missed whatever happened since.
     pub(super) fn restore(&self, saved_state: SavedState) {
         let mut shared = self.shared.lock();
         let all = shared.units.keys().copied();
@@ -290,7 +302,7 @@ impl Controller {
         self.shared.lock().saved_state()
     }
 
-    /// Keeps the memo in `log` from now on.
+    /// Keeps the saved state in `log` from now on.
     pub(super) fn record_in(&self, log: Option<&InflightRegion>) {
         let mut shared = self.shared.lock();
         shared.log = log.cloned();

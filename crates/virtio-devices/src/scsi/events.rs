@@ -31,10 +31,11 @@ pub(super) enum LunEvent {
     Resized,
 }
 
-/// What the driver has not been told yet.
+/// The events that the driver has not been sent yet.
 #[derive(Debug, Default)]
 pub(super) struct Backlog {
-    /// Each at most once. A driver that rescans finds no new sizes, so those are never dropped.
+    /// The events, each at most once. A driver that rescans finds no new sizes, so those are never
+    /// dropped.
     events: VecDeque<(LunAddress, LunEvent)>,
     missed: bool,
     waker: Option<Waker>,
@@ -52,7 +53,7 @@ impl Backlog {
         self.waker.iter().for_each(Waker::wake_by_ref);
     }
 
-    /// Anything may have happened to these LUNs, and others may have come or gone.
+    /// Has the driver rescan, and read the sizes of these LUNs again, since it may have missed events.
     pub(super) fn mark_missed(&mut self, luns: impl Iterator<Item = LunAddress>) {
         self.events = luns.map(|address| (address, LunEvent::Resized)).collect();
         self.missed = true;
@@ -79,7 +80,7 @@ impl Backlog {
         Some(Event { kind: kind.into(), nexus: address.into(), reason: reason.into() })
     }
 
-    /// Forgets the news that a driver with these features does not take, and counts the rest.
+    /// Forgets the events that a driver with these features does not take, and counts the rest.
     fn count(&mut self, features: u64) -> usize {
         let feature = |event| if event == LunEvent::Resized { F_CHANGE } else { F_HOTPLUG };
         self.events.retain(|&(_, event)| features & feature(event) != 0);

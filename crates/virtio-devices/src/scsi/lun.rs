@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, AtomicU64, Ordering::Relaxed};
 
 use bdev::{Bdev, OnError};
+use executor::Local;
 
 use super::ScsiError;
 use super::command::{self, Flag, Geometry, State};
@@ -30,7 +31,7 @@ impl LunAddress {
         (lun <= Self::MAX_LUN).then_some(Self(u32::from(target) << u16::BITS | u32::from(lun)))
     }
 
-    /// The target.
+    /// The target's number.
     pub fn target(self) -> u8 {
         self.0.to_le_bytes()[2]
     }
@@ -40,7 +41,7 @@ impl LunAddress {
         (self.0 & 0xffff) as u16
     }
 
-    /// Every address of its target.
+    /// Every address of the same target.
     pub(super) fn siblings(self) -> std::ops::RangeInclusive<Self> {
         Self(self.0 & !0xffff)..=Self(self.0 | u32::from(Self::MAX_LUN))
     }
@@ -113,7 +114,7 @@ impl Lun {
     }
 }
 
-/// What starts a line about a LUN in the log.
+/// The prefix of log lines about a LUN.
 fn prefix(address: LunAddress) -> String {
     format!("LUN {address}: ")
 }
@@ -181,7 +182,7 @@ impl Unit {
         State(self.state.load(Relaxed))
     }
 
-    /// Only for the holder of the controller's lock.
+    /// Changes the state. Only the holder of the controller's lock may call this.
     pub(super) fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state();
         let output = change(&mut state);
@@ -200,6 +201,19 @@ impl Unit {
     pub(super) fn resize(&self) -> bool {
         let size = self.bdev.info().size();
         self.size.swap(size, Relaxed) != size
+    }
+
+    /// Flushes a LUN that no queue uses any more, and lets go of it.
+    pub(super) async fn last_flush(
+        self: Arc<Self>,
+        local: &Local,
+        report: &Report,
+    ) -> Result<(), ScsiError> {
+        if self.state().has(Flag::ReadOnly) {
+            return Ok(());
+        }
+        let flushed = disk::last_flush(local, &*self.bdev, report).await;
+        flushed.map_err(|cause| ScsiError::Flush(self.address, cause))
     }
 
     pub(super) fn count_error(&self) {

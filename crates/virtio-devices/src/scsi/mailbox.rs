@@ -21,7 +21,7 @@ use super::wire::Response;
 pub(super) struct TaskFilter {
     pub(super) luns: RangeInclusive<LunAddress>,
     pub(super) tag: Option<u64>,
-    /// What they end with, or `None` if they are only looked for.
+    /// The response that the commands end with, or `None` if they are only looked for.
     pub(super) abort: Option<Response>,
 }
 
@@ -38,7 +38,7 @@ pub(super) enum Message {
 }
 
 impl Message {
-    /// Whether it is a sweep whose function has not been answered yet.
+    /// Whether this is a task management function that has not been answered yet.
     pub(super) fn is_awaited(&self) -> bool {
         matches!(self, Self::Tmf(_, completion) if !completion.0.is_closed())
     }
@@ -51,13 +51,13 @@ pub(super) enum TmfOutcome {
     Found,
 }
 
-/// Dropped when an order has been carried out, or its queue is gone.
+/// A token that is dropped when a queue has carried a message out, or its queue is gone.
 #[derive(Clone, Debug)]
 pub(super) struct Completion(UnboundedSender<TmfOutcome>);
 
 impl Completion {
     pub(super) fn note(&self, outcome: TmfOutcome) {
-        // Whoever gave the order may have stopped caring.
+        // Whoever sent the message may have stopped caring.
         let _ = self.0.unbounded_send(outcome);
     }
 }
@@ -76,7 +76,7 @@ impl Completions {
         (Completion(sender), Self { outcomes, found: false, interrupted: false })
     }
 
-    /// If they are not, `waker` is woken when they are.
+    /// Whether every queue is done. If not, `waker` is woken when they are.
     pub(super) fn poll_done(&mut self, waker: &Waker) -> bool {
         loop {
             match self.outcomes.poll_next(&mut Context::from_waker(waker)) {
@@ -87,12 +87,12 @@ impl Completions {
         }
     }
 
-    pub(super) fn wait(self) {
-        futures_lite::future::block_on(self.outcomes.count());
+    pub(super) async fn wait(self) {
+        self.outcomes.count().await;
     }
 }
 
-/// One request queue's orders.
+/// One request queue's messages.
 #[derive(Debug)]
 pub(super) struct Mailbox {
     has_messages: AtomicBool,
@@ -126,7 +126,7 @@ impl Mailbox {
     }
 }
 
-/// Queues that take orders for as long as they run.
+/// The queues that get a broadcast, for as long as they run.
 #[derive(Debug, Default)]
 pub(super) struct Subscribers(Vec<Weak<Mailbox>>);
 

@@ -8,6 +8,8 @@ mod control;
 mod controller;
 mod device;
 mod events;
+#[cfg(feature = "virtio-queue")]
+pub(crate) mod in_process;
 mod lun;
 mod mailbox;
 mod range_lock;
@@ -20,12 +22,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bdev::OnError;
+use futures_lite::future::block_on;
 
 pub use lun::{Lun, LunAddress};
 
 use crate::vhost_user::Server;
 use crate::{Cores, DeviceStatus, DiskStats, Endpoint, Limit, disk};
-use command::Flag;
 use controller::Controller;
 use device::ScsiDevice;
 use lun::{MAX_SERIAL, Unit};
@@ -119,6 +121,14 @@ impl Scsi {
         cores: &Cores,
         endpoint: Endpoint,
     ) -> Result<ScsiServer, ScsiError> {
+        let device = self.device(name)?;
+        let controller = device.controller.clone();
+        let server = Server::start(Arc::new(device), controller.report.clone(), cores, endpoint)
+            .map_err(ScsiError::Socket)?;
+        Ok(ScsiServer { server, controller, cores: cores.clone() })
+    }
+
+    fn device(self, name: &str) -> Result<ScsiDevice, ScsiError> {
         if !(1..=MAX_QUEUES).contains(&self.queues) {
             return Err(ScsiError::Queues(self.queues));
         }
@@ -126,10 +136,7 @@ impl Scsi {
         for (address, lun) in self.luns {
             controller.add(Unit::new(address, lun, &controller.report)?)?;
         }
-        let device = ScsiDevice { controller: controller.clone(), request_queues: self.queues };
-        let server = Server::start(Arc::new(device), controller.report.clone(), cores, endpoint)
-            .map_err(ScsiError::Socket)?;
-        Ok(ScsiServer { server, controller, cores: cores.clone() })
+        Ok(ScsiDevice { controller, request_queues: self.queues })
     }
 }
 
@@ -148,7 +155,7 @@ pub struct ScsiServer {
 }
 
 impl ScsiServer {
-    /// Who is attached, and how its queues are doing. The request queues are those from 2 on.
+    /// Whether a VMM is attached, and the state of each queue. The request queues are those from 2 on.
     pub fn status(&self) -> DeviceStatus {
         self.controller.report.status()
     }
@@ -172,15 +179,14 @@ impl ScsiServer {
     ///
     /// This blocks, so it must not be called on one of the [`Cores`]' own threads.
     pub fn remove_lun(&self, address: LunAddress) -> Result<(), ScsiError> {
-        let unit = self.controller.remove(address).ok_or(ScsiError::Vacant(address))?;
+        let unit = block_on(self.controller.remove(address)).ok_or(ScsiError::Vacant(address))?;
         self.server.disks_changed();
         self.release(unit)
     }
 
     /// Replaces the rates that the guest may not exceed on a LUN, also for waiting commands.
     pub fn set_limits(&self, address: LunAddress, limits: &[Limit]) -> Result<(), ScsiError> {
-        self.controller.unit(address).ok_or(ScsiError::Vacant(address))?.meter.set_limits(limits);
-        Ok(())
+        self.controller.set_limits(address, limits)
     }
 
     /// Changes what becomes of a LUN's commands while its storage is full or out of reach, also of
@@ -205,8 +211,8 @@ impl ScsiServer {
         self.controller.coalescing.set(interval);
     }
 
-    /// Keeps its queues to those of the cores that are on `cpus`, and moves them there. With no such
-    /// core they may use any, as they do at first.
+    /// Moves the device's queues to the cores on `cpus`, and keeps them there. If no core is on those
+    /// CPUs, the queues may use any, as they do at first.
     pub fn set_cpus(&self, cpus: &[usize]) {
         self.server.handle.set_cpus(cpus);
     }
@@ -230,11 +236,11 @@ impl ScsiServer {
     }
 
     fn release(&self, unit: Arc<Unit>) -> Result<(), ScsiError> {
-        if unit.state().has(Flag::ReadOnly) {
-            return Ok(());
-        }
-        disk::last_flush(&self.cores, unit.bdev.clone(), &self.controller.report)
-            .map_err(|cause| ScsiError::Flush(unit.address, cause))
+        let (address, report) = (unit.address, self.controller.report.clone());
+        disk::on_control_thread(&self.cores, async move |local| {
+            unit.last_flush(&local, &report).await
+        })
+        .map_err(|cause| ScsiError::Flush(address, cause))?
     }
 }
 

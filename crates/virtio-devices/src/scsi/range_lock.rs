@@ -21,7 +21,7 @@ pub(super) struct RangeLock {
 #[derive(Debug, Default)]
 struct Waiters {
     queues: Subscribers,
-    /// The first is fenced, or about to be.
+    /// The claims in order. The first is fenced, or about to be.
     queue: VecDeque<Waiter>,
     issued: u64,
 }
@@ -30,11 +30,11 @@ struct Waiters {
 struct Waiter {
     number: u64,
     bytes: Range<u64>,
-    /// Handed to the queues when its turn comes.
+    /// Sent to the queues when this claim is first.
     completion: Option<Completion>,
 }
 
-/// A place in the line. Dropping it lets the next one go.
+/// A request for a range, which waits its turn. Dropping it lets the next one go.
 #[derive(Debug)]
 pub(super) struct Claim {
     range_lock: Arc<RangeLock>,
@@ -77,7 +77,7 @@ impl RangeLock {
 }
 
 impl Claim {
-    /// If it is not, `waker` is woken when it is.
+    /// Whether the range is the claimant's. If not, `waker` is woken when it is.
     pub(super) fn is_granted(&mut self, waker: &Waker) -> bool {
         self.completions.poll_done(waker)
     }

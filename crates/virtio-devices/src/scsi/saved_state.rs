@@ -1,7 +1,7 @@
 //! What a driver has set on its LUNs, in the one word that the in-flight log keeps for a device.
 //!
 //! The layout is specified in `docs/formats.md`. LUNs share its bits by their address, so what is
-//! recalled may be less than what was set, and is then the safe choice: no write cache, and a unit
+//! restored may be less than what was set, and is then the safe choice: no write cache, and a unit
 //! attention that says that the other settings are gone.
 
 use super::LunAddress;
@@ -13,7 +13,7 @@ const CLASSES: u32 = 20;
 const FIELDS: [(Flag, u32); 3] =
     [(Flag::CacheOn, 0), (Flag::CacheOff, CLASSES), (Flag::Protected, 2 * CLASSES)];
 
-/// Some LUN had a setting or a unit attention that is not recalled for certain.
+/// Some LUN had a setting or a unit attention that is not restored for certain.
 const LOSSY: u64 = 1 << 62;
 const KNOWN: u64 = 1 << 63;
 
@@ -26,7 +26,7 @@ fn class(address: LunAddress) -> u32 {
 pub(super) struct SavedState(pub(super) u64);
 
 impl SavedState {
-    /// For a driver that has run elsewhere and left no log.
+    /// The state assumed of a driver that has run elsewhere and left no log.
     pub(super) const WORST: Self = Self(KNOWN | LOSSY | ((1 << CLASSES) - 1) << CLASSES);
 
     pub(super) fn of(luns: impl Iterator<Item = (LunAddress, State)>) -> Self {

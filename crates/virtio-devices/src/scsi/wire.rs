@@ -9,11 +9,11 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, big_endian};
 use super::LunAddress;
 use super::command::{Cdb, lun_field};
 
-/// 5.6.3.
+/// The feature bits (5.6.3).
 pub(super) const F_HOTPLUG: u64 = 1 << 1;
 pub(super) const F_CHANGE: u64 = 1 << 2;
 
-/// 5.6.2. The request queues follow.
+/// The fixed queues (5.6.2). The request queues follow.
 pub(super) const CONTROL_QUEUE: u16 = 0;
 pub(super) const EVENT_QUEUE: u16 = 1;
 pub(super) const FIXED_QUEUES: u16 = 2;
@@ -26,7 +26,7 @@ pub(super) const SENSE_SIZE: usize = 96;
 pub(super) const DATA_OUT_AT: usize = offset_of!(Header, cdb) + CDB_SIZE;
 pub(super) const DATA_IN_AT: usize = size_of::<Outcome>() + SENSE_SIZE;
 
-/// 5.6.4.
+/// The configuration space (5.6.4).
 #[derive(Clone, Copy, Debug, Immutable, IntoBytes)]
 #[repr(C)]
 pub(super) struct Config {
@@ -42,7 +42,7 @@ pub(super) struct Config {
     pub(super) max_lun: U32,
 }
 
-/// 5.6.6.1: a 1, the target, and a single-level LUN.
+/// A LUN's address (5.6.6.1): a 1, the target, and a single-level LUN.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub(super) struct Nexus {
@@ -53,7 +53,8 @@ pub(super) struct Nexus {
 }
 
 impl Nexus {
-    /// `None` unless it uses peripheral or flat addressing, the two that drivers mix freely.
+    /// The address, or `None` unless it uses peripheral or flat addressing, the two that drivers mix
+    /// freely.
     #[inline(always)]
     pub(super) fn address(self) -> Option<LunAddress> {
         let field = self.lun.get();
@@ -69,7 +70,7 @@ impl From<LunAddress> for Nexus {
     }
 }
 
-/// What every command starts with (5.6.6), up to the part of its room that is never used.
+/// The header of every command (5.6.6), up to the part of its room that is never used.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub(super) struct Header {
@@ -81,7 +82,8 @@ pub(super) struct Header {
 }
 
 impl Header {
-    /// Field by field, since a copy of the whole stalls the loads of those that it misaligns.
+    /// Reads the header field by field, since a copy of the whole stalls the loads of those that it
+    /// misaligns.
     #[inline(always)]
     pub(super) fn read(from: &Scatter) -> Option<Self> {
         if from.len() < DATA_OUT_AT {
@@ -117,7 +119,7 @@ impl Outcome {
     };
 }
 
-/// SAM-5, 5.3.
+/// A command's status (SAM-5, 5.3).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Immutable, IntoBytes)]
 #[repr(u8)]
 pub(super) enum Status {
@@ -126,7 +128,8 @@ pub(super) enum Status {
     Busy = 0x08,
 }
 
-/// 5.6.6 and 5.6.6.2. To a task management function, `Ok` is FUNCTION COMPLETE.
+/// The transport's response (5.6.6 and 5.6.6.2). To a task management function, `Ok` is FUNCTION
+/// COMPLETE.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Immutable, IntoBytes)]
 #[repr(u8)]
 pub(super) enum Response {
@@ -168,7 +171,7 @@ pub(super) struct NotificationReply {
     pub(super) response: Response,
 }
 
-/// 5.6.6.3.
+/// An event (5.6.6.3).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes)]
 #[repr(C)]
 pub(super) struct Event {

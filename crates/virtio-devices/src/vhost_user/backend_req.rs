@@ -42,12 +42,13 @@ impl ConfigChangeNotifier {
         self.channel.as_ref().map_or(Ok(()), add)
     }
 
-    /// For when the device starts, since QEMU ignores what it is told before that.
+    /// Sends the notification if the front end has not read the latest configuration. Also called
+    /// when the device starts, since QEMU ignores what it is told before that.
     pub(super) fn notify_if_stale(&self) {
         if let Some(channel) = self.channel.as_ref().filter(|_| self.is_wanted && !self.is_current)
         {
             let header = Header::request(BackendReq::CONFIG_CHANGE_MSG.into());
-            // A full socket holds this same news, and a broken one has no reader.
+            // A full socket holds this same notification, and a broken one has no reader.
             let _ = send(channel, header.as_bytes(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
     }

@@ -24,7 +24,7 @@ const VERSION: u32 = 1;
 /// A front end that leaves a message unfinished for this long is reported.
 const STALL: Duration = Duration::from_secs(1);
 
-/// "Message Specification: Header". Like all of the protocol, it is in the host's byte command.
+/// "Message Specification: Header". Like all of the protocol, it is in the host's byte order.
 #[derive(Clone, Copy, Debug, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub(super) struct Header {
@@ -34,7 +34,7 @@ pub(super) struct Header {
 }
 
 impl Header {
-    /// Of a request that has no payload and wants no reply.
+    /// The header of a request that has no payload and wants no reply.
     pub(super) fn request(request: u32) -> Self {
         Self { request, flags: VERSION, size: 0 }
     }
@@ -68,7 +68,7 @@ impl Reply {
 pub(super) struct Connection {
     socket: Watch<UnixStream>,
     local: Local,
-    /// What has come of the next message.
+    /// The bytes of the next message that have arrived.
     bytes: Vec<u8>,
     fds: Vec<OwnedFd>,
 }
@@ -191,7 +191,7 @@ impl Connection {
     }
 }
 
-/// Never ends. `how` is `None` where silence is in order.
+/// Reports a front end that stalls, and never ends. With `how` as `None`, it reports nothing.
 async fn report_stall<T>(local: Local, report: &Report, how: Option<&str>) -> T {
     if let Some(how) = how {
         local.sleep(STALL).await;

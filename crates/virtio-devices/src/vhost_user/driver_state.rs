@@ -66,7 +66,7 @@ impl DriverState {
         handover.add(request::DRIVER, words.as_bytes());
     }
 
-    /// Returns the notes.
+    /// Takes up an exported record, and returns its notes on the driver's disks.
     pub(super) fn import(&mut self, record: &[u8]) -> Option<Vec<u64>> {
         let ([state, settled], notes) = <[u64; 2]>::read_from_prefix(record).ok()?;
         self.device.set_driver_state(state);

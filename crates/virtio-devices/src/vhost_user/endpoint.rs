@@ -80,7 +80,7 @@ impl OpenEndpoint {
     pub(super) async fn refuse_others(&self, local: &Local, report: &Report) -> Infallible {
         let Self::Listening(listener) = self else { return pending().await };
         loop {
-            // An error here or below is met again, and reported, when the door is next opened.
+            // An error here or below is met again, and reported, when the next front end is accepted.
             let _ = listener.retry(has_pending_connection).await;
             local.sleep(DISCONNECT_GRACE).await;
             let _ = listener

@@ -50,8 +50,8 @@ pub(crate) enum Error {
 }
 
 impl Error {
-    /// Of memory that was accepted once: whether the front end has since shrunk, sealed or
-    /// overwritten it, so that no process could take it up.
+    /// Whether the front end has shrunk, sealed or overwritten memory that was once accepted, so that
+    /// no process could take it up.
     pub(super) fn is_bad_memory(&self) -> bool {
         use io::ErrorKind::{InvalidInput, PermissionDenied};
         match self {

@@ -1,8 +1,8 @@
 //! The descriptors that carry notifications.
 //!
 //! Linux has no way to signal an eventfd that is sure not to block: its flags and its counter are
-//! the front end's too. So the [`watchdog`] frees a thread that is caught on a full one, and from
-//! then on that device's signals go by a [`InterruptThread`], which has nothing else to do.
+//! the front end's too. So the [watchdog](super::watchdog) frees a thread that is caught on a full one, and from
+//! then on that device's signals go by an [`InterruptThread`], which has nothing else to do.
 
 use std::io::IoSliceMut;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -15,7 +15,6 @@ use rustix::fs::{FsWord, fstatfs};
 use rustix::io::{ReadWriteFlags, preadv2};
 
 use super::error::Error;
-use super::watchdog;
 use crate::report::Report;
 
 /// `ANON_INODE_FS_MAGIC` of `<linux/magic.h>`.
@@ -31,7 +30,7 @@ pub(crate) struct EventFd(Arc<Notifier>);
 #[derive(Debug)]
 pub(super) struct Notifier {
     fd: OwnedFd,
-    /// Set once it is watched.
+    /// The device that the eventfd belongs to, once it is watched.
     device: OnceLock<Arc<Report>>,
     is_writing: AtomicBool,
     is_queued: AtomicBool,
@@ -49,10 +48,11 @@ impl EventFd {
         is_eventfd.then(|| Self(Arc::new(notifier))).ok_or(Error::NotEventFd)
     }
 
-    /// Makes it safe to signal on a core.
+    /// Has the watchdog guard the eventfd, so that a core can safely signal it.
     pub(super) fn watch_for(&self, device: &Arc<Report>) {
-        if self.0.device.set(device.clone()).is_ok() {
-            watchdog::watch(&self.0);
+        if let (Ok(()), Some(watchdog)) = (self.0.device.set(device.clone()), device.watchdog.get())
+        {
+            watchdog.watch(&self.0);
         }
         if self.0.is_full() {
             self.0.use_interrupt_thread();
@@ -77,9 +77,11 @@ impl AsFd for EventFd {
 impl Notifier {
     #[inline]
     fn write(&self) {
-        // The watchdog stands down, then looks at this: one of us sees the other's store.
+        // The watchdog disarms, then reads this flag: one of us sees the other's store.
         self.is_writing.store(true, Ordering::SeqCst);
-        watchdog::arm();
+        if let Some(watchdog) = self.device.get().and_then(|device| device.watchdog.get()) {
+            watchdog.arm();
+        }
         // This fails only on a counter that is full, and so signalled already.
         let _ = rustix::io::write(&self.fd, &1_u64.to_ne_bytes());
         self.is_writing.store(false, Ordering::Relaxed);
@@ -89,22 +91,23 @@ impl Notifier {
         self.is_writing.load(Ordering::SeqCst)
     }
 
-    /// No front end gets there by counting signals.
+    /// Whether the counter is at its maximum, which only a front end's own write can cause.
     pub(super) fn is_full(&self) -> bool {
         let mut fds = [PollFd::new(&self.fd, PollFlags::OUT)];
         poll(&mut fds, Some(&Timespec::default())).is_ok()
             && !fds[0].revents().contains(PollFlags::OUT)
     }
 
-    /// Lets a blocked write through, which leaves it signalled as it was.
+    /// Empties the counter, so that a blocked write goes through and signals it again.
     pub(super) fn make_room(&self) {
         let mut count = [0; size_of::<u64>()];
         let buffers = &mut [IoSliceMut::new(&mut count)];
-        // It may have been emptied meanwhile.
+        // The counter may have been emptied meanwhile.
         let _ = preadv2(&self.fd, buffers, NO_OFFSET, ReadWriteFlags::NOWAIT);
     }
 
-    /// Keeps the cores from its device's descriptors for good. Returns false if they were already.
+    /// Moves all of the device's signals to a thread of its own, for good. Returns false if they were
+    /// there already.
     pub(super) fn use_interrupt_thread(&self) -> bool {
         let Some(device) =
             self.device.get().filter(|device| device.interrupt_thread.get().is_none())

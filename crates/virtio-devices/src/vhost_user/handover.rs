@@ -11,7 +11,7 @@ use super::connection::Frame;
 pub(super) mod request {
     /// No request of the protocol has this number or a higher one.
     pub(in crate::vhost_user) const FIRST: u32 = 0x8000_0000;
-    /// The socket, and what has come of its next message. It is a device's first record.
+    /// The socket, and the part of its next message that has arrived. It is a device's first record.
     pub(in crate::vhost_user) const CONNECTION: u32 = 0x8000_0001;
     /// A ring whose in-flight log no longer counts.
     pub(in crate::vhost_user) const STALE_LOG: u32 = 0x8000_0002;

@@ -16,12 +16,13 @@ use zerocopy::IntoBytes;
 use super::error::Error;
 use super::handover::Handover;
 
-/// As many as KVM has long had slots, and about as many as QEMU can use.
+/// The most memory regions. KVM has long had this many slots, and QEMU can use about as many.
 pub(super) const MAX_REGIONS: usize = 509;
 
-/// A sparse file costs a front end nothing, and could take all of this process's addresses.
+/// The most guest memory. A sparse file costs a front end nothing, and could take all of this
+/// process's addresses.
 const MAX_MEMORY: u64 = 8 << 40;
-/// Enough for a dirty log of 256 TiB of guest addresses.
+/// The largest log, which is enough for a dirty log of 256 TiB of guest addresses.
 const MAX_LOG: u64 = 8 << 30;
 
 /// Guest memory, and where the front end has it mapped: that is how it names rings.
@@ -52,7 +53,7 @@ impl Memory {
         Ok(Self { map, regions: others.cloned().collect() })
     }
 
-    /// Whether it has this very region, by what `REM_MEM_REG` identifies one with.
+    /// Whether the memory has `region`, judged by the fields that `REM_MEM_REG` compares.
     pub(super) fn has(&self, region: VhostUserMemoryRegion) -> bool {
         let identity = |r: &VhostUserMemoryRegion| (r.guest_phys_addr, r.memory_size, r.user_addr);
         self.regions.iter().any(|(other, _)| identity(other) == identity(&region))
@@ -103,7 +104,7 @@ pub(super) fn inflight_region(
     Ok(Log { log, request: FrontendReq::SET_INFLIGHT_FD, payload: inflight_payload(shape), file })
 }
 
-/// Field by field, since the structure's padding is not initialised.
+/// Encodes `shape` field by field, since the structure's padding is not initialised.
 pub(super) fn inflight_payload(shape: VhostUserInflight) -> Vec<u8> {
     let VhostUserInflight { mmap_size, mmap_offset, num_queues, queue_size } = shape;
     [[mmap_size, mmap_offset].as_bytes(), [num_queues, queue_size, 0, 0].as_bytes()].concat()

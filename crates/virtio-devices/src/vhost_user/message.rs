@@ -13,7 +13,7 @@ use vm_memory::ByteValued;
 use super::error::Error;
 use super::eventfd::EventFd;
 
-/// In the payload that goes with a ring's descriptor.
+/// The ring's index in the payload of a kick, call or error message.
 const RING_INDEX_MASK: u64 = 0xff;
 pub(super) const RING_HAS_NO_FD: u64 = 0x100;
 
@@ -53,7 +53,7 @@ pub(super) enum Message {
     },
 }
 
-/// Something about one ring.
+/// One setting of one ring.
 pub(super) enum Setting {
     Size(u16),
     Addresses(VhostUserVringAddr),
@@ -87,7 +87,7 @@ pub(super) fn has_own_reply(request: u32) -> bool {
     )
 }
 
-/// Descriptors that a request has no use for are closed.
+/// Decodes a message. Descriptors that it has no use for are closed.
 pub(super) fn decode(request: u32, payload: &[u8], fds: Vec<OwnedFd>) -> Result<Message, Error> {
     use FrontendReq as R;
     let number = || body::<VhostUserU64>(payload).map(|number| number.value);

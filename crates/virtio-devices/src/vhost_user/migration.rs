@@ -73,7 +73,7 @@ impl MigrationState {
             for disk in self.device.disks() {
                 disk.meter.claim(&*disk.bdev);
                 if !self.was_here {
-                    disk.drop_stale_cache(&self.report);
+                    disk.drop_stale_cache(&self.local, &self.report);
                 }
             }
             self.is_check_due = true;
@@ -83,7 +83,7 @@ impl MigrationState {
         }
     }
 
-    /// Takes up that process's claims, once it is certain to have no more use for them.
+    /// After an upgrade, claims the disks that the old process held, once it has finished with them.
     pub(super) fn resume(&mut self) {
         if self.was_here {
             self.arrive();

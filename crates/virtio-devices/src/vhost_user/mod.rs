@@ -1,8 +1,8 @@
 //! The back end's side of the vhost-user protocol (QEMU's `docs/interop/vhost-user.rst`).
 //!
-//! A `server` takes a front end from its `endpoint`, a `connection` frames the bytes, `message` decodes
-//! them, and a `session` acts on them by changing `memory` and `vrings`. A `handover` describes a
-//! session to another process.
+//! A `server` accepts a front end at its `endpoint`, a `connection` frames the bytes, `message`
+//! decodes them, and a `session` acts on them by changing `memory` and `vrings`. A `handover`
+//! describes a session to another process.
 
 mod backend_req;
 mod connection;
@@ -22,3 +22,4 @@ mod watchdog;
 pub use endpoint::Endpoint;
 pub(crate) use eventfd::{EventFd, InterruptThread};
 pub(crate) use server::Server;
+pub(crate) use watchdog::Watchdog;

@@ -15,6 +15,7 @@ use super::endpoint::{Endpoint, OpenEndpoint};
 use super::error::Error;
 use super::handover::{Handover, frames};
 use super::session::{Outcome, Session};
+use super::watchdog::Watchdog;
 use crate::Cores;
 use crate::device::Device;
 use crate::report::Report;
@@ -40,6 +41,8 @@ impl Server {
         cores: &Cores,
         endpoint: Endpoint,
     ) -> io::Result<Self> {
+        let watchdog = cores.shared(Watchdog::start)?;
+        report.watchdog.get_or_init(|| watchdog);
         let (stop, stop_requested) = oneshot::channel();
         let (alive, stopped) = mpsc::channel();
         let (reply, started) = mpsc::channel();
@@ -86,7 +89,7 @@ impl Server {
 enum Event<T> {
     Stop,
     Command(Command),
-    /// From the outside.
+    /// A connection or a message from a front end.
     Input(T),
 }
 

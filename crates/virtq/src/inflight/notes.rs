@@ -16,7 +16,8 @@ impl InflightRegion {
     #[doc(hidden)]
     pub const NOTES_BYTES: usize = 32 << 10;
 
-    /// What was last [set](Self::set_notes). It is empty in a new region, and in a damaged one.
+    /// The notes that were last [set](Self::set_notes). There are none in a new region, and in a
+    /// damaged one.
     #[doc(hidden)]
     pub fn notes(&self) -> Vec<u64> {
         let parts = self.note_parts();

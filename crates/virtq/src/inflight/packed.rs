@@ -23,7 +23,7 @@ pub(crate) struct PackedLog {
 }
 
 impl PackedLog {
-    /// Also returns the used position and the number of descriptors in flight.
+    /// Opens the log, and returns with it the used position and the number of descriptors in flight.
     /// `position` counts only if the log is new. `is_on_offer` tells whether a place in the ring
     /// still holds what the driver put there.
     pub(crate) fn open(

@@ -12,7 +12,8 @@ pub(crate) struct SplitLog {
 }
 
 impl SplitLog {
-    /// Also returns the number of chains in flight. `used_head` reads the used ring.
+    /// Opens the log, and returns with it the number of chains in flight. `used_head` reads the used
+    /// ring.
     pub(crate) fn open(
         log: &InflightLog,
         config: &QueueConfig,
@@ -59,7 +60,7 @@ impl SplitLog {
         self.replay.drain(..).rev()
     }
 
-    /// Called once these are in the ring again. The last is cleared first, so that after a crash
+    /// Clears `heads`, which are in the ring again. The last is cleared first, so that after a crash
     /// the ring goes on with just those that the log no longer has.
     pub(crate) fn put_back(&self, heads: &[u16]) {
         heads.iter().rev().for_each(|&head| self.log.set_order(head.into(), 0));

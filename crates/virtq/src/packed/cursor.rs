@@ -10,14 +10,14 @@ const F_USED: u16 = 1 << 15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Cursor {
-    /// Below `size`.
+    /// The place in the ring, which is below `size`.
     index: u16,
     wrap: bool,
     size: u16,
 }
 
 impl Cursor {
-    /// At `position`, or where a new ring starts.
+    /// A cursor at `position`, or where a new ring starts.
     pub(crate) fn new(position: Option<Position>, size: u16) -> Result<Self, RingError> {
         let bits = position.map_or(WRAP, |position| position.0);
         let cursor = Self { index: bits & !WRAP, wrap: bits & WRAP != 0, size };
@@ -34,7 +34,7 @@ impl Cursor {
         self.index.into()
     }
 
-    /// `count` places on, which is at most the ring's size.
+    /// The cursor `count` places on, which is at most the ring's size.
     #[inline]
     pub(crate) fn advanced(self, count: u16) -> Self {
         match self.index + count {
@@ -71,7 +71,7 @@ impl Cursor {
         Self { index, wrap: flags.0 & F_USED == 0, size }
     }
 
-    /// One place back.
+    /// The cursor one place back.
     #[inline]
     pub(crate) fn previous(self) -> Self {
         match self.index.checked_sub(1) {

@@ -43,7 +43,7 @@ pub(crate) struct Packed {
     /// The places from `next_avail` up to `next_used`, which the driver may have filled.
     vacant: u16,
     /// The places published since the driver's wish for an interrupt was last read.
-    unannounced: usize,
+    unsignalled: usize,
     /// The places that a stream last released at once.
     last_release: usize,
     log: Option<PackedLog>,
@@ -74,7 +74,7 @@ impl Packed {
             next_avail: next_used.advanced(in_flight),
             next_used,
             vacant: config.size - in_flight,
-            unannounced: 0,
+            unsignalled: 0,
             last_release: 0,
             log,
         })
@@ -226,7 +226,7 @@ impl Ring for Packed {
             }
             self.next_used = at.advanced(chain.ring_slots);
             self.vacant += chain.ring_slots;
-            self.unannounced = self.unannounced.saturating_add(chain.ring_slots.into());
+            self.unsignalled = self.unsignalled.saturating_add(chain.ring_slots.into());
         }
         if let Some((at, chain)) = first {
             write_used(at, chain);
@@ -258,7 +258,7 @@ impl Ring for Packed {
 
     #[inline]
     fn wants_interrupt(&mut self) -> bool {
-        let published = mem::take(&mut self.unannounced);
+        let published = mem::take(&mut self.unsignalled);
         let event = u32::from_le(self.driver_event[0].load(Relaxed));
         match event >> EVENT_FLAGS_SHIFT & EVENT_FLAGS_MASK {
             VRING_PACKED_EVENT_FLAG_DISABLE => false,

@@ -95,7 +95,7 @@ impl Packed {
         let start = self.next_used;
         self.next_used = start.advanced(slots);
         (self.next_avail, self.vacant) = (self.next_used, self.ring.len() as u16);
-        self.unannounced = self.unannounced.saturating_add(slots.into());
+        self.unsignalled = self.unsignalled.saturating_add(slots.into());
         let Some(last) = entries.last() else { return };
         self.last_release = slots.into();
 

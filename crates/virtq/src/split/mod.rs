@@ -25,7 +25,7 @@ const HEADER_BYTES: usize = size_of::<[u16; HEADER_FIELDS]>();
 
 const USED_F_NO_NOTIFY: u16 = 1;
 
-/// Of an indirect table with a header, data and a status.
+/// The size of an indirect table with a header, data and a status.
 const USUAL_TABLE_BYTES: usize = 3 * size_of::<Cell>();
 
 /// A chain's head, and the bytes written to it.
@@ -49,7 +49,7 @@ pub(crate) struct Split {
     seen_avail: u16,
     next_used: u16,
     /// The chains published since the driver's wish for an interrupt was last read.
-    unannounced: usize,
+    unsignalled: usize,
     log: Option<SplitLog>,
 }
 
@@ -85,7 +85,7 @@ impl Split {
             next_avail: next_used,
             seen_avail: next_used,
             next_used,
-            unannounced: 0,
+            unsignalled: 0,
             log: None,
         };
         if let Some(log) = &config.inflight {
@@ -256,7 +256,7 @@ impl Ring for Split {
             self.next_used = self.next_used.wrapping_add(1);
         }
         self.used_header[INDEX].store(self.next_used.to_le(), Release);
-        self.unannounced = self.unannounced.saturating_add(ids.len());
+        self.unsignalled = self.unsignalled.saturating_add(ids.len());
         if let Some(dirty) = dirty {
             self.mark(dirty, 0, HEADER_BYTES);
         }
@@ -281,7 +281,8 @@ impl Ring for Split {
     fn set_notifications(&mut self, wanted: bool, dirty: Option<&DirtyLog>) {
         let mut flags = if wanted { 0 } else { USED_F_NO_NOTIFY };
         if let Some(events) = &self.events {
-            // There is no "never", but an index just passed comes again only after 65535 more.
+            // `avail_event` cannot say "never", but an index just passed comes again only after 65535
+            // more.
             let at = if wanted { self.next_avail } else { self.next_avail.wrapping_sub(1) };
             events.avail_event[0].store(at.to_le(), Relaxed);
             flags = 0;
@@ -295,7 +296,7 @@ impl Ring for Split {
 
     #[inline]
     fn wants_interrupt(&mut self) -> bool {
-        let published = mem::take(&mut self.unannounced);
+        let published = mem::take(&mut self.unsignalled);
         let Some(events) = &self.events else {
             let flags = u16::from_le(self.avail_header[FLAGS].load(Relaxed));
             return u32::from(flags) & VRING_AVAIL_F_NO_INTERRUPT == 0;

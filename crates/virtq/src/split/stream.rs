@@ -58,7 +58,7 @@ impl Split {
             update(written, entry.written());
         }
         self.used_header[INDEX].store(self.next_used.to_le(), Release);
-        self.unannounced = self.unannounced.saturating_add(entries.len());
+        self.unsignalled = self.unsignalled.saturating_add(entries.len());
         if let Some(dirty) = dirty {
             for nth in 0..listed.len() as u16 {
                 let offset = used_offset(self.slot(start.wrapping_add(nth)));

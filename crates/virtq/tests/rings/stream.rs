@@ -29,7 +29,7 @@ fn each_chain_is_used_once_and_in_order_through_restarts_from_a_stale_position()
         let mut random = fastrand::Rng::with_seed(size.into());
         let mut guest = Guest::new(size, layout | INDIRECT);
         let mut stream = start(&guest, Access::Write);
-        // Those that the device has not released, and those that the driver has not taken.
+        // The chains that the device has not released, and those that the driver has not taken.
         let (mut offered, mut released) = (VecDeque::new(), VecDeque::new());
         for step in 0..20_000 {
             match random.u8(..8) {

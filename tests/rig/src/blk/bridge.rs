@@ -29,7 +29,7 @@ const NEED_REPLY: u32 = 1 << 3;
 
 const CONFIGURE_MEM_SLOTS: u64 = 1 << 15;
 const MAX_REGIONS: usize = 8;
-/// What precedes the region in `ADD_MEM_REG`.
+/// The padding that precedes the region in `ADD_MEM_REG`.
 const REGION_PADDING: usize = 8;
 
 /// A socket that accepts one connection and relays it. The relay outlives this

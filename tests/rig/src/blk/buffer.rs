@@ -14,7 +14,7 @@ const MAX_GAP: usize = 1024;
 pub(super) const BUFFER_LEN: usize = MAX_REQUEST + (MAX_SEGMENTS + 1) * MAX_GAP;
 const POISON: u8 = 0xa5;
 
-/// What a request's segments may look like.
+/// The shapes that a request's segments may have.
 #[derive(Clone, Copy)]
 pub(super) struct Limits {
     /// Addresses and lengths are multiples of this.

@@ -22,10 +22,10 @@ const SPINS_PER_CLOCK_READ: u32 = 4096;
 /// How the client learns of completions.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Notify {
-    /// It spins on the used rings, with interrupts suppressed.
+    /// The client spins on the used rings, with interrupts suppressed.
     Poll,
-    /// It sleeps on the call eventfds and never falls back to polling, so a
-    /// lost interrupt is an error.
+    /// The client sleeps on the call eventfds and never falls back to polling, so a lost interrupt is
+    /// an error.
     Eventfd,
 }
 

@@ -16,7 +16,7 @@ pub struct Sweep {
     pub range: Range<usize>,
     /// The bytes in each request.
     pub request_len: usize,
-    /// What it writes everywhere.
+    /// The pattern that is written everywhere.
     pub byte: u8,
     /// Whether it ends with a flush.
     pub flushes: bool,
@@ -29,7 +29,7 @@ impl Sweep {
         self.write_at(self.offsets(), socket, options)
     }
 
-    /// The same one request at a time, with a flush after each if it [`flushes`](Self::flushes).
+    /// Sweeps the disk one request at a time, with a flush after each if it [`flushes`](Self::flushes).
     pub fn run_one_by_one(&self, socket: &Path) -> Result<Duration> {
         let mut client = Client::connect(socket, Options::default(), self.request_len)?;
         client.buffer(0).fill(self.byte);

@@ -29,7 +29,7 @@ pub(crate) fn fill(name: &str, build: impl FnOnce(&Path) -> Result<()>) -> Resul
     fill_unless(name, Path::exists, build)
 }
 
-/// The same for programs that are unpacked with their libraries. An entry without the mark lacks
+/// A cache entry for programs that are unpacked with their libraries. An entry without the mark lacks
 /// those that were installed when it was made, so it is made again.
 pub(crate) fn fill_with_libraries(
     name: &str,
@@ -38,7 +38,7 @@ pub(crate) fn fill_with_libraries(
     let build =
         |root: &Path| build(root).and_then(|()| Ok(fs::write(root.join(HAS_ALL_LIBRARIES), "")?));
     match fill_unless(name, |entry| entry.join(HAS_ALL_LIBRARIES).exists(), build) {
-        // It serves for as long as those stay installed.
+        // The entry serves for as long as those stay installed.
         Err(error) if find(name).is_ok() => {
             eprintln!("keeping {name} as it is: {error:#}");
             Ok(())

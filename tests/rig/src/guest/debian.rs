@@ -104,7 +104,7 @@ impl Apt {
         Ok(packages)
     }
 
-    /// The same, with only the libraries among what they need.
+    /// Unpacks packages, with only the libraries among what they need.
     pub(crate) fn with_libraries(&self, names: &[&str]) -> Result<Vec<String>> {
         let mut packages = self.closure(names, &[])?;
         packages.retain(|pinned| {

@@ -21,7 +21,7 @@ pub(super) fn fetch() -> Result<()> {
     cache::fill(CACHE_ENTRY, |entry| {
         let (apt, unpacked) = (Apt::update()?, TempDir::new_in(entry)?);
         apt.unpack(&apt.backports_closure(&["qemu-user"])?, unpacked.path())?;
-        // It is linked statically, and the other architectures take half a gigabyte.
+        // The emulator is linked statically, and the other architectures take half a gigabyte.
         Ok(fs::rename(unpacked.path().join("usr/bin").join(PROGRAM), entry.join(PROGRAM))?)
     })
 }

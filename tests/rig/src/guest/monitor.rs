@@ -13,7 +13,7 @@ use crate::{PATIENCE, wait_until};
 pub struct Monitor(BufReader<UnixStream>);
 
 impl Monitor {
-    /// What makes QEMU listen at `socket`.
+    /// The arguments that make QEMU listen at `socket`.
     pub fn arguments(socket: &Path) -> [String; 2] {
         ["-qmp".into(), format!("unix:{},server=on,wait=off", socket.display())]
     }

@@ -44,7 +44,7 @@ impl Dpdk {
         cache::find(CACHE_ENTRY).map(|root| Self { root })
     }
 
-    /// What is installed comes first, or DPDK would load two copies of a driver.
+    /// The installed libraries come first, or DPDK would load two copies of a driver.
     fn roots(&self) -> [&Path; 2] {
         [Path::new("/"), &self.root]
     }

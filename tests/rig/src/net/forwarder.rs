@@ -20,12 +20,12 @@ pub struct Forwarder {
 }
 
 impl Forwarder {
-    /// It sends nothing until it is aimed.
+    /// Starts a forwarder, which sends nothing until it is aimed.
     pub fn new(station: Station, number: usize) -> Self {
         Self { station, number, targets: 0..0, next: 0, owed: 0 }
     }
 
-    /// That of the forwarder with this number, as a topology spells it.
+    /// The address of the forwarder with this number, as a topology spells it.
     pub fn address(number: usize) -> String {
         let octets = mac(number, 0).to_le_bytes();
         octets[..6].iter().map(|octet| format!("{octet:02x}")).collect::<Vec<_>>().join(":")

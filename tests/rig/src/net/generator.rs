@@ -58,7 +58,7 @@ impl Station {
         Self::sending(FRAME_BYTES, socket, packed, huge_pages)
     }
 
-    /// The same, for frames of up to 2 KiB.
+    /// A generator for frames of up to 2 KiB.
     pub fn sending(frame_len: u16, socket: &Path, packed: bool, huge_pages: bool) -> Result<Self> {
         let pages = if huge_pages { MemfdFlags::HUGETLB } else { MemfdFlags::empty() };
         let file = File::from(memfd_create("station", MemfdFlags::CLOEXEC | pages)?);

@@ -1,4 +1,4 @@
-//! What stands around a switch: DPDK's programs, network namespaces and frame generators.
+//! A switch's peers in tests: DPDK's programs, network namespaces and frame generators.
 
 mod dpdk;
 mod forwarder;

@@ -12,7 +12,7 @@ use rustix::thread::move_into_link_name_space;
 
 use crate::{PATIENCE, Process, program, wait_until};
 
-/// It lasts until this and its processes are gone.
+/// A network namespace, which lasts until this and its processes are gone.
 #[derive(Debug)]
 pub struct Namespace {
     /// The files that stand for it, after that of the user namespace in which we are root, if any.
@@ -48,7 +48,7 @@ impl Namespace {
         Ok(Self { files: Arc::new(files.collect::<Result<_, _>>()?), holder })
     }
 
-    /// What `ip link set NAME netns` takes.
+    /// The argument that `ip link set NAME netns` takes.
     pub fn id(&self) -> u32 {
         self.holder.pid()
     }

@@ -17,13 +17,13 @@ const PROMPT: &str = "testpmd> ";
 pub struct VirtioUser<'a> {
     /// The socket.
     pub socket: &'a Path,
-    /// Its address.
+    /// The port's address.
     pub mac: &'a str,
     /// Whether testpmd listens.
     pub listens: bool,
     /// Packed rings in order, rather than split ones.
     pub packed: bool,
-    /// Its queue pairs.
+    /// The port's queue pairs.
     pub queues: u16,
 }
 

@@ -100,7 +100,7 @@ impl Ceph {
         .replace("\n             ", "\n")
     }
 
-    /// Its `ceph.conf`.
+    /// The cluster's `ceph.conf`.
     pub fn config(&self) -> PathBuf {
         self.dir.path().join("ceph.conf")
     }

@@ -12,12 +12,12 @@ const FIXED_NEWSTYLE_AND_NO_ZEROES: u32 = 3;
 const REQUEST_MAGIC: u32 = 0x2560_9513;
 const REPLY_LEN: usize = 16;
 
-/// What an [`NbdClient`] asks for.
+/// A request of an [`NbdClient`].
 #[derive(Clone, Copy, Debug)]
 pub enum NbdRequest<'a> {
     /// This many bytes.
     Read(u32),
-    /// These bytes.
+    /// Writes these bytes.
     Write(&'a [u8]),
     /// A flush.
     Flush,

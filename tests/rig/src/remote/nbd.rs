@@ -34,7 +34,7 @@ impl NbdServer {
         Self::nbdkit_with(socket, args, |_| ())
     }
 
-    /// The same, with its command adjusted by `prepare`.
+    /// Starts a server, with its command adjusted by `prepare`.
     pub fn nbdkit_with(
         socket: &Path,
         args: impl IntoIterator<Item: AsRef<OsStr>>,

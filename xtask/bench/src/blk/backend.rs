@@ -20,7 +20,7 @@ const IMAGE: &str = "disk.raw";
 const PROGRAM: &str = "qemu-storage-daemon";
 const SOCKET: &str = "disk.sock";
 
-/// What holds a back end's data.
+/// The storage that holds a back end's data.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(super) enum Storage {
     /// Nothing: writes are dropped
@@ -33,7 +33,7 @@ pub(super) enum Storage {
     Direct,
     /// A RAM disk under AES-256-XTS, with sectors of 512 bytes
     Xts512,
-    /// The same, with sectors of 4096 bytes
+    /// A RAM disk under AES-256-XTS, with sectors of 4096 bytes
     Xts4096,
 }
 

@@ -33,7 +33,7 @@ impl Memory {
             let mut disk = Vec::with_capacity(BLOCKS);
             let pages = disk.spare_capacity_mut().as_mut_ptr().cast();
             // SAFETY: the range is the vector's own, and this advice changes no contents.
-            // It fails only on a kernel that has no huge pages to refuse.
+            // The call fails only on a kernel that has no huge pages to refuse.
             let _ = unsafe { madvise(pages, DISK_LEN, Advice::LinuxNoHugepage) };
             disk.resize(BLOCKS, Block([1; REQUEST_LEN]));
             Ok(Self { disk, buffers: vec![Block([2; REQUEST_LEN]); DEPTH], random: 1 })

@@ -28,7 +28,7 @@ pub(crate) struct PeerOptions {
 }
 
 impl PeerOptions {
-    /// As on the command line, each after a space.
+    /// The options as on the command line, each after a space.
     pub(crate) fn words(&self) -> String {
         let storage = crate::suite::spelling(&self.storage);
         let words = |_| format!(" --peer-socket PATH --storage {storage}");

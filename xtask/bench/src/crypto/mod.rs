@@ -26,7 +26,7 @@ pub(super) struct Options {
 }
 
 impl Options {
-    /// As on the command line, each after a space.
+    /// The options as on the command line, each after a space.
     pub(super) fn words(&self) -> &'static str {
         match self.crypto_tier {
             Tier::Native => "",

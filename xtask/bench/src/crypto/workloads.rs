@@ -10,7 +10,7 @@ use crate::experiment::Samples;
 const ALGORITHMS: [(&str, &str); 2] =
     [("hmac-sha1", "HMAC-SHA1"), ("cbc", "AES-128-CBC encryption")];
 
-/// What the product's own program can time.
+/// The workloads that the product's own program can time.
 const OURS: [(&str, &str); 3] = [
     ("rustcrypto", "One at a time (RustCrypto)"),
     ("in-order", "InOrder"),

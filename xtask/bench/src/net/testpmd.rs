@@ -12,7 +12,7 @@ use super::{Bench, Layout, Pair};
 
 const MACS: [&str; 2] = ["02:00:00:00:00:0a", "02:00:00:00:00:0b"];
 
-/// Of 32 frames each, from each port: a quarter of a ring.
+/// The bursts, of 32 frames each, that each port starts with: a quarter of a ring.
 const BURSTS_IN_FLIGHT: usize = 8;
 
 struct Loop {

@@ -16,7 +16,7 @@ use super::{Bench, DEPTH, DISK_LEN, REQUEST_LEN, Shape};
 use crate::cpus::total_rate;
 use crate::pairs::Schedule;
 
-/// What a worker takes from its ring in one turn.
+/// The requests that a worker takes from its ring in one turn.
 const BURST: usize = 16;
 
 /// More than superblocks and logs take of a member.

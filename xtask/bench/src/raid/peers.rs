@@ -73,7 +73,7 @@ impl Plain {
         // SAFETY: the mapping is new and ours, and libpmem(7) gives the function's type.
         rig::cpu::run_on(bench.backend_cpu, || unsafe {
             let start = mmap(std::ptr::null_mut(), len, access, MapFlags::SHARED, &file, 0)?;
-            // It fails only on a kernel without huge pages.
+            // The call fails only on a kernel without huge pages.
             let _ = madvise(start, DISK_LEN, Advice::LinuxHugepage);
             start.cast::<u8>().write_bytes(1, DISK_LEN);
             let (buffers, persist) = (

@@ -65,14 +65,14 @@ impl Cdb {
         self.0[FLAGS_AT] & 0x1f
     }
 
-    /// Its first bytes, as a command's own structure.
+    /// The first bytes of the block, as a command's own structure.
     #[inline(always)]
     pub(super) fn view<T: FromBytes>(&self) -> T {
         const { assert!(size_of::<T>() <= size_of::<Self>()) };
         T::read_from_prefix(&self.0).map_or_else(|_| T::new_zeroed(), |(value, _)| value)
     }
 
-    /// Reads it in the layout that its operation code's group gives.
+    /// Reads the block in the layout that its operation code's group gives.
     #[inline(always)]
     pub(super) fn fields(&self) -> Result<Fields, Sense> {
         macro_rules! long {

@@ -29,7 +29,7 @@ struct Inquiry {
 
 const EVPD: u8 = 1 << 0;
 
-/// 6.6.2.
+/// The standard INQUIRY data (6.6.2).
 #[derive(FromZeros, Immutable, IntoBytes)]
 #[repr(C)]
 struct Standard {
@@ -51,7 +51,7 @@ struct Standard {
 const VERSION_SPC_4: u8 = 6;
 const HIERARCHICAL_FORMAT_2: u8 = 0x12;
 const COMMAND_QUEUING: u8 = 1 << 1;
-/// SAM-5, SPC-4 and SBC-3.
+/// The version descriptors of SAM-5, SPC-4 and SBC-3.
 const STANDARDS: [u16; 8] = [0x00a0, 0x0460, 0x04c0, 0, 0, 0, 0, 0];
 
 const SUPPORTED_PAGES: u8 = 0x00;
@@ -67,7 +67,7 @@ const PAGES: [u8; 6] =
 const BINARY_NAA: [u8; 2] = [1, 3];
 const ASCII_VENDOR_ID: [u8; 2] = [2, 1];
 
-/// SBC-3, 6.6.3, after the page's header.
+/// The Block Limits page (SBC-3, 6.6.3), after the page's header.
 #[derive(Default, Immutable, IntoBytes)]
 #[repr(C)]
 struct BlockLimits {
@@ -87,7 +87,7 @@ struct BlockLimits {
 
 const ALIGNMENT_VALID: u32 = 1 << 31;
 
-/// SBC-3, 6.6.2.
+/// The rotation rate of a solid-state disk (SBC-3, 6.6.2).
 const NON_ROTATING: U16 = U16::new(1);
 
 /// SBC-3, 6.6.4: UNMAP and both WRITE SAMEs unmap. LBPRZ is clear, since a bdev may keep the data
@@ -95,7 +95,7 @@ const NON_ROTATING: U16 = U16::new(1);
 const LBPU_LBPWS_LBPWS10: u8 = 0xe0;
 const THIN: u8 = 2;
 
-/// `disk` is `None` for a LUN that does not exist.
+/// Answers INQUIRY. `disk` is `None` for a LUN that does not exist.
 pub(super) fn inquiry(cdb: &Cdb, disk: Option<&Disk<'_>>) -> Result<Action, Sense> {
     let cdb: Inquiry = cdb.view();
     let device = disk.map_or(ABSENT, |_| DISK);

@@ -1,4 +1,4 @@
-//! What an SPC-4 and SBC-3 disk makes of a command: a reply, work for its medium, or sense data.
+//! What an SPC-4 and SBC-3 disk makes of a command: a reply, work for its bdev, or sense data.
 //!
 //! Nothing here does I/O, takes a lock or knows of virtio.
 
@@ -60,7 +60,7 @@ pub(crate) struct Disk<'a> {
     pub(crate) serial: &'a str,
     /// The bytes in which unmapping frees space.
     pub(crate) granule: u64,
-    /// Whether it has a write cache, unless the driver chooses.
+    /// Whether the disk has a write cache, unless the driver chooses.
     pub(crate) write_cache: bool,
     /// Whether there is a hole at a byte offset, and for how many bytes that stays so.
     pub(crate) extent: &'a dyn Fn(u64) -> (bool, u64),
@@ -70,7 +70,7 @@ pub(crate) struct Disk<'a> {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct DataOut<'a> {
     pub(crate) len: usize,
-    /// A copy of it, up to [`MAX_PARAMETERS`].
+    /// A copy of the data, up to [`MAX_PARAMETERS`].
     pub(crate) start: &'a [u8],
 }
 
@@ -87,9 +87,9 @@ impl<'a> DataOut<'a> {
 /// What a valid command leads to.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Action {
-    /// It is done, with this data for the driver.
+    /// The command is done, with this data for the driver.
     Reply(Vec<u8>),
-    /// With the ranges of a [`Kind::Unmap`].
+    /// The command is work for the bdev, with the ranges of a [`Kind::Unmap`].
     Work(Work, Vec<Range<u64>>),
 }
 
@@ -108,7 +108,7 @@ impl Action {
 
 /// Decodes a command for a LUN of a target that exists. `luns` lists that target's LUNs.
 ///
-/// Without a `disk` the LUN itself does not, and only the commands that lead a driver to the
+/// Without a `disk` the LUN itself does not exist, and only the commands that lead a driver to the
 /// others are answered (SAM-5, 5.11).
 pub(crate) fn plan(
     cdb: &Cdb,
@@ -215,7 +215,7 @@ fn other(
     }
 }
 
-/// SBC-3, 5.25. There is no medium to eject, and a power condition changes nothing.
+/// START STOP UNIT (SBC-3, 5.25). There is no medium to eject, and a power condition changes nothing.
 fn start_stop(cdb: &Cdb, state: &mut State) -> Result<Action, Sense> {
     const FIELD_AT: usize = 4;
     const START: u8 = 1 << 0;
@@ -230,7 +230,8 @@ fn start_stop(cdb: &Cdb, state: &mut State) -> Result<Action, Sense> {
     Ok(if field & (START | NO_FLUSH) == 0 { Action::work(Work::default()) } else { Action::GOOD })
 }
 
-/// SPC-4, 6.42. The default self-test is the only diagnostic, and has no hardware to find wrong.
+/// SEND DIAGNOSTIC (SPC-4, 6.42). The default self-test is the only diagnostic, and has no hardware
+/// to find wrong.
 fn default_self_test(cdb: &Cdb) -> Result<Action, Sense> {
     #[derive(FromBytes)]
     #[repr(C)]

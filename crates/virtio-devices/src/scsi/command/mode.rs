@@ -10,7 +10,7 @@ use super::{Action, Cdb, Disk, Flag, Geometry, Sense, State, Work, length};
 
 /// A page, with each flag that a driver can change at its byte and bit.
 struct Page {
-    /// With all of those flags clear. It starts with its code and its length.
+    /// The page with all its changeable flags clear. It starts with its code and its length.
     bytes: &'static [u8],
     changeable: &'static [(Flag, usize, u8)],
 }
@@ -56,7 +56,7 @@ const DEFAULT: u8 = 2;
 const SAVE_PAGES: u8 = 1 << 0;
 const PAGE_FORMAT: u8 = 1 << 4;
 
-/// 7.5.5.
+/// The mode parameter header (7.5.5).
 #[derive(Default, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 struct ShortHeader {
@@ -101,7 +101,7 @@ impl Page {
     }
 }
 
-/// SBC-3, 6.5.2. Both kinds end in the block length.
+/// The block descriptor (SBC-3, 6.5.2). Both kinds end in the block length.
 fn block_descriptor(disk: Geometry, is_long: bool) -> Vec<u8> {
     let block = U32::new(length(disk.block()));
     if is_long {
@@ -171,8 +171,8 @@ pub(super) fn sense(
     })
 }
 
-/// Changes nothing unless the whole list is valid. It ends in a flush, so that nothing is left
-/// in a cache that was switched off or on a disk that was protected.
+/// MODE SELECT, which changes nothing unless the whole list is valid. It ends in a flush, so that
+/// nothing is left in a cache that was switched off or on a disk that was protected.
 pub(super) fn select(
     cdb: &Cdb,
     is_long: bool,

@@ -79,7 +79,7 @@ pub(super) const MAINTENANCE_IN: u8 = 0xa3;
 pub(super) const REPORT_OPCODES: u8 = 0x0c;
 pub(super) const REPORT_TASK_FUNCTIONS: u8 = 0x0d;
 
-/// Here the usage data starts with the service action.
+/// The commands that have a service action, with which their usage data starts.
 const WITH_ACTION: &[(u8, &[u8])] = &[
     (SERVICE_ACTION_IN, &[READ_CAPACITY_16, 0, 0, 0, 0, 0, 0, 0, 0, X, X, X, X, 0]),
     (SERVICE_ACTION_IN, &sixteen(GET_LBA_STATUS)),
@@ -87,7 +87,7 @@ const WITH_ACTION: &[(u8, &[u8])] = &[
     (MAINTENANCE_IN, &[REPORT_TASK_FUNCTIONS, 0, 0, 0, 0, X, X, X, X, 0]),
 ];
 
-/// Of the control byte, only NACA is looked at.
+/// The usage data of the control byte, of which only NACA is looked at.
 const CONTROL_USAGE: u8 = 0x04;
 
 #[derive(FromBytes)]
@@ -107,7 +107,7 @@ const BY_OPCODE: u8 = 1;
 const BY_ACTION: u8 = 2;
 const BY_EITHER: u8 = 3;
 
-/// 6.35.2.
+/// A command descriptor (6.35.2).
 #[derive(Default, Immutable, IntoBytes)]
 #[repr(C)]
 struct Descriptor {

@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Cdb, Disk, Geometry, Sense, length};
 
-/// SBC-3, 5.16.2.
+/// The reply to READ CAPACITY (16) (SBC-3, 5.16.2).
 #[derive(Default, Immutable, IntoBytes)]
 #[repr(C)]
 struct Capacity {
@@ -21,7 +21,7 @@ struct Capacity {
 
 const LBPME: u16 = 1 << 15;
 
-/// SBC-3, 5.6.2.2.
+/// An LBA status descriptor (SBC-3, 5.6.2.2).
 #[derive(Default, Immutable, IntoBytes)]
 #[repr(C)]
 struct LbaStatus {
@@ -34,7 +34,7 @@ struct LbaStatus {
 /// The most ranges that one GET LBA STATUS looks up. A driver asks again from where they end.
 const MAX_STATUS_RANGES: usize = 64;
 
-/// SPC-4, 6.33.
+/// REPORT LUNS (SPC-4, 6.33).
 #[derive(FromBytes)]
 #[repr(C)]
 struct ReportLuns {
@@ -51,7 +51,7 @@ const ALL_LUNS: u8 = 2;
 /// then QUERY TASK SET and I_T NEXUS RESET.
 pub(super) const TASK_FUNCTIONS: [u8; 4] = [0xdc, 0x03, 0, 0];
 
-/// SBC-3, 5.15. The largest address sends a driver on to the long command.
+/// READ CAPACITY (10) (SBC-3, 5.15). The largest address sends a driver on to the long command.
 pub(super) fn short_capacity(disk: Geometry) -> Vec<u8> {
     let last = disk.blocks().saturating_sub(1).try_into().unwrap_or(u32::MAX);
     [last, length(disk.block())].map(U32::new).as_bytes().into()
@@ -67,7 +67,7 @@ pub(super) fn long_capacity(disk: Geometry) -> Vec<u8> {
     capacity.as_bytes().into()
 }
 
-/// SBC-3, 5.6.
+/// GET LBA STATUS (SBC-3, 5.6).
 pub(super) fn lba_status(mut lba: u64, allocation: u32, disk: &Disk<'_>) -> Result<Vec<u8>, Sense> {
     let geometry = disk.geometry;
     geometry.bytes(lba, 1)?;
@@ -90,7 +90,7 @@ pub(super) fn lba_status(mut lba: u64, allocation: u32, disk: &Disk<'_>) -> Resu
     Ok([header.as_bytes(), ranges.as_bytes()].concat())
 }
 
-/// SPC-4, 6.33.
+/// REPORT LUNS (SPC-4, 6.33).
 pub(super) fn luns(cdb: &Cdb, numbers: &[u16]) -> Result<Vec<u8>, Sense> {
     let numbers = match cdb.view::<ReportLuns>().select {
         ORDINARY_LUNS | ALL_LUNS => numbers,
@@ -108,7 +108,7 @@ pub(crate) fn lun_field(number: u16) -> u16 {
     if number < 256 { number } else { 0x4000 | number }
 }
 
-/// SBC-3, 5.17 and 5.18: the lists that were asked for are valid, and empty.
+/// READ DEFECT DATA (SBC-3, 5.17 and 5.18): the lists that were asked for are valid, and empty.
 pub(super) fn no_defects(request: u8, header_len: usize) -> Vec<u8> {
     let mut header = vec![0, request & 0x1f];
     header.resize(header_len, 0);

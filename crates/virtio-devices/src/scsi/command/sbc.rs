@@ -34,7 +34,7 @@ const NO_DATA_OUT: u8 = 1 << 0;
 /// What the medium is compared with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Check {
-    /// It only has to be readable.
+    /// The medium only has to be readable.
     Nothing,
     Data,
     /// One block, again and again.
@@ -68,11 +68,11 @@ pub(crate) enum Kind {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Work {
     pub(crate) kind: Kind,
-    /// It touches nothing outside these.
+    /// The bytes of the disk that the command may touch.
     pub(crate) bytes: Range<u64>,
-    /// Whether its changes must be on stable storage when it completes.
+    /// Whether the command's changes must be on stable storage when it completes.
     pub(crate) durable: bool,
-    /// The bytes that it puts in the driver's buffer if it reads, or else takes from there.
+    /// The bytes that the command puts in the driver's buffer if it reads, or else takes from there.
     pub(crate) data: usize,
 }
 
@@ -88,7 +88,7 @@ impl Kind {
     }
 }
 
-/// 5.28.2.
+/// The header of UNMAP's parameter list (5.28.2).
 #[derive(FromBytes)]
 #[repr(C)]
 struct UnmapHeader {
@@ -183,7 +183,8 @@ pub(super) fn verify(
     Ok(Work { data, durable: true, ..work })
 }
 
-/// 5.2. Where the buffer has another size than the count says, its halves cannot be told apart.
+/// COMPARE AND WRITE (5.2). Where the buffer has another size than the count says, its halves cannot
+/// be told apart.
 pub(super) fn compare_and_write(
     fields: Fields,
     out: DataOut<'_>,
@@ -198,12 +199,12 @@ pub(super) fn compare_and_write(
     Ok(Work { data: out.len, ..work })
 }
 
-/// 5.7.
+/// ORWRITE (5.7).
 pub(super) fn or_write(fields: Fields, disk: Geometry, state: State) -> Result<Work, Sense> {
     access(Kind::Or, fields, disk, state)
 }
 
-/// 5.43, 5.44. A count of 0 means all the rest of the disk.
+/// WRITE SAME (5.43, 5.44). A count of 0 means all the rest of the disk.
 pub(super) fn write_same(
     fields: Fields,
     is_long: bool,
@@ -232,7 +233,7 @@ pub(super) fn write_same(
     Ok(Work { kind, bytes, durable: !state.has(Flag::CacheOn), data })
 }
 
-/// 5.28. Nothing is unmapped unless the whole list is valid.
+/// UNMAP (5.28). Nothing is unmapped unless the whole list is valid.
 pub(super) fn unmap(
     fields: Fields,
     out: DataOut<'_>,

@@ -37,7 +37,7 @@ const CURRENT_DESCRIPTOR: u8 = 0x72;
 const VALID: u8 = 0x80;
 const IN_CDB: u8 = 0x40;
 
-/// 4.5.3.
+/// Sense data in fixed format (4.5.3).
 #[derive(Default, Immutable, IntoBytes)]
 #[repr(C)]
 struct Fixed {
@@ -52,7 +52,7 @@ struct Fixed {
     pointer: FieldPointer,
 }
 
-/// 4.5.2.4.2.
+/// The field pointer of sense data (4.5.2.4.2).
 #[derive(Default, Immutable, IntoBytes)]
 #[repr(C)]
 struct FieldPointer {

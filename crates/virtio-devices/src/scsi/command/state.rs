@@ -28,7 +28,7 @@ pub(crate) enum Flag {
     LunsChanged = 1 << 12,
 }
 
-/// In order of precedence (SAM-5, 5.14).
+/// The unit attentions, in order of precedence (SAM-5, 5.14).
 const ATTENTIONS: [(Flag, Sense); 5] = [
     (Flag::PowerOn, Sense::POWER_ON),
     (Flag::UnitReset, Sense::UNIT_RESET),

@@ -22,7 +22,7 @@ fn sixteen(opcode: u8, flags: u8, lba: u64, length: u32) -> Vec<u8> {
     [&[opcode, flags][..], &lba.to_be_bytes(), &length.to_be_bytes()].concat()
 }
 
-/// Its first MiB is a hole.
+/// Plans a command on a disk whose first MiB is a hole.
 fn on(geometry: Geometry, state: &mut State, bytes: &[u8], out: &[u8]) -> Result<Action, Sense> {
     let extent = |offset| if offset < 1 << 20 { (true, (1 << 20) - offset) } else { (false, !0) };
     let disk = Disk { geometry, serial: "disk", granule: 4096, write_cache: true, extent: &extent };

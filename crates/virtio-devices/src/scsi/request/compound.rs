@@ -12,7 +12,7 @@ use crate::scsi::command::{Check, Kind, MAX_COMPARE, Sense, Work};
 use crate::scsi::range_lock::Claim;
 use crate::scsi::wire::DATA_OUT_AT;
 
-/// The size of a job's own buffer, and so of its requests.
+/// The size of a compound command's own buffer, and so of its requests.
 pub(super) const BUFFER: usize = MAX_COMPARE;
 
 /// The smallest block, and so a divisor of every length.
@@ -20,7 +20,7 @@ const PIECE: usize = 512;
 
 #[derive(Debug)]
 pub(super) struct Compound {
-    /// For work that must have its bytes to itself.
+    /// The range lock, for work that must have its bytes to itself.
     pub(super) claim: Option<Claim>,
     pub(super) buffer: Option<Scatter>,
     /// What is left to unmap.

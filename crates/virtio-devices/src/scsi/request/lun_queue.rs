@@ -1,6 +1,6 @@
-//! One queue's way to one LUN: a channel, and a line of commands that may not start yet.
+//! One request queue's commands for one LUN: a channel, and the commands that may not start yet.
 //!
-//! Each LUN has a lane of its own, so one that hangs or is throttled delays only its own commands.
+//! Each LUN has a queue of its own, so one that hangs or is throttled delays only its own commands.
 
 use std::collections::VecDeque;
 use std::io;
@@ -21,10 +21,10 @@ use crate::scsi::command::Sense;
 use crate::scsi::lun::Unit;
 use crate::scsi::mailbox::{Completion, Mailbox};
 
-/// The most requests in a lane's channel, as for a virtio-blk queue.
+/// The most requests in a LUN queue's channel, as for a virtio-blk queue.
 const DEPTH: usize = 256;
 
-/// The most jobs with a buffer, besides the one that may hold the LUN's claim.
+/// The most compound commands with a buffer, besides the one that may hold the LUN's claim.
 const MAX_BUFFERS: usize = 4;
 
 pub(super) struct LunQueue {
@@ -41,7 +41,7 @@ pub(super) struct LunQueue {
     /// the LUN is known to be the disk that the guest had.
     is_open: bool,
     is_draining: bool,
-    /// The bytes that some command has claimed, and the receipt that it is waiting for.
+    /// The bytes that some command has claimed, and the completion that it is waiting for.
     fence: Option<Range<u64>>,
     fence_completion: Option<Completion>,
     /// Declared last, so that whoever removed the LUN finds it let go.
@@ -92,7 +92,7 @@ impl LunQueue {
         }
     }
 
-    /// Puts any task in line. `ranges` are those of an UNMAP.
+    /// Queues a task that cannot start at once. `ranges` are those of an UNMAP.
     #[inline(never)]
     pub(super) fn hold(&mut self, id: ChainId, tasks: &mut Tasks, ranges: Vec<Range<u64>>) {
         let task = tasks.get(id);
@@ -172,7 +172,7 @@ impl LunQueue {
         self.held.len() < before
     }
 
-    /// Whether it waits for anything but this lane's own requests.
+    /// Whether `task` waits for anything but this queue's own requests.
     fn is_blocked(&self, task: &mut Task) -> bool {
         !self.is_open
             || match task.compound.as_mut().and_then(|compound| compound.claim.as_mut()) {
@@ -189,7 +189,7 @@ impl LunQueue {
                 || compound::is_exclusive(kind))
     }
 
-    /// Starts a job, or goes on with a task whose request has failed or was not its last.
+    /// Starts a compound command, or goes on with a task whose request has failed or was not its last.
     #[inline(never)]
     fn advance(
         &mut self,
@@ -221,7 +221,7 @@ impl LunQueue {
             request.set_tag(id.index().into());
             self.channel.submit(request);
         } else {
-            // Emptied, or it would keep the job's buffer.
+            // Emptied, or it would keep the command's buffer.
             *request.data_mut() = Scatter::with_capacity(4);
             tasks.spare_requests.push(request);
             self.end(id, outcome.map(drop), tasks, queue);

@@ -1,4 +1,4 @@
-//! A request queue: commands from the ring to their LUNs' lanes, and back.
+//! A request queue: commands from the ring to a queue for each LUN, and back.
 
 mod compound;
 mod lun_queue;
@@ -26,12 +26,12 @@ use task::Tasks;
 use tmf::Tmf;
 
 pub(super) struct RequestHandler {
-    /// In order of address. A lane is opened for the first command that needs it.
+    /// The LUNs' queues, in order of address. Each is opened for the first command that needs it.
     lun_queues: Vec<LunQueue>,
     addresses: Vec<LunAddress>,
-    /// The lanes that are not idle, by their place.
+    /// The indices of the LUNs' queues that are not idle.
     busy: Vec<usize>,
-    /// The lanes of LUNs that are gone, until they are idle.
+    /// The queues of LUNs that are gone, until they are idle.
     removed: Vec<LunQueue>,
     tasks: Tasks,
     tmfs: Vec<Tmf>,
@@ -68,7 +68,8 @@ impl RequestHandler {
         }
     }
 
-    /// Each way acts on its own copy of the header, so the guest cannot change what was checked.
+    /// Starts a command. The fast and the slow path each act on their own copy of the header, so the
+    /// guest cannot change what was checked.
     #[inline(always)]
     fn start(&mut self, queue: &mut Queue, id: ChainId) {
         if self.tmfs.is_empty()
@@ -92,7 +93,7 @@ impl RequestHandler {
         }
     }
 
-    /// The way for every command, however unusual or wrong.
+    /// The slow path, which takes every command, however unusual or wrong.
     #[inline(never)]
     fn start_any(&mut self, queue: &mut Queue, id: ChainId) {
         let Some(header) = &Header::read(queue.chain(id).readable()) else {
@@ -278,7 +279,7 @@ impl Handler for RequestHandler {
 impl Drop for RequestHandler {
     fn drop(&mut self) {
         self.controller.leave(self.ring);
-        // Ahead of the orders, which count as carried out once they are dropped.
+        // Ahead of the messages, which count as carried out once they are dropped.
         (self.lun_queues, self.removed) = Default::default();
         self.tmfs.iter_mut().for_each(|tmf| _ = tmf.count_burst(0, false, true));
         for message in self.mailbox.take() {

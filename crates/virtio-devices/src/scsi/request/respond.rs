@@ -11,9 +11,9 @@ use crate::scsi::wire::{DATA_IN_AT, DATA_OUT_AT, Outcome, Response, Status};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Failure {
     Sense(Sense),
-    /// The disk never saw it, or never finished it.
+    /// The disk never saw the command, or never finished it.
     Transport(Response),
-    /// It is to be started again: by the next queue on the ring, or else by the driver.
+    /// The command is to be started again: by the next queue on the ring, or else by the driver.
     Busy,
 }
 

@@ -16,9 +16,9 @@ use crate::scsi::wire::{DATA_IN_AT, DATA_OUT_AT};
 pub(super) enum Stage {
     #[default]
     Free,
-    /// In its lane's line.
+    /// The task waits in its LUN's queue.
     Held,
-    /// It has a request in its lane's channel.
+    /// The task has a request in its LUN's channel.
     Running,
 }
 
@@ -28,24 +28,24 @@ pub(super) struct Task {
     pub(super) address: LunAddress,
     pub(super) tag: u64,
     pub(super) work: Work,
-    /// For work of several requests.
+    /// The progress of work that takes several requests.
     pub(super) compound: Option<Box<Compound>>,
-    /// How it ends in place of its next request.
+    /// The failure with which the task ends, in place of its next request.
     pub(super) abort_with: Option<Failure>,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Tasks {
-    /// By chain. It grows to the most that were ever in flight.
+    /// The tasks, by chain. This grows to the most that were ever in flight.
     all: Vec<Task>,
-    /// How many are not free.
+    /// How many tasks are not free.
     pub(super) count: usize,
     pub(super) spare_requests: Vec<Request>,
     pub(super) spare_buffer: Option<Scatter>,
 }
 
 impl Tasks {
-    /// Takes on a command. Its stage is for its lane to set.
+    /// Takes on a command. Its stage is for its LUN's queue to set.
     #[inline(always)]
     pub(super) fn begin(&mut self, id: ChainId, address: LunAddress, tag: u64, work: Work) {
         if usize::from(id.index()) >= self.all.len() {

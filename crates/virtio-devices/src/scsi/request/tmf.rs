@@ -1,7 +1,7 @@
 //! One request queue's part in a task management function.
 //!
-//! A command that was sent before the function may still be in the ring, so a sweep lasts until the
-//! ring has been looked through. One that a bdev is working on cannot be called back, and is
+//! A command that was sent before the function may still be in the ring, so the search lasts until
+//! the ring has been looked through. One that a bdev is working on cannot be called back, and is
 //! waited for: once the function completes, nothing touches its buffers or its blocks.
 
 use virtq::{ChainId, Queue};
@@ -16,7 +16,7 @@ pub(super) struct Tmf {
     completion: Completion,
     /// The most chains that may still be in the ring from before the function.
     unseen: usize,
-    /// Doomed, and not ended yet.
+    /// The commands that are being aborted, and have not ended yet.
     awaited: Vec<ChainId>,
 }
 
@@ -49,8 +49,8 @@ impl Tmf {
         abort.map(Failure::Transport)
     }
 
-    /// Counts a burst that was popped after the sweep began, and has been judged.
-    /// `had_room` is whether more could have been. Returns whether that ended the search.
+    /// Counts a burst that was popped after the search began, and has been matched against the
+    /// filter. `had_room` is whether more could have been. Returns whether that ended the search.
     pub(super) fn count_burst(&mut self, popped: usize, had_room: bool, is_draining: bool) -> bool {
         if self.unseen == 0 {
             return false;
@@ -63,7 +63,8 @@ impl Tmf {
         self.unseen == 0
     }
 
-    /// For the start of a turn, when all that has ended has been published too.
+    /// Whether this queue's part is done. Called at the start of a turn, when all that has ended has
+    /// been published too.
     pub(super) fn is_over(&mut self, tasks: &mut Tasks) -> bool {
         self.awaited.retain(|&id| tasks.get(id).stage != Stage::Free);
         self.unseen == 0 && self.awaited.is_empty()

@@ -1,4 +1,4 @@
-//! One front end's stay: what each of its messages does.
+//! One front end's session: what each of its messages does.
 
 mod transfer;
 
@@ -40,7 +40,7 @@ const MAX_CONFIG: usize = 256;
 pub(super) enum Outcome {
     Reply(Reply),
     Silence,
-    /// It was refused, and the front end has no way to hear of that.
+    /// The message was refused, and the front end has no way to hear of that.
     HangUp,
 }
 
@@ -140,7 +140,7 @@ impl Session {
         report.set_connected(false);
     }
 
-    /// May leave rings paused. A message that is refused changes nothing.
+    /// Carries out a message, which may leave rings paused. A message that is refused changes nothing.
     async fn act(&mut self, message: Message) -> Result<Option<Reply>, Error> {
         let number = |value| Ok(Some(Reply::number(value)));
         let offered = self.offered();

@@ -1,4 +1,4 @@
-//! A session's way into another process.
+//! Exports a session to another process, and imports it there.
 
 use std::io;
 
@@ -11,7 +11,7 @@ use crate::vhost_user::handover::{Handover, request};
 use crate::vhost_user::message::{self, Message};
 
 impl Session {
-    /// Its run state is `Stopped`.
+    /// Describes the session, whose run state is `Stopped`.
     pub(in crate::vhost_user) fn export(&self, handover: &mut Handover) -> io::Result<()> {
         let environment = &self.environment;
         handover.add(FrontendReq::SET_PROTOCOL_FEATURES, self.protocol.bits().as_bytes());
@@ -26,7 +26,7 @@ impl Session {
         Ok(())
     }
 
-    /// Starts no ring.
+    /// Replays an exported session, and starts no ring.
     pub(in crate::vhost_user) async fn import(
         &mut self,
         records: impl Iterator<Item = Frame>,

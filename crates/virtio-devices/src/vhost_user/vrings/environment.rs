@@ -10,7 +10,7 @@ use virtq::{Areas, InflightRegion, Position, QueueConfig};
 
 use crate::vhost_user::memory::{Log, Memory};
 
-/// What all of a device's rings depend on.
+/// The features, memory and logs that all of a device's rings depend on.
 #[derive(Default)]
 pub(in crate::vhost_user) struct Environment {
     pub(in crate::vhost_user) features: u64,

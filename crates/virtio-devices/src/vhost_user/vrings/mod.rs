@@ -45,7 +45,7 @@ struct Vring {
     position: Option<Position>,
     /// The front end has given the position, and the ring has yet to start from it.
     is_placed: bool,
-    /// From `SET_VRING_KICK` to `GET_VRING_BASE`.
+    /// Set from `SET_VRING_KICK` to `GET_VRING_BASE`.
     started: bool,
     enabled: bool,
     kick: Option<EventFd>,
@@ -53,18 +53,18 @@ struct Vring {
     error: Option<EventFd>,
     /// The front end stopped the ring, so it, not the in-flight log, knows where it goes on.
     log_is_stale: bool,
-    /// `GET_VRING_BASE` has stopped it, and other rings have yet to stop.
+    /// `GET_VRING_BASE` has stopped the ring, and other rings have yet to stop.
     awaits_token: bool,
-    /// It was stopped after it had been used, so if it starts as new the device has been reset.
+    /// The ring was stopped after it had been used, so if it starts as new the device has been reset.
     was_used: bool,
-    /// Whether it has run since this front end connected.
+    /// Whether the ring has run since this front end connected.
     has_run: bool,
-    /// Kept over a pause, so that the ring stays on its core.
+    /// The ring's core, which it keeps over a pause.
     placement: Option<QueuePlacement>,
-    /// Where its next placement is to be.
+    /// The CPU on which the ring is to be placed next.
     destination: Option<usize>,
     worker: Option<Running>,
-    /// Its worker is to be replaced.
+    /// The ring's worker is to be replaced.
     is_outdated: bool,
 }
 
@@ -120,7 +120,7 @@ impl Vrings {
         self.rings.iter_mut().for_each(|ring| ring.placement = None);
     }
 
-    /// The same for one ring, which is to go to `cpu`.
+    /// Drains one ring and frees its placement, so that it resumes on `cpu`.
     pub(super) async fn unplace(&mut self, index: u16, cpu: usize) {
         let at = usize::from(index);
         if self.rings.get(at).is_some_and(|ring| ring.placement.is_some()) {
@@ -129,7 +129,7 @@ impl Vrings {
         }
     }
 
-    /// Leaves the ring paused or outdated.
+    /// Changes a ring's setting, and leaves the ring paused or outdated.
     pub(super) async fn set(&mut self, index: u32, setting: Setting) -> Result<(), Error> {
         let at = self.find(index)?;
         match setting {

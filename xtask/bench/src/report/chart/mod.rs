@@ -59,7 +59,7 @@ pub(crate) fn draw(lines: &[Line], dir: &Path) -> Result<()> {
     Ok(())
 }
 
-/// What stands around a chart's body.
+/// The frame around a chart's body.
 struct Card<'a> {
     title: &'a str,
     subtitle: &'a str,

@@ -1,7 +1,11 @@
-//! A disk under rust-vmm's own `VhostUserDaemon`, and on a VMM's own queue.
+//! A disk under rust-vmm's own `VhostUserDaemon`, and each device on a VMM's own queues.
+
+mod net;
+mod scsi;
 
 use std::sync::Arc;
 use std::thread;
+use std::time::{Duration, Instant};
 
 use bdev::{Fault, Faulty};
 use driver::{Buffer, Driver, EVENT_IDX};
@@ -52,6 +56,15 @@ fn machine() -> (GuestMemoryMmap, Driver, Queue) {
     queue.try_set_used_ring_address(used).unwrap();
     queue.set_ready(true);
     (memory, driver, queue)
+}
+
+/// Turns the executor until the device returns a chain.
+fn run_until_used(executor: &mut Executor, driver: &mut Driver) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while driver.take().is_none() {
+        assert!(Instant::now() < deadline, "no chain came back");
+        executor.turn();
+    }
 }
 
 /// A header of zeros asks for sector 0.
