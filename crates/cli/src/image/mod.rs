@@ -1,0 +1,57 @@
+//! `image import` and `image export`. The image is parsed here and never in the daemon, so a
+//! hostile one can reach only what this user can, and can cost only this process.
+
+mod export;
+mod import;
+mod progress;
+mod qcow2;
+mod source;
+
+use std::fmt::Display;
+use std::path::Path;
+
+use clap::{Subcommand, ValueEnum};
+use serde_json::Value as Json;
+
+use super::remote::Remote;
+use super::{Failure, complain};
+use engine::topology::Problem;
+use resources::pool::image::params::Transfer;
+
+#[derive(Debug, Subcommand)]
+pub(super) enum Image {
+    /// Copy a raw or qcow2 image into a new volume
+    Import(import::Import),
+    /// Copy a volume, a snapshot or any other bdev into a new raw or qcow2 image
+    Export(export::Export),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Format {
+    Raw,
+    Qcow2,
+}
+
+impl Image {
+    pub(super) fn run(self, remote: &Remote) -> Result<(), Failure> {
+        match self {
+            Self::Import(command) => command.run(remote),
+            Self::Export(command) => command.run(remote),
+        }
+    }
+}
+
+fn fault(path: &Path, cause: impl Display, remedy: impl Display) -> Failure {
+    Problem::new(format_args!("{path:?} {cause}"), remedy).message.into()
+}
+
+/// Deletes the stand-in of a transfer that is over.
+fn discard(remote: &Remote, transfer: &Transfer) {
+    if remote.call::<Json>("image_discard", transfer, None).is_err() {
+        let name = &transfer.name;
+        complain(
+            "warning",
+            &format!("if `lvol list` shows {name:?}, remove it with `lvol delete`"),
+        );
+    }
+}

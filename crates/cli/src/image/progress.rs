@@ -1,0 +1,49 @@
+//! A transfer's progress bar, and its way to be interrupted.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{process, thread};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use nix::sys::signal::{SigSet, Signal};
+
+use crate::Failure;
+
+const TEMPLATE: &str = "{wide_bar} {binary_bytes} of {binary_total_bytes}, {eta} left";
+
+/// It is drawn only if standard error is a terminal.
+pub(super) struct Progress {
+    bar: ProgressBar,
+    is_interrupted: Arc<AtomicBool>,
+}
+
+impl Progress {
+    /// From here on, a signal lets the transfer clean up, and a second one does not. This comes
+    /// before any other thread, which then inherits the mask.
+    pub(super) fn start() -> Result<Self, Failure> {
+        let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
+        signals.thread_block()?;
+        let is_interrupted = Arc::new(AtomicBool::new(false));
+        let flag = is_interrupted.clone();
+        thread::Builder::new().spawn(move || {
+            while signals.wait().is_ok() {
+                if flag.swap(true, Ordering::Relaxed) {
+                    process::exit(1);
+                }
+            }
+        })?;
+        let bar = ProgressBar::no_length().with_style(ProgressStyle::with_template(TEMPLATE)?);
+        Ok(Self { bar: bar.with_finish(ProgressFinish::AndClear), is_interrupted })
+    }
+
+    pub(super) fn reach(&self, done: u64, total: u64) -> Result<(), Failure> {
+        self.bar.update(|state| {
+            state.set_len(total);
+            state.set_pos(done);
+        });
+        match self.is_interrupted.load(Ordering::Relaxed) {
+            true => Err("interrupted, and nothing was kept".into()),
+            false => Ok(()),
+        }
+    }
+}

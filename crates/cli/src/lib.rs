@@ -1,0 +1,177 @@
+//! The commands of `vhost-target`. Most are one call to the daemon.
+
+#![forbid(unsafe_code)]
+
+mod args;
+mod doctor;
+#[cfg(test)]
+mod examples;
+mod flags;
+mod image;
+mod lvol;
+mod manual;
+mod paths;
+mod raid;
+mod remote;
+mod run;
+mod sriov;
+mod switch;
+mod tables;
+mod top;
+mod upgrade;
+mod vmm;
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::Parser;
+use serde::de::DeserializeOwned;
+use serde_json::Value as Json;
+
+use self::args::{Caution, Cli, Command, Consent, Format};
+use self::paths::{CONTROL, Defaults};
+use self::remote::{Remote, RemoteError};
+use control_api::Outcome;
+use control_api::text::printable;
+use control_api::{ApplyParams, EditParams};
+use daemon::log;
+use daemon::metrics;
+use daemon::spdk::file::load;
+use engine::check_cores;
+use engine::topology::file::TopologyFile;
+use engine::topology::host;
+use engine::topology::spec::Table;
+use engine::topology::{Problems, Topology, rules, schema};
+
+/// Only ever printed: each module's own error has said all there is to say.
+pub(crate) type Failure = Box<dyn std::error::Error>;
+
+/// Exits with 0 for success, 1 for failure and, through clap, 2 for usage.
+pub fn main() -> ExitCode {
+    let Cli { control, command } = Cli::parse();
+    let code = match dispatch(command, control) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            complain("error", &failure.to_string());
+            ExitCode::FAILURE
+        }
+    };
+    log::flush();
+    code
+}
+
+fn dispatch(command: Command, control: Option<PathBuf>) -> Result<(), Failure> {
+    let remote = || -> Result<Remote, Failure> {
+        let default = || Defaults::of_this_user().runtime().trusted().map(|dir| dir.join(CONTROL));
+        Ok(Remote { socket: control.clone().map_or_else(default, Ok)? })
+    };
+    let edit = |method, kind, name, spec: Table, caution| {
+        let Caution { dry_run, force, consent: Consent { erase, adopt } } = caution;
+        let outcome = remote()?
+            .change(method, EditParams { kind, name, spec, dry_run, force, erase, adopt })?;
+        print_outcome(outcome, dry_run)
+    };
+    match command {
+        Command::Run(args) => {
+            log::configure(args.log);
+            run::run(args, control)
+        }
+        Command::Check { file } => check(&file),
+        Command::Apply { file, prune, caution } => apply(&remote()?, &file, prune, caution),
+        Command::Create { edit: e, caution } => edit("create", e.kind, e.name, e.keys, caution),
+        Command::Set { edit: e, caution } => edit("set", e.kind, e.name, e.keys, caution),
+        Command::Delete { kind, name, caution } => {
+            edit("delete", kind.to_owned(), name.as_str().to_owned(), Table::new(), caution)
+        }
+        Command::Upgrade(args) => args.run(&remote()?),
+        Command::StandBy => std::process::exit(daemon::upgrade::stand_by::run()?),
+        Command::Status(format) => show(&remote()?, "status", &format, |s| Ok(tables::status(&s))),
+        Command::Stats(format) => show(&remote()?, "stats", &format, |s| Ok(tables::stats(&s))),
+        Command::Config(format) => {
+            show(&remote()?, "config", &format, |json: Json| Ok(toml::to_string(&json)?))
+        }
+        Command::Top(command) => command.run(remote()?),
+        Command::Metrics => print(&metrics::text(&remote()?.sample()?)?),
+        Command::Doctor(command) => command.run(remote()),
+        Command::Schema => print(&format!("{:#}\n", schema::of_topology(&daemon::registry()))),
+        Command::Completions { shell } => print(&manual::completions(shell)),
+        Command::Manual { dir } => manual::write_pages(&dir),
+        Command::Lvol(command) => command.run(&remote()?),
+        Command::Image(command) => command.run(&remote()?),
+        Command::Fsck(command) => command.run(remote),
+        Command::Raid(command) => raid::run(&remote()?, command),
+        Command::Switch(command) => switch::run(command, &remote()?),
+        Command::Sriov(command) => command.run(remote),
+        Command::VmmArgs(args) => {
+            let topology = Topology::read(&daemon::registry(), &remote()?.query("config")?, None)?;
+            print(&(args.render(&topology).map_err(Problems::from)? + "\n"))
+        }
+    }
+}
+
+fn check(path: &Path) -> Result<(), Failure> {
+    let TopologyFile { topology, source, .. } = load(path, false, None)?;
+    let mut problems = Problems::default();
+    problems.note(check_cores(&topology.settings));
+    problems.note(rules::check(&daemon::registry(), &topology));
+    problems.note(host::check(&topology));
+    problems.or(()).map_err(|problems| source.locate(problems))?;
+    complain("warning", &host::warnings(&topology, topology.resources.keys()).to_string());
+    let count = topology.resources.len();
+    let plural = if count == 1 { "" } else { "s" };
+    print(&format!("{}: ok, {count} resource{plural}\n", printable(path.display())))
+}
+
+fn apply(remote: &Remote, path: &Path, prune: bool, caution: Caution) -> Result<(), Failure> {
+    let TopologyFile { topology, source, .. } = load(path, prune, None)?;
+    let Caution { dry_run, force, consent: Consent { erase, adopt } } = caution;
+    match remote.change(
+        "apply",
+        ApplyParams { topology: topology.write(), prune, dry_run, force, erase, adopt },
+    ) {
+        Err(RemoteError::Refused(problems)) => Err(source.locate(problems).into()),
+        outcome => print_outcome(outcome?, dry_run),
+    }
+}
+
+fn show<T: DeserializeOwned>(
+    remote: &Remote,
+    method: &str,
+    format: &Format,
+    for_people: fn(T) -> Result<String, Failure>,
+) -> Result<(), Failure> {
+    if format.json {
+        print(&format!("{:#}\n", remote.query::<Json>(method)?))
+    } else {
+        print(&for_people(remote.query(method)?)?)
+    }
+}
+
+pub(crate) fn print_outcome(outcome: Outcome, dry_run: bool) -> Result<(), Failure> {
+    outcome.warnings.iter().for_each(|warning| complain("warning", &warning.to_string()));
+    if outcome.changes.is_empty() {
+        return print("no changes\n");
+    }
+    let mood = if dry_run { "would " } else { "" };
+    let lines = outcome.changes.iter().map(|change| format!("{mood}{}\n", printable(change)));
+    print(&lines.collect::<String>())
+}
+
+/// A reader that has had enough, such as `head`, is no failure.
+pub(crate) fn print(text: &str) -> Result<(), Failure> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(format!("cannot write to standard output: {error}").into())
+        }
+        _ => Ok(()),
+    }
+}
+
+fn complain(severity: &str, text: &str) {
+    for line in text.lines() {
+        // There is nowhere left to report that standard error is closed.
+        let _ = log::Stderr.write_all(log::notice(severity, &printable(line)).as_bytes());
+    }
+}

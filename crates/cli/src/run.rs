@@ -1,0 +1,104 @@
+//! `run`: from flags and a file to a daemon, and what it prints when it is ready.
+
+use std::fmt::Write;
+use std::path::{self, PathBuf};
+use std::thread;
+
+use super::args::Run;
+use super::paths::{CONTROL, Defaults};
+use super::tables::Rows;
+use super::vmm::VmmArgs;
+use super::{Failure, print};
+use control_api::{Health, State, Status};
+use daemon::log;
+use daemon::spdk::Spdk;
+use daemon::{Config, RunError, demo};
+use engine::topology::access::Access;
+use engine::topology::{Name, Topology};
+
+pub(super) fn run(args: Run, control: Option<PathBuf>) -> Result<(), Failure> {
+    if daemon::is_successor() {
+        return Ok(daemon::run(None, |status, _| tracing::info!("serving {}", summary(status)))?);
+    }
+    let control_access = Access::new(args.control_group.as_ref(), args.control_mode);
+    let control_access = control_access.map_err(RunError::Control)?;
+    let control = match control {
+        Some(path) => path::absolute(path)?,
+        None => Defaults::of_this_user().runtime().create()?.join(CONTROL),
+    };
+    let state_dir = match args.state_dir {
+        Some(path) => path::absolute(path)?,
+        None => Defaults::of_this_user().state().create()?,
+    };
+    let socket_dir = args.socket_dir.map(path::absolute).transpose()?;
+    let spdk = Spdk::new(socket_dir.clone(), &control, &state_dir);
+    let load = |path: PathBuf| daemon::spdk::file::load(&path, args.prune, Some(&spdk));
+    let file = args.file.map(load).transpose()?;
+
+    let (topology, source) = file.map(|file| (file.topology, file.source)).unzip();
+    let config = Config {
+        control: control.clone(),
+        control_access,
+        state_dir,
+        topology,
+        socket_dir,
+        prune: args.prune,
+        consent: engine::Consent { erase: args.consent.erase, adopt: args.consent.adopt },
+    };
+    let ready = |status: &Status, topology: &Topology| {
+        let text = format!(
+            "{}ready: {}, control socket {control:?}\n",
+            demo_help(status, topology),
+            summary(status)
+        );
+        let announce = move || {
+            log::flush();
+            let _ = print(&text);
+        };
+        // The daemon serves, and can be stopped, whether or not anyone reads this.
+        if thread::Builder::new().spawn(announce.clone()).is_err() {
+            announce();
+        }
+    };
+    match (daemon::run(Some(config), ready), source) {
+        (Err(RunError::Refused(problems)), Some(source)) => Err(source.locate(problems).into()),
+        (result, _) => Ok(result?),
+    }
+}
+
+fn devices(status: &Status) -> impl Iterator<Item = (String, Health)> {
+    let sections =
+        Vec::from_iter(daemon::registry().sections().filter(|section| section.is_device()));
+    sections.into_iter().flat_map(|section| Rows::of(&status.sections, section).each())
+}
+
+fn summary(status: &Status) -> String {
+    let count = |state| devices(status).filter(|(_, health)| health.state == state).count();
+    let (running, failed) = (count(State::Running), count(State::Failed));
+    let mut text = format!("{running} device{}", if running == 1 { "" } else { "s" });
+    if failed > 0 {
+        let _ = write!(text, " and {failed} failed");
+    }
+    let starting = count(State::Starting);
+    if starting > 0 {
+        let _ = write!(text, " and {starting} still starting");
+    }
+    text
+}
+
+fn demo_help(status: &Status, topology: &Topology) -> String {
+    let arguments = |name: &str, no_memory| {
+        devices(status).find(|(own, health)| own == name && health.demo)?;
+        VmmArgs::plain(Name::new(name).ok()?, no_memory).render(topology).ok()
+    };
+    let [first, second] = demo::PORTS;
+    let lines = (arguments(demo::DISK, false), arguments(first, true), arguments(second, false));
+    let (Some(disk), Some(first), Some(second)) = lines else { return String::new() };
+    format!(
+        "Serving a demo RAM disk of {} and a switch with two ports, of which nothing is saved.\n\
+         To attach the disk and one port, add these arguments to a QEMU command:\n\n\
+         {disk} {first}\n\n\
+         For a second guest, on the other port:\n\n{second}\n\n",
+        demo::SIZE
+    )
+}

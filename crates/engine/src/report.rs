@@ -1,0 +1,88 @@
+//! `status` and `stats`. Neither waits for a change or for storage.
+
+use control_api::{CoreStats, CoreStatus, Health, State, Stats, Status, Table};
+use serde_json::{Value as Json, json};
+
+use crate::topology::{Id, Problem, Resource};
+use crate::{Declared, Engine};
+
+impl Engine {
+    /// The state of the cores and of every declared resource.
+    pub fn status(&self) -> Status {
+        let cores = self.cores.status().into_iter().map(|core| CoreStatus {
+            cpu: core.cpu,
+            queues: core.queues,
+            io_uring: core.io_uring.is_ok(),
+            io_uring_error: core.io_uring.err(),
+        });
+        let (declared, cores_error) = (self.declared(), self.inventory().cores_failure.clone());
+        let entries = declared.topology.resources.iter().map(|(id, resource)| {
+            let cx = self.context(id, resource);
+            let kinds = self.registry().entry(id.section);
+            let common = kinds.map_or(Json::Null, |kinds| (kinds.status)(resource, &cx));
+            let mut entry = Table::new();
+            for part in [json!(self.health(&declared, id, resource)), common, resource.status(&cx)]
+            {
+                if let Json::Object(members) = part {
+                    entry.extend(members);
+                }
+            }
+            (id.clone(), entry.into())
+        });
+        Status {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            pid: std::process::id(),
+            poll: declared.topology.settings.poll().word().to_owned(),
+            cores: cores.collect(),
+            cores_error,
+            sections: self.by_section(entries),
+        }
+    }
+
+    /// The counters of the cores and of the running resources.
+    pub fn stats(&self) -> Stats {
+        let cores = self.cores.status().into_iter().map(|core| CoreStats {
+            cpu: core.cpu,
+            busy_seconds: core.busy.as_secs_f64(),
+            sleeps: core.sleeps,
+        });
+        let running = self.instances().into_iter();
+        let entries = running.filter_map(|(id, own)| Some((id, own.running.stats()?)));
+        Stats { cores: cores.collect(), sections: self.by_section(entries) }
+    }
+
+    pub(crate) fn health(&self, declared: &Declared, id: &Id, resource: &Resource) -> Health {
+        let is_starting = self.supervisor.is_starting(id);
+        let inventory = self.inventory();
+        let (instance, failure) =
+            (inventory.running.get(id).cloned(), inventory.failures.get(id).cloned());
+        drop(inventory);
+        let (state, error) = match (&instance, failure) {
+            (Some(instance), _) => {
+                let remedy =
+                    format!("bind it again with `set {} NAME` or `apply`", id.section.key());
+                let loss = instance.socket.as_ref().and_then(|socket| socket.loss());
+                (State::Running, loss.map(|loss| Problem::new(loss, remedy).message))
+            }
+            (None, Some(reason)) => (State::Failed, Some(reason)),
+            (None, None) if is_starting => (
+                State::Starting,
+                self.supervisor.delay(&declared.topology, id).map(|it| it.message),
+            ),
+            (None, None) => (State::Changing, None),
+        };
+        let warnings = instance.map(|instance| instance.running.warnings()).unwrap_or_default();
+        let (kind, demo) = (resource.kind().map(str::to_owned), declared.demo.contains(id));
+        Health { kind, state, error, warnings, demo }
+    }
+
+    /// An object for each section, even an empty one, that holds the `entries` by name.
+    fn by_section(&self, entries: impl Iterator<Item = (Id, Json)>) -> Json {
+        let mut sections =
+            Json::from_iter(self.registry().sections().map(|it| (it.key(), json!({}))));
+        for (id, entry) in entries {
+            sections[id.section.key()][id.name.as_str()] = entry;
+        }
+        sections
+    }
+}

@@ -1,0 +1,31 @@
+//! What a running resource leaves to its successor in a new process.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use serde_json::Value as Json;
+
+use crate::topology::Problem;
+
+/// What it holds for each kind of resource is listed in `docs/formats.md`.
+#[derive(Debug, Default)]
+pub struct HandoverState {
+    pub facts: Json,
+    pub fds: Vec<OwnedFd>,
+}
+
+fn problem(error: io::Error) -> Problem {
+    Problem::new(format_args!("cannot pass it on: {error}"), "raise the limit on open files")
+}
+
+impl HandoverState {
+    pub fn of(fds: impl IntoIterator<Item = impl AsFd>) -> Result<Self, Problem> {
+        let fds = fds.into_iter().map(|fd| fd.as_fd().try_clone_to_owned());
+        Ok(Self { facts: Json::Null, fds: fds.collect::<io::Result<_>>().map_err(problem)? })
+    }
+
+    /// Its first descriptor.
+    pub fn fd(&self) -> Result<Option<OwnedFd>, Problem> {
+        self.fds.first().map(OwnedFd::try_clone).transpose().map_err(problem)
+    }
+}

@@ -1,0 +1,198 @@
+//! The RPC methods behind `raid`. Each returns arrays by name, as they are afterwards.
+
+use crate::section;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use pmem_raid::{Array, MemberState, Trust};
+use rpc::{Error, Params};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value as Json, json};
+
+use super::keys::Names;
+use super::report::ArrayReport;
+use super::{OpenArray, RaidSpec, problem};
+use crate::Method;
+use engine::Engine;
+use engine::Request;
+use engine::topology::spec::Table;
+use engine::topology::value::Value;
+use engine::topology::{Id, Name, Problem};
+use engine::{ChangeOptions, Session};
+
+pub const METHODS: &[Method] = &[
+    Method::Query("raid_status", status),
+    Method::Change("raid_fail", fail),
+    Method::Change("raid_add", add),
+    Method::Change("raid_scrub", scrub),
+];
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct StatusParams {
+    pub array: Option<String>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct FailParams {
+    pub array: String,
+    pub member: String,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct AddParams {
+    pub array: String,
+    pub member: String,
+    #[serde(default)]
+    pub force: bool,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct ScrubParams {
+    pub array: String,
+    #[serde(default)]
+    pub check: bool,
+    #[serde(default)]
+    pub stop: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub trust: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub distrust: Vec<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub trust_data: bool,
+}
+
+fn bdev(name: &str) -> Result<Id, Problem> {
+    Ok(section::BDEV.id(&Name::new(name)?))
+}
+
+fn spec(engine: &Engine, id: &Id) -> Result<RaidSpec, Problem> {
+    let spec = engine.declared().topology.find(id)?.spec().cloned();
+    spec.ok_or_else(|| Problem::new("it is no array", "name a bdev of kind raid").of(id))
+}
+
+fn running(engine: &Engine, id: &Id) -> Result<Arc<Array>, Problem> {
+    spec(engine, id)?;
+    let array =
+        engine.instance(id).and_then(|found| Some(found.downcast::<OpenArray>()?.array.clone()));
+    array.ok_or_else(|| engine.why_not_running(id).of(id))
+}
+
+/// One that does not run has only a `health` of "failed" and an `error`.
+fn report(engine: &Engine, ids: impl IntoIterator<Item = Id>) -> Json {
+    let entry = |id: Id| {
+        let report = engine
+            .instance(&id)
+            .and_then(|found| Some(ArrayReport::of(&found.downcast::<OpenArray>()?.array)));
+        let failed = || json!({ "health": "failed", "error": engine.why_not_running(&id).message });
+        (id.name.as_str().to_owned(), report.map_or_else(failed, |report| json!(report)))
+    };
+    json!(ids.into_iter().map(entry).collect::<BTreeMap<_, _>>())
+}
+
+fn status(engine: &Engine, params: Params) -> Result<Json, Error> {
+    let StatusParams { array } = params.parse()?;
+    if let Some(name) = array {
+        let id = bdev(&name)?;
+        spec(engine, &id)?;
+        return Ok(report(engine, [id]));
+    }
+    let topology = engine.declared().topology.clone();
+    let arrays = topology.resources.into_iter().filter(|(_, r)| r.spec::<RaidSpec>().is_some());
+    Ok(report(engine, arrays.map(|(id, _)| id)))
+}
+
+fn fail(session: &mut Session, params: Params) -> Result<Json, Error> {
+    let FailParams { array, member } = params.parse()?;
+    let id = bdev(&array)?;
+    fail_member(session, &id, &member)?;
+    Ok(report(session, [id]))
+}
+
+pub fn fail_member(engine: &Engine, id: &Id, member: &str) -> Result<(), Problem> {
+    running(engine, id)?.fail(member).map_err(|error| problem(error).of(id))
+}
+
+fn scrub(session: &mut Session, params: Params) -> Result<Json, Error> {
+    let ScrubParams { array, check, stop, trust, distrust, trust_data } = params.parse()?;
+    let rulings = [
+        (!trust.is_empty()).then_some(Trust::Mirrors(trust)),
+        (!distrust.is_empty()).then_some(Trust::AllBut(distrust)),
+        trust_data.then_some(Trust::Data),
+    ];
+    let rulings: Vec<_> = rulings.into_iter().flatten().collect();
+    let id = bdev(&array)?;
+    let array = running(session, &id)?;
+    let result = match &rulings[..] {
+        [] if stop => array.stop_scrub(),
+        [] => array.scrub(!check),
+        [trust] if !check && !stop => array.scrub_trusting(trust),
+        _ => {
+            let remedy = "give only one of check, stop, trust, distrust and trust_data";
+            return Err(Problem::new("the parameters contradict each other", remedy)
+                .of(&id)
+                .into());
+        }
+    };
+    result.map_err(|error| problem(error).of(&id))?;
+    Ok(report(session, [id]))
+}
+
+fn add(session: &mut Session, params: Params) -> Result<Json, Error> {
+    let AddParams { array, member, force } = params.parse()?;
+    let (id, base, engine) = (bdev(&array)?, bdev(&member)?, session.engine());
+    let (array, mut spec) = (running(&engine, &id)?, spec(&engine, &id)?);
+    let was_listed = spec.lists(&member);
+    if !was_listed {
+        spec.added.get_or_insert_default().0.push(base.name.clone());
+    }
+    spec.exclude.0.retain(|name| *name != base.name);
+    spec.removed.0.retain(|name| *name != base.name);
+    let set = |id: &Id, keys| Request::Set { id: id.clone(), kind: None, keys };
+    let lists = [
+        ("added", spec.added.write()),
+        ("exclude", Names::write(&spec.exclude)),
+        ("removed", Names::write(&spec.removed)),
+    ];
+    let keys = Table::from_iter(lists.map(|(key, names)| (key.to_owned(), names)));
+
+    // Nothing is written to a bdev before it is known that no one else uses it.
+    session.change(set(&id, keys.clone()), ChangeOptions::dry_run())?;
+    // Another disk may have taken its place at the same path.
+    let has_left = |it: &pmem_raid::MemberStatus| {
+        use MemberState::{Failed, Foreign, Missing, Replaced};
+        it.name == member && matches!(it.state, Failed | Foreign | Missing | Replaced)
+    };
+    let members = array.status().members;
+    let is_known = members.iter().any(|it| it.name == member);
+    if members.iter().any(has_left) || was_listed && !is_known {
+        let detach = || if is_known { array.detach(&member).map_err(problem) } else { Ok(()) };
+        session.reopen(&base, &id, detach).map_err(|problem| problem.of(&id))?;
+    }
+    let is_taken = || {
+        let serves = |m: &pmem_raid::MemberStatus| m.name == member && m.note.is_none();
+        array.status().members.iter().any(serves)
+    };
+    let was_running = engine.instance(&base).is_some();
+    if !was_running {
+        // The array takes a member by itself when its bdev is back, if it can.
+        session.change(set(&base, Table::new()), ChangeOptions::default())?;
+    }
+    if was_running || !is_taken() {
+        let resource = engine.declared().topology.find(&id)?.clone();
+        let mut cx = engine.context(&id, &resource);
+        cx.instances.extend(engine.instance(&base).map(|instance| (base.clone(), instance)));
+        array.add(spec.member(&cx, &base.name), force).map_err(|error| problem(error).of(&id))?;
+    }
+    if let Err(error) = session.change(set(&id, keys), ChangeOptions::default()) {
+        if !was_listed {
+            // It would be gone after a restart. Each fails only if there is nothing to undo.
+            let _ = (array.fail(&member), array.remove(&member));
+        }
+        return Err(error.into());
+    }
+    Ok(report(&engine, [id]))
+}

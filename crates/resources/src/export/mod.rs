@@ -1,0 +1,290 @@
+//! `[export.NAME]`: an NBD server of a bdev, or of a pool's snapshots.
+
+mod offer;
+mod report;
+
+use crate::ContextExt;
+use crate::section;
+use std::fs;
+use std::net::{SocketAddr, TcpListener};
+use std::num::NonZeroU64;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bdev::{Bdev, Extent, Info, IoError, Op};
+use nbd::{Export, Exports, Server, WriteCount};
+use serde_json::{Value as Json, json};
+
+use self::offer::{Single, Snapshots};
+use self::report::{ExportStats, ExportStatus, stats_table, status_table};
+use super::bdev::blocking;
+use super::bdev::file::OpenFile;
+use super::bdev::lvol::OpenVolume;
+use super::certificates::Certificates;
+use super::device::{Role, SocketKeys};
+use super::disk::{OnError, flush_problem, held_warning};
+use super::pool::OpenPool;
+use super::{Context, Kind, PreflightInput, ResourceSpec, Running, SectionKinds, Use};
+use engine::topology::access::{Group, Mode};
+use engine::topology::size::Size;
+use engine::topology::spec::{Folder, spec};
+use engine::topology::value::{Value, Whole, parsed};
+use engine::topology::{Name, Problem};
+
+pub(crate) fn kinds() -> SectionKinds {
+    let kinds = [Kind::only::<ExportSpec>()];
+    SectionKinds { status_table, stats_table, ..SectionKinds::new(crate::section::EXPORT, kinds) }
+}
+
+spec! {
+    struct ExportSpec {
+        /// The bdev to serve
+        bdev: Option<Name>,
+        /// Or a pool, whose snapshots are served under their names as they come and go
+        pool: Option<Name>,
+        /// With pool: only the snapshots that were taken of this volume
+        volume: Option<Name>,
+        /// Refuse writes
+        read_only: bool = false,
+        /// While the storage is full or out of reach: wait, or fail [default: wait]
+        on_error: OnError = OnError::Wait,
+        /// The Unix socket
+        socket: Option<PathBuf>,
+        /// Or an address for TCP, such as 192.0.2.1:10809
+        listen: Option<Address>,
+        /// A folder with server-cert.pem, server-key.pem and ca-cert.pem, to demand TLS
+        tls_certificates: Option<PathBuf>,
+        /// With TLS: let in only clients that ca-cert.pem has signed for [default: true]
+        verify_clients: bool = true,
+        /// Allow TCP without TLS, so that anyone who reaches the address has the disk
+        plaintext: bool = false,
+        /// The most clients at once, from 1 to 256 [default: 16]
+        connections: Whole<1, 256, u16> = Whole(16),
+        /// The most bytes a second, for all clients together [default: no limit]
+        bandwidth: Option<Size>,
+        /// The group that owns the socket
+        socket_group: Option<Group>,
+        /// The socket's permissions [default: 0600, or 0660 with a group]
+        socket_mode: Option<Mode>,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Address(SocketAddr);
+
+impl Value for Address {
+    const PLACEHOLDER: &'static str = "ADDRESS";
+    const EXPECTED: &'static str = "an IP address and a port, such as \"192.0.2.1:10809\"";
+
+    fn read(json: &Json, _: Folder) -> Result<Self, Problem> {
+        parsed(json, |text| text.parse().ok().filter(|it: &SocketAddr| it.port() != 0).map(Self))
+    }
+
+    fn write(&self) -> Json {
+        self.0.to_string().into()
+    }
+
+    fn schema() -> Json {
+        engine::topology::schema::text(":[0-9]+")
+    }
+}
+
+struct Served {
+    server: Server,
+    /// What clients may have written.
+    writable: Option<Arc<dyn Bdev>>,
+    write_count: Option<WriteCount>,
+}
+
+fn write_count(bdev: &dyn Bdev, cx: &Context) -> Option<WriteCount> {
+    let path = cx.state_dir.join(format!("export-{}.writes", cx.id.name.abbreviated(64)));
+    if !cx.options.is_known {
+        // A file that is there was left by an export that has since been deleted.
+        let _ = fs::remove_file(&path);
+    }
+    let count = WriteCount::open(&path, bdev.cache_epoch());
+    let warn =
+        |error: &_| tracing::warn!("{}: a crash could hide lost writes: {path:?}: {error}", cx.id);
+    count.inspect_err(warn).ok()
+}
+
+impl ExportSpec {
+    fn certificates(&self) -> Option<Certificates<'_>> {
+        self.tls_certificates.as_deref().map(Certificates)
+    }
+
+    fn single(&self, name: &Name, cx: &Context) -> Result<Single, Problem> {
+        let id = section::BDEV.id(name);
+        let mut export = Export::new(cx.bdev(name)?).read_only(self.read_only);
+        if let Ok(OpenFile { file, .. }) = cx.base(&id) {
+            let file = file.clone();
+            export = export.extents(move |at| Extent::in_file(&*file, at, file.info().size()));
+        }
+        let volume = cx.base::<OpenVolume>(&id).ok().and_then(|open| {
+            let all = Snapshots { pool: open.pool.clone(), of: None };
+            Some((open.volume.as_deref()?.clone(), all))
+        });
+        Ok(Single { name: name.as_str().to_owned(), export, volume })
+    }
+
+    fn serve(&self, exports: impl Exports, cx: &Context) -> Result<Server, Problem> {
+        let mut options = (Server::options().label(cx.id.to_string()))
+            .on_error(self.on_error.into())
+            .max_connections(self.connections.0.into())
+            .avoid_cpus(cx.cores.status().iter().map(|core| core.cpu));
+        if let Some(rate) = self.bandwidth.and_then(|rate| NonZeroU64::new(rate.0)) {
+            options = options.bandwidth(rate);
+        }
+        if let Some(certificates) = self.certificates() {
+            options = options.tls(certificates.server(self.verify_clients)?);
+        }
+        let served = match (&cx.socket, self.listen) {
+            (Some(socket), _) => options.serve_unix(socket.listener()?, exports),
+            (None, Some(Address(address))) => {
+                let listener = TcpListener::bind(address).map_err(|error| {
+                    let cause = format!("cannot listen on {address}: {error}");
+                    Problem::new(cause, "give an address of this host, and a free port")
+                        .under("listen")
+                })?;
+                options.serve_tcp(listener, exports)
+            }
+            (None, None) => return Err(Problem::new("it has no socket", "give one")),
+        };
+        served.map_err(|error| Problem::new(format_args!("cannot start: {error}"), "try again"))
+    }
+}
+
+impl ResourceSpec for ExportSpec {
+    fn check(&self) -> Result<(), Problem> {
+        let (is_tcp, has_tls) = (self.listen.is_some(), self.tls_certificates.is_some());
+        let (key, cause, remedy) = if self.bdev.is_some() == self.pool.is_some() {
+            ("bdev", "an export serves a bdev or a pool's snapshots", "give either bdev or pool")
+        } else if self.volume.is_some() && self.pool.is_none() {
+            ("volume", "it chooses among a pool's snapshots", "give pool in place of bdev")
+        } else if self.socket.is_some() == is_tcp {
+            ("socket", "an export listens in one place", "give either socket, or listen for TCP")
+        } else if is_tcp && !has_tls && !self.plaintext {
+            let remedy = "give tls_certificates, or set plaintext on a network that you trust";
+            ("listen", "without TLS, anyone who reaches this address has the disk", remedy)
+        } else if self.plaintext && (has_tls || !is_tcp) {
+            ("plaintext", "it is only for TCP without TLS", "remove this key")
+        } else if !self.verify_clients && !has_tls {
+            ("verify_clients", "it is only for TLS", "remove this key")
+        } else if is_tcp && (self.socket_group.is_some() || self.socket_mode.is_some()) {
+            ("listen", "TCP has no group and no mode", "remove socket_group and socket_mode")
+        } else if self.bandwidth.is_some_and(|rate| rate < Size(4096)) {
+            ("bandwidth", "the rate is too low", "give at least 4KiB")
+        } else {
+            return Ok(());
+        };
+        Err(Problem::new(cause, remedy).under(key))
+    }
+
+    fn uses(&self) -> Vec<Use> {
+        let bdev = |name| Use {
+            writes: !self.read_only,
+            ..Use::whole("bdev", crate::section::BDEV.id(name))
+        };
+        let pool = |name| Use::shared("pool", section::POOL.id(name));
+        self.bdev.iter().map(bdev).chain(self.pool.iter().map(pool)).collect()
+    }
+
+    fn socket(&self) -> Option<SocketKeys<'_>> {
+        let (group, mode) = (self.socket_group.as_ref(), self.socket_mode);
+        self.socket.as_deref().map(|path| SocketKeys { path, role: Role::Server, group, mode })
+    }
+
+    /// Its connections are not handed over, so its clients' requests must have ended.
+    fn can_overlap(&self) -> bool {
+        false
+    }
+
+    fn preflight(&self, _: &PreflightInput) -> Result<Option<Info>, Problem> {
+        self.certificates().map_or(Ok(()), |it| it.survey_server(self.verify_clients))?;
+        Ok(None)
+    }
+
+    fn warnings(&self) -> Vec<Problem> {
+        Vec::from_iter(self.certificates().and_then(|it| it.exposure("server")))
+    }
+
+    fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
+        let bdev = self.bdev.iter().find_map(|name| cx.bdev(name).ok());
+        let writable = bdev.filter(|bdev| !self.read_only && !bdev.info().read_only());
+        let write_count = writable.as_deref().and_then(|bdev| write_count(bdev, cx));
+        let server = match (&self.bdev, &self.pool) {
+            (Some(name), _) => {
+                let mut single = self.single(name, cx)?;
+                single.export =
+                    write_count.iter().cloned().fold(single.export, Export::write_count);
+                self.serve(single, cx)?
+            }
+            (None, Some(name)) => {
+                let pool = cx.base::<OpenPool>(&section::POOL.id(name))?.pool.clone();
+                let of = self.volume.as_ref().map(|name| name.as_str().to_owned());
+                self.serve(Snapshots { pool, of }, cx)?
+            }
+            (None, None) => return Err(Problem::new("it serves nothing", "give bdev or pool")),
+        };
+        Ok(Box::new(Served { server, writable, write_count }))
+    }
+
+    fn live_keys(&self) -> &'static [&'static str] {
+        &["on_error"]
+    }
+
+    fn update(&self, cx: &Context) -> Result<(), Problem> {
+        cx.own::<Served>().inspect(|own| own.server.set_on_error(self.on_error.into()));
+        Ok(())
+    }
+
+    fn status(&self, cx: &Context) -> Json {
+        let own = cx.own::<Served>();
+        let status = own.map(|own| own.server.status());
+        let of = self.volume.as_ref().or(self.pool.as_ref()).map(Name::as_str);
+        let path = self.socket.as_ref().map(|path| path.display().to_string());
+        json!(ExportStatus {
+            source: match &self.bdev {
+                Some(bdev) => bdev.as_str().to_owned(),
+                None => format!("snapshots of {}", of.unwrap_or_default()),
+            },
+            address: path.or(self.listen.map(|it| it.0.to_string())).unwrap_or_default(),
+            tls: self.tls_certificates.is_some(),
+            read_only: own.map_or(self.read_only, |own| own.writable.is_none()),
+            connections: status.as_ref().map_or(0, |status| status.connections),
+            last_error: status.and_then(|status| status.last_error),
+        })
+    }
+}
+
+impl Running for Served {
+    fn is_connected(&self) -> bool {
+        self.server.status().connections > 0
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        Vec::from_iter(self.server.status().held.map(held_warning))
+    }
+
+    fn stats(&self) -> Option<Json> {
+        let nbd::ServerStatus { requests, errors, bytes_read, bytes_written, .. } =
+            self.server.status();
+        Some(json!(ExportStats { requests, errors, bytes_read, bytes_written }))
+    }
+
+    fn stop(self: Box<Self>) -> Result<(), Problem> {
+        drop(self.server);
+        let Some(bdev) = self.writable else { return Ok(()) };
+        match blocking::run(&bdev, Op::Flush, 0) {
+            // After a transient error the bdev still has all the writes, and keeps them.
+            Err(error) if error.is_transient() => {}
+            // The bdev keeps this report for the next client's flush.
+            Err(error @ IoError::WritesLost) => {
+                tracing::error!("an export's last flush has found that {error}");
+            }
+            Err(error) => return Err(flush_problem(std::io::Error::other(error))),
+            Ok(()) => self.write_count.iter().for_each(WriteCount::note_flush),
+        }
+        Ok(())
+    }
+}

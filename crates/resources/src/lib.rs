@@ -1,0 +1,90 @@
+//! Every kind of resource: its keys, how it starts, and what it reports.
+//!
+//! | To add | Write | List it in |
+//! |---|---|---|
+//! | A kind of bdev | A [`spec!`](engine::spec) with a [`ResourceSpec`] | `bdev::kinds` |
+//! | A kind of port | The same | `port::kinds` |
+//! | A top-level table | The same, and a [`section`] | [`registry`] |
+//! | RPC methods | [`Method`]s, and a command that calls them | [`METHODS`] |
+//!
+//! ```
+//! use engine::topology::Topology;
+//!
+//! let state = tempfile::tempdir()?;
+//! let engine = engine::Engine::open(state.path(), resources::registry())?;
+//! let json = serde_json::json!({ "bdev": { "scratch": { "kind": "ram", "size": "1M" } } });
+//! engine.apply(Topology::read(engine.registry(), &json, None)?)?;
+//! engine.stop()?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![forbid(unsafe_code)]
+#![allow(missing_docs, reason = "only `registry` and `section` are for use outside the daemon")]
+
+pub mod bdev;
+pub mod blk;
+mod certificates;
+mod context;
+pub mod device;
+pub mod disk;
+#[cfg(test)]
+mod examples;
+mod export;
+mod key_file;
+pub mod limit;
+pub mod pool;
+pub mod port;
+pub mod scsi;
+pub mod section;
+pub mod sriov;
+pub mod switch;
+
+use engine::{
+    Claim, Context, Engine, HandoverState, Instance, Kind, PreflightInput, Registry, ResourceSpec,
+    Running, SectionKinds, Session, StartOptions, Use,
+};
+use rpc::{Error, Params};
+use serde_json::Value as Json;
+
+pub use self::context::ContextExt;
+
+/// The standard kinds, with the rules that hold among them.
+pub fn registry() -> Registry {
+    Registry::default()
+        .with_section(bdev::kinds())
+        .with_stack_rule(bdev::migratable::conflicts)
+        .with_rule(bdev::remote::conflicts)
+        .with_host_check(bdev::file::check_new_paths)
+        .with_section(pool::kinds())
+        .with_section(limit::kinds())
+        .with_section(blk::kinds())
+        .with_section(scsi::kinds())
+        .with_section(export::kinds())
+        .with_section(sriov::kinds())
+        .with_derivation(sriov::derive_config)
+        .with_section(switch::kinds())
+        .with_section(port::kinds())
+        .with_rule(port::conflicts)
+        .with_rule(port::vf::conflicts)
+}
+
+/// An RPC method of some kind of resource, with its name. It runs on a thread of its own, and may
+/// block. A [`Problem`] or a [`ChangeError`] converts into its error.
+#[derive(Clone, Copy)]
+pub enum Method {
+    /// Answers at once, even during a change.
+    Query(&'static str, fn(&Engine, Params) -> Result<Json, Error>),
+    /// Locks the resources that it uses, with [`Session::lock`] or by changing them.
+    Change(&'static str, fn(&mut Session, Params) -> Result<Json, Error>),
+}
+
+impl Method {
+    pub fn name(&self) -> &'static str {
+        let (Self::Query(name, _) | Self::Change(name, _)) = self;
+        name
+    }
+}
+
+/// The RPC methods besides those that every resource has.
+pub const METHODS: &[&[Method]] =
+    &[pool::methods::METHODS, pool::image::METHODS, bdev::raid::METHODS, switch::METHODS];

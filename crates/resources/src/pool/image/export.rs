@@ -1,0 +1,112 @@
+//! An export reads one instant: a snapshot, or a bdev that nothing is writing.
+
+use crate::section;
+use std::sync::Arc;
+
+use bdev::{Bdev, IoError, Op};
+use guest_mem::Scatter;
+use rpc::{Error, Params};
+use serde_json::{Value as Json, json};
+
+use super::params::{Begun, Piece, Read, Reading, Transfer, WINDOW};
+use super::{EXPORTING, Found, Pools, stand_in, transfer};
+use crate::bdev::lvol::LvolSpec;
+use engine::Engine;
+use engine::Session;
+use engine::topology::{Id, Name, Problem};
+
+enum Source {
+    Volume(Found),
+    Other(Id),
+}
+
+impl Source {
+    /// A bdev that stands for no volume goes first, so `pool` tells a volume of its name apart.
+    fn find(pools: &Pools, Transfer { pool, name }: &Transfer) -> Result<Self, Problem> {
+        let id = Name::new(name).ok().map(|name| section::BDEV.id(&name));
+        let spec = id.as_ref().and_then(|id| pools.topology.resources.get(id));
+        match id
+            .filter(|_| pool.is_none() && spec.is_some_and(|it| it.spec::<LvolSpec>().is_none()))
+        {
+            Some(id) => Ok(Self::Other(id)),
+            None => pools.find(name).map(Self::Volume),
+        }
+    }
+
+    /// Its bytes, unless they could be changing.
+    fn at_rest(&self, engine: &Engine, pools: &Pools) -> Result<Arc<dyn Bdev>, Problem> {
+        let (bdev, id): (Arc<dyn Bdev>, _) = match self {
+            Self::Volume(found) => (
+                Arc::new(found.pool.volume(&found.name).map_err(crate::pool::pool_problem)?),
+                found.bdev.as_ref(),
+            ),
+            Self::Other(id) => {
+                let running = engine.instance(id).and_then(|instance| instance.running.bdev());
+                (running.ok_or_else(|| engine.why_not_running(id).of(id))?, Some(id))
+            }
+        };
+        let own = id.filter(|_| !bdev.info().read_only()).cloned().into_iter().collect();
+        let may_write = |user: &&Id| {
+            let resource = &pools.topology.resources[user];
+            let is_busy = |it: Arc<crate::Instance>| {
+                it.running.is_connected() || resource.keeps_state_on_bases()
+            };
+            resource.uses().iter().any(|used| used.writes)
+                && engine.instance(user).is_some_and(is_busy)
+        };
+        match pools.topology.with_users(&own).difference(&own).find(may_write) {
+            None => Ok(bdev),
+            Some(user) => Err(Problem::new(
+                format_args!("it may change while it is read, through {user}"),
+                "stop the VM or delete that first, or export a volume",
+            )),
+        }
+    }
+}
+
+pub(super) fn begin(session: &mut Session, params: Params) -> Result<Json, Error> {
+    let mut transfer: Transfer = params.parse()?;
+    let pools = Pools::of(session, transfer.pool.as_deref())?;
+    let (mut source, mut temporary) = (Source::find(&pools, &transfer)?, false);
+    if let Source::Volume(found) = &mut source {
+        let snapshot = stand_in(&found.name, EXPORTING);
+        match found.pool.snapshot(&[(&found.name, &snapshot)]) {
+            Ok(()) => (found.name, found.bdev, temporary) = (snapshot, None, true),
+            // A full pool must not keep its data from being rescued.
+            Err(lvol::Error::IsSnapshot(_) | lvol::Error::NoSpace(_)) => {}
+            Err(error) => return Err(crate::pool::pool_problem(error).into()),
+        }
+        transfer =
+            Transfer { pool: Some(found.pool_name.as_str().into()), name: found.name.clone() };
+    }
+    let size = source.at_rest(session, &pools)?.info().size();
+    Ok(json!(Begun { transfer, size, temporary }))
+}
+
+pub(super) fn read(engine: &Engine, params: Params) -> Result<Json, Error> {
+    let Reading { transfer: named, offset } = params.parse()?;
+    let pools = Pools::of(engine, named.pool.as_deref())?;
+    let source = Source::find(&pools, &named)?;
+    // It cannot be closed, and so be opened by another, while it is read.
+    let _held = if let Source::Other(id) = &source { engine.instance(id) } else { None };
+    let bdev = source.at_rest(engine, &pools)?;
+
+    let (extent, block) = (bdev.extent(offset), u64::from(bdev.info().block_size().bytes()));
+    if !extent.is_allocated() && extent.size() >= block {
+        return Ok(json!(Read {
+            pieces: Vec::new(),
+            next: offset + extent.size() / block * block
+        }));
+    }
+    let rest = bdev.info().size().saturating_sub(offset);
+    let mut bytes = vec![0; usize::try_from(rest).unwrap_or(WINDOW).min(WINDOW)];
+    let mut fill = || -> Result<(), IoError> {
+        let buffer = Scatter::allocate(WINDOW)?;
+        transfer(&bdev, Op::Read, &buffer, [(offset, 0..bytes.len())])?;
+        Ok(buffer.read_into(0, &mut bytes)?)
+    };
+    fill().map_err(|error| {
+        Problem::new(format_args!("cannot read from byte {offset} on: {error}"), "see `status`")
+    })?;
+    Ok(json!(Read { pieces: Piece::all_of(offset, &bytes), next: offset + bytes.len() as u64 }))
+}

@@ -1,0 +1,282 @@
+//! `[pool.NAME]`: a pool of volumes on a bdev.
+
+pub mod image;
+mod lookup;
+pub mod methods;
+mod open;
+pub mod params;
+
+use std::collections::hash_map::{Entry, HashMap};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use lvol::{Error, Pool, Volume};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value as Json, json};
+
+use super::{Context, Kind, ResourceSpec, Running, SectionKinds, Use};
+use control_api::Health;
+use control_api::tables::{Rows, or_dash, table};
+use engine::topology::size::Size;
+use engine::topology::spec::{Folder, spec};
+use engine::topology::value::{Value, parsed};
+use engine::topology::{Name, Problem, Resource, schema};
+
+pub fn kinds() -> SectionKinds {
+    let kinds = [Kind::only::<PoolSpec>()];
+    SectionKinds { status_table, ..SectionKinds::new(crate::section::POOL, kinds) }
+}
+
+spec! {
+    struct PoolSpec {
+        /// The bdev that holds it
+        base: Name,
+        /// The unit of allocation, fixed at creation: a power of two from 16K to 64M [default: 1M]
+        cluster_size: Option<Size>,
+        /// How full it gets before it warns [default: 80%]
+        warn_at: Percent = Percent(80),
+        /// Discard from the base what becomes free [default: true]
+        discard: bool = true,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Percent(u8);
+
+impl Value for Percent {
+    const PLACEHOLDER: &'static str = "PERCENT";
+    const EXPECTED: &'static str = "a whole percentage from 1 to 100";
+
+    fn read(json: &Json, _: Folder) -> Result<Self, Problem> {
+        parsed(json, |text| {
+            let number = text.strip_suffix('%').unwrap_or(text).trim_end().parse().ok();
+            number.filter(|number| (1..=100).contains(number)).map(Self)
+        })
+    }
+
+    fn write(&self) -> Json {
+        self.0.into()
+    }
+
+    fn schema() -> Json {
+        schema::either([schema::whole(1, 100), schema::text(r"^\s*[0-9]+\s*%\s*$")])
+    }
+}
+
+/// Words a pool's error for an operator.
+pub fn pool_problem(error: Error) -> Problem {
+    match error {
+        Error::NoSpace(bytes) => Problem::new(
+            format_args!("the pool is {} short for that", Size(bytes)),
+            "grow its base, or delete or discard something",
+        ),
+        Error::BaseFull(bytes) => Problem::new(
+            format_args!(
+                "the storage under the pool has no space for the {} that thick volumes need",
+                Size(bytes)
+            ),
+            "free some there, or leave the volume thin",
+        ),
+        error => Problem { may_pass: error.is_transient(), ..Problem::from_error(error) },
+    }
+}
+
+pub struct OpenPool {
+    pub pool: Pool,
+    lease: Option<Arc<lease::Leased>>,
+    /// The volumes that a bdev stands for, by identity.
+    taken: Mutex<HashMap<u128, Weak<Volume>>>,
+}
+
+impl OpenPool {
+    /// Gives a volume to one bdev, so that the rules on sharing a bdev hold for the volume.
+    pub fn take(&self, volume: Volume) -> Result<Arc<Volume>, Problem> {
+        let (description, volume) = (volume.describe(), Arc::new(volume));
+        let mut taken = self.taken.lock().unwrap_or_else(PoisonError::into_inner);
+        taken.retain(|_, holder| holder.strong_count() > 0);
+        let Entry::Vacant(entry) = taken.entry(description.uuid.as_u128()) else {
+            let cause = format!("another bdev already stands for volume {:?}", description.name);
+            return Err(Problem::new(cause, "use that one").under("volume"));
+        };
+        entry.insert(Arc::downgrade(&volume));
+        Ok(volume)
+    }
+}
+
+impl PoolSpec {
+    fn tune(&self, pool: &Pool) -> Result<(), Problem> {
+        let actual = Size(pool.cluster_size());
+        if self.cluster_size.is_some_and(|size| size != actual) {
+            let cause = format!("the pool has clusters of {actual}, and that cannot change");
+            return Err(Problem::new(cause, "leave the key out").under("cluster_size"));
+        }
+        pool.set_warning_level(self.warn_at.0);
+        pool.set_passes_discards(self.discard);
+        Ok(())
+    }
+}
+
+impl ResourceSpec for PoolSpec {
+    fn verifies_bases(&self) -> bool {
+        true
+    }
+
+    fn check(&self) -> Result<(), Problem> {
+        let checked = self.cluster_size.map_or(Ok(()), |size| Pool::check_cluster_size(size.0));
+        checked.map_err(|error| crate::pool::pool_problem(error).under("cluster_size"))
+    }
+
+    fn uses(&self) -> Vec<Use> {
+        vec![Use::whole("base", crate::section::BDEV.id(&self.base))]
+    }
+
+    fn keeps_state_on_bases(&self) -> bool {
+        true
+    }
+
+    fn check_start(&self, cx: &Context) -> Result<(), Problem> {
+        self.check_base(cx).map_err(|problem| problem.under("base"))
+    }
+
+    fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
+        let (pool, lease) = self.open(cx).map_err(|problem| problem.under("base"))?;
+        self.tune(&pool)?;
+        Ok(Box::new(OpenPool { pool, lease, taken: Mutex::default() }))
+    }
+
+    fn can_update_in_place(&self, next: &Resource, _: &Context) -> bool {
+        next.spec::<Self>().is_some_and(|next| next.base == self.base)
+    }
+
+    fn update(&self, cx: &Context) -> Result<(), Problem> {
+        cx.own::<OpenPool>().map_or(Ok(()), |own| self.tune(&own.pool))
+    }
+
+    fn grow(&self, cx: &Context) -> Result<(), Problem> {
+        Ok(cx
+            .own::<OpenPool>()
+            .map_or(Ok(()), |own| own.pool.refresh())
+            .map_err(crate::pool::pool_problem)?)
+    }
+
+    fn status(&self, cx: &Context) -> Json {
+        let usage = cx.own::<OpenPool>().map(|OpenPool { pool, .. }| {
+            let (usage, volumes) = (pool.usage(), pool.volumes());
+            let volumes: Vec<_> = volumes.iter().map(Volume::describe).collect();
+            let sizes = volumes.iter().filter(|it| it.provisioning.is_some()).map(|it| it.size);
+            Usage {
+                uuid: pool.uuid().to_string(),
+                cluster_size: pool.cluster_size(),
+                size: usage.size,
+                used: usage.used,
+                reserved: usage.reserved,
+                metadata: usage.metadata,
+                free: usage.free,
+                overcommitted: usage.overcommitted,
+                percent: usage.percent(),
+                provisioned: sizes.fold(0, u64::saturating_add),
+                volumes: volumes.len(),
+                low: usage.is_low,
+                holding_writes: volumes.iter().any(|volume| volume.held),
+            }
+        });
+        json!(PoolStatus { base: self.base.as_str().to_owned(), usage })
+    }
+}
+
+impl Running for OpenPool {
+    fn is_placeholder(&self) -> bool {
+        self.lease.as_ref().is_some_and(|lease| lease.failure() == Some(bdev::IoError::Fenced))
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let usage = self.pool.usage();
+        let remedy = usage.remedy();
+        let mut warnings = Vec::from_iter(usage.failure.map(|it| Error::Failed(it).to_string()));
+        let lapse = self.lease.as_ref().and_then(|lease| lease.failure());
+        warnings.extend(lapse.map(|why| format!("it has no lease on its base: {why}")));
+        if usage.is_low {
+            let (percent, free) = (usage.percent(), Size(usage.free));
+            warnings.push(format!("it is {percent}% full, with {free} free; {remedy}"));
+        }
+        if usage.lacks_reserve {
+            let warning =
+                "the storage under it has no room for all of its thick volumes; free some";
+            warnings.push(warning.to_owned());
+        }
+        if usage.lacks_journal {
+            let warning = "the state directory has no room for its journal, so writes to new \
+                           clusters are slow; free some";
+            warnings.push(warning.to_owned());
+        }
+        for volume in self.pool.volumes().iter().map(Volume::describe) {
+            let name = volume.name;
+            if volume.has_lost_writes {
+                warnings.push(format!(
+                    "{name:?} may have lost unflushed writes, so its next flush fails; check the \
+                     storage under the pool"
+                ));
+            }
+            if volume.held {
+                warnings
+                    .push(format!("writes to {name:?} are held until there is space; {remedy}"));
+            }
+            warnings
+                .extend(volume.damage.map(|damage| Error::Damaged { name, damage }.to_string()));
+        }
+        warnings
+    }
+
+    fn stop(self: Box<Self>) -> Result<(), Problem> {
+        Ok(self.pool.flush_to_close().map_err(crate::pool::pool_problem)?)
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+struct PoolStatus {
+    base: String,
+    #[serde(flatten)]
+    usage: Option<Usage>,
+}
+
+/// Sizes are in bytes.
+#[derive(Deserialize, Serialize)]
+struct Usage {
+    uuid: String,
+    cluster_size: u64,
+    size: u64,
+    used: u64,
+    reserved: u64,
+    metadata: u64,
+    free: u64,
+    /// What would be free if the storage under a sparse base had room for it.
+    #[serde(default)]
+    overcommitted: u64,
+    percent: u8,
+    /// The sizes of all volumes that are no snapshots.
+    provisioned: u64,
+    volumes: usize,
+    low: bool,
+    holding_writes: bool,
+}
+
+fn status_table(rows: &Rows) -> String {
+    let pools = rows.with_health().map(|(name, health, pool): (_, Health, PoolStatus)| {
+        let usage = pool.usage.as_ref();
+        let size = |of: fn(&Usage) -> u64| or_dash(usage.map(|usage| Size(of(usage)).rounded()));
+        let marks = [
+            (usage.is_some_and(|usage| usage.low), "low"),
+            (usage.is_some_and(|usage| usage.holding_writes), "holding writes"),
+        ];
+        [
+            name,
+            size(|usage| usage.size),
+            size(|usage| usage.used),
+            size(|usage| usage.free),
+            or_dash(usage.map(|usage| format!("{}%", usage.percent))),
+            or_dash(usage.map(|usage| usage.volumes)),
+            health.describe("running", &marks),
+            pool.base,
+        ]
+    });
+    table(["POOL", "SIZE", "USED", "FREE", "FULL", "VOLUMES", "STATE", "BASE"], pools)
+}

@@ -1,0 +1,221 @@
+//! The keys of one VF.
+
+use nix::unistd::User;
+use serde_json::{Value as Json, json};
+use sriov::{Driver, LinkState, MAX_VFS, VfConfig};
+use vswitch::MacAddr;
+
+use super::Loan;
+use crate::port::keys::Vlan;
+use control_api::text::quoted;
+use engine::topology::access::Group;
+use engine::topology::spec::{Folder, Spec, nested, nested_table, spec};
+use engine::topology::value::{Value, Whole, parsed, words, wrong_type};
+use engine::topology::{Problem, schema};
+
+type Rate = Whole<0, 10_000_000>;
+
+words! {
+    enum Protocol { Customer = "802.1q", Service = "802.1ad" }
+}
+
+words! {
+    enum Link { Auto = "auto", Up = "up", Down = "down" }
+}
+
+spec! {
+    struct VfKeys {
+        /// Its address
+        mac: Option<crate::port::keys::MacKey>,
+        /// The VLAN that the card tags its frames with
+        vlan: Option<Vlan>,
+        /// That tag's priority
+        qos: Whole<0, 7, u8> = Whole(0),
+        /// That tag's kind
+        vlan_protocol: Protocol = Protocol::Customer,
+        /// Let it send only from its own address
+        spoof_check: Option<bool>,
+        /// Let it be promiscuous, and take other addresses
+        trust: Option<bool>,
+        /// The Mbit/s kept for it
+        min_tx_rate: Rate = Whole(0),
+        /// The most Mbit/s that it sends
+        max_tx_rate: Rate = Whole(0),
+        /// Its link
+        link_state: Link = Link::Auto,
+        /// What it is bound to
+        driver: DriverKey = DriverKey(Driver::Kernel),
+        /// Who may open it through VFIO
+        owner: Option<Owner>,
+    }
+}
+
+impl VfKeys {
+    /// What a VF that is not listed has.
+    pub(super) const PLAIN: &Self = &Self {
+        mac: None,
+        vlan: None,
+        qos: Whole(0),
+        vlan_protocol: Protocol::Customer,
+        spoof_check: None,
+        trust: None,
+        min_tx_rate: Whole(0),
+        max_tx_rate: Whole(0),
+        link_state: Link::Auto,
+        driver: DriverKey(Driver::Kernel),
+        owner: None,
+    };
+
+    fn check(&self) -> Result<(), Problem> {
+        let is_tagged = self.qos.0 > 0 || self.vlan_protocol == Protocol::Service;
+        let (cause, remedy, key) = if self.mac.is_some_and(|mac| !mac.0.is_station()) {
+            ("no station has this address", "give one whose first byte is even, such as 02", "mac")
+        } else if is_tagged && self.vlan.is_none() {
+            ("qos and vlan_protocol belong to a tag", "give a vlan too", "vlan")
+        } else if (1..self.min_tx_rate.0).contains(&self.max_tx_rate.0) {
+            ("it is over max_tx_rate", "lower it", "min_tx_rate")
+        } else if self.owner.is_some() && !self.driver.0.is_vfio() {
+            ("only a VF on VFIO has an owner", "add driver = \"vfio-pci\"", "owner")
+        } else {
+            return Ok(());
+        };
+        Err(Problem::new(cause, remedy).under(key))
+    }
+
+    /// Its own address, or else that of the guest that it is wired to.
+    pub(super) fn address(&self, loan: Option<&Loan>) -> Option<MacAddr> {
+        self.mac.map(|mac| mac.0).or(loan.and_then(|loan| loan.guest))
+    }
+
+    /// What the keys leave open follows from the port that has the VF. An owner who cannot be found
+    /// counts as root, and is reported by the preflight.
+    pub(super) fn config(&self, loan: Option<&Loan>) -> VfConfig {
+        let is_uplink = loan.is_some_and(|loan| loan.guest.is_none());
+        let mut config = VfConfig::new()
+            .vlan(self.vlan.map_or(0, |vlan| vlan.0), self.qos.0)
+            .service_tag(self.vlan_protocol == Protocol::Service)
+            .spoof_check(self.spoof_check.unwrap_or(!is_uplink))
+            .trust(self.trust.unwrap_or(is_uplink))
+            .tx_rate(self.min_tx_rate.0, self.max_tx_rate.0)
+            .link_state(match self.link_state {
+                Link::Auto => LinkState::Auto,
+                Link::Up => LinkState::Up,
+                Link::Down => LinkState::Down,
+            })
+            .driver(self.driver.0.clone());
+        config = self.address(loan).into_iter().map(MacAddr::octets).fold(config, VfConfig::mac);
+        if let Some(owner) = &self.owner {
+            let (uid, gid) = owner.resolve().unwrap_or_default();
+            config = config.owner(uid, gid);
+        }
+        loan.into_iter().map(|loan| loan.port.to_string()).fold(config, VfConfig::user)
+    }
+}
+
+/// The VFs in order. A flag puts semicolons between them, as each has commas.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Vfs(pub(super) Vec<VfKeys>);
+
+impl Value for Vfs {
+    const PLACEHOLDER: &'static str = "KEY=VALUE,...;...";
+    const EXPECTED: &'static str = "a list of tables, such as [{ vlan = 7 }, {}]";
+
+    fn read(json: &Json, folder: Folder) -> Result<Self, Problem> {
+        let items: Vec<Json> = match json {
+            Json::Array(items) => items.clone(),
+            Json::String(text) if text.trim().is_empty() => Vec::new(),
+            Json::String(text) => text.split(';').map(|item| item.trim().into()).collect(),
+            Json::Number(number) => {
+                return Err(Problem::new("this is a list", format_args!("write count = {number}")));
+            }
+            _ => return Err(wrong_type(json, Self::EXPECTED)),
+        };
+        if items.len() > MAX_VFS {
+            return Err(Problem::new("there are too many", format_args!("list at most {MAX_VFS}")));
+        }
+        let read = |item: &Json| {
+            let table = if item == "" { Default::default() } else { nested_table::<Self>(item)? };
+            nested::<VfKeys>(&table, &[], folder).and_then(|keys| keys.check().map(|()| keys))
+        };
+        let placed = |(nth, item): (usize, _)| read(item).map_err(|it| it.under(&nth.to_string()));
+        items.iter().enumerate().map(placed).collect::<Result<_, _>>().map(Self)
+    }
+
+    fn write(&self) -> Json {
+        self.0.iter().map(|keys| Json::from(keys.write())).collect()
+    }
+
+    fn schema() -> Json {
+        let list = json!({ "type": "array", "items": schema::nested(VfKeys::keys(), &[]) });
+        schema::either([list, json!({ "type": "string" })])
+    }
+}
+
+/// A driver as the value of a key.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DriverKey(pub Driver);
+
+impl Value for DriverKey {
+    const PLACEHOLDER: &'static str = "DRIVER";
+    const EXPECTED: &'static str = "\"vfio-pci\", \"kernel\", \"none\" or another driver's name";
+
+    fn read(json: &Json, _: Folder) -> Result<Self, Problem> {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
+        let driver = |text: &str| match text {
+            "kernel" => Some(Driver::Kernel),
+            "none" => Some(Driver::Unbound),
+            "vfio" | "vfio_pci" => Some(Driver::vfio()),
+            _ => ((1..=64).contains(&text.len()) && text.chars().all(is_plain))
+                .then(|| Driver::Named(text.into())),
+        };
+        parsed(json, |text| driver(text).map(Self))
+    }
+
+    fn write(&self) -> Json {
+        match &self.0 {
+            Driver::Named(name) => name.as_str().into(),
+            Driver::Unbound => "none".into(),
+            _ => "kernel".into(),
+        }
+    }
+
+    fn schema() -> Json {
+        schema::either([
+            schema::words(&["vfio-pci", "kernel", "none"]),
+            schema::text(r"^[-\w\s]+$"),
+        ])
+    }
+}
+
+/// `USER`, `USER:GROUP` or `:GROUP`, by name or number. Both are looked up when used.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Owner(String);
+
+impl Owner {
+    /// The user's number, and the group's.
+    pub(super) fn resolve(&self) -> Result<(u32, u32), Problem> {
+        let (user, group) = self.0.split_once(':').unwrap_or((&self.0, "0"));
+        let user = if user.is_empty() { "0" } else { user };
+        let by_name = User::from_name(user).ok().flatten().map(|user| user.uid.as_raw());
+        let uid =
+            by_name.or(user.parse().ok().filter(|&uid| uid != u32::MAX)).ok_or_else(|| {
+                let cause = format!("there is no user {}", quoted(user));
+                Problem::new(cause, "give one that `getent passwd` lists, or a number")
+            })?;
+        Ok((uid, Group::read(&group.into(), None)?.resolve()?.as_raw()))
+    }
+}
+
+impl Value for Owner {
+    const PLACEHOLDER: &'static str = "USER[:GROUP]";
+    const EXPECTED: &'static str = "a user, \"user:group\" or \":group\"";
+
+    fn read(json: &Json, _: Folder) -> Result<Self, Problem> {
+        let is_valid = |text: &str| (1..=256).contains(&text.len()) && !text.ends_with(':');
+        parsed(json, |text| is_valid(text).then(|| Self(text.into())))
+    }
+
+    fn write(&self) -> Json {
+        self.0.as_str().into()
+    }
+}
