@@ -15,6 +15,7 @@
 mod change;
 #[cfg(feature = "rpc")]
 pub mod errors;
+pub mod job;
 mod name;
 mod problem;
 mod report;

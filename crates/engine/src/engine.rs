@@ -11,6 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 use queue_runtime::Cores;
 
 use crate::detached::DetachedStops;
+use crate::jobs::Jobs;
 use crate::locks::{Locks, Phase};
 use crate::state::SavedTopology;
 use crate::supervisor::Supervisor;
@@ -73,6 +74,8 @@ impl Inventory {
 pub struct Engine {
     /// The polling cores.
     pub cores: Cores,
+    /// The long work on the resources.
+    pub jobs: Jobs,
     pub(crate) pins: Pins,
     pub(crate) saved: SavedTopology,
     pub(crate) locks: Locks,
@@ -118,6 +121,7 @@ impl Engine {
         let workers = Workers::default();
         let engine = Arc::new_cyclic(|this| Self {
             cores,
+            jobs: Jobs::new(registry.jobs.clone(), state.path()),
             pins,
             saved: SavedTopology::new(state.path()),
             locks: Locks::default(),
@@ -158,6 +162,7 @@ impl Engine {
         if self.locks.begin_stop() == Phase::HandedOver {
             return Ok(());
         }
+        self.jobs.close();
         let stop_all_but = |busy: BTreeSet<Id>| {
             let declared = self.declared();
             let topology = &declared.topology;
@@ -174,6 +179,7 @@ impl Engine {
 
     /// Refuses changes from now on, and stops nothing, since another process has all that ran here.
     pub fn mark_handed_over(&self) {
+        self.jobs.close();
         self.locks.mark_handed_over();
     }
 
@@ -185,6 +191,17 @@ impl Engine {
     /// What is declared at this moment. This copies nothing.
     pub fn declared(&self) -> Arc<Declared> {
         self.inventory().declared.clone()
+    }
+
+    /// Whether `id` is declared at this moment.
+    pub fn is_declared(&self, id: &Id) -> bool {
+        self.inventory().declared.topology.resources.contains_key(id)
+    }
+
+    /// Whether every declared resource runs.
+    pub fn is_all_running(&self) -> bool {
+        let inventory = self.inventory();
+        inventory.running.len() == inventory.declared.topology.resources.len()
     }
 
     /// A running resource. It cannot stop until this is dropped, so drop it soon.

@@ -12,6 +12,7 @@
 //! | `locks`, `session` | Which changes may run side by side |
 //! | `supervisor` | Starts what was saved, and retries what has failed for a cause that may pass |
 //! | `lifecycle`, `workers` | Starting and stopping resources, on a bounded number of threads |
+//! | [`jobs`] | Long work, with progress, that can be cancelled and goes on after a restart |
 //! | `state` | The state directory |
 //!
 //! No lock that other resources need is held while storage is touched. So storage that hangs delays
@@ -65,6 +66,7 @@ mod detached;
 mod engine;
 #[cfg(test)]
 mod fake;
+pub mod jobs;
 mod lifecycle;
 mod locks;
 mod probe;

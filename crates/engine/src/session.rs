@@ -5,7 +5,10 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
+use control_api::job::JobId;
+
 use crate::Engine;
+use crate::jobs::Paused;
 use crate::locks::{Owner, Scope};
 use crate::topology::{Id, Problem};
 
@@ -16,11 +19,13 @@ use crate::topology::{Id, Problem};
 pub struct Session {
     engine: Arc<Engine>,
     pub(crate) owner: Owner,
+    paused_jobs: Option<Paused>,
+    awaited_job: Option<JobId>,
 }
 
 impl Session {
     pub(crate) fn new(engine: Arc<Engine>) -> Self {
-        Self { owner: engine.locks.new_owner(), engine }
+        Self { owner: engine.locks.new_owner(), engine, paused_jobs: None, awaited_job: None }
     }
 
     /// Another handle on the engine.
@@ -43,9 +48,23 @@ impl Session {
     }
 
     /// Keeps all other sessions and the supervisor from beginning anything, and waits up to
-    /// `timeout` for those that have begun. Returns the resources that they still use.
+    /// `timeout` for those that have begun. Returns the resources that they still use. Jobs are
+    /// [paused](crate::jobs::Jobs::pause) until the session ends.
     pub fn lock_all(&mut self, timeout: Duration) -> Result<BTreeSet<Id>, Problem> {
-        self.locks.acquire_whole(self.owner, timeout)
+        let busy = self.locks.acquire_whole(self.owner, timeout)?;
+        self.paused_jobs.get_or_insert_with(|| self.engine.jobs.pause());
+        Ok(busy)
+    }
+
+    /// Says that the operation is complete only once this job is done. Whoever made the session
+    /// [waits](crate::jobs::Jobs::wait) for the job after dropping it, and so holds no lock meanwhile.
+    pub fn complete_with(&mut self, job: JobId) {
+        self.awaited_job = Some(job);
+    }
+
+    /// The job that [`Self::complete_with`] was given.
+    pub fn awaited_job(&self) -> Option<JobId> {
+        self.awaited_job
     }
 }
 
@@ -59,6 +78,7 @@ impl Deref for Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
+        self.paused_jobs = None;
         self.locks.release(self.owner);
         self.supervisor.wake();
     }

@@ -296,8 +296,10 @@ impl Supervisor {
 }
 
 impl Engine {
-    /// Has the supervisor start all that is declared, and neither runs nor has failed.
+    /// Has the supervisor start all that is declared, and neither runs nor has failed. The
+    /// saved jobs go on too.
     pub fn restore_all(&self) {
+        crate::jobs::Jobs::resume(&self.share());
         let inventory = self.inventory();
         let declared = inventory.declared.topology.resources.keys();
         let untried: Vec<_> =

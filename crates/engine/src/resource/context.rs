@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bdev::Bdev;
+use queue_runtime::Cores;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use queue_runtime::Cores;
 
 use super::{HandoverState, Instance, PreflightInput, Running, StartOptions, Use};
 use crate::socket::Socket;

@@ -9,6 +9,7 @@ use serde_json::Value as Json;
 
 use super::{Context, ResourceSpec, StartOptions};
 use crate::Pins;
+use crate::jobs::JobKind;
 use crate::topology::spec::{Folder, Key, Table};
 use crate::topology::value::word;
 use crate::topology::{Id, Problem, Problems, Resource, Section, Topology};
@@ -32,6 +33,7 @@ pub struct Registry {
     pub(crate) rules: Vec<Rule>,
     pub(crate) stack_rules: Vec<StackRule>,
     pub(crate) host_checks: Vec<HostCheck>,
+    pub(crate) jobs: Vec<JobKind>,
 }
 
 impl Registry {
@@ -68,6 +70,12 @@ impl Registry {
     /// Adds a [`StackRule`].
     pub fn with_stack_rule(mut self, rule: StackRule) -> Self {
         self.stack_rules.push(rule);
+        self
+    }
+
+    /// Adds a kind of job.
+    pub fn with_job(mut self, kind: JobKind) -> Self {
+        self.jobs.push(kind);
         self
     }
 
