@@ -28,6 +28,13 @@ impl<F: AsFd> Watch<F> {
         Self::new(local, source, EventFlags::OUT, waker)
     }
 
+    /// Wakes `waker` each time `source` gets input, has room again, or is closed by its peer.
+    pub fn on_socket(local: &Local, source: F, waker: &Waker) -> io::Result<Self> {
+        let watch = Self::socket(local, source)?;
+        local.0.reactor.borrow_mut().watches[watch.key].clone_from(waker);
+        Ok(watch)
+    }
+
     /// Prepares a non-blocking socket for [`retry`](Self::retry).
     pub fn socket(local: &Local, source: F) -> io::Result<Self> {
         Self::new(local, source, EventFlags::IN | EventFlags::OUT, Waker::noop())

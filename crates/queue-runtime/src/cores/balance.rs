@@ -26,10 +26,10 @@ const SATURATED: f64 = 0.9;
 /// A queue returns to a nearer core whose load would then be at most this. It is under [`LOADED`],
 /// or the queue would leave again.
 const ROOMY: f64 = 0.6;
-/// Cores that differ by less are even.
+/// Cores whose loads differ by less count as even.
 const UNEVEN: f64 = 0.25;
 
-/// Sleeps while there is one core, or balancing is off.
+/// Balances twice a second. The task sleeps while there is one core, or balancing is off.
 pub(super) async fn run(local: Local, pool: Weak<Pool>, mut changes: UnboundedReceiver<()>) {
     let is_needed = || pool.upgrade().is_some_and(|pool| pool.lock().needs_balancing());
     while changes.next().await.is_some() {

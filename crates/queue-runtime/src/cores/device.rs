@@ -31,7 +31,7 @@ pub enum RunState {
 /// with it any sender.
 #[derive(Debug)]
 pub enum Command {
-    /// PlacedQueue every queue afresh.
+    /// Place every queue afresh.
     PlaceAgain,
     /// Stop one queue, and place it again with this [hint](PlacementHint::cpu).
     Move {

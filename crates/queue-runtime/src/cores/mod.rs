@@ -2,13 +2,17 @@
 //!
 //! Each `device` registers with the `pool`, and has a `placement` and a `worker` for each queue. What
 //! concerns all devices reaches them as commands: to `balance` the load, or to `freeze` for a `handover`.
+//! A `queue_set` obeys them for a device that is `served` through it.
 
+mod background;
 mod balance;
 mod device;
 mod freeze;
 mod handover;
 mod placement;
 mod pool;
+mod queue_set;
+mod served;
 mod worker;
 
 use std::any::Any;
@@ -17,12 +21,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use executor::{Core, Handle, PollMode};
+use parking_lot::Mutex;
 
 pub use device::{Command, Commands, DeviceHandle, PlacementHint, RunState};
 pub use freeze::{Frozen, HandoverError};
 pub use handover::{Handover, HandoverRecord};
 pub use placement::QueuePlacement;
 use pool::{PollingCore, Pool};
+pub use queue_set::{Event, Queue, QueueSet};
+pub use served::ServedDevice;
 pub use worker::{WorkerGuard, WorkerHandle};
 
 /// One polling core, at one moment.
@@ -48,7 +55,8 @@ pub struct CoreStatus {
 pub struct Cores {
     pool: Arc<Pool>,
     control: Arc<Core>,
-    shared: Arc<parking_lot::Mutex<Vec<Arc<dyn Any + Send + Sync>>>>,
+    shared: Arc<Mutex<Vec<Arc<dyn Any + Send + Sync>>>>,
+    background: Arc<Mutex<Option<Core>>>,
 }
 
 impl Cores {
@@ -60,7 +68,7 @@ impl Cores {
         let balance = move |local| balance::run(local, watched, changes);
         control.handle().send(|local| local.spawn(balance(local.clone())));
 
-        let cores = Self { pool, control, shared: Arc::default() };
+        let cores = Self { pool, control, shared: Arc::default(), background: Arc::default() };
         cores.set_cpus(cpus)?;
         if let Some(cause) = cores.status().into_iter().find_map(|core| core.io_uring.err()) {
             tracing::warn!(
@@ -98,7 +106,9 @@ impl Cores {
         if cpus.is_empty() {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "at least one CPU is needed"));
         }
-        self.pool.lock().set_cpus(cpus)
+        self.pool.lock().set_cpus(cpus)?;
+        self.background.lock().iter().for_each(|thread| self.keep_off_cores(thread));
+        Ok(())
     }
 
     /// Changes what the cores do when they find no work.

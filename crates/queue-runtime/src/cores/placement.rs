@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use executor::{Local, SchedulingGroup};
+use executor::{Handle, Local, SchedulingGroup};
 use futures_channel::oneshot;
 
 use super::device::Mailbox;
@@ -23,7 +23,7 @@ pub(super) struct PlacedQueue {
     /// The CPUs that the queue may use.
     pub(super) choices: BTreeMap<usize, Distance>,
     pub(super) group: SchedulingGroup,
-    /// The nanoseconds of its work that the balancer has counted.
+    /// The nanoseconds of the queue's work that the balancer has counted.
     pub(super) counted: AtomicU64,
 }
 
@@ -63,10 +63,17 @@ impl QueuePlacement {
         &self,
         job: impl FnOnce(&Local) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
-        let (reply, done) = oneshot::channel();
-        self.core.thread.handle().send(move |local| drop(reply.send(job(local))));
-        done.await.map_err(|_| io::Error::other("the queue's core has ended"))?
+        run_on(self.core.thread.handle(), job).await
     }
+}
+
+pub(super) async fn run_on<T: Send + 'static>(
+    thread: &Handle,
+    job: impl FnOnce(&Local) -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    let (reply, done) = oneshot::channel();
+    thread.send(move |local| drop(reply.send(job(local))));
+    done.await.map_err(|_| io::Error::other("the queue's core has ended"))?
 }
 
 impl Drop for QueuePlacement {

@@ -39,7 +39,7 @@ fn node_of(cpu: usize) -> Option<u32> {
 
 #[derive(Debug)]
 pub(super) struct PoolState {
-    /// Never empty, once started.
+    /// The polling cores, of which there is always one once the pool has started.
     pub(super) cores: Vec<Arc<PollingCore>>,
     pub(super) mode: PollMode,
     pub(super) freezes: Freezes,

@@ -6,10 +6,11 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::task::Waker;
+use std::task::{Context, Poll, Waker};
 
 use executor::{Local, Poller, SchedulingGroup};
 use futures_channel::oneshot;
+use futures_lite::FutureExt;
 
 /// Stops a queue's poller from any thread, and receives the state `T` that the poller hands back.
 #[derive(Debug)]
@@ -42,6 +43,11 @@ impl<T> WorkerHandle<T> {
         if !self.stop.swap(true, Relaxed) {
             self.waker.wake_by_ref();
         }
+    }
+
+    /// Gives what the poller has handed back, once it has finished, asked or not.
+    pub(super) fn poll_stopped(&mut self, cx: &mut Context<'_>) -> Poll<Option<T>> {
+        self.stopped.poll(cx).map(Result::ok)
     }
 
     /// Stops the poller, and returns what it has handed back once it has let go of everything.

@@ -24,7 +24,7 @@ impl DeferredCharges {
         Self { limits: limits.into(), ..self }
     }
 
-    pub(crate) fn is_paid(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.runs.iter().all(VecDeque::is_empty)
     }
 
@@ -36,8 +36,8 @@ impl DeferredCharges {
         }
     }
 
-    /// Reserves as far ahead as a queue does, and returns how long the last of that has to wait.
-    pub(crate) fn pay(&mut self, now: Instant) -> Duration {
+    /// Reserves as far ahead as a queue does, and returns how long the last reservation has to wait.
+    pub(crate) fn charge(&mut self, now: Instant) -> Duration {
         let mut longest = Duration::ZERO;
         for runs in &mut self.runs {
             let mut reserved = Duration::ZERO;

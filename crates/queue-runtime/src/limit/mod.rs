@@ -14,6 +14,9 @@ use executor::Bucket;
 /// would lose it part of its rate.
 const LEAST_BURST: Duration = Duration::from_millis(10);
 
+/// The least that a request counts as against a [bandwidth](Limit::bandwidth), in bytes.
+const LEAST_BYTES: u64 = 4096;
+
 /// The requests that a [`Limit`] counts. A flush is never limited.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -27,11 +30,19 @@ pub enum Direction {
     Both,
 }
 
+/// What a [`Limit`] charges a request.
+#[derive(Clone, Copy, Debug)]
+enum Measure {
+    Requests,
+    Bytes,
+    Bandwidth,
+}
+
 /// A rate limit. Disks that are given clones of one share it, exactly, whichever cores serve them.
 #[derive(Clone, Debug)]
 pub struct Limit {
     pub(crate) direction: Direction,
-    counts_bytes: bool,
+    measure: Measure,
     /// Whether the disk that has this clone writes its zeroes out like any data.
     pub(crate) counts_zeroes: bool,
     pub(crate) bucket: Arc<Bucket>,
@@ -41,21 +52,29 @@ impl Limit {
     /// Limits the requests in a second. What goes unused is saved up for `burst`, or at least 10 ms.
     pub fn requests(direction: Direction, per_second: NonZeroU64, burst: Duration) -> Self {
         let bucket = Arc::new(Bucket::new(per_second, burst.max(LEAST_BURST), Instant::now()));
-        Self { direction, counts_bytes: false, counts_zeroes: false, bucket }
+        Self { direction, measure: Measure::Requests, counts_zeroes: false, bucket }
     }
 
     /// Limits the bytes in a second. What goes unused is saved up for `burst`, or at least 10 ms.
     pub fn bytes(direction: Direction, per_second: NonZeroU64, burst: Duration) -> Self {
-        Self { counts_bytes: true, ..Self::requests(direction, per_second, burst) }
+        Self { measure: Measure::Bytes, ..Self::requests(direction, per_second, burst) }
+    }
+
+    /// Limits the load on the storage, in bytes a second of reads and writes together. A request
+    /// counts as at least 4 KiB, and zeros that may not become a hole count in full.
+    pub fn bandwidth(per_second: NonZeroU64, burst: Duration) -> Self {
+        Self { measure: Measure::Bandwidth, ..Self::requests(Direction::Both, per_second, burst) }
     }
 
     /// What a request takes from the bucket, if this limit applies to it.
     #[inline]
     fn amount(&self, charge: Charge) -> Option<u64> {
-        match (self.direction, charge.is_read) {
-            (Direction::Reads, false) | (Direction::Writes, true) => None,
-            _ if !self.counts_bytes => Some(1),
-            _ => charge.bytes.filter(|_| self.counts_zeroes || !charge.is_zeroes),
+        let bytes = |counts_zeroes| charge.bytes.filter(|_| counts_zeroes || !charge.is_zeroes);
+        match (self.direction, charge.is_read, self.measure) {
+            (Direction::Reads, false, _) | (Direction::Writes, true, _) => None,
+            (.., Measure::Requests) => Some(1),
+            (.., Measure::Bytes) => bytes(self.counts_zeroes),
+            (.., Measure::Bandwidth) => Some(bytes(charge.fills).unwrap_or(0).max(LEAST_BYTES)),
         }
     }
 }
@@ -65,7 +84,9 @@ impl Limit {
 pub(crate) struct Charge {
     pub(crate) is_read: bool,
     is_zeroes: bool,
-    /// Unless it is a discard.
+    /// Whether the request writes zeros that may not become a hole.
+    fills: bool,
+    /// The size of the request, unless it is a discard.
     bytes: Option<u64>,
 }
 
@@ -75,7 +96,8 @@ impl Charge {
         let op = request.op();
         let is_zeroes = matches!(op, Op::WriteZeroes { .. });
         let bytes = (is_zeroes || matches!(op, Op::Read | Op::Write)).then(|| request.size());
-        Self { is_read: op == Op::Read, is_zeroes, bytes }
+        let fills = matches!(op, Op::WriteZeroes { unmap: false, .. });
+        Self { is_read: op == Op::Read, is_zeroes, fills, bytes }
     }
 }
 

@@ -1,7 +1,7 @@
 //! Holds one queue's requests back until their limits let them go.
 //!
-//! A request reserves its place in each bucket, and goes when the last of those is due. A queue reserves
-//! only a little ahead, so a deeper queue wins no more of a limit that it shares.
+//! A request reserves its place in each bucket, and goes when the last reservation is due.
+//! A queue reserves only a little ahead, so a deeper queue wins no more of a shared limit.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -15,8 +15,8 @@ use super::{Direction, Limit};
 /// Waiting requests are looked at this often at most.
 pub(crate) const TICK: Duration = Duration::from_millis(2);
 
-/// How much of a limit's time a queue reserves ahead. It is over a tick, or a shared bucket would fill
-/// between ticks, and the first queue to wake would take it all.
+/// How much of a limit's time a queue reserves ahead. It is over a tick, or a shared bucket
+/// would fill between ticks, and the first queue to wake would take it all.
 pub(crate) const HORIZON: Duration = Duration::from_millis(3);
 
 struct Reservation {
@@ -24,7 +24,7 @@ struct Reservation {
     cost: Duration,
 }
 
-/// Requests of one direction, oldest first. The first of them have reservations.
+/// Requests of one direction, oldest first. Only the oldest few have reservations.
 #[derive(Default)]
 struct WaitQueue {
     requests: VecDeque<Request>,
@@ -86,7 +86,7 @@ impl Throttle {
         Self { counts_zeroes: bdev.ciphertext().is_some(), ..Self::default() }
     }
 
-    /// Whether requests must pass through here.
+    /// Whether requests must pass through the throttle.
     #[inline(always)]
     pub(crate) fn is_active(&self) -> bool {
         !self.limits.is_empty() || self.queues.iter().any(|queue| !queue.requests.is_empty())
@@ -112,13 +112,22 @@ impl Throttle {
         self.deferred.get_or_insert_default();
     }
 
+    /// Takes out the requests that wait. What they have reserved stays charged.
+    pub(crate) fn recall(&mut self) -> impl Iterator<Item = Request> {
+        self.queues.iter_mut().flat_map(|queue| {
+            queue.reservations.clear();
+            queue.reserved = Duration::ZERO;
+            queue.requests.drain(..)
+        })
+    }
+
     /// Takes the charges of the requests that have gone without a reservation.
     pub(crate) fn take_deferred(&mut self) -> DeferredCharges {
         self.deferred.take().unwrap_or_default().charged_to(&self.limits)
     }
 
-    /// When all that has gone with a reservation would have gone without a drain.
-    pub(crate) fn settled_at(&self) -> Option<Instant> {
+    /// When the last reserved request that has gone would have been due without a drain.
+    pub(crate) fn charged_until(&self) -> Option<Instant> {
         self.queues.iter().filter_map(|queue| queue.last_due).max()
     }
 
@@ -129,7 +138,7 @@ impl Throttle {
         (queue.requests.len() == 1).then(|| queue.pop(&self.limits, now, &mut self.deferred))?
     }
 
-    /// Passes on up to `most` requests of each direction that are due. Returns when the next is.
+    /// Passes on up to `most` requests of each direction that are due. Returns the next due time.
     pub(crate) fn release(
         &mut self,
         now: Instant,
@@ -195,7 +204,7 @@ mod tests {
         }
     }
 
-    /// What each guest completes in its second second.
+    /// What each guest completes from the first second to the next.
     fn rates<const N: usize>(guests: &mut [Guest; N]) -> [usize; N] {
         let (start, mut totals) = (Instant::now(), [0; N]);
         for tick in 0..1000 {
@@ -253,6 +262,17 @@ mod tests {
     }
 
     #[test]
+    fn bandwidth_counts_a_small_request_as_4_kib_and_zeros_that_fill_in_full() {
+        let rate = |op, bytes| {
+            let limit = Limit::bandwidth((4 << 20).try_into().unwrap(), Duration::ZERO);
+            rates(&mut [Guest::new(&[limit], 8, op, bytes)])
+        };
+        assert_eq!(rate(Op::Read, 512), [1024]);
+        assert_eq!(rate(Op::WriteZeroes { len: 1 << 18, unmap: true }, 512), [1024]);
+        assert_eq!(rate(Op::WriteZeroes { len: 1 << 18, unmap: false }, 512), [16]);
+    }
+
+    #[test]
     fn reads_pass_waiting_writes() {
         let (mut throttle, _, now) = backlog();
         assert!(throttle.admit(request(Op::Read, 512), now).is_some());
@@ -268,14 +288,14 @@ mod tests {
     }
 
     #[test]
-    fn a_drain_does_not_wait_and_is_paid_for() {
+    fn a_drain_does_not_wait_and_is_charged_later() {
         let (mut throttle, limit, now) = backlog();
         throttle.begin_drain();
         assert_eq!(released(&mut throttle, now), 3);
-        assert_eq!(throttle.settled_at(), Some(now + Duration::from_millis(990)));
+        assert_eq!(throttle.charged_until(), Some(now + Duration::from_millis(990)));
         let mut deferred = throttle.take_deferred();
-        assert_eq!([(); 2].map(|()| deferred.pay(now).as_millis()), [1990, 2990]);
-        assert!(deferred.is_paid());
+        assert_eq!([(); 2].map(|()| deferred.charge(now).as_millis()), [1990, 2990]);
+        assert!(deferred.is_empty());
         assert_eq!(limit.bucket.reserve(0, now).as_millis(), 3990);
     }
 }

@@ -1,4 +1,4 @@
-//! What a meter knows of the changes to its disk: where the last ones were, and whether they are flushed.
+//! What a meter knows of the changes to its disk: their last offsets, and whether all are flushed.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;

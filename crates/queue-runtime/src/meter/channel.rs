@@ -44,7 +44,7 @@ impl Meter {
             throttle: Throttle::of(bdev),
             next_release: None,
             alarm: Alarm::new(opening.local(), opening.waker()),
-            opening: Alarm::new(opening.local(), opening.waker()),
+            reopening: Alarm::new(opening.local(), opening.waker()),
             local: opening.local().clone(),
             epoch: *EPOCH,
             arrival: None,
@@ -58,15 +58,15 @@ impl Meter {
     }
 }
 
-/// A channel behind a [`Meter`]. It counts the requests that succeed; failures are counted by the
-/// device, which also knows of those that never got this far.
+/// A channel behind a [`Meter`]. It counts the requests that succeed. The front end counts
+/// failures, since it also knows of the requests that never reach the channel.
 pub struct Metered {
     channel: Retry,
     counters: Arc<Counters>,
     meter: Arc<Meter>,
     version: u64,
     limits_version: u64,
-    /// Whether any of the next three keeps requests from going straight down.
+    /// Whether `admission`, `refused` or `is_throttled` keeps requests from going straight to the bdev.
     is_diverted: bool,
     admission: Admission,
     refused: Vec<Request>,
@@ -76,7 +76,7 @@ pub struct Metered {
     /// falls due would keep a polling core awake.
     next_release: Option<Instant>,
     alarm: Alarm,
-    opening: Alarm,
+    reopening: Alarm,
     local: Local,
     epoch: Instant,
     /// The stamp of the requests submitted since the last poll.
@@ -94,9 +94,24 @@ impl Metered {
         self.counters.count_error();
     }
 
-    /// Whether to take requests from the ring. They stay there until the next tick while others
-    /// wait, and after a drain until what it let through is paid for, since a guest can cause drains.
-    /// After a migration, they also stay there until the storage has been handed over and checked.
+    /// Takes back, unstarted, the requests that wait for a limit. A front end that can keep them
+    /// itself does this before it drains, so that a drain lets nothing past the limits.
+    pub fn recall_throttled(&mut self, recalled: &mut Vec<Request>) {
+        recalled.extend(self.throttle.recall().map(|mut request| {
+            request.set_tag(request.tag() % (1 << COLOUR_BIT));
+            request
+        }));
+        self.next_release = None;
+    }
+
+    /// Does what [`Channel::hurry`] does to requests that wait for the storage, and keeps the limits.
+    pub fn stop_holding(&mut self) {
+        self.channel.hurry();
+    }
+
+    /// Whether to take new requests. They stay with the client until the next tick while others
+    /// wait, and after a drain until its requests are charged, since a guest can cause drains.
+    /// After a migration, they also wait until the storage has been handed over and checked.
     #[inline]
     pub fn is_open(&mut self) -> bool {
         if self.awaited_claim.is_some() && self.still_awaits_claim()
@@ -106,7 +121,7 @@ impl Metered {
             return false;
         }
         self.opens_at = self.opens_at.filter(|&time| time > self.local.now());
-        self.opens_at.inspect(|&time| self.opening.set(time)).is_none()
+        self.opens_at.inspect(|&time| self.reopening.set(time)).is_none()
     }
 
     #[cold]
@@ -124,7 +139,7 @@ impl Metered {
     #[cold]
     fn still_awaits_deferred(&mut self) -> bool {
         let state = self.meter.lock();
-        (self.opens_at, self.awaits_deferred) = (state.settled_at, state.deferred_tasks > 0);
+        (self.opens_at, self.awaits_deferred) = (state.charged_until, state.deferred_tasks > 0);
         self.awaits_deferred
     }
 
@@ -133,7 +148,7 @@ impl Metered {
         let state = self.meter.lock();
         (self.version, self.limits_version) =
             (self.meter.version.load(Relaxed), state.limits_version);
-        (self.opens_at, self.awaits_deferred) = (state.settled_at, state.deferred_tasks > 0);
+        (self.opens_at, self.awaits_deferred) = (state.charged_until, state.deferred_tasks > 0);
         self.throttle.set_limits(&state.limits);
         self.next_release = None;
         self.is_throttled = self.throttle.is_active();
@@ -214,12 +229,12 @@ impl Drop for Metered {
         if state.limits_version != limits_version {
             return;
         }
-        state.settled_at = state.settled_at.max(self.throttle.settled_at());
+        state.charged_until = state.charged_until.max(self.throttle.charged_until());
         let mut deferred = self.throttle.take_deferred();
-        if let Some(wait) = state.pay(&mut deferred, self.local.now()) {
+        if let Some(wait) = state.charge(&mut deferred, self.local.now()) {
             state.deferred_tasks += 1;
-            let debtor = DeferredChargeTask { meter: Arc::downgrade(&self.meter), limits_version };
-            self.local.spawn(debtor.pay(self.local.clone(), deferred, wait));
+            let task = DeferredChargeTask { meter: Arc::downgrade(&self.meter), limits_version };
+            self.local.spawn(task.charge(self.local.clone(), deferred, wait));
         }
     }
 }
@@ -288,7 +303,7 @@ mod tests {
     use crate::{Direction, Limit};
 
     #[test]
-    fn a_change_of_admission_does_not_cancel_what_a_drain_has_left_to_pay() {
+    fn a_change_of_admission_does_not_cancel_what_a_drain_has_left_to_charge() {
         let executor = Executor::without_io_uring(PollMode::Busy).unwrap();
         let meter = Meter::new(ErrorPolicy::new(OnError::Wait, drop));
         let rate = 1.try_into().unwrap();

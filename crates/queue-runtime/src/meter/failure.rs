@@ -9,7 +9,7 @@ pub fn can_repeat(request: &Request) -> bool {
     !is_sync || request.result().is_err_and(|it| it.is_transient() || it == IoError::Locked)
 }
 
-/// Says what failed, for the log.
+/// Describes a failed request for the log.
 #[cold]
 pub fn failure(request: &Request, error: IoError) -> String {
     let what = match request.op() {

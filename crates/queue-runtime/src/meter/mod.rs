@@ -34,7 +34,7 @@ pub use stats::{DiskStats, OpStats};
 /// its arrival, and wrap after 19 hours.
 const TAG_BITS: u32 = 24;
 
-/// Shared by all disks, so that those on one core wake at the same ticks.
+/// The origin of all stamps. Disks share it, so that all on one core wake at the same ticks.
 static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 /// One disk's counters and limits.
@@ -50,15 +50,16 @@ pub struct Meter {
 #[derive(Debug, Default)]
 struct State {
     limits: Vec<Limit>,
-    /// Counts the changes of limits. Only those cancel deferred charges, since a guest can change its admission.
+    /// Counts the changes of limits. Only they cancel deferred charges, since a guest can
+    /// change its admission.
     limits_version: u64,
     /// When the requests that drains let through early would have been due.
-    settled_at: Option<Instant>,
+    charged_until: Option<Instant>,
     /// The drains whose requests are not all reserved yet.
     deferred_tasks: usize,
     /// A slot for each channel that has been open at once. A slot whose counters no one shares is free.
     channels: Vec<(Arc<Counters>, Waker)>,
-    /// Keeps the storage here while the guest's rings stop and start.
+    /// Keeps the right to write the storage in this process while the guest's rings stop and start.
     claim: Option<WriteClaim>,
     history: History,
 }
@@ -69,14 +70,14 @@ impl State {
     }
 
     /// Reserves some of `deferred`, and returns how long to wait before the next part, if there is one.
-    fn pay(&mut self, deferred: &mut DeferredCharges, now: Instant) -> Option<Duration> {
-        let wait = deferred.pay(now);
-        self.settled_at = self.settled_at.max((!wait.is_zero()).then(|| now + wait));
-        (!deferred.is_paid()).then_some(wait)
+    fn charge(&mut self, deferred: &mut DeferredCharges, now: Instant) -> Option<Duration> {
+        let wait = deferred.charge(now);
+        self.charged_until = self.charged_until.max((!wait.is_zero()).then(|| now + wait));
+        (!deferred.is_empty()).then_some(wait)
     }
 }
 
-/// Keeps a meter's new channels closed while it pays, unless the limits change.
+/// Keeps a meter's new channels closed while it charges a drain's requests, unless the limits change.
 struct DeferredChargeTask {
     meter: Weak<Meter>,
     limits_version: u64,
@@ -89,11 +90,11 @@ impl DeferredChargeTask {
         (state.limits_version == self.limits_version).then(|| act(&mut state))
     }
 
-    async fn pay(self, local: Local, mut deferred: DeferredCharges, first_wait: Duration) {
+    async fn charge(self, local: Local, mut deferred: DeferredCharges, first_wait: Duration) {
         let mut next = Some(first_wait);
         while let Some(wait) = next {
             local.sleep(wait.max(TICK)).await;
-            next = self.with_state(|state| state.pay(&mut deferred, local.now())).flatten();
+            next = self.with_state(|state| state.charge(&mut deferred, local.now())).flatten();
         }
     }
 }
@@ -164,7 +165,7 @@ impl Meter {
         if state.limits != limits {
             state.limits = limits.into();
             state.limits_version += 1;
-            (state.settled_at, state.deferred_tasks) = (None, 0);
+            (state.charged_until, state.deferred_tasks) = (None, 0);
             self.notify_channels(&state);
         }
     }

@@ -1,4 +1,4 @@
-//! Finds out for how long a bdev has been sitting on a request, without a list of them.
+//! Finds out for how long a bdev has had its oldest request, without a list of requests.
 //!
 //! Each request is marked with the current one of two colours. The colours swap whenever all requests
 //! of the old colour have completed, so any such request still in flight is older than the last swap.

@@ -83,7 +83,8 @@ pub(super) struct Changes {
     pub(super) changed_at: AtomicU64,
     /// When the last flush that succeeded had arrived.
     pub(super) flushed_from: AtomicU64,
-    /// One more than the offset of each change, by its count. A discard has 0, since what it leaves may vary.
+    /// One more than the offset of each change, indexed by its count. A discard has 0, since what it
+    /// leaves may vary.
     offsets: [AtomicU64; RECENT_CHANGES],
 }
 
@@ -122,7 +123,7 @@ pub(super) struct Counters {
     write_zeroes: OpCounters,
     errors: AtomicU64,
     throttled: AtomicU64,
-    /// 0, or a stamp since before which the bdev has had a request.
+    /// A stamp that the oldest request in flight is older than, or 0 if none is in flight.
     pub(super) waiting_since: AtomicU64,
     pub(super) changes: Changes,
 }
