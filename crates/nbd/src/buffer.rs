@@ -64,12 +64,21 @@ impl Buffer {
     /// Reads once. Returns whether that has filled it, so that more may be waiting.
     #[inline]
     pub(crate) fn fill(&mut self, stream: &mut Stream) -> io::Result<bool> {
+        self.fill_with(|space| stream.read(space))
+    }
+
+    /// Appends what one call of `read` gives. Returns whether that has filled the buffer.
+    #[inline]
+    pub(crate) fn fill_with(
+        &mut self,
+        read: impl FnOnce(&mut [u8]) -> io::Result<usize>,
+    ) -> io::Result<bool> {
         if self.start > 0 {
             self.space.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
         }
         if self.room() > 0 {
-            self.end += stream.read(&mut self.space[self.end..])?;
+            self.end += read(&mut self.space[self.end..])?;
         }
         Ok(self.room() == 0)
     }

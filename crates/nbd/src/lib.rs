@@ -3,8 +3,8 @@
 //! - [`Nbd`] is a [`bdev::Bdev`] on any server's export. Its channels pipeline their requests over
 //!   one connection, on their own threads. It reconnects by itself, and first writes again what the
 //!   server had not flushed. It can be [handed over](Nbd::hand_over) to another process.
-//! - A [`Server`] serves [`Exports`] on a thread of its own, with block status and the blocks that
-//!   have changed since a snapshot.
+//! - A [`Server`] serves [`Exports`] on the polling cores of `queue-runtime`, with block status and
+//!   the blocks that have changed since a snapshot.
 //!
 //! Both can use TLS 1.3. Neither needs a C compiler.
 //!

@@ -6,7 +6,6 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{RecvFlags, SendFlags, recv, send, sockopt};
 use rustls::Connection;
 
@@ -79,22 +78,28 @@ impl Stream {
         self.tls.is_some()
     }
 
-    /// Whether the peer has closed its end, even if there is still input to read.
-    pub(crate) fn has_hung_up(&self) -> bool {
-        let mut socket = [PollFd::new(self, PollFlags::RDHUP)];
-        poll(&mut socket, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
-    }
-
     /// Fills `bytes`, which is not empty, or else leaves nothing unread.
     #[inline]
     pub(crate) fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.read_bounded(bytes, &mut { usize::MAX })
+    }
+
+    /// Reads as [`read`](Self::read) does, but under TLS it stops once it has used up `budget`, which
+    /// counts reads of the socket. A peer that sends tiny records can then not keep the caller here.
+    #[inline]
+    pub(crate) fn read_bounded(
+        &mut self,
+        bytes: &mut [u8],
+        budget: &mut usize,
+    ) -> io::Result<usize> {
         let Some(tls) = &mut self.tls else { return or_zero(self.socket.read(bytes)) };
         let mut filled = 0;
         while filled < bytes.len() {
             let step = match tls.reader().read(&mut bytes[filled..]) {
                 Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
                 Ok(count) => Ok(count),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                Err(error) if error.kind() == ErrorKind::WouldBlock && *budget > 0 => {
+                    *budget -= 1;
                     tls.read_tls(&mut self.socket).map(|_| 0)
                 }
                 Err(error) => Err(error),

@@ -47,3 +47,11 @@ pub(crate) fn store(word: &AtomicU64, value: u64) {
 pub(crate) fn load(word: &AtomicU64) -> u64 {
     u64::from_le(word.load(Ordering::Relaxed))
 }
+
+/// Changes a word that other threads change too, and returns what it held.
+#[inline]
+pub(crate) fn update(word: &AtomicU64, change: impl Fn(u64) -> u64) -> u64 {
+    let change = |stored| Some(change(u64::from_le(stored)).to_le());
+    let (Ok(stored) | Err(stored)) = word.fetch_update(Ordering::AcqRel, Ordering::Relaxed, change);
+    u64::from_le(stored)
+}

@@ -11,7 +11,7 @@
 //! | Passes its clients to the next process | Answering [`Command::Export`] and [`Command::Import`] with a [`Handover`] |
 //! | Is limited, timed and counted | Opening its channels through a [`Meter`] |
 //!
-//! All pollers of a device share one [`executor::Team`] on each core, so a device gets an equal
+//! All pollers of a device share one [`executor::SchedulingGroup`] on each core, so a device gets an equal
 //! share of a core however many queues it has. Work that a client can make expensive belongs on
 //! the [background thread](Cores::background). A front end whose queues depend on each other, as
 //! vhost-user's do, uses what [`QueueSet`] is made of: [`Cores::register`], [`DeviceHandle::place`]
@@ -24,7 +24,7 @@
 //! use std::sync::{Arc, mpsc};
 //!
 //! use bdev::{Bdev, BlockSize, Channel, ErrorPolicy, OnError, Op, Opening, Ram, Request};
-//! use executor::{Activity, Local, PollMode, Poller, Team};
+//! use executor::{Activity, Local, PollMode, Poller, SchedulingGroup};
 //! use queue_runtime::{Cores, Event, Meter, Metered, Queue, WorkerGuard, WorkerHandle};
 //!
 //! /// The queue at rest, with all that its next poller needs.
@@ -35,8 +35,8 @@
 //! }
 //!
 //! impl Queue for Flusher {
-//!     fn start(self, local: &Local, team: &Team) -> io::Result<WorkerHandle<Self>> {
-//!         WorkerHandle::spawn(local, team, |waker, guard| {
+//!     fn start(self, local: &Local, group: &SchedulingGroup) -> io::Result<WorkerHandle<Self>> {
+//!         WorkerHandle::spawn(local, group, |waker, guard| {
 //!             let channel = self.meter.open(&*self.disk, &Opening::new(local, waker, 1))?;
 //!             Ok(Worker { channel, idle: vec![Request::new()], queue: Some(self), guard })
 //!         })

@@ -1,83 +1,85 @@
-//! A server of bdevs, on a thread of its own.
+//! A server of bdevs, as a front end of `queue-runtime` whose queues are connections.
+//!
+//! A client is `accept`ed on the control thread, does its `handshake` on the background thread, and
+//! then has a `session` on a polling core for its `transmission`. Between any two of these it is a
+//! `connection` at rest, which a `handover` can describe to the next process.
 
-mod door;
+mod accept;
+mod block_status;
+mod connection;
+mod decode;
+mod departure;
 mod exports;
-mod haggle;
+mod handover;
+mod handshake;
+mod options;
+mod permit;
 mod replies;
+mod selection;
 mod session;
 mod slots;
+mod socket;
+mod transmission;
 mod write_count;
 
 use std::net::TcpListener;
 use std::num::NonZeroU64;
 use std::os::unix::net::UnixListener;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use bdev::{ErrorPolicy, IoError, OnError};
-use executor::{Bucket, Core, PollMode};
+use bdev::{ErrorPolicy, OnError};
+use executor::{Bucket, PollMode};
+use parking_lot::Mutex;
+use queue_runtime::{Cores, DiskStats, Limit, Meter, ServedDevice};
 
-use self::door::Listener;
+use self::accept::{Acceptor, Listener};
+use self::block_status::StatusThread;
+use self::departure::Writers;
 pub use self::exports::{Changes, Export, Exports};
+use self::permit::Permits;
 pub use self::write_count::WriteCount;
 use crate::ServerTls;
-use crate::wire::Order;
+
+/// What a server is called among the devices on its cores, before its name.
+const KIND: &str = "export";
 
 /// A client's breach of the protocol.
-fn broken(how: &'static str) -> io::Error {
+fn protocol_error(how: &'static str) -> io::Error {
     io::Error::other(how)
 }
 
-#[derive(Default)]
-struct Counters {
-    requests: AtomicU64,
-    errors: AtomicU64,
-    read: AtomicU64,
-    written: AtomicU64,
-}
-
-impl Counters {
-    #[inline]
-    fn count(&self, order: Order, has_failed: bool) {
-        self.requests.fetch_add(1, Relaxed);
-        if has_failed {
-            self.errors.fetch_add(1, Relaxed);
-        } else {
-            self.read.fetch_add(order.yields() as u64, Relaxed);
-            self.written.fetch_add(order.payload() as u64, Relaxed);
-        }
-    }
-}
-
+/// What all of a server's connections share.
 struct Shared {
     exports: Box<dyn Exports>,
     tls: Option<ServerTls>,
     label: String,
     max_connections: usize,
-    bandwidth: Option<Bucket>,
-    /// Clients that have chosen an export, and that have not yet.
-    connections: AtomicUsize,
-    hagglers: AtomicUsize,
-    /// Clients that have left with changes that may still land. No other's requests start meanwhile.
-    leavers: AtomicUsize,
-    policy: Arc<ErrorPolicy>,
-    counters: Counters,
+    /// The clients that have chosen an export.
+    connections: Permits,
+    /// The clients that have yet to choose one.
+    handshakes: Permits,
+    writers: Writers,
+    meter: Arc<Meter>,
+    /// Counts every reply, also to the requests that the meter never sees.
+    replies: AtomicU64,
+    status_thread: Arc<StatusThread>,
     last_error: Mutex<Option<String>>,
     log_lines: Bucket,
 }
 
 impl Shared {
     fn is_full(&self) -> bool {
-        self.connections.load(Relaxed) >= self.max_connections
+        self.connections.count() >= self.max_connections
     }
 
-    fn complain(&self, complaint: String) {
+    fn report(&self, error: String) {
         if self.log_lines.try_take(1, Instant::now()) {
-            tracing::warn!("{}: {complaint}", self.label);
+            tracing::warn!("{}: {error}", self.label);
         }
-        *self.last_error.lock().unwrap_or_else(PoisonError::into_inner) = Some(complaint);
+        *self.last_error.lock() = Some(error);
     }
 }
 
@@ -85,18 +87,23 @@ impl Shared {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ServerOptions {
-    label: String,
+    name: String,
+    cores: Option<Cores>,
     max_connections: usize,
-    bandwidth: Option<NonZeroU64>,
+    limits: Vec<Limit>,
     tls: Option<ServerTls>,
-    busy_cpus: Vec<usize>,
     on_error: OnError,
 }
 
 impl ServerOptions {
-    /// What the log calls it.
-    pub fn label(self, label: impl Into<String>) -> Self {
-        Self { label: label.into(), ..self }
+    /// Names the server, which is `export.NAME` in the log and in a handover.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
+    /// Serves connections on these cores. By default the server starts one core of its own.
+    pub fn cores(self, cores: &Cores) -> Self {
+        Self { cores: Some(cores.clone()), ..self }
     }
 
     /// How many clients are served at once, each with up to 33 MiB of memory. The default is 16.
@@ -104,9 +111,9 @@ impl ServerOptions {
         Self { max_connections, ..self }
     }
 
-    /// The bytes that all clients together may read and write in a second.
-    pub fn bandwidth(self, bandwidth: NonZeroU64) -> Self {
-        Self { bandwidth: Some(bandwidth), ..self }
+    /// The rates that all clients together may not exceed.
+    pub fn limits(self, limits: &[Limit]) -> Self {
+        Self { limits: limits.into(), ..self }
     }
 
     /// Whether a request is held or fails if the disk is full or out of reach. The default is to
@@ -118,11 +125,6 @@ impl ServerOptions {
     /// Tells nothing to a client until it has started TLS.
     pub fn tls(self, tls: ServerTls) -> Self {
         Self { tls: Some(tls), ..self }
-    }
-
-    /// Keeps its thread off these CPUs or, if it has no others, gives it a low priority.
-    pub fn avoid_cpus(self, cpus: impl IntoIterator<Item = usize>) -> Self {
-        Self { busy_cpus: cpus.into_iter().collect(), ..self }
     }
 
     /// Serves on a Unix socket.
@@ -138,37 +140,53 @@ impl ServerOptions {
     }
 
     fn serve(self, listener: Listener, exports: Box<dyn Exports>) -> io::Result<Server> {
-        let (now, label) = (Instant::now(), self.label.clone());
-        let announce = move |cause| tracing::warn!("{label}: requests are held: {cause}");
+        let own_core = || {
+            let cpu = Vec::from_iter(executor::allowed_cpus()?.pop());
+            Cores::start(&cpu, PollMode::Adaptive)
+        };
+        let cores = self.cores.map_or_else(own_core, Ok)?;
+        let label = format!("{KIND}.{}", self.name);
+        let own_label = label.clone();
+        let announce = move |cause| tracing::warn!("{own_label}: requests are held: {cause}");
         let shared = Arc::new(Shared {
             exports,
             tls: self.tls,
-            label: self.label,
+            status_thread: StatusThread::new(cores.background()?, label.clone()),
+            label,
             max_connections: self.max_connections,
-            bandwidth: self.bandwidth.map(|it| Bucket::new(it, Duration::from_millis(50), now)),
-            connections: 0.into(),
-            hagglers: 0.into(),
-            leavers: 0.into(),
-            policy: ErrorPolicy::new(self.on_error, announce),
-            counters: Counters::default(),
+            connections: Permits::default(),
+            handshakes: Permits::default(),
+            writers: Writers::default(),
+            meter: Meter::new(ErrorPolicy::new(self.on_error, announce)),
+            replies: 0.into(),
             last_error: Mutex::default(),
-            log_lines: Bucket::new(NonZeroU64::MIN, Duration::from_secs(20), now),
+            log_lines: Bucket::new(NonZeroU64::MIN, Duration::from_secs(20), Instant::now()),
         });
-        let core = Core::spawn("nbd-export", None, PollMode::Adaptive)?;
-        let (own, (report, started)) = (shared.clone(), std::sync::mpsc::channel());
-        core.handle().send(move |local| {
-            door::give_way(&self.busy_cpus);
-            drop(report.send(door::open(local, listener, own)));
-        });
-        started.recv().map_err(io::Error::other)??;
-        Ok(Server { _core: core, shared })
+        shared.meter.set_limits(&self.limits);
+        let own = shared.clone();
+        let device = cores.serve(KIND, &self.name, move |local, connections| {
+            Ok(Acceptor::new(local, listener, own)?.run(connections))
+        })?;
+        Ok(Server { device, _status_thread: IdleOnDrop(shared.status_thread.clone()), shared })
     }
 }
 
-/// Serves [`Exports`] until it is dropped, which closes every connection.
+/// Serves [`Exports`] until it is dropped, which closes every connection. That blocks until their
+/// requests have ended, so it must not happen on one of the cores' own threads.
 pub struct Server {
-    _core: Core,
+    device: ServedDevice,
+    /// Declared after `device`, so that it is dropped after the connections.
+    _status_thread: IdleOnDrop,
     shared: Arc<Shared>,
+}
+
+/// Waits, when it is dropped, until the thread has let go of the server's disks.
+struct IdleOnDrop(Arc<StatusThread>);
+
+impl Drop for IdleOnDrop {
+    fn drop(&mut self) {
+        self.0.wait_until_idle();
+    }
 }
 
 /// A server at one moment.
@@ -177,51 +195,59 @@ pub struct Server {
 pub struct ServerStatus {
     /// The clients that have chosen an export.
     pub connections: usize,
-    /// The requests that it has answered.
+    /// The number and the CPU of each connection that is on a core.
+    pub queues: Vec<(u16, usize)>,
+    /// The requests that the server has answered, block status and failures included.
     pub requests: u64,
-    /// Those that failed.
-    pub errors: u64,
-    /// The bytes of the reads that succeeded.
-    pub bytes_read: u64,
-    /// The bytes of the writes that succeeded.
-    pub bytes_written: u64,
-    /// Why requests are held, if any are.
-    pub held: Option<IoError>,
-    /// Why it last dropped a client.
+    /// Why the server last dropped a client.
     pub last_error: Option<String>,
 }
 
 impl Server {
-    /// The first step in starting one.
+    /// The first step in starting a server.
     pub fn options() -> ServerOptions {
-        let (label, busy_cpus) = ("NBD server".to_owned(), Vec::new());
         ServerOptions {
-            label,
+            name: "nbd".into(),
+            cores: None,
             max_connections: 16,
-            bandwidth: None,
+            limits: Vec::new(),
             tls: None,
-            busy_cpus,
             on_error: OnError::Wait,
         }
     }
 
-    /// Changes [what becomes of requests](ServerOptions::on_error), also those that it holds.
+    /// Changes [what becomes of requests](ServerOptions::on_error), also of those that are held.
     pub fn set_on_error(&self, on_error: OnError) {
-        self.shared.policy.set(on_error);
+        if self.shared.meter.policy().set(on_error) != on_error {
+            self.device.restart_queues();
+        }
     }
 
-    /// How it is doing.
+    /// Replaces the [limits](ServerOptions::limits), also for the requests that are waiting.
+    pub fn set_limits(&self, limits: &[Limit]) {
+        self.shared.meter.set_limits(limits);
+    }
+
+    /// Keeps the connections to those of the cores that are on `cpus`, and moves them there. With no
+    /// such core they may use any, as they do at first.
+    pub fn set_cpus(&self, cpus: &[usize]) {
+        self.device.set_cpus(cpus);
+    }
+
+    /// The server's clients, and its last error.
     pub fn status(&self) -> ServerStatus {
-        let Shared { connections, counters, last_error, policy, .. } = &*self.shared;
+        let Shared { connections, replies, last_error, .. } = &*self.shared;
         ServerStatus {
-            connections: connections.load(Relaxed),
-            requests: counters.requests.load(Relaxed),
-            errors: counters.errors.load(Relaxed),
-            bytes_read: counters.read.load(Relaxed),
-            bytes_written: counters.written.load(Relaxed),
-            held: policy.held(),
-            last_error: last_error.lock().unwrap_or_else(PoisonError::into_inner).clone(),
+            connections: connections.count(),
+            queues: self.device.queues(),
+            requests: replies.load(Relaxed),
+            last_error: last_error.lock().clone(),
         }
+    }
+
+    /// The counters and latencies of all connections together.
+    pub fn stats(&self) -> DiskStats {
+        self.shared.meter.stats()
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use bdev::{IoError, Op, Request};
 use guest_mem::Shared;
 
-use crate::words::{self, load, store};
+use crate::words::{self, load, store, update};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"VTNBDWC1");
 
@@ -60,6 +60,12 @@ impl WriteCount {
         store(&self.0[word as usize], value);
     }
 
+    /// Connections on different cores count at once.
+    #[inline]
+    fn update(&self, word: Word, change: impl Fn(u64) -> u64) -> u64 {
+        update(&self.0[word as usize], change)
+    }
+
     #[inline]
     pub(super) fn written(&self) -> u64 {
         self.get(Word::Written)
@@ -67,16 +73,15 @@ impl WriteCount {
 
     /// Notes the end of a request that was submitted when this many changes had been `written`.
     #[inline]
-    pub(super) fn settle(&self, request: &mut Request, written: u64) {
+    pub(super) fn complete(&self, request: &mut Request, written: u64) {
         match (request.op(), request.result()) {
             (Op::Write | Op::WriteZeroes { .. }, Ok(())) if !request.is_fua() => {
-                self.set(Word::Written, self.written().saturating_add(1));
+                self.update(Word::Written, |count| count.saturating_add(1));
             }
             (Op::Flush, Ok(())) => {
-                self.set(Word::Flushed, written.max(self.get(Word::Flushed)));
-                if self.get(Word::IsLost) != 0 {
+                self.update(Word::Flushed, |flushed| flushed.max(written));
+                if self.update(Word::IsLost, |_| 0) != 0 {
                     request.set_result(Err(IoError::WritesLost));
-                    self.set(Word::IsLost, 0);
                 }
             }
             // The disk has reported the loss itself.
@@ -97,7 +102,7 @@ mod tests {
         let run = |epoch, op| {
             let (count, mut request) = (WriteCount::open(&path, epoch).unwrap(), Request::new());
             request.prepare(op, 0);
-            count.settle(&mut request, count.written());
+            count.complete(&mut request, count.written());
             request.result()
         };
         for (epoch, op) in

@@ -1,86 +1,12 @@
 //! Clients that break the rules, written out byte by byte.
 
-use std::io::{Read, Write};
-use std::os::unix::net::UnixStream;
-
 use conformance::User;
 use nbd::{Export, Server};
 use rig::{PATIENCE, wait_until};
 
+use crate::raw::{BLOCK_STATUS, READ, Raw, SIZE, TRIM, WRITE};
 use crate::server::ram;
 use crate::{Site, patient};
-
-const READ: u16 = 0;
-const WRITE: u16 = 1;
-const TRIM: u16 = 4;
-const BLOCK_STATUS: u16 = 7;
-const SIZE: u64 = 64 << 20;
-
-struct Raw(UnixStream);
-
-impl Raw {
-    fn greet(site: &Site) -> Self {
-        let mut raw = Self(UnixStream::connect(site.path("nbd.sock")).unwrap());
-        raw.0.set_read_timeout(Some(PATIENCE)).unwrap();
-        assert!(raw.take(18).starts_with(b"NBDMAGICIHAVEOPT"));
-        raw.put(&[&3_u32.to_be_bytes()]);
-        raw
-    }
-
-    /// By `EXPORT_NAME`, and so with simple replies.
-    fn attach(site: &Site) -> Self {
-        let mut raw = Self::greet(site);
-        raw.option(1, 0, &[]);
-        assert!(raw.take(10).starts_with(&SIZE.to_be_bytes()));
-        raw
-    }
-
-    /// The server may have hung up.
-    fn put(&mut self, parts: &[&[u8]]) {
-        drop(self.0.write_all(&parts.concat()));
-    }
-
-    fn take(&mut self, len: usize) -> Vec<u8> {
-        let mut bytes = vec![0; len];
-        self.0.read_exact(&mut bytes).unwrap();
-        bytes
-    }
-
-    fn word(&mut self) -> u32 {
-        u32::from_be_bytes(self.take(4).try_into().unwrap())
-    }
-
-    fn option(&mut self, option: u32, len: u32, data: &[u8]) {
-        self.put(&[b"IHAVEOPT", &option.to_be_bytes(), &len.to_be_bytes(), data]);
-    }
-
-    /// The type of an option's last answer.
-    fn verdict(&mut self) -> u32 {
-        loop {
-            let (_, answer, len) = (self.take(12), self.word(), self.word());
-            self.take(len as usize);
-            if !(2..=4).contains(&answer) {
-                return answer;
-            }
-        }
-    }
-
-    fn request(&mut self, command: u16, flags: u16, offset: u64, len: u32) {
-        let head = [0x2560, 0x9513, flags, command].map(u16::to_be_bytes).concat();
-        self.put(&[&head, b"a cookie", &offset.to_be_bytes(), &len.to_be_bytes()]);
-    }
-
-    fn error(&mut self) -> u32 {
-        let (magic, error, cookie) = (self.word(), self.word(), self.take(8));
-        assert_eq!((magic, &cookie[..]), (0x6744_6698, &b"a cookie"[..]));
-        error
-    }
-
-    fn is_dropped(&mut self) -> bool {
-        let is_reset = |error: std::io::Error| error.kind() == std::io::ErrorKind::ConnectionReset;
-        self.0.read(&mut [0]).map_or_else(is_reset, |count| count == 0)
-    }
-}
 
 #[test]
 fn a_bad_request_gets_its_error_and_the_connection_goes_on() {
@@ -157,7 +83,7 @@ fn clients_that_stall_hold_up_no_other_and_leave_nothing_behind() {
     let device = site.open(patient());
     let mut user = User::new(&device, true);
     user.write(4096, &[1; 512]).unwrap();
-    assert!(server.status().bytes_read <= 32 << 20, "it must not read ahead of its client");
+    assert!(server.stats().reads.bytes <= 32 << 20, "it must not read ahead of its client");
     drop((silent, deaf, slow));
     let are_gone = || Ok((server.status().connections == 1).then_some(()));
     wait_until("their connections to end", PATIENCE, are_gone).unwrap();

@@ -6,7 +6,9 @@ mod client;
 mod handover;
 mod hostile;
 mod identity;
+mod on_cores;
 mod outages;
+mod raw;
 mod server;
 
 use std::fs::File;

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use bdev::{Bdev, BlockSize, Fault, Faulty, IoError, Ram};
 use conformance::{Keeps, User};
 use nbd::{ClientTls, Export, Server, ServerOptions, ServerTls, Trust};
+use queue_runtime::Limit;
 use rig::remote::make_certificates;
 
 use crate::{Site, patient};
@@ -33,11 +34,11 @@ fn an_export_conforms_when_its_bdev_reorders_and_passes_on_its_errors() {
         site.serve(Server::options().on_error(bdev::OnError::Fail), Export::new(base.clone()));
     let device = site.open(patient());
     conformance::check(&device, Keeps::Data);
-    assert_eq!(server.status().errors, 0);
+    assert_eq!(server.stats().errors, 0);
 
     base.set_rule(|_| Some(Fault::Fail(IoError::NoSpace)));
     assert_eq!(User::new(&device, true).read(0, 512), Err(IoError::NoSpace));
-    assert_eq!((server.status().errors, device.status().connections), (1, 1));
+    assert_eq!((server.stats().errors, device.status().connections), (1, 1));
 }
 
 #[test]
@@ -66,7 +67,8 @@ fn over_tls_only_clients_of_the_same_authority_get_in() {
 #[test]
 fn clients_are_kept_to_the_bandwidth_and_the_number_of_connections() {
     let Some(site) = Site::new() else { return };
-    let limited = Server::options().max_connections(1).bandwidth(NonZeroU64::new(8 << 20).unwrap());
+    let rate = Limit::bandwidth(NonZeroU64::new(8 << 20).unwrap(), Duration::from_millis(50));
+    let limited = Server::options().max_connections(1).limits(&[rate]);
     let _server = site.serve(limited, Export::new(ram()));
     let (device, start) = (site.open(patient()), Instant::now());
     let mut user = User::new(&device, true);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::{fmt, io};
 
-use executor::{Local, Team};
+use executor::{Local, SchedulingGroup};
 use futures_channel::oneshot;
 use futures_lite::future::{or, pending, poll_fn, yield_now};
 use parking_lot::Mutex;
@@ -23,7 +23,7 @@ pub trait Queue: Send + Sized + 'static {
     /// Once told to stop, the poller takes no more requests, drains without waiting for its client,
     /// and hands the queue back. A queue that is handed back unasked is started again, unless it
     /// [is finished](Self::is_finished).
-    fn start(self, local: &Local, team: &Team) -> io::Result<WorkerHandle<Self>>;
+    fn start(self, local: &Local, group: &SchedulingGroup) -> io::Result<WorkerHandle<Self>>;
 
     /// Whether the queue has ended for good, as when its client has left.
     fn is_finished(&self) -> bool {
@@ -74,7 +74,7 @@ pub struct QueueSet<Q> {
     /// The queue that the balancer is moving, and its next CPU.
     destination: Option<(u16, usize)>,
     /// Gives the device one share of the background thread.
-    background_team: Team,
+    background_group: SchedulingGroup,
 }
 
 enum Wakeup<Q, T> {
@@ -99,7 +99,7 @@ impl<Q: Queue> QueueSet<Q> {
             placements: BTreeMap::new(),
             locations,
             destination: None,
-            background_team: Team::default(),
+            background_group: SchedulingGroup::default(),
         }
     }
 
@@ -202,16 +202,16 @@ impl<Q: Queue> QueueSet<Q> {
     async fn start(&mut self, index: u16, queue: Q) -> io::Result<()> {
         let worker = if queue.is_background() {
             self.unplace(index);
-            let team = self.background_team.clone();
-            run_on(&self.cores.background()?, move |local| queue.start(local, &team)).await?
+            let group = self.background_group.clone();
+            run_on(&self.cores.background()?, move |local| queue.start(local, &group)).await?
         } else {
             let placement = match self.placements.remove(&index) {
                 Some(placement) => placement,
                 None => self.place(index, &queue)?,
             };
             self.locations.lock().insert(index, placement.cpu());
-            let team = placement.team();
-            let worker = placement.run(move |local| queue.start(local, &team)).await?;
+            let group = placement.group();
+            let worker = placement.run(move |local| queue.start(local, &group)).await?;
             self.placements.insert(index, placement);
             worker
         };
