@@ -2,11 +2,11 @@
 
 use crate::section;
 use std::num::NonZeroU64;
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use parking_lot::Mutex;
+use queue_runtime::{Direction, Limit};
 use serde_json::{Value as Json, json};
-use virtio_devices::{Direction, Limit};
 
 use super::{Context, Kind, ResourceSpec, Running, SectionKinds, Use};
 use control_api::tables::{Rows, or_dash, table};
@@ -18,7 +18,7 @@ use engine::topology::{Name, Problem, schema};
 
 const LONGEST_BURST: Duration = Duration::from_secs(24 * 60 * 60);
 
-pub fn kinds() -> SectionKinds {
+pub(crate) fn kinds() -> SectionKinds {
     let kinds = [Kind::only::<Rates>()];
     SectionKinds { status_table, ..SectionKinds::new(crate::section::LIMIT, kinds) }
 }
@@ -44,7 +44,7 @@ spec! {
 }
 
 impl Rates {
-    /// Full buckets. A rate of 0 is no limit, as it is to QEMU and SPDK.
+    /// Makes a full bucket for each rate. A rate of 0 is no limit, as it is to QEMU and SPDK.
     fn limits(&self) -> Vec<Limit> {
         let burst = self.burst.unwrap_or_default();
         let mut limits = Vec::new();
@@ -62,20 +62,20 @@ impl Rates {
     }
 }
 
-/// The buckets of some [`Rates`], which stay as they are for as long as those do.
+/// The buckets of some [`Rates`], which keep their credit until the rates change.
 #[derive(Default)]
-pub struct Buckets(Mutex<(Rates, Vec<Limit>)>);
+pub(crate) struct Buckets(Mutex<(Rates, Vec<Limit>)>);
 
 impl Buckets {
     fn set(&self, rates: &Rates) {
-        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.0.lock();
         if state.0 != *rates {
             *state = (rates.clone(), rates.limits());
         }
     }
 
     fn limits(&self) -> Vec<Limit> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).1.clone()
+        self.0.lock().1.clone()
     }
 }
 
@@ -113,18 +113,18 @@ impl ResourceSpec for Rates {
 
 /// A disk's own rates, and the group that it is in.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct DiskLimit {
+pub(crate) struct DiskLimit {
     rates: Rates,
     group: Option<Name>,
 }
 
 impl DiskLimit {
-    pub fn uses(&self, key: &'static str) -> Option<Use> {
+    pub(crate) fn uses(&self, key: &'static str) -> Option<Use> {
         self.group.as_ref().map(|group| Use::shared(key, section::LIMIT.id(group)))
     }
 
-    /// All that holds for a disk, which keeps its `own` buckets from one call to the next.
-    pub fn limits(&self, own: &Buckets, cx: &Context) -> Result<Vec<Limit>, Problem> {
+    /// Returns every limit that a disk is under. The disk keeps its `own` buckets from one call to the next.
+    pub(crate) fn limits(&self, own: &Buckets, cx: &Context) -> Result<Vec<Limit>, Problem> {
         own.set(&self.rates);
         let group = self.group.as_ref().map(|name| cx.base::<Buckets>(&section::LIMIT.id(name)));
         Ok([own].into_iter().chain(group.transpose()?).flat_map(Buckets::limits).collect())
@@ -153,7 +153,7 @@ impl Value for DiskLimit {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Count(pub u64);
+pub(crate) struct Count(pub u64);
 
 impl Value for Count {
     const PLACEHOLDER: &'static str = "COUNT";

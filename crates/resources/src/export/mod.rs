@@ -2,30 +2,31 @@
 
 mod offer;
 mod report;
+mod running;
 
 use crate::ContextExt;
 use crate::section;
-use std::fs;
+use std::io;
 use std::net::{SocketAddr, TcpListener};
-use std::num::NonZeroU64;
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use bdev::{Bdev, Extent, Info, IoError, Op};
-use nbd::{Export, Exports, Server, WriteCount};
+use bdev::{Bdev, Extent, Info};
+use nbd::{Export, Exports, Server};
 use serde_json::{Value as Json, json};
 
 use self::offer::{Single, Snapshots};
-use self::report::{ExportStats, ExportStatus, stats_table, status_table};
-use super::bdev::blocking;
+use self::report::{ExportStatus, stats_table, status_table};
+use self::running::{Limits, RunningExport, write_count};
 use super::bdev::file::OpenFile;
 use super::bdev::lvol::OpenVolume;
 use super::certificates::Certificates;
 use super::device::{Role, SocketKeys};
-use super::disk::{OnError, flush_problem, held_warning};
+use super::disk::OnError;
+use super::limit::DiskLimit;
 use super::pool::OpenPool;
 use super::{Context, Kind, PreflightInput, ResourceSpec, Running, SectionKinds, Use};
 use engine::topology::access::{Group, Mode};
+use engine::topology::settings::Cpus;
 use engine::topology::size::Size;
 use engine::topology::spec::{Folder, spec};
 use engine::topology::value::{Value, Whole, parsed};
@@ -62,6 +63,10 @@ spec! {
         connections: Whole<1, 256, u16> = Whole(16),
         /// The most bytes a second, for all clients together [default: no limit]
         bandwidth: Option<Size>,
+        /// Any keys of a limit, and the group to share one with: iops=10000,group=tenant
+        limit: DiskLimit = DiskLimit::default(),
+        /// The daemon's cores that the export's connections may use [default: any]
+        cores: Option<Cpus>,
         /// The group that owns the socket
         socket_group: Option<Group>,
         /// The socket's permissions [default: 0600, or 0660 with a group]
@@ -89,25 +94,6 @@ impl Value for Address {
     }
 }
 
-struct Served {
-    server: Server,
-    /// What clients may have written.
-    writable: Option<Arc<dyn Bdev>>,
-    write_count: Option<WriteCount>,
-}
-
-fn write_count(bdev: &dyn Bdev, cx: &Context) -> Option<WriteCount> {
-    let path = cx.state_dir.join(format!("export-{}.writes", cx.id.name.abbreviated(64)));
-    if !cx.options.is_known {
-        // A file that is there was left by an export that has since been deleted.
-        let _ = fs::remove_file(&path);
-    }
-    let count = WriteCount::open(&path, bdev.cache_epoch());
-    let warn =
-        |error: &_| tracing::warn!("{}: a crash could hide lost writes: {path:?}: {error}", cx.id);
-    count.inspect_err(warn).ok()
-}
-
 impl ExportSpec {
     fn certificates(&self) -> Option<Certificates<'_>> {
         self.tls_certificates.as_deref().map(Certificates)
@@ -127,30 +113,51 @@ impl ExportSpec {
         Ok(Single { name: name.as_str().to_owned(), export, volume })
     }
 
-    fn serve(&self, exports: impl Exports, cx: &Context) -> Result<Server, Problem> {
-        let mut options = (Server::options().label(cx.id.to_string()))
+    fn check_certificates(&self) -> Result<(), Problem> {
+        self.certificates().map_or(Ok(()), |it| it.survey_server(self.verify_clients))
+    }
+
+    /// The listener that the last daemon had, or else a new one.
+    fn tcp_listener(&self, cx: &Context) -> Result<Option<TcpListener>, Problem> {
+        let Some(Address(address)) = self.listen else { return Ok(None) };
+        if let Some(inherited) = cx.inherited()? {
+            return Ok(Some(inherited.into()));
+        }
+        TcpListener::bind(address).map(Some).map_err(|error| {
+            let may_pass = error.kind() != io::ErrorKind::PermissionDenied;
+            let cause = format!("cannot listen on {address}: {error}");
+            let problem = Problem::new(cause, "give an address of this host, and a free port");
+            Problem { may_pass, ..problem.under("listen") }
+        })
+    }
+
+    fn serve(
+        &self,
+        exports: impl Exports,
+        (limits, tcp_listener): (&Limits, Option<&TcpListener>),
+        cx: &Context,
+    ) -> Result<Server, Problem> {
+        let mut options = (Server::options().name(cx.id.name.as_str()).cores(cx.cores))
             .on_error(self.on_error.into())
             .max_connections(self.connections.0.into())
-            .avoid_cpus(cx.cores.status().iter().map(|core| core.cpu));
-        if let Some(rate) = self.bandwidth.and_then(|rate| NonZeroU64::new(rate.0)) {
-            options = options.bandwidth(rate);
-        }
+            .limits(&limits.update(self, cx)?);
         if let Some(certificates) = self.certificates() {
             options = options.tls(certificates.server(self.verify_clients)?);
         }
-        let served = match (&cx.socket, self.listen) {
+        let served = match (&cx.socket, tcp_listener) {
             (Some(socket), _) => options.serve_unix(socket.listener()?, exports),
-            (None, Some(Address(address))) => {
-                let listener = TcpListener::bind(address).map_err(|error| {
-                    let cause = format!("cannot listen on {address}: {error}");
-                    Problem::new(cause, "give an address of this host, and a free port")
-                        .under("listen")
-                })?;
-                options.serve_tcp(listener, exports)
+            (None, Some(listener)) => {
+                listener.try_clone().and_then(|it| options.serve_tcp(it, exports))
             }
-            (None, None) => return Err(Problem::new("it has no socket", "give one")),
+            (None, None) => return Err(Problem::new("the export has no socket", "give one")),
         };
-        served.map_err(|error| Problem::new(format_args!("cannot start: {error}"), "try again"))
+        served.map_err(|error| {
+            let remedy = "raise the daemon's limits on threads and open files";
+            Problem {
+                may_pass: true,
+                ..Problem::new(format_args!("cannot start: {error}"), remedy)
+            }
+        })
     }
 }
 
@@ -160,16 +167,16 @@ impl ResourceSpec for ExportSpec {
         let (key, cause, remedy) = if self.bdev.is_some() == self.pool.is_some() {
             ("bdev", "an export serves a bdev or a pool's snapshots", "give either bdev or pool")
         } else if self.volume.is_some() && self.pool.is_none() {
-            ("volume", "it chooses among a pool's snapshots", "give pool in place of bdev")
+            ("volume", "this key chooses among a pool's snapshots", "give pool in place of bdev")
         } else if self.socket.is_some() == is_tcp {
             ("socket", "an export listens in one place", "give either socket, or listen for TCP")
         } else if is_tcp && !has_tls && !self.plaintext {
             let remedy = "give tls_certificates, or set plaintext on a network that you trust";
             ("listen", "without TLS, anyone who reaches this address has the disk", remedy)
         } else if self.plaintext && (has_tls || !is_tcp) {
-            ("plaintext", "it is only for TCP without TLS", "remove this key")
+            ("plaintext", "this key is only for TCP without TLS", "remove this key")
         } else if !self.verify_clients && !has_tls {
-            ("verify_clients", "it is only for TLS", "remove this key")
+            ("verify_clients", "this key is only for TLS", "remove this key")
         } else if is_tcp && (self.socket_group.is_some() || self.socket_mode.is_some()) {
             ("listen", "TCP has no group and no mode", "remove socket_group and socket_mode")
         } else if self.bandwidth.is_some_and(|rate| rate < Size(4096)) {
@@ -186,7 +193,8 @@ impl ResourceSpec for ExportSpec {
             ..Use::whole("bdev", crate::section::BDEV.id(name))
         };
         let pool = |name| Use::shared("pool", section::POOL.id(name));
-        self.bdev.iter().map(bdev).chain(self.pool.iter().map(pool)).collect()
+        let source = self.bdev.iter().map(bdev).chain(self.pool.iter().map(pool));
+        source.chain(self.limit.uses("limit")).collect()
     }
 
     fn socket(&self) -> Option<SocketKeys<'_>> {
@@ -194,14 +202,16 @@ impl ResourceSpec for ExportSpec {
         self.socket.as_deref().map(|path| SocketKeys { path, role: Role::Server, group, mode })
     }
 
-    /// Its connections are not handed over, so its clients' requests must have ended.
     fn can_overlap(&self) -> bool {
-        false
+        true
+    }
+
+    fn cores(&self) -> Option<&Cpus> {
+        self.cores.as_ref()
     }
 
     fn preflight(&self, _: &PreflightInput) -> Result<Option<Info>, Problem> {
-        self.certificates().map_or(Ok(()), |it| it.survey_server(self.verify_clients))?;
-        Ok(None)
+        self.check_certificates().map(|()| None)
     }
 
     fn warnings(&self) -> Vec<Problem> {
@@ -212,34 +222,42 @@ impl ResourceSpec for ExportSpec {
         let bdev = self.bdev.iter().find_map(|name| cx.bdev(name).ok());
         let writable = bdev.filter(|bdev| !self.read_only && !bdev.info().read_only());
         let write_count = writable.as_deref().and_then(|bdev| write_count(bdev, cx));
+        let (limits, tcp_listener) = (Limits::default(), self.tcp_listener(cx)?);
+        let parts = (&limits, tcp_listener.as_ref());
         let server = match (&self.bdev, &self.pool) {
             (Some(name), _) => {
                 let mut single = self.single(name, cx)?;
                 single.export =
                     write_count.iter().cloned().fold(single.export, Export::write_count);
-                self.serve(single, cx)?
+                self.serve(single, parts, cx)?
             }
             (None, Some(name)) => {
                 let pool = cx.base::<OpenPool>(&section::POOL.id(name))?.pool.clone();
                 let of = self.volume.as_ref().map(|name| name.as_str().to_owned());
-                self.serve(Snapshots { pool, of }, cx)?
+                self.serve(Snapshots { pool, of }, parts, cx)?
             }
-            (None, None) => return Err(Problem::new("it serves nothing", "give bdev or pool")),
+            (None, None) => {
+                return Err(Problem::new("the export serves nothing", "give bdev or pool"));
+            }
         };
-        Ok(Box::new(Served { server, writable, write_count }))
+        let spec = self.clone();
+        Ok(Box::new(RunningExport { server, limits, spec, tcp_listener, writable, write_count }))
     }
 
     fn live_keys(&self) -> &'static [&'static str] {
-        &["on_error"]
+        &["on_error", "bandwidth", "limit"]
     }
 
     fn update(&self, cx: &Context) -> Result<(), Problem> {
-        cx.own::<Served>().inspect(|own| own.server.set_on_error(self.on_error.into()));
+        if let Some(RunningExport { server, limits, .. }) = cx.own() {
+            server.set_on_error(self.on_error.into());
+            server.set_limits(&limits.update(self, cx)?);
+        }
         Ok(())
     }
 
     fn status(&self, cx: &Context) -> Json {
-        let own = cx.own::<Served>();
+        let own = cx.own::<RunningExport>();
         let status = own.map(|own| own.server.status());
         let of = self.volume.as_ref().or(self.pool.as_ref()).map(Name::as_str);
         let path = self.socket.as_ref().map(|path| path.display().to_string());
@@ -254,37 +272,5 @@ impl ResourceSpec for ExportSpec {
             connections: status.as_ref().map_or(0, |status| status.connections),
             last_error: status.and_then(|status| status.last_error),
         })
-    }
-}
-
-impl Running for Served {
-    fn is_connected(&self) -> bool {
-        self.server.status().connections > 0
-    }
-
-    fn warnings(&self) -> Vec<String> {
-        Vec::from_iter(self.server.status().held.map(held_warning))
-    }
-
-    fn stats(&self) -> Option<Json> {
-        let nbd::ServerStatus { requests, errors, bytes_read, bytes_written, .. } =
-            self.server.status();
-        Some(json!(ExportStats { requests, errors, bytes_read, bytes_written }))
-    }
-
-    fn stop(self: Box<Self>) -> Result<(), Problem> {
-        drop(self.server);
-        let Some(bdev) = self.writable else { return Ok(()) };
-        match blocking::run(&bdev, Op::Flush, 0) {
-            // After a transient error the bdev still has all the writes, and keeps them.
-            Err(error) if error.is_transient() => {}
-            // The bdev keeps this report for the next client's flush.
-            Err(error @ IoError::WritesLost) => {
-                tracing::error!("an export's last flush has found that {error}");
-            }
-            Err(error) => return Err(flush_problem(std::io::Error::other(error))),
-            Ok(()) => self.write_count.iter().for_each(WriteCount::note_flush),
-        }
-        Ok(())
     }
 }

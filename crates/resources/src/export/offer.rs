@@ -6,14 +6,14 @@ use bdev::Bdev;
 use lvol::{Pool, Volume};
 use nbd::{Changes, Export, Exports};
 
-/// The snapshots of a pool, or only those that were taken of one volume.
+/// The snapshots of a pool, or only the ones that were taken of one volume.
 pub(super) struct Snapshots {
     pub(super) pool: Pool,
     pub(super) of: Option<String>,
 }
 
 impl Snapshots {
-    /// Its name, if it is one of these.
+    /// The name of `volume`, if it is one of these snapshots.
     fn admit(&self, volume: &Volume) -> Option<String> {
         let it = volume.info().read_only().then(|| volume.describe())?;
         (it.damage.is_none() && (self.of.is_none() || self.of == it.source)).then_some(it.name)
@@ -31,7 +31,7 @@ impl Snapshots {
 
     fn changes_of(&self, volume: Volume, snapshot: &str) -> Option<Changes> {
         let older = self.get(snapshot).filter(|older| older.is_related_to(&volume))?;
-        Some(Changes::new(move |offset| volume.changed_since(&older, offset)))
+        Some(Changes::new(older.disk_id(), move |offset| volume.changed_since(&older, offset)))
     }
 }
 
@@ -57,7 +57,7 @@ impl Exports for Snapshots {
 pub(super) struct Single {
     pub(super) name: String,
     pub(super) export: Export,
-    /// If it is a volume, that and its pool's snapshots.
+    /// If the bdev is a volume, that volume and its pool's snapshots.
     pub(super) volume: Option<(Volume, Snapshots)>,
 }
 
