@@ -1,0 +1,6 @@
+//! The engine on fake kinds, with no process, socket or storage.
+
+mod changes;
+mod fake;
+mod side_by_side;
+mod supervisor;
