@@ -58,7 +58,6 @@
 //! ```
 
 #![forbid(unsafe_code)]
-#![allow(missing_docs)]
 
 mod change;
 mod cores;

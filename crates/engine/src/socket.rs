@@ -35,6 +35,7 @@ pub struct SocketIdentity {
 }
 
 impl Socket {
+    /// Listens at `path`, in place of any socket there that no program has.
     pub fn bind(path: &Path, access: Access) -> Result<Self, Problem> {
         check_socket_length(path)?;
         check_socket_or_absent(path)?;
@@ -59,10 +60,12 @@ impl Socket {
         Self { listener: listener.into(), file }
     }
 
+    /// The file as it was made, for a successor.
     pub fn file(&self) -> &SocketIdentity {
         &self.file
     }
 
+    /// The path at which the socket was bound.
     pub fn path(&self) -> &Path {
         self.file.path.as_ref()
     }
@@ -75,6 +78,7 @@ impl Socket {
         })
     }
 
+    /// The inode of the socket's file.
     pub fn identity(&self) -> Identity {
         Identity::Inode(self.file.device, self.file.inode)
     }
@@ -91,6 +95,7 @@ impl Socket {
         (!self.is_at(path)).then(|| format!("the socket {path:?} has been removed or replaced"))
     }
 
+    /// Changes the group and mode of the socket's file.
     pub fn set_access(&self, access: Access) -> Result<(), Problem> {
         let path = self.path();
         if let Some(loss) = self.loss() {

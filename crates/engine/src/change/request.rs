@@ -14,31 +14,44 @@ use control_api::text::list;
 /// What a user asks of the engine.
 #[derive(Clone, Debug)]
 pub enum Request {
+    /// Declares the resources of a topology, as `apply` does.
     Apply {
+        /// The resources, and the top-level keys to change.
         topology: Topology,
+        /// Whether to delete all that the topology does not have.
         prune: bool,
     },
+    /// Declares one new resource.
     Create {
+        /// The new resource.
         id: Id,
+        /// Its keys.
         keys: Table,
     },
     /// Changes some keys. A null takes a key back to its default.
     Set {
+        /// The resource to change.
         id: Id,
         /// The kind that the user takes it for.
         kind: Option<&'static str>,
+        /// The keys to change.
         keys: Table,
     },
     /// [`Request::Set`] for the top-level keys.
     Tune {
+        /// The keys to change.
         keys: Table,
     },
+    /// Deletes one resource that nothing uses.
     Delete {
+        /// The resource to delete.
         id: Id,
         /// As in [`Request::Set`].
         kind: Option<&'static str>,
     },
+    /// Serves a topology that is not saved, and that gives way to a user's.
     Demo {
+        /// The demo's resources.
         topology: Topology,
     },
 }

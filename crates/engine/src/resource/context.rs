@@ -16,13 +16,17 @@ use crate::{Engine, Pins};
 
 /// What the engine gives to each method of a [`ResourceSpec`](super::ResourceSpec).
 pub struct Context<'a> {
+    /// The resource's id.
     pub id: &'a Id,
+    /// The polling cores.
     pub cores: &'a Cores,
     /// For files of its own that only this daemon and its successors use.
     pub state_dir: &'a Path,
+    /// The identities of all resources' storage.
     pub pins: &'a Pins,
     /// The whole engine. Its changes may be waiting for this resource, so make none.
     pub engine: &'a Engine,
+    /// What the request lets the resource do as it starts.
     pub options: StartOptions,
     /// For a resource that is starting: itself and all under it, as they are to be.
     pub stack: Topology,
@@ -56,6 +60,7 @@ impl Context<'_> {
         self.instances.get(self.id)?.downcast()
     }
 
+    /// The resource's own bdev, if it runs and has one.
     pub fn own_bdev(&self) -> Option<Arc<dyn Bdev>> {
         self.instances.get(self.id)?.running.bdev()
     }

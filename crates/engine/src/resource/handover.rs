@@ -10,7 +10,9 @@ use crate::topology::Problem;
 /// What it holds for each kind of resource is listed in `docs/formats.md`.
 #[derive(Debug, Default)]
 pub struct HandoverState {
+    /// Values that only the resource's kind reads.
     pub facts: Json,
+    /// Open files and sockets.
     pub fds: Vec<OwnedFd>,
 }
 
@@ -19,6 +21,7 @@ fn problem(error: io::Error) -> Problem {
 }
 
 impl HandoverState {
+    /// A state with duplicates of `fds`, and no facts.
     pub fn of(fds: impl IntoIterator<Item = impl AsFd>) -> Result<Self, Problem> {
         let fds = fds.into_iter().map(|fd| fd.as_fd().try_clone_to_owned());
         Ok(Self { facts: Json::Null, fds: fds.collect::<io::Result<_>>().map_err(problem)? })

@@ -191,17 +191,21 @@ type Reader = fn(&Table, &[&str], Folder) -> Result<Arc<dyn ResourceSpec>, Probl
 pub struct Kind {
     /// The value of the `kind` key, or empty where there is no such key.
     pub name: &'static str,
+    /// One line of help.
     pub about: &'static str,
+    /// The keys of the kind's spec.
     pub keys: fn() -> &'static [Key],
     read: Reader,
 }
 
 impl Kind {
+    /// The kind `name`, whose spec is `D`.
     pub const fn of<D: ResourceSpec>(name: &'static str, about: &'static str) -> Self {
         let read: Reader = |table, also, folder| Ok(Arc::new(D::read(table, also, folder)?));
         Self { name, about, keys: D::keys, read }
     }
 
+    /// The only kind of a section, which then has no `kind` key.
     pub const fn only<D: ResourceSpec>() -> Self {
         Self::of::<D>("", "")
     }

@@ -15,6 +15,7 @@ use crate::topology::host::Identity;
 
 /// A running resource, with what the daemon holds for it.
 pub struct Instance {
+    /// What its start returned.
     pub running: Box<dyn Running>,
     /// Shared with a change in progress, which can pass it to a successor.
     pub socket: Option<Arc<Socket>>,
@@ -23,6 +24,7 @@ pub struct Instance {
 }
 
 impl Instance {
+    /// The running resource, if it is of this type.
     pub fn downcast<T: Running>(&self) -> Option<&T> {
         (&*self.running as &dyn Any).downcast_ref()
     }
@@ -31,6 +33,7 @@ impl Instance {
 /// A resource that has started. [`Context::own`] and [`Context::base`] give it its type back.
 /// Only `stop`, `shut_down` and `undo` may block.
 pub trait Running: Any + Send + Sync {
+    /// The block device that users of the resource get, if it is one.
     fn bdev(&self) -> Option<Arc<dyn Bdev>> {
         None
     }

@@ -25,17 +25,23 @@ fn permissions(json: &Json) -> Result<(), Problem> {
 /// A spec's `socket`, `mode`, `socket_group` and `socket_mode`.
 #[derive(Clone, Copy)]
 pub struct SocketKeys<'a> {
+    /// The key `socket`.
     pub path: &'a Path,
+    /// The key `mode`.
     pub role: Role,
+    /// The key `socket_group`.
     pub group: Option<&'a Group>,
+    /// The key `socket_mode`.
     pub mode: Option<Mode>,
 }
 
 impl SocketKeys<'_> {
+    /// Looks the group up.
     pub fn access(&self) -> Result<Access, Problem> {
         Access::new(self.group, self.mode).map_err(|problem| problem.under("socket_group"))
     }
 
+    /// Finds keys that contradict each other.
     pub fn check(&self) -> Result<(), Problem> {
         check_socket_length(self.path).map_err(|problem| problem.under("socket"))?;
         match self.group.map(|_| "socket_group").or(self.mode.map(|_| "socket_mode")) {
@@ -47,6 +53,7 @@ impl SocketKeys<'_> {
         }
     }
 
+    /// Checks that the socket could be made on this host.
     pub fn preflight(&self) -> Result<(), Problem> {
         self.access()?;
         // A VMM that listens may make the folder later.

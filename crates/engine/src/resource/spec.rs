@@ -129,6 +129,7 @@ pub trait ResourceSpec: Spec + Any + Send + Sync {
         Ok(())
     }
 
+    /// Opens the resource. This may block, and other resources start meanwhile.
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem>;
 
     /// The keys that [`Self::update`] can change.
@@ -191,6 +192,7 @@ pub trait ResourceSpec: Spec + Any + Send + Sync {
 pub struct PreflightInput {
     /// The shapes of its bases, in the order of its uses, where they are known.
     pub bases: Vec<Option<Info>>,
+    /// What the request lets the resource do.
     pub options: StartOptions,
     /// Its own shape, if it is a bdev that is to be updated while it runs.
     pub running: Option<Info>,
@@ -201,9 +203,11 @@ pub struct PreflightInput {
 pub struct Use {
     /// The key that names the base.
     pub key: &'static str,
+    /// The resource that is needed.
     pub base: Id,
     /// The part of a bdev that it uses.
     pub bytes: Range<u64>,
+    /// Whether the user may write those bytes.
     pub writes: bool,
     /// Whether it can run while this base has failed. It is updated when the base is back.
     pub optional: bool,
@@ -230,6 +234,7 @@ impl Use {
 pub struct Claim<'a> {
     /// The key that holds the path.
     pub key: &'static str,
+    /// The path itself.
     pub path: &'a Path,
     /// Whether others that also share may have it too.
     pub shared: bool,

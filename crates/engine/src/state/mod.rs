@@ -18,22 +18,27 @@ use crate::topology::{Topology, VERSION, rules};
 const SAVED: &str = "topology.json";
 const LOCK: &str = "lock";
 
+/// Why the state directory cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum StateError {
+    /// An action on a path has failed.
     #[error(
         "cannot {0} {1:?}: {2}; check its permissions and free space, or give another --state-dir"
     )]
     Io(&'static str, PathBuf, io::Error),
+    /// Another daemon has the directory.
     #[error(
         "the state directory {0:?} is in use by another daemon; \
          stop that one, or give another --state-dir"
     )]
     Locked(PathBuf),
+    /// A file has a version that this build cannot read.
     #[error(
         "the saved state {0:?} has version {1}, which is newer than this program; \
          use a newer vhost-target"
     )]
     Newer(PathBuf, u64),
+    /// A file cannot be parsed.
     #[error("the saved state {0:?} is damaged; repair it, or move it away to start afresh:\n{1}")]
     Damaged(PathBuf, String),
 }
@@ -48,6 +53,7 @@ fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> StateE
     move |error| StateError::Io(action, path.to_owned(), error)
 }
 
+/// A state directory that this process has locked.
 #[derive(Debug)]
 pub struct StateDir {
     path: PathBuf,
@@ -75,10 +81,12 @@ impl StateDir {
         Self { path, lock: lock.into() }
     }
 
+    /// The lock, for a successor.
     pub fn as_fd(&self) -> BorrowedFd<'_> {
         self.lock.as_fd()
     }
 
+    /// The directory.
     pub fn path(&self) -> &Path {
         &self.path
     }

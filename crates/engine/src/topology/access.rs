@@ -13,6 +13,7 @@ use control_api::text::quoted;
 /// The length of `sockaddr_un::sun_path`, less the terminator.
 const MAX_SOCKET_PATH_BYTES: usize = 107;
 
+/// Checks that `path` fits a socket's address.
 pub fn check_socket_length(path: &Path) -> Result<(), Problem> {
     let length = path.as_os_str().len();
     if length <= MAX_SOCKET_PATH_BYTES {
@@ -27,7 +28,9 @@ pub fn check_socket_length(path: &Path) -> Result<(), Problem> {
 /// A socket file's group and permission bits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Access {
+    /// The group, if it is not to be the daemon's.
     pub group: Option<Gid>,
+    /// The permission bits.
     pub mode: u32,
 }
 
@@ -45,6 +48,7 @@ impl Access {
 pub struct Group(String);
 
 impl Group {
+    /// Looks the group up.
     pub fn resolve(&self) -> Result<Gid, Problem> {
         let by_name = nix::unistd::Group::from_name(&self.0).ok().flatten().map(|group| group.gid);
         // To chown, the largest number means "leave the group as it is".

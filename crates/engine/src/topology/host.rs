@@ -16,12 +16,16 @@ use crate::resource::{PreflightInput, StartOptions};
 /// What a path leads to, whichever links or spelling lead there.
 #[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub enum Identity {
+    /// A block device, by its number.
     BlockDevice(u64),
+    /// Any other file, by its filesystem and inode.
     Inode(u64, u64),
+    /// A path with no file, with the links in its folder resolved.
     Absent(PathBuf),
 }
 
 impl Identity {
+    /// Looks at `path`, which may hang with its filesystem.
     pub fn of(path: &Path) -> Self {
         match fs::metadata(path) {
             Ok(file) if file.file_type().is_block_device() => Self::BlockDevice(file.rdev()),

@@ -7,14 +7,18 @@ use control_api::Action;
 use super::spec::{Spec, Table};
 use super::{Id, Resource, Topology};
 
+/// What happens to one resource.
 #[derive(Debug, PartialEq)]
 pub struct Step {
+    /// The action.
     pub action: Action,
+    /// The resource.
     pub id: Id,
     /// The keys that an update or a replacement changes.
     pub keys: Vec<String>,
 }
 
+/// The steps from one topology to another.
 #[derive(Debug, Default, PartialEq)]
 pub struct Plan {
     /// The top-level keys that change.

@@ -96,14 +96,17 @@ pub fn anything() -> Json {
     json!({ "type": ["string", "number", "boolean", "array", "object"] })
 }
 
+/// A value that fits any of `choices`.
 pub fn either(choices: impl IntoIterator<Item = Json>) -> Json {
     json!({ "anyOf": Json::from_iter(choices) })
 }
 
+/// A string that matches `pattern`.
 pub fn text(pattern: &str) -> Json {
     json!({ "type": "string", "pattern": pattern })
 }
 
+/// A resource's name.
 pub fn name() -> Json {
     let mut schema = text(r"^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]*[^\x00-\x20\x7f])?$");
     schema["maxLength"] = MAX_NAME_BYTES.into();
@@ -123,6 +126,7 @@ pub fn ranges(most: u64) -> Json {
     schema
 }
 
+/// A boolean in any of its spellings.
 pub fn boolean() -> Json {
     let spelt = any_case(&["true", "yes", "on", "1", "false", "no", "off", "0"]);
     json!({ "type": ["boolean", "string", "integer"], "pattern": spelt, "minimum": 0, "maximum": 1 })

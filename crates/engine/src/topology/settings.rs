@@ -40,10 +40,12 @@ impl Settings {
         }
     }
 
+    /// The key `balance`, or its default.
     pub fn balance(&self) -> bool {
         self.balance.unwrap_or(true)
     }
 
+    /// The key `poll`, or its default.
     pub fn poll(&self) -> Poll {
         self.poll.unwrap_or(Poll::Adaptive)
     }
@@ -76,6 +78,7 @@ fn ranges(cpus: &[usize]) -> String {
 pub struct Cpus(BTreeSet<usize>);
 
 impl Cpus {
+    /// The CPUs, in order.
     pub fn list(&self) -> Vec<usize> {
         self.0.iter().copied().collect()
     }

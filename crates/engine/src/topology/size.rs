@@ -24,6 +24,7 @@ const MAX_BYTES: u64 = i64::MAX.unsigned_abs();
 pub struct Size(pub u64);
 
 impl Size {
+    /// Reads a size such as `1.5GiB`.
     pub fn parse(given: &str) -> Result<Self, Problem> {
         let refuse = |cause: &str, remedy: &str| {
             Problem::new(format_args!("the size {} {cause}", quoted(given)), remedy)

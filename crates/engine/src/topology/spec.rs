@@ -22,12 +22,15 @@ pub type Folder<'a> = Option<&'a Path>;
 /// One key of a spec.
 #[derive(Debug)]
 pub struct Key {
+    /// The key as it is written.
     pub name: &'static str,
+    /// One line of help.
     pub help: &'static str,
     /// What stands for the value in a usage line.
     pub placeholder: &'static str,
     /// Checks a value and spells it the standard way.
     pub normalise: fn(&Json, Folder) -> Result<Json, Problem>,
+    /// The JSON Schema of the key's value.
     pub schema: fn() -> Json,
     /// What leaving it out means, which may be null. There is none if it is required.
     pub default: fn() -> Option<Json>,
@@ -35,6 +38,7 @@ pub struct Key {
 
 /// Implemented by [`spec!`].
 pub trait Spec: Debug {
+    /// All of the spec's keys.
     fn keys() -> &'static [Key]
     where
         Self: Sized;
@@ -117,6 +121,7 @@ macro_rules! spec {
 }
 pub use crate::spec;
 
+/// The keys and values of an object.
 pub fn as_table(json: &Json) -> Result<&Table, Problem> {
     json.as_object().ok_or_else(|| wrong_type(json, "a table of keys and values"))
 }
@@ -141,6 +146,7 @@ pub fn nested<S: Spec>(table: &Table, also: &[&str], folder: Folder) -> Result<S
     })
 }
 
+/// A problem for each key of `table` that is in neither `keys` nor `also`.
 pub fn unknown_keys(table: &Table, keys: &[Key], also: &[&str]) -> Problems {
     let known: Vec<_> = also.iter().copied().chain(keys.iter().map(|key| key.name)).collect();
     let unknown = table.keys().filter(|key| !known.contains(&key.as_str()));

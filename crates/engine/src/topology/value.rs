@@ -23,8 +23,10 @@ pub trait Value: Sized + PartialEq {
     /// Completes the advice "give ...".
     const EXPECTED: &'static str;
 
+    /// Reads any accepted spelling.
     fn read(json: &Json, folder: Folder) -> Result<Self, Problem>;
 
+    /// The standard spelling.
     fn write(&self) -> Json;
 
     /// A JSON Schema that takes all that [`Self::read`] does, and as little else as is practical.
@@ -38,6 +40,7 @@ pub trait Value: Sized + PartialEq {
     }
 }
 
+/// The problem with a value that is not what is `expected`.
 pub fn wrong_type(json: &Json, expected: &str) -> Problem {
     let found = match json {
         Json::Array(_) => "a list".into(),

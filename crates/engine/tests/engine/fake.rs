@@ -18,10 +18,20 @@ use tempfile::TempDir;
 /// Far longer than anything that is not stuck takes.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(50);
 
-const DISK: Section =
-    Section::new(&SectionInfo { key: "disk", about: "", rank: 0, is_device: false, stores_data: true });
-const VM: Section =
-    Section::new(&SectionInfo { key: "vm", about: "", rank: 1, is_device: true, stores_data: false });
+const DISK: Section = Section::new(&SectionInfo {
+    key: "disk",
+    about: "",
+    rank: 0,
+    is_device: false,
+    stores_data: true,
+});
+const VM: Section = Section::new(&SectionInfo {
+    key: "vm",
+    about: "",
+    rank: 1,
+    is_device: true,
+    stores_data: false,
+});
 
 engine::spec! {
     struct Fake {
@@ -41,8 +51,10 @@ engine::spec! {
 impl ResourceSpec for Fake {
     fn uses(&self) -> Vec<Use> {
         let needed = self.on.iter().map(|it| Use::whole("on", DISK.id(it)));
-        let optional =
-            self.optional.iter().map(|it| Use { optional: true, ..Use::whole("optional", DISK.id(it)) });
+        let optional = self
+            .optional
+            .iter()
+            .map(|it| Use { optional: true, ..Use::whole("optional", DISK.id(it)) });
         let shared = self.shares.iter().map(|it| Use::shared("shares", DISK.id(it)));
         needed.chain(optional).chain(shared).collect()
     }
@@ -203,7 +215,8 @@ impl Rig {
     pub(crate) fn declaring(text: &str) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let declared = Declared { topology: topology(text), ..Declared::default() };
-        let engine = Engine::new(StateDir::lock(dir.path()).unwrap(), declared, registry()).unwrap();
+        let engine =
+            Engine::new(StateDir::lock(dir.path()).unwrap(), declared, registry()).unwrap();
         Self { host: engine.shared(), engine, dir }
     }
 
@@ -227,9 +240,14 @@ impl Rig {
         self.engine.change(request, ChangeOptions::default()).map_err(|error| error.to_string())
     }
 
-    pub(crate) fn change_in_background(&self, request: Request) -> JoinHandle<Result<Outcome, String>> {
+    pub(crate) fn change_in_background(
+        &self,
+        request: Request,
+    ) -> JoinHandle<Result<Outcome, String>> {
         let engine = self.engine.clone();
-        thread::spawn(move || engine.change(request, ChangeOptions::default()).map_err(|it| it.to_string()))
+        thread::spawn(move || {
+            engine.change(request, ChangeOptions::default()).map_err(|it| it.to_string())
+        })
     }
 
     pub(crate) fn saved(&self) -> Topology {

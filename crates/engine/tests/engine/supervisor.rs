@@ -16,7 +16,9 @@ fn with_hung_disk(text: &str) -> Rig {
 
 #[test]
 fn a_start_that_hangs_delays_only_what_stands_on_it_and_status_says_so() {
-    let rig = with_hung_disk(&format!("{TWO}disk.c = {{}}\nvm.both = {{ optional = ['x', 'c'] }}\ndisk.x = {{ shares = 'a' }}"));
+    let rig = with_hung_disk(&format!(
+        "{TWO}disk.c = {{}}\nvm.both = {{ optional = ['x', 'c'] }}\ndisk.x = {{ shares = 'a' }}"
+    ));
     rig.await_running("vm.b");
     assert!(!rig.engine.wait_for_starts(Duration::from_millis(10)));
     rig.await_running("vm.both");
@@ -52,7 +54,10 @@ fn a_failure_that_may_pass_is_retried_and_any_other_is_not() {
     wait_until("a retry", || rig.host.attempts("start disk.a") > 1);
     rig.host.repair();
     rig.await_running("vm.a");
-    assert_eq!((rig.host.attempts("start disk.b"), rig.status("vm.b", "state")), (1, "failed".into()));
+    assert_eq!(
+        (rig.host.attempts("start disk.b"), rig.status("vm.b", "state")),
+        (1, "failed".into())
+    );
 }
 
 #[test]

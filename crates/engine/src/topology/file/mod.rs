@@ -16,12 +16,16 @@ use control_api::text::printable;
 
 const MAX_FILE_BYTES: u64 = 2 << 20;
 
+/// Why a topology file cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum FileError {
+    /// The file cannot be read.
     #[error("cannot read {0:?}: {1}; check the path and its permissions")]
     Unreadable(PathBuf, io::Error),
+    /// The file is over the limit.
     #[error("{0:?} is larger than the limit of 2 MiB; check that it is a topology file")]
     TooLarge(PathBuf),
+    /// The file is blank, and was to prune.
     #[error("{0:?} is empty, so --prune would delete everything; to mean that, write version = 1")]
     Blank(PathBuf),
     /// A line for each problem.
@@ -29,9 +33,12 @@ pub enum FileError {
     Mistakes(String),
 }
 
+/// A topology, with the text that it came from.
 #[derive(Debug)]
 pub struct TopologyFile {
+    /// What the file declares.
     pub topology: Topology,
+    /// The text, for placing later problems in it.
     pub source: Source,
     /// Whether it has no key at all, comments aside.
     is_blank: bool,
