@@ -55,7 +55,7 @@ impl Socket {
         Ok(socket)
     }
 
-    /// One that another daemon has bound.
+    /// Takes over a socket that another daemon has bound.
     pub fn adopt(listener: OwnedFd, file: SocketIdentity) -> Self {
         Self { listener: listener.into(), file }
     }

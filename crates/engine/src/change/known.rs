@@ -8,7 +8,7 @@ fn bases(resource: &Resource) -> BTreeSet<Id> {
     resource.uses().into_iter().map(|used| used.base).collect()
 }
 
-/// What was declared before with a base that it is no longer to have.
+/// The resources that lose one of their bases.
 pub(super) fn with_dropped_base(current: &Topology, desired: &Topology) -> BTreeSet<Id> {
     let has_dropped = |(id, before): &(&Id, &Resource)| {
         desired.resources.get(*id).is_some_and(|next| !bases(before).is_subset(&bases(next)))
@@ -16,8 +16,8 @@ pub(super) fn with_dropped_base(current: &Topology, desired: &Topology) -> BTree
     current.resources.iter().filter(has_dropped).map(|(id, _)| id.clone()).collect()
 }
 
-/// What was declared before, with the kind that it is to have, and its file or some of its bases
-/// unless it is remote.
+/// The resources that keep their kind, and also their file or some of their bases unless they are
+/// remote.
 pub(super) fn resources(current: &Topology, desired: &Topology) -> BTreeSet<Id> {
     let is_known = |id: &&Id| {
         let both = current.resources.get(id).zip(desired.resources.get(id));
@@ -48,7 +48,7 @@ pub(super) fn renamed_volumes(
     bases.filter(|(old, new)| is_renamed(&old.base, &new.base)).map(|(_, new)| new.base).collect()
 }
 
-/// Those of `named` that store data in a file which a resource in `current` has.
+/// The `named` resources that store data in a file which a resource in `current` has.
 pub(super) fn with_saved_path(
     current: &Topology,
     desired: &Topology,

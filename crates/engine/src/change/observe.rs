@@ -8,7 +8,7 @@ use crate::Engine;
 use crate::resource::PreflightInput;
 use crate::topology::{Id, Problem, Resource, Topology};
 
-/// Those of `named` that must restart to get their socket back, and warnings for those that may
+/// The `named` devices that must restart to get their socket back, and warnings for those that may
 /// not: an attached VM still works, and is worth more than its way to reconnect.
 pub(super) fn to_rebind(
     engine: &Engine,
@@ -52,7 +52,7 @@ fn has_same_shape(now: &Resource, next: &Resource, cx: &Context) -> bool {
     })
 }
 
-/// What the request names, and the host no longer has as it is specified.
+/// The named resources that the host no longer has as they are specified.
 pub(super) fn drifted(goal: &Goal) -> BTreeSet<Id> {
     let resources = &goal.declared.topology.resources;
     let has_drifted = |id: &&Id| resources.get(id).is_some_and(|it| it.has_drifted());
@@ -61,7 +61,7 @@ pub(super) fn drifted(goal: &Goal) -> BTreeSet<Id> {
 
 /// Lets a request go ahead without the bases that cannot start, where it also names what stands on
 /// them and that can do without: an array's missing member must not keep the host's VMs down.
-/// Those that can start and have not been tried are started with it.
+/// Bases that can start and have not been tried are started with it.
 ///
 /// Returns those bases, each with its reason unless that is only another of them.
 pub(super) fn set_aside_absent(

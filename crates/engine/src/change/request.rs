@@ -25,7 +25,7 @@ pub enum Request {
     Create {
         /// The new resource.
         id: Id,
-        /// Its keys.
+        /// The new resource's keys.
         keys: Table,
     },
     /// Changes some keys. A null takes a key back to its default.
@@ -60,7 +60,7 @@ pub enum Request {
 pub(super) struct Goal {
     pub(super) declared: Declared,
     pub(super) users: Users,
-    /// What the request speaks of. These must run afterwards, even if they had failed before.
+    /// The resources that the request names. These must run afterwards, even if they had failed before.
     pub(super) named: BTreeSet<Id>,
     /// Bases that something named could do without, and should have from its start.
     pub(super) wanted: BTreeSet<Id>,
@@ -79,7 +79,7 @@ pub(super) struct Goal {
     pub(super) saved_files: BTreeSet<Id>,
     /// See [`StartOptions::has_dropped_base`].
     with_dropped_base: BTreeSet<Id>,
-    /// What has had a file, or names one that another has had. A blank one must not stand in.
+    /// The resources that have had a file, or name one that another has had. A blank one must not stand in.
     has_had_file: BTreeSet<Id>,
     /// See [`StartOptions::is_known`].
     known: BTreeSet<Id>,

@@ -30,9 +30,9 @@ pub(super) struct Transaction<'a> {
     goal: &'a Goal,
     plan: &'a Plan,
     exclusive: &'a BTreeSet<Id>,
-    /// What was running and has to stop.
+    /// The running resources that have to stop.
     leaving: BTreeSet<Id>,
-    /// What keeps running, and is updated or stands on something that is.
+    /// The resources that keep running, and are updated or stand on one that is.
     touched: BTreeSet<Id>,
     kept: KeptSockets,
     /// The sockets of the devices that are starting.
@@ -50,7 +50,7 @@ fn is_device(id: &Id) -> bool {
     id.section.is_device()
 }
 
-/// Whether it writes to some bytes of its bases by itself, with no guest asking.
+/// Whether `resource` writes to some bytes of its bases by itself, with no guest asking.
 fn occupies_bases(resource: &Resource) -> bool {
     resource.keeps_state_on_bases() && resource.bases().iter().any(|used| !used.bytes.is_empty())
 }
@@ -127,7 +127,7 @@ impl<'a> Transaction<'a> {
         let devices = self.start(is_device);
         self.engine.inventory().running.append(&mut self.fresh);
         devices?;
-        // What is named may have had its file grown from outside.
+        // A named resource may have had its file grown from outside.
         self.grow(&(&self.goal.users.above(&self.goal.named) | &self.touched))
     }
 

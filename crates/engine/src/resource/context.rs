@@ -20,7 +20,7 @@ pub struct Context<'a> {
     pub id: &'a Id,
     /// The polling cores.
     pub cores: &'a Cores,
-    /// For files of its own that only this daemon and its successors use.
+    /// The folder for the resource's own files, which only this daemon and its successors use.
     pub state_dir: &'a Path,
     /// The identities of all resources' storage.
     pub pins: &'a Pins,
@@ -28,29 +28,29 @@ pub struct Context<'a> {
     pub engine: &'a Engine,
     /// What the request lets the resource do as it starts.
     pub options: StartOptions,
-    /// For a resource that is starting: itself and all under it, as they are to be.
+    /// The specs of a resource that is starting and of all under it.
     pub stack: Topology,
-    /// Itself and its bases, those that run.
+    /// The resource and its bases, as far as they run.
     pub instances: BTreeMap<Id, Arc<Instance>>,
     /// The socket that was bound for a device that is starting.
     pub socket: Option<Arc<Socket>>,
-    /// What was left to a resource that is starting, if it ran in the last daemon.
+    /// The state that the last daemon saved for a resource that is starting.
     pub handover: Option<HandoverState>,
 }
 
 impl Context<'_> {
-    /// The first descriptor of its legacy.
+    /// The first descriptor of [`Self::handover`].
     pub fn inherited(&self) -> Result<Option<std::os::fd::OwnedFd>, Problem> {
         self.handover.as_ref().map_or(Ok(None), HandoverState::fd)
     }
 
-    /// The identity that it had when it last ran, unless it is new or may take another.
+    /// The identity that the resource had when it last ran, unless it is new or may take another.
     pub fn pinned<T: DeserializeOwned>(&self) -> Option<T> {
         let StartOptions { is_known, adopt, .. } = self.options;
         self.pins.get(self.id).filter(|_| is_known && !adopt)
     }
 
-    /// Remembers its identity until it is deleted. A change that fails takes that back.
+    /// Remembers the resource's identity until it is deleted. A change that fails takes that back.
     pub fn pin(&self, identity: impl Serialize) {
         self.pins.set(self.id, identity);
     }
@@ -73,24 +73,24 @@ impl Context<'_> {
         })
     }
 
-    /// One of the resources that it uses.
+    /// One of the resource's bases.
     pub fn base<T: Running>(&self, id: &Id) -> Result<&T, Problem> {
         self.instances.get(id).and_then(|base| base.downcast()).ok_or_else(|| failed(id))
     }
 
-    /// One of the bdevs that it uses.
+    /// The bdev of one of the resource's bases.
     pub fn base_bdev(&self, id: &Id) -> Result<Arc<dyn Bdev>, Problem> {
         self.instances.get(id).and_then(|base| base.running.bdev()).ok_or_else(|| failed(id))
     }
 
-    /// For a spec with these `uses`, on the bases as they run.
+    /// The input to the preflight of a spec with these `uses`, on the bases as they run.
     pub fn preflight(&self, uses: &[Use]) -> PreflightInput {
         let shape = |id| Some(self.instances.get(id)?.running.bdev()?.info());
         let bases = uses.iter().map(|used| shape(&used.base)).collect();
         PreflightInput { bases, options: self.options, running: shape(self.id) }
     }
 
-    /// Fails if a base that it cannot do without is not running.
+    /// Fails if a base that the resource cannot do without is not running.
     pub fn check_bases(&self, uses: &[Use]) -> Result<(), Problem> {
         let is_missing = |used: &&Use| !used.optional && !self.instances.contains_key(&used.base);
         uses.iter().find(is_missing).map_or(Ok(()), |used| Err(failed(&used.base)))

@@ -7,7 +7,7 @@ use serde_json::Value as Json;
 
 use crate::topology::Problem;
 
-/// What it holds for each kind of resource is listed in `docs/formats.md`.
+/// The state that an upgrade passes on. `docs/formats.md` lists it for each kind of resource.
 #[derive(Debug, Default)]
 pub struct HandoverState {
     /// Values that only the resource's kind reads.
@@ -27,7 +27,7 @@ impl HandoverState {
         Ok(Self { facts: Json::Null, fds: fds.collect::<io::Result<_>>().map_err(problem)? })
     }
 
-    /// Its first descriptor.
+    /// A duplicate of the first descriptor.
     pub fn fd(&self) -> Result<Option<OwnedFd>, Problem> {
         self.fds.first().map(OwnedFd::try_clone).transpose().map_err(problem)
     }

@@ -5,32 +5,32 @@ use crate::topology::{Id, Resource, Topology, Users};
 /// What a request lets a resource do to the host as it starts. The default allows nothing.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct StartOptions {
-    /// It may create what it stands for, if that is missing.
+    /// The resource may create its storage, if that is missing.
     pub may_create: bool,
-    /// It was declared before, on storage that outlives the daemon, so what it stands for should
-    /// be there already.
+    /// The resource was declared before, on storage that outlives the daemon, so that storage
+    /// should be there already.
     pub is_known: bool,
-    /// It keeps state on bases that do not outlive the daemon.
+    /// The resource keeps state on bases that do not outlive the daemon.
     pub is_volatile: bool,
-    /// `create` or `set` named it and gave `--force`, which no attached VM called for.
+    /// `create` or `set` named the resource and gave `--force`, which no attached VM called for.
     pub force: bool,
-    /// `--erase` named it: it may be made afresh over whatever its storage holds instead.
+    /// `--erase` named the resource: it may be made afresh over whatever its storage holds instead.
     pub erase: bool,
-    /// It stands on something that may be made afresh, and so may be too where it finds nothing.
+    /// The resource stands on something that may be made afresh, and so may be too where it finds nothing.
     pub is_on_erased: bool,
-    /// `--adopt` named it: it may serve what its storage holds, though that is not what it had.
+    /// `--adopt` named the resource: it may serve what its storage holds, though that is not what it had.
     pub adopt: bool,
-    /// It was declared before with a base that it no longer has.
+    /// The resource was declared before with a base that it no longer has.
     pub has_dropped_base: bool,
-    /// Its last start has failed, and no request is waiting for this one.
+    /// The resource's last start has failed, and no request is waiting for this one.
     pub is_retry: bool,
-    /// It is remote, and what stands on it can do without it.
+    /// The resource is remote, and what stands on it can do without it.
     pub is_optional: bool,
-    /// A saved bdev has had its file, under this or another name or path.
+    /// A saved bdev has had the resource's file, under this or another name or path.
     pub has_saved_file: bool,
-    /// It is a file bdev that only arrays use.
+    /// The resource is a file whose users all [rebuild](super::ResourceSpec::rebuilds_bases) it.
     pub is_rebuilt_above: bool,
-    /// It is a file bdev that only pools, arrays and ciphers use, which know their own data.
+    /// The resource is a file whose users all [verify](super::ResourceSpec::verifies_bases) it.
     pub is_checked_above: bool,
 }
 

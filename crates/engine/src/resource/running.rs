@@ -15,11 +15,11 @@ use crate::topology::host::Identity;
 
 /// A running resource, with what the daemon holds for it.
 pub struct Instance {
-    /// What its start returned.
+    /// What [`ResourceSpec::start`](super::ResourceSpec::start) returned.
     pub running: Box<dyn Running>,
-    /// Shared with a change in progress, which can pass it to a successor.
+    /// A device's listening socket. A change can pass it to the device that replaces this one.
     pub socket: Option<Arc<Socket>>,
-    /// The file that it has locked, which may since have moved from its path.
+    /// The file that the resource has locked, which may since have moved from its path.
     pub file: Option<Identity>,
 }
 
@@ -38,22 +38,22 @@ pub trait Running: Any + Send + Sync {
         None
     }
 
-    /// Whether stopping it would disconnect a VM.
+    /// Whether stopping the resource would disconnect a VM.
     fn is_connected(&self) -> bool {
         false
     }
 
-    /// Whether stopping it would lose data.
+    /// Whether stopping the resource would lose data.
     fn holds_only_copy(&self) -> bool {
         false
     }
 
-    /// Whether it only holds the place of something broken. Naming it with `--force` restarts it.
+    /// Whether the resource only holds the place of something broken. Naming it with `--force` restarts it.
     fn is_placeholder(&self) -> bool {
         false
     }
 
-    /// What its operator should attend to. `status` prints these.
+    /// The conditions that an operator should attend to, for `status`.
     fn warnings(&self) -> Vec<String> {
         Vec::new()
     }
@@ -63,20 +63,20 @@ pub trait Running: Any + Send + Sync {
         None
     }
 
-    /// Keeps its queues to these cores, or with none lets them use any.
+    /// Keeps the resource's queues to these cores, or with none lets them use any.
     fn set_cpus(&self, _: &[usize]) {}
 
-    /// What the next daemon cannot open for itself. It arrives as [`Context::handover`].
+    /// Exports what the next daemon cannot open for itself, which arrives as [`Context::handover`].
     fn save(&self) -> Result<HandoverState, Problem> {
         Ok(HandoverState::default())
     }
 
-    /// Whether it is still changing what it bequeaths, although the guests are paused.
+    /// Whether the resource is still changing what it has saved, although the guests are paused.
     fn is_busy(&self) -> bool {
         false
     }
 
-    /// For a successor that has overlapped, what may have changed until the guests were paused.
+    /// Exports what may have changed since [`Self::save`], once the guests are paused.
     fn save_final(&self) -> Json {
         Json::Null
     }
@@ -87,7 +87,7 @@ pub trait Running: Any + Send + Sync {
         None
     }
 
-    /// Drains, flushes and lets go. What stood on it has stopped before.
+    /// Drains, flushes and closes the resource. Its users have stopped before.
     fn stop(self: Box<Self>) -> Result<(), Problem> {
         Ok(())
     }

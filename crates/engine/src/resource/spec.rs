@@ -21,54 +21,54 @@ pub trait ResourceSpec: Spec + Any + Send + Sync {
         Ok(())
     }
 
-    /// This spec with what it leaves open filled in from the one that it follows, for a choice
-    /// that must last once it is made. The result is what is declared and saved.
+    /// Fills in the keys that this spec leaves open from the spec before it, for a choice that must
+    /// last once it is made. The result is declared and saved in its place.
     fn inherit_defaults(&self, _before: &Resource) -> Option<Arc<dyn ResourceSpec>> {
         None
     }
 
-    /// What it has been told by the resources that stand on it. This is never written, and a change
+    /// The configuration that follows from the resource's users. It is never saved, and a change
     /// in it is an update.
     fn derived_config(&self) -> Json {
         Json::Null
     }
 
-    /// The resources that it stands on.
+    /// The resources that this one stands on.
     fn uses(&self) -> Vec<Use> {
         Vec::new()
     }
 
-    /// A device's vhost-user socket, which is bound for it: see [`Context::endpoint`].
+    /// A device's vhost-user socket, which the engine binds: see [`Context::socket`].
     fn socket(&self) -> Option<SocketKeys<'_>> {
         None
     }
 
-    /// The path that it has for itself: a file that it locks, or its socket.
+    /// The path that the resource has for itself: a file that it locks, or its socket.
     fn claim(&self) -> Option<Claim<'_>> {
         self.socket().map(|socket| Claim { key: "socket", path: socket.path, shared: false })
     }
 
-    /// Whether it refuses writes even if its bases take them.
+    /// Whether the resource refuses writes even if its bases take them.
     fn is_read_only(&self) -> bool {
         false
     }
 
-    /// Whether it is blank each time that it starts.
+    /// Whether the resource is blank each time that it starts.
     fn is_volatile(&self) -> bool {
         false
     }
 
-    /// Whether its storage is on a server.
+    /// Whether the resource's storage is on a server.
     fn is_remote(&self) -> bool {
         false
     }
 
-    /// Whether it can start while its storage is away, and reach that later by itself.
+    /// Whether the resource can start while its storage is away, and reach that later by itself.
     fn can_start_unreachable(&self) -> bool {
         false
     }
 
-    /// Whether starting it reads, writes or locks its bases. If so, whatever a change takes off
+    /// Whether starting the resource reads, writes or locks its bases. If so, whatever a change takes off
     /// those bases is stopped first, where otherwise the new is made beside the old.
     fn keeps_state_on_bases(&self) -> bool {
         false
@@ -100,7 +100,7 @@ pub trait ResourceSpec: Spec + Any + Send + Sync {
         false
     }
 
-    /// Whether an upgrade can start it in the new daemon while it still runs in the old, which
+    /// Whether an upgrade can start the resource in the new daemon while it still runs in the old, which
     /// then never stops it. That takes keeping nothing that guests' requests change, beyond its
     /// [`Running::save_final`]. Any other is stopped and started again while guests wait.
     fn can_overlap(&self) -> bool {
@@ -112,18 +112,18 @@ pub trait ResourceSpec: Spec + Any + Send + Sync {
         None
     }
 
-    /// Foresees what starting or updating it would do, and changes nothing. A bdev gives its shape,
+    /// Foresees what starting or updating the resource would do, and changes nothing. A bdev gives its shape,
     /// unless only starting would reveal it.
     fn preflight(&self, _: &PreflightInput) -> Result<Option<Info>, Problem> {
         Ok(None)
     }
 
-    /// What is unwise about it on this host, though it would start. This changes nothing.
+    /// Finds what is unwise about the spec on this host, though it would start. This changes nothing.
     fn warnings(&self) -> Vec<Problem> {
         Vec::new()
     }
 
-    /// Refuses a start that is sure to fail, also in a dry run. Its context has the resource
+    /// Refuses a start that is sure to fail, also in a dry run. The context has the resource
     /// if it runs, and the running bases that the change does not stop. This changes nothing.
     fn check_start(&self, _: &Context) -> Result<(), Problem> {
         Ok(())
@@ -166,18 +166,18 @@ pub trait ResourceSpec: Spec + Any + Send + Sync {
         Ok(())
     }
 
-    /// The same for what cannot be undone, and so comes last: growing with its size or its bases.
-    /// It is called from the bottom of a stack up.
+    /// Grows the running resource with its size or its bases, from the bottom of a stack up. That
+    /// cannot be undone, so it comes last in a change.
     fn grow(&self, cx: &Context) -> Result<(), Problem> {
         cx.refresh_own_bdev()
     }
 
-    /// Why deleting it takes `--force`, if it does. This changes nothing.
+    /// Fails if deleting the resource takes `--force`. This changes nothing.
     fn check_removal(&self) -> Result<(), Problem> {
         Ok(())
     }
 
-    /// Takes back what it leaves on the host when it merely stops, now that it has been deleted.
+    /// Takes back what a stopped resource leaves on the host, now that it has been deleted.
     fn remove(&self) -> Result<(), Problem> {
         Ok(())
     }
@@ -188,13 +188,13 @@ pub trait ResourceSpec: Spec + Any + Send + Sync {
     }
 }
 
-/// What a [preflight](Definition::preflight) goes by.
+/// The facts that a [preflight](ResourceSpec::preflight) goes by.
 pub struct PreflightInput {
-    /// The shapes of its bases, in the order of its uses, where they are known.
+    /// The shapes of the resource's bases, in the order of its uses, where they are known.
     pub bases: Vec<Option<Info>>,
     /// What the request lets the resource do.
     pub options: StartOptions,
-    /// Its own shape, if it is a bdev that is to be updated while it runs.
+    /// The resource's own shape, if it is a bdev that is to be updated while it runs.
     pub running: Option<Info>,
 }
 
@@ -205,11 +205,11 @@ pub struct Use {
     pub key: &'static str,
     /// The resource that is needed.
     pub base: Id,
-    /// The part of a bdev that it uses.
+    /// The part of the base that is used.
     pub bytes: Range<u64>,
     /// Whether the user may write those bytes.
     pub writes: bool,
-    /// Whether it can run while this base has failed. It is updated when the base is back.
+    /// Whether the user can run while this base has failed. It is updated when the base is back.
     pub optional: bool,
 }
 

@@ -76,7 +76,7 @@ impl StateDir {
         }
     }
 
-    /// With the lock that another daemon holds.
+    /// Takes over a directory with the lock that another daemon holds.
     pub fn adopt(path: PathBuf, lock: OwnedFd) -> Self {
         Self { path, lock: lock.into() }
     }
@@ -96,7 +96,7 @@ impl StateDir {
         Self::load_from(&self.path, registry)
     }
 
-    /// The same for a directory that is not held.
+    /// The saved topology of a directory that this process has not locked.
     pub fn load_from(folder: &Path, registry: &Registry) -> Result<Option<Topology>, StateError> {
         let path = folder.join(SAVED);
         let bytes = match fs::read(&path) {

@@ -41,9 +41,9 @@ impl Identity {
 
 /// How one resource enters a [`preflight`].
 pub(crate) enum PlannedState {
-    /// It stays as it is. A bdev that is open has this shape.
+    /// The resource stays as it is. A bdev that is open has this shape.
     Settled(Option<Info>),
-    /// It is about to be made, or changed from the shape that it is `running` with.
+    /// The resource is about to be made, or changed from the shape that it is `running` with.
     Pending { options: StartOptions, running: Option<Info> },
 }
 
@@ -79,7 +79,7 @@ pub(crate) fn preflight(
     problems.or(())
 }
 
-/// What `check` and changes warn of, for those of `ids` that are in `topology`.
+/// The warnings of those of `ids` that are in `topology`.
 pub fn warnings<'a>(topology: &Topology, ids: impl Iterator<Item = &'a Id>) -> Problems {
     let found = ids.filter_map(|id| Some((id, topology.resources.get(id)?.warnings())));
     found.flat_map(|(id, warnings)| warnings.into_iter().map(|warning| warning.of(id))).collect()

@@ -91,7 +91,7 @@ fn or_null(mut schema: Json) -> Json {
     schema
 }
 
-/// For a type that says no more.
+/// Any value but null.
 pub fn anything() -> Json {
     json!({ "type": ["string", "number", "boolean", "array", "object"] })
 }

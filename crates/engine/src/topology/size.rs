@@ -56,7 +56,7 @@ impl Size {
         bytes.map(Self).ok_or_else(too_large)
     }
 
-    /// For a table: with one decimal, in the largest binary unit that it has one of.
+    /// The size for a table: with one decimal, in the largest binary unit that it has one of.
     pub fn rounded(self) -> String {
         let units = (1..).map(|power| 1_u64 << (10 * power)).zip(PREFIXES);
         match units.take_while(|&(unit, _)| self.0 >= unit).last() {

@@ -32,7 +32,7 @@ pub struct Key {
     pub normalise: fn(&Json, Folder) -> Result<Json, Problem>,
     /// The JSON Schema of the key's value.
     pub schema: fn() -> Json,
-    /// What leaving it out means, which may be null. There is none if it is required.
+    /// The key's default, which may be null. A required key has none.
     pub default: fn() -> Option<Json>,
 }
 

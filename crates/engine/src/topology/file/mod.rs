@@ -40,7 +40,7 @@ pub struct TopologyFile {
     pub topology: Topology,
     /// The text, for placing later problems in it.
     pub source: Source,
-    /// Whether it has no key at all, comments aside.
+    /// Whether the file has no key at all, comments aside.
     is_blank: bool,
 }
 
