@@ -1,6 +1,7 @@
 //! `upgrade` under load. libblkio cannot reconnect, so it would notice any help that was needed.
 
 mod release;
+mod stacks;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -204,6 +205,8 @@ fn a_lun_whose_file_is_back_returns_with_an_upgrade() {
     assert_eq!(status(&daemon)["scsi"], whole);
 }
 
+const HELLO: &str = r#"{"hello":{"version":"9","protocols":[2,3]}}"#;
+
 /// A program that gives these answers on the wire, and then ends.
 fn impostor(daemon: &Daemon, answers: &[&str]) -> PathBuf {
     let framed = answers.iter().flat_map(|json| {
@@ -212,7 +215,7 @@ fn impostor(daemon: &Daemon, answers: &[&str]) -> PathBuf {
     });
     fs::write(daemon.path("answers"), framed.collect::<Vec<_>>()).unwrap();
     let path = daemon.path("impostor");
-    // It listens until it has been told of the pause, or has no more to say.
+    // It listens until it has been sent a stack or told of the pause, or has no more to say.
     let listen = if answers.len() > 1 { "grep -qaz postscripts" } else { "" };
     fs::write(&path, format!("#!/bin/sh\ncat answers >&0\n{listen}\nexit 3\n")).unwrap();
     fs::set_permissions(&path, fs::Permissions::from_mode(0o700)).unwrap();
@@ -221,10 +224,9 @@ fn impostor(daemon: &Daemon, answers: &[&str]) -> PathBuf {
 
 #[test]
 fn the_old_daemon_goes_on_at_whichever_step_the_new_one_fails() {
-    const HELLO: &str = r#"{"hello":{"version":"9","protocols":[1]}}"#;
     let cases: [(&[&str], &str); 5] = [
         (&[], "ended early (exit status: 3)"),
-        (&[r#"{"hello":{"version":"9","protocols":[2]}}"#], "cannot take over from this version"),
+        (&[r#"{"hello":{"version":"9","protocols":[1]}}"#], "cannot take over from this version"),
         (&[HELLO, r#"{"failed":"no room"}"#], "has failed: no room"),
         (&[HELLO, r#""prepared""#, r#"{"failed":"too late"}"#], "has failed: too late"),
         (&[HELLO, r#""prepared""#], "ended early"),

@@ -95,7 +95,7 @@ impl Daemon {
     }
 
     fn stop(&self) -> Result<(), Problems> {
-        if self.process.lock().departure.is_none() {
+        if self.process.lock().exit_mode.is_none() {
             service::stopping();
         }
         self.engine.stop()
@@ -169,8 +169,8 @@ async fn serve(
             signals.unless_repeated(server).await?
         }
     };
-    if let Some(departure) = daemon.process.lock().departure.take() {
-        departure.leave(signals.count() > 0);
+    if let Some(exit_mode) = daemon.process.lock().exit_mode.take() {
+        exit_mode.leave(signals.count() > 0);
     }
     stopped??.map_err(RunError::Flush)
 }

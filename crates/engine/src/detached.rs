@@ -25,7 +25,7 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) struct DetachedStops(Mutex<Vec<Weak<BTreeSet<Id>>>>);
 
 impl DetachedStops {
-    fn storage(&self) -> BTreeSet<Id> {
+    pub(crate) fn storage(&self) -> BTreeSet<Id> {
         let mut stops = self.0.lock();
         stops.retain(|stop| stop.strong_count() > 0);
         stops.iter().filter_map(Weak::upgrade).flat_map(|storage| (*storage).clone()).collect()

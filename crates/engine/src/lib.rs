@@ -13,6 +13,7 @@
 //! | `supervisor` | Starts what was saved, and retries what has failed for a cause that may pass |
 //! | `lifecycle`, `workers` | Starting and stopping resources, on a bounded number of threads |
 //! | [`jobs`] | Long work, with progress, that can be cancelled and goes on after a restart |
+//! | `handover` | Passing resources to another process, in an upgrade |
 //! | `state` | The state directory |
 //!
 //! No lock that other resources need is held while storage is touched. So storage that hangs delays
@@ -65,6 +66,7 @@ mod detached;
 mod engine;
 #[cfg(test)]
 mod fake;
+mod handover;
 pub mod jobs;
 mod lifecycle;
 mod locks;
@@ -85,6 +87,7 @@ pub use serde_json::Value as Json;
 pub use self::change::{ChangeOptions, Consent, Request};
 pub use self::cores::check_cores;
 pub use self::engine::{Declared, Engine, Instances};
+pub use self::handover::HandoverStates;
 pub use self::lifecycle::{Ending, KeptSockets};
 pub use self::probe::Probe;
 pub use self::resource::{

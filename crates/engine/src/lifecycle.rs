@@ -9,15 +9,13 @@ use crate::topology::host::Identity;
 use crate::topology::settings::Cpus;
 use crate::topology::{Id, Problem, Problems, Resource, Topology, Users};
 use crate::workers::{Next, Steps};
-use crate::{
-    Context, Engine, HandoverState, Instance, Instances, Role, Running, Socket, StartOptions,
-};
+use crate::{Context, Engine, Instance, Instances, Role, Running, Socket, StartOptions};
 
 /// Sockets that still listen although their devices are leaving.
 pub type KeptSockets = BTreeMap<Identity, Arc<Socket>>;
 
 /// [`Running::stop`], [`Running::shut_down`] or [`Running::undo`].
-pub type Ending = fn(Box<dyn Running>) -> Result<(), Problem>;
+pub type Ending<T = ()> = fn(Box<dyn Running>) -> Result<T, Problem>;
 
 pub(crate) type Started = Result<Arc<Instance>, Problem>;
 
@@ -147,20 +145,6 @@ impl Engine {
         order.into_iter().filter(|id| self.is_running(id)).cloned().collect()
     }
 
-    /// Foresees whether `id`, which runs, could be started again once it has stopped.
-    pub fn check_restart(&self, topology: &Topology, id: &Id) -> Result<(), Problem> {
-        let resource = topology.find(id)?;
-        let options = StartOptions::to_restart(topology, &Users::index(topology), id);
-        let mut cx = Context { options, ..self.context(id, resource) };
-        cx.instances.remove(id);
-        resource.preflight(&cx.preflight(resource.bases())).map(drop).map_err(|it| it.of(id))
-    }
-
-    /// Gives each of these resources its [`Context::handover`] at its next start.
-    pub fn inherit(&self, handovers: BTreeMap<Id, HandoverState>) {
-        self.inventory().handovers = handovers;
-    }
-
     /// Calls `change`, such as `update` or `grow`, on those of `ids` that run, from the bottom up.
     pub(crate) fn adjust(
         &self,
@@ -188,23 +172,34 @@ impl Engine {
 
     /// Ends resources of `topology` side by side, each after its users. So one that is stuck on its
     /// storage keeps no other's data from being flushed.
-    pub fn end(&self, mut instances: Instances, topology: &Topology, how: Ending) -> Problems {
+    pub fn end(&self, instances: Instances, topology: &Topology, how: Ending) -> Problems {
+        self.end_each(instances, topology, how).1
+    }
+
+    /// Ends resources as [`Self::end`] does, and also returns what `how` gave for each.
+    pub(crate) fn end_each<T: Send + 'static>(
+        &self,
+        mut instances: Instances,
+        topology: &Topology,
+        how: Ending<T>,
+    ) -> (BTreeMap<Id, T>, Problems) {
         let ids = topology.with_bases(&instances.keys().cloned().collect());
         let order: Vec<_> = ids.iter().collect();
         let users_first =
             bases_first(&order, topology).into_iter().map(|(base, user)| (user, base));
         let mut steps = Steps::new(&self.workers, order.len(), users_first);
-        let mut problems = BTreeMap::new();
+        let (mut results, mut problems) = (BTreeMap::new(), BTreeMap::new());
         while let Some(next) = steps.next() {
             match next {
                 Next::Ready(step) => match instances.remove(order[step]) {
                     Some(instance) => steps.run(step, move || end_one(instance, how)),
                     None => steps.skip(step),
                 },
-                Next::Done(step, ended) => problems.extend(ended.err().map(|it| (order[step], it))),
+                Next::Done(step, Ok(result)) => _ = results.insert(order[step].clone(), result),
+                Next::Done(step, Err(problem)) => _ = problems.insert(order[step], problem),
             }
         }
-        problems.into_iter().rev().map(|(id, problem)| problem.of(id)).collect()
+        (results, problems.into_iter().rev().map(|(id, problem)| problem.of(id)).collect())
     }
 }
 
@@ -224,7 +219,7 @@ fn place(resource: &Resource, running: &dyn Running) {
 }
 
 /// Waits for any report that is still looking at `instance`, and ends it.
-pub(crate) fn end_one(mut instance: Arc<Instance>, how: Ending) -> Result<(), Problem> {
+pub(crate) fn end_one<T>(mut instance: Arc<Instance>, how: Ending<T>) -> Result<T, Problem> {
     loop {
         match Arc::try_unwrap(instance) {
             Ok(Instance { running, socket: _kept_until_it_has_stopped, .. }) => {

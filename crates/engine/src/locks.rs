@@ -123,6 +123,11 @@ impl Table {
         changing.chain(&self.starts).cloned().collect()
     }
 
+    /// The resources that other sessions have locked in any way.
+    pub(crate) fn locked_by_others(&self, owner: Owner) -> BTreeSet<Id> {
+        self.others(owner).flat_map(|it| &it.scope.exclusive | &it.scope.shared).collect()
+    }
+
     /// The changes that other sessions have begun, and may yet declare.
     pub(crate) fn pending(&self, owner: Owner) -> impl Iterator<Item = &Delta> {
         self.others(owner).filter_map(|holder| holder.pending.as_deref())

@@ -123,6 +123,10 @@ impl Supervisor {
     }
 
     /// Takes over a resource that a session has tried to start.
+    pub(crate) fn will_retry(&self, id: &Id) -> bool {
+        self.schedule.lock().retries.contains_key(id)
+    }
+
     pub(crate) fn set_retry(&self, id: &Id, may_pass: bool) {
         self.edit(|schedule| {
             schedule.waiting.remove(id);

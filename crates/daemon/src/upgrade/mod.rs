@@ -1,31 +1,43 @@
 //! `upgrade`: a new process takes over from this one, and no VMM is involved.
 //!
-//! The `predecessor` starts its `successor` with a socket for the `wire`. Up to the last message it
-//! can take everything back, since the successor has served no one until then.
+//! The `predecessor` starts its `successor`, and keeps a `link` to it: a `wire` for `messages`. Up
+//! to the last message it can take everything back, since the successor has served no one until then.
 //!
-//! | | Predecessor | Successor |
+//! | Step | Who waits | Module |
 //! |---|---|---|
-//! | 1 | | `Hello` |
-//! | 2 | `Estate`: the topology, the locks, the sockets and each resource's legacy | Starts, frozen, all that can overlap: `Prepared` |
-//! | 3 | Freezes, and stops the rest: `Paused`, with the VMMs' sessions | Starts the rest, and takes up the sessions: `Ready` |
-//! | 4 | `Go` | Thaws: `Serving` |
+//! | The resources are divided into those that overlap and independent stacks that must be closed | No one | `plan` |
+//! | What hangs, or could not be opened again, is refused | No one | `preflight` |
+//! | The successor gets the manifest, and starts what overlaps with its devices frozen | No one | `predecessor`, `successor` |
+//! | Each stack is frozen and closed here and opened there, side by side | The stack's guests | `stacks`, `stack`, `transfer` |
+//! | A stack that is ready long before the others returns, and moves again after them | The stack's guests | `schedule` |
+//! | The other devices are frozen, and the successor is told to serve | All guests | `predecessor`, `successor` |
 //!
-//! Guests wait from 3 to 4. The first daemon's process then stays as a `stand_by`.
+//! The first daemon's process then stays as a `stand_by`.
 
-pub(super) mod predecessor;
-mod settle;
+mod link;
+mod messages;
+mod plan;
+mod predecessor;
+mod preflight;
+mod schedule;
+mod stack;
+mod stacks;
 pub mod stand_by;
 pub(super) mod successor;
+mod transfer;
 mod wire;
 
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::mpsc;
+use std::thread;
 use std::time::Duration;
 
 use rpc::{Error, Params};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 use tokio::sync::oneshot;
+use virtio_devices::HandoverError;
 
 use crate::Daemon;
 use engine::Socket;
@@ -37,7 +49,7 @@ const TAKE_OVER: &str = "VHOST_TARGET_TAKE_OVER";
 const DEFAULT_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How long an upgrade waits for the changes and starts that are under way.
-const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
+const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
@@ -65,7 +77,8 @@ pub(super) struct ProcessState {
     pub(super) predecessor: Option<u32>,
     /// Told once a successor has taken over.
     pub(super) handed_over: Option<oneshot::Sender<()>>,
-    pub(super) departure: Option<stand_by::Departure>,
+    /// Set once a successor has taken over.
+    pub(super) exit_mode: Option<stand_by::ExitMode>,
 }
 
 impl ProcessState {
@@ -76,8 +89,13 @@ impl ProcessState {
             lifeline: None,
             predecessor: None,
             handed_over: None,
-            departure: None,
+            exit_mode: None,
         }
+    }
+
+    fn mark_handed_over(&mut self, exit_mode: stand_by::ExitMode) {
+        self.exit_mode = Some(exit_mode);
+        self.handed_over.take().map(|sender| sender.send(()));
     }
 }
 
@@ -92,14 +110,10 @@ pub(crate) fn upgrade(daemon: &Daemon, params: Params) -> Result<Json, Error> {
         None => own_path().map_err(Problem::from_error)?,
     };
     let mut session = daemon.engine.session();
-    let busy = &session.lock_all(BUSY_TIMEOUT)? | &session.unreleased();
-    if let Some(id) = busy.first() {
-        session.check_released(id)?;
-        return Err(Problem::new("it is being started or changed", "try again").of(id).into());
-    }
-    let patience = drain_timeout_ms.map_or(DEFAULT_DRAIN_TIMEOUT, Duration::from_millis);
-    let outcome =
-        predecessor::hand_over(&daemon.engine, &mut daemon.process.lock(), &binary, patience);
+    let drain_timeout = drain_timeout_ms.map_or(DEFAULT_DRAIN_TIMEOUT, Duration::from_millis);
+    let outcome = session.lock_for_handover(BUSY_TIMEOUT).and_then(|()| {
+        predecessor::hand_over(&session, &mut daemon.process.lock(), &binary, drain_timeout)
+    });
     Ok(json!(outcome.inspect_err(|problem| tracing::error!("no upgrade: {problem}"))?))
 }
 
@@ -108,4 +122,30 @@ fn own_path() -> std::io::Result<PathBuf> {
     let path = std::env::current_exe()?;
     let replaced = path.to_str().and_then(|text| text.strip_suffix(" (deleted)"));
     Ok(replaced.filter(|_| !path.exists()).map_or_else(|| path.clone(), PathBuf::from))
+}
+
+fn handover_problem(error: HandoverError) -> Problem {
+    match error {
+        HandoverError::Busy(_) => {
+            Problem::new(error, "check their storage, or give a longer --drain-timeout")
+        }
+        _ => link::failed(error),
+    }
+}
+
+/// Runs `work` on a thread that is never joined, since it may hang with its storage.
+fn spawn(work: impl FnOnce() + Send + 'static) -> Result<(), Problem> {
+    thread::Builder::new().name("upgrade".into()).spawn(work).map(drop).map_err(|error| {
+        Problem::new(format_args!("cannot start a thread: {error}"), "raise the limit on threads")
+    })
+}
+
+/// Runs `work` on another thread, and returns its result unless that takes longer than `timeout`.
+fn within<T: Send + 'static>(
+    timeout: Duration,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<Option<T>, Problem> {
+    let (sender, result) = mpsc::channel();
+    spawn(move || drop(sender.send(work())))?;
+    Ok(result.recv_timeout(timeout).ok())
 }

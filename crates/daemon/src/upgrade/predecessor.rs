@@ -1,166 +1,65 @@
 //! The old daemon's side: it gives everything away, or else goes on as before.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Display;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixStream;
+use std::mem;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
-use std::process::{Child, Command};
-use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
-use std::{env, io, mem, thread};
+use std::sync::Arc;
+use std::time::Duration;
 
-use virtio_devices::{Frozen, Handover, HandoverError};
+use engine::topology::Problem;
+use engine::{Engine, Session};
+use virtio_devices::Frozen;
 
-use super::stand_by::Departure;
-use super::wire::{Entry, Estate, Go, Key, PROTOCOL, Paused, Progress, Wire};
-use super::{ProcessState, TAKE_OVER, Upgraded, settle};
-use engine::topology::{Id, Problem, Topology};
-use engine::{Engine, KeptSockets};
-use engine::{HandoverState, Running};
+use super::link::{Channel, Link, failed};
+use super::messages::{Entry, Key, Manifest, PROTOCOL, Payload, Progress, Request};
+use super::plan::Plan;
+use super::stacks::Stacks;
+use super::stand_by::ExitMode;
+use super::{ProcessState, Upgraded, handover_problem, preflight, transfer, within};
 
-/// For each of the successor's steps: while guests run, and while they wait.
-const PREPARATION: Duration = Duration::from_secs(60);
-const PAUSE: Duration = Duration::from_secs(10);
+/// How long the successor may take to start what overlaps, while all guests run.
+const PREPARATION_TIMEOUT: Duration = Duration::from_secs(60);
 
-const REMEDY: &str = "the old daemon goes on, and its log may say more";
+/// How long the successor may take to get ready, while all guests wait.
+const PAUSE_TIMEOUT: Duration = Duration::from_secs(10);
 
-fn failed(cause: impl Display) -> Problem {
-    Problem::new(cause, REMEDY)
-}
-
-/// The new process, which is killed unless it has taken over.
-struct Successor {
-    child: Option<Child>,
-    wire: Wire,
-}
-
-impl Successor {
-    /// It gets our own arguments, for the sake of those that are no part of the estate.
-    fn start(binary: &Path) -> Result<(Self, String), Problem> {
-        let spawned = UnixStream::pair().and_then(|(ours, theirs)| {
-            let mut command = Command::new(binary);
-            command.args(env::args_os().skip(1)).env(TAKE_OVER, "1").stdin(OwnedFd::from(theirs));
-            let wire = Wire(ours);
-            wire.set_patience(PREPARATION)?;
-            Ok(Self { child: Some(command.spawn()?), wire })
-        });
-        let mut this = spawned.map_err(|error| {
-            let cause = format!("cannot start {binary:?}: {error}");
-            Problem::new(cause, "give a --binary that the daemon can run")
-        })?;
-        match this.hear()? {
-            Progress::Hello { version, protocols } if protocols.contains(&PROTOCOL) => {
-                Ok((this, version))
-            }
-            _ => Err(failed(format_args!("{binary:?} cannot take over from this version"))),
-        }
-    }
-
-    fn pid(&self) -> u32 {
-        self.child.as_ref().map_or(0, Child::id)
-    }
-
-    fn hear(&mut self) -> Result<Progress, Problem> {
-        match self.wire.receive().map_err(|error| self.lost(&error))?.message {
-            Progress::Failed(why) => Err(failed(format_args!("the new daemon has failed: {why}"))),
-            progress => Ok(progress),
-        }
-    }
-
-    /// Sends a message, and waits for the answer.
-    fn ask(
-        &mut self,
-        message: &impl serde::Serialize,
-        (bytes, fds): (&[u8], &[BorrowedFd]),
-        answer: Progress,
-    ) -> Result<(), Problem> {
-        self.wire.send(message, bytes, fds).map_err(|error| self.lost(&error))?;
-        match self.hear()? {
-            heard if mem::discriminant(&heard) == mem::discriminant(&answer) => Ok(()),
-            heard => Err(failed(format_args!("the new daemon has answered {heard:?}"))),
-        }
-    }
-
-    fn lost(&mut self, error: &io::Error) -> Problem {
-        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof, WouldBlock};
-        match (error.kind(), self.kill()) {
-            (WouldBlock, _) => failed("the new daemon has not answered in time"),
-            (BrokenPipe | ConnectionReset | UnexpectedEof, Some(status)) => {
-                failed(format_args!("the new daemon has ended early ({status})"))
-            }
-            _ => failed(format_args!("cannot talk to the new daemon: {error}")),
-        }
-    }
-
-    /// Returns once it has let go of everything.
-    fn kill(&mut self) -> Option<std::process::ExitStatus> {
-        let mut child = self.child.take()?;
-        child.kill().and_then(|()| child.wait()).ok()
-    }
-}
-
-impl Drop for Successor {
-    fn drop(&mut self) {
-        self.kill();
-    }
-}
-
-/// What stops in the pause, with what it takes to start it again here.
-#[derive(Default)]
-struct Closing {
-    ids: BTreeSet<Id>,
-    handovers: BTreeMap<Id, HandoverState>,
-    sockets: KeptSockets,
-}
-
+/// `session` has the whole engine.
 pub(super) fn hand_over(
-    engine: &Arc<Engine>,
+    session: &Session,
     process: &mut ProcessState,
     binary: &Path,
-    patience: Duration,
+    drain_timeout: Duration,
 ) -> Result<Upgraded, Problem> {
-    let engine = engine.clone();
-    let topology = engine.declared().topology.clone();
-    let (mut successor, version) = Successor::start(binary)?;
-    let mut departure =
-        Departure::new(binary, successor.pid(), process.lifeline.is_some()).map_err(failed)?;
-    let closing = prepare(&engine, process, &topology, &mut successor, &departure)?;
-    departure.drop_daemons_end();
-    settle::flush(&engine, &topology, &closing.ids)?;
-    successor.wire.set_patience(PAUSE).map_err(failed)?;
+    let plan = Arc::new(Plan::new(session));
+    preflight::check(session, &plan, drain_timeout)?;
+    let (link, version) = Link::start(binary)?;
+    let mut exit = ExitMode::new(binary, link.pid, process.lifeline.is_some()).map_err(failed)?;
+    let manifest = describe(session, process, &plan, &mut exit)?;
+    let (main, channels) = link.listen(plan.stacks.len())?;
+    let mut stacks = None;
 
-    let start = Instant::now();
-    let frozen = engine.cores.freeze(patience).map_err(|error| match error {
-        HandoverError::Busy(_) => {
-            Problem::new(error, "check their storage, or give a longer --drain-timeout")
-        }
-        _ => failed(error),
+    let prepare_and_pause = || {
+        let main = prepare(main, manifest)?;
+        preflight::flush(session, &plan, drain_timeout)?;
+        transfer::await_rest(session, &plan.overlapping, drain_timeout)?;
+        let paused_at =
+            stacks.insert(Stacks::new(session, &plan, channels, drain_timeout)?).move_all()?;
+        let (main, frozen) = pause_all(session, (main, &link), &plan, drain_timeout)?;
+        link.commit().map(|()| (main, frozen, paused_at))
+    };
+    let (main, frozen, paused_at) = prepare_and_pause().inspect_err(|_| {
+        stacks.take().into_iter().for_each(|stacks| stacks.take_back(&link));
+        link.kill();
     })?;
-    let (bytes, fds) = frozen.export().map_err(failed)?.into_parts();
-    let mut frozen = Some(frozen);
-    let outcome = close(&engine, &topology, &closing.ids, &mut frozen).and_then(|()| {
-        settle::wait_for_rest(&engine, patience)?;
-        let borrowed: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
-        successor.ask(&postscripts(&engine), (&bytes, &borrowed), Progress::Ready)?;
-        successor.wire.say(&Go {}).map_err(|error| successor.lost(&error))
-    });
-    if let Err(problem) = outcome {
-        drop(successor);
-        let sessions = Handover::from_parts(bytes, fds);
-        thaw_after(PAUSE, &mut frozen, || take_back(&engine, closing, sessions));
-        return Err(problem);
-    }
 
-    // From here on it may have served requests, so nothing of ours may run or be closed in order.
-    let (pid, _released) = (successor.pid(), successor.child.take());
-    engine.mark_handed_over();
-    mem::forget((frozen, closing, engine));
-    let serving = successor.hear();
-    let pause = start.elapsed();
-    departure.announce();
-    process.departure = Some(departure);
-    process.handed_over.take().map(|handed_over| handed_over.send(()));
+    // The successor may have served requests by now, so nothing here may run or be closed in order.
+    session.mark_handed_over();
+    mem::forget((frozen, session.engine(), plan));
+    let serving = main.hear();
+    let (pid, pause) = (link.pid, paused_at.elapsed());
+    stacks.into_iter().for_each(Stacks::commit);
+    exit.announce();
+    process.mark_handed_over(exit);
     serving.map_err(|problem| {
         tracing::error!("{problem}");
         Problem::new("the new daemon has failed after it took over", "start the daemon again")
@@ -169,107 +68,87 @@ pub(super) fn hand_over(
     Ok(Upgraded { version, pid, pause_us: pause.as_micros().try_into().unwrap_or(u64::MAX) })
 }
 
-/// Has the successor start all that it can while we serve.
-fn prepare(
+/// Returns the manifest with its descriptors.
+fn describe(
     engine: &Engine,
     process: &ProcessState,
-    topology: &Topology,
-    successor: &mut Successor,
-    departure: &Departure,
-) -> Result<Closing, Problem> {
-    let (running, demo) = (engine.instances(), engine.declared().demo.clone());
-    let alone = topology.resources.iter().filter(|(_, resource)| !resource.can_overlap());
-    let mut closing = Closing {
-        ids: topology.with_users(&alone.map(|(id, _)| id.clone()).collect()),
-        ..Closing::default()
+    plan: &Plan,
+    exit: &mut ExitMode,
+) -> Result<(Manifest, Vec<OwnedFd>), Problem> {
+    let lifeline = match &process.lifeline {
+        Some(lifeline) => Some(lifeline.try_clone().map_err(failed)?),
+        None => exit.take_successors_end(),
     };
-    closing.ids.retain(|id| running.contains_key(id));
+    let has_lifeline = lifeline.is_some();
+    let lock = engine.state().as_fd().try_clone_to_owned().map_err(failed)?;
+    let mut fds = vec![lock, process.control.listener()?.into()];
+    fds.extend(lifeline.map(OwnedFd::from));
 
-    let (mut resources, mut fds) = (Vec::new(), Vec::new());
-    for (id, instance) in &running {
-        let save = || instance.running.save().map_err(|problem| problem.of(id));
-        let (handover, overlaps) = (save()?, !closing.ids.contains(id));
-        if let Some(socket) = &instance.socket {
-            fds.push(socket.listener()?.into());
-            closing.sockets.insert(socket.identity(), socket.clone());
-        }
-        if !overlaps {
-            // If its files have gone, neither daemon could start it again.
-            if handover.fds.is_empty() {
-                engine.check_restart(topology, id)?;
-            }
-            closing.handovers.insert(id.clone(), save()?);
-        }
-        let socket = instance.socket.as_ref().map(|socket| socket.file().clone());
-        let (facts, descriptors) = (handover.facts, handover.fds.len());
-        resources.push(Entry { id: Key::of(id), overlaps, socket, facts, descriptors });
-        fds.extend(handover.fds);
+    let (mut states, mut resources) = (engine.save(&plan.overlapping)?, Vec::new());
+    for id in plan.overlapping.iter().chain(plan.stacks.iter().flatten()) {
+        let (socket, state) = (plan.sockets.get(id), states.remove(id).unwrap_or_default());
+        fds.extend(socket.map(|socket| socket.listener()).transpose()?.map(OwnedFd::from));
+        resources.push(Entry {
+            id: Key::of(id),
+            overlaps: plan.overlapping.contains(id),
+            socket: socket.map(|socket| socket.file().clone()),
+            facts: state.facts,
+            descriptors: state.fds.len(),
+        });
+        fds.extend(state.fds);
     }
-    drop(running);
-
-    let lifeline = process.lifeline.as_ref().or(departure.daemons_end());
-    let estate = Estate {
+    let declared = engine.declared();
+    let manifest = Manifest {
         protocol: PROTOCOL,
         pid: std::process::id(),
         state_dir: engine.state().path().into(),
         control: process.control.file().clone(),
         socket_dir: process.socket_dir.clone().map(Into::into),
-        has_lifeline: lifeline.is_some(),
-        topology: topology.write(),
-        demo: demo.iter().map(Key::of).collect(),
+        has_lifeline,
+        topology: declared.topology.write(),
+        demo: declared.demo.iter().map(Key::of).collect(),
         resources,
     };
-    let control = process.control.listener()?;
-    let own =
-        [engine.state().as_fd(), control.as_fd()].into_iter().chain(lifeline.map(AsFd::as_fd));
-    let fds: Vec<_> = own.chain(fds.iter().map(AsFd::as_fd)).collect();
-    successor.ask(&estate, (&[], &fds), Progress::Prepared)?;
-    Ok(closing)
+    Ok((manifest, fds))
 }
 
-/// Stops `ids`. If that takes too long, it lets the other devices go on, and fails in the end.
-fn close(
-    engine: &Engine,
-    topology: &Topology,
-    ids: &BTreeSet<Id>,
-    frozen: &mut Option<Frozen>,
-) -> Result<(), Problem> {
-    if ids.is_empty() {
-        return Ok(());
-    }
-    thaw_after(PAUSE, frozen, || engine.end(engine.take(ids), topology, Running::stop))
-        .or(())
-        .map_err(failed)?;
-    frozen.as_ref().map(drop).ok_or_else(|| failed("the storage was too slow to close"))
-}
-
-/// Does `work`, which may hang with one guest's storage, and lets all others go on after `limit`.
-fn thaw_after<T>(limit: Duration, frozen: &mut Option<Frozen>, work: impl FnOnce() -> T) -> T {
-    let (done, waiting) = mpsc::channel::<()>();
-    thread::scope(|scope| {
-        let watchdog = move || {
-            frozen.take_if(|_| waiting.recv_timeout(limit) == Err(mpsc::RecvTimeoutError::Timeout));
-        };
-        if let Err(error) = thread::Builder::new().spawn_scoped(scope, watchdog) {
-            tracing::warn!("cannot limit the pause: {error}");
+/// Has the successor start all that overlaps.
+fn prepare(main: Channel, (manifest, fds): (Manifest, Vec<OwnedFd>)) -> Result<Channel, Problem> {
+    let prepared = within(PREPARATION_TIMEOUT, move || {
+        match main.ask(&manifest, &[], &Vec::from_iter(fds.iter().map(AsFd::as_fd)))?.body {
+            Progress::Prepared => Ok(main),
+            other => Err(main.reject(format_args!("{other:?}"))),
         }
-        let outcome = work();
-        drop(done);
-        outcome
-    })
+    })?;
+    prepared.unwrap_or_else(|| Err(failed("the new daemon has not prepared in time")))
 }
 
-fn postscripts(engine: &Engine) -> Paused {
-    let running = engine.instances();
-    let said = running.iter().map(|(id, instance)| (Key::of(id), instance.running.save_final()));
-    Paused { postscripts: said.filter(|(_, save_final)| !save_final.is_null()).collect() }
-}
-
-fn take_back(engine: &Engine, closing: Closing, sessions: Handover) {
-    engine.inherit(closing.handovers);
-    engine.restart(&closing.ids, &closing.sockets);
-    engine.inherit(BTreeMap::new());
-    if let Err(error) = engine.cores.import(sessions) {
-        tracing::error!("{error}; its VMM must connect again");
-    }
+/// Freezes the devices that overlap, and has the successor take up their clients.
+fn pause_all(
+    engine: &Engine,
+    (main, link): (Channel, &Link),
+    plan: &Arc<Plan>,
+    drain_timeout: Duration,
+) -> Result<(Channel, (Frozen, Payload)), Problem> {
+    let frozen = engine.cores.freeze(drain_timeout).map_err(handover_problem)?;
+    let sessions = frozen.export().map_err(handover_problem)?.into_parts();
+    let (engine, plan) = (engine.share(), plan.clone());
+    // Either daemon may yet meet a filesystem that hangs, and then all other guests must go on.
+    let ready = within(drain_timeout.max(PAUSE_TIMEOUT), move || {
+        let finals = transfer::save_finals(&engine, &plan.overlapping, drain_timeout)?;
+        let payload = Payload { finals, sessions, ..Payload::default() };
+        let (_, postscripts, fds) = payload.encode();
+        let request = Request { postscripts: Some(postscripts), ..Request::default() };
+        match main.ask(&request, &payload.sessions.0, &fds)?.body {
+            // Closing the descriptors of the payload would lengthen the pause.
+            Progress::Ready => Ok((main, payload)),
+            other => Err(main.reject(format_args!("{other:?}"))),
+        }
+    })?;
+    let Some(ready) = ready else {
+        // It must not touch the VMMs' memory once they are served here again.
+        link.kill();
+        return Err(failed("the new daemon has not got ready in time"));
+    };
+    ready.map(|(main, payload)| (main, (frozen, payload)))
 }

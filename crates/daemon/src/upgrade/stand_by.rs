@@ -2,7 +2,7 @@
 //!
 //! Whoever started the daemon, such as a shell, a supervisor or a container's runtime, waits for
 //! that process and signals it. So it stays, as a program that holds nothing but a *lifeline* to
-//! the daemon of the day: it passes on signals, ends when that daemon does, and takes it along when
+//! the current daemon: it passes on signals, ends when that daemon does, and takes it along when
 //! killed. systemd is told the new process id instead.
 
 use std::io::{self, Write};
@@ -21,31 +21,27 @@ use nix::unistd::Pid;
 use crate::log;
 use crate::{process, service};
 
-/// On a lifeline, where any other byte is a signal's number: its end will mean nothing.
+/// The byte which says that the end of the lifeline will mean nothing. Any other is a signal's number.
 pub(crate) const FAREWELL: u8 = 0;
 
 /// How a process leaves once its successor serves.
-pub(crate) struct Departure {
+pub(crate) struct ExitMode {
     binary: PathBuf,
     successor: u32,
-    /// Of a new lifeline, if this process is to stand by.
+    /// This process's end of a new lifeline, if it is to stand by.
     own_end: Option<UnixStream>,
-    daemons_end: Option<UnixStream>,
+    successors_end: Option<UnixStream>,
 }
 
-impl Departure {
+impl ExitMode {
     pub(super) fn new(binary: &Path, successor: u32, has_stand_by: bool) -> io::Result<Self> {
         let is_needed = !has_stand_by && !service::is_managed();
-        let (own_end, daemons_end) = is_needed.then(UnixStream::pair).transpose()?.unzip();
-        Ok(Self { binary: binary.into(), successor, own_end, daemons_end })
+        let (own_end, successors_end) = is_needed.then(UnixStream::pair).transpose()?.unzip();
+        Ok(Self { binary: binary.into(), successor, own_end, successors_end })
     }
 
-    pub(super) fn daemons_end(&self) -> Option<&UnixStream> {
-        self.daemons_end.as_ref()
-    }
-
-    pub(super) fn drop_daemons_end(&mut self) {
-        self.daemons_end = None;
+    pub(super) fn take_successors_end(&mut self) -> Option<UnixStream> {
+        self.successors_end.take()
     }
 
     pub(super) fn announce(&self) {
@@ -59,7 +55,7 @@ impl Departure {
     /// Runs no destructor. `is_to_stop` passes on a signal that came during the upgrade.
     pub(crate) fn leave(self, is_to_stop: bool) -> ! {
         if is_to_stop {
-            // It is our child and not waited for, so the id is still its own.
+            // The successor is our child and not waited for, so the id is still its own.
             let _ = kill(Pid::from_raw(self.successor.cast_signed()), Signal::SIGTERM);
         }
         log::flush();

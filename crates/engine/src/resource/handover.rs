@@ -1,4 +1,4 @@
-//! What a running resource leaves to its successor in a new process.
+//! What a running resource passes to its counterpart in another process.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -7,28 +7,45 @@ use serde_json::Value as Json;
 
 use crate::topology::Problem;
 
-/// The state that an upgrade passes on. `docs/formats.md` lists it for each kind of resource.
+/// A resource's state in an upgrade. `docs/formats.md` lists what it holds for each kind.
 #[derive(Debug, Default)]
 pub struct HandoverState {
-    /// Values that only the resource's kind reads.
+    /// What can be said in JSON.
     pub facts: Json,
-    /// Open files and sockets.
+    /// Open files, sockets and shared memory.
     pub fds: Vec<OwnedFd>,
 }
 
 fn problem(error: io::Error) -> Problem {
-    Problem::new(format_args!("cannot pass it on: {error}"), "raise the limit on open files")
+    let cause = format!("cannot pass its descriptors on: {error}");
+    Problem::new(cause, "raise the limit on open files")
 }
 
 impl HandoverState {
-    /// A state with duplicates of `fds`, and no facts.
+    /// Makes a state of duplicates of `fds`.
     pub fn of(fds: impl IntoIterator<Item = impl AsFd>) -> Result<Self, Problem> {
         let fds = fds.into_iter().map(|fd| fd.as_fd().try_clone_to_owned());
         Ok(Self { facts: Json::Null, fds: fds.collect::<io::Result<_>>().map_err(problem)? })
     }
 
-    /// A duplicate of the first descriptor.
+    /// Duplicates the first descriptor, if there is one.
     pub fn fd(&self) -> Result<Option<OwnedFd>, Problem> {
         self.fds.first().map(OwnedFd::try_clone).transpose().map_err(problem)
+    }
+
+    /// Copies the facts, and duplicates the descriptors.
+    pub fn try_clone(&self) -> Result<Self, Problem> {
+        Ok(Self { facts: self.facts.clone(), ..Self::of(&self.fds)? })
+    }
+
+    /// Whether the state has neither facts nor descriptors.
+    pub fn is_empty(&self) -> bool {
+        self.facts.is_null() && self.fds.is_empty()
+    }
+}
+
+impl From<Json> for HandoverState {
+    fn from(facts: Json) -> Self {
+        Self { facts, fds: Vec::new() }
     }
 }

@@ -31,7 +31,7 @@ impl Instance {
 }
 
 /// A resource that has started. [`Context::own`] and [`Context::base`] give it its type back.
-/// Only `stop`, `shut_down` and `undo` may block.
+/// Only `stop`, `shut_down`, `hand_over` and `undo` may block.
 pub trait Running: Any + Send + Sync {
     /// The block device that users of the resource get, if it is one.
     fn bdev(&self) -> Option<Arc<dyn Bdev>> {
@@ -66,25 +66,42 @@ pub trait Running: Any + Send + Sync {
     /// Keeps the resource's queues to these cores, or with none lets them use any.
     fn set_cpus(&self, _: &[usize]) {}
 
-    /// Exports what the next daemon cannot open for itself, which arrives as [`Context::handover`].
+    /// Whether an upgrade can start the resource in the new daemon while this instance runs, if its
+    /// spec [allows that](super::ResourceSpec::can_overlap).
+    fn can_overlap(&self) -> bool {
+        true
+    }
+
+    /// Gives what the next daemon cannot open for itself, which arrives as [`Context::handover`]. An
+    /// error refuses the upgrade. This may be called often, and changes nothing.
     fn save(&self) -> Result<HandoverState, Problem> {
         Ok(HandoverState::default())
     }
 
-    /// Whether the resource is still changing what it has saved, although the guests are paused.
+    /// Whether the resource is still changing what it has saved, although its guests are paused.
     fn is_busy(&self) -> bool {
         false
     }
 
-    /// Exports what may have changed since [`Self::save`], once the guests are paused.
-    fn save_final(&self) -> Json {
-        Json::Null
+    /// Gives a successor that has overlapped what may have changed until the guests were paused. The
+    /// upgrade may yet fail, so the resource must be able to go on afterwards.
+    fn save_final(&self) -> Result<HandoverState, Problem> {
+        Ok(HandoverState::default())
     }
 
-    /// Takes a [`Self::save_final`] that is not null. If it has inherited a lock, that stays for
-    /// as long as the claim returned, or any made meanwhile.
-    fn restore_final(&self, _postscript: &Json) -> Option<WriteClaim> {
-        None
+    /// Takes a [`Self::save_final`] that is not empty. Storage under a stack that is closed may get
+    /// several, in either daemon. An inherited lock stays for as long as the claim that is returned,
+    /// or any made meanwhile.
+    fn restore_final(&self, _state: HandoverState) -> Result<Option<WriteClaim>, Problem> {
+        Ok(None)
+    }
+
+    /// Stops a resource that does not overlap, and gives what it needs to start again: in the other
+    /// daemon, or in this one if the upgrade fails. A copy of the state may be used after the other
+    /// daemon has died with it in use. As with [`Self::stop`], it has stopped even if this fails.
+    fn hand_over(self: Box<Self>) -> Result<HandoverState, Problem> {
+        let state = self.save();
+        self.stop().and(state)
     }
 
     /// Drains, flushes and closes the resource. Its users have stopped before.

@@ -12,8 +12,8 @@ use uuid::Uuid;
 use zerocopy::IntoBytes;
 
 use super::{BASE_EPOCH, BOOT, GENERATION, HAS_BASE_EPOCH, HEADER, Journal, LOST, MAGIC, SEQUENCE};
-use crate::Error;
 use crate::format::{Geometry, Superblock};
+use crate::{Error, Options};
 
 pub(super) struct Mapped {
     pub(super) words: Shared<AtomicU64>,
@@ -55,9 +55,16 @@ impl Journal {
         pool: &Superblock,
         geometry: Geometry,
         base_epoch: u64,
-        is_discarded: bool,
+        options: &Options,
     ) -> Result<(Self, Found), Error> {
         let failed = |cause| Error::Journal { path: dir.to_owned(), cause };
+        let fail_unless_resumed = |cause| match options.is_resumed {
+            true => {
+                tracing::warn!("{}: {}", options.label, failed(cause));
+                Ok(())
+            }
+            false => Err(failed(cause)),
+        };
         let boot = durable_file::boot_id().map_err(|error| failed(error.into()))?;
         let boot = Uuid::parse_str(&boot).map_err(|e| failed(io::Error::other(e)))?;
         let (boot, last_session) = (boot.as_u64_pair().into(), pool.session.get());
@@ -65,8 +72,8 @@ impl Journal {
 
         let (mut this, mut found) = (Self::detached(geometry), Found::Nothing);
         let old = place.path(last_session);
-        if let Some(file) = take_over(&old).map_err(failed)? {
-            found = this.judge(&file, &place, pool, is_discarded);
+        if let Some(file) = take_over(&old).or_else(|it| fail_unless_resumed(it).map(|()| None))? {
+            found = this.judge(&file, &place, pool, options.discards_journal);
             match found {
                 Found::Sound => {
                     this.session = last_session;
@@ -74,13 +81,13 @@ impl Journal {
                 }
                 // The file stays until the pool names another, so that no kill hides the loss.
                 Found::Void if file.write_all_at(&[0; 8], 0).is_ok() => place.has_void = true,
-                _ => fs::remove_file(&old).map_err(failed)?,
+                _ => fs::remove_file(&old).or_else(fail_unless_resumed)?,
             }
         }
         this.place = Some(place);
         this.make_file(pool.generation.get()).or_else(|error| match error.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Ok(()),
-            _ => Err(failed(error)),
+            _ => fail_unless_resumed(error),
         })?;
         Ok((this, found))
     }

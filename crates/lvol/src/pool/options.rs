@@ -25,6 +25,7 @@ pub struct Options {
     pub(crate) journal_dir: Option<PathBuf>,
     pub(crate) discards_journal: bool,
     pub(crate) is_restored: bool,
+    pub(crate) is_resumed: bool,
     pub(crate) label: String,
 }
 
@@ -42,6 +43,7 @@ impl Options {
             journal_dir: None,
             discards_journal: false,
             is_restored: false,
+            is_resumed: false,
             label: "pool".to_owned(),
         }
     }
@@ -69,6 +71,12 @@ impl Options {
     /// volumes then get another [cache epoch](Bdev::cache_epoch), and no flush of a new guest fails.
     pub fn restored(self, is_restored: bool) -> Self {
         Self { is_restored, ..self }
+    }
+
+    /// Says that the pool's guests are waiting for it, as in an upgrade. It then also opens if its
+    /// [journal's folder](Self::journal_dir) cannot be used, and works as if that were full.
+    pub fn resume(self, is_resumed: bool) -> Self {
+        Self { is_resumed, ..self }
     }
 
     /// The pool's name in the log.

@@ -51,7 +51,7 @@ pub(crate) fn assemble(
 
     let is_discarded = options.discards_journal;
     let (journal, found) = match &options.journal_dir {
-        Some(dir) => Journal::open(dir, &superblock, geometry, base.cache_epoch(), is_discarded)?,
+        Some(dir) => Journal::open(dir, &superblock, geometry, base.cache_epoch(), options)?,
         None => (Journal::detached(geometry), Found::Nothing),
     };
     let found = match (is_discarded, options.is_restored) {

@@ -103,13 +103,13 @@ impl Running for OpenPmem {
         HandoverState::of([&self.pmem])
     }
 
-    fn save_final(&self) -> Json {
-        self.pmem.file().map_or(Json::Null, failed_flush::save_final)
+    fn save_final(&self) -> Result<HandoverState, Problem> {
+        Ok(self.pmem.file().map_or(Json::Null, failed_flush::save_final).into())
     }
 
-    fn restore_final(&self, save_final: &Json) -> Option<bdev::WriteClaim> {
-        self.pmem.file().inspect(|own| failed_flush::restore_final(own, save_final));
-        None
+    fn restore_final(&self, state: HandoverState) -> Result<Option<bdev::WriteClaim>, Problem> {
+        self.pmem.file().inspect(|own| failed_flush::restore_final(own, &state.facts));
+        Ok(None)
     }
 
     fn undo(self: Box<Self>) -> Result<(), Problem> {

@@ -44,10 +44,11 @@ impl PoolSpec {
             .record(lease_record(cx, uuid))
             .label(cx.id.to_string())
             .known(cx.options.is_known && found.is_some())
+            .resume(cx.handover.is_some())
             .adopt(cx.options.adopt);
         let leased = lease.acquire(base).map_err(|error| self.lease_problem(error))?;
         options = options.journal_dir(cx.state_dir).discard_journal(leased.has_lost_writes());
-        options = options.restored(cx.options.adopt);
+        options = options.restored(cx.options.adopt).resume(cx.handover.is_some());
         let pool = options.open(leased.clone()).map_err(crate::pool::pool_problem)?;
         if pool.uuid().as_u128() != uuid {
             let cause = format!("another daemon has just made a pool on {:?}", self.base.as_str());

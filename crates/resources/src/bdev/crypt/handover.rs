@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 
 use engine::HandoverState;
 use engine::topology::Problem;
+use rustix::pipe::{SpliceFlags, tee};
 use zeroize::Zeroizing;
 
 /// A key of this size fits any pipe.
@@ -20,10 +21,12 @@ pub(super) fn save_key(key: &[u8]) -> Result<HandoverState, Problem> {
     HandoverState::of([reader])
 }
 
-/// The key can be read only once.
+/// The key stays in its pipe, since the old daemon needs it again if the upgrade fails.
 pub(super) fn restore_key(state: &HandoverState) -> Result<Option<Zeroizing<Vec<u8>>>, Problem> {
-    let Some(mut reader) = state.fd()?.map(io::PipeReader::from) else { return Ok(None) };
+    let Some(pipe) = state.fds.first() else { return Ok(None) };
     crate::key_file::guard_secrets();
+    let (mut reader, writer) = io::pipe().map_err(problem)?;
+    tee(pipe, writer, MAX_KEY, SpliceFlags::NONBLOCK).map_err(|errno| problem(errno.into()))?;
     let mut key = Zeroizing::new(vec![0; MAX_KEY]);
     let len = reader.read(&mut key).map_err(problem)?;
     key.truncate(len);

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bdev::{Bdev, File, LockState, WriteClaim};
-use serde_json::Value as Json;
 
 use super::content;
 use super::place::Watch;
@@ -118,23 +117,23 @@ impl Running for OpenFile {
         self.file.is_letting_go()
     }
 
-    fn save_final(&self) -> Json {
-        let mut save_final = failed_flush::save_final(&self.file);
+    fn save_final(&self) -> Result<HandoverState, Problem> {
+        let mut facts = failed_flush::save_final(&self.file);
         if matches!(self.file.lock_state(), LockState::Held | LockState::Withheld(_)) {
-            save_final["has_lock"] = true.into();
+            facts["has_lock"] = true.into();
         }
         if self.file.is_cut_short() {
-            save_final["is_cut_short"] = true.into();
+            facts["is_cut_short"] = true.into();
         }
-        save_final
+        Ok(facts.into())
     }
 
-    fn restore_final(&self, save_final: &Json) -> Option<WriteClaim> {
-        failed_flush::restore_final(&self.file, save_final);
-        if save_final["is_cut_short"] == true {
+    fn restore_final(&self, state: HandoverState) -> Result<Option<WriteClaim>, Problem> {
+        failed_flush::restore_final(&self.file, &state.facts);
+        if state.facts["is_cut_short"] == true {
             self.file.mark_cut_short();
         }
-        (save_final["has_lock"] == true).then(|| self.file.inherit_lock())
+        Ok((state.facts["has_lock"] == true).then(|| self.file.inherit_lock()))
     }
 
     /// This is the last chance to notice a cut or a move, and to leave its note.

@@ -20,7 +20,10 @@ impl Identity {
     pub(super) fn load(cx: &Context) -> Result<Self, Problem> {
         let path = cx.state_dir.join(format!("raid-{}.id", cx.id.name.abbreviated(64)));
         let parse = |text: String| u128::from_str_radix(text.trim(), 16).map_err(io::Error::other);
-        let before = match fs::read_to_string(&path).and_then(parse) {
+        // An array whose guests are waiting must not depend on the state directory.
+        let inherited = cx.handover.as_ref().and_then(|state| state.facts["id"].as_str());
+        let text = inherited.map_or_else(|| fs::read_to_string(&path), |id| Ok(id.to_owned()));
+        let before = match text.and_then(parse) {
             Ok(id) => Some(id),
             Err(error) if error.kind() == io::ErrorKind::NotFound || !cx.options.is_known => None,
             Err(error) => {
@@ -29,6 +32,11 @@ impl Identity {
             }
         };
         Ok(Self { path, before })
+    }
+
+    /// The state from which [`load`](Self::load) takes `id` in an upgrade.
+    pub(super) fn to_handover(id: u128) -> engine::HandoverState {
+        serde_json::json!({ "id": format!("{id:032x}") }).into()
     }
 
     /// A file may outlive its array, so it counts only for one that was declared before.

@@ -338,7 +338,7 @@ impl Running for OpenArray {
     fn save(&self) -> Result<HandoverState, Problem> {
         let cause = "members that it cannot do without are out of reach";
         let refusal = || Problem::new(cause, "upgrade once they are back");
-        self.array.can_resume().then(HandoverState::default).ok_or_else(refusal)
+        self.array.can_resume().then(|| Identity::to_handover(self.array.id())).ok_or_else(refusal)
     }
 
     fn warnings(&self) -> Vec<String> {
