@@ -33,10 +33,10 @@ use self::args::{Caution, Cli, Command, Consent, Format};
 use self::paths::{CONTROL, Defaults};
 use self::remote::{Remote, RemoteError};
 use control_api::Outcome;
+use control_api::methods::{self as api, Method, NoParams};
 use control_api::text::printable;
 use control_api::{ApplyParams, EditParams};
 use daemon::log;
-use daemon::metrics;
 use daemon::spdk::file::load;
 use engine::check_cores;
 use engine::topology::file::TopologyFile;
@@ -69,7 +69,7 @@ fn dispatch(command: Command, control: Option<PathBuf>) -> Result<(), Failure> {
     let edit = |method, kind, name, spec: Table, caution| {
         let Caution { dry_run, force, consent: Consent { erase, adopt } } = caution;
         let outcome = remote()?
-            .change(method, EditParams { kind, name, spec, dry_run, force, erase, adopt })?;
+            .call(method, EditParams { kind, name, spec, dry_run, force, erase, adopt })?;
         print_outcome(outcome, dry_run)
     };
     match command {
@@ -79,20 +79,22 @@ fn dispatch(command: Command, control: Option<PathBuf>) -> Result<(), Failure> {
         }
         Command::Check { file } => check(&file),
         Command::Apply { file, prune, caution } => apply(&remote()?, &file, prune, caution),
-        Command::Create { edit: e, caution } => edit("create", e.kind, e.name, e.keys, caution),
-        Command::Set { edit: e, caution } => edit("set", e.kind, e.name, e.keys, caution),
+        Command::Create { edit: e, caution } => edit(api::CREATE, e.kind, e.name, e.keys, caution),
+        Command::Set { edit: e, caution } => edit(api::SET, e.kind, e.name, e.keys, caution),
         Command::Delete { kind, name, caution } => {
-            edit("delete", kind.to_owned(), name.as_str().to_owned(), Table::new(), caution)
+            edit(api::DELETE, kind.to_owned(), name.as_str().to_owned(), Table::new(), caution)
         }
         Command::Upgrade(args) => args.run(&remote()?),
         Command::StandBy => std::process::exit(daemon::upgrade::stand_by::run()?),
-        Command::Status(format) => show(&remote()?, "status", &format, |s| Ok(tables::status(&s))),
-        Command::Stats(format) => show(&remote()?, "stats", &format, |s| Ok(tables::stats(&s))),
+        Command::Status(format) => {
+            show(&remote()?, api::STATUS, &format, |s| Ok(tables::status(&s)))
+        }
+        Command::Stats(format) => show(&remote()?, api::STATS, &format, |s| Ok(tables::stats(&s))),
         Command::Config(format) => {
-            show(&remote()?, "config", &format, |json: Json| Ok(toml::to_string(&json)?))
+            show(&remote()?, api::CONFIG, &format, |json: Json| Ok(toml::to_string(&json)?))
         }
         Command::Top(command) => command.run(remote()?),
-        Command::Metrics => print(&metrics::text(&remote()?.sample()?)?),
+        Command::Metrics => print(&metrics(&remote()?)?),
         Command::Doctor(command) => command.run(remote()),
         Command::Schema => print(&format!("{:#}\n", schema::of_topology(&daemon::registry()))),
         Command::Completions { shell } => print(&manual::completions(shell)),
@@ -104,7 +106,8 @@ fn dispatch(command: Command, control: Option<PathBuf>) -> Result<(), Failure> {
         Command::Switch(command) => switch::run(command, &remote()?),
         Command::Sriov(command) => command.run(remote),
         Command::VmmArgs(args) => {
-            let topology = Topology::read(&daemon::registry(), &remote()?.query("config")?, None)?;
+            let topology =
+                Topology::read(&daemon::registry(), &remote()?.report(api::CONFIG)?, None)?;
             print(&(args.render(&topology).map_err(Problems::from)? + "\n"))
         }
     }
@@ -126,8 +129,8 @@ fn check(path: &Path) -> Result<(), Failure> {
 fn apply(remote: &Remote, path: &Path, prune: bool, caution: Caution) -> Result<(), Failure> {
     let TopologyFile { topology, source, .. } = load(path, prune, None)?;
     let Caution { dry_run, force, consent: Consent { erase, adopt } } = caution;
-    match remote.change(
-        "apply",
+    match remote.call(
+        api::APPLY,
         ApplyParams { topology: topology.write(), prune, dry_run, force, erase, adopt },
     ) {
         Err(RemoteError::Refused(problems)) => Err(source.locate(problems).into()),
@@ -137,14 +140,27 @@ fn apply(remote: &Remote, path: &Path, prune: bool, caution: Caution) -> Result<
 
 fn show<T: DeserializeOwned>(
     remote: &Remote,
-    method: &str,
+    method: Method<NoParams, T>,
     format: &Format,
     for_people: fn(T) -> Result<String, Failure>,
 ) -> Result<(), Failure> {
     if format.json {
-        print(&format!("{:#}\n", remote.query::<Json>(method)?))
+        print(&format!("{:#}\n", remote.report(method.verbatim())?))
     } else {
-        print(&for_people(remote.query(method)?)?)
+        print(&for_people(remote.report(method)?)?)
+    }
+}
+
+/// Only the daemon knows the metrics of an embedder's kinds. A daemon that lacks the method, as the
+/// one being upgraded from may, has no such kinds.
+fn metrics(remote: &Remote) -> Result<String, Failure> {
+    match remote.report(api::METRICS) {
+        Err(RemoteError::Call(_, rpc::CallError::Refused(error)))
+            if error.code() == rpc::Error::METHOD_NOT_FOUND =>
+        {
+            Ok(daemon::metrics::text(&remote.report(api::STATUS)?, &remote.report(api::STATS)?)?)
+        }
+        page => Ok(page?),
     }
 }
 

@@ -2,27 +2,32 @@
 
 use std::path::PathBuf;
 
+use super::flags::parse;
+use super::tables::marks;
 use clap::error::ErrorKind;
 use clap::{Args, Subcommand};
+use control_api::methods::lvol as api;
+use control_api::methods::lvol::{
+    CloneParams, FsckParams, ListParams, NewSnapshot, RenameParams, ResizeParams, RevertParams,
+    SnapshotParams, VolumeInfo, VolumeParams,
+};
+use engine::topology::value::Value;
 use serde_json::json;
 
 use super::args::Format;
 use super::remote::Remote;
 use super::tables::{or_dash, table};
 use super::{Failure, print, print_outcome};
-use control_api::text::{list, printable};
+use control_api::text::printable;
 use engine::topology::size::Size;
-use resources::pool::params::{
-    Checked, Checking, Cloning, Listed, Renaming, Resizing, Reversion, Scope, Snapshot, Snapshots,
-    Target,
-};
 
 #[derive(Debug, Subcommand)]
 pub(super) enum Lvol {
     /// Show the volumes and snapshots of every pool
     List {
-        #[command(flatten)]
-        scope: Scope,
+        /// List only this pool
+        #[arg(long)]
+        pool: Option<String>,
         #[command(flatten)]
         format: Format,
     },
@@ -31,29 +36,77 @@ pub(super) enum Lvol {
         /// A volume and the name for its snapshot, and any further such pairs
         #[arg(required = true, num_args = 2.., value_names = ["VOLUME", "NAME"])]
         pairs: Vec<String>,
-        /// Their pool, where several have those names
+        /// The volumes' pool, where several have those names
         #[arg(long)]
         pool: Option<String>,
     },
     /// Make a volume, and a bdev for it, that starts as a snapshot
-    Clone(Cloning),
+    Clone {
+        /// The snapshot
+        snapshot: String,
+        /// The name of the new volume, and of its bdev
+        name: String,
+        /// Reserve all of the new volume's space in the pool
+        #[arg(long)]
+        thick: bool,
+        /// The snapshot's pool, where several have that name
+        #[arg(long)]
+        pool: Option<String>,
+    },
     /// Give a volume the data of a snapshot, while no VM is attached
-    Revert(Reversion),
+    Revert {
+        /// The volume, which loses what it holds now
+        volume: String,
+        /// A snapshot of the volume, or of a relative
+        snapshot: String,
+        /// The volume's pool, where several have that name
+        #[arg(long)]
+        pool: Option<String>,
+    },
     /// Give a volume its own copy of all that it shares
-    Inflate(Target),
+    Inflate {
+        /// A volume or snapshot, or a bdev that stands for one
+        volume: String,
+        /// The volume's pool, where several have that name
+        #[arg(long)]
+        pool: Option<String>,
+    },
     /// Rename a volume or snapshot. Its bdev follows it, and keeps its own name
-    Rename(Renaming),
+    Rename {
+        /// A volume or snapshot, or a bdev that stands for one
+        volume: String,
+        /// The new name
+        name: String,
+        /// The volume's pool, where several have that name
+        #[arg(long)]
+        pool: Option<String>,
+    },
     /// Grow a volume, and tell its guest
-    Resize(Resizing),
+    Resize {
+        /// A volume, or a bdev that stands for one
+        volume: String,
+        /// The new size, such as 40G
+        #[arg(value_parser = parse::<Size>)]
+        size: Size,
+        /// The volume's pool, where several have that name
+        #[arg(long)]
+        pool: Option<String>,
+    },
     /// Destroy a volume or snapshot, and remove its bdev
-    Delete(Target),
+    Delete {
+        /// A volume or snapshot, or a bdev that stands for one
+        volume: String,
+        /// The volume's pool, where several have that name
+        #[arg(long)]
+        pool: Option<String>,
+    },
 }
 
 impl Lvol {
     pub(super) fn run(self, remote: &Remote) -> Result<(), Failure> {
-        let (method, params) = match self {
-            Self::List { scope, format } => {
-                let volumes: Vec<Listed> = remote.call("lvol_list", scope, None)?;
+        let outcome = match self {
+            Self::List { pool, format } => {
+                let volumes = remote.call(api::LIST, ListParams { pool })?;
                 return print(&if format.json {
                     format!("{:#}\n", json!(volumes))
                 } else {
@@ -66,31 +119,42 @@ impl Lvol {
                         "the last volume has no name for its snapshot; give them in pairs\n";
                     clap::Error::raw(ErrorKind::WrongNumberOfValues, cause).exit();
                 };
-                let pair = |[volume, name]: [String; 2]| Snapshot { volume, name };
+                let pair = |[volume, name]: [String; 2]| NewSnapshot { volume, name };
                 let snapshots = pairs.iter().cloned().map(pair).collect();
-                ("lvol_snapshot", json!(Snapshots { snapshots, pool }))
+                remote.call(api::SNAPSHOT, SnapshotParams { snapshots, pool })
             }
-            Self::Clone(params) => ("lvol_clone", json!(params)),
-            Self::Revert(params) => ("lvol_revert", json!(params)),
-            Self::Inflate(params) => ("lvol_inflate", json!(params)),
-            Self::Rename(params) => ("lvol_rename", json!(params)),
-            Self::Resize(params) => ("lvol_resize", json!(params)),
-            Self::Delete(params) => ("lvol_delete", json!(params)),
+            Self::Clone { snapshot, name, thick, pool } => {
+                remote.call(api::CLONE, CloneParams { snapshot, name, thick, pool })
+            }
+            Self::Revert { volume, snapshot, pool } => {
+                remote.call(api::REVERT, RevertParams { volume, snapshot, pool })
+            }
+            Self::Inflate { volume, pool } => {
+                remote.call(api::INFLATE, VolumeParams { volume, pool })
+            }
+            Self::Rename { volume, name, pool } => {
+                remote.call(api::RENAME, RenameParams { volume, name, pool })
+            }
+            Self::Resize { volume, size, pool } => {
+                remote.call(api::RESIZE, ResizeParams { volume, size: size.write(), pool })
+            }
+            Self::Delete { volume, pool } => {
+                remote.call(api::DELETE, VolumeParams { volume, pool })
+            }
         };
-        print_outcome(remote.change(method, params)?, false)
+        print_outcome(outcome?, false)
     }
 }
 
-fn listing(volumes: Vec<Listed>) -> String {
+fn listing(volumes: Vec<VolumeInfo>) -> String {
     if volumes.is_empty() {
         return "no volumes\n".to_owned();
     }
     let rows = volumes.into_iter().map(|it| {
-        let marks = [(it.in_use, "in use"), (it.held, "held"), (it.damage.is_some(), "damaged")];
-        let state = list(marks.into_iter().filter_map(|(holds, mark)| holds.then_some(mark)));
+        let state =
+            marks(&[(it.in_use, "in use"), (it.held, "held"), (it.damage.is_some(), "damaged")]);
         let [size, allocated, own] =
             [it.size, it.allocated, it.exclusive].map(|it| Size(it).rounded());
-        let state = or_dash(Some(state).filter(|state| !state.is_empty()));
         [
             it.pool,
             it.name,
@@ -123,15 +187,15 @@ impl Fsck {
         self,
         remote: impl FnOnce() -> Result<Remote, Failure>,
     ) -> Result<(), Failure> {
-        let (name, found): (_, Checked) = match (self.path, self.bdev.unwrap_or_default()) {
+        let (name, found) = match (self.path, self.bdev.unwrap_or_default()) {
             (Some(path), _) => {
                 let (name, file) =
                     (printable(path.display()), bdev::File::options().read_only(true));
-                let found =
-                    Checked::of(&file.open(&path)?).map_err(|it| format!("{name}: {it}"))?;
+                let found = resources::pool::methods::check(&file.open(&path)?)
+                    .map_err(|it| format!("{name}: {it}"))?;
                 (name, found)
             }
-            (None, bdev) => (printable(&bdev), remote()?.call("fsck", Checking { bdev }, None)?),
+            (None, bdev) => (printable(&bdev), remote()?.call(api::FSCK, FsckParams { bdev })?),
         };
         if self.format.json {
             print(&format!("{:#}\n", json!(found)))?;

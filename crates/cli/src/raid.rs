@@ -1,11 +1,12 @@
 //! `raid status`, `fail`, `add` and `scrub`.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use clap::Subcommand;
-use serde::Deserialize;
-use serde_json::Value as Json;
+use control_api::methods::raid as api;
+use control_api::methods::raid::{AddParams, ArrayEntry, FailParams, ScrubParams, StatusParams};
+use control_api::status::Mismatch;
+use control_api::status::{ArrayStatus, ScrubStatus, TaskProgress};
 
 use super::args::Format;
 use super::remote::Remote;
@@ -13,8 +14,6 @@ use super::tables::{or_dash, paragraphs, table};
 use super::{Failure, print};
 use control_api::text::printable;
 use engine::topology::size::Size;
-use resources::bdev::raid::report::{ArrayReport, MismatchReport, ProgressReport, ScrubReport};
-use resources::bdev::raid::{AddParams, FailParams, ScrubParams, StatusParams};
 
 #[derive(Debug, Subcommand)]
 pub(super) enum Command {
@@ -56,10 +55,10 @@ pub(super) enum Command {
         /// End the scrub that is running
         #[arg(long, group = "mode")]
         stop: bool,
-        /// Where nothing proves which mirror is wrong, copy this one over the others
+        /// Where nothing proves which mirror is wrong, copy this mirror over the others
         #[arg(long, group = "mode", value_name = "MEMBER", value_delimiter = ',')]
         trust: Vec<String>,
-        /// Where nothing proves which member is wrong, work this one out from the others
+        /// Where nothing proves which member is wrong, work this member out from the others
         #[arg(long, group = "mode", value_name = "MEMBER", value_delimiter = ',')]
         distrust: Vec<String>,
         /// Where nothing proves which member is wrong, make the parity again from the data
@@ -72,36 +71,34 @@ pub(super) enum Command {
 
 pub(super) fn run(remote: &Remote, command: Command) -> Result<(), Failure> {
     let (arrays, format) = match command {
-        Command::Status { array, format } => (
-            remote.call("raid_status", StatusParams { array }, Some(super::remote::QUERY_TIMEOUT)),
-            format,
-        ),
+        Command::Status { array, format } => {
+            (remote.query(api::STATUS, StatusParams { array })?, format)
+        }
         Command::Fail { array, member, format } => {
-            (remote.call("raid_fail", FailParams { array, member }, None), format)
+            (remote.call(api::FAIL, FailParams { array, member })?, format)
         }
         Command::Add { array, member, force, format } => {
-            (remote.call("raid_add", AddParams { array, member, force }, None), format)
+            (remote.call(api::ADD, AddParams { array, member, force })?, format)
         }
         Command::Scrub { array, check, stop, trust, distrust, trust_data, format } => {
             let params = ScrubParams { array, check, stop, trust, distrust, trust_data };
-            (remote.call("raid_scrub", params, None), format)
+            (remote.call(api::SCRUB, params)?, format)
         }
     };
-    let arrays: BTreeMap<String, Json> = arrays?;
     if format.json {
         return print(&format!("{:#}\n", serde_json::json!(arrays)));
     }
     if arrays.is_empty() {
         return print("no arrays\n");
     }
-    print(&paragraphs(arrays.iter().map(|(name, array)| match ArrayReport::deserialize(array) {
-        Ok(array) => describe(name, &array),
-        Err(_) => printable(format!("{name}: failed: {}", or_dash(array["error"].as_str()))) + "\n",
+    print(&paragraphs(arrays.iter().map(|(name, entry)| match entry {
+        ArrayEntry::Running(array) => describe(name, array),
+        ArrayEntry::Failed { error, .. } => printable(format!("{name}: failed: {error}")) + "\n",
     })))
 }
 
-fn describe(name: &str, array: &ArrayReport) -> String {
-    let ArrayReport { level, health, active, slots, local_accesses, remote_accesses, .. } = array;
+fn describe(name: &str, array: &ArrayStatus) -> String {
+    let ArrayStatus { level, health, active, slots, local_accesses, remote_accesses, .. } = array;
     let (size, stripe) = (Size(array.size), Size(array.stripe));
     let path = if array.direct { "on mappings" } else { "through bdevs" };
     let mut lines = vec![format!(
@@ -115,12 +112,12 @@ fn describe(name: &str, array: &ArrayReport) -> String {
     lines
         .extend(behind.map(|it| format!("{} lacks {}", it.name, Size(it.backlog_bytes).rounded())));
     lines.extend(array.progress.iter().map(progress));
-    lines.extend(array.scrub.iter().map(|ScrubReport { running, mismatched, corrected, unreadable, .. }| {
+    lines.extend(array.scrub.iter().map(|ScrubStatus { running, mismatched, corrected, unreadable, .. }| {
         let when = if *running { "scrub so far" } else { "last scrub" };
         format!("{when}: {mismatched} rows mismatched, {corrected} corrected, {unreadable} unreadable")
     }));
     lines.extend(array.mismatches.iter().map(|it| {
-        let MismatchReport { offset, length, member_offset, member_length, .. } = it;
+        let Mismatch { offset, length, member_offset, member_length, .. } = it;
         let members = it.members.join(", ");
         format!("mismatch: {length} bytes at {offset}; on {members}, {member_length} bytes at {member_offset}")
     }));
@@ -143,7 +140,7 @@ fn describe(name: &str, array: &ArrayReport) -> String {
 }
 
 fn progress(
-    ProgressReport { task, done_bytes, total_bytes, seconds_left, error }: &ProgressReport,
+    TaskProgress { task, done_bytes, total_bytes, seconds_left, error }: &TaskProgress,
 ) -> String {
     let percent = 100.0 * *done_bytes as f64 / (*total_bytes).max(1) as f64;
     let outlook = match (error, seconds_left.map(Duration::from_secs)) {
@@ -161,7 +158,7 @@ mod tests {
     #[test]
     fn progress_has_a_share_and_a_time_left() {
         let (task, seconds_left) = ("rebuild".into(), Some(125));
-        let report = ProgressReport {
+        let report = TaskProgress {
             task,
             done_bytes: 1 << 27,
             total_bytes: 1 << 30,

@@ -8,13 +8,12 @@ use rpc::{CallError, Client};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use control_api::Outcome;
 use control_api::errors;
-use daemon::metrics::Sample;
+use control_api::methods::{Method, NoParams};
 use engine::topology::Problems;
 
 /// A query waits for nothing in a healthy daemon. A change has no bound, as a drain has none.
-pub(crate) const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum RemoteError {
@@ -35,28 +34,38 @@ pub(crate) struct Remote {
 }
 
 impl Remote {
-    pub(crate) fn sample(&self) -> Result<Sample, RemoteError> {
-        Ok(Sample::new(self.query("status")?, self.query("stats")?))
-    }
-
-    pub(crate) fn query<T: DeserializeOwned>(&self, method: &str) -> Result<T, RemoteError> {
-        self.call(method, (), Some(QUERY_TIMEOUT))
-    }
-
-    pub(crate) fn change(
+    /// Calls a method that has no parameters, and waits for nothing.
+    pub(crate) fn report<R: DeserializeOwned>(
         &self,
-        method: &str,
-        params: impl Serialize,
-    ) -> Result<Outcome, RemoteError> {
-        self.call(method, params, None)
+        method: Method<NoParams, R>,
+    ) -> Result<R, RemoteError> {
+        self.query(method, NoParams {})
     }
 
-    pub(crate) fn call<T: DeserializeOwned>(
+    /// Calls a method that waits for nothing.
+    pub(crate) fn query<P: Serialize, R: DeserializeOwned>(
+        &self,
+        method: Method<P, R>,
+        params: P,
+    ) -> Result<R, RemoteError> {
+        self.send(method.name, params, Some(QUERY_TIMEOUT))
+    }
+
+    /// Calls a method, and waits for as long as it takes.
+    pub(crate) fn call<P: Serialize, R: DeserializeOwned>(
+        &self,
+        method: Method<P, R>,
+        params: P,
+    ) -> Result<R, RemoteError> {
+        self.send(method.name, params, None)
+    }
+
+    fn send<R: DeserializeOwned>(
         &self,
         method: &str,
         params: impl Serialize,
         timeout: Option<Duration>,
-    ) -> Result<T, RemoteError> {
+    ) -> Result<R, RemoteError> {
         let socket = self.socket.clone();
         let connected = Client::connect(&socket)
             .and_then(|mut client| client.set_timeout(timeout).map(|()| client));

@@ -6,7 +6,6 @@ use std::thread;
 
 use super::args::Run;
 use super::paths::{CONTROL, Defaults};
-use super::tables::Rows;
 use super::vmm::VmmArgs;
 use super::{Failure, print};
 use control_api::{Health, State, Status};
@@ -66,10 +65,11 @@ pub(super) fn run(args: Run, control: Option<PathBuf>) -> Result<(), Failure> {
     }
 }
 
-fn devices(status: &Status) -> impl Iterator<Item = (String, Health)> {
-    let sections =
-        Vec::from_iter(daemon::registry().sections().filter(|section| section.is_device()));
-    sections.into_iter().flat_map(|section| Rows::of(&status.sections, section).each())
+fn devices(status: &Status) -> impl Iterator<Item = (&str, &Health)> {
+    let registry = daemon::registry();
+    let is_device = move |key| registry.section(key).is_ok_and(|section| section.is_device());
+    let devices = status.resources.iter().filter(move |(section, ..)| is_device(section));
+    devices.map(|(_, name, entry)| (name, &entry.health))
 }
 
 fn summary(status: &Status) -> String {
@@ -88,7 +88,7 @@ fn summary(status: &Status) -> String {
 
 fn demo_help(status: &Status, topology: &Topology) -> String {
     let arguments = |name: &str, no_memory| {
-        devices(status).find(|(own, health)| own == name && health.demo)?;
+        devices(status).find(|(own, health)| *own == name && health.demo)?;
         VmmArgs::plain(Name::new(name).ok()?, no_memory).render(topology).ok()
     };
     let [first, second] = demo::PORTS;

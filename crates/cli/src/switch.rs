@@ -9,15 +9,15 @@ use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::{Args, Subcommand};
+use control_api::methods::switch as api;
+use control_api::methods::switch::{CaptureData, CaptureParams, FdbEntry, FdbParams, StartParams};
 
 use super::args::Format;
 use super::flags::parse;
-use super::remote::{QUERY_TIMEOUT, Remote};
+use super::remote::Remote;
 use super::tables::{or_dash, table};
 use super::{Failure, complain, print};
 use engine::topology::Name;
-use resources::switch::capture::{CaptureParams, Piece, StartParams};
-use resources::switch::fdb::{Entry, FdbParams};
 
 #[derive(Debug, Subcommand)]
 pub(super) enum SwitchCommand {
@@ -60,7 +60,7 @@ pub(super) fn run(command: SwitchCommand, remote: &Remote) -> Result<(), Failure
     match command {
         SwitchCommand::Fdb { switch, flush, format } => {
             let params = FdbParams { switch: switch.map(|name| name.as_str().into()), flush };
-            let entries: Vec<Entry> = remote.call("switch_fdb", params, Some(QUERY_TIMEOUT))?;
+            let entries = remote.query(api::FDB, params)?;
             print(&if format.json {
                 format!("{:#}\n", serde_json::json!(entries))
             } else {
@@ -71,7 +71,7 @@ pub(super) fn run(command: SwitchCommand, remote: &Remote) -> Result<(), Failure
     }
 }
 
-fn fdb_table(entries: Vec<Entry>) -> String {
+fn fdb_table(entries: Vec<FdbEntry>) -> String {
     if entries.is_empty() {
         return "no addresses are known\n".into();
     }
@@ -91,18 +91,18 @@ fn capture(args: &CaptureArgs, remote: &Remote) -> Result<(), Failure> {
         );
     }
     let params = StartParams { port: args.port.as_str().into(), snap_len: args.snap_len };
-    let header: Piece = remote.call("switch_capture_start", params, Some(QUERY_TIMEOUT))?;
+    let header = remote.query(api::CAPTURE_START, params)?;
     let result = copy(args, path, &header, remote);
-    // If this fails too, the daemon is gone or soon ends the capture by itself.
+    // If stopping fails too, the daemon is gone or soon ends the capture by itself.
     let params = CaptureParams { capture: header.capture };
-    let _ = remote.call::<bool>("switch_capture_stop", params, Some(QUERY_TIMEOUT));
+    let _ = remote.query(api::CAPTURE_STOP, params);
     result
 }
 
 fn copy(
     args: &CaptureArgs,
     path: Option<&Path>,
-    header: &Piece,
+    header: &CaptureData,
     remote: &Remote,
 ) -> Result<(), Failure> {
     let place = path.map_or("standard output".into(), |path| format!("{path:?}"));
@@ -119,7 +119,7 @@ fn copy(
     let mut bytes = BASE64_STANDARD.decode(&header.data)?;
     loop {
         match file.write_all(&bytes) {
-            // A reader that has had enough is no failure.
+            // A reader that closes the pipe early is no failure.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
             result => result.map_err(cannot_write)?,
         }
@@ -127,7 +127,7 @@ fn copy(
             return Ok(());
         }
         let params = CaptureParams { capture: header.capture };
-        let piece: Piece = remote.call("switch_capture_read", params, Some(QUERY_TIMEOUT))?;
+        let piece = remote.query(api::CAPTURE_READ, params)?;
         bytes = BASE64_STANDARD.decode(piece.data)?;
         bytes.truncate(first_records(&bytes, &mut left));
         if piece.missed > missed && left > 0 {

@@ -4,12 +4,12 @@ use std::path::{self, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
+use control_api::methods::{UpgradeParams, UpgradeResult};
 
 use super::flags::parse;
 use super::remote::Remote;
 use super::{Failure, print};
 use control_api::text::printable;
-use daemon::upgrade::{UpgradeParams, Upgraded};
 
 #[derive(Debug, Args)]
 pub(super) struct Upgrade {
@@ -27,7 +27,8 @@ impl Upgrade {
             binary: Some(self.binary.map_or_else(std::env::current_exe, path::absolute)?),
             drain_timeout_ms: self.drain_timeout.map(|it| it.as_millis().try_into()).transpose()?,
         };
-        let Upgraded { version, pid, pause_us } = remote.call("upgrade", params, None)?;
+        let UpgradeResult { version, pid, pause_us } =
+            remote.call(control_api::methods::UPGRADE, params)?;
         let (version, pause) = (printable(version), Duration::from_micros(pause_us));
         print(&format!("version {version} serves as process {pid}, after a pause of {pause:.1?}\n"))
     }

@@ -15,6 +15,7 @@
 mod api;
 pub mod demo;
 pub mod log;
+mod methods;
 pub mod metrics;
 mod process;
 mod service;

@@ -1,7 +1,8 @@
 //! `status` and `stats`. Neither waits for a change or for storage.
 
-use control_api::{CoreStats, CoreStatus, Health, State, Stats, Status, Table};
-use serde_json::{Value as Json, json};
+use control_api::BySection;
+use control_api::status::{Details, ResourceStatus};
+use control_api::{CoreStats, CoreStatus, Health, State, Stats, Status};
 
 use crate::topology::{Id, Problem, Resource};
 use crate::{Declared, Engine};
@@ -17,17 +18,9 @@ impl Engine {
         });
         let (declared, cores_error) = (self.declared(), self.inventory().cores_failure.clone());
         let entries = declared.topology.resources.iter().map(|(id, resource)| {
-            let cx = self.context(id, resource);
-            let kinds = self.registry().entry(id.section);
-            let common = kinds.map_or(Json::Null, |kinds| (kinds.status)(resource, &cx));
-            let mut entry = Table::new();
-            for part in [json!(self.health(&declared, id, resource)), common, resource.status(&cx)]
-            {
-                if let Json::Object(members) = part {
-                    entry.extend(members);
-                }
-            }
-            (id.clone(), entry.into())
+            let (health, details) =
+                (self.health(&declared, id, resource), self.details(id, resource));
+            (id.clone(), ResourceStatus { health, details })
         });
         Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -35,7 +28,7 @@ impl Engine {
             poll: declared.topology.settings.poll().word().to_owned(),
             cores: cores.collect(),
             cores_error,
-            sections: self.by_section(entries),
+            resources: BySection::new(self.registry().sections(), entries),
         }
     }
 
@@ -48,7 +41,10 @@ impl Engine {
         });
         let running = self.instances().into_iter();
         let entries = running.filter_map(|(id, own)| Some((id, own.running.stats()?)));
-        Stats { cores: cores.collect(), sections: self.by_section(entries) }
+        Stats {
+            cores: cores.collect(),
+            resources: BySection::new(self.registry().sections(), entries),
+        }
     }
 
     pub(crate) fn health(&self, declared: &Declared, id: &Id, resource: &Resource) -> Health {
@@ -76,13 +72,13 @@ impl Engine {
         Health { kind, state, error, warnings, demo }
     }
 
-    /// An object for each section, even an empty one, that holds the `entries` by name.
-    fn by_section(&self, entries: impl Iterator<Item = (Id, Json)>) -> Json {
-        let mut sections =
-            Json::from_iter(self.registry().sections().map(|it| (it.key(), json!({}))));
-        for (id, entry) in entries {
-            sections[id.section.key()][id.name.as_str()] = entry;
+    /// What the kind and the section of `resource` report of it.
+    pub fn details(&self, id: &Id, resource: &Resource) -> Details {
+        let cx = self.context(id, resource);
+        let own = resource.status(&cx);
+        match self.registry().entry(id.section) {
+            Ok(kinds) => (kinds.complete_status)(resource, &cx, own),
+            Err(_) => own,
         }
-        sections
     }
 }

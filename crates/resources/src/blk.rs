@@ -1,31 +1,29 @@
 //! `[blk.NAME]`: a virtio-blk device on a vhost-user socket.
 
+use super::limit::keys_of;
 use crate::ContextExt;
+use control_api::stats::{BlkStats, Counters};
+use control_api::status::{BlkStatus, Details};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-use serde_json::{Value as Json, json};
 use virtio_devices::{Blk, BlkServer};
 
-use super::device::{Attachment, Queues, SocketKeys, with_socket};
+use super::device::{Queues, SocketKeys, attachment, with_socket};
 use super::disk::{
-    DiskStats, OnError, Serial, check_interrupt_interval, disk_warning, flush_problem,
+    OnError, Serial, check_interrupt_interval, disk_stats, disk_warning, flush_problem,
 };
 use super::limit::{Buckets, DiskLimit};
 use super::{Context, Kind, ResourceSpec, Running, SectionKinds, Use};
-use control_api::Health;
-use control_api::tables::{Rows, or_dash, table};
 use engine::topology::settings::Cpus;
 use engine::topology::spec::spec;
-use engine::topology::value::Value;
 use engine::topology::{Name, Problem, Resource};
 
 const DEFAULT_QUEUES: u16 = 64;
 
 pub fn kinds() -> SectionKinds {
     let kinds = [Kind::only::<BlkSpec>()];
-    SectionKinds { status_table, stats_table, ..SectionKinds::new(crate::section::BLK, kinds) }
+    SectionKinds::new(crate::section::BLK, kinds)
 }
 
 with_socket! { spec! {
@@ -135,15 +133,16 @@ impl ResourceSpec for BlkSpec {
         Ok(())
     }
 
-    fn status(&self, cx: &Context) -> Json {
+    fn status(&self, cx: &Context) -> Details {
         let device = cx.own::<Served>().map(|served| served.server.status());
-        json!(BlkStatus {
+        BlkStatus {
             bdev: self.bdev.as_str().to_owned(),
             serial: self.serial(&cx.id.name),
             read_only: self.read_only || cx.bdev(&self.bdev).is_ok_and(|b| b.info().read_only()),
-            limit: self.limit.write(),
-            attachment: Attachment::of(self.socket_keys(), device),
-        })
+            limit: keys_of(&self.limit),
+            attachment: attachment(self.socket_keys(), device),
+        }
+        .into()
     }
 }
 
@@ -156,9 +155,9 @@ impl Running for Served {
         disk_warning(&self.server.stats()).into_iter().collect()
     }
 
-    fn stats(&self) -> Option<Json> {
-        let (disk, status) = (DiskStats::of(&self.server.stats()), self.server.status());
-        Some(json!(BlkStats { disk, ring_errors: status.ring_errors }))
+    fn stats(&self) -> Option<Counters> {
+        let (disk, status) = (disk_stats(&self.server.stats()), self.server.status());
+        Some(BlkStats { disk, ring_errors: status.ring_errors }.into())
     }
 
     fn set_cpus(&self, cpus: &[usize]) {
@@ -168,38 +167,4 @@ impl Running for Served {
     fn stop(self: Box<Self>) -> Result<(), Problem> {
         self.server.stop().map_err(flush_problem)
     }
-}
-
-#[derive(Deserialize, Serialize)]
-struct BlkStatus {
-    bdev: String,
-    serial: String,
-    read_only: bool,
-    limit: Json,
-    #[serde(flatten)]
-    attachment: Attachment,
-}
-
-#[derive(Deserialize, Serialize)]
-struct BlkStats {
-    #[serde(flatten)]
-    disk: DiskStats,
-    ring_errors: u64,
-}
-
-fn status_table(rows: &Rows) -> String {
-    let devices = rows.with_health().map(|(name, health, blk): (_, Health, BlkStatus)| {
-        let marks = [(blk.read_only, "read-only"), (blk.limit != json!({}), "limited")];
-        let state = health.describe(blk.attachment.state(), &marks);
-        [name, blk.bdev, state, or_dash(blk.attachment.queues()), blk.attachment.socket]
-    });
-    table(["BLK", "BDEV", "STATE", "QUEUES", "SOCKET"], devices)
-}
-
-fn stats_table(rows: &Rows) -> String {
-    let disks = rows.each().map(|(name, BlkStats { mut disk, ring_errors })| {
-        disk.errors += ring_errors;
-        (name, disk)
-    });
-    DiskStats::tables("BLK", &disks.collect::<Vec<_>>())
 }

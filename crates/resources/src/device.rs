@@ -1,10 +1,10 @@
 //! What every vhost-user device has: the keys of its socket and queues, and its VMM's state.
 
+use control_api::status::{Attachment, QueueStatus};
 use engine::topology::spec::Folder;
 use engine::topology::value::{Value, parsed};
 use engine::topology::{Problem, schema};
 pub use engine::{Role, SocketKeys};
-use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
 const MAX_QUEUES: u16 = 256;
@@ -54,61 +54,24 @@ impl Value for Queues {
     }
 }
 
-/// A device's socket and VMM, in `status`.
-#[derive(Debug, Deserialize, Serialize)]
-pub struct Attachment {
-    pub socket: String,
-    mode: String,
-    pub connected: bool,
-    features: u64,
-    queues: Vec<QueueStatus>,
-    /// The latest fault of a front end.
-    last_error: Option<String>,
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-struct QueueStatus {
-    index: u16,
-    size: u16,
-    packed: bool,
-    cpu: Option<usize>,
-    error: Option<String>,
-}
-
-impl Attachment {
-    pub fn of(keys: SocketKeys, device: Option<virtio_devices::DeviceStatus>) -> Self {
-        let queues = device.iter().flat_map(|device| &device.queues).map(|queue| QueueStatus {
-            index: queue.index,
-            size: queue.size,
-            packed: queue.packed,
-            cpu: queue.cpu,
-            error: queue.error.clone(),
-        });
-        Self {
-            socket: keys.path.display().to_string(),
-            mode: keys.role.word().to_owned(),
-            connected: device.as_ref().is_some_and(|device| device.connected),
-            features: device.as_ref().map_or(0, |device| device.features),
-            queues: queues.collect(),
-            last_error: device.and_then(|device| device.last_error),
-        }
-    }
-
-    /// The word for a device that runs.
-    pub fn state(&self) -> &'static str {
-        if self.connected { "connected" } else { "waiting" }
-    }
-
-    /// Such as "2 packed".
-    pub fn queues(&self) -> Option<String> {
-        let layout = if self.queues.first()?.packed { "packed" } else { "split" };
-        Some(format!("{} {layout}", self.queues.len()))
-    }
-
-    /// What has gone wrong, each with the part of the device where it did.
-    pub fn troubles(&self) -> impl Iterator<Item = (String, &str)> {
-        let queues = (self.queues.iter())
-            .filter_map(|queue| Some((format!("queue {}", queue.index), queue.error.as_deref()?)));
-        self.last_error.iter().map(|why| ("last error".to_owned(), why.as_str())).chain(queues)
+/// A device's socket and VMM, for `status`.
+pub(crate) fn attachment(
+    keys: SocketKeys,
+    device: Option<virtio_devices::DeviceStatus>,
+) -> Attachment {
+    let queues = device.iter().flat_map(|device| &device.queues).map(|queue| QueueStatus {
+        index: queue.index,
+        size: queue.size,
+        packed: queue.packed,
+        cpu: queue.cpu,
+        error: queue.error.clone(),
+    });
+    Attachment {
+        socket: keys.path.display().to_string(),
+        mode: keys.role.word().to_owned(),
+        connected: device.as_ref().is_some_and(|device| device.connected),
+        features: device.as_ref().map_or(0, |device| device.features),
+        queues: queues.collect(),
+        last_error: device.and_then(|device| device.last_error),
     }
 }

@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use bdev::IoError;
-use serde::{Deserialize, Serialize};
+use control_api::stats::{DiskStats, Latencies, Latency};
 use serde_json::Value as Json;
 use virtio_devices::{OpStats, Refusal};
 
-use control_api::tables::{or_dash, paragraphs, table};
 use control_api::text::quoted;
 use engine::topology::spec::Folder;
 use engine::topology::value::{Value, verbatim, words};
@@ -117,109 +116,33 @@ pub fn flush_problem(error: std::io::Error) -> Problem {
     Problem::new(cause, "check the storage and the guest's data")
 }
 
-/// A disk in `stats`.
-#[derive(Debug, Deserialize, Serialize)]
-pub struct DiskStats {
-    reads: u64,
-    writes: u64,
-    flushes: u64,
-    discards: u64,
-    write_zeroes: u64,
-    bytes_read: u64,
-    bytes_written: u64,
-    #[serde(default)]
-    bytes_discarded: u64,
-    pub errors: u64,
-    throttled: u64,
-    latency: Latencies,
+fn latency(stats: &OpStats) -> Latency {
+    let nanos = |time: Duration| u64::try_from(time.as_nanos()).unwrap_or(u64::MAX);
+    let [p50_ns, p99_ns, p999_ns] =
+        [0.5, 0.99, 0.999].map(|fraction| stats.latency.quantile(fraction).map(nanos));
+    let histogram = stats.latency.buckets().map(|(end, count)| (nanos(end), count)).collect();
+    Latency { total_ns: nanos(stats.time), p50_ns, p99_ns, p999_ns, histogram }
 }
 
-#[derive(Debug, Deserialize, Serialize)]
-struct Latencies {
-    reads: Latency,
-    writes: Latency,
-    flushes: Latency,
-    discards: Latency,
-    write_zeroes: Latency,
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-struct Latency {
-    total_ns: u64,
-    p50_ns: Option<u64>,
-    p99_ns: Option<u64>,
-    p999_ns: Option<u64>,
-    /// For each bucket that is not empty: the nanoseconds at which it ends, and its requests.
-    histogram: Vec<(u64, u64)>,
-}
-
-impl Latency {
-    fn of(stats: &OpStats) -> Self {
-        let nanos = |time: Duration| u64::try_from(time.as_nanos()).unwrap_or(u64::MAX);
-        let [p50_ns, p99_ns, p999_ns] =
-            [0.5, 0.99, 0.999].map(|fraction| stats.latency.quantile(fraction).map(nanos));
-        let histogram = stats.latency.buckets().map(|(end, count)| (nanos(end), count)).collect();
-        Self { total_ns: nanos(stats.time), p50_ns, p99_ns, p999_ns, histogram }
-    }
-}
-
-impl DiskStats {
-    pub fn of(stats: &virtio_devices::DiskStats) -> Self {
-        Self {
-            reads: stats.reads.count,
-            writes: stats.writes.count,
-            flushes: stats.flushes.count,
-            discards: stats.discards.count,
-            write_zeroes: stats.write_zeroes.count,
-            bytes_read: stats.reads.bytes,
-            bytes_written: stats.writes.bytes,
-            bytes_discarded: stats.discards.bytes,
-            errors: stats.errors,
-            throttled: stats.throttled,
-            latency: Latencies {
-                reads: Latency::of(&stats.reads),
-                writes: Latency::of(&stats.writes),
-                flushes: Latency::of(&stats.flushes),
-                discards: Latency::of(&stats.discards),
-                write_zeroes: Latency::of(&stats.write_zeroes),
-            },
-        }
-    }
-
-    /// A table of counters and one of latencies, with the disks' names under `title`.
-    pub fn tables(title: &str, disks: &[(String, Self)]) -> String {
-        let mebibytes = |bytes: u64| format!("{:.1}MiB", bytes as f64 / f64::from(1 << 20));
-        let counters = disks.iter().map(|(name, disk)| {
-            [
-                name.clone(),
-                disk.reads.to_string(),
-                mebibytes(disk.bytes_read),
-                disk.writes.to_string(),
-                mebibytes(disk.bytes_written),
-                disk.flushes.to_string(),
-                disk.discards.to_string(),
-                disk.write_zeroes.to_string(),
-                disk.errors.to_string(),
-            ]
-        });
-        let time =
-            |nanos: Option<u64>| or_dash(nanos.map(|n| format!("{:.1?}", Duration::from_nanos(n))));
-        let latencies = disks.iter().map(|(name, Self { latency, throttled, .. })| {
-            [
-                name.clone(),
-                time(latency.reads.p50_ns),
-                time(latency.reads.p99_ns),
-                time(latency.writes.p50_ns),
-                time(latency.writes.p99_ns),
-                time(latency.flushes.p99_ns),
-                throttled.to_string(),
-            ]
-        });
-        let counted = [
-            title, "READS", "READ", "WRITES", "WRITTEN", "FLUSHES", "DISCARDS", "ZEROES", "ERRORS",
-        ];
-        let timed =
-            [title, "READ_P50", "READ_P99", "WRITE_P50", "WRITE_P99", "FLUSH_P99", "THROTTLED"];
-        paragraphs([table(counted, counters), table(timed, latencies)])
+/// A disk's counters, for `stats`.
+pub(crate) fn disk_stats(stats: &virtio_devices::DiskStats) -> DiskStats {
+    DiskStats {
+        reads: stats.reads.count,
+        writes: stats.writes.count,
+        flushes: stats.flushes.count,
+        discards: stats.discards.count,
+        write_zeroes: stats.write_zeroes.count,
+        bytes_read: stats.reads.bytes,
+        bytes_written: stats.writes.bytes,
+        bytes_discarded: stats.discards.bytes,
+        errors: stats.errors,
+        throttled: stats.throttled,
+        latency: Latencies {
+            reads: latency(&stats.reads),
+            writes: latency(&stats.writes),
+            flushes: latency(&stats.flushes),
+            discards: latency(&stats.discards),
+            write_zeroes: latency(&stats.write_zeroes),
+        },
     }
 }

@@ -5,7 +5,7 @@
 //! | A kind of bdev | A [`spec!`](engine::spec) with a [`ResourceSpec`] | `bdev::kinds` |
 //! | A kind of port | The same | `port::kinds` |
 //! | A top-level table | The same, and a [`section`] | [`registry`] |
-//! | RPC methods | [`Method`]s, and a command that calls them | [`METHODS`] |
+//! | RPC methods | A [`Method`] in `control-api`, its handler, and a command that calls it | [`register_methods`] |
 //!
 //! ```
 //! use engine::topology::Topology;
@@ -39,12 +39,14 @@ pub mod section;
 pub mod sriov;
 pub mod switch;
 
+use control_api::ChangeError;
+use control_api::methods::Method;
 use engine::{
     Claim, Context, Engine, HandoverState, Instance, Kind, PreflightInput, Registry, ResourceSpec,
     Running, SectionKinds, Session, StartOptions, Use,
 };
-use rpc::{Error, Params};
-use serde_json::Value as Json;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 pub use self::context::ContextExt;
 
@@ -68,23 +70,27 @@ pub fn registry() -> Registry {
         .with_rule(port::vf::conflicts)
 }
 
-/// An RPC method of some kind of resource, with its name. It runs on a thread of its own, and may
-/// block. A [`Problem`] or a [`ChangeError`] converts into its error.
-#[derive(Clone, Copy)]
-pub enum Method {
-    /// Answers at once, even during a change.
-    Query(&'static str, fn(&Engine, Params) -> Result<Json, Error>),
-    /// Locks the resources that it uses, with [`Session::lock`] or by changing them.
-    Change(&'static str, fn(&mut Session, Params) -> Result<Json, Error>),
+/// Where the kinds put their RPC methods. A handler runs on a thread of its own, and may block.
+pub trait Methods {
+    /// Adds a method that answers at once, even during a change.
+    fn query<P: DeserializeOwned + 'static, R: Serialize + 'static>(
+        &mut self,
+        method: Method<P, R>,
+        handler: fn(&Engine, P) -> Result<R, ChangeError>,
+    );
+
+    /// Adds a method that locks the resources that it uses, with [`Session::lock`] or by changing them.
+    fn change<P: DeserializeOwned + 'static, R: Serialize + 'static>(
+        &mut self,
+        method: Method<P, R>,
+        handler: fn(&mut Session, P) -> Result<R, ChangeError>,
+    );
 }
 
-impl Method {
-    pub fn name(&self) -> &'static str {
-        let (Self::Query(name, _) | Self::Change(name, _)) = self;
-        name
-    }
+/// Adds the RPC methods besides those that every resource has.
+pub fn register_methods(methods: &mut impl Methods) {
+    pool::methods::register(methods);
+    pool::image::register(methods);
+    bdev::raid::register(methods);
+    switch::register(methods);
 }
-
-/// The RPC methods besides those that every resource has.
-pub const METHODS: &[&[Method]] =
-    &[pool::methods::METHODS, pool::image::METHODS, bdev::raid::METHODS, switch::METHODS];

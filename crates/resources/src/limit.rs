@@ -1,16 +1,15 @@
 //! `[limit.NAME]`, the rates that a group of disks shares, and a disk's own `limit` key.
 
 use crate::section;
+use control_api::status::{Details, LimitStatus};
 use std::num::NonZeroU64;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use queue_runtime::{Direction, Limit};
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 
 use super::{Context, Kind, ResourceSpec, Running, SectionKinds, Use};
-use control_api::tables::{Rows, or_dash, table};
-use control_api::text::list;
 use engine::topology::size::Size;
 use engine::topology::spec::{Folder, Spec, nested, nested_table, read_key, spec};
 use engine::topology::value::{Value, parsed};
@@ -20,7 +19,7 @@ const LONGEST_BURST: Duration = Duration::from_secs(24 * 60 * 60);
 
 pub(crate) fn kinds() -> SectionKinds {
     let kinds = [Kind::only::<Rates>()];
-    SectionKinds { status_table, ..SectionKinds::new(crate::section::LIMIT, kinds) }
+    SectionKinds::new(crate::section::LIMIT, kinds)
 }
 
 spec! {
@@ -106,8 +105,8 @@ impl ResourceSpec for Rates {
         Ok(())
     }
 
-    fn status(&self, _: &Context) -> Json {
-        json!({ "rates": self.write() })
+    fn status(&self, _: &Context) -> Details {
+        LimitStatus { rates: self.write() }.into()
     }
 }
 
@@ -173,18 +172,7 @@ impl Value for Count {
     }
 }
 
-/// Such as `iops=100, bps=1MiB`.
-fn summary(keys: &Json) -> String {
-    let pair = |(key, value): (&String, &Json)| match value {
-        Json::String(text) => format!("{key}={text}"),
-        _ => format!("{key}={value}"),
-    };
-    or_dash(
-        keys.as_object().filter(|keys| !keys.is_empty()).map(|keys| list(keys.iter().map(pair))),
-    )
-}
-
-fn status_table(rows: &Rows) -> String {
-    let groups = rows.each::<Json>().map(|(name, group)| [name, summary(&group["rates"])]);
-    table(["LIMIT", "RATES"], groups)
+/// A `limit` key as the topology spells it, for `status`.
+pub(crate) fn keys_of(limit: &impl Value) -> control_api::Table {
+    limit.write().as_object().cloned().unwrap_or_default()
 }

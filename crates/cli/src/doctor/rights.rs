@@ -10,7 +10,7 @@ use super::host::Capability;
 use super::{Host, Verdict};
 use crate::Failure;
 use crate::remote::{Remote, RemoteError};
-use crate::tables::troubles;
+use crate::tables::warnings;
 use control_api::Status;
 use engine::topology::access::check_socket_length;
 use engine::topology::size::Size;
@@ -137,7 +137,7 @@ pub(super) fn control(remote: Result<Remote, Failure>) -> (Verdict, bool) {
     if let Err(problem) = check_socket_length(socket) {
         return unusable(problem.message);
     }
-    match remote.query::<Status>("status") {
+    match remote.report(control_api::methods::STATUS) {
         Ok(status) => (of_daemon(&status), true),
         Err(RemoteError::NotRunning(_)) => match socket.parent().map_or(Ok(()), check_writable) {
             Ok(()) => (Verdict::ok(format!("no daemon is on {socket:?}, and one can be")), false),
@@ -157,7 +157,7 @@ fn of_daemon(status: &Status) -> Verdict {
         let remedy = "run `doctor` as its user, and in its container or unit";
         return Warn.verdict(format!("{found}, and has no io_uring: {why}"), remedy);
     }
-    match troubles(status).first() {
+    match warnings(status).first() {
         Some(first) => Warn.verdict(format!("{found}; {first}"), "see `vhost-target status`"),
         None => Verdict::ok(found),
     }

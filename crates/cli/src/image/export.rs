@@ -5,10 +5,12 @@ use std::io;
 use std::path::{self, Path, PathBuf};
 
 use clap::Args;
+use control_api::methods::image as api;
+use control_api::methods::image::{BeginResult, ReadParams, ReadResult, Transfer};
 use imago::qcow2::Qcow2;
 use imago::raw::Raw;
 use imago::{DenyImplicitOpenGate, FormatAccess, FormatCreateBuilder};
-use serde_json::json;
+use resources::pool::image::pieces::decode;
 
 use super::progress::Progress;
 use super::{Format, discard, fault};
@@ -17,7 +19,6 @@ use crate::{Failure, print};
 use control_api::text::printable;
 use engine::topology::size::Size;
 use resources::bdev::file::mark_raw;
-use resources::pool::image::params::{Begun, Read, Transfer};
 
 type Storage = imago::file::File;
 
@@ -52,7 +53,7 @@ impl Export {
         }
         let progress = Progress::start()?;
         let named = Transfer { pool: self.pool.clone(), name: self.name.clone() };
-        let begun: Begun = remote.call("image_begin_export", named, None)?;
+        let begun = remote.call(api::BEGIN_EXPORT, named)?;
         let copied = self.copy(remote, &begun, &progress);
         drop(progress);
         if begun.temporary {
@@ -63,7 +64,12 @@ impl Export {
     }
 
     /// Returns the bytes that were not left out as zeros.
-    fn copy(&self, remote: &Remote, begun: &Begun, progress: &Progress) -> Result<u64, Failure> {
+    fn copy(
+        &self,
+        remote: &Remote,
+        begun: &BeginResult,
+        progress: &Progress,
+    ) -> Result<u64, Failure> {
         let failed = |error: io::Error| {
             let remedy = "check its folder's permissions and free space";
             fault(&self.file, format_args!("cannot be written: {error}"), remedy)
@@ -79,15 +85,15 @@ impl Export {
 
         let (mut offset, mut copied) = (0, 0);
         while offset < begun.size {
-            let params = json!({ "transfer": begun.transfer, "offset": offset });
-            let Read { pieces, next } = remote.call("image_read", params, None)?;
+            let params = ReadParams { transfer: begun.transfer.clone(), offset };
+            let ReadResult { pieces, next } = remote.call(api::READ, params)?;
             if next <= offset {
                 return Err("the disk has been replaced by a smaller one; export it again".into());
             }
             for piece in pieces {
                 // It may have grown.
                 let (mut bytes, rest) = (
-                    piece.bytes().map_err(|it| it.message)?,
+                    decode(&piece).map_err(|it| it.message)?,
                     begun.size.saturating_sub(piece.offset),
                 );
                 bytes.truncate(rest.try_into().unwrap_or(usize::MAX));

@@ -5,14 +5,17 @@ use std::sync::mpsc;
 use std::thread;
 
 use clap::Args;
-use serde_json::{Value as Json, json};
+use control_api::methods::image as api;
+use control_api::methods::image::{
+    BeginParams, BeginResult, FinishParams, Piece, WINDOW, WriteParams,
+};
+use resources::pool::image::pieces::encode;
 
 use super::progress::Progress;
 use super::source::{Source, Trust};
 use super::{Format, discard};
 use crate::remote::{Remote, RemoteError};
 use crate::{Failure, print_outcome};
-use resources::pool::image::params::{Beginning, Begun, Piece, WINDOW};
 
 #[derive(Args, Debug)]
 pub(crate) struct Import {
@@ -37,11 +40,11 @@ impl Import {
     pub(super) fn run(self, remote: &Remote) -> Result<(), Failure> {
         let Self { file, name, format, pool, snapshot, trust } = self;
         let (mut source, progress) = (Source::open(&file, format, trust)?, Progress::start()?);
-        let beginning = Beginning { pool, name, size: source.size() };
-        let begun: Begun = remote.call("image_begin_import", beginning, None)?;
+        let params = BeginParams { pool, name, size: source.size() };
+        let begun = remote.call(api::BEGIN_IMPORT, params)?;
         let finished = copy(&mut source, remote, &begun, &progress).and_then(|()| {
-            let params = json!({ "transfer": begun.transfer, "snapshot": snapshot });
-            Ok(remote.change("image_finish_import", params)?)
+            let params = FinishParams { transfer: begun.transfer.clone(), snapshot };
+            Ok(remote.call(api::FINISH_IMPORT, params)?)
         });
         drop(progress);
         print_outcome(finished.inspect_err(|_| discard(remote, &begun.transfer))?, false)
@@ -52,15 +55,15 @@ impl Import {
 fn copy(
     source: &mut Source,
     remote: &Remote,
-    begun: &Begun,
+    begun: &BeginResult,
     progress: &Progress,
 ) -> Result<(), Failure> {
     let size = source.size();
     let (windows, received) = mpsc::sync_channel::<Vec<Piece>>(1);
     let write = move || -> Result<(), RemoteError> {
         received.into_iter().try_for_each(|pieces| {
-            let params = json!({ "transfer": begun.transfer, "pieces": pieces });
-            remote.call::<Json>("image_write", params, None).map(drop)
+            let params = WriteParams { transfer: begun.transfer.clone(), pieces };
+            remote.call(api::WRITE, params)
         })
     };
     let mut read = |windows: mpsc::SyncSender<_>| -> Result<(), Failure> {
@@ -74,7 +77,7 @@ fn copy(
             }
             let length = usize::try_from(begun.size - offset).unwrap_or(WINDOW).min(WINDOW);
             source.read(offset, &mut buffer[..length])?;
-            let pieces = Piece::all_of(offset, &buffer[..length]);
+            let pieces = encode(offset, &buffer[..length]);
             if !pieces.is_empty() && windows.send(pieces).is_err() {
                 // The writer has the reason.
                 break;

@@ -11,12 +11,11 @@ use std::fmt::Display;
 use std::path::Path;
 
 use clap::{Subcommand, ValueEnum};
-use serde_json::Value as Json;
+use control_api::methods::image::Transfer;
 
 use super::remote::Remote;
 use super::{Failure, complain};
 use engine::topology::Problem;
-use resources::pool::image::params::Transfer;
 
 #[derive(Debug, Subcommand)]
 pub(super) enum Image {
@@ -47,7 +46,7 @@ fn fault(path: &Path, cause: impl Display, remedy: impl Display) -> Failure {
 
 /// Deletes the stand-in of a transfer that is over.
 fn discard(remote: &Remote, transfer: &Transfer) {
-    if remote.call::<Json>("image_discard", transfer, None).is_err() {
+    if remote.call(control_api::methods::image::DISCARD, transfer.clone()).is_err() {
         let name = &transfer.name;
         complain(
             "warning",

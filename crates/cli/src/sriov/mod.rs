@@ -32,7 +32,9 @@ impl Command {
         match self {
             Self::List { pf, format } => {
                 // Only a daemon knows which ports have VFs.
-                let config = remote().ok().and_then(|remote| remote.query("config").ok());
+                let config = remote()
+                    .ok()
+                    .and_then(|remote| remote.report(control_api::methods::CONFIG).ok());
                 let topology =
                     config.and_then(|json| Topology::read(&daemon::registry(), &json, None).ok());
                 list::run(pf.as_deref(), &topology.unwrap_or_default(), format.json)

@@ -1,106 +1,141 @@
 //! Rates and percentiles between two samples.
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
-use serde_json::Value as Json;
+use control_api::methods::{STATS, STATUS};
+use control_api::stats::{CoreStats, Counters, DiskStats, Latency};
+use control_api::{ReportOf, Stats, Status};
 
-use control_api::CoreStats;
-use daemon::metrics::disk::{self, Disk};
-use daemon::metrics::{Entry, Sample, members};
+use crate::remote::{Remote, RemoteError};
+use crate::tables::other_counters;
+
+/// The daemon at one moment.
+pub(super) struct Sample {
+    pub(super) status: Status,
+    pub(super) stats: Stats,
+    pub(super) taken: Instant,
+}
+
+impl Sample {
+    pub(super) fn fetch(remote: &Remote) -> Result<Self, RemoteError> {
+        let (status, stats) = (remote.report(STATUS)?, remote.report(STATS)?);
+        Ok(Self { status, stats, taken: Instant::now() })
+    }
+}
 
 pub(super) struct Interval<'a> {
-    /// None, if it was another process's: the counters have started again since.
-    before: Option<&'a Sample>,
+    /// The earlier counters, unless they were another process's.
+    before: Option<&'a Stats>,
     pub(super) now: &'a Sample,
     pub(super) seconds: f64,
 }
 
-/// Some counters, at both ends of an interval.
-#[derive(Clone, Copy)]
-pub(super) struct Change<'a> {
-    before: &'a Json,
-    now: &'a Json,
+/// A report's counters at both ends of an interval. What is absent counts as zeros.
+pub(super) struct Change<'a, T> {
+    before: Option<&'a T>,
+    now: Option<&'a T>,
     seconds: f64,
 }
 
 impl<'a> Interval<'a> {
     pub(super) fn new(before: &'a Sample, now: &'a Sample) -> Self {
         let seconds = now.taken.saturating_duration_since(before.taken).as_secs_f64();
-        let before = Some(before).filter(|before| before.status.pid == now.status.pid);
+        let before = (before.status.pid == now.status.pid).then_some(&before.stats);
         Self { before, now, seconds }
     }
 
-    /// The share of its time that a core worked, and its sleeps a second.
-    pub(super) fn core(&self, cpu: usize) -> (f64, f64) {
-        let read = |sample: &Sample| {
-            let CoreStats { busy_seconds, sleeps, .. } =
-                *sample.stats.cores.iter().find(|core| core.cpu == cpu)?;
-            Some((busy_seconds, sleeps as f64))
-        };
-        let (before, now) = (self.before.and_then(read), read(self.now));
-        let (before, now) = (before.unwrap_or_default(), now.unwrap_or_default());
-        (rate(before.0, now.0, self.seconds).min(1.0), rate(before.1, now.1, self.seconds))
+    fn change<T>(&self, find: impl Fn(&'a Stats) -> Option<&'a T>) -> Change<'a, T> {
+        let (before, now) = (self.before.and_then(&find), find(&self.now.stats));
+        Change { before, now, seconds: self.seconds }
     }
 
-    pub(super) fn of(&self, entry: Entry) -> Change<'a> {
-        let counters = |sample: &'a Sample| &sample.stats.sections[entry.section][entry.name];
-        let before = self.before.map_or(&Json::Null, counters);
-        Change { before, now: counters(self.now), seconds: self.seconds }
+    pub(super) fn core(&self, cpu: usize) -> Change<'a, CoreStats> {
+        self.change(|stats| stats.cores.iter().find(|core| core.cpu == cpu))
+    }
+
+    /// A resource's counters, if they are a `T`.
+    pub(super) fn of<T: ReportOf<Counters>>(&self, section: &str, name: &str) -> Change<'a, T> {
+        self.change(|stats| T::of(stats.resources.get(section, name)?))
     }
 
     /// A resource's disks, each with its address if it is a LUN.
-    pub(super) fn disks(&self, entry: Entry<'a>) -> Vec<(Option<String>, Change<'a>)> {
-        let Change { before, now, seconds } = self.of(entry);
-        let disks = |members| Disk::all_of(Entry { members, ..entry });
-        let earlier: BTreeMap<_, _> = disks(before).map(|disk| (disk.lun, disk.counters)).collect();
-        let change = |Disk { lun, counters }| {
-            let before = earlier.get(&lun).copied().unwrap_or(&Json::Null);
-            (lun, Change { before, now: counters, seconds })
+    pub(super) fn disks(
+        &self,
+        section: &str,
+        name: &str,
+    ) -> Vec<(Option<String>, Change<'a, DiskStats>)> {
+        let Change { before, now, seconds } = self.change(|it| it.resources.get(section, name));
+        let earlier: BTreeMap<_, _> = before.into_iter().flat_map(Counters::disks).collect();
+        let change = |(lun, disk)| {
+            let before = earlier.get(&lun).copied();
+            (lun, Change { before, now: Some(disk), seconds })
         };
-        disks(now).map(change).collect()
+        now.into_iter().flat_map(Counters::disks).map(change).collect()
+    }
+
+    /// The rates of a resource's counters that have no column.
+    pub(super) fn other_rates(&self, section: &str, name: &str) -> Vec<(String, f64)> {
+        self.change(|stats| stats.resources.get(section, name)).rates(other_counters)
     }
 }
 
-/// A counter that went back has started again from zero.
+/// How much a counter has grown. A counter that went back has started again from zero.
 fn growth(before: f64, now: f64) -> f64 {
     if now >= before { now - before } else { now }
 }
 
-fn rate(before: f64, now: f64, seconds: f64) -> f64 {
-    if seconds > 0.0 { growth(before, now) / seconds } else { 0.0 }
-}
-
-impl<'a> Change<'a> {
-    pub(super) fn total(&self, key: &str) -> f64 {
-        self.now[key].as_f64().unwrap_or_default()
+impl<T> Change<'_, T> {
+    fn per_second(&self, before: f64, now: f64) -> f64 {
+        if self.seconds > 0.0 { growth(before, now) / self.seconds } else { 0.0 }
     }
 
-    pub(super) fn rate(&self, key: &str) -> f64 {
-        rate(self.before[key].as_f64().unwrap_or_default(), self.total(key), self.seconds)
+    /// A counter's value at the end of the interval.
+    pub(super) fn total(&self, counter: fn(&T) -> u64) -> f64 {
+        self.now.map_or(0, counter) as f64
     }
 
-    /// The counters in the table at `key`.
-    pub(super) fn within(&self, key: &str) -> Self {
-        Self { before: &self.before[key], now: &self.now[key], ..*self }
+    /// A counter's growth in a second.
+    pub(super) fn rate(&self, counter: fn(&T) -> u64) -> f64 {
+        self.per_second(self.before.map_or(0, counter) as f64, self.total(counter))
     }
 
-    /// The rates that are not zero, highest first.
-    pub(super) fn moving(&self) -> Vec<(&'a str, f64)> {
-        let rates = members(self.now).map(|(key, _)| (key, self.rate(key)));
+    /// The rates of those of the named `counters` that have grown, the highest first.
+    pub(super) fn rates(&self, counters: fn(&T) -> Vec<(String, f64)>) -> Vec<(String, f64)> {
+        let earlier: BTreeMap<_, _> = self.before.into_iter().flat_map(counters).collect();
+        let rates = self.now.into_iter().flat_map(counters).map(|(name, count)| {
+            let rate = self.per_second(earlier.get(&name).copied().unwrap_or_default(), count);
+            (name, rate)
+        });
         let mut rates: Vec<_> = rates.filter(|&(_, rate)| rate > 0.0).collect();
         rates.sort_by(|a, b| b.1.total_cmp(&a.1));
         rates
     }
+}
 
-    /// The nanoseconds that this fraction of a disk's `operations` stayed under, if there were any.
-    pub(super) fn percentile(&self, operations: &[&str], fraction: f64) -> Option<f64> {
+impl Change<'_, CoreStats> {
+    /// The share of the interval in which the core worked.
+    pub(super) fn useful(&self) -> f64 {
+        let [before, now] = [self.before, self.now].map(|it| it.map_or(0.0, |it| it.busy_seconds));
+        self.per_second(before, now).min(1.0)
+    }
+}
+
+/// Picks the latencies of one kind of request.
+pub(super) type Operation = fn(&DiskStats) -> &Latency;
+
+impl Change<'_, DiskStats> {
+    /// The nanoseconds that `fraction` of the interval's `operations` stayed under, if there were any.
+    pub(super) fn percentile(&self, operations: &[Operation], fraction: f64) -> Option<f64> {
+        let requests = |buckets: &[(u64, u64)]| buckets.iter().map(|it| it.1 as f64).sum::<f64>();
         let mut counts = BTreeMap::<u64, f64>::new();
         for operation in operations {
-            let mut earlier: BTreeMap<_, _> = disk::buckets(self.before, operation).collect();
-            if self.total(operation) < self.before[operation].as_f64().unwrap_or_default() {
-                earlier.clear();
-            }
-            for (end, count) in disk::buckets(self.now, operation) {
+            let [before, now] = [self.before, self.now]
+                .map(|disk| disk.map_or(&[][..], |disk| &operation(disk).histogram));
+            let has_restarted = requests(now) < requests(before);
+            let earlier: BTreeMap<_, _> =
+                before.iter().copied().filter(|_| !has_restarted).collect();
+            for &(end, count) in now {
                 let before = earlier.get(&end).copied().unwrap_or_default();
                 *counts.entry(end).or_default() += growth(before as f64, count as f64);
             }
@@ -115,27 +150,30 @@ impl<'a> Change<'a> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
-    fn reads(histogram: &[(u64, u64)]) -> Json {
-        let count: u64 = histogram.iter().map(|(_, count)| count).sum();
-        json!({ "reads": count, "latency": { "reads": { "histogram": histogram } } })
+    /// The rate and the median of reads between two histograms.
+    fn between(before: &[(u64, u64)], now: &[(u64, u64)], seconds: f64) -> (f64, Option<f64>) {
+        let [before, now] = [before, now].map(|histogram| {
+            let reads = histogram.iter().map(|(_, count)| count).sum();
+            let mut disk = DiskStats { reads, ..DiskStats::default() };
+            disk.latency.reads.histogram = histogram.to_vec();
+            disk
+        });
+        let change = Change { before: Some(&before), now: Some(&now), seconds };
+        (change.rate(|disk| disk.reads), change.percentile(&[|disk| &disk.latency.reads], 0.5))
     }
 
     #[test]
     fn only_the_requests_of_the_interval_count() {
-        let (before, now) = (reads(&[(100, 1000)]), reads(&[(100, 1001), (900, 9)]));
-        let change = Change { before: &before, now: &now, seconds: 2.0 };
-        assert_eq!((change.rate("reads"), change.percentile(&["reads"], 0.5)), (5.0, Some(900.0)));
-        assert_eq!(Change { before: &now, ..change }.percentile(&["reads"], 0.5), None);
+        let now = [(100, 1001), (900, 9)];
+        assert_eq!(between(&[(100, 1000)], &now, 2.0), (5.0, Some(900.0)));
+        assert_eq!(between(&now, &now, 2.0), (0.0, None));
     }
 
     #[test]
     fn a_disk_that_was_replaced_counts_from_zero() {
-        let (before, now) = (reads(&[(100, 1000), (900, 8)]), reads(&[(100, 2), (900, 8)]));
-        let change = Change { before: &before, now: &now, seconds: 1.0 };
-        assert_eq!((change.rate("reads"), change.percentile(&["reads"], 0.5)), (10.0, Some(900.0)));
+        let (before, now) = ([(100, 1000), (900, 8)], [(100, 2), (900, 8)]);
+        assert_eq!(between(&before, &now, 1.0), (10.0, Some(900.0)));
     }
 }

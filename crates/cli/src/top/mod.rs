@@ -1,7 +1,7 @@
 //! `top`: what the daemon is doing now.
 
 mod interval;
-mod layout;
+mod numbers;
 mod screen;
 mod view;
 
@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use clap::Args;
 
-use self::interval::Interval;
+use self::interval::{Interval, Sample};
 use self::view::Order;
 use crate::flags::parse;
 use crate::remote::Remote;
@@ -46,7 +46,7 @@ fn interval(text: &str) -> Result<Duration, String> {
 
 impl Top {
     pub(crate) fn run(&self, remote: Remote) -> Result<(), Failure> {
-        let mut before = remote.sample()?;
+        let mut before = Sample::fetch(&remote)?;
         let is_terminal = io::stdout().is_terminal();
         let can_draw = is_terminal && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
         if can_draw && io::stdin().is_terminal() && self.count.is_none() {
@@ -58,7 +58,7 @@ impl Top {
         let width = self.width.or(own_width).unwrap_or(PLAIN_WIDTH);
         for shown in 0..self.count.unwrap_or(1) {
             thread::sleep(self.interval);
-            let now = remote.sample()?;
+            let now = Sample::fetch(&remote)?;
             let lines = view::lines(&Interval::new(&before, &now), Order::Load, width.into());
             let text: String = lines.iter().map(|line| line.text.clone() + "\n").collect();
             print(&format!("{}{text}", if shown > 0 { "\n" } else { "" }))?;

@@ -13,11 +13,10 @@ use crossterm::{cursor, execute, queue};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use unicode_width::UnicodeWidthStr;
 
-use super::interval::Interval;
-use super::layout::{Line, Tone};
+use super::interval::{Interval, Sample};
 use super::view::{self, Order};
 use crate::remote::{Remote, RemoteError};
-use daemon::metrics::Sample;
+use crate::tables::layout::{Line, Style};
 
 /// How soon a signal is noticed.
 const TICK: Duration = Duration::from_millis(100);
@@ -107,7 +106,7 @@ fn listen(remote: Remote, interval: Duration) -> io::Result<mpsc::Receiver<News>
     })?;
     thread::Builder::new().spawn(move || {
         thread::sleep(interval);
-        while samples.send(News::Sample(remote.sample().map(Box::new))).is_ok() {
+        while samples.send(News::Sample(Sample::fetch(&remote).map(Box::new))).is_ok() {
             thread::sleep(interval);
         }
     })?;
@@ -145,9 +144,9 @@ impl Screen {
         let mut body = view::lines(&interval, self.order, width);
         let mut title = body.remove(0);
         if let Some(failure) = &self.failure {
-            title = Line::new(Tone::Alert, &format!("out of date: {failure}"), width);
+            title = Line::new(Style::Alert, &format!("out of date: {failure}"), width);
         } else if is_overdue {
-            title = Line::new(Tone::Alert, "out of date: the daemon does not answer", width);
+            title = Line::new(Style::Alert, "out of date: the daemon does not answer", width);
         }
         self.skipped = self.skipped.min(body.len().saturating_sub(room));
         let other = if self.order == Order::Load { "name" } else { "load" };
@@ -156,27 +155,27 @@ impl Screen {
             let (first, last) = (self.skipped + 1, self.skipped + room);
             footer += &format!("   up/down scroll: {first}-{last} of {}", body.len());
         }
-        body.resize(body.len().max(room), Line::new(Tone::Plain, "", width));
+        body.resize(body.len().max(room), Line::new(Style::Plain, "", width));
         // A table that starts above the screen keeps its heading, in place of its first row.
         let table = body.iter().take(self.skipped + 1).rev();
         let mut table = table.take_while(|line| !line.text.is_empty());
-        if let Some(heading) = table.find(|line| line.tone == Tone::Heading).cloned()
+        if let Some(heading) = table.find(|line| line.style == Style::Heading).cloned()
             && room > 1
         {
             body[self.skipped] = heading;
         }
-        let footer = Line::new(Tone::Title, &footer, width);
+        let footer = Line::new(Style::Title, &footer, width);
 
         let mut frame = Vec::new();
         let lines = [&title].into_iter().chain(&body[self.skipped..][..room]).chain([&footer]);
-        for (row, Line { text, tone }) in (0..rows).zip(lines) {
+        for (row, Line { text, style }) in (0..rows).zip(lines) {
             queue!(frame, cursor::MoveTo(0, row), Clear(ClearType::UntilNewLine))?;
             let text = text.as_str();
-            match tone {
-                Tone::Plain => queue!(frame, Print(text))?,
-                Tone::Title => queue!(frame, PrintStyledContent(text.bold()))?,
-                Tone::Alert => queue!(frame, PrintStyledContent(text.red().bold()))?,
-                Tone::Heading => {
+            match style {
+                Style::Plain => queue!(frame, Print(text))?,
+                Style::Title => queue!(frame, PrintStyledContent(text.bold()))?,
+                Style::Alert => queue!(frame, PrintStyledContent(text.red().bold()))?,
+                Style::Heading => {
                     let band = text.to_owned() + &" ".repeat(width.saturating_sub(text.width()));
                     queue!(frame, PrintStyledContent(band.reverse()))?;
                 }

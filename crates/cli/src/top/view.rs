@@ -1,30 +1,31 @@
 //! What `top` shows of an interval.
 
-use serde_json::Value as Json;
-
-use super::interval::Interval;
-use super::layout::{Line, Tone, bar, bytes, count, number, percent, table, text, time};
-use crate::tables::{or_dash, troubles};
+use control_api::stats::{Counters, DiskStats, PortStats};
+use control_api::status::{BdevKindStatus, BdevStatus, Details, PoolStatus, PoolUsage};
 use control_api::text::list;
-use daemon::metrics::disk::OPERATIONS;
-use daemon::metrics::{Entry, items};
+use control_api::{Health, State};
 
-/// More would push the tables off the screen.
-const MAX_TROUBLES: usize = 3;
+use super::interval::{Interval, Operation};
+use super::numbers::{bar, bytes, count, percent, time};
+use crate::tables::layout::{Column, Line, Row, Style, lay_out, number, text};
+use crate::tables::{connection, list_or_dash, or_dash, warnings};
+
+/// More warnings than this would push the tables off the screen.
+const MAX_WARNINGS: usize = 3;
+
+const TRANSFERS: &[Operation] = &[|disk| &disk.latency.reads, |disk| &disk.latency.writes];
+const FLUSHES: &[Operation] = &[|disk| &disk.latency.flushes];
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Order {
-    /// The busiest first.
+    /// The busiest rows come first.
     Load,
     Name,
 }
 
-/// A row, with how busy it is.
-type Loaded<const N: usize> = (f64, (Tone, [String; N]));
-
 impl Order {
-    /// The reports are in the order of names already.
-    fn sort<const N: usize>(self, mut rows: Vec<Loaded<N>>) -> Vec<(Tone, [String; N])> {
+    /// Sorts rows that are in the order of names, and each come after their load.
+    fn sort<const N: usize>(self, mut rows: Vec<(f64, Row<N>)>) -> Vec<Row<N>> {
         if self == Self::Load {
             rows.sort_by(|a, b| b.0.total_cmp(&a.0));
         }
@@ -32,7 +33,7 @@ impl Order {
     }
 }
 
-/// The first is the title.
+/// The lines of one view, of which the first is the title.
 pub(super) fn lines(interval: &Interval, order: Order, width: usize) -> Vec<Line> {
     let status = &interval.now.status;
     let title = format!(
@@ -48,51 +49,46 @@ pub(super) fn lines(interval: &Interval, order: Order, width: usize) -> Vec<Line
         arrays(interval, width),
         others(interval, order, width),
     ];
-    let mut lines = vec![Line::new(Tone::Title, &title, width)];
+    let mut lines = vec![Line::new(Style::Title, &title, width)];
     for part in parts.into_iter().filter(|part| !part.is_empty()) {
-        lines.push(Line::new(Tone::Plain, "", width));
+        lines.push(Line::new(Style::Plain, "", width));
         lines.extend(part);
     }
     lines
 }
 
-fn tone(is_wrong: bool) -> Tone {
-    if is_wrong { Tone::Alert } else { Tone::Plain }
+fn table<const N: usize>(columns: [Column; N], rows: Vec<Row<N>>, width: usize) -> Vec<Line> {
+    lay_out(columns, rows, 1, width)
 }
 
-fn word(json: &Json) -> String {
-    or_dash(json.as_str())
+fn style(health: &Health) -> Style {
+    if health.error.is_some() || !health.warnings.is_empty() { Style::Alert } else { Style::Plain }
 }
 
-/// One word for how a resource is.
-fn state(Entry { members, .. }: Entry) -> String {
-    match (members["up"].as_bool(), members["connected"].as_bool()) {
-        _ if members["state"] != "running" => word(&members["state"]),
-        _ if !members["error"].is_null() => "unreachable".into(),
-        (Some(is_up), _) => if is_up { "up" } else { "down" }.into(),
-        (_, Some(is_connected)) => if is_connected { "connected" } else { "waiting" }.into(),
-        _ => "running".into(),
+/// One word for a resource's state, which is `running` if nothing is wrong.
+fn state<'a>(health: &Health, running: &'a str) -> &'a str {
+    match health.state {
+        State::Running if health.error.is_some() => "unreachable",
+        State::Running => running,
+        other => other.word(),
     }
-}
-
-fn is_troubled(entry: Entry) -> bool {
-    !entry.members["error"].is_null() || items(&entry.members["warnings"]).next().is_some()
 }
 
 fn alerts(interval: &Interval, width: usize) -> Vec<Line> {
-    let mut troubles = troubles(&interval.now.status);
-    if troubles.len() > MAX_TROUBLES {
-        let more = troubles.drain(MAX_TROUBLES - 1..).len();
-        troubles.push(format!("and {more} more, which `vhost-target status` prints"));
+    let mut warnings = warnings(&interval.now.status);
+    if warnings.len() > MAX_WARNINGS {
+        let more = warnings.drain(MAX_WARNINGS - 1..).len();
+        warnings.push(format!("and {more} more, which `vhost-target status` prints"));
     }
-    troubles.iter().map(|trouble| Line::new(Tone::Alert, &format!("! {trouble}"), width)).collect()
+    warnings.iter().map(|warning| Line::new(Style::Alert, &format!("! {warning}"), width)).collect()
 }
 
 fn cores(interval: &Interval, width: usize) -> Vec<Line> {
     let rows = interval.now.status.cores.iter().map(|core| {
-        let (useful, sleeps) = interval.core(core.cpu);
+        let change = interval.core(core.cpu);
+        let (useful, sleeps) = (change.useful(), change.rate(|core| core.sleeps));
         let (cpu, queues) = (core.cpu.to_string(), core.queues.to_string());
-        (Tone::Plain, [cpu, percent(useful), bar(useful, 40), queues, count(sleeps)])
+        (Style::Plain, [cpu, percent(useful), bar(useful, 40), queues, count(sleeps)])
     });
     let columns = [
         text("CORE", 0),
@@ -101,31 +97,36 @@ fn cores(interval: &Interval, width: usize) -> Vec<Line> {
         number("QUEUES", 1),
         number("SLEEPS/s", 1),
     ];
-    table(columns, &Vec::from_iter(rows), width)
+    table(columns, rows.collect(), width)
 }
 
 fn disks(interval: &Interval, order: Order, width: usize) -> Vec<Line> {
     let mut rows = Vec::new();
-    for entry in interval.now.states() {
-        for (lun, disk) in interval.disks(entry) {
-            let transfers = |fraction| time(disk.percentile(&["reads", "writes"], fraction));
+    for (section, name, entry) in interval.now.status.resources.iter() {
+        // A device's name is enough, but an export often has the name of the disk that it backs up.
+        let (name_shown, running) = match entry.details.attachment() {
+            Some(attachment) => (name.to_owned(), connection(attachment)),
+            None => (format!("{section} {name}"), "listening"),
+        };
+        for (lun, disk) in interval.disks(section, name) {
             let cells = [
-                lun.map_or_else(|| entry.name.to_owned(), |lun| format!("{} {lun}", entry.name)),
-                count(disk.rate("reads")),
-                count(disk.rate("writes")),
-                bytes(disk.rate("bytes_read")),
-                bytes(disk.rate("bytes_written")),
-                transfers(0.5),
-                transfers(0.99),
-                transfers(0.999),
-                count(disk.rate("flushes")),
-                time(disk.percentile(&["flushes"], 0.99)),
-                count(disk.rate("throttled")),
-                count(disk.total("errors")),
-                state(entry),
+                lun.map_or_else(|| name_shown.clone(), |lun| format!("{name_shown} {lun}")),
+                count(disk.rate(|it| it.reads)),
+                count(disk.rate(|it| it.writes)),
+                bytes(disk.rate(|it| it.bytes_read)),
+                bytes(disk.rate(|it| it.bytes_written)),
+                time(disk.percentile(TRANSFERS, 0.5)),
+                time(disk.percentile(TRANSFERS, 0.99)),
+                time(disk.percentile(TRANSFERS, 0.999)),
+                count(disk.rate(|it| it.flushes)),
+                time(disk.percentile(FLUSHES, 0.99)),
+                count(disk.rate(|it| it.throttled)),
+                count(disk.total(|it| it.errors)),
+                state(&entry.health, running).to_owned(),
             ];
-            let load = OPERATIONS.iter().map(|(counter, _)| disk.rate(counter)).sum();
-            rows.push((load, (tone(is_troubled(entry) || disk.rate("errors") > 0.0), cells)));
+            let is_failing = disk.rate(|it| it.errors) > 0.0;
+            let style = if is_failing { Style::Alert } else { style(&entry.health) };
+            rows.push((disk.rate(DiskStats::requests), (style, cells)));
         }
     }
     let columns = [
@@ -143,26 +144,30 @@ fn disks(interval: &Interval, order: Order, width: usize) -> Vec<Line> {
         number("ERRORS", 1),
         text("STATE", 1),
     ];
-    table(columns, &order.sort(rows), width)
+    table(columns, order.sort(rows), width)
 }
 
 fn ports(interval: &Interval, order: Order, width: usize) -> Vec<Line> {
-    let rows = interval.now.states().filter(|entry| entry.section == "port").map(|entry| {
-        let port = interval.of(entry);
-        let reasons = port.within("drops").moving().into_iter().map(|(reason, _)| reason);
+    let rows = interval.now.status.resources.iter().filter_map(|(section, name, entry)| {
+        let (health, Details::Port(status)) = (&entry.health, &entry.details) else { return None };
+        let port = interval.of::<PortStats>(section, name);
+        let drops =
+            port.rates(|it| it.drops.0.iter().map(|(why, n)| (why.clone(), *n as f64)).collect());
+        let state = state(health, if status.up { "up" } else { "down" });
+        let (frames_in, frames_out) = (port.rate(|it| it.frames_in), port.rate(|it| it.frames_out));
         let cells = [
-            entry.name.to_owned(),
-            word(&entry.members["switch"]),
-            word(&entry.members["kind"]),
-            count(port.rate("frames_in")),
-            count(port.rate("frames_out")),
-            bytes(port.rate("bytes_in")),
-            bytes(port.rate("bytes_out")),
-            count(port.rate("dropped")),
-            count(port.total("dropped")),
-            list([state(entry)].into_iter().chain(reasons.map(str::to_owned))),
+            name.to_owned(),
+            or_dash(status.switch.as_ref()),
+            or_dash(health.kind.as_ref()),
+            count(frames_in),
+            count(frames_out),
+            bytes(port.rate(|it| it.bytes_in)),
+            bytes(port.rate(|it| it.bytes_out)),
+            count(port.rate(|it| it.dropped)),
+            count(port.total(|it| it.dropped)),
+            list([state].into_iter().chain(drops.iter().map(|(why, _)| why.as_str()))),
         ];
-        (port.rate("frames_in") + port.rate("frames_out"), (tone(is_troubled(entry)), cells))
+        Some((frames_in + frames_out, (style(health), cells)))
     });
     let columns = [
         text("PORT", 0),
@@ -176,30 +181,31 @@ fn ports(interval: &Interval, order: Order, width: usize) -> Vec<Line> {
         number("DROPPED", 4),
         text("STATE, DROPS", 1),
     ];
-    table(columns, &order.sort(rows.collect()), width)
+    table(columns, order.sort(rows.collect()), width)
 }
 
 fn pools(interval: &Interval, width: usize) -> Vec<Line> {
-    let rows = interval.now.states().filter(|entry| entry.section == "pool").map(|entry| {
-        let pool = entry.members;
-        let size = |key| or_dash(pool[key].as_f64().map(bytes));
-        let full = pool["percent"].as_f64();
+    let rows = interval.now.status.each::<PoolStatus>().map(|(name, health, pool)| {
+        let usage = pool.usage.as_ref();
+        let size = |of: fn(&PoolUsage) -> u64| or_dash(usage.map(|it| bytes(of(it) as f64)));
+        let full = usage.map(|usage| usage.percent);
+        let state = match usage {
+            Some(usage) if usage.holding_writes => "holding writes",
+            Some(usage) if usage.low => "low",
+            _ => state(health, "running"),
+        };
         let cells = [
-            entry.name.to_owned(),
-            size("size"),
-            size("used"),
-            size("free"),
-            size("provisioned"),
-            or_dash(pool["volumes"].as_u64()),
+            name.to_owned(),
+            size(|usage| usage.size),
+            size(|usage| usage.used),
+            size(|usage| usage.free),
+            size(|usage| usage.provisioned),
+            or_dash(usage.map(|usage| usage.volumes)),
             or_dash(full.map(|full| format!("{full}%"))),
-            bar(full.unwrap_or_default() / 100.0, 10),
-            match (pool["holding_writes"] == true, pool["low"] == true) {
-                (true, _) => "holding writes".into(),
-                (_, true) => "low".into(),
-                _ => state(entry),
-            },
+            bar(f64::from(full.unwrap_or_default()) / 100.0, 10),
+            state.to_owned(),
         ];
-        (tone(is_troubled(entry)), cells)
+        (style(health), cells)
     });
     let columns = [
         text("POOL", 0),
@@ -212,27 +218,27 @@ fn pools(interval: &Interval, width: usize) -> Vec<Line> {
         text("", 2),
         text("STATE", 0),
     ];
-    table(columns, &Vec::from_iter(rows), width)
+    table(columns, rows.collect(), width)
 }
 
 fn arrays(interval: &Interval, width: usize) -> Vec<Line> {
-    let rows = interval.now.states().filter(|entry| entry.members["kind"] == "raid").map(|entry| {
-        let (array, mut notes) = (&entry.members["raid"], Vec::new());
-        notes.push(array["health"].as_str().map_or_else(|| state(entry), str::to_owned));
-        let task = &array["progress"];
-        if let Some((done, total)) = task["done_bytes"].as_f64().zip(task["total_bytes"].as_f64()) {
-            notes.push(format!("{} {}", word(&task["task"]), percent(done / total.max(1.0))));
-            notes.extend(task["seconds_left"].as_u64().map(|left| format!("{left} s left")));
+    let rows = interval.now.status.each::<BdevStatus>().filter_map(|(name, health, bdev)| {
+        let BdevKindStatus::Raid(raid) = &bdev.kind else { return None };
+        let array = raid.raid.as_deref();
+        let mut notes = vec![array.map_or(state(health, "running"), |it| &it.health).to_owned()];
+        if let Some(task) = array.and_then(|array| array.progress.as_ref()) {
+            let share = task.done_bytes as f64 / task.total_bytes.max(1) as f64;
+            notes.push(format!("{} {}", task.task, percent(share)));
+            notes.extend(task.seconds_left.map(|left| format!("{left} s left")));
         }
-        let members = array["active"].as_u64().zip(array["slots"].as_u64());
         let cells = [
-            entry.name.to_owned(),
-            word(&array["level"]),
-            or_dash(array["size"].as_f64().map(bytes)),
-            or_dash(members.map(|(active, slots)| format!("{active}/{slots}"))),
+            name.to_owned(),
+            or_dash(array.map(|array| &array.level)),
+            or_dash(array.map(|array| bytes(array.size as f64))),
+            or_dash(array.map(|array| format!("{}/{}", array.active, array.slots))),
             list(notes),
         ];
-        (tone(is_troubled(entry)), cells)
+        Some((style(health), cells))
     });
     let columns = [
         text("ARRAY", 0),
@@ -241,22 +247,19 @@ fn arrays(interval: &Interval, width: usize) -> Vec<Line> {
         number("MEMBERS", 0),
         text("STATE", 0),
     ];
-    table(columns, &Vec::from_iter(rows), width)
+    table(columns, rows.collect(), width)
 }
 
-/// Whatever else counts anything.
+/// The counters that have no column, while they grow. A resource that no other table shows always
+/// has its row.
 fn others(interval: &Interval, order: Order, width: usize) -> Vec<Line> {
-    let is_other = |entry: &Entry| {
-        !["port", "scsi"].contains(&entry.section) && interval.disks(*entry).is_empty()
-    };
-    let rows = interval.now.counters().filter(is_other).map(|entry| {
-        let rates = interval.of(entry).moving();
-        let shown = list(rates.iter().map(|(counter, rate)| format!("{counter} {}", count(*rate))));
-        let cells = [
-            format!("{} {}", entry.section, entry.name),
-            or_dash(Some(shown).filter(|shown| !shown.is_empty())),
-        ];
-        (rates.first().map_or(0.0, |&(_, rate)| rate), (Tone::Plain, cells))
+    let rows = interval.now.stats.resources.iter().filter_map(|(section, name, counters)| {
+        let rates = interval.other_rates(section, name);
+        let shown = rates.iter().map(|(counter, rate)| format!("{counter} {}", count(*rate)));
+        let cells = [format!("{section} {name}"), list_or_dash(shown)];
+        let load = rates.first().map(|&(_, rate)| rate);
+        let load = load.or(matches!(counters, Counters::Custom(_)).then_some(0.0))?;
+        Some((load, (Style::Plain, cells)))
     });
-    table([text("OTHER", 0), text("EACH SECOND", 0)], &order.sort(rows.collect()), width)
+    table([text("OTHER", 0), text("EACH SECOND", 0)], order.sort(rows.collect()), width)
 }

@@ -1,14 +1,12 @@
 //! `[metrics.NAME]`: an HTTP endpoint for Prometheus.
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use serde_json::{Value as Json, json};
+use control_api::status::{Details, MetricsStatus};
+use parking_lot::Mutex;
+use serde_json::Value as Json;
 
-use super::Sample;
 use super::http::{self, Server};
-use control_api::Health;
-use control_api::tables::{Rows, or_dash, table};
 use control_api::{Section, SectionInfo};
 use engine::topology::spec::{Folder, spec};
 use engine::topology::value::{Value, parsed};
@@ -26,7 +24,7 @@ const METRICS: Section = Section::new(&SectionInfo {
 
 pub(crate) fn kinds() -> SectionKinds {
     let kinds = [Kind::only::<MetricsSpec>()];
-    SectionKinds { status_table, ..SectionKinds::new(METRICS, kinds) }
+    SectionKinds::new(METRICS, kinds)
 }
 
 spec! {
@@ -61,17 +59,13 @@ impl Value for Listen {
     }
 }
 
-/// Holds nothing only while it moves to another address, or has failed to.
+/// A running endpoint. It has no server only while it moves to another address, or has failed to.
 struct Endpoint(Mutex<Option<(Listen, Server)>>);
 
 impl Endpoint {
-    fn lock(&self) -> MutexGuard<'_, Option<(Listen, Server)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Stops outside the lock, for which a scrape that is under way may be waiting.
+    /// Stops the server outside the lock, for which a scrape that is under way may be waiting.
     fn close(&self) {
-        let served = self.lock().take();
+        let served = self.0.lock().take();
         served.into_iter().for_each(|(_, server)| server.stop());
     }
 }
@@ -86,8 +80,9 @@ impl Running for Endpoint {
 impl MetricsSpec {
     fn serve(&self, cx: &Context) -> Result<(Listen, Server), Problem> {
         let engine = cx.engine.downgrade();
-        let sample = move || engine.upgrade().map(|it| Sample::new(it.status(), it.stats()));
-        let server = Server::start(self.listen.0, move || super::text(&sample()?).ok());
+        let page =
+            move || engine.upgrade().and_then(|it| super::text(&it.status(), &it.stats()).ok());
+        let server = Server::start(self.listen.0, page);
         server.map(|server| (self.listen, server)).map_err(|error| {
             let remedy = match error.kind() {
                 std::io::ErrorKind::AddrInUse => "stop what listens there, or choose another port",
@@ -105,30 +100,24 @@ impl ResourceSpec for MetricsSpec {
         Ok(Box::new(Endpoint(Mutex::new(Some(self.serve(cx)?)))))
     }
 
-    /// Changed in place, since the old address and the new may overlap.
+    /// The address changes in place, since the old address and the new may overlap.
     fn live_keys(&self) -> &'static [&'static str] {
         &["listen"]
     }
 
     fn update(&self, cx: &Context) -> Result<(), Problem> {
         let Some(endpoint) = cx.own::<Endpoint>() else { return Ok(()) };
-        if endpoint.lock().as_ref().is_none_or(|(listen, _)| *listen != self.listen) {
+        if endpoint.0.lock().as_ref().is_none_or(|(listen, _)| *listen != self.listen) {
             endpoint.close();
             let served = self.serve(cx)?;
-            *endpoint.lock() = Some(served);
+            *endpoint.0.lock() = Some(served);
         }
         Ok(())
     }
 
-    fn status(&self, cx: &Context) -> Json {
-        let address = cx.own::<Endpoint>().and_then(|own| Some(own.lock().as_ref()?.1.address()));
-        json!({ "url": address.map(|address| format!("http://{address}{}", http::PATH)) })
+    fn status(&self, cx: &Context) -> Details {
+        let address = cx.own::<Endpoint>().and_then(|own| Some(own.0.lock().as_ref()?.1.address()));
+        MetricsStatus { url: address.map(|address| format!("http://{address}{}", http::PATH)) }
+            .into()
     }
-}
-
-fn status_table(rows: &Rows) -> String {
-    let endpoints = rows.with_health().map(|(name, health, own): (_, Health, Json)| {
-        [name, health.describe("running", &[]), or_dash(own["url"].as_str())]
-    });
-    table(["METRICS", "STATE", "URL"], endpoints)
 }

@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bdev::{Bdev, BlockSize, Info};
+use control_api::ReportOf;
+use control_api::status::Details;
 use nix::errno::Errno;
 use rpc::Error;
 use serde_json::{Value as Json, json};
@@ -78,10 +80,14 @@ impl<'a> Draft<'a> {
         json!(self.topology.resources.get(id).map(Resource::write))
     }
 
-    /// What its kind adds to `status`.
-    pub(super) fn status(&self, id: &Id) -> Json {
+    /// The details that `status` has of `id`, if a daemon runs and they are a `T`.
+    pub(super) fn status<T: ReportOf<Details> + Clone>(&self, id: &Id) -> Option<T> {
+        T::of(&self.details(id)).cloned()
+    }
+
+    pub(super) fn details(&self, id: &Id) -> Details {
         let both = self.engine.zip(self.topology.resources.get(id));
-        both.map_or(Json::Null, |(engine, resource)| resource.status(&engine.context(id, resource)))
+        both.map(|(engine, resource)| engine.details(id, resource)).unwrap_or_default()
     }
 
     pub(super) fn running(&self, id: &Id) -> Option<Arc<dyn Bdev>> {

@@ -1,6 +1,8 @@
 //! `bdev_get_iostat`. Requests are counted where they leave a VM, so a bdev has the sum of the disks
 //! that serve it, and one that is only a base has zeros.
 
+use control_api::stats::{Counters, DiskStats, Latency};
+use control_api::status::BlkStatus;
 use resources::section;
 use std::collections::BTreeMap;
 
@@ -11,48 +13,54 @@ use super::{Args, Call, Draft, MethodKind, Reply, describe};
 pub(super) const CALLS: &[Call] =
     &[Call::new("bdev_get_iostat", "name names reset_mode", MethodKind::Query(get_iostat))];
 
-/// Each operation as SPDK and as `stats` call it, and then its bytes likewise.
-const OPERATIONS: [[&str; 4]; 3] = [
-    ["read", "reads", "bytes_read", "bytes_read"],
-    ["write", "writes", "bytes_written", "bytes_written"],
-    ["unmap", "discards", "bytes_unmapped", "bytes_discarded"],
+/// An operation's requests, bytes and latencies.
+type Counts = fn(&DiskStats) -> (u64, u64, &Latency);
+
+/// For each operation: SPDK's words for it and for its bytes, and our counters.
+const OPERATIONS: [(&str, &str, Counts); 3] = [
+    ("read", "bytes_read", |it| (it.reads, it.bytes_read, &it.latency.reads)),
+    ("write", "bytes_written", |it| (it.writes, it.bytes_written, &it.latency.writes)),
+    ("unmap", "bytes_unmapped", |it| (it.discards, it.bytes_discarded, &it.latency.discards)),
 ];
 
-/// The entries of `stats`, by the name of their bdev.
-fn disks(draft: &Draft) -> BTreeMap<String, Vec<Json>> {
+/// The counters of the VMs' disks, by the name of their bdev.
+fn disks(draft: &Draft) -> BTreeMap<String, Vec<DiskStats>> {
     let mut disks = BTreeMap::<_, Vec<_>>::new();
+    let mut add = |bdev, disk| disks.entry(bdev).or_default().push(disk);
     for (id, _) in draft.each(section::BLK).chain(draft.each(section::SCSI)) {
-        let Some(stats) = draft.engine.and_then(|engine| engine.instance(id)?.running.stats())
-        else {
-            continue;
-        };
-        let spec = draft.spec(id);
-        for disk in stats["luns"].as_array().map_or(std::slice::from_ref(&stats), Vec::as_slice) {
-            let bdev = disk["bdev"].as_str().or(spec["bdev"].as_str()).unwrap_or_default();
-            disks.entry(bdev.to_owned()).or_default().push(disk.clone());
+        match draft.engine.and_then(|engine| engine.instance(id)?.running.stats()) {
+            Some(Counters::Blk(blk)) => {
+                add(draft.status::<BlkStatus>(id).map(|it| it.bdev).unwrap_or_default(), blk.disk);
+            }
+            Some(Counters::Scsi(scsi)) => {
+                scsi.luns.into_iter().for_each(|it| add(it.bdev, it.disk))
+            }
+            _ => {}
         }
     }
     disks
 }
 
-fn entry(name: String, disks: &[Json]) -> Json {
+fn sum(counts: impl Iterator<Item = u64>) -> u64 {
+    counts.fold(0, u64::saturating_add)
+}
+
+fn entry(name: String, disks: &[DiskStats]) -> Json {
     let mut entry = json!({ "name": name, "bytes_copied": 0, "num_copy_ops": 0, "io_error": {} });
-    let sum = |path: String| -> u64 {
-        disks.iter().filter_map(|it| it.pointer(&path)?.as_u64()).fold(0, u64::saturating_add)
-    };
-    for [op, ours, bytes, our_bytes] in OPERATIONS {
-        entry[bytes] = sum(format!("/{our_bytes}")).into();
-        entry[format!("num_{op}_ops")] = sum(format!("/{ours}")).into();
-        entry[format!("{op}_latency_ticks")] = sum(format!("/latency/{ours}/total_ns")).into();
-        let histograms = disks.iter().filter_map(|it| it["latency"][ours]["histogram"].as_array());
-        let ends = histograms.flatten().filter_map(|bucket| bucket[0].as_u64());
+    for (op, bytes, counts) in OPERATIONS {
+        let counts = disks.iter().map(counts);
+        entry[bytes] = sum(counts.clone().map(|(_, bytes, _)| bytes)).into();
+        entry[format!("num_{op}_ops")] = sum(counts.clone().map(|(requests, ..)| requests)).into();
+        let latencies = counts.map(|(.., latency)| latency);
+        entry[format!("{op}_latency_ticks")] = sum(latencies.clone().map(|it| it.total_ns)).into();
+        let ends = latencies.flat_map(|it| &it.histogram).map(|&(end, _)| end);
         entry[format!("max_{op}_latency_ticks")] = ends.clone().max().unwrap_or(0).into();
         entry[format!("min_{op}_latency_ticks")] = ends.min().unwrap_or(0).into();
     }
     for key in ["copy_latency_ticks", "max_copy_latency_ticks", "min_copy_latency_ticks"] {
         entry[key] = 0.into();
     }
-    if let errors @ 1.. = sum("/errors".into()) {
+    if let errors @ 1.. = sum(disks.iter().map(|disk| disk.errors)) {
         entry["io_error"]["FAILED"] = errors.into();
     }
     entry

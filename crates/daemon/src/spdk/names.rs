@@ -4,6 +4,7 @@
 //! `STORE/VOLUME` as an alias. A volume that is made here gets a bdev named as that alias. The bdev
 //! keeps its name when the volume is renamed, so such a name is never shown and never looked up.
 
+use control_api::status::{BdevKindStatus, BdevStatus};
 use lvol::Description;
 use nix::errno::Errno;
 use resources::section;
@@ -80,7 +81,10 @@ impl Draft<'_> {
 
     /// A bdev that stores no UUID has one made from its name.
     pub(super) fn uuid(&self, id: &Id) -> String {
-        let stored = self.place(id).and_then(|_| Some(self.status(id)["uuid"].as_str()?.into()));
+        let stored = self.place(id).and_then(|_| match self.status::<BdevStatus>(id)?.kind {
+            BdevKindStatus::Lvol(volume) => volume.uuid,
+            _ => None,
+        });
         stored.unwrap_or_else(|| format!("00000000-0000-8000-8000-{:012x}", id.name.fingerprint()))
     }
 
@@ -133,6 +137,10 @@ impl Draft<'_> {
         found.ok_or_else(|| no_such("volume", name, "give its UUID, or STORE/VOLUME"))
     }
 
+    pub(super) fn store_uuid(&self, store: &Id) -> Option<String> {
+        self.with_pool(store, |pool| pool.uuid().to_string())
+    }
+
     /// The store with this name or UUID, if either is given.
     pub(super) fn store(
         &self,
@@ -142,7 +150,7 @@ impl Draft<'_> {
         let Some(given) = name.or(uuid) else { return Ok(None) };
         let is_meant = |id: &&Id| {
             name.is_none_or(|name| id.name.as_str() == name)
-                && uuid.is_none_or(|uuid| self.status(id)["uuid"] == uuid.to_ascii_lowercase())
+                && uuid.is_none_or(|uuid| self.store_uuid(id) == Some(uuid.to_ascii_lowercase()))
         };
         let found = self.each(section::POOL).map(|(id, _)| id).find(is_meant).cloned();
         let remedy = "see bdev_lvol_get_lvstores; bdev_lvol_create_lvstore also opens a store";

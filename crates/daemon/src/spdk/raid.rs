@@ -1,5 +1,6 @@
 //! `bdev_raid_*`. An array always has superblocks here, so it is made only of blank bdevs.
 
+use control_api::status::{ArrayStatus, BdevKindStatus, BdevStatus};
 use resources::section;
 use rpc::Error;
 use serde_json::{Value as Json, json};
@@ -54,7 +55,7 @@ fn delete(spdk: &Spdk, session: &mut Session, args: &Args) -> Reply {
     let members = spdk.edit(session, |draft| {
         let id = draft.bdev_of_kind(args.text("name")?, "raid")?;
         // A bdev that is only listed may hold anything.
-        let slots = slots(&draft.status(&id)["raid"]).into_iter().flatten();
+        let slots = slots(array(draft, &id).as_deref()).into_iter().flatten();
         let members: Vec<_> = slots.map(|(member, _)| member).collect();
         draft.remove([id]).map(|()| members)
     })?;
@@ -64,29 +65,36 @@ fn delete(spdk: &Spdk, session: &mut Session, args: &Args) -> Reply {
     Ok(true.into())
 }
 
-/// For each slot, the member that serves it, and whether that is still being rebuilt.
-fn slots(report: &Json) -> Vec<Option<(Id, bool)>> {
-    let members = report["members"].as_array().map_or(&[][..], Vec::as_slice);
+/// The report of an array that runs.
+fn array(draft: &Draft, id: &Id) -> Option<Box<ArrayStatus>> {
+    match draft.status::<BdevStatus>(id)?.kind {
+        BdevKindStatus::Raid(status) => status.raid,
+        _ => None,
+    }
+}
+
+/// For each slot, the member that serves it, and whether that member is still being rebuilt.
+fn slots(array: Option<&ArrayStatus>) -> Vec<Option<(Id, bool)>> {
+    let Some(array) = array else { return Vec::new() };
     let holder = |slot| {
-        let serves = |it: &&Json| it["state"] == "active" || it["state"] == "rebuilding";
-        let member = members.iter().filter(serves).find(|member| member["slot"] == slot)?;
-        let name = Name::new(member["name"].as_str()?).ok()?;
-        Some((section::BDEV.id(&name), member["state"] == "rebuilding"))
+        let mut in_slot = array.members.iter().filter(|member| member.slot == Some(slot));
+        let member = in_slot.find(|it| ["active", "rebuilding"].contains(&it.state.as_str()))?;
+        Some((section::BDEV.id(&Name::new(&member.name).ok()?), member.state == "rebuilding"))
     };
-    (0..report["slots"].as_u64().unwrap_or(0)).map(holder).collect()
+    (0..array.slots).map(holder).collect()
 }
 
 pub(super) fn describe(draft: &Draft, id: &Id) -> Json {
-    let (spec, report) = (draft.spec(id), draft.status(id)["raid"].take());
-    let (level, slots) = (spec["level"].as_str().unwrap_or_default(), slots(&report));
+    let (spec, report) = (draft.spec(id), array(draft, id));
+    let (level, slots) = (spec["level"].as_str().unwrap_or_default(), slots(report.as_deref()));
     let member = |slot: &Option<(Id, bool)>| {
         let id = slot.as_ref().map(|(id, _)| id);
         let uuid = id.map_or("00000000-0000-0000-0000-000000000000".into(), |id| draft.uuid(id));
         json!({ "name": id.map(|id| draft.shown(id)), "uuid": uuid, "is_configured": id.is_some() })
     };
     let (is_online, present) =
-        (report.is_object() && report["error"].is_null(), slots.iter().flatten());
-    let stripe = report["stripe"].as_u64().filter(|_| level != "raid1");
+        (report.as_ref().is_some_and(|it| it.error.is_none()), slots.iter().flatten());
+    let stripe = report.as_ref().map(|it| it.stripe).filter(|_| level != "raid1");
     let mut described = json!({
         "name": id.name.as_str(),
         "uuid": draft.uuid(id),
@@ -100,8 +108,8 @@ pub(super) fn describe(draft: &Draft, id: &Id) -> Json {
         "base_bdevs_list": Vec::from_iter(slots.iter().map(member)),
     });
     if let Some((target, _)) = present.clone().find(|(_, is_rebuilding)| *is_rebuilding) {
-        let [done, total] =
-            ["done_bytes", "total_bytes"].map(|key| report["progress"][key].as_u64().unwrap_or(0));
+        let task = report.as_ref().and_then(|it| it.progress.as_ref());
+        let (done, total) = task.map_or((0, 0), |task| (task.done_bytes, task.total_bytes));
         let blocks = done / u64::from(draft.block_size(id).bytes());
         let progress = json!({ "blocks": blocks, "percent": done / total.div_ceil(100).max(1) });
         described["process"] =
@@ -162,7 +170,7 @@ fn remove_member(spdk: &Spdk, session: &mut Session, args: &Args) -> Reply {
         let id = arrays(draft).find(has_it).cloned();
         let id =
             id.ok_or_else(|| no_such("member of an array", name, "see bdev_raid_get_bdevs"))?;
-        let serves = slots(&draft.status(&id)["raid"]).iter().flatten().any(|it| it.0 == member);
+        let serves = slots(array(draft, &id).as_deref()).iter().flatten().any(|it| it.0 == member);
         if let Some(engine) = draft.engine.filter(|_| serves) {
             fail_member(engine, &id, member.name.as_str())?;
         }

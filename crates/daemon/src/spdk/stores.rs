@@ -78,7 +78,7 @@ fn create(spdk: &Spdk, session: &mut Session, args: &Args) -> Reply {
             let name = Name::new(&volume.it.name)?;
             volumes::declare(draft, &id, &name, Some(volume.it.size), None)?;
         }
-        Ok(draft.status(&id)["uuid"].take())
+        Ok(draft.store_uuid(&id).into())
     })
 }
 

@@ -1,5 +1,6 @@
 //! `vhost_*`. A controller is a `blk` or a `scsi` of the same name, and so is its socket.
 
+use control_api::status::{BlkStatus, Details, LunStatus, ScsiStatus};
 use resources::section;
 use std::time::Duration;
 
@@ -152,7 +153,7 @@ pub(super) fn delay_us(spec: &Json) -> u64 {
 
 fn delete(draft: &mut Draft, args: &Args) -> Reply {
     let id = find(draft, args.text("ctrlr")?)?;
-    if draft.status(&id)["connected"] == true {
+    if draft.details(&id).attachment().is_some_and(|device| device.connected) {
         return Err(refusal(
             Errno::EBUSY,
             Problem::new("a VM is attached", "stop it first").of(&id),
@@ -166,45 +167,47 @@ fn get_controllers(draft: &Draft, args: &Args) -> Reply {
     let chosen = args.optional_text("name")?.map(|name| find(draft, name)).transpose()?;
     let cores = draft.engine.into_iter().flat_map(|engine| engine.cores.status());
     let mask = cpu_mask(&Vec::from_iter(cores.map(|core| core.cpu)));
-    let shown = |bdev: &Json| Some(draft.shown(&section::BDEV.id(&Name::read(bdev, None).ok()?)));
+    let shown = |bdev: &str| Some(draft.shown(&section::BDEV.id(&Name::new(bdev).ok()?)));
+    let target = |luns: &[LunStatus]| {
+        let lun = |it: &LunStatus| json!({ "id": it.lun, "bdev_name": shown(&it.bdev) });
+        let number = luns[0].target;
+        json!({
+            "scsi_dev_num": number,
+            "id": number,
+            "target_name": format!("Target {number}"),
+            "luns": Vec::from_iter(luns.iter().map(lun)),
+        })
+    };
     let describe = |id: &Id| {
-        let (name, status) = (id.name.as_str(), draft.status(id));
-        let particulars = match status["luns"].as_array() {
-            Some(luns) => {
-                let targets = luns.chunk_by(|a, b| a["target"] == b["target"]).map(|luns| {
-                    let lun =
-                        |it: &Json| json!({ "id": it["lun"], "bdev_name": shown(&it["bdev"]) });
-                    let number = target_of(&luns[0]);
-                    json!({
-                        "scsi_dev_num": number,
-                        "id": number,
-                        "target_name": format!("Target {number}"),
-                        "luns": Vec::from_iter(luns.iter().map(lun)),
-                    })
-                });
-                json!({ "scsi": Vec::from_iter(targets) })
+        let (particulars, device) = match draft.details(id) {
+            Details::Scsi(ScsiStatus { luns, attachment }) => {
+                let targets = luns.chunk_by(|a, b| a.target == b.target).map(target);
+                (json!({ "scsi": Vec::from_iter(targets) }), attachment)
             }
-            None => json!({ "block": {
-                "readonly": status["read_only"], "bdev": shown(&status["bdev"]), "transport": TRANSPORT,
-            } }),
+            Details::Blk(BlkStatus { read_only, bdev, attachment, .. }) => {
+                let block =
+                    json!({ "readonly": read_only, "bdev": shown(&bdev), "transport": TRANSPORT });
+                (json!({ "block": block }), attachment)
+            }
+            _ => return None,
         };
-        let queues = status["queues"].as_array().map_or(0, Vec::len);
+        let (name, queues) = (id.name.as_str(), device.queues.len());
         let session = json!({
             "vid": 0, "id": 0, "name": format!("{name}s0"), "started": queues > 0, "max_queues": queues,
         });
-        json!({
+        Some(json!({
             "ctrlr": name,
             "cpumask": mask,
             "delay_base_us": delay_us(&draft.spec(id)),
             "iops_threshold": 0,
-            "socket": status["socket"],
-            "sessions": Vec::from_iter((status["connected"] == true).then_some(session)),
+            "socket": device.socket,
+            "sessions": Vec::from_iter(device.connected.then_some(session)),
             "backend_specific": particulars,
-        })
+        }))
     };
     Ok(controllers(draft)
         .filter(|id| chosen.as_ref().is_none_or(|it| it == *id))
-        .map(describe)
+        .filter_map(describe)
         .collect())
 }
 

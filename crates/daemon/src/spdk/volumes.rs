@@ -192,10 +192,6 @@ fn clusters(draft: &Draft, volume: &Lvol) -> Option<u64> {
     draft.with_pool(&volume.store, |pool| bytes.div_ceil(pool.cluster_size()))
 }
 
-fn uuid_of(draft: &Draft, store: &Id) -> Option<String> {
-    draft.with_pool(store, |pool| pool.uuid().to_string())
-}
-
 fn get_volumes(draft: &Draft, args: &Args) -> Reply {
     let chosen = draft.store(args.optional_text("lvs_name")?, args.optional_text("lvs_uuid")?)?;
     let describe = |volume @ Lvol { store, it, .. }: &Lvol| {
@@ -209,7 +205,7 @@ fn get_volumes(draft: &Draft, args: &Args) -> Reply {
             "is_esnap_clone": false,
             "is_degraded": it.damage.is_some(),
             "num_allocated_clusters": clusters(draft, volume),
-            "lvs": { "name": store.name.as_str(), "uuid": uuid_of(draft, store) },
+            "lvs": { "name": store.name.as_str(), "uuid": draft.store_uuid(store) },
         })
     };
     let is_chosen = |volume: &&Lvol| chosen.as_ref().is_none_or(|store| *store == volume.store);
@@ -221,7 +217,7 @@ pub(super) fn describe(draft: &Draft, id: &Id) -> Option<Json> {
     let volume @ Lvol { store, it, .. } =
         draft.volumes().iter().find(|volume| volume.bdev.as_ref() == Some(id))?;
     let mut described = json!({
-        "lvol_store_uuid": uuid_of(draft, store),
+        "lvol_store_uuid": draft.store_uuid(store),
         "base_bdev": draft.shown(&draft.topology.resources[store].uses().pop()?.base),
         "thin_provision": it.provisioning != Some(Provisioning::Thick),
         "num_allocated_clusters": clusters(draft, volume),

@@ -33,9 +33,8 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use rpc::{Error, Params};
-use serde::{Deserialize, Serialize};
-use serde_json::{Value as Json, json};
+use control_api::methods::{UpgradeParams, UpgradeResult};
+use rpc::Error;
 use tokio::sync::oneshot;
 use virtio_devices::HandoverError;
 
@@ -50,22 +49,6 @@ const DEFAULT_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How long an upgrade waits for the changes and starts that are under way.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
-
-#[derive(Debug, Default, Deserialize, Serialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct UpgradeParams {
-    /// By default, whatever is now at the path that the daemon was started from.
-    pub binary: Option<PathBuf>,
-    pub drain_timeout_ms: Option<u64>,
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-pub struct Upgraded {
-    pub version: String,
-    pub pid: u32,
-    /// From the first queue's stop until all were told to start.
-    pub pause_us: u64,
-}
 
 /// What a process has by being the daemon, besides its resources.
 pub(super) struct ProcessState {
@@ -99,8 +82,8 @@ impl ProcessState {
     }
 }
 
-pub(crate) fn upgrade(daemon: &Daemon, params: Params) -> Result<Json, Error> {
-    let UpgradeParams { binary, drain_timeout_ms } = params.parse()?;
+pub(crate) fn upgrade(daemon: &Daemon, params: UpgradeParams) -> Result<UpgradeResult, Error> {
+    let UpgradeParams { binary, drain_timeout_ms } = params;
     let binary = match binary {
         Some(path) if path.is_absolute() => path,
         Some(path) => {
@@ -114,7 +97,7 @@ pub(crate) fn upgrade(daemon: &Daemon, params: Params) -> Result<Json, Error> {
     let outcome = session.lock_for_handover(BUSY_TIMEOUT).and_then(|()| {
         predecessor::hand_over(&session, &mut daemon.process.lock(), &binary, drain_timeout)
     });
-    Ok(json!(outcome.inspect_err(|problem| tracing::error!("no upgrade: {problem}"))?))
+    Ok(outcome.inspect_err(|problem| tracing::error!("no upgrade: {problem}"))?)
 }
 
 /// Linux marks the name of a program whose file has been replaced.

@@ -15,7 +15,7 @@ use super::messages::{Entry, Key, Manifest, PROTOCOL, Payload, Progress, Request
 use super::plan::Plan;
 use super::stacks::Stacks;
 use super::stand_by::ExitMode;
-use super::{ProcessState, Upgraded, handover_problem, preflight, transfer, within};
+use super::{ProcessState, UpgradeResult, handover_problem, preflight, transfer, within};
 
 /// How long the successor may take to start what overlaps, while all guests run.
 const PREPARATION_TIMEOUT: Duration = Duration::from_secs(60);
@@ -29,7 +29,7 @@ pub(super) fn hand_over(
     process: &mut ProcessState,
     binary: &Path,
     drain_timeout: Duration,
-) -> Result<Upgraded, Problem> {
+) -> Result<UpgradeResult, Problem> {
     let plan = Arc::new(Plan::new(session));
     preflight::check(session, &plan, drain_timeout)?;
     let (link, version) = Link::start(binary)?;
@@ -65,7 +65,7 @@ pub(super) fn hand_over(
         Problem::new("the new daemon has failed after it took over", "start the daemon again")
     })?;
     tracing::info!("process {pid}, of version {version}, has taken over after {pause:.1?}");
-    Ok(Upgraded { version, pid, pause_us: pause.as_micros().try_into().unwrap_or(u64::MAX) })
+    Ok(UpgradeResult { version, pid, pause_us: pause.as_micros().try_into().unwrap_or(u64::MAX) })
 }
 
 /// Returns the manifest with its descriptors.

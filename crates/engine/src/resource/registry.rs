@@ -3,9 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use control_api::tables::Rows;
+use control_api::status::Details;
 use control_api::text::{closest, list, quoted, suggest};
-use serde_json::Value as Json;
 
 use super::{Context, ResourceSpec, StartOptions};
 use crate::Pins;
@@ -132,24 +131,14 @@ pub struct SectionKinds {
     pub section: Section,
     /// One [`Kind::only`], or those that a `kind` key chooses from. No name is in two sections.
     pub kinds: Vec<Kind>,
-    /// The members of `status` that all of these kinds have.
-    pub status: fn(&Resource, &Context) -> Json,
-    /// The section's part of `status`, for people.
-    pub status_table: fn(&Rows) -> String,
-    /// The section's part of `stats`, for people.
-    pub stats_table: fn(&Rows) -> String,
+    /// Adds to a kind's own part of `status` what all kinds of the section have.
+    pub complete_status: fn(&Resource, &Context, Details) -> Details,
 }
 
 impl SectionKinds {
     /// A section that adds nothing to reports.
     pub fn new(section: Section, kinds: impl Into<Vec<Kind>>) -> Self {
-        Self {
-            section,
-            kinds: kinds.into(),
-            status: |_, _| Json::Null,
-            status_table: |_| String::new(),
-            stats_table: |_| String::new(),
-        }
+        Self { section, kinds: kinds.into(), complete_status: |_, _, own| own }
     }
 
     /// The kinds that have names.

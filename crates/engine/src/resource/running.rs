@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use bdev::{Bdev, WriteClaim};
-use serde_json::Value as Json;
+use control_api::stats::Counters;
 
 #[cfg(doc)]
 use super::Context;
@@ -59,7 +59,7 @@ pub trait Running: Any + Send + Sync {
     }
 
     /// Its entry in `stats`.
-    fn stats(&self) -> Option<Json> {
+    fn stats(&self) -> Option<Counters> {
         None
     }
 

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bdev::Info;
+use control_api::status::Details;
 use serde_json::Value as Json;
 
 use super::{Context, Running, SocketKeys, StartOptions};
@@ -182,9 +183,10 @@ pub trait ResourceSpec: Spec + Any + Send + Sync {
         Ok(())
     }
 
-    /// Its own members of `status`, as an object. It may not be running, and this must not block.
-    fn status(&self, _: &Context) -> Json {
-        Json::Null
+    /// The resource's own members of `status`. It may not be running, and this must not block.
+    /// A kind that `control-api` does not know gives a [`Custom`](control_api::Custom).
+    fn status(&self, _: &Context) -> Details {
+        Details::default()
     }
 }
 

@@ -16,14 +16,10 @@ pub mod remote;
 mod split;
 
 use bdev::OpenError;
-use serde::{Deserialize, Serialize};
-use serde_json::{Value as Json, json};
+use control_api::status::{BdevKindStatus, BdevStatus, Details};
 
 use super::{Context, Kind, SectionKinds};
-use control_api::Health;
-use control_api::tables::{Rows, or_dash, table};
 use control_api::text::list;
-use engine::topology::size::Size;
 use engine::topology::{Problem, Resource};
 
 pub fn kinds() -> SectionKinds {
@@ -39,7 +35,7 @@ pub fn kinds() -> SectionKinds {
         Kind::of::<rbd::RbdSpec>("rbd", "An image in a Ceph cluster"),
         Kind::of::<split::SplitSpec>("split", "A range of another bdev"),
     ];
-    SectionKinds { status, status_table, ..SectionKinds::new(crate::section::BDEV, kinds) }
+    SectionKinds { complete_status, ..SectionKinds::new(crate::section::BDEV, kinds) }
 }
 
 /// Places a back end's error under the key that is to blame, if one is.
@@ -59,48 +55,23 @@ pub fn open_problem(error: OpenError) -> Problem {
     key.into_iter().fold(Problem { may_pass, ..Problem::from_error(error) }, Problem::under)
 }
 
-#[derive(Deserialize, Serialize)]
-struct BdevStatus {
-    size: Option<u64>,
-    block_size: Option<u32>,
-    read_only: bool,
-    /// The path of its file, or the names of its bases.
-    source: Option<String>,
-    /// What pmem and raid add.
-    #[serde(skip_serializing)]
-    persistence: Option<String>,
-    #[serde(skip_serializing)]
-    health: Option<String>,
-}
-
-fn status(resource: &Resource, cx: &Context) -> Json {
+/// Adds what every bdev has. A kind may give a `source` of its own.
+fn complete_status(resource: &Resource, cx: &Context, own: Details) -> Details {
+    let own = match own {
+        Details::Bdev(own) => own,
+        Details::Custom(custom) => {
+            BdevStatus { kind: BdevKindStatus::Custom(custom), ..BdevStatus::default() }
+        }
+        other => return other,
+    };
     let info = cx.own_bdev().map(|bdev| bdev.info());
     let file = resource.claim().map(|claim| claim.path.display().to_string());
     let bases = list(resource.uses().iter().map(|used| used.base.name.as_str()));
-    json!(BdevStatus {
+    Details::Bdev(BdevStatus {
         size: info.map(|info| info.size()),
         block_size: info.map(|info| info.block_size().bytes()),
         read_only: info.map_or(resource.is_read_only(), |info| info.read_only()),
-        source: file.or(Some(bases).filter(|bases| !bases.is_empty())),
-        persistence: None,
-        health: None,
+        source: own.source.or(file).or(Some(bases).filter(|bases| !bases.is_empty())),
+        kind: own.kind,
     })
-}
-
-fn status_table(rows: &Rows) -> String {
-    let bdevs = rows.with_health().map(|(name, health, bdev): (_, Health, BdevStatus)| {
-        let detail = bdev.health.or(bdev.persistence).unwrap_or_default();
-        [
-            name,
-            or_dash(health.kind.as_ref()),
-            or_dash(bdev.size.map(Size)),
-            or_dash(bdev.block_size),
-            health.describe(
-                "running",
-                &[(bdev.read_only, "read-only"), (!detail.is_empty(), &detail)],
-            ),
-            or_dash(bdev.source),
-        ]
-    });
-    table(["BDEV", "KIND", "SIZE", "BLOCK", "STATE", "SOURCE"], bdevs)
 }

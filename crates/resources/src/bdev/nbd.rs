@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bdev::{Bdev, BlockSize, Info};
+use control_api::status::{BdevKindStatus, BdevStatus, Details, NbdStatus};
 use nbd::{Nbd, Past, Uri};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
@@ -208,18 +209,18 @@ impl ResourceSpec for NbdSpec {
         Ok(())
     }
 
-    fn status(&self, cx: &Context) -> Json {
+    fn status(&self, cx: &Context) -> Details {
         let status = cx.own().map(|OpenNbd(device)| device.status());
         let connected = status.as_ref().is_some_and(|status| status.trouble.is_none());
         let is_fenced = status.as_ref().is_some_and(|status| status.fence.is_some());
         let health = if connected { "connected" } else { "disconnected" };
-        json!({
-            "source": self.source(),
-            "health": if is_fenced { "fenced" } else { health },
-            "reachable": connected,
-            "connections": status.as_ref().map(|status| status.connections),
-            "unflushed": status.as_ref().map(|status| status.unflushed),
-        })
+        let kind = BdevKindStatus::Nbd(NbdStatus {
+            health: if is_fenced { "fenced" } else { health }.into(),
+            reachable: connected,
+            connections: status.as_ref().map(|status| status.connections),
+            unflushed: status.as_ref().map(|status| status.unflushed),
+        });
+        BdevStatus { source: Some(self.source()), kind, ..BdevStatus::default() }.into()
     }
 }
 

@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bdev::{Bdev, BlockSize, Info};
+use control_api::status::{BdevKindStatus, Details, PmemStatus};
 use pmem_raid::{Persistence, Pmem};
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 
 use super::failed_flush::{self, Note};
 use super::file::{FileSpec, Origin, Pin, check_and_pin};
@@ -65,13 +66,14 @@ impl ResourceSpec for PmemSpec {
         Ok(Box::new(OpenPmem { note: Note::keep(pmem.file(), cx), pmem, origin }))
     }
 
-    fn status(&self, cx: &Context) -> Json {
+    fn status(&self, cx: &Context) -> Details {
         let pmem = cx.own().map(|OpenPmem { pmem, .. }| pmem);
-        json!({
-            "persistence": pmem.map(|pmem| pmem.persistence().to_string()),
-            "node": pmem.and_then(|pmem| pmem.node()),
-            "bad_pages": pmem.map(|pmem| pmem.bad_pages()),
+        BdevKindStatus::Pmem(PmemStatus {
+            persistence: pmem.map(|pmem| pmem.persistence().to_string()),
+            node: pmem.and_then(|pmem| pmem.node()),
+            bad_pages: pmem.map(|pmem| pmem.bad_pages()),
         })
+        .into()
     }
 }
 

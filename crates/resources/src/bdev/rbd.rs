@@ -8,6 +8,7 @@ use std::time::Duration;
 use std::{fs, process};
 
 use bdev::{Bdev, BlockSize, Info};
+use control_api::status::{BdevKindStatus, BdevStatus, Details, RbdStatus};
 use rbd::{Error, Options, Rbd};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
@@ -193,12 +194,10 @@ impl ResourceSpec for RbdSpec {
         &["open_timeout"]
     }
 
-    fn status(&self, cx: &Context) -> Json {
-        let mut status = json!({ "source": self.source() });
-        if let Some((health, _)) = cx.own().and_then(OpenRbd::trouble) {
-            status["health"] = health.into();
-        }
-        status
+    fn status(&self, cx: &Context) -> Details {
+        let health = cx.own().and_then(OpenRbd::trouble).map(|(health, _)| health.into());
+        let kind = BdevKindStatus::Rbd(RbdStatus { health });
+        BdevStatus { source: Some(self.source()), kind, ..BdevStatus::default() }.into()
     }
 }
 

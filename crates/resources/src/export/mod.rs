@@ -1,21 +1,20 @@
 //! `[export.NAME]`: an NBD server of a bdev, or of a pool's snapshots.
 
 mod offer;
-mod report;
 mod running;
 
 use crate::ContextExt;
 use crate::section;
+use control_api::status::{Details, ExportStatus};
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 
 use bdev::{Bdev, Extent, Info};
 use nbd::{Export, Exports, Server};
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 
 use self::offer::{Single, Snapshots};
-use self::report::{ExportStatus, stats_table, status_table};
 use self::running::{Limits, RunningExport, write_count};
 use super::bdev::file::OpenFile;
 use super::bdev::lvol::OpenVolume;
@@ -34,7 +33,7 @@ use engine::topology::{Name, Problem};
 
 pub(crate) fn kinds() -> SectionKinds {
     let kinds = [Kind::only::<ExportSpec>()];
-    SectionKinds { status_table, stats_table, ..SectionKinds::new(crate::section::EXPORT, kinds) }
+    SectionKinds::new(crate::section::EXPORT, kinds)
 }
 
 spec! {
@@ -256,12 +255,12 @@ impl ResourceSpec for ExportSpec {
         Ok(())
     }
 
-    fn status(&self, cx: &Context) -> Json {
+    fn status(&self, cx: &Context) -> Details {
         let own = cx.own::<RunningExport>();
         let status = own.map(|own| own.server.status());
         let of = self.volume.as_ref().or(self.pool.as_ref()).map(Name::as_str);
         let path = self.socket.as_ref().map(|path| path.display().to_string());
-        json!(ExportStatus {
+        ExportStatus {
             source: match &self.bdev {
                 Some(bdev) => bdev.as_str().to_owned(),
                 None => format!("snapshots of {}", of.unwrap_or_default()),
@@ -271,6 +270,7 @@ impl ResourceSpec for ExportSpec {
             read_only: own.map_or(self.read_only, |own| own.writable.is_none()),
             connections: status.as_ref().map_or(0, |status| status.connections),
             last_error: status.and_then(|status| status.last_error),
-        })
+        }
+        .into()
     }
 }

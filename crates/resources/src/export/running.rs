@@ -7,16 +7,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bdev::{Bdev, IoError, Op};
+use control_api::stats::{Counters, ExportStats};
 use engine::topology::Problem;
 use nbd::{Server, WriteCount};
 use parking_lot::Mutex;
 use queue_runtime::Limit;
-use serde_json::{Value as Json, json};
 
 use super::ExportSpec;
-use super::report::ExportStats;
 use crate::bdev::blocking;
-use crate::disk::{disk_warning, flush_problem};
+use crate::disk::{disk_stats, disk_warning, flush_problem};
 use crate::limit::Buckets;
 use crate::{Context, HandoverState, Running};
 
@@ -77,11 +76,9 @@ impl Running for RunningExport {
         Vec::from_iter(disk_warning(&self.server.stats()))
     }
 
-    fn stats(&self) -> Option<Json> {
-        let (requests, disk) = (self.server.status().requests, self.server.stats());
-        let (errors, bytes_read, bytes_written) =
-            (disk.errors, disk.reads.bytes, disk.writes.bytes);
-        Some(json!(ExportStats { requests, errors, bytes_read, bytes_written }))
+    fn stats(&self) -> Option<Counters> {
+        let (requests, disk) = (self.server.status().requests, disk_stats(&self.server.stats()));
+        Some(ExportStats { requests, disk }.into())
     }
 
     fn set_cpus(&self, cpus: &[usize]) {

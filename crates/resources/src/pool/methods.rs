@@ -2,18 +2,18 @@
 //! that stand for them in step with it.
 
 use crate::section;
+use control_api::methods::lvol as api;
+use control_api::methods::lvol::{
+    CloneParams, FsckParams, FsckResult, ListParams, RenameParams, ResizeParams, RevertParams,
+    SnapshotParams, VolumeInfo, VolumeParams,
+};
 use std::time::SystemTime;
 
 use bdev::Bdev;
 use lvol::{Provisioning, Volume};
-use rpc::{Error, Params};
-use serde_json::{Value as Json, json};
 
 use super::lookup::{Found, Pools};
-use super::params::{
-    Checked, Checking, Cloning, Listed, Renaming, Resizing, Reversion, Scope, Snapshots, Target,
-};
-use crate::Method;
+use crate::Methods;
 use crate::bdev::lvol::LvolSpec;
 use control_api::Action;
 use control_api::text::list;
@@ -26,17 +26,17 @@ use engine::topology::{Id, Name, Problem};
 use engine::{ChangeError, Request};
 use engine::{ChangeOptions, Session};
 
-pub const METHODS: &[Method] = &[
-    Method::Query("lvol_list", list_volumes),
-    Method::Change("lvol_snapshot", snapshot),
-    Method::Change("lvol_clone", clone),
-    Method::Change("lvol_revert", revert),
-    Method::Change("lvol_inflate", inflate),
-    Method::Change("lvol_rename", rename),
-    Method::Change("lvol_resize", resize),
-    Method::Change("lvol_delete", delete),
-    Method::Change("fsck", fsck),
-];
+pub(crate) fn register(methods: &mut impl Methods) {
+    methods.query(api::LIST, list_volumes);
+    methods.change(api::SNAPSHOT, snapshot);
+    methods.change(api::CLONE, clone);
+    methods.change(api::REVERT, revert);
+    methods.change(api::INFLATE, inflate);
+    methods.change(api::RENAME, rename);
+    methods.change(api::RESIZE, resize);
+    methods.change(api::DELETE, delete);
+    methods.change(api::FSCK, fsck);
+}
 
 /// Finds a volume, and locks its pool.
 fn find(session: &mut Session, pool: Option<&str>, name: &str) -> Result<Found, Problem> {
@@ -55,10 +55,10 @@ fn changed(action: Action, volume: &Found, keys: &[&str]) -> Change {
     change
 }
 
-fn outcome(changes: impl IntoIterator<Item = Change>, then: Option<Outcome>) -> Json {
+fn outcome(changes: impl IntoIterator<Item = Change>, then: Option<Outcome>) -> Outcome {
     let mut outcome = then.unwrap_or(Outcome { changes: Vec::new(), warnings: Vec::new() });
     outcome.changes.splice(..0, changes);
-    json!(outcome)
+    outcome
 }
 
 fn set(session: &mut Session, id: &Id, keys: Table) -> Result<Outcome, ChangeError> {
@@ -83,8 +83,8 @@ fn follow(
     set(session, id, keys).map(Some)
 }
 
-fn list_volumes(engine: &Engine, params: Params) -> Result<Json, Error> {
-    let Scope { pool } = params.parse()?;
+fn list_volumes(engine: &Engine, params: ListParams) -> Result<Vec<VolumeInfo>, ChangeError> {
+    let ListParams { pool } = params;
     let pools = Pools::of(engine, pool.as_deref())?;
     let bdevs = pools.bdevs();
     let entry = |pool: &Name, volume: Volume| {
@@ -94,7 +94,7 @@ fn list_volumes(engine: &Engine, params: Params) -> Result<Json, Error> {
             Some(Provisioning::Thick) => "thick",
             Some(_) => "thin",
         };
-        Listed {
+        VolumeInfo {
             pool: pool.as_str().to_owned(),
             bdev: bdevs.get(&(pool, &it.name)).map(|id| id.name.as_str().to_owned()),
             name: it.name,
@@ -113,11 +113,11 @@ fn list_volumes(engine: &Engine, params: Params) -> Result<Json, Error> {
     };
     let all =
         pools.each().flat_map(|(name, pool)| pool.volumes().into_iter().map(move |it| (name, it)));
-    Ok(json!(all.map(|(pool, volume)| entry(pool, volume)).collect::<Vec<_>>()))
+    Ok(all.map(|(pool, volume)| entry(pool, volume)).collect())
 }
 
-fn snapshot(session: &mut Session, params: Params) -> Result<Json, Error> {
-    let Snapshots { snapshots, pool } = params.parse()?;
+fn snapshot(session: &mut Session, params: SnapshotParams) -> Result<Outcome, ChangeError> {
+    let SnapshotParams { snapshots, pool } = params;
     let pools = Pools::of(session, pool.as_deref())?;
     let first = snapshots.first().ok_or_else(|| Problem::new("no volume is named", "name one"))?;
     let (first, mut volumes) = (pools.find(&first.volume)?, Vec::new());
@@ -133,8 +133,8 @@ fn snapshot(session: &mut Session, params: Params) -> Result<Json, Error> {
     Ok(outcome(taken.map(|snapshot| changed(Action::Create, &snapshot, &[])), None))
 }
 
-fn clone(session: &mut Session, params: Params) -> Result<Json, Error> {
-    let Cloning { snapshot, name, thick, pool } = params.parse()?;
+fn clone(session: &mut Session, params: CloneParams) -> Result<Outcome, ChangeError> {
+    let CloneParams { snapshot, name, thick, pool } = params;
     let (origin, id) =
         (find(session, pool.as_deref(), &snapshot)?, section::BDEV.id(&Name::new(&name)?));
     let keys = Table::from_iter([
@@ -152,8 +152,8 @@ fn clone(session: &mut Session, params: Params) -> Result<Json, Error> {
     Ok(outcome([changed(Action::Create, &Found { name, ..origin }, &[])], Some(declared)))
 }
 
-fn revert(session: &mut Session, params: Params) -> Result<Json, Error> {
-    let Reversion { volume, snapshot, pool } = params.parse()?;
+fn revert(session: &mut Session, params: RevertParams) -> Result<Outcome, ChangeError> {
+    let RevertParams { volume, snapshot, pool } = params;
     let pools = Pools::of(session, pool.as_deref())?;
     let volume = pools.find(&volume)?;
     let snapshot = pools.find_beside(&volume, &snapshot)?;
@@ -172,8 +172,8 @@ fn revert(session: &mut Session, params: Params) -> Result<Json, Error> {
     Ok(outcome([changed(Action::Update, &volume, &["data"])], grown))
 }
 
-fn inflate(session: &mut Session, params: Params) -> Result<Json, Error> {
-    let Target { volume, pool } = params.parse()?;
+fn inflate(session: &mut Session, params: VolumeParams) -> Result<Outcome, ChangeError> {
+    let VolumeParams { volume, pool } = params;
     let volume = find(session, pool.as_deref(), &volume)?;
     volume.pool.inflate(&volume.name).map_err(crate::pool::pool_problem)?;
     Ok(outcome([changed(Action::Update, &volume, &["parent"])], None))
@@ -181,8 +181,8 @@ fn inflate(session: &mut Session, params: Params) -> Result<Json, Error> {
 
 /// A bdev keeps its own name, which devices and topology files know it by. It finds its volume by
 /// UUID, so a kill between the two steps does no harm, and the same command then finishes the job.
-fn rename(session: &mut Session, params: Params) -> Result<Json, Error> {
-    let Renaming { volume, name, pool } = params.parse()?;
+fn rename(session: &mut Session, params: RenameParams) -> Result<Outcome, ChangeError> {
+    let RenameParams { volume, name, pool } = params;
     let (volume, new_name) = (find(session, pool.as_deref(), &volume)?, Name::new(&name)?);
     if volume.name != name {
         volume.pool.rename(&volume.name, &name).map_err(crate::pool::pool_problem)?;
@@ -192,21 +192,21 @@ fn rename(session: &mut Session, params: Params) -> Result<Json, Error> {
     Ok(outcome([changed(Action::Update, &volume, &["name"])], followed))
 }
 
-fn resize(session: &mut Session, params: Params) -> Result<Json, Error> {
-    let Resizing { volume, size, pool } = params.parse()?;
+fn resize(session: &mut Session, params: ResizeParams) -> Result<Outcome, ChangeError> {
+    let ResizeParams { volume, size, pool } = params;
     let size = Size::read(&size, None)
         .map_err(|problem| ChangeError::Invalid(problem.under("size").into()))?;
     let volume = find(session, pool.as_deref(), &volume)?;
     if let Some(id) = &volume.bdev {
-        return Ok(json!(set(session, id, Table::from_iter([("size".into(), size.write())]))?));
+        return set(session, id, Table::from_iter([("size".into(), size.write())]));
     }
     volume.pool.resize(&volume.name, size.0).map_err(crate::pool::pool_problem)?;
     Ok(outcome([changed(Action::Update, &volume, &["size"])], None))
 }
 
 /// The bdev goes first, so that a crash between the two leaves a volume and no bdev without one.
-fn delete(session: &mut Session, params: Params) -> Result<Json, Error> {
-    let Target { volume, pool } = params.parse()?;
+fn delete(session: &mut Session, params: VolumeParams) -> Result<Outcome, ChangeError> {
+    let VolumeParams { volume, pool } = params;
     let volume = find(session, pool.as_deref(), &volume)?;
     volume.pool.check_deletion().map_err(crate::pool::pool_problem)?;
     let undeclare =
@@ -216,8 +216,8 @@ fn delete(session: &mut Session, params: Params) -> Result<Json, Error> {
     Ok(outcome([changed(Action::Delete, &volume, &[])], undeclared))
 }
 
-fn fsck(session: &mut Session, params: Params) -> Result<Json, Error> {
-    let Checking { bdev } = params.parse()?;
+fn fsck(session: &mut Session, params: FsckParams) -> Result<FsckResult, ChangeError> {
+    let FsckParams { bdev } = params;
     let (engine, id) = (session, section::BDEV.id(&Name::new(&bdev)?));
     let topology = engine.declared().topology.clone();
     topology.find(&id)?;
@@ -231,5 +231,17 @@ fn fsck(session: &mut Session, params: Params) -> Result<Json, Error> {
     }
     let base = engine.instance(&id).and_then(|instance| instance.running.bdev());
     let base = base.ok_or_else(|| Problem::new("it has failed", "see `status`").of(&id))?;
-    Ok(json!(Checked::of(&*base).map_err(|problem| problem.of(&id))?))
+    Ok(check(&*base).map_err(|problem| problem.of(&id))?)
+}
+
+/// Checks the pool on `base`, and changes nothing.
+pub fn check(base: &dyn Bdev) -> Result<FsckResult, Problem> {
+    let remedy = "name the file, device or bdev that is the pool's own base";
+    let found = lvol::check(base).map_err(|error| match error {
+        lvol::Error::Occupied(what) => Problem::new(format_args!("it holds {what}"), remedy),
+        lvol::Error::Blank => Problem::new("it is blank, and holds no pool", remedy),
+        error => crate::pool::pool_problem(error),
+    })?;
+    let lvol::Findings { uuid, size, used, volumes, problems, .. } = found;
+    Ok(FsckResult { uuid: uuid.to_string(), size, used, volumes, problems })
 }

@@ -4,18 +4,15 @@ pub mod image;
 mod lookup;
 pub mod methods;
 mod open;
-pub mod params;
 
 use std::collections::hash_map::{Entry, HashMap};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
+use control_api::status::{Details, PoolStatus, PoolUsage};
 use lvol::{Error, Pool, Volume};
-use serde::{Deserialize, Serialize};
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 
 use super::{Context, Kind, ResourceSpec, Running, SectionKinds, Use};
-use control_api::Health;
-use control_api::tables::{Rows, or_dash, table};
 use engine::topology::size::Size;
 use engine::topology::spec::{Folder, spec};
 use engine::topology::value::{Value, parsed};
@@ -23,7 +20,7 @@ use engine::topology::{Name, Problem, Resource, schema};
 
 pub fn kinds() -> SectionKinds {
     let kinds = [Kind::only::<PoolSpec>()];
-    SectionKinds { status_table, ..SectionKinds::new(crate::section::POOL, kinds) }
+    SectionKinds::new(crate::section::POOL, kinds)
 }
 
 spec! {
@@ -158,12 +155,12 @@ impl ResourceSpec for PoolSpec {
             .map_err(crate::pool::pool_problem)?)
     }
 
-    fn status(&self, cx: &Context) -> Json {
+    fn status(&self, cx: &Context) -> Details {
         let usage = cx.own::<OpenPool>().map(|OpenPool { pool, .. }| {
             let (usage, volumes) = (pool.usage(), pool.volumes());
             let volumes: Vec<_> = volumes.iter().map(Volume::describe).collect();
             let sizes = volumes.iter().filter(|it| it.provisioning.is_some()).map(|it| it.size);
-            Usage {
+            PoolUsage {
                 uuid: pool.uuid().to_string(),
                 cluster_size: pool.cluster_size(),
                 size: usage.size,
@@ -179,7 +176,7 @@ impl ResourceSpec for PoolSpec {
                 holding_writes: volumes.iter().any(|volume| volume.held),
             }
         });
-        json!(PoolStatus { base: self.base.as_str().to_owned(), usage })
+        PoolStatus { base: self.base.as_str().to_owned(), usage }.into()
     }
 }
 
@@ -229,54 +226,4 @@ impl Running for OpenPool {
     fn stop(self: Box<Self>) -> Result<(), Problem> {
         Ok(self.pool.flush_to_close().map_err(crate::pool::pool_problem)?)
     }
-}
-
-#[derive(Deserialize, Serialize)]
-struct PoolStatus {
-    base: String,
-    #[serde(flatten)]
-    usage: Option<Usage>,
-}
-
-/// Sizes are in bytes.
-#[derive(Deserialize, Serialize)]
-struct Usage {
-    uuid: String,
-    cluster_size: u64,
-    size: u64,
-    used: u64,
-    reserved: u64,
-    metadata: u64,
-    free: u64,
-    /// What would be free if the storage under a sparse base had room for it.
-    #[serde(default)]
-    overcommitted: u64,
-    percent: u8,
-    /// The sizes of all volumes that are no snapshots.
-    provisioned: u64,
-    volumes: usize,
-    low: bool,
-    holding_writes: bool,
-}
-
-fn status_table(rows: &Rows) -> String {
-    let pools = rows.with_health().map(|(name, health, pool): (_, Health, PoolStatus)| {
-        let usage = pool.usage.as_ref();
-        let size = |of: fn(&Usage) -> u64| or_dash(usage.map(|usage| Size(of(usage)).rounded()));
-        let marks = [
-            (usage.is_some_and(|usage| usage.low), "low"),
-            (usage.is_some_and(|usage| usage.holding_writes), "holding writes"),
-        ];
-        [
-            name,
-            size(|usage| usage.size),
-            size(|usage| usage.used),
-            size(|usage| usage.free),
-            or_dash(usage.map(|usage| format!("{}%", usage.percent))),
-            or_dash(usage.map(|usage| usage.volumes)),
-            health.describe("running", &marks),
-            pool.base,
-        ]
-    });
-    table(["POOL", "SIZE", "USED", "FREE", "FULL", "VOLUMES", "STATE", "BASE"], pools)
 }

@@ -55,7 +55,7 @@ pub mod vhost_user;
 mod vxlan;
 mod wiring;
 
-use serde_json::Value as Json;
+use control_api::stats::Counters;
 use virtio_devices::{HostPort, NicServer};
 use vswitch::Port;
 
@@ -75,11 +75,7 @@ pub fn kinds() -> SectionKinds {
         ),
         Kind::of::<vf::VfSpec>("vf", "An SR-IOV VF, as a switch's uplink or wired to one guest"),
     ];
-    SectionKinds {
-        status_table: report::status_table,
-        stats_table: report::stats_table,
-        ..SectionKinds::new(crate::section::PORT, kinds)
-    }
+    SectionKinds::new(crate::section::PORT, kinds)
 }
 
 /// A port that runs.
@@ -150,7 +146,7 @@ impl Running for Served {
         }
     }
 
-    fn stats(&self) -> Option<Json> {
+    fn stats(&self) -> Option<Counters> {
         Some(report::stats(self))
     }
 }

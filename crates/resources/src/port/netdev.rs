@@ -1,7 +1,7 @@
 //! `kind = "netdev"`: an interface that exists already, such as a NIC or a veth.
 
 use bdev::Info;
-use serde_json::Value as Json;
+use control_api::status::Details;
 use virtio_devices::HostPort;
 use vswitch::host::{Driver, Interface, OpenError};
 
@@ -75,7 +75,7 @@ impl ResourceSpec for NetdevSpec {
         self.wiring().update(cx)
     }
 
-    fn status(&self, cx: &Context) -> Json {
-        report::host_status(&self.wiring(), cx, &self.interface.0)
+    fn status(&self, cx: &Context) -> Details {
+        report::host_status(&self.wiring(), cx, &self.interface.0).into()
     }
 }

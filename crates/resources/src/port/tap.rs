@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use serde_json::Value as Json;
+use control_api::status::Details;
 use virtio_devices::HostPort;
 use vswitch::host::Interface;
 
@@ -68,7 +68,7 @@ impl ResourceSpec for TapSpec {
         self.wiring().update(cx)
     }
 
-    fn status(&self, cx: &Context) -> Json {
-        report::host_status(&self.wiring(), cx, self.interface(cx.id))
+    fn status(&self, cx: &Context) -> Details {
+        report::host_status(&self.wiring(), cx, self.interface(cx.id)).into()
     }
 }

@@ -1,15 +1,15 @@
 //! `kind = "vhost-user"`: a guest's NIC.
 
 use crate::ContextExt;
+use control_api::status::{Details, PortStatus};
 use std::path::PathBuf;
 
-use serde_json::{Value as Json, json};
 use virtio_devices::{DeviceStatus, Nic, NicServer};
 use vswitch::{MAX_QUEUES, MacAddr, Port};
 
 use super::keys::QueueCount;
 use super::{Served, Wiring, report};
-use crate::device::{Attachment, Role, SocketKeys, with_socket};
+use crate::device::{Role, SocketKeys, attachment, with_socket};
 use crate::{Context, ResourceSpec, Running, Use};
 use engine::topology::settings::Cpus;
 use engine::topology::{Name, Problem};
@@ -78,11 +78,11 @@ impl ResourceSpec for NicSpec {
         Ok(())
     }
 
-    fn status(&self, cx: &Context) -> Json {
+    fn status(&self, cx: &Context) -> Details {
         let device = cx.own().and_then(Served::nic).map(NicServer::status);
         let why_down = device.as_ref().and_then(|device| why_down(device, self.mode));
-        let own = json!(Attachment::of(self.socket_keys(), device));
-        report::status(&self.wiring(), cx, why_down, own)
+        let attachment = Some(attachment(self.socket_keys(), device));
+        PortStatus { attachment, ..report::status(&self.wiring(), cx, why_down) }.into()
     }
 }
 

@@ -1,29 +1,28 @@
 //! `[scsi.NAME]`: a virtio-scsi controller on a vhost-user socket.
 
 mod luns;
-mod report;
 
+use super::limit::keys_of;
 use crate::ContextExt;
 use crate::section;
+use control_api::stats::{Counters, LunStats, ScsiStats};
+use control_api::status::{Details, LunStatus, ScsiStatus};
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use serde_json::{Value as Json, json};
 use virtio_devices::{Lun, LunAddress, Scsi, ScsiServer};
 
 use self::luns::{LunSpec, Luns};
-use self::report::{LunStats, LunStatus, ScsiStats, ScsiStatus};
-use super::device::{Attachment, Queues, SocketKeys, with_socket};
-use super::disk::{DiskStats, OnError, check_interrupt_interval, disk_warning};
+use super::device::{Queues, SocketKeys, attachment, with_socket};
+use super::disk::{OnError, check_interrupt_interval, disk_stats, disk_warning};
 use super::limit::Buckets;
 use super::{Context, Kind, ResourceSpec, Running, SectionKinds, Use};
 use control_api::text::list;
 use engine::topology::settings::Cpus;
 use engine::topology::spec::spec;
-use engine::topology::value::Value;
 use engine::topology::{Name, Problem, Resource};
 
 const DEFAULT_QUEUES: u16 = 64;
@@ -33,11 +32,7 @@ const MAX_QUEUES: u16 = 254;
 
 pub fn kinds() -> SectionKinds {
     let kinds = [Kind::only::<ScsiSpec>()];
-    SectionKinds {
-        status_table: report::status_table,
-        stats_table: report::stats_table,
-        ..SectionKinds::new(crate::section::SCSI, kinds)
-    }
+    SectionKinds::new(crate::section::SCSI, kinds)
 }
 
 with_socket! { spec! {
@@ -229,7 +224,7 @@ impl ResourceSpec for ScsiSpec {
         Ok(())
     }
 
-    fn status(&self, cx: &Context) -> Json {
+    fn status(&self, cx: &Context) -> Details {
         let served = cx.own::<Served>();
         let describe = |(address, lun): (LunAddress, &LunSpec)| LunStatus {
             target: address.target(),
@@ -239,13 +234,14 @@ impl ResourceSpec for ScsiSpec {
             wwn: format!("{:#018x}", Lun::wwn(&lun.serial())),
             serial: lun.serial(),
             read_only: lun.read_only || cx.bdev(&lun.bdev).is_ok_and(|b| b.info().read_only()),
-            limit: lun.limit.write(),
+            limit: keys_of(&lun.limit),
         };
         let device = served.map(|served| served.server.status());
-        json!(ScsiStatus {
+        ScsiStatus {
             luns: self.luns.by_address().into_iter().map(describe).collect(),
-            attachment: Attachment::of(self.socket_keys(), device),
-        })
+            attachment: attachment(self.socket_keys(), device),
+        }
+        .into()
     }
 }
 
@@ -262,14 +258,14 @@ impl Running for Served {
         state.warnings.iter().cloned().chain(hung).collect()
     }
 
-    fn stats(&self) -> Option<Json> {
+    fn stats(&self) -> Option<Counters> {
         let state = self.state();
         let luns = state.plugged.iter().filter_map(|(&address, (bdev, _))| {
-            let (disk, bdev) = (DiskStats::of(&self.server.stats(address)?), bdev.as_str().into());
+            let (disk, bdev) = (disk_stats(&self.server.stats(address)?), bdev.as_str().into());
             Some(LunStats { target: address.target(), lun: address.lun(), bdev, disk })
         });
         let ring_errors = self.server.status().ring_errors;
-        Some(json!(ScsiStats { luns: luns.collect(), ring_errors }))
+        Some(ScsiStats { luns: luns.collect(), ring_errors }.into())
     }
 
     fn set_cpus(&self, cpus: &[usize]) {

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bdev::Info;
+use control_api::status::Details;
 use serde_json::{Value as Json, json};
 use sriov::{Error, MAX_VFS, Pf, VfConfig};
 use vswitch::MacAddr;
@@ -24,10 +25,7 @@ use engine::topology::{Id, Problem, Problems, Resource, Topology};
 
 pub fn kinds() -> SectionKinds {
     let kinds = [Kind::only::<SriovSpec>()];
-    SectionKinds {
-        status_table: report::status_table,
-        ..SectionKinds::new(crate::section::SRIOV, kinds)
-    }
+    SectionKinds::new(crate::section::SRIOV, kinds)
 }
 
 #[expect(clippy::cast_possible_truncation, reason = "it is 256")]
@@ -226,13 +224,15 @@ impl ResourceSpec for SriovSpec {
             .map_err(|error| Problem::from_error(format_args!("its VFs are left: {error}")))
     }
 
-    fn status(&self, _: &Context) -> Json {
+    fn status(&self, _: &Context) -> Details {
         report::status(self)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use engine::topology::value::Value;
+
     use super::*;
     use crate::examples::{id, topology};
     use control_api::Action;

@@ -1,6 +1,8 @@
 //! `switch_capture_*`: a port's frames as a pcap stream, which a client fetches piece by piece.
 
 use crate::section;
+use control_api::ChangeError;
+use control_api::methods::switch::{CaptureData, CaptureParams, StartParams};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -8,9 +10,6 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use rpc::{Error, Params};
-use serde::{Deserialize, Serialize};
-use serde_json::{Value as Json, json};
 use vswitch::Capture;
 
 use crate::port::Served;
@@ -34,34 +33,9 @@ fn captures() -> MutexGuard<'static, Captures> {
     CAPTURES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-#[derive(Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-pub struct StartParams {
-    pub port: String,
-    /// The most bytes kept of each frame.
-    #[serde(default)]
-    pub snap_len: Option<u32>,
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-pub struct CaptureParams {
-    pub capture: u64,
-}
-
-/// The next bytes of the stream: first the file's header, and then whole records.
-#[derive(Debug, Deserialize, Serialize)]
-pub struct Piece {
-    pub capture: u64,
-    /// In base64.
-    pub data: String,
-    /// The frames left out so far, because they were not read in time.
-    pub missed: u64,
-}
-
-pub(super) fn start(engine: &Engine, params: Params) -> Result<Json, Error> {
+pub(super) fn start(engine: &Engine, params: StartParams) -> Result<CaptureData, ChangeError> {
     static STARTED: AtomicU64 = AtomicU64::new(0);
-    let StartParams { port, snap_len } = params.parse()?;
+    let StartParams { port, snap_len } = params;
     let id = section::PORT.id(&Name::new(&port)?);
     engine.declared().topology.find(&id)?;
     let instance = engine.instance(&id);
@@ -82,7 +56,7 @@ pub(super) fn start(engine: &Engine, params: Params) -> Result<Json, Error> {
     let recording = served.port().capture(snap_len.filter(|&len| len > 0).unwrap_or(u32::MAX));
     let data = BASE64_STANDARD.encode(recording.file_header());
     all.insert(capture, (recording, Instant::now()));
-    Ok(json!(Piece { capture, data, missed: 0 }))
+    Ok(CaptureData { capture, data, missed: 0 })
 }
 
 fn expire(capture: u64) {
@@ -99,8 +73,8 @@ fn expire(capture: u64) {
     }
 }
 
-pub(super) fn read(_: &Engine, params: Params) -> Result<Json, Error> {
-    let CaptureParams { capture } = params.parse()?;
+pub(super) fn read(_: &Engine, params: CaptureParams) -> Result<CaptureData, ChangeError> {
+    let CaptureParams { capture } = params;
     let mut pauses = 0..PAUSES;
     loop {
         let mut all = captures();
@@ -115,14 +89,14 @@ pub(super) fn read(_: &Engine, params: Params) -> Result<Json, Error> {
             return Err(Problem::new("the port has been removed", "see `status`").into());
         }
         if !data.is_empty() || pauses.next().is_none() {
-            return Ok(json!(Piece { capture, data, missed: recording.missed() }));
+            return Ok(CaptureData { capture, data, missed: recording.missed() });
         }
         drop(all);
         thread::sleep(PAUSE);
     }
 }
 
-pub(super) fn stop(_: &Engine, params: Params) -> Result<Json, Error> {
-    let CaptureParams { capture } = params.parse()?;
-    Ok(captures().remove(&capture).is_some().into())
+pub(super) fn stop(_: &Engine, params: CaptureParams) -> Result<bool, ChangeError> {
+    let CaptureParams { capture } = params;
+    Ok(captures().remove(&capture).is_some())
 }

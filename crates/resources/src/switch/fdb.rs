@@ -1,40 +1,15 @@
 //! `switch_fdb`: the addresses that switches know.
 
 use crate::section;
+use control_api::ChangeError;
+use control_api::methods::switch::{FdbEntry, FdbParams};
 use std::time::Instant;
-
-use rpc::{Error, Params};
-use serde::{Deserialize, Serialize};
-use serde_json::{Value as Json, json};
 
 use engine::Engine;
 use engine::topology::Name;
 
-#[derive(Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-pub struct FdbParams {
-    /// Without one, every switch.
-    #[serde(default)]
-    pub switch: Option<String>,
-    /// Forget the learned addresses first.
-    #[serde(default)]
-    pub flush: bool,
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-pub struct Entry {
-    pub switch: String,
-    pub port: String,
-    /// 0 is the default network. A static address on a trunk has none, as it is in all.
-    pub vlan: Option<u16>,
-    pub mac: String,
-    #[serde(rename = "static")]
-    pub is_static: bool,
-    pub age_seconds: Option<u64>,
-}
-
-pub(super) fn list(engine: &Engine, params: Params) -> Result<Json, Error> {
-    let FdbParams { switch, flush } = params.parse()?;
+pub(super) fn list(engine: &Engine, params: FdbParams) -> Result<Vec<FdbEntry>, ChangeError> {
+    let FdbParams { switch, flush } = params;
     let only =
         switch.map(|name| Name::new(&name)).transpose()?.map(|name| section::SWITCH.id(&name));
     let declared = engine.declared();
@@ -51,7 +26,7 @@ pub(super) fn list(engine: &Engine, params: Params) -> Result<Json, Error> {
         if flush {
             switch.flush();
         }
-        entries.extend(switch.fdb(Instant::now()).into_iter().map(|entry| Entry {
+        entries.extend(switch.fdb(Instant::now()).into_iter().map(|entry| FdbEntry {
             switch: name.as_str().to_owned(),
             port: entry.port,
             vlan: entry.vlan,
@@ -60,5 +35,5 @@ pub(super) fn list(engine: &Engine, params: Params) -> Result<Json, Error> {
             age_seconds: entry.age.map(|age| age.as_secs()),
         }));
     }
-    Ok(json!(entries))
+    Ok(entries)
 }

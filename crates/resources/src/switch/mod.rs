@@ -5,29 +5,27 @@ pub mod fdb;
 
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-use serde_json::{Value as Json, json};
+use control_api::methods::switch as api;
+use control_api::status::{Details, SwitchStatus};
 use vswitch::{Switch, SwitchConfig};
 
 use super::{Context, Kind, ResourceSpec, Running, SectionKinds};
-use crate::Method;
-use control_api::Health;
-use control_api::tables::{Rows, or_dash, table};
+use crate::Methods;
 use engine::topology::Problem;
 use engine::topology::spec::spec;
 use engine::topology::value::Whole;
 
 pub fn kinds() -> SectionKinds {
     let kinds = [Kind::only::<SwitchSpec>()];
-    SectionKinds { status_table, ..SectionKinds::new(crate::section::SWITCH, kinds) }
+    SectionKinds::new(crate::section::SWITCH, kinds)
 }
 
-pub(super) const METHODS: &[Method] = &[
-    Method::Query("switch_fdb", fdb::list),
-    Method::Query("switch_capture_start", capture::start),
-    Method::Query("switch_capture_read", capture::read),
-    Method::Query("switch_capture_stop", capture::stop),
-];
+pub(crate) fn register(methods: &mut impl Methods) {
+    methods.query(api::FDB, fdb::list);
+    methods.query(api::CAPTURE_START, capture::start);
+    methods.query(api::CAPTURE_READ, capture::read);
+    methods.query(api::CAPTURE_STOP, capture::stop);
+}
 
 /// A bound on learned addresses.
 pub type MacCount = Whole<0, { 1 << 20 }>;
@@ -77,27 +75,12 @@ impl ResourceSpec for SwitchSpec {
         updated.map_err(Problem::from_error)
     }
 
-    fn status(&self, cx: &Context) -> Json {
-        json!(SwitchStatus {
+    fn status(&self, cx: &Context) -> Details {
+        SwitchStatus {
             macs: cx.own::<OpenSwitch>().map(|open| open.0.learned(Instant::now())),
             max_macs: self.max_macs.0,
             ageing_seconds: self.ageing.as_secs(),
-        })
+        }
+        .into()
     }
-}
-
-#[derive(Deserialize, Serialize)]
-struct SwitchStatus {
-    /// Those that it has learned and still remembers.
-    macs: Option<usize>,
-    max_macs: u32,
-    ageing_seconds: u64,
-}
-
-fn status_table(rows: &Rows) -> String {
-    let switches = rows.with_health().map(|(name, health, switch): (_, Health, SwitchStatus)| {
-        let macs = format!("{} of {}", or_dash(switch.macs), switch.max_macs);
-        [name, health.describe("running", &[]), macs, format!("{}s", switch.ageing_seconds)]
-    });
-    table(["SWITCH", "STATE", "MACS", "AGEING"], switches)
 }

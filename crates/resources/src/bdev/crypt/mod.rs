@@ -12,8 +12,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bdev::{Bdev, BlockSize, Cipher, Crypt, CryptError, CryptOptions, Info};
+use control_api::status::{BdevKindStatus, CryptStatus, Details};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 
 use self::base::{Base, Undo};
 use self::plain::Attempt;
@@ -275,16 +276,17 @@ impl ResourceSpec for CryptSpec {
             && next.check_against(&own.crypt).is_ok()
     }
 
-    fn status(&self, cx: &Context) -> Json {
+    fn status(&self, cx: &Context) -> Details {
         let crypt = cx.own::<Unlocked>().map(|own| &own.crypt);
         let luks = crypt.and_then(|crypt| crypt.luks());
-        json!({
-            "format": luks.map_or(self.format.word().into(), |it| format!("luks{}", it.version)),
-            "uuid": luks.map(|luks| &luks.uuid),
-            "cipher": crypt.map(|crypt| crypt.cipher().to_string()),
-            "sector_size": crypt.map(|crypt| crypt.sector_size().bytes()),
-            "discard": self.discard,
+        BdevKindStatus::Crypt(CryptStatus {
+            format: luks.map_or(self.format.word().into(), |it| format!("luks{}", it.version)),
+            uuid: luks.map(|luks| luks.uuid.clone()),
+            cipher: crypt.map(|crypt| crypt.cipher().to_string()),
+            sector_size: crypt.map(|crypt| crypt.sector_size().bytes()),
+            discard: self.discard,
         })
+        .into()
     }
 }
 

@@ -17,8 +17,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bdev::{Bdev, BlockSize, File, FileOptions, Fingerprint, Info, LockState};
+use control_api::status::{BdevKindStatus, Details, FileStatus};
 use rustix::fs::OFlags;
-use serde_json::{Value as Json, json};
 
 pub use format::{check_raw, mark_raw};
 pub(super) use pin::{Pin, check_and_pin};
@@ -217,13 +217,14 @@ impl ResourceSpec for FileSpec {
         })
     }
 
-    fn status(&self, cx: &Context) -> Json {
+    fn status(&self, cx: &Context) -> Details {
         let lock = cx.own().map(|OpenFile { file, .. }| match file.lock_state() {
             LockState::Held | LockState::Withheld(_) => "held",
             LockState::Released => "released",
             _ => "awaited",
         });
-        json!({ "migratable": self.migratable, "lock": lock })
+        BdevKindStatus::File(FileStatus { migratable: self.migratable, lock: lock.map(Into::into) })
+            .into()
     }
 
     /// It can grow, if the path still leads to the file that is open. The preflight refuses a size

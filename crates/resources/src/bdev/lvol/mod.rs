@@ -3,11 +3,11 @@
 mod identity;
 
 use crate::section;
+use control_api::status::{BdevKindStatus, Details, LvolStatus};
 use std::sync::Arc;
 
 use bdev::{Bdev, BlockSize, Fault, Faulty, Info, IoError, Null};
 use lvol::{Pool, Provisioning, Volume};
-use serde_json::{Value as Json, json};
 
 use self::identity::Choice;
 use crate::pool::OpenPool;
@@ -175,15 +175,16 @@ impl ResourceSpec for LvolSpec {
         cx.own().map_or(Ok(()), |own| self.resize(own))
     }
 
-    fn status(&self, cx: &Context) -> Json {
+    fn status(&self, cx: &Context) -> Details {
         let volume = cx.own::<OpenVolume>().and_then(|own| Some(own.volume.as_ref()?.describe()));
-        json!({
-            "pool": self.pool.as_str(),
-            "volume": volume.as_ref().map_or(self.volume_name(cx.id), |it| &it.name),
-            "uuid": volume.as_ref().map(|it| it.uuid.to_string()),
-            "allocated": volume.as_ref().map(|it| it.allocated),
-            "thick": volume.as_ref().map(|it| it.provisioning == Some(Provisioning::Thick)),
+        BdevKindStatus::Lvol(LvolStatus {
+            pool: self.pool.as_str().to_owned(),
+            volume: volume.as_ref().map_or(self.volume_name(cx.id), |it| &it.name).to_owned(),
+            uuid: volume.as_ref().map(|it| it.uuid.to_string()),
+            allocated: volume.as_ref().map(|it| it.allocated),
+            thick: volume.as_ref().map(|it| it.provisioning == Some(Provisioning::Thick)),
         })
+        .into()
     }
 }
 

@@ -1,18 +1,18 @@
 //! The RPC methods behind `raid`. Each returns arrays by name, as they are afterwards.
 
 use crate::section;
-use std::collections::BTreeMap;
+use control_api::ChangeError;
+use control_api::methods::raid as api;
+use control_api::methods::raid::{
+    AddParams, ArrayEntry, Arrays, FailParams, ScrubParams, StatusParams,
+};
 use std::sync::Arc;
 
 use pmem_raid::{Array, MemberState, Trust};
-use rpc::{Error, Params};
-use serde::{Deserialize, Serialize};
-use serde_json::{Value as Json, json};
 
 use super::keys::Names;
-use super::report::ArrayReport;
 use super::{OpenArray, RaidSpec, problem};
-use crate::Method;
+use crate::Methods;
 use engine::Engine;
 use engine::Request;
 use engine::topology::spec::Table;
@@ -20,49 +20,11 @@ use engine::topology::value::Value;
 use engine::topology::{Id, Name, Problem};
 use engine::{ChangeOptions, Session};
 
-pub const METHODS: &[Method] = &[
-    Method::Query("raid_status", status),
-    Method::Change("raid_fail", fail),
-    Method::Change("raid_add", add),
-    Method::Change("raid_scrub", scrub),
-];
-
-#[derive(Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-pub struct StatusParams {
-    pub array: Option<String>,
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-pub struct FailParams {
-    pub array: String,
-    pub member: String,
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-pub struct AddParams {
-    pub array: String,
-    pub member: String,
-    #[serde(default)]
-    pub force: bool,
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-pub struct ScrubParams {
-    pub array: String,
-    #[serde(default)]
-    pub check: bool,
-    #[serde(default)]
-    pub stop: bool,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub trust: Vec<String>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub distrust: Vec<String>,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub trust_data: bool,
+pub(crate) fn register(methods: &mut impl Methods) {
+    methods.query(api::STATUS, status);
+    methods.change(api::FAIL, fail);
+    methods.change(api::ADD, add);
+    methods.change(api::SCRUB, scrub);
 }
 
 fn bdev(name: &str) -> Result<Id, Problem> {
@@ -81,20 +43,23 @@ fn running(engine: &Engine, id: &Id) -> Result<Arc<Array>, Problem> {
     array.ok_or_else(|| engine.why_not_running(id).of(id))
 }
 
-/// One that does not run has only a `health` of "failed" and an `error`.
-fn report(engine: &Engine, ids: impl IntoIterator<Item = Id>) -> Json {
+fn report(engine: &Engine, ids: impl IntoIterator<Item = Id>) -> Arrays {
     let entry = |id: Id| {
-        let report = engine
-            .instance(&id)
-            .and_then(|found| Some(ArrayReport::of(&found.downcast::<OpenArray>()?.array)));
-        let failed = || json!({ "health": "failed", "error": engine.why_not_running(&id).message });
-        (id.name.as_str().to_owned(), report.map_or_else(failed, |report| json!(report)))
+        let instance = engine.instance(&id);
+        let entry = match instance.as_ref().and_then(|found| found.downcast::<OpenArray>()) {
+            Some(open) => ArrayEntry::Running(Box::new(super::report::status(&open.array))),
+            None => {
+                let error = engine.why_not_running(&id).message;
+                ArrayEntry::Failed { health: "failed".into(), error }
+            }
+        };
+        (id.name.as_str().to_owned(), entry)
     };
-    json!(ids.into_iter().map(entry).collect::<BTreeMap<_, _>>())
+    ids.into_iter().map(entry).collect()
 }
 
-fn status(engine: &Engine, params: Params) -> Result<Json, Error> {
-    let StatusParams { array } = params.parse()?;
+fn status(engine: &Engine, params: StatusParams) -> Result<Arrays, ChangeError> {
+    let StatusParams { array } = params;
     if let Some(name) = array {
         let id = bdev(&name)?;
         spec(engine, &id)?;
@@ -105,8 +70,8 @@ fn status(engine: &Engine, params: Params) -> Result<Json, Error> {
     Ok(report(engine, arrays.map(|(id, _)| id)))
 }
 
-fn fail(session: &mut Session, params: Params) -> Result<Json, Error> {
-    let FailParams { array, member } = params.parse()?;
+fn fail(session: &mut Session, params: FailParams) -> Result<Arrays, ChangeError> {
+    let FailParams { array, member } = params;
     let id = bdev(&array)?;
     fail_member(session, &id, &member)?;
     Ok(report(session, [id]))
@@ -116,8 +81,8 @@ pub fn fail_member(engine: &Engine, id: &Id, member: &str) -> Result<(), Problem
     running(engine, id)?.fail(member).map_err(|error| problem(error).of(id))
 }
 
-fn scrub(session: &mut Session, params: Params) -> Result<Json, Error> {
-    let ScrubParams { array, check, stop, trust, distrust, trust_data } = params.parse()?;
+fn scrub(session: &mut Session, params: ScrubParams) -> Result<Arrays, ChangeError> {
+    let ScrubParams { array, check, stop, trust, distrust, trust_data } = params;
     let rulings = [
         (!trust.is_empty()).then_some(Trust::Mirrors(trust)),
         (!distrust.is_empty()).then_some(Trust::AllBut(distrust)),
@@ -141,8 +106,8 @@ fn scrub(session: &mut Session, params: Params) -> Result<Json, Error> {
     Ok(report(session, [id]))
 }
 
-fn add(session: &mut Session, params: Params) -> Result<Json, Error> {
-    let AddParams { array, member, force } = params.parse()?;
+fn add(session: &mut Session, params: AddParams) -> Result<Arrays, ChangeError> {
+    let AddParams { array, member, force } = params;
     let (id, base, engine) = (bdev(&array)?, bdev(&member)?, session.engine());
     let (array, mut spec) = (running(&engine, &id)?, spec(&engine, &id)?);
     let was_listed = spec.lists(&member);
@@ -192,7 +157,7 @@ fn add(session: &mut Session, params: Params) -> Result<Json, Error> {
             // It would be gone after a restart. Each fails only if there is nothing to undo.
             let _ = (array.fail(&member), array.remove(&member));
         }
-        return Err(error.into());
+        return Err(error);
     }
     Ok(report(&engine, [id]))
 }

@@ -8,22 +8,22 @@ mod identity;
 mod keys;
 mod methods;
 mod problem;
-pub mod report;
+mod report;
 
 use crate::ContextExt;
 use crate::section;
+use control_api::status::{BdevKindStatus, Details, RaidStatus};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bdev::{Bdev, Info};
 use pmem_raid::{Array, ArrayOptions, Error, Health, Member, MemberState, MemberStatus, Quorum};
-use serde_json::{Value as Json, json};
 
 use self::identity::Identity;
 use self::keys::{Count, LevelWord, Names};
-pub use self::methods::{AddParams, FailParams, METHODS, ScrubParams, StatusParams, fail_member};
+pub use self::methods::fail_member;
+pub(crate) use self::methods::register;
 use self::problem::problem;
-use self::report::ArrayReport;
 use super::file::OpenFile;
 use super::pmem::OpenPmem;
 use crate::{Context, HandoverState, PreflightInput, ResourceSpec, Running, Use};
@@ -309,9 +309,10 @@ impl ResourceSpec for RaidSpec {
         Ok(())
     }
 
-    fn status(&self, cx: &Context) -> Json {
-        let report = cx.own().map(|OpenArray { array, .. }| ArrayReport::of(array));
-        json!({ "health": report.as_ref().map(|report| &report.health), "raid": report })
+    fn status(&self, cx: &Context) -> Details {
+        let raid = cx.own().map(|OpenArray { array, .. }| Box::new(report::status(array)));
+        let health = raid.as_ref().map(|array| array.health.clone());
+        BdevKindStatus::Raid(RaidStatus { health, raid }).into()
     }
 }
 
@@ -342,7 +343,7 @@ impl Running for OpenArray {
     }
 
     fn warnings(&self) -> Vec<String> {
-        ArrayReport::of(&self.array).warnings()
+        report::warnings(&report::status(&self.array))
     }
 
     fn undo(self: Box<Self>) -> Result<(), Problem> {

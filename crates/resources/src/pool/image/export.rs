@@ -1,14 +1,13 @@
 //! An export reads one instant: a snapshot, or a bdev that nothing is writing.
 
 use crate::section;
+use control_api::ChangeError;
+use control_api::methods::image::{BeginResult, ReadParams, ReadResult, Transfer, WINDOW};
 use std::sync::Arc;
 
 use bdev::{Bdev, IoError, Op};
 use guest_mem::Scatter;
-use rpc::{Error, Params};
-use serde_json::{Value as Json, json};
 
-use super::params::{Begun, Piece, Read, Reading, Transfer, WINDOW};
 use super::{EXPORTING, Found, Pools, stand_in, transfer};
 use crate::bdev::lvol::LvolSpec;
 use engine::Engine;
@@ -64,8 +63,8 @@ impl Source {
     }
 }
 
-pub(super) fn begin(session: &mut Session, params: Params) -> Result<Json, Error> {
-    let mut transfer: Transfer = params.parse()?;
+pub(super) fn begin(session: &mut Session, params: Transfer) -> Result<BeginResult, ChangeError> {
+    let mut transfer = params;
     let pools = Pools::of(session, transfer.pool.as_deref())?;
     let (mut source, mut temporary) = (Source::find(&pools, &transfer)?, false);
     if let Source::Volume(found) = &mut source {
@@ -80,11 +79,11 @@ pub(super) fn begin(session: &mut Session, params: Params) -> Result<Json, Error
             Transfer { pool: Some(found.pool_name.as_str().into()), name: found.name.clone() };
     }
     let size = source.at_rest(session, &pools)?.info().size();
-    Ok(json!(Begun { transfer, size, temporary }))
+    Ok(BeginResult { transfer, size, temporary })
 }
 
-pub(super) fn read(engine: &Engine, params: Params) -> Result<Json, Error> {
-    let Reading { transfer: named, offset } = params.parse()?;
+pub(super) fn read(engine: &Engine, params: ReadParams) -> Result<ReadResult, ChangeError> {
+    let ReadParams { transfer: named, offset } = params;
     let pools = Pools::of(engine, named.pool.as_deref())?;
     let source = Source::find(&pools, &named)?;
     // It cannot be closed, and so be opened by another, while it is read.
@@ -93,10 +92,7 @@ pub(super) fn read(engine: &Engine, params: Params) -> Result<Json, Error> {
 
     let (extent, block) = (bdev.extent(offset), u64::from(bdev.info().block_size().bytes()));
     if !extent.is_allocated() && extent.size() >= block {
-        return Ok(json!(Read {
-            pieces: Vec::new(),
-            next: offset + extent.size() / block * block
-        }));
+        return Ok(ReadResult { pieces: Vec::new(), next: offset + extent.size() / block * block });
     }
     let rest = bdev.info().size().saturating_sub(offset);
     let mut bytes = vec![0; usize::try_from(rest).unwrap_or(WINDOW).min(WINDOW)];
@@ -108,5 +104,8 @@ pub(super) fn read(engine: &Engine, params: Params) -> Result<Json, Error> {
     fill().map_err(|error| {
         Problem::new(format_args!("cannot read from byte {offset} on: {error}"), "see `status`")
     })?;
-    Ok(json!(Read { pieces: Piece::all_of(offset, &bytes), next: offset + bytes.len() as u64 }))
+    Ok(ReadResult {
+        pieces: super::pieces::encode(offset, &bytes),
+        next: offset + bytes.len() as u64,
+    })
 }

@@ -1,16 +1,18 @@
 //! An import fills a stand-in, which gets its real name once all of it is durable.
 
+use super::pieces::GRAIN;
 use crate::section;
+use control_api::methods::image::{
+    BeginParams, BeginResult, FinishParams, Transfer, WINDOW, WriteParams,
+};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bdev::{Bdev, IoError, Op};
 use guest_mem::Scatter;
 use lvol::{Pool, Provisioning};
-use rpc::{Error, Params};
-use serde_json::{Value as Json, json};
+use serde_json::json;
 
-use super::params::{Beginning, Begun, Finishing, GRAIN, Piece, Transfer, WINDOW, Writing};
 use super::{Found, IMPORTING, Pools, find_stand_in, stand_in, stands_for, transfer};
 use crate::bdev::blocking;
 use control_api::Action;
@@ -32,8 +34,11 @@ fn declare(pool: &Name, name: &Name, size: u64) -> Request {
     Request::Create { id: section::BDEV.id(name), keys }
 }
 
-pub(super) fn begin(session: &mut Session, params: Params) -> Result<Json, Error> {
-    let Beginning { pool, name, size } = params.parse()?;
+pub(super) fn begin(
+    session: &mut Session,
+    params: BeginParams,
+) -> Result<BeginResult, ChangeError> {
+    let BeginParams { pool, name, size } = params;
     let (name, pools) = (Name::new(&name)?, Pools::of(session, pool.as_deref())?);
     let (pool_name, pool) = match Vec::from_iter(pools.each())[..] {
         [only] => only,
@@ -69,7 +74,7 @@ pub(super) fn begin(session: &mut Session, params: Params) -> Result<Json, Error
     let name = stand_in(name.as_str(), IMPORTING);
     pool.create(&name, size, Provisioning::Thin).map_err(crate::pool::pool_problem)?;
     let transfer = Transfer { pool: Some(pool_name.as_str().to_owned()), name };
-    Ok(json!(Begun { transfer, size, temporary: true }))
+    Ok(BeginResult { transfer, size, temporary: true })
 }
 
 fn check_room(pool: &Pool, places: impl Iterator<Item = (u64, usize)>) -> Result<(), Problem> {
@@ -91,9 +96,9 @@ fn failed(error: IoError) -> Problem {
     Problem::new(format_args!("cannot write the volume: {error}"), "see `status`")
 }
 
-pub(super) fn write(engine: &Engine, params: Params) -> Result<Json, Error> {
-    let Writing { transfer: Transfer { pool, name }, pieces } = params.parse()?;
-    let data: Vec<_> = pieces.iter().map(Piece::bytes).collect::<Result<_, _>>()?;
+pub(super) fn write(engine: &Engine, params: WriteParams) -> Result<(), ChangeError> {
+    let WriteParams { transfer: Transfer { pool, name }, pieces } = params;
+    let data: Vec<_> = pieces.iter().map(super::pieces::decode).collect::<Result<_, _>>()?;
     if pieces.len() > WINDOW / GRAIN || data.iter().map(Vec::len).sum::<usize>() > WINDOW {
         let remedy = format!("give at most {} in {} pieces", Size(WINDOW as u64), WINDOW / GRAIN);
         return Err(Problem::new("that is too much for one call", remedy).into());
@@ -111,11 +116,11 @@ pub(super) fn write(engine: &Engine, params: Params) -> Result<Json, Error> {
     }
     let volume: Arc<dyn Bdev> = Arc::new(pool.volume(&name).map_err(crate::pool::pool_problem)?);
     transfer(&volume, Op::Write, &buffer, parts).map_err(failed)?;
-    Ok(Json::Null)
+    Ok(())
 }
 
-pub(super) fn finish(session: &mut Session, params: Params) -> Result<Json, Error> {
-    let Finishing { transfer: Transfer { pool, name }, snapshot } = params.parse()?;
+pub(super) fn finish(session: &mut Session, params: FinishParams) -> Result<Outcome, ChangeError> {
+    let FinishParams { transfer: Transfer { pool, name }, snapshot } = params;
     let found = find_stand_in(&Pools::of(session, pool.as_deref())?, &name, &[IMPORTING])?;
     let (pool, real) = (&found.pool, Name::new(stands_for(&name, IMPORTING).unwrap_or_default())?);
     let volume: Arc<dyn Bdev> = Arc::new(pool.volume(&name).map_err(crate::pool::pool_problem)?);
@@ -136,5 +141,5 @@ pub(super) fn finish(session: &mut Session, params: Params) -> Result<Json, Erro
     let change = Change::new(Action::Create, Found { name: real.as_str().into(), ..found }, &[]);
     tracing::info!("{}, from an image", printable(&change));
     outcome.changes.insert(0, change);
-    Ok(json!(outcome))
+    Ok(outcome)
 }

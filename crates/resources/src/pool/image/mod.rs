@@ -5,33 +5,33 @@
 
 mod export;
 mod import;
-pub mod params;
+pub mod pieces;
 
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::sync::Arc;
 
 use bdev::{Bdev, IoError, Op, Request};
+use control_api::ChangeError;
+use control_api::methods::image as api;
+use control_api::methods::image::Transfer;
 use guest_mem::Scatter;
-use rpc::{Error, Params};
-use serde_json::Value as Json;
 
-use self::params::Transfer;
 use super::lookup::{Found, Pools};
-use crate::Method;
+use crate::Methods;
 use crate::bdev::blocking;
 use control_api::text::quoted;
 use engine::Session;
 use engine::topology::Problem;
 
-pub const METHODS: &[Method] = &[
-    Method::Change("image_begin_import", import::begin),
-    Method::Query("image_write", import::write),
-    Method::Change("image_finish_import", import::finish),
-    Method::Change("image_begin_export", export::begin),
-    Method::Query("image_read", export::read),
-    Method::Change("image_discard", discard),
-];
+pub(crate) fn register(methods: &mut impl Methods) {
+    methods.change(api::BEGIN_IMPORT, import::begin);
+    methods.query(api::WRITE, import::write);
+    methods.change(api::FINISH_IMPORT, import::finish);
+    methods.change(api::BEGIN_EXPORT, export::begin);
+    methods.query(api::READ, export::read);
+    methods.change(api::DISCARD, discard);
+}
 
 /// What stands between a volume's name and the random digits of its stand-in.
 const IMPORTING: &str = ".partial-";
@@ -62,12 +62,12 @@ fn find_stand_in(pools: &Pools, name: &str, marks: &[&str]) -> Result<Found, Pro
     })
 }
 
-fn discard(session: &mut Session, params: Params) -> Result<Json, Error> {
-    let Transfer { pool, name } = params.parse()?;
+fn discard(session: &mut Session, params: Transfer) -> Result<(), ChangeError> {
+    let Transfer { pool, name } = params;
     let pools = Pools::of(session, pool.as_deref())?;
     let found = find_stand_in(&pools, &name, &[IMPORTING, EXPORTING])?;
     found.pool.delete(&name).map_err(crate::pool::pool_problem)?;
-    Ok(Json::Null)
+    Ok(())
 }
 
 /// Reads or writes ranges of `buffer`, each at its own offset in the bdev.

@@ -5,9 +5,10 @@ mod rules;
 mod running;
 
 use crate::section;
+use control_api::status::{Details, PortStatus, VfAddress};
 use std::sync::LazyLock;
 
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 
 pub use self::rules::conflicts;
 pub use self::running::VfPort;
@@ -171,20 +172,17 @@ impl ResourceSpec for VfSpec {
         self.nic.as_ref().map_or_else(|| self.keys.wiring().update(cx), |nic| nic.update(cx))
     }
 
-    fn status(&self, cx: &Context) -> Json {
+    fn status(&self, cx: &Context) -> Details {
         let interface = running::find(self.keys.pf.as_str(), self.vf());
         let name = interface.as_ref().map_or("-", |interface| interface.name());
         let mut status = report::host_status(&self.keys.wiring(), cx, name);
-        if let Some(Json::Object(guest)) = self.nic.as_ref().map(|nic| nic.status(cx)) {
-            let is_down = status["up"] == false;
-            for (key, value) in guest {
-                if !(is_down && matches!(&*key, "up" | "why_down")) {
-                    status[key] = value;
-                }
-            }
-            status["switch"] = Json::Null;
+        if let Some(Details::Port(guest)) = self.nic.as_ref().map(|nic| nic.status(cx)) {
+            let PortStatus { why_down, interface, .. } = status;
+            let why_down = why_down.or_else(|| guest.why_down.clone());
+            status =
+                PortStatus { switch: None, up: why_down.is_none(), why_down, interface, ..guest };
         }
-        (status["pf"], status["vf"]) = (json!(self.keys.pf.as_str()), json!(self.vf()));
-        status
+        status.vf = Some(VfAddress { pf: self.keys.pf.as_str().to_owned(), vf: self.vf() });
+        status.into()
     }
 }

@@ -9,10 +9,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bdev::Info;
-use serde_json::Value as Json;
+use control_api::status::Details;
 use vswitch::tunnel::{Binding, Cipher, Esp, Tunnel, TunnelConfig, TunnelError};
 
-pub(super) use self::report::{peers_table, place};
 pub(super) use self::rules::conflicts;
 use self::sockets::Polled;
 use super::{Served, Wiring};
@@ -214,7 +213,7 @@ impl ResourceSpec for VxlanSpec {
         if self.key_file.is_some() { self.configure(cx) } else { Ok(()) }
     }
 
-    fn status(&self, cx: &Context) -> Json {
+    fn status(&self, cx: &Context) -> Details {
         report::status(self, cx)
     }
 }

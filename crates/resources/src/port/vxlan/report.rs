@@ -1,40 +1,11 @@
 //! Tunnels and their peers in `status`.
 
-use serde::{Deserialize, Serialize};
-use serde_json::{Value as Json, json};
-
 use super::super::report;
 use super::{Carrier, EspCipher, Served, VxlanSpec};
 use crate::Context;
-use control_api::tables::{Rows, or_dash, table};
+use control_api::status::{Details, PeerStatus, PortStatus, TunnelStatus};
 
-#[derive(Deserialize, Serialize)]
-struct TunnelStatus {
-    vni: u32,
-    local: String,
-    udp_port: u16,
-    /// These three are null without ESP.
-    cipher: Option<String>,
-    esn: Option<bool>,
-    esp_over: Option<String>,
-    peers: Vec<PeerStatus>,
-}
-
-#[derive(Deserialize, Serialize)]
-struct PeerStatus {
-    address: String,
-    /// The largest that a guest's may be.
-    mtu: Option<usize>,
-    macs: usize,
-    frames_in: u64,
-    frames_out: u64,
-    spi_out: Option<u32>,
-    spis_in: Vec<u32>,
-    packets_left: Option<u64>,
-    has_second_record: Option<bool>,
-}
-
-pub(super) fn status(spec: &VxlanSpec, cx: &Context) -> Json {
+pub(super) fn status(spec: &VxlanSpec, cx: &Context) -> Details {
     let peers = match cx.own() {
         Some(Served::Tunnel(own)) => own.tunnel.status().peers,
         _ => Vec::new(),
@@ -65,29 +36,6 @@ pub(super) fn status(spec: &VxlanSpec, cx: &Context) -> Json {
         esp_over: esp.map(|_| spec.esp_over.unwrap_or(Carrier::Udp).word().into()),
         peers: peers.collect(),
     };
-    report::status(&spec.wiring(), cx, why_down.map(Into::into), json!(own))
-}
-
-/// What a tunnel is attached by, in the table of ports.
-pub(crate) fn place(port: &Json) -> Option<String> {
-    let TunnelStatus { vni, cipher, .. } = TunnelStatus::deserialize(port).ok()?;
-    Some(format!("VNI {vni}, {}", cipher.as_deref().unwrap_or("not encrypted")))
-}
-
-pub(crate) fn peers_table(rows: &Rows) -> String {
-    let peers = rows.each().flat_map(|(name, port): (String, Json)| {
-        let peers = TunnelStatus::deserialize(&port).map(|tunnel| tunnel.peers);
-        peers.into_iter().flatten().map(move |peer| {
-            [
-                name.clone(),
-                peer.address,
-                or_dash(peer.mtu),
-                peer.macs.to_string(),
-                peer.frames_in.to_string(),
-                peer.frames_out.to_string(),
-                or_dash(peer.spi_out.map(|spi| format!("{spi:#x}"))),
-            ]
-        })
-    });
-    table(["TUNNEL", "PEER", "MTU", "MACS", "FRAMES IN", "FRAMES OUT", "SPI OUT"], peers)
+    PortStatus { tunnel: Some(own), ..report::status(&spec.wiring(), cx, why_down.map(Into::into)) }
+        .into()
 }

@@ -1,0 +1,105 @@
+//! The `image_*` methods, which move a disk's plain bytes in and out in bounded pieces.
+
+use serde::{Deserialize, Serialize};
+
+use super::Method;
+use crate::Outcome;
+
+/// Makes a staging volume for an import.
+pub const BEGIN_IMPORT: Method<BeginParams, BeginResult> = Method::new("image_begin_import");
+/// Writes to the staging volume of an import.
+pub const WRITE: Method<WriteParams, ()> = Method::new("image_write");
+/// Gives the staging volume of an import its name.
+pub const FINISH_IMPORT: Method<FinishParams, Outcome> = Method::new("image_finish_import");
+/// Finds or takes a view of a disk that does not change.
+pub const BEGIN_EXPORT: Method<Transfer, BeginResult> = Method::new("image_begin_export");
+/// Reads from the disk of an export.
+pub const READ: Method<ReadParams, ReadResult> = Method::new("image_read");
+/// Deletes the staging volume of a transfer.
+pub const DISCARD: Method<Transfer, ()> = Method::new("image_discard");
+
+/// The most bytes in one call. This is qcow2's largest cluster, and in base64 it fits a message.
+pub const WINDOW: usize = 2 << 20;
+
+/// The volume or bdev that is transferred.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Transfer {
+    /// The volume's pool.
+    pub pool: Option<String>,
+    /// The name of the volume or bdev.
+    pub name: String,
+}
+
+/// The parameters of [`BEGIN_IMPORT`].
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct BeginParams {
+    /// The pool to import into, where there are several.
+    pub pool: Option<String>,
+    /// The name that the volume is to have.
+    pub name: String,
+    /// The image's size in bytes.
+    pub size: u64,
+}
+
+/// The result of [`BEGIN_IMPORT`] and [`BEGIN_EXPORT`].
+#[derive(Debug, Deserialize, Serialize)]
+pub struct BeginResult {
+    /// What the calls that follow are to name.
+    pub transfer: Transfer,
+    /// The disk's size in bytes.
+    pub size: u64,
+    /// Whether the volume was made for the transfer, and so is for [`DISCARD`].
+    pub temporary: bool,
+}
+
+/// The parameters of [`WRITE`].
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct WriteParams {
+    /// The staging volume.
+    pub transfer: Transfer,
+    /// The data, of at most [`WINDOW`] bytes together.
+    pub pieces: Vec<Piece>,
+}
+
+/// The parameters of [`FINISH_IMPORT`].
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct FinishParams {
+    /// The staging volume.
+    pub transfer: Transfer,
+    /// Whether to make a snapshot, and not a volume.
+    #[serde(default)]
+    pub snapshot: bool,
+}
+
+/// The parameters of [`READ`].
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct ReadParams {
+    /// The disk.
+    pub transfer: Transfer,
+    /// The first byte to read.
+    pub offset: u64,
+}
+
+/// The result of [`READ`].
+#[derive(Debug, Deserialize, Serialize)]
+pub struct ReadResult {
+    /// The data before `next`. What the pieces leave out is zeros.
+    pub pieces: Vec<Piece>,
+    /// The offset for the next call.
+    pub next: u64,
+}
+
+/// A run of a disk's bytes.
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Piece {
+    /// Where the bytes lie on the disk.
+    pub offset: u64,
+    /// The bytes, in base64.
+    pub data: String,
+}
