@@ -1,6 +1,7 @@
 //! How resources are named.
 
 use std::fmt::{self, Display};
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use super::{Problem, Section};
@@ -10,8 +11,23 @@ use crate::text::{is_unprintable, quoted};
 pub const MAX_NAME_BYTES: usize = 128;
 
 /// A resource's name: any printable text. Each place that shows one quotes it in its own way.
-#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Debug, Eq, Ord, PartialOrd)]
 pub struct Name(Arc<str>);
+
+/// A change compares each resource's name with its clone, which takes no look at the text.
+impl PartialEq for Name {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0) || self.0 == other.0
+    }
+}
+
+impl Hash for Name {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.hash(state);
+    }
+}
 
 impl Name {
     pub fn new(text: &str) -> Result<Self, Problem> {

@@ -17,7 +17,7 @@ use crate::state::SavedTopology;
 use crate::supervisor::Supervisor;
 use crate::topology::host::Identity;
 use crate::topology::settings::Settings;
-use crate::topology::{Id, Problem, Problems, Topology};
+use crate::topology::{Id, Problem, Problems, Topology, Users};
 use crate::workers::Workers;
 use crate::{
     ChangeError, ChangeOptions, HandoverState, Instance, Pins, Probe, Registry, Request, Running,
@@ -53,6 +53,8 @@ impl Declared {
 #[derive(Default)]
 pub(crate) struct Inventory {
     pub(crate) declared: Arc<Declared>,
+    /// The index of `declared`.
+    pub(crate) users: Arc<Users>,
     pub(crate) running: Instances,
     /// Why a declared resource is not running.
     pub(crate) failures: BTreeMap<Id, String>,
@@ -116,8 +118,13 @@ impl Engine {
         if let Some(failure) = &cores_failure {
             tracing::error!("not all of the saved cores are in use: {failure}");
         }
-        let inventory =
-            Inventory { declared: Arc::new(declared), cores_failure, ..Inventory::default() };
+        let users = Arc::new(Users::index(&declared.topology));
+        let inventory = Inventory {
+            declared: Arc::new(declared),
+            users,
+            cores_failure,
+            ..Inventory::default()
+        };
         let workers = Workers::default();
         let engine = Arc::new_cyclic(|this| Self {
             cores,
@@ -171,7 +178,7 @@ impl Engine {
             self.end(self.take(free), topology, Running::shut_down)
         };
         let mut problems = stop_all_but(self.locks.wait_until_idle(STOP_GRACE));
-        self.locks.wait_for_sessions();
+        self.locks.wait_for_changes(|id| self.is_running(id));
         problems.extend(stop_all_but(self.locks.abandon_starts()));
         self.detached.finish();
         problems.or(())
@@ -265,6 +272,17 @@ impl Engine {
 
     pub(crate) fn inventory(&self) -> MutexGuard<'_, Inventory> {
         self.inventory.lock()
+    }
+
+    /// What is declared at this moment, with its index.
+    pub(crate) fn graph(&self) -> (Arc<Declared>, Arc<Users>) {
+        let inventory = self.inventory();
+        (inventory.declared.clone(), inventory.users.clone())
+    }
+
+    /// `ids` and all that is declared above them. This does not look at the other resources.
+    pub fn with_users(&self, ids: &BTreeSet<Id>) -> BTreeSet<Id> {
+        self.graph().1.above(ids)
     }
 
     pub(crate) fn is_running(&self, id: &Id) -> bool {

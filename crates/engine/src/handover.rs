@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::locks::Scope;
-use crate::topology::{Id, Problem, Problems, Users};
+use crate::topology::{Id, Problem, Problems};
 use crate::{Context, Engine, HandoverState, KeptSockets, Running, Session, StartOptions};
 
 /// What each of some resources needs to start in another process.
@@ -56,8 +56,7 @@ impl Engine {
     /// Makes a function that foresees whether a running resource could be started again once it has
     /// stopped. It holds for as long as nothing is changed.
     pub fn restart_check(&self) -> impl Fn(&Id) -> Result<(), Problem> + Send + Sync + use<> {
-        let (engine, declared) = (self.share(), self.declared());
-        let users = Users::index(&declared.topology);
+        let (engine, (declared, users)) = (self.share(), self.graph());
         move |id| {
             let resource = declared.topology.find(id)?;
             let options = StartOptions::to_restart(&declared.topology, &users, id);

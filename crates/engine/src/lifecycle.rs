@@ -117,14 +117,14 @@ impl Engine {
     /// Starts, side by side, whichever of `ids` are declared and not running, and returns those
     /// that now run. One that cannot is marked as failed. No file is created.
     pub fn restart(&self, ids: &BTreeSet<Id>, kept: &KeptSockets) -> Vec<Id> {
-        let declared = self.declared();
+        let (declared, users) = self.graph();
         let absent = ids.iter().filter(|id| !self.is_running(id)).cloned().collect();
         let part = declared.topology.part(&absent);
         let order: Vec<_> = part.bottom_up().into_iter().map(|(id, _)| id).collect();
         if order.is_empty() {
             return Vec::new();
         }
-        let shared = Arc::new((Users::index(&declared.topology), declared, kept.clone()));
+        let shared = Arc::new((users, declared, kept.clone()));
         let mut steps = Steps::new(&self.workers, order.len(), bases_first(&order, &part));
         while let Some(next) = steps.next() {
             match next {

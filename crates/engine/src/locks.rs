@@ -305,9 +305,11 @@ impl Locks {
         held.chain(&table.starts).cloned().collect()
     }
 
-    /// Waits, however long it takes, until no session has a lock.
-    pub(crate) fn wait_for_sessions(&self) {
+    /// Waits, however long it takes, until no session has a lock, and the supervisor has none on a
+    /// resource that `is_running`.
+    pub(crate) fn wait_for_changes(&self, is_running: impl Fn(&Id) -> bool) {
         let mut table = self.table();
-        while !self.wait(&mut table, Instant::now() + LOCK_TIMEOUT, |it| !it.sessions.is_empty()) {}
+        let is_busy = |it: &Table| !it.sessions.is_empty() || it.starts.iter().any(&is_running);
+        while !self.wait(&mut table, Instant::now() + LOCK_TIMEOUT, is_busy) {}
     }
 }

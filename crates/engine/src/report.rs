@@ -1,5 +1,7 @@
 //! `status` and `stats`. Neither waits for a change or for storage.
 
+use std::collections::BTreeMap;
+
 use control_api::BySection;
 use control_api::status::{Details, ResourceStatus};
 use control_api::{CoreStats, CoreStatus, Health, State, Stats, Status};
@@ -17,9 +19,12 @@ impl Engine {
             io_uring_error: core.io_uring.err(),
         });
         let (declared, cores_error) = (self.declared(), self.inventory().cores_failure.clone());
+        let mut lost_sockets = self.lost_sockets();
         let entries = declared.topology.resources.iter().map(|(id, resource)| {
-            let (health, details) =
-                (self.health(&declared, id, resource), self.details(id, resource));
+            let (health, details) = (
+                self.health(&declared, id, resource, lost_sockets.remove(id)),
+                self.details(id, resource),
+            );
             (id.clone(), ResourceStatus { health, details })
         });
         Status {
@@ -47,17 +52,41 @@ impl Engine {
         }
     }
 
-    pub(crate) fn health(&self, declared: &Declared, id: &Id, resource: &Resource) -> Health {
+    /// Why no VMM can connect to a running device, for each where that is so.
+    fn lost_sockets(&self) -> BTreeMap<Id, String> {
+        let mut by_filesystem = BTreeMap::<_, Vec<_>>::new();
+        for (id, instance) in &self.inventory().running {
+            if let Some((socket, filesystem)) = instance.socket.as_ref().zip(instance.filesystem())
+            {
+                by_filesystem
+                    .entry(filesystem)
+                    .or_default()
+                    .push((id.clone(), socket.file().clone()));
+            }
+        }
+        let answers = by_filesystem.into_iter().filter_map(|(filesystem, sockets)| {
+            let losses = sockets.into_iter().filter_map(|(id, file)| Some((id, file.loss()?)));
+            self.probe().ask(filesystem, move || losses.collect::<Vec<_>>())
+        });
+        answers.flatten().collect()
+    }
+
+    fn health(
+        &self,
+        declared: &Declared,
+        id: &Id,
+        resource: &Resource,
+        loss: Option<String>,
+    ) -> Health {
         let is_starting = self.supervisor.is_starting(id);
         let inventory = self.inventory();
         let (instance, failure) =
             (inventory.running.get(id).cloned(), inventory.failures.get(id).cloned());
         drop(inventory);
         let (state, error) = match (&instance, failure) {
-            (Some(instance), _) => {
+            (Some(_), _) => {
                 let remedy =
                     format!("bind it again with `set {} NAME` or `apply`", id.section.key());
-                let loss = instance.socket.as_ref().and_then(|socket| socket.loss());
                 (State::Running, loss.map(|loss| Problem::new(loss, remedy).message))
             }
             (None, Some(reason)) => (State::Failed, Some(reason)),

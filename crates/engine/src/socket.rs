@@ -34,6 +34,17 @@ pub struct SocketIdentity {
     group: u32,
 }
 
+impl SocketIdentity {
+    fn is_at(&self, path: &Path) -> bool {
+        fs::symlink_metadata(path).is_ok_and(|it| (it.dev(), it.ino()) == (self.device, self.inode))
+    }
+
+    pub(crate) fn loss(&self) -> Option<String> {
+        let path = Path::new(&self.path);
+        (!self.is_at(path)).then(|| format!("the socket {path:?} has been removed or replaced"))
+    }
+}
+
 impl Socket {
     /// Listens at `path`, in place of any socket there that no program has.
     pub fn bind(path: &Path, access: Access) -> Result<Self, Problem> {
@@ -85,14 +96,12 @@ impl Socket {
 
     /// Whether `path` leads to this very socket.
     pub fn is_at(&self, path: &Path) -> bool {
-        fs::symlink_metadata(path)
-            .is_ok_and(|found| (found.dev(), found.ino()) == (self.file.device, self.file.inode))
+        self.file.is_at(path)
     }
 
     /// Why no one can connect any more, if that is so.
     pub fn loss(&self) -> Option<String> {
-        let path = self.path();
-        (!self.is_at(path)).then(|| format!("the socket {path:?} has been removed or replaced"))
+        self.file.loss()
     }
 
     /// Changes the group and mode of the socket's file.

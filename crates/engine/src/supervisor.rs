@@ -16,9 +16,9 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use crate::lifecycle::{Started, end_one};
-use crate::topology::{Id, Problem, Resource, Topology, Users};
+use crate::topology::{Id, Problem, Resource, Topology};
 use crate::workers::{TICK, Task};
-use crate::{Declared, Engine, KeptSockets, Running};
+use crate::{Engine, KeptSockets, Running};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
@@ -93,9 +93,6 @@ pub(crate) struct Supervisor {
     progressed: Condvar,
 }
 
-/// The declared topology with its index, which the supervisor's tasks share.
-type Graph = Arc<(Arc<Declared>, Users)>;
-
 impl Supervisor {
     pub(crate) fn spawn(engine: &Arc<Engine>) -> Result<(), Problem> {
         let (this, engine) = (engine.supervisor.clone(), Arc::downgrade(engine));
@@ -154,7 +151,6 @@ impl Supervisor {
     }
 
     fn run(&self, engine: &Weak<Engine>) {
-        let mut graph = None;
         let mut next_look = None;
         loop {
             let mut schedule = self.schedule.lock();
@@ -168,12 +164,12 @@ impl Supervisor {
                 return;
             }
             if schedule.is_settled() && schedule.retries.is_empty() {
-                (graph, next_look) = (None, None);
+                next_look = None;
                 continue;
             }
             drop(schedule);
             let Some(engine) = engine.upgrade() else { return };
-            next_look = self.dispatch(&engine, &mut graph);
+            next_look = self.dispatch(&engine);
             if !engine.workers.has_backlog() {
                 engine.pins.save_or_warn();
             }
@@ -181,18 +177,16 @@ impl Supervisor {
     }
 
     /// Hands the workers all that is due. Returns when to look again, unless woken.
-    fn dispatch(&self, engine: &Arc<Engine>, cache: &mut Option<Graph>) -> Option<Instant> {
+    fn dispatch(&self, engine: &Arc<Engine>) -> Option<Instant> {
         let (mut schedule, now) = (self.schedule.lock(), Instant::now());
         if engine.ensure_active().is_err() {
             return None;
         }
-        let declared = engine.declared();
-        cache.take_if(|graph| !Arc::ptr_eq(&graph.0, &declared));
-        let index = || Arc::new((declared.clone(), Users::index(&declared.topology)));
-        let (graph, topology) = (&*cache.get_or_insert_with(index), &declared.topology);
+        let (declared, users) = engine.graph();
+        let topology = &declared.topology;
 
         for base in std::mem::take(&mut schedule.changed) {
-            for user in graph.1.of(&base).iter().cloned() {
+            for user in users.of(&base).iter().cloned() {
                 // A user that is starting may or may not have seen the base.
                 if engine.is_running(&user) || schedule.starting.contains_key(&user) {
                     schedule.to_update.insert(user.clone());
@@ -214,8 +208,8 @@ impl Supervisor {
                 schedule.starting.insert(id.clone(), None);
             }
             schedule.retries.entry(id.clone()).and_modify(|(time, _)| *time = None);
-            let (this, graph) = (engine.clone(), graph.clone());
-            engine.workers.submit(Task::new(move || this.supervisor.start(&this, &graph, &id)));
+            let this = engine.clone();
+            engine.workers.submit(Task::new(move || this.supervisor.start(&this, &id)));
         }
         let updated: Vec<_> =
             schedule.to_update.extract_if(.., |id| engine.locks.try_start(id)).collect();
@@ -236,12 +230,11 @@ impl Supervisor {
         retries.map(|time| if time > now { time } else { now + SLOW_TICK }).chain(tick).min()
     }
 
-    fn start(&self, engine: &Engine, graph: &Graph, id: &Id) {
+    fn start(&self, engine: &Engine, id: &Id) {
         self.schedule.lock().starting.entry(id.clone()).and_modify(|it| *it = Some(Instant::now()));
         // A change may have ended between the look at the topology and the taking of the lock.
-        let declared = engine.declared();
-        let users = (!Arc::ptr_eq(&graph.0, &declared)).then(|| Users::index(&declared.topology));
-        let graph = (&declared.topology, users.as_ref().unwrap_or(&graph.1));
+        let (declared, users) = engine.graph();
+        let graph = (&declared.topology, &*users);
         let is_absent = declared.topology.resources.contains_key(id) && !engine.is_running(id);
         let started = is_absent.then(|| engine.start_again(id, graph, &KeptSockets::new()));
 

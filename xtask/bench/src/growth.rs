@@ -74,6 +74,14 @@ pub(super) fn comparisons() -> Vec<Comparison> {
         measure: Box::new(|bench| rates(bench, volumes_with_one_buffer, DISKS)),
     });
     all.push(Comparison {
+        name: "growth-changes".into(),
+        against: "200 devices",
+        unit: "changes/s",
+        floor: 0.5,
+        goal: 0.8,
+        measure: Box::new(|bench| rates(bench, changes, 200)),
+    });
+    all.push(Comparison {
         name: "growth-idle-devices".into(),
         against: "one disk alone",
         unit: "IOPS",
@@ -150,6 +158,29 @@ fn commits(bench: &Bench, volumes: usize) -> Result<Subject> {
         let socket = daemon.path("vda");
         let time = cpu::run_on(bench.client_cpu, || sweep.run_one_by_one(&socket))?;
         Ok(COMMITS as f64 / time.as_secs_f64())
+    };
+    Ok(Subject { pid, rate: Box::new(rate) })
+}
+
+/// Creates and deletes one more device, by command, among so many.
+fn changes(bench: &Bench, devices: usize) -> Result<Subject> {
+    const ROUNDS: u32 = 10;
+    let device = |n| {
+        format!(
+            "bdev.d{n} = {{ kind = 'null', size = '1G' }}
+             blk.d{n} = {{ bdev = 'd{n}', socket = 'd{n}' }}\n"
+        )
+    };
+    let spare = "bdev.spare = { kind = 'null', size = '1G' }\n";
+    let daemon = bench.start(&((0..devices).map(device).collect::<String>() + spare))?;
+    let pid = daemon.pid();
+    let rate = move |_: &Bench| {
+        let start = std::time::Instant::now();
+        for _ in 0..ROUNDS {
+            daemon.cli(["create", "blk", "extra", "--bdev", "spare", "--socket", "extra"])?;
+            daemon.cli(["delete", "blk", "extra"])?;
+        }
+        Ok(f64::from(2 * ROUNDS) / start.elapsed().as_secs_f64())
     };
     Ok(Subject { pid, rate: Box::new(rate) })
 }

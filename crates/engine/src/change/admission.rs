@@ -12,7 +12,6 @@ use super::request::Goal;
 use super::{ChangeOptions, Consent, Request};
 use crate::locks::{Conflict, LOCK_TIMEOUT, Scope, Table};
 use crate::state::Delta;
-use crate::topology::host::Identity;
 use crate::topology::{Id, Problem, Resource, Topology, Users, rules};
 use crate::{ChangeError, Declared, Session, Use};
 
@@ -79,12 +78,13 @@ impl Session {
         let declared = self.declared();
         let mut by_filesystem = BTreeMap::<_, (Vec<_>, Vec<PathBuf>)>::new();
         for id in topology.resources.keys() {
-            let claim = declared.topology.resources.get(id).and_then(|it| it.claim());
-            let file = self.instance(id).and_then(|it| it.file.clone());
-            if let Some((claim, Identity::Inode(filesystem, _))) = claim.zip(file) {
+            let path = declared.topology.resources.get(id).and_then(Resource::path);
+            if let Some((path, filesystem)) =
+                path.zip(self.instance(id).and_then(|it| it.filesystem()))
+            {
                 let (ids, paths) = by_filesystem.entry(filesystem).or_default();
                 ids.push(id.clone());
-                paths.push(claim.path.into());
+                paths.push(path.into());
             }
         }
         let silent = by_filesystem.into_iter().filter_map(|(filesystem, (ids, paths))| {
@@ -102,7 +102,7 @@ impl Session {
         table: &Table,
         stuck: &BTreeSet<Id>,
     ) -> Result<(Admitted, Scope), ChangeError> {
-        let before = self.declared();
+        let (before, users) = self.graph();
         let mut goal = request.clone().goal(self.registry(), &before)?;
         let Consent { erase, adopt } = &options.consent;
         goal.erased = Consent::resolve("erase", erase, &before.topology, &goal)?;
@@ -110,7 +110,7 @@ impl Session {
         goal.adopt_files();
         let delta = Arc::new(Delta::between(before, Arc::new(std::mem::take(&mut goal.declared))));
         let (current, desired) = (&delta.before.topology, &delta.after.topology);
-        let users = Users::index(desired);
+        let users = users.edited(current, desired, &delta.ids);
 
         let mut changed = &goal.erased | &goal.adopted;
         changed.extend(delta.ids.iter().cloned());

@@ -24,6 +24,14 @@ pub struct Instance {
 }
 
 impl Instance {
+    /// The `st_dev` of the filesystem that has the resource's file or socket.
+    pub(crate) fn filesystem(&self) -> Option<u64> {
+        match self.file.clone().or_else(|| Some(self.socket.as_ref()?.identity()))? {
+            Identity::Inode(filesystem, _) => Some(filesystem),
+            _ => None,
+        }
+    }
+
     /// The running resource, if it is of this type.
     pub fn downcast<T: Running>(&self) -> Option<&T> {
         (&*self.running as &dyn Any).downcast_ref()

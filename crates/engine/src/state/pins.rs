@@ -68,7 +68,8 @@ pub(crate) struct HeldPins(Vec<(String, Option<Arc<Pin>>)>);
 pub struct Pins {
     path: PathBuf,
     table: Mutex<Table>,
-    saving: Mutex<()>,
+    /// Held while the file is written. It has whether the last attempt failed.
+    saving: Mutex<bool>,
 }
 
 impl Pins {
@@ -142,7 +143,7 @@ impl Pins {
 
     /// Makes the pins durable, if they have changed.
     pub(crate) fn save(&self) -> Result<(), StateError> {
-        let _saving = self.saving.lock();
+        let mut has_failed = self.saving.lock();
         let mut table = self.table.lock();
         if !std::mem::take(&mut table.is_unsaved) {
             return Ok(());
@@ -151,12 +152,16 @@ impl Pins {
         table.committed.iter().for_each(|(id, pin)| text.add("pins", id, &pin.text));
         drop(table);
         let saved = Staged::write(&self.path, &text.finish()).and_then(Staged::commit);
+        *has_failed = saved.is_err();
         Ok(saved.inspect_err(|_| self.table.lock().is_unsaved = true)?)
     }
 
     /// Saves pins that no request waits for. After a failure, the next save has them too.
     pub(crate) fn save_or_warn(&self) {
-        if let Err(error) = self.save() {
+        let is_known = *self.saving.lock();
+        if let Err(error) = self.save()
+            && !is_known
+        {
             tracing::warn!("{error}");
         }
     }

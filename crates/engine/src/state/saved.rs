@@ -13,6 +13,8 @@ use crate::locks::Owner;
 use crate::topology::{Id, Resource, Topology};
 use crate::{Declared, Engine};
 
+const USUAL_ENTRY_BYTES: usize = 160;
+
 /// The difference that one change makes to what is declared.
 #[derive(Debug)]
 pub(crate) struct Delta {
@@ -115,12 +117,15 @@ impl SavedTopology {
         delta: &Delta,
     ) -> Result<(), StateError> {
         let mut staged = self.staged.lock();
-        let next = delta.applied_to(&engine.declared());
+        let (now, users) = engine.graph();
+        let next = delta.applied_to(&now);
+        let users = Arc::new(users.edited(&now.topology, &next.topology, &delta.ids));
         if delta.changes_saved() {
             let own = staged.take().filter(|(writer, _)| *writer == owner);
             own.map_or_else(|| self.write(&next), |(_, staged)| Ok(staged))?.commit()?;
         }
-        engine.inventory().declared = next;
+        let mut inventory = engine.inventory();
+        (inventory.declared, inventory.users) = (next, users);
         Ok(())
     }
 
@@ -133,6 +138,7 @@ impl SavedTopology {
 fn text(Declared { topology, demo }: &Declared) -> Vec<u8> {
     let head = Topology { settings: topology.settings.clone(), ..Topology::default() }.write();
     let mut text = JsonText::new(&head);
+    text.bytes.reserve(topology.resources.len() * USUAL_ENTRY_BYTES);
     for (id, resource) in topology.resources.iter().filter(|(id, _)| !demo.contains(id)) {
         text.add(id.section.key(), id.name.as_str(), resource.text());
     }

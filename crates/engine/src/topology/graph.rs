@@ -1,6 +1,7 @@
 //! Who is stacked on whom. Nothing here recurses, so no topology can exhaust the stack.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 
 use super::{Id, Resource, Topology};
 use crate::resource::Use;
@@ -77,23 +78,58 @@ impl Topology {
     }
 }
 
-/// An index of who stands directly on each resource of one topology.
-#[derive(Debug, Default)]
-pub(crate) struct Users(HashMap<Id, Vec<Id>>);
+/// An index of who stands directly on each resource of one topology. Clones share it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Users {
+    all: Arc<HashMap<Id, Arc<[Id]>>>,
+    /// The entries that have changed since `all` was made, so that one change need not copy that.
+    recent: HashMap<Id, Arc<[Id]>>,
+}
 
 impl Users {
+    const MOST_RECENT: usize = 128;
+
     pub(crate) fn index(topology: &Topology) -> Self {
-        let mut users = HashMap::<_, Vec<_>>::new();
-        for (id, resource) in &topology.resources {
-            for used in resource.bases() {
-                users.entry(used.base.clone()).or_default().push(id.clone());
+        Self::default().edited(&Topology::default(), topology, topology.resources.keys())
+    }
+
+    /// The index of `after`, which differs in `ids` from `before`, whose index this is.
+    pub(crate) fn edited<'a>(
+        &self,
+        before: &Topology,
+        after: &Topology,
+        ids: impl IntoIterator<Item = &'a Id>,
+    ) -> Self {
+        let mut edits = HashMap::<&Id, BTreeMap<&Id, bool>>::new();
+        for id in ids {
+            for (topology, is_user) in [(before, false), (after, true)] {
+                for used in topology.resources.get(id).map_or(&[][..], Resource::bases) {
+                    edits.entry(&used.base).or_default().insert(id, is_user);
+                }
             }
         }
-        Self(users)
+        let mut next = self.clone();
+        for (base, edits) in edits {
+            let mut users = self.of(base).to_vec();
+            for (id, is_user) in edits {
+                match (users.binary_search(id), is_user) {
+                    (Err(place), true) => users.insert(place, id.clone()),
+                    (Ok(place), false) => drop(users.remove(place)),
+                    _ => {}
+                }
+            }
+            next.recent.insert(base.clone(), users.into());
+        }
+        if next.recent.len() > Self::MOST_RECENT {
+            let all = Arc::make_mut(&mut next.all);
+            all.extend(std::mem::take(&mut next.recent));
+            all.retain(|_, users| !users.is_empty());
+        }
+        next
     }
 
     pub(crate) fn of(&self, id: &Id) -> &[Id] {
-        self.0.get(id).map_or(&[], Vec::as_slice)
+        self.recent.get(id).or_else(|| self.all.get(id)).map_or(&[], |users| users)
     }
 
     /// `ids` and everything above them.
@@ -109,4 +145,26 @@ fn reach(start: &BTreeSet<Id>, neighbours: impl Fn(&Id) -> Vec<Id>) -> BTreeSet<
         pending.extend(neighbours(&id).into_iter().filter(|next| reached.insert(next.clone())));
     }
     reached
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::topology::examples::{any_topology, seeded};
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn an_edited_index_has_the_users_of_the_new_topology(a in any_topology(), b in any_topology()) {
+            let ids: BTreeSet<_> = a.resources.keys().chain(b.resources.keys()).collect();
+            let differing = ids.iter().copied().filter(|id| a.resources.get(id) != b.resources.get(id));
+            let (edited, expected) = (Users::index(&a).edited(&a, &b, differing), b.users());
+            for id in ids {
+                prop_assert!(edited.of(id).iter().eq(expected.get(id).into_iter().flatten().copied()));
+            }
+        }
+    }
 }
