@@ -26,6 +26,7 @@ mod spdk;
 mod sriov;
 mod state;
 mod tunnels;
+mod uplinks;
 mod volumes;
 
 use std::fs;

@@ -62,8 +62,8 @@ impl Engine {
         let mut storage = bases.iter().map(|used| &used.base).chain([&id]);
         storage.try_for_each(|id| self.check_released(id))?;
         // The preflight's remedies speak of keys, and a back end's own do not. What has its
-        // predecessor's descriptors needs none of the files that a preflight looks for.
-        let checked = match cx.handover.as_ref().is_none_or(|handover| handover.fds.is_empty()) {
+        // predecessor's state needs none of the files that a preflight looks for.
+        let checked = match cx.handover.as_ref().is_none_or(|handover| handover.is_empty()) {
             true => resource.preflight(&cx.preflight(bases)).map(drop),
             false => Ok(()),
         };

@@ -67,7 +67,6 @@ pub fn registry() -> Registry {
         .with_section(switch::kinds())
         .with_section(port::kinds())
         .with_rule(port::conflicts)
-        .with_rule(port::vf::conflicts)
 }
 
 /// Where the kinds put their RPC methods. A handler runs on a thread of its own, and may block.

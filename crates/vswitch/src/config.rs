@@ -216,8 +216,7 @@ impl PortConfig {
 
     /// A static address that keeps a port with these settings and one with `other` from being on
     /// one switch. Both must pass [`check`](Self::check).
-    #[doc(hidden)]
-    pub fn clash(&self, other: &Self) -> Option<MacAddr> {
+    pub(crate) fn clash(&self, other: &Self) -> Option<MacAddr> {
         let both = self.macs.iter().copied().find(|mac| other.macs.contains(mac));
         let is_valid = || self.check().and(other.check()).is_ok();
         both.filter(|_| is_valid() && self.vlans().meets(&other.vlans()))

@@ -18,7 +18,7 @@ fn mistakes_in_the_topology_are_placed() {
         ("peers = ['10.0.0.2', '10.0.0.2']", ["port.t.peers", "listed twice"]),
         ("peers = '10.0.0.2'\ncipher = 'aes-gcm'", ["port.t.cipher", "add key_file"]),
         ("peers = '10.0.0.2'\nkey_file = 'keys'", ["port.t.local", "keys belong to addresses"]),
-        (&format!("{esp}\nesp_port = 4789"), ["port.t.esp_port", "same as udp_port"]),
+        (&format!("{esp}\nesp_port = 4789"), ["port.t.esp_port", "the same UDP port"]),
         (esp, ["port.t.key_file", "does not exist"]),
         (
             "peers = '10.0.0.2'\n[port.u]\nkind = 'vxlan'\nswitch = 's'\nvni = 1\npeers = '10.0.0.3'",

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use rig::{Daemon, PATIENCE};
 
 use super::{await_drops, drops};
+use crate::uplinks::{fail_upgrades, under_traffic};
 use crate::{Operator, assert_says, stopped};
 
 const VXLAN_PORT: u16 = 14789;
@@ -227,6 +228,37 @@ fn no_number_is_used_twice_nor_packet_taken_twice_across_kills_an_upgrade_and_a_
         packets.iter().for_each(|packet| b.inject(packet));
         await_drops(&b.daemon, "esp", "replayed", packets.len() as u64);
     }
+}
+
+#[test]
+fn upgrades_that_fail_or_succeed_keep_the_numbers_and_the_window_with_no_key_file_or_record() {
+    let [a, b] = &Link::new(CIPHERS[0]).ends;
+    let [late, early] = [0, 1].map(|number| a.seal(number));
+    b.assert_opens(&early, 1);
+    for end in [a, b] {
+        fs::remove_file(end.daemon.path("keys")).unwrap();
+        fs::remove_dir_all(end.daemon.path("state/esp")).unwrap();
+    }
+    b.daemon.ok("upgrade");
+    b.inject(&early);
+    b.assert_opens(&late, 0);
+    await_drops(&b.daemon, "esp", "replayed", 1);
+
+    let mut last = sequence(&early);
+    let traffic = || {
+        let packet = a.seal(2);
+        last += 1;
+        assert_eq!(sequence(&packet), last);
+        b.inject(&packet);
+        b.assert_opens(&packet, 2);
+        a.assert_opens(&b.seal(3), 3);
+    };
+    under_traffic(traffic, || {
+        for end in [a, b] {
+            fail_upgrades(&end.daemon);
+            end.daemon.ok("upgrade");
+        }
+    });
 }
 
 #[test]

@@ -100,9 +100,9 @@ fn entry(pf: &Pf, topology: &Topology) -> Result<PfEntry, Error> {
     let id = Name::new(pf.name()).ok().map(|name| section::SRIOV.id(&name));
     let card = id.and_then(|id| topology.resources.get(&id)?.spec::<SriovSpec>());
     let vfs = pf.vfs()?.into_iter().zip(pf.holders()).enumerate().map(|(nth, (vf, holder))| {
-        let loan = card.and_then(|card| card.loans.get(&nth));
-        let user = match loan.filter(|_| holder.as_ref().is_none_or(Holder::is_interface)) {
-            Some(loan) => Some(loan.port.to_string()),
+        let claim = card.and_then(|card| card.claims.get(&nth));
+        let user = match claim.filter(|_| holder.as_ref().is_none_or(Holder::is_interface)) {
+            Some(claim) => Some(claim.port.to_string()),
             None => holder.map(|holder| holder.to_string()),
         };
         VfEntry::new(nth, vf.function, vf.settings, user)

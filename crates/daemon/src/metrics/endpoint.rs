@@ -90,7 +90,8 @@ impl MetricsSpec {
                 _ => "choose an address that this host has",
             };
             let cause = format!("cannot listen on {}: {error}", self.listen.0);
-            Problem::new(cause, remedy).under("listen")
+            let may_pass = error.kind() != std::io::ErrorKind::PermissionDenied;
+            Problem { may_pass, ..Problem::new(cause, remedy).under("listen") }
         })
     }
 }

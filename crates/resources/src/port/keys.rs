@@ -1,4 +1,4 @@
-//! The values that only ports have.
+//! The types of the keys that only ports have.
 
 use std::num::NonZeroU64;
 use std::ops::RangeInclusive;

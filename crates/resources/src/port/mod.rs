@@ -1,4 +1,4 @@
-//! `[port.NAME]`: a switch's ports. A kind is one module here and one line in [`kinds`].
+//! `[port.NAME]`: a switch's ports. A kind is one module here and one line in `KINDS`.
 
 /// Declares a kind of port: its own keys, and after them those that every port has.
 macro_rules! port_spec {
@@ -45,108 +45,73 @@ macro_rules! port_spec {
     };
 }
 
+mod host;
 pub mod keys;
 mod netdev;
 mod report;
 mod rules;
+mod running;
 mod tap;
 pub mod vf;
 pub mod vhost_user;
 mod vxlan;
 mod wiring;
 
-use control_api::stats::Counters;
-use virtio_devices::{HostPort, NicServer};
-use vswitch::Port;
+use engine::topology::{Id, Problem, Resource, Topology};
 
 pub use self::rules::conflicts;
+use self::running::RunningPort;
+pub(crate) use self::running::{AnyPort, decode, encode};
 use self::wiring::Wiring;
-use super::{HandoverState, Kind, Running, SectionKinds};
-use engine::topology::Problem;
+use super::{Kind, ResourceSpec, SectionKinds};
+
+const KINDS: [PortKind; 5] = [
+    PortKind::of::<vhost_user::NicSpec>("vhost-user", "A guest's virtio-net NIC"),
+    PortKind::of::<tap::TapSpec>("tap", "A TAP device, by which the host is on a switch"),
+    PortKind::of::<netdev::NetdevSpec>("netdev", "An existing interface, as a switch's uplink"),
+    PortKind::of::<vxlan::VxlanSpec>(
+        "vxlan",
+        "A tunnel to switches on other hosts, plain or encrypted",
+    ),
+    PortKind::of::<vf::VfSpec>("vf", "An SR-IOV VF, as a switch's uplink or wired to one guest"),
+];
 
 pub fn kinds() -> SectionKinds {
-    let kinds = [
-        Kind::of::<vhost_user::NicSpec>("vhost-user", "A guest's virtio-net NIC"),
-        Kind::of::<tap::TapSpec>("tap", "A TAP device, by which the host is on a switch"),
-        Kind::of::<netdev::NetdevSpec>("netdev", "An existing interface, as a switch's uplink"),
-        Kind::of::<vxlan::VxlanSpec>(
-            "vxlan",
-            "A tunnel to switches on other hosts, plain or encrypted",
-        ),
-        Kind::of::<vf::VfSpec>("vf", "An SR-IOV VF, as a switch's uplink or wired to one guest"),
-    ];
-    SectionKinds::new(crate::section::PORT, kinds)
+    SectionKinds::new(crate::section::PORT, KINDS.map(|port| port.kind))
 }
 
-/// A port that runs.
-pub enum Served {
-    Nic(NicServer),
-    Host(HostPort),
-    Tunnel(vxlan::OpenTunnel),
-    Vf(vf::VfPort),
-}
+/// The part of a port's spec that the rules over all ports need.
+trait PortSpec: ResourceSpec {
+    /// The port's place on its switch, unless it is on none.
+    fn on_switch(&self) -> Option<Wiring<'_>>;
 
-impl Served {
-    pub fn port(&self) -> &Port {
-        match self {
-            Self::Nic(server) => server.port(),
-            Self::Host(server) => server.port(),
-            Self::Tunnel(open) => open.tunnel.port(),
-            Self::Vf(vf) => vf.port(),
-        }
+    /// The host's interface that the port has for itself.
+    fn interface<'a>(&'a self, _: &'a Id) -> Option<&'a str> {
+        None
     }
 
-    /// The guest's NIC that it serves.
-    pub fn nic(&self) -> Option<&NicServer> {
-        match self {
-            Self::Nic(server) => Some(server),
-            Self::Vf(vf) => vf.nic.as_ref(),
-            _ => None,
-        }
-    }
-
-    /// The host's interface that it serves.
-    pub fn host(&self) -> Option<&HostPort> {
-        match self {
-            Self::Host(server) => Some(server),
-            Self::Vf(vf) => Some(&vf.host),
-            _ => None,
-        }
+    /// The kind's own rules over the whole topology. They run at every change, in linear time.
+    fn conflicts(_: &Topology) -> Vec<Problem>
+    where
+        Self: Sized,
+    {
+        Vec::new()
     }
 }
 
-impl Running for Served {
-    fn is_connected(&self) -> bool {
-        self.nic().is_some_and(|server| server.status().connected)
-    }
+struct PortKind {
+    kind: Kind,
+    /// A resource's spec, if the resource is of this kind.
+    spec: fn(&Resource) -> Option<&dyn PortSpec>,
+    conflicts: fn(&Topology) -> Vec<Problem>,
+}
 
-    fn set_cpus(&self, cpus: &[usize]) {
-        match self {
-            Self::Nic(server) => server.set_cpus(cpus),
-            Self::Host(server) => server.set_cpus(cpus),
-            Self::Tunnel(open) => open.set_cpus(cpus),
-            Self::Vf(vf) => {
-                vf.host.set_cpus(cpus);
-                vf.nic.iter().for_each(|server| server.set_cpus(cpus));
-            }
+impl PortKind {
+    const fn of<S: PortSpec>(name: &'static str, about: &'static str) -> Self {
+        Self {
+            kind: Kind::of::<S>(name, about),
+            spec: |resource| Some(resource.spec::<S>()?),
+            conflicts: S::conflicts,
         }
-    }
-
-    /// A TAP device would vanish with its last descriptor, and its addresses with it.
-    fn save(&self) -> Result<HandoverState, Problem> {
-        let interface = if let Self::Host(server) = self { server.interface() } else { None };
-        HandoverState::of(interface.iter().flat_map(|interface| interface.tap_queues()))
-    }
-
-    fn warnings(&self) -> Vec<String> {
-        match self {
-            Self::Vf(vf) => vf.warnings(),
-            Self::Tunnel(open) => open.tunnel.status().warnings,
-            _ => Vec::new(),
-        }
-    }
-
-    fn stats(&self) -> Option<Counters> {
-        Some(report::stats(self))
     }
 }

@@ -2,15 +2,14 @@
 
 use bdev::Info;
 use control_api::status::Details;
-use virtio_devices::HostPort;
 use vswitch::host::{Driver, Interface, OpenError};
 
 use super::keys::InterfaceName;
-use super::{Served, Wiring, report};
+use super::{AnyPort, PortSpec, Wiring, host, report};
 use crate::{Context, PreflightInput, ResourceSpec, Running, Use};
-use engine::topology::Problem;
 use engine::topology::settings::Cpus;
 use engine::topology::value::words;
+use engine::topology::{Id, Problem};
 
 words! {
     enum Choice { Auto = "auto", Xdp = "af_xdp", Packet = "af_packet" }
@@ -35,8 +34,14 @@ port_spec! {
     }
 }
 
-fn problem(error: OpenError) -> Problem {
-    Problem::from_error(error).under("interface")
+impl PortSpec for NetdevSpec {
+    fn on_switch(&self) -> Option<Wiring<'_>> {
+        Some(self.wiring())
+    }
+
+    fn interface<'a>(&'a self, _: &'a Id) -> Option<&'a str> {
+        Some(&self.interface.0)
+    }
 }
 
 impl ResourceSpec for NetdevSpec {
@@ -52,8 +57,12 @@ impl ResourceSpec for NetdevSpec {
         match Interface::check_netdev(&self.interface.0) {
             // Whoever checks a file need not have the daemon's privileges.
             Ok(()) | Err(OpenError::Privilege { .. }) => Ok(None),
-            Err(error) => Err(problem(error)),
+            Err(error) => Err(host::problem(error).under("interface")),
         }
+    }
+
+    fn can_overlap(&self) -> bool {
+        true
     }
 
     fn cores(&self) -> Option<&Cpus> {
@@ -63,8 +72,8 @@ impl ResourceSpec for NetdevSpec {
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
         let (name, driver) = (self.interface.0.clone(), self.driver.driver());
         let open = move |port: &_| Interface::netdev(port, &name, driver);
-        let server = HostPort::serve(self.wiring().join(cx)?, cx.cores, open);
-        Ok(Box::new(Served::Host(server.map_err(problem)?)))
+        let server = host::serve(self.wiring().join(cx)?, cx, None, open);
+        server.map(AnyPort::boxed).map_err(|problem| problem.under("interface"))
     }
 
     fn live_keys(&self) -> &'static [&'static str] {

@@ -6,13 +6,14 @@ use control_api::status::{InterfaceStatus, PortStatus, VlanRange};
 use vswitch::host::Driver;
 
 use super::keys::{Link, Vlans};
-use super::{Served, Wiring};
+use super::{AnyPort, RunningPort, Wiring};
 use crate::Context;
 use engine::topology::value::Value;
 
-/// What every kind of port has. `why_down` is what keeps the other side of the port from working.
+/// The status that every kind of port has. `why_down` is what keeps the other side of the port from
+/// working.
 pub(super) fn status(wiring: &Wiring, cx: &Context, why_down: Option<String>) -> PortStatus {
-    let why_down = match cx.own::<Served>() {
+    let why_down = match AnyPort::own(cx) {
         None => Some("it is not running".into()),
         Some(_) if wiring.link == Link::Down => Some("its link is set down".into()),
         Some(_) => why_down,
@@ -41,7 +42,7 @@ fn vlan_range(vlans: &Vlans) -> VlanRange {
 }
 
 pub(super) fn host_status(wiring: &Wiring, cx: &Context, interface: &str) -> PortStatus {
-    let host = cx.own().and_then(Served::host).map(|server| server.status());
+    let host = AnyPort::own(cx).and_then(RunningPort::host).map(|server| server.status());
     let driver = host.as_ref().and_then(|host| host.driver).map(|driver| match driver {
         Driver::Xdp => "af_xdp",
         Driver::Packet => "af_packet",
@@ -56,8 +57,8 @@ pub(super) fn host_status(wiring: &Wiring, cx: &Context, interface: &str) -> Por
     PortStatus { interface: Some(own), ..status(wiring, cx, host.and_then(|host| host.why_down)) }
 }
 
-pub(super) fn stats(served: &Served) -> Counters {
-    let stats = if let Served::Vf(vf) = served { vf.stats() } else { served.port().stats() };
+pub(super) fn stats(running: &dyn RunningPort) -> Counters {
+    let stats = running.stats();
     PortStats {
         frames_in: stats.frames_in,
         bytes_in: stats.bytes_in,
@@ -67,7 +68,7 @@ pub(super) fn stats(served: &Served) -> Counters {
         drops: Drops(stats.drops.iter().map(|&(why, count)| (why.name().into(), count)).collect()),
         unlearned: stats.unlearned,
         moves: stats.moves,
-        ring_errors: served.nic().map_or(0, |server| server.status().ring_errors),
+        ring_errors: running.nic().map_or(0, |server| server.status().ring_errors),
         ..PortStats::default()
     }
     .into()

@@ -1,14 +1,11 @@
 //! `kind = "tap"`: a TAP device, by which the host is on a switch.
 
-use std::sync::Mutex;
-
 use control_api::status::Details;
-use virtio_devices::HostPort;
 use vswitch::host::Interface;
 
 use super::keys::{InterfaceName, QueueCount};
-use super::{Served, Wiring, report};
-use crate::{Context, HandoverState, ResourceSpec, Running, Use};
+use super::{AnyPort, PortSpec, Wiring, host, report};
+use crate::{Context, ResourceSpec, Running, Use};
 use engine::topology::settings::Cpus;
 use engine::topology::value::Whole;
 use engine::topology::{Id, Problem};
@@ -23,8 +20,18 @@ port_spec! {
 }
 
 impl TapSpec {
-    pub(super) fn interface<'a>(&'a self, id: &'a Id) -> &'a str {
+    fn device<'a>(&'a self, id: &'a Id) -> &'a str {
         self.interface.as_ref().map_or(id.name.as_str(), |name| &name.0)
+    }
+}
+
+impl PortSpec for TapSpec {
+    fn on_switch(&self) -> Option<Wiring<'_>> {
+        Some(self.wiring())
+    }
+
+    fn interface<'a>(&'a self, id: &'a Id) -> Option<&'a str> {
+        Some(self.device(id))
     }
 }
 
@@ -47,17 +54,10 @@ impl ResourceSpec for TapSpec {
 
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
         let (name, queues, mtu) =
-            (self.interface(cx.id).to_owned(), self.queues.0, self.mtu.map(|mtu| mtu.0));
-        let inherited =
-            Mutex::new(cx.handover.as_ref().map(|it| HandoverState::of(&it.fds)).transpose()?);
-        let open = move |port: &_| match inherited.lock().ok().and_then(|mut once| once.take()) {
-            Some(HandoverState { fds, .. }) if !fds.is_empty() => {
-                Interface::adopt_tap(port, &name, fds)
-            }
-            _ => Interface::tap(port, &name, queues, mtu),
-        };
-        let server = HostPort::serve(self.wiring().join(cx)?, cx.cores, open);
-        Ok(Box::new(Served::Host(server.map_err(|e| Problem::from_error(e).under("interface"))?)))
+            (self.device(cx.id).to_owned(), self.queues.0, self.mtu.map(|mtu| mtu.0));
+        let open = move |port: &_| Interface::tap(port, &name, queues, mtu);
+        let server = host::serve(self.wiring().join(cx)?, cx, Some(self.device(cx.id)), open);
+        server.map(AnyPort::boxed).map_err(|problem| problem.under("interface"))
     }
 
     fn live_keys(&self) -> &'static [&'static str] {
@@ -69,6 +69,6 @@ impl ResourceSpec for TapSpec {
     }
 
     fn status(&self, cx: &Context) -> Details {
-        report::host_status(&self.wiring(), cx, self.interface(cx.id)).into()
+        report::host_status(&self.wiring(), cx, self.device(cx.id)).into()
     }
 }

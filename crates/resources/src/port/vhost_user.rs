@@ -8,7 +8,7 @@ use virtio_devices::{DeviceStatus, Nic, NicServer};
 use vswitch::{MAX_QUEUES, MacAddr, Port};
 
 use super::keys::QueueCount;
-use super::{Served, Wiring, report};
+use super::{AnyPort, PortSpec, RunningPort, Wiring, report};
 use crate::device::{Role, SocketKeys, attachment, with_socket};
 use crate::{Context, ResourceSpec, Running, Use};
 use engine::topology::settings::Cpus;
@@ -28,7 +28,8 @@ with_socket! { port_spec! {
 }}
 
 impl NicSpec {
-    /// The address for its guest. VMMs would give every guest the same, or a new one each time.
+    /// The MAC address for the port's guest. VMMs would give every guest the same, or a new one
+    /// each time.
     pub fn mac(&self, name: &Name) -> MacAddr {
         const LOCALLY_ADMINISTERED: u8 = 2;
         let [a, b, c, d, e, ..] = name.fingerprint().to_le_bytes();
@@ -42,6 +43,22 @@ impl NicSpec {
             .config_space(self.config_space)
             .serve(cx.id.name.as_str(), cx.cores, cx.endpoint(self.socket_keys())?);
         server.map_err(Problem::from_error)
+    }
+}
+
+impl PortSpec for NicSpec {
+    fn on_switch(&self) -> Option<Wiring<'_>> {
+        Some(self.wiring())
+    }
+}
+
+impl RunningPort for NicServer {
+    fn port(&self) -> &Port {
+        self.port()
+    }
+
+    fn nic(&self) -> Option<&NicServer> {
+        Some(self)
     }
 }
 
@@ -63,7 +80,7 @@ impl ResourceSpec for NicSpec {
     }
 
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
-        Ok(Box::new(Served::Nic(self.serve(self.wiring().join(cx)?, cx)?)))
+        self.serve(self.wiring().join(cx)?, cx).map(AnyPort::boxed)
     }
 
     fn live_keys(&self) -> &'static [&'static str] {
@@ -72,14 +89,14 @@ impl ResourceSpec for NicSpec {
 
     fn update(&self, cx: &Context) -> Result<(), Problem> {
         self.wiring().update(cx)?;
-        if let Some(server) = cx.own().and_then(Served::nic) {
+        if let Some(server) = AnyPort::own(cx).and_then(RunningPort::nic) {
             server.refresh();
         }
         Ok(())
     }
 
     fn status(&self, cx: &Context) -> Details {
-        let device = cx.own().and_then(Served::nic).map(NicServer::status);
+        let device = AnyPort::own(cx).and_then(RunningPort::nic).map(NicServer::status);
         let why_down = device.as_ref().and_then(|device| why_down(device, self.mode));
         let attachment = Some(attachment(self.socket_keys(), device));
         PortStatus { attachment, ..report::status(&self.wiring(), cx, why_down) }.into()

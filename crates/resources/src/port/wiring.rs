@@ -3,7 +3,7 @@
 use crate::section;
 use vswitch::{ConfigError, Port, PortConfig};
 
-use super::Served;
+use super::AnyPort;
 use super::keys::{Link, Mtu, PortLimit, Vlan, Vlans};
 use crate::switch::MacCount;
 use crate::{Context, Use};
@@ -30,10 +30,8 @@ impl Wiring<'_> {
     ];
 
     pub(super) fn config(&self) -> PortConfig {
-        // Ranges may overlap, so this and not their sum bounds the work.
-        let trunk = (0..4096).filter(|id| self.trunk.iter().any(|vlans| vlans.0.contains(id)));
         let mut config = (self.limit.apply(PortConfig::new()))
-            .trunk(trunk)
+            .trunk(self.trunk_ids())
             .macs(self.macs.iter().map(|mac| mac.0))
             .locked(self.locked)
             .isolated(self.isolated)
@@ -42,6 +40,24 @@ impl Wiring<'_> {
         config = self.vlan.iter().fold(config, |config, vlan| config.vlan(vlan.0));
         config = self.mtu.iter().fold(config, |config, mtu| config.mtu(mtu.0));
         self.max_macs.iter().fold(config, |config, count| config.max_macs(count.0))
+    }
+
+    /// The VLANs that the port is in, with 0 for the default network.
+    pub(super) fn vlans(&self) -> impl Iterator<Item = u16> {
+        let default = self.trunk.is_empty().then_some(0);
+        self.vlan.map(|vlan| vlan.0).or(default).into_iter().chain(self.trunk_ids())
+    }
+
+    /// The trunk's VLANs in order, each once however the ranges overlap.
+    fn trunk_ids(&self) -> impl Iterator<Item = u16> {
+        let mut ranges: Vec<_> = self.trunk.iter().map(|it| (*it.0.start(), *it.0.end())).collect();
+        ranges.sort_unstable();
+        let mut next = 0;
+        ranges.into_iter().flat_map(move |(first, last)| {
+            let new = first.max(next)..=last;
+            next = next.max(last + 1);
+            new
+        })
     }
 
     pub(super) fn check(&self) -> Result<(), Problem> {
@@ -63,9 +79,7 @@ impl Wiring<'_> {
     }
 
     pub(super) fn update(&self, cx: &Context) -> Result<(), Problem> {
-        cx.own::<Served>()
-            .map_or(Ok(()), |own| own.port().configure(self.config()))
-            .map_err(problem)
+        AnyPort::own(cx).map_or(Ok(()), |own| own.port().configure(self.config())).map_err(problem)
     }
 }
 

@@ -5,7 +5,7 @@ use serde_json::{Value as Json, json};
 use sriov::{Driver, LinkState, MAX_VFS, VfConfig};
 use vswitch::MacAddr;
 
-use super::Loan;
+use super::VfClaim;
 use crate::port::keys::Vlan;
 use control_api::text::quoted;
 use engine::topology::access::Group;
@@ -51,7 +51,7 @@ spec! {
 }
 
 impl VfKeys {
-    /// What a VF that is not listed has.
+    /// The keys of a VF that is not listed.
     pub(super) const PLAIN: &Self = &Self {
         mac: None,
         vlan: None,
@@ -73,7 +73,7 @@ impl VfKeys {
         } else if is_tagged && self.vlan.is_none() {
             ("qos and vlan_protocol belong to a tag", "give a vlan too", "vlan")
         } else if (1..self.min_tx_rate.0).contains(&self.max_tx_rate.0) {
-            ("it is over max_tx_rate", "lower it", "min_tx_rate")
+            ("the rate is over max_tx_rate", "lower it", "min_tx_rate")
         } else if self.owner.is_some() && !self.driver.0.is_vfio() {
             ("only a VF on VFIO has an owner", "add driver = \"vfio-pci\"", "owner")
         } else {
@@ -82,15 +82,15 @@ impl VfKeys {
         Err(Problem::new(cause, remedy).under(key))
     }
 
-    /// Its own address, or else that of the guest that it is wired to.
-    pub(super) fn address(&self, loan: Option<&Loan>) -> Option<MacAddr> {
-        self.mac.map(|mac| mac.0).or(loan.and_then(|loan| loan.guest))
+    /// The VF's own address, or else that of the guest that it is wired to.
+    pub(super) fn address(&self, claim: Option<&VfClaim>) -> Option<MacAddr> {
+        self.mac.map(|mac| mac.0).or(claim.and_then(|claim| claim.guest))
     }
 
-    /// What the keys leave open follows from the port that has the VF. An owner who cannot be found
-    /// counts as root, and is reported by the preflight.
-    pub(super) fn config(&self, loan: Option<&Loan>) -> VfConfig {
-        let is_uplink = loan.is_some_and(|loan| loan.guest.is_none());
+    /// A setting that the keys leave open follows from the port that has the VF. An owner who
+    /// cannot be found counts as root, and is reported by the preflight.
+    pub(super) fn config(&self, claim: Option<&VfClaim>) -> VfConfig {
+        let is_uplink = claim.is_some_and(|claim| claim.guest.is_none());
         let mut config = VfConfig::new()
             .vlan(self.vlan.map_or(0, |vlan| vlan.0), self.qos.0)
             .service_tag(self.vlan_protocol == Protocol::Service)
@@ -103,12 +103,12 @@ impl VfKeys {
                 Link::Down => LinkState::Down,
             })
             .driver(self.driver.0.clone());
-        config = self.address(loan).into_iter().map(MacAddr::octets).fold(config, VfConfig::mac);
+        config = self.address(claim).into_iter().map(MacAddr::octets).fold(config, VfConfig::mac);
         if let Some(owner) = &self.owner {
             let (uid, gid) = owner.resolve().unwrap_or_default();
             config = config.owner(uid, gid);
         }
-        loan.into_iter().map(|loan| loan.port.to_string()).fold(config, VfConfig::user)
+        claim.into_iter().map(|claim| claim.port.to_string()).fold(config, VfConfig::user)
     }
 }
 
@@ -126,12 +126,16 @@ impl Value for Vfs {
             Json::String(text) if text.trim().is_empty() => Vec::new(),
             Json::String(text) => text.split(';').map(|item| item.trim().into()).collect(),
             Json::Number(number) => {
-                return Err(Problem::new("this is a list", format_args!("write count = {number}")));
+                let remedy = format!("for {number} plain VFs, write count = {number}");
+                return Err(Problem::new("a list of VFs is expected, not a number", remedy));
             }
             _ => return Err(wrong_type(json, Self::EXPECTED)),
         };
         if items.len() > MAX_VFS {
-            return Err(Problem::new("there are too many", format_args!("list at most {MAX_VFS}")));
+            return Err(Problem::new(
+                "there are too many VFs",
+                format_args!("list at most {MAX_VFS}"),
+            ));
         }
         let read = |item: &Json| {
             let table = if item == "" { Default::default() } else { nested_table::<Self>(item)? };

@@ -1,26 +1,28 @@
-//! A physical function in the daemon's care. Stopping leaves its VFs exactly as they are.
+//! A physical function that the daemon manages. Stopping leaves its VFs exactly as they are.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use sriov::{Pf, Undo, VfConfig};
+use vswitch::Task;
 
-use super::{Ticker, problem};
-use crate::Running;
+use super::{problem, repeat};
+use crate::{Context, Running};
 use engine::topology::Problem;
 
-/// How soon it is noticed that a VMM has closed a VF.
+/// How often the daemon checks whether a VMM has closed a VF.
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(super) struct Managed {
+pub(super) struct ManagedPf {
     shared: Arc<Shared>,
-    /// How many VFs it should have, for reports, which must not wait for a change.
+    /// How many VFs the card should have, for reports, which must not wait for a change.
     count: AtomicUsize,
     undo: Option<Undo>,
-    _watch: Ticker,
+    _watch: Task,
 }
 
 struct Shared {
@@ -30,13 +32,9 @@ struct Shared {
 }
 
 impl Shared {
-    fn applied(&self) -> MutexGuard<'_, Vec<VfConfig>> {
-        self.applied.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Cleans up after each guest that has left since its VF was put in `open`.
     fn reclaim(&self, open: &mut BTreeSet<usize>) {
-        let applied = self.applied();
+        let Some(applied) = self.applied.try_lock() else { return };
         let was_open = std::mem::take(open);
         let mut passed = applied.iter().enumerate().filter(|(_, vf)| vf.is_vfio()).peekable();
         let Some(pf) = passed.peek().and_then(|_| Pf::find(&self.name).ok()) else { return };
@@ -52,27 +50,33 @@ impl Shared {
     }
 }
 
-impl Managed {
+impl ManagedPf {
     pub(super) fn start(
+        cx: &Context,
         name: &str,
         before: &[VfConfig],
         wanted: Vec<VfConfig>,
     ) -> Result<Self, Problem> {
         let undo = Pf::find(name).and_then(|pf| pf.apply(before, &wanted)).map_err(problem)?;
-        Self::watch(name, wanted, Some(undo))
+        Self::watch(cx, name, wanted, Some(undo))
     }
 
     /// Goes on from a daemon that still runs, and whose ports still have their VFs. So not even
     /// what has been changed from outside is put back.
-    pub(super) fn adopt(name: &str, wanted: Vec<VfConfig>) -> Result<Self, Problem> {
-        Self::watch(name, wanted, None)
+    pub(super) fn adopt(cx: &Context, name: &str, wanted: Vec<VfConfig>) -> Result<Self, Problem> {
+        Self::watch(cx, name, wanted, None)
     }
 
-    fn watch(name: &str, wanted: Vec<VfConfig>, undo: Option<Undo>) -> Result<Self, Problem> {
+    fn watch(
+        cx: &Context,
+        name: &str,
+        wanted: Vec<VfConfig>,
+        undo: Option<Undo>,
+    ) -> Result<Self, Problem> {
         let count = wanted.len().into();
         let shared = Arc::new(Shared { name: name.into(), applied: wanted.into() });
         let (watched, mut open) = (shared.clone(), BTreeSet::new());
-        let watch = Ticker::start(move || {
+        let watch = repeat(cx, move || {
             watched.reclaim(&mut open);
             WATCH_INTERVAL
         });
@@ -83,7 +87,7 @@ impl Managed {
     }
 
     pub(super) fn apply(&self, wanted: Vec<VfConfig>) -> Result<(), Problem> {
-        let mut applied = self.shared.applied();
+        let mut applied = self.shared.applied.lock();
         Pf::find(&self.shared.name).and_then(|pf| pf.apply(&applied, &wanted)).map_err(problem)?;
         self.count.store(wanted.len(), Relaxed);
         *applied = wanted;
@@ -91,19 +95,21 @@ impl Managed {
     }
 }
 
-impl Running for Managed {
+impl Running for ManagedPf {
     fn warnings(&self) -> Vec<String> {
         let (name, count) = (&self.shared.name, self.count.load(Relaxed));
         let warning = match Pf::find(name) {
             Err(error) => error.to_string(),
             Ok(pf) if pf.vf_count() != count => {
                 format!(
-                    "it has {} VFs, not {count}; mend that with `set sriov {name}`",
+                    "the card has {} VFs, not {count}; fix that with `set sriov {name}`",
                     pf.vf_count()
                 )
             }
             Ok(pf) if count > 0 && !pf.is_up() => {
-                format!("it is down, so its VFs may have no link; run `ip link set {name} up`")
+                format!(
+                    "the card is down, so its VFs may have no link; run `ip link set {name} up`"
+                )
             }
             Ok(_) => return Vec::new(),
         };

@@ -2,8 +2,8 @@
 
 pub mod keys;
 mod managed;
+mod periodic;
 mod report;
-mod ticker;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,8 +15,8 @@ use sriov::{Error, MAX_VFS, Pf, VfConfig};
 use vswitch::MacAddr;
 
 use self::keys::{VfKeys, Vfs};
-use self::managed::Managed;
-pub use self::ticker::Ticker;
+use self::managed::ManagedPf;
+pub(crate) use self::periodic::repeat;
 use super::port::vf::VfSpec;
 use super::{Context, Kind, PreflightInput, ResourceSpec, Running, SectionKinds, StartOptions};
 use engine::topology::spec::{Folder, Key, Spec, Table, spec};
@@ -29,20 +29,20 @@ pub fn kinds() -> SectionKinds {
 }
 
 #[expect(clippy::cast_possible_truncation, reason = "it is 256")]
-pub const MOST: u32 = MAX_VFS as u32;
+pub const MAX_COUNT: u32 = MAX_VFS as u32;
 
 spec! {
     struct Keys {
         /// Each VF's keys, such as 'mac=02:00:00:00:00:10,vlan=7;driver=vfio-pci'
         vfs: Vfs = Vfs::default(),
         /// How many VFs it has, if more than are listed
-        count: Option<Whole<0, MOST, u16>>,
+        count: Option<Whole<0, MAX_COUNT, u16>>,
     }
 }
 
-/// A `vf` port's hold on a VF.
+/// A `vf` port's claim on a VF.
 #[derive(Clone, Debug)]
-pub struct Loan {
+pub struct VfClaim {
     pub port: Id,
     /// The address of the one guest that the port wires it to. An uplink has none.
     pub guest: Option<MacAddr>,
@@ -51,9 +51,9 @@ pub struct Loan {
 #[derive(Clone, Debug)]
 pub struct SriovSpec {
     keys: Keys,
-    /// These two are filled in by [`derive_config`].
+    /// `pf` and `claims` are filled in by [`derive_config`].
     pf: String,
-    pub loans: BTreeMap<usize, Loan>,
+    pub claims: BTreeMap<usize, VfClaim>,
     /// The spec that this one follows, which tells what is being given up.
     before: Option<Arc<Self>>,
 }
@@ -61,16 +61,16 @@ pub struct SriovSpec {
 /// Tells each physical function its name, and which ports have its VFs. A VF's whole state then
 /// follows from one spec, so a daemon that starts finds nothing to change before its ports do.
 pub fn derive_config(topology: &mut Topology) {
-    let mut loans = BTreeMap::<Id, BTreeMap<_, _>>::new();
+    let mut claims = BTreeMap::<Id, BTreeMap<_, _>>::new();
     for (id, resource) in topology.section(crate::section::PORT) {
         if let Some(port) = resource.spec::<VfSpec>() {
-            loans.entry(port.pf()).or_default().entry(port.vf()).or_insert_with(|| port.loan(id));
+            claims.entry(port.pf()).or_default().entry(port.vf()).or_insert_with(|| port.claim(id));
         }
     }
     for (id, resource) in topology.resources.range_mut(crate::section::SRIOV.lower_bound()..) {
         let Some(spec) = resource.spec::<SriovSpec>() else { break };
-        let (pf, loans) = (id.name.as_str().into(), loans.remove(id).unwrap_or_default());
-        resource.respecify(SriovSpec { pf, loans, ..spec.clone() });
+        let (pf, claims) = (id.name.as_str().into(), claims.remove(id).unwrap_or_default());
+        resource.respecify(SriovSpec { pf, claims, ..spec.clone() });
     }
 }
 
@@ -80,8 +80,8 @@ impl Spec for SriovSpec {
     }
 
     fn read(table: &Table, also: &[&str], folder: Folder) -> Result<Self, Problems> {
-        let (pf, loans) = Default::default();
-        Ok(Self { keys: Keys::read(table, also, folder)?, pf, loans, before: None })
+        let (pf, claims) = Default::default();
+        Ok(Self { keys: Keys::read(table, also, folder)?, pf, claims, before: None })
     }
 
     fn write(&self) -> Table {
@@ -104,14 +104,15 @@ impl SriovSpec {
 
     /// The address that the VF is given, by its keys or by its port.
     pub fn mac(&self, nth: usize) -> Option<MacAddr> {
-        self.vf(nth)?.address(self.loans.get(&nth))
+        self.vf(nth)?.address(self.claims.get(&nth))
     }
 
     fn configs(&self) -> Vec<VfConfig> {
-        self.vfs().map(|(nth, keys)| keys.config(self.loans.get(&nth))).collect()
+        self.vfs().map(|(nth, keys)| keys.config(self.claims.get(&nth))).collect()
     }
 
-    /// What was last applied, which for one that is being restored is itself.
+    /// The settings that were last applied. For a card that is being restored, those are this
+    /// spec's.
     fn applied(&self, options: StartOptions) -> Vec<VfConfig> {
         let before = if options.is_known { Some(self) } else { self.before.as_deref() };
         before.map(Self::configs).unwrap_or_default()
@@ -127,7 +128,16 @@ impl SriovSpec {
 }
 
 pub fn problem(error: Error) -> Problem {
-    let problem = Problem::from_error(&error);
+    // These are found before the card is changed, so trying again disturbs no VF.
+    let may_pass = matches!(
+        error,
+        Error::Missing(_)
+            | Error::NoSuchVf { .. }
+            | Error::NoInterface(_)
+            | Error::NoDriver(_)
+            | Error::InUse { .. }
+    );
+    let problem = Problem { may_pass, ..Problem::from_error(&error) };
     match error {
         Error::Refused { vf, setting, .. } => in_vf(problem.under(setting), vf),
         Error::NoIommu(vf) | Error::SharedGroup { vf, .. } | Error::NotBound { vf, .. } => {
@@ -145,13 +155,14 @@ impl ResourceSpec for SriovSpec {
     fn check(&self) -> Result<(), Problem> {
         let listed = &self.keys.vfs.0;
         if self.count() < listed.len() {
-            let cause = format!("it is less than the {} in vfs", listed.len());
+            let cause = format!("the count is less than the {} VFs in vfs", listed.len());
             return Err(Problem::new(cause, "raise it, or leave it out").under("count"));
         }
         for (nth, vf) in listed.iter().enumerate().filter(|(_, vf)| vf.mac.is_some()) {
-            let twin = listed[..nth].iter().position(|it| (it.mac, it.vlan) == (vf.mac, vf.vlan));
-            if let Some(twin) = twin {
-                let cause = format!("VF {twin} has this address too, in the same VLAN");
+            let duplicate =
+                listed[..nth].iter().position(|it| (it.mac, it.vlan) == (vf.mac, vf.vlan));
+            if let Some(duplicate) = duplicate {
+                let cause = format!("VF {duplicate} has this address too, in the same VLAN");
                 return Err(in_vf(Problem::new(cause, "give each its own").under("mac"), nth));
             }
         }
@@ -164,13 +175,13 @@ impl ResourceSpec for SriovSpec {
     }
 
     fn derived_config(&self) -> Json {
-        let loan = |(nth, it): (_, &Loan)| {
+        let claim = |(nth, it): (_, &VfClaim)| {
             json!([nth, it.port.to_string(), it.guest.map(|mac| mac.to_string())])
         };
-        self.loans.iter().map(loan).collect()
+        self.claims.iter().map(claim).collect()
     }
 
-    /// A successor changes nothing.
+    /// The new daemon changes nothing on the card.
     fn can_overlap(&self) -> bool {
         true
     }
@@ -189,8 +200,8 @@ impl ResourceSpec for SriovSpec {
 
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
         Ok(Box::new(match cx.handover {
-            Some(_) => Managed::adopt(&self.pf, self.configs())?,
-            None => Managed::start(&self.pf, &self.applied(cx.options), self.configs())?,
+            Some(_) => ManagedPf::adopt(cx, &self.pf, self.configs())?,
+            None => ManagedPf::start(cx, &self.pf, &self.applied(cx.options), self.configs())?,
         }))
     }
 
@@ -203,7 +214,7 @@ impl ResourceSpec for SriovSpec {
     }
 
     fn update(&self, cx: &Context) -> Result<(), Problem> {
-        cx.own::<Managed>().map_or(Ok(()), |managed| managed.apply(self.configs()))
+        cx.own::<ManagedPf>().map_or(Ok(()), |managed| managed.apply(self.configs()))
     }
 
     /// A VF that has lost its kernel driver does not count as drift, and is offered to it here.
@@ -243,24 +254,24 @@ mod tests {
 
     #[test]
     fn a_port_that_comes_or_goes_updates_its_vf_and_leaves_the_keys_alone() {
-        let (bare, lent) = (topology(CARD), topology(&[CARD, UPLINK].concat()));
+        let (bare, claimed) = (topology(CARD), topology(&[CARD, UPLINK].concat()));
         let card = id("sriov.eth0");
-        for (from, to, is_uplink) in [(&bare, &lent, true), (&lent, &bare, false)] {
+        for (from, to, is_uplink) in [(&bare, &claimed, true), (&claimed, &bare, false)] {
             let plan = plan(from, to, &Observed::default());
             assert!(plan.ids(|action| action == Action::Update).eq([&card]));
             let vf = to.resources[&card].spec::<SriovSpec>().unwrap().configs().remove(1);
             let uplink = VfConfig::new().trust(true).spoof_check(false).user("port.up");
             assert_eq!(vf, if is_uplink { uplink } else { VfConfig::new() });
         }
-        assert_eq!(bare.write()["sriov"], lent.write()["sriov"]);
-        assert_eq!(Topology::read(&crate::registry(), &lent.write(), None), Ok(lent));
+        assert_eq!(bare.write()["sriov"], claimed.write()["sriov"]);
+        assert_eq!(Topology::read(&crate::registry(), &claimed.write(), None), Ok(claimed));
     }
 
     #[test]
     fn a_card_that_was_changed_from_outside_is_updated_and_its_ports_stay() {
-        let (lent, card) = (topology(&[CARD, UPLINK].concat()), id("sriov.eth0"));
+        let (claimed, card) = (topology(&[CARD, UPLINK].concat()), id("sriov.eth0"));
         let observed = Observed { drifted: [card.clone()].into(), ..Observed::default() };
-        let steps = plan(&lent, &lent, &observed).steps;
+        let steps = plan(&claimed, &claimed, &observed).steps;
         assert!(steps.iter().map(|step| (step.action, &step.id)).eq([(Action::Update, &card)]));
     }
 
@@ -275,17 +286,23 @@ mod tests {
 
     #[test]
     fn a_mistake_is_placed_at_its_vf_and_key() {
-        let twin = "mac=02:00:00:00:00:01";
+        let duplicate = "mac=02:00:00:00:00:01";
         for (keys, said) in [
-            (json!({ "vfs": 4 }), "vfs: this is a list; write count = 4"),
+            (
+                json!({ "vfs": 4 }),
+                "vfs: a list of VFs is expected, not a number; for 4 plain VFs, write count = 4",
+            ),
             (json!({ "vfs": ";vlna=7" }), "vfs.1.vlna: unknown key \"vlna\"; did you mean"),
             (json!({ "vfs": "mac=01:00:00:00:00:01" }), "vfs.0.mac: no station"),
-            (json!({ "vfs": format!("{twin};{twin}") }), "vfs.1.mac: VF 0 has"),
+            (json!({ "vfs": format!("{duplicate};{duplicate}") }), "vfs.1.mac: VF 0 has"),
             (json!({ "vfs": "qos=3" }), "vfs.0.vlan: qos"),
-            (json!({ "vfs": "min_tx_rate=9,max_tx_rate=8" }), "vfs.0.min_tx_rate: it is over"),
+            (
+                json!({ "vfs": "min_tx_rate=9,max_tx_rate=8" }),
+                "vfs.0.min_tx_rate: the rate is over",
+            ),
             (json!({ "vfs": "owner=qemu" }), "vfs.0.owner: only"),
             (json!({ "vfs": "driver=../x" }), "vfs.0.driver: \"../x\" is not valid"),
-            (json!({ "vfs": ";", "count": 1 }), "count: it is less"),
+            (json!({ "vfs": ";", "count": 1 }), "count: the count is less"),
         ] {
             let problems =
                 Topology::read(&crate::registry(), &json!({ "sriov": { "e": keys } }), None)

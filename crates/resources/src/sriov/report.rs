@@ -12,7 +12,7 @@ pub(super) fn status(spec: &SriovSpec) -> Details {
     let vf = |(nth, keys): (usize, &VfKeys)| VfStatus {
         address: pf.as_ref().and_then(|pf| pf.vf_address(nth).ok()),
         driver: keys.driver.write().as_str().map(Into::into),
-        port: spec.loans.get(&nth).map(|loan| loan.port.name.as_str().into()),
+        port: spec.claims.get(&nth).map(|claim| claim.port.name.as_str().into()),
         passed_through: pf.as_ref().is_some_and(|pf| pf.is_passed_through(nth)),
     };
     let vfs: Vec<_> = spec.vfs().map(vf).collect();

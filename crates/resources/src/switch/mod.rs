@@ -2,15 +2,18 @@
 
 pub mod capture;
 pub mod fdb;
+mod recordings;
 
 use std::time::{Duration, Instant};
 
+use bdev::WriteClaim;
 use control_api::methods::switch as api;
 use control_api::status::{Details, SwitchStatus};
-use vswitch::{Switch, SwitchConfig};
+use vswitch::{Saved, Switch, SwitchConfig};
 
-use super::{Context, Kind, ResourceSpec, Running, SectionKinds};
+use super::{Context, HandoverState, Kind, ResourceSpec, Running, SectionKinds};
 use crate::Methods;
+use crate::port::{decode, encode};
 use engine::topology::Problem;
 use engine::topology::spec::spec;
 use engine::topology::value::Whole;
@@ -47,7 +50,16 @@ impl SwitchSpec {
 
 pub struct OpenSwitch(pub Switch);
 
-impl Running for OpenSwitch {}
+impl Running for OpenSwitch {
+    fn save_final(&self) -> Result<HandoverState, Problem> {
+        encode(Ok(Saved { state: self.0.save_macs(Instant::now()), fds: Vec::new() }))
+    }
+
+    fn restore_final(&self, state: HandoverState) -> Result<Option<WriteClaim>, Problem> {
+        self.0.restore_macs(&decode(&state)?.state, Instant::now());
+        Ok(None)
+    }
+}
 
 impl ResourceSpec for SwitchSpec {
     fn check(&self) -> Result<(), Problem> {

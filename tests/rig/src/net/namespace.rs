@@ -1,12 +1,20 @@
 //! A network namespace that starts empty, so that nothing touches the machine's own interfaces.
 
 use std::fs::{self, File};
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::net::{SocketAddrV4, UdpSocket};
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketType,
+};
 use rustix::process::geteuid;
 use rustix::thread::move_into_link_name_space;
 
@@ -74,6 +82,41 @@ impl Namespace {
         let mut command = Command::new(program(name)?);
         self.entrance()(&mut command);
         Ok(command)
+    }
+
+    /// A UDP socket at `address` in here, whose reads time out. A child makes it and passes it
+    /// back, since a process with threads cannot enter a user namespace.
+    pub fn udp_socket(&self, address: SocketAddrV4) -> Result<UdpSocket> {
+        const SPACE: usize = rustix::cmsg_space!(ScmRights(1));
+        let ((ours, theirs), mut child) = (UnixStream::pair()?, self.command("true")?);
+        let pass_back = move || {
+            let socket = net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+            let (fds, mut space) = ([socket.as_fd()], [MaybeUninit::uninit(); SPACE]);
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            control.push(SendAncillaryMessage::ScmRights(&fds));
+            net::sendmsg(&theirs, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
+            Ok(())
+        };
+        // SAFETY: the closure makes system calls, and neither allocates nor locks.
+        unsafe { child.pre_exec(pass_back) };
+        Process::stdout_of(child, PATIENCE)?;
+
+        let mut space = [MaybeUninit::uninit(); SPACE];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        net::recvmsg(
+            &ours,
+            &mut [IoSliceMut::new(&mut [0])],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        )?;
+        let socket = match control.drain().next() {
+            Some(RecvAncillaryMessage::ScmRights(mut fds)) => fds.next(),
+            _ => None,
+        };
+        let socket = UdpSocket::from(socket.context("the child has passed no socket")?);
+        net::bind(&socket, &address)?;
+        socket.set_read_timeout(Some(PATIENCE))?;
+        Ok(socket)
     }
 
     /// Runs a shell script that must succeed, and returns what it printed.

@@ -4,62 +4,65 @@
 //! filters. Those stay in the kernel while the daemon is away.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use sriov::{Error, Interface};
 use virtio_devices::HostPort;
-use vswitch::{FdbEntry, Switch};
+use vswitch::{FdbEntry, Switch, Task};
 
-use super::running::Target;
-use crate::sriov::Ticker;
+use super::running::VfTarget;
+use crate::Context;
+use crate::sriov::repeat;
 use engine::topology::Problem;
 
 type Mac = [u8; 6];
 
 /// How soon an address gets its filter once it has sent to the wire, and how soon otherwise.
-const PROMPTLY: Duration = Duration::from_millis(100);
-const EVENTUALLY: Duration = Duration::from_secs(1);
+const SHORT_INTERVAL: Duration = Duration::from_millis(100);
+const LONG_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A large table is read less often, so that this takes at most one part in so many of a core.
-const THRIFT: u32 = 100;
+const IDLE_RATIO: u32 = 100;
 
 /// IPv6 asks for neighbours at this prefix and an address's last three bytes (RFC 4291, 2.7.1).
 const SOLICITED: [u8; 3] = [0x33, 0x33, 0xff];
 const ALL_NODES: Mac = [0x33, 0x33, 0, 0, 0, 1];
 
-pub(super) struct Keeper {
+pub(super) struct FilterSync {
     warning: Arc<Mutex<Option<String>>>,
-    _ticker: Ticker,
+    _task: Task,
 }
 
-impl Keeper {
+impl FilterSync {
     pub(super) fn start(
+        cx: &Context,
         switch: Switch,
-        name: String,
         host: Arc<HostPort>,
-        target: Arc<Target>,
+        target: Arc<VfTarget>,
     ) -> Result<Self, Problem> {
-        let warning = Arc::new(Mutex::new(None));
+        let (name, warning) = (cx.id.name.as_str().to_owned(), Arc::new(Mutex::new(None)));
         let (shared, mut sent, mut due) = (warning.clone(), 0, Instant::now());
-        let _ticker = Ticker::start(move || {
+        let _task = repeat(cx, move || {
             let (now, before) = (Instant::now(), sent);
             sent = host.port().stats().frames_out;
             if sent == before && now < due {
-                return PROMPTLY;
+                return SHORT_INTERVAL;
             }
             // The port says itself if the interface is away.
             let synced = target.interface().ok().map(|it| sync(&it, &switch.fdb(now), &name));
-            let said = synced.and_then(|synced| synced.unwrap_or_else(|it| Some(it.to_string())));
-            *shared.lock().unwrap_or_else(PoisonError::into_inner) = said;
-            due = now + EVENTUALLY;
-            (now.elapsed() * THRIFT).clamp(PROMPTLY, 2 * EVENTUALLY)
+            let message =
+                synced.and_then(|synced| synced.unwrap_or_else(|it| Some(it.to_string())));
+            *shared.lock() = message;
+            due = now + LONG_INTERVAL;
+            (now.elapsed() * IDLE_RATIO).clamp(SHORT_INTERVAL, 2 * LONG_INTERVAL)
         })?;
-        Ok(Self { warning, _ticker })
+        Ok(Self { warning, _task })
     }
 
     pub(super) fn warning(&self) -> Option<String> {
-        self.warning.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.warning.lock().clone()
     }
 }
 

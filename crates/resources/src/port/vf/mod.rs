@@ -10,13 +10,12 @@ use std::sync::LazyLock;
 
 use serde_json::Value as Json;
 
-pub use self::rules::conflicts;
-pub use self::running::VfPort;
+use self::running::VfPort;
 use super::netdev::Choice;
 use super::vhost_user::NicSpec;
-use super::{Served, Wiring, report};
+use super::{AnyPort, PortSpec, Wiring, report};
 use crate::device::SocketKeys;
-use crate::sriov::{Loan, MOST, SriovSpec};
+use crate::sriov::{MAX_COUNT, SriovSpec, VfClaim};
 use crate::{Context, ResourceSpec, Running, Use};
 use engine::topology::settings::Cpus;
 use engine::topology::spec::{Folder, Key, Spec, Table};
@@ -31,14 +30,14 @@ port_spec! {
         /// The physical function, which needs an [sriov] table
         pf: Name,
         /// The VF's number, from 0
-        vf: Whole<0, { MOST - 1 }, u16>,
+        vf: Whole<0, { MAX_COUNT - 1 }, u16>,
         /// "af_xdp", "af_packet", or "auto" for AF_XDP where it works [default: auto]
         driver: Choice = Choice::Auto,
     }
 }
 
-/// With a `switch`, it has a `netdev` port's keys. With a `socket`, it has a `vhost-user` port's,
-/// and both halves are read as if on a switch, whose name is never used.
+/// With a `switch`, a `vf` port has a `netdev` port's keys. With a `socket`, it has a `vhost-user`
+/// port's, and both halves are read as if on a switch, whose name is never used.
 #[derive(Debug)]
 pub struct VfSpec {
     keys: PortKeys,
@@ -114,19 +113,25 @@ impl VfSpec {
         self.keys.vf.0.into()
     }
 
-    pub fn loan(&self, id: &Id) -> Loan {
-        Loan { port: id.clone(), guest: self.nic.as_ref().map(|nic| nic.mac(&id.name)) }
+    pub fn claim(&self, id: &Id) -> VfClaim {
+        VfClaim { port: id.clone(), guest: self.nic.as_ref().map(|nic| nic.mac(&id.name)) }
     }
 
-    pub(super) fn uplink(&self) -> Option<Wiring<'_>> {
-        self.nic.is_none().then(|| self.keys.wiring())
-    }
-
-    /// The NIC that it is wired to, with the VF's address.
+    /// The NIC that the VF is wired to, with the VF's address.
     pub fn guest(&self, name: &Name, topology: &Topology) -> Option<NicSpec> {
         let (nic, card) = (self.nic.as_ref()?, topology.resources.get(&self.pf())?);
         let mac = card.spec::<SriovSpec>()?.mac(self.vf()).unwrap_or(nic.mac(name));
         Some(NicSpec { macs: vec![super::keys::MacKey(mac)], ..nic.clone() })
+    }
+}
+
+impl PortSpec for VfSpec {
+    fn on_switch(&self) -> Option<Wiring<'_>> {
+        self.nic.is_none().then(|| self.keys.wiring())
+    }
+
+    fn conflicts(topology: &Topology) -> Vec<Problem> {
+        rules::conflicts(topology)
     }
 }
 
@@ -140,7 +145,7 @@ impl ResourceSpec for VfSpec {
     }
 
     fn uses(&self) -> Vec<Use> {
-        let switch = self.uplink().map(|wiring| wiring.uses()).unwrap_or_default();
+        let switch = self.on_switch().map(|wiring| wiring.uses()).unwrap_or_default();
         switch.into_iter().chain([Use::shared("pf", self.pf())]).collect()
     }
 
@@ -148,9 +153,8 @@ impl ResourceSpec for VfSpec {
         self.nic.as_ref()?.socket()
     }
 
-    /// An interface takes one XDP program at a time.
     fn can_overlap(&self) -> bool {
-        false
+        true
     }
 
     fn cores(&self) -> Option<&Cpus> {
@@ -158,7 +162,7 @@ impl ResourceSpec for VfSpec {
     }
 
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
-        Ok(Box::new(Served::Vf(VfPort::start(self, cx)?)))
+        VfPort::start(self, cx).map(AnyPort::boxed)
     }
 
     fn live_keys(&self) -> &'static [&'static str] {
@@ -166,7 +170,7 @@ impl ResourceSpec for VfSpec {
     }
 
     fn update(&self, cx: &Context) -> Result<(), Problem> {
-        if let Some(Served::Vf(port)) = cx.own() {
+        if let Some(port) = AnyPort::own_as::<VfPort>(cx) {
             port.set_mtu(self.keys.mtu.map(|mtu| mtu.0))?;
         }
         self.nic.as_ref().map_or_else(|| self.keys.wiring().update(cx), |nic| nic.update(cx))

@@ -1,4 +1,4 @@
-//! What a `vf` port and its physical function must agree on.
+//! The rules between a `vf` port and its physical function.
 
 use sriov::Driver;
 
@@ -6,7 +6,7 @@ use super::VfSpec;
 use crate::sriov::SriovSpec;
 use engine::topology::{Id, Problem, Topology};
 
-pub fn conflicts(topology: &Topology) -> Vec<Problem> {
+pub(super) fn conflicts(topology: &Topology) -> Vec<Problem> {
     let conflicts = topology.section(crate::section::PORT).filter_map(|(id, resource)| {
         let port = resource.spec::<VfSpec>()?;
         let card = topology.resources.get(&port.pf())?.spec()?;
@@ -22,8 +22,12 @@ fn conflict(id: &Id, port: &VfSpec, card: &SriovSpec) -> Option<Problem> {
         let cause = format!("{pf} would have {} VFs, and so no VF {nth}", card.count());
         return problem("vf", cause, "count from 0, or give it more");
     };
-    if let Some(other) = card.loans.get(&nth).filter(|loan| loan.port != *id) {
-        return problem("vf", format!("it is already used by {}", other.port), "give each its own");
+    if let Some(other) = card.claims.get(&nth).filter(|claim| claim.port != *id) {
+        return problem(
+            "vf",
+            format!("the VF is already used by {}", other.port),
+            "give each its own",
+        );
     }
     if vf.driver.0.is_vfio() || vf.driver.0 == Driver::Unbound {
         let cause = format!("a port needs VF {nth} of {pf} on its kernel driver");
@@ -41,8 +45,9 @@ fn conflict(id: &Id, port: &VfSpec, card: &SriovSpec) -> Option<Problem> {
         return problem("macs", format!("VF {nth} of {pf} has the address {mac}"), "give just one");
     }
     let tagged = |vf: usize| (card.mac(vf), card.vf(vf).map(|keys| keys.vlan));
-    let twin = (0..card.count()).find(|&other| other != nth && tagged(other) == tagged(nth))?;
-    problem("macs", format!("VF {twin} of {pf} has this address too"), "give each its own")
+    let duplicate =
+        (0..card.count()).find(|&other| other != nth && tagged(other) == tagged(nth))?;
+    problem("macs", format!("VF {duplicate} of {pf} has this address too"), "give each its own")
 }
 
 #[cfg(test)]
@@ -72,21 +77,21 @@ mod tests {
         assert_eq!(verdict(";", json!({ "switch": "s", "trunk": [7], "socket": null })), "");
         assert_eq!(verdict("spoof_check=on;", json!({ "socket": "/s", "queues": 2 })), "");
         let (mac, other) = ("02:00:00:00:00:01", "02:00:00:00:00:02");
-        for (vfs, keys, said) in [
+        for (vfs, keys, message) in [
             (";", json!({}), ": \"switch\" or \"socket\" is missing"),
             (";", json!({ "switch": "s", "socket": "/s" }), ".socket: an uplink has no guest"),
             (";", json!({ "socket": "/s", "vlan": 7 }), ".vlan: a VF that is wired"),
             (";", json!({ "socket": "/s", "macs": [mac, other] }), ".macs: a guest that"),
             (";", json!({ "socket": "/s", "pf": "f" }), ".pf: there is no sriov named"),
             (";", json!({ "socket": "/s", "vf": 2 }), ".vf: sriov.e would have 2 VFs"),
-            (";", json!({ "socket": "/s", "vf": 1 }), ".vf: it is already used by port.a"),
+            (";", json!({ "socket": "/s", "vf": 1 }), ".vf: the VF is already used by port.a"),
             ("driver=vfio-pci;", json!({ "socket": "/s" }), ".vf: a port needs"),
             ("spoof_check=on;", json!({ "switch": "s" }), ".vf: an uplink sends"),
             (&format!("mac={mac};"), json!({ "socket": "/s", "macs": other }), ".macs: VF 0"),
             (&format!(";mac={mac}"), json!({ "socket": "/s", "macs": mac }), ".macs: VF 1"),
         ] {
             let verdict = verdict(vfs, keys);
-            assert!(verdict.starts_with(&format!("port.b{said}")), "{verdict}");
+            assert!(verdict.starts_with(&format!("port.b{message}")), "{verdict}");
         }
     }
 }

@@ -2,32 +2,27 @@
 
 mod report;
 mod rules;
+mod running;
 mod sockets;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use bdev::Info;
 use control_api::status::Details;
-use vswitch::tunnel::{Binding, Cipher, Esp, Tunnel, TunnelConfig, TunnelError};
+use vswitch::tunnel::{Binding, Cipher, Esp, TunnelConfig, TunnelError};
 
-pub(super) use self::rules::conflicts;
-use self::sockets::Polled;
-use super::{Served, Wiring};
+use self::running::OpenTunnel;
+use super::{AnyPort, PortSpec, Wiring};
 use crate::key_file::KeyFile;
 use crate::{Context, PreflightInput, ResourceSpec, Running, Use};
 use engine::topology::settings::Cpus;
 use engine::topology::value::{Whole, words};
-use engine::topology::{Problem, Resource};
+use engine::topology::{Problem, Resource, Topology};
 
 /// IANA's, for VXLAN and for ESP in UDP.
 const VXLAN_PORT: u16 = 4789;
 const ESP_PORT: u16 = 4500;
-
-/// The folders of the keys' records: in the state directory, and beside the key file.
-const RECORDS: &str = "esp";
-const SECOND_RECORDS: &str = "esp-used";
 
 type UdpPort = Whole<1, { u16::MAX as u32 }, u16>;
 
@@ -59,19 +54,6 @@ port_spec! {
         esp_over: Option<Carrier>,
         /// The UDP port of ESP, at every end [default: 4500]
         esp_port: Option<UdpPort>,
-    }
-}
-
-pub struct OpenTunnel {
-    pub(super) tunnel: Tunnel,
-    plain: Arc<Polled>,
-    protected: Option<Arc<Polled>>,
-}
-
-impl OpenTunnel {
-    /// Of tunnels that share a socket, the last to ask has its way.
-    pub(super) fn set_cpus(&self, cpus: &[usize]) {
-        self.protected.iter().chain([&self.plain]).for_each(|socket| socket.server.set_cpus(cpus));
     }
 }
 
@@ -108,30 +90,16 @@ impl VxlanSpec {
         Esp::new(keys, records).cipher(cipher).extended_sequence(self.esn != Some(false))
     }
 
-    /// Reads the keys, and gives `apply` the settings for a tunnel on these sockets.
-    fn with_config<T>(
-        &self,
-        cx: &Context,
-        (plain, protected): (&Polled, Option<&Polled>),
-        apply: impl FnOnce(&TunnelConfig) -> Result<T, TunnelError>,
-    ) -> Result<T, Problem> {
-        let config = TunnelConfig::new(&plain.underlay, self.vni.0).peers(self.peers.clone());
-        let Some((socket, file)) = protected.zip(self.secret()) else {
-            return apply(&config).map_err(|error| self.explain(error));
-        };
-        let (keys, records) = (file.read()?, cx.state_dir.join(RECORDS));
-        let second_records = file.path.with_file_name(SECOND_RECORDS);
-        let esp = self.esp(&keys, &records).second_records(&second_records);
-        apply(&config.protect(&socket.underlay, esp)).map_err(|error| self.explain(error))
-    }
-
     fn configure(&self, cx: &Context) -> Result<(), Problem> {
-        let Some(Served::Tunnel(own)) = cx.own() else { return Ok(()) };
-        let sockets = (&*own.plain, own.protected.as_deref());
-        self.with_config(cx, sockets, |config| own.tunnel.configure(config))
+        AnyPort::own_as::<OpenTunnel>(cx).map_or(Ok(()), |own| own.configure(self, cx))
     }
 
     fn explain(&self, error: TunnelError) -> Problem {
+        Problem { may_pass: error.may_pass(), ..self.place(error) }
+    }
+
+    /// Puts an error under the key that it is about.
+    fn place(&self, error: TunnelError) -> Problem {
         let key = match &error {
             TunnelError::Vni(_) | TunnelError::VniTaken(_) => "vni",
             TunnelError::Peer { .. } | TunnelError::PeerCount(_) => "peers",
@@ -151,6 +119,21 @@ impl VxlanSpec {
     }
 }
 
+/// A key file that cannot be read may be on a filesystem that is yet to be mounted.
+fn may_pass(problem: Problem) -> Problem {
+    Problem { may_pass: true, ..problem }
+}
+
+impl PortSpec for VxlanSpec {
+    fn on_switch(&self) -> Option<Wiring<'_>> {
+        Some(self.wiring())
+    }
+
+    fn conflicts(topology: &Topology) -> Vec<Problem> {
+        rules::conflicts(topology)
+    }
+}
+
 impl ResourceSpec for VxlanSpec {
     fn check(&self) -> Result<(), Problem> {
         self.wiring().check()?;
@@ -162,13 +145,17 @@ impl ResourceSpec for VxlanSpec {
         self.wiring().uses()
     }
 
+    fn can_overlap(&self) -> bool {
+        true
+    }
+
     fn cores(&self) -> Option<&Cpus> {
         self.cores.as_ref()
     }
 
     fn preflight(&self, _: &PreflightInput) -> Result<Option<Info>, Problem> {
         if let Some(file) = self.secret() {
-            file.preflight()?;
+            file.preflight().map_err(may_pass)?;
             let checked = self.esp(&file.read()?, Path::new("")).check(self.local(), &self.peers);
             checked.map_err(|error| self.explain(error))?;
         }
@@ -180,18 +167,7 @@ impl ResourceSpec for VxlanSpec {
     }
 
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
-        let share = |binding| Polled::share(binding, cx.cores, |error| self.explain(error));
-        let (plain, protected) = (share(self.plain())?, self.protected().map(share).transpose()?);
-        let (port, sockets) = (self.wiring().join(cx)?, (&*plain, protected.as_deref()));
-        let tunnel = self.with_config(cx, sockets, |config| Tunnel::open(port, config))?;
-        if tunnel.status().peers.iter().any(|peer| peer.has_second_record == Some(false)) {
-            tracing::warn!(
-                "{}: no folder {SECOND_RECORDS} can be written beside key_file, so replace the \
-                 keys if the state directory is ever lost",
-                cx.id
-            );
-        }
-        Ok(Box::new(Served::Tunnel(OpenTunnel { tunnel, plain, protected })))
+        OpenTunnel::start(self, cx).map(AnyPort::boxed)
     }
 
     fn live_keys(&self) -> &'static [&'static str] {

@@ -1,13 +1,13 @@
 //! Tunnels and their peers in `status`.
 
-use super::super::report;
-use super::{Carrier, EspCipher, Served, VxlanSpec};
+use super::super::{AnyPort, report};
+use super::{Carrier, EspCipher, OpenTunnel, VxlanSpec};
 use crate::Context;
 use control_api::status::{Details, PeerStatus, PortStatus, TunnelStatus};
 
 pub(super) fn status(spec: &VxlanSpec, cx: &Context) -> Details {
-    let peers = match cx.own() {
-        Some(Served::Tunnel(own)) => own.tunnel.status().peers,
+    let peers = match AnyPort::own_as::<OpenTunnel>(cx) {
+        Some(own) => own.tunnel.status().peers,
         _ => Vec::new(),
     };
     let why_down = match () {

@@ -1,7 +1,10 @@
-//! What a tunnel's keys must agree on, among themselves and with other tunnels'.
+//! The rules among a tunnel's settings, and between tunnels.
+
+use std::collections::HashMap;
 
 use super::{Carrier, ESP_PORT, VxlanSpec};
-use engine::topology::{Id, Problem, Topology};
+use crate::section;
+use engine::topology::{Problem, Topology};
 
 impl VxlanSpec {
     pub(super) fn check_protection(&self) -> Result<(), Problem> {
@@ -27,23 +30,24 @@ impl VxlanSpec {
             Some(Carrier::Ip) if self.esp_port.is_some() => {
                 refuse("esp_port", "ESP in bare IP has no port", "remove this, or esp_over")
             }
-            Some(Carrier::Udp) | None if esp_port == self.udp_port.0 => {
-                refuse("esp_port", "it is the same as udp_port", "give each its own")
-            }
+            Some(Carrier::Udp) | None if esp_port == self.udp_port.0 => refuse(
+                "esp_port",
+                "ESP and VXLAN would have the same UDP port",
+                "give each its own",
+            ),
             _ => Ok(()),
         }
     }
 }
 
-pub(crate) fn conflicts(topology: &Topology) -> Vec<Problem> {
-    let all = topology.section(crate::section::PORT);
-    let tunnels: Vec<(&Id, &VxlanSpec)> =
-        all.filter_map(|(id, it)| Some((id, it.spec()?))).collect();
-    let clash = |(nth, &(id, own)): (usize, &(&Id, &VxlanSpec))| {
-        let is_twin = |other: &VxlanSpec| (other.plain(), other.vni) == (own.plain(), own.vni);
-        let (other, _) = tunnels[..nth].iter().find(|(_, other)| is_twin(other))?;
+pub(super) fn conflicts(topology: &Topology) -> Vec<Problem> {
+    let mut owners = HashMap::new();
+    let clash = |(id, own): (_, &VxlanSpec)| {
+        let other =
+            Some(*owners.entry((own.plain(), own.vni.0)).or_insert(id)).filter(|&it| it != id)?;
         let cause = format!("{other} has this VNI on {}", own.plain());
         Some(Problem::new(cause, "give each its own vni, or its own udp_port").under("vni").of(id))
     };
-    tunnels.iter().enumerate().filter_map(clash).collect()
+    let tunnels = topology.section(section::PORT).filter_map(|(id, it)| Some((id, it.spec()?)));
+    tunnels.filter_map(clash).collect()
 }

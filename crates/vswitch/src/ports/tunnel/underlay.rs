@@ -18,7 +18,7 @@ use crate::{Port, Source};
 const BUFFER_BYTES: usize = 4 << 20;
 
 /// The protocol that an [`Underlay`] carries, and at which of this host's addresses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Binding {
     /// Plain VXLAN.
