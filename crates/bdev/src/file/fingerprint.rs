@@ -1,14 +1,13 @@
 //! What tells a file or a block device from all others, whatever its path and its device number.
 
 use std::fmt::Write;
-use std::fs::{self, Metadata};
-use std::io;
-use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::{fs, io};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::time::UNIX_EPOCH;
+use std::time::Duration;
 
-use rustix::fs::{AtFlags, StatxFlags, fstat, statx};
+use rustix::fs::{AtFlags, FileType, Stat, StatxFlags, StatxTimestamp, fstat, statx};
 
 /// The files in a disk's sysfs folder that may name it, the most telling first.
 const NAMES: [&str; 7] =
@@ -30,22 +29,25 @@ pub struct Fingerprint {
 impl Fingerprint {
     /// The fingerprint of the open `file`.
     pub fn of(file: impl AsFd) -> Self {
-        let Ok(file) = file.as_fd().try_clone_to_owned().map(fs::File::from) else {
-            return Self::default();
-        };
-        match file.metadata() {
-            Ok(node) if node.file_type().is_block_device() => {
-                Self::of_device(&super::probe::sysfs_folder(node.rdev()))
+        // A copy of the descriptor could be refused, and closing one flushes the file on NFS.
+        match fstat(&file) {
+            Ok(node) if FileType::from_raw_mode(node.st_mode).is_block_device() => {
+                Self::of_device(&super::probe::sysfs_folder(node.st_rdev))
             }
-            Ok(found) => Self { device: None, inode: Some(inode(&file, &found)) },
+            Ok(found) => Self { device: None, inode: Some(inode(file.as_fd(), &found)) },
             Err(_) => Self::default(),
         }
     }
 
-    /// The fingerprint of the file at `path`, which is not opened for reading or writing.
+    /// The fingerprint of the file at `path`, which is not opened for reading or writing. It is
+    /// empty after any error.
     pub fn at(path: &Path) -> Self {
-        let file = fs::File::options().read(true).custom_flags(libc::O_PATH).open(path);
-        file.map(Self::of).unwrap_or_default()
+        Self::try_at(path).unwrap_or_default()
+    }
+
+    /// Like [`at`](Self::at), but says why the path leads to no file.
+    pub fn try_at(path: &Path) -> io::Result<Self> {
+        fs::File::options().read(true).custom_flags(libc::O_PATH).open(path).map(Self::of)
     }
 
     fn of_device(sysfs: &Path) -> Self {
@@ -80,23 +82,25 @@ impl Fingerprint {
 /// Tells a file from the others that the host has had since it booted, in any process. An inode's
 /// number can be used again, so its time of birth is added where there is one.
 pub(crate) fn inode_id(file: impl AsFd) -> io::Result<u64> {
-    let born = statx(&file, "", AtFlags::EMPTY_PATH, StatxFlags::BTIME).ok();
-    let born = born.filter(|stat| stat.stx_mask & StatxFlags::BTIME.bits() != 0);
-    Ok(fstat(&file)?.st_ino ^ born.map_or(0, |stat| u64::from(stat.stx_btime.tv_nsec) << 32))
+    Ok(fstat(&file)?.st_ino ^ birth(&file).map_or(0, |time| u64::from(time.tv_nsec) << 32))
+}
+
+fn birth(file: impl AsFd) -> Option<StatxTimestamp> {
+    let stat = statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::BTIME).ok()?;
+    (stat.stx_mask & StatxFlags::BTIME.bits() != 0).then_some(stat.stx_btime)
 }
 
 /// A file handle holds the inode's generation, and on NFS stands in for its time of birth.
-fn inode(file: &fs::File, found: &Metadata) -> String {
-    let born = found.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-    let (born, handle) = (born.map_or(0, |time| time.as_nanos()), handle(file));
-    match (born, handle) {
-        (0, None) => format!("{}:on {}", found.ino(), found.dev()),
-        (born, handle) => format!("{}:{born}:{}", found.ino(), handle.unwrap_or_default()),
+fn inode(file: BorrowedFd<'_>, found: &Stat) -> String {
+    let born = birth(file).and_then(|it| Some(Duration::new(it.tv_sec.try_into().ok()?, it.tv_nsec)));
+    match (born.map_or(0, |time| time.as_nanos()), handle(file)) {
+        (0, None) => format!("{}:on {}", found.st_ino, found.st_dev),
+        (born, handle) => format!("{}:{born}:{}", found.st_ino, handle.unwrap_or_default()),
     }
 }
 
 #[allow(unsafe_code)]
-fn handle(file: &fs::File) -> Option<String> {
+fn handle(file: BorrowedFd<'_>) -> Option<String> {
     /// `struct file_handle`.
     #[repr(C)]
     struct Handle {

@@ -7,7 +7,7 @@
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::{fmt, io};
 
 use guest_mem::Canary;
@@ -45,6 +45,8 @@ pub(super) struct Length {
     /// Rises with each change to `state`, of which channels keep a copy.
     version: AtomicU64,
     state: Mutex<State>,
+    /// Lets a report skip `state`, which stays locked while the callback writes to storage.
+    was_cut: AtomicBool,
     callback: Mutex<Option<Box<dyn FnOnce() + Send>>>,
 }
 
@@ -66,6 +68,7 @@ impl Length {
             watched: watched.into(),
             version: 0.into(),
             state: Mutex::default(),
+            was_cut: false.into(),
             callback: Mutex::default(),
         };
         this.grow(length, is_idle);
@@ -133,6 +136,9 @@ impl Length {
     }
 
     pub(super) fn is_cut(&self) -> bool {
+        if self.was_cut.load(Ordering::Relaxed) {
+            return true;
+        }
         let is_cut = self.state.lock().shows_cut();
         if is_cut {
             self.mark_cut();
@@ -145,6 +151,7 @@ impl Length {
         let mut state = self.state.lock();
         if !state.is_cut {
             *state = State { canary: None, is_cut: true };
+            self.was_cut.store(true, Ordering::Relaxed);
             self.version.fetch_add(1, Ordering::Release);
             self.callback.lock().take().into_iter().for_each(|callback| callback());
         }

@@ -23,6 +23,8 @@ struct State {
     running: bool,
     /// The first failure, which is every later request's too.
     failure: Option<IoError>,
+    /// A copy of `failure` for reports, which must not wait while the callback writes to storage.
+    reported: Arc<Mutex<Option<IoError>>>,
     /// The last sync before a failure was cleared, and what the requests that it covers still get.
     cleared: Option<(u64, IoError)>,
     /// Called for each change in `failure` before any request does.
@@ -36,8 +38,18 @@ pub(super) fn cause_of(error: &io::Error) -> IoError {
 }
 
 /// What all of a file's channels share.
-#[derive(Clone, Default)]
-pub(super) struct Syncs(Arc<Mutex<State>>);
+#[derive(Clone)]
+pub(super) struct Syncs {
+    state: Arc<Mutex<State>>,
+    reported: Arc<Mutex<Option<IoError>>>,
+}
+
+impl Default for Syncs {
+    fn default() -> Self {
+        let state = State::default();
+        Self { reported: state.reported.clone(), state: Arc::new(state.into()) }
+    }
+}
 
 impl fmt::Debug for Syncs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -60,7 +72,7 @@ impl State {
     }
 
     fn set_failure(&mut self, failure: Option<IoError>) {
-        self.failure = failure;
+        (self.failure, *self.reported.lock()) = (failure, failure);
         self.callback.iter().for_each(|callback| callback(failure));
     }
 
@@ -117,7 +129,7 @@ impl Syncs {
     }
 
     pub(super) fn failure(&self) -> Option<IoError> {
-        self.lock().failure
+        *self.reported.lock()
     }
 
     pub(super) fn fail(&self, error: IoError) {
@@ -129,7 +141,7 @@ impl Syncs {
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock()
+        self.state.lock()
     }
 }
 
