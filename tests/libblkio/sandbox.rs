@@ -3,7 +3,7 @@
 use std::io;
 use std::os::unix::process::CommandExt;
 
-use nix::libc::{EPERM, SYS_io_uring_setup};
+use libc::{EPERM, SYS_io_uring_setup};
 use rig::blk::{Notify, Options};
 use rig::{Daemon, require};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};

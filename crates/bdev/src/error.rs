@@ -49,6 +49,12 @@ impl IoError {
     pub fn is_transient(self) -> bool {
         matches!(self, Self::NoSpace | Self::Unavailable | Self::TimedOut)
     }
+
+    /// Whether the host had no descriptor, thread or memory for the request, which says nothing
+    /// about the storage.
+    pub fn is_exhaustion(self) -> bool {
+        matches!(self, Self::Os(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::EAGAIN))
+    }
 }
 
 impl From<io::Error> for IoError {

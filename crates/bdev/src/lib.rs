@@ -69,7 +69,7 @@ mod split;
 pub use blocking::Blocking;
 pub use channel::{Bdev, Channel, Opening};
 pub use checked::checked;
-pub use crypt::{Cipher, Crypt, CryptError, CryptOptions, Inspector, Luks, Scan};
+pub use crypt::{Cipher, Crypt, CryptError, CryptOptions, Luks, Scan, SetupIo};
 pub use error::{IoError, OpenError};
 pub use execute::execute;
 pub use extent::Extent;

@@ -32,6 +32,11 @@ impl Problem {
         Self { place: Vec::new(), message: printable(error), may_pass: false }
     }
 
+    /// Marks the problem as one that may pass, so that a failed start is tried again.
+    pub fn passing(self) -> Self {
+        Self { may_pass: true, ..self }
+    }
+
     /// Places the problem inside `key`.
     pub fn under(mut self, key: &str) -> Self {
         self.place.insert(0, key.to_owned());

@@ -9,7 +9,7 @@
 //! assert_eq!(registry.sections().last().map(|section| section.key()), Some("metrics"));
 //! ```
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 #![allow(missing_docs, reason = "only the commands use this crate")]
 
 mod api;
@@ -19,6 +19,7 @@ mod methods;
 pub mod metrics;
 mod process;
 mod service;
+mod signal_mask;
 mod signals;
 pub mod spdk;
 mod start;

@@ -4,17 +4,19 @@
 //! one thread, asleep while that is empty, does all the writing. What does not fit is counted.
 
 use std::io::{self, IsTerminal, Write};
-use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::{Duration, SystemTime};
-use std::{mem, thread};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::thread;
+use std::time::{Duration, Instant, SystemTime};
 
 use clap::{Args, ValueEnum};
+use crossbeam_channel::{Receiver, Sender, bounded};
 use serde_json::json;
 use tracing::level_filters::LevelFilter;
 
 /// Room for the lines of the largest change, should they all come before the writer runs.
-const MAX_QUEUED_BYTES: usize = 1 << 20;
-const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+const MAX_QUEUED_LINES: usize = 8192;
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default, Args)]
 #[group(id = "log")]
@@ -39,7 +41,7 @@ enum Format {
 
 static OPTIONS: OnceLock<Options> = OnceLock::new();
 
-/// Must come before [`start`].
+/// Sets the log's format and level. This must come before the daemon runs.
 pub fn configure(options: Options) {
     OPTIONS.get_or_init(|| options);
 }
@@ -61,27 +63,68 @@ pub fn notice(severity: &str, message: &str) -> String {
     )
 }
 
-struct Queue {
-    has_writer: bool,
-    bytes: Vec<u8>,
-    dropped: u64,
-    /// Whether anything is queued or being written.
-    is_busy: bool,
+enum Message {
+    Line(Vec<u8>),
+    /// The writer drops this sender once it has written all that came before.
+    Flush(Sender<()>),
 }
 
-static QUEUE: Mutex<Queue> =
-    Mutex::new(Queue { has_writer: false, bytes: Vec::new(), dropped: 0, is_busy: false });
-/// Signals a change of `is_busy`.
-static CHANGED: Condvar = Condvar::new();
+/// The sending end of the writer's channel.
+struct Queue {
+    messages: Sender<Message>,
+    dropped: Arc<AtomicU64>,
+}
 
-fn queue() -> MutexGuard<'static, Queue> {
-    QUEUE.lock().unwrap_or_else(PoisonError::into_inner)
+/// Standard error and `tracing`'s subscriber belong to the process, and so does their queue.
+static QUEUE: OnceLock<Queue> = OnceLock::new();
+
+impl Queue {
+    fn start(capacity: usize, output: impl Write + Send + 'static) -> io::Result<Self> {
+        let (messages, receiver) = bounded(capacity);
+        let queue = Self { messages, dropped: Arc::default() };
+        let dropped = queue.dropped.clone();
+        let write = move || write_all(&receiver, &dropped, output);
+        thread::Builder::new().name("log".to_owned()).spawn(write)?;
+        Ok(queue)
+    }
+
+    fn push(&self, line: &[u8]) {
+        if self.messages.try_send(Message::Line(line.to_vec())).is_err() {
+            self.dropped.fetch_add(1, Relaxed);
+        }
+    }
+
+    fn flush(&self, timeout: Duration) {
+        let (deadline, (done, is_done)) = (Instant::now() + timeout, bounded(0));
+        if self.messages.send_deadline(Message::Flush(done), deadline).is_ok() {
+            let _ = is_done.recv_deadline(deadline);
+        }
+    }
+}
+
+fn write_all(messages: &Receiver<Message>, dropped: &AtomicU64, mut output: impl Write) {
+    // There is nowhere left to report that standard error is closed.
+    let mut write = |line: &[u8]| drop(output.write_all(line));
+    for message in messages {
+        if let Message::Line(line) = &message {
+            write(line);
+        }
+        if (messages.is_empty() || matches!(message, Message::Flush(_)))
+            && let count @ 1.. = dropped.swap(0, Relaxed)
+        {
+            let note = format!("dropped {count} log lines: standard error was not being read");
+            write(notice("warning", &note).as_bytes());
+        }
+        if let Message::Flush(done) = message {
+            drop(done);
+        }
+    }
 }
 
 /// Starts the writer, and sends `tracing`'s events to it.
-pub fn start() -> io::Result<()> {
-    thread::Builder::new().name("log".to_owned()).spawn(write_forever)?;
-    queue().has_writer = true;
+pub(crate) fn start() -> io::Result<()> {
+    let queue = Queue::start(MAX_QUEUED_LINES, io::stderr())?;
+    QUEUE.get_or_init(|| queue);
     let Options { log_format, log_level } = options();
     let level = std::env::var("VHOST_TARGET_LOG").ok().filter(|level| !level.is_empty());
     let subscriber = tracing_subscriber::fmt()
@@ -98,29 +141,19 @@ pub fn start() -> io::Result<()> {
     Ok(())
 }
 
-/// Waits until the queue is written, unless standard error seems to be blocked.
+/// Waits until the queue is written, unless standard error seems to be blocked. Call this before
+/// the process exits or execs.
 pub fn flush() {
-    drop(CHANGED.wait_timeout_while(queue(), FLUSH_PATIENCE, |queue| queue.is_busy));
+    QUEUE.get().inspect(|queue| queue.flush(FLUSH_TIMEOUT));
 }
 
-/// Standard error, through the queue once [`start`] has run. Each write is kept or dropped whole.
+/// Standard error, through the queue once the daemon runs. Each write is kept or dropped whole.
 pub struct Stderr;
 
 impl Write for Stderr {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let mut queue = queue();
-        if !queue.has_writer {
-            drop(queue);
-            return io::stderr().write(line);
-        }
-        if queue.bytes.len() + line.len() <= MAX_QUEUED_BYTES {
-            queue.bytes.extend_from_slice(line);
-        } else {
-            queue.dropped += 1;
-        }
-        if !mem::replace(&mut queue.is_busy, true) {
-            CHANGED.notify_all();
-        }
+        let Some(queue) = QUEUE.get() else { return io::stderr().write(line) };
+        queue.push(line);
         Ok(line.len())
     }
 
@@ -129,28 +162,37 @@ impl Write for Stderr {
     }
 }
 
-fn write_forever() {
-    loop {
-        let (mut bytes, dropped) = next_batch();
-        if dropped > 0 {
-            let note = format!("dropped {dropped} log lines: standard error was not being read");
-            bytes.extend(notice("warning", &note).bytes());
-        }
-        // Line by line, so that others who share the pipe cannot split one.
-        for line in bytes.split_inclusive(|&byte| byte == b'\n') {
-            // There is nowhere left to report that standard error is closed.
-            let _ = io::stderr().write_all(line);
-        }
-    }
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-fn next_batch() -> (Vec<u8>, u64) {
-    let mut queue = queue();
-    if queue.bytes.is_empty() && queue.dropped == 0 {
-        queue.is_busy = false;
-        CHANGED.notify_all();
+    /// Shows each write to the test, and blocks until the test has taken it.
+    struct Gated(Sender<String>);
+
+    impl Write for Gated {
+        fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+            self.0.send(String::from_utf8_lossy(line).into()).map_err(io::Error::other)?;
+            Ok(line.len())
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
     }
-    let woken = CHANGED.wait_while(queue, |queue| !queue.is_busy);
-    let mut queue = woken.unwrap_or_else(PoisonError::into_inner);
-    (mem::take(&mut queue.bytes), mem::take(&mut queue.dropped))
+
+    #[test]
+    fn a_blocked_output_holds_up_no_one_and_each_line_is_written_or_counted() {
+        let (output, written) = bounded(0);
+        let queue = Queue::start(4, Gated(output)).unwrap();
+        (0..100).for_each(|number| queue.push(format!("{number}").as_bytes()));
+        queue.flush(Duration::from_millis(1));
+        let reader = thread::spawn(move || Vec::from_iter(written));
+        queue.flush(Duration::from_secs(600));
+        drop(queue);
+        let mut lines = reader.join().unwrap();
+        let note = lines.pop().unwrap();
+        assert_eq!(lines[..4], ["0", "1", "2", "3"]);
+        assert!(lines.len() <= 5, "{lines:?}");
+        assert!(note.contains(&format!("dropped {} log lines", 100 - lines.len())), "{note}");
+    }
 }

@@ -3,17 +3,19 @@
 use std::io;
 use std::os::unix::net::UnixStream;
 
-use nix::sys::signal::{Signal, raise};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::process::{Signal, getpid, kill_process};
 use tokio::io::unix::AsyncFd;
 
 use super::RunError;
 use super::process::stop_signals;
+use super::signal_mask::SignalFd;
 use super::upgrade::stand_by::FAREWELL;
 
+/// Counts the requests to stop.
+///
 /// SIGHUP never counts as the second: a closing terminal can send two, and a service manager may
-/// send one right after SIGTERM. Those that are passed on are counted apart, since a signal to the
-/// whole process group comes both ways.
+/// send one right after SIGTERM. Signals that are passed on are counted apart, since a signal to
+/// the whole process group comes both ways.
 pub(super) struct StopSignals {
     source: AsyncFd<SignalFd>,
     lifeline: Option<tokio::net::UnixStream>,
@@ -24,9 +26,8 @@ pub(super) struct StopSignals {
 
 impl StopSignals {
     pub(super) fn new() -> io::Result<Self> {
-        let flags = SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC;
         #[allow(deprecated, reason = "it is sound for a type that owns its descriptor")]
-        let source = AsyncFd::new(SignalFd::with_flags(&stop_signals(), flags)?)?;
+        let source = AsyncFd::new(SignalFd::new(&stop_signals())?)?;
         Ok(Self { source, lifeline: None, predecessor: None, direct: 0, passed_on: 0 })
     }
 
@@ -50,14 +51,12 @@ impl StopSignals {
 
     async fn count_to(&mut self, count: usize) {
         while self.count() < count {
-            let direct = self.source.async_io(tokio::io::Interest::READABLE, |source| {
-                source.read_signal()?.ok_or(io::ErrorKind::WouldBlock.into())
-            });
+            let direct = self.source.async_io(tokio::io::Interest::READABLE, SignalFd::read);
             let (signal, is_direct) = tokio::select! {
-                Ok(info) = direct => (info.ssi_signo, Some(info.ssi_pid) != self.predecessor),
+                Ok((signal, sender)) = direct => (signal, Some(sender) != self.predecessor),
                 signal = passed_on(&mut self.lifeline) => (signal.into(), false),
             };
-            if signal != Signal::SIGHUP as u32 || self.count() == 0 {
+            if signal != Signal::HUP.as_raw() || self.count() == 0 {
                 *if is_direct { &mut self.direct } else { &mut self.passed_on } += 1;
             }
         }
@@ -80,12 +79,12 @@ impl StopSignals {
     }
 }
 
-/// The next signal from the stand-by. If that was killed, so are we.
+/// The next signal from the stand-by. If the stand-by was killed, this kills the daemon too.
 async fn passed_on(lifeline: &mut Option<tokio::net::UnixStream>) -> u8 {
     while let Some(socket) = lifeline {
         let mut byte = [FAREWELL];
         match socket.readable().await.and_then(|()| socket.try_read(&mut byte)) {
-            Ok(0) => drop(raise(Signal::SIGKILL)),
+            Ok(0) => drop(kill_process(getpid(), Signal::KILL)),
             Ok(_) if byte != [FAREWELL] => return byte[0],
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             _ => *lifeline = None,

@@ -121,9 +121,10 @@ fn an_unquoted_serial_is_refused_or_kept_as_written() {
 }
 
 #[test]
-fn a_single_byte_encoding_matters_only_outside_comments() {
-    assert_eq!(parse(b"# caf\xe9\n"), Ok(Topology::default()));
-    assert!(parse(b"\npoll = 'caf\xe9'").unwrap_err().starts_with("t:2: \"caf\u{fffd}\" is not"));
+fn text_in_another_encoding_is_refused_with_its_line() {
+    let refusal = parse(b"\n# caf\xe9\n").unwrap_err();
+    assert!(refusal.starts_with("t:2: this line is not valid text; save the file as UTF-8"));
+    assert!(parse("# old Mac\rpoll = 'busy'\r").unwrap_err().ends_with("LF or CRLF line ends"));
 }
 
 #[test]

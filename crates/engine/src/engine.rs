@@ -78,7 +78,8 @@ pub struct Engine {
     pub cores: Cores,
     /// The long work on the resources.
     pub jobs: Jobs,
-    pub(crate) pins: Pins,
+    /// The identity that each resource's storage had when it last ran.
+    pub pins: Pins,
     pub(crate) saved: SavedTopology,
     pub(crate) locks: Locks,
     pub(crate) supervisor: Arc<Supervisor>,

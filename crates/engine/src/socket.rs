@@ -7,11 +7,10 @@ use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::path::Path;
 use std::{fs, io};
 
-use nix::errno::Errno;
-use nix::fcntl::AT_FDCWD;
-use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
-use nix::sys::stat::{FchmodatFlags, Mode, fchmod, fchmodat};
-use nix::unistd::Gid;
+use rustix::fs::{Mode, OFlags, chmod, fchmod, fstat, open};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::process::Gid;
 use serde::{Deserialize, Serialize};
 
 use crate::topology::Problem;
@@ -53,16 +52,18 @@ impl Socket {
         remove_if_stale(path)?;
         let failed = |error: io::Error| {
             let cause = format!("cannot listen on {path:?}: {error}");
-            Problem::new(cause, remedy(&error, "put it on a local filesystem"))
+            Problem::new(cause, remedy(&error, "put it on a local filesystem")).passing()
         };
         let listener = bind_private(path).map_err(|errno| failed(errno.into()))?;
         let file = fs::symlink_metadata(path).map_err(failed)?;
         let (device, inode, group) = (file.dev(), file.ino(), file.gid());
-        let socket =
-            Self { listener, file: SocketIdentity { path: path.into(), device, inode, group } };
+        let socket = Self::adopt(
+            listener.into(),
+            SocketIdentity { path: path.into(), device, inode, group },
+        );
         // No one can connect before `listen`, so no one gets in on an access that is not final.
         socket.set_access(access)?;
-        socket::listen(&socket.listener, Backlog::MAXCONN).map_err(|errno| failed(errno.into()))?;
+        net::listen(&socket.listener, BACKLOG).map_err(|errno| failed(errno.into()))?;
         Ok(socket)
     }
 
@@ -85,7 +86,7 @@ impl Socket {
     pub fn listener(&self) -> Result<UnixListener, Problem> {
         self.listener.try_clone().map_err(|error| {
             let cause = format!("cannot listen on {:?}: {error}", self.path());
-            Problem::new(cause, remedy(&error, "try again"))
+            Problem::new(cause, remedy(&error, "try again")).passing()
         })
     }
 
@@ -104,6 +105,17 @@ impl Socket {
         self.file.loss()
     }
 
+    /// Sets the mode through a descriptor, so that no link that takes the socket's place is followed.
+    fn chmod(&self, bits: u32) -> io::Result<()> {
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let file = open(self.path(), flags, Mode::empty())?;
+        let found = fstat(&file)?;
+        if (found.st_dev, found.st_ino) != (self.file.device, self.file.inode) {
+            return Err(Errno::ADDRINUSE.into());
+        }
+        Ok(chmod(format!("/proc/self/fd/{}", file.as_raw_fd()), Mode::from_bits_truncate(bits))?)
+    }
+
     /// Changes the group and mode of the socket's file.
     pub fn set_access(&self, access: Access) -> Result<(), Problem> {
         let path = self.path();
@@ -111,12 +123,10 @@ impl Socket {
             return Err(Problem::new(loss, "stop the VM or use --force, to have it bound again"));
         }
         let chmod = |bits| {
-            let mode = Mode::from_bits_truncate(bits);
-            fchmodat(AT_FDCWD, path, mode, FchmodatFlags::NoFollowSymlink).map_err(|errno| {
-                let cause = format!("cannot set the mode of {path:?}: {errno}");
-                // The C library goes through /proc so as not to follow a link.
+            self.chmod(bits).map_err(|error| {
+                let cause = format!("cannot set the mode of {path:?}: {error}");
                 let otherwise = "put it on a local filesystem, and mount /proc";
-                Problem::new(cause, remedy(&errno.into(), otherwise))
+                Problem::new(cause, remedy(&error, otherwise)).passing()
             })
         };
         let group = access.group.map_or(self.file.group, Gid::as_raw);
@@ -144,11 +154,14 @@ impl Drop for Socket {
 
 const OWNER_ONLY: u32 = 0o600;
 
-fn bind_private(path: &Path) -> nix::Result<UnixListener> {
-    let fd = socket::socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
+/// The kernel lowers this to `net.core.somaxconn`.
+const BACKLOG: i32 = i32::MAX;
+
+fn bind_private(path: &Path) -> rustix::io::Result<UnixListener> {
+    let fd = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
     // Linux gives the file the mode that the socket has when it is bound.
     fchmod(&fd, Mode::from_bits_truncate(OWNER_ONLY))?;
-    socket::bind(fd.as_raw_fd(), &UnixAddr::new(path)?)?;
+    net::bind(&fd, &SocketAddrUnix::new(path)?)?;
     Ok(fd.into())
 }
 
@@ -156,32 +169,32 @@ fn bind_private(path: &Path) -> nix::Result<UnixListener> {
 /// cannot block on a full backlog, and the owner never sees a connection.
 fn remove_if_stale(path: &Path) -> Result<(), Problem> {
     let probe = UnixDatagram::unbound().and_then(|probe| probe.connect(path));
-    let outcome = match probe.map_err(|error| Errno::from_raw(error.raw_os_error().unwrap_or(0))) {
-        Ok(()) | Err(Errno::EPROTOTYPE) => {
+    let outcome = match probe.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO)) {
+        Ok(()) | Err(Errno::PROTOTYPE) => {
             let cause = format!("the socket {path:?} is in use by a running program");
-            return Err(Problem::new(cause, "stop that program, or choose another path"));
+            return Err(Problem::new(cause, "stop that program, or choose another path").passing());
         }
-        Err(Errno::ENOENT) => Ok(()),
-        Err(Errno::ECONNREFUSED) => fs::remove_file(path),
+        Err(Errno::NOENT) => Ok(()),
+        Err(Errno::CONNREFUSED) => fs::remove_file(path),
         Err(errno) => Err(errno.into()),
     };
     outcome.map_err(|error| {
         let cause = format!("cannot take over {path:?}: {error}");
-        Problem::new(cause, remedy(&error, "choose another path"))
+        Problem::new(cause, remedy(&error, "choose another path")).passing()
     })
 }
 
 /// The remedy for an error that means the same at every step, and `otherwise` for the rest.
 fn remedy(error: &io::Error, otherwise: &'static str) -> &'static str {
-    match error.raw_os_error().map(Errno::from_raw) {
-        Some(Errno::EMFILE) => "raise the daemon's limit on open files",
-        Some(Errno::ENFILE) => "raise the host's limit on open files, fs.file-max",
-        Some(Errno::ENOMEM | Errno::ENOBUFS) => "free some memory",
-        Some(Errno::ENOSPC | Errno::EDQUOT) => "free some space on its filesystem",
-        Some(Errno::EROFS) => "choose a path on a writable filesystem",
-        Some(Errno::EACCES) => "let the daemon's user write there, or choose another path",
-        Some(Errno::ENOENT | Errno::ENOTDIR) => "create its folder, or correct the path",
-        Some(Errno::EADDRINUSE) => "stop the program that has just taken it",
+    match Errno::from_io_error(error) {
+        Some(Errno::MFILE) => "raise the daemon's limit on open files",
+        Some(Errno::NFILE) => "raise the host's limit on open files, fs.file-max",
+        Some(Errno::NOMEM | Errno::NOBUFS) => "free some memory",
+        Some(Errno::NOSPC | Errno::DQUOT) => "free some space on its filesystem",
+        Some(Errno::ROFS) => "choose a path on a writable filesystem",
+        Some(Errno::ACCESS) => "let the daemon's user write there, or choose another path",
+        Some(Errno::NOENT | Errno::NOTDIR) => "create its folder, or correct the path",
+        Some(Errno::ADDRINUSE) => "stop the program that has just taken it",
         _ => otherwise,
     }
 }
@@ -193,7 +206,7 @@ mod tests {
     #[test]
     fn the_remedy_follows_the_error_and_not_the_step() {
         let of = |errno: Errno| remedy(&errno.into(), "mount /proc");
-        assert_eq!(of(Errno::EMFILE), "raise the daemon's limit on open files");
-        assert_eq!(of(Errno::EOPNOTSUPP), "mount /proc");
+        assert_eq!(of(Errno::MFILE), "raise the daemon's limit on open files");
+        assert_eq!(of(Errno::OPNOTSUPP), "mount /proc");
     }
 }

@@ -57,6 +57,7 @@ pub fn registry() -> Registry {
         .with_stack_rule(bdev::migratable::conflicts)
         .with_rule(bdev::remote::conflicts)
         .with_host_check(bdev::file::check_new_paths)
+        .with_host_check(bdev::ram::check_memory)
         .with_section(pool::kinds())
         .with_section(limit::kinds())
         .with_section(blk::kinds())

@@ -10,7 +10,6 @@ use std::thread;
 
 use driver::{Buffer, F_NEXT, INDIRECT};
 use guest_mem::GuestAddr;
-use nix::libc;
 use rig::blk::{Checker, Notify, Options};
 use rustix::fs::MemfdFlags;
 use vhost::VhostBackend;

@@ -31,6 +31,11 @@ pub enum CryptError {
     #[error("{what} is not supported; {remedy}")]
     #[non_exhaustive]
     Unsupported { what: String, remedy: &'static str },
+    #[error(
+        "Argon2 over {kib} KiB takes more memory than is free; free some, or add a cheaper keyslot"
+    )]
+    #[non_exhaustive]
+    NoMemory { kib: usize },
     #[error("the key opens no keyslot; check that it is this volume's")]
     WrongKey,
     #[error("the volume has no keyslot to try; `cryptsetup luksDump` lists those that it has")]

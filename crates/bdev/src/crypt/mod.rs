@@ -4,11 +4,11 @@ mod channel;
 mod error;
 mod first_write;
 mod in_memory;
-mod inspect;
 mod key;
 #[cfg(feature = "luks2")]
 mod luks;
 mod piece;
+mod setup_io;
 
 use std::sync::Arc;
 use std::{fmt, io};
@@ -20,9 +20,9 @@ use self::channel::CryptChannel;
 pub use self::error::CryptError;
 use self::first_write::FirstWrite;
 use self::in_memory::InMemory;
-pub use self::inspect::{Inspector, Scan};
 pub use self::key::Cipher;
 use self::key::{Layout, SectorKey};
+pub use self::setup_io::{Scan, SetupIo};
 use crate::{Bdev, BlockSize, Channel, Info, OpenError, Opening, Shape, Split, checked};
 
 /// A device whose base holds only ciphertext, byte for byte as dm-crypt would write it.
@@ -123,7 +123,7 @@ impl CryptOptions {
         key: &[u8],
     ) -> Result<Crypt, CryptError> {
         let sector_key = SectorKey::new(cipher, key, self.layout)?;
-        if Inspector::new(base.clone())?.finds_luks()? {
+        if SetupIo::new(base.clone())?.finds_luks()? {
             return Err(CryptError::NotPlain);
         }
         Ok(Crypt::new(Split::new(base, 0, None)?, sector_key, key, self.discard)?)

@@ -1,11 +1,11 @@
 //! What tells a file or a block device from all others, whatever its path and its device number.
 
 use std::fmt::Write;
-use std::{fs, io};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Duration;
+use std::{fs, io};
 
 use rustix::fs::{AtFlags, FileType, Stat, StatxFlags, StatxTimestamp, fstat, statx};
 
@@ -92,7 +92,8 @@ fn birth(file: impl AsFd) -> Option<StatxTimestamp> {
 
 /// A file handle holds the inode's generation, and on NFS stands in for its time of birth.
 fn inode(file: BorrowedFd<'_>, found: &Stat) -> String {
-    let born = birth(file).and_then(|it| Some(Duration::new(it.tv_sec.try_into().ok()?, it.tv_nsec)));
+    let born =
+        birth(file).and_then(|it| Some(Duration::new(it.tv_sec.try_into().ok()?, it.tv_nsec)));
     match (born.map_or(0, |time| time.as_nanos()), handle(file)) {
         (0, None) => format!("{}:on {}", found.st_ino, found.st_dev),
         (born, handle) => format!("{}:{born}:{}", found.st_ino, handle.unwrap_or_default()),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bdev::{Bdev, BlockSize, Cipher, Crypt, CryptError, Fault, Faulty, Info, Inspector};
+use bdev::{Bdev, BlockSize, Cipher, Crypt, CryptError, Fault, Faulty, Info, SetupIo};
 use bdev::{IoError, Op, Scan};
 use conformance::PowerLoss;
 use rig::blk::pattern;
@@ -15,7 +15,7 @@ fn format(base: Arc<dyn Bdev>) -> Result<Crypt, CryptError> {
 }
 
 fn scan(base: Arc<dyn Bdev>) -> Scan {
-    Inspector::new(base.clone()).unwrap().scan(|offset| base.extent(offset)).unwrap()
+    SetupIo::new(base.clone()).unwrap().scan(|offset| base.extent(offset)).unwrap()
 }
 
 #[test]
@@ -25,7 +25,7 @@ fn a_power_failure_leaves_a_blank_base_an_unfinished_volume_or_a_whole_one() {
         let made = format(disk.clone()).unwrap();
         assert_eq!((made.sector_size(), made.info().size()), (block, 512 << 10));
         let finished = disk.now();
-        Inspector::new(disk.clone()).unwrap().unformat(512 << 10).unwrap();
+        SetupIo::new(disk.clone()).unwrap().unformat(512 << 10).unwrap();
         assert_eq!(scan(disk.clone()), Scan::Blank);
         for (time, seed) in (0..=disk.now()).flat_map(|time| (0..3).map(move |seed| (time, seed))) {
             let after = Arc::new(disk.cut(time, seed));

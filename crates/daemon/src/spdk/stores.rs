@@ -1,6 +1,6 @@
 //! The `bdev_lvol_*` methods of a volume store, which is a pool.
 
-use bdev::Inspector;
+use bdev::SetupIo;
 use lvol::Pool;
 use nix::errno::Errno;
 use resources::section;
@@ -177,7 +177,7 @@ pub(super) fn wipe(engine: &Engine, id: &Id) -> Result<(), Problem> {
         bdev = stored;
     }
     let size = bdev.info().size();
-    let wiped = Inspector::new(bdev).and_then(|mut bdev| bdev.zero(0..size));
+    let wiped = SetupIo::new(bdev).and_then(|mut bdev| bdev.zero(0..size));
     let stack = engine.declared().topology.with_bases(&[id.clone()].into());
     stack.iter().filter_map(|id| engine.instance(id)).for_each(|it| crypt::note_wiped(&it));
     wiped.map_err(|error| {

@@ -12,14 +12,11 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use nix::errno::Errno;
-use nix::sys::prctl;
-use nix::sys::signal::{Signal, kill};
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
-use nix::unistd::Pid;
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, wait};
 
 use crate::log;
-use crate::{process, service};
+use crate::{process, service, signal_mask};
 
 /// The byte which says that the end of the lifeline will mean nothing. Any other is a signal's number.
 pub(crate) const FAREWELL: u8 = 0;
@@ -48,7 +45,7 @@ impl ExitMode {
         service::moved_to(self.successor);
         if self.own_end.is_some() {
             // So that later daemons become our children. Without it we only end early.
-            let _ = prctl::set_child_subreaper(true);
+            let _ = set_child_subreaper(Some(getpid()));
         }
     }
 
@@ -56,7 +53,7 @@ impl ExitMode {
     pub(crate) fn leave(self, is_to_stop: bool) -> ! {
         if is_to_stop {
             // The successor is our child and not waited for, so the id is still its own.
-            let _ = kill(Pid::from_raw(self.successor.cast_signed()), Signal::SIGTERM);
+            Pid::from_raw(self.successor.cast_signed()).map(|pid| kill_process(pid, Signal::TERM));
         }
         log::flush();
         if let Some(mut lifeline) = self.own_end {
@@ -76,19 +73,21 @@ impl ExitMode {
 pub fn run() -> io::Result<i32> {
     let mut lifeline = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut signals = process::stop_signals();
-    signals.add(Signal::SIGCHLD);
-    signals.thread_block()?;
+    signals.push(Signal::CHILD);
+    signal_mask::block(&signals)?;
     // A daemon that has handed over ends with 0, at any time.
     let mut code = 0;
     loop {
-        match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
-            Ok(WaitStatus::Exited(_, status)) => code = code.max(status),
-            Ok(WaitStatus::Signaled(_, signal, _)) => code = 128 + signal as i32,
-            Err(Errno::ECHILD) => return Ok(code),
-            _ => match signals.wait()? {
-                Signal::SIGCHLD => {}
+        match wait(WaitOptions::NOHANG) {
+            Ok(Some((_, status))) => {
+                let killed = status.terminating_signal().map(|signal| 128 + signal);
+                code = killed.unwrap_or(code.max(status.exit_status().unwrap_or(0)));
+            }
+            Err(Errno::CHILD) => return Ok(code),
+            _ => match signal_mask::wait(&signals)? {
+                signal if signal == Signal::CHILD.as_raw() => {}
                 // A daemon that has ended needs no signal.
-                signal => drop(lifeline.write_all(&[signal as u8])),
+                signal => drop(lifeline.write_all(&signal.to_le_bytes()[..1])),
             },
         }
     }

@@ -10,9 +10,19 @@ use crate::cores::{check_cores, check_own_cores};
 use crate::topology::host::{self, Identity, PlannedState};
 use crate::topology::plan::Plan;
 use crate::topology::{Id, Problems, Resource, Topology};
-use crate::{Context, Engine};
+use crate::{Context, Declared, Engine};
 
 impl Engine {
+    /// What is declared once all the changes in progress have succeeded. A host check that shares
+    /// something out goes by this, so that changes side by side cannot each take the rest.
+    pub fn expected(&self) -> Topology {
+        let table = self.locks.table();
+        let mut expected = Declared::clone(&self.declared());
+        // No session has this number.
+        table.pending(0).for_each(|delta| delta.apply_to(&mut expected));
+        expected.topology
+    }
+
     pub(super) fn shape(&self, id: &Id) -> Option<Info> {
         Some(self.instance(id)?.running.bdev()?.info())
     }
@@ -23,7 +33,7 @@ impl Engine {
         let actions: BTreeMap<_, _> = plan.steps.iter().map(|it| (&it.id, it.action)).collect();
         let mut problems = Problems::default();
         for check in &self.registry().host_checks {
-            problems.extend(check(whole, &goal.named, &|id| goal.options(id), &self.pins));
+            problems.extend(check(whole, &goal.named, &|id| goal.options(id), self));
         }
         if goal.names_cores {
             problems.note(check_cores(&desired.settings));

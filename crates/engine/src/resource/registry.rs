@@ -7,7 +7,7 @@ use control_api::status::Details;
 use control_api::text::{closest, list, quoted, suggest};
 
 use super::{Context, ResourceSpec, StartOptions};
-use crate::Pins;
+use crate::Engine;
 use crate::jobs::JobKind;
 use crate::topology::spec::{Folder, Key, Table};
 use crate::topology::value::word;
@@ -22,7 +22,8 @@ pub type StackRule = fn(&[(&Id, &Resource)]) -> Vec<Problem>;
 
 /// A check of the host before a change. It gets the whole desired topology, and the resources that
 /// the request names, with a way to ask for their options.
-pub type HostCheck = fn(&Topology, &BTreeSet<Id>, &dyn Fn(&Id) -> StartOptions, &Pins) -> Problems;
+pub type HostCheck =
+    fn(&Topology, &BTreeSet<Id>, &dyn Fn(&Id) -> StartOptions, &Engine) -> Problems;
 
 /// All that an engine knows of kinds.
 #[derive(Clone, Default)]

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use nix::unistd::Gid;
+use rustix::process::Gid;
 use serde_json::Value as Json;
 
 use super::spec::Folder;
@@ -50,13 +50,15 @@ pub struct Group(String);
 impl Group {
     /// Looks the group up.
     pub fn resolve(&self) -> Result<Gid, Problem> {
-        let by_name = nix::unistd::Group::from_name(&self.0).ok().flatten().map(|group| group.gid);
+        let by_name = uzers::get_group_by_name(&self.0).map(|group| group.gid());
         // To chown, the largest number means "leave the group as it is".
-        let by_number = || self.0.parse().ok().filter(|&gid| gid != u32::MAX).map(Gid::from_raw);
-        by_name.or_else(by_number).ok_or_else(|| {
-            let cause = format!("there is no group {}", quoted(&self.0));
-            Problem::new(cause, "give one that `getent group` lists, or a number")
-        })
+        let by_number = || self.0.parse().ok();
+        by_name.or_else(by_number).filter(|&gid| gid != u32::MAX).map(Gid::from_raw).ok_or_else(
+            || {
+                let cause = format!("there is no group {}", quoted(&self.0));
+                Problem::new(cause, "give one that `getent group` lists, or a number").passing()
+            },
+        )
     }
 }
 

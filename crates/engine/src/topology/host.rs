@@ -6,9 +6,8 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use bdev::Info;
-use nix::errno::Errno;
-use nix::fcntl::{AT_FDCWD, AtFlags};
-use nix::unistd::{AccessFlags, faccessat};
+use rustix::fs::{Access, AtFlags, CWD, accessat};
+use rustix::io::Errno;
 
 use super::{Id, Problem, Problems, Resource, Topology};
 use crate::resource::{PreflightInput, StartOptions};
@@ -87,9 +86,12 @@ pub fn warnings<'a>(topology: &Topology, ids: impl Iterator<Item = &'a Id>) -> P
 
 /// Why this user may not use `path` so. Any less certain answer, such as a sandbox's refusal of the
 /// question itself, is left for the real attempt to confirm.
-pub fn denial(path: &Path, wanted: AccessFlags) -> Option<&'static str> {
-    let errno = faccessat(AT_FDCWD, path, wanted, AtFlags::AT_EACCESS).err()?;
-    matches!(errno, Errno::EACCES | Errno::EROFS).then(|| errno.desc())
+pub fn denial(path: &Path, wanted: Access) -> Option<&'static str> {
+    match accessat(CWD, path, wanted, AtFlags::EACCESS).err()? {
+        Errno::ACCESS => Some("Permission denied"),
+        Errno::ROFS => Some("Read-only file system"),
+        _ => None,
+    }
 }
 
 /// Checks that there is a folder for `path` to be made in.
@@ -97,19 +99,20 @@ pub fn check_folder(path: &Path) -> Result<(), Problem> {
     let folder = path.parent().unwrap_or(path);
     let cause = match fs::metadata(folder) {
         Ok(found) if found.is_dir() => {
-            return denial(folder, AccessFlags::W_OK | AccessFlags::X_OK).map_or(Ok(()), |why| {
+            return denial(folder, Access::WRITE_OK | Access::EXEC_OK).map_or(Ok(()), |why| {
                 let cause = format!("cannot create files in {folder:?}: {why}");
                 Err(Problem::new(
                     cause,
                     "let the daemon's user write there, or choose another path",
-                ))
+                )
+                .passing())
             });
         }
         Ok(_) => "it is not a folder".to_owned(),
         Err(error) => error.to_string(),
     };
     let cause = format!("cannot use the folder {folder:?}: {cause}");
-    Err(Problem::new(cause, "create it, or correct the path"))
+    Err(Problem::new(cause, "create it, or correct the path").passing())
 }
 
 /// A symbolic link is no socket, whatever it points to.

@@ -10,7 +10,7 @@ mod nbd;
 mod null;
 mod pmem;
 pub mod raid;
-mod ram;
+pub(crate) mod ram;
 mod rbd;
 pub mod remote;
 mod split;
@@ -51,7 +51,15 @@ pub fn open_problem(error: OpenError) -> Problem {
         | OpenError::Io { .. } => Some("path"),
         _ => None,
     };
-    let may_pass = matches!(error, OpenError::InUse { .. } | OpenError::NotMigratable { .. });
+    let may_pass = matches!(
+        error,
+        OpenError::InUse { .. }
+            | OpenError::NotMigratable { .. }
+            | OpenError::Missing { .. }
+            | OpenError::NotStorage { .. }
+            | OpenError::Io { .. }
+            | OpenError::Memory { .. }
+    );
     key.into_iter().fold(Problem { may_pass, ..Problem::from_error(error) }, Problem::under)
 }
 

@@ -63,7 +63,7 @@ impl ResourceSpec for PmemSpec {
             None => options.open(&self.path).map_err(crate::bdev::open_problem)?,
         });
         pmem.file().map_or(Ok(()), |file| check_and_pin(file, &self.path, saved.as_ref(), cx))?;
-        Ok(Box::new(OpenPmem { note: Note::keep(pmem.file(), cx), pmem, origin }))
+        Ok(Box::new(OpenPmem { note: Note::keep(pmem.file(), cx)?, pmem, origin }))
     }
 
     fn status(&self, cx: &Context) -> Details {

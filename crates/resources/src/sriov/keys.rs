@@ -1,6 +1,5 @@
 //! The keys of one VF.
 
-use nix::unistd::User;
 use serde_json::{Value as Json, json};
 use sriov::{Driver, LinkState, MAX_VFS, VfConfig};
 use vswitch::MacAddr;
@@ -200,7 +199,7 @@ impl Owner {
     pub(super) fn resolve(&self) -> Result<(u32, u32), Problem> {
         let (user, group) = self.0.split_once(':').unwrap_or((&self.0, "0"));
         let user = if user.is_empty() { "0" } else { user };
-        let by_name = User::from_name(user).ok().flatten().map(|user| user.uid.as_raw());
+        let by_name = uzers::get_user_by_name(user).map(|user| user.uid());
         let uid =
             by_name.or(user.parse().ok().filter(|&uid| uid != u32::MAX)).ok_or_else(|| {
                 let cause = format!("there is no user {}", quoted(user));

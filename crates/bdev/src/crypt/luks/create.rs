@@ -14,7 +14,7 @@ use super::hash::Hash;
 use super::header::{self, COPY_SIZE};
 use super::keyslot::{self, STRIPES};
 use super::metadata::Metadata;
-use super::{Cipher, Crypt, CryptError, CryptOptions, Inspector, Luks};
+use super::{Cipher, Crypt, CryptError, CryptOptions, Luks, SetupIo};
 use crate::{Bdev, BlockSize, HostMemory, IoError};
 
 const HASH: &str = "sha256";
@@ -71,21 +71,21 @@ impl CryptOptions {
 
         let luks = Luks { version: 2, uuid, is_damaged: false };
         let crypt = self.assemble(volume.data(base.clone())?, &volume, &key, luks)?;
-        let mut inspector = Inspector::new(base)?;
+        let mut setup_io = SetupIo::new(base)?;
         let (first, rest) = bytes.split_at(info.block_size().bytes() as usize);
-        let written = mark_unfinished(&mut inspector)
-            .and_then(|()| inspector.write(first.len() as u64, rest))
-            .and_then(|()| inspector.write(0, first));
+        let written = mark_unfinished(&mut setup_io)
+            .and_then(|()| setup_io.write(first.len() as u64, rest))
+            .and_then(|()| setup_io.write(0, first));
         if let Err(error) = written {
             // If this fails too, the next attempt finds the volume unfinished.
-            let _ = inspector.unformat(bytes.len() as u64);
+            let _ = setup_io.unformat(bytes.len() as u64);
             return Err(CryptError::Write(error));
         }
         Ok(crypt)
     }
 }
 
-impl Inspector {
+impl SetupIo {
     /// Takes back the making of a volume, by zeroing the first `len` bytes.
     pub fn unformat(&mut self, len: u64) -> Result<(), IoError> {
         let block = u64::from(self.info().block_size().bytes());
@@ -95,7 +95,7 @@ impl Inspector {
     }
 }
 
-fn mark_unfinished(base: &mut Inspector) -> Result<(), IoError> {
+fn mark_unfinished(base: &mut SetupIo) -> Result<(), IoError> {
     base.write(0, &header::unfinished()[..base.info().block_size().bytes() as usize])
 }
 

@@ -5,8 +5,8 @@ use zerocopy::big_endian::{U16, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::hash::Hash;
-use super::{CryptError, Inspector, damaged};
-use crate::crypt::inspect::{PRIMARY_MAGIC, SECONDARY_MAGIC, header_sizes};
+use super::{CryptError, SetupIo, damaged};
+use crate::crypt::setup_io::{PRIMARY_MAGIC, SECONDARY_MAGIC, header_sizes};
 
 /// The size of each copy that we make, and of its JSON area.
 pub(super) const COPY_SIZE: usize = 16 << 10;
@@ -86,7 +86,7 @@ fn magic_at(offset: u64) -> [u8; 6] {
 
 impl Header {
     /// The later of the intact copies, and whether the other is damaged.
-    pub(super) fn newest(base: &mut Inspector) -> Result<(Self, bool), CryptError> {
+    pub(super) fn newest(base: &mut SetupIo) -> Result<(Self, bool), CryptError> {
         let sector = crate::BlockSize::B512.bytes() as usize;
         if base.read(0, sector)?.is_some_and(|first| first == unfinished()[..sector]) {
             return Err(CryptError::Unfinished);
@@ -109,7 +109,7 @@ impl Header {
     }
 
     /// The copy at `offset`, if an intact one is there.
-    fn read(base: &mut Inspector, offset: u64) -> Result<Option<Self>, CryptError> {
+    fn read(base: &mut SetupIo, offset: u64) -> Result<Option<Self>, CryptError> {
         let start = base.read(offset, size_of::<Binary>())?.unwrap_or_default();
         let magic = magic_at(offset);
         let Some(binary) = Binary::ref_from_bytes(&start).ok().filter(|b| b.magic == magic) else {

@@ -8,9 +8,13 @@ use zeroize::Zeroizing;
 
 use super::hash::Hash;
 use super::metadata::{Digest, Kdf, Keyslot, Volume};
-use super::{CryptError, Inspector, SectorKey, cipher_named, damaged, unknown};
+use super::{CryptError, SectorKey, SetupIo, cipher_named, damaged, unknown};
 use crate::HostMemory;
 use crate::crypt::key::{Layout, Run};
+
+/// Derivations take turns, since each may fill gigabytes that the others have counted as free.
+/// No storage is touched under this lock.
+static ARGON2_TURN: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
 
 type Secret = Zeroizing<Vec<u8>>;
 
@@ -31,7 +35,7 @@ const ADD_ONE: &str = "add another keyslot with `cryptsetup luksAddKey`";
 
 /// Tries the keyslots in cryptsetup's order, or `only` one.
 pub(super) fn unlock(
-    base: &mut Inspector,
+    base: &mut SetupIo,
     volume: &Volume,
     only: Option<u8>,
     passphrase: &[u8],
@@ -143,8 +147,7 @@ fn argon2_memory(blocks: usize) -> Result<Zeroizing<Vec<Block>>, CryptError> {
         HostMemory::default().available().is_some_and(|bytes| bytes >> 10 < blocks as u64);
     let mut memory = Vec::new();
     if is_short || memory.try_reserve_exact(blocks).is_err() {
-        let what = format!("Argon2 over {blocks} KiB, which is more memory than is free,");
-        return Err(CryptError::Unsupported { what, remedy: CHEAPER });
+        return Err(CryptError::NoMemory { kib: blocks });
     }
     memory.resize(blocks, Block::new());
     Ok(Zeroizing::new(memory))
@@ -194,7 +197,7 @@ impl<'a> ParsedKeyslot<'a> {
     }
 
     /// The volume key, if the passphrase is this keyslot's.
-    fn candidate(&self, base: &mut Inspector, passphrase: &[u8]) -> Result<Secret, CryptError> {
+    fn candidate(&self, base: &mut SetupIo, passphrase: &[u8]) -> Result<Secret, CryptError> {
         let Keyslot { area, af, key_size, .. } = self.slot;
         let stripes = base.read(area.offset.0, self.len)?;
         let mut stripes = Secret::new(stripes.ok_or_else(|| damaged("a keyslot is cut off"))?);
@@ -210,6 +213,7 @@ impl<'a> ParsedKeyslot<'a> {
                 (hash.pbkdf2)(passphrase, &kdf.salt.0, kdf.iterations, &mut key);
             }
             Derivation::Argon2(algorithm, params) => {
+                let _turn = ARGON2_TURN.lock();
                 let mut memory = argon2_memory(params.block_count())?;
                 Argon2::new(*algorithm, Version::V0x13, params.clone())
                     .hash_password_into_with_memory(passphrase, &kdf.salt.0, &mut key, &mut *memory)

@@ -14,8 +14,8 @@ use std::sync::Arc;
 
 use self::header::Header;
 use self::metadata::{Metadata, Volume};
-use super::inspect::Inspector;
 use super::key::SectorKey;
+use super::setup_io::SetupIo;
 use super::{Cipher, Crypt, CryptError, CryptOptions, Luks, digest};
 use crate::{Bdev, OpenError, Split};
 
@@ -31,11 +31,11 @@ impl CryptOptions {
     /// Blocks while it derives keys, which typically takes seconds and 1 GiB for each keyslot
     /// tried.
     pub fn open_luks(self, base: Arc<dyn Bdev>, passphrase: &[u8]) -> Result<Crypt, CryptError> {
-        let mut inspector = Inspector::new(base.clone())?;
-        let (luks, volume) = read(&mut inspector)?;
+        let mut setup_io = SetupIo::new(base.clone())?;
+        let (luks, volume) = read(&mut setup_io)?;
         // This comes before the keyslots, so that what cannot work is refused quickly.
         let data = volume.data(base)?;
-        let key = keyslot::unlock(&mut inspector, &volume, self.key_slot, passphrase)?;
+        let key = keyslot::unlock(&mut setup_io, &volume, self.key_slot, passphrase)?;
         self.assemble(data, &volume, &key, luks)
     }
 
@@ -48,7 +48,7 @@ impl CryptOptions {
     /// key is slow by design, so that is not done: with any other, its data is noise.
     #[doc(hidden)]
     pub fn reopen_luks(self, base: Arc<dyn Bdev>, volume_key: &[u8]) -> Result<Crypt, CryptError> {
-        let (luks, volume) = read(&mut Inspector::new(base.clone())?)?;
+        let (luks, volume) = read(&mut SetupIo::new(base.clone())?)?;
         self.assemble(volume.data(base)?, &volume, volume_key, luks)
     }
 
@@ -65,14 +65,14 @@ impl CryptOptions {
     }
 }
 
-impl Inspector {
+impl SetupIo {
     /// What the device's LUKS header says of the volume, which takes no key.
     pub fn luks(&mut self) -> Result<Luks, CryptError> {
         read(self).map(|(luks, _)| luks)
     }
 }
 
-fn read(base: &mut Inspector) -> Result<(Luks, Volume), CryptError> {
+fn read(base: &mut SetupIo) -> Result<(Luks, Volume), CryptError> {
     if let Some(header) = version1::Header::read(base)? {
         return Ok((Luks { version: 1, uuid: header.uuid(), is_damaged: false }, header.volume()?));
     }

@@ -7,9 +7,9 @@ use zerocopy::big_endian::{U16, U32};
 
 use super::header::text;
 use super::metadata::{Area, Bytes, Digest, Kdf, Keyslot, Number, Splitter, Volume};
-use super::{CryptError, Inspector, cipher_named, damaged, detached};
-use crate::crypt::inspect::PRIMARY_MAGIC;
+use super::{CryptError, SetupIo, cipher_named, damaged, detached};
 use crate::crypt::key::Layout;
+use crate::crypt::setup_io::PRIMARY_MAGIC;
 
 /// The unit of the header's offsets, and of encryption.
 const SECTOR: u64 = 512;
@@ -46,7 +46,7 @@ struct Slot {
 }
 
 impl Header {
-    pub(super) fn read(base: &mut Inspector) -> Result<Option<Self>, CryptError> {
+    pub(super) fn read(base: &mut SetupIo) -> Result<Option<Self>, CryptError> {
         let bytes = base.read(0, size_of::<Self>())?.unwrap_or_default();
         let header = Self::read_from_bytes(&bytes).ok();
         Ok(header.filter(|header| header.magic == PRIMARY_MAGIC && header.version == 1))

@@ -9,7 +9,6 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value as Json;
 
-use self::encoding::Decoded;
 use self::syntax::Offsets;
 use super::{Problem, Problems, Topology};
 use control_api::text::printable;
@@ -96,16 +95,20 @@ fn read(path: &Path) -> io::Result<(Vec<u8>, PathBuf)> {
 #[derive(Debug)]
 pub struct Source {
     name: String,
-    file: Decoded,
+    text: String,
     offsets: Offsets,
 }
 
 impl Source {
     /// The tree of values in `bytes`, not yet read as a topology.
     pub fn parse(path: &Path, bytes: &[u8]) -> Result<(Json, Self), FileError> {
-        let (name, file) = (printable(path.display()), encoding::decode(bytes));
-        let source = Self { name, file, offsets: Offsets::default() };
-        match syntax::parse(&source.file) {
+        let name = printable(path.display());
+        let text = encoding::decode(bytes).map_err(|line| {
+            let remedy = "save the file as UTF-8, or as UTF-16 with a byte order mark";
+            FileError::Mistakes(format!("{name}:{line}: this line is not valid text; {remedy}"))
+        })?;
+        let source = Self { name, text, offsets: Offsets::default() };
+        match syntax::parse(&source.text) {
             Ok((json, offsets)) => Ok((json, Self { offsets, ..source })),
             Err(error) => {
                 Err(FileError::Mistakes(source.describe(Some(error.offset), &error.problem)))
@@ -138,7 +141,7 @@ impl Source {
 
     fn describe(&self, offset: Option<usize>, problem: &Problem) -> String {
         let Some(offset) = offset else { return format!("{}: {problem}", self.name) };
-        let line = self.file.text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
+        let line = self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
         format!("{}:{line}: {problem}", self.name)
     }
 }

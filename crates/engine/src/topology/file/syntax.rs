@@ -8,7 +8,6 @@ use serde_json::Value as Json;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::encoding::Decoded;
 use crate::topology::Problem;
 use crate::topology::spec::Table;
 use control_api::text::quoted;
@@ -54,21 +53,20 @@ impl Offsets {
 type Parsed = Result<(Json, Offsets), SyntaxError>;
 
 /// JSON is told by its first character, whatever the file is called.
-pub(super) fn parse(file: &Decoded) -> Parsed {
-    let start = file.text.trim_start();
+pub(super) fn parse(text: &str) -> Parsed {
+    let start = text.trim_start();
     let is_json_list =
         start.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with('{'));
-    if start.starts_with(['{', '/']) || is_json_list { parse_json(file) } else { parse_toml(file) }
+    if start.starts_with(['{', '/']) || is_json_list { parse_json(text) } else { parse_toml(text) }
 }
 
-fn parse_toml(file: &Decoded) -> Parsed {
-    let text = &file.text;
+fn parse_toml(text: &str) -> Parsed {
     let table = DeTable::parse(text).map_err(|error| {
         let offset = error.span().map_or(0, |span| span.start);
         let cause = format!("not valid TOML: {}", error.message());
         SyntaxError::new(offset, cause, toml_remedy(text, offset, error.message()))
     })?;
-    from_toml(file, &Spanned::new(table.span(), DeValue::Table(table.into_inner())), 0, 0)
+    from_toml(text, &Spanned::new(table.span(), DeValue::Table(table.into_inner())), 0, 0)
 }
 
 fn toml_remedy(text: &str, offset: usize, message: &str) -> &'static str {
@@ -77,6 +75,8 @@ fn toml_remedy(text: &str, offset: usize, message: &str) -> &'static str {
     let value = line.split_once('=').map(|(_, value)| value.trim_start());
     if message.contains("duplicate") {
         "keep only one of the two"
+    } else if line.contains('\r') {
+        "save the file with LF or CRLF line ends"
     } else if line.starts_with("```") {
         "remove the Markdown fence around the text"
     } else if line.contains(['“', '”', '‘', '’']) {
@@ -94,25 +94,22 @@ fn toml_remedy(text: &str, offset: usize, message: &str) -> &'static str {
     }
 }
 
-fn from_toml(file: &Decoded, value: &Spanned<DeValue>, offset: usize, depth: usize) -> Parsed {
+fn from_toml(text: &str, value: &Spanned<DeValue>, offset: usize, depth: usize) -> Parsed {
     check_depth(offset, depth)?;
-    let as_written = || Json::from(&file.text[value.span()]);
+    let as_written = || Json::from(&text[value.span()]);
     let json = match value.get_ref() {
         DeValue::Table(entries) => {
             let mut entries: Vec<_> = entries.iter().collect();
             entries.sort_by_key(|(key, _)| key.span().start);
-            return table(
-                file,
-                entries.into_iter().map(|(key, value)| {
-                    let offset = key.span().start;
-                    (&**key.get_ref(), offset, from_toml(file, value, offset, depth + 1))
-                }),
-            );
+            return table(entries.into_iter().map(|(key, value)| {
+                let offset = key.span().start;
+                (&**key.get_ref(), offset, from_toml(text, value, offset, depth + 1))
+            }));
         }
         DeValue::Array(items) => {
-            list(items.iter().map(|item| from_toml(file, item, offset, depth + 1)))?
+            list(items.iter().map(|item| from_toml(text, item, offset, depth + 1)))?
         }
-        DeValue::String(text) => string(file, text, offset)?,
+        DeValue::String(text) => text.as_ref().into(),
         DeValue::Boolean(value) => (*value).into(),
         // An octal number can only be a mode, which must keep its digits.
         DeValue::Integer(integer) if integer.radix() == 8 => as_written(),
@@ -124,37 +121,36 @@ fn from_toml(file: &Decoded, value: &Spanned<DeValue>, offset: usize, depth: usi
     Ok((json, Offsets::default()))
 }
 
-fn parse_json(file: &Decoded) -> Parsed {
+fn parse_json(text: &str) -> Parsed {
     // Comments, trailing commas and the like have one meaning. A missing comma may be a lost line.
     let options = ParseOptions { allow_missing_commas: false, ..ParseOptions::default() };
-    let parsed = jsonc_parser::parse_to_ast(&file.text, &CollectOptions::default(), &options);
+    let parsed = jsonc_parser::parse_to_ast(text, &CollectOptions::default(), &options);
     let parsed = parsed.map_err(|error| {
         let cause = format!("not valid JSON: {}", error.kind());
         SyntaxError::new(error.range().start, cause, "check the quotes, commas and brackets here")
     })?;
     match parsed.value {
-        Some(value @ ast::Value::Object(_)) => from_json(file, &value, 0),
+        Some(value @ ast::Value::Object(_)) => from_json(&value, 0),
         Some(other) => {
             Err(SyntaxError::new(other.start(), "a topology is one JSON object", "begin it with {"))
         }
-        None => table(file, [].into_iter()),
+        None => table([].into_iter()),
     }
 }
 
-fn from_json(file: &Decoded, value: &ast::Value, depth: usize) -> Parsed {
+fn from_json(value: &ast::Value, depth: usize) -> Parsed {
     check_depth(value.start(), depth)?;
     let json = match value {
         ast::Value::Object(object) => {
             let entries = object.properties.iter();
             return table(
-                file,
-                entries.map(|p| (p.name.as_str(), p.start(), from_json(file, &p.value, depth + 1))),
+                entries.map(|p| (p.name.as_str(), p.start(), from_json(&p.value, depth + 1))),
             );
         }
         ast::Value::Array(array) => {
-            list(array.elements.iter().map(|item| from_json(file, item, depth + 1)))?
+            list(array.elements.iter().map(|item| from_json(item, depth + 1)))?
         }
-        ast::Value::StringLit(text) => string(file, &text.value, value.start())?,
+        ast::Value::StringLit(text) => text.value.as_ref().into(),
         ast::Value::NumberLit(digits) => number(digits.value),
         ast::Value::BooleanLit(boolean) => boolean.value.into(),
         ast::Value::NullKeyword(_) => Json::Null,
@@ -170,10 +166,9 @@ fn check_depth(offset: usize, depth: usize) -> Result<(), SyntaxError> {
     Err(SyntaxError::new(offset, cause, "check the brackets"))
 }
 
-fn table<'a>(file: &Decoded, entries: impl Iterator<Item = (&'a str, usize, Parsed)>) -> Parsed {
+fn table<'a>(entries: impl Iterator<Item = (&'a str, usize, Parsed)>) -> Parsed {
     let (mut table, mut offsets) = (Table::new(), Offsets::default());
     for (key, own, parsed) in entries {
-        string(file, key, own)?;
         let (value, inner) = parsed?;
         if table.insert(key.to_owned(), value).is_some() {
             let cause = format!("duplicate key {}", quoted(key));
@@ -186,14 +181,6 @@ fn table<'a>(file: &Decoded, entries: impl Iterator<Item = (&'a str, usize, Pars
 
 fn list(items: impl Iterator<Item = Parsed>) -> Result<Json, SyntaxError> {
     items.map(|item| Ok(item?.0)).collect()
-}
-
-fn string(file: &Decoded, text: &str, offset: usize) -> Result<Json, SyntaxError> {
-    if file.is_lossy && text.contains(char::REPLACEMENT_CHARACTER) {
-        let cause = format!("{} is not UTF-8", quoted(text));
-        return Err(SyntaxError::new(offset, cause, "save the file as UTF-8"));
-    }
-    Ok(text.into())
 }
 
 /// What JSON has no number for stays text, for the key's own type to judge.

@@ -6,7 +6,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use bdev::{Bdev, CryptError, Extent, File, Inspector, IoError, Scan};
+use bdev::{Bdev, CryptError, Extent, File, IoError, Scan, SetupIo};
 use serde_json::Value as Json;
 
 use crate::Context;
@@ -32,9 +32,17 @@ pub(super) struct Base {
 
 /// A start that fails for a cause that may pass, such as a lost server, is tried again.
 pub(super) fn problem(error: CryptError) -> Problem {
-    let may_pass =
-        matches!(error, CryptError::Read(cause) | CryptError::Write(cause) if cause.is_transient());
-    Problem { may_pass, ..Problem::from_error(error).under("base") }
+    Problem { may_pass: may_pass(&error), ..Problem::from_error(error).under("base") }
+}
+
+fn may_pass(error: &CryptError) -> bool {
+    match error {
+        CryptError::Read(cause) | CryptError::Write(cause) => {
+            cause.is_transient() || cause.is_exhaustion()
+        }
+        CryptError::Keyslot { cause, .. } => may_pass(cause),
+        other => matches!(other, CryptError::NoMemory { .. }),
+    }
 }
 
 pub(super) fn unreadable(error: IoError) -> Problem {
@@ -55,22 +63,22 @@ impl Base {
 
     pub(super) fn scan(&self) -> Result<Scan, IoError> {
         let size = self.stored.info().size();
-        Inspector::new(self.stored.clone())?.scan(|offset| match &self.file {
+        SetupIo::new(self.stored.clone())?.scan(|offset| match &self.file {
             Some(file) => Extent::in_file(&**file, offset, size),
             None => self.stored.extent(offset),
         })
     }
 
     pub(super) fn erase(&self) -> Result<Undo, Problem> {
-        let mut inspector = Inspector::new(self.stored.clone()).map_err(unreadable)?;
+        let mut setup_io = SetupIo::new(self.stored.clone()).map_err(unreadable)?;
         let (len, mut before) = (ERASED.min(self.stored.info().size()), Vec::new());
         for offset in (0..len).step_by(STEP) {
             let step = usize::try_from(len - offset).map_or(STEP, |rest| rest.min(STEP));
-            let bytes = inspector.read(offset, step).map_err(unreadable)?.unwrap_or_default();
+            let bytes = setup_io.read(offset, step).map_err(unreadable)?.unwrap_or_default();
             before.extend((bytes != vec![0; step]).then_some((offset, bytes)));
         }
         let undo = Undo::Restore { len, before };
-        match inspector.zero(0..len) {
+        match setup_io.zero(0..len) {
             Ok(()) => Ok(undo),
             Err(error) => undo.apply(self, false).and(Err(unwritable(error))),
         }
@@ -95,7 +103,7 @@ pub(super) enum Undo {
 impl Undo {
     /// `is_written` says whether something has written through the `crypt`, as a new pool does.
     pub(super) fn apply(&self, base: &Base, is_written: bool) -> Result<(), Problem> {
-        let undo = |mut base: Inspector| match *self {
+        let undo = |mut base: SetupIo| match *self {
             Self::Nothing => Ok(()),
             Self::Restore { len, ref before } => {
                 base.zero(0..len)?;
@@ -107,7 +115,7 @@ impl Undo {
             // would be in the way of the next attempt.
             Self::Unformat { .. } => Ok(()),
         };
-        Inspector::new(base.stored.clone()).and_then(undo).map_err(unwritable)
+        SetupIo::new(base.stored.clone()).and_then(undo).map_err(unwritable)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bdev::{Crypt, CryptError, Inspector, Scan, Signature};
+use bdev::{Crypt, CryptError, Scan, SetupIo, Signature};
 
 use super::base::{Base, Undo, problem, unreadable};
 use super::{CryptSpec, Format, Pin, Refusal, Unlocked, or_adopt, sample};
@@ -32,8 +32,8 @@ impl CryptSpec {
     pub(super) fn next_step(&self, cx: &Context, base: &Base) -> Result<Step, Refusal> {
         let (name, options) = (self.base.as_str(), cx.options);
         let is_volatile = cx.stack.is_volatile(cx.id);
-        let mut inspector = Inspector::new(base.bdev.clone()).map_err(unreadable)?;
-        let scan = match (inspector.luks(), cx.pinned()) {
+        let mut setup_io = SetupIo::new(base.bdev.clone()).map_err(unreadable)?;
+        let scan = match (setup_io.luks(), cx.pinned()) {
             (Ok(luks), Some(Pin::Luks(uuid))) if luks.uuid != uuid && !options.erase => {
                 let (found, uuid) = (quoted(&luks.uuid), quoted(&uuid));
                 let cause = format!("{name:?} holds the LUKS volume {found}, and not {uuid}");
@@ -53,8 +53,8 @@ impl CryptSpec {
         };
         let was_plain = matches!(cx.pinned(), Some(Pin::Plain(_)));
         if let Scan::Data(offset) = scan {
-            let size = usize::try_from(inspector.info().size()).unwrap_or(usize::MAX);
-            let start = inspector.read(0, size.min(Signature::SPAN)).map_err(unreadable)?;
+            let size = usize::try_from(setup_io.info().size()).unwrap_or(usize::MAX);
+            let start = setup_io.read(0, size.min(Signature::SPAN)).map_err(unreadable)?;
             let what = start.and_then(sample::signature);
             let what = what.unwrap_or_else(|| format!("data at byte {offset}"));
             let cause =

@@ -4,11 +4,11 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::sync::Arc;
 
-use bdev::{Crypt, CryptError, Inspector, Scan, Signature};
+use bdev::{Crypt, CryptError, Scan, SetupIo, Signature};
 use uuid::Uuid;
 
 use super::base::{Base, Place, Undo, problem, unreadable};
-use super::records::{Record, Records, Settings, key_check};
+use super::records::{Entry, Record, Records, Settings, key_check};
 use super::sample::{self, Sample};
 use super::tracker::Tracker;
 use super::{CryptSpec, Pin, Refusal, Unlocked, or_adopt};
@@ -21,8 +21,8 @@ pub(super) struct Attempt<'a> {
     cx: &'a Context<'a>,
     key: &'a [u8],
     place: Place,
-    own: Option<Record>,
-    others: Vec<Record>,
+    own: Option<Arc<Entry>>,
+    others: Vec<Arc<Entry>>,
 }
 
 fn random_id() -> String {
@@ -35,13 +35,14 @@ impl<'a> Attempt<'a> {
         cx: &'a Context,
         key: &'a [u8],
     ) -> Result<Self, Problem> {
-        let mut others = match Records::in_folder(cx.state_dir).load() {
+        let mut others = match Records::of(cx).load() {
             // The last daemon serves this disk, so nothing has to be judged.
             Err(_) if cx.handover.is_some() => Vec::new(),
             loaded => loaded?,
         };
         let pin = cx.pinned::<Pin>();
-        let own = others.extract_if(.., |it| pin == Some(Pin::Plain(it.id.clone()))).next();
+        let own =
+            others.extract_if(.., |it| matches!(&pin, Some(Pin::Plain(id)) if *id == it.id)).next();
         Ok(Self { spec, cx, key, place: Place::of(cx, &spec.base), own, others })
     }
 
@@ -52,7 +53,7 @@ impl<'a> Attempt<'a> {
         match options.open(base.bdev.clone(), self.spec.cipher(), self.key) {
             Ok(crypt) => Ok(Arc::new(crypt)),
             Err(CryptError::NotPlain) => {
-                let luks = Inspector::new(base.bdev.clone()).ok().and_then(|mut it| it.luks().ok());
+                let luks = SetupIo::new(base.bdev.clone()).ok().and_then(|mut it| it.luks().ok());
                 let cause = "the base has a LUKS header, which plain encryption would overwrite";
                 let remedy = format!("set format = \"luks{}\"", luks.map_or(2, |it| it.version));
                 Err(Refusal::Guard(Problem::new(cause, remedy).under("base")))
@@ -174,7 +175,7 @@ impl<'a> Attempt<'a> {
             return Err(self.replaced("held the encrypted disk and is now blank"));
         }
         let is_foreign =
-            |it: &&Record| now.overlaps(&it.sample) && (is_settled || !it.has_key(self.key));
+            |it: &&Arc<Entry>| now.overlaps(&it.sample) && (is_settled || !it.has_key(self.key));
         if let Some(other) = self.others.iter().find(is_foreign) {
             return Err(self.replaced(&format!("holds the disk of bdev {:?}", other.name)));
         }
@@ -308,7 +309,7 @@ impl<'a> Attempt<'a> {
         };
         let options = self.cx.options;
         let is_known = options.is_known && !options.adopt && !options.erase;
-        let records = Records::in_folder(self.cx.state_dir);
+        let records = Records::of(self.cx);
         Tracker::start((base, crypt), records, (record, displaced), is_known)
     }
 }

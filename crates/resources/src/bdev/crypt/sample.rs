@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use bdev::{Crypt, Inspector, IoError, Signature};
+use bdev::{Crypt, IoError, SetupIo, Signature};
 use mbuf_crypto::AesKey;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -56,9 +56,9 @@ impl Sample {
         crypt: &Arc<Crypt>,
         hints: [Option<u64>; 2],
     ) -> Result<Self, IoError> {
-        let mut stored = Inspector::new(base.stored.clone())?;
-        let mut ciphertext = Inspector::new(base.bdev.clone())?;
-        let mut plaintext = Inspector::new(crypt.clone())?;
+        let mut stored = SetupIo::new(base.stored.clone())?;
+        let mut ciphertext = SetupIo::new(base.bdev.clone())?;
+        let mut plaintext = SetupIo::new(crypt.clone())?;
         let size = base.bdev.info().size();
         let span = usize::try_from(size).map_or(Signature::SPAN, |it| it.min(Signature::SPAN));
         let start = ciphertext.read(0, span)?.unwrap_or_default();
@@ -66,7 +66,7 @@ impl Sample {
         for offset in offsets(size).chain(hints.into_iter().flatten()) {
             match stored.read(offset, SECTOR) {
                 Ok(Some(sector)) if sector != [0; SECTOR] => {}
-                Err(error) if error.is_transient() => return Err(error),
+                Err(error) if error.is_transient() || error.is_exhaustion() => return Err(error),
                 // One bad sector must not keep the rest of the disk from being served.
                 _ => continue,
             }
@@ -88,7 +88,7 @@ impl Sample {
     /// Whether SPDK's software module has encrypted any of its sectors with this XTS key. That
     /// module has the block's number in the upper half of the tweak, so only block 0 reads rightly.
     pub(super) fn is_of_spdk(&self, base: &Base, key: &[u8]) -> Result<bool, IoError> {
-        let mut ciphertext = Inspector::new(base.bdev.clone())?;
+        let mut ciphertext = SetupIo::new(base.bdev.clone())?;
         for &offset in self.sectors.keys().filter(|&&offset| offset > 0) {
             let sector = ciphertext.read(offset, SECTOR)?.unwrap_or_default();
             let is_legible = |block_size| {

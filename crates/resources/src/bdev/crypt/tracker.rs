@@ -1,12 +1,13 @@
 //! Keeps the record of a plain disk current while its bdev runs.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::thread;
 
 use bdev::Crypt;
+use parking_lot::Mutex;
 
 use super::base::{Base, unreadable};
-use super::records::{Record, Records};
+use super::records::{Entry, Record, Records};
 use super::sample::Sample;
 use engine::topology::Problem;
 
@@ -19,24 +20,20 @@ struct State {
     records: Records,
     record: Record,
     /// The records that this one has taken the place of.
-    displaced: Vec<Record>,
+    displaced: Vec<Arc<Entry>>,
     is_saved: bool,
-}
-
-fn lock(state: &Mutex<Option<State>>) -> MutexGuard<'_, Option<State>> {
-    state.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl State {
     fn save(&mut self) -> Result<(), Problem> {
         let Self { record, displaced, is_saved, .. } = self;
         self.records.edit(|all| match all.iter_mut().find(|it| it.run == record.run) {
-            Some(saved) => saved.clone_from(record),
+            Some(saved) => *saved = Entry::new(record.clone()),
             // A successor has the disk.
             None if *is_saved => {}
             None => {
                 all.retain(|it| displaced.iter().all(|old| old.run != it.run));
-                all.push(record.clone());
+                all.push(Entry::new(record.clone()));
             }
         })?;
         *is_saved = true;
@@ -65,7 +62,7 @@ impl Tracker {
     pub(super) fn start(
         (base, crypt): (&Base, &Arc<Crypt>),
         records: Records,
-        (record, displaced): (Record, Vec<Record>),
+        (record, displaced): (Record, Vec<Arc<Entry>>),
         is_known: bool,
     ) -> Result<Self, Problem> {
         let (base, is_saved) = (base.clone(), false);
@@ -78,21 +75,25 @@ impl Tracker {
         // After a crash, only this tells a disk that was never written from one that was blanked.
         let weak = Arc::downgrade(&state);
         let refresh = move || weak.upgrade().map(Self).inspect(Self::refresh).map(drop);
-        crypt.on_first_durable_write(|| drop(thread::Builder::new().spawn(refresh)));
+        crypt.on_first_durable_write(|| {
+            if let Err(cause) = thread::Builder::new().name("crypt-sample".into()).spawn(refresh) {
+                tracing::warn!("a plain disk's first write is noted only as it stops: {cause}");
+            }
+        });
         Ok(Self(state))
     }
 
     pub(super) fn refresh(&self) {
-        lock(&self.0).iter_mut().for_each(|state| state.refresh(false));
+        self.0.lock().iter_mut().for_each(|state| state.refresh(false));
     }
 
     pub(super) fn stop(self) {
-        lock(&self.0).take().iter_mut().for_each(|state| state.refresh(true));
+        self.0.lock().take().iter_mut().for_each(|state| state.refresh(true));
     }
 
     /// Puts the records back as they were.
     pub(super) fn undo(self) -> Result<(), Problem> {
-        let Some(state) = lock(&self.0).take().filter(|state| state.is_saved) else {
+        let Some(state) = self.0.lock().take().filter(|state| state.is_saved) else {
             return Ok(());
         };
         state.records.edit(|all| {

@@ -5,9 +5,7 @@ use std::fs::{self, Metadata};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use nix::sys::stat::{major, minor};
-use nix::unistd::AccessFlags;
-use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
+use rustix::fs::{Access, AtFlags, CWD, StatxAttributes, StatxFlags, major, minor};
 
 use engine::topology::host::denial;
 
@@ -28,7 +26,7 @@ impl Obstacle {
         let is_flagged = || fs::read(sysfs_folder(&found).join("ro")).is_ok_and(|it| it == b"1\n");
         let is_immutable = rustix::fs::statx(CWD, path, AtFlags::empty(), StatxFlags::empty())
             .is_ok_and(|it| it.stx_attributes.contains(StatxAttributes::IMMUTABLE));
-        match denial(path, AccessFlags::W_OK) {
+        match denial(path, Access::WRITE_OK) {
             Some(why) => Some(Self::Denied(why)),
             None if is_immutable => Some(Self::Denied("it is immutable")),
             None if found.file_type().is_block_device() => {

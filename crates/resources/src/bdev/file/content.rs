@@ -79,9 +79,7 @@ pub(super) fn rescue(file: impl AsFd, path: &Path) -> io::Result<PathBuf> {
     if rustix::fs::ioctl_ficlone(&copy, &source).is_err() {
         copy_sparsely(&source, &copy)?;
     }
-    copy.sync_all()?;
-    fs::rename(&partial, &whole)?;
-    whole.parent().map_or(Ok(()), |folder| File::open(folder.join("."))?.sync_all())?;
+    durable_file::publish(&copy, &partial, &whole, durable_file::Existing::Keep)?;
     Ok(whole)
 }
 

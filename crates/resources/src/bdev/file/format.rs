@@ -10,8 +10,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use bdev::{Container, Signature};
-use nix::fcntl::OFlag;
-use rustix::fs::XattrFlags;
+use rustix::fs::{OFlags, XattrFlags};
 
 use engine::topology::Problem;
 
@@ -37,7 +36,7 @@ pub(super) fn marked_size(file: impl AsFd) -> Option<u64> {
 
 /// Opens a regular file or a block device, to look at it.
 pub(super) fn peek(path: &Path) -> Option<File> {
-    File::options().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path).ok()
+    File::options().read(true).custom_flags(OFlags::NONBLOCK.bits().cast_signed()).open(path).ok()
 }
 
 /// Fails if `file` is not raw. `insist` says how to have it taken as raw all the same.

@@ -5,10 +5,10 @@ mod content;
 mod cut;
 mod format;
 mod pin;
-mod place;
 mod preflight;
 mod running;
 mod users;
+mod watch;
 
 use std::fs::{self, Metadata};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -34,7 +34,7 @@ use engine::topology::size::Size;
 use engine::topology::spec::spec;
 use engine::topology::value::words;
 use engine::topology::{Problem, Resource};
-use place::{Notes, Watch};
+use watch::{Notes, Watch};
 
 words! {
     enum Format { Raw = "raw" }
@@ -198,7 +198,7 @@ impl ResourceSpec for FileSpec {
         self.mark(&file);
         let read_only_because = (file.info().read_only() && !self.read_only)
             .then(|| Obstacle::of(&self.path).map_or("it was so when opened", Obstacle::reason));
-        let note = Note::keep(Some(&file), cx);
+        let note = Note::keep(Some(&file), cx)?;
         let is_watched = !file.info().read_only() && content::link_to(&*file).is_file();
         let watch = is_watched.then(|| Watch::new(&*file, &self.path, cx));
         let blank_note = Notes::of(&Fingerprint::of(&*file), cx.state_dir).blank;
@@ -255,11 +255,6 @@ impl ResourceSpec for FileSpec {
         }
         Ok(())
     }
-}
-
-/// Has the daemon try again by itself, so that a saved bdev starts once its file is back.
-fn may_pass(problem: Problem) -> Problem {
-    Problem { may_pass: true, ..problem }
 }
 
 pub(super) fn is_migratable(resource: &Resource) -> bool {

@@ -12,8 +12,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use bdev::{Bdev, File, Fingerprint};
 use serde::{Deserialize, Serialize};
 
-use super::place::Notes;
-use super::{content, may_pass};
+use super::content;
+use super::watch::Notes;
 use crate::Context;
 use engine::Pins;
 use engine::topology::size::Size;
@@ -66,8 +66,12 @@ impl Pin {
             return None;
         }
         let is_own = |pin: &Self| pin.path == path || pin.file.matches(&Fingerprint::at(path));
-        let all = || cx.pins.all::<Self>().into_iter().map(|(_, pin)| pin);
-        cx.pins.get(cx.id).filter(is_own).or_else(|| all().find(|pin| pin.path == path))
+        let by_path = || {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            let mut candidates = mentioning(cx.pins, &name).into_iter();
+            candidates.find(|(_, pin)| pin.path == path).map(|(_, pin)| pin)
+        };
+        cx.pins.get(cx.id).filter(is_own).or_else(by_path)
     }
 
     /// The length that `file` had, if it is the pinned one.
@@ -151,7 +155,8 @@ pub(in crate::bdev) fn check_and_pin(
         cx.pin(found);
         return Ok(());
     };
-    let pins = cx.pins.all::<Pin>();
+    let is_own = found.file.matches(&saved.file);
+    let pins = if is_own { Vec::new() } else { mentioning_file(cx.pins, &found.file) };
     // Readers may share a file, so one that is still at its other path has not been traded.
     let has_lost_it = |pin: &Pin| {
         pin.former.matches(&found.file)
@@ -162,12 +167,12 @@ pub(in crate::bdev) fn check_and_pin(
     let changed = fs::metadata(path).map_or(0, |it| it.ctime().try_into().unwrap_or(0));
     let is_exempt = cx.options.adopt || cx.handover.is_some();
     let mistake = saved.judge((&found, changed), owner, cx.options.is_rebuilt_above);
-    let is_other = !is_exempt && !found.file.matches(&saved.file);
+    let is_other = !is_exempt && !is_own;
     let mistake = mistake.or_else(|| is_other.then(|| saved.judge_successor(file, cx)).flatten());
     if let Some(mistake) = mistake.filter(|_| !is_exempt) {
         return Err(refusal(&mistake, saved, &found, cx.id));
     }
-    if found.file.matches(&saved.file) {
+    if is_own {
         (found.since, found.former) = (saved.since, saved.former.clone());
     } else if owner.is_some() {
         found.former = saved.file.clone();
@@ -226,7 +231,7 @@ fn refusal(mistake: &Mistake, saved: &Pin, found: &Pin, id: &Id) -> Problem {
     };
     let problem = adoptable(&found.path, &cause, remedy, id);
     // Each try would hold another's block device for a moment, and have udev scan it again.
-    if found.mount.is_some() { may_pass(problem) } else { problem }
+    if found.mount.is_some() { problem.passing() } else { problem }
 }
 
 /// A refusal that `--adopt` overrides.
@@ -235,11 +240,22 @@ pub(super) fn adoptable(path: &Path, cause: &str, remedy: &str, id: &Id) -> Prob
     Problem::new(format_args!("{path:?} {cause}"), remedy).under("path")
 }
 
+/// The pins that have `text` in some field. This spares parsing the pins of all other files.
+fn mentioning(pins: &Pins, text: &str) -> Vec<(String, Pin)> {
+    let quoted = serde_json::json!(text).to_string();
+    pins.containing(&quoted[1..quoted.len() - 1])
+}
+
+/// All the pins whose present or former file [matches](Fingerprint::matches) `file`, and maybe more.
+fn mentioning_file(pins: &Pins, file: &Fingerprint) -> Vec<(String, Pin)> {
+    [&file.inode, &file.device].into_iter().flatten().flat_map(|it| mentioning(pins, it)).collect()
+}
+
 /// Whether a saved bdev has had the file at `path`, under any name or path.
 pub(super) fn is_pinned(path: &Path, pins: &Pins) -> bool {
     path.exists() && {
         let found = Fingerprint::at(path);
-        pins.all::<Pin>().iter().any(|(_, pin)| pin.file.matches(&found))
+        mentioning_file(pins, &found).iter().any(|(_, pin)| pin.file.matches(&found))
     }
 }
 

@@ -6,10 +6,10 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 use bdev::{BlockSize, File, Info, OpenError};
-use nix::unistd::AccessFlags;
+use rustix::fs::Access;
 
 use super::access::{Obstacle, sysfs_folder};
-use super::{FileSpec, format, may_pass};
+use super::{FileSpec, format};
 use crate::{PreflightInput, StartOptions};
 use engine::topology::Problem;
 use engine::topology::host::{check_folder, denial};
@@ -74,9 +74,9 @@ impl FileSpec {
     /// The readable file or block device, or `None` if a file is to be created.
     fn find(&self, options: StartOptions) -> Result<Option<Metadata>, Problem> {
         self.asked()?;
-        match fs::metadata(&self.path) {
+        let found = match fs::metadata(&self.path) {
             Ok(file) if file.is_file() || file.file_type().is_block_device() => {
-                denial(&self.path, AccessFlags::R_OK).map_or(Ok(Some(file)), |why| {
+                denial(&self.path, Access::READ_OK).map_or(Ok(Some(file)), |why| {
                     let remedy = "give the daemon's user access to it";
                     Err(self.refuse(format_args!("cannot be read: {why}"), remedy))
                 })
@@ -88,7 +88,9 @@ impl FileSpec {
             Err(error) => {
                 Err(self.refuse(format_args!("is out of reach: {error}"), "check its folders"))
             }
-        }
+        };
+        // A mount or a device may still come, or udev may yet set its permissions.
+        found.map_err(Problem::passing)
     }
 
     fn survey_shape(
@@ -108,7 +110,7 @@ impl FileSpec {
 
     pub(super) fn unwritable(&self, obstacle: Obstacle) -> Problem {
         let remedy = "let the daemon's user write it, or set read_only";
-        self.refuse(format_args!("cannot be written: {}", obstacle.reason()), remedy)
+        self.refuse(format_args!("cannot be written: {}", obstacle.reason()), remedy).passing()
     }
 
     fn survey_missing(
@@ -126,7 +128,7 @@ impl FileSpec {
             }
             Some(_) => return check_folder(&self.path).map_err(|problem| problem.under("path")),
         };
-        Err(may_pass(self.refuse("does not exist", remedy)))
+        Err(self.refuse("does not exist", remedy))
     }
 
     fn wrong_size(&self, length: Size, size: Size) -> Problem {
@@ -180,9 +182,9 @@ impl FileSpec {
             Some(size) if length.0 == 0 && options.may_create && !self.read_only => Ok(size),
             Some(size) if is_intact && size > length && !self.read_only => Ok(size),
             Some(size) if running.is_none() && self.is_to_regrow(file, options) => Ok(size),
-            _ if length.0 == 0 && is_saved => {
-                Err(may_pass(self.refuse("is empty, and was not", "put the whole file back")))
-            }
+            _ if length.0 == 0 && is_saved => Err(Problem::passing(
+                self.refuse("is empty, and was not", "put the whole file back"),
+            )),
             _ if length.0 == 0 => {
                 Err(self.refuse("is empty", "extend it, or apply it with a size"))
             }
@@ -190,7 +192,7 @@ impl FileSpec {
                 let cause = format!("{:?} holds {}, not {size}", self.path, Size(file.len()));
                 let remedy = "if it was cut short, put the whole file back; to serve it as it \
                               is, with zeros after its end, name this bdev with --adopt";
-                Err(may_pass(Problem::new(cause, remedy).under("size")))
+                Err(Problem::passing(Problem::new(cause, remedy).under("size")))
             }
             Some(size) if size != length && !is_taken_whole => {
                 Err(self.wrong_size(Size(file.len()), size))

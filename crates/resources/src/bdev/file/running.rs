@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bdev::{Bdev, File, LockState, WriteClaim};
 
 use super::content;
-use super::place::Watch;
+use super::watch::Watch;
 use crate::bdev::failed_flush::{self, Note};
 use crate::{HandoverState, Running};
 use engine::topology::Problem;
@@ -21,7 +21,7 @@ pub struct OpenFile {
     pub(super) read_only_because: Option<&'static str>,
     /// Only a regular file that is served for writing has one.
     pub(super) watch: Option<Watch>,
-    /// See [`super::place::Notes::blank`].
+    /// See [`super::watch::Notes::blank`].
     pub(super) blank_note: PathBuf,
 }
 
@@ -139,7 +139,7 @@ impl Running for OpenFile {
     /// This is the last chance to notice a cut or a move, and to leave its note.
     fn stop(self: Box<Self>) -> Result<(), Problem> {
         self.file.is_cut_short();
-        self.watch.iter().for_each(Watch::look);
+        self.watch.iter().for_each(Watch::check);
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use bdev::Fingerprint;
 
 use super::pin::{Pin, adoptable};
 use crate::StartOptions;
-use engine::Pins;
+use engine::Engine;
 use engine::topology::{Id, Problems, Topology};
 
 /// Refuses those of `ids` whose new path leads to the file of another bdev that stays declared.
@@ -15,8 +15,9 @@ pub fn check_new_paths(
     desired: &Topology,
     ids: &BTreeSet<Id>,
     options: &dyn Fn(&Id) -> StartOptions,
-    pins: &Pins,
+    engine: &Engine,
 ) -> Problems {
+    let pins = &engine.pins;
     let path_of = |id: &Id| Some(desired.resources.get(id)?.claim()?.path);
     let refusal = |id: &Id| {
         let (own, path) = (pins.get::<Pin>(id)?, path_of(id)?);

@@ -67,7 +67,7 @@ fn shrinks(actual: u64) -> Problem {
 fn failing(size: u64) -> Result<Arc<dyn Bdev>, Problem> {
     let device =
         Faulty::new(Arc::new(Null::new(size, BlockSize::B512).map_err(crate::bdev::open_problem)?));
-    device.set_rule(|_| Some(Fault::Fail(IoError::Os(nix::libc::EIO))));
+    device.set_rule(|_| Some(Fault::Fail(IoError::Os(rustix::io::Errno::IO.raw_os_error()))));
     Ok(Arc::new(device))
 }
 

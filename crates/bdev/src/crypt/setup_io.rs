@@ -28,7 +28,7 @@ pub(super) fn header_sizes() -> impl Iterator<Item = u64> {
     (0..=8).map(|doublings| (16 << 10) << doublings)
 }
 
-/// What [`Inspector::scan`] has found.
+/// What [`SetupIo::scan`] has found.
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scan {
@@ -40,14 +40,14 @@ pub enum Scan {
     Data(u64),
 }
 
-/// Blocking requests to a device.
+/// Blocking I/O for examining and preparing a device before it is served.
 #[doc(hidden)]
-pub struct Inspector {
+pub struct SetupIo {
     base: Arc<dyn Bdev>,
     io: Blocking,
 }
 
-impl Inspector {
+impl SetupIo {
     pub fn new(base: Arc<dyn Bdev>) -> Result<Self, IoError> {
         let start = Instant::now();
         Ok(Self {
