@@ -3,6 +3,7 @@
 mod arrays;
 mod consent;
 mod encryption;
+mod exhaustion;
 mod files;
 mod identity;
 mod pools;

@@ -2,7 +2,8 @@
 //!
 //! A write past the end of a file that was cut would fill the gap with zeros, and hide the loss.
 //! A [`Canary`] on the last page tells of any cut before that page, for the cost of a load. A
-//! request that reaches into the page asks for the length first, as all do where there is no canary.
+//! request that reaches into the page asks for the length first, as all do where there is no
+//! canary.
 
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
@@ -75,7 +76,7 @@ impl Length {
         Arc::new(this)
     }
 
-    /// Takes up that the file is now `length` bytes long. `is_idle` is about its last page.
+    /// Records that the file is now `length` bytes long. `is_idle` is about its last page.
     pub(super) fn grow(&self, length: u64, is_idle: bool) {
         self.reach(length);
         let Some(canary) = self.make_canary(length, is_idle) else { return };
@@ -110,7 +111,7 @@ impl Length {
         Some(canary)
     }
 
-    /// Takes up that a write has ended at `end`.
+    /// Records that a write has ended at `end`.
     pub(super) fn reach(&self, end: u64) {
         self.known.fetch_max(end, Ordering::Relaxed);
     }

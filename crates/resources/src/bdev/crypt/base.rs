@@ -25,7 +25,7 @@ const ADDRESS_KEYS: [&str; 8] =
 #[derive(Clone)]
 pub(super) struct Base {
     pub(super) bdev: Arc<dyn Bdev>,
-    /// The same range as it is stored, which differs if the base is itself encrypted.
+    /// The base's bytes as they are stored, which differ if the base is itself encrypted.
     pub(super) stored: Arc<dyn Bdev>,
     file: Option<Arc<File>>,
 }
@@ -93,7 +93,7 @@ pub(super) enum Undo {
         len: u64,
         before: Vec<(u64, Vec<u8>)>,
     },
-    /// A LUKS2 header was written in the first `len` bytes of a base that a scan found so.
+    /// A LUKS2 header was written in the first `len` bytes of a base that `scan` had found blank.
     Unformat {
         len: u64,
         scan: Scan,
@@ -121,7 +121,7 @@ impl Undo {
 
 /// Where the ciphertext is, whatever the bdevs on the way are called.
 pub(super) struct Place {
-    /// `None` if only the base could tell, and that does not run.
+    /// The disk and the offset, or `None` if only the base could tell, and that does not run.
     pub(super) address: Option<String>,
     /// The file that holds the base's bytes as they are, and their offset in it.
     pub(super) file: Option<(PathBuf, u64)>,

@@ -149,7 +149,8 @@ impl CryptSpec {
         slot.map_or(options, |slot| options.key_slot(slot))
     }
 
-    /// Whether what it says of the cipher and the sector size, if anything, is true of `crypt`.
+    /// Checks that what the spec says of the cipher and the sector size, if anything, is true of
+    /// `crypt`.
     fn check_against(&self, crypt: &Crypt) -> Result<(), Problem> {
         let (cipher, sector_size) = match self.format {
             Format::Plain => (Some(self.cipher()), self.sector_size.or(Some(BlockSize::B512))),
@@ -206,7 +207,7 @@ impl ResourceSpec for CryptSpec {
     }
 
     fn preflight(&self, preflight: &PreflightInput) -> Result<Option<Info>, Problem> {
-        // One that runs on has its key, whatever has become of the file.
+        // A bdev that keeps running has its key, whatever has become of the file.
         if preflight.running.is_none() {
             let file = self.secret()?;
             let len = file.preflight()?;
@@ -267,7 +268,7 @@ impl ResourceSpec for CryptSpec {
         Ok(Box::new(unlocked))
     }
 
-    /// If `next` only spells out, or leaves out, what is in effect.
+    /// An update is possible if `next` only spells out, or leaves out, what is in effect.
     fn can_update_in_place(&self, next: &Resource, cx: &Context) -> bool {
         let (Some(next), Some(own)) = (next.spec::<Self>(), cx.own::<Unlocked>()) else {
             return false;
@@ -293,7 +294,7 @@ impl ResourceSpec for CryptSpec {
 struct Unlocked {
     crypt: Arc<Crypt>,
     base: Base,
-    /// Only a plain disk has one.
+    /// Updates the disk's record, which only a plain disk has.
     tracker: Option<Tracker>,
     undo: Undo,
     warnings: Vec<String>,

@@ -71,7 +71,7 @@ impl<'a> Attempt<'a> {
             cipher: self.spec.cipher().to_string(),
             sector_size,
             iv_offset: self.spec.iv_offset.0,
-            // It makes no difference to sectors of 512 bytes.
+            // This setting makes no difference to sectors of 512 bytes.
             iv_large_sectors: self.spec.iv_large_sectors && sector_size > 512,
         }
     }
@@ -200,7 +200,7 @@ impl<'a> Attempt<'a> {
         if related.is_empty() {
             related.extend(self.others.iter().filter(|it| self.is_here(it)));
         }
-        // It was saved before there were records, and is trusted as it is.
+        // The bdev was saved before there were records, and is trusted as it is.
         if related.is_empty() && options.is_known && !options.adopt {
             return Ok(());
         }

@@ -27,7 +27,7 @@ const VERSION: u64 = 1;
 /// The version and the checksum lie within this many bytes.
 const HEAD_BYTES: usize = 128;
 
-/// This is twice as many as a topology has resources. Those that were started longest ago go.
+/// Twice as many records are kept as a topology has resources. The oldest are dropped first.
 const MOST_RECORDS: usize = 8192;
 
 /// All that decides a plain disk's ciphertext, apart from the key.
@@ -41,7 +41,7 @@ pub(super) struct Settings {
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub(super) struct Record {
-    /// It is random, so it is also the salt of the key check.
+    /// A random id, which is also the salt of the key check.
     pub(super) id: String,
     /// Tells the bdev that last started from one that it has replaced, which stops later.
     pub(super) run: String,

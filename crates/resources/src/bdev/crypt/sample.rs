@@ -24,7 +24,8 @@ pub(super) struct Sample {
     pub(super) signature: Option<String>,
 }
 
-/// The same places on a disk of any size, and most of them where disks are always written.
+/// The sampled offsets. They do not depend on the size, and most lie where disks are always
+/// written.
 fn offsets(size: u64) -> impl Iterator<Item = u64> {
     let powers = (SECTOR.ilog2()..u64::BITS).map(|power| 1 << power);
     [0].into_iter().chain(powers).take_while(move |&offset| offset < size)
@@ -80,12 +81,12 @@ impl Sample {
         Ok(sample)
     }
 
-    /// Whether both are of one disk, or of copies of one.
+    /// Whether both samples are of one disk, or of copies of one.
     pub(super) fn overlaps(&self, other: &Self) -> bool {
         self.sectors.iter().any(|(offset, hash)| other.sectors.get(offset) == Some(hash))
     }
 
-    /// Whether SPDK's software module has encrypted any of its sectors with this XTS key. That
+    /// Whether SPDK's software module has encrypted any sampled sector with this XTS key. That
     /// module has the block's number in the upper half of the tweak, so only block 0 reads rightly.
     pub(super) fn is_of_spdk(&self, base: &Base, key: &[u8]) -> Result<bool, IoError> {
         let mut ciphertext = SetupIo::new(base.bdev.clone())?;

@@ -11,7 +11,8 @@ use super::records::{Entry, Record, Records};
 use super::sample::Sample;
 use engine::topology::Problem;
 
-/// The state is `None` once the bdev has stopped, so that no thread keeps the base open.
+/// Updates one plain disk's record. The state is `None` once the bdev has stopped, so that no
+/// thread keeps the base open.
 pub(super) struct Tracker(Arc<Mutex<Option<State>>>);
 
 struct State {

@@ -12,9 +12,9 @@ use engine::topology::host::denial;
 /// What stands against writing a file.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Obstacle {
-    /// Opening it for writing would fail, for this reason.
+    /// Opening the file for writing would fail, for this reason.
     Denied(&'static str),
-    /// It can be opened for writing, and each write fails.
+    /// The device can be opened for writing, and each write fails.
     ReadOnlyDevice,
     /// No one has permission, which does not stop root.
     NoWriteBit,

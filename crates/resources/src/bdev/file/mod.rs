@@ -52,7 +52,8 @@ spec! {
         read_only: bool = false,
         /// 512 or 4096 [default: 512, or a block device's own]
         block_size: Option<BlockSize>,
-        /// Let other daemons that say so too have the file open, and hand it over as its VM migrates
+        /// Let other daemons that say so too have the file open, and hand it over as its VM
+        /// migrates
         migratable: bool = false,
         /// "raw", to serve a new file's bytes even if they look like an image format or an archive
         format: Option<Format>,
@@ -64,7 +65,8 @@ impl FileSpec {
         Problem::new(format_args!("{:?} {cause}", self.path), remedy).under("path")
     }
 
-    /// The same after a restart, and another for any bdev that may run beside this one.
+    /// A number that stays the same after a restart, and differs for any bdev that may run beside
+    /// this one.
     #[expect(clippy::cast_possible_truncation, reason = "it is a hash")]
     fn reader_number(&self, cx: &Context) -> u32 {
         let hasher = BuildHasherDefault::<DefaultHasher>::new();
@@ -77,12 +79,13 @@ impl FileSpec {
         self.block_size.into_iter().fold(options, FileOptions::block_size)
     }
 
-    /// Whether it is to be opened for reading only.
+    /// Whether the file is to be opened for reading only.
     fn opens_read_only(&self, saved: Option<&Pin>, cx: &Context) -> Result<bool, Problem> {
         let Some(obstacle) = Obstacle::of(&self.path).filter(|_| !self.read_only) else {
             return Ok(self.read_only);
         };
-        // A saved bdev with no pin could open its file for writing, as even a read-only device allows.
+        // A saved bdev with no pin could open its file for writing, as even a read-only device
+        // allows.
         let was_writable = match saved.cloned().or_else(|| cx.pins.get(cx.id)) {
             Some(Pin { writable, .. }) => writable,
             None => cx.options.is_known && obstacle != Obstacle::ReadOnlyDevice,
@@ -227,8 +230,8 @@ impl ResourceSpec for FileSpec {
             .into()
     }
 
-    /// It can grow, if the path still leads to the file that is open. The preflight refuses a size
-    /// that the file is longer than.
+    /// The bdev can grow in place, if the path still leads to the file that is open. The preflight
+    /// refuses a size that the file is longer than.
     fn can_update_in_place(&self, next: &Resource, cx: &Context) -> bool {
         let (Some(next), Some(own)) = (next.spec::<Self>(), cx.instances.get(cx.id)) else {
             return false;

@@ -31,7 +31,8 @@ pub(in crate::bdev) struct Pin {
     pub(super) path: PathBuf,
     #[serde(with = "StoredFingerprint")]
     pub(super) file: Fingerprint,
-    /// What it had before it took another bdev's file, by which that bdev knows of the trade.
+    /// The file that the bdev had before it took another bdev's. That bdev learns of the swap from
+    /// this.
     #[serde(with = "StoredFingerprint")]
     former: Fingerprint,
     length: u64,
@@ -45,21 +46,22 @@ pub(in crate::bdev) struct Pin {
 /// What shows that the file at a bdev's path is the wrong one.
 #[derive(Debug, PartialEq)]
 enum Mistake<'a> {
-    /// It is that of the bdev with this id.
+    /// The file belongs to the bdev with this id.
     Traded(&'a str),
     OtherDevice,
-    /// It lies under, or hides, the mount point that had the real one.
+    /// The file lies under, or hides, the mount point that had the pinned one.
     Shadowed,
     Shorter,
-    /// The real one left the path while it was served.
+    /// The pinned file left the path while it was served.
     Displaced,
-    /// It holds only zeros, and the real one may have held data.
+    /// The file holds only zeros, and the pinned one may have held data.
     Blank,
 }
 
 impl Pin {
-    /// The pin that the file at `path` is judged by: the bdev's own, unless it has been given another
-    /// path and file, and otherwise that of the bdev that had the path. A new, blank file has none.
+    /// The pin that the file at `path` is judged by: the bdev's own, unless it has been given
+    /// another path and file, and otherwise that of the bdev that had the path. A new, blank file
+    /// has none.
     pub(in crate::bdev) fn saved(path: &Path, cx: &Context) -> Option<Self> {
         let is_blank = || !fs::metadata(path).is_ok_and(|it| !it.is_file() || it.len() > 0);
         if cx.options.may_create && is_blank() {
@@ -185,7 +187,7 @@ pub(in crate::bdev) fn check_and_pin(
     Ok(())
 }
 
-/// Takes up that the running bdev's file has grown.
+/// Records that the running bdev's file has grown.
 pub(super) fn pin_length(file: &File, cx: &Context) {
     if let Some(pin) = cx.pins.get::<Pin>(cx.id) {
         cx.pin(Pin { length: pin.length.max(file.length()), ..pin });
@@ -246,7 +248,8 @@ fn mentioning(pins: &Pins, text: &str) -> Vec<(String, Pin)> {
     pins.containing(&quoted[1..quoted.len() - 1])
 }
 
-/// All the pins whose present or former file [matches](Fingerprint::matches) `file`, and maybe more.
+/// All the pins whose present or former file [matches](Fingerprint::matches) `file`, and maybe
+/// more.
 fn mentioning_file(pins: &Pins, file: &Fingerprint) -> Vec<(String, Pin)> {
     [&file.inode, &file.device].into_iter().flatten().flat_map(|it| mentioning(pins, it)).collect()
 }

@@ -31,7 +31,7 @@ impl FileSpec {
         let is_judged = !is_saved && self.format.is_none();
         let peeked = (is_judged || obstacle.is_some()).then(|| format::peek(&self.path)).flatten();
         let has_writer = peeked.as_ref().is_some_and(File::has_writer);
-        // If it has a writer, that is the running bdev, which would not start again.
+        // If the file has a writer, that is the running bdev, which would not start again.
         if let Some(obstacle) = obstacle.filter(|_| self.migratable || is_saved && has_writer) {
             return Err(self.unwritable(obstacle));
         }
@@ -43,7 +43,8 @@ impl FileSpec {
         Ok(shape.map(|shape| shape.with_read_only(obstacle.is_some())))
     }
 
-    /// For a file that is to be mapped, and so must be writable, and whole blocks that never grow.
+    /// Checks a file that is to be mapped. It must be writable and of whole blocks, and never
+    /// grows.
     pub(in crate::bdev) fn survey_mapped(
         path: &Path,
         (size, block_size): (Option<Size>, Option<BlockSize>),

@@ -17,9 +17,9 @@ pub struct OpenFile {
     pub file: Arc<File>,
     pub(super) origin: Origin,
     pub(super) note: Note,
-    /// Why it is read-only, if its spec does not ask for that.
+    /// Why the bdev is read-only, if its spec does not ask for that.
     pub(super) read_only_because: Option<&'static str>,
-    /// Only a regular file that is served for writing has one.
+    /// The watch on the path, which only a regular file that is served for writing has.
     pub(super) watch: Option<Watch>,
     /// See [`super::watch::Notes::blank`].
     pub(super) blank_note: PathBuf,
