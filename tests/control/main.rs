@@ -6,6 +6,7 @@ mod check;
 mod crypt;
 mod drift;
 mod export;
+mod export_clients;
 mod golden;
 mod growth;
 mod images;

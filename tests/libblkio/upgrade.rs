@@ -4,12 +4,12 @@ mod release;
 mod stacks;
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixDatagram;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use rig::blk::Options;
+use rig::impostor::{HELLO, impostor};
 use rig::remote::{NbdServer, make_certificates};
 use rig::{Cryptsetup, Daemon, PATIENCE, require, wait_until};
 use serde_json::Value;
@@ -203,23 +203,6 @@ fn a_lun_whose_file_is_back_returns_with_an_upgrade() {
     fs::rename(daemon.path("away"), daemon.path("late.raw")).unwrap();
     daemon.cli(["upgrade", "--drain-timeout", "60s"]).unwrap();
     assert_eq!(status(&daemon)["scsi"], whole);
-}
-
-const HELLO: &str = r#"{"hello":{"version":"9","protocols":[2,3]}}"#;
-
-/// A program that gives these answers on the wire, and then ends.
-fn impostor(daemon: &Daemon, answers: &[&str]) -> PathBuf {
-    let framed = answers.iter().flat_map(|json| {
-        let len = u32::try_from(json.len()).unwrap().to_ne_bytes();
-        [b"VHTU", &len[..], &[0; 8], json.as_bytes()].concat()
-    });
-    fs::write(daemon.path("answers"), framed.collect::<Vec<_>>()).unwrap();
-    let path = daemon.path("impostor");
-    // It listens until it has been sent a stack or told of the pause, or has no more to say.
-    let listen = if answers.len() > 1 { "grep -qaz postscripts" } else { "" };
-    fs::write(&path, format!("#!/bin/sh\ncat answers >&0\n{listen}\nexit 3\n")).unwrap();
-    fs::set_permissions(&path, fs::Permissions::from_mode(0o700)).unwrap();
-    path
 }
 
 #[test]

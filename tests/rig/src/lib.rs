@@ -24,6 +24,7 @@ mod cryptsetup;
 mod daemon;
 mod filesystem;
 pub mod guest;
+pub mod impostor;
 pub mod net;
 mod process;
 mod promtool;

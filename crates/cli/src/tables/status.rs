@@ -164,7 +164,9 @@ fn luns(status: &Status) -> String {
 
 fn exports(status: &Status) -> String {
     let rows = status.each::<ExportStatus>().map(|(name, health, it)| {
-        let state = state(health, "listening", &[(it.read_only, "read-only"), (it.tls, "TLS")]);
+        let marks =
+            [(it.read_only, "read-only"), (it.tls, "TLS"), (!it.limit.is_empty(), "limited")];
+        let state = state(health, "listening", &marks);
         [name.to_owned(), it.source.clone(), state, it.connections.to_string(), it.address.clone()]
     });
     table(["EXPORT", "SOURCE", "STATE", "CLIENTS", "ADDRESS"], rows)

@@ -104,9 +104,24 @@ measured! {
         pub read_only: bool,
         /// NBD clients that are connected to the export.
         pub connections: usize => gauge("export_connections"),
+        /// The connections that are on a core.
+        #[serde(default)]
+        pub queues: Vec<ExportQueueStatus>,
+        /// The `limit` key, as the topology spells it.
+        #[serde(default)]
+        pub limit: Table,
         /// The latest fault of a client.
         pub last_error: Option<String>,
     }
+}
+
+/// A connection to an NBD export.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct ExportQueueStatus {
+    /// The connection's number in its export.
+    pub index: u16,
+    /// The core that serves the connection.
+    pub cpu: usize,
 }
 
 /// Rates that a group of disks shares.

@@ -13,7 +13,8 @@ pub use self::bdev::{
     RaidStatus, RbdStatus,
 };
 pub use self::device::{
-    Attachment, BlkStatus, ExportStatus, LimitStatus, LunStatus, QueueStatus, ScsiStatus,
+    Attachment, BlkStatus, ExportQueueStatus, ExportStatus, LimitStatus, LunStatus, QueueStatus,
+    ScsiStatus,
 };
 pub use self::network::{
     InterfaceStatus, PeerStatus, PortStatus, SriovStatus, SwitchStatus, TunnelStatus, VfAddress,

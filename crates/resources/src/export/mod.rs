@@ -3,14 +3,18 @@
 mod offer;
 mod running;
 
-use crate::ContextExt;
-use crate::section;
-use control_api::status::{Details, ExportStatus};
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 
 use bdev::{Bdev, Extent, Info};
+use control_api::status::{Details, ExportQueueStatus, ExportStatus};
+use engine::topology::access::{Group, Mode};
+use engine::topology::settings::Cpus;
+use engine::topology::size::Size;
+use engine::topology::spec::{Folder, spec};
+use engine::topology::value::{Value, Whole, parsed};
+use engine::topology::{Name, Problem};
 use nbd::{Export, Exports, Server};
 use serde_json::Value as Json;
 
@@ -21,19 +25,14 @@ use super::bdev::lvol::OpenVolume;
 use super::certificates::Certificates;
 use super::device::{Role, SocketKeys};
 use super::disk::OnError;
-use super::limit::DiskLimit;
+use super::limit::{DiskLimit, keys_of};
 use super::pool::OpenPool;
 use super::{Context, Kind, PreflightInput, ResourceSpec, Running, SectionKinds, Use};
-use engine::topology::access::{Group, Mode};
-use engine::topology::settings::Cpus;
-use engine::topology::size::Size;
-use engine::topology::spec::{Folder, spec};
-use engine::topology::value::{Value, Whole, parsed};
-use engine::topology::{Name, Problem};
+use crate::{ContextExt, section};
 
 pub(crate) fn kinds() -> SectionKinds {
     let kinds = [Kind::only::<ExportSpec>()];
-    SectionKinds::new(crate::section::EXPORT, kinds)
+    SectionKinds::new(section::EXPORT, kinds)
 }
 
 spec! {
@@ -187,10 +186,8 @@ impl ResourceSpec for ExportSpec {
     }
 
     fn uses(&self) -> Vec<Use> {
-        let bdev = |name| Use {
-            writes: !self.read_only,
-            ..Use::whole("bdev", crate::section::BDEV.id(name))
-        };
+        let bdev =
+            |name| Use { writes: !self.read_only, ..Use::whole("bdev", section::BDEV.id(name)) };
         let pool = |name| Use::shared("pool", section::POOL.id(name));
         let source = self.bdev.iter().map(bdev).chain(self.pool.iter().map(pool));
         source.chain(self.limit.uses("limit")).collect()
@@ -260,6 +257,7 @@ impl ResourceSpec for ExportSpec {
         let status = own.map(|own| own.server.status());
         let of = self.volume.as_ref().or(self.pool.as_ref()).map(Name::as_str);
         let path = self.socket.as_ref().map(|path| path.display().to_string());
+        let queues = status.iter().flat_map(|status| &status.queues);
         ExportStatus {
             source: match &self.bdev {
                 Some(bdev) => bdev.as_str().to_owned(),
@@ -269,6 +267,8 @@ impl ResourceSpec for ExportSpec {
             tls: self.tls_certificates.is_some(),
             read_only: own.map_or(self.read_only, |own| own.writable.is_none()),
             connections: status.as_ref().map_or(0, |status| status.connections),
+            queues: queues.map(|&(index, cpu)| ExportQueueStatus { index, cpu }).collect(),
+            limit: keys_of(&self.limit),
             last_error: status.and_then(|status| status.last_error),
         }
         .into()
