@@ -21,6 +21,7 @@ mod rbd;
 mod replicas;
 mod rollback;
 mod rpc;
+mod run_file;
 mod scsi;
 mod sockets;
 mod spdk;

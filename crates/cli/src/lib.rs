@@ -114,7 +114,7 @@ fn dispatch(command: Command, control: Option<PathBuf>) -> Result<(), Failure> {
 }
 
 fn check(path: &Path) -> Result<(), Failure> {
-    let TopologyFile { topology, source, .. } = load(path, false, None)?;
+    let TopologyFile { topology, source, .. } = load(path, false)?;
     let mut problems = Problems::default();
     problems.note(check_cores(&topology.settings));
     problems.note(rules::check(&daemon::registry(), &topology));
@@ -127,12 +127,16 @@ fn check(path: &Path) -> Result<(), Failure> {
 }
 
 fn apply(remote: &Remote, path: &Path, prune: bool, caution: Caution) -> Result<(), Failure> {
-    let TopologyFile { topology, source, .. } = load(path, prune, None)?;
+    let TopologyFile { topology, source, .. } = load(path, prune)?;
     let Caution { dry_run, force, consent: Consent { erase, adopt } } = caution;
-    match remote.call(
-        api::APPLY,
-        ApplyParams { topology: topology.write(), prune, dry_run, force, erase, adopt },
-    ) {
+    let (topology, file) = (topology.write(), Some(engine::file_key(path)).filter(|it| it != "-"));
+    let params = ApplyParams { topology, file, prune, dry_run, force, erase, adopt };
+    let mut outcome = remote.call(api::APPLY, params.clone());
+    // The daemon may be one that has yet to be upgraded.
+    if outcome.as_ref().is_err_and(|error| error.to_string().contains("unknown field `file`")) {
+        outcome = remote.call(api::APPLY, ApplyParams { file: None, ..params });
+    }
+    match outcome {
         Err(RemoteError::Refused(problems)) => Err(source.locate(problems).into()),
         outcome => print_outcome(outcome?, dry_run),
     }

@@ -10,14 +10,16 @@ use super::vmm::VmmArgs;
 use super::{Failure, print};
 use control_api::{Health, State, Status};
 use daemon::log;
-use daemon::spdk::Spdk;
-use daemon::{Config, RunError, demo};
+use daemon::{Config, FileArgument, RunError, demo};
 use engine::topology::access::Access;
 use engine::topology::{Name, Topology};
 
 pub(super) fn run(args: Run, control: Option<PathBuf>) -> Result<(), Failure> {
+    let file = args.file.map(|path| FileArgument { path, prune: args.prune });
     if daemon::is_successor() {
-        return Ok(daemon::run(None, |status, _| tracing::info!("serving {}", summary(status)))?);
+        return Ok(daemon::run(None, file, |status, _| {
+            tracing::info!("serving {}", summary(status))
+        })?);
     }
     let control_access = Access::new(args.control_group.as_ref(), args.control_mode);
     let control_access = control_access.map_err(RunError::Control)?;
@@ -30,18 +32,11 @@ pub(super) fn run(args: Run, control: Option<PathBuf>) -> Result<(), Failure> {
         None => Defaults::of_this_user().state().create()?,
     };
     let socket_dir = args.socket_dir.map(path::absolute).transpose()?;
-    let spdk = Spdk::new(socket_dir.clone(), &control, &state_dir);
-    let load = |path: PathBuf| daemon::spdk::file::load(&path, args.prune, Some(&spdk));
-    let file = args.file.map(load).transpose()?;
-
-    let (topology, source) = file.map(|file| (file.topology, file.source)).unzip();
     let config = Config {
         control: control.clone(),
         control_access,
         state_dir,
-        topology,
         socket_dir,
-        prune: args.prune,
         consent: engine::Consent { erase: args.consent.erase, adopt: args.consent.adopt },
     };
     let ready = |status: &Status, topology: &Topology| {
@@ -59,10 +54,7 @@ pub(super) fn run(args: Run, control: Option<PathBuf>) -> Result<(), Failure> {
             announce();
         }
     };
-    match (daemon::run(Some(config), ready), source) {
-        (Err(RunError::Refused(problems)), Some(source)) => Err(source.locate(problems).into()),
-        (result, _) => Ok(result?),
-    }
+    Ok(daemon::run(Some(config), file, ready)?)
 }
 
 fn devices(status: &Status) -> impl Iterator<Item = (&str, &Health)> {
@@ -82,6 +74,9 @@ fn summary(status: &Status) -> String {
     let starting = count(State::Starting);
     if starting > 0 {
         let _ = write!(text, " and {starting} still starting");
+    }
+    if !status.unapplied.is_empty() {
+        text.push_str(", some of the file not applied (see `status`)");
     }
     text
 }

@@ -15,10 +15,14 @@ pub type Table = serde_json::Map<String, Json>;
 pub const DAEMON: &str = "daemon";
 
 /// The parameters of `apply`.
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct ApplyParams {
     pub topology: Json,
+    /// The absolute path of the file that `topology` came from. A later `run` with that file applies
+    /// only what has changed in it since.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
     #[serde(default)]
     pub prune: bool,
     #[serde(default)]

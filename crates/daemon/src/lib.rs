@@ -33,6 +33,7 @@ use std::{future, io};
 
 use control_api::Status;
 use engine::topology::access::Access;
+use engine::topology::file::FileError;
 use engine::topology::{Problem, Problems, Topology};
 use engine::{Consent, Engine, Registry, StateError};
 use parking_lot::Mutex;
@@ -40,6 +41,7 @@ use parking_lot::Mutex;
 use self::api::Api;
 use self::signals::StopSignals;
 use self::spdk::Spdk;
+pub use self::start::FileArgument;
 use self::upgrade::ProcessState;
 pub use self::upgrade::successor::is_called_for as is_successor;
 
@@ -56,7 +58,10 @@ pub enum RunError {
     State(#[from] StateError),
     #[error("control socket: {0}")]
     Control(Problem),
-    /// The topology given, or the demo, cannot be served.
+    /// There is no saved state, and the file cannot be served.
+    #[error(transparent)]
+    File(#[from] FileError),
+    /// The cores or the demo cannot be started.
     #[error(transparent)]
     Refused(#[from] Problems),
     #[error("{0}")]
@@ -73,9 +78,6 @@ pub struct Config {
     pub control: PathBuf,
     pub control_access: Access,
     pub state_dir: PathBuf,
-    /// Applied over the saved state.
-    pub topology: Option<Topology>,
-    pub prune: bool,
     pub consent: Consent,
     pub socket_dir: Option<PathBuf>,
 }
@@ -111,10 +113,14 @@ pub fn registry() -> Registry {
 
 /// Serves until SIGTERM, SIGINT or SIGHUP. `ready` is called once every socket listens. With no
 /// `config`, it takes over from the daemon that has started this process.
-pub fn run(config: Option<Config>, ready: impl FnOnce(&Status, &Topology)) -> Result<(), RunError> {
+pub fn run(
+    config: Option<Config>,
+    file: Option<FileArgument>,
+    ready: impl FnOnce(&Status, &Topology),
+) -> Result<(), RunError> {
     process::prepare()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(serve(config, ready));
+    let result = runtime.block_on(serve(config, file, ready));
     // After a second signal, a thread may still be stuck on its storage.
     runtime.shutdown_background();
     result
@@ -122,11 +128,15 @@ pub fn run(config: Option<Config>, ready: impl FnOnce(&Status, &Topology)) -> Re
 
 async fn serve(
     config: Option<Config>,
+    file: Option<FileArgument>,
     ready: impl FnOnce(&Status, &Topology),
 ) -> Result<(), RunError> {
     let mut signals = StopSignals::new()?;
     let starting = threads::run_anyway(|| -> Result<_, RunError> {
-        let daemon = config.map_or_else(|| Ok(upgrade::successor::take_over()?), start::start)?;
+        let daemon = match config {
+            Some(config) => start::start(config, file)?,
+            None => start::take_over(file)?,
+        };
         let is_settled = daemon.engine.wait_for_starts(CONTROL_TIMEOUT);
         Ok((Arc::new(daemon), is_settled))
     });

@@ -125,19 +125,22 @@ fn internal(error: impl ToString) -> Error {
 }
 
 fn apply(engine: &Engine, params: ApplyParams) -> Result<Outcome, ChangeError> {
-    let ApplyParams { topology, prune, dry_run, force, erase, adopt } = params;
+    let ApplyParams { topology, file, prune, dry_run, force, erase, adopt } = params;
     let topology =
         Topology::read(engine.registry(), &topology, None).map_err(ChangeError::Invalid)?;
     let consent = Consent { erase, adopt };
-    let options = ChangeOptions { dry_run, force, consent, ..ChangeOptions::default() };
-    engine.change(Request::Apply { topology, prune }, options)
+    let options = ChangeOptions { dry_run, force, consent };
+    match file {
+        Some(file) => engine.session().apply_file(&file, topology, prune, options),
+        None => engine.change(Request::Apply { topology, prune }, options),
+    }
 }
 
 /// `create`, `set` or `delete`.
 fn edit(engine: &Engine, method: &str, params: EditParams) -> Result<Outcome, ChangeError> {
     let consent = Consent { erase: params.erase.clone(), adopt: params.adopt.clone() };
     let (dry_run, force) = (params.dry_run, params.force);
-    let options = ChangeOptions { dry_run, force, consent, ..ChangeOptions::default() };
+    let options = ChangeOptions { dry_run, force, consent };
     let request = request(engine.registry(), method, params);
     engine.change(request.map_err(|problem| ChangeError::Invalid(problem.into()))?, options)
 }

@@ -1,52 +1,68 @@
 //! How a daemon starts: from its saved state, a topology file, or the demo.
 
-use engine::topology::{Id, Problem, Problems};
-use engine::{ChangeError, ChangeOptions, Declared, Engine, Request, Socket, StateDir};
+use std::path::PathBuf;
+use std::sync::Arc;
 
-use crate::upgrade::ProcessState;
+use engine::topology::Problems;
+use engine::topology::file::TopologyFile;
+use engine::{ChangeError, ChangeOptions, Declared, Engine, Request, RunFile, Socket, StateDir};
+
+use crate::spdk::{self, Spdk};
+use crate::upgrade::{self, ProcessState};
 use crate::{Config, Daemon, RunError, demo, registry};
 
-/// The file goes first and the rest of the saved state after it, so that a VM which is waiting to
-/// reconnect never meets a saved spec that the file is about to replace.
-pub(crate) fn start(config: Config) -> Result<Daemon, RunError> {
-    let state = StateDir::lock(&config.state_dir)?;
+/// The FILE of `run`, which may be a topology or SPDK's configuration.
+pub struct FileArgument {
+    pub path: PathBuf,
+    pub prune: bool,
+}
+
+impl FileArgument {
+    fn with(self, spdk: Spdk) -> RunFile {
+        let interpret =
+            move |json: &_, folder: &_| spdk::file::interpret(json, folder, Some(&spdk));
+        RunFile { path: self.path, prune: self.prune, interpret: Arc::new(interpret) }
+    }
+}
+
+/// With saved state, no fault in `file` or in a resource fails this.
+pub(crate) fn start(config: Config, file: Option<FileArgument>) -> Result<Daemon, RunError> {
+    let Config { control, control_access, state_dir, consent, socket_dir } = config;
+    let file = file.map(|file| file.with(Spdk::new(socket_dir.clone(), &control, &state_dir)));
+    let state = StateDir::lock(&state_dir)?;
     let saved = state.load(&registry())?;
-    let control =
-        Socket::bind(&config.control, config.control_access).map_err(RunError::Control)?;
-    let leftovers: Vec<_> = (saved.iter().flat_map(|saved| saved.resources.keys()))
-        .filter(|id| config.topology.as_ref().is_some_and(|file| !file.resources.contains_key(id)))
-        .cloned()
-        .collect();
-    let request = match (config.topology, &saved) {
-        (Some(topology), _) => Some(Request::Apply { topology, prune: config.prune }),
-        (None, None) => Some(Request::Demo { topology: demo::topology(&config.control)? }),
-        (None, Some(saved)) => {
-            let is_needed = !config.consent.erase.is_empty() || !config.consent.adopt.is_empty();
-            is_needed.then(|| Request::Apply { topology: saved.clone(), prune: false })
-        }
-    };
+    let is_fresh = saved.is_none();
+    let whole_file = file.as_ref().filter(|_| is_fresh).map(RunFile::load).transpose()?;
+    let socket = Socket::bind(&control, control_access).map_err(RunError::Control)?;
     let declared = Declared { topology: saved.unwrap_or_default(), ..Declared::default() };
     let engine = Engine::new(state, declared, registry()).map_err(Problems::from)?;
-    let process = ProcessState { socket_dir: config.socket_dir, ..ProcessState::new(control) };
-    let daemon = Daemon::new(engine, process);
-    if let Some(request) = request {
-        let options =
-            ChangeOptions { consent: config.consent, is_start: true, ..ChangeOptions::default() };
-        daemon.engine.change(request, options).map_err(|error| with_hint(error, &leftovers))?;
+    let daemon = Daemon::new(engine, ProcessState { socket_dir, ..ProcessState::new(socket) });
+
+    if !is_fresh {
+        daemon.engine.start_saved(file, &consent);
+        return Ok(daemon);
     }
-    daemon.engine.restore_all();
+    daemon.engine.forget_files();
+    let options = ChangeOptions { consent, ..ChangeOptions::default() };
+    let problems = |(ChangeError::Invalid(problems) | ChangeError::Refused(problems))| problems;
+    if let Some((file, TopologyFile { topology, source, .. })) = file.zip(whole_file) {
+        let applied = daemon.engine.start_fresh(&file, topology, options);
+        applied.map_err(|error| source.locate(problems(error)))?;
+    } else {
+        let request = Request::Demo { topology: demo::topology(&control)? };
+        daemon.engine.change(request, options).map_err(problems)?;
+    }
     Ok(daemon)
 }
 
-/// A file that is sound by itself can clash with what was saved under other names, and its author
-/// would look for those names in vain.
-fn with_hint(error: ChangeError, leftovers: &[Id]) -> Problems {
-    let (ChangeError::Invalid(mut problems) | ChangeError::Refused(mut problems)) = error;
-    let text = problems.to_string();
-    if let Some(id) = leftovers.iter().find(|id| text.contains(&id.to_string())) {
-        let cause = format!("{id} comes from the saved state");
-        problems
-            .push(Problem::new(cause, "run with --prune to forget what the file does not have"));
+/// Takes over from the daemon that has started this process, and that was run with `file` too.
+pub(crate) fn take_over(file: Option<FileArgument>) -> Result<Daemon, RunError> {
+    let daemon = upgrade::successor::take_over()?;
+    if let Some(file) = file {
+        let process = daemon.process.lock();
+        let state_dir = daemon.engine.state().path();
+        let spdk = Spdk::new(process.socket_dir.clone(), process.control.path(), state_dir);
+        daemon.engine.resume_file(file.with(spdk));
     }
-    problems
+    Ok(daemon)
 }

@@ -13,6 +13,7 @@ use queue_runtime::Cores;
 use crate::detached::DetachedStops;
 use crate::jobs::Jobs;
 use crate::locks::{Locks, Phase};
+use crate::startup::Startup;
 use crate::state::SavedTopology;
 use crate::supervisor::Supervisor;
 use crate::topology::host::Identity;
@@ -83,6 +84,7 @@ pub struct Engine {
     pub(crate) saved: SavedTopology,
     pub(crate) locks: Locks,
     pub(crate) supervisor: Arc<Supervisor>,
+    pub(crate) startup: Startup,
     pub(crate) detached: DetachedStops,
     pub(crate) workers: Workers,
     inventory: Mutex<Inventory>,
@@ -134,6 +136,7 @@ impl Engine {
             saved: SavedTopology::new(state.path()),
             locks: Locks::default(),
             supervisor: Arc::default(),
+            startup: Startup::default(),
             detached: DetachedStops::default(),
             probe: Probe::new(workers.clone()),
             workers,
@@ -182,6 +185,7 @@ impl Engine {
         self.locks.wait_for_changes(|id| self.is_running(id));
         problems.extend(stop_all_but(self.locks.abandon_starts()));
         self.detached.finish();
+        self.note_orderly_stop();
         problems.or(())
     }
 

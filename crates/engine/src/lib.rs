@@ -11,6 +11,7 @@
 //! | `change` | One [`Request`], carried out entirely or not at all |
 //! | `locks`, `session` | Which changes may run side by side |
 //! | `supervisor` | Starts what was saved, and retries what has failed for a cause that may pass |
+//! | `startup` | Applies what has changed in a topology file since it was last applied |
 //! | `lifecycle`, `workers` | Starting and stopping resources, on a bounded number of threads |
 //! | [`jobs`] | Long work, with progress, that can be cancelled and goes on after a restart |
 //! | `handover` | Passing resources to another process, in an upgrade |
@@ -75,6 +76,7 @@ mod report;
 mod resource;
 mod session;
 mod socket;
+mod startup;
 mod state;
 mod supervisor;
 pub mod topology;
@@ -96,4 +98,5 @@ pub use self::resource::{
 };
 pub use self::session::Session;
 pub use self::socket::{Socket, SocketIdentity};
+pub use self::startup::{Interpret, RunFile, file_key};
 pub use self::state::{Pins, StateDir, StateError};

@@ -33,6 +33,7 @@ impl Engine {
             poll: declared.topology.settings.poll().word().to_owned(),
             cores: cores.collect(),
             cores_error,
+            unapplied: self.unapplied(),
             resources: BySection::new(self.registry().sections(), entries),
         }
     }

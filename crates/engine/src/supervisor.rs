@@ -140,6 +140,14 @@ impl Supervisor {
         self.schedule.lock().is_pending(id)
     }
 
+    /// Waits up to `timeout` for `ids` to start or fail. Returns those that have done neither.
+    pub(crate) fn wait_for(&self, ids: &BTreeSet<Id>, timeout: Duration) -> BTreeSet<Id> {
+        let mut schedule = self.schedule.lock();
+        let is_pending = |schedule: &mut Schedule| ids.iter().any(|id| schedule.is_pending(id));
+        self.progressed.wait_while_for(&mut schedule, is_pending, timeout);
+        ids.iter().filter(|id| schedule.is_pending(id)).cloned().collect()
+    }
+
     /// Says why `id` is taking long to start, if it is.
     pub(crate) fn delay(&self, topology: &Topology, id: &Id) -> Option<Problem> {
         let (slow, time) = self.schedule.lock().slow_start(topology, id)?;
@@ -318,6 +326,7 @@ impl Engine {
     /// Waits until all that the supervisor was given has started or failed, or until nothing has for
     /// `timeout`. Returns false in the second case.
     pub fn wait_for_starts(&self, timeout: Duration) -> bool {
+        let is_applied = self.wait_for_file(timeout);
         let mut schedule = self.supervisor.schedule.lock();
         while !schedule.is_settled()
             && let Some(deadline) = schedule.last_progress.map(|time| time + timeout)
@@ -328,6 +337,6 @@ impl Engine {
         let is_settled = schedule.is_settled();
         drop(schedule);
         self.pins.save_or_warn();
-        is_settled
+        is_settled && is_applied
     }
 }

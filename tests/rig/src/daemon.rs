@@ -69,6 +69,11 @@ impl Daemon {
         self.launch(Some(&self.topology_file()))
     }
 
+    /// Runs with `file`, which need not exist, and waits until it is ready.
+    pub fn run_file(&mut self, file: &Path) -> Result<()> {
+        self.launch(Some(file))
+    }
+
     /// Runs with no file, so from saved state or as the demo, and waits until it is ready.
     pub fn run_without_file(&mut self) -> Result<()> {
         self.launch(None)

@@ -44,6 +44,7 @@ pub(crate) fn status(status: &Status) -> String {
 /// A line for each error and warning, which starts with what it concerns.
 pub(crate) fn warnings(status: &Status) -> Vec<String> {
     let mut lines: Vec<_> = status.cores_error.iter().map(|why| format!("cores: {why}")).collect();
+    lines.extend(status.unapplied.iter().flat_map(|why| why.lines()).map(str::to_owned));
     for (section, name, entry) in status.resources.iter() {
         let own = entry.health.error.iter().chain(&entry.health.warnings);
         lines.extend(own.map(|why| format!("{section} {name}: {why}")));

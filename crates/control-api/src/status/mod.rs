@@ -39,6 +39,9 @@ pub struct Status {
     pub cores: Vec<CoreStatus>,
     /// Why the cores are not those that the topology asks for.
     pub cores_error: Option<String>,
+    /// What the daemon could not apply of the file that it was run with, and why.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unapplied: Vec<String>,
     /// Every resource.
     #[serde(flatten)]
     pub resources: BySection<ResourceStatus>,

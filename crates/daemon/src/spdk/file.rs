@@ -23,12 +23,21 @@ const MOST_CALLS: usize = 16384;
 /// Each layer of bdevs may take one pass to be examined, and one to be made.
 const MOST_PASSES: usize = 32;
 
-/// Reads a topology file, which with `spdk` may also be SPDK's configuration.
-pub fn load(path: &Path, prune: bool, spdk: Option<&Spdk>) -> Result<TopologyFile, FileError> {
-    TopologyFile::load(path, prune, |json, folder| match is_config(json) {
+/// Reads a topology file for a command, which refuses SPDK's configuration.
+pub fn load(path: &Path, prune: bool) -> Result<TopologyFile, FileError> {
+    TopologyFile::load(path, prune, |json, folder| interpret(json, folder, None))
+}
+
+/// Makes a topology of a file's values, which with `spdk` may also be SPDK's configuration.
+pub(crate) fn interpret(
+    json: &Json,
+    folder: &Path,
+    spdk: Option<&Spdk>,
+) -> Result<Topology, Problems> {
+    match is_config(json) {
         true => translate(spdk, json, folder),
         false => Topology::read(&crate::registry(), json, Some(folder)),
-    })
+    }
 }
 
 fn is_config(json: &Json) -> bool {

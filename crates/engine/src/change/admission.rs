@@ -105,8 +105,8 @@ impl Session {
         let (before, users) = self.graph();
         let mut goal = request.clone().goal(self.registry(), &before)?;
         let Consent { erase, adopt } = &options.consent;
-        goal.erased = Consent::resolve("erase", erase, &before.topology, &goal)?;
-        goal.adopted = Consent::resolve("adopt", adopt, &before.topology, &goal)?;
+        goal.erased = Consent::resolve("erase", erase, &before.topology, &goal.declared.topology)?;
+        goal.adopted = Consent::resolve("adopt", adopt, &before.topology, &goal.declared.topology)?;
         goal.adopt_files();
         let delta = Arc::new(Delta::between(before, Arc::new(std::mem::take(&mut goal.declared))));
         let (current, desired) = (&delta.before.topology, &delta.after.topology);
@@ -117,9 +117,6 @@ impl Session {
         let (mut unchanged_failures, mut warnings) = (BTreeSet::new(), Vec::new());
         if !goal.is_single {
             let affected = desired.with_bases(&users.above(&changed));
-            if options.is_start {
-                goal.named.retain(|id| affected.contains(id));
-            }
             let stuck = &(stuck & &goal.named) - &changed;
             warnings.extend(stuck.iter().map(|id| {
                 let cause = "it is busy or its storage does not answer, so it is left as it is";

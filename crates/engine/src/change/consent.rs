@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use super::request::Goal;
 use crate::topology::{Id, Problem, Topology};
 use control_api::text::{list, quoted};
 
@@ -17,14 +16,14 @@ pub struct Consent {
 
 impl Consent {
     /// The resources that `names` stand for. Each is a name, or an id such as `pool.main`.
-    pub(super) fn resolve(
+    pub(crate) fn resolve(
         flag: &str,
         names: &[String],
         current: &Topology,
-        goal: &Goal,
+        desired: &Topology,
     ) -> Result<BTreeSet<Id>, Problem> {
         let resolve = |name: &String| {
-            let ids = current.resources.keys().chain(goal.declared.topology.resources.keys());
+            let ids = current.resources.keys().chain(desired.resources.keys());
             let is_meant = |id: &&Id| id.name.as_str() == name || id.to_string() == *name;
             let found: BTreeSet<_> =
                 ids.filter(|id| id.section.stores_data()).filter(is_meant).collect();

@@ -42,8 +42,6 @@ pub struct ChangeOptions {
     pub force: bool,
     /// The resources whose stored data may be destroyed or replaced.
     pub consent: Consent,
-    /// The daemon is starting. A stack that is as it was saved is left to the supervisor.
-    pub is_start: bool,
 }
 
 impl ChangeOptions {

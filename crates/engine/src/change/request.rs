@@ -1,6 +1,6 @@
 //! From what a user asks for to the topology that would satisfy it. Nothing here touches the host.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value as Json;
 
@@ -20,6 +20,13 @@ pub enum Request {
         topology: Topology,
         /// Whether to delete all that the topology does not have.
         prune: bool,
+    },
+    /// [`Request::Apply`] for some resources, which deletes others in the same change.
+    Amend {
+        /// The resources to create, change or start.
+        resources: BTreeMap<Id, Resource>,
+        /// The resources to delete.
+        deleted: BTreeSet<Id>,
     },
     /// Declares one new resource.
     Create {
@@ -88,10 +95,15 @@ pub(super) struct Goal {
 impl Request {
     /// The goal has the whole desired topology, until it is [narrowed](Goal::narrow).
     pub(super) fn goal(self, registry: &Registry, current: &Declared) -> Result<Goal, ChangeError> {
-        let is_single = !matches!(self, Self::Apply { .. } | Self::Demo { .. });
+        let is_single =
+            !matches!(self, Self::Apply { .. } | Self::Amend { .. } | Self::Demo { .. });
         let mut goal = Goal { declared: current.clone(), is_single, ..Goal::default() };
         match self {
             Self::Apply { topology, prune } => goal.apply(topology, prune),
+            Self::Amend { resources, deleted } => {
+                goal.declared.topology.resources.retain(|id, _| !deleted.contains(id));
+                goal.apply(Topology { resources, ..Topology::default() }, false);
+            }
             Self::Create { id, keys } => goal.create(registry, id, &keys)?,
             Self::Set { id, kind, keys } => {
                 goal.check_kind(&id, kind)?;

@@ -91,6 +91,10 @@ impl StateDir {
         &self.path
     }
 
+    pub(crate) fn topology_file(&self) -> PathBuf {
+        self.path.join(SAVED)
+    }
+
     /// The saved topology, if one was ever saved.
     pub fn load(&self, registry: &Registry) -> Result<Option<Topology>, StateError> {
         Self::load_from(&self.path, registry)

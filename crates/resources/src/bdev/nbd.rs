@@ -63,7 +63,7 @@ impl Value for UriKey {
     }
 }
 
-/// Its files in the state directory differ in the extension that they add to this.
+/// The path of the bdev's state files, less their extensions.
 fn state_stem(cx: &Context) -> PathBuf {
     cx.state_dir.join(format!("nbd-{}", cx.id.name.abbreviated(64)))
 }
@@ -71,14 +71,14 @@ fn state_stem(cx: &Context) -> PathBuf {
 /// The shape that an export last had, so that a restart need not wait for its server. Losing the
 /// note costs only that.
 #[derive(Deserialize, PartialEq, Serialize)]
-struct Note {
+struct SavedShape {
     uri: String,
     size: u64,
     block_size: u32,
     read_only: bool,
 }
 
-impl Note {
+impl SavedShape {
     fn path(cx: &Context) -> PathBuf {
         state_stem(cx).with_added_extension("json")
     }
@@ -98,13 +98,13 @@ impl NbdSpec {
     }
 
     fn remembered(&self, cx: &Context) -> Option<Info> {
-        let note = Note::load(cx).filter(|_| self.past(cx) == Past::Same)?;
+        let note = SavedShape::load(cx).filter(|_| self.past(cx) == Past::Same)?;
         let block = self.block_size.or(note.block_size.try_into().ok())?;
         Some(Info::new(note.size, block).ok()?.with_read_only(note.read_only || self.read_only))
     }
 
     fn past(&self, cx: &Context) -> Past {
-        let has_moved = Note::load(cx).is_some_and(|note| note.uri != self.uri.0.to_string());
+        let has_moved = SavedShape::load(cx).is_some_and(|note| note.uri != self.uri.0.to_string());
         match cx.options.is_known {
             false => Past::None,
             true if has_moved || cx.options.adopt => Past::Other,
@@ -114,15 +114,15 @@ impl NbdSpec {
 
     fn remember(&self, device: &Nbd, cx: &Context) {
         let info = device.info();
-        let note = Note {
+        let note = SavedShape {
             uri: self.uri.0.to_string(),
             size: info.size(),
             block_size: info.block_size().bytes(),
             read_only: info.read_only() && !self.read_only,
         };
         if device.is_reachable()
-            && Note::load(cx).as_ref() != Some(&note)
-            && let Err(error) = fs::write(Note::path(cx), json!(note).to_string())
+            && SavedShape::load(cx).as_ref() != Some(&note)
+            && let Err(error) = fs::write(SavedShape::path(cx), json!(note).to_string())
         {
             tracing::warn!("{}: cannot note its size in the state directory: {error}", cx.id);
         }
@@ -203,7 +203,7 @@ impl ResourceSpec for NbdSpec {
         Ok(())
     }
 
-    /// It grows by itself when it connects.
+    /// The device grows by itself when it connects.
     fn grow(&self, cx: &Context) -> Result<(), Problem> {
         cx.own().inspect(|OpenNbd(device)| self.remember(device, cx));
         Ok(())

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::process;
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use std::{fs, process};
 
 use bdev::{Bdev, BlockSize, Info};
 use control_api::status::{BdevKindStatus, BdevStatus, Details, RbdStatus};
+use parking_lot::Mutex;
 use rbd::{Error, Options, Rbd};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
@@ -48,7 +49,7 @@ spec! {
 /// The image that a bdev had, and the client that it was.
 #[derive(Deserialize, Serialize)]
 struct Pin {
-    /// How the image was named. A bdev that is given another name is meant to have another image.
+    /// The name by which the image was opened. A bdev that is given another name is meant to have another image.
     source: Json,
     disk_id: Option<u64>,
     writer: Option<Writer>,
@@ -61,25 +62,24 @@ struct Writer {
     pid: u32,
 }
 
-fn boot_id() -> String {
-    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
-}
-
 impl Writer {
     /// A state directory may have been copied from a host, or a daemon, that still runs.
     fn is_dead(&self) -> bool {
-        self.boot == boot_id() && !Path::new(&format!("/proc/{}", self.pid)).exists()
+        durable_file::boot_id().is_ok_and(|boot| boot == self.boot)
+            && !Path::new(&format!("/proc/{}", self.pid)).exists()
     }
 }
 
 /// For each bdev whose cluster did not answer, a thread that returns whether it does now.
-static PROBES: Mutex<BTreeMap<Id, JoinHandle<bool>>> = Mutex::new(BTreeMap::new());
+#[derive(Default)]
+struct Probes(Mutex<BTreeMap<Id, JoinHandle<bool>>>);
 
 impl RbdSpec {
     /// Fails at once until the cluster has answered a probe. A retry that waited for the cluster
-    /// would hold up every change meanwhile.
-    fn check_probe(&self, id: &Id, options: &Options) -> Result<(), Error> {
-        let mut probes = PROBES.lock().unwrap_or_else(PoisonError::into_inner);
+    /// would hold up commands on the bdev, and upgrades.
+    fn check_probe(&self, cx: &Context, options: &Options) -> Result<(), Error> {
+        let (probes, id) = (cx.engine.shared::<Probes>(), cx.id);
+        let mut probes = probes.0.lock();
         if probes.get(id).is_none_or(JoinHandle::is_finished) {
             if probes.remove(id).is_some_and(|probe| probe.join().unwrap_or(false)) {
                 return Ok(());
@@ -102,7 +102,7 @@ impl RbdSpec {
         [self.config.as_deref(), self.extra_config.as_deref()]
     }
 
-    /// Spelled as the `rbd` command takes it.
+    /// The image's name, as the `rbd` command takes it.
     pub(super) fn source(&self) -> String {
         let namespace = self.namespace.iter().map(Name::as_str);
         let path: Vec<_> = [self.pool()].into_iter().chain(namespace).collect();
@@ -171,7 +171,7 @@ impl ResourceSpec for RbdSpec {
         options = self.snapshot.iter().fold(options, |it, name| it.snapshot(name.as_str()));
         options = self.extra_config.iter().fold(options, |it, path| it.extra_config(path));
         if cx.options.is_retry {
-            self.check_probe(cx.id, &options).map_err(problem)?;
+            self.check_probe(cx, &options).map_err(problem)?;
         }
         let paths = self.cluster().map(|path| path.map(Path::to_string_lossy));
         let source = json!([self.source(), paths]);
@@ -185,7 +185,11 @@ impl ResourceSpec for RbdSpec {
             return Err(Problem::new(cause, remedy).under("image"));
         }
         let writer = image.address().filter(|_| !self.is_read_only());
-        let writer = writer.map(|address| Writer { address, boot: boot_id(), pid: process::id() });
+        let writer = writer.zip(durable_file::boot_id().ok()).map(|(address, boot)| Writer {
+            address,
+            boot,
+            pid: process::id(),
+        });
         cx.pin(Pin { source, disk_id: image.disk_id(), writer });
         Ok(Box::new(OpenRbd(Arc::new(image))))
     }
@@ -204,7 +208,7 @@ impl ResourceSpec for RbdSpec {
 struct OpenRbd(Arc<Rbd>);
 
 impl OpenRbd {
-    /// A word for its health, and a warning.
+    /// A word for the image's health, and a warning.
     fn trouble(&self) -> Option<(&'static str, &'static str)> {
         let fenced = "every request fails, since another client has taken the image over and Ceph \
                       has blocklisted this one; once that has stopped, `set` this bdev with --force";

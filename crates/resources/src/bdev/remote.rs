@@ -14,7 +14,7 @@ enum Disk<'a> {
     Image([Option<&'a Path>; 2], String),
 }
 
-/// With the key that names it.
+/// A resource's remote disk, with the key that names it.
 fn disk_of(resource: &Resource) -> Option<(&'static str, Disk<'_>)> {
     let export = |spec: &NbdSpec| ("uri", Disk::Export(spec.source()));
     let image = resource.spec::<RbdSpec>();
