@@ -79,6 +79,8 @@ trait Operator {
     /// Waits for a daemon that was started by hand.
     fn await_answer(&self);
     fn mode_of(&self, name: &str) -> u32;
+    /// Runs a topology over saved state, stops again, and returns what could not be applied.
+    fn run_unapplied(&mut self, topology: &str) -> String;
 }
 
 impl Operator for Daemon {
@@ -119,6 +121,13 @@ impl Operator for Daemon {
 
     fn await_answer(&self) {
         wait_until("the daemon to answer", PATIENCE, || Ok(self.cli(["status"]).ok())).unwrap();
+    }
+
+    fn run_unapplied(&mut self, topology: &str) -> String {
+        self.run(topology).unwrap();
+        let unapplied = run_file::settled_unapplied(self);
+        self.terminate().unwrap();
+        unapplied
     }
 
     fn mode_of(&self, name: &str) -> u32 {

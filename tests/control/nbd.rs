@@ -76,6 +76,22 @@ fn a_mirror_starts_elsewhere_without_a_member_that_it_has_never_reached() {
 }
 
 #[test]
+fn an_upgrade_keeps_the_connection_to_a_server_that_exits_with_its_last_client() {
+    let Some(mut daemon) = rig::require(rig::program("qemu-nbd")).and_then(|_| site()) else {
+        return;
+    };
+    let (socket, image) = (daemon.path("remote.sock"), daemon.path("remote.raw"));
+    let _server = NbdServer::qemu_with(&socket, &image, &[]).unwrap();
+    daemon.run(REMOTE).unwrap();
+    let mut attached = daemon.attach("vda.sock");
+    for seed in 1..3 {
+        attached.fill(seed).unwrap();
+        daemon.ok("upgrade");
+        attached.check(seed).unwrap();
+    }
+}
+
+#[test]
 fn keys_that_cannot_work_are_refused() {
     let mut daemon = stopped();
     daemon.run("version = 1").unwrap();

@@ -44,6 +44,12 @@ fn unapplied(daemon: &Daemon) -> String {
     lines.map(|line| format!("{}\n", line.as_str().unwrap())).collect()
 }
 
+/// What is not applied, once each part has had its first attempt.
+pub(crate) fn settled_unapplied(daemon: &Daemon) -> String {
+    let settled = || Ok(Some(unapplied(daemon)).filter(|it| !it.contains("still being applied")));
+    wait_until("each part to be tried", PATIENCE, settled).unwrap()
+}
+
 fn await_running(daemon: &Daemon, section: &str, name: &str) {
     let is_running = || Ok((daemon.status()[section][name]["state"] == "running").then_some(()));
     wait_until("a resource to start", PATIENCE, is_running).unwrap();

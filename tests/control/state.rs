@@ -94,8 +94,7 @@ fn an_edited_file_wins_over_the_saved_spec_and_keeps_the_rest() {
 fn a_file_that_clashes_with_the_saved_state_is_told_of_prune() {
     let mut daemon = start(RAM);
     daemon.terminate().unwrap();
-    daemon.write("renamed.toml", RAM.replace("blk.vda", "blk.new"));
-    let complaint = daemon.refused("run renamed.toml --state-dir state");
+    let complaint = daemon.run_unapplied(&RAM.replace("blk.vda", "blk.new"));
     assert_says(&complaint, &["blk.vda comes from the saved state", "--prune"]);
 
     daemon.configure(|command| {

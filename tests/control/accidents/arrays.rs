@@ -312,9 +312,10 @@ fn a_file_from_before_a_replacement_does_not_drop_the_new_member() {
     daemon.ok("set raid r --members a,n");
     await_rest(&daemon);
     daemon.terminate().unwrap();
-    let refusal = daemon.run(&format!("version = 1\n{}", array(FILE, MIRROR))).unwrap_err();
-    assert_says(&format!("{refusal:#}"), &["member 1 is in service", "keep its bdev listed"]);
-    daemon.run_without_file().unwrap();
+    daemon.write("older.toml", array(FILE, MIRROR));
+    daemon.run_file(&daemon.path("older.toml")).unwrap();
+    let refusal = crate::run_file::settled_unapplied(&daemon);
+    assert_says(&refusal, &["member 1 is in service", "keep its bdev listed"]);
     assert_eq!(report(&daemon)["active"], 2);
     assert_consistent(&daemon, 1);
 }

@@ -228,7 +228,7 @@ fn paths_that_are_swapped_in_the_topology_are_refused_and_renamed_bdevs_are_not(
         assert_says(&refusal, &["is the file of bdev.b", "--adopt bdev.a"]);
     }
     daemon.terminate().unwrap();
-    assert!(daemon.run(&swapped).is_err());
+    assert_says(&daemon.run_unapplied(&swapped), &["is the file of bdev.b"]);
     daemon.run(&topology).unwrap();
     assert_eq!([get(&daemon, "a"), get(&daemon, "b")], [Some(vec![1]), Some(vec![2])]);
     daemon.ok("apply swapped.toml --force --adopt a --adopt b");

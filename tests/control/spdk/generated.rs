@@ -104,8 +104,8 @@ fn stores_and_volumes_are_found_as_if_by_examining() {
         fs::remove_dir_all(daemon.state_dir()).unwrap();
         assert_serves(&mut daemon, file);
     }
-    let typo = daemon.run(&config(&[aio("a"), controller("vda", "lvs/rot")])).unwrap_err();
-    assert_says(&typo.to_string(), &["has no volume \"rot\""]);
+    let typo = daemon.run_unapplied(&config(&[aio("a"), controller("vda", "lvs/rot")]));
+    assert_says(&typo, &["has no volume \"rot\""]);
 
     // Which of two stores has the name cannot be told.
     fs::remove_dir_all(daemon.state_dir()).unwrap();
@@ -167,10 +167,10 @@ fn no_file_takes_away_or_changes_the_key_of_a_saved_disk() {
     let file = config(&[key(), aio("a"), split, crypto("ap0"), controller("vda", "secret")]);
     let mut daemon = filled(&["a"], &file);
     let destroy = call("accel_crypto_key_destroy", json!({ "key_name": "k" }));
-    let complaint = daemon.run(&config(&[destroy])).unwrap_err().to_string();
+    let complaint = daemon.run_unapplied(&config(&[destroy]));
     assert_says(&complaint, &["bdev.secret uses the key"]);
     let other = file.replace("\"k\"", "\"other\"").replace("0202", "0303");
-    assert_says(&daemon.run(&other).unwrap_err().to_string(), &["another key"]);
+    assert_says(&daemon.run_unapplied(&other), &["another key"]);
     assert_serves(&mut daemon, &file);
     daemon.run_without_file().unwrap();
     assert_eq!(daemon.status()["bdev"]["secret"]["state"], "running");

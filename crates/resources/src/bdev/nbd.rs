@@ -186,7 +186,11 @@ impl ResourceSpec for NbdSpec {
         }
         // A saved bdev is tried again, since its server may come back or be set right.
         let refused = |why| Problem { may_pass: true, ..Problem::from_error(why).under("uri") };
-        let device = options.open(&self.uri.0).map_err(refused)?;
+        let device = match cx.handover.as_ref().filter(|state| !state.fds.is_empty()) {
+            Some(state) => options.take_over(&self.uri.0, &state.fds),
+            None => options.open(&self.uri.0),
+        };
+        let device = device.map_err(refused)?;
         self.remember(&device, cx);
         Ok(Box::new(OpenNbd(Arc::new(device))))
     }
@@ -231,12 +235,23 @@ impl Running for OpenNbd {
         Some(self.0.clone())
     }
 
-    /// So that no guest waits while a server that is known to be away is called.
+    /// The next daemon need not wait for a server that is known to be away.
     fn save(&self) -> Result<HandoverState, Problem> {
         Ok(HandoverState {
             facts: json!({ "reachable": self.0.is_reachable() }),
             ..HandoverState::default()
         })
+    }
+
+    fn hand_over(self: Box<Self>) -> Result<HandoverState, Problem> {
+        let state = self.save()?;
+        match self.0.hand_over() {
+            Ok(fds) => Ok(HandoverState { fds, ..state }),
+            Err(why) => {
+                tracing::warn!("{:?} must connect anew: {why}", self.0);
+                self.stop().map(|()| state)
+            }
+        }
     }
 
     fn is_placeholder(&self) -> bool {
