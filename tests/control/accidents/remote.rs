@@ -121,10 +121,10 @@ fn a_stop_while_the_server_is_away_fails_nothing_and_loses_nothing() {
 #[test]
 fn an_upgrade_while_the_server_is_away_fails_nothing_and_loses_nothing() {
     let Some((daemon, server)) = site() else { return };
-    let client = hold_flush(&daemon, server);
+    let mut client = hold_flush(&daemon, server);
     daemon.ok("upgrade");
-    assert_closed_unanswered(client);
     let _server = serve(&daemon);
+    client.reply_within(PATIENCE).unwrap().unwrap();
     assert_eq!((flush(&daemon), get(&daemon, "n")), (Ok(()), Some(vec![2])));
 }
 

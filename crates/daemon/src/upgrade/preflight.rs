@@ -82,7 +82,9 @@ fn top_disks(engine: &Engine, stack: &Topology) -> VecDeque<Id> {
 fn flush_disk(disk: &Arc<dyn Bdev>, is_needed: bool) -> Result<(), IoError> {
     let start = Instant::now();
     loop {
-        match reach(disk).and_then(|()| Blocking::new(disk.clone())?.run(Op::Flush, 0)) {
+        // A flush that is not hurried passes for a guest's, and would take its report of lost writes.
+        let flush = |()| Blocking::new(disk.clone())?.hurry_when(|| true).run(Op::Flush, 0);
+        match reach(disk).and_then(flush) {
             // The disk keeps this report for its guest, also through the upgrade.
             Err(IoError::WritesLost) => return Ok(()),
             Err(error) if error == IoError::NoSpace || error.is_transient() && !is_needed => {
