@@ -203,6 +203,6 @@ mod tests {
         assert_eq!(Record::decode(&registry(), golden.as_bytes()).unwrap(), record);
         assert!(Record::decode(&registry(), golden.replacen('1', "2", 1).as_bytes()).is_err());
         let path = Records::new(Path::new("/state")).path(&record.file);
-        assert_eq!(path, Path::new("/state/applied/0000000000000000.json"));
+        assert_eq!(path, Path::new("/state/applied/d6177d94c3362ce9.json"));
     }
 }
