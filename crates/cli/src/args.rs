@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
+use engine::topology::Name;
+use engine::topology::access::{Group, Mode};
 
 use super::flags::{Create, Set, parse};
 use super::lvol::{Fsck, Lvol};
 use super::switch::SwitchCommand;
 use super::vmm::VmmArgs;
-use engine::topology::Name;
-use engine::topology::access::{Group, Mode};
 
 /// Serves virtual machines their disks and their network over vhost-user
 #[derive(Debug, Parser)]
@@ -30,18 +30,18 @@ pub(super) enum Command {
     Run(Run),
     /// Validate a topology file, with no daemon and without touching anything
     Check {
-        /// TOML or JSON, or - for standard input
+        /// A topology in TOML or JSON, or - for standard input
         file: PathBuf,
     },
     /// Bring the running daemon in line with a topology file, entirely or not at all
     Apply {
-        /// TOML or JSON, or - for standard input
+        /// A topology in TOML or JSON, or - for standard input
         file: PathBuf,
         /// Also delete what FILE does not have
         #[arg(long)]
         prune: bool,
         #[command(flatten)]
-        caution: Caution,
+        flags: ChangeFlags,
     },
     /// Add a resource
     #[command(subcommand_value_name = "KIND", subcommand_help_heading = "Kinds")]
@@ -49,7 +49,7 @@ pub(super) enum Command {
         #[command(subcommand)]
         edit: Create,
         #[command(flatten)]
-        caution: Caution,
+        flags: ChangeFlags,
     },
     /// Change some keys of a resource, or with none retry one that has failed
     #[command(subcommand_value_name = "KIND", subcommand_help_heading = "Kinds")]
@@ -57,22 +57,22 @@ pub(super) enum Command {
         #[command(subcommand)]
         edit: Set,
         #[command(flatten)]
-        caution: Caution,
+        flags: ChangeFlags,
     },
-    /// Remove a resource. Its file or volume stays
+    /// Remove a resource, and keep its file or volume
     Delete {
-        /// Such as blk or bdev, or the kind that it must have, such as ram
+        /// The resource's section, such as blk or bdev, or the kind that it must have, such as ram
         #[arg(value_parser = super::flags::kind)]
         kind: &'static str,
         /// The resource's name
         #[arg(value_parser = parse::<Name>)]
         name: Name,
         #[command(flatten)]
-        caution: Caution,
+        flags: ChangeFlags,
     },
     /// Have a new daemon take over from the running one, unnoticed by the guests
     Upgrade(super::upgrade::Upgrade),
-    /// What the first daemon's process becomes in an upgrade
+    /// Wait in place of the first daemon's process after an upgrade
     #[command(hide = true)]
     StandBy,
     /// Show the cores and the resources, and why any has failed
@@ -85,7 +85,7 @@ pub(super) enum Command {
     Top(crate::top::Top),
     /// Print the Prometheus metrics once. `create metrics` serves them over HTTP
     Metrics,
-    /// Check this host and this user's rights, and say how to mend what is lacking
+    /// Check this host and this user's rights, and say how to fix what is lacking
     Doctor(crate::doctor::Doctor),
     /// Print the JSON Schema of a topology
     Schema,
@@ -148,7 +148,7 @@ pub(super) struct Run {
 }
 
 #[derive(Clone, Debug, Args)]
-pub(super) struct Caution {
+pub(super) struct ChangeFlags {
     /// Print what would change, and change nothing
     #[arg(long, global = true, display_order = 800)]
     pub(super) dry_run: bool,

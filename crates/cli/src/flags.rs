@@ -4,14 +4,13 @@ use std::path::PathBuf;
 
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Command, FromArgMatches, Subcommand};
-use serde_json::Value as Json;
-
 use control_api::DAEMON;
 use engine::SectionKinds;
 use engine::topology::settings::Settings;
 use engine::topology::spec::{Key, Spec, Table};
 use engine::topology::value::Value;
 use engine::topology::{Name, Problem, Section};
+use serde_json::Value as Json;
 
 /// The flags that stand for keys, as against `--force` and the like.
 const KEYS: &str = "keys";
@@ -68,7 +67,7 @@ fn family_flags(family: &SectionKinds) -> Vec<Arg> {
         return family.kinds.iter().flat_map(|kind| flags((kind.keys)())).collect();
     }
     let kinds = clap::builder::PossibleValuesParser::new(family.choices().map(|kind| kind.name));
-    let kind = Arg::new("kind").long("kind").value_name("KIND").help("Its kind");
+    let kind = Arg::new("kind").long("kind").value_name("KIND").help("The resource's kind");
     let kinds = clap::builder::TypedValueParser::map(kinds, Json::from);
     let mut flags = vec![kind.value_parser(kinds).ignore_case(true).group(KEYS)];
     for key in family.choices().flat_map(|kind| (kind.keys)()) {
@@ -98,7 +97,9 @@ fn subcommand(name: &'static str, about: &'static str, flags: Vec<Arg>) -> Comma
 }
 
 fn named(command: Command) -> Command {
-    command.arg(Arg::new("NAME").required(true).value_parser(parse::<Name>).help("Its name"))
+    command.arg(
+        Arg::new("NAME").required(true).value_parser(parse::<Name>).help("The resource's name"),
+    )
 }
 
 fn with_unset(command: Command) -> Command {

@@ -26,25 +26,23 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Parser;
-use serde::de::DeserializeOwned;
-use serde_json::Value as Json;
-
-use self::args::{Caution, Cli, Command, Consent, Format};
-use self::paths::{CONTROL, Defaults};
-use self::remote::{Remote, RemoteError};
-use control_api::Outcome;
 use control_api::methods::{self as api, Method, NoParams};
 use control_api::text::printable;
-use control_api::{ApplyParams, EditParams};
+use control_api::{ApplyParams, EditParams, Outcome};
 use daemon::log;
 use daemon::spdk::file::load;
 use engine::check_cores;
 use engine::topology::file::TopologyFile;
-use engine::topology::host;
 use engine::topology::spec::Table;
-use engine::topology::{Problems, Topology, rules, schema};
+use engine::topology::{Problems, Topology, host, rules, schema};
+use serde::de::DeserializeOwned;
+use serde_json::Value as Json;
 
-/// Only ever printed: each module's own error has said all there is to say.
+use self::args::{ChangeFlags, Cli, Command, Consent, Format};
+use self::paths::{CONTROL, Defaults};
+use self::remote::{Remote, RemoteError};
+
+/// A command's error. It is only printed, since its text already has the cause and the remedy.
 pub(crate) type Failure = Box<dyn std::error::Error>;
 
 /// Exits with 0 for success, 1 for failure and, through clap, 2 for usage.
@@ -66,8 +64,8 @@ fn dispatch(command: Command, control: Option<PathBuf>) -> Result<(), Failure> {
         let default = || Defaults::of_this_user().runtime().trusted().map(|dir| dir.join(CONTROL));
         Ok(Remote { socket: control.clone().map_or_else(default, Ok)? })
     };
-    let edit = |method, kind, name, spec: Table, caution| {
-        let Caution { dry_run, force, consent: Consent { erase, adopt } } = caution;
+    let edit = |method, kind, name, spec: Table, flags| {
+        let ChangeFlags { dry_run, force, consent: Consent { erase, adopt } } = flags;
         let outcome = remote()?
             .call(method, EditParams { kind, name, spec, dry_run, force, erase, adopt })?;
         print_outcome(outcome, dry_run)
@@ -78,11 +76,11 @@ fn dispatch(command: Command, control: Option<PathBuf>) -> Result<(), Failure> {
             run::run(args, control)
         }
         Command::Check { file } => check(&file),
-        Command::Apply { file, prune, caution } => apply(&remote()?, &file, prune, caution),
-        Command::Create { edit: e, caution } => edit(api::CREATE, e.kind, e.name, e.keys, caution),
-        Command::Set { edit: e, caution } => edit(api::SET, e.kind, e.name, e.keys, caution),
-        Command::Delete { kind, name, caution } => {
-            edit(api::DELETE, kind.to_owned(), name.as_str().to_owned(), Table::new(), caution)
+        Command::Apply { file, prune, flags } => apply(&remote()?, &file, prune, flags),
+        Command::Create { edit: e, flags } => edit(api::CREATE, e.kind, e.name, e.keys, flags),
+        Command::Set { edit: e, flags } => edit(api::SET, e.kind, e.name, e.keys, flags),
+        Command::Delete { kind, name, flags } => {
+            edit(api::DELETE, kind.to_owned(), name.as_str().to_owned(), Table::new(), flags)
         }
         Command::Upgrade(args) => args.run(&remote()?),
         Command::StandBy => std::process::exit(daemon::upgrade::stand_by::run()?),
@@ -126,9 +124,9 @@ fn check(path: &Path) -> Result<(), Failure> {
     print(&format!("{}: ok, {count} resource{plural}\n", printable(path.display())))
 }
 
-fn apply(remote: &Remote, path: &Path, prune: bool, caution: Caution) -> Result<(), Failure> {
+fn apply(remote: &Remote, path: &Path, prune: bool, flags: ChangeFlags) -> Result<(), Failure> {
     let TopologyFile { topology, source, .. } = load(path, prune)?;
-    let Caution { dry_run, force, consent: Consent { erase, adopt } } = caution;
+    let ChangeFlags { dry_run, force, consent: Consent { erase, adopt } } = flags;
     let (topology, file) = (topology.write(), Some(engine::file_key(path)).filter(|it| it != "-"));
     let params = ApplyParams { topology, file, prune, dry_run, force, erase, adopt };
     let mut outcome = remote.call(api::APPLY, params.clone());
@@ -178,7 +176,7 @@ pub(crate) fn print_outcome(outcome: Outcome, dry_run: bool) -> Result<(), Failu
     print(&lines.collect::<String>())
 }
 
-/// A reader that has had enough, such as `head`, is no failure.
+/// Writes to standard output. A reader that closes the pipe early, such as `head`, is no failure.
 pub(crate) fn print(text: &str) -> Result<(), Failure> {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {

@@ -2,8 +2,6 @@
 
 use std::path::PathBuf;
 
-use super::flags::parse;
-use super::tables::marks;
 use clap::error::ErrorKind;
 use clap::{Args, Subcommand};
 use control_api::methods::lvol as api;
@@ -11,15 +9,16 @@ use control_api::methods::lvol::{
     CloneParams, FsckParams, ListParams, NewSnapshot, RenameParams, ResizeParams, RevertParams,
     SnapshotParams, VolumeInfo, VolumeParams,
 };
+use control_api::text::printable;
+use engine::topology::size::Size;
 use engine::topology::value::Value;
 use serde_json::json;
 
 use super::args::Format;
+use super::flags::parse;
 use super::remote::Remote;
-use super::tables::{or_dash, table};
+use super::tables::{marks, or_dash, table};
 use super::{Failure, print, print_outcome};
-use control_api::text::printable;
-use engine::topology::size::Size;
 
 #[derive(Debug, Subcommand)]
 pub(super) enum Lvol {

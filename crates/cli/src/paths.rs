@@ -22,15 +22,15 @@ pub(crate) enum FolderError {
 /// A default folder.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Folder {
-    /// Root's. Others may look inside, so that a socket's own group and mode decide.
+    /// Root's folder. Others may look inside, so that a socket's own group and mode decide.
     System(PathBuf),
-    /// Inside a folder of the user's.
+    /// A folder inside one that the user owns.
     Own(PathBuf),
-    /// Inside a folder where anyone may have made it first.
+    /// A folder in a place where anyone may have made it first.
     Contested(PathBuf),
 }
 
-/// The user's folders. One that belongs to someone else, as after `su`, counts as absent.
+/// The user's folders. A folder that belongs to someone else, as after `su`, counts as absent.
 #[derive(Default)]
 pub(crate) struct Defaults {
     uid: u32,

@@ -5,15 +5,14 @@ use std::time::Duration;
 use clap::Subcommand;
 use control_api::methods::raid as api;
 use control_api::methods::raid::{AddParams, ArrayEntry, FailParams, ScrubParams, StatusParams};
-use control_api::status::Mismatch;
-use control_api::status::{ArrayStatus, ScrubStatus, TaskProgress};
+use control_api::status::{ArrayStatus, Mismatch, ScrubStatus, TaskProgress};
+use control_api::text::printable;
+use engine::topology::size::Size;
 
 use super::args::Format;
 use super::remote::Remote;
 use super::tables::{or_dash, paragraphs, table};
 use super::{Failure, print};
-use control_api::text::printable;
-use engine::topology::size::Size;
 
 #[derive(Debug, Subcommand)]
 pub(super) enum Command {

@@ -4,13 +4,12 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rpc::{CallError, Client};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-
 use control_api::errors;
 use control_api::methods::{Method, NoParams};
 use engine::topology::Problems;
+use rpc::{CallError, Client};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 /// A query waits for nothing in a healthy daemon. A change has no bound, as a drain has none.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(30);

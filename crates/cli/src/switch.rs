@@ -11,13 +11,13 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::{Args, Subcommand};
 use control_api::methods::switch as api;
 use control_api::methods::switch::{CaptureData, CaptureParams, FdbEntry, FdbParams, StartParams};
+use engine::topology::Name;
 
 use super::args::Format;
 use super::flags::parse;
 use super::remote::Remote;
 use super::tables::{or_dash, table};
 use super::{Failure, complain, print};
-use engine::topology::Name;
 
 #[derive(Debug, Subcommand)]
 pub(super) enum SwitchCommand {

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use clap::Args;
 use control_api::methods::{UpgradeParams, UpgradeResult};
+use control_api::text::printable;
 
 use super::flags::parse;
 use super::remote::Remote;
 use super::{Failure, print};
-use control_api::text::printable;
 
 #[derive(Debug, Args)]
 pub(super) struct Upgrade {

@@ -18,19 +18,25 @@ pub const DAEMON: &str = "daemon";
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct ApplyParams {
+    /// The topology, as a JSON file spells it.
     pub topology: Json,
     /// The absolute path of the file that `topology` came from. A later `run` with that file applies
     /// only what has changed in it since.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub file: Option<String>,
+    /// Whether also to delete what the topology does not have.
     #[serde(default)]
     pub prune: bool,
+    /// Whether only to report what would change.
     #[serde(default)]
     pub dry_run: bool,
+    /// Whether to go ahead even if a VM is disconnected.
     #[serde(default)]
     pub force: bool,
+    /// The resources whose stored data may be destroyed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub erase: Vec<String>,
+    /// The resources that may serve other storage than they had.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub adopt: Vec<String>,
 }
@@ -39,38 +45,49 @@ pub struct ApplyParams {
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct EditParams {
+    /// The resource's section or kind, or [`DAEMON`].
     pub kind: String,
+    /// The resource's name.
     #[serde(default)]
     pub name: String,
+    /// The keys to give the resource.
     #[serde(default)]
     pub spec: Table,
+    /// Whether only to report what would change.
     #[serde(default)]
     pub dry_run: bool,
+    /// Whether to go ahead even if a VM is disconnected.
     #[serde(default)]
     pub force: bool,
+    /// The resources whose stored data may be destroyed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub erase: Vec<String>,
+    /// The resources that may serve other storage than they had.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub adopt: Vec<String>,
 }
 
-/// What a change does to one resource.
+/// The ways in which a change can affect a resource.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Action {
+    /// The resource is made.
     Create,
-    /// Changed while it runs.
+    /// The resource is changed while it runs.
     Update,
-    /// Stopped and made again, because it changes or stands on something that is replaced.
+    /// The resource is stopped and made again, because it changes or its base is replaced.
     Replace,
+    /// The resource is removed.
     Delete,
 }
 
 impl Action {
+    /// Whether the running resource is stopped.
     pub fn stops(self) -> bool {
         matches!(self, Self::Replace | Self::Delete)
     }
 
+    /// Whether a resource is started.
     pub fn starts(self) -> bool {
         matches!(self, Self::Create | Self::Replace)
     }
@@ -79,19 +96,23 @@ impl Action {
 /// What a change did, or in a dry run would do.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Outcome {
+    /// The changes, in the order in which they are made.
     pub changes: Vec<Change>,
+    /// Problems that did not stop the change.
     pub warnings: Vec<Problem>,
 }
 
+/// What a change does to one resource or volume.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Change {
     action: Action,
-    /// Such as `blk.vm1`, or `daemon` for the top-level keys.
+    /// The resource, such as `blk.vm1`, or `daemon` for the top-level keys.
     resource: String,
     keys: Vec<String>,
 }
 
 impl Change {
+    /// Doing `action` to `resource`, because `keys` differ.
     pub fn new(action: Action, resource: impl Display, keys: &[String]) -> Self {
         Self { action, resource: resource.to_string(), keys: keys.to_vec() }
     }
@@ -110,7 +131,7 @@ pub enum ChangeError {
     /// A spec is wrong in itself.
     #[error(transparent)]
     Invalid(Problems),
-    /// It does not fit the rest of the topology, or the host.
+    /// The change does not fit the rest of the topology, or the host.
     #[error(transparent)]
     Refused(#[from] Problems),
 }

@@ -33,7 +33,7 @@ fn failure(code: i32, problems: &Problems) -> Error {
     Error::new(code, problems.to_string()).with_data(json!({ "problems": problems }))
 }
 
-/// The problems behind an error from one of these methods.
+/// The problems behind an error from one of the daemon's own methods.
 pub fn problems(error: &Error) -> Option<Problems> {
     Problems::deserialize(error.data()?.get("problems")?).ok()
 }

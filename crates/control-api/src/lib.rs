@@ -22,7 +22,6 @@
 //! ```
 
 #![forbid(unsafe_code)]
-#![allow(missing_docs)]
 
 mod by_section;
 mod change;

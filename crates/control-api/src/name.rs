@@ -30,6 +30,7 @@ impl Hash for Name {
 }
 
 impl Name {
+    /// Checks that `text` can be shown and typed as a name.
     pub fn new(text: &str) -> Result<Self, Problem> {
         let (cause, remedy) = if text.is_empty() {
             ("is empty", "give it one".into())
@@ -49,11 +50,12 @@ impl Name {
         Self("".into())
     }
 
+    /// The name as it was given.
     pub fn as_str(&self) -> &str {
         &self.0
     }
 
-    /// Forty bits of hash. Guests see this in serial numbers and addresses, so it must never change:
+    /// A 40-bit hash of the name. Guests see it in serial numbers and addresses, so it must never change:
     /// it is 64-bit FNV-1a, folded.
     pub fn fingerprint(&self) -> u64 {
         let hash = self.0.bytes().fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
@@ -79,7 +81,9 @@ impl Name {
 /// One resource's identity, shown as in a topology file: `blk.vm1`.
 #[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct Id {
+    /// The resource's top-level table.
     pub section: Section,
+    /// The resource's name in that table.
     pub name: Name,
 }
 

@@ -7,27 +7,28 @@ use serde::{Deserialize, Serialize};
 use super::name::{Id, key_text};
 use crate::text::printable;
 
-/// Looking stops at this many, which also bounds the time spent on suggestions.
+/// Looking stops at this many problems, which also bounds the time spent on suggestions.
 pub const MAX_PROBLEMS: usize = 20;
 
-/// What is wrong and where. It knows keys and not lines, so it serves files, flags and RPC alike.
+/// A fault, its remedy and its place. A problem knows keys and not lines, so it serves files, flags and RPC alike.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Problem {
     /// The keys that lead from the top of the topology to the mistake.
     pub place: Vec<String>,
     /// The cause, then the remedy.
     pub message: String,
-    /// It may pass by itself, as when another process has a lock or a server is away.
+    /// Whether the problem may pass by itself, as when another process has a lock or a server is away.
     #[serde(skip)]
     pub may_pass: bool,
 }
 
 impl Problem {
+    /// A problem with no place yet.
     pub fn new(cause: impl Display, remedy: impl Display) -> Self {
         Self::from_error(format_args!("{cause}; {remedy}"))
     }
 
-    /// From an error whose text already says what to do.
+    /// A problem from an error whose text already says what to do.
     pub fn from_error(error: impl Display) -> Self {
         Self { place: Vec::new(), message: printable(error), may_pass: false }
     }
@@ -59,16 +60,17 @@ impl Display for Problem {
     }
 }
 
-/// Every problem found in one pass, so that a user can mend them in one edit.
+/// Every problem found in one pass, so that a user can fix them in one edit.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Problems(Vec<Problem>);
 
 impl Problems {
-    /// Takes from `more` only while there is room, so a lazy iterator does no needless work.
+    /// Adds from `more` only while there is room, so a lazy iterator does no needless work.
     pub fn extend(&mut self, more: impl IntoIterator<Item = Problem>) {
         self.0.extend(more.into_iter().take(MAX_PROBLEMS.saturating_sub(self.0.len())));
     }
 
+    /// Adds a problem, if there is room.
     pub fn push(&mut self, problem: Problem) {
         self.extend([problem]);
     }
@@ -78,6 +80,7 @@ impl Problems {
         result.map_err(|problems| self.extend(problems.into())).ok()
     }
 
+    /// Whether there is no room for more problems, so that looking can stop.
     pub fn is_full(&self) -> bool {
         self.0.len() >= MAX_PROBLEMS
     }
@@ -87,6 +90,7 @@ impl Problems {
         if self.0.is_empty() { Ok(value) } else { Err(self) }
     }
 
+    /// Places every problem inside a resource.
     pub fn of(self, id: &Id) -> Self {
         self.into_iter().map(|problem| problem.of(id)).collect()
     }

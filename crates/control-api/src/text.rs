@@ -16,7 +16,7 @@ pub fn printable(text: impl Display) -> String {
     shown
 }
 
-/// Control characters, line separators and the marks that reorder the text around them.
+/// Whether `c` is a control character, a line separator or a mark that reorders the text around them.
 pub fn is_unprintable(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }

@@ -102,7 +102,7 @@ impl Engine {
         Health { kind, state, error, warnings, demo }
     }
 
-    /// What the kind and the section of `resource` report of it.
+    /// The members of `status` that the kind and the section of `resource` add.
     pub fn details(&self, id: &Id, resource: &Resource) -> Details {
         let cx = self.context(id, resource);
         let own = resource.status(&cx);

@@ -2,13 +2,14 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
 
 use rig::net::Namespace;
-use rig::{Daemon, PATIENCE, wait_until};
+use rig::{Daemon, PATIENCE, Process, wait_until};
 use serde_json::{Value, json};
 
 use super::{Golden, call, mask};
-use crate::{Operator, start, stopped};
+use crate::{Operator, assert_says, start, stopped};
 
 const NBD_SERVER: &str = r#"
 bdev.ram = { kind = "ram", size = "1MiB" }
@@ -97,12 +98,45 @@ fn transcript(daemon: &Daemon, lines: &[&str]) -> String {
     mask::text(daemon, &printed.collect::<String>())
 }
 
+/// Runs [`STORAGE`], and returns the server of its NBD bdev.
+fn run_storage(daemon: &mut Daemon) -> Daemon {
+    let server = start(NBD_SERVER);
+    std::os::unix::fs::symlink(server.path("far.sock"), daemon.path("far.sock")).unwrap();
+    write_secret(daemon, "disk.key", Vec::from_iter(0..64));
+    run_on_one_core(daemon, STORAGE);
+    server
+}
+
+#[test]
+fn the_command_shows_all_that_the_released_command_shows_of_a_released_daemon() {
+    let Some(binary) = rig::require(rig::Release::binary()) else { return };
+    let mut release = Daemon::new(binary).unwrap();
+    let _server = run_storage(&mut release);
+    release.ok("create switch br0");
+    release.ok("create vhost-user nic --switch br0 --socket nic.sock");
+    let is_in_step = |status: &Value| status["bdev"]["array"]["raid"]["progress"].is_null();
+    await_status(&release, "the array to be in step", is_in_step);
+    let ours = |line: &str| {
+        let mut command = Command::new(crate::BINARY);
+        command.args(line.split(' ')).arg("--control").arg(release.control_socket());
+        Process::stdout_of(command, PATIENCE).unwrap()
+    };
+    for line in ["status", "stats", "config", "lvol list", "raid status", "switch fdb", "metrics"] {
+        let [theirs, ours] = [release.ok(line), ours(line)].map(|text| match line {
+            "metrics" => mask::metrics(&text),
+            _ => mask::text(&release, &text),
+        });
+        for expected in theirs.lines().filter(|line| !line.starts_with("# HELP")) {
+            assert!(ours.lines().any(|line| line == expected), "no {expected:?} in:\n{ours}");
+        }
+    }
+    assert_says(&ours("top -d 100ms"), &["vda", "hba 0:0", "nic", "main", "2/2"]);
+}
+
 #[test]
 fn the_reports_of_storage() {
-    let (server, mut daemon, mut golden) = (start(NBD_SERVER), stopped(), Golden::default());
-    std::os::unix::fs::symlink(server.path("far.sock"), daemon.path("far.sock")).unwrap();
-    write_secret(&daemon, "disk.key", Vec::from_iter(0..64));
-    run_on_one_core(&mut daemon, STORAGE);
+    let (mut daemon, mut golden) = (stopped(), Golden::default());
+    let _server = run_storage(&mut daemon);
     daemon.ok("lvol snapshot root monday");
     let mut disk = daemon.attach("vda.sock");
     await_status(&daemon, "the queue to start and the array to be in step", |status| {

@@ -117,7 +117,7 @@ fn run_names_each_call_that_it_cannot_make_and_saves_nothing() {
     assert!(!daemon.path("state/keys/k.key").exists());
     assert_says(&daemon.refused("check topology.toml"), &["an SPDK configuration", "`run`"]);
     let complaint = daemon.run(r#"{"subsystems": [7]}"#).unwrap_err().to_string();
-    assert_says(&complaint, &["not of the shape"]);
+    assert_says(&complaint, &["does not have the shape"]);
 }
 
 #[test]

@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::PathBuf;
 
-use nix::errno::Errno;
-use nix::unistd::{AccessFlags, access};
+use rustix::fs::{Access, access};
+use rustix::io::Errno;
 
 /// Numbers from `<linux/capability.h>`.
 #[derive(Clone, Copy)]
@@ -59,9 +59,9 @@ impl Host {
         names
     }
 
-    /// Whether a device could be opened. It is not, as that can load a module.
+    /// Whether a device could be opened. The check does not open it, as that can load a module.
     pub(super) fn may_open(&self, device: &str) -> Result<(), Errno> {
-        access(&self.path(device), AccessFlags::R_OK | AccessFlags::W_OK)
+        access(self.path(device), Access::READ_OK | Access::WRITE_OK)
     }
 
     pub(super) fn has(&self, capability: Capability) -> bool {

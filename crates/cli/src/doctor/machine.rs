@@ -1,16 +1,16 @@
 //! Checks of the kernel and the hardware.
 
+use control_api::text::list;
 use executor::{Executor, PollMode};
 use mbuf_crypto::{Cpu, Feature};
 
 use super::Level::{Note, Warn};
 use super::{Host, Verdict};
-use control_api::text::list;
 
 const NODES: &str = "/sys/devices/system/node";
 const HUGE_PAGES: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
 
-/// Does what a core does when it starts.
+/// Checks io_uring by making a ring, as a core does when it starts.
 pub(super) fn try_io_uring() -> Result<(), String> {
     let executor = Executor::new(PollMode::Adaptive).map_err(|error| error.to_string())?;
     executor.local().handle().io_uring_error().map_or(Ok(()), |error| Err(error.to_string()))

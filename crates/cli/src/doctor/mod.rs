@@ -1,6 +1,6 @@
 //! `doctor`: whether this host, and this user on it, can do all that the daemon offers.
 //!
-//! It only reads. The checks of [`machine`] and [`rights`] are functions of a [`Host`].
+//! The command changes nothing. The checks of [`machine`] and [`rights`] are functions of a [`Host`].
 
 mod host;
 mod machine;
@@ -9,13 +9,13 @@ mod rights;
 use std::path::PathBuf;
 
 use clap::Args;
+use control_api::text::printable;
 use serde::Serialize;
 
 use self::host::Host;
 use crate::paths::Defaults;
 use crate::remote::Remote;
 use crate::{Failure, print};
-use control_api::text::printable;
 
 /// Where a finding's text starts, and where it is wrapped.
 const INDENT: usize = 21;
@@ -99,7 +99,7 @@ impl Doctor {
             false => print(&findings.iter().map(Finding::lines).collect::<String>())?,
         }
         match findings.iter().find(|finding| finding.verdict.level == Level::Fail) {
-            Some(failed) => Err(format!("mend the {} first, as said above", failed.check).into()),
+            Some(failed) => Err(format!("fix the {} first, as said above", failed.check).into()),
             None => Ok(()),
         }
     }
@@ -110,7 +110,7 @@ impl Finding {
         let Verdict { level, found, remedy } = &self.verdict;
         let level = format!("{level:?}").to_lowercase();
         let mut text = wrapped(format!("{level:5}{}", self.check), found);
-        text.extend(remedy.iter().map(|remedy| wrapped(format!("{:>19}", "to mend:"), remedy)));
+        text.extend(remedy.iter().map(|remedy| wrapped(format!("{:>19}", "to fix:"), remedy)));
         text
     }
 }

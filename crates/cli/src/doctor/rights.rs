@@ -2,8 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use nix::errno::Errno;
-use nix::unistd::{AccessFlags, access};
+use control_api::Status;
+use engine::topology::access::check_socket_length;
+use engine::topology::size::Size;
+use rustix::fs::{Access, access};
+use rustix::io::Errno;
 
 use super::Level::{Fail, Note, Warn};
 use super::host::Capability;
@@ -11,14 +14,11 @@ use super::{Host, Verdict};
 use crate::Failure;
 use crate::remote::{Remote, RemoteError};
 use crate::tables::warnings;
-use control_api::Status;
-use engine::topology::access::check_socket_length;
-use engine::topology::size::Size;
 
-/// A queue takes up to three descriptors, so this is a few hundred disks of eight queues.
+/// A queue takes up to three descriptors, so this limit allows a few hundred disks of eight queues.
 const ENOUGH_FILES: u64 = 8192;
 
-/// An AF_XDP port locks its buffers.
+/// The locked memory that an AF_XDP port needs for its buffers.
 const ENOUGH_LOCKED: u64 = 64 << 20;
 
 pub(super) fn open_files(host: &Host) -> Verdict {
@@ -49,7 +49,7 @@ pub(super) fn locked_memory(host: &Host) -> Verdict {
 pub(super) fn kvm(host: &Host) -> Verdict {
     match host.may_open("/dev/kvm") {
         Ok(()) => Verdict::ok("/dev/kvm may be opened"),
-        Err(Errno::ENOENT) => Note.verdict(
+        Err(Errno::NOENT) => Note.verdict(
             "there is no /dev/kvm, so guests are emulated; the daemon does not need it",
             "turn on VT-x or AMD-V in the firmware, and load kvm_intel or kvm_amd",
         ),
@@ -68,7 +68,7 @@ pub(super) fn tap(host: &Host) -> Verdict {
             "run `ip tuntap add NAME mode tap multi_queue user USER`, or grant CAP_NET_ADMIN",
         ),
         Err(errno) => Note.verdict(
-            format!("tap ports cannot open /dev/net/tun: {}", errno.desc()),
+            format!("tap ports cannot open /dev/net/tun: {errno}"),
             "run `modprobe tun`, and give the device mode 0666; a container needs it passed in",
         ),
     }
@@ -110,11 +110,11 @@ fn check_writable(folder: &Path) -> Result<(), String> {
     if !nearest.is_dir() {
         return Err(format!("{nearest:?} is not a folder"));
     }
-    access(nearest, AccessFlags::W_OK | AccessFlags::X_OK)
-        .map_err(|errno| format!("cannot write in {nearest:?}: {}", errno.desc()))
+    access(nearest, Access::WRITE_OK | Access::EXEC_OK)
+        .map_err(|errno| format!("cannot write in {nearest:?}: {errno}"))
 }
 
-/// A daemon that is running has a state folder already, which may be another.
+/// Checks the state folder, unless a daemon runs: that daemon has one already, and perhaps another.
 pub(super) fn state(dir: Result<PathBuf, Failure>, is_running: bool) -> Verdict {
     let dir = dir.map_err(|error| error.to_string());
     match dir.and_then(|dir| check_writable(&dir).map(|()| dir)) {
@@ -124,7 +124,7 @@ pub(super) fn state(dir: Result<PathBuf, Failure>, is_running: bool) -> Verdict 
     }
 }
 
-/// Also returns whether a daemon answers.
+/// Checks the control socket, and also returns whether a daemon answers on it.
 pub(super) fn control(remote: Result<Remote, Failure>) -> (Verdict, bool) {
     let unusable = |found: String| {
         (Fail.verdict(found, "give --control a short path in a folder of this user's"), false)

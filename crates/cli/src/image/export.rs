@@ -7,18 +7,19 @@ use std::path::{self, Path, PathBuf};
 use clap::Args;
 use control_api::methods::image as api;
 use control_api::methods::image::{BeginResult, ReadParams, ReadResult, Transfer};
+use control_api::text::printable;
+use durable_file::Existing;
+use engine::topology::size::Size;
 use imago::qcow2::Qcow2;
 use imago::raw::Raw;
 use imago::{DenyImplicitOpenGate, FormatAccess, FormatCreateBuilder};
+use resources::bdev::file::mark_raw;
 use resources::pool::image::pieces::decode;
 
 use super::progress::Progress;
 use super::{Format, discard, fault};
 use crate::remote::Remote;
 use crate::{Failure, print};
-use control_api::text::printable;
-use engine::topology::size::Size;
-use resources::bdev::file::mark_raw;
 
 type Storage = imago::file::File;
 
@@ -78,7 +79,7 @@ impl Export {
         let folder = path.parent().unwrap_or(Path::new("/"));
         let partial =
             tempfile::Builder::new().prefix("export-").suffix(".partial").tempfile_in(folder);
-        let partial = partial.map_err(failed)?;
+        let mut partial = partial.map_err(failed)?;
         let image =
             partial.as_file().try_clone().and_then(|it| create(it, self.format, begun.size));
         let image = image.map_err(failed)?;
@@ -91,7 +92,7 @@ impl Export {
                 return Err("the disk has been replaced by a smaller one; export it again".into());
             }
             for piece in pieces {
-                // It may have grown.
+                // The disk may have grown since the export began.
                 let (mut bytes, rest) = (
                     decode(&piece).map_err(|it| it.message)?,
                     begun.size.saturating_sub(piece.offset),
@@ -106,9 +107,11 @@ impl Export {
         if self.format == Format::Raw {
             mark_raw(partial.as_file(), begun.size);
         }
-        image.flush().and_then(|()| partial.as_file().sync_all()).map_err(failed)?;
-        partial.persist_noclobber(&path).map_err(|error| failed(error.error))?;
-        File::open(folder).and_then(|folder| folder.sync_all()).map_err(failed)?;
+        image.flush().map_err(failed)?;
+        let published =
+            durable_file::publish(partial.as_file(), partial.path(), &path, Existing::Keep);
+        published.map_err(|error| failed(error.into()))?;
+        partial.disable_cleanup(true);
         Ok(copied)
     }
 }

@@ -26,7 +26,7 @@ pub(crate) struct Import {
     /// The image's format, which is never guessed
     #[arg(long, short)]
     format: Format,
-    /// The pool to put it in, where there are several
+    /// The pool for the new volume, where there are several
     #[arg(long)]
     pool: Option<String>,
     /// Make a snapshot to clone volumes from, in place of a volume
@@ -79,7 +79,7 @@ fn copy(
             source.read(offset, &mut buffer[..length])?;
             let pieces = encode(offset, &buffer[..length]);
             if !pieces.is_empty() && windows.send(pieces).is_err() {
-                // The writer has the reason.
+                // The writer has stopped, and reports why.
                 break;
             }
             offset += length as u64;

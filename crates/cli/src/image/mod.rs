@@ -12,10 +12,10 @@ use std::path::Path;
 
 use clap::{Subcommand, ValueEnum};
 use control_api::methods::image::Transfer;
+use engine::topology::Problem;
 
 use super::remote::Remote;
 use super::{Failure, complain};
-use engine::topology::Problem;
 
 #[derive(Debug, Subcommand)]
 pub(super) enum Image {
@@ -44,7 +44,7 @@ fn fault(path: &Path, cause: impl Display, remedy: impl Display) -> Failure {
     Problem::new(format_args!("{path:?} {cause}"), remedy).message.into()
 }
 
-/// Deletes the stand-in of a transfer that is over.
+/// Deletes the staging volume of a transfer that is over.
 fn discard(remote: &Remote, transfer: &Transfer) {
     if remote.call(control_api::methods::image::DISCARD, transfer.clone()).is_err() {
         let name = &transfer.name;

@@ -11,7 +11,7 @@ use crate::Failure;
 
 const TEMPLATE: &str = "{wide_bar} {binary_bytes} of {binary_total_bytes}, {eta} left";
 
-/// It is drawn only if standard error is a terminal.
+/// A progress bar, which is drawn only if standard error is a terminal.
 pub(super) struct Progress {
     bar: ProgressBar,
     is_interrupted: Arc<AtomicBool>,

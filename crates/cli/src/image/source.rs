@@ -1,4 +1,4 @@
-//! An image that is being read. Every file in it is opened here, so none is without permission.
+//! An image that is being read. All its files are opened here, each only if the flags allow it.
 
 use std::fs::{self, File};
 use std::io::{Seek, SeekFrom};
@@ -6,14 +6,14 @@ use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use nix::fcntl::OFlag;
+use control_api::text::quoted;
+use resources::bdev::file::check_raw;
+use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use super::qcow2::{self, Header, Place, Qcow2};
 use super::{Format, fault};
 use crate::{Failure, complain};
-use control_api::text::quoted;
-use resources::bdev::file::check_raw;
 
 const MOST_LAYERS: usize = 16;
 
@@ -22,10 +22,10 @@ const LONGEST_SKIP: u64 = 1 << 30;
 
 #[derive(Args, Clone, Copy, Debug)]
 pub(super) struct Trust {
-    /// Follow the image's backing files. It can name any file that you can read
+    /// Follow the image's backing files. An image can name any file that you can read
     #[arg(long)]
     allow_backing: bool,
-    /// Read the image's external data file. It can name any file that you can read
+    /// Read the image's external data file. An image can name any file that you can read
     #[arg(long)]
     allow_data_file: bool,
     /// Import a raw image's bytes even if they look like an image format or an archive
@@ -64,7 +64,7 @@ fn open_file(path: &Path) -> Result<File, Failure> {
         return Err(fault(path, "is no regular file or block device", "save the image to a file"));
     }
     let mut options = File::options();
-    let file = options.read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path);
+    let file = options.read(true).custom_flags(OFlags::NONBLOCK.bits().cast_signed()).open(path);
     let file = file.map_err(unreadable)?;
     if !bdev::File::keep_writers_out(&file) {
         return Err(fault(path, "is open for writing", "stop the VM or daemon that has it first"));
@@ -72,7 +72,7 @@ fn open_file(path: &Path) -> Result<File, Failure> {
     Ok(file)
 }
 
-/// Also returns its backing file, if it has one.
+/// Opens one layer, and also returns its backing file, if it has one.
 fn open_layer(
     path: PathBuf,
     format: Format,
@@ -185,7 +185,7 @@ impl Source {
         Ok(zeros)
     }
 
-    /// What lies past the end of the disk reads as zeros, but not what lies past the end of a file.
+    /// Reads the disk. Bytes past the disk's end read as zeros, but a file that ends early is an error.
     pub(super) fn read(&mut self, mut offset: u64, mut buffer: &mut [u8]) -> Result<(), Failure> {
         while !buffer.is_empty() {
             let (found, len) = self.locate(offset, buffer.len() as u64)?;

@@ -1,5 +1,6 @@
 //! `sriov advise`: gathers the model's parameters, and says where each came from.
 
+use engine::topology::value::Value;
 use sriov::Pf;
 use sriov::advisor::{Cost, Hardware, Layout};
 
@@ -8,7 +9,6 @@ use super::report::{Report, Sources, verdict};
 use super::{layout, measure};
 use crate::tables::{paragraphs, table};
 use crate::{Failure, complain, print};
-use engine::topology::value::Value;
 
 /// Round figures for this daemon's switch on a recent core, and for a packet socket as its uplink.
 const SWITCH: Cost = Cost::new(60.0, 0.1);
@@ -18,7 +18,7 @@ const UPLINK: Cost = Cost::new(1000.0, 0.2);
 #[command(after_help = "Example: vhost-target sriov advise --chain vms=4,frame=512,load=5Gbps")]
 pub(crate) struct Args {
     /// VMs that frames from the wire pass in turn: vms=N,frame=BYTES[,load=5Gbps|2Mpps][,count=N].
-    /// Repeat it for other chains. With no load, it is offered the line rate
+    /// Repeat it for other chains. With no load, a chain is offered the line rate
     #[arg(long, required = true, value_name = "KEY=VALUE,...", value_parser = chain::parse)]
     chain: Vec<ChainKeys>,
     /// The card to read the line rate and the PCIe link from [default: the host's only one]
@@ -39,10 +39,10 @@ pub(crate) struct Args {
     /// A VM's own nanoseconds for each frame, and perhaps for each byte: 40 or 40+0.16
     #[arg(long, value_name = "COST", value_parser = cost)]
     guest_ns: Option<Cost>,
-    /// The same for the switch, from one VM to another
+    /// The switch's nanoseconds for each frame from one VM to another, written as for --guest-ns
     #[arg(long, value_name = "COST", value_parser = cost)]
     switch_ns: Option<Cost>,
-    /// The same for the switch, to or from its uplink
+    /// The switch's nanoseconds for each frame to or from its uplink, written as for --guest-ns
     #[arg(long, value_name = "COST", value_parser = cost)]
     uplink_ns: Option<Cost>,
     /// Time the switch on this host, in place of --switch-ns

@@ -1,19 +1,18 @@
 //! The value of `--chain`.
 
-use serde_json::Value as Json;
-use sriov::advisor::Chain;
-
 use engine::topology::Problem;
 use engine::topology::spec::{Folder, nested, nested_table, spec};
 use engine::topology::value::{Value, Whole, parsed};
+use serde_json::Value as Json;
+use sriov::advisor::Chain;
 
 spec! {
     struct ChainKeys {
-        /// Its length
+        /// The VMs in the chain
         vms: Whole<1, 64, u16> = Whole(1),
         /// The frames' bytes, with their checksum
         frame: Whole<64, 9018, u16>,
-        /// What is offered to it
+        /// The load that is offered to the chain
         load: Option<Load>,
         /// How many such chains there are
         count: Whole<1, 256, u16> = Whole(1),

@@ -14,7 +14,7 @@ pub(super) fn parse(text: &str) -> Result<Layout, &'static str> {
     found.map(|&(_, layout)| layout).ok_or("use one of vf, switch, mixed")
 }
 
-/// For chains of these `lengths` on the card `pf`. Returns the text, and how many VFs it has.
+/// The topology for chains of these `lengths` on the card `pf`, and how many VFs it has.
 pub(super) fn topology(layout: Layout, pf: &str, lengths: &[u16]) -> (String, usize) {
     let (pf, mut vfs, mut ports) = (toml::Value::from(pf), Vec::new(), String::new());
     if layout == Layout::Switch {

@@ -1,6 +1,9 @@
 //! `sriov list`, which reads the host and not the topology.
 
+use control_api::text::list;
+use engine::topology::{Name, Topology};
 use resources::section;
+use resources::sriov::SriovSpec;
 use serde::Serialize;
 use serde_json::json;
 use sriov::{Error, Function, Holder, LinkState, Pf, Settings};
@@ -8,9 +11,6 @@ use vswitch::MacAddr;
 
 use crate::tables::{or_dash, paragraphs, table};
 use crate::{Failure, print};
-use control_api::text::list;
-use engine::topology::{Name, Topology};
-use resources::sriov::SriovSpec;
 
 #[derive(Serialize)]
 struct Pci {
@@ -28,7 +28,7 @@ struct PfEntry {
     pcie_generation: Option<u8>,
     pcie_lanes: Option<u8>,
     up: bool,
-    /// In Mbit/s, like a VF's rates.
+    /// The link's speed in Mbit/s, the unit of a VF's rates.
     line_rate: Option<u32>,
     max_vfs: usize,
     vfs: Vec<VfEntry>,

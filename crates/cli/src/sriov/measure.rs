@@ -40,7 +40,7 @@ const ENTRIES: u64 = 4;
 const FROM: [u8; 6] = [2, 0, 0, 0, 0, 1];
 const TO: [u8; 6] = [2, 0, 0, 0, 0, 2];
 
-/// Virtio 1.2, 2.7.5.
+/// A descriptor of a split ring (virtio 1.2, 2.7.5).
 #[derive(Immutable, IntoBytes)]
 #[repr(C)]
 struct Descriptor {
@@ -50,7 +50,7 @@ struct Descriptor {
     next: U16,
 }
 
-/// Guests that poll need no interrupts, and these make no mistakes.
+/// The simulated guests poll, so they need no interrupts, and they never break a ring.
 struct Polled;
 
 impl Transport for Polled {

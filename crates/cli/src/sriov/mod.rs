@@ -8,11 +8,11 @@ mod measure;
 mod report;
 
 use clap::Subcommand;
+use engine::topology::Topology;
 
 use super::Failure;
 use super::args::Format;
 use super::remote::Remote;
-use engine::topology::Topology;
 
 #[derive(Debug, Subcommand)]
 pub(super) enum Command {

@@ -1,13 +1,13 @@
 //! The advisor's predictions, for people and as JSON.
 
+use engine::topology::spec::Spec;
+use engine::topology::value::Value;
 use serde_json::{Value as Json, json};
 use sriov::advisor::{Advice, Layout, Part};
 
 use super::chain::ChainKeys;
 use super::layout::word;
 use crate::tables::table;
-use engine::topology::spec::Spec;
-use engine::topology::value::Value;
 
 /// Each parameter's flag, value and source.
 pub(super) type Sources = Vec<[String; 3]>;

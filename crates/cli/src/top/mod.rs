@@ -20,7 +20,7 @@ use crate::{Failure, print};
 const SHORTEST: Duration = Duration::from_millis(100);
 const LONGEST: Duration = Duration::from_secs(3600);
 
-/// For output that is no terminal: enough for every column.
+/// The width of output that is not a terminal, which is enough for every column.
 const PLAIN_WIDTH: u16 = 160;
 
 #[derive(Debug, Args)]

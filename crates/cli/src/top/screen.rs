@@ -21,12 +21,12 @@ use crate::tables::layout::{Line, Style};
 /// How soon a signal is noticed.
 const TICK: Duration = Duration::from_millis(100);
 
-/// Its columns and rows. A serial console knows neither.
+/// The terminal's columns and rows. A serial console knows neither.
 pub(super) fn size() -> (u16, u16) {
     terminal::size().ok().filter(|&(columns, rows)| columns > 0 && rows > 0).unwrap_or((80, 24))
 }
 
-/// Has the terminal to itself until it is dropped.
+/// Keeps the terminal in raw mode on its alternate screen, until dropped.
 struct Fullscreen;
 
 impl Fullscreen {
@@ -41,7 +41,7 @@ impl Fullscreen {
 
 impl Drop for Fullscreen {
     fn drop(&mut self) {
-        // If this fails, the terminal has gone.
+        // Restoring fails only if the terminal has gone.
         let wrap = terminal::EnableLineWrap;
         let _ = execute!(io::stdout(), cursor::Show, wrap, terminal::LeaveAlternateScreen);
         let _ = terminal::disable_raw_mode();
@@ -49,10 +49,10 @@ impl Drop for Fullscreen {
 }
 
 struct Screen {
-    /// None until the second sample.
+    /// The previous sample, once there have been two.
     before: Option<Sample>,
     now: Sample,
-    /// Why what is shown is out of date.
+    /// Why the view is out of date.
     failure: Option<RemoteError>,
     order: Order,
     /// The lines that are scrolled off the top.
@@ -65,52 +65,52 @@ pub(super) fn run(remote: Remote, first: Sample, interval: Duration) -> io::Resu
         signal_hook::flag::register(signal, is_told_to_end.clone())?;
     }
     let _fullscreen = Fullscreen::enter()?;
-    let news = listen(remote, interval)?;
+    let updates = listen(remote, interval)?;
     let mut screen =
         Screen { before: None, now: first, failure: None, order: Order::Load, skipped: 0 };
     let (mut is_stale, mut was_overdue) = (true, false);
-    // A terminal that has hung up is one no more.
+    // After a hangup, standard input is no longer a terminal.
     while !is_told_to_end.load(Ordering::Relaxed) && io::stdin().is_terminal() {
         let is_overdue = screen.now.taken.elapsed() > interval * 2 + Duration::from_secs(2);
         if is_stale || is_overdue != was_overdue {
             screen.draw(is_overdue)?;
         }
-        let next = news.recv_timeout(TICK).ok();
+        let next = updates.recv_timeout(TICK).ok();
         (is_stale, was_overdue) = (next.is_some(), is_overdue);
         match next {
-            Some(News::Input(Event::Key(key))) if is_quit(key) => break,
-            Some(News::Input(Event::Key(key))) => screen.press(key.code),
-            Some(News::Sample(Ok(sample))) => {
+            Some(Update::Input(Event::Key(key))) if is_quit(key) => break,
+            Some(Update::Input(Event::Key(key))) => screen.press(key.code),
+            Some(Update::Sample(Ok(sample))) => {
                 screen.before = Some(mem::replace(&mut screen.now, *sample));
                 screen.failure = None;
             }
-            Some(News::Sample(Err(failure))) => screen.failure = Some(failure),
-            Some(News::Input(_)) | None => {}
+            Some(Update::Sample(Err(failure))) => screen.failure = Some(failure),
+            Some(Update::Input(_)) | None => {}
         }
     }
     Ok(())
 }
 
-enum News {
+enum Update {
     Input(Event),
     Sample(Result<Box<Sample>, RemoteError>),
 }
 
-/// Each source has a thread, since either can get stuck: a daemon may not answer, and crossterm
+/// Each source of updates has a thread, since either can get stuck: a daemon may not answer, and crossterm
 /// never returns from reading a terminal that has hung up.
-fn listen(remote: Remote, interval: Duration) -> io::Result<mpsc::Receiver<News>> {
-    let (samples, news) = mpsc::sync_channel(1);
+fn listen(remote: Remote, interval: Duration) -> io::Result<mpsc::Receiver<Update>> {
+    let (samples, updates) = mpsc::sync_channel(1);
     let input = samples.clone();
     thread::Builder::new().spawn(move || {
-        while event::read().is_ok_and(|event| input.send(News::Input(event)).is_ok()) {}
+        while event::read().is_ok_and(|event| input.send(Update::Input(event)).is_ok()) {}
     })?;
     thread::Builder::new().spawn(move || {
         thread::sleep(interval);
-        while samples.send(News::Sample(Sample::fetch(&remote).map(Box::new))).is_ok() {
+        while samples.send(Update::Sample(Sample::fetch(&remote).map(Box::new))).is_ok() {
             thread::sleep(interval);
         }
     })?;
-    Ok(news)
+    Ok(updates)
 }
 
 fn is_quit(key: KeyEvent) -> bool {

@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
-use super::{Disk, needs_server};
 use engine::topology::Problem;
 use resources::device::Role;
+
+use super::{Disk, needs_server};
 
 pub(super) fn arguments(disk: &Disk) -> Result<Vec<String>, Problem> {
     if disk.spec.mode == Role::Client {

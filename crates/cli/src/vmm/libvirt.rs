@@ -1,8 +1,9 @@
 //! libvirt's domain XML.
 
-use super::{Disk, needs_server};
 use engine::topology::{Name, Problem};
 use resources::device::Role;
+
+use super::{Disk, needs_server};
 
 /// libvirt's vhost-user disks need the guest's memory shared, which is set elsewhere in a domain.
 pub(super) const MEMORY: &str = "\
@@ -43,7 +44,7 @@ pub(super) fn xml(disk: &Disk, target: &Name) -> Result<String, Problem> {
     ))
 }
 
-/// For an attribute in single quotes. Names and paths have no control characters.
+/// Escapes text for an attribute in single quotes. Names and paths have no control characters.
 pub(super) fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('\'', "&apos;")
 }

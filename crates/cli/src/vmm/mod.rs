@@ -8,16 +8,16 @@ mod scsi;
 mod vf;
 
 use clap::{Args, ValueEnum};
-use resources::section;
-
-use self::nic::Nic;
-use super::flags::parse;
 use control_api::text::closest;
 use engine::topology::size::Size;
 use engine::topology::{Id, Name, Problem, Topology};
 use resources::blk::BlkSpec;
 use resources::port::vf::VfSpec;
 use resources::scsi::ScsiSpec;
+use resources::section;
+
+use self::nic::Nic;
+use super::flags::parse;
 
 const MIB: u64 = 1 << 20;
 const DEFAULT_MEMORY: Size = Size(1024 * MIB);
@@ -36,7 +36,7 @@ pub(super) struct VmmArgs {
     /// Leave the memory out, as for a second device
     #[arg(long, conflicts_with = "memory")]
     no_memory: bool,
-    /// Such as 7.2 or 10 [default: that of the QEMU on the PATH, or else 7.2]
+    /// QEMU's version, such as 7.2 or 10 [default: that of the QEMU on the PATH, or else 7.2]
     #[arg(long, value_name = "VERSION")]
     qemu_version: Option<qemu::Version>,
     /// The guest runs under KVM, so a NIC can have MSI-X even on QEMU 7
@@ -70,7 +70,7 @@ struct Disk<'a> {
 }
 
 impl VmmArgs {
-    /// As `vmm-args NAME`, with no flag but perhaps `--no-memory`.
+    /// The options of `vmm-args NAME`, with no flag but perhaps `--no-memory`.
     pub(super) fn plain(name: Name, no_memory: bool) -> Self {
         let (format, memory, target) = (Vmm::Qemu, DEFAULT_MEMORY, name.clone());
         Self { name, format, memory, no_memory, qemu_version: None, kvm: false, target }

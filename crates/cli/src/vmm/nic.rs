@@ -1,18 +1,18 @@
 //! A NIC, for each VMM.
 
+use engine::topology::{Name, Problem};
+use resources::device::Role;
+use resources::port::vhost_user::NicSpec;
 use vswitch::MacAddr;
 
 use super::cloud_hypervisor;
 use super::libvirt::{self, escape};
 use super::qemu::{self, Version};
-use engine::topology::{Name, Problem};
-use resources::device::Role;
-use resources::port::vhost_user::NicSpec;
 
-/// Before this, QEMU crashes on a vhost-user NIC with MSI-X unless it runs under KVM.
+/// Before this version, QEMU crashes on a vhost-user NIC with MSI-X unless it runs under KVM.
 const EMULATES_MSIX: Version = Version(8, 0);
 
-/// The most that QEMU takes for a vhost-user NIC. Its default of 256 overflows in bursts.
+/// The largest queue that QEMU takes for a vhost-user NIC. QEMU's default of 256 overflows in bursts.
 const RING_SIZE: u16 = 1024;
 
 /// One NIC, and the guest memory to go with it.
@@ -39,7 +39,7 @@ impl Nic<'_> {
         let (id, pairs) = (format!("net-{}", self.name.abbreviated(32)), self.pairs());
         let (queues, multiqueue) =
             if pairs > 1 { (format!(",queues={pairs}"), ",mq=on") } else { Default::default() };
-        // One for each queue, the control queue and the configuration.
+        // There is one vector for each queue, the control queue and the configuration.
         let vectors = if is_kvm || version >= EMULATES_MSIX { 2 * pairs + 2 } else { 0 };
         let (mac, mtu) = (self.mac(), self.mtu(|mtu| format!(",host_mtu={mtu}")));
         let device = format!(

@@ -4,15 +4,16 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::str::FromStr;
 
-use super::Disk;
 use resources::device::Role;
 
-/// Major and minor.
+use super::Disk;
+
+/// QEMU's major and minor version.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub(super) struct Version(pub(super) u32, pub(super) u32);
 
 const OLDEST: Version = Version(7, 2);
-/// `reconnect` is deprecated from here on, and later versions drop it.
+/// `reconnect` is deprecated from this version on, and later versions drop it.
 const HAS_RECONNECT_MS: Version = Version(9, 2);
 
 impl FromStr for Version {

@@ -1,12 +1,13 @@
-//! A SCSI controller, which of the VMMs only QEMU has a device for.
+//! A SCSI controller, for which only QEMU has a device.
 
-use super::libvirt::{MEMORY, escape};
-use super::qemu::{self, Version};
 use engine::topology::{Name, Problem};
 use resources::device::Role;
 use resources::scsi::ScsiSpec;
 
-/// Before this, the device needs its back end there at once, and never connects again.
+use super::libvirt::{MEMORY, escape};
+use super::qemu::{self, Version};
+
+/// Before this version of QEMU, the device needs its back end at once, and never connects again.
 const RECONNECTS: Version = Version(8, 2);
 
 pub(super) fn arguments(name: &Name, spec: &ScsiSpec, version: Version) -> Vec<String> {

@@ -1,14 +1,14 @@
 //! A VF that is passed through, for each VMM. It needs no shared memory, so none is printed.
 
-use sriov::Pf;
-
-use super::{Vmm, VmmArgs, shell_line};
 use control_api::text::{list, quoted};
 use engine::topology::{Id, Problem, Topology};
 use resources::sriov::{SriovSpec, in_vf, problem};
+use sriov::Pf;
+
+use super::{Vmm, VmmArgs, shell_line};
 
 impl VmmArgs {
-    /// For `PF/NUMBER`, or a `PF` that has one VF on VFIO. `None` if the name is no such thing.
+    /// The arguments for `PF/NUMBER`, or for a `PF` with one VF on VFIO. Any other name gives `None`.
     pub(super) fn render_vf(&self, topology: &Topology) -> Option<Result<String, Problem>> {
         let name = self.name.as_str();
         let (pf, number) = name.split_once('/').map_or((name, None), |(pf, n)| (pf, Some(n)));
@@ -37,27 +37,29 @@ fn choose(id: &Id, card: &SriovSpec, number: Option<&str>) -> Result<usize, Prob
         number.map_or(passed.first().copied().filter(|_| passed.len() == 1), |it| it.parse().ok());
     match nth.filter(|&nth| nth < card.count()) {
         Some(nth) if passed.contains(&nth) => Ok(nth),
-        Some(nth) => {
-            Err(in_vf(Problem::new("it is not on VFIO", "give it driver = \"vfio-pci\""), nth))
-        }
-        None if passed.is_empty() => {
-            Err(Problem::new("none of its VFs is on VFIO", "give one driver = \"vfio-pci\""))
-        }
+        Some(nth) => Err(in_vf(
+            Problem::new("the VF is not bound to VFIO", "give it driver = \"vfio-pci\""),
+            nth,
+        )),
+        None if passed.is_empty() => Err(Problem::new(
+            "none of the card's VFs is bound to VFIO",
+            "give one driver = \"vfio-pci\"",
+        )),
         None => {
             let names = list(passed.iter().map(|nth| format!("{}/{nth}", id.name.as_str())));
-            Err(Problem::new("that names no one VF", format_args!("use one of {names}")))
+            Err(Problem::new("the name does not choose one VF", format_args!("use one of {names}")))
         }
     }
 }
 
-/// `address` is such as `0000:01:10.2`.
+/// The arguments for the VF at a PCI `address` such as `0000:01:10.2`.
 fn arguments(vmm: Vmm, address: &str, id: &str) -> String {
     match vmm {
         Vmm::Qemu => shell_line(&["-device".into(), format!("vfio-pci,host={address},id={id}")]),
         Vmm::CloudHypervisor => {
             shell_line(&["--device".into(), format!("path=/sys/bus/pci/devices/{address}/")])
         }
-        // Unmanaged and not an `<interface>`, or libvirt would rebind it and set its address.
+        // The VF is unmanaged and no `<interface>`, or libvirt would rebind it and set its address.
         Vmm::Libvirt => {
             let parts = ["domain", "bus", "slot", "function"].iter().zip(address.split([':', '.']));
             let parts: Vec<_> = parts.map(|(name, hex)| format!("{name}='0x{hex}'")).collect();
@@ -92,7 +94,7 @@ mod tests {
     fn a_vf_must_be_named_and_on_vfio() {
         let refusal =
             |name| render_in("sriov.e.vfs = ';driver=vfio;driver=vfio'", name).unwrap_err();
-        assert!(refusal("e/0").starts_with("sriov.e.vfs.0: it is not on VFIO"));
+        assert!(refusal("e/0").starts_with("sriov.e.vfs.0: the VF is not bound to VFIO"));
         assert!(refusal("f/0").starts_with("there is no sriov named \"f\""));
         for name in ["e", "sriov.e/3", "e/x"] {
             assert!(refusal(name).ends_with("use one of e/1, e/2"), "{name}");

@@ -46,7 +46,7 @@ pub struct BeginParams {
 /// The result of [`BEGIN_IMPORT`] and [`BEGIN_EXPORT`].
 #[derive(Debug, Deserialize, Serialize)]
 pub struct BeginResult {
-    /// What the calls that follow are to name.
+    /// The volume or bdev that the calls that follow are to name.
     pub transfer: Transfer,
     /// The disk's size in bytes.
     pub size: u64,

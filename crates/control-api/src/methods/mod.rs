@@ -30,7 +30,7 @@ impl<P, R> Method<P, R> {
         Self { name, types: PhantomData }
     }
 
-    /// The same method, with its result left as JSON, for printing all that the daemon said.
+    /// This method with its result left as JSON, for printing all that the daemon said.
     pub const fn verbatim(self) -> Method<P, Json> {
         Method::new(self.name)
     }

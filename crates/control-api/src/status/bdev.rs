@@ -20,13 +20,13 @@ measured! {
         pub read_only: bool,
         /// The bdev's file or server, or the names of its bases.
         pub source: Option<String>,
-        /// What the bdev's kind adds.
+        /// The members that the bdev's kind adds.
         #[serde(flatten)]
         pub kind: BdevKindStatus => nested(),
     }
 }
 
-/// What a kind of bdev adds to [`BdevStatus`].
+/// The members that a kind of bdev adds to [`BdevStatus`].
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(untagged)]
 pub enum BdevKindStatus {

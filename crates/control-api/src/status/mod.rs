@@ -75,10 +75,10 @@ measured! {
 /// One resource in `status`.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct ResourceStatus {
-    /// What the engine knows of every resource.
+    /// The members that every resource has.
     #[serde(flatten)]
     pub health: Health,
-    /// What the resource's kind adds.
+    /// The members that the resource's kind adds.
     #[serde(flatten)]
     pub details: Details,
 }
@@ -134,7 +134,7 @@ impl State {
     }
 }
 
-/// What is reported of every kind of resource.
+/// The members of `status` that every kind of resource has.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Health {
     /// The value of the `kind` key, in a section that has one.
@@ -144,14 +144,14 @@ pub struct Health {
     pub state: State,
     /// Why the resource has failed, or why it runs and cannot be reached.
     pub error: Option<String>,
-    /// What the operator should attend to.
+    /// Problems that the operator should attend to.
     pub warnings: Vec<String>,
     /// Whether the resource belongs to the demo, and so is not saved.
     pub demo: bool,
 }
 
 section_reports! {
-    /// What a resource's kind adds to its [`Health`].
+    /// The members that a resource's kind adds to its [`Health`].
     pub enum Details {
         "bdev" => Bdev(BdevStatus),
         "pool" => Pool(PoolStatus),

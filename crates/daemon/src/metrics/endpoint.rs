@@ -3,15 +3,15 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use control_api::status::{Details, MetricsStatus};
-use parking_lot::Mutex;
-use serde_json::Value as Json;
-
-use super::http::{self, Server};
 use control_api::{Section, SectionInfo};
 use engine::topology::spec::{Folder, spec};
 use engine::topology::value::{Value, parsed};
 use engine::topology::{Problem, schema};
 use engine::{Context, Kind, ResourceSpec, Running, SectionKinds};
+use parking_lot::Mutex;
+use serde_json::Value as Json;
+
+use super::http::{self, Server};
 
 /// `[metrics.NAME]`.
 const METRICS: Section = Section::new(&SectionInfo {

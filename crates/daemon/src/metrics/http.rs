@@ -1,6 +1,6 @@
 //! As much of HTTP/1.1 as a scrape takes: one request a connection, and one page.
 //!
-//! It has a thread of its own, which makes one page at a time, so clients can take neither the
+//! The server has a thread of its own, which makes one page at a time, so clients can take neither the
 //! control socket's thread nor more than one CPU.
 
 use std::collections::VecDeque;
@@ -19,16 +19,16 @@ pub(super) const PATH: &str = "/metrics";
 
 const MAX_HEAD_BYTES: usize = 8192;
 const MAX_HEADERS: usize = 64;
-/// One more closes the oldest, so that idle clients cannot keep a scrape out.
+/// One more connection closes the oldest, so that idle clients cannot keep a scrape out.
 const MAX_CONNECTIONS: usize = 16;
-/// For a request and its reply together.
-const PATIENCE: Duration = Duration::from_secs(30);
-/// After running out of descriptors, which trying again at once would not cure.
+/// The time for a request and its reply together.
+const TIMEOUT: Duration = Duration::from_secs(30);
+/// The pause after `accept` fails, since trying again at once would find no more descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 type Page = dyn Fn() -> Option<String> + Send + Sync;
 
-/// Dropping it also ends the thread, but does not wait for that.
+/// An HTTP server. Dropping it also ends its thread, but does not wait for that.
 pub(super) struct Server {
     address: SocketAddr,
     stop: oneshot::Sender<()>,
@@ -77,7 +77,7 @@ async fn accept(listener: TcpListener, page: Arc<Page>) {
         if connections.len() == MAX_CONNECTIONS {
             connections.pop_front().inspect(|oldest| oldest.abort());
         }
-        connections.push_back(tokio::spawn(timeout(PATIENCE, answer(stream, page.clone()))));
+        connections.push_back(tokio::spawn(timeout(TIMEOUT, answer(stream, page.clone()))));
     }
 }
 
@@ -99,7 +99,7 @@ async fn answer(mut stream: TcpStream, page: Arc<Page>) -> io::Result<()> {
     Ok(())
 }
 
-/// There is none until the request's head is whole.
+/// The reply, once the request's head is whole.
 fn reply_to(head: &[u8], page: &Page) -> Option<String> {
     let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut request = httparse::Request::new(&mut headers);

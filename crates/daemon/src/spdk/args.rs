@@ -1,13 +1,13 @@
 //! A call's parameters. No error repeats a value, since one may be a key.
 
-use nix::errno::Errno;
-use rpc::{Error, Params};
-use serde_json::Value as Json;
-
-use super::{Call, refusal};
 use control_api::text::{closest, quoted};
 use engine::topology::spec::Table;
 use engine::topology::{Name, Problem};
+use rpc::{Error, Params};
+use rustix::io::Errno;
+use serde_json::Value as Json;
+
+use super::{Call, refusal};
 
 pub(super) const MIB: u64 = 1 << 20;
 
@@ -18,7 +18,7 @@ pub(super) fn invalid(key: &str, cause: &str, remedy: &str) -> Error {
     Error::new(Error::INVALID_PARAMS, format!("Invalid parameters: {problem}"))
 }
 
-/// SPDK's client sends such values unasked.
+/// Whether a value is null, false, zero or empty, as SPDK's client sends unasked.
 fn is_zero(json: &Json) -> bool {
     match json {
         Json::Null => true,
@@ -54,7 +54,7 @@ impl Args {
                 None => "leave it out".to_owned(),
             };
             let cause = format!("{} cannot honour {key_text} here", call.name);
-            return Err(refusal(Errno::EINVAL, Problem::new(cause, remedy)));
+            return Err(refusal(Errno::INVAL, Problem::new(cause, remedy)));
         }
         Ok(Self(table))
     }
@@ -82,10 +82,10 @@ impl Args {
     }
 
     pub(super) fn name(&self, key: &str) -> Result<Name, Error> {
-        Name::new(self.text(key)?).map_err(|it| refusal(Errno::EINVAL, it.under(key)))
+        Name::new(self.text(key)?).map_err(|it| refusal(Errno::INVAL, it.under(key)))
     }
 
-    /// Empty if it is absent.
+    /// A list of texts, which is empty if the key is absent.
     pub(super) fn texts(&self, key: &str) -> Result<Vec<&str>, Error> {
         let texts =
             self.read(key, |it| it.as_array()?.iter().map(Json::as_str).collect(), "a list");

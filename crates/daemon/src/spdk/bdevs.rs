@@ -1,20 +1,20 @@
 //! Making and deleting the bdevs that keep no metadata.
 
-use resources::section;
 use std::fs;
 use std::os::unix::fs::FileTypeExt;
 
-use nix::errno::Errno;
+use engine::topology::{Id, Name, Problem};
+use resources::section;
 use rpc::Error;
+use rustix::io::Errno;
 use serde_json::{Value as Json, json};
 
 use super::args::{MIB, invalid};
 use super::describe::bytes;
 use super::names::no_such;
 use super::{Args, Call, Draft, MethodKind, Reply, examine, refusal};
-use engine::topology::{Id, Name, Problem};
 
-const MOST_SPLITS: u64 = 4096;
+const MAX_SPLITS: u64 = 4096;
 
 pub(super) const CALLS: &[Call] = &[
     Call::new("bdev_malloc_create", "name num_blocks block_size", MethodKind::Edit(create_malloc))
@@ -172,8 +172,8 @@ fn saved_split_size(draft: &Draft, base: &Id, count: u64) -> Option<u64> {
 fn create_splits(draft: &mut Draft, args: &Args) -> Reply {
     let (count, size) =
         (args.required_amount("split_count", 1)?, args.amount("split_size_mb", MIB)?);
-    if count > MOST_SPLITS {
-        return Err(invalid("split_count", "is too large", &format!("give at most {MOST_SPLITS}")));
+    if count > MAX_SPLITS {
+        return Err(invalid("split_count", "is too large", &format!("give at most {MAX_SPLITS}")));
     }
     let base = draft.bdev(args.text("base_bdev")?)?;
     let size = size.or_else(|| saved_split_size(draft, &base, count));
@@ -182,8 +182,8 @@ fn create_splits(draft: &mut Draft, args: &Args) -> Reply {
     let whole = draft.size(&base).or_else(declared);
     let block = u64::from(draft.block_size(&base).bytes());
     let Some(size) = size.or(whole.map(|whole| whole / block / count * block)) else {
-        let cause = "its size cannot be told without starting it, or it cannot start";
-        return Err(refusal(Errno::EINVAL, Problem::new(cause, "give split_size_mb").of(&base)));
+        let cause = "the base's size is not known, since it does not run";
+        return Err(refusal(Errno::INVAL, Problem::new(cause, "give split_size_mb").of(&base)));
     };
     // As in SPDK, there are only as many as fit.
     let fitting = whole.unwrap_or(u64::MAX).checked_div(size).filter(|&fitting| fitting > 0);

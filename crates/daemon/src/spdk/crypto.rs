@@ -1,21 +1,19 @@
 //! Keys, and `bdev_crypto_*`. A key goes to a private file in the state directory, which a `crypt`
 //! spec then names. No reply, error or log line has its bytes.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use bdev::{BlockSize, Cipher};
-use nix::errno::Errno;
+use control_api::text::quoted;
+use engine::topology::{Id, Name, Problem};
 use rpc::Error;
+use rustix::io::Errno;
 use serde_json::{Value as Json, json};
 use zeroize::Zeroizing;
 
 use super::args::invalid;
 use super::{Args, Call, Draft, MethodKind, Reply, Spdk, bdevs, refusal};
-use control_api::text::quoted;
-use engine::topology::{Id, Name, Problem};
 
 const SUFFIX: &str = ".key";
 const CIPHER: &str = "AES_XTS";
@@ -60,11 +58,11 @@ fn existing(draft: &Draft, args: &Args) -> Result<PathBuf, Error> {
     let name = args.name("key_name")?;
     Some(path_of(draft, &name)).filter(|path| path.is_file()).ok_or_else(|| {
         let cause = format!("there is no key named {}", quoted(name.as_str()));
-        refusal(Errno::ENOENT, Problem::new(cause, "give it with accel_crypto_key_create"))
+        refusal(Errno::NOENT, Problem::new(cause, "give it with accel_crypto_key_create"))
     })
 }
 
-/// Both halves, as dm-crypt takes them.
+/// Both halves of a call's key, as dm-crypt takes them.
 fn secret(args: &Args) -> Result<Zeroizing<Vec<u8>>, Error> {
     if !args.text("cipher")?.eq_ignore_ascii_case(CIPHER) {
         return Err(invalid("cipher", "is not supported", "use AES_XTS"));
@@ -94,17 +92,14 @@ fn secret(args: &Args) -> Result<Zeroizing<Vec<u8>>, Error> {
     Ok(secret)
 }
 
-/// The file appears whole and durable or not at all.
-fn write(folder: &Path, path: &Path, secret: &[u8], replaces: bool) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(secret)?;
-    file.as_file().sync_all()?;
-    if replaces { file.persist(path) } else { file.persist_noclobber(path) }?;
-    folder.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())
+/// Writes a private file, which appears whole and durable or not at all.
+fn write(spdk: &Spdk, path: &Path, secret: &[u8], replaces: bool) -> io::Result<()> {
+    let _writing = spdk.writing.lock();
+    durable_file::create_folder(&spdk.keys)?;
+    Ok(if replaces { durable_file::replace } else { durable_file::create }(path, secret)?)
 }
 
-/// The same key again is no mistake, since a file that has it is run at each start.
+/// Stores a key. Storing it again is no mistake, since a configuration is run at each start.
 fn store(draft: &mut Draft, name: &Name, secret: &[u8]) -> Result<PathBuf, Error> {
     let path = path_of(draft, name);
     match fs::read(&path).map(Zeroizing::new) {
@@ -112,9 +107,9 @@ fn store(draft: &mut Draft, name: &Name, secret: &[u8]) -> Result<PathBuf, Error
         Ok(_) => {
             let cause = format!("another key is named {}", quoted(name.as_str()));
             let remedy = "choose another name, or call accel_crypto_key_destroy";
-            Err(refusal(Errno::EEXIST, Problem::new(cause, remedy)))
+            Err(refusal(Errno::EXIST, Problem::new(cause, remedy)))
         }
-        Err(_) => match write(&draft.spdk.keys, &path, secret, false) {
+        Err(_) => match write(draft.spdk, &path, secret, false) {
             Ok(()) => {
                 draft.written.0.push((path.clone(), None));
                 Ok(path)
@@ -132,7 +127,7 @@ pub(super) fn replace(draft: &mut Draft, path: &Path, contents: &[u8]) -> Result
         Err(error) => return Err(unwritable(path, &error)),
     };
     draft.written.0.push((path.to_owned(), before));
-    write(&draft.spdk.keys, path, contents, true).map_err(|error| unwritable(path, &error))
+    write(draft.spdk, path, contents, true).map_err(|error| unwritable(path, &error))
 }
 
 /// The private files that a draft has written, each with what it held before.
@@ -140,12 +135,12 @@ pub(super) fn replace(draft: &mut Draft, path: &Path, contents: &[u8]) -> Result
 pub(super) struct Written(Vec<(PathBuf, Option<Zeroizing<Vec<u8>>>)>);
 
 impl Written {
-    /// Puts them back as they were, for a draft that is refused.
+    /// Puts the files back as they were, for a draft that is refused.
     pub(super) fn undo(self, spdk: &Spdk) {
         for (path, before) in self.0.into_iter().rev() {
             let undone = match before {
-                Some(before) => write(&spdk.keys, &path, &before, true),
-                None => fs::remove_file(&path),
+                Some(before) => write(spdk, &path, &before, true),
+                None => durable_file::remove(&path).map_err(Into::into),
             };
             if let Some(error) = undone.err().filter(|it| it.kind() != io::ErrorKind::NotFound) {
                 tracing::warn!("cannot put {path:?} back as it was: {error}");
@@ -171,11 +166,11 @@ fn destroy_key(draft: &mut Draft, args: &Args) -> Reply {
         all.find(|(_, it)| it.write().get("key_file").and_then(Json::as_str) == path.to_str())
     {
         let problem = Problem::new(format_args!("{user} uses the key"), "delete that first");
-        return Err(refusal(Errno::EBUSY, problem));
+        return Err(refusal(Errno::BUSY, problem));
     }
     let before = fs::read(&path).map_err(|error| unwritable(&path, &error))?;
     draft.written.0.push((path.clone(), Some(before.into())));
-    fs::remove_file(&path).map_err(|error| unwritable(&path, &error))?;
+    durable_file::remove(&path).map_err(|error| unwritable(&path, &error.into()))?;
     Ok(true.into())
 }
 

@@ -1,19 +1,19 @@
 //! `bdev_get_bdevs`.
 
 use bdev::Info;
+use engine::topology::Id;
+use engine::topology::size::Size;
+use engine::topology::value::Value;
 use resources::section;
 use rpc::Error;
 use serde_json::{Value as Json, json};
 
 use super::{Args, Call, Draft, MethodKind, Reply, crypto, qos, raid, volumes};
-use engine::topology::Id;
-use engine::topology::size::Size;
-use engine::topology::value::Value;
 
 pub(super) const CALLS: &[Call] =
     &[Call::new("bdev_get_bdevs", "name", MethodKind::Query(get_bdevs)).ignoring("timeout")];
 
-/// The bdevs with these names, or all, with their shapes. One that has failed is not among them.
+/// The bdevs with these names, or all, with their shapes. A bdev that has failed is not among them.
 pub(super) fn chosen(draft: &Draft, names: &[&str]) -> Result<Vec<(Id, Info)>, Error> {
     let shaped = |id: &Id| Some((id.clone(), draft.running(id)?.info()));
     if names.is_empty() {
@@ -31,9 +31,9 @@ pub(super) fn chosen(draft: &Draft, names: &[&str]) -> Result<Vec<(Id, Info)>, E
 fn get_bdevs(draft: &Draft, args: &Args) -> Reply {
     let users = draft.topology.users();
     let describe = |(id, info): (Id, Info)| {
-        let (name, uuid, writes) = (draft.shown(&id), draft.uuid(&id), !info.read_only());
+        let (name, uuid, writes) = (draft.spdk_name(&id), draft.uuid(&id), !info.read_only());
         let aliases = draft.alias(&id).into_iter().chain((uuid != name).then(|| uuid.clone()));
-        let (product_name, driver_specific) = particulars(draft, &id, info);
+        let (product_name, driver_specific) = specifics(draft, &id, info);
         json!({
             "name": name,
             "aliases": Vec::from_iter(aliases),
@@ -64,9 +64,9 @@ pub(super) fn bytes(size: &Json) -> u64 {
     Size::read(size, None).map_or(0, |size| size.0)
 }
 
-fn particulars(draft: &Draft, id: &Id, info: Info) -> (&'static str, Json) {
+fn specifics(draft: &Draft, id: &Id, info: Info) -> (&'static str, Json) {
     let (resource, spec) = (&draft.topology.resources[id], draft.spec(id));
-    let base = resource.uses().first().map(|used| draft.shown(&used.base));
+    let base = resource.uses().first().map(|used| draft.spdk_name(&used.base));
     match resource.kind().unwrap_or_default() {
         "ram" => ("Malloc disk", json!({})),
         "null" => ("Null disk", json!({})),

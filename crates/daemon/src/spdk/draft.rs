@@ -7,20 +7,17 @@ use std::sync::Arc;
 use bdev::{Bdev, BlockSize, Info};
 use control_api::ReportOf;
 use control_api::status::Details;
-use nix::errno::Errno;
+use control_api::text::list;
+use engine::topology::spec::{Folder, as_table};
+use engine::topology::{Id, Problem, Resource, Section, Topology};
+use engine::{ChangeError, ChangeOptions, Engine, PreflightInput, Request, Session, StartOptions};
 use rpc::Error;
+use rustix::io::Errno;
 use serde_json::{Value as Json, json};
 
 use super::crypto::Written;
 use super::names::Lvol;
 use super::{Spdk, qos, refusal};
-use control_api::text::list;
-use engine::Engine;
-use engine::topology::spec::{Folder, as_table};
-use engine::topology::{Id, Problem, Resource, Section, Topology};
-use engine::{ChangeError, Request};
-use engine::{ChangeOptions, Session};
-use engine::{PreflightInput, StartOptions};
 
 #[derive(Clone)]
 pub(super) struct Draft<'a> {
@@ -35,9 +32,9 @@ pub(super) struct Draft<'a> {
     pub(super) uuids: BTreeMap<String, Id>,
     /// Where relative paths start.
     pub(super) folder: Folder<'a>,
-    /// What was written, even if as it was.
+    /// The resources that were written, even if unchanged.
     pub(super) named: BTreeSet<Id>,
-    /// From the top down.
+    /// The resources that were removed, from the top down.
     pub(super) removed: Vec<Id>,
     pub(super) volumes: OnceCell<Vec<Lvol>>,
     pub(super) written: Written,
@@ -61,7 +58,7 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// What the daemon has, less the demo, which no script expects.
+    /// A draft of what the daemon has, less the demo, which no script expects.
     pub(super) fn of(spdk: &'a Spdk, engine: &'a Engine) -> Self {
         let origin = engine.declared();
         Self { engine: Some(engine), topology: origin.saved(), origin, ..Self::blank(spdk, None) }
@@ -69,6 +66,12 @@ impl<'a> Draft<'a> {
 
     pub(super) fn each(&self, section: Section) -> impl Iterator<Item = (&Id, &Resource)> {
         self.topology.resources.iter().filter(move |(id, _)| id.section == section)
+    }
+
+    /// `id`, and the resources that it stands on directly.
+    pub(super) fn with_direct_bases(&self, id: Id) -> Vec<Id> {
+        let uses = self.topology.resources.get(&id).map(|it| it.uses()).unwrap_or_default();
+        uses.into_iter().map(|used| used.base).chain([id]).collect()
     }
 
     pub(super) fn has(&self, id: &Id) -> bool {
@@ -122,7 +125,7 @@ impl<'a> Draft<'a> {
     pub(super) fn create(&mut self, id: &Id, spec: Json) -> Result<(), Error> {
         if self.has(id) {
             let remedy = "choose another name; what was made before a restart is still there";
-            return Err(refusal(Errno::EEXIST, Problem::new("it exists", remedy).of(id)));
+            return Err(refusal(Errno::EXIST, Problem::new("the resource exists", remedy).of(id)));
         }
         self.put(id, &spec)
     }
@@ -151,7 +154,7 @@ impl<'a> Draft<'a> {
         let users: Vec<_> = stack.difference(&ids).filter(must_stay).collect();
         if !users.is_empty() {
             let cause = format!("it is in use by {}", list(users));
-            return Err(refusal(Errno::EBUSY, Problem::new(cause, "detach or delete that first")));
+            return Err(refusal(Errno::BUSY, Problem::new(cause, "detach or delete that first")));
         }
         let order = self.topology.bottom_up().into_iter().rev().map(|(id, _)| id.clone());
         let mut going: Vec<_> = order.filter(|id| stack.contains(id)).collect();
@@ -167,19 +170,20 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Only what was named is applied, so that a failure elsewhere stops no call.
+    /// Applies the draft. Only what was named is applied, so that a failure elsewhere stops no call.
     pub(super) fn commit(self, session: &mut Session) -> Result<(), Error> {
         let edited = || self.named.iter().chain(&self.removed);
         session.lock(edited().cloned())?;
         let (then, now) = (&self.origin.topology.resources, session.declared());
         if let Some(id) = edited().find(|id| then.get(id) != now.topology.resources.get(id)) {
-            let problem = Problem::new("another command has just changed it", "try again");
-            return Err(refusal(Errno::EBUSY, problem.of(id)));
+            let problem =
+                Problem::new("another command has just changed the resource", "try again");
+            return Err(refusal(Errno::BUSY, problem.of(id)));
         }
         let mut topology = self.topology.part(&self.named);
         topology.settings = Default::default();
-        let has_news = !topology.resources.is_empty();
-        let apply = has_news.then_some(Request::Apply { topology, prune: false });
+        let has_writes = !topology.resources.is_empty();
+        let apply = has_writes.then_some(Request::Apply { topology, prune: false });
         let deletions = self.removed.into_iter().map(|id| Request::Delete { id, kind: None });
         for request in apply.into_iter().chain(deletions) {
             session.change(request, ChangeOptions::default())?;

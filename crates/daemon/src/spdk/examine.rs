@@ -3,16 +3,16 @@
 //! SPDK leaves volume stores, volumes and arrays with superblocks out of its configurations. Here
 //! their names are in the saved state, and a pool can also be recognised on a file.
 
-use resources::section;
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 
-use nix::fcntl::OFlag;
+use engine::topology::{Id, Name};
+use resources::section;
+use rustix::fs::OFlags;
 use serde_json::{Value as Json, json};
 
 use super::{Draft, qos, volumes};
-use engine::topology::{Id, Name};
 
 /// The parameters that name a bdev which has to exist, unless the call is the one that makes it.
 const BDEV_KEYS: &str =
@@ -29,7 +29,11 @@ fn magic(draft: &Draft, id: &Id) -> Option<[u8; 8]> {
     }
     let path = resource.claim()?.path;
     fs::metadata(path).ok().filter(|it| it.is_file() || it.file_type().is_block_device())?;
-    let file = File::options().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path).ok()?;
+    let file = File::options()
+        .read(true)
+        .custom_flags(OFlags::NONBLOCK.bits().cast_signed())
+        .open(path)
+        .ok()?;
     let mut magic = [0; 8];
     file.read_exact_at(&mut magic, offset).ok().map(|()| magic)
 }
@@ -45,7 +49,7 @@ pub(super) fn starts_empty(draft: &Draft, store: &Id) -> bool {
     is_new || draft.topology.is_volatile(store)
 }
 
-/// Says so if a bdev that nothing stands on holds other bdevs, which its user will look for.
+/// A note for the user, if a bdev holds a volume store or an array that has not been opened.
 pub(super) fn unopened(draft: &Draft, id: &Id) -> Option<String> {
     const COPY: &str = "which is not opened and is left untouched; copy its data out under SPDK, \
                         then use `vhost-target image import`";
@@ -60,7 +64,7 @@ pub(super) fn unopened(draft: &Draft, id: &Id) -> Option<String> {
     Some(format!("{id} holds {what}, {remedy}"))
 }
 
-/// The name that a call gives to what it makes. A volume's is without its store.
+/// The name that a call gives to what it makes. A volume's name is without its store.
 fn made_by(call: &Json) -> Option<&str> {
     let key = match call["method"].as_str()? {
         "bdev_lvol_create" => "lvol_name",
@@ -139,7 +143,7 @@ fn open_only_pool(draft: &mut Draft, name: &Name) {
     }
 }
 
-/// With no size it is never made blank, so the start fails if the pool lacks it.
+/// Declares a volume with no size, so that the start fails if the pool lacks it.
 fn open_volume(draft: &mut Draft, store: &str, volume: &str) {
     if let (Ok(Some(store)), Ok(volume)) = (draft.store(Some(store), None), Name::new(volume))
         && !draft.topology.is_volatile(&store)

@@ -1,27 +1,26 @@
 //! SPDK's JSON configuration files, as `vhost -c` takes them and `save_config` writes them.
 
-use resources::section;
 use std::mem;
 use std::path::Path;
 
-use nix::errno::Errno;
+use control_api::text::{printable, quoted};
+use engine::topology::file::{FileError, TopologyFile};
+use engine::topology::{Name, Problem, Problems, Topology};
+use engine::{ChangeError, StateDir};
+use resources::section;
 use rpc::Error;
+use rustix::io::Errno;
 use serde_json::Value as Json;
 
 use super::args::invalid;
 use super::{
     Args, Call, Draft, MethodKind, Spdk, examine, is_missing_base, qos, save, unsupported,
 };
-use control_api::text::{printable, quoted};
-use engine::ChangeError;
-use engine::StateDir;
-use engine::topology::file::{FileError, TopologyFile};
-use engine::topology::{Name, Problem, Problems, Topology};
 
 /// Each call looks at all that came before it, and may be tried more than once.
-const MOST_CALLS: usize = 16384;
+const MAX_CALLS: usize = 16384;
 /// Each layer of bdevs may take one pass to be examined, and one to be made.
-const MOST_PASSES: usize = 32;
+const MAX_PASSES: usize = 32;
 
 /// Reads a topology file for a command, which refuses SPDK's configuration.
 pub fn load(path: &Path, prune: bool) -> Result<TopologyFile, FileError> {
@@ -47,7 +46,7 @@ fn is_config(json: &Json) -> bool {
 /// The topology that the calls add up to. Any keys among them are stored, unless a call is refused.
 fn translate(spdk: Option<&Spdk>, json: &Json, folder: &Path) -> Result<Topology, Problems> {
     let remedy = "give it to `run`, or to a running daemon with SPDK's `load_config`";
-    let spdk = spdk.ok_or_else(|| Problem::new("this is an SPDK configuration", remedy))?;
+    let spdk = spdk.ok_or_else(|| Problem::new("the file is an SPDK configuration", remedy))?;
     let mut draft = Draft::blank(spdk, Some(folder));
     // The daemon reports a saved state that it cannot read.
     draft.saved =
@@ -60,7 +59,7 @@ fn translate(spdk: Option<&Spdk>, json: &Json, folder: &Path) -> Result<Topology
 fn run_calls(draft: &mut Draft, mut calls: Vec<(String, &Json)>) -> Result<(), Problems> {
     let mut failures = Vec::new();
     // SPDK lets a layer come before its base.
-    for _ in 0..MOST_PASSES {
+    for _ in 0..MAX_PASSES {
         let (tried, mut missing) = (mem::take(&mut calls), Vec::new());
         let count = tried.len();
         for (place, call) in tried {
@@ -84,14 +83,15 @@ fn run_calls(draft: &mut Draft, mut calls: Vec<(String, &Json)>) -> Result<(), P
 }
 
 fn is_missing_key(error: &Error) -> bool {
-    error.code() == -(Errno::ENOENT as i32)
+    error.code() == -Errno::NOENT.raw_os_error()
 }
 
 /// Each call, with its place in words.
 fn calls(json: &Json) -> Result<Vec<(String, &Json)>, Problem> {
     let misshapen = || {
         let remedy = "write {\"subsystems\": [{\"subsystem\": \"bdev\", \"config\": [...]}]}";
-        Problem::new("this is not of the shape of SPDK's configuration", remedy).under("subsystems")
+        Problem::new("the file does not have the shape of an SPDK configuration", remedy)
+            .under("subsystems")
     };
     let mut calls = Vec::new();
     let subsystems = match json.get("subsystems") {
@@ -113,8 +113,8 @@ fn calls(json: &Json) -> Result<Vec<(String, &Json)>, Problem> {
             (format!("call {number} of {name}, {method}"), call)
         }));
     }
-    if calls.len() > MOST_CALLS {
-        let cause = format!("there are more than {MOST_CALLS} calls");
+    if calls.len() > MAX_CALLS {
+        let cause = format!("there are more than {MAX_CALLS} calls");
         return Err(Problem::new(cause, "spread them over several daemons"));
     }
     Ok(calls)
@@ -133,7 +133,7 @@ pub(super) fn run_call(draft: &mut Draft, call: &Json) -> Result<(), Error> {
     }
     let Some(known) = Call::named(method) else { return unsupported::answer(method).map(drop) };
     let args = Args::new(known, &call["params"])?;
-    match known.how {
+    match known.kind {
         MethodKind::Query(_) => Ok(()),
         MethodKind::Edit(edit) | MethodKind::Act(_, Some(edit)) => {
             edit(draft, &args)?;

@@ -31,7 +31,7 @@ fn version(_: &Draft, _: &Args) -> Reply {
     }))
 }
 
-/// `load_config` stops at a method that is not listed, without saying which. So those that are
+/// `load_config` stops at a method that is not listed, without saying which. So methods that are
 /// refused are listed too, and get to say what to use instead.
 fn methods(_: &Draft, args: &Args) -> Reply {
     let is_current = args.flag("current")?;

@@ -1,11 +1,11 @@
 //! `bdev_get_iostat`. Requests are counted where they leave a VM, so a bdev has the sum of the disks
 //! that serve it, and one that is only a base has zeros.
 
+use std::collections::BTreeMap;
+
 use control_api::stats::{Counters, DiskStats, Latency};
 use control_api::status::BlkStatus;
 use resources::section;
-use std::collections::BTreeMap;
-
 use serde_json::{Value as Json, json};
 
 use super::{Args, Call, Draft, MethodKind, Reply, describe};
@@ -74,7 +74,7 @@ fn get_iostat(draft: &Draft, args: &Args) -> Reply {
     let (mut names, disks) = (args.texts("names")?, disks(draft));
     names.extend(args.optional_text("name")?);
     let bdevs = describe::chosen(draft, &names)?.into_iter().map(|(id, _)| {
-        entry(draft.shown(&id), disks.get(id.name.as_str()).map_or(&[], Vec::as_slice))
+        entry(draft.spdk_name(&id), disks.get(id.name.as_str()).map_or(&[], Vec::as_slice))
     });
     let ticks = u64::try_from(draft.spdk.started.elapsed().as_nanos()).unwrap_or(u64::MAX);
     Ok(json!({ "tick_rate": 1_000_000_000, "ticks": ticks, "bdevs": Vec::from_iter(bdevs) }))

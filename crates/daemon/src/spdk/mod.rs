@@ -25,18 +25,17 @@ mod volumes;
 
 use std::mem;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use nix::errno::Errno;
+use engine::topology::{Id, Problem};
+use engine::{Engine, Session};
+use parking_lot::Mutex;
 use rpc::{Error, Params};
+use rustix::io::Errno;
 use serde_json::{Value as Json, json};
 
 use self::args::Args;
 use self::draft::Draft;
-use engine::Engine;
-use engine::Session;
-use engine::topology::Problem;
 
 const CALLS: &[&[Call]] = &[
     framework::CALLS,
@@ -52,8 +51,8 @@ const CALLS: &[&[Call]] = &[
     vhost::CALLS,
 ];
 
-/// As many as a topology has resources.
-const MOST_WAITING: usize = 4096;
+/// The most calls that wait for their bases, which is as many as a topology has resources.
+const MAX_WAITING: usize = 4096;
 
 const TURN_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(2);
 
@@ -63,24 +62,24 @@ type Edit = fn(&mut Draft, &Args) -> Reply;
 /// One of SPDK's methods.
 struct Call {
     name: &'static str,
-    /// The parameters that it reads, between spaces. Any other is refused, unless it is zero.
+    /// The parameters that the method reads, between spaces. Any other is refused, unless it is zero.
     takes: &'static str,
     /// The parameters that mean nothing here, and are logged.
     ignores: &'static str,
-    how: MethodKind,
+    kind: MethodKind,
 }
 
 #[derive(Clone, Copy)]
 enum MethodKind {
     Query(fn(&Draft, &Args) -> Reply),
     Edit(Edit),
-    /// It needs running resources. In a file, the edit stands for it if there is one.
+    /// The method needs running resources. In a file, the edit stands for it if there is one.
     Act(fn(&Spdk, &mut Session, &Args) -> Reply, Option<Edit>),
 }
 
 impl Call {
-    const fn new(name: &'static str, takes: &'static str, how: MethodKind) -> Self {
-        Self { name, takes, ignores: "", how }
+    const fn new(name: &'static str, takes: &'static str, kind: MethodKind) -> Self {
+        Self { name, takes, ignores: "", kind }
     }
 
     const fn ignoring(self, ignores: &'static str) -> Self {
@@ -96,15 +95,23 @@ impl Call {
     }
 }
 
-/// A refusal as SPDK words it, with a negative errno and its text, which scripts look for.
+/// A refusal as SPDK words it, with a negative errno and glibc's text, which scripts look for.
 fn refusal(errno: Errno, problem: Problem) -> Error {
-    // nix words this one as if it were about a socket.
-    let text = if errno == Errno::ENOTSUP { "Operation not supported" } else { errno.desc() };
-    Error::new(-(errno as i32), format!("{text}: {problem}"))
+    let text = match errno {
+        Errno::BUSY => "Device or resource busy",
+        Errno::EXIST => "File exists",
+        Errno::INVAL => "Invalid argument",
+        Errno::NODEV => "No such device",
+        Errno::NOENT => "No such file or directory",
+        Errno::NOSPC => "No space left on device",
+        Errno::NOTSUP => "Operation not supported",
+        _ => &errno.to_string(),
+    };
+    Error::new(-errno.raw_os_error(), format!("{text}: {problem}"))
 }
 
 fn is_missing_base(error: &Error) -> bool {
-    error.code() == -(Errno::ENODEV as i32)
+    error.code() == -Errno::NODEV.raw_os_error()
 }
 
 type Waiting = Option<Vec<(&'static Call, Args)>>;
@@ -116,8 +123,10 @@ pub struct Spdk {
     state_dir: PathBuf,
     started: Instant,
     registry: engine::Registry,
-    /// Held by each change, since it edits a copy of the topology.
-    turn: parking_lot::Mutex<()>,
+    /// Held by each change, since a change edits a copy of the topology.
+    turn: Mutex<()>,
+    /// Held while a private file is written, since all writers of a file stage it under one name.
+    writing: Mutex<()>,
     /// `Some` while a configuration is being loaded, in which SPDK puts layers before their bases.
     waiting: Mutex<Waiting>,
 }
@@ -132,14 +141,15 @@ impl Spdk {
             state_dir: state_dir.to_owned(),
             started,
             registry: crate::registry(),
-            turn: Default::default(),
+            turn: Mutex::default(),
+            writing: Mutex::default(),
             waiting: Mutex::default(),
         }
     }
 
     /// Whether `method` is for [`Self::change`].
     pub(crate) fn is_change(method: &str) -> bool {
-        Call::named(method).is_some_and(|call| !matches!(call.how, MethodKind::Query(_)))
+        Call::named(method).is_some_and(|call| !matches!(call.kind, MethodKind::Query(_)))
     }
 
     /// Whether `method` is for [`Self::query`], if it is no change.
@@ -149,7 +159,7 @@ impl Spdk {
 
     pub(crate) fn query(&self, engine: &Engine, method: &str, params: &Params) -> Reply {
         match Call::named(method) {
-            Some(call @ Call { how: MethodKind::Query(answer), .. }) => {
+            Some(call @ Call { kind: MethodKind::Query(answer), .. }) => {
                 answer(&Draft::of(self, engine), &Args::of_request(call, params)?)
             }
             _ => unsupported::answer(method),
@@ -162,14 +172,14 @@ impl Spdk {
         // A change that hangs with its storage is not waited for. `Draft::commit` notices a clash.
         let _turn = self.turn.try_lock_for(TURN_TIMEOUT);
         let reply = self.act(session, call, &args);
-        let Some(mut waiting) = self.waiting().take() else { return reply };
+        let Some(mut waiting) = self.waiting.lock().take() else { return reply };
 
         let placeholder = match call.name {
             "bdev_split_create" => Some(json!([])),
             "bdev_crypto_create" | "bdev_passthru_create" => Some(json!(args.text("name").ok())),
             _ => None,
         };
-        let may_wait = reply.as_ref().is_err_and(is_missing_base) && waiting.len() < MOST_WAITING;
+        let may_wait = reply.as_ref().is_err_and(is_missing_base) && waiting.len() < MAX_WAITING;
         let reply = match placeholder.filter(|_| may_wait) {
             Some(placeholder) => {
                 tracing::info!("{method} waits for its base");
@@ -181,12 +191,12 @@ impl Spdk {
                 reply
             }
         };
-        *self.waiting() = Some(waiting);
+        *self.waiting.lock() = Some(waiting);
         reply
     }
 
     fn act(&self, session: &mut Session, call: &Call, args: &Args) -> Reply {
-        match call.how {
+        match call.kind {
             MethodKind::Query(answer) => answer(&Draft::of(self, session), args),
             MethodKind::Edit(edit) => self.edit(session, |draft| edit(draft, args)),
             MethodKind::Act(act, _) => act(self, session, args),
@@ -207,11 +217,25 @@ impl Spdk {
         committed.inspect_err(|_| written.undo(self))
     }
 
-    fn waiting(&self) -> MutexGuard<'_, Waiting> {
-        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Locks the resources that `find` picks, for a method that acts on them directly. They are
+    /// looked up again once they are locked, since the names may have changed during the wait.
+    fn lock(
+        &self,
+        session: &mut Session,
+        find: impl Fn(&Draft) -> Result<Vec<Id>, Error>,
+    ) -> Result<(), Error> {
+        let mut locked = Vec::new();
+        loop {
+            let wanted = find(&Draft::of(self, session))?;
+            if wanted == locked {
+                return Ok(());
+            }
+            session.lock(wanted.iter().cloned())?;
+            locked = wanted;
+        }
     }
 
-    /// Those that fail stay, and say why when the loading ends.
+    /// Tries the waiting calls again. Calls that fail keep waiting, and say why when the loading ends.
     fn retry(&self, session: &mut Session, waiting: &mut Vec<(&'static Call, Args)>) {
         let mut before = usize::MAX;
         while mem::replace(&mut before, waiting.len()) > waiting.len() {
@@ -220,12 +244,12 @@ impl Spdk {
     }
 
     fn begin_loading(&self, _: &mut Session, _: &Args) -> Reply {
-        self.waiting().get_or_insert_default();
+        self.waiting.lock().get_or_insert_default();
         Ok(true.into())
     }
 
     fn end_loading(&self, session: &mut Session, _: &Args) -> Reply {
-        let waiting = self.waiting().take();
+        let waiting = self.waiting.lock().take();
         for (call, args) in waiting.into_iter().flatten() {
             let placed = |error: Error| Error::new(error.code(), format!("{}: {error}", call.name));
             self.act(session, call, &args).map_err(placed)?;

@@ -5,16 +5,16 @@
 //! keeps its name when the volume is renamed, so such a name is never shown and never looked up.
 
 use control_api::status::{BdevKindStatus, BdevStatus};
-use lvol::Description;
-use nix::errno::Errno;
-use resources::section;
-use rpc::Error;
-
-use super::{Draft, examine, refusal};
 use control_api::text::{closest, quoted};
 use engine::topology::{Id, Name, Problem};
+use lvol::Description;
 use resources::bdev::lvol::LvolSpec;
 use resources::pool::OpenPool;
+use resources::section;
+use rpc::Error;
+use rustix::io::Errno;
+
+use super::{Draft, examine, refusal};
 
 /// A volume or snapshot in a pool that runs.
 #[derive(Clone)]
@@ -40,7 +40,7 @@ pub(super) fn alias(store: &Name, volume: &str) -> String {
 
 pub(super) fn no_such(what: &str, name: &str, remedy: &str) -> Error {
     let cause = format!("there is no {what} named {}", quoted(name));
-    refusal(Errno::ENODEV, Problem::new(cause, remedy))
+    refusal(Errno::NODEV, Problem::new(cause, remedy))
 }
 
 impl Draft<'_> {
@@ -79,7 +79,7 @@ impl Draft<'_> {
         self.place(id).is_some_and(|(store, _)| id.name.as_str().starts_with(&alias(store, "")))
     }
 
-    /// A bdev that stores no UUID has one made from its name.
+    /// A bdev's UUID, which is made from its name if it stores none.
     pub(super) fn uuid(&self, id: &Id) -> String {
         let stored = self.place(id).and_then(|_| match self.status::<BdevStatus>(id)?.kind {
             BdevKindStatus::Lvol(volume) => volume.uuid,
@@ -88,13 +88,13 @@ impl Draft<'_> {
         stored.unwrap_or_else(|| format!("00000000-0000-8000-8000-{:012x}", id.name.fingerprint()))
     }
 
-    /// What SPDK would call a bdev.
-    pub(super) fn shown(&self, id: &Id) -> String {
+    /// A bdev's name as SPDK would give it.
+    pub(super) fn spdk_name(&self, id: &Id) -> String {
         if self.is_nameless(id) { self.uuid(id) } else { id.name.as_str().to_owned() }
     }
 
-    /// A name for it that holds in another daemon too.
-    pub(super) fn lasting(&self, id: &Id) -> String {
+    /// A name for a bdev that holds in another daemon too.
+    pub(super) fn portable_name(&self, id: &Id) -> String {
         let alias = self.alias(id).filter(|_| self.is_nameless(id));
         alias.unwrap_or_else(|| id.name.as_str().to_owned())
     }
@@ -107,7 +107,7 @@ impl Draft<'_> {
             .or_else(|| ids().find(|id| self.uuid(id).eq_ignore_ascii_case(name)))
             .or_else(|| self.uuids.get(&name.to_ascii_lowercase()).filter(|id| self.has(id)));
         found.cloned().ok_or_else(|| {
-            let known: Vec<_> = ids().map(|id| self.lasting(id)).collect();
+            let known: Vec<_> = ids().map(|id| self.portable_name(id)).collect();
             let stored = || ids().find_map(|id| examine::unopened(self, id));
             let remedy = match closest(name, known.iter().map(String::as_str)) {
                 Some(meant) => format!("did you mean {meant:?}?"),
@@ -117,7 +117,7 @@ impl Draft<'_> {
         })
     }
 
-    /// The same, if it is of this kind.
+    /// The bdev with this name, alias or UUID, if it is of this kind.
     pub(super) fn bdev_of_kind(&self, name: &str, kind: &str) -> Result<Id, Error> {
         let id = self.bdev(name)?;
         match self.topology.resources[&id].kind().unwrap_or_default() {

@@ -1,15 +1,15 @@
 //! `bdev_set_qos_limit`. SPDK limits a bdev, and we limit disks. So a bdev's rates are kept in the
 //! group `limit."qos/BDEV"`, which every disk on that bdev is put in.
 
-use nix::errno::Errno;
+use control_api::text::list;
+use engine::topology::{Id, Name, Problem};
 use resources::section;
 use rpc::Error;
+use rustix::io::Errno;
 use serde_json::{Value as Json, json};
 
 use super::args::MIB;
 use super::{Args, Call, Draft, MethodKind, Reply, describe, refusal, vhost};
-use control_api::text::list;
-use engine::topology::{Id, Name, Problem};
 
 pub(super) const PREFIX: &str = "qos/";
 
@@ -19,7 +19,7 @@ pub(super) const CALLS: &[Call] = &[Call::new(
     MethodKind::Edit(set_limit),
 )];
 
-/// SPDK's key, ours, and SPDK's unit.
+/// For each rate: SPDK's key, our key, and SPDK's unit.
 const RATES: [(&str, &str, u64); 4] = [
     ("rw_ios_per_sec", "iops", 1),
     ("rw_mbytes_per_sec", "bps", MIB),
@@ -41,7 +41,7 @@ pub(super) fn limits(draft: &Draft, bdev: &Id) -> Json {
 /// A rate that is left out stays as it is, and 0 takes one away.
 fn set_limit(draft: &mut Draft, args: &Args) -> Reply {
     let bdev = draft.bdev(args.text("name")?)?;
-    let too_long = || Problem::new("its name is too long for a limit", "use a shorter one");
+    let too_long = || Problem::new("the bdev's name is too long for a limit", "use a shorter one");
     let group = group_of(&bdev).ok_or_else(|| too_long().of(&bdev))?;
     let mut keys = json!({});
     for (key, ours, unit) in RATES.into_iter().filter(|(key, ..)| args.get(key).is_some()) {
@@ -70,7 +70,7 @@ pub(super) fn link(draft: &mut Draft) -> Result<(), Error> {
         let mut has_changed = false;
         for disk in &mut disks {
             let is_changed = link_disk(draft, disk);
-            has_changed |= is_changed.map_err(|it| refusal(Errno::ENOTSUP, it.of(&id)))?;
+            has_changed |= is_changed.map_err(|it| refusal(Errno::NOTSUP, it.of(&id)))?;
         }
         if has_changed {
             let is_blk = id.section == section::BLK;

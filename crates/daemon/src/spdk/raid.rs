@@ -1,6 +1,9 @@
 //! `bdev_raid_*`. An array always has superblocks here, so it is made only of blank bdevs.
 
 use control_api::status::{ArrayStatus, BdevKindStatus, BdevStatus};
+use engine::Session;
+use engine::topology::{Id, Name};
+use resources::bdev::raid::fail_member;
 use resources::section;
 use rpc::Error;
 use serde_json::{Value as Json, json};
@@ -8,9 +11,6 @@ use serde_json::{Value as Json, json};
 use super::args::invalid;
 use super::names::no_such;
 use super::{Args, Call, Draft, MethodKind, Reply, Spdk, bdevs, stores};
-use engine::Session;
-use engine::topology::{Id, Name};
-use resources::bdev::raid::fail_member;
 
 pub(super) const CALLS: &[Call] = &[
     Call::new(
@@ -25,7 +25,7 @@ pub(super) const CALLS: &[Call] = &[
     Call::new("bdev_raid_remove_base_bdev", "name", MethodKind::Act(remove_member, None)),
 ];
 
-/// SPDK's name and ours, where they differ.
+/// SPDK's name for a level and our name, where they differ.
 const LEVELS: [(&str, &str); 2] = [("concat", "linear"), ("raid5f", "raid5")];
 
 pub(super) fn their_level(ours: &str) -> &str {
@@ -52,6 +52,10 @@ fn create(draft: &mut Draft, args: &Args) -> Reply {
 
 fn delete(spdk: &Spdk, session: &mut Session, args: &Args) -> Reply {
     let clears = args.flag("clear_sb")?;
+    if clears {
+        let name = args.text("name")?;
+        spdk.lock(session, |draft| Ok(draft.with_direct_bases(draft.bdev_of_kind(name, "raid")?)))?;
+    }
     let members = spdk.edit(session, |draft| {
         let id = draft.bdev_of_kind(args.text("name")?, "raid")?;
         // A bdev that is only listed may hold anything.
@@ -90,7 +94,7 @@ pub(super) fn describe(draft: &Draft, id: &Id) -> Json {
     let member = |slot: &Option<(Id, bool)>| {
         let id = slot.as_ref().map(|(id, _)| id);
         let uuid = id.map_or("00000000-0000-0000-0000-000000000000".into(), |id| draft.uuid(id));
-        json!({ "name": id.map(|id| draft.shown(id)), "uuid": uuid, "is_configured": id.is_some() })
+        json!({ "name": id.map(|id| draft.spdk_name(id)), "uuid": uuid, "is_configured": id.is_some() })
     };
     let (is_online, present) =
         (report.as_ref().is_some_and(|it| it.error.is_none()), slots.iter().flatten());
@@ -113,7 +117,7 @@ pub(super) fn describe(draft: &Draft, id: &Id) -> Json {
         let blocks = done / u64::from(draft.block_size(id).bytes());
         let progress = json!({ "blocks": blocks, "percent": done / total.div_ceil(100).max(1) });
         described["process"] =
-            json!({ "type": "rebuild", "target": draft.shown(target), "progress": progress });
+            json!({ "type": "rebuild", "target": draft.spdk_name(target), "progress": progress });
     }
     described
 }
@@ -135,7 +139,7 @@ fn listed(spec: &Json, key: &str) -> Vec<Json> {
     spec[key].as_array().cloned().unwrap_or_default()
 }
 
-/// It takes the place in `members` of one that was removed.
+/// Adds a member, which takes the place in `members` of one that was removed.
 fn add_member(draft: &mut Draft, args: &Args) -> Reply {
     let id = draft.bdev_of_kind(args.text("raid_bdev")?, "raid")?;
     let (spec, new) = (draft.spec(&id), json!(draft.bdev(args.text("base_bdev")?)?.name.as_str()));
@@ -161,15 +165,19 @@ fn add_member(draft: &mut Draft, args: &Args) -> Reply {
     Ok(true.into())
 }
 
+/// The array that has the bdev `name` as a member.
+fn array_of(draft: &Draft, name: &str) -> Result<Id, Error> {
+    let member = draft.bdev(name)?;
+    let has_it = |id: &&Id| draft.topology.resources[id].uses().iter().any(|it| it.base == member);
+    let found = arrays(draft).find(has_it).cloned();
+    found.ok_or_else(|| no_such("member of an array", name, "see bdev_raid_get_bdevs"))
+}
+
 fn remove_member(spdk: &Spdk, session: &mut Session, args: &Args) -> Reply {
     let name = args.text("name")?;
+    spdk.lock(session, |draft| Ok(vec![array_of(draft, name)?]))?;
     spdk.edit(session, |draft| {
-        let member = draft.bdev(name)?;
-        let has_it =
-            |id: &&Id| draft.topology.resources[id].uses().iter().any(|u| u.base == member);
-        let id = arrays(draft).find(has_it).cloned();
-        let id =
-            id.ok_or_else(|| no_such("member of an array", name, "see bdev_raid_get_bdevs"))?;
+        let (member, id) = (draft.bdev(name)?, array_of(draft, name)?);
         let serves = slots(array(draft, &id).as_deref()).iter().flatten().any(|it| it.0 == member);
         if let Some(engine) = draft.engine.filter(|_| serves) {
             fail_member(engine, &id, member.name.as_str())?;

@@ -1,22 +1,22 @@
 //! `bdev_rbd_*`. Ceph's options may include a key, so they go to a private `ceph.conf` beside the
 //! keys, which the spec names as `extra_config`. A registered cluster is a file there too.
 
-use resources::section;
 use std::fmt::Write;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use nix::errno::Errno;
+use engine::Session;
+use engine::topology::value::Value;
+use engine::topology::{Name, Problem};
+use resources::section;
 use rpc::Error;
+use rustix::io::Errno;
 use serde_json::{Value as Json, json};
 
 use super::args::invalid;
 use super::crypto::{replace, unwritable};
 use super::names::no_such;
 use super::{Args, Call, Draft, MethodKind, Reply, Spdk, bdevs, refusal};
-use engine::Session;
-use engine::topology::value::Value;
-use engine::topology::{Name, Problem};
 
 const CLUSTER: &str = ".cluster";
 const CLUSTER_OPTIONS: &str = ".cluster-conf";
@@ -93,7 +93,7 @@ fn create(draft: &mut Draft, args: &Args) -> Reply {
         ] {
             spec[ours] = cluster[theirs].clone();
         }
-        // As in SPDK, the cluster's own stand.
+        // As in SPDK, a registered cluster's own options prevail.
         options = None;
     } else if options.is_some() {
         spec[EXTRA] = path.to_str().into();
@@ -109,7 +109,7 @@ fn delete(spdk: &Spdk, session: &mut Session, args: &Args) -> Reply {
         draft.remove([id])?;
         Ok(Some(path).filter(|path| check_unused(draft, path).is_ok()))
     })?;
-    // There is one only if it was given options.
+    // The file exists only if the bdev was given options.
     let _ = unused.map(fs::remove_file);
     Ok(true.into())
 }
@@ -122,7 +122,7 @@ fn check_unused(draft: &Draft, options: &Path) -> Result<(), Error> {
         Some(user) => {
             let problem =
                 Problem::new(format_args!("{user} uses the cluster"), "delete that first");
-            Err(refusal(Errno::EBUSY, problem))
+            Err(refusal(Errno::BUSY, problem))
         }
         None => Ok(()),
     }
@@ -156,7 +156,7 @@ fn unregister(draft: &mut Draft, args: &Args) -> Reply {
     let [path, options] = [CLUSTER, CLUSTER_OPTIONS].map(|suffix| path_of(draft, &name, suffix));
     registered(draft, &name).and_then(|_| check_unused(draft, &options))?;
     fs::remove_file(&path).map_err(|error| unwritable(&path, &error))?;
-    // There is one only if it was given options.
+    // The file exists only if the bdev was given options.
     let _ = fs::remove_file(options);
     Ok(true.into())
 }

@@ -3,21 +3,21 @@
 //! A resource is given in SPDK's own methods if replaying them yields exactly its spec. Otherwise,
 //! as for a pool, a key's file or a port, it is given as our `apply`, so that nothing is lost.
 
-use resources::section;
 use std::collections::BTreeSet;
 
+use engine::topology::spec::Spec;
+use engine::topology::{Id, Name};
+use resources::section;
 use serde_json::{Value as Json, json};
 
 use super::args::MIB;
 use super::describe::bytes;
 use super::names::{Lvol, alias, no_such};
 use super::{Args, Draft, Reply, bdevs, file, qos, raid, vhost};
-use engine::topology::spec::Spec;
-use engine::topology::{Id, Name};
 
 pub(super) const APPLY: &str = "apply";
 
-/// Each depends on those before it.
+/// SPDK's subsystems, each of which depends on those before it.
 const SUBSYSTEMS: [&str; 4] = ["bdev", "vhost_blk", "vhost_scsi", "vhost_target"];
 
 pub(super) fn subsystems(_: &Draft, _: &Args) -> Reply {
@@ -72,7 +72,7 @@ pub(super) fn config(actual: &Draft, args: &Args) -> Reply {
     Ok(calls.into())
 }
 
-/// Makes the calls on `rebuilt`, if all that they write is as it `actual`ly is.
+/// Makes the calls on `rebuilt`, if each spec that they write equals the one in `actual`.
 fn replay(actual: &Draft, rebuilt: &mut Draft, calls: &[Json]) -> bool {
     let mut trial = rebuilt.clone();
     trial.named.clear();
@@ -88,7 +88,7 @@ fn replay(actual: &Draft, rebuilt: &mut Draft, calls: &[Json]) -> bool {
 fn in_their_words(draft: &Draft, id: &Id) -> Option<Vec<Json>> {
     let (name, spec) = (id.name.as_str(), draft.spec(id));
     let bdev = |name: &str| Some(section::BDEV.id(&Name::new(name).ok()?));
-    let lasting = |name: &Json| Some(draft.lasting(&bdev(name.as_str()?)?));
+    let lasting = |name: &Json| Some(draft.portable_name(&bdev(name.as_str()?)?));
     let in_blocks = |method| {
         let block = spec["block_size"].as_u64().unwrap_or(512);
         let blocks = bytes(&spec["size"]) / block;
@@ -111,7 +111,7 @@ fn in_their_words(draft: &Draft, id: &Id) -> Option<Vec<Json>> {
             let exists =
                 |n: &u64| bdev(&bdevs::split_name(&base, *n)).is_some_and(|it| draft.has(&it));
             let params = json!({
-                "base_bdev": draft.lasting(&base),
+                "base_bdev": draft.portable_name(&base),
                 "split_count": (0..).take_while(exists).count(),
                 "split_size_mb": if size % MIB == 0 { size / MIB } else { 0 },
             });
@@ -129,7 +129,7 @@ fn in_their_words(draft: &Draft, id: &Id) -> Option<Vec<Json>> {
         ("limit", _) => {
             let bdev = bdev(name.strip_prefix(qos::PREFIX)?)?;
             let mut params = qos::limits(draft, &bdev);
-            params["name"] = draft.lasting(&bdev).into();
+            params["name"] = draft.portable_name(&bdev).into();
             call("bdev_set_qos_limit", params)
         }
         ("blk", _) => {
@@ -164,7 +164,7 @@ fn history(draft: &Draft, store: &Id) -> Vec<Json> {
         let before = made.len();
         for it in &all {
             let is_made = |name: &String| made.contains(name);
-            // Its own snapshots stand between a volume and the one that it was cloned from.
+            // A volume's own snapshots stand between it and the snapshot that it was cloned from.
             let ancestors = std::iter::successors(named(&it.parent), |it| named(&it.parent));
             let mut foreign = ancestors.take(all.len());
             let origin = foreign.find(|other| other.source.as_ref() != Some(&it.name));
@@ -187,7 +187,7 @@ fn history(draft: &Draft, store: &Id) -> Vec<Json> {
                     )
                 }
                 (Some(_), _, None) => {
-                    // The least size, since a snapshot may be older than its growth.
+                    // The volume is made at its least size, since a snapshot may be older than its growth.
                     let own = all.iter().filter(|other| other.source.as_ref() == Some(&it.name));
                     let size = own.map(|snapshot| snapshot.size).fold(it.size, u64::min);
                     let params = json!({

@@ -1,20 +1,19 @@
 //! The `bdev_lvol_*` methods of a volume store, which is a pool.
 
 use bdev::SetupIo;
+use control_api::text::list;
+use engine::topology::{Id, Name, Problem};
+use engine::{Engine, Session};
 use lvol::Pool;
-use nix::errno::Errno;
+use resources::bdev::crypt;
+use resources::pool::image;
 use resources::section;
 use rpc::Error;
+use rustix::io::Errno;
 use serde_json::{Value as Json, json};
 
 use super::args::invalid;
 use super::{Args, Call, Draft, MethodKind, Reply, Spdk, qos, refusal, volumes};
-use control_api::text::list;
-use engine::Engine;
-use engine::Session;
-use engine::topology::{Id, Name, Problem};
-use resources::bdev::crypt;
-use resources::pool::image;
 
 /// The limits of a pool.
 const CLUSTER_SIZES: (u64, u64) = (16 << 10, 64 << 20);
@@ -38,9 +37,9 @@ pub(super) fn named(draft: &Draft, args: &Args) -> Result<Id, Error> {
     store.ok_or_else(|| invalid("lvs_name", "is missing", "give it, or \"uuid\""))
 }
 
-/// A handle that keeps the pool open, so only for a change, which no other can overtake.
+/// A handle that keeps the pool open, so only for a change that has locked the pool.
 pub(super) fn open(draft: &Draft, id: &Id) -> Result<Pool, Error> {
-    let failed = || Problem::new("it has failed", "see `status`").of(id).into();
+    let failed = || Problem::new("the pool has failed", "see `status`").of(id).into();
     draft.with_pool(id, Pool::clone).ok_or_else(failed)
 }
 
@@ -93,7 +92,7 @@ fn get_stores(draft: &Draft, args: &Args) -> Reply {
         Some(json!({
             "uuid": uuid.to_string(),
             "name": id.name.as_str(),
-            "base_bdev": draft.shown(&base),
+            "base_bdev": draft.spdk_name(&base),
             "total_data_clusters": (usage.size - usage.metadata) / cluster,
             "free_clusters": usage.free / cluster,
             "block_size": draft.running(&base)?.info().block_size().bytes(),
@@ -117,12 +116,15 @@ fn idle_volumes(draft: &Draft, id: &Id) -> Result<Vec<Id>, Error> {
         return Ok(bdevs.into_iter().cloned().collect());
     }
     let cause = format!("its volumes are in use by {}", list(above));
-    Err(refusal(Errno::EBUSY, Problem::new(cause, "detach or delete those first").of(id)))
+    Err(refusal(Errno::BUSY, Problem::new(cause, "detach or delete those first").of(id)))
 }
 
 /// A pool's name is only in the topology, so it is closed and opened under the other.
 fn rename(spdk: &Spdk, session: &mut Session, args: &Args) -> Reply {
     let (engine, new) = (session.engine(), section::POOL.id(&args.name("new_name")?));
+    spdk.lock(session, |draft| {
+        Ok(Vec::from_iter(draft.store(Some(args.text("old_name")?), None)?))
+    })?;
     let before = Draft::of(spdk, &engine);
     let Some(old) = before.store(Some(args.text("old_name")?), None)?.filter(|old| *old != new)
     else {
@@ -157,6 +159,7 @@ fn rename(spdk: &Spdk, session: &mut Session, args: &Args) -> Reply {
 
 /// As in SPDK, this destroys every volume, and leaves a base that can be put to any use.
 fn delete(spdk: &Spdk, session: &mut Session, args: &Args) -> Reply {
+    spdk.lock(session, |draft| Ok(draft.with_direct_bases(named(draft, args)?)))?;
     let bases = spdk.edit(session, |draft| {
         let id = named(draft, args)?;
         idle_volumes(draft, &id)?;
@@ -169,7 +172,7 @@ fn delete(spdk: &Spdk, session: &mut Session, args: &Args) -> Reply {
     Ok(true.into())
 }
 
-/// Makes a bdev that nothing uses blank.
+/// Erases a bdev that nothing uses. The caller has locked it, so nothing can begin to.
 pub(super) fn wipe(engine: &Engine, id: &Id) -> Result<(), Problem> {
     let running = engine.instance(id).and_then(|instance| instance.running.bdev());
     let mut bdev = running.ok_or_else(|| engine.why_not_running(id).of(id))?;
@@ -181,6 +184,6 @@ pub(super) fn wipe(engine: &Engine, id: &Id) -> Result<(), Problem> {
     let stack = engine.declared().topology.with_bases(&[id.clone()].into());
     stack.iter().filter_map(|id| engine.instance(id)).for_each(|it| crypt::note_wiped(&it));
     wiped.map_err(|error| {
-        Problem::new(format_args!("cannot erase it: {error}"), "check its storage").of(id)
+        Problem::new(format_args!("cannot erase the bdev: {error}"), "check its storage").of(id)
     })
 }

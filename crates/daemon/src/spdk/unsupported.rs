@@ -1,12 +1,12 @@
 //! SPDK's methods that have no counterpart here.
 
-use nix::errno::Errno;
-
-use super::{Reply, refusal};
 use control_api::text::{printable, quoted};
 use engine::topology::Problem;
+use rustix::io::Errno;
 
-/// These tune what we do not have, and change no disk. A saved configuration is full of them.
+use super::{Reply, refusal};
+
+/// Methods that tune what we do not have, and change no disk. A saved configuration is full of them.
 const TUNING: &str = "\
     accel_assign_opc accel_set_driver accel_set_options ae4dma_scan_accel_module bdev_enable_histogram \
     bdev_examine bdev_iscsi_set_options bdev_nvme_set_hotplug bdev_nvme_set_options \
@@ -23,7 +23,7 @@ const TUNING: &str = "\
     iscsi_enable_histogram nvmf_create_transport trace_disable_tpoint_group \
     trace_enable_tpoint_group ublk_create_target";
 
-/// Other releases have other methods of these kinds.
+/// The endings of tuning methods, of which other releases of SPDK have others.
 const TUNING_ENDS: [&str; 4] =
     ["_set_options", "_set_opts", "_scan_accel_module", "_scan_accel_engine"];
 
@@ -99,5 +99,5 @@ pub(super) fn answer(method: &str) -> Reply {
     }
     let cause = format!("vhost-target does not have SPDK's {}", quoted(method));
     let remedy = remedy(method).unwrap_or("see rpc_get_methods");
-    Err(refusal(Errno::ENOTSUP, Problem::new(cause, remedy)))
+    Err(refusal(Errno::NOTSUP, Problem::new(cause, remedy)))
 }

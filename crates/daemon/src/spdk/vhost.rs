@@ -1,19 +1,19 @@
 //! `vhost_*`. A controller is a `blk` or a `scsi` of the same name, and so is its socket.
 
-use control_api::status::{BlkStatus, Details, LunStatus, ScsiStatus};
-use resources::section;
 use std::time::Duration;
 
-use nix::errno::Errno;
+use control_api::status::{BlkStatus, Details, LunStatus, ScsiStatus};
+use engine::topology::value::Value;
+use engine::topology::{Id, Name, Problem, Section};
+use resources::disk::Serial;
+use resources::section;
 use rpc::Error;
+use rustix::io::Errno;
 use serde_json::{Value as Json, json};
 
 use super::args::invalid;
 use super::names::no_such;
 use super::{Args, Call, Draft, MethodKind, Reply, refusal};
-use engine::topology::value::Value;
-use engine::topology::{Id, Name, Problem, Section};
-use resources::disk::Serial;
 
 const TRANSPORT: &str = "vhost_user_blk";
 
@@ -91,7 +91,7 @@ fn scsi(draft: &mut Draft, args: &Args) -> Reply {
     create(draft, args, section::SCSI, json!({}))
 }
 
-/// It has been serving since it was made.
+/// Does nothing, since a controller serves from when it is made.
 fn start(draft: &mut Draft, args: &Args) -> Reply {
     find_scsi(draft, args).map(|_| true.into())
 }
@@ -115,8 +115,8 @@ fn add(draft: &mut Draft, args: &Args) -> Reply {
         _ => Some(target(args)?).filter(is_free),
     };
     let Some(target) = target else {
-        let problem = Problem::new("that target has a disk", "choose another, or give -1");
-        return Err(refusal(Errno::EEXIST, problem.of(&id)));
+        let problem = Problem::new("the target already has a disk", "choose another, or give -1");
+        return Err(refusal(Errno::EXIST, problem.of(&id)));
     };
     luns.push(json!({ "bdev": bdev.name.as_str(), "target": target }));
     luns.sort_by_key(target_of);
@@ -155,7 +155,7 @@ fn delete(draft: &mut Draft, args: &Args) -> Reply {
     let id = find(draft, args.text("ctrlr")?)?;
     if draft.details(&id).attachment().is_some_and(|device| device.connected) {
         return Err(refusal(
-            Errno::EBUSY,
+            Errno::BUSY,
             Problem::new("a VM is attached", "stop it first").of(&id),
         ));
     }
@@ -167,7 +167,7 @@ fn get_controllers(draft: &Draft, args: &Args) -> Reply {
     let chosen = args.optional_text("name")?.map(|name| find(draft, name)).transpose()?;
     let cores = draft.engine.into_iter().flat_map(|engine| engine.cores.status());
     let mask = cpu_mask(&Vec::from_iter(cores.map(|core| core.cpu)));
-    let shown = |bdev: &str| Some(draft.shown(&section::BDEV.id(&Name::new(bdev).ok()?)));
+    let shown = |bdev: &str| Some(draft.spdk_name(&section::BDEV.id(&Name::new(bdev).ok()?)));
     let target = |luns: &[LunStatus]| {
         let lun = |it: &LunStatus| json!({ "id": it.lun, "bdev_name": shown(&it.bdev) });
         let number = luns[0].target;
@@ -179,7 +179,7 @@ fn get_controllers(draft: &Draft, args: &Args) -> Reply {
         })
     };
     let describe = |id: &Id| {
-        let (particulars, device) = match draft.details(id) {
+        let (specifics, device) = match draft.details(id) {
             Details::Scsi(ScsiStatus { luns, attachment }) => {
                 let targets = luns.chunk_by(|a, b| a.target == b.target).map(target);
                 (json!({ "scsi": Vec::from_iter(targets) }), attachment)
@@ -202,7 +202,7 @@ fn get_controllers(draft: &Draft, args: &Args) -> Reply {
             "iops_threshold": 0,
             "socket": device.socket,
             "sessions": Vec::from_iter(device.connected.then_some(session)),
-            "backend_specific": particulars,
+            "backend_specific": specifics,
         }))
     };
     Ok(controllers(draft)

@@ -1,16 +1,16 @@
 //! The `bdev_lvol_*` methods of a volume. As in SPDK, each volume and snapshot has a bdev.
 
+use engine::Session;
+use engine::topology::{Id, Name};
 use lvol::{Pool, Provisioning};
-use nix::errno::Errno;
 use resources::section;
 use rpc::Error;
+use rustix::io::Errno;
 use serde_json::{Value as Json, json};
 
 use super::args::MIB;
 use super::names::{Lvol, alias};
 use super::{Args, Call, Draft, MethodKind, Reply, Spdk, bdevs, examine, refusal, stores};
-use engine::Session;
-use engine::topology::{Id, Name};
 
 pub(super) const CALLS: &[Call] = &[
     Call::new(
@@ -45,15 +45,15 @@ pub(super) const CALLS: &[Call] = &[
 
 fn refused(error: lvol::Error) -> Error {
     let errno = match error {
-        lvol::Error::NameTaken(_) => Errno::EEXIST,
-        lvol::Error::NoSpace(_) => Errno::ENOSPC,
-        lvol::Error::InUse(_) => Errno::EBUSY,
+        lvol::Error::NameTaken(_) => Errno::EXIST,
+        lvol::Error::NoSpace(_) => Errno::NOSPC,
+        lvol::Error::InUse(_) => Errno::BUSY,
         _ => return resources::pool::pool_problem(error).into(),
     };
     refusal(errno, resources::pool::pool_problem(error))
 }
 
-/// Declares the bdev of a volume. With a size, one that the pool lacks is made blank.
+/// Declares the bdev of a volume. With a size, a volume that the pool lacks is made blank.
 pub(super) fn declare(
     draft: &mut Draft,
     store: &Id,
@@ -74,7 +74,7 @@ pub(super) fn declare(
     draft.create(&id, spec).map(|()| id)
 }
 
-/// Older releases of SPDK took bytes.
+/// The size that a call asks for. Older releases of SPDK gave it in bytes.
 fn size(args: &Args) -> Result<u64, Error> {
     args.amount("size", 1)?.map_or_else(|| args.required_amount("size_in_mib", MIB), Ok)
 }
@@ -104,6 +104,11 @@ fn declare_copy(draft: &mut Draft, args: &Args, origin: &str, name: &str) -> Rep
     declare(draft, &store, &args.name(name)?, size, None).map(|_| Json::Null)
 }
 
+/// Locks the pool of the volume `name`.
+fn lock_store(spdk: &Spdk, session: &mut Session, name: &str) -> Result<(), Error> {
+    spdk.lock(session, |draft| Ok(vec![draft.volume(name)?.store]))
+}
+
 /// Has `make` add the volume `name` to the pool of `origin`, and gives it a bdev.
 fn copy(
     spdk: &Spdk,
@@ -111,6 +116,7 @@ fn copy(
     (origin, name): (&str, Name),
     make: fn(&Pool, &str, &str) -> Result<(), lvol::Error>,
 ) -> Reply {
+    lock_store(spdk, session, origin)?;
     let mut made = None;
     let id = spdk.edit(session, |draft| {
         let Lvol { store, it, .. } = draft.volume(origin)?;
@@ -120,7 +126,7 @@ fn copy(
         made = Some(pool);
         Ok(id)
     });
-    // If it cannot be deleted either, the pool has failed and says so.
+    // If the new volume cannot be deleted either, the pool has failed and says so.
     let id = id.inspect_err(|_| drop(made.map(|pool| pool.delete(name.as_str()))))?;
     Ok(Draft::of(spdk, session).uuid(&id).into())
 }
@@ -139,6 +145,7 @@ fn clone(spdk: &Spdk, session: &mut Session, args: &Args) -> Reply {
 
 fn rename(spdk: &Spdk, session: &mut Session, args: &Args) -> Reply {
     let (name, mut renamed) = (args.name("new_name")?, None);
+    lock_store(spdk, session, args.text("old_name")?)?;
     let followed = spdk.edit(session, |draft| {
         let Lvol { store, it, bdev } = draft.volume(args.text("old_name")?)?;
         if it.name != name.as_str() {
@@ -176,6 +183,7 @@ fn inflate(spdk: &Spdk, session: &mut Session, args: &Args) -> Reply {
 
 /// The bdev goes first, so that a crash between the two leaves no bdev without a volume.
 fn delete(spdk: &Spdk, session: &mut Session, args: &Args) -> Reply {
+    lock_store(spdk, session, args.text("name")?)?;
     let (pool, name) = spdk.edit(session, |draft| {
         let Lvol { store, it, bdev } = draft.volume(args.text("name")?)?;
         let pool = stores::open(draft, &store)?;
@@ -212,13 +220,13 @@ fn get_volumes(draft: &Draft, args: &Args) -> Reply {
     Ok(draft.volumes().iter().filter(is_chosen).map(describe).collect())
 }
 
-/// Its part of `bdev_get_bdevs`.
+/// A volume's part of `bdev_get_bdevs`.
 pub(super) fn describe(draft: &Draft, id: &Id) -> Option<Json> {
     let volume @ Lvol { store, it, .. } =
         draft.volumes().iter().find(|volume| volume.bdev.as_ref() == Some(id))?;
     let mut described = json!({
         "lvol_store_uuid": draft.store_uuid(store),
-        "base_bdev": draft.shown(&draft.topology.resources[store].uses().pop()?.base),
+        "base_bdev": draft.spdk_name(&draft.topology.resources[store].uses().pop()?.base),
         "thin_provision": it.provisioning != Some(Provisioning::Thick),
         "num_allocated_clusters": clusters(draft, volume),
         "snapshot": volume.is_snapshot(),

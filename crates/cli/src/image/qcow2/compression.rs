@@ -9,7 +9,7 @@ use ruzstd::decoding::StreamingDecoder;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Compression {
-    /// What QEMU calls zlib, although it has no zlib header.
+    /// Raw deflate, which QEMU calls zlib although it has no zlib header.
     Deflate,
     Zstd,
 }

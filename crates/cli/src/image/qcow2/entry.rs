@@ -17,11 +17,11 @@ const SUBCLUSTERS: u64 = 32;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(in crate::image) enum Place {
     Zeros,
-    /// At the same offset of the backing file. Without one, they are zeros.
+    /// The bytes are at the same offset of the backing file, or zeros if there is none.
     Backing,
-    /// At this offset of the file, or of the external data file.
+    /// The bytes are at this offset of the file, or of the external data file.
     Plain(u64),
-    /// In a cluster whose compressed bytes start at `offset`, and are at most `len`.
+    /// The bytes are in a compressed cluster of at most `len` bytes at `offset`.
     Compressed {
         offset: u64,
         len: u64,

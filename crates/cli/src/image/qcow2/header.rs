@@ -16,7 +16,7 @@ const MAGIC: [u8; 4] = *b"QFI\xfb";
 const CLUSTER_BITS: std::ops::RangeInclusive<u32> = 9..=21;
 /// With subclusters, a cluster is at least 16 KiB.
 const LEAST_EXTENDED_BITS: u32 = 14;
-/// QEMU's own limits, of 32 MiB and of a name's bytes.
+/// QEMU's own limits on the L1 table, of 32 MiB, and on a backing file's name.
 const MOST_L1_ENTRIES: u32 = 4 << 20;
 const LONGEST_NAME: u32 = 1023;
 
@@ -50,7 +50,7 @@ struct Version2 {
     _snapshots_offset: U64,
 }
 
-/// What follows in version 3. If the header is longer still, its next byte is the compression type.
+/// The header fields that version 3 adds. If the header is longer still, its next byte is the compression type.
 #[derive(FromBytes)]
 #[repr(C)]
 struct Version3 {

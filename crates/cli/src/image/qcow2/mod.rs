@@ -1,5 +1,5 @@
-//! A reader of qcow2 images, by QEMU's `docs/interop/qcow2.rst`. It opens no file by itself, and
-//! takes nothing that a short file lacks for zeros.
+//! A reader of qcow2 images, by QEMU's `docs/interop/qcow2.rst`. It opens no file by itself, and it
+//! never reads the missing end of a short file as zeros.
 
 mod compression;
 mod entry;
@@ -22,7 +22,7 @@ pub(super) enum Error {
     NotQcow2,
     #[error("is encrypted; decrypt it first, with `qemu-img convert`")]
     Encrypted,
-    #[error("{0}; mend it with `qemu-img check -r all`")]
+    #[error("{0}; repair it with `qemu-img check -r all`")]
     NeedsRepair(&'static str),
     #[error("{0}, which cannot be read; convert it first, with `qemu-img convert -O qcow2`")]
     Unsupported(String),
@@ -49,7 +49,7 @@ pub(super) fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> Result<(),
     })
 }
 
-/// Every length and index that comes here is at most that of a table or of two clusters.
+/// Converts a length or index, which is never more than that of a table or of two clusters.
 fn narrow(number: u64) -> usize {
     usize::try_from(number).unwrap_or(usize::MAX)
 }
