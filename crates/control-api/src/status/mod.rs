@@ -196,3 +196,55 @@ pub struct MetricsStatus {
 impl Measure for MetricsStatus {
     fn measure(&self, _: &mut Vec<Reading>) {}
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value as Json, json};
+
+    use super::*;
+
+    /// Reads one entry, and checks that it is written as it came.
+    fn read(section: &str, kind: Option<&str>, own: Json) -> Details {
+        let mut entry = Table::from_iter(kind.map(|kind| ("kind".to_owned(), kind.into())));
+        let health = json!({ "state": "failed", "error": "why", "warnings": [], "demo": false });
+        entry.extend([health, own].iter().flat_map(|it| it.as_object().unwrap().clone()));
+        let read = ResourceStatus::read(section, entry.clone()).unwrap();
+        assert_eq!(serde_json::to_string(&read).unwrap(), Json::from(entry).to_string());
+        read.details
+    }
+
+    #[test]
+    fn what_does_not_run_keeps_its_type() {
+        let pool = read("pool", None, json!({ "base": "b" }));
+        assert_eq!(pool, PoolStatus { base: "b".into(), usage: None }.into());
+        let array = json!({
+            "size": null, "block_size": null, "read_only": false, "source": null,
+            "health": null, "raid": null,
+        });
+        let kind = BdevKindStatus::Raid(RaidStatus { health: None, raid: None });
+        assert_eq!(read("bdev", Some("raid"), array), kind.into());
+    }
+
+    #[test]
+    fn a_vf_that_is_wired_to_a_guest_has_an_interface_and_a_socket() {
+        let port = json!({
+            "switch": null, "up": false, "why_down": "why", "vlan": null, "trunk": [7, "10-19"],
+            "locked": false, "isolated": false, "limit": {}, "mirror": [],
+            "interface": "eth1", "driver": null, "interface_queues": 0, "why_not_af_xdp": null,
+            "socket": "/s", "mode": "server", "connected": false, "features": 0, "queues": [],
+            "last_error": null, "pf": "eth0", "vf": 2,
+        });
+        let Details::Port(port) = read("port", Some("vf"), port) else { panic!("no port") };
+        assert_eq!(port.interface.unwrap().interface, "eth1");
+        assert_eq!((port.attachment.unwrap().socket, port.vf.unwrap().vf), ("/s".into(), 2));
+        assert_eq!((port.tunnel, port.custom), (None, Custom::default()));
+    }
+
+    #[test]
+    fn an_unknown_kind_or_section_keeps_its_members() {
+        let own = Custom::from(Table::from_iter([("uuid".to_owned(), 7.into())]));
+        let bdev = json!({ "size": null, "block_size": null, "read_only": false, "source": null, "uuid": 7 });
+        assert_eq!(read("bdev", Some("cache"), bdev), BdevKindStatus::Custom(own.clone()).into());
+        assert_eq!(read("cache", None, json!({ "uuid": 7 })), own.into());
+    }
+}
