@@ -1,5 +1,6 @@
 //! `upgrade` under load. libblkio cannot reconnect, so it would notice any help that was needed.
 
+mod hung;
 mod release;
 mod stacks;
 
@@ -168,7 +169,7 @@ fn remote_disks_an_export_and_luks2_go_on_through_upgrades_even_with_a_replica_l
         }
         eprintln!("{}", daemon.cli(["upgrade", "--drain-timeout", "60s"]).unwrap());
     });
-    assert!(daemon.log().contains("bdev.r2: out of touch with its server: it has yet to be"));
+    assert!(daemon.log().contains("bdev.r2: out of touch with its server: it has yet to connect"));
     r2.set_frozen(false).unwrap();
     await_status("/bdev/mirror/health", "healthy".into());
     assert!(status(&daemon)["metrics"]["page"]["url"].is_string());

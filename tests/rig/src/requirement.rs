@@ -12,11 +12,19 @@ use anyhow::{Context, Result};
 /// Instead of skipping, when the environment variable `CI` is set.
 #[track_caller]
 pub fn require<T>(prerequisite: Result<T>) -> Option<T> {
+    if let Err(reason) = &prerequisite {
+        assert!(std::env::var_os("CI").is_none(), "this test cannot run: {reason:#}");
+    }
+    optional(prerequisite)
+}
+
+/// Unwraps a prerequisite that no setup can provide. If it is missing, the test is skipped as by
+/// [`require`], also in CI.
+pub fn optional<T>(prerequisite: Result<T>) -> Option<T> {
     let reason = match prerequisite {
         Ok(value) => return Some(value),
         Err(reason) => reason,
     };
-    assert!(std::env::var_os("CI").is_none(), "this test cannot run: {reason:#}");
     let thread = std::thread::current();
     let notice = format!("\nSKIPPED {}: {reason:#}\n", thread.name().unwrap_or("a test"));
     // The test harness captures `eprintln!`, but not the stream itself.

@@ -119,7 +119,7 @@ impl Stack {
         let Payload { closed, finals, sessions: (bytes, fds) } = payload;
         let mut claims = Vec::new();
         let restored = transfer::restore_finals(&self.session, finals, &mut claims);
-        let started = self.start(&closed);
+        let started = self.start(closed);
         if let Err(error) = self.session.cores.import(Handover::from_parts(bytes, fds)) {
             tracing::error!("{error}; its VMM must connect again");
         }
@@ -127,16 +127,18 @@ impl Stack {
         started.and(restored)
     }
 
-    fn start(&self, states: &HandoverStates) -> Result<(), Problem> {
+    fn start(&self, mut states: HandoverStates) -> Result<(), Problem> {
         let start = Instant::now();
         loop {
-            let copies = states.iter().map(|(id, state)| Ok((id.clone(), state.try_clone()?)));
-            match self.session.take_over(copies.collect::<Result<_, Problem>>()?, &self.sockets) {
-                Err(problem) if problem.may_pass && start.elapsed() < REOPEN_TIMEOUT => {
-                    thread::sleep(REOPEN_INTERVAL);
+            let copies = states.iter().map(|(id, it)| Some((id.clone(), it.try_clone().ok()?)));
+            let copies = copies.collect::<Option<_>>();
+            match (self.session.take_over(states, &self.sockets), copies) {
+                (Err(it), Some(copies)) if it.may_pass && start.elapsed() < REOPEN_TIMEOUT => {
+                    states = copies;
                 }
-                outcome => return outcome,
+                (outcome, _) => return outcome,
             }
+            thread::sleep(REOPEN_INTERVAL);
         }
     }
 }

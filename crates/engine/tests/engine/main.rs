@@ -2,5 +2,6 @@
 
 mod changes;
 mod fake;
+mod handover;
 mod side_by_side;
 mod supervisor;
