@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use super::parts::Part;
 use crate::topology::{Id, Problem, Problems, Topology};
 use crate::{ChangeError, ChangeOptions, Consent, Engine, Request, Session};
 
-/// How long a part keeps saved resources from starting while it waits for a base.
+/// How long a part keeps saved resources from starting while it waits for a base or a path.
 const BASE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The wait for a base without which none of the part's saved resources could start anyway.
@@ -87,8 +89,14 @@ impl Engine {
             // Only the filesystem could tell its number, so the path stands in for that.
             let key = twox_hash::XxHash3_64::oneshot(path.as_os_str().as_bytes());
             let problem = Problem::new(format_args!("{path:?} does not answer"), "check its mount");
-            let answer = self.probe().ask(key, move || drop(path.metadata()));
-            answer.ok_or_else(|| passing(problem.of(id)))?;
+            let answers = |path: PathBuf| self.probe().ask(key, move || drop(path.metadata()));
+            let start = Instant::now();
+            while answers(path.clone()).is_none() {
+                if start.elapsed() > BASE_TIMEOUT {
+                    return Err(passing(problem.of(id)));
+                }
+                thread::sleep(TICK);
+            }
         }
         Ok(())
     }
