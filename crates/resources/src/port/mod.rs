@@ -5,12 +5,12 @@ macro_rules! port_spec {
     (struct $spec:ident { $($own:tt)+ }) => {
         engine::topology::spec::spec! {
             struct $spec {
-                /// The switch that it is on
+                /// The switch that the port is on
                 switch: engine::topology::Name,
                 $($own)+
-                /// The VLAN of its untagged frames [default: none, the default network]
+                /// The VLAN of the port's untagged frames [default: none, the default network]
                 vlan: Option<super::keys::Vlan>,
-                /// The VLANs that it carries with tags, such as 10,20,100-199; 0 adds the default network, untagged
+                /// The VLANs that the port carries with tags, such as 10,20,100-199; 0 adds the default network, untagged
                 trunk: Vec<super::keys::Vlans> = Vec::new(),
                 /// Addresses that are always at this port. vmm-args gives a guest the first
                 macs: Vec<$crate::port::keys::MacKey> = Vec::new(),
@@ -24,11 +24,11 @@ macro_rules! port_spec {
                 mtu: Option<super::keys::Mtu>,
                 /// The most addresses learned at this port [default: 16384]
                 max_macs: Option<$crate::switch::MacCount>,
-                /// The most that it may send: pps=100000,bps=100M,broadcast_pps=1000
+                /// The most that the port may send: pps=100000,bps=100M,broadcast_pps=1000
                 limit: super::keys::PortLimit = Default::default(),
                 /// Only get copies of what these ports send and receive, or with * all ports
                 mirror: Vec<engine::topology::Name> = Vec::new(),
-                /// Those of the daemon's cores that its queues may use [default: any]
+                /// The daemon's cores that the port's queues may use [default: any]
                 cores: Option<engine::topology::settings::Cpus>,
             }
         }

@@ -14,7 +14,7 @@ port_spec! {
     struct TapSpec {
         /// The TAP device, which is made if there is none [default: the port's name]
         interface: Option<InterfaceName>,
-        /// Its queues [default: 1]
+        /// The TAP device's queues [default: 1]
         queues: QueueCount = Whole(1),
     }
 }

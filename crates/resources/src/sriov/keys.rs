@@ -24,27 +24,27 @@ words! {
 
 spec! {
     struct VfKeys {
-        /// Its address
+        /// The VF's MAC address
         mac: Option<crate::port::keys::MacKey>,
-        /// The VLAN that the card tags its frames with
+        /// The VLAN that the card tags the VF's frames with
         vlan: Option<Vlan>,
-        /// That tag's priority
+        /// The VLAN tag's priority
         qos: Whole<0, 7, u8> = Whole(0),
-        /// That tag's kind
+        /// The VLAN tag's protocol
         vlan_protocol: Protocol = Protocol::Customer,
-        /// Let it send only from its own address
+        /// Let the VF send only from its own address
         spoof_check: Option<bool>,
-        /// Let it be promiscuous, and take other addresses
+        /// Let the VF be promiscuous, and take other addresses
         trust: Option<bool>,
-        /// The Mbit/s kept for it
+        /// The Mbit/s kept for the VF to send
         min_tx_rate: Rate = Whole(0),
-        /// The most Mbit/s that it sends
+        /// The most Mbit/s that the VF sends
         max_tx_rate: Rate = Whole(0),
-        /// Its link
+        /// The state of the VF's link
         link_state: Link = Link::Auto,
-        /// What it is bound to
+        /// The driver that the VF is bound to
         driver: DriverKey = DriverKey(Driver::Kernel),
-        /// Who may open it through VFIO
+        /// Who may open the VF through VFIO
         owner: Option<Owner>,
     }
 }

@@ -35,7 +35,7 @@ spec! {
     struct Keys {
         /// Each VF's keys, such as 'mac=02:00:00:00:00:10,vlan=7;driver=vfio-pci'
         vfs: Vfs = Vfs::default(),
-        /// How many VFs it has, if more than are listed
+        /// How many VFs the card has, if more than are listed
         count: Option<Whole<0, MAX_COUNT, u16>>,
     }
 }
@@ -190,7 +190,7 @@ impl ResourceSpec for SriovSpec {
         for (nth, owner) in self.vfs().filter_map(|(nth, vf)| Some((nth, vf.owner.as_ref()?))) {
             owner.resolve().map_err(|problem| in_vf(problem.under("owner"), nth))?;
         }
-        // What is restored is checked as it starts, unless an upgrade takes it over as it is.
+        // A card that is restored is checked as it starts, unless an upgrade takes it over as it is.
         if preflight.options.is_known {
             return Ok(None);
         }

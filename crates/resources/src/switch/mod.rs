@@ -35,7 +35,7 @@ pub type MacCount = Whole<0, { 1 << 20 }>;
 
 spec! {
     struct SwitchSpec {
-        /// The most addresses that it learns [default: 32768]
+        /// The most addresses that the switch learns [default: 32768]
         max_macs: MacCount = Whole(32_768),
         /// How long a silent address is remembered [default: 5m]
         ageing: Duration = Duration::from_secs(300),

@@ -44,7 +44,7 @@ port_spec! {
         local: Option<IpAddr>,
         /// VXLAN's UDP port, at every end [default: 4789]
         udp_port: UdpPort = Whole(VXLAN_PORT),
-        /// Protect it by ESP, with a line "FROM TO SPI KEY" in this file for each direction
+        /// Protect the tunnel by ESP, with a line "FROM TO SPI KEY" in this file for each direction
         key_file: Option<PathBuf>,
         /// "aes-gcm", "aes-cbc-hmac-sha1" or "aes-cbc-hmac-sha256" [default: aes-gcm]
         cipher: Option<EspCipher>,
