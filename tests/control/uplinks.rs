@@ -21,7 +21,8 @@ const VETH: &str = "ip link set lo up; ip link add left type veth peer right
 /// Has upgrades fail at one step after another, by giving the new daemon too few descriptors.
 pub(crate) fn fail_upgrades(daemon: &Daemon) {
     let pid = daemon.status()["pid"].clone();
-    let needed = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count();
+    // Only root can count the descriptors of a daemon that holds keys.
+    let needed = fs::read_dir(format!("/proc/{pid}/fd")).map_or(32, Iterator::count);
     for limit in [needed / 4, needed / 2, needed * 3 / 4, needed - 8] {
         let script = format!("#!/bin/sh\nulimit -n {}\nexec '{BINARY}' \"$@\"\n", limit.max(11));
         daemon.write("starved", script);
