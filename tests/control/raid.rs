@@ -88,7 +88,9 @@ fn a_replacement_lasts_through_a_kill_and_the_old_file_being_applied_again() {
     let has_outlook = || Ok(report(&daemon)["progress"]["seconds_left"].as_u64());
     assert!(wait_until("a time left", PATIENCE, has_outlook).unwrap() > 100);
     daemon.kill().unwrap();
-    daemon.run(&mapped()).unwrap();
+    // Under another name, all of the file is applied.
+    daemon.write("old.toml", mapped());
+    daemon.run_file(&daemon.path("old.toml")).unwrap();
     assert_eq!(await_rest(&daemon)["health"], "healthy");
     assert_eq!(states(&daemon), "active replaced active active");
 

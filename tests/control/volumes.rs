@@ -148,7 +148,9 @@ fn neither_prune_nor_delete_removes_data_and_an_older_file_still_starts() {
     assert_says(&daemon.ok("fsck --bdev image"), &["clean, 1 volume, 2MiB of 16MiB used"]);
 
     assert!(daemon.terminate().unwrap().success());
-    daemon.restart().unwrap();
+    // Under another name, all of the file is applied.
+    daemon.write("old.toml", [POOL, ROOT].concat());
+    daemon.run_file(&daemon.path("old.toml")).unwrap();
     assert_eq!(daemon.status()["bdev"]["root"]["size"], 4 * MIB);
     check_first_2_mib(&daemon, "vda.sock", 1);
 }
