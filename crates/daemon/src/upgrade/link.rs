@@ -106,7 +106,7 @@ impl Link {
                     _ => Some(&to_main),
                 };
                 // No one listens once the upgrade has failed.
-                let _ = sender.map(|sender| sender.send(message));
+                sender.map(|sender| sender.send(message).is_ok());
             };
             // The channels close only after this, so a stack that is taken back has one user.
             this.lose(&error);
@@ -156,7 +156,7 @@ impl Link {
             }
             _ => format!("cannot talk to the new daemon: {error}"),
         }));
-        // It may have reported a failure earlier, and still be there.
+        // The successor may have reported a failure earlier, and still be there.
         self.kill();
         problem
     }

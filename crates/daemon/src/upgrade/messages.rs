@@ -1,4 +1,4 @@
-//! What two daemons say to each other, as specified in `docs/formats.md`. Every later version must
+//! The messages between two daemons, as specified in `docs/formats.md`. Every later version must
 //! understand what this one sends.
 
 use std::ffi::OsString;
@@ -111,7 +111,7 @@ pub(super) fn take_fds(
     (taken.len() == count).then_some(taken).ok_or(io::Error::other("a descriptor is missing"))
 }
 
-/// What one daemon gives the other at a pause.
+/// The states and sessions that one daemon gives the other at a pause.
 #[derive(Debug, Default)]
 pub(super) struct Payload {
     /// The states of resources that have been closed.

@@ -50,7 +50,7 @@ const DEFAULT_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long an upgrade waits for the changes and starts that are under way.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// What a process has by being the daemon, besides its resources.
+/// The sockets and the role of this process as the daemon.
 pub(super) struct ProcessState {
     pub(super) control: Socket,
     /// Where the sockets of SPDK's controllers go, if `run` was told.

@@ -23,7 +23,7 @@ const PREPARATION_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long the successor may take to get ready, while all guests wait.
 const PAUSE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// `session` has the whole engine.
+/// Has `binary` take over. `session` must have locked the whole engine.
 pub(super) fn hand_over(
     session: &Session,
     process: &mut ProcessState,
@@ -146,7 +146,7 @@ fn pause_all(
         }
     })?;
     let Some(ready) = ready else {
-        // It must not touch the VMMs' memory once they are served here again.
+        // The successor must not touch the VMMs' memory once they are served here again.
         link.kill();
         return Err(failed("the new daemon has not got ready in time"));
     };

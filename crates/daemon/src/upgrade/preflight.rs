@@ -77,7 +77,7 @@ fn top_disks(engine: &Engine, stack: &Topology) -> VecDeque<Id> {
     disks.iter().map(|(id, _)| *id).filter(|id| !bases.contains(id)).cloned().collect()
 }
 
-/// What cannot be flushed for a cause that passes is kept for the next daemon. If that daemon needs
+/// Data that cannot be flushed for a passing cause is kept for the next daemon. If that daemon needs
 /// to reach the storage, a short outage is waited out.
 fn flush_disk(disk: &Arc<dyn Bdev>, is_needed: bool) -> Result<(), IoError> {
     let start = Instant::now();

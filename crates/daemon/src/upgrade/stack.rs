@@ -20,7 +20,7 @@ use super::{handover_problem, transfer};
 const REOPEN_TIMEOUT: Duration = Duration::from_secs(60);
 const REOPEN_INTERVAL: Duration = Duration::from_millis(250);
 
-/// What a stack's thread is told. When the sender is dropped, the upgrade has failed.
+/// A command for a stack's thread. When the sender is dropped, the upgrade has failed.
 pub(super) enum Command {
     Step(Step),
     /// The successor serves.

@@ -20,14 +20,14 @@ const STEP_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long an overdue stack is still waited for, once the successor has been killed.
 const LAST_WAIT: Duration = Duration::from_secs(5);
 
-/// What a stack's thread reports: the outcome of a step, or `None` as it ends.
+/// A stack's index, with the outcome of its step, or with `None` as its thread ends.
 type Event = (usize, Option<Result<(), Problem>>);
 
 /// The stacks of one upgrade.
 pub(super) struct Stacks {
     commands: Vec<Sender<Command>>,
     events: Receiver<Event>,
-    /// What each stack is called in messages.
+    /// Each stack's name in messages.
     names: Vec<String>,
     /// The stacks whose threads run, and are not overdue.
     awaited: BTreeSet<usize>,

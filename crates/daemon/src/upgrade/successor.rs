@@ -65,7 +65,7 @@ pub(crate) fn take_over() -> io::Result<Daemon> {
     process::exit(1)
 }
 
-/// What must not be dropped on a failure, since that would close what the predecessor goes on with.
+/// Inherited things that must not be dropped on a failure, since the predecessor goes on with them.
 #[derive(Default)]
 struct Inherited {
     process: Option<ProcessState>,
@@ -77,7 +77,7 @@ struct Inherited {
     claims: Arc<Mutex<Vec<WriteClaim>>>,
 }
 
-/// What it takes to open or close some resources, on any thread.
+/// Some resources, with all that any thread needs to open or close them.
 struct Part {
     engine: Arc<Engine>,
     ids: BTreeSet<Id>,
