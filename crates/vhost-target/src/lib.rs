@@ -7,8 +7,11 @@
 //! are spread over the cores as a VMM starts them. A [`Scsi`] controller does that for many.
 //! A [`Nic`] puts a switch's port behind a socket, and a [`HostPort`] joins one to the host.
 //!
-//! Two features fit a [`Blk`] into rust-vmm instead. With `virtio-queue`, `Blk::in_process` serves a
-//! VMM's own queues, and with `vhost-user-backend`, `Blk::into_backend` makes a `VhostUserBackend`.
+//! | Feature | Adds |
+//! |---|---|
+//! | `engine` | The module `engine`, which runs whole topologies as the daemon does |
+//! | `virtio-queue` | `Blk::in_process`, `Scsi::in_process` and `Nic::in_process`, on a VMM's own queues |
+//! | `vhost-user-backend` | `Blk::into_backend`, which makes a `VhostUserBackend` |
 //!
 //! ```
 //! use std::os::unix::net::UnixListener;
@@ -32,4 +35,17 @@
 
 #![forbid(unsafe_code)]
 
-pub use virtio_devices::*;
+#[cfg(feature = "engine")]
+pub mod engine;
+
+#[cfg(feature = "vhost-user-backend")]
+pub use virtio_devices::BlkBackend;
+pub use virtio_devices::{
+    Blk, BlkServer, CoreStatus, Cores, DeviceStatus, Direction, DiskStats, Endpoint, Histogram,
+    HostPort, HostStatus, Limit, Lun, LunAddress, Nic, NicServer, OpStats, QueueStatus, Refusal,
+    Scsi, ScsiError, ScsiServer, ServeError,
+};
+#[doc(hidden)]
+pub use virtio_devices::{Frozen, Handover, HandoverError};
+#[cfg(feature = "virtio-queue")]
+pub use virtio_devices::{InProcessBlk, InProcessNic, InProcessScsi, QueueSetup, ServedQueue};

@@ -15,7 +15,7 @@ pub enum ServeError {
     #[error("a NIC has 1 to {most} queue pairs, not {0}", most = vswitch::MAX_QUEUES)]
     QueuePairs(u16),
     /// The serial number cannot be given to a guest.
-    #[error("the serial {0:?} is not at most {ID_BYTES} printable ASCII characters")]
+    #[error("the serial {0:?} is not valid; give at most {ID_BYTES} printable ASCII characters")]
     Serial(String),
     /// The socket cannot be watched.
     #[error("cannot watch the socket: {0}")]

@@ -80,6 +80,14 @@ impl TopologyFile {
     }
 }
 
+impl Topology {
+    /// Reads the text of a topology file, whose relative paths start at the absolute path `folder`.
+    pub fn from_text(registry: &crate::Registry, text: &str, folder: &Path) -> Result<Self, FileError> {
+        let read = |json: &Json| Self::read(registry, json, Some(folder));
+        Ok(TopologyFile::parse(Path::new("topology"), text.as_bytes(), read)?.topology)
+    }
+}
+
 /// The bytes, and the folder that relative paths start at. For a pipe that is the current one.
 fn read(path: &Path) -> io::Result<(Vec<u8>, PathBuf)> {
     let is_stdin = path == Path::new("-") || path == Path::new("/dev/stdin");
