@@ -81,7 +81,7 @@ fn a_failed_bdev_leaves_the_other_luns_in_service_and_is_plugged_in_when_mended(
     std::fs::rename(daemon.path("b.raw"), daemon.path("away.raw")).unwrap();
     daemon.run_without_file().unwrap();
     assert_eq!(luns(&daemon), "0:0=a 0:2=c");
-    assert_says(&daemon.ok("status"), &["scsi vm: LUN 0:1 is absent until bdev.b is mended"]);
+    assert_says(&daemon.ok("status"), &["scsi vm: LUN 0:1 is absent until bdev.b runs"]);
 
     let _vm = attach(&daemon);
     daemon.ok("set file b --path away.raw");

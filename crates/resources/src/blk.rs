@@ -21,7 +21,7 @@ use engine::topology::{Name, Problem, Resource};
 
 const DEFAULT_QUEUES: u16 = 64;
 
-pub fn kinds() -> SectionKinds {
+pub(crate) fn kinds() -> SectionKinds {
     let kinds = [Kind::only::<BlkSpec>()];
     SectionKinds::new(crate::section::BLK, kinds)
 }
@@ -40,7 +40,7 @@ with_socket! { spec! {
         serial: Option<Serial>,
         /// Let writes complete before they are durable, until a flush [default: true]
         write_cache: bool = true,
-        /// While its storage is full or out of reach, requests "wait" or "fail" [default: wait]
+        /// While the disk's storage is full or out of reach, requests "wait" or "fail" [default: wait]
         on_error: OnError = OnError::Wait,
         /// Serve a guest that has run before only if this is the disk that it had [default: true]
         verify_disk: bool = true,
@@ -48,12 +48,12 @@ with_socket! { spec! {
         limit: DiskLimit = DiskLimit::default(),
         /// The least time between a queue's interrupts, such as 50us [default: 0]
         interrupt_interval: Duration = Duration::ZERO,
-        /// Those of the daemon's cores that its queues may use [default: any]
+        /// The cores, among the daemon's, that the disk's queues may use [default: any]
         cores: Option<Cpus>,
     }
 }}
 
-struct Served {
+struct RunningBlk {
     server: BlkServer,
     buckets: Buckets,
 }
@@ -102,14 +102,14 @@ impl ResourceSpec for BlkSpec {
             .serve(cx.id.name.as_str(), cx.cores, cx.endpoint(self.socket_keys())?)
             .map_err(Problem::from_error)?;
         server.set_interrupt_interval(self.interrupt_interval);
-        Ok(Box::new(Served { server, buckets }))
+        Ok(Box::new(RunningBlk { server, buckets }))
     }
 
     fn live_keys(&self) -> &'static [&'static str] {
         &["limit", "interrupt_interval", "on_error", "verify_disk"]
     }
 
-    /// The rest may differ by spelling out, or leaving out, what is in effect.
+    /// Keys that are not live may differ only by spelling out, or leaving out, what is in effect.
     fn can_update_in_place(&self, next: &Resource, cx: &Context) -> bool {
         let as_seen = |spec: &Self| {
             let identity = (spec.serial(&cx.id.name), spec.queues(), spec.read_only);
@@ -119,7 +119,7 @@ impl ResourceSpec for BlkSpec {
     }
 
     fn update(&self, cx: &Context) -> Result<(), Problem> {
-        if let Some(Served { server, buckets }) = cx.own() {
+        if let Some(RunningBlk { server, buckets }) = cx.own() {
             server.set_on_error(self.on_error.into());
             server.set_verify_disk(self.verify_disk);
             server.set_limits(&self.limit.limits(buckets, cx)?);
@@ -129,12 +129,12 @@ impl ResourceSpec for BlkSpec {
     }
 
     fn grow(&self, cx: &Context) -> Result<(), Problem> {
-        cx.own::<Served>().inspect(|served| served.server.refresh());
+        cx.own::<RunningBlk>().inspect(|running| running.server.refresh());
         Ok(())
     }
 
     fn status(&self, cx: &Context) -> Details {
-        let device = cx.own::<Served>().map(|served| served.server.status());
+        let device = cx.own::<RunningBlk>().map(|running| running.server.status());
         BlkStatus {
             bdev: self.bdev.as_str().to_owned(),
             serial: self.serial(&cx.id.name),
@@ -146,7 +146,7 @@ impl ResourceSpec for BlkSpec {
     }
 }
 
-impl Running for Served {
+impl Running for RunningBlk {
     fn is_connected(&self) -> bool {
         self.server.status().connected
     }

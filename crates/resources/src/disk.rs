@@ -15,7 +15,7 @@ use engine::topology::{Name, Problem, schema};
 /// VIRTIO_BLK_ID_BYTES (virtio 1.2, section 5.2.6).
 const MAX_SERIAL_BYTES: usize = 20;
 
-/// At most `MAX` bytes, which is virtio-blk's 20 or SCSI's 36.
+/// A serial number of at most `MAX` bytes, which is virtio-blk's 20 or SCSI's 36.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Serial<const MAX: usize = MAX_SERIAL_BYTES>(pub String);
 
@@ -68,8 +68,8 @@ impl From<OnError> for bdev::OnError {
     }
 }
 
-/// For `status`, while a disk's requests are held for this cause.
-pub fn held_warning(cause: IoError) -> String {
+/// The warning in `status` while a disk's requests are held for this cause.
+fn held_warning(cause: IoError) -> String {
     let remedy = match cause {
         IoError::NoSpace => "there is space",
         _ => "it is back",
@@ -77,8 +77,8 @@ pub fn held_warning(cause: IoError) -> String {
     format!("its requests are held: {cause}; they go on by themselves once {remedy}")
 }
 
-/// Longer than this, a guest would take its disk for hung.
-pub fn check_interrupt_interval(interval: Duration) -> Result<(), Problem> {
+/// Refuses an interval so long that a guest would take its disk for hung.
+pub(crate) fn check_interrupt_interval(interval: Duration) -> Result<(), Problem> {
     if interval <= Duration::from_secs(1) {
         return Ok(());
     }
@@ -88,8 +88,9 @@ pub fn check_interrupt_interval(interval: Duration) -> Result<(), Problem> {
 /// Storage that is merely busy answers sooner than this.
 const LONGEST_HEALTHY_WAIT: Duration = Duration::from_secs(2);
 
-/// For `status`, if the disk's guest is refused, its requests are held or its storage seems to hang.
-pub fn disk_warning(stats: &virtio_devices::DiskStats) -> Option<String> {
+/// The warning in `status` if the disk's guest is refused, its requests are held or its storage seems
+/// to hang.
+pub(crate) fn disk_warning(stats: &virtio_devices::DiskStats) -> Option<String> {
     let seconds = stats.longest_wait.as_secs();
     let hung = || format!("its storage has not answered a request for {seconds}s; check its bdev");
     (stats.refusal.map(refusal_warning))
@@ -111,7 +112,7 @@ fn refusal_warning(refusal: Refusal) -> String {
     )
 }
 
-pub fn flush_problem(error: std::io::Error) -> Problem {
+pub(crate) fn flush_problem(error: std::io::Error) -> Problem {
     let cause = format!("the last flush failed: {error}");
     Problem::new(cause, "check the storage and the guest's data")
 }

@@ -23,9 +23,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+pub use ::engine::topology::Topology;
 pub use ::engine::topology::file::FileError;
 pub use ::engine::topology::size::Size;
-pub use ::engine::topology::Topology;
 pub use ::engine::{
     ChangeOptions, Claim, Context, Engine, Instance, Kind, PreflightInput, Registry, Request,
     ResourceSpec, Running, Use, spec,

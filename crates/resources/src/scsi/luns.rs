@@ -19,9 +19,9 @@ spec! {
     struct LunSpec {
         /// The bdev to serve
         bdev: Name,
-        /// Its target, from 0 to 255 [default: 0]
+        /// The LUN's target, from 0 to 255 [default: 0]
         target: Target = Target(0),
-        /// Its number in the target, from 0 to 16383 [default: the one it has, or the first free one]
+        /// The LUN's number in the target, from 0 to 16383 [default: the one it has, or the first free one]
         lun: Option<Number>,
         /// Refuse writes
         read_only: bool = false,
@@ -29,7 +29,7 @@ spec! {
         serial: Option<Serial<MAX_SERIAL_BYTES>>,
         /// Let writes complete before they are durable, until a flush [default: true]
         write_cache: bool = true,
-        /// While its storage is full or out of reach, commands "wait" or "fail" [default: the controller's]
+        /// While the LUN's storage is full or out of reach, commands "wait" or "fail" [default: the controller's]
         on_error: Option<OnError>,
         /// Serve a guest that has run before only if this is the disk that it had [default: the controller's]
         verify_disk: Option<bool>,
@@ -43,7 +43,7 @@ impl LunSpec {
         self.serial.clone().unwrap_or_else(|| Serial::from_name(&self.bdev)).0
     }
 
-    /// All that cannot change under a guest.
+    /// The properties that cannot change under a guest.
     pub(super) fn identity(&self) -> (&Name, String, bool, bool) {
         (&self.bdev, self.serial(), self.read_only, self.write_cache)
     }
@@ -53,7 +53,7 @@ impl LunSpec {
     }
 }
 
-/// No two have one bdev, one serial or one given address.
+/// A controller's LUNs. No two have one bdev, one serial or one given address.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Luns(pub(super) Vec<LunSpec>);
 
@@ -62,7 +62,7 @@ impl Luns {
         self.addresses(&BTreeMap::new()).into_iter().zip(&self.0).collect()
     }
 
-    /// The same list, with numbers filled in if it takes that for the LUNs of `before` to stay
+    /// A copy of the list, with numbers filled in if it takes that for the LUNs of `before` to stay
     /// where they are.
     pub(super) fn after(&self, before: &Self) -> Self {
         let (mut pinned, addresses) = (self.clone(), self.addresses(&before.by_address()));
@@ -74,8 +74,8 @@ impl Luns {
         pinned
     }
 
-    /// A LUN with no number keeps the one that it had, or else gets the first that is free. One
-    /// that is only now being vacated is not: a guest would take the new disk for the old.
+    /// A LUN with no number keeps the one that it had, or else gets the first that is free. A number
+    /// that is only now being vacated is not free: a guest would take the new disk for the old.
     fn addresses(&self, before: &BTreeMap<LunAddress, &LunSpec>) -> Vec<LunAddress> {
         let given: BTreeSet<_> = self.0.iter().filter_map(LunSpec::given_address).collect();
         let kept: BTreeMap<_, _> = (before.iter().filter(|(address, _)| !given.contains(address)))
@@ -116,7 +116,7 @@ impl Luns {
     }
 }
 
-/// A flag gives names between commas, or the list as TOML spells it.
+/// The entries of a list of LUNs. A flag gives names between commas, or the list as TOML spells it.
 fn entries(json: &Json) -> Result<Vec<Json>, Problem> {
     let list = match json {
         Json::String(text) if text.trim_start().starts_with('[') => {

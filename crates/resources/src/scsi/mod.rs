@@ -10,9 +10,10 @@ use control_api::status::{Details, LunStatus, ScsiStatus};
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use virtio_devices::{Lun, LunAddress, Scsi, ScsiServer};
 
 use self::luns::{LunSpec, Luns};
@@ -30,7 +31,7 @@ const DEFAULT_QUEUES: u16 = 64;
 /// The control queue and the event queue take two of vhost-user's 256 rings.
 const MAX_QUEUES: u16 = 254;
 
-pub fn kinds() -> SectionKinds {
+pub(crate) fn kinds() -> SectionKinds {
     let kinds = [Kind::only::<ScsiSpec>()];
     SectionKinds::new(crate::section::SCSI, kinds)
 }
@@ -39,7 +40,7 @@ with_socket! { spec! {
     struct ScsiSpec {
         /// The vhost-user socket
         socket: PathBuf,
-        /// Its disks: root,data or, with more keys, '["root", { bdev = "data", lun = 5 }]'
+        /// The controller's disks: root,data or, with more keys, '["root", { bdev = "data", lun = 5 }]'
         luns: Luns = Luns::default(),
         /// The most request queues a VM may use, from 1 to 254 [default: 64]
         queues: Option<Queues>,
@@ -49,12 +50,12 @@ with_socket! { spec! {
         verify_disk: bool = true,
         /// The least time between a queue's interrupts, such as 50us [default: 0]
         interrupt_interval: Duration = Duration::ZERO,
-        /// Those of the daemon's cores that its queues may use [default: any]
+        /// The cores, among the daemon's, that the controller's queues may use [default: any]
         cores: Option<Cpus>,
     }
 }}
 
-struct Served {
+struct RunningScsi {
     server: ScsiServer,
     /// Never held while a LUN drains, since `status` must not wait for that.
     state: Mutex<State>,
@@ -62,25 +63,21 @@ struct Served {
 
 #[derive(Default)]
 struct State {
-    /// Each with its bdev.
+    /// The LUNs that the controller has, each with its bdev and limits.
     plugged: BTreeMap<LunAddress, (Name, Buckets)>,
     warnings: Vec<String>,
 }
 
-impl Served {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Removes all other LUNs. One that cannot be flushed is gone all the same, or a broken disk
-    /// could never be taken out.
+impl RunningScsi {
+    /// Removes every LUN that is not in `luns`. A LUN that cannot be flushed is gone all the same, or
+    /// a broken disk could never be taken out.
     fn keep_only(
         &self,
         luns: &BTreeMap<LunAddress, &LunSpec>,
         cx: &Context,
     ) -> Result<(), Problem> {
         let is_gone = |address: &LunAddress, _: &mut _| !luns.contains_key(address);
-        let gone: Vec<_> = self.state().plugged.extract_if(.., is_gone).collect();
+        let gone: Vec<_> = self.state.lock().plugged.extract_if(.., is_gone).collect();
         let Some(own) = cx.instances.get(cx.id).filter(|_| !gone.is_empty()).cloned() else {
             return Ok(());
         };
@@ -121,7 +118,7 @@ impl ScsiSpec {
         let mut luns = self.luns.by_address();
         let absent = luns.extract_if(.., |_, lun| cx.bdev(&lun.bdev).is_err());
         let warn = |(address, lun): (_, &LunSpec)| {
-            format!("LUN {address} is absent until {} is mended", section::BDEV.id(&lun.bdev))
+            format!("LUN {address} is absent until {} runs", section::BDEV.id(&lun.bdev))
         };
         let warnings = absent.map(warn).collect();
         (luns, warnings)
@@ -171,7 +168,7 @@ impl ResourceSpec for ScsiSpec {
             .serve(cx.id.name.as_str(), cx.cores, cx.endpoint(self.socket_keys())?)
             .map_err(Problem::from_error)?;
         server.set_interrupt_interval(self.interrupt_interval);
-        Ok(Box::new(Served { server, state: Mutex::new(State { plugged, warnings }) }))
+        Ok(Box::new(RunningScsi { server, state: Mutex::new(State { plugged, warnings }) }))
     }
 
     /// LUNs may come and go. One that would move, or become another disk in its place, would have
@@ -188,55 +185,57 @@ impl ResourceSpec for ScsiSpec {
     }
 
     fn release(&self, cx: &Context) -> Result<(), Problem> {
-        cx.own::<Served>().map_or(Ok(()), |served| served.keep_only(&self.luns.by_address(), cx))
+        cx.own::<RunningScsi>()
+            .map_or(Ok(()), |running| running.keep_only(&self.luns.by_address(), cx))
     }
 
     fn update(&self, cx: &Context) -> Result<(), Problem> {
-        let Some(served) = cx.own::<Served>() else { return Ok(()) };
+        let Some(running) = cx.own::<RunningScsi>() else { return Ok(()) };
         let (luns, mut warnings) = self.available(cx);
-        warnings.extend(served.keep_only(&luns, cx).err().map(|problem| problem.message));
-        let mut state = served.state();
+        warnings.extend(running.keep_only(&luns, cx).err().map(|problem| problem.message));
+        let mut state = running.state.lock();
         state.warnings = warnings;
         for (address, lun) in luns {
             if let Some((_, buckets)) = state.plugged.get(&address) {
                 let limits = lun.limit.limits(buckets, cx)?;
-                served.server.set_limits(address, &limits).map_err(Problem::from_error)?;
-                served
+                running.server.set_limits(address, &limits).map_err(Problem::from_error)?;
+                running
                     .server
                     .set_verify_disk(address, self.verifies(lun))
                     .map_err(Problem::from_error)?;
                 let on_error = self.on_error_of(lun);
-                served.server.set_on_error(address, on_error).map_err(Problem::from_error)?;
+                running.server.set_on_error(address, on_error).map_err(Problem::from_error)?;
             } else {
                 cx.engine.check_released(&section::BDEV.id(&lun.bdev))?;
                 let buckets = Buckets::default();
                 let opened = self.open(lun, &buckets, cx)?;
-                served.server.add_lun(address, opened).map_err(Problem::from_error)?;
+                running.server.add_lun(address, opened).map_err(Problem::from_error)?;
                 state.plugged.insert(address, (lun.bdev.clone(), buckets));
             }
         }
-        served.server.set_interrupt_interval(self.interrupt_interval);
+        running.server.set_interrupt_interval(self.interrupt_interval);
         Ok(())
     }
 
     fn grow(&self, cx: &Context) -> Result<(), Problem> {
-        cx.own::<Served>().inspect(|served| served.server.refresh());
+        cx.own::<RunningScsi>().inspect(|running| running.server.refresh());
         Ok(())
     }
 
     fn status(&self, cx: &Context) -> Details {
-        let served = cx.own::<Served>();
+        let running = cx.own::<RunningScsi>();
         let describe = |(address, lun): (LunAddress, &LunSpec)| LunStatus {
             target: address.target(),
             lun: address.lun(),
             bdev: lun.bdev.as_str().to_owned(),
-            present: served.is_some_and(|served| served.state().plugged.contains_key(&address)),
+            present: running
+                .is_some_and(|running| running.state.lock().plugged.contains_key(&address)),
             wwn: format!("{:#018x}", Lun::wwn(&lun.serial())),
             serial: lun.serial(),
             read_only: lun.read_only || cx.bdev(&lun.bdev).is_ok_and(|b| b.info().read_only()),
             limit: keys_of(&lun.limit),
         };
-        let device = served.map(|served| served.server.status());
+        let device = running.map(|running| running.server.status());
         ScsiStatus {
             luns: self.luns.by_address().into_iter().map(describe).collect(),
             attachment: attachment(self.socket_keys(), device),
@@ -245,13 +244,13 @@ impl ResourceSpec for ScsiSpec {
     }
 }
 
-impl Running for Served {
+impl Running for RunningScsi {
     fn is_connected(&self) -> bool {
         self.server.status().connected
     }
 
     fn warnings(&self) -> Vec<String> {
-        let state = self.state();
+        let state = self.state.lock();
         let hung = state.plugged.keys().filter_map(|&address| {
             Some(format!("LUN {address}: {}", disk_warning(&self.server.stats(address)?)?))
         });
@@ -259,7 +258,7 @@ impl Running for Served {
     }
 
     fn stats(&self) -> Option<Counters> {
-        let state = self.state();
+        let state = self.state.lock();
         let luns = state.plugged.iter().filter_map(|(&address, (bdev, _))| {
             let (disk, bdev) = (disk_stats(&self.server.stats(address)?), bdev.as_str().into());
             Some(LunStats { target: address.target(), lun: address.lun(), bdev, disk })

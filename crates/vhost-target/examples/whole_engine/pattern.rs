@@ -56,7 +56,8 @@ impl Channel for PatternChannel {
         if request.op() == Op::Read {
             let (data, start) = (request.data(), request.offset());
             let mut words = (0..data.len()).step_by(size_of::<u64>());
-            let filled = words.try_for_each(|at| data.write(at, &(start + at as u64).to_le_bytes()));
+            let filled =
+                words.try_for_each(|at| data.write(at, &(start + at as u64).to_le_bytes()));
             request.set_result(filled.map_err(Into::into));
         }
         self.finished.push(request);

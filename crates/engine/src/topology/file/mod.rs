@@ -82,7 +82,11 @@ impl TopologyFile {
 
 impl Topology {
     /// Reads the text of a topology file, whose relative paths start at the absolute path `folder`.
-    pub fn from_text(registry: &crate::Registry, text: &str, folder: &Path) -> Result<Self, FileError> {
+    pub fn from_text(
+        registry: &crate::Registry,
+        text: &str,
+        folder: &Path,
+    ) -> Result<Self, FileError> {
         let read = |json: &Json| Self::read(registry, json, Some(folder));
         Ok(TopologyFile::parse(Path::new("topology"), text.as_bytes(), read)?.topology)
     }
