@@ -51,11 +51,20 @@ pub struct Options {
     pub memory: Memory,
     /// Use no more than this many bytes at the start of the disk.
     pub span: usize,
+    /// Whether the client only reads, which a read-only disk requires.
+    pub read_only: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { queues: 1, depth: 32, notify: Notify::Poll, memory: Memory::Slots, span: usize::MAX }
+        Self {
+            queues: 1,
+            depth: 32,
+            notify: Notify::Poll,
+            memory: Memory::Slots,
+            span: usize::MAX,
+            read_only: false,
+        }
     }
 }
 
@@ -90,6 +99,7 @@ impl Client {
         let socket = bridge.as_ref().map_or_else(|| socket.to_owned(), Bridge::socket);
         let mut blkio = Blkio::new("virtio-blk-vhost-user")?;
         blkio.set_str("path", socket.to_str().context("the path is not UTF-8")?)?;
+        blkio.set_bool("read-only", options.read_only)?;
         blkio.connect()?;
 
         let span = options.span.min(blkio.get_u64("capacity")?.try_into()?);

@@ -99,7 +99,8 @@ impl Sweep {
 /// Connects, and returns all that the disk holds.
 pub fn read_whole(socket: &Path) -> Result<Vec<u8>> {
     const STEP: usize = 256 << 10;
-    let mut client = Client::connect(socket, Options::default(), STEP)?;
+    let mut client =
+        Client::connect(socket, Options { read_only: true, ..Options::default() }, STEP)?;
     let (mut content, mut done) = (Vec::with_capacity(client.span), Vec::new());
     for offset in (0..client.span).step_by(STEP) {
         let (buffer, len) = (client.buffer(0).as_mut_ptr(), STEP.min(client.span - offset));
