@@ -60,6 +60,8 @@ impl Display for Problem {
     }
 }
 
+impl std::error::Error for Problem {}
+
 /// Every problem found in one pass, so that a user can fix them in one edit.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Problems(Vec<Problem>);
