@@ -26,6 +26,7 @@ pub struct Inflation {
     /// The volume's [`lineage`] when its shared clusters were counted.
     lineage: (u64, u64),
     left: u64,
+copied: u64,
 }
 
 /// Changes whenever a snapshot or a revert may have made the volume share more clusters.
@@ -42,7 +43,7 @@ impl Inflation {
         let count = leaves.into_iter().map(|number| volume.state.lock().shared_in(number)).sum();
         let reserved = volume.state.lock().reservation.clusters;
         match u64::saturating_sub(count, shared.space().available() + reserved) {
-            0 => Ok(Self { cursor: 0, lineage, left: shared.geometry.bytes(count) }),
+            0 => Ok(Self { cursor: 0, lineage, left: shared.geometry.bytes(count), copied: 0 }),
             lacking => Err(Error::NoSpace(shared.geometry.bytes(lacking))),
         }
     }
@@ -52,7 +53,12 @@ impl Inflation {
         self.left
     }
 
-    /// Copies up to `budget` bytes of `volume`, and at least one cluster. Returns true once the
+    /// How many bytes the last step has copied.
+pub fn copied(&self) -> u64 {
+self.copied
+}
+
+/// Copies up to `budget` bytes of `volume`, and at least one cluster. Returns true once the
     /// volume shares nothing and has no parent, and that is durable. After an error, the next
     /// step tries again.
     pub fn step(&mut self, volume: &Volume, budget: u64) -> Result<bool, Error> {
@@ -66,8 +72,8 @@ impl Inflation {
             .and_then(|is_at_end| pool.check_losses(losses).map(|()| is_at_end));
         if !is_at_end.inspect_err(|_| volume.state.lock().drop_copies())? {
             return Ok(false);
-        }
-        *self = Self::new(volume)?;
+}
+*self = Self { copied: self.copied, ..Self::new(volume)? };
         let mut map = changeable(&volume.state)?;
         if self.left > 0 || self.lineage != lineage(&map) {
             return Ok(false);
@@ -104,7 +110,7 @@ impl Inflation {
             return Err(Error::NoSpace(cluster_size));
         }
         volume.pool.settle(std::slice::from_ref(&volume.state), None)?;
-        self.left = self.left.saturating_sub(copied);
+        (self.left, self.copied) = (self.left.saturating_sub(copied), copied);
         match stop {
             Err(Some(Route::Blocked)) => _ = shared.commit()?,
             Err(None) => thread::sleep(FROZEN_PAUSE),

@@ -195,7 +195,7 @@ impl Pool {
     }
 
     /// Fails if a commit is bound to fail, so that nothing is changed in vain.
-    fn check_base(&self) -> Result<(), Error> {
+    pub fn check_base(&self) -> Result<(), Error> {
         if !self.base().is_reachable() {
             return Err(Error::Failed(IoError::Unavailable));
         }

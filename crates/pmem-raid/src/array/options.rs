@@ -110,7 +110,7 @@ impl ArrayOptions {
     /// The file in which this host records that its local replicas are current. It matters for a
     /// quorum of half the replicas or fewer: with the file, the array starts without the remote
     /// replicas.
-    pub fn witness(self, path: impl Into<PathBuf>) -> Self {
+    pub fn last_primary_file(self, path: impl Into<PathBuf>) -> Self {
         Self { last_primary: Some(path.into()), ..self }
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::future::pending;
 use std::sync::Arc;
 
-use futures_lite::future::block_on;
+
 
 use super::status::state_of;
 use super::{Array, find};
@@ -114,18 +114,30 @@ impl Array {
         tasks
     }
 
-    /// Ends the rebuild of a member by [failing](Self::fail) it. Returns false, and changes nothing,
-    /// if the member is in sync by now.
-    pub fn stop_rebuild(&self, member: &str) -> Result<bool, Error> {
+    /// The bytes of data on each member of a redundant array, which a scrub has to cover.
+pub fn member_data_size(&self) -> u64 {
+self.shared.geometry.rows[0] * ROW_BYTES
+}
+
+/// Whether every change so far is on the members, or never will be since the array has stopped.
+pub fn is_committed(&self) -> bool {
+let state = self.shared.state();
+state.written >= state.barrier.min(state.requested) || state.stopped.is_some()
+}
+
+/// Ends the rebuild of a member by [failing](Self::fail) it, and does not wait until that is
+/// [committed](Self::is_committed). Returns false, and changes nothing, if the member is in sync.
+    pub fn cancel_rebuild(&self, member: &str) -> Result<bool, Error> {
         let mut state = self.shared.state();
         let listed = find(&state, member)?.clone();
         if state_of(&listed, &state.table) == MemberState::Active {
             return Ok(false);
         }
-        if let Some(device) = listed.device.filter(|_| listed.role.slot().is_some()) {
-            self.shared.take_out(&mut state, &device, "its rebuild was cancelled");
-        }
-        drop(state);
-        block_on(self.shared.commit()).map(|()| true)
+        let is_expected = listed.role.slot().is_some() && !listed.role.has_left();
+if let Some(device) = listed.device.filter(|_| is_expected) {
+self.shared.take_out(&mut state, &device, "its rebuild was cancelled");
+self.shared.change(&mut state);
+}
+Ok(true)
     }
 }
