@@ -190,7 +190,7 @@ fn an_interrupted_import_never_has_the_volumes_name() {
     // A tebibyte to look through: its tables refer to a file of holes.
     qemu(&daemon, "qemu-img create -f qcow2 -u -b holes -F raw endless 1T");
     File::create(daemon.path("holes")).unwrap().set_len(1 << 40).unwrap();
-    for (signal, left) in [(Signal::INT, 0), (Signal::KILL, 1)] {
+    for (signal, job, end) in [(Signal::INT, 1, "was cancelled"), (Signal::KILL, 2, "has failed")] {
         let mut command =
             daemon.command("image import endless new -f qcow2 --allow-backing".split(' '));
         command.stderr(Stdio::null());
@@ -199,7 +199,8 @@ fn an_interrupted_import_never_has_the_volumes_name() {
         assert!(name.starts_with("new.partial-"), "{name}");
         import.signal(signal).unwrap();
         assert!(!import.wait(PATIENCE).unwrap().success());
-        assert_eq!(volumes(&daemon).len(), left);
+        assert_says(&daemon.refused(&format!("job wait {job}")), &[end]);
+        assert_eq!(volumes(&daemon), [""; 0]);
     }
     daemon.ok("image import disk.raw new -f raw");
     assert_eq!(volumes(&daemon), ["new"]);

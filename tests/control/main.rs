@@ -10,6 +10,7 @@ mod export_clients;
 mod golden;
 mod growth;
 mod images;
+mod jobs;
 mod limits;
 mod monitoring;
 mod nbd;

@@ -84,7 +84,7 @@ fn a_replacement_lasts_through_a_kill_and_the_old_file_being_applied_again() {
 
     create(&daemon, "p3");
     daemon.ok("set raid array --rebuild-rate 4KiB");
-    assert_says(&daemon.ok("raid add array p3"), &["rebuilding, 2 of 3", "rebuild: 0."]);
+    assert_says(&daemon.ok("raid add array p3 --detach"), &["rebuilding, 2 of 3", "rebuild: 0."]);
     let has_outlook = || Ok(report(&daemon)["progress"]["seconds_left"].as_u64());
     assert!(wait_until("a time left", PATIENCE, has_outlook).unwrap() > 100);
     daemon.kill().unwrap();
@@ -275,7 +275,7 @@ fn a_scrub_reports_damage_and_then_repairs_it() {
         assert_eq!(await_rest(&daemon)["scrub"]["mismatched"], found);
         assert_eq!(daemon.ok("status").contains("1 rows that disagree"), warns);
     }
-    assert_says(&daemon.refused("raid scrub p0"), &["it is no array"]);
+    assert_says(&daemon.refused("raid scrub p0"), &["it is not an array"]);
     assert_says(&daemon.refused("raid status aray"), &["did you mean \"array\""]);
 }
 

@@ -46,7 +46,7 @@ fn fio_verification_runs_through_fail_replace_rebuild_and_a_kill() {
         guest.send(if line.contains("scrub") { "stop" } else { "again" }).unwrap();
     };
     step(&daemon, "raid fail @ @1", "degraded");
-    step(&daemon, "raid add @ @4", "rebuilding");
+    step(&daemon, "raid add @ @4 --detach", "rebuilding");
     daemon.kill().unwrap();
     daemon.restart().unwrap();
     step(&daemon, "set raid @ --rebuild-rate 16MiB", "healthy");

@@ -113,6 +113,9 @@ pub(super) enum Command {
     /// Watch and repair RAID arrays
     #[command(subcommand)]
     Raid(super::raid::Command),
+    /// List, wait for and cancel long work: inflates, imports, rebuilds and scrubs
+    #[command(subcommand)]
+    Job(super::job::Job),
     /// Look into a switch: its addresses, or a port's frames
     #[command(subcommand)]
     Switch(SwitchCommand),

@@ -8,6 +8,7 @@ mod doctor;
 mod examples;
 mod flags;
 mod image;
+mod job;
 mod lvol;
 mod manual;
 mod paths;
@@ -99,6 +100,7 @@ fn dispatch(command: Command, control: Option<PathBuf>) -> Result<(), Failure> {
         Command::Manual { dir } => manual::write_pages(&dir),
         Command::Lvol(command) => command.run(&remote()?),
         Command::Image(command) => command.run(&remote()?),
+        Command::Job(command) => command.run(&remote()?),
         Command::Fsck(command) => command.run(remote),
         Command::Raid(command) => raid::run(&remote()?, command),
         Command::Switch(command) => switch::run(command, &remote()?),

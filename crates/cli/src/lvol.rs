@@ -1,13 +1,14 @@
 //! `lvol` and `fsck`.
 
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 
 use clap::error::ErrorKind;
 use clap::{Args, Subcommand};
 use control_api::methods::lvol as api;
 use control_api::methods::lvol::{
-    CloneParams, FsckParams, ListParams, NewSnapshot, RenameParams, ResizeParams, RevertParams,
-    SnapshotParams, VolumeInfo, VolumeParams,
+    CloneParams, FsckParams, InflateParams, ListParams, NewSnapshot, RenameParams, ResizeParams,
+    RevertParams, SnapshotParams, VolumeInfo, VolumeParams,
 };
 use control_api::text::printable;
 use engine::topology::size::Size;
@@ -16,6 +17,7 @@ use serde_json::json;
 
 use super::args::Format;
 use super::flags::parse;
+use super::job::{self, Detach};
 use super::remote::Remote;
 use super::tables::{marks, or_dash, table};
 use super::{Failure, print, print_outcome};
@@ -69,6 +71,11 @@ pub(super) enum Lvol {
         /// The volume's pool, where several have that name
         #[arg(long)]
         pool: Option<String>,
+        /// The most to copy each second, such as 50M
+        #[arg(long, value_name = "SIZE", value_parser = rate)]
+        rate: Option<NonZeroU64>,
+        #[command(flatten)]
+        detach: Detach,
     },
     /// Rename a volume or snapshot. Its bdev follows it, and keeps its own name
     Rename {
@@ -128,8 +135,15 @@ impl Lvol {
             Self::Revert { volume, snapshot, pool } => {
                 remote.call(api::REVERT, RevertParams { volume, snapshot, pool })
             }
-            Self::Inflate { volume, pool } => {
-                remote.call(api::INFLATE, VolumeParams { volume, pool })
+            Self::Inflate { volume, pool, rate, detach: Detach { detach } } => {
+                let outcome = remote
+                    .call(api::INFLATE, InflateParams { volume, pool, rate, detach: true })?;
+                match outcome.job {
+                    Some(id) if detach => return job::announce_start(remote, id),
+                    Some(id) => job::follow(remote, id)?,
+                    None => {}
+                }
+                Ok(outcome)
             }
             Self::Rename { volume, name, pool } => {
                 remote.call(api::RENAME, RenameParams { volume, name, pool })
@@ -143,6 +157,10 @@ impl Lvol {
         };
         print_outcome(outcome?, false)
     }
+}
+
+fn rate(text: &str) -> Result<NonZeroU64, String> {
+    NonZeroU64::new(parse::<Size>(text)?.0).ok_or_else(|| "give a rate above 0".to_owned())
 }
 
 fn listing(volumes: Vec<VolumeInfo>) -> String {

@@ -4,12 +4,15 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use control_api::methods::raid as api;
-use control_api::methods::raid::{AddParams, ArrayEntry, FailParams, ScrubParams, StatusParams};
+use control_api::methods::raid::{
+    AddParams, ArrayEntry, Arrays, FailParams, ScrubParams, StatusParams,
+};
 use control_api::status::{ArrayStatus, Mismatch, ScrubStatus, TaskProgress};
 use control_api::text::printable;
 use engine::topology::size::Size;
 
 use super::args::Format;
+use super::job::{self, Detach};
 use super::remote::Remote;
 use super::tables::{or_dash, paragraphs, table};
 use super::{Failure, print};
@@ -42,9 +45,11 @@ pub(super) enum Command {
         #[arg(long)]
         force: bool,
         #[command(flatten)]
+        detach: Detach,
+        #[command(flatten)]
         format: Format,
     },
-    /// Start reading and comparing everything, and repairing what is proven wrong
+    /// Read and compare everything, and repair what is proven wrong
     Scrub {
         /// The array
         array: String,
@@ -64,6 +69,8 @@ pub(super) enum Command {
         #[arg(long, group = "mode")]
         trust_data: bool,
         #[command(flatten)]
+        detach: Detach,
+        #[command(flatten)]
         format: Format,
     },
 }
@@ -76,12 +83,13 @@ pub(super) fn run(remote: &Remote, command: Command) -> Result<(), Failure> {
         Command::Fail { array, member, format } => {
             (remote.call(api::FAIL, FailParams { array, member })?, format)
         }
-        Command::Add { array, member, force, format } => {
-            (remote.call(api::ADD, AddParams { array, member, force })?, format)
+        Command::Add { array, member, force, detach, format } => {
+            let arrays = remote.call(api::ADD, AddParams { array, member, force })?;
+            (after_job(remote, arrays, detach)?, format)
         }
-        Command::Scrub { array, check, stop, trust, distrust, trust_data, format } => {
+        Command::Scrub { array, check, stop, trust, distrust, trust_data, detach, format } => {
             let params = ScrubParams { array, check, stop, trust, distrust, trust_data };
-            (remote.call(api::SCRUB, params)?, format)
+            (after_job(remote, remote.call(api::SCRUB, params)?, detach)?, format)
         }
     };
     if format.json {
@@ -94,6 +102,16 @@ pub(super) fn run(remote: &Remote, command: Command) -> Result<(), Failure> {
         ArrayEntry::Running(array) => describe(name, array),
         ArrayEntry::Failed { error, .. } => printable(format!("{name}: failed: {error}")) + "\n",
     })))
+}
+
+/// Waits for the job that a call has started, unless told not to. Returns the array as it is then.
+fn after_job(remote: &Remote, arrays: Arrays, flag: Detach) -> Result<Arrays, Failure> {
+    let Some((name, ArrayEntry::Running(array))) = arrays.first_key_value() else {
+        return Ok(arrays);
+    };
+    let Some(id) = array.job.filter(|_| !flag.detach) else { return Ok(arrays) };
+    job::follow(remote, id)?;
+    Ok(remote.query(api::STATUS, StatusParams { array: Some(name.clone()) })?)
 }
 
 fn describe(name: &str, array: &ArrayStatus) -> String {
@@ -111,6 +129,7 @@ fn describe(name: &str, array: &ArrayStatus) -> String {
     lines
         .extend(behind.map(|it| format!("{} lacks {}", it.name, Size(it.backlog_bytes).rounded())));
     lines.extend(array.progress.iter().map(progress));
+    lines.extend(array.job.map(|id| format!("job {id} has started")));
     lines.extend(array.scrub.iter().map(|ScrubStatus { running, mismatched, corrected, unreadable, .. }| {
         let when = if *running { "scrub so far" } else { "last scrub" };
         format!("{when}: {mismatched} rows mismatched, {corrected} corrected, {unreadable} unreadable")

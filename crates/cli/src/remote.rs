@@ -59,6 +59,15 @@ impl Remote {
         self.send(method.name, params, None)
     }
 
+    /// Like [`Self::call`], for large parameters that may be needed again.
+    pub(crate) fn call_by_ref<P: Serialize, R: DeserializeOwned>(
+        &self,
+        method: Method<P, R>,
+        params: &P,
+    ) -> Result<R, RemoteError> {
+        self.send(method.name, params, None)
+    }
+
     fn send<R: DeserializeOwned>(
         &self,
         method: &str,

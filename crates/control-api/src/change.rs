@@ -94,12 +94,15 @@ impl Action {
 }
 
 /// What a change did, or in a dry run would do.
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Debug, Default, Deserialize, Serialize)]
 pub struct Outcome {
     /// The changes, in the order in which they are made.
     pub changes: Vec<Change>,
     /// Problems that did not stop the change.
     pub warnings: Vec<Problem>,
+    /// The job that does the work, if the change has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub job: Option<crate::job::JobId>,
 }
 
 /// What a change does to one resource or volume.

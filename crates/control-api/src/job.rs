@@ -1,8 +1,10 @@
-//! Jobs: the parameters and results of the `job_*` methods.
+//! Jobs: long work, and how far it is.
 
 use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
+
+use crate::measured;
 
 /// The number of a job. It lasts across restarts and upgrades, and no other job ever has it.
 pub type JobId = u64;
@@ -38,37 +40,39 @@ impl Display for JobState {
     }
 }
 
-/// One job at one moment.
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-pub struct JobInfo {
-    /// The job's number.
-    pub id: JobId,
-    /// The kind of job, such as `inflate` or `scrub`.
-    pub kind: String,
-    /// The resource that the job works on, such as `pool.main`.
-    pub resource: String,
-    /// The part of the resource that the job works on, such as a volume or a member.
-    pub subject: Option<String>,
-    /// Where the job stands.
-    pub state: JobState,
-    /// Why the job waits, has failed or was cancelled.
-    pub reason: Option<String>,
-    /// The bytes that are done.
-    pub done_bytes: u64,
-    /// The bytes of the whole job, which may change while it runs.
-    pub total_bytes: u64,
-    /// `done_bytes` as a share of `total_bytes`, from 0 to 100.
-    pub percent: f64,
-    /// The job's speed over the last seconds, while it runs.
-    pub bytes_per_second: Option<u64>,
-    /// The time left at that speed, rounded up.
-    pub seconds_left: Option<u64>,
-    /// The most bytes a second that the job was told to do.
-    pub rate_limit: Option<u64>,
-    /// When the job started, in seconds since 1970.
-    pub started: u64,
-    /// When the job ended, in seconds since 1970.
-    pub ended: Option<u64>,
+measured! {
+    /// One job at one moment.
+    #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+    pub struct JobInfo {
+        /// The job's number.
+        pub id: JobId,
+        /// The kind of job, such as `inflate` or `scrub`.
+        pub kind: String,
+        /// The resource that the job works on, such as `pool.main`.
+        pub resource: String,
+        /// The part of the resource that the job works on, such as a volume or a member.
+        pub subject: Option<String>,
+        /// Where the job stands.
+        pub state: JobState,
+        /// Why the job waits, has failed or was cancelled.
+        pub reason: Option<String>,
+        /// The bytes that the job has done.
+        pub done_bytes: u64 => gauge("job_done_bytes"),
+        /// The bytes of the whole job, which may change while it runs.
+        pub total_bytes: u64 => gauge("job_total_bytes"),
+        /// The share of the job that is done, from 0 to 100.
+        pub percent: f64 => gauge("job_progress_percent"),
+        /// The job's speed over the last seconds, while it runs.
+        pub bytes_per_second: Option<u64> => gauge("job_bytes_per_second"),
+        /// The seconds that the job has left at its speed, rounded up.
+        pub seconds_left: Option<u64> => gauge("job_seconds_left"),
+        /// The most bytes a second that the job was told to do.
+        pub rate_limit: Option<u64>,
+        /// When the job started, in seconds since 1970.
+        pub started: u64,
+        /// When the job ended, in seconds since 1970.
+        pub ended: Option<u64>,
+    }
 }
 
 impl JobInfo {
@@ -96,12 +100,4 @@ impl Display for JobInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "job {} ({} of {})", self.id, self.kind, self.target())
     }
-}
-
-/// The parameters of `job_status`, `job_wait` and `job_cancel`.
-#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-pub struct JobParams {
-    /// The job's number.
-    pub id: JobId,
 }

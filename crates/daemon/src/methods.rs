@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use control_api::job::JobId;
 use control_api::methods::{self as api, Method};
 use control_api::text::suggest;
 use control_api::{ApplyParams, ChangeError, DAEMON, EditParams, Outcome};
@@ -26,7 +27,20 @@ pub(crate) enum Class {
     Change,
 }
 
-type Handler = dyn Fn(&Daemon, &Params) -> Result<Json, Error> + Send + Sync;
+/// What a method has returned.
+pub(crate) struct Reply {
+    pub(crate) result: Json,
+    /// A job that must be done before the caller gets the result.
+    pub(crate) awaited_job: Option<JobId>,
+}
+
+impl From<Json> for Reply {
+    fn from(result: Json) -> Self {
+        Self { result, awaited_job: None }
+    }
+}
+
+type Handler = dyn Fn(&Daemon, &Params) -> Result<Reply, Error> + Send + Sync;
 
 pub(crate) struct Route {
     name: &'static str,
@@ -34,7 +48,7 @@ pub(crate) struct Route {
     pub(crate) handler: Arc<Handler>,
 }
 
-/// Every method but SPDK's.
+/// Every method but SPDK's and `job_wait`, which has no thread.
 pub(crate) struct Routes(Vec<Route>);
 
 impl Routes {
@@ -53,6 +67,9 @@ impl Routes {
                 .add(method, Class::Change, move |it, params| Ok(edit(&it.engine, name, params)?));
         }
         routes.add(api::UPGRADE, Class::Change, upgrade::upgrade);
+        routes.report(api::job::LIST, |engine| Ok(engine.jobs.list()));
+        routes.add(api::job::STATUS, Class::Report, |it, job| Ok(it.engine.jobs.get(job.id)?));
+        routes.add(api::job::CANCEL, Class::Query, |it, job| Ok(it.engine.jobs.cancel(job.id)?));
         resources::register_methods(&mut routes);
         routes
     }
@@ -63,7 +80,8 @@ impl Routes {
 
     /// The error for a method that there is not.
     pub(crate) fn not_found(&self, name: &str) -> Error {
-        let known: Vec<_> = self.0.iter().map(|route| route.name).collect();
+        let known: Vec<_> =
+            self.0.iter().map(|route| route.name).chain([api::job::WAIT.name]).collect();
         let message = format!("{}; {}", Error::method_not_found(name), suggest(name, &known));
         Error::new(Error::METHOD_NOT_FOUND, message)
     }
@@ -73,7 +91,7 @@ impl Routes {
         method: Method<api::NoParams, R>,
         report: fn(&Engine) -> Result<R, Error>,
     ) {
-        self.push(method.name, Class::Report, move |daemon, _| to_json(report(&daemon.engine)?));
+        self.push(method.name, Class::Report, move |daemon, _| to_reply(report(&daemon.engine)?));
     }
 
     fn add<P: DeserializeOwned, R: Serialize>(
@@ -82,14 +100,14 @@ impl Routes {
         class: Class,
         handler: impl Fn(&Daemon, P) -> Result<R, Error> + Send + Sync + 'static,
     ) {
-        self.push(method.name, class, move |it, params| to_json(handler(it, params.parse()?)?));
+        self.push(method.name, class, move |it, params| to_reply(handler(it, params.parse()?)?));
     }
 
     fn push(
         &mut self,
         name: &'static str,
         class: Class,
-        handler: impl Fn(&Daemon, &Params) -> Result<Json, Error> + Send + Sync + 'static,
+        handler: impl Fn(&Daemon, &Params) -> Result<Reply, Error> + Send + Sync + 'static,
     ) {
         self.0.push(Route { name, class, handler: Arc::new(handler) });
     }
@@ -109,15 +127,18 @@ impl Methods for Routes {
         method: Method<P, R>,
         handler: fn(&mut Session, P) -> Result<R, ChangeError>,
     ) {
-        self.add(method, Class::Change, move |daemon, params| {
+        self.push(method.name, Class::Change, move |daemon, params| {
+            let params = params.parse()?;
             daemon.engine.ensure_active()?;
-            Ok(handler(&mut daemon.engine.session(), params)?)
+            let mut session = daemon.engine.session();
+            let reply = to_reply(handler(&mut session, params)?)?;
+            Ok(Reply { awaited_job: session.awaited_job(), ..reply })
         });
     }
 }
 
-fn to_json(result: impl Serialize) -> Result<Json, Error> {
-    serde_json::to_value(result).map_err(internal)
+pub(crate) fn to_reply(result: impl Serialize) -> Result<Reply, Error> {
+    serde_json::to_value(result).map(Reply::from).map_err(internal)
 }
 
 fn internal(error: impl ToString) -> Error {

@@ -34,6 +34,7 @@ impl Engine {
             cores: cores.collect(),
             cores_error,
             unapplied: self.unapplied(),
+            jobs: self.jobs.list().into_iter().filter(|job| !job.state.has_ended()).collect(),
             resources: BySection::new(self.registry().sections(), entries),
         }
     }

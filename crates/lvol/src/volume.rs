@@ -110,11 +110,11 @@ pub struct Description {
 
 impl Volume {
     /// The pool that the volume is in.
-pub fn pool(&self) -> &Pool {
-&self.pool
-}
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
 
-/// The volume's name now. This is cheaper than [`describe`](Self::describe).
+    /// The volume's name now. This is cheaper than [`describe`](Self::describe).
     pub fn name(&self) -> String {
         self.state.lock().record.name.clone()
     }

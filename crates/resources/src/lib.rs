@@ -5,6 +5,7 @@
 //! | A kind of bdev | A [`spec!`](engine::spec) with a [`ResourceSpec`] | `bdev::kinds` |
 //! | A kind of port | The same | `port::kinds` |
 //! | A top-level table | The same, and a [`section`] | [`registry`] |
+//! | A kind of job | A [`Job`](engine::jobs::Job) | [`registry`] |
 //! | RPC methods | A [`Method`] in `control-api`, its handler, and a command that calls it | [`register_methods`] |
 //!
 //! ```
@@ -41,6 +42,7 @@ pub mod switch;
 
 use control_api::ChangeError;
 use control_api::methods::Method;
+use engine::jobs::JobKind;
 use engine::{
     Claim, Context, Engine, HandoverState, Instance, Kind, PreflightInput, Registry, ResourceSpec,
     Running, SectionKinds, Session, StartOptions, Use,
@@ -68,6 +70,11 @@ pub fn registry() -> Registry {
         .with_section(switch::kinds())
         .with_section(port::kinds())
         .with_rule(port::conflicts)
+        .with_job(JobKind::of::<pool::Inflate>())
+        .with_job(JobKind::of::<pool::image::Import>())
+        .with_job(JobKind::of::<bdev::raid::jobs::Rebuild>())
+        .with_job(JobKind::of::<bdev::raid::jobs::InitialSync>())
+        .with_job(JobKind::of::<bdev::raid::jobs::Scrub>())
 }
 
 /// Where the kinds put their RPC methods. A handler runs on a thread of its own, and may block.

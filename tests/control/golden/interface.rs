@@ -10,7 +10,7 @@ use crate::{Operator, RAM, start, stopped};
 const METHODS: &str = "apply create set delete upgrade fsck \
     lvol_list lvol_snapshot lvol_clone lvol_revert lvol_inflate lvol_rename lvol_resize lvol_delete \
     image_begin_import image_write image_finish_import image_begin_export image_read image_discard \
-    raid_status raid_fail raid_add raid_scrub \
+    raid_status raid_fail raid_add raid_scrub job_status job_wait job_cancel \
     switch_fdb switch_capture_start switch_capture_read switch_capture_stop";
 
 /// The commands or kinds that a page of help lists.

@@ -1,6 +1,7 @@
 //! `image import` and `image export`. The image is parsed here and never in the daemon, so a
 //! hostile one can reach only what this user can, and can cost only this process.
 
+mod detach;
 mod export;
 mod import;
 mod progress;
@@ -11,7 +12,7 @@ use std::fmt::Display;
 use std::path::Path;
 
 use clap::{Subcommand, ValueEnum};
-use control_api::methods::image::Transfer;
+use control_api::methods::image::{DISCARD, DiscardParams, Transfer};
 use engine::topology::Problem;
 
 use super::remote::Remote;
@@ -44,10 +45,10 @@ fn fault(path: &Path, cause: impl Display, remedy: impl Display) -> Failure {
     Problem::new(format_args!("{path:?} {cause}"), remedy).message.into()
 }
 
-/// Deletes the staging volume of a transfer that is over.
-fn discard(remote: &Remote, transfer: &Transfer) {
-    if remote.call(control_api::methods::image::DISCARD, transfer.clone()).is_err() {
-        let name = &transfer.name;
+/// Deletes the staging volume of an export that is over.
+fn discard(remote: &Remote, Transfer { pool, name }: &Transfer) {
+    let params = DiscardParams { pool: pool.clone(), name: name.clone(), error: None };
+    if remote.call(DISCARD, params).is_err() {
         complain(
             "warning",
             &format!("if `lvol list` shows {name:?}, remove it with `lvol delete`"),

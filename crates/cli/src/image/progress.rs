@@ -36,12 +36,16 @@ impl Progress {
         Ok(Self { bar: bar.with_finish(ProgressFinish::AndClear), is_interrupted })
     }
 
+    pub(super) fn is_interrupted(&self) -> bool {
+        self.is_interrupted.load(Ordering::Relaxed)
+    }
+
     pub(super) fn reach(&self, done: u64, total: u64) -> Result<(), Failure> {
         self.bar.update(|state| {
             state.set_len(total);
             state.set_pos(done);
         });
-        match self.is_interrupted.load(Ordering::Relaxed) {
+        match self.is_interrupted() {
             true => Err("interrupted, and nothing was kept".into()),
             false => Ok(()),
         }

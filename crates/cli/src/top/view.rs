@@ -47,6 +47,7 @@ pub(super) fn lines(interval: &Interval, order: Order, width: usize) -> Vec<Line
         ports(interval, order, width),
         pools(interval, width),
         arrays(interval, width),
+        jobs(interval, width),
         others(interval, order, width),
     ];
     let mut lines = vec![Line::new(Style::Title, &title, width)];
@@ -246,6 +247,25 @@ fn arrays(interval: &Interval, width: usize) -> Vec<Line> {
         number("SIZE", 2),
         number("MEMBERS", 0),
         text("STATE", 0),
+    ];
+    table(columns, rows.collect(), width)
+}
+
+fn jobs(interval: &Interval, width: usize) -> Vec<Line> {
+    let rows = interval.now.status.jobs.iter().map(|job| {
+        (if job.reason.is_some() { Style::Alert } else { Style::Plain }, crate::job::cells(job))
+    });
+    let [job, kind, target, state, done, size, speed, left, note] = crate::job::HEADINGS;
+    let columns = [
+        text(job, 0),
+        text(kind, 0),
+        text(target, 0),
+        text(state, 1),
+        number(done, 0),
+        number(size, 3),
+        number(speed, 2),
+        number(left, 0),
+        text(note, 4),
     ];
     table(columns, rows.collect(), width)
 }

@@ -1,11 +1,14 @@
 //! The `image_*` methods, which move a disk's plain bytes in and out in bounded pieces.
 
+use std::path::PathBuf;
+
 use serde::{Deserialize, Serialize};
 
 use super::Method;
 use crate::Outcome;
+use crate::job::JobId;
 
-/// Makes a staging volume for an import.
+/// Makes a staging volume and a job for an import.
 pub const BEGIN_IMPORT: Method<BeginParams, BeginResult> = Method::new("image_begin_import");
 /// Writes to the staging volume of an import.
 pub const WRITE: Method<WriteParams, ()> = Method::new("image_write");
@@ -16,7 +19,7 @@ pub const BEGIN_EXPORT: Method<Transfer, BeginResult> = Method::new("image_begin
 /// Reads from the disk of an export.
 pub const READ: Method<ReadParams, ReadResult> = Method::new("image_read");
 /// Deletes the staging volume of a transfer.
-pub const DISCARD: Method<Transfer, ()> = Method::new("image_discard");
+pub const DISCARD: Method<DiscardParams, ()> = Method::new("image_discard");
 
 /// The most bytes in one call. This is qcow2's largest cluster, and in base64 it fits a message.
 pub const WINDOW: usize = 2 << 20;
@@ -41,6 +44,19 @@ pub struct BeginParams {
     pub name: String,
     /// The image's size in bytes.
     pub size: u64,
+    /// The process that imports. The job fails once that has ended, or a call of it has failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub client: Option<Client>,
+}
+
+/// The process that drives an import.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Client {
+    /// The process's id, in its own namespace.
+    pub pid: u32,
+    /// What the process's `/proc/self/ns/pid` links to.
+    pub pid_namespace: PathBuf,
 }
 
 /// The result of [`BEGIN_IMPORT`] and [`BEGIN_EXPORT`].
@@ -52,6 +68,9 @@ pub struct BeginResult {
     pub size: u64,
     /// Whether the volume was made for the transfer, and so is for [`DISCARD`].
     pub temporary: bool,
+    /// The job of an import.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub job: Option<JobId>,
 }
 
 /// The parameters of [`WRITE`].
@@ -62,6 +81,9 @@ pub struct WriteParams {
     pub transfer: Transfer,
     /// The data, of at most [`WINDOW`] bytes together.
     pub pieces: Vec<Piece>,
+    /// How far the client is in the image, if that is past the last piece.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub position: Option<u64>,
 }
 
 /// The parameters of [`FINISH_IMPORT`].
@@ -73,6 +95,19 @@ pub struct FinishParams {
     /// Whether to make a snapshot, and not a volume.
     #[serde(default)]
     pub snapshot: bool,
+}
+
+/// The parameters of [`DISCARD`].
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct DiscardParams {
+    /// The staging volume's pool.
+    pub pool: Option<String>,
+    /// The staging volume.
+    pub name: String,
+    /// Why the import has failed. Without this, its job counts as cancelled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
 }
 
 /// The parameters of [`READ`].

@@ -17,8 +17,8 @@ pub const SNAPSHOT: Method<SnapshotParams, Outcome> = Method::new("lvol_snapshot
 pub const CLONE: Method<CloneParams, Outcome> = Method::new("lvol_clone");
 /// Gives a volume the data of a snapshot.
 pub const REVERT: Method<RevertParams, Outcome> = Method::new("lvol_revert");
-/// Gives a volume its own copy of all that it shares.
-pub const INFLATE: Method<VolumeParams, Outcome> = Method::new("lvol_inflate");
+/// Gives a volume its own copy of all that it shares, as a job.
+pub const INFLATE: Method<InflateParams, Outcome> = Method::new("lvol_inflate");
 /// Renames a volume or snapshot.
 pub const RENAME: Method<RenameParams, Outcome> = Method::new("lvol_rename");
 /// Grows a volume.
@@ -124,6 +124,22 @@ pub struct RevertParams {
     pub snapshot: String,
     /// The pool of both.
     pub pool: Option<String>,
+}
+
+/// The parameters of [`INFLATE`].
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct InflateParams {
+    /// The volume or snapshot.
+    pub volume: String,
+    /// The volume's pool.
+    pub pool: Option<String>,
+    /// The most bytes to copy each second.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rate: Option<std::num::NonZeroU64>,
+    /// Whether to answer once the job has started, and not once it is done.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub detach: bool,
 }
 
 /// The parameters of [`RENAME`].

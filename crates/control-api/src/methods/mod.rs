@@ -4,6 +4,7 @@
 //! set. Results allow any.
 
 pub mod image;
+pub mod job;
 pub mod lvol;
 pub mod raid;
 pub mod switch;

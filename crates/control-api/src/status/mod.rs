@@ -42,6 +42,9 @@ pub struct Status {
     /// What the daemon could not apply of the file that it was run with, and why.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unapplied: Vec<String>,
+    /// The jobs that have not ended.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub jobs: Vec<crate::job::JobInfo>,
     /// Every resource.
     #[serde(flatten)]
     pub resources: BySection<ResourceStatus>,

@@ -47,6 +47,9 @@ measured! {
         pub local_accesses: u64,
         /// Accesses to members on another NUMA node.
         pub remote_accesses: u64,
+        /// The job that `raid_add` or `raid_scrub` has started. Only their results have it.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub job: Option<crate::job::JobId>,
     }
 }
 

@@ -33,6 +33,16 @@ pub fn text(status: &Status, stats: &Stats) -> prometheus::Result<String> {
     for (section, name, counters) in stats.resources.iter() {
         page.add_report(section, ("name", name), counters);
     }
+    for job in &status.jobs {
+        let labels = [("kind", job.kind.clone()), ("target", job.target())];
+        for reading in job.readings() {
+            page.add(
+                "",
+                ("id", &job.id.to_string()),
+                Reading { labels: labels.to_vec(), ..reading },
+            );
+        }
+    }
     prometheus::TextEncoder::new().encode_to_string(&Vec::from_iter(page.0.into_values()))
 }
 

@@ -72,7 +72,7 @@ fn create(spdk: &Spdk, session: &mut Session, args: &Args) -> Reply {
     let id = spdk.edit(session, |draft| declare(draft, args))?;
     spdk.edit(session, |draft| {
         let mut found = draft.volumes().to_vec();
-        found.retain(|volume| volume.store == id && !image::is_stand_in(&volume.it.name));
+        found.retain(|volume| volume.store == id && !image::is_staging_volume(&volume.it.name));
         for volume in found {
             let name = Name::new(&volume.it.name)?;
             volumes::declare(draft, &id, &name, Some(volume.it.size), None)?;

@@ -169,7 +169,14 @@ fn resize(draft: &mut Draft, args: &Args) -> Reply {
 fn decouple(spdk: &Spdk, session: &mut Session, args: &Args) -> Reply {
     let draft = Draft::of(spdk, session);
     let Lvol { store, it, .. } = draft.volume(args.text("name")?)?;
-    stores::open(&draft, &store)?.inflate(&it.name).map_err(refused)?;
+    drop(draft);
+    session.lock_shared([store.clone()])?;
+    let volume =
+        stores::open(&Draft::of(spdk, session), &store)?.volume(&it.name).map_err(refused)?;
+    // The job would refuse this too, but without SPDK's error number.
+    lvol::Inflation::new(&volume).map_err(refused)?;
+    let job = resources::pool::start_inflate(session, &store, &volume, None)?;
+    session.complete_with(job);
     Ok(true.into())
 }
 

@@ -92,7 +92,7 @@ impl Session {
         warnings.extend(host::warnings(&change.goal.declared.topology, starts));
         warnings.extend(absent.values().flatten().cloned());
         warnings.append(&mut change.warnings);
-        let mut outcome = Outcome { changes: changes(&plan), warnings };
+        let mut outcome = Outcome { changes: changes(&plan), warnings, job: None };
         if options.dry_run {
             outcome.warnings.extend(harms);
             return Ok(outcome);

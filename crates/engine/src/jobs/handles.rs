@@ -53,7 +53,7 @@ impl Driver<'_> {
     }
 
     /// Has the job clean up and end: as failed if there is an `error`, and otherwise as cancelled.
-    pub fn abort(self, error: Option<String>) -> Result<(), Problem> {
+    pub fn abort(&self, error: Option<String>) -> Result<(), Problem> {
         let outcome = error.map_or(Outcome::Cancelled(None), Outcome::Failed);
         self.shared.stop(self.id, outcome, Instant::now())
     }

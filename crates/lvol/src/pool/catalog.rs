@@ -151,6 +151,10 @@ impl Catalog {
         self.names.get(&id)
     }
 
+    pub(super) fn names_from(&self, first: &str) -> impl Iterator<Item = &String> {
+        self.indexes.range(first.to_owned()..).map(|(name, _)| name)
+    }
+
     pub(super) fn by_name(&self) -> impl Iterator<Item = &Arc<VolumeState>> {
         self.indexes.values().filter_map(|index| self.volumes.get(index))
     }

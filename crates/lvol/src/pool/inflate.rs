@@ -26,7 +26,7 @@ pub struct Inflation {
     /// The volume's [`lineage`] when its shared clusters were counted.
     lineage: (u64, u64),
     left: u64,
-copied: u64,
+    copied: u64,
 }
 
 /// Changes whenever a snapshot or a revert may have made the volume share more clusters.
@@ -54,11 +54,11 @@ impl Inflation {
     }
 
     /// How many bytes the last step has copied.
-pub fn copied(&self) -> u64 {
-self.copied
-}
+    pub fn copied(&self) -> u64 {
+        self.copied
+    }
 
-/// Copies up to `budget` bytes of `volume`, and at least one cluster. Returns true once the
+    /// Copies up to `budget` bytes of `volume`, and at least one cluster. Returns true once the
     /// volume shares nothing and has no parent, and that is durable. After an error, the next
     /// step tries again.
     pub fn step(&mut self, volume: &Volume, budget: u64) -> Result<bool, Error> {
@@ -72,8 +72,8 @@ self.copied
             .and_then(|is_at_end| pool.check_losses(losses).map(|()| is_at_end));
         if !is_at_end.inspect_err(|_| volume.state.lock().drop_copies())? {
             return Ok(false);
-}
-*self = Self { copied: self.copied, ..Self::new(volume)? };
+        }
+        *self = Self { copied: self.copied, ..Self::new(volume)? };
         let mut map = changeable(&volume.state)?;
         if self.left > 0 || self.lineage != lineage(&map) {
             return Ok(false);

@@ -109,6 +109,12 @@ impl Pool {
         self.catalog().by_name().map(|state| self.handle(state.clone())).collect()
     }
 
+    /// The names of the volumes and snapshots that begin with `prefix`.
+    pub fn names_starting_with(&self, prefix: &str) -> Vec<String> {
+        let catalog = self.catalog();
+        catalog.names_from(prefix).take_while(|name| name.starts_with(prefix)).cloned().collect()
+    }
+
     /// Whether a damaged volume has lost its record, and is listed under a made-up name. A volume
     /// that seems to be missing may then be that one.
     #[doc(hidden)]

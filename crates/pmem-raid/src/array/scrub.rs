@@ -92,18 +92,18 @@ impl Array {
 
     /// Ends a scrub early, if one is running.
     pub fn stop_scrub(&self) -> Result<(), Error> {
-if self.cancel_scrub() { block_on(self.shared.commit()) } else { Ok(()) }
-}
+        if self.cancel_scrub() { block_on(self.shared.commit()) } else { Ok(()) }
+    }
 
-/// Ends a scrub early, and does not wait until that is [committed](Self::is_committed). Returns
-/// whether one was running.
-pub fn cancel_scrub(&self) -> bool {
-let mut state = self.shared.state();
-let is_running = state.table.scrub.is_running();
-if is_running {
-state.table.scrub.mode = ScrubMode::Ended;
-self.shared.change(&mut state);
-}
-is_running
-}
+    /// Ends a scrub early, and does not wait until that is [committed](Self::is_committed). Returns
+    /// whether one was running.
+    pub fn cancel_scrub(&self) -> bool {
+        let mut state = self.shared.state();
+        let is_running = state.table.scrub.is_running();
+        if is_running {
+            state.table.scrub.mode = ScrubMode::Ended;
+            self.shared.change(&mut state);
+        }
+        is_running
+    }
 }

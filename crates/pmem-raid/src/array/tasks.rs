@@ -4,8 +4,6 @@ use std::fmt;
 use std::future::pending;
 use std::sync::Arc;
 
-
-
 use super::status::state_of;
 use super::{Array, find};
 use crate::format::table::Condition;
@@ -115,18 +113,18 @@ impl Array {
     }
 
     /// The bytes of data on each member of a redundant array, which a scrub has to cover.
-pub fn member_data_size(&self) -> u64 {
-self.shared.geometry.rows[0] * ROW_BYTES
-}
+    pub fn member_data_size(&self) -> u64 {
+        self.shared.geometry.rows[0] * ROW_BYTES
+    }
 
-/// Whether every change so far is on the members, or never will be since the array has stopped.
-pub fn is_committed(&self) -> bool {
-let state = self.shared.state();
-state.written >= state.barrier.min(state.requested) || state.stopped.is_some()
-}
+    /// Whether every change so far is on the members, or never will be since the array has stopped.
+    pub fn is_committed(&self) -> bool {
+        let state = self.shared.state();
+        state.written >= state.barrier.min(state.requested) || state.stopped.is_some()
+    }
 
-/// Ends the rebuild of a member by [failing](Self::fail) it, and does not wait until that is
-/// [committed](Self::is_committed). Returns false, and changes nothing, if the member is in sync.
+    /// Ends the rebuild of a member by [failing](Self::fail) it, and does not wait until that is
+    /// [committed](Self::is_committed). Returns false, and changes nothing, if the member is in sync.
     pub fn cancel_rebuild(&self, member: &str) -> Result<bool, Error> {
         let mut state = self.shared.state();
         let listed = find(&state, member)?.clone();
@@ -134,10 +132,10 @@ state.written >= state.barrier.min(state.requested) || state.stopped.is_some()
             return Ok(false);
         }
         let is_expected = listed.role.slot().is_some() && !listed.role.has_left();
-if let Some(device) = listed.device.filter(|_| is_expected) {
-self.shared.take_out(&mut state, &device, "its rebuild was cancelled");
-self.shared.change(&mut state);
-}
-Ok(true)
+        if let Some(device) = listed.device.filter(|_| is_expected) {
+            self.shared.take_out(&mut state, &device, "its rebuild was cancelled");
+            self.shared.change(&mut state);
+        }
+        Ok(true)
     }
 }

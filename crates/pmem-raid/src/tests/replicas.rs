@@ -303,8 +303,8 @@ fn one_survivor_starts_only_if_all_others_are_excluded_and_then_outranks_them() 
 #[test]
 fn with_a_quorum_of_one_a_host_starts_alone_only_if_it_knows_its_replica_to_be_current() {
     let (site, folder) = (Site::new(2, 1, 2 * MIB), tempfile::tempdir().unwrap());
-    let [here, there] =
-        ["here", "there"].map(|it| replicas(long_timeouts(1)).last_primary_file(folder.path().join(it)));
+    let [here, there] = ["here", "there"]
+        .map(|it| replicas(long_timeouts(1)).last_primary_file(folder.path().join(it)));
     let refusal = "may hold acknowledged writes";
     let (_, mut data) = site.filled(&here);
     assert!(contents(&site.open(&here, bit(0)).unwrap()) == Ok(data.clone()));

@@ -26,7 +26,7 @@ spec! {
     struct PmemSpec {
         /// A device-DAX node, a file on a DAX filesystem, or any other file
         path: PathBuf,
-        /// The length that it has, or that a missing file is created with
+        /// The length that the device or file has, or that a missing file is created with
         size: Option<Size>,
         /// "auto", or "cpu" to flush only the processor's caches even without DAX, for measuring
         persist: Persist = Persist::Auto,

@@ -1,93 +1,131 @@
-//! From the name that a command was given to a volume.
+//! From the name that a command was given to a volume, without a look at the pool's other volumes.
 
-use crate::section;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::HashMap;
+use std::fmt;
 use std::sync::Arc;
 
-use lvol::Pool;
+use control_api::text::{closest, list, quoted};
+use engine::topology::{Id, Name, Problem};
+use engine::{Declared, Engine, Session};
+use lvol::Volume;
 
 use super::OpenPool;
-use crate::Instance;
+use super::handle::PoolHandle;
 use crate::bdev::lvol::{LvolSpec, OpenVolume};
-use control_api::text::{closest, list, quoted};
-use engine::Engine;
-use engine::topology::{Id, Name, Problem, Topology};
+use crate::section;
 
-/// The pools that a command may mean.
-pub(super) struct Pools {
-    pub(super) topology: Topology,
-    /// They cannot stop while they are held here.
-    running: BTreeMap<Name, Arc<Instance>>,
-    is_chosen: bool,
-    /// The names of the volumes that running bdevs have.
-    served: BTreeMap<Id, String>,
+/// The pools that a command may mean. It holds none of them, so it delays no pool's stop.
+pub(super) struct Pools<'a> {
+    engine: &'a Engine,
+    pub(super) declared: Arc<Declared>,
+    chosen: Option<Id>,
 }
 
 /// A volume that exists.
 pub(super) struct Found {
-    pub(super) pool: Pool,
-    pub(super) pool_name: Name,
+    pub(super) volume: Volume,
+    /// Declared after `volume`, which keeps the pool open too.
+    pub(super) pool: PoolHandle,
+    pub(super) pool_id: Id,
     pub(super) name: String,
-    /// The bdev that is declared for it.
+    /// The bdev that is declared for the volume.
     pub(super) bdev: Option<Id>,
 }
 
-impl Pools {
+/// What a method keeps others from while it works on a volume.
+#[derive(Clone, Copy)]
+pub(super) enum Lock {
+    /// The pool stays as it is declared, and other methods go on using it.
+    Shared,
+    /// No other method or change uses the pool or the volume's bdev.
+    Exclusive,
+}
+
+/// The pool `id`, if it runs.
+pub(super) fn running_pool(engine: &Engine, id: &Id) -> Result<PoolHandle, Problem> {
+    let pool = engine.instance(id).and_then(|it| Some(it.downcast::<OpenPool>()?.handle.clone()));
+    pool.ok_or_else(|| engine.why_not_running(id).of(id))
+}
+
+/// Finds a volume, and locks it as `lock` says.
+pub(super) fn find_locked(
+    session: &mut Session,
+    pool: Option<&str>,
+    name: &str,
+    lock: Lock,
+) -> Result<Found, Problem> {
+    let mut locked = None;
+    loop {
+        let found = Pools::of(session, pool)?.find(name)?;
+        let wanted = (found.pool_id.clone(), found.bdev.clone());
+        if locked.replace(wanted.clone()) == Some(wanted.clone()) {
+            return Ok(found);
+        }
+        // The pool's stop waits for `found`, and the name may mean another volume after the wait.
+        drop(found);
+        match lock {
+            Lock::Shared => session.lock_shared([wanted.0])?,
+            Lock::Exclusive => session.lock([wanted.0].into_iter().chain(wanted.1))?,
+        }
+    }
+}
+
+impl<'a> Pools<'a> {
     /// All that run, or the one that is `chosen`.
-    pub(super) fn of(engine: &Engine, chosen: Option<&str>) -> Result<Self, Problem> {
-        let topology = engine.declared().topology.clone();
+    pub(super) fn of(engine: &'a Engine, chosen: Option<&str>) -> Result<Self, Problem> {
+        let declared = engine.declared();
         let chosen = chosen.map(Name::new).transpose()?.map(|name| section::POOL.id(&name));
         if let Some(id) = &chosen {
-            topology.find(id)?;
-            engine
-                .instance(id)
-                .ok_or_else(|| Problem::new("it has failed", "see `status`").of(id))?;
+            declared.topology.find(id)?;
+            running_pool(engine, id)?;
         }
-        let is_meant =
-            |id: &&Id| chosen.as_ref().map_or(id.section == section::POOL, |it| it == *id);
-        let ids = topology.resources.keys().filter(is_meant);
-        let running = ids.filter_map(|id| Some((id.name.clone(), engine.instance(id)?))).collect();
-        let name_of = |id: &Id| {
-            Some((id.clone(), engine.instance(id)?.downcast().and_then(OpenVolume::name)?))
-        };
-        let served = topology.resources.keys().filter_map(name_of).collect();
-        Ok(Self { running, is_chosen: chosen.is_some(), served, topology })
+        Ok(Self { engine, declared, chosen })
     }
 
-    pub(super) fn each(&self) -> impl Iterator<Item = (&Name, &Pool)> {
-        self.running.iter().filter_map(|(name, it)| Some((name, &it.downcast::<OpenPool>()?.pool)))
+    pub(super) fn each(&self) -> impl Iterator<Item = (&Id, PoolHandle)> {
+        let ids = self.declared.topology.section(section::POOL).map(|(id, _)| id);
+        let ids = ids.filter(|id| self.chosen.as_ref().is_none_or(|chosen| chosen == *id));
+        ids.filter_map(|id| Some((id, running_pool(self.engine, id).ok()?)))
     }
 
-    /// The bdevs that stand for volumes, by pool and volume.
-    pub(super) fn bdevs(&self) -> BTreeMap<(&Name, &str), &Id> {
-        let specs = self.topology.resources.iter();
+    /// The name of the volume that the bdev `id` serves now.
+    fn served_name(&self, id: &Id) -> Option<String> {
+        self.engine.instance(id)?.downcast().and_then(OpenVolume::name)
+    }
+
+    /// The bdevs that name a volume of `pool` and serve none, by that name: they have failed, are
+    /// starting, or stand for a damaged volume. This looks at every bdev.
+    pub(super) fn idle_bdevs(&self, pool: &Id) -> HashMap<&str, &Id> {
+        let specs = self.declared.topology.section(section::BDEV);
         let specs = specs.filter_map(|(id, resource)| Some((id, resource.spec::<LvolSpec>()?)));
-        let mut specs = Vec::from_iter(specs);
-        // A bdev that serves a volume comes later, and so replaces one that merely names it.
-        specs.sort_by_key(|(id, _)| self.served.contains_key(id));
-        let places = specs.into_iter().map(|(id, spec)| {
-            ((&spec.pool, self.served.get(id).map_or(spec.volume_name(id), String::as_str)), id)
+        let idle = specs.filter(|(id, it)| it.pool == pool.name && self.served_name(id).is_none());
+        idle.map(|(id, spec)| (spec.volume_name(id), id)).collect()
+    }
+
+    fn find_in(&self, pool_id: &Id, pool: PoolHandle, name: &str) -> Option<Found> {
+        let volume = pool.volume(name).ok()?;
+        let bdev = pool.server_of(&volume).or_else(|| {
+            let may_be_idle = !self.engine.is_all_running() || volume.describe().damage.is_some();
+            may_be_idle.then(|| self.idle_bdevs(pool_id).remove(name).cloned())?
         });
-        places.collect()
+        Some(Found { volume, pool, pool_id: pool_id.clone(), name: name.to_owned(), bdev })
+    }
+
+    /// The volume that the bdev `name` stands for.
+    fn find_by_bdev(&self, name: &str) -> Option<Found> {
+        let id = section::BDEV.id(&Name::new(name).ok()?);
+        let spec = self.declared.topology.resources.get(&id)?.spec::<LvolSpec>()?;
+        let volume = self.served_name(&id).unwrap_or_else(|| spec.volume_name(&id).to_owned());
+        let pool_id = section::POOL.id(&spec.pool);
+        let found = self.find_in(&pool_id, running_pool(self.engine, &pool_id).ok()?, &volume)?;
+        (found.bdev == Some(id)).then_some(found)
     }
 
     /// `name` is a volume's or, unless a pool was chosen, a bdev's. It must mean only one.
     pub(super) fn find(&self, name: &str) -> Result<Found, Problem> {
-        let bdevs = self.bdevs();
-        let by_bdev = bdevs.iter().filter(|(_, id)| !self.is_chosen && id.name.as_str() == name);
-        let mut meant: BTreeSet<_> = by_bdev.map(|(&volume, _)| volume).collect();
-        meant.extend(self.each().map(|(pool, _)| (pool, name)));
-        let mut found = meant.into_iter().filter_map(|(pool_name, name)| {
-            let (_, pool) = self.each().find(|(other, _)| *other == pool_name)?;
-            pool.volume(name).ok()?;
-            let bdev = bdevs.get(&(pool_name, name)).map(|&id| id.clone());
-            Some(Found {
-                pool: pool.clone(),
-                pool_name: pool_name.clone(),
-                name: name.into(),
-                bdev,
-            })
-        });
+        let by_bdev = self.chosen.is_none().then(|| self.find_by_bdev(name)).flatten();
+        let by_name = self.each().filter_map(|(id, pool)| self.find_in(id, pool, name));
+        let mut found = by_bdev.filter(|found| found.name != name).into_iter().chain(by_name);
         match (found.next(), found.next()) {
             (Some(only), None) => Ok(only),
             (Some(first), Some(second)) => {
@@ -95,8 +133,9 @@ impl Pools {
                 Err(Problem::new(cause, "give the volume's own name, and --pool"))
             }
             (None, _) => {
-                let volumes = self.each().flat_map(|(_, pool)| pool.volumes());
-                let names: Vec<_> = volumes.map(|volume| volume.describe().name).collect();
+                let names_in =
+                    |pool: PoolHandle| Vec::from_iter(pool.volumes().iter().map(Volume::name));
+                let names: Vec<_> = self.each().flat_map(|(_, pool)| names_in(pool)).collect();
                 let remedy = closest(name, names.iter().map(String::as_str))
                     .map_or("see `lvol list`".to_owned(), |name| format!("did you mean {name:?}?"));
                 Err(Problem::new(format_args!("there is no volume named {}", quoted(name)), remedy))
@@ -104,21 +143,19 @@ impl Pools {
         }
     }
 
-    /// The same, for a volume that goes with `first`, and so is in its pool.
+    /// [Finds](Self::find) a volume that goes with `first`, and so must be in its pool.
     pub(super) fn find_beside(&self, first: &Found, name: &str) -> Result<Found, Problem> {
-        match self.find(name) {
-            Ok(found) if found.pool_name == first.pool_name => Ok(found),
-            Ok(found) => {
-                let cause = format!("{first} and {found} are in different pools");
-                Err(Problem::new(cause, "name volumes of one pool"))
-            }
-            Err(problem) => Err(problem),
+        let found = self.find(name)?;
+        if found.pool_id != first.pool_id {
+            let cause = format!("{first} and {found} are in different pools");
+            return Err(Problem::new(cause, "name volumes of one pool"));
         }
+        Ok(found)
     }
 }
 
-impl std::fmt::Display for Found {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "volume {}/{}", self.pool_name.as_str(), self.name)
+impl fmt::Display for Found {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "volume {}/{}", self.pool_id.name.as_str(), self.name)
     }
 }

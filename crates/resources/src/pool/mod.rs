@@ -1,17 +1,21 @@
 //! `[pool.NAME]`: a pool of volumes on a bdev.
 
+mod handle;
 pub mod image;
+mod inflate;
 mod lookup;
 pub mod methods;
 mod open;
 
-use std::collections::hash_map::{Entry, HashMap};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::Arc;
 
 use control_api::status::{Details, PoolStatus, PoolUsage};
 use lvol::{Error, Pool, Volume};
 use serde_json::Value as Json;
 
+use self::handle::PoolHandle;
+pub(crate) use self::inflate::Inflate;
+pub use self::inflate::start_inflate;
 use super::{Context, Kind, ResourceSpec, Running, SectionKinds, Use};
 use engine::topology::size::Size;
 use engine::topology::spec::{Folder, spec};
@@ -25,11 +29,11 @@ pub fn kinds() -> SectionKinds {
 
 spec! {
     struct PoolSpec {
-        /// The bdev that holds it
+        /// The bdev that holds the pool
         base: Name,
         /// The unit of allocation, fixed at creation: a power of two from 16K to 64M [default: 1M]
         cluster_size: Option<Size>,
-        /// How full it gets before it warns [default: 80%]
+        /// How full the pool gets before it warns [default: 80%]
         warn_at: Percent = Percent(80),
         /// Discard from the base what becomes free [default: true]
         discard: bool = true,
@@ -77,26 +81,11 @@ pub fn pool_problem(error: Error) -> Problem {
     }
 }
 
+/// A pool that runs.
 pub struct OpenPool {
     pub pool: Pool,
+    pub(crate) handle: PoolHandle,
     lease: Option<Arc<lease::Leased>>,
-    /// The volumes that a bdev stands for, by identity.
-    taken: Mutex<HashMap<u128, Weak<Volume>>>,
-}
-
-impl OpenPool {
-    /// Gives a volume to one bdev, so that the rules on sharing a bdev hold for the volume.
-    pub fn take(&self, volume: Volume) -> Result<Arc<Volume>, Problem> {
-        let (description, volume) = (volume.describe(), Arc::new(volume));
-        let mut taken = self.taken.lock().unwrap_or_else(PoisonError::into_inner);
-        taken.retain(|_, holder| holder.strong_count() > 0);
-        let Entry::Vacant(entry) = taken.entry(description.uuid.as_u128()) else {
-            let cause = format!("another bdev already stands for volume {:?}", description.name);
-            return Err(Problem::new(cause, "use that one").under("volume"));
-        };
-        entry.insert(Arc::downgrade(&volume));
-        Ok(volume)
-    }
 }
 
 impl PoolSpec {
@@ -119,7 +108,7 @@ impl ResourceSpec for PoolSpec {
 
     fn check(&self) -> Result<(), Problem> {
         let checked = self.cluster_size.map_or(Ok(()), |size| Pool::check_cluster_size(size.0));
-        checked.map_err(|error| crate::pool::pool_problem(error).under("cluster_size"))
+        checked.map_err(|error| pool_problem(error).under("cluster_size"))
     }
 
     fn uses(&self) -> Vec<Use> {
@@ -137,7 +126,7 @@ impl ResourceSpec for PoolSpec {
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
         let (pool, lease) = self.open(cx).map_err(|problem| problem.under("base"))?;
         self.tune(&pool)?;
-        Ok(Box::new(OpenPool { pool, lease, taken: Mutex::default() }))
+        Ok(Box::new(OpenPool { handle: PoolHandle::new(pool.clone()), pool, lease }))
     }
 
     fn can_update_in_place(&self, next: &Resource, _: &Context) -> bool {
@@ -149,10 +138,7 @@ impl ResourceSpec for PoolSpec {
     }
 
     fn grow(&self, cx: &Context) -> Result<(), Problem> {
-        Ok(cx
-            .own::<OpenPool>()
-            .map_or(Ok(()), |own| own.pool.refresh())
-            .map_err(crate::pool::pool_problem)?)
+        cx.own::<OpenPool>().map_or(Ok(()), |own| own.pool.refresh()).map_err(pool_problem)
     }
 
     fn status(&self, cx: &Context) -> Details {
@@ -190,7 +176,7 @@ impl Running for OpenPool {
         let remedy = usage.remedy();
         let mut warnings = Vec::from_iter(usage.failure.map(|it| Error::Failed(it).to_string()));
         let lapse = self.lease.as_ref().and_then(|lease| lease.failure());
-        warnings.extend(lapse.map(|why| format!("it has no lease on its base: {why}")));
+        warnings.extend(lapse.map(|why| format!("the pool has no lease on its base: {why}")));
         if usage.is_low {
             let (percent, free) = (usage.percent(), Size(usage.free));
             warnings.push(format!("it is {percent}% full, with {free} free; {remedy}"));
@@ -224,6 +210,7 @@ impl Running for OpenPool {
     }
 
     fn stop(self: Box<Self>) -> Result<(), Problem> {
-        Ok(self.pool.flush_to_close().map_err(crate::pool::pool_problem)?)
+        drop(self.pool);
+        self.handle.close()
     }
 }

@@ -14,7 +14,7 @@ use super::PoolSpec;
 use crate::{Context, StartOptions};
 use engine::topology::Problem;
 
-/// Between the two superblocks, where a pool stores nothing.
+/// The offset of the lease: between the two superblocks, where a pool stores nothing.
 const LEASE_OFFSET: u64 = 32 << 10;
 
 #[derive(Deserialize, Serialize)]
@@ -23,7 +23,7 @@ struct Pin {
 }
 
 impl PoolSpec {
-    /// Returns the pool with its lease, which one on RAM does not need.
+    /// Opens or makes the pool, and returns it with its lease. A pool on RAM needs none.
     pub(super) fn open(&self, cx: &Context) -> Result<(Pool, Option<Arc<Leased>>), Problem> {
         let base = cx.bdev(&self.base)?;
         let mut options = Pool::options().label(cx.id.to_string());
@@ -142,7 +142,7 @@ fn lease_record(cx: &Context, uuid: u128) -> PathBuf {
             files.filter(|file| file.file_name().to_string_lossy().ends_with(&suffix));
         let is_free =
             |file: &fs::DirEntry| fs::File::open(file.path()).is_ok_and(|it| it.try_lock().is_ok());
-        // A link, since a change that fails goes back to the former name. It may exist already.
+        // Link the record, since a failed change goes back to the former name. The link may exist.
         let _ = records.find(is_free).map(|former| fs::hard_link(former.path(), &own));
     }
     own

@@ -79,7 +79,7 @@ fn rename_volume(host: &mut Host) -> Result<()> {
 
 fn scrub(host: &mut Host) -> Result<()> {
     let array = host.pick(&["mirror", "parity", "replicas"]);
-    host.command(&format!("raid scrub {array}"))?;
+    host.command(&format!("raid scrub {array} --detach"))?;
     host.work()?;
     // It may have ended by itself.
     host.daemon.try_cli(["raid", "scrub", array, "--stop"]).map(drop)
@@ -89,7 +89,7 @@ fn fail_and_add_member(host: &mut Host) -> Result<()> {
     let (member, array) = host.pick(&MEMBERS);
     host.command(&format!("raid fail {array} {member}"))?;
     host.work()?;
-    host.command(&format!("raid add {array} {member}"))
+    host.command(&format!("raid add {array} {member} --detach"))
 }
 
 fn apply_mistake(host: &mut Host) -> Result<()> {
@@ -232,5 +232,5 @@ fn lose_the_current_mirror(host: &mut Host) -> Result<()> {
     host.advance("mirror")?;
     host.note("m0 is absent");
     mislead(host, &["mirror"], vec![("m0", None)])?;
-    host.command("raid add mirror m1")
+    host.command("raid add mirror m1 --detach")
 }

@@ -1,4 +1,4 @@
-//! Which volume a bdev stands for. It is pinned to the volume's UUID, since a name can pass to another.
+//! Which volume a bdev stands for. A bdev is pinned to its volume's UUID, since names can move.
 
 use lvol::{Pool, Volume};
 use serde::{Deserialize, Serialize};
@@ -20,7 +20,7 @@ struct Pin {
 pub(super) enum Choice {
     Found(Volume),
     Created(Volume),
-    /// It may be a damaged volume that has lost its name, and so must not be made afresh.
+    /// The volume may be a damaged one that has lost its name, and so must not be made afresh.
     Nameless,
 }
 
@@ -38,9 +38,10 @@ impl LvolSpec {
             return named.map_or_else(create, |volume| Ok(Choice::Found(volume)));
         };
 
-        let is_own = |volume: &Volume| volume.describe().uuid.to_string() == own.volume_uuid;
+        let is_own = |volume: &Volume| volume.uuid().to_string() == own.volume_uuid;
         let is_present_name = own.names.last().is_some_and(|last| last == name);
-        match (named, pool.volumes().into_iter().find(is_own)) {
+        let pinned = own.volume_uuid.parse().ok().and_then(|uuid| pool.volume_by_uuid(uuid));
+        match (named, pinned) {
             (Some(volume), _) if is_own(&volume) => Ok(Choice::Found(volume)),
             (named, Some(renamed)) if named.is_none() || is_present_name => {
                 Ok(Choice::Found(renamed))
@@ -51,7 +52,7 @@ impl LvolSpec {
                 let cause =
                     format!("{name:?} in pool {pool:?} is not the volume that this bdev had");
                 let safe = match renamed {
-                    Some(volume) => format!("name its own, {:?}", volume.describe().name),
+                    Some(volume) => format!("name its own, {:?}", volume.name()),
                     None => "correct the pool, or put its storage back".to_owned(),
                 };
                 let remedy =
@@ -85,7 +86,7 @@ impl LvolSpec {
     }
 
     pub(super) fn pin(&self, volume: &Volume, cx: &Context) {
-        let (uuid, name) = (volume.describe().uuid, self.volume_name(cx.id));
+        let (uuid, name) = (volume.uuid(), self.volume_name(cx.id));
         let before = cx.pins.get::<Pin>(cx.id).filter(|pin| pin.volume_uuid == uuid.to_string());
         let mut names = before.map(|pin| pin.names).unwrap_or_default();
         names.retain(|former| former != name);

@@ -18,11 +18,11 @@ use engine::topology::{Id, Name, Problem, Resource};
 
 spec! {
     struct LvolSpec {
-        /// The pool that it is in
+        /// The pool that holds the volume
         pool: Name,
-        /// The capacity that it is created with, or grows to. It never shrinks
+        /// The capacity that the volume is created with, or grows to. A volume never shrinks
         size: Option<Size>,
-        /// Reserve all of its space in the pool [default: as it is, or false]
+        /// Reserve all of the volume's space in the pool [default: as it is, or false]
         thick: Option<bool>,
         /// The volume or snapshot in the pool [default: as it is, or the bdev's name]
         volume: Option<Name>,
@@ -31,17 +31,19 @@ spec! {
 
 pub struct OpenVolume {
     bdev: Arc<dyn Bdev>,
-    /// `None` if it is damaged. The bdev then fails every request, and all else can start.
+    /// The volume, or `None` if it is damaged. The bdev then fails every request.
     pub volume: Option<Arc<Volume>>,
     pub pool: Pool,
+    /// Whether this start has created the volume.
     is_new: bool,
+    /// Whether the volume was thin or thick before this start, or `None` for a snapshot.
     found: Option<Provisioning>,
 }
 
 impl OpenVolume {
-    /// The name that its volume has now, which a rename that was cut short has not declared.
+    /// The volume's name now. After a rename that was cut short, the spec still has the old one.
     pub fn name(&self) -> Option<String> {
-        self.volume.as_ref().map(|volume| volume.describe().name)
+        self.volume.as_ref().map(|volume| volume.name())
     }
 
     fn provision(&self, wanted: Option<Provisioning>) -> Result<(), Problem> {
@@ -76,7 +78,7 @@ impl LvolSpec {
         self.volume.as_ref().unwrap_or(&id.name).as_str()
     }
 
-    /// Without the key it is as it was found, so that a refused change leaves nothing behind.
+    /// Applies `thick`. Without the key the volume is as it was found, which undoes a refused change.
     fn provision(&self, own: &OpenVolume) -> Result<(), Problem> {
         let is_snapshot = own.found.is_none();
         let wanted = self.thick.filter(|&is_thick| is_thick || !is_snapshot).map(provisioning);
@@ -86,7 +88,7 @@ impl LvolSpec {
     fn resize(&self, own: &OpenVolume) -> Result<(), Problem> {
         match self.size.zip(own.volume.as_ref()) {
             Some((size, volume)) if size.0 > volume.info().size() => {
-                let resized = own.pool.resize(&volume.describe().name, size.0);
+                let resized = own.pool.resize(&volume.name(), size.0);
                 resized.map_err(|error| crate::pool::pool_problem(error).under("size"))
             }
             _ => Ok(()),
@@ -139,7 +141,7 @@ impl ResourceSpec for LvolSpec {
         let chosen = volume.clone();
         let size = volume.as_ref().map(|volume| volume.info().size());
         let sound = volume.filter(|volume| volume.describe().damage.is_none());
-        let volume = sound.map(|volume| open.take(volume)).transpose()?;
+        let volume = sound.map(|volume| open.handle.serve(volume, cx.id)).transpose()?;
         let bdev = match &volume {
             Some(volume) => volume.clone(),
             None => failing(size.or(self.size.map(|size| size.0)).unwrap_or(pool.cluster_size()))?,
@@ -156,7 +158,7 @@ impl ResourceSpec for LvolSpec {
         &["size", "thick"]
     }
 
-    /// It follows its volume to a new name.
+    /// The bdev follows its volume to a new name.
     fn can_update_in_place(&self, next: &Resource, cx: &Context) -> bool {
         let now = cx.own().and_then(OpenVolume::name);
         next.spec::<Self>().zip(now).is_some_and(|(next, now)| {
@@ -206,7 +208,7 @@ impl Running for OpenVolume {
     fn undo(self: Box<Self>) -> Result<(), Problem> {
         match self.volume.as_ref().filter(|_| self.is_new) {
             Some(volume) => {
-                Ok(self.pool.delete(&volume.describe().name).map_err(crate::pool::pool_problem)?)
+                Ok(self.pool.delete(&volume.name()).map_err(crate::pool::pool_problem)?)
             }
             None => self.provision(self.found),
         }

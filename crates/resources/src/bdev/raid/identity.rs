@@ -1,11 +1,10 @@
 //! Which array a name stands for, kept in the state directory.
 //!
-//! Device names can change places across a reboot. Without this, a disk would then be served from
+//! Device names can change places across a reboot. Without the file, a disk would then be served from
 //! whatever array of the same shape its members' paths lead to.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::{fs, io};
 
 use crate::Context;
 use engine::topology::Problem;
@@ -39,13 +38,14 @@ impl Identity {
         serde_json::json!({ "id": format!("{id:032x}") }).into()
     }
 
-    /// A file may outlive its array, so it counts only for one that was declared before.
+    /// The id that the array must have. A file may outlive its array, so it counts only for
+    /// an array that was declared before.
     pub(super) fn expected(&self, cx: &Context) -> Option<u128> {
         self.before.filter(|_| cx.options.is_known)
     }
 
-    /// Where replicas note whether this host's are current.
-    pub(super) fn witness(&self) -> PathBuf {
+    /// The file in which an array records that this host's replicas are current.
+    pub(super) fn last_primary_file(&self) -> PathBuf {
         self.path.with_extension("witness")
     }
 
@@ -59,18 +59,9 @@ impl Identity {
     }
 
     fn write(&self, id: u128) -> Result<(), Problem> {
-        replace(&self.path, &format!("{id:032x}\n")).map_err(|error| {
-            let cause = format!("cannot write {:?}: {error}", self.path);
-            Problem::new(cause, "check the state directory's permissions and free space")
+        let text = format!("{id:032x}\n");
+        durable_file::replace(&self.path, text.as_bytes()).map_err(|error| {
+            Problem::new(error, "check the state directory's permissions and free space")
         })
     }
-}
-
-fn replace(path: &Path, text: &str) -> io::Result<()> {
-    let staged = path.with_extension("new");
-    let mut file = File::create(&staged)?;
-    file.write_all(text.as_bytes())?;
-    file.sync_all()?;
-    fs::rename(staged, path)?;
-    File::open(path.parent().unwrap_or(path))?.sync_all()
 }

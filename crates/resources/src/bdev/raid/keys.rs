@@ -7,7 +7,7 @@ use engine::topology::spec::Folder;
 use engine::topology::value::{Value, parsed, words, wrong_type};
 use engine::topology::{Name, Problem, schema};
 
-const MOST_NAMES: usize = 64;
+const MAX_NAMES: usize = 64;
 
 words! {
     enum LevelWord {
@@ -78,9 +78,9 @@ impl Value for Names {
             Json::String(text) => text.split(',').map(|name| Name::new(name.trim())).collect(),
             _ => Err(wrong_type(json, Self::EXPECTED)),
         }?;
-        if names.len() > MOST_NAMES {
+        if names.len() > MAX_NAMES {
             let remedy = "an array has at most 32 members";
-            return Err(Problem::new(format_args!("there are more than {MOST_NAMES}"), remedy));
+            return Err(Problem::new(format_args!("there are more than {MAX_NAMES}"), remedy));
         }
         Ok(Self(names))
     }

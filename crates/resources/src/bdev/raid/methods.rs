@@ -1,24 +1,22 @@
 //! The RPC methods behind `raid`. Each returns arrays by name, as they are afterwards.
 
-use crate::section;
-use control_api::ChangeError;
-use control_api::methods::raid as api;
-use control_api::methods::raid::{
-    AddParams, ArrayEntry, Arrays, FailParams, ScrubParams, StatusParams,
-};
 use std::sync::Arc;
 
-use pmem_raid::{Array, MemberState, Trust};
-
-use super::keys::Names;
-use super::{OpenArray, RaidSpec, problem};
-use crate::Methods;
-use engine::Engine;
-use engine::Request;
+use control_api::ChangeError;
+use control_api::job::JobId;
+use control_api::methods::raid::{
+    self as api, AddParams, ArrayEntry, Arrays, FailParams, ScrubParams, StatusParams,
+};
 use engine::topology::spec::Table;
 use engine::topology::value::Value;
 use engine::topology::{Id, Name, Problem};
-use engine::{ChangeOptions, Session};
+use engine::{ChangeOptions, Engine, Request, Session};
+use pmem_raid::{Array, MemberState, Trust};
+
+use super::jobs::{Rebuild, Scrub};
+use super::keys::Names;
+use super::{OpenArray, RaidSpec, problem};
+use crate::{Methods, section};
 
 pub(crate) fn register(methods: &mut impl Methods) {
     methods.query(api::STATUS, status);
@@ -33,7 +31,7 @@ fn bdev(name: &str) -> Result<Id, Problem> {
 
 fn spec(engine: &Engine, id: &Id) -> Result<RaidSpec, Problem> {
     let spec = engine.declared().topology.find(id)?.spec().cloned();
-    spec.ok_or_else(|| Problem::new("it is no array", "name a bdev of kind raid").of(id))
+    spec.ok_or_else(|| Problem::new("it is not an array", "name a bdev of kind raid").of(id))
 }
 
 fn running(engine: &Engine, id: &Id) -> Result<Arc<Array>, Problem> {
@@ -58,6 +56,15 @@ fn report(engine: &Engine, ids: impl IntoIterator<Item = Id>) -> Arrays {
     ids.into_iter().map(entry).collect()
 }
 
+/// The array `id`, with the job that a method has started on it.
+fn report_with_job(engine: &Engine, id: Id, job: Option<JobId>) -> Arrays {
+    let mut arrays = report(engine, [id]);
+    if let Some(ArrayEntry::Running(array)) = arrays.values_mut().next() {
+        array.job = job;
+    }
+    arrays
+}
+
 fn status(engine: &Engine, params: StatusParams) -> Result<Arrays, ChangeError> {
     let StatusParams { array } = params;
     if let Some(name) = array {
@@ -65,18 +72,21 @@ fn status(engine: &Engine, params: StatusParams) -> Result<Arrays, ChangeError> 
         spec(engine, &id)?;
         return Ok(report(engine, [id]));
     }
-    let topology = engine.declared().topology.clone();
-    let arrays = topology.resources.into_iter().filter(|(_, r)| r.spec::<RaidSpec>().is_some());
-    Ok(report(engine, arrays.map(|(id, _)| id)))
+    let declared = engine.declared();
+    let arrays =
+        declared.topology.section(section::BDEV).filter(|(_, it)| it.spec::<RaidSpec>().is_some());
+    Ok(report(engine, arrays.map(|(id, _)| id.clone())))
 }
 
 fn fail(session: &mut Session, params: FailParams) -> Result<Arrays, ChangeError> {
     let FailParams { array, member } = params;
     let id = bdev(&array)?;
+    session.lock_shared([id.clone()])?;
     fail_member(session, &id, &member)?;
     Ok(report(session, [id]))
 }
 
+/// Takes a member of the array `id` out of service.
 pub fn fail_member(engine: &Engine, id: &Id, member: &str) -> Result<(), Problem> {
     running(engine, id)?.fail(member).map_err(|error| problem(error).of(id))
 }
@@ -90,6 +100,7 @@ fn scrub(session: &mut Session, params: ScrubParams) -> Result<Arrays, ChangeErr
     ];
     let rulings: Vec<_> = rulings.into_iter().flatten().collect();
     let id = bdev(&array)?;
+    session.lock_shared([id.clone()])?;
     let array = running(session, &id)?;
     let result = match &rulings[..] {
         [] if stop => array.stop_scrub(),
@@ -103,12 +114,14 @@ fn scrub(session: &mut Session, params: ScrubParams) -> Result<Arrays, ChangeErr
         }
     };
     result.map_err(|error| problem(error).of(&id))?;
-    Ok(report(session, [id]))
+    let job = (!stop).then(|| Scrub::follow(session, &id, &array)).transpose()?;
+    Ok(report_with_job(session, id, job))
 }
 
 fn add(session: &mut Session, params: AddParams) -> Result<Arrays, ChangeError> {
     let AddParams { array, member, force } = params;
     let (id, base, engine) = (bdev(&array)?, bdev(&member)?, session.engine());
+    session.lock([id.clone(), base.clone()])?;
     let (array, mut spec) = (running(&engine, &id)?, spec(&engine, &id)?);
     let was_listed = spec.lists(&member);
     if !was_listed {
@@ -126,7 +139,7 @@ fn add(session: &mut Session, params: AddParams) -> Result<Arrays, ChangeError> 
 
     // Nothing is written to a bdev before it is known that no one else uses it.
     session.change(set(&id, keys.clone()), ChangeOptions::dry_run())?;
-    // Another disk may have taken its place at the same path.
+    // Another disk may have taken the member's place at the same path.
     let has_left = |it: &pmem_raid::MemberStatus| {
         use MemberState::{Failed, Foreign, Missing, Replaced};
         it.name == member && matches!(it.state, Failed | Foreign | Missing | Replaced)
@@ -154,10 +167,11 @@ fn add(session: &mut Session, params: AddParams) -> Result<Arrays, ChangeError> 
     }
     if let Err(error) = session.change(set(&id, keys), ChangeOptions::default()) {
         if !was_listed {
-            // It would be gone after a restart. Each fails only if there is nothing to undo.
+            // The member would be gone after a restart. Each call fails only if there is nothing to undo.
             let _ = (array.fail(&member), array.remove(&member));
         }
         return Err(error);
     }
-    Ok(report(&engine, [id]))
+    let job = Rebuild::follow(&engine, &id, &array, &member)?;
+    Ok(report_with_job(&engine, id, job))
 }

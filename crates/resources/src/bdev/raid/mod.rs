@@ -5,6 +5,7 @@
 
 mod consent;
 mod identity;
+pub(crate) mod jobs;
 mod keys;
 mod methods;
 mod problem;
@@ -40,7 +41,7 @@ spec! {
     struct RaidSpec {
         /// linear, raid0, raid1, raid5, raid6 or raid10
         level: LevelWord,
-        /// The bdevs that it is made of. Their order counts only when it is created
+        /// The bdevs that the array is made of. Their order counts only when it is created
         members: Names,
         /// Blank bdevs that take the place of members that fail
         spares: Names = Names::default(),
@@ -66,7 +67,7 @@ spec! {
 }
 
 impl RaidSpec {
-    /// Each device with the key that lists it. One that was added may since have been listed too.
+    /// Each device with the key that lists it. An added device may since have been listed too.
     fn devices(&self) -> impl Iterator<Item = (&'static str, &Name)> {
         let members = self.members.0.iter().map(|name| ("members", name));
         let spares = self.spares.0.iter().map(|name| ("spares", name));
@@ -103,10 +104,10 @@ impl RaidSpec {
         for (key, time) in [("max_lag", self.max_lag), ("write_timeout", self.write_timeout)] {
             let (cause, remedy) = match time {
                 Some(_) if self.write_quorum.is_none() => {
-                    ("it is for replicas", "give write_quorum too")
+                    ("this key is only for replicas", "give write_quorum too")
                 }
                 Some(time) if !TIMES.contains(&time) => {
-                    ("it is out of range", "give from 100us to 1h")
+                    ("the time is out of range", "give from 100us to 1h")
                 }
                 _ => continue,
             };
@@ -163,7 +164,7 @@ impl ResourceSpec for RaidSpec {
         self.check_quorum()?;
         for (key, names) in [("exclude", &self.exclude), ("removed", &self.removed)] {
             if let Some(name) = names.0.iter().find(|name| !self.lists(name.as_str())) {
-                let cause = format!("{:?} is no member", name.as_str());
+                let cause = format!("{:?} is not a member", name.as_str());
                 return Err(Problem::new(cause, "name one that is").under(key));
             }
         }
@@ -225,7 +226,9 @@ impl ResourceSpec for RaidSpec {
         }
         options = self.quorum().into_iter().fold(options, ArrayOptions::quorum);
         let identity = Identity::load(cx)?;
-        options = options.witness(identity.witness());
+        options = options.last_primary_file(identity.last_primary_file());
+        let watch = cx.engine.jobs.watch(cx.id);
+        options = options.on_task(move || watch.notify());
         if !cx.options.is_volatile {
             options = options.state_dir(cx.state_dir);
         }
@@ -299,7 +302,7 @@ impl ResourceSpec for RaidSpec {
             let add = || array.add(self.member(cx, name), false).map_err(problem);
             match known.iter().find(|member| member.name == name.as_str()) {
                 None => add().map_err(|problem| problem.under(key))?,
-                // Its bdev is back, which is no mistake even if the array cannot take it.
+                // The member's bdev is back. That is no mistake, even if the array cannot take it.
                 Some(member) if member.state == MemberState::Missing => {
                     add().unwrap_or_else(|problem| tracing::warn!("{}", problem.of(cx.id)));
                 }
@@ -335,7 +338,7 @@ impl Running for OpenArray {
         status.health == Health::Stopped || status.flush_failure.is_some()
     }
 
-    /// An upgrade closes the array, so it must wait while neither daemon could open that again.
+    /// An upgrade closes the array, so it is refused while neither daemon could open it again.
     fn save(&self) -> Result<HandoverState, Problem> {
         let cause = "members that it cannot do without are out of reach";
         let refusal = || Problem::new(cause, "upgrade once they are back");

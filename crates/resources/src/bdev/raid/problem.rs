@@ -1,4 +1,4 @@
-//! An array's errors, with the remedies that the daemon has its own way to.
+//! An array's errors, with the daemon's own commands as their remedies.
 
 use crate::ContextExt;
 use pmem_raid::Error;
@@ -40,7 +40,7 @@ pub(super) fn problem(error: Error) -> Problem {
 }
 
 impl RaidSpec {
-    /// Why it cannot start. The daemon tries again if that may pass by itself.
+    /// Why the array cannot start. The daemon tries again if that may pass by itself.
     pub(super) fn refusal(&self, cx: &Context, error: Error) -> Problem {
         let mut bases = self.bases().filter(|(_, name)| self.wants(name.as_str()));
         let may_pass = match &error {

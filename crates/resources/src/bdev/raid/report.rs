@@ -32,6 +32,7 @@ pub(super) fn status(array: &Array) -> ArrayStatus {
         backlog_bytes: member.backlog,
     });
     ArrayStatus {
+        job: None,
         id: format!("{:032x}", array.id()),
         level: status.level.to_string(),
         size: bdev::Bdev::info(array).size(),

@@ -1,18 +1,19 @@
 //! An export reads one instant: a snapshot, or a bdev that nothing is writing.
 
-use crate::section;
-use control_api::ChangeError;
-use control_api::methods::image::{BeginResult, ReadParams, ReadResult, Transfer, WINDOW};
 use std::sync::Arc;
 
 use bdev::{Bdev, IoError, Op};
+use control_api::ChangeError;
+use control_api::methods::image::{BeginResult, ReadParams, ReadResult, Transfer, WINDOW};
+use engine::topology::{Id, Name, Problem};
+use engine::{Engine, Session};
 use guest_mem::Scatter;
 
-use super::{EXPORTING, Found, Pools, stand_in, transfer};
+use super::{EXPORTING, staging_name, transfer};
 use crate::bdev::lvol::LvolSpec;
-use engine::Engine;
-use engine::Session;
-use engine::topology::{Id, Name, Problem};
+use crate::pool::lookup::{Found, Lock, Pools, find_locked};
+use crate::pool::pool_problem;
+use crate::section;
 
 enum Source {
     Volume(Found),
@@ -23,7 +24,7 @@ impl Source {
     /// A bdev that stands for no volume goes first, so `pool` tells a volume of its name apart.
     fn find(pools: &Pools, Transfer { pool, name }: &Transfer) -> Result<Self, Problem> {
         let id = Name::new(name).ok().map(|name| section::BDEV.id(&name));
-        let spec = id.as_ref().and_then(|id| pools.topology.resources.get(id));
+        let spec = id.as_ref().and_then(|id| pools.declared.topology.resources.get(id));
         match id
             .filter(|_| pool.is_none() && spec.is_some_and(|it| it.spec::<LvolSpec>().is_none()))
         {
@@ -32,11 +33,11 @@ impl Source {
         }
     }
 
-    /// Its bytes, unless they could be changing.
+    /// The source's bytes, unless they could be changing.
     fn at_rest(&self, engine: &Engine, pools: &Pools) -> Result<Arc<dyn Bdev>, Problem> {
         let (bdev, id): (Arc<dyn Bdev>, _) = match self {
             Self::Volume(found) => (
-                Arc::new(found.pool.volume(&found.name).map_err(crate::pool::pool_problem)?),
+                Arc::new(found.pool.volume(&found.name).map_err(pool_problem)?),
                 found.bdev.as_ref(),
             ),
             Self::Other(id) => {
@@ -46,14 +47,14 @@ impl Source {
         };
         let own = id.filter(|_| !bdev.info().read_only()).cloned().into_iter().collect();
         let may_write = |user: &&Id| {
-            let resource = &pools.topology.resources[user];
+            let resource = &pools.declared.topology.resources[user];
             let is_busy = |it: Arc<crate::Instance>| {
                 it.running.is_connected() || resource.keeps_state_on_bases()
             };
             resource.uses().iter().any(|used| used.writes)
                 && engine.instance(user).is_some_and(is_busy)
         };
-        match pools.topology.with_users(&own).difference(&own).find(may_write) {
+        match pools.declared.topology.with_users(&own).difference(&own).find(may_write) {
             None => Ok(bdev),
             Some(user) => Err(Problem::new(
                 format_args!("it may change while it is read, through {user}"),
@@ -65,28 +66,34 @@ impl Source {
 
 pub(super) fn begin(session: &mut Session, params: Transfer) -> Result<BeginResult, ChangeError> {
     let mut transfer = params;
+    let (pool, name) = (transfer.pool.as_deref(), &transfer.name);
+    let is_volume =
+        matches!(Source::find(&Pools::of(session, pool)?, &transfer)?, Source::Volume(_));
+    if is_volume {
+        find_locked(session, pool, name, Lock::Shared)?;
+    }
     let pools = Pools::of(session, transfer.pool.as_deref())?;
     let (mut source, mut temporary) = (Source::find(&pools, &transfer)?, false);
     if let Source::Volume(found) = &mut source {
-        let snapshot = stand_in(&found.name, EXPORTING);
+        let snapshot = staging_name(&found.name, EXPORTING);
         match found.pool.snapshot(&[(&found.name, &snapshot)]) {
             Ok(()) => (found.name, found.bdev, temporary) = (snapshot, None, true),
             // A full pool must not keep its data from being rescued.
             Err(lvol::Error::IsSnapshot(_) | lvol::Error::NoSpace(_)) => {}
-            Err(error) => return Err(crate::pool::pool_problem(error).into()),
+            Err(error) => return Err(pool_problem(error).into()),
         }
         transfer =
-            Transfer { pool: Some(found.pool_name.as_str().into()), name: found.name.clone() };
+            Transfer { pool: Some(found.pool_id.name.as_str().into()), name: found.name.clone() };
     }
     let size = source.at_rest(session, &pools)?.info().size();
-    Ok(BeginResult { transfer, size, temporary })
+    Ok(BeginResult { transfer, size, temporary, job: None })
 }
 
 pub(super) fn read(engine: &Engine, params: ReadParams) -> Result<ReadResult, ChangeError> {
     let ReadParams { transfer: named, offset } = params;
     let pools = Pools::of(engine, named.pool.as_deref())?;
     let source = Source::find(&pools, &named)?;
-    // It cannot be closed, and so be opened by another, while it is read.
+    // While the instance is held, the bdev cannot be closed and then opened by another daemon.
     let _held = if let Source::Other(id) = &source { engine.instance(id) } else { None };
     let bdev = source.at_rest(engine, &pools)?;
 

@@ -1,29 +1,29 @@
-//! An import fills a stand-in, which gets its real name once all of it is durable.
+//! An import fills a staging volume, which gets its real name once all of it is durable.
 
-use super::pieces::GRAIN;
-use crate::section;
-use control_api::methods::image::{
-    BeginParams, BeginResult, FinishParams, Transfer, WINDOW, WriteParams,
-};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bdev::{Bdev, IoError, Op};
+use control_api::methods::image::{
+    BeginParams, BeginResult, FinishParams, Piece, Transfer, WINDOW, WriteParams,
+};
+use control_api::text::{list, printable};
+use control_api::{Action, Change, Outcome};
+use engine::jobs::Progress;
+use engine::topology::size::Size;
+use engine::topology::spec::Table;
+use engine::topology::{Id, Name, Problem};
+use engine::{ChangeError, ChangeOptions, Engine, Request, Session};
 use guest_mem::Scatter;
 use lvol::{Pool, Provisioning};
 use serde_json::json;
 
-use super::{Found, IMPORTING, Pools, find_stand_in, stand_in, stands_for, transfer};
+use super::pieces::{GRAIN, decode};
+use super::{IMPORTING, Import, find_staging, lock_staging, staged_name, staging_name, transfer};
 use crate::bdev::blocking;
-use control_api::Action;
-use control_api::text::{list, printable};
-use control_api::{Change, Outcome};
-use engine::Engine;
-use engine::topology::size::Size;
-use engine::topology::spec::Table;
-use engine::topology::{Name, Problem};
-use engine::{ChangeError, Request};
-use engine::{ChangeOptions, Session};
+use crate::pool::lookup::{Found, Lock, Pools, running_pool};
+use crate::pool::pool_problem;
+use crate::section;
 
 /// The part of a pool that an import leaves free, since a full pool holds up guests' writes.
 const SPARED_PERCENT: u64 = 5;
@@ -34,47 +34,62 @@ fn declare(pool: &Name, name: &Name, size: u64) -> Request {
     Request::Create { id: section::BDEV.id(name), keys }
 }
 
+/// The pool that is named, or the only one that runs.
+fn choose_pool(engine: &Engine, name: Option<&str>) -> Result<Id, Problem> {
+    let pools = Pools::of(engine, name)?;
+    match Vec::from_iter(pools.each().map(|(id, _)| id))[..] {
+        [only] => Ok(only.clone()),
+        [] => Err(Problem::new("no pool runs", "make one with `create pool`")),
+        ref several => {
+            let names = list(several.iter().map(|id| id.name.as_str()));
+            Err(Problem::new(
+                "there are several pools",
+                format!("choose one of {names} with --pool"),
+            ))
+        }
+    }
+}
+
 pub(super) fn begin(
     session: &mut Session,
     params: BeginParams,
 ) -> Result<BeginResult, ChangeError> {
-    let BeginParams { pool, name, size } = params;
-    let (name, pools) = (Name::new(&name)?, Pools::of(session, pool.as_deref())?);
-    let (pool_name, pool) = match Vec::from_iter(pools.each())[..] {
-        [only] => only,
-        [] => return Err(Problem::new("no pool runs", "make one with `create pool`").into()),
-        ref several => {
-            let names = list(several.iter().map(|(name, _)| name.as_str()));
-            let remedy = format!("choose one of {names} with --pool");
-            return Err(Problem::new("there are several pools", remedy).into());
-        }
-    };
+    let BeginParams { pool, name, size, client } = params;
+    let (name, pool_id) = (Name::new(&name)?, choose_pool(session, pool.as_deref())?);
+    session.lock_shared([pool_id.clone()])?;
+    let (pool, pool_name) = (running_pool(session, &pool_id)?, pool_id.name.as_str());
     if pool.volume(name.as_str()).is_ok() {
-        return Err(
-            crate::pool::pool_problem(lvol::Error::NameTaken(name.as_str().to_owned())).into()
-        );
+        return Err(pool_problem(lvol::Error::NameTaken(name.as_str().to_owned())).into());
     }
     let id = section::BDEV.id(&name);
-    if session.declared().saved().resources.contains_key(&id) {
+    if session.is_declared(&id) {
         return Err(Problem::new("it already exists", "choose another name").of(&id).into());
     }
 
-    // What a killed import of this name left behind.
-    for old in pool.volumes().iter().map(|volume| volume.describe().name) {
-        if stands_for(&old, IMPORTING) == Some(name.as_str())
-            && find_stand_in(&pools, &old, &[IMPORTING]).is_ok()
+    // This import takes the place of any other of the same name.
+    let pools = Pools::of(session, Some(pool_name))?;
+    for old in pool.names_starting_with(&format!("{}{IMPORTING}", name.as_str())) {
+        if staged_name(&old, IMPORTING) == Some(name.as_str())
+            && find_staging(&pools, &old, &[IMPORTING]).is_ok()
         {
-            pool.delete(&old).map_err(crate::pool::pool_problem)?;
+            match pool.delete(&old) {
+                Ok(()) | Err(lvol::Error::NoSuchVolume(_)) => {}
+                Err(error) => return Err(pool_problem(error).into()),
+            }
         }
     }
-    let base = pools.topology.find(&section::POOL.id(pool_name))?.uses().pop();
+    let base = pools.declared.topology.find(&pool_id)?.uses().pop();
     let base = base.and_then(|used| session.instance(&used.base)?.running.bdev());
     let block = base.map_or(1, |base| base.info().block_size().bytes().into());
     let size = size.checked_next_multiple_of(block).unwrap_or(size);
-    let name = stand_in(name.as_str(), IMPORTING);
-    pool.create(&name, size, Provisioning::Thin).map_err(crate::pool::pool_problem)?;
-    let transfer = Transfer { pool: Some(pool_name.as_str().to_owned()), name };
-    Ok(BeginResult { transfer, size, temporary: true })
+    let staging = staging_name(name.as_str(), IMPORTING);
+    pool.create(&staging, size, Provisioning::Thin).map_err(pool_problem)?;
+    let volume = pool.volume(&staging).map_err(pool_problem)?.uuid().to_string();
+    let job = Import { staging: staging.clone(), volume, size, client };
+    let job = session.jobs.start(&pool_id, Some(name.as_str()), None, job);
+    let job = job.inspect_err(|_| drop(pool.delete(&staging)))?;
+    let transfer = Transfer { pool: Some(pool_name.to_owned()), name: staging };
+    Ok(BeginResult { transfer, size, temporary: true, job: Some(job) })
 }
 
 fn check_room(pool: &Pool, places: impl Iterator<Item = (u64, usize)>) -> Result<(), Problem> {
@@ -92,53 +107,87 @@ fn check_room(pool: &Pool, places: impl Iterator<Item = (u64, usize)>) -> Result
     Err(Problem::new(cause, usage.remedy()))
 }
 
+fn open(staging: &Found) -> Result<Arc<dyn Bdev>, Problem> {
+    Ok(Arc::new(staging.pool.volume(&staging.name).map_err(pool_problem)?))
+}
+
 fn failed(error: IoError) -> Problem {
     Problem::new(format_args!("cannot write the volume: {error}"), "see `status`")
 }
 
 pub(super) fn write(engine: &Engine, params: WriteParams) -> Result<(), ChangeError> {
-    let WriteParams { transfer: Transfer { pool, name }, pieces } = params;
-    let data: Vec<_> = pieces.iter().map(super::pieces::decode).collect::<Result<_, _>>()?;
+    let WriteParams { transfer: Transfer { pool, name }, pieces, position } = params;
+    let data: Vec<_> = pieces.iter().map(decode).collect::<Result<_, _>>()?;
     if pieces.len() > WINDOW / GRAIN || data.iter().map(Vec::len).sum::<usize>() > WINDOW {
         let remedy = format!("give at most {} in {} pieces", Size(WINDOW as u64), WINDOW / GRAIN);
         return Err(Problem::new("that is too much for one call", remedy).into());
     }
-    let pools = Pools::of(engine, pool.as_deref())?;
-    let pool = find_stand_in(&pools, &name, &[IMPORTING])?.pool;
-    check_room(&pool, pieces.iter().zip(&data).map(|(piece, bytes)| (piece.offset, bytes.len())))?;
+    let found = find_staging(&Pools::of(engine, pool.as_deref())?, &name, &[IMPORTING])?;
+    let driver = Import::driver(engine, &name)?;
+    if !pieces.is_empty() {
+        let written = write_pieces(&found, &pieces, &data);
+        written.inspect_err(|error| Import::note_failure(engine, &name, &found.pool, error))?;
+    }
+    if let Some(driver) = driver {
+        let ends = pieces.iter().zip(&data).map(|(it, bytes)| it.offset + bytes.len() as u64);
+        let reached = ends.chain(position).max().unwrap_or(0);
+        driver.set_progress(|it| Progress { done: it.done.max(reached).min(it.total), ..it });
+    }
+    Ok(())
+}
+
+fn write_pieces(staging: &Found, pieces: &[Piece], data: &[Vec<u8>]) -> Result<(), Problem> {
+    check_room(
+        &staging.pool,
+        pieces.iter().zip(data).map(|(piece, bytes)| (piece.offset, bytes.len())),
+    )?;
 
     let buffer = Scatter::allocate(WINDOW).map_err(|error| failed(error.into()))?;
     let (mut parts, mut end) = (Vec::new(), 0);
-    for (piece, bytes) in pieces.iter().zip(&data) {
+    for (piece, bytes) in pieces.iter().zip(data) {
         buffer.write(end, bytes).map_err(|error| failed(error.into()))?;
         parts.push((piece.offset, end..end + bytes.len()));
         end += bytes.len();
     }
-    let volume: Arc<dyn Bdev> = Arc::new(pool.volume(&name).map_err(crate::pool::pool_problem)?);
-    transfer(&volume, Op::Write, &buffer, parts).map_err(failed)?;
-    Ok(())
+    transfer(&open(staging)?, Op::Write, &buffer, parts).map_err(failed)
 }
 
 pub(super) fn finish(session: &mut Session, params: FinishParams) -> Result<Outcome, ChangeError> {
     let FinishParams { transfer: Transfer { pool, name }, snapshot } = params;
-    let found = find_stand_in(&Pools::of(session, pool.as_deref())?, &name, &[IMPORTING])?;
-    let (pool, real) = (&found.pool, Name::new(stands_for(&name, IMPORTING).unwrap_or_default())?);
-    let volume: Arc<dyn Bdev> = Arc::new(pool.volume(&name).map_err(crate::pool::pool_problem)?);
-    blocking::run(&volume, Op::Flush, 0).map_err(failed)?;
+    let engine = session.engine();
+    let found = find_staging(&Pools::of(&engine, pool.as_deref())?, &name, &[IMPORTING])?;
+    let driver = Import::driver(&engine, &name)?;
+    // The flush may take long, so it comes before the lock.
+    let flushed = blocking::run(&open(&found)?, Op::Flush, 0).map_err(failed);
+    flushed.inspect_err(|error| Import::note_failure(&engine, &name, &found.pool, error))?;
+    drop(found);
 
-    pool.forget_content_id(&name).map_err(crate::pool::pool_problem)?;
+    let found = lock_staging(session, pool.as_deref(), &name, &[IMPORTING], Lock::Exclusive)?;
+    let pool = found.pool.clone();
+    let outcome = publish(session, found, snapshot);
+    let mut outcome =
+        outcome.inspect_err(|error| Import::note_failure(&engine, &name, &pool, error))?;
+    outcome.warnings.extend(driver.and_then(|driver| driver.finish().err()));
+    Ok(outcome)
+}
+
+/// Makes the volume, with its bdev, or the snapshot that `staging` was filled for.
+fn publish(session: &mut Session, staging: Found, snapshot: bool) -> Result<Outcome, ChangeError> {
+    let (pool, name) = (&staging.pool, &staging.name);
+    let real = Name::new(staged_name(name, IMPORTING).unwrap_or_default())?;
+    pool.forget_content_id(name).map_err(pool_problem)?;
 
     let mut outcome = if snapshot {
-        pool.snapshot(&[(&name, real.as_str())]).map_err(crate::pool::pool_problem)?;
-        let warnings = Vec::from_iter(pool.delete(&name).err().map(crate::pool::pool_problem));
-        Outcome { changes: Vec::new(), warnings }
+        pool.snapshot(&[(name, real.as_str())]).map_err(pool_problem)?;
+        let warnings = Vec::from_iter(pool.delete(name).err().map(pool_problem));
+        Outcome { warnings, ..Outcome::default() }
     } else {
-        pool.rename(&name, real.as_str()).map_err(crate::pool::pool_problem)?;
-        let request = declare(&found.pool_name, &real, volume.info().size());
-        let undo = |_: &ChangeError| drop(pool.rename(real.as_str(), &name));
+        pool.rename(name, real.as_str()).map_err(pool_problem)?;
+        let request = declare(&staging.pool_id.name, &real, staging.volume.info().size());
+        let undo = |_: &ChangeError| drop(pool.rename(real.as_str(), name));
         session.change(request, ChangeOptions::default()).inspect_err(undo)?
     };
-    let change = Change::new(Action::Create, Found { name: real.as_str().into(), ..found }, &[]);
+    let change = Change::new(Action::Create, Found { name: real.as_str().into(), ..staging }, &[]);
     tracing::info!("{}, from an image", printable(&change));
     outcome.changes.insert(0, change);
     Ok(outcome)
