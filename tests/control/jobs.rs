@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 
+use rig::remote::NbdServer;
 use rig::{Daemon, PATIENCE, Process, wait_until};
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -239,4 +240,42 @@ fn an_import_ends_with_its_command_and_its_command_with_the_job() {
     daemon.ok("job wait 3");
     assert_eq!(volume(&daemon, "new").unwrap()["allocated"], 1 << 16);
     assert_says(&daemon.refused("image import disk.raw new -f raw --detach"), &["already has"]);
+}
+
+#[test]
+fn a_pool_on_hung_storage_delays_no_report_and_no_other_pool() {
+    let Some(_) = rig::require(rig::program("nbdkit")) else { return };
+    let daemon = with_shared_volume();
+    daemon.write("remote.raw", vec![0; 16 << 20]);
+    let socket = daemon.path("remote.sock");
+    let mut server = NbdServer::nbdkit(&socket, ["file", "remote.raw"]).unwrap();
+    let uri = format!("nbd+unix:///?socket={}", socket.display());
+    daemon.ok(&format!("create nbd remote --uri {uri} --timeout 10m"));
+    daemon.ok("create pool far --base remote --cluster-size 16K");
+    daemon.write("disk.raw", vec![7; 1 << 20]);
+    daemon.ok("image import disk.raw golden -f raw --pool far --snapshot");
+    daemon.ok("lvol clone golden stuck");
+    daemon.ok("lvol inflate stuck --rate 16K --detach");
+    await_progress(&daemon, 2);
+
+    server.set_frozen(true).unwrap();
+    let snapshots = json!([{ "volume": "stuck", "name": "late" }]);
+    let snapshot = send(&daemon, "lvol_snapshot", json!({ "snapshots": snapshots }));
+    for line in [
+        "status",
+        "job list",
+        "lvol inflate root",
+        "lvol snapshot root second",
+        "lvol clone second copy",
+        "lvol delete copy",
+        "lvol list",
+        "metrics",
+        "job list",
+    ] {
+        assert!(spawn(&daemon, line).wait(PATIENCE).unwrap().success(), "{line}");
+    }
+    server.set_frozen(false).unwrap();
+    snapshot();
+    daemon.ok("lvol delete stuck");
+    assert_says(&daemon.refused("job wait 2"), &["the volume was deleted"]);
 }
