@@ -51,6 +51,7 @@ pub(crate) fn start(config: Config, file: Option<FileArgument>) -> Result<Daemon
     } else {
         let request = Request::Demo { topology: demo::topology(&control)? };
         daemon.engine.change(request, options).map_err(problems)?;
+        engine::jobs::Jobs::resume(&daemon.engine);
     }
     Ok(daemon)
 }

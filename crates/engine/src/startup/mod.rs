@@ -86,7 +86,9 @@ impl Engine {
     ) -> Result<Outcome, ChangeError> {
         let key = file_key(&file.path);
         self.startup.progress.set_file(&key);
-        self.session().apply_file(&key, topology, file.prune, options)
+        let outcome = self.session().apply_file(&key, topology, file.prune, options)?;
+        crate::jobs::Jobs::resume(&self.share());
+        Ok(outcome)
     }
 
     /// After an upgrade, goes on with the parts of `file` that the last process was waiting to
