@@ -6,7 +6,8 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use nix::unistd::{Uid, User};
+use rustix::process::geteuid;
+use uzers::os::unix::UserExt;
 
 const APP: &str = "vhost-target";
 pub(super) const CONTROL: &str = "control.sock";
@@ -41,7 +42,7 @@ pub(crate) struct Defaults {
 
 impl Defaults {
     pub(crate) fn of_this_user() -> Self {
-        let uid = Uid::effective();
+        let uid = geteuid();
         // A folder that does not exist yet is ours once we have made it.
         let is_ours = |path: &PathBuf| {
             let nearest = path.ancestors().find_map(|folder| fs::metadata(folder).ok());
@@ -49,7 +50,8 @@ impl Defaults {
             path.is_absolute() && nearest.is_some_and(|f| f.uid() == uid.as_raw() || may_make(&f))
         };
         let variable = |name| env::var_os(name).map(PathBuf::from).filter(is_ours);
-        let from_passwd = || Some(User::from_uid(uid).ok()??.dir).filter(is_ours);
+        let from_passwd =
+            || Some(uzers::get_user_by_uid(uid.as_raw())?.home_dir().to_owned()).filter(is_ours);
         Self {
             uid: uid.as_raw(),
             runtime: variable("XDG_RUNTIME_DIR"),
@@ -80,7 +82,7 @@ impl Folder {
     /// The path, unless someone else could have planted a socket or a topology there.
     pub(crate) fn trusted(self) -> Result<PathBuf, FolderError> {
         let is_private = |found: fs::Metadata| {
-            found.is_dir() && found.uid() == Uid::effective().as_raw() && found.mode() & 0o022 == 0
+            found.is_dir() && found.uid() == geteuid().as_raw() && found.mode() & 0o022 == 0
         };
         match self {
             Self::Contested(path) if !fs::symlink_metadata(&path).map_or(true, is_private) => {

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{process, thread};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use nix::sys::signal::{SigSet, Signal};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::flag;
 
 use crate::Failure;
 
@@ -18,20 +18,13 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    /// From here on, a signal lets the transfer clean up, and a second one does not. This comes
-    /// before any other thread, which then inherits the mask.
+    /// From here on, a signal lets the transfer clean up, and a second one ends the process.
     pub(super) fn start() -> Result<Self, Failure> {
-        let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
-        signals.thread_block()?;
         let is_interrupted = Arc::new(AtomicBool::new(false));
-        let flag = is_interrupted.clone();
-        thread::Builder::new().spawn(move || {
-            while signals.wait().is_ok() {
-                if flag.swap(true, Ordering::Relaxed) {
-                    process::exit(1);
-                }
-            }
-        })?;
+        for signal in [SIGINT, SIGTERM, SIGHUP] {
+            flag::register_conditional_shutdown(signal, 1, is_interrupted.clone())?;
+            flag::register(signal, is_interrupted.clone())?;
+        }
         let bar = ProgressBar::no_length().with_style(ProgressStyle::with_template(TEMPLATE)?);
         Ok(Self { bar: bar.with_finish(ProgressFinish::AndClear), is_interrupted })
     }

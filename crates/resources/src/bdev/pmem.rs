@@ -44,7 +44,7 @@ impl ResourceSpec for PmemSpec {
         if fs::metadata(&self.path).is_ok_and(|found| found.file_type().is_char_device()) {
             return Ok(None);
         }
-        FileSpec::survey_mapped(&self.path, (self.size, self.block_size), preflight.options)
+        FileSpec::preflight_mapped(&self.path, (self.size, self.block_size), preflight.options)
     }
 
     fn can_overlap(&self) -> bool {

@@ -235,17 +235,17 @@ impl ResourceSpec for CryptSpec {
 
     /// The passphrase of a volume is not tried here, since that would take seconds twice.
     fn check_start(&self, cx: &Context) -> Result<(), Problem> {
-        let foreseen = match (self.format, Base::of(cx, &self.base)) {
+        let predicted = match (self.format, Base::of(cx, &self.base)) {
             _ if cx.options.erase => Ok(()),
             (Format::Plain, _) => match self.secret()?.read() {
-                Ok(key) => Attempt::new(self, cx, &key)?.foresee(),
+                Ok(key) => Attempt::new(self, cx, &key)?.predict(),
                 Err(problem) => Err(problem.into()),
             },
             (_, Ok(base)) => self.next_step(cx, &base).map(drop),
             (_, Err(_)) => Ok(()),
         };
         // Any other failure is the preflight's to tell, or may pass.
-        if let Err(Refusal::Guard(problem)) = foreseen { Err(problem) } else { Ok(()) }
+        if let Err(Refusal::Guard(problem)) = predicted { Err(problem) } else { Ok(()) }
     }
 
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {

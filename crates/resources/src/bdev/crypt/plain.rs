@@ -222,8 +222,8 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// Foresees a refusal, as far as that can be done with the bases that run.
-    pub(super) fn foresee(&self) -> Result<(), Refusal> {
+    /// Predicts a refusal, as far as that can be done with the bases that run.
+    pub(super) fn predict(&self) -> Result<(), Refusal> {
         if let Ok(base) = Base::of(self.cx, &self.spec.base) {
             return self.admit(&base).map(drop);
         }

@@ -173,16 +173,16 @@ impl ResourceSpec for FileSpec {
     }
 
     fn preflight(&self, preflight: &PreflightInput) -> Result<Option<Info>, Problem> {
-        self.foresee(preflight)
+        self.predict(preflight)
     }
 
     fn warnings(&self) -> Vec<Problem> {
-        let caution = |obstacle: Obstacle| {
+        let warning = |obstacle: Obstacle| {
             let why = obstacle.reason();
             let cause = format!("cannot be written ({why}), so a new disk on it is read-only");
             self.refuse(cause, "set read_only to say so, or make it writable")
         };
-        Obstacle::of(&self.path).filter(|_| !self.read_only).map(caution).into_iter().collect()
+        Obstacle::of(&self.path).filter(|_| !self.read_only).map(warning).into_iter().collect()
     }
 
     fn can_overlap(&self) -> bool {

@@ -19,9 +19,9 @@ use engine::topology::size::Size;
 const SYSFS_SECTOR_BYTES: u64 = 512;
 
 impl FileSpec {
-    pub(super) fn foresee(&self, preflight: &PreflightInput) -> Result<Option<Info>, Problem> {
+    pub(super) fn predict(&self, preflight: &PreflightInput) -> Result<Option<Info>, Problem> {
         let Some(file) = self.find(preflight.options)? else { return self.asked() };
-        let shape = self.survey_shape(&file, preflight)?;
+        let shape = self.preflight_shape(&file, preflight)?;
         if let Some(running) = preflight.running {
             return Ok(shape.map(|shape| shape.with_read_only(running.read_only())));
         }
@@ -45,7 +45,7 @@ impl FileSpec {
 
     /// Checks a file that is to be mapped. It must be writable and of whole blocks, and never
     /// grows.
-    pub(in crate::bdev) fn survey_mapped(
+    pub(in crate::bdev) fn preflight_mapped(
         path: &Path,
         (size, block_size): (Option<Size>, Option<BlockSize>),
         options: StartOptions,
@@ -65,7 +65,7 @@ impl FileSpec {
             ));
         }
         let options = StartOptions { is_known: false, adopt: false, ..options };
-        spec.survey_shape(&file, &PreflightInput { bases: Vec::new(), options, running: None })
+        spec.preflight_shape(&file, &PreflightInput { bases: Vec::new(), options, running: None })
     }
 
     fn asked(&self) -> Result<Option<Info>, Problem> {
@@ -84,7 +84,7 @@ impl FileSpec {
             }
             Ok(_) => Err(self.refuse("is no regular file or block device", "correct the path")),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                self.survey_missing(options).map(|()| None)
+                self.preflight_missing(options).map(|()| None)
             }
             Err(error) => {
                 Err(self.refuse(format_args!("is out of reach: {error}"), "check its folders"))
@@ -94,18 +94,18 @@ impl FileSpec {
         found.map_err(Problem::passing)
     }
 
-    fn survey_shape(
+    fn preflight_shape(
         &self,
         file: &Metadata,
         preflight: &PreflightInput,
     ) -> Result<Option<Info>, Problem> {
         if file.is_file() {
             let block = self.block_size.unwrap_or_default();
-            self.survey_existing(file, preflight)?.capacity(block).map(Some)
+            self.preflight_existing(file, preflight)?.capacity(block).map(Some)
         } else if self.migratable {
             Err(crate::bdev::open_problem(OpenError::MigratableDevice { path: self.path.clone() }))
         } else {
-            self.survey_device(&sysfs_folder(file))
+            self.preflight_device(&sysfs_folder(file))
         }
     }
 
@@ -114,7 +114,7 @@ impl FileSpec {
         self.refuse(format_args!("cannot be written: {}", obstacle.reason()), remedy).passing()
     }
 
-    fn survey_missing(
+    fn preflight_missing(
         &self,
         StartOptions { may_create, is_known, .. }: StartOptions,
     ) -> Result<(), Problem> {
@@ -138,7 +138,7 @@ impl FileSpec {
     }
 
     /// Asks a block device's folder in sysfs, as opening the device could have effects.
-    fn survey_device(&self, sysfs: &Path) -> Result<Option<Info>, Problem> {
+    fn preflight_device(&self, sysfs: &Path) -> Result<Option<Info>, Problem> {
         let number = |name| fs::read_to_string(sysfs.join(name)).ok()?.trim().parse::<u64>().ok();
         let Some(sectors) = number("size") else { return Ok(None) };
         let length = Size(sectors * SYSFS_SECTOR_BYTES);
@@ -170,7 +170,7 @@ impl FileSpec {
         options.adopt && !self.read_only && file.is_file() && file.len() > 0 && is_short
     }
 
-    fn survey_existing(
+    fn preflight_existing(
         &self,
         file: &Metadata,
         preflight: &PreflightInput,
@@ -219,7 +219,7 @@ mod tests {
             let path = "/dev/part".into();
             let (direct, read_only, block_size, migratable, format) = Default::default();
             let spec = FileSpec { path, size, direct, read_only, block_size, migratable, format };
-            spec.survey_device(&disk.path().join(folder))
+            spec.preflight_device(&disk.path().join(folder))
         };
         let shape = preflight(None, "part").unwrap().unwrap();
         assert_eq!((shape.size(), shape.block_size().bytes()), (1 << 20, 4096));
