@@ -65,17 +65,19 @@ fn with_no_thread_to_be_had_guests_and_reports_go_on_and_the_stop_is_clean() {
 #[test]
 fn with_no_descriptor_to_be_had_reports_go_on_and_a_peer_that_waited_is_served_later() {
     let mut daemon = start_unprivileged(&format!("{}{}{FILE}", file("a"), export("a")));
-    let mut guest = daemon.attach("vdb.sock");
-    guest.verify(1, 200).unwrap();
+    daemon.ok("status");
     let open = || {
         let names = fs::read_dir(format!("/proc/{}/fd", daemon.pid())).unwrap();
         names.map(|it| it.unwrap().file_name().to_str().unwrap().parse::<u64>().unwrap())
     };
     let most = open().max().unwrap() + 1;
+    let mut guest = daemon.attach("vdb.sock");
+    guest.verify(1, 200).unwrap();
     limit(&daemon, "nofile", Some(most));
     // Idle peers take the numbers that are free, and then the reserve.
     let connect = |_| UnixStream::connect(daemon.control_socket()).unwrap();
-    let idle = Vec::from_iter((open().count() as u64..most + 8).map(connect));
+    let used = open().filter(|&number| number < most).count() as u64;
+    let idle = Vec::from_iter((used..most + 8).map(connect));
     let status = daemon.status();
     assert_eq!(status["bdev"]["a"]["state"], "running");
     assert!(status["bdev"]["a"]["warnings"].as_array().is_none_or(Vec::is_empty), "{status}");
@@ -90,6 +92,7 @@ fn with_no_descriptor_to_be_had_reports_go_on_and_a_peer_that_waited_is_served_l
     });
     drop(idle);
     daemon.ok("create file b --path b.raw --size 1M");
+    limit(&daemon, "nofile", Some(3));
     assert!(daemon.terminate().unwrap().success(), "{}", daemon.log());
 }
 

@@ -237,7 +237,16 @@ impl ResourceSpec for ExportSpec {
             }
         };
         let spec = self.clone();
-        Ok(Box::new(RunningExport { server, limits, spec, tcp_listener, writable, write_count }))
+        let control = cx.cores.control().clone();
+        Ok(Box::new(RunningExport {
+            server,
+            control,
+            limits,
+            spec,
+            tcp_listener,
+            writable,
+            write_count,
+        }))
     }
 
     fn live_keys(&self) -> &'static [&'static str] {

@@ -6,7 +6,7 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bdev::{Bdev, IoError, Op};
+use bdev::{Bdev, IoError};
 use control_api::stats::{Counters, ExportStats};
 use engine::topology::Problem;
 use nbd::{Server, WriteCount};
@@ -24,6 +24,8 @@ const BANDWIDTH_BURST: Duration = Duration::from_millis(50);
 
 pub(super) struct RunningExport {
     pub(super) server: Server,
+    /// The cores' control thread.
+    pub(super) control: executor::Handle,
     pub(super) limits: Limits,
     /// The spec that the export started with, for the keys that cannot change while it runs.
     pub(super) spec: ExportSpec,
@@ -95,7 +97,7 @@ impl Running for RunningExport {
     fn stop(self: Box<Self>) -> Result<(), Problem> {
         drop((self.server, self.tcp_listener));
         let Some(bdev) = self.writable else { return Ok(()) };
-        match blocking::run(&bdev, Op::Flush, 0) {
+        match blocking::last_flush(&bdev, &self.control) {
             // After a transient error the bdev still has all the writes, and keeps them.
             Err(error) if error.is_transient() => {}
             // The bdev keeps this report for the next client's flush.
