@@ -70,7 +70,12 @@ fn with_no_descriptor_to_be_had_reports_go_on_and_a_peer_that_waited_is_served_l
         let names = fs::read_dir(format!("/proc/{}/fd", daemon.pid())).unwrap();
         names.map(|it| it.unwrap().file_name().to_str().unwrap().parse::<u64>().unwrap())
     };
-    let most = open().max().unwrap() + 1;
+    // The reserve is of eventfds. What the daemon has inherited may have any higher number.
+    let is_eventfd = |number: &u64| {
+        let link = fs::read_link(format!("/proc/{}/fd/{number}", daemon.pid()));
+        link.is_ok_and(|target| target.ends_with("anon_inode:[eventfd]"))
+    };
+    let most = open().filter(is_eventfd).max().unwrap() + 1;
     let mut guest = daemon.attach("vdb.sock");
     guest.verify(1, 200).unwrap();
     limit(&daemon, "nofile", Some(most));
