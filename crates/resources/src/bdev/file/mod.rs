@@ -100,7 +100,7 @@ impl FileSpec {
     fn open(&self, saved: Option<&Pin>, cx: &Context) -> Result<File, Problem> {
         let options = self.options(self.opens_read_only(saved, cx)?, cx);
         let (found, Some(size)) = (fs::metadata(&self.path).ok(), self.size) else {
-            return Ok(options.open(&self.path).map_err(crate::bdev::open_problem)?);
+            return options.open(&self.path).map_err(crate::bdev::open_problem);
         };
         match found {
             Some(found) if self.has_outgrown(&found, cx.options) => {
@@ -128,11 +128,10 @@ impl FileSpec {
         let block = u64::from(self.block_size.unwrap_or_default().bytes());
         let pinned = saved.and_then(|pin| Some(pin.length_of(&fd)?.next_multiple_of(block)));
         let least = pinned.max(self.size.map(|size| size.0)).unwrap_or(0);
-        Ok(self
-            .options(!is_writable, cx)
+        self.options(!is_writable, cx)
             .size(least)
             .adopt(fd, &self.path)
-            .map_err(crate::bdev::open_problem)?)
+            .map_err(crate::bdev::open_problem)
     }
 
     /// Marks a file that a guest is about to write as raw, unless it looks like something else.
