@@ -49,6 +49,9 @@ pub use self::upgrade::successor::is_called_for as is_successor;
 const CONTROL_TIMEOUT: Duration = Duration::from_secs(2);
 const READY_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// How much longer `ready` waits for a card that is making its VFs, which VMs may need to start.
+const CARD_TIMEOUT: Duration = Duration::from_secs(60);
+
 /// How long calls in progress may keep a daemon that has handed over, and with it the locks.
 const LAST_CALLS: Duration = Duration::from_secs(1);
 
@@ -151,7 +154,12 @@ async fn serve(
     let announce = async {
         let engine = daemon.engine.clone();
         if !is_settled {
-            let _ = threads::run(move || engine.wait_for_starts(READY_TIMEOUT)).await;
+            let _ = threads::run(move || {
+                if !engine.wait_for_starts(READY_TIMEOUT) {
+                    resources::sriov::wait_for_cards(&engine, CARD_TIMEOUT);
+                }
+            })
+            .await;
         }
         ready(&daemon.engine.status(), &daemon.engine.declared().topology);
         service::ready();

@@ -293,7 +293,11 @@ echo 3 >$card/sriov_numvfs
 start
 expect "the drivers" "$(driver 1) $(driver 3)" "vfio-pci igbvf"
 vf_has 2 02:00:00:00:00:12 || fail "$(state)"
-says 'resource_up{.*name="wired".*} 1' vhost-target metrics
+is_up() {
+    vhost-target metrics | grep -q "resource_up{.*name=\"$1\".*} 1"
+}
+eventually is_up wired
+eventually is_up uplink
 
 step "a port gives its VF up, and VFs go with their table"
 sed -i '/kind = "vf"/d' /tmp/second.toml

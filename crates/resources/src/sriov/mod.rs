@@ -4,6 +4,7 @@ pub mod keys;
 mod managed;
 mod periodic;
 mod report;
+mod setup_wait;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,6 +18,8 @@ use vswitch::MacAddr;
 use self::keys::{VfKeys, Vfs};
 use self::managed::ManagedPf;
 pub(crate) use self::periodic::repeat;
+use self::setup_wait::during_setup;
+pub use self::setup_wait::wait_for_cards;
 use super::port::vf::VfSpec;
 use super::{Context, Kind, PreflightInput, ResourceSpec, Running, SectionKinds, StartOptions};
 use engine::topology::spec::{Folder, Key, Spec, Table, spec};
@@ -201,7 +204,9 @@ impl ResourceSpec for SriovSpec {
     fn start(&self, cx: &Context) -> Result<Box<dyn Running>, Problem> {
         Ok(Box::new(match cx.handover {
             Some(_) => ManagedPf::adopt(cx, &self.pf, self.configs())?,
-            None => ManagedPf::start(cx, &self.pf, &self.applied(cx.options), self.configs())?,
+            None => during_setup(cx, || {
+                ManagedPf::start(cx, &self.pf, &self.applied(cx.options), self.configs())
+            })?,
         }))
     }
 
@@ -214,7 +219,7 @@ impl ResourceSpec for SriovSpec {
     }
 
     fn update(&self, cx: &Context) -> Result<(), Problem> {
-        cx.own::<ManagedPf>().map_or(Ok(()), |managed| managed.apply(self.configs()))
+        cx.own::<ManagedPf>().map_or(Ok(()), |own| during_setup(cx, || own.apply(self.configs())))
     }
 
     /// A VF that has lost its kernel driver does not count as drift, and is offered to it here.
