@@ -124,8 +124,12 @@ fn two_processes_that_share_a_counter_give_no_number_twice_and_leave_its_mark_ah
     let old = host.counter(Some("keys")).unwrap();
     let new = successor(&old);
     let take = |counter: &Counter| -> Vec<_> {
-        let take =
-            |_| counter.take(END, Waker::noop()).or_else(|| Some(counter.top_up()).and(None));
+        let take = |_| {
+            counter.take(END, Waker::noop()).or_else(|| {
+                counter.top_up();
+                None
+            })
+        };
         (0..FIRST_LEAD).filter_map(take).collect()
     };
     let mut given = std::thread::scope(|scope| {
