@@ -141,7 +141,10 @@ impl Shared {
         drop(table);
         let stored = match origin {
             Origin::Request => worker.and_then(|()| self.write(Some(&record), now)),
-            Origin::Resource => Ok(self.write_or_warn(&record, now)),
+            Origin::Resource => {
+                self.write_or_warn(&record, now);
+                Ok(())
+            }
         };
         let (id, mut table) = (record.id, self.table.lock());
         table.workers.entry(resource.clone()).or_default().is_job_coming = false;
