@@ -75,7 +75,7 @@ fn a_lun_moves_or_changes_under_a_vm_only_by_force() {
 }
 
 #[test]
-fn a_failed_bdev_leaves_the_other_luns_in_service_and_is_plugged_in_when_mended() {
+fn a_failed_bdev_leaves_the_other_luns_in_service_and_is_plugged_in_when_repaired() {
     let mut daemon = start(&format!("{DISKS}luns = ['a', 'b', 'c']"));
     daemon.terminate().unwrap();
     std::fs::rename(daemon.path("b.raw"), daemon.path("away.raw")).unwrap();

@@ -19,7 +19,7 @@ struct Host {
     daemon: Daemon,
 }
 
-/// The same on both hosts, but for the TAP device that joins its switch to the other.
+/// The topology, which is the same on both hosts but for the TAP device that joins its switch to the other.
 fn topology(shared: &Path, tap: &str) -> String {
     let file = |name: &str| {
         let (path, direct) = (shared.join(name), name.ends_with("packed"));

@@ -230,12 +230,12 @@ fn a_guest_that_was_only_paused_goes_on_with_a_disk_that_others_write_also_after
 
 #[test]
 fn a_guest_that_waits_goes_on_when_it_reconnects_to_its_own_disk() {
-    let ([source, mended], other) = (Target::sharing(&ram()), Target::new());
+    let ([source, repaired], other) = (Target::sharing(&ram()), Target::new());
     let mut vmm = boot(&source, 0);
     let inflight = vmm.migrate(&other.socket());
     assert_waits(&mut vmm, &other, Refusal::Different);
     drop(other);
-    vmm.recover(&mended.socket(), &inflight);
+    vmm.recover(&repaired.socket(), &inflight);
     assert_goes_on(&mut vmm);
     assert_eq!(vmm.run(T_FLUSH, 0, &[]).0, S_OK);
 }

@@ -20,7 +20,7 @@ fn listen(vmm: &mut Vmm) -> UnixStream {
     ours
 }
 
-fn expect_news(channel: &mut UnixStream) {
+fn expect_config_change(channel: &mut UnixStream) {
     let mut message = [0; 12];
     channel.read_exact(&mut message).unwrap();
     assert_eq!(message, CONFIG_CHANGE);
@@ -39,14 +39,14 @@ fn growth_reaches_open_queues_through_layers_and_is_announced() {
         let split = Arc::new(Split::new(file.clone(), 512, None).unwrap());
         let target = Target::with(split.clone(), &one_core(), |blk| blk);
         let mut vmm = Vmm::boot(&target.socket(), 0);
-        let mut news = listen(&mut vmm);
+        let mut backend_channel = listen(&mut vmm);
         let end = sectors(&mut vmm);
         assert_eq!(vmm.write(end - 1, &[1; 1024]).0, S_IOERR);
 
         file.grow(2 * DISK_SIZE).unwrap();
         split.refresh().unwrap();
         target.server.refresh();
-        expect_news(&mut news);
+        expect_config_change(&mut backend_channel);
         assert_eq!(sectors(&mut vmm), 2 * end + 1);
         for byte in [1, 2] {
             assert_eq!(vmm.write(end - 1, &[byte; 1024]).0, S_OK);
@@ -72,7 +72,7 @@ fn a_vmm_that_reconnects_is_told_to_look_since_it_may_have_missed_a_change() {
     let target = Target::new();
     let mut vmm = Vmm::boot(&target.socket(), 0);
     vmm.reconnect(&target.socket());
-    let mut news = listen(&mut vmm);
+    let mut backend_channel = listen(&mut vmm);
     vmm.start_ring(0, 0);
-    expect_news(&mut news);
+    expect_config_change(&mut backend_channel);
 }

@@ -101,8 +101,8 @@ pub(crate) fn announce_start(remote: &Remote, id: JobId) -> Result<(), Failure> 
     announce(&status(remote, id)?, "has started")
 }
 
-pub(crate) fn announce(job: &JobInfo, news: &str) -> Result<(), Failure> {
-    print(&format!("{} {news}\n", printable(job)))
+pub(crate) fn announce(job: &JobInfo, event: &str) -> Result<(), Failure> {
+    print(&format!("{} {event}\n", printable(job)))
 }
 
 /// Waits for a job, and fails unless it is done.

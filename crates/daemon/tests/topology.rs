@@ -121,8 +121,22 @@ fn an_unquoted_serial_is_refused_or_kept_as_written() {
 }
 
 #[test]
-fn text_in_another_encoding_is_refused_with_its_line() {
-    let refusal = parse(b"\n# caf\xe9\n").unwrap_err();
+fn a_byte_order_mark_names_the_encoding_and_nothing_else_is_guessed() {
+    let text = "bdev.'é\u{fffd}' = { kind = 'ram', size = '1M' }\r\n";
+    let marked = format!("\u{feff}{text}");
+    let utf16 = |text: &str, order: fn(u16) -> [u8; 2]| Vec::from_iter(text.encode_utf16().flat_map(order));
+    let [little, big] = [u16::to_le_bytes, u16::to_be_bytes].map(|order| utf16(&marked, order));
+    for bytes in [text.as_bytes(), marked.as_bytes(), &little, &big] {
+        assert_eq!(parse(bytes), Ok(topology(text)));
+    }
+    let unmarked = parse(utf16("poll = 'busy'", u16::to_le_bytes)).unwrap_err();
+    assert!(unmarked.starts_with("t:1: this line is not valid text"));
+}
+
+#[test]
+fn text_in_another_encoding_is_refused_with_its_line_unless_it_is_a_comment() {
+    assert_eq!(parse(b"# caf\xe9\n"), Ok(Topology::default()));
+    let refusal = parse(b"# caf\xe9\npoll = 'caf\xe9'").unwrap_err();
     assert!(refusal.starts_with("t:2: this line is not valid text; save the file as UTF-8"));
     assert!(parse("# old Mac\rpoll = 'busy'\r").unwrap_err().ends_with("LF or CRLF line ends"));
 }

@@ -32,7 +32,7 @@ impl Certificates<'_> {
         fs::symlink_metadata(self.0.join(name)).is_ok()
     }
 
-    fn survey_trust(self) -> Result<(), Problem> {
+    fn check_trust(self) -> Result<(), Problem> {
         self.preflight(if self.has(REVOKED) { &[AUTHORITY, REVOKED] } else { &[AUTHORITY] })
     }
 
@@ -55,8 +55,8 @@ impl Certificates<'_> {
         KeyFile { key: KEY, path: &self.0.join(format!("{role}-key.pem")) }.exposure()
     }
 
-    pub(crate) fn survey_client(self) -> Result<(), Problem> {
-        self.survey_trust()?;
+    pub(crate) fn check_client(self) -> Result<(), Problem> {
+        self.check_trust()?;
         if self.has_client() { self.preflight(&CLIENT) } else { Ok(()) }
     }
 
@@ -67,9 +67,9 @@ impl Certificates<'_> {
         ClientTls::new(self.trust()?, own).map_err(unusable)
     }
 
-    pub(crate) fn survey_server(self, verifies: bool) -> Result<(), Problem> {
+    pub(crate) fn check_server(self, verifies: bool) -> Result<(), Problem> {
         self.preflight(&SERVER)?;
-        if verifies { self.survey_trust() } else { Ok(()) }
+        if verifies { self.check_trust() } else { Ok(()) }
     }
 
     pub(crate) fn server(self, verifies: bool) -> Result<ServerTls, Problem> {

@@ -63,9 +63,9 @@ fn the_lock_follows_a_guest_that_migrates_and_stays_with_one_that_pauses_or_rese
     guest.reap(0);
     assert_eq!((guest.status(0), first_byte(dir.path())), (S_OK, 3));
 
-    let mut heir = Vmm::boot(&new.path("disk"), 0);
+    let mut destination = Vmm::boot(&new.path("disk"), 0);
     old.kill().unwrap();
-    assert_eq!(heir.read(0, 512), [3; 512]);
+    assert_eq!(destination.read(0, 512), [3; 512]);
 }
 
 #[test]

@@ -82,10 +82,10 @@ fn a_running_guest_gets_errors_from_a_backup_in_the_place_of_its_file_until_that
 fn a_disk_whose_lock_outlasts_the_restart_returns_by_itself() {
     let mut daemon = start(DISK);
     daemon.terminate().unwrap();
-    let lingering = bdev::File::options().open(&daemon.path("image")).unwrap();
+    let old_writer = bdev::File::options().open(&daemon.path("image")).unwrap();
     daemon.run_without_file().unwrap();
     assert_eq!(status(&daemon)["blk"]["vda"]["state"], "failed");
-    drop(lingering);
+    drop(old_writer);
     await_status(&daemon, "/blk/vda/state", "running");
     assert_eq!(flush(&daemon), S_OK);
 }

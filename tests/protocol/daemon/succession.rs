@@ -43,16 +43,16 @@ fn guest(target: &Target) -> (Vmm, File) {
     (vmm, log)
 }
 
-fn estate(daemon: &Daemon) -> String {
-    let mut estate = include_str!("estate-v1.json").replace("/DIR", daemon.dir().to_str().unwrap());
+fn manifest(daemon: &Daemon) -> String {
+    let mut manifest = include_str!("manifest-v1.json").replace("/DIR", daemon.dir().to_str().unwrap());
     for name in SOCKETS {
         let (file, inode) = (daemon.path(name).metadata().unwrap(), format!("INODE of {name}"));
         for (key, n) in [("DEVICE", file.dev()), ("GROUP", file.gid().into()), (&inode, file.ino())]
         {
-            estate = estate.replace(&format!("{key:?}"), &n.to_string());
+            manifest = manifest.replace(&format!("{key:?}"), &n.to_string());
         }
     }
-    estate
+    manifest
 }
 
 /// Two chunks start with sevens, and the second is marked as standing for zeros.
@@ -116,7 +116,7 @@ fn the_binary_takes_over_from_version_1() {
     let mut new = Process::spawn(command).unwrap();
     assert!(hear(&wire)["hello"]["protocols"].as_array().unwrap().contains(&json!(1)));
     let fds: [&dyn AsRawFd; _] = [&lock, &control, &followed, &image, &ram, &key, &disk, &other];
-    say(&wire, &estate(&daemon), &[], &fds.map(AsRawFd::as_raw_fd));
+    say(&wire, &manifest(&daemon), &[], &fds.map(AsRawFd::as_raw_fd));
     assert_eq!(hear(&wire), "prepared");
 
     let paused = r#"{"postscripts":[[["bdev","image"],{"flush_error":5,"has_lock":true}]]}"#;

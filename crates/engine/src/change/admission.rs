@@ -23,7 +23,7 @@ pub(super) struct Admitted {
     pub(super) delta: Arc<Delta>,
     /// The resources that it may start, stop or update.
     pub(super) exclusive: BTreeSet<Id>,
-    /// Those and all under them, as they are declared now. The goal has them as they are to be.
+    /// The locked resources and all under them, as they are declared now. The goal has them as they are to be.
     pub(super) current: Topology,
     pub(super) goal: Goal,
     /// Failed stacks that a file names and leaves as they are. They are tried after the change.

@@ -39,7 +39,7 @@ impl Path {
         [at, at + CLUSTER / 2].into_iter().for_each(|at| fill(base, at + 512, 512, 0xee));
     }
 
-    /// Changes the page, and mends every checksum above it.
+    /// Changes the page, and corrects every checksum above it.
     fn forge(&self, base: &dyn Bdev, change: impl FnOnce(&mut [u8])) {
         let (mut user, mut at) = (User::new(base, true), self.target(base));
         let mut page = user.read(at, 4096).unwrap();

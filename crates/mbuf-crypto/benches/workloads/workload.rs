@@ -15,7 +15,7 @@ pub(crate) enum Algorithm {
     HmacSha256,
     /// AES-128.
     Cbc,
-    /// The same, then HMAC-SHA1-96 of the ciphertext.
+    /// AES-CBC, then HMAC-SHA1-96 of the ciphertext.
     CbcHmac,
     /// AES-128, with 8 bytes of associated data.
     Gcm,

@@ -158,7 +158,7 @@ impl ResourceSpec for NbdSpec {
     }
 
     fn preflight(&self, preflight: &PreflightInput) -> Result<Option<Info>, Problem> {
-        self.certificates().map_or(Ok(()), Certificates::survey_client)?;
+        self.certificates().map_or(Ok(()), Certificates::check_client)?;
         Ok(preflight.running)
     }
 

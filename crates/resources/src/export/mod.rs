@@ -112,7 +112,7 @@ impl ExportSpec {
     }
 
     fn check_certificates(&self) -> Result<(), Problem> {
-        self.certificates().map_or(Ok(()), |it| it.survey_server(self.verify_clients))
+        self.certificates().map_or(Ok(()), |it| it.check_server(self.verify_clients))
     }
 
     /// The listener that the last daemon had, or else a new one.

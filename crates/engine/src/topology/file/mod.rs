@@ -1,6 +1,5 @@
 //! Topology files: reading them as people save them, and pointing at the line of a problem.
 
-mod encoding;
 mod syntax;
 
 use std::fs::{self, File};
@@ -103,6 +102,18 @@ fn read(path: &Path) -> io::Result<(Vec<u8>, PathBuf)> {
     Ok((bytes, fs::canonicalize(Path::new(".").join(folder.unwrap_or(Path::new(""))))?))
 }
 
+/// The keys that lead to the first key or value with a replacement character.
+fn find_undecoded(json: &Json) -> Option<Vec<String>> {
+    let is_undecoded = |text: &str| text.contains(char::REPLACEMENT_CHARACTER);
+    let Some(table) = json.as_object() else {
+        return is_undecoded(&json.to_string()).then(Vec::new);
+    };
+    table.iter().find_map(|(key, value)| {
+        let rest = if is_undecoded(key) { Vec::new() } else { find_undecoded(value)? };
+        Some([vec![key.clone()], rest].concat())
+    })
+}
+
 /// The text that a topology came from.
 #[derive(Debug)]
 pub struct Source {
@@ -114,13 +125,22 @@ pub struct Source {
 impl Source {
     /// The tree of values in `bytes`, not yet read as a topology.
     pub fn parse(path: &Path, bytes: &[u8]) -> Result<(Json, Self), FileError> {
-        let name = printable(path.display());
-        let text = encoding::decode(bytes).map_err(|line| {
-            let remedy = "save the file as UTF-8, or as UTF-16 with a byte order mark";
-            FileError::Mistakes(format!("{name}:{line}: this line is not valid text; {remedy}"))
-        })?;
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+        let (name, text) = (printable(path.display()), text.into_owned());
         let source = Self { name, text, offsets: Offsets::default() };
+        let not_text = |offset| {
+            let remedy = "save the file as UTF-8, or as UTF-16 with a byte order mark";
+            let problem = Problem::new("this line is not valid text", remedy);
+            FileError::Mistakes(source.describe(offset, &problem))
+        };
+        if let Some(offset) = source.text.find('\0') {
+            return Err(not_text(Some(offset)));
+        }
         match syntax::parse(&source.text) {
+            // Bytes that could not be decoded are harmless only in a comment.
+            Ok((json, offsets)) if is_malformed && let Some(place) = find_undecoded(&json) => {
+                Err(not_text(offsets.find(&place)))
+            }
             Ok((json, offsets)) => Ok((json, Self { offsets, ..source })),
             Err(error) => {
                 Err(FileError::Mistakes(source.describe(Some(error.offset), &error.problem)))

@@ -1,4 +1,4 @@
-//! The same work and power failures on a base that goes away, fills up and drops writes.
+//! Random work and power failures on a base that goes away, fills up and drops writes.
 
 use std::sync::Arc;
 use std::thread;
