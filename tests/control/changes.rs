@@ -136,7 +136,7 @@ fn cores_and_polling_change_under_an_attached_vm() {
     assert_eq!(changed, "update daemon (cores, poll)\n");
     vm.check(1).unwrap();
     let moved = || Ok((daemon.status()["blk"]["vda"]["queues"][0]["cpu"] == cpus[0]).then_some(()));
-    rig::wait_until("the queue to move", rig::PATIENCE, moved).unwrap();
+    rig::wait_until("the queue to move", rig::WAIT_TIMEOUT, moved).unwrap();
     assert_eq!(daemon.status()["poll"], "busy");
 }
 

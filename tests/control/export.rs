@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use rig::remote::{free_port, make_certificates};
-use rig::{Daemon, PATIENCE, Process};
+use rig::{Daemon, Process, WAIT_TIMEOUT};
 
 use crate::{Operator, assert_says, start, stopped};
 
@@ -27,7 +27,7 @@ fn sh(daemon: &Daemon, script: &str) -> String {
                      root='nbd+unix:///?socket=root.sock'"#;
     let mut command = Command::new("sh");
     command.arg("-ec").arg(format!("{prelude}\n{script}")).current_dir(daemon.dir());
-    Process::stdout_of(command, PATIENCE).unwrap()
+    Process::stdout_of(command, WAIT_TIMEOUT).unwrap()
 }
 
 /// The runs of a context that have these flags, as offsets and lengths in KiB.

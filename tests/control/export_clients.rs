@@ -6,7 +6,7 @@ use std::process::Command;
 
 use rig::impostor::{HELLO, impostor};
 use rig::remote::{free_port, make_certificates};
-use rig::{Daemon, PATIENCE, Process, wait_until};
+use rig::{Daemon, Process, WAIT_TIMEOUT, wait_until};
 use serde_json::{Value, json};
 
 use crate::{Operator, assert_says, start, stopped};
@@ -40,7 +40,7 @@ impl Client {
     fn await_output(&self, text: &str) {
         let said = || fs::read_to_string(self.log.path()).unwrap();
         let has_ended = || Ok(Some(said()).filter(|it| it.contains(text) || it.contains("fail")));
-        let said = wait_until(text, PATIENCE, has_ended).unwrap();
+        let said = wait_until(text, WAIT_TIMEOUT, has_ended).unwrap();
         assert!(!said.contains("fail"), "{said}");
     }
 
@@ -65,7 +65,7 @@ impl Client {
     fn finish(mut self) {
         self.send("flush");
         self.input = None;
-        assert!(self.process.wait(PATIENCE).unwrap().success());
+        assert!(self.process.wait(WAIT_TIMEOUT).unwrap().success());
     }
 }
 
@@ -74,7 +74,7 @@ fn stats(daemon: &Daemon, export: &str) -> Value {
 }
 
 fn await_that(what: &str, holds: impl Fn() -> bool) {
-    wait_until(what, PATIENCE, || Ok(holds().then_some(()))).unwrap();
+    wait_until(what, WAIT_TIMEOUT, || Ok(holds().then_some(()))).unwrap();
 }
 
 fn unix(socket: &str) -> String {

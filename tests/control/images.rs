@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::process::{Command, Stdio};
 
 use rig::blk::pattern;
-use rig::{Daemon, PATIENCE, Process, program, require, wait_until};
+use rig::{Daemon, Process, WAIT_TIMEOUT, program, require, wait_until};
 use rustix::process::Signal;
 use serde_json::Value;
 
@@ -34,7 +34,7 @@ fn qemu(daemon: &Daemon, lines: &str) {
         let mut words = line.split_whitespace().map(|word| word.replace('+', " "));
         let mut command = Command::new(program(&words.next().unwrap()).unwrap());
         command.args(words).current_dir(daemon.dir());
-        Process::stdout_of(command, PATIENCE).expect(line);
+        Process::stdout_of(command, WAIT_TIMEOUT).expect(line);
     }
 }
 
@@ -195,10 +195,10 @@ fn an_interrupted_import_never_has_the_volumes_name() {
             daemon.command("image import endless new -f qcow2 --allow-backing".split(' '));
         command.stderr(Stdio::null());
         let mut import = Process::spawn(command).unwrap();
-        let name = wait_until("the import", PATIENCE, || Ok(volumes(&daemon).pop())).unwrap();
+        let name = wait_until("the import", WAIT_TIMEOUT, || Ok(volumes(&daemon).pop())).unwrap();
         assert!(name.starts_with("new.partial-"), "{name}");
         import.signal(signal).unwrap();
-        assert!(!import.wait(PATIENCE).unwrap().success());
+        assert!(!import.wait(WAIT_TIMEOUT).unwrap().success());
         assert_says(&daemon.refused(&format!("job wait {job}")), &[end]);
         assert_eq!(volumes(&daemon), [""; 0]);
     }

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 
 use rig::remote::NbdServer;
-use rig::{Daemon, PATIENCE, Process, wait_until};
+use rig::{Daemon, Process, WAIT_TIMEOUT, wait_until};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -35,7 +35,7 @@ fn jobs(daemon: &Daemon) -> Vec<Value> {
 /// Waits until job `id` passes `test`.
 fn await_job(daemon: &Daemon, id: u64, test: impl Fn(&Value) -> bool) -> Value {
     let look = || Ok(jobs(daemon).into_iter().find(|job| job["id"] == id && test(job)));
-    wait_until("the job", PATIENCE, look).unwrap()
+    wait_until("the job", WAIT_TIMEOUT, look).unwrap()
 }
 
 fn await_progress(daemon: &Daemon, id: u64) -> Value {
@@ -99,7 +99,7 @@ fn an_inflate_blocks_no_change_and_goes_on_after_a_kill_and_an_upgrade() {
     await_progress(&daemon, 1);
 
     assert_eq!(daemon.ok("lvol inflate root"), "update volume main/renamed (parent)\n");
-    assert!(waiter.wait(PATIENCE).unwrap().success());
+    assert!(waiter.wait(WAIT_TIMEOUT).unwrap().success());
     let answer = call().to_string();
     assert!(answer.contains("job wait 1") || answer.contains("\"done\""), "{answer}");
     let root = volume(&daemon, "renamed").unwrap();
@@ -155,7 +155,7 @@ fn a_scrub_goes_on_after_a_kill_and_an_upgrade_and_is_cancelled_in_three_ways() 
     let mut scrub = spawn(&daemon, "raid scrub r");
     await_progress(&daemon, 2);
     daemon.ok("raid scrub r --stop");
-    assert_eq!(scrub.wait(PATIENCE).unwrap().code(), Some(1));
+    assert_eq!(scrub.wait(WAIT_TIMEOUT).unwrap().code(), Some(1));
 
     daemon.ok("set raid r --rebuild-rate 1G");
     assert_says(&daemon.ok("raid scrub r"), &["last scrub: 0 rows mismatched"]);
@@ -184,7 +184,7 @@ fn a_rebuild_is_a_job_whoever_starts_it_and_cancelling_it_fails_the_member() {
     let mut add = spawn(&daemon, "raid add r c");
     await_progress(&daemon, 3);
     daemon.ok("set raid r --rebuild-rate 1G");
-    assert!(add.wait(PATIENCE).unwrap().success());
+    assert!(add.wait(WAIT_TIMEOUT).unwrap().success());
     assert_says(&daemon.ok("raid status r"), &["healthy, 2 of 2"]);
 }
 
@@ -225,7 +225,7 @@ fn an_import_ends_with_its_command_and_its_command_with_the_job() {
     daemon.ok("upgrade --drain-timeout 60s");
     await_progress(&daemon, 1);
     daemon.ok("job cancel 1");
-    assert_eq!(import.wait(PATIENCE).unwrap().code(), Some(1));
+    assert_eq!(import.wait(WAIT_TIMEOUT).unwrap().code(), Some(1));
     assert_says(&fs::read_to_string(daemon.path("complaints")).unwrap(), &["was cancelled"]);
     assert_eq!(volume(&daemon, "new"), None);
 
@@ -272,7 +272,7 @@ fn a_pool_on_hung_storage_delays_no_report_and_no_other_pool() {
         "metrics",
         "job list",
     ] {
-        assert!(spawn(&daemon, line).wait(PATIENCE).unwrap().success(), "{line}");
+        assert!(spawn(&daemon, line).wait(WAIT_TIMEOUT).unwrap().success(), "{line}");
     }
     server.set_frozen(false).unwrap();
     snapshot();

@@ -37,7 +37,7 @@ use std::os::unix::fs::MetadataExt;
 use std::process::Output;
 
 use rig::blk::{Checker, Options};
-use rig::{Daemon, PATIENCE, wait_until};
+use rig::{Daemon, WAIT_TIMEOUT, wait_until};
 use serde_json::Value;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_vhost-target");
@@ -117,11 +117,11 @@ impl Operator for Daemon {
 
     fn await_connected(&self, device: &str, connected: bool) {
         let seen = || Ok((self.status()["blk"][device]["connected"] == connected).then_some(()));
-        wait_until("the client to come or go", PATIENCE, seen).unwrap();
+        wait_until("the client to come or go", WAIT_TIMEOUT, seen).unwrap();
     }
 
     fn await_answer(&self) {
-        wait_until("the daemon to answer", PATIENCE, || Ok(self.cli(["status"]).ok())).unwrap();
+        wait_until("the daemon to answer", WAIT_TIMEOUT, || Ok(self.cli(["status"]).ok())).unwrap();
     }
 
     fn run_unapplied(&mut self, topology: &str) -> String {

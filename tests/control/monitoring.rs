@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use rig::{Daemon, PATIENCE, Process, Promtool, wait_until};
+use rig::{Daemon, Process, Promtool, WAIT_TIMEOUT, wait_until};
 use rustix::process::Signal;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcgetattr, tcsetwinsize};
@@ -36,7 +36,7 @@ fn address(daemon: &Daemon) -> String {
 
 fn scrape(address: &str) -> String {
     let mut stream = TcpStream::connect(address).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
     stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: test\r\n\r\n").unwrap();
     let reply = std::io::read_to_string(stream).unwrap();
     let (head, page) = reply.split_once("\r\n\r\n").unwrap();
@@ -120,7 +120,7 @@ fn top_shows_the_load_and_every_table_within_the_width() {
                 disk.verify(1, 50).unwrap();
             }
         });
-        let view = wait_until("latencies in top", PATIENCE, busy_view);
+        let view = wait_until("latencies in top", WAIT_TIMEOUT, busy_view);
         is_done.store(true, Relaxed);
         view.unwrap()
     });
@@ -154,7 +154,7 @@ fn top_outlives_the_daemon_and_gives_the_terminal_back() {
         });
         let await_text = |text: &str| {
             let is_shown = || String::from_utf8_lossy(&shown.lock().unwrap()).contains(text);
-            wait_until(text, PATIENCE, || Ok(is_shown().then_some(()))).unwrap();
+            wait_until(text, WAIT_TIMEOUT, || Ok(is_shown().then_some(()))).unwrap();
         };
         await_text("q quit");
         assert_ne!(modes(), before);
@@ -167,7 +167,7 @@ fn top_outlives_the_daemon_and_gives_the_terminal_back() {
             true => top.signal(Signal::TERM).unwrap(),
             false => keyboard.write_all(b"q").unwrap(),
         }
-        assert!(top.wait(PATIENCE).unwrap().success());
+        assert!(top.wait(WAIT_TIMEOUT).unwrap().success());
         await_text("\x1b[?1049l");
         assert_eq!(modes(), before);
     }

@@ -1,7 +1,7 @@
 //! `kind = "nbd"`.
 
 use rig::remote::NbdServer;
-use rig::{Daemon, PATIENCE, wait_until};
+use rig::{Daemon, WAIT_TIMEOUT, wait_until};
 
 use crate::{Operator, assert_says, stopped};
 
@@ -24,7 +24,7 @@ fn site() -> Option<Daemon> {
 
 fn await_connected(daemon: &Daemon) {
     let seen = || Ok((daemon.status()["bdev"]["remote"]["reachable"] == true).then_some(()));
-    wait_until("the bdev to connect", PATIENCE, seen).unwrap();
+    wait_until("the bdev to connect", WAIT_TIMEOUT, seen).unwrap();
 }
 
 #[test]

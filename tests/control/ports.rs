@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::process::CommandExt;
 
 use rig::net::Namespace;
-use rig::{Daemon, PATIENCE, Process, wait_until};
+use rig::{Daemon, Process, WAIT_TIMEOUT, wait_until};
 use serde_json::Value;
 
 use crate::{Operator, assert_says, start, stopped};
@@ -42,7 +42,8 @@ fn ping(from: &Namespace, number: u8) -> bool {
 }
 
 pub(crate) fn await_ping(from: &Namespace, number: u8) {
-    wait_until("a ping to be answered", PATIENCE, || Ok(ping(from, number).then_some(()))).unwrap();
+    wait_until("a ping to be answered", WAIT_TIMEOUT, || Ok(ping(from, number).then_some(())))
+        .unwrap();
 }
 
 pub(crate) fn await_drop(daemon: &Daemon, port: &str, reason: &str) {
@@ -51,8 +52,10 @@ pub(crate) fn await_drop(daemon: &Daemon, port: &str, reason: &str) {
             [reason]
             .as_u64()
     };
-    wait_until(&format!("a {reason} drop at {port}"), PATIENCE, || Ok(count().filter(|&n| n > 0)))
-        .unwrap();
+    wait_until(&format!("a {reason} drop at {port}"), WAIT_TIMEOUT, || {
+        Ok(count().filter(|&n| n > 0))
+    })
+    .unwrap();
 }
 
 fn await_why_down(daemon: &Daemon, port: &str, words: Option<&str>) {
@@ -60,8 +63,10 @@ fn await_why_down(daemon: &Daemon, port: &str, words: Option<&str>) {
         (Some(why), Some(words)) => why.contains(words),
         (why, words) => why == words,
     };
-    wait_until(&format!("{port} to be down by {words:?}"), PATIENCE, || Ok(holds().then_some(())))
-        .unwrap();
+    wait_until(&format!("{port} to be down by {words:?}"), WAIT_TIMEOUT, || {
+        Ok(holds().then_some(()))
+    })
+    .unwrap();
 }
 
 /// What tcpdump makes of the first `count` frames at `port`, while `traffic` runs again and again.
@@ -69,7 +74,7 @@ fn capture(daemon: &Daemon, port: &str, count: &str, traffic: impl Fn()) -> Stri
     let mut capture =
         Process::spawn(daemon.command(["switch", "capture", port, "-c", count, "-w", "pcap"]))
             .unwrap();
-    let status = wait_until("the capture to end", PATIENCE, || {
+    let status = wait_until("the capture to end", WAIT_TIMEOUT, || {
         traffic();
         capture.exit_status()
     });
@@ -79,7 +84,7 @@ fn capture(daemon: &Daemon, port: &str, count: &str, traffic: impl Fn()) -> Stri
         .args(["-c", "exec \"$0\" -enr - <pcap"])
         .arg(rig::program("tcpdump").unwrap())
         .current_dir(daemon.dir());
-    let text = Process::stdout_of(tcpdump, PATIENCE).unwrap();
+    let text = Process::stdout_of(tcpdump, WAIT_TIMEOUT).unwrap();
     assert_eq!(text.lines().count().to_string(), count, "{text}");
     text
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use rig::{Daemon, PATIENCE, Process};
+use rig::{Daemon, Process, WAIT_TIMEOUT};
 use rustix::process::Signal;
 use rustix::process::geteuid;
 
@@ -19,7 +19,7 @@ fn either_signal_stops_it_cleanly_with_a_vm_attached() {
         let mut vm = daemon.attach("vdb.sock");
         let expected = vm.verify(1, 20).unwrap();
         daemon.process().signal(signal).unwrap();
-        assert!(daemon.process().wait(PATIENCE).unwrap().success());
+        assert!(daemon.process().wait(WAIT_TIMEOUT).unwrap().success());
         assert!(!daemon.path("vdb.sock").exists() && !daemon.control_socket().exists());
         assert!(fs::read(daemon.path("disk.raw")).unwrap() == expected);
     }
@@ -37,10 +37,10 @@ fn closed_pipes_change_no_exit_status() {
     let mut running = spawn("run --state-dir state");
     daemon.await_answer();
     for (line, code) in [("config", 0), ("create null a --size 1M", 0), ("delete blk absent", 1)] {
-        assert_eq!(spawn(line).wait(PATIENCE).unwrap().code(), Some(code), "{line}");
+        assert_eq!(spawn(line).wait(WAIT_TIMEOUT).unwrap().code(), Some(code), "{line}");
     }
     running.signal(Signal::TERM).unwrap();
-    assert!(running.wait(PATIENCE).unwrap().success());
+    assert!(running.wait(WAIT_TIMEOUT).unwrap().success());
 }
 
 #[test]
@@ -112,7 +112,7 @@ fn a_hangup_stops_it_cleanly_unless_it_was_told_to_ignore_them() {
             daemon.ok("create null a --size 1M");
             running.signal(Signal::TERM).unwrap();
         }
-        assert!(running.wait(PATIENCE).unwrap().success());
+        assert!(running.wait(WAIT_TIMEOUT).unwrap().success());
         assert!(!daemon.control_socket().exists());
     }
 }
@@ -129,5 +129,5 @@ fn output_that_no_one_reads_holds_up_neither_changes_nor_the_exit() {
     daemon.await_answer();
     assert_eq!(daemon.ok("create null a --size 1M"), "create bdev.a\n");
     running.signal(Signal::TERM).unwrap();
-    assert!(running.wait(PATIENCE).unwrap().success());
+    assert!(running.wait(WAIT_TIMEOUT).unwrap().success());
 }

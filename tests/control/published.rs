@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::Result;
 use rig::blk::{Checker, Options};
 use rig::net::Namespace;
-use rig::{Daemon, PATIENCE, Process};
+use rig::{Daemon, Process, WAIT_TIMEOUT};
 
 use crate::{Operator, assert_says, start, stopped};
 
@@ -16,14 +16,14 @@ use crate::{Operator, assert_says, start, stopped};
 fn python() -> Result<Command> {
     let mut probe = Command::new("/usr/bin/python3");
     probe.args(["-c", "import jsonschema, tomllib"]);
-    Process::stdout_of(probe, PATIENCE).map(|_| Command::new("/usr/bin/python3"))
+    Process::stdout_of(probe, WAIT_TIMEOUT).map(|_| Command::new("/usr/bin/python3"))
 }
 
 /// The validator's verdict on each file.
 fn validate(mut python: Command, daemon: &Daemon, files: &[PathBuf]) -> Vec<String> {
     daemon.write("schema.json", daemon.ok("schema"));
     python.args(["-c", include_str!("validate.py")]).arg(daemon.path("schema.json")).args(files);
-    let verdicts = Process::stdout_of(python, PATIENCE).unwrap();
+    let verdicts = Process::stdout_of(python, WAIT_TIMEOUT).unwrap();
     assert_eq!(verdicts.lines().count(), files.len());
     verdicts.lines().map(str::to_owned).collect()
 }
@@ -191,7 +191,7 @@ fn libvirt_accepts_the_xml_of_every_kind_of_device_whatever_its_name() {
     let output_of = |program: &Path, args: &[&str], file: &str| {
         let mut command = Command::new(program);
         command.args(args).arg(daemon.path(file));
-        Process::stdout_of(command, PATIENCE)
+        Process::stdout_of(command, WAIT_TIMEOUT)
     };
     for (n, (section, _)) in devices.iter().enumerate() {
         let name = format!("{awkward}{n}");

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::FileExt;
 
-use rig::{Daemon, PATIENCE, wait_until};
+use rig::{Daemon, WAIT_TIMEOUT, wait_until};
 use serde_json::Value;
 
 use crate::{Operator, assert_says, start, stopped};
@@ -40,7 +40,7 @@ fn states(daemon: &Daemon) -> String {
 
 fn await_rest(daemon: &Daemon) -> Value {
     let rests = || Ok(Some(report(daemon)).filter(|report| report["progress"].is_null()));
-    wait_until("the array to rest", PATIENCE, rests).unwrap()
+    wait_until("the array to rest", WAIT_TIMEOUT, rests).unwrap()
 }
 
 fn create(daemon: &Daemon, name: &str) {
@@ -86,7 +86,7 @@ fn a_replacement_lasts_through_a_kill_and_the_old_file_being_applied_again() {
     daemon.ok("set raid array --rebuild-rate 4KiB");
     assert_says(&daemon.ok("raid add array p3 --detach"), &["rebuilding, 2 of 3", "rebuild: 0."]);
     let has_outlook = || Ok(report(&daemon)["progress"]["seconds_left"].as_u64());
-    assert!(wait_until("a time left", PATIENCE, has_outlook).unwrap() > 100);
+    assert!(wait_until("a time left", WAIT_TIMEOUT, has_outlook).unwrap() > 100);
     daemon.kill().unwrap();
     // Under another name, all of the file is applied.
     daemon.write("old.toml", mapped());
@@ -132,7 +132,7 @@ fn a_spare_takes_over_from_a_file_that_is_cut_short() {
     fs::File::create(daemon.path("p0.img")).unwrap();
     daemon.attach("vda.sock").check(1).unwrap();
     let is_done = || Ok((states(&daemon) == "replaced active active active").then_some(()));
-    wait_until("the spare", PATIENCE, is_done).unwrap();
+    wait_until("the spare", WAIT_TIMEOUT, is_done).unwrap();
     daemon.attach("vda.sock").check(1).unwrap();
 }
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::net::TcpListener;
 
 use rig::remote::Ceph;
-use rig::{PATIENCE, wait_until};
+use rig::{WAIT_TIMEOUT, wait_until};
 
 use crate::{Operator, assert_says, start, stopped};
 
@@ -53,7 +53,7 @@ fn an_image_is_served_grown_and_kept_through_a_kill() {
     assert_says(&daemon.ok("status"), &["has not answered"]);
     fs::write(ceph.config(), config).unwrap();
     let has_started = || Ok((!daemon.ok("status").contains("failed")).then_some(()));
-    wait_until("the bdev to start", PATIENCE, has_started).unwrap();
+    wait_until("the bdev to start", WAIT_TIMEOUT, has_started).unwrap();
     daemon.attach("vda.sock").verify(4, 10).unwrap();
 }
 

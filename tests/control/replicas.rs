@@ -6,7 +6,7 @@ use std::thread;
 
 use rig::net::Namespace;
 use rig::remote::NbdServer;
-use rig::{Daemon, PATIENCE, wait_until};
+use rig::{Daemon, WAIT_TIMEOUT, wait_until};
 use serde_json::Value;
 
 use crate::{Operator, assert_says, stopped};
@@ -28,7 +28,7 @@ fn report(daemon: &Daemon) -> Value {
 }
 
 fn await_report(daemon: &Daemon, what: &str, test: impl Fn(&Value) -> bool) {
-    let found = wait_until(what, PATIENCE, || Ok(test(&report(daemon)).then_some(())));
+    let found = wait_until(what, WAIT_TIMEOUT, || Ok(test(&report(daemon)).then_some(())));
     found.unwrap_or_else(|error| panic!("{error}: {:#}", report(daemon)));
 }
 
@@ -85,7 +85,7 @@ fn verification_goes_on_through_a_kill_and_a_partition_and_the_survivors_start_e
         let carries_on_without = |n: usize| {
             let enough = rounds.load(SeqCst) + 2;
             let has = || Ok((rounds.load(SeqCst) >= enough || guest.is_finished()).then_some(()));
-            wait_until("the verification", PATIENCE, has).unwrap();
+            wait_until("the verification", WAIT_TIMEOUT, has).unwrap();
             assert_ne!(report(&daemon)["members"][n]["state"], "active");
         };
         servers[0] = None;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 
-use rig::{Daemon, PATIENCE, wait_until};
+use rig::{Daemon, WAIT_TIMEOUT, wait_until};
 use rustix::fs::{CWD, Mode, mkfifoat};
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -69,7 +69,7 @@ fn status_answers_during_a_slow_change_and_while_a_stop_waits_for_it() {
 
     io::copy(&mut pipe, &mut io::sink()).unwrap();
     assert_eq!(reply()["error"]["code"], -32001, "a pipe cannot be synced");
-    assert!(daemon.process().wait(PATIENCE).unwrap().success());
+    assert!(daemon.process().wait(WAIT_TIMEOUT).unwrap().success());
 }
 
 #[test]
@@ -78,6 +78,6 @@ fn a_second_signal_gives_up_on_a_stop_that_is_stuck() {
     let _stalled = stall_a_change(&daemon);
     daemon.process().signal(Signal::TERM).unwrap();
     let seen = || Ok(daemon.log().contains("signal again").then_some(()));
-    wait_until("the first signal to be seen", PATIENCE, seen).unwrap();
+    wait_until("the first signal to be seen", WAIT_TIMEOUT, seen).unwrap();
     assert_eq!(daemon.terminate().unwrap().code(), Some(1));
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::net::UnixListener;
 
-use rig::{Daemon, PATIENCE, wait_until};
+use rig::{Daemon, WAIT_TIMEOUT, wait_until};
 
 use crate::{FILE, Operator, RAM, assert_says, start};
 
@@ -47,17 +47,17 @@ fn unapplied(daemon: &Daemon) -> String {
 /// What is not applied, once each part has had its first attempt.
 pub(crate) fn settled_unapplied(daemon: &Daemon) -> String {
     let settled = || Ok(Some(unapplied(daemon)).filter(|it| !it.contains("still being applied")));
-    wait_until("each part to be tried", PATIENCE, settled).unwrap()
+    wait_until("each part to be tried", WAIT_TIMEOUT, settled).unwrap()
 }
 
 fn await_running(daemon: &Daemon, section: &str, name: &str) {
     let is_running = || Ok((daemon.status()[section][name]["state"] == "running").then_some(()));
-    wait_until("a resource to start", PATIENCE, is_running).unwrap();
+    wait_until("a resource to start", WAIT_TIMEOUT, is_running).unwrap();
 }
 
 fn await_all_applied(daemon: &Daemon) {
     let is_applied = || Ok(unapplied(daemon).is_empty().then_some(()));
-    wait_until("the file to be applied", PATIENCE, is_applied).unwrap();
+    wait_until("the file to be applied", WAIT_TIMEOUT, is_applied).unwrap();
 }
 
 #[test]
@@ -183,7 +183,7 @@ fn a_command_overrules_a_part_that_waits() {
     let config = daemon.ok("config");
     fs::create_dir(daemon.path("mount")).unwrap();
     let is_dropped = || Ok(daemon.log().contains("has overruled").then_some(()));
-    wait_until("the part to be dropped", PATIENCE, is_dropped).unwrap();
+    wait_until("the part to be dropped", WAIT_TIMEOUT, is_dropped).unwrap();
     daemon.kill().unwrap();
     daemon.restart().unwrap();
     assert_eq!(daemon.ok("config"), config);
@@ -292,7 +292,7 @@ fn an_upgrade_makes_the_record_that_the_state_directory_lacks() {
             .ok()
             .and_then(|all| all.flatten().map(is_record).find(|it| *it)))
     };
-    wait_until("the record", PATIENCE, record).unwrap();
+    wait_until("the record", WAIT_TIMEOUT, record).unwrap();
     daemon.ok("set ram ram --size 2M");
     daemon.kill().unwrap();
     daemon.run(&[RAM, NEW].concat()).unwrap();

@@ -2,7 +2,7 @@
 
 use std::os::unix::net::UnixStream;
 
-use rig::{Daemon, PATIENCE, wait_until};
+use rig::{Daemon, WAIT_TIMEOUT, wait_until};
 use serde_json::Value;
 
 use crate::{Operator, assert_says, start};
@@ -28,7 +28,7 @@ fn luns(daemon: &Daemon) -> String {
 fn attach(daemon: &Daemon) -> UnixStream {
     let vm = UnixStream::connect(daemon.path("vm.sock")).unwrap();
     let seen = || Ok((daemon.status()["scsi"]["vm"]["connected"] == true).then_some(()));
-    wait_until("the VM", PATIENCE, seen).unwrap();
+    wait_until("the VM", WAIT_TIMEOUT, seen).unwrap();
     vm
 }
 

@@ -109,7 +109,7 @@ fn in_client_mode_the_daemon_calls_the_vmm_and_leaves_its_socket() {
     let mut daemon = start(&format!("{RAM}mode = 'Client'"));
     let vmm = UnixListener::bind(daemon.path("vda.sock")).unwrap();
     vmm.set_nonblocking(true).unwrap();
-    rig::wait_until("the daemon to call", rig::PATIENCE, || Ok(vmm.accept().ok())).unwrap();
+    rig::wait_until("the daemon to call", rig::WAIT_TIMEOUT, || Ok(vmm.accept().ok())).unwrap();
     assert!(daemon.terminate().unwrap().success());
     assert!(daemon.path("vda.sock").exists());
 }

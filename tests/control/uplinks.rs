@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rig::net::Namespace;
-use rig::{Daemon, PATIENCE, wait_until};
+use rig::{Daemon, WAIT_TIMEOUT, wait_until};
 use serde_json::Value;
 
 use crate::ports::{await_ping, start_inside, station};
@@ -149,7 +149,7 @@ fn an_upgrade_goes_ahead_while_an_uplink_is_gone_which_is_opened_when_it_returns
     home.run("ip link delete left").unwrap();
     let why_down = || daemon.status()["port"]["left"]["why_down"].to_string();
     let is_closed = || Ok(why_down().contains("there is no interface").then_some(()));
-    wait_until("the port to close", PATIENCE, is_closed).unwrap();
+    wait_until("the port to close", WAIT_TIMEOUT, is_closed).unwrap();
     daemon.ok("upgrade");
     assert_says(&why_down(), &["there is no interface"]);
 
@@ -177,7 +177,8 @@ fn whatever_waits_for_an_interface_an_address_or_a_port_starts_when_that_comes()
     daemon.kill().unwrap();
     home.run("ip link delete left; ip address del 192.0.2.1/24 dev lo").unwrap();
     let address = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 4789);
-    let socket = wait_until("the port", PATIENCE, || Ok(home.udp_socket(address).ok())).unwrap();
+    let socket =
+        wait_until("the port", WAIT_TIMEOUT, || Ok(home.udp_socket(address).ok())).unwrap();
     let rival = another(&home, "switch.s = {}\nport.t = { kind = 'tap', switch = 's' }");
 
     daemon.restart().unwrap();
@@ -199,7 +200,7 @@ fn whatever_waits_for_an_interface_an_address_or_a_port_starts_when_that_comes()
     home.run(&format!("{VETH}\n{ADDRESS}")).unwrap();
     for (section, name, _) in waiting {
         let runs = || Ok((daemon.status()[section][name]["state"] == "running").then_some(()));
-        wait_until(&format!("{section}.{name} to start"), PATIENCE, runs).unwrap();
+        wait_until(&format!("{section}.{name} to start"), WAIT_TIMEOUT, runs).unwrap();
     }
 }
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 
 use rig::blk::{Checker, Options};
 use rig::remote::{NbdClient, NbdRequest};
-use rig::{Daemon, PATIENCE, wait_until};
+use rig::{Daemon, WAIT_TIMEOUT, wait_until};
 use serde_json::{Value, json};
 
 use crate::{Operator, assert_says, start, stopped};
@@ -233,7 +233,7 @@ fn a_full_pool_warns_and_holds_writes_until_it_is_grown() {
     let is_holding = |daemon: &Daemon| {
         let holds =
             || Ok((daemon.status()["pool"]["main"]["holding_writes"] == true).then_some(()));
-        wait_until("the pool to fill", PATIENCE, holds).unwrap();
+        wait_until("the pool to fill", WAIT_TIMEOUT, holds).unwrap();
     };
     std::thread::scope(|scope| {
         let writer = scope.spawn(|| daemon.attach("vda.sock").fill(1));
@@ -257,7 +257,7 @@ fn a_full_pool_warns_and_holds_writes_until_it_is_grown() {
     client.send(0, NbdRequest::Write(&vec![2; 16 << 20])).unwrap();
     is_holding(&daemon);
     assert!(daemon.terminate().unwrap().success());
-    assert!(client.reply_within(PATIENCE).is_none_or(|reply| reply.is_err()));
+    assert!(client.reply_within(WAIT_TIMEOUT).is_none_or(|reply| reply.is_err()));
     daemon.ok("fsck pool.raw");
 }
 

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use rig::blk::pattern;
 use rig::guest::Qemu;
-use rig::{Daemon, PATIENCE, Process, require};
+use rig::{Daemon, Process, WAIT_TIMEOUT, require};
 
 use crate::{BINARY, MIB, Ring, allocated, guest};
 
@@ -67,5 +67,5 @@ fn passes_fio_and_e2fsck_on_every_kind_of_disk(qemu: &Qemu, ring: Ring) {
 fn on_host(program: &str, args: &[&str], image: &Path) -> String {
     let mut command = Command::new(rig::program(program).unwrap());
     command.args(args).arg(image);
-    Process::stdout_of(command, PATIENCE).unwrap()
+    Process::stdout_of(command, WAIT_TIMEOUT).unwrap()
 }

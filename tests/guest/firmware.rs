@@ -10,7 +10,7 @@ use anyhow::Result;
 use rig::blk::pattern;
 use rig::guest::Qemu;
 use rig::remote::{NbdClient, NbdRequest};
-use rig::{Daemon, PATIENCE, Process, program, require};
+use rig::{Daemon, Process, WAIT_TIMEOUT, program, require};
 
 use crate::{BINARY, MIB};
 
@@ -32,12 +32,12 @@ fn assemble_boot_sector(dir: &Path) -> Result<Vec<u8>> {
         ("SUCCESS", SUCCESS),
     ];
     assemble.args(symbols.map(|(name, value)| format!("--defsym={name}={value}")));
-    Process::stdout_of(assemble, PATIENCE)?;
+    Process::stdout_of(assemble, WAIT_TIMEOUT)?;
 
     let mut link = Command::new(program("ld")?);
     link.current_dir(dir).args(["-melf_i386", "-Ttext=0x7c00", "--oformat=binary"]);
     link.args(["-o", "boot.bin", "boot.o"]);
-    Process::stdout_of(link, PATIENCE)?;
+    Process::stdout_of(link, WAIT_TIMEOUT)?;
     Ok(fs::read(dir.join("boot.bin"))?)
 }
 
@@ -60,7 +60,7 @@ fn a_compressed_qcow2_is_imported_cloned_grown_booted_and_exported() {
     let qemu_img = |line: &str| {
         let mut command = Command::new(&qemu_img);
         command.current_dir(daemon.dir()).args(line.split(' '));
-        Process::stdout_of(command, PATIENCE).unwrap()
+        Process::stdout_of(command, WAIT_TIMEOUT).unwrap()
     };
     let cli = |line: &str| daemon.cli(line.split(' ')).unwrap();
 
@@ -123,7 +123,7 @@ fn run_boot_sector(qemu: &Qemu, daemon: &Daemon, device: &str, image: &mut [u8])
     command.args(["-debugcon", "file:printed", "-device", "isa-debug-exit,iobase=0xf4"]);
     // With nothing to boot from, SeaBIOS then gives up instead of waiting for ever.
     command.args(["-boot", "strict=on,reboot-timeout=0"]);
-    let output = Process::output(command, 5 * PATIENCE).unwrap();
+    let output = Process::output(command, 5 * WAIT_TIMEOUT).unwrap();
 
     // isa-debug-exit makes QEMU exit with twice the value, plus one.
     let status = output.status.code().and_then(|code| usize::try_from(code).ok());

@@ -1,7 +1,7 @@
 //! A guest whose pool is full is paused, saved, and restored on other volumes and then on its own.
 
 use rig::guest::{Monitor, Qemu, Running};
-use rig::{Daemon, PATIENCE, wait_until};
+use rig::{Daemon, WAIT_TIMEOUT, wait_until};
 use serde_json::json;
 
 use crate::{BINARY, Ring, guest};
@@ -41,7 +41,7 @@ fn start(qemu: &Qemu, daemon: &Daemon, more: &[&str]) -> Option<(Running, Monito
 
 fn await_status(daemon: &Daemon, text: &str, times: usize) {
     let is_there = || Ok((daemon.cli(["status"])?.matches(text).count() >= times).then_some(()));
-    wait_until(text, PATIENCE, is_there).unwrap();
+    wait_until(text, WAIT_TIMEOUT, is_there).unwrap();
 }
 
 matrix!(held_writes_outlast_a_pause_and_a_restore_and_land_only_on_their_own_volumes(qemu));

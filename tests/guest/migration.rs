@@ -4,7 +4,7 @@ use std::path::Path;
 
 use rig::guest::{Monitor, Qemu, Running};
 use rig::net::Namespace;
-use rig::{Daemon, PATIENCE, Process, require, wait_until};
+use rig::{Daemon, Process, WAIT_TIMEOUT, require, wait_until};
 use serde_json::{Value, json};
 
 use crate::{BINARY, Ring, guest};
@@ -88,7 +88,7 @@ impl Host {
     }
 
     fn await_locks(&self, wanted: &str) {
-        wait_until(&format!("the locks to be {wanted}"), PATIENCE, || {
+        wait_until(&format!("the locks to be {wanted}"), WAIT_TIMEOUT, || {
             let status = self.status();
             Ok(FILES.iter().all(|file| status["bdev"][file]["lock"] == wanted).then_some(()))
         })
@@ -148,7 +148,7 @@ fn a_busy_guest_migrates_and_outlives_its_new_daemon(qemu: &Qemu) {
     new.await_locks("held");
     old.await_locks("released");
     let has_heard = || Ok(new.daemon.cli(["switch", "fdb"])?.contains(SILENT_MAC).then_some(()));
-    wait_until("the announcement", PATIENCE, has_heard).unwrap();
+    wait_until("the announcement", WAIT_TIMEOUT, has_heard).unwrap();
 
     if qemu.version() < (8, 2) {
         // Its SCSI controllers do not reconnect.
@@ -163,7 +163,7 @@ fn a_busy_guest_migrates_and_outlives_its_new_daemon(qemu: &Qemu) {
     new.call("object-add", ram);
     new.call("device_add", json!({ "driver": "pc-dimm", "id": "dimm", "memdev": "more" }));
     new.order("again", &mut round);
-    wait_until("the guest to give the memory back", 3 * PATIENCE, || {
+    wait_until("the guest to give the memory back", 3 * WAIT_TIMEOUT, || {
         // It refuses while it cannot move a page, and the request fails once it has agreed.
         let _ = new.monitor.call("device_del", json!({ "id": "dimm" }));
         new.order("again", &mut round);

@@ -35,7 +35,7 @@ fn the_demo_serves_a_disk_and_joins_two_guests_with_no_file_and_no_root(qemu: &Q
     // concurrent test's fork, and make executing it fail with ETXTBSY.
     let mut install = std::process::Command::new("install");
     install.args(["-m", "755", BINARY]).arg(&binary);
-    rig::Process::stdout_of(install, rig::PATIENCE).unwrap();
+    rig::Process::stdout_of(install, rig::WAIT_TIMEOUT).unwrap();
 
     let mut daemon = Daemon::new(binary).unwrap();
     let (home, runtime) = (daemon.path("home"), daemon.path("run"));

@@ -3,7 +3,7 @@
 use std::fs;
 
 use rig::guest::Qemu;
-use rig::{Daemon, PATIENCE, require, wait_until};
+use rig::{Daemon, WAIT_TIMEOUT, require, wait_until};
 
 use crate::{BINARY, Ring, guest};
 
@@ -41,7 +41,7 @@ fn fio_verification_runs_through_fail_replace_rebuild_and_a_kill() {
         for (name, ..) in arrays {
             daemon.cli(line.replace('@', name).split(' ')).unwrap();
             let has = || Ok(daemon.cli(["raid", "status", name])?.contains(goal).then_some(()));
-            wait_until(goal, PATIENCE, has).unwrap();
+            wait_until(goal, WAIT_TIMEOUT, has).unwrap();
         }
         guest.send(if line.contains("scrub") { "stop" } else { "again" }).unwrap();
     };

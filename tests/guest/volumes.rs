@@ -2,7 +2,7 @@
 
 use rig::blk::read_whole;
 use rig::guest::Qemu;
-use rig::{Daemon, PATIENCE, require, wait_until};
+use rig::{Daemon, WAIT_TIMEOUT, require, wait_until};
 use serde_json::Value;
 
 use crate::{BINARY, MIB, Ring, guest};
@@ -32,7 +32,7 @@ fn ext4_on_a_volume_returns_space_and_sees_a_snapshot_a_kill_and_a_resize() {
     guest.send("").unwrap();
     guest.wait_for("trimmed").unwrap();
     let has_shrunk = || Ok((used(&daemon) + 20 * MIB as u64 <= full).then_some(()));
-    wait_until("fstrim to return space", PATIENCE, has_shrunk).unwrap();
+    wait_until("fstrim to return space", WAIT_TIMEOUT, has_shrunk).unwrap();
     daemon.cli(["lvol", "snapshot", "root", "monday"]).unwrap();
     guest.send("").unwrap();
 

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use anyhow::Context;
 use rig::blk::{Options, Sweep};
-use rig::{Daemon, PATIENCE, require, wait_until};
+use rig::{Daemon, WAIT_TIMEOUT, require, wait_until};
 use serde_json::Value;
 
 use crate::{BINARY, SOCKET, connect, one_disk, ram};
@@ -23,7 +23,7 @@ fn places(daemon: &Daemon, disk: &str) -> Vec<usize> {
 
 fn await_places(daemon: &Daemon, disk: &str, wanted: &[usize]) {
     let what = format!("{disk} to be on {wanted:?}");
-    wait_until(&what, PATIENCE, || Ok((places(daemon, disk) == wanted).then_some(()))).unwrap();
+    wait_until(&what, WAIT_TIMEOUT, || Ok((places(daemon, disk) == wanted).then_some(()))).unwrap();
 }
 
 #[test]
@@ -75,10 +75,10 @@ fn two_busy_disks_on_one_core_are_parted() {
     std::thread::scope(|scope| {
         let has_come = |name| Ok(Some(places(&daemon, name)).filter(|cpus| !cpus.is_empty()));
         scope.spawn(|| load("x"));
-        let first = wait_until("x", PATIENCE, || has_come("x"));
+        let first = wait_until("x", WAIT_TIMEOUT, || has_come("x"));
         let _idle = connect(&daemon, "idle", Options::default());
         scope.spawn(|| load("y"));
-        let parted = wait_until("x and y to part", PATIENCE, || {
+        let parted = wait_until("x and y to part", WAIT_TIMEOUT, || {
             Ok(has_come("y")?.filter(|cpus| *cpus != places(&daemon, "x")))
         });
         is_over.store(true, SeqCst);

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use rig::blk::Options;
 use rig::impostor::{HELLO, impostor};
 use rig::remote::{NbdServer, make_certificates};
-use rig::{Cryptsetup, Daemon, PATIENCE, require, wait_until};
+use rig::{Cryptsetup, Daemon, WAIT_TIMEOUT, require, wait_until};
 use serde_json::Value;
 
 use crate::{BINARY, SOCKET, connect, one_disk, ram};
@@ -72,7 +72,7 @@ fn under_load(daemon: &Daemon, disks: &[&str], steps: usize, mut step: impl FnMu
             let have_gone_on =
                 || rounds.iter().zip(&before).all(|(now, then)| now.load(SeqCst) > *then);
             let waited = || Ok((is_over.load(SeqCst) || have_gone_on()).then_some(()));
-            wait_until("every disk to go on", PATIENCE, waited).unwrap();
+            wait_until("every disk to go on", WAIT_TIMEOUT, waited).unwrap();
             (nth < steps).then(|| step(nth));
         }
     });
@@ -91,7 +91,7 @@ fn await_end(pid: u64) {
         let stat = fs::read_to_string(format!("/proc/{pid}/stat"));
         Ok(stat.map_or(true, |stat| stat.contains(") Z ")).then_some(()))
     };
-    wait_until("the process to end", PATIENCE, has_ended).unwrap();
+    wait_until("the process to end", WAIT_TIMEOUT, has_ended).unwrap();
 }
 
 #[test]
@@ -158,7 +158,7 @@ fn remote_disks_an_export_and_luks2_go_on_through_upgrades_even_with_a_replica_l
     let client = Daemon::start(BINARY, &one_disk(&uri)).unwrap();
     let await_status = |pointer, wanted: Value| {
         let is_so = || Ok((status(&daemon).pointer(pointer) == Some(&wanted)).then_some(()));
-        wait_until(pointer, PATIENCE, is_so).unwrap();
+        wait_until(pointer, WAIT_TIMEOUT, is_so).unwrap();
     };
 
     let exported = client.path(SOCKET).with_extension("");
@@ -256,7 +256,7 @@ fn a_service_manager_hears_who_serves_and_no_process_stands_by() {
     let mut daemon = Daemon::new(BINARY).unwrap();
     let path = daemon.path("notify");
     let manager = UnixDatagram::bind(&path).unwrap();
-    manager.set_read_timeout(Some(PATIENCE)).unwrap();
+    manager.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
     let hear = || {
         let mut message = [0; 64];
         let len = manager.recv(&mut message).unwrap();
@@ -268,7 +268,7 @@ fn a_service_manager_hears_who_serves_and_no_process_stands_by() {
 
     daemon.cli(["upgrade"]).unwrap();
     let new = pid(&daemon);
-    let (mut heard, old) = ([hear(), hear()], daemon.process().wait(PATIENCE));
+    let (mut heard, old) = ([hear(), hear()], daemon.process().wait(WAIT_TIMEOUT));
     let mut kill = std::process::Command::new("sh");
     kill.args(["-c", &format!("kill {new}")]).status().unwrap();
     heard.sort();

@@ -157,7 +157,7 @@ fn a_check_that_has_passed_is_not_made_again_after_a_crash() {
     let mut vmm = boot(&source, 0);
     let inflight = vmm.migrate(&crashing.socket());
     vmm.write(FAR, &[8; 512]);
-    let frozen = crashing.cores.freeze(rig::PATIENCE).unwrap();
+    let frozen = crashing.cores.freeze(rig::WAIT_TIMEOUT).unwrap();
     vmm.recover(&next.socket(), &inflight);
     assert_eq!(vmm.read(FAR, 512), [8; 512]);
     drop((next, frozen));

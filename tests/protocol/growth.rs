@@ -16,7 +16,7 @@ const CONFIG_CHANGE: [u8; 12] = [2, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0];
 fn listen(vmm: &mut Vmm) -> UnixStream {
     let (ours, theirs) = UnixStream::pair().unwrap();
     vmm.frontend.set_backend_request_fd(&theirs).unwrap();
-    ours.set_read_timeout(Some(rig::PATIENCE)).unwrap();
+    ours.set_read_timeout(Some(rig::WAIT_TIMEOUT)).unwrap();
     ours
 }
 

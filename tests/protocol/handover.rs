@@ -9,7 +9,7 @@ use std::time::Duration;
 use bdev::{Bdev, BlockSize, Ram};
 use driver::{Buffer, IN_ORDER, PACKED};
 use lvol::Pool;
-use rig::PATIENCE;
+use rig::WAIT_TIMEOUT;
 use vhost::vhost_user::VhostUserFrontend;
 use vhost::vhost_user::message::VhostUserInflight;
 use vhost_target::{Frozen, Handover, HandoverError};
@@ -20,7 +20,8 @@ use crate::vmm::*;
 /// Also returns what keeps the old one still.
 pub(crate) fn hand_over(old: &Target, disk: Arc<dyn Bdev>) -> (Target, Frozen) {
     let cores = one_core();
-    let (waiting, frozen) = (cores.freeze(PATIENCE).unwrap(), old.cores.freeze(PATIENCE).unwrap());
+    let (waiting, frozen) =
+        (cores.freeze(WAIT_TIMEOUT).unwrap(), old.cores.freeze(WAIT_TIMEOUT).unwrap());
     let new = Target::with(disk, &cores, |blk| blk);
     let (bytes, fds) = frozen.export().unwrap().into_parts();
     cores.import(Handover::from_parts(bytes, fds)).unwrap();
@@ -44,7 +45,7 @@ fn rings_and_the_cache_mode_go_on_with_no_log_and_what_was_offered_meanwhile_is_
         let old = Target::with(disk.clone(), &one_core(), |blk| blk);
         let mut vmm = Vmm::boot(&old.socket(), layout);
         (0..3).for_each(|_| vmm.assert_works());
-        let held = old.cores.freeze(PATIENCE).unwrap();
+        let held = old.cores.freeze(WAIT_TIMEOUT).unwrap();
         let flush = vmm.submit(0, 1, header(T_FLUSH, 0), &[]);
 
         let (new, frozen) = hand_over(&old, disk);
@@ -82,7 +83,7 @@ fn a_device_that_has_gone_on_and_lost_its_front_end_does_not_take_it_back() {
     let target = Target::new();
     let mut socket = UnixStream::connect(target.socket()).unwrap();
     target.wait_for("the front end", |status| status.connected);
-    let stale = target.cores.freeze(PATIENCE).unwrap().export().unwrap();
+    let stale = target.cores.freeze(WAIT_TIMEOUT).unwrap().export().unwrap();
     socket.write_all(&UNKNOWN_VERSION.map(u32::to_ne_bytes).concat()).unwrap();
     target.wait_for("the hang-up", |status| !status.connected);
 
@@ -111,7 +112,7 @@ fn a_device_that_does_not_drain_is_named_and_the_others_go_on() {
 fn a_successor_that_lacks_a_feature_in_use_refuses_and_so_does_one_given_nonsense() {
     let old = Target::with(ram(), &one_core(), |blk| blk.read_only(true));
     let _vmm = Vmm::boot(&old.socket(), 1 << 5);
-    let (new, frozen) = (Target::new(), old.cores.freeze(PATIENCE).unwrap());
+    let (new, frozen) = (Target::new(), old.cores.freeze(WAIT_TIMEOUT).unwrap());
     let error = new.cores.import(frozen.export().unwrap()).unwrap_err().to_string();
     assert!(error.contains("blk.disk") && error.contains("features 0x20"), "{error}");
     let (bytes, _) = frozen.export().unwrap().into_parts();
@@ -148,7 +149,7 @@ fn a_write_that_a_full_pool_holds_outlasts_a_change_of_memory_and_a_handover() {
         let write = vmm.submit(0, 1, header(T_OUT, 0), &[Buffer::readable(DATA, 512)]);
         let read = vmm.submit(0, 2, header(T_IN, 1), &[Buffer::writable(DATA + 512, 512)]);
         let is_held = || Ok(volume.describe().held.then_some(()));
-        rig::wait_until("the write to be held", PATIENCE, is_held).unwrap();
+        rig::wait_until("the write to be held", WAIT_TIMEOUT, is_held).unwrap();
 
         vmm.share_memory();
         let (new, frozen) = hand_over(&old, volume.clone());

@@ -32,7 +32,7 @@ fn message(request: u32, flags: u32, payload: &[u8]) -> Vec<u8> {
 
 fn dial(target: &Target) -> UnixStream {
     let socket = UnixStream::connect(target.socket()).unwrap();
-    socket.set_read_timeout(Some(rig::PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(rig::WAIT_TIMEOUT)).unwrap();
     socket
 }
 

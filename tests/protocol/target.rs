@@ -156,7 +156,7 @@ impl Target {
         what: &str,
         holds: impl Fn(&DeviceStatus) -> bool,
     ) -> DeviceStatus {
-        rig::wait_until(what, rig::PATIENCE, || Ok(Some(self.server.status()).filter(&holds)))
+        rig::wait_until(what, rig::WAIT_TIMEOUT, || Ok(Some(self.server.status()).filter(&holds)))
             .unwrap()
     }
 

@@ -81,7 +81,7 @@ pub(crate) fn header(kind: u32, sector: u64) -> [u64; 2] {
 
 /// Negotiates every protocol feature, and has each message acknowledged.
 fn negotiate(socket: UnixStream, features: u64) -> Frontend {
-    socket.set_read_timeout(Some(rig::PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(rig::WAIT_TIMEOUT)).unwrap();
     let mut frontend = Frontend::from_stream(socket, 256);
     frontend.set_owner().unwrap();
     assert_eq!(frontend.get_features().unwrap() & features, features);
@@ -262,6 +262,6 @@ impl Vmm {
 pub(crate) fn await_signal(event: &EventFd) {
     let poll = PollContext::<u8>::new().unwrap();
     poll.add(event, 0).unwrap();
-    assert_eq!(poll.wait_timeout(rig::PATIENCE).unwrap().iter().count(), 1, "no signal came");
+    assert_eq!(poll.wait_timeout(rig::WAIT_TIMEOUT).unwrap().iter().count(), 1, "no signal came");
     event.read().unwrap();
 }

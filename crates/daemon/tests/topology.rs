@@ -124,7 +124,8 @@ fn an_unquoted_serial_is_refused_or_kept_as_written() {
 fn a_byte_order_mark_names_the_encoding_and_nothing_else_is_guessed() {
     let text = "bdev.'é\u{fffd}' = { kind = 'ram', size = '1M' }\r\n";
     let marked = format!("\u{feff}{text}");
-    let utf16 = |text: &str, order: fn(u16) -> [u8; 2]| Vec::from_iter(text.encode_utf16().flat_map(order));
+    let utf16 =
+        |text: &str, order: fn(u16) -> [u8; 2]| Vec::from_iter(text.encode_utf16().flat_map(order));
     let [little, big] = [u16::to_le_bytes, u16::to_be_bytes].map(|order| utf16(&marked, order));
     for bytes in [text.as_bytes(), marked.as_bytes(), &little, &big] {
         assert_eq!(parse(bytes), Ok(topology(text)));

@@ -11,7 +11,7 @@ use rig::remote::Ceph;
 fn images_and_snapshots_conform_and_agree_with_cephs_own_tool() {
     let Some(_) = rig::require(Ceph::find()) else { return };
     let ceph = Ceph::start(|_| ()).unwrap();
-    let options = || Rbd::options().config(ceph.config()).timeout(rig::PATIENCE);
+    let options = || Rbd::options().config(ceph.config()).timeout(rig::WAIT_TIMEOUT);
     // Small objects, so that many requests span several.
     ceph.run("rbd create disk --size 12M --object-size 256K").unwrap();
     let disk = Arc::new(options().open("rbd", "disk").unwrap());
@@ -60,7 +60,7 @@ fn images_and_snapshots_conform_and_agree_with_cephs_own_tool() {
 }
 
 fn open(ceph: &Ceph, image: &str, read_only: bool) -> Rbd {
-    let options = Rbd::options().config(ceph.config()).timeout(rig::PATIENCE);
+    let options = Rbd::options().config(ceph.config()).timeout(rig::WAIT_TIMEOUT);
     options.read_only(read_only).open("rbd", image).unwrap()
 }
 

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
 use rig::remote::{NbdClient, NbdRequest, NbdServer};
-use rig::{Daemon, PATIENCE, SmallFilesystem, SpdkClient, wait_until};
+use rig::{Daemon, SmallFilesystem, SpdkClient, WAIT_TIMEOUT, wait_until};
 use serde_json::{Value, json};
 
 use super::{MIB, export, file, get, put, volume};
@@ -37,7 +37,7 @@ fn report(daemon: &Daemon) -> Value {
 }
 
 fn await_report(daemon: &Daemon, test: impl Fn(&Value) -> bool) -> Value {
-    let found = wait_until("the array", PATIENCE, || Ok(Some(report(daemon)).filter(&test)));
+    let found = wait_until("the array", WAIT_TIMEOUT, || Ok(Some(report(daemon)).filter(&test)));
     found.unwrap_or_else(|error| panic!("{error}: {:#}", report(daemon)))
 }
 
@@ -210,7 +210,7 @@ fn a_write_waits_for_space_under_all_members_and_leaves_them_consistent() {
         std::thread::scope(|scope| {
             scope.spawn(|| put(&daemon, "r", 2));
             let is_held = || Ok(daemon.ok("status").contains("no space").then_some(()));
-            let held = wait_until("a held write", PATIENCE, is_held);
+            let held = wait_until("a held write", WAIT_TIMEOUT, is_held);
             let read = client.call(6 << 20, NbdRequest::Read(4096));
             small.free().unwrap();
             assert!(held.is_ok() && read.unwrap() == [1; 4096], "{}", daemon.log());

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use rig::blk::pattern;
 use rig::remote::NbdServer;
-use rig::{Cryptsetup, Daemon, PATIENCE, QemuImg, program, require, wait_until};
+use rig::{Cryptsetup, Daemon, QemuImg, WAIT_TIMEOUT, program, require, wait_until};
 
 use super::{MIB, export, file, get, put, volume};
 use crate::{Operator, assert_says, stopped};
@@ -127,7 +127,7 @@ fn a_plain_disk_whose_base_is_blank_or_another_is_not_served() {
         let records = fs::read_to_string(daemon.path("state/crypt.json"))?;
         Ok((records.matches("\"data_at\": 0").count() == 2).then_some(()))
     };
-    wait_until("the first writes to be noted", PATIENCE, noted).unwrap();
+    wait_until("the first writes to be noted", WAIT_TIMEOUT, noted).unwrap();
     daemon.kill().unwrap();
     let own = contents(&daemon, "f.raw");
 
@@ -275,7 +275,7 @@ fn a_disk_whose_server_is_away_at_a_start_is_served_once_that_is_back() {
         drop(server);
         daemon.run_without_file().unwrap();
         let _server = serve(&daemon);
-        let read = wait_until("the disk to start", PATIENCE, || Ok(get(&daemon, "c")));
+        let read = wait_until("the disk to start", WAIT_TIMEOUT, || Ok(get(&daemon, "c")));
         assert_eq!(read.unwrap(), [1]);
     }
 }

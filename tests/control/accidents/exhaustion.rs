@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use rig::{Daemon, PATIENCE, Process, wait_until};
+use rig::{Daemon, Process, WAIT_TIMEOUT, wait_until};
 use rustix::process::{Resource, geteuid, getrlimit};
 
 use super::{export, file, get, put};
@@ -41,7 +41,7 @@ fn limit(daemon: &Daemon, resource: &str, soft: Option<u64>) {
     let mut command = Command::new(rig::program("prlimit").unwrap());
     command.arg(format!("--pid={}", daemon.pid())).arg(format!("--{resource}={soft}:"));
     drop_root(&mut command);
-    Process::stdout_of(command, PATIENCE).unwrap();
+    Process::stdout_of(command, WAIT_TIMEOUT).unwrap();
 }
 
 #[test]
@@ -145,7 +145,7 @@ fn a_key_file_a_mount_and_a_sockets_folder_that_come_late_are_waited_for() {
     for ((folder, section, name), (path, away)) in late.into_iter().zip(moves) {
         let await_status = |is_done: &dyn Fn(&serde_json::Value) -> bool| {
             let seen = || Ok(is_done(&daemon.status()[section][name]).then_some(()));
-            wait_until(name, PATIENCE, seen).unwrap();
+            wait_until(name, WAIT_TIMEOUT, seen).unwrap();
         };
         await_status(&|it| {
             it["error"].as_str().is_some_and(|it| it.contains(&format!("/{folder}")))

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::process::Command;
 
 use rig::remote::{NbdClient, NbdRequest};
-use rig::{Daemon, PATIENCE, Process, program, require, wait_until};
+use rig::{Daemon, Process, WAIT_TIMEOUT, program, require, wait_until};
 use serde_json::json;
 
 use super::{MIB, export, file, get, put};
@@ -37,7 +37,7 @@ fn tool(daemon: &Daemon, line: &str) {
     let mut words = line.split(' ');
     let mut command = Command::new(program(words.next().unwrap()).unwrap());
     command.args(words).current_dir(daemon.dir());
-    Process::stdout_of(command, PATIENCE).expect(line);
+    Process::stdout_of(command, WAIT_TIMEOUT).expect(line);
 }
 
 #[test]
@@ -168,7 +168,7 @@ fn a_file_that_is_replaced_while_served_is_saved_by_a_clean_stop() {
 fn a_file_that_replaced_a_served_one_is_refused_after_a_kill_until_it_is_adopted() {
     let mut daemon = replace_while_served();
     let is_noticed = || Ok(daemon.log().contains("no longer at").then_some(()));
-    wait_until("the note", PATIENCE, is_noticed).unwrap();
+    wait_until("the note", WAIT_TIMEOUT, is_noticed).unwrap();
     daemon.kill().unwrap();
     daemon.restart().unwrap();
     assert_eq!(get(&daemon, "a"), None);
@@ -249,7 +249,7 @@ fn a_saved_bdev_starts_by_itself_once_its_file_is_back() {
     daemon.restart().unwrap();
     assert_says(&error_of(&daemon, "a"), &["put the file back"]);
     fs::rename(daemon.path("away"), daemon.path("a.raw")).unwrap();
-    assert_eq!(wait_until("the disk", PATIENCE, || Ok(get(&daemon, "a"))).unwrap(), [1]);
+    assert_eq!(wait_until("the disk", WAIT_TIMEOUT, || Ok(get(&daemon, "a"))).unwrap(), [1]);
 }
 
 #[test]

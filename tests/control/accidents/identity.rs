@@ -3,7 +3,7 @@
 use std::fs;
 
 use rig::remote::{NbdClient, NbdRequest, NbdServer};
-use rig::{Daemon, PATIENCE, wait_until};
+use rig::{Daemon, WAIT_TIMEOUT, wait_until};
 
 use super::{MIB, export, file, get, put, volume};
 use crate::{Operator, assert_says, start, stopped};
@@ -127,7 +127,7 @@ fn a_pool_on_a_server_has_one_writer() {
     assert_eq!(get(&second, "v"), Some(vec![1]));
     put(&second, "v", 2);
     first.process().set_frozen(false).unwrap();
-    assert!(vm.reply_within(PATIENCE).unwrap().is_err());
+    assert!(vm.reply_within(WAIT_TIMEOUT).unwrap().is_err());
     assert_says(&first.ok("status"), &["another host has taken over"]);
     first.terminate().unwrap();
     assert_eq!(get(&second, "v"), Some(vec![2]));
@@ -144,5 +144,5 @@ fn a_pool_whose_server_is_away_at_the_start_starts_when_it_returns() {
     daemon.restart().unwrap();
     assert_says(&error_of(&daemon, "p"), &["out of reach"]);
     let _server = serve(&daemon, "lun");
-    assert_eq!(wait_until("the pool", PATIENCE, || Ok(get(&daemon, "v"))).unwrap(), [1]);
+    assert_eq!(wait_until("the pool", WAIT_TIMEOUT, || Ok(get(&daemon, "v"))).unwrap(), [1]);
 }

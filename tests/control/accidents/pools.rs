@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use rig::remote::{NbdClient, NbdRequest, NbdServer};
-use rig::{Daemon, PATIENCE, SmallFilesystem, wait_until};
+use rig::{Daemon, SmallFilesystem, WAIT_TIMEOUT, wait_until};
 use serde_json::Value;
 
 use super::{MIB, export, file, get, put, volume};
@@ -13,7 +13,8 @@ use crate::{Operator, assert_says, start, stopped};
 const POOL: &str = "pool.p = { base = 'f' }\n";
 
 fn await_pool(daemon: &Daemon, what: &str, is_so: impl Fn(&Value) -> bool) {
-    wait_until(what, PATIENCE, || Ok(is_so(&daemon.status()["pool"]["p"]).then_some(()))).unwrap();
+    wait_until(what, WAIT_TIMEOUT, || Ok(is_so(&daemon.status()["pool"]["p"]).then_some(())))
+        .unwrap();
 }
 
 fn volume_names(daemon: &Daemon) -> Vec<String> {
@@ -129,7 +130,7 @@ fn a_pool_outlasts_its_server_whether_the_daemon_runs_on_or_is_stopped() {
     await_pool(&daemon, "a commit to fail", |pool| pool["warnings"].to_string().contains("store"));
     assert_says(&daemon.refused("lvol snapshot v s"), &["out of reach"]);
     let server = serve().unwrap();
-    client.reply_within(PATIENCE).unwrap().unwrap();
+    client.reply_within(WAIT_TIMEOUT).unwrap().unwrap();
     assert_eq!(volume_names(&daemon), ["v", "w"]);
 
     let _client = write(&daemon, "w", 2);

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::time::Duration;
 
 use rig::remote::{NbdClient, NbdRequest, NbdServer};
-use rig::{Daemon, PATIENCE, wait_until};
+use rig::{Daemon, WAIT_TIMEOUT, wait_until};
 
 use super::{MIB, export, file, get, put, volume};
 use crate::{Operator, assert_says, start, stopped};
@@ -47,7 +47,8 @@ fn flush(daemon: &Daemon) -> Result<(), Option<i32>> {
 }
 
 fn await_status(daemon: &Daemon, words: &str) {
-    wait_until(words, PATIENCE, || Ok(daemon.ok("status").contains(words).then_some(()))).unwrap();
+    wait_until(words, WAIT_TIMEOUT, || Ok(daemon.ok("status").contains(words).then_some(())))
+        .unwrap();
 }
 
 /// A client whose flush is held, since the server has gone with its unflushed twos.
@@ -60,7 +61,7 @@ fn hold_flush(daemon: &Daemon, server: NbdServer) -> NbdClient {
 }
 
 fn assert_closed_unanswered(mut client: NbdClient) {
-    let error = client.reply_within(PATIENCE).unwrap().unwrap_err();
+    let error = client.reply_within(WAIT_TIMEOUT).unwrap().unwrap_err();
     assert_eq!(error.kind(), std::io::ErrorKind::UnexpectedEof);
 }
 
@@ -69,7 +70,7 @@ fn an_export_holds_a_flush_until_the_server_is_back() {
     let Some((daemon, server)) = site() else { return };
     let mut client = hold_flush(&daemon, server);
     let _server = serve(&daemon);
-    client.reply_within(PATIENCE).unwrap().unwrap();
+    client.reply_within(WAIT_TIMEOUT).unwrap().unwrap();
     assert_eq!(fs::read(daemon.path("n.raw")).unwrap()[0], 2);
 }
 
@@ -82,7 +83,7 @@ fn an_export_holds_writes_on_a_full_server_unless_it_is_told_to_fail() {
     await_status(&daemon, "requests are held");
     assert_eq!(get(&daemon, "n"), Some(vec![1]));
     fs::remove_file(daemon.path("full")).unwrap();
-    client.reply_within(PATIENCE).unwrap().unwrap();
+    client.reply_within(WAIT_TIMEOUT).unwrap().unwrap();
 
     daemon.write("full", "");
     daemon.ok("set export n --on-error fail");
@@ -101,7 +102,7 @@ fn the_held_writes_of_a_client_that_has_left_never_land() {
         assert!(client.reply_within(Duration::from_millis(50)).is_none());
         drop(client);
         let has_left = || Ok((daemon.status()["export"]["n"]["connections"] == 0).then_some(()));
-        wait_until("the client to be gone", PATIENCE, has_left).unwrap();
+        wait_until("the client to be gone", WAIT_TIMEOUT, has_left).unwrap();
         fs::remove_file(daemon.path("full")).unwrap();
         assert_eq!((flush(&daemon), get(&daemon, "n")), (Ok(()), Some(vec![1])));
     }
@@ -124,7 +125,7 @@ fn an_upgrade_while_the_server_is_away_fails_nothing_and_loses_nothing() {
     let mut client = hold_flush(&daemon, server);
     daemon.ok("upgrade");
     let _server = serve(&daemon);
-    client.reply_within(PATIENCE).unwrap().unwrap();
+    client.reply_within(WAIT_TIMEOUT).unwrap().unwrap();
     assert_eq!((flush(&daemon), get(&daemon, "n")), (Ok(()), Some(vec![2])));
 }
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use rig::net::Namespace;
-use rig::{Daemon, PATIENCE, Process, wait_until};
+use rig::{Daemon, Process, WAIT_TIMEOUT, wait_until};
 use serde_json::{Value, json};
 
 use super::{Golden, call, mask};
@@ -77,7 +77,7 @@ fn run_on_one_core(daemon: &mut Daemon, topology: &str) {
 }
 
 fn await_status(daemon: &Daemon, what: &str, holds: impl Fn(&Value) -> bool) {
-    wait_until(what, PATIENCE, || Ok(holds(&daemon.status()).then_some(()))).unwrap();
+    wait_until(what, WAIT_TIMEOUT, || Ok(holds(&daemon.status()).then_some(()))).unwrap();
 }
 
 /// Compares what each of `commands` prints, as text and as JSON, and the metrics.
@@ -119,7 +119,7 @@ fn the_command_shows_all_that_the_released_command_shows_of_a_released_daemon() 
     let ours = |line: &str| {
         let mut command = Command::new(crate::BINARY);
         command.args(line.split(' ')).arg("--control").arg(release.control_socket());
-        Process::stdout_of(command, PATIENCE).unwrap()
+        Process::stdout_of(command, WAIT_TIMEOUT).unwrap()
     };
     for line in ["status", "stats", "config", "lvol list", "raid status", "switch fdb", "metrics"] {
         let [theirs, ours] = [release.ok(line), ours(line)].map(|text| match line {

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 
 use rig::blk::pattern;
 use rig::remote::Ceph;
-use rig::{PATIENCE, wait_until};
+use rig::{WAIT_TIMEOUT, wait_until};
 use serde_json::json;
 
 use super::{Session, column};
@@ -92,7 +92,7 @@ fn a_mirror_keeps_its_data_through_a_change_of_members() {
         let array = &spdk.json("bdev_raid_get_bdevs all")[0];
         Ok((array["num_base_bdevs_discovered"] == 2 && array["process"].is_null()).then_some(()))
     };
-    wait_until("the rebuild", PATIENCE, is_whole).unwrap();
+    wait_until("the rebuild", WAIT_TIMEOUT, is_whole).unwrap();
     spdk.ok("bdev_raid_remove_base_bdev Malloc0p1");
     vm.check(3).unwrap();
     assert_says(&spdk.refused("bdev_raid_remove_base_bdev Malloc0p2"), &["bdev.mirror"]);

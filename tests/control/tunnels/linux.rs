@@ -1,7 +1,7 @@
 //! Linux's VXLAN, in namespaces on a bridge.
 
 use rig::net::Namespace;
-use rig::{Daemon, PATIENCE, Process, wait_until};
+use rig::{Daemon, Process, WAIT_TIMEOUT, wait_until};
 
 use super::drops;
 use crate::ports::{await_drop, await_ping, start_inside, station};
@@ -32,7 +32,7 @@ fn stream(daemon: &Daemon, from: &Namespace, to: &Namespace, address: &str) {
     server.args(["nc", "-ll", "-p", "5000", "-e", "sh"]).arg(daemon.path("echo.sh"));
     let _server = Process::spawn(server).unwrap();
     let is_listening = || Ok(to.run("ss -ltn")?.contains(":5000").then_some(()));
-    wait_until("the server", PATIENCE, is_listening).unwrap();
+    wait_until("the server", WAIT_TIMEOUT, is_listening).unwrap();
     let noise = daemon.path("noise").display().to_string();
     from.run(&format!("busybox nc {address} 5000 <'{noise}' | cmp - '{noise}'")).unwrap();
     for end in [from, to] {
@@ -95,15 +95,16 @@ fn exchanges_tcp(network: &str, mtu: u64) {
     daemon.ok("delete port one");
     await_ping(&b, 4);
     let ping = |size| b.run(&format!("busybox ping -c 1 -W 1 -s {size} 10.0.0.4")).ok();
-    wait_until("the largest frame", PATIENCE, || Ok(ping(mtu - 28))).unwrap();
+    wait_until("the largest frame", WAIT_TIMEOUT, || Ok(ping(mtu - 28))).unwrap();
     assert_eq!(ping(mtu - 27), None);
     await_drop(&daemon, "two", "too_big");
     let advice = format!("to {network}4, whose MTU is 1500; give guests an MTU of {mtu}");
     assert_says(&daemon.ok("status"), &["VNI 2, not encrypted", &advice]);
-    wait_until("the log", PATIENCE, || Ok(daemon.log().contains(&advice).then_some(()))).unwrap();
+    wait_until("the log", WAIT_TIMEOUT, || Ok(daemon.log().contains(&advice).then_some(())))
+        .unwrap();
     home.run("for link in to2 to3 to4 wire; do ip link set $link mtu 1600; done").unwrap();
     fourth.run("ip link set eth0 mtu 1600; ip link set vx mtu 1500").unwrap();
-    wait_until("the larger MTU", PATIENCE, || Ok(ping(1472))).unwrap();
+    wait_until("the larger MTU", WAIT_TIMEOUT, || Ok(ping(1472))).unwrap();
 
     assert_says(&daemon.refused(&format!("set port two --peers {network}1")), &["own address"]);
     home.run("ip link delete wire").unwrap();

@@ -4,7 +4,7 @@ mod linux;
 mod mistakes;
 mod protection;
 
-use rig::{Daemon, PATIENCE, wait_until};
+use rig::{Daemon, WAIT_TIMEOUT, wait_until};
 use serde_json::Value;
 
 use crate::Operator;
@@ -17,5 +17,5 @@ fn drops(daemon: &Daemon, port: &str) -> Value {
 #[track_caller]
 fn await_drops(daemon: &Daemon, port: &str, reason: &str, count: u64) {
     let seen = || Ok(drops(daemon, port)[reason].as_u64().filter(|&seen| seen >= count));
-    assert_eq!(wait_until(reason, PATIENCE, seen).unwrap(), count, "{reason}");
+    assert_eq!(wait_until(reason, WAIT_TIMEOUT, seen).unwrap(), count, "{reason}");
 }

@@ -5,7 +5,7 @@ use std::fs;
 use std::net::{Ipv4Addr, UdpSocket};
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 
-use rig::{Daemon, PATIENCE};
+use rig::{Daemon, WAIT_TIMEOUT};
 
 use super::{await_drops, drops};
 use crate::uplinks::{fail_upgrades, under_traffic};
@@ -30,7 +30,7 @@ struct Link {
 
 fn bind(address: Ipv4Addr, port: u16) -> UdpSocket {
     let socket = UdpSocket::bind((address, port)).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
     socket
 }
 

@@ -3,7 +3,7 @@
 use std::thread;
 
 use rig::blk::{Checker, Notify, Options};
-use rig::{Daemon, FuseFile, PATIENCE, wait_until};
+use rig::{Daemon, FuseFile, WAIT_TIMEOUT, wait_until};
 
 use super::{pid, status};
 use crate::{BINARY, connect};
@@ -44,12 +44,13 @@ fn a_file_that_hangs_is_named_before_any_stack_is_closed() {
         Ok(said.contains(name).then_some(()))
     };
     // On a busy machine, a sound device may miss the default drain timeout first.
-    wait_until("the idle file to be named", PATIENCE, || is_refused_for("bdev.hung")).unwrap();
+    wait_until("the idle file to be named", WAIT_TIMEOUT, || is_refused_for("bdev.hung")).unwrap();
     other.check(1).unwrap();
     thread::scope(|scope| {
         scope.spawn(|| {
-            let named =
-                wait_until("the busy device to be named", PATIENCE, || is_refused_for("blk.hung"));
+            let named = wait_until("the busy device to be named", WAIT_TIMEOUT, || {
+                is_refused_for("blk.hung")
+            });
             file.set_frozen(false).and(named).unwrap();
         });
         hung.fill(2).unwrap();
@@ -66,7 +67,7 @@ fn an_upgrade_goes_ahead_without_a_file_that_hangs_in_its_start() {
     daemon.run_without_file().unwrap();
     let await_state = |device: &str, state: &str| {
         let is_so = || Ok((status(&daemon)["blk"][device]["state"] == state).then_some(()));
-        wait_until(state, PATIENCE, is_so).unwrap();
+        wait_until(state, WAIT_TIMEOUT, is_so).unwrap();
     };
     await_state("volume", "running");
     let mut other = guest(&daemon, "volume");

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use rig::blk::{Checker, Options};
 use rig::remote::{NbdClient, NbdRequest, NbdServer};
-use rig::{Cryptsetup, Daemon, PATIENCE, Release, require, wait_until};
+use rig::{Cryptsetup, Daemon, Release, WAIT_TIMEOUT, require, wait_until};
 use serde_json::Value;
 
 use super::{pid, status, under_load};
@@ -111,7 +111,7 @@ impl Host {
         }
         let [sender, receiver] = [(plain, VXLAN_PORT), (protected, ESP_PORT)]
             .map(|address| UdpSocket::bind(address).unwrap());
-        receiver.set_read_timeout(Some(PATIENCE)).unwrap();
+        receiver.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
         daemon.run(&topology).unwrap();
         let host = Self { daemon, _servers: servers, address, sender, receiver };
         host.fill();
@@ -179,7 +179,7 @@ impl Host {
     /// Waits until every resource runs and every array has all of its members in service.
     fn await_whole(&self) {
         let mut last = Value::Null;
-        let whole = wait_until("every resource to run", PATIENCE, || {
+        let whole = wait_until("every resource to run", WAIT_TIMEOUT, || {
             last = status(&self.daemon);
             let sections = last.as_object().unwrap().values().filter_map(Value::as_object);
             let mut resources = sections.flat_map(|section| section.values());

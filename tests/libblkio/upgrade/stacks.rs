@@ -7,7 +7,7 @@ use std::thread;
 
 use rig::blk::{Checker, Notify, Options};
 use rig::remote::NbdServer;
-use rig::{Daemon, PATIENCE, SmallFilesystem, require, wait_until};
+use rig::{Daemon, SmallFilesystem, WAIT_TIMEOUT, require, wait_until};
 
 use super::{HELLO, impostor, pid, status};
 use crate::{BINARY, connect};
@@ -82,7 +82,7 @@ impl Host {
         thread::scope(|scope| {
             let upgrade = scope.spawn(|| daemon.try_cli(["upgrade", "--drain-timeout", "60s"]));
             let is_held = || Ok(daemon.path("holding").exists().then_some(()));
-            wait_until("the pool to be opened", PATIENCE, is_held).unwrap();
+            wait_until("the pool to be opened", WAIT_TIMEOUT, is_held).unwrap();
             meanwhile(&mut guests[..4], &child_of(daemon.pid()));
             fs::remove_file(daemon.path("hold")).unwrap();
             upgrade.join().unwrap().unwrap()

@@ -109,7 +109,7 @@ fn pass_bad_descriptors(daemon: &Daemon) {
         vmm.submit(0, 0, header(T_FLUSH, 0), &[]);
         let call = format!("/proc/self/fdinfo/{}", vmm.rings[0].call.as_raw_fd());
         let has_room = || Ok((!std::fs::read_to_string(&call)?.contains("fffffffe")).then_some(()));
-        wait_until("the signal to get through", PATIENCE, has_room).unwrap();
+        wait_until("the signal to get through", WAIT_TIMEOUT, has_room).unwrap();
         assert!(vmm.rings[0].driver.take().is_some());
     }
     await_status(daemon, "/blk/bad/last_error", "filled an eventfd's counter");

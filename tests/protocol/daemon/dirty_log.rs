@@ -159,7 +159,7 @@ fn exactly_the_pages_that_frames_were_written_to_are_logged() {
             let wanted = frames_in().unwrap() + 24;
             frames.take(20).chain(long).for_each(|frame| sender.send(0, &frame));
             sender.vmm.frontend.set_vring_enable(1, true).unwrap();
-            wait_until("the frames", PATIENCE, || Ok((frames_in()? == wanted).then_some(())))
+            wait_until("the frames", WAIT_TIMEOUT, || Ok((frames_in()? == wanted).then_some(())))
                 .unwrap();
         });
     }

@@ -8,7 +8,7 @@ mod leaks;
 mod restart;
 mod succession;
 
-use rig::{Daemon, PATIENCE, wait_until};
+use rig::{Daemon, WAIT_TIMEOUT, wait_until};
 use serde_json::Value;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_vhost-target");
@@ -30,7 +30,7 @@ fn status(daemon: &Daemon) -> Value {
 #[track_caller]
 fn await_status(daemon: &Daemon, pointer: &str, text: &str) {
     let mut last = Value::Null;
-    let seen = wait_until(text, PATIENCE, || {
+    let seen = wait_until(text, WAIT_TIMEOUT, || {
         last = status(daemon).pointer(pointer).cloned().unwrap_or_default();
         Ok(last.to_string().contains(text).then_some(()))
     });

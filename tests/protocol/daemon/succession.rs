@@ -44,7 +44,8 @@ fn guest(target: &Target) -> (Vmm, File) {
 }
 
 fn manifest(daemon: &Daemon) -> String {
-    let mut manifest = include_str!("manifest-v1.json").replace("/DIR", daemon.dir().to_str().unwrap());
+    let mut manifest =
+        include_str!("manifest-v1.json").replace("/DIR", daemon.dir().to_str().unwrap());
     for name in SOCKETS {
         let (file, inode) = (daemon.path(name).metadata().unwrap(), format!("INODE of {name}"));
         for (key, n) in [("DEVICE", file.dev()), ("GROUP", file.gid().into()), (&inode, file.ino())]
@@ -85,7 +86,7 @@ fn hear(mut wire: &UnixStream) -> Value {
 fn sessions_are_exported_as_in_version_1_with_notes_on_the_disks() {
     let target = Target::on(Arc::new(Seen { disk_id: None, cache_epoch: 5, ..Seen::of(&ram()) }));
     let _guest = guest(&target);
-    let (bytes, _) = target.cores.freeze(PATIENCE).unwrap().export().unwrap().into_parts();
+    let (bytes, _) = target.cores.freeze(WAIT_TIMEOUT).unwrap().export().unwrap().into_parts();
     // The in-flight log has room for notes, and the last record ends with the disk's identity and
     // its last written block.
     let text = SESSIONS.replace(" 20c0 ", " a0c0 ").replace("80000003 0 10 ", "80000003 0 30 ");
@@ -96,7 +97,7 @@ fn sessions_are_exported_as_in_version_1_with_notes_on_the_disks() {
 fn the_binary_takes_over_from_version_1() {
     let (old, daemon) = (Target::new(), Daemon::new(BINARY).unwrap());
     let (mut vmm, log) = guest(&old);
-    let frozen = old.cores.freeze(PATIENCE).unwrap();
+    let frozen = old.cores.freeze(WAIT_TIMEOUT).unwrap();
     let flush = vmm.submit(0, 1, header(T_FLUSH, 0), &[]);
 
     fs::create_dir(daemon.state_dir()).unwrap();
@@ -108,7 +109,7 @@ fn the_binary_takes_over_from_version_1() {
     let (key, mut writer) = std::io::pipe().unwrap();
     writer.write_all(&rig::blk::pattern(1, 0..64)).unwrap();
     vmm.frontend = Frontend::from_stream(front, 2);
-    wire.set_read_timeout(Some(PATIENCE)).unwrap();
+    wire.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
 
     let mut command = daemon.command(["run"]);
     command.env("VHOST_TARGET_TAKE_OVER", "1").stdin(OwnedFd::from(input));
@@ -139,9 +140,9 @@ fn the_binary_takes_over_from_version_1() {
     assert_eq!(status(&daemon)["bdev"]["far"]["reachable"], false);
 
     lifeline.write_all(&[Signal::TERM.as_raw().try_into().unwrap()]).unwrap();
-    assert_eq!(new.wait(PATIENCE).unwrap().code(), Some(1), "its last flush fails too");
+    assert_eq!(new.wait(WAIT_TIMEOUT).unwrap().code(), Some(1), "its last flush fails too");
     let mut stand_by = Command::new(BINARY);
     stand_by.arg("stand-by").stdin(OwnedFd::from(lifeline));
-    assert!(Process::spawn(stand_by).unwrap().wait(PATIENCE).unwrap().success());
+    assert!(Process::spawn(stand_by).unwrap().wait(WAIT_TIMEOUT).unwrap().success());
     drop((old, frozen));
 }

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use driver::{Buffer, EVENT_IDX};
-use rig::{PATIENCE, wait_until};
+use rig::{WAIT_TIMEOUT, wait_until};
 use rustix::fs::MemfdFlags;
 use vhost::VhostBackend;
 use vhost::vhost_user::VhostUserFrontend;
@@ -25,7 +25,7 @@ use crate::vmm::{DATA, MEMORY_SIZE, Vmm, await_signal, memfd, region};
 
 fn await_frames_in(server: &NicServer, count: u64) {
     let is_done = || Ok((server.port().stats().frames_in >= count).then_some(()));
-    wait_until("the switch to take the frames", PATIENCE, is_done).unwrap();
+    wait_until("the switch to take the frames", WAIT_TIMEOUT, is_done).unwrap();
 }
 
 #[test]
@@ -76,7 +76,7 @@ fn no_frame_is_lost_or_steered_elsewhere_while_the_receivers_memory_and_rings_ch
                 a.send(0, &datagram(99, 1, flow, nth));
                 let (start, mut pairs) = (Instant::now(), [0, 1].into_iter().cycle());
                 let (pair, frame) = loop {
-                    assert!(start.elapsed() < PATIENCE, "{:?}", server.port().stats());
+                    assert!(start.elapsed() < WAIT_TIMEOUT, "{:?}", server.port().stats());
                     let pair = pairs.next().unwrap();
                     match b.try_receive(pair) {
                         Some(frame) => break (pair, frame),
@@ -156,7 +156,7 @@ fn frames_go_only_to_enabled_queues() {
         });
         (0..100).for_each(|flow| a.send(0, &datagram(99, 1, flow, 0)));
         total += 100;
-        wait_until("the frames", PATIENCE, || {
+        wait_until("the frames", WAIT_TIMEOUT, || {
             Ok((server.port().stats().frames_out == total).then_some(()))
         })
         .unwrap();
@@ -177,7 +177,7 @@ fn a_receiver_that_stalls_breaks_or_vanishes_costs_only_its_own_frames() {
     let (server, mut victim) = net.guest("c", PortConfig::new().macs([mac(3).into()]), 0, 1);
     let await_drops = |reason, count| {
         let has_all = || Ok((server.port().stats().dropped(reason) == count).then_some(()));
-        wait_until("the drops", PATIENCE, has_all).unwrap();
+        wait_until("the drops", WAIT_TIMEOUT, has_all).unwrap();
     };
     a.assert_reaches(&mut b, 500);
     await_drops(Reason::Full, 500 - 128);
@@ -190,7 +190,7 @@ fn a_receiver_that_stalls_breaks_or_vanishes_costs_only_its_own_frames() {
     assert!(server.status().queues[0].error.as_ref().unwrap().contains("not in guest memory"));
 
     drop(victim);
-    wait_until("the VMM to go", PATIENCE, || Ok((!server.status().connected).then_some(())))
+    wait_until("the VMM to go", WAIT_TIMEOUT, || Ok((!server.status().connected).then_some(())))
         .unwrap();
     a.send(0, &datagram(3, 1, 0, 0));
     await_drops(Reason::Down, 1);
@@ -261,7 +261,7 @@ fn one_core_serves_a_disk_and_a_port_and_neither_starves() {
         done[own].store(true, Relaxed);
         let start = Instant::now();
         while !done[1 - own].load(Relaxed) {
-            assert!(start.elapsed() < PATIENCE, "the other side starves");
+            assert!(start.elapsed() < WAIT_TIMEOUT, "the other side starves");
             work();
         }
     };

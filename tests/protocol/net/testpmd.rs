@@ -1,7 +1,7 @@
 //! DPDK's virtio-user sends back whatever it gets, and what returns is checked byte for byte.
 
 use rig::net::{Dpdk, Testpmd, VirtioUser};
-use rig::{PATIENCE, wait_until};
+use rig::{WAIT_TIMEOUT, wait_until};
 use vhost_target::Endpoint;
 use vswitch::PortConfig;
 
@@ -34,7 +34,7 @@ fn frames_return_intact_and_in_order(listens: bool, packed: bool) {
         let cpu = *executor::allowed_cpus().unwrap().last().unwrap();
         let mut testpmd = Testpmd::start(&dpdk, cpu, &eal, options).unwrap();
         testpmd.ask("start").unwrap();
-        wait_until("four queues", PATIENCE, || {
+        wait_until("four queues", WAIT_TIMEOUT, || {
             Ok((server.status().queues.len() == 4).then_some(()))
         })
         .unwrap();
@@ -47,7 +47,7 @@ fn frames_return_intact_and_in_order(listens: bool, packed: bool) {
             {
                 guest.send(usize::from(flow % 2), &datagram(2, 1, flow, nth));
             }
-            wait_until("the frames to return", PATIENCE, || {
+            wait_until("the frames to return", WAIT_TIMEOUT, || {
                 while let Some(frame) = guest.try_receive(0).or_else(|| guest.try_receive(1)) {
                     let flow = identify(&frame).0;
                     assert_eq!(frame, datagram(1, 2, flow, next[usize::from(flow)]));
@@ -58,8 +58,12 @@ fn frames_return_intact_and_in_order(listens: bool, packed: bool) {
             .unwrap();
         }
         drop(testpmd);
-        wait_until("testpmd to go", PATIENCE, || Ok((!server.status().connected).then_some(())))
-            .unwrap();
+        wait_until(
+            "testpmd to go",
+            WAIT_TIMEOUT,
+            || Ok((!server.status().connected).then_some(())),
+        )
+        .unwrap();
         if listens {
             std::fs::remove_file(socket).unwrap();
         }

@@ -22,7 +22,7 @@ fn held_commands_get_no_answer_through_a_pause_and_delay_no_other_lun() {
         guest.send(A, 3, lun, &ten(0x41, 0, 2, 2), &block);
         guest.send(A, 4, lun, &sixteen(0x8b, 4, 1), &block);
         let is_held = || Ok(controller.server.stats(lun).unwrap().held.filter(|&it| it == cause));
-        rig::wait_until("the hold", rig::PATIENCE, is_held).unwrap();
+        rig::wait_until("the hold", rig::WAIT_TIMEOUT, is_held).unwrap();
         (0..50).for_each(|_| _ = guest.blocks(other, 0, 1));
 
         let bases = guest.stop_rings();
@@ -46,7 +46,7 @@ fn a_held_command_that_migrates_leaves_the_unit_attention_to_the_next() {
     source.faults[0].set_rule(move |it| (it.op() == Op::Write).then_some(full));
     guest.put(DATA + 4096, &[5; 512]);
     guest.send(A, 1, lun, &ten(WRITE, 0, 1, 1), &[Buffer::readable(DATA + 4096, 512)]);
-    rig::wait_until("the hold", rig::PATIENCE, || Ok(source.server.stats(lun).unwrap().held))
+    rig::wait_until("the hold", rig::WAIT_TIMEOUT, || Ok(source.server.stats(lun).unwrap().held))
         .unwrap();
 
     guest.migrate(&destination.socket());

@@ -60,7 +60,7 @@ fn after_a_migration_only_the_lun_that_is_another_disk_waits() {
         );
         let refusal = || Ok(destination.server.stats(other).unwrap().refusal);
         assert_eq!(
-            rig::wait_until("the check", rig::PATIENCE, refusal).unwrap(),
+            rig::wait_until("the check", rig::WAIT_TIMEOUT, refusal).unwrap(),
             Refusal::Different
         );
         assert_eq!(guest.rings[A].driver.take(), None);

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::{PATIENCE, Process, program};
+use crate::{Process, WAIT_TIMEOUT, program};
 
 /// cryptsetup, in a directory where its arguments' files are.
 pub struct Cryptsetup {
@@ -31,7 +31,7 @@ impl Cryptsetup {
         let mut command = Command::new(&self.binary);
         command.args(["--batch-mode", "--disable-locks"]).args(line.split_whitespace());
         command.current_dir(&self.dir);
-        Process::stdout_of(command, PATIENCE)
+        Process::stdout_of(command, WAIT_TIMEOUT)
     }
 
     /// Makes `image` a new volume with `len` bytes of data. `options` name its key file and KDF.

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::process::{PATIENCE, Process, wait_until};
+use crate::process::{Process, WAIT_TIMEOUT, wait_until};
 use crate::scratch::scratch_dir;
 
 type Hook = Box<dyn Fn(&mut Command) + Send + Sync>;
@@ -96,7 +96,7 @@ impl Daemon {
         command.stderr(File::options().create(true).append(true).open(self.path("log"))?);
 
         let mut process = Process::spawn(command)?;
-        let ready = wait_until("the \"ready\" line", PATIENCE, || {
+        let ready = wait_until("the \"ready\" line", WAIT_TIMEOUT, || {
             let whole_line = |line: &str| line.starts_with("ready") && line.ends_with('\n');
             let status = process.exit_status()?;
             if self.stdout().split_inclusive('\n').any(whole_line) {
@@ -124,12 +124,12 @@ impl Daemon {
 
     /// Runs a command such as `["status", "--json"]`, whether or not it succeeds.
     pub fn try_cli(&self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<Output> {
-        Process::output(self.command(args), PATIENCE)
+        Process::output(self.command(args), WAIT_TIMEOUT)
     }
 
     /// Runs a command that must succeed, and returns its standard output.
     pub fn cli(&self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<String> {
-        Process::stdout_of(self.command(args), PATIENCE)
+        Process::stdout_of(self.command(args), WAIT_TIMEOUT)
     }
 
     /// Sends SIGTERM and waits for the daemon to end.
@@ -145,7 +145,7 @@ impl Daemon {
     fn end(&mut self, signal: Signal) -> Result<ExitStatus> {
         let mut process = self.process.take().context("the daemon is not running")?;
         process.signal(signal)?;
-        process.wait(PATIENCE)
+        process.wait(WAIT_TIMEOUT)
     }
 
     /// The running process, for other signals.

@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use tempfile::TempDir;
 
-use crate::{PATIENCE, Process, program, scratch_dir, wait_until};
+use crate::{Process, WAIT_TIMEOUT, program, scratch_dir, wait_until};
 
 /// A small tmpfs in a mount namespace of its own, which others reach through `/proc`.
 #[derive(Debug)]
@@ -27,7 +27,7 @@ impl SmallFilesystem {
         command.args(["--user", "--map-root-user", "--mount", "sh", "-c", script, "sh"]);
         command.arg(bytes.to_string()).arg(mount_point.path());
         let mut filesystem = Self { holder: Process::spawn(command)?, mount_point };
-        wait_until("a tmpfs in a user namespace", PATIENCE, || {
+        wait_until("a tmpfs in a user namespace", WAIT_TIMEOUT, || {
             ensure!(filesystem.holder.exit_status()?.is_none(), "it cannot be mounted");
             Ok(filesystem.path(".mounted").exists().then_some(()))
         })?;

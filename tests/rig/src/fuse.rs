@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use crate::remote::NbdServer;
-use crate::{PATIENCE, Process, program, scratch_dir, wait_until};
+use crate::{Process, WAIT_TIMEOUT, program, scratch_dir, wait_until};
 
 /// A blank file on FUSE, in a mount namespace of its own, which others reach through `/proc`.
 #[derive(Debug)]
@@ -30,7 +30,7 @@ impl FuseFile {
         command.args(["--user", "--map-root-user", "--mount"]).arg(program("nbdfuse")?);
         command.arg(mount_point.join("disk")).arg("--unix").arg(socket);
         let mut file = Self { filesystem: Process::spawn(command)?, _server: server, dir };
-        wait_until("a FUSE mount in a user namespace", PATIENCE, || {
+        wait_until("a FUSE mount in a user namespace", WAIT_TIMEOUT, || {
             ensure!(file.filesystem.exit_status()?.is_none(), "FUSE cannot be mounted");
             Ok(file.path().exists().then_some(()))
         })?;

@@ -42,7 +42,7 @@ pub use daemon::Daemon;
 pub use filesystem::SmallFilesystem;
 pub use fuse::FuseFile;
 pub use guest::cache::cached;
-pub use process::{PATIENCE, Process, wait_until};
+pub use process::{Process, WAIT_TIMEOUT, wait_until};
 pub use promtool::Promtool;
 pub use qemu_img::QemuImg;
 pub use release::Release;

@@ -13,7 +13,7 @@ use rustix::process::{
 };
 
 /// How long to wait for something that takes milliseconds on an idle machine.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A child that is killed when this is dropped, or when our process dies.
 #[derive(Debug)]
@@ -74,7 +74,7 @@ impl Process {
     pub fn set_frozen(&mut self, is_frozen: bool) -> Result<()> {
         self.signal(if is_frozen { Signal::STOP } else { Signal::CONT })?;
         let tasks = format!("/proc/{}/task", self.pid());
-        wait_until("the process's threads to stop", PATIENCE, || {
+        wait_until("the process's threads to stop", WAIT_TIMEOUT, || {
             let mut states = (std::fs::read_dir(&tasks)?.flatten())
                 .filter_map(|task| std::fs::read_to_string(task.path().join("status")).ok());
             Ok((!is_frozen || states.all(|status| status.contains("(stopped)"))).then_some(()))

@@ -10,7 +10,7 @@ use std::process::Command;
 use anyhow::{Context, Result, bail};
 
 use crate::guest::cache;
-use crate::{PATIENCE, Process, program};
+use crate::{Process, WAIT_TIMEOUT, program};
 
 const CACHE_ENTRY: &str = "spdk-26.9";
 const REQUIREMENT: &str =
@@ -31,14 +31,14 @@ impl SpdkClient {
             let mut pip = Command::new(program("pip")?);
             pip.args(["install", "--no-deps", "--require-hashes", "--requirement"]).arg(list);
             pip.arg("--target").arg(root);
-            Process::stdout_of(pip, 5 * PATIENCE).map(drop)
+            Process::stdout_of(pip, 5 * WAIT_TIMEOUT).map(drop)
         })
     }
 
     /// Starts it in `dir`, where the paths in its commands then start.
     pub fn start(dir: &Path) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        ours.set_read_timeout(Some(2 * PATIENCE))?;
+        ours.set_read_timeout(Some(2 * WAIT_TIMEOUT))?;
         let mut command = Command::new(program("python3")?);
         command.args(["-m", "spdk.spdk_rpc", "--server"]).current_dir(dir);
         command.env("PYTHONPATH", cache::find(CACHE_ENTRY)?);

@@ -174,7 +174,10 @@ impl Generator {
     fn drain(&mut self) -> Result<()> {
         let start = Instant::now();
         while self.in_flight > 0 {
-            ensure!(self.take()?.is_some() || start.elapsed() < rig::PATIENCE, "a request hangs");
+            ensure!(
+                self.take()?.is_some() || start.elapsed() < rig::WAIT_TIMEOUT,
+                "a request hangs"
+            );
         }
         Ok(())
     }

@@ -148,7 +148,8 @@ fn first_writes(bench: &Bench, is_cold: bool) -> Result<Vec<Pair>> {
     let first = || {
         // The daemon may not have seen the last client leave yet.
         let revert = || Ok(command(&daemon, "lvol revert disk blank").ok());
-        rig::wait_until("the volume to be reverted", rig::PATIENCE, revert).and_then(|()| pass())
+        rig::wait_until("the volume to be reverted", rig::WAIT_TIMEOUT, revert)
+            .and_then(|()| pass())
     };
     bench.schedule.alternate(first, pass)
 }

@@ -13,8 +13,10 @@ fn migratable() -> FileOptions {
 }
 
 fn await_state(file: &File, state: LockState) {
-    rig::wait_until("the lock", rig::PATIENCE, || Ok((file.lock_state() == state).then_some(())))
-        .unwrap();
+    rig::wait_until("the lock", rig::WAIT_TIMEOUT, || {
+        Ok((file.lock_state() == state).then_some(()))
+    })
+    .unwrap();
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use nbd::{ClientTls, Export, Server, ServerTls, Trust};
 use rig::remote::free_port;
-use rig::{PATIENCE, Process, wait_until};
+use rig::{Process, WAIT_TIMEOUT, wait_until};
 
 use crate::patient;
 use crate::server::ram;
@@ -83,7 +83,7 @@ impl Folder<'_> {
         let image = format!("{server},tls-creds=tls,tls-hostname={host}");
         let mut command = Command::new("qemu-img");
         command.args(["info", &self.object("client"), "--image-opts", &image]);
-        Process::stdout_of(command, PATIENCE).is_ok()
+        Process::stdout_of(command, WAIT_TIMEOUT).is_ok()
     }
 
     /// Whether each client gets in at each server: QEMU's at its own, and then the pairs with ours.
@@ -100,7 +100,7 @@ impl Folder<'_> {
         command.arg(format!("-p{qemus}")).arg("--pid-file").arg(&pid_file).arg("null-co://");
         command.stderr(Stdio::null());
         let _qemus = Process::spawn(command).unwrap();
-        wait_until("qemu-nbd", PATIENCE, || Ok(pid_file.exists().then_some(()))).unwrap();
+        wait_until("qemu-nbd", WAIT_TIMEOUT, || Ok(pid_file.exists().then_some(()))).unwrap();
         [
             self.qemus_client_gets_in(qemus, host),
             self.qemus_client_gets_in(ours, host),
@@ -117,7 +117,7 @@ fn check(tool: &str, expected: [bool; 4], cases: &[(&str, &str)]) {
     let outcomes = |&(host, script): &(&str, &str)| {
         let (dir, mut shell) = (rig::tmpfs_dir().unwrap(), Command::new("sh"));
         shell.args(["-c", &format!("{TOOLS}{script}")]).current_dir(dir.path());
-        Process::stdout_of(shell, PATIENCE).unwrap();
+        Process::stdout_of(shell, WAIT_TIMEOUT).unwrap();
         Folder(dir.path()).outcomes(host)
     };
     let all = cases.iter().map(|case| (case, outcomes(case)));

@@ -2,7 +2,7 @@
 
 use conformance::User;
 use nbd::{Export, Server};
-use rig::{PATIENCE, wait_until};
+use rig::{WAIT_TIMEOUT, wait_until};
 
 use crate::raw::{BLOCK_STATUS, READ, Raw, SIZE, TRIM, WRITE};
 use crate::server::ram;
@@ -67,7 +67,7 @@ fn any_option_is_answered_unless_it_is_too_large() {
     }
     raw.option(7, u32::MAX, &[]);
     assert!(raw.is_dropped());
-    let complaint = wait_until("its complaint", PATIENCE, || Ok(server.status().last_error));
+    let complaint = wait_until("its complaint", WAIT_TIMEOUT, || Ok(server.status().last_error));
     assert!(complaint.unwrap().contains("over 64 KiB"));
 }
 
@@ -86,6 +86,6 @@ fn clients_that_stall_hold_up_no_other_and_leave_nothing_behind() {
     assert!(server.stats().reads.bytes <= 32 << 20, "it must not read ahead of its client");
     drop((silent, deaf, slow));
     let are_gone = || Ok((server.status().connections == 1).then_some(()));
-    wait_until("their connections to end", PATIENCE, are_gone).unwrap();
+    wait_until("their connections to end", WAIT_TIMEOUT, are_gone).unwrap();
     assert_eq!(user.read(0, 1024), Ok(vec![0; 1024]), "half a write is none");
 }

@@ -8,7 +8,7 @@ use bdev::{Bdev, IoError};
 use conformance::User;
 use nbd::{Nbd, Past};
 use rig::remote::NbdServer;
-use rig::{PATIENCE, wait_until};
+use rig::{WAIT_TIMEOUT, wait_until};
 
 use crate::outages::{FORGETFUL, stored};
 use crate::{Site, await_reachable, flush, patient};
@@ -129,7 +129,7 @@ fn saved_writes_are_replayed_once_and_only_if_no_other_writer_has_had_the_disk()
         }
         assert_eq!(device.cache_epoch() != 0, overwritten == Some(LEASE.start));
         let is_kept = flushed == Err(IoError::Fenced);
-        wait_until("the file to go", PATIENCE, || Ok((file.exists() == is_kept).then_some(())))
+        wait_until("the file to go", WAIT_TIMEOUT, || Ok((file.exists() == is_kept).then_some(())))
             .unwrap();
     }
 }

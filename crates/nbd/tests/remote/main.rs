@@ -19,7 +19,7 @@ use bdev::{Bdev, IoError, Op};
 use conformance::User;
 use nbd::{Nbd, Options, Uri};
 use rig::remote::NbdServer;
-use rig::{PATIENCE, wait_until};
+use rig::{WAIT_TIMEOUT, wait_until};
 use tempfile::TempDir;
 
 /// A folder with a blank image of 16 MiB, and a place for a socket.
@@ -54,7 +54,7 @@ impl Site {
 
 /// For a server that is expected to answer, however busy the machine is.
 fn patient() -> Options {
-    Nbd::options().timeout(PATIENCE)
+    Nbd::options().timeout(WAIT_TIMEOUT)
 }
 
 fn hasty() -> Options {
@@ -63,12 +63,12 @@ fn hasty() -> Options {
 
 fn await_reachable(device: &Nbd, wanted: bool) {
     let has_happened = || Ok((device.is_reachable() == wanted).then_some(()));
-    wait_until("the connection to come or go", PATIENCE, has_happened).unwrap();
+    wait_until("the connection to come or go", WAIT_TIMEOUT, has_happened).unwrap();
 }
 
 /// Flushes again for as long as the trouble is of a kind that passes.
 fn flush(user: &mut User) -> Result<(), IoError> {
     let has_ended = |result: &Result<(), IoError>| !result.is_err_and(IoError::is_transient);
     let attempt = || Ok(Some(user.run(Op::Flush, 0, &[]).map(drop)).filter(has_ended));
-    wait_until("a flush to end", PATIENCE, attempt).unwrap()
+    wait_until("a flush to end", WAIT_TIMEOUT, attempt).unwrap()
 }

@@ -10,7 +10,7 @@ use conformance::User;
 use executor::PollMode;
 use nbd::{Export, Server};
 use queue_runtime::{Cores, Handover, Limit};
-use rig::{PATIENCE, wait_until};
+use rig::{WAIT_TIMEOUT, wait_until};
 
 use crate::raw::{BLOCK_STATUS, READ, Raw, SIZE, WRITE};
 use crate::server::ram;
@@ -21,7 +21,7 @@ fn one_core() -> Cores {
 }
 
 fn await_that(what: &str, mut holds: impl FnMut() -> bool) {
-    wait_until(what, PATIENCE, || Ok(holds().then_some(()))).unwrap();
+    wait_until(what, WAIT_TIMEOUT, || Ok(holds().then_some(()))).unwrap();
 }
 
 /// A server with cores of its own, as another process would have.
@@ -44,14 +44,14 @@ impl Process {
 
     fn successor(&self, export: Export, handover: Handover) -> Self {
         let cores = one_core();
-        let _frozen = cores.freeze(PATIENCE).unwrap();
+        let _frozen = cores.freeze(WAIT_TIMEOUT).unwrap();
         let next = Self::on(cores, self.listener.try_clone().unwrap(), export);
         next.cores.import(handover).unwrap();
         next
     }
 
     fn upgrade(self, export: Export) -> Self {
-        let frozen = self.cores.freeze(PATIENCE).unwrap();
+        let frozen = self.cores.freeze(WAIT_TIMEOUT).unwrap();
         let next = self.successor(export, frozen.export().unwrap());
         drop(self);
         next
@@ -123,7 +123,7 @@ fn held_and_throttled_requests_wait_through_a_handover_and_fail_in_none() {
         let stats = process.server.stats();
         stats.held.is_some() && stats.throttled == 2
     });
-    let frozen = process.cores.freeze(PATIENCE).unwrap();
+    let frozen = process.cores.freeze(WAIT_TIMEOUT).unwrap();
     base.set_rule(|_| None);
     drop(frozen);
     assert_eq!(process.server.stats().writes.count, 0, "a drain lets nothing past a limit");
@@ -145,7 +145,7 @@ fn a_description_is_refused_if_it_is_stale_cut_short_or_of_another_disk() {
     let export = Export::new(ram());
     let process = Process::start(&site, export.clone());
     let mut raw = Raw::attach(&site);
-    let frozen = process.cores.freeze(PATIENCE).unwrap();
+    let frozen = process.cores.freeze(WAIT_TIMEOUT).unwrap();
     let refusal = |export, handover| {
         let status = process.successor(export, handover).server.status();
         assert_eq!(status.connections, 0);
@@ -191,7 +191,8 @@ fn the_layout_of_a_handover_is_stable() {
     newcomer.option(8, 0, &[]);
     assert_eq!(newcomer.verdict(), 1);
 
-    let records = process.cores.freeze(PATIENCE).unwrap().export().unwrap().into_records().unwrap();
+    let records =
+        process.cores.freeze(WAIT_TIMEOUT).unwrap().export().unwrap().into_records().unwrap();
     let (name, cookie) = (u64::from_le_bytes(*b"a client"), u64::from_be_bytes(*b"a cookie"));
     let terms = [8, name, 1, 0, 1, disk.disk_id().unwrap(), 0, 0, 0];
     let requests = [0, 0, 0, 1, cookie, 1, 0, 512, 512, 0, 0, 0, 100, 512, 1];
@@ -243,12 +244,12 @@ fn a_block_status_that_hangs_holds_up_no_request_no_client_and_no_handover() {
     let release = release;
     let mut asker = attach_for_status(&site);
     asker.request(BLOCK_STATUS, 0, 0, 4096);
-    has_entered.recv_timeout(PATIENCE).unwrap();
+    has_entered.recv_timeout(WAIT_TIMEOUT).unwrap();
     let mut reader = Raw::attach(&site);
     reader.request(READ, 0, 0, 512);
     assert_eq!((reader.error(), reader.take(512)), (0, vec![0; 512]));
 
-    let frozen = old.cores.freeze(PATIENCE).unwrap();
+    let frozen = old.cores.freeze(WAIT_TIMEOUT).unwrap();
     let _new = old.successor(Export::new(disk), frozen.export().unwrap());
     let reply = asker.take(32);
     assert_eq!(

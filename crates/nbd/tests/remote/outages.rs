@@ -8,7 +8,7 @@ use std::{fs, io, thread};
 use bdev::{Bdev, Channel, Cipher, Crypt, ErrorPolicy, Info, IoError, OnError, Op, Opening, Retry};
 use conformance::{Keeps, User};
 use nbd::Nbd;
-use rig::PATIENCE;
+use rig::WAIT_TIMEOUT;
 use rig::remote::NbdServer;
 
 use crate::{Site, await_reachable, flush, hasty, patient};
@@ -35,7 +35,7 @@ fn writes_that_a_crash_lost_are_made_again_before_a_flush_succeeds() {
 
     device.set_timeout(Duration::from_millis(100));
     assert_eq!(User::new(&device, true).run(Op::Flush, 0, &[]), Err(TIMED_OUT));
-    device.set_timeout(PATIENCE);
+    device.set_timeout(WAIT_TIMEOUT);
     let _server = site.nbdkit(FORGETFUL);
     flush(&mut user).unwrap();
     assert_eq!(stored(&site, 2048), [[1; 512], [2; 512], [0; 512], [1; 512]].concat());
@@ -122,7 +122,7 @@ fn a_server_that_hangs_fails_requests_after_the_timeout_and_is_used_again_when_i
 
     user.submit(User::request(Op::Flush, 0, &[]));
     assert_eq!(user.poll()[0].result(), Err(TIMED_OUT), "later requests fail at once");
-    device.set_timeout(PATIENCE);
+    device.set_timeout(WAIT_TIMEOUT);
     server.set_frozen(false).unwrap();
     user.write(0, &[2; 512]).unwrap();
     assert_eq!(user.read(0, 512), Ok(vec![2; 512]));
@@ -170,7 +170,7 @@ fn after_a_failed_durable_write_the_earlier_writes_are_sent_again() {
     let mut durable = User::request(Op::Write, 512, &[8; 512]);
     durable.set_fua(true);
     user.submit(durable);
-    let ended = rig::wait_until("the write to end", PATIENCE, || Ok(user.poll().pop()));
+    let ended = rig::wait_until("the write to end", WAIT_TIMEOUT, || Ok(user.poll().pop()));
     assert!(ended.unwrap().result().is_err());
     flush(&mut user).unwrap();
     assert_eq!(fs::read(site.path("stored")).unwrap(), [7; 512]);
@@ -197,7 +197,7 @@ fn flushes_go_one_at_a_time_and_those_that_wait_share_the_next() {
         ended.extend(user.poll().iter().map(bdev::Request::result));
         Ok((ended.len() == 4).then_some(()))
     };
-    rig::wait_until("the flushes to end", PATIENCE, have_ended).unwrap();
+    rig::wait_until("the flushes to end", WAIT_TIMEOUT, have_ended).unwrap();
     assert_eq!(ended, [Ok(()); 4]);
     assert_eq!(fs::read_to_string(log).unwrap(), "()()");
 }
@@ -250,7 +250,7 @@ fn an_optional_device_opens_without_its_server_and_learns_its_size_later() {
     let _smaller = site.nbdkit("memory 1M");
     let is_refused = |why: nbd::Error| why.to_string().contains("has 1048576 bytes");
     let refusal = || Ok(device.status().trouble.is_some_and(is_refused).then_some(()));
-    rig::wait_until("the smaller disk to be refused", PATIENCE, refusal).unwrap();
+    rig::wait_until("the smaller disk to be refused", WAIT_TIMEOUT, refusal).unwrap();
 }
 
 #[test]
@@ -301,7 +301,7 @@ fn a_write_that_timed_out_does_not_land_after_a_later_one() {
     let device = site.open(hasty());
     let mut user = User::new(&device, true);
     assert_eq!(user.write(0, &[1; 512]), Err(TIMED_OUT));
-    device.set_timeout(PATIENCE);
+    device.set_timeout(WAIT_TIMEOUT);
     user.write(0, &[2; 512]).unwrap();
     assert!(site.path("late").exists());
     assert_eq!(stored(&site, 512), [2; 512]);
@@ -349,7 +349,7 @@ fn a_server_that_cannot_flush_is_not_written_unless_it_needs_no_flush() {
     site.open(patient().read_only(true));
 
     let refusal = || Ok(device.status().trouble.is_some_and(is_refused).then_some(()));
-    rig::wait_until("the server to be refused", PATIENCE, refusal).unwrap();
+    rig::wait_until("the server to be refused", WAIT_TIMEOUT, refusal).unwrap();
     device.set_needs_flush(false);
     User::new(&device, true).write(0, &[1; 512]).unwrap();
 }

@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
-use rig::PATIENCE;
+use rig::WAIT_TIMEOUT;
 
 use crate::Site;
 
@@ -18,7 +18,7 @@ pub(crate) struct Raw(pub(crate) UnixStream);
 impl Raw {
     pub(crate) fn greet(site: &Site) -> Self {
         let mut raw = Self(UnixStream::connect(site.path("nbd.sock")).unwrap());
-        raw.0.set_read_timeout(Some(PATIENCE)).unwrap();
+        raw.0.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
         assert!(raw.take(18).starts_with(b"NBDMAGICIHAVEOPT"));
         raw.put(&[&3_u32.to_be_bytes()]);
         raw

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use rig::PATIENCE;
+use rig::WAIT_TIMEOUT;
 use rig::remote::{NbdClient, NbdRequest};
 
 pub(super) const BLOCKS: usize = 512;
@@ -92,7 +92,7 @@ impl Disk {
     /// Takes the reply to the last request, if it is due or has come.
     pub(super) fn settle(&mut self, service: Service) -> Result<()> {
         let Some((io, client)) = self.pending.zip(self.client.as_mut()) else { return Ok(()) };
-        match client.reply_within(if service == Service::Full { PATIENCE } else { GLANCE }) {
+        match client.reply_within(if service == Service::Full { WAIT_TIMEOUT } else { GLANCE }) {
             None if service == Service::Full => bail!("{}: {io:?} is still held", self.name),
             None => Ok(()),
             Some(Err(error)) => self.fail(io, &error, service),

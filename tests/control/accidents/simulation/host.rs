@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rig::remote::NbdServer;
-use rig::{Daemon, PATIENCE, SmallFilesystem, wait_until};
+use rig::{Daemon, SmallFilesystem, WAIT_TIMEOUT, wait_until};
 
 use super::Guard;
 use super::disk::{BLOCKS, Disk, Io, Model, Service};
@@ -194,7 +194,7 @@ impl Host {
             let is_healthy = ARRAYS.iter().all(|name| status["bdev"][name]["health"] == "healthy");
             Ok((is_served && is_healthy).then_some(()))
         };
-        wait_until("everything to be served again", PATIENCE, is_whole)
+        wait_until("everything to be served again", WAIT_TIMEOUT, is_whole)
             .with_context(|| self.daemon.ok("status"))?;
         self.troubled.clear();
         self.read_all()

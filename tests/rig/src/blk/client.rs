@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
 use super::bridge::Bridge;
-use crate::PATIENCE;
+use crate::WAIT_TIMEOUT;
 
 const PAGE: usize = 4096;
 const RING_SIZE: i32 = 256;
@@ -90,7 +90,7 @@ impl Client {
         let (reply, outcome) = mpsc::channel();
         let path = socket.to_owned();
         std::thread::spawn(move || reply.send(Self::handshake(&path, options, slot_len)).is_ok());
-        let outcome = outcome.recv_timeout(PATIENCE).context("the handshake did not finish");
+        let outcome = outcome.recv_timeout(WAIT_TIMEOUT).context("the handshake did not finish");
         outcome.flatten().with_context(|| format!("connecting to {}", socket.display()))
     }
 
@@ -182,7 +182,7 @@ impl Client {
                 self.wait_for_interrupt()?;
             } else if spins.is_multiple_of(SPINS_PER_CLOCK_READ) {
                 let waited = since.get_or_insert_with(Instant::now).elapsed();
-                ensure!(waited < PATIENCE, "no completion for {PATIENCE:?}");
+                ensure!(waited < WAIT_TIMEOUT, "no completion for {WAIT_TIMEOUT:?}");
             }
         }
     }
@@ -193,12 +193,12 @@ impl Client {
         let fds = raw_fds.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) });
         let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let ready = loop {
-            match poll(&mut fds, Some(&PATIENCE.try_into()?)) {
+            match poll(&mut fds, Some(&WAIT_TIMEOUT.try_into()?)) {
                 Err(Errno::INTR) => {}
                 other => break other?,
             }
         };
-        ensure!(ready > 0, "no interrupt for {PATIENCE:?}");
+        ensure!(ready > 0, "no interrupt for {WAIT_TIMEOUT:?}");
         for fd in fds.iter().filter(|fd| !fd.revents().is_empty()) {
             rustix::io::read(fd, &mut [0; 8])?;
         }

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
-use crate::{PATIENCE, wait_until};
+use crate::{WAIT_TIMEOUT, wait_until};
 
 /// A connection to one QEMU. Its events are skipped.
 pub struct Monitor(BufReader<UnixStream>);
@@ -21,8 +21,8 @@ impl Monitor {
     /// Waits for QEMU to listen.
     pub fn connect(socket: &Path) -> Result<Self> {
         let socket =
-            wait_until("QEMU's monitor", PATIENCE, || Ok(UnixStream::connect(socket).ok()))?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+            wait_until("QEMU's monitor", WAIT_TIMEOUT, || Ok(UnixStream::connect(socket).ok()))?;
+        socket.set_read_timeout(Some(WAIT_TIMEOUT))?;
         let mut monitor = Self(BufReader::new(socket));
         monitor.call("qmp_capabilities", json!({}))?;
         Ok(monitor)
@@ -46,7 +46,7 @@ impl Monitor {
 
     /// Repeats a query until its `status` is `wanted`.
     pub fn await_status(&mut self, query: &str, wanted: &str) -> Result<()> {
-        wait_until(&format!("{query} to say {wanted}"), 3 * PATIENCE, || {
+        wait_until(&format!("{query} to say {wanted}"), 3 * WAIT_TIMEOUT, || {
             let answer = self.call(query, json!({}))?;
             ensure!(answer["status"] != "failed", "{query} says {answer}");
             Ok((answer["status"] == wanted).then_some(()))

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use crate::guest::debian::{Apt, library_folders, library_path};
 use crate::guest::{Guest, cache};
-use crate::{PATIENCE, Process};
+use crate::{Process, WAIT_TIMEOUT};
 
 const CACHE_ENTRY: &str = "dpdk";
 const PACKAGES: [&str; 5] = [
@@ -90,7 +90,7 @@ impl Dpdk {
         let mut trace = Command::new(&program);
         trace.env("LD_TRACE_LOADED_OBJECTS", "1").env("LD_PRELOAD", &preload);
         trace.env("LD_LIBRARY_PATH", library_path(&self.roots()));
-        for line in Process::stdout_of(trace, PATIENCE)?.lines() {
+        for line in Process::stdout_of(trace, WAIT_TIMEOUT)?.lines() {
             if let [name, "=>", path, _] = line.split_whitespace().collect::<Vec<_>>()[..] {
                 guest.file(&format!("dpdk/{name}"), std::fs::read(path)?);
             }

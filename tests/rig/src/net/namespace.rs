@@ -18,7 +18,7 @@ use rustix::net::{
 use rustix::process::geteuid;
 use rustix::thread::move_into_link_name_space;
 
-use crate::{PATIENCE, Process, program, wait_until};
+use crate::{Process, WAIT_TIMEOUT, program, wait_until};
 
 /// A network namespace, which lasts until this and its processes are gone.
 #[derive(Debug)]
@@ -47,7 +47,7 @@ impl Namespace {
         unshare.args(["--net", "sleep", "infinity"]);
         let mut holder = Process::spawn(unshare)?;
         let place = format!("/proc/{}", holder.pid());
-        wait_until("a network namespace", PATIENCE, || {
+        wait_until("a network namespace", WAIT_TIMEOUT, || {
             ensure!(holder.exit_status()?.is_none(), "this user may not make network namespaces");
             Ok(fs::read_to_string(format!("{place}/comm"))?.starts_with("sleep").then_some(()))
         })?;
@@ -99,7 +99,7 @@ impl Namespace {
         };
         // SAFETY: the closure makes system calls, and neither allocates nor locks.
         unsafe { child.pre_exec(pass_back) };
-        Process::stdout_of(child, PATIENCE)?;
+        Process::stdout_of(child, WAIT_TIMEOUT)?;
 
         let mut space = [MaybeUninit::uninit(); SPACE];
         let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -115,7 +115,7 @@ impl Namespace {
         };
         let socket = UdpSocket::from(socket.context("the child has passed no socket")?);
         net::bind(&socket, &address)?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(WAIT_TIMEOUT))?;
         Ok(socket)
     }
 
@@ -124,6 +124,6 @@ impl Namespace {
         let mut shell = self.command("sh")?;
         let path = std::env::var("PATH").context("reading PATH")?;
         shell.env("PATH", path + ":/usr/sbin:/sbin").args(["-ec", script]);
-        Process::stdout_of(shell, PATIENCE)
+        Process::stdout_of(shell, WAIT_TIMEOUT)
     }
 }

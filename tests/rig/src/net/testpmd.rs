@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use super::Dpdk;
-use crate::{PATIENCE, Process, scratch_dir, wait_until};
+use crate::{Process, WAIT_TIMEOUT, scratch_dir, wait_until};
 
 const PROMPT: &str = "testpmd> ";
 
@@ -87,7 +87,7 @@ impl Testpmd {
 
     fn answer(&mut self) -> Result<String> {
         let read = || fs::read(self.dir.path().join("log")).unwrap_or_default();
-        let answer = wait_until("testpmd's prompt", PATIENCE, || {
+        let answer = wait_until("testpmd's prompt", WAIT_TIMEOUT, || {
             ensure!(self.process.exit_status()?.is_none(), "testpmd has ended");
             let new = String::from_utf8_lossy(&read()[self.seen..]).into_owned();
             Ok(new.find(PROMPT).map(|end| new[..end + PROMPT.len()].to_owned()))

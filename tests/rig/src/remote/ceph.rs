@@ -15,7 +15,7 @@ use tempfile::TempDir;
 use super::free_port;
 use crate::guest::cache;
 use crate::guest::debian::{Apt, library_folders, library_path};
-use crate::{PATIENCE, Process, tmpfs_dir};
+use crate::{Process, WAIT_TIMEOUT, tmpfs_dir};
 
 const CACHE_ENTRY: &str = "ceph";
 const PACKAGES: [&str; 4] = ["ceph-base", "ceph-common", "ceph-mon", "ceph-osd"];
@@ -119,7 +119,7 @@ impl Ceph {
 
     /// Runs one of Ceph's programs, such as `rbd create disk --size 16M`, which must succeed.
     pub fn run(&self, line: &str) -> Result<String> {
-        Process::stdout_of(self.command(line)?, PATIENCE)
+        Process::stdout_of(self.command(line)?, WAIT_TIMEOUT)
     }
 }
 

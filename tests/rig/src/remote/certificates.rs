@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::{PATIENCE, Process, program};
+use crate::{Process, WAIT_TIMEOUT, program};
 
 /// Makes the folder `dir` with an authority, a client and a server for 127.0.0.1, under the names
 /// that QEMU, nbdkit and libnbd look for.
@@ -20,7 +20,7 @@ pub fn make_certificates(dir: &Path) -> Result<()> {
         );
         let mut command = Command::new(program("openssl")?);
         command.args(line.split_whitespace()).current_dir(dir);
-        Process::stdout_of(command, PATIENCE)?;
+        Process::stdout_of(command, WAIT_TIMEOUT)?;
     }
     Ok(())
 }

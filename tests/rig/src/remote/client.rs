@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
-use crate::PATIENCE;
+use crate::WAIT_TIMEOUT;
 
 const OPT_EXPORT_NAME: u32 = 1;
 const FIXED_NEWSTYLE_AND_NO_ZEROES: u32 = 3;
@@ -40,7 +40,7 @@ impl NbdClient {
     /// Connects to a Unix socket.
     pub fn connect(socket: &Path) -> io::Result<Self> {
         let mut stream = UnixStream::connect(socket)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(WAIT_TIMEOUT))?;
         stream.read_exact(&mut [0; 18])?;
         let flags = FIXED_NEWSTYLE_AND_NO_ZEROES.to_be_bytes();
         stream.write_all(
@@ -83,7 +83,7 @@ impl NbdClient {
             return None;
         }
         Some(first.and_then(|()| {
-            self.stream.set_read_timeout(Some(PATIENCE))?;
+            self.stream.set_read_timeout(Some(WAIT_TIMEOUT))?;
             self.stream.read_exact(&mut reply[1..])?;
             let errno = i32::from_be_bytes([reply[4], reply[5], reply[6], reply[7]]);
             if errno != 0 {
@@ -97,6 +97,6 @@ impl NbdClient {
     /// Sends a request and waits for its reply.
     pub fn call(&mut self, offset: u64, request: NbdRequest) -> io::Result<Vec<u8>> {
         self.send(offset, request)?;
-        self.reply_within(PATIENCE).unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()))
+        self.reply_within(WAIT_TIMEOUT).unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()))
     }
 }

@@ -9,7 +9,7 @@ use std::process::Command;
 use anyhow::{Result, bail};
 
 use crate::net::Namespace;
-use crate::{PATIENCE, Process, program, wait_until};
+use crate::{Process, WAIT_TIMEOUT, program, wait_until};
 
 /// With more threads for a connection, nbdkit 1.32 can abort when a client leaves with requests in
 /// flight. A test that wants replies out of order gives `--threads` again.
@@ -82,7 +82,7 @@ impl NbdServer {
         command.arg(pid_option).arg(&pid_file).current_dir(socket.parent().unwrap_or(socket));
         let leftovers = [socket.to_owned(), pid_file.clone()];
         let mut server = Self { process: Process::spawn(command)?, leftovers };
-        wait_until("the NBD server", PATIENCE, || match server.process.exit_status()? {
+        wait_until("the NBD server", WAIT_TIMEOUT, || match server.process.exit_status()? {
             Some(status) => bail!("the NBD server ended ({status})"),
             None => Ok(pid_file.exists().then_some(())),
         })?;

@@ -9,7 +9,7 @@ use std::process::Command;
 use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 use rig::blk::{Checker, Load, Memory, Notify, Options, pattern};
-use rig::{Daemon, PATIENCE, Process, cpu};
+use rig::{Daemon, Process, WAIT_TIMEOUT, cpu};
 use rustix::process::Pid;
 use rustix::process::{Signal, kill_process};
 use tempfile::TempDir;
@@ -139,7 +139,7 @@ impl Backend {
         command.stdout(std::io::stderr());
         cpu::confine(&mut command, bench.backend_cpu);
         let mut process = Process::spawn(command)?;
-        rig::wait_until(PROGRAM, PATIENCE, || match process.exit_status()? {
+        rig::wait_until(PROGRAM, WAIT_TIMEOUT, || match process.exit_status()? {
             Some(status) => bail!("{PROGRAM} ended ({status})"),
             None => Ok(UnixStream::connect(&socket).ok()),
         })?;

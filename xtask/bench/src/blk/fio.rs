@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use rig::{PATIENCE, Process, cpu};
+use rig::{Process, WAIT_TIMEOUT, cpu};
 
 use super::{Bench, REQUEST_LEN, Workload};
 
@@ -24,7 +24,7 @@ pub(super) fn iops(bench: &Bench, image: &Path, work: Workload) -> Result<f64> {
     ]);
     cpu::confine(&mut fio, bench.backend_cpu);
 
-    let printed = Process::stdout_of(fio, PATIENCE)?;
+    let printed = Process::stdout_of(fio, WAIT_TIMEOUT)?;
     // Notices can precede the report.
     let report: serde_json::Value =
         serde_json::from_str(&printed[printed.find('{').unwrap_or(0)..])?;

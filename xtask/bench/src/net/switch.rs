@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use rig::net::{Dpdk, Namespace, Testpmd};
-use rig::{PATIENCE, Process, cpu, wait_until};
+use rig::{Process, WAIT_TIMEOUT, cpu, wait_until};
 use rustix::process::Pid;
 use rustix::process::{Signal, kill_process};
 
@@ -93,11 +93,11 @@ impl Switch {
             command.arg("-vsyslog:off").stdout(log.try_clone()?).stderr(log);
             Process::spawn(command)
         };
-        let vsctl = |words: &str| Process::stdout_of(command("ovs-vsctl", words)?, PATIENCE);
+        let vsctl = |words: &str| Process::stdout_of(command("ovs-vsctl", words)?, WAIT_TIMEOUT);
 
-        Process::stdout_of(command("ovsdb-tool", "create")?, PATIENCE)?;
+        Process::stdout_of(command("ovsdb-tool", "create")?, WAIT_TIMEOUT)?;
         let database = spawn("ovsdb-server", "--remote=punix:db.sock")?;
-        wait_until("ovsdb-server", PATIENCE, || {
+        wait_until("ovsdb-server", WAIT_TIMEOUT, || {
             Ok(dir.path().join("db.sock").exists().then_some(()))
         })?;
         let mask = format!("{:x}{}", 1 << (core % 4), "0".repeat(core / 4));
@@ -110,7 +110,7 @@ impl Switch {
         set.args(
             settings.split(' ').chain([&*extra]).map(|setting| format!("other_config:{setting}")),
         );
-        Process::stdout_of(set, PATIENCE)?;
+        Process::stdout_of(set, WAIT_TIMEOUT)?;
         let vswitchd = spawn("ovs-vswitchd-dpdk", "")?;
         vsctl("add-br br0 -- set Bridge br0 datapath_type=netdev")?;
         for port in ["p0", "p1"] {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use rig::net::{Dpdk, Testpmd, VirtioUser};
-use rig::{PATIENCE, wait_until};
+use rig::{WAIT_TIMEOUT, wait_until};
 
 use super::switch::{Peer, Switch, awake};
 use super::{Bench, Layout, Pair};
@@ -35,7 +35,7 @@ impl Loop {
         );
         let guests = awake(&[switch.pid], || {
             let mut guests = Testpmd::start(&Dpdk::fetch()?, bench.client_cpu, &eal, &options)?;
-            wait_until("frames to cross the switch", PATIENCE, || {
+            wait_until("frames to cross the switch", WAIT_TIMEOUT, || {
                 guests.ask("start tx_first 1")?;
                 sleep(Duration::from_millis(50));
                 guests.ask("stop")?;

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use rig::net::Dpdk;
-use rig::{PATIENCE, Process};
+use rig::{Process, WAIT_TIMEOUT};
 use serde::{Deserialize, Serialize};
 
 /// The field names are the JSON keys.
@@ -34,7 +34,7 @@ impl Origin {
     pub(crate) fn find(suite: String, quick: bool, daemon: &Path, peers: &[Peer]) -> Result<Self> {
         let mut product = Command::new(daemon);
         product.arg("--version");
-        let mut versions = vec![Process::stdout_of(product, PATIENCE)?.trim().to_owned()];
+        let mut versions = vec![Process::stdout_of(product, WAIT_TIMEOUT)?.trim().to_owned()];
         versions.extend(peers.iter().filter_map(|peer| peer.version().ok()));
         if cfg!(debug_assertions) {
             versions.push("UNOPTIMISED load generators".into());
@@ -61,7 +61,7 @@ impl Peer {
             Self::Package(name) => {
                 let mut query = Command::new("dpkg-query");
                 query.args(["--show", "--showformat=${source:Upstream-Version}", name]);
-                let version = Process::stdout_of(query, PATIENCE)?;
+                let version = Process::stdout_of(query, WAIT_TIMEOUT)?;
                 let upstream = version.split('+').next().filter(|it| !it.is_empty());
                 Ok(format!("{name} {}", upstream.context("it is not installed")?))
             }
@@ -75,7 +75,7 @@ impl Peer {
                 let dir = rig::scratch_dir()?;
                 let mut command = Dpdk::find()?.command("ovs-vswitchd-dpdk", dir.path())?;
                 command.arg("--version");
-                let text = Process::stdout_of(command, PATIENCE)?;
+                let text = Process::stdout_of(command, WAIT_TIMEOUT)?;
                 let mut lines = text.lines();
                 let own = lines.next().and_then(|line| line.split(' ').next_back());
                 let (own, dpdk) = own.zip(lines.next()).context("OVS gave no version")?;
