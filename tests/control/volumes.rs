@@ -237,8 +237,10 @@ fn a_full_pool_warns_and_holds_writes_until_it_is_grown() {
     };
     std::thread::scope(|scope| {
         let writer = scope.spawn(|| daemon.attach("vda.sock").fill(1));
-        is_holding(&daemon);
-        assert_says(&daemon.ok("status"), &["100% full", "writes to \"root\" are held"]);
+        // A held write does not count as such while it is being tried again.
+        let held = || Ok(Some(daemon.ok("status")).filter(|it| it.contains("are held")));
+        let status = wait_until("the pool to fill", WAIT_TIMEOUT, held).unwrap();
+        assert_says(&status, &["100% full", "writes to \"root\" are held"]);
         daemon.write("more.toml", topology("32MiB"));
         daemon.ok("apply more.toml");
         writer.join().unwrap().unwrap();
