@@ -1,7 +1,7 @@
 //! The threads on which resources start and stop.
 //!
 //! A task may hang with its storage. A few threads serve the queue, and more are added only while
-//! others are stalled, up to a limit for the whole engine. A thread ends when the queue is empty.
+//! others are stalled, up to a limit. A thread ends when the queue is empty.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::panic::{self, AssertUnwindSafe};

@@ -45,7 +45,7 @@ impl Engine {
         for (number, session) in changing {
             self.submit_attempt(number, session, consented.clone());
         }
-        progress.wait(&self.workers, PART_TIMEOUT);
+        progress.wait(&self.startup.workers, PART_TIMEOUT);
         let refused = progress.numbers(Phase::Refused).into_iter();
         let refused = refused.filter_map(|it| Some((it, progress.part(it)?)));
         let refused: Vec<_> = refused.filter(|(_, part)| !part.is_faulty).collect();
@@ -72,11 +72,11 @@ impl Engine {
         for number in progress.begin_retries() {
             self.submit_attempt(number, self.session(), Arc::default());
         }
-        self.workers.top_up();
+        self.startup.workers.top_up();
     }
 
     fn submit_attempt(&self, number: usize, mut session: Session, consented: Arc<Consented>) {
-        self.workers.submit(Task::new(move || {
+        self.startup.workers.submit(Task::new(move || {
             let engine = session.engine();
             let progress = &engine.startup.progress;
             let Some(part) = progress.part(number) else { return };
@@ -105,7 +105,7 @@ impl Engine {
         let edits = parts.flat_map(|part| part.edits.clone()).collect();
         let joint = Part { edits, is_faulty: false };
         let own_number = progress.add(joint.clone());
-        self.workers.submit(Task::new(move || {
+        self.startup.workers.submit(Task::new(move || {
             let (is_applied, engine) =
                 (session.attempt_and_record(&joint, &consented).is_ok(), session.engine());
             drop(session);

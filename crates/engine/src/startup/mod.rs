@@ -35,7 +35,7 @@ pub use self::record::file_key;
 use self::record::{Record, Records};
 use crate::topology::file::FileError;
 use crate::topology::{Id, Problem, Topology};
-use crate::workers::Task;
+use crate::workers::{Task, Workers};
 use crate::{ChangeError, ChangeOptions, Consent, Engine, Request, Session};
 
 /// How long the saved resources wait for the file to be read.
@@ -51,6 +51,8 @@ pub(crate) struct Startup {
     /// read or written.
     record: Mutex<Option<Record>>,
     progress: Progress,
+    /// The threads of the attempts. These wait for starts, and so must not take the starts' threads.
+    workers: Workers,
 }
 
 /// A file that is being read on another thread, since its filesystem may hang.
@@ -134,7 +136,7 @@ impl Engine {
 
     /// Returns false if a part of the file is at its first attempt, and none has ended for `timeout`.
     pub(crate) fn wait_for_file(&self, timeout: Duration) -> bool {
-        self.startup.progress.wait(&self.workers, timeout)
+        self.startup.progress.wait(&self.startup.workers, timeout)
     }
 
     /// Notes an orderly stop, after which a start with `prune` deletes all that the file lacks.
