@@ -76,8 +76,9 @@ pub(crate) struct Table {
     phase: Phase,
     sessions: BTreeMap<Owner, Holder>,
     starts: BTreeSet<Id>,
-    /// Starts whose resources are no longer wanted. Each is stopped if it ever ends.
-    abandoned: BTreeSet<Id>,
+    /// Starts whose resources are no longer wanted, with the storage that each may still write. Each
+    /// is stopped if it ever ends.
+    abandoned: BTreeMap<Id, BTreeSet<Id>>,
     /// The session that keeps all others, and the supervisor, from beginning anything.
     whole: Option<Owner>,
     next_owner: Owner,
@@ -143,8 +144,8 @@ impl Table {
     }
 
     /// Takes the start lock from `id`, which is to be deleted. Returns false if there was none.
-    pub(crate) fn abandon(&mut self, id: &Id) -> bool {
-        self.starts.take(id).is_some_and(|id| self.abandoned.insert(id))
+    pub(crate) fn abandon(&mut self, id: &Id, storage: BTreeSet<Id>) -> bool {
+        self.starts.take(id).is_some_and(|id| self.abandoned.insert(id, storage).is_none())
     }
 }
 
@@ -242,7 +243,7 @@ impl Locks {
         let is_free = table.phase == Phase::Active
             && table.whole.is_none()
             && !table.sessions.values().any(|holder| holder.scope.exclusive.contains(id))
-            && !table.abandoned.contains(id);
+            && !table.abandoned.contains_key(id);
         is_free && table.starts.insert(id.clone())
     }
 
@@ -267,16 +268,18 @@ impl Locks {
         self.table().abandoned.remove(id);
     }
 
+    /// The resources whose starts are abandoned, and the storage under them.
     pub(crate) fn abandoned(&self) -> BTreeSet<Id> {
-        self.table().abandoned.clone()
+        let table = self.table();
+        table.abandoned.keys().chain(table.abandoned.values().flatten()).cloned().collect()
     }
 
     /// Abandons every start in progress, and returns all that are abandoned.
     pub(crate) fn abandon_starts(&self) -> BTreeSet<Id> {
         let mut table = self.table();
-        let mut starts = std::mem::take(&mut table.starts);
-        table.abandoned.append(&mut starts);
-        table.abandoned.clone()
+        let starts = std::mem::take(&mut table.starts);
+        table.abandoned.extend(starts.into_iter().map(|id| (id, BTreeSet::new())));
+        table.abandoned.keys().cloned().collect()
     }
 
     /// Refuses new locks, once no session has the whole engine. Returns the phase that it is then in.

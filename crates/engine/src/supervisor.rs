@@ -44,6 +44,8 @@ struct Schedule {
     /// Started or updated, and their users have yet to follow.
     changed: Vec<Id>,
     last_progress: Option<Instant>,
+    /// Whether the supervisor will look again within a tick, woken or not.
+    is_ticking: bool,
     is_woken: bool,
     is_closed: bool,
 }
@@ -119,11 +121,11 @@ impl Supervisor {
         self.edit(|schedule| schedule.is_closed = true);
     }
 
-    /// Takes over a resource that a session has tried to start.
     pub(crate) fn will_retry(&self, id: &Id) -> bool {
         self.schedule.lock().retries.contains_key(id)
     }
 
+    /// Takes over a resource that a session has tried to start.
     pub(crate) fn set_retry(&self, id: &Id, may_pass: bool) {
         self.edit(|schedule| {
             schedule.waiting.remove(id);
@@ -196,7 +198,9 @@ impl Supervisor {
         for base in std::mem::take(&mut schedule.changed) {
             for user in users.of(&base).iter().cloned() {
                 // A user that is starting may or may not have seen the base.
-                if engine.is_running(&user) || schedule.starting.contains_key(&user) {
+                let is_starting = schedule.starting.contains_key(&user)
+                    || schedule.retries.get(&user).is_some_and(|(time, _)| time.is_none());
+                if is_starting || engine.is_running(&user) {
                     schedule.to_update.insert(user.clone());
                 }
                 schedule.waiting.insert(user);
@@ -229,7 +233,8 @@ impl Supervisor {
         self.progressed.notify_all();
 
         engine.workers.top_up();
-        let tick = match engine.workers.has_backlog() {
+        schedule.is_ticking = engine.workers.has_backlog();
+        let tick = match schedule.is_ticking {
             true => Some(now + TICK),
             false => (!schedule.waiting.is_empty()).then(|| now + SLOW_TICK),
         };
@@ -255,6 +260,9 @@ impl Supervisor {
                 abandoned.and_then(Result::ok).map(|it| end_one(it, Running::stop))
             {
                 tracing::warn!("{}", problem.of(id));
+            }
+            if !engine.is_declared(id) {
+                engine.pins.forget(id);
             }
             engine.locks.forget_abandoned(id);
             // The deletion may have been refused after all.
@@ -293,7 +301,7 @@ impl Supervisor {
         }
         self.progressed.notify_all();
         // While the workers have enough to do, the next tick is soon enough.
-        if !engine.workers.has_backlog() || schedule.starting.is_empty() {
+        if !(schedule.is_ticking && engine.workers.has_backlog()) || schedule.starting.is_empty() {
             schedule.is_woken = true;
             self.woken.notify_one();
         }

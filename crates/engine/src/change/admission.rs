@@ -37,6 +37,7 @@ impl Session {
         request: &Request,
         options: &ChangeOptions,
     ) -> Result<Admitted, ChangeError> {
+        self.wait_for_new_paths(request);
         let mut stuck = self.unresponsive(request);
         let (start, mut table) = (Instant::now(), self.locks.table());
         let mut deadline = start + GRACE;
@@ -59,15 +60,29 @@ impl Session {
             }
             deadline = Instant::now() + GRACE;
             stuck.append(&mut table.busy(self.owner));
-            let Delta { ids, after, .. } = &*admitted.delta;
+            let Delta { ids, before, after } = &*admitted.delta;
             let is_deleted = |id: &&Id| !after.topology.resources.contains_key(id);
             // A resource whose start hangs can still be deleted.
             for id in
                 ids.iter().filter(is_deleted).filter(|id| !options.dry_run && !self.is_running(id))
             {
-                if table.abandon(id) {
+                if table.abandon(id, before.topology.with_storage(&[id.clone()].into())) {
                     self.inventory().failures.insert(id.clone(), "its start has not ended".into());
                 }
+            }
+        }
+    }
+
+    /// Looks at the paths that a file brings. If one hangs, the change waits here, and not with all
+    /// that the file names locked.
+    fn wait_for_new_paths(&self, request: &Request) {
+        let Request::Apply { topology, .. } = request else { return };
+        let declared = self.declared();
+        for (id, resource) in &topology.resources {
+            let old = declared.topology.resources.get(id).and_then(Resource::path);
+            if let Some(path) = resource.path().filter(|&path| Some(path) != old) {
+                // The preflight reports what is wrong with the path.
+                let _ = path.metadata();
             }
         }
     }
@@ -172,8 +187,20 @@ impl Session {
         })
     }
 
-    /// Whether two changes, each of which is sound, would together break a rule or claim one path.
+    /// Whether `delta` clashes with what `other` starts, or with what it has yet to close. A change
+    /// closes the bases that it replaces or deletes only after they have ceased to be declared.
     fn clashes(&self, delta: &Delta, other: &Delta) -> bool {
+        let declared = self.declared();
+        let is_closing = |id: &Id| {
+            let old = other.before.topology.resources.get(id);
+            old.is_some() && old != declared.topology.resources.get(id)
+        };
+        self.cannot_coexist(delta, other)
+            || other.ids.iter().any(is_closing) && self.cannot_coexist(delta, &other.reversed())
+    }
+
+    /// Whether two changes, each of which is sound, would together break a rule or claim one path.
+    fn cannot_coexist(&self, delta: &Delta, other: &Delta) -> bool {
         let paths = |delta: &Delta| -> HashSet<PathBuf> {
             let resources =
                 delta.ids.iter().filter_map(|id| delta.after.topology.resources.get(id));

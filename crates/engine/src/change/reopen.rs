@@ -14,10 +14,11 @@ impl Session {
         user: &Id,
         detach: impl FnOnce() -> Result<(), Problem>,
     ) -> Result<(), Problem> {
-        let topology = self.declared().topology.clone();
-        let (stack, users) =
-            (topology.with_bases(&BTreeSet::from([base.clone()])), topology.users());
+        let stack = self.declared().topology.with_bases(&BTreeSet::from([base.clone()]));
         self.lock(stack.iter().chain([user]).cloned())?;
+        // The stack may have gained a user during the wait for its locks.
+        let topology = self.declared().topology.clone();
+        let users = topology.users();
         let can_reopen = |id: &Id| {
             let mut users = users.get(id).into_iter().flatten();
             let has_path = |it: &Resource| it.claim().is_some() || !it.bases().is_empty();

@@ -87,6 +87,9 @@ impl<'a> Transaction<'a> {
         mut self,
         commit: impl FnOnce() -> Result<(), Problem>,
     ) -> Result<Problems, Problems> {
+        let (engine, supervisor) = (self.engine, &self.engine.supervisor);
+        let is_scheduled = |id: &&Id| supervisor.is_starting(id) || supervisor.will_retry(id);
+        let scheduled: Vec<_> = self.plan.ids(Action::starts).filter(is_scheduled).collect();
         let pins = self.engine.pins.hold(self.exclusive);
         match self.advance().map(|()| self.engine.pins.accept(&pins)).and_then(|()| commit()) {
             Ok(()) => {
@@ -100,7 +103,12 @@ impl<'a> Transaction<'a> {
             Err(problem) => {
                 self.engine.pins.restore(pins);
                 let mut problems = Problems::from(problem);
+                let has_switched = self.switched;
                 problems.extend(self.roll_back());
+                if has_switched {
+                    // The supervisor forgets a resource that it sees running, however briefly.
+                    engine.restore(scheduled.into_iter().cloned());
+                }
                 Err(problems)
             }
         }

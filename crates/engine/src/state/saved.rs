@@ -40,6 +40,11 @@ impl Delta {
         Self { before, after, ids }
     }
 
+    /// The difference that takes this one back.
+    pub(crate) fn reversed(&self) -> Self {
+        Self { before: self.after.clone(), after: self.before.clone(), ids: self.ids.clone() }
+    }
+
     pub(crate) fn changes_settings(&self) -> bool {
         self.before.topology.settings != self.after.topology.settings
     }

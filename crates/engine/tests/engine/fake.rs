@@ -137,6 +137,13 @@ impl Host {
         self.state.lock().failing.insert(act.into(), may_pass);
     }
 
+    /// Has an act that hangs fail.
+    pub(crate) fn release_to_fail(&self, act: &str) {
+        self.fail(act, false);
+        self.state.lock().hanging.remove(act);
+        self.changed.notify_all();
+    }
+
     /// Lets every act succeed.
     pub(crate) fn repair(&self) {
         let mut state = self.state.lock();

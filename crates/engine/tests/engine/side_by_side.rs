@@ -140,3 +140,18 @@ fn after_random_changes_from_many_threads_what_is_saved_is_what_runs() {
     assert!(saved.resources.keys().eq(rig.engine.instances().keys()));
     assert_eq!(rig.host.open_count(), saved.resources.len());
 }
+
+#[test]
+fn a_base_that_is_deleted_and_still_closing_keeps_its_storage_from_new_users() {
+    let rig = Rig::running("disk.file = {}\ndisk.old = { on = 'file' }");
+    rig.host.hang("stop disk.old");
+    let deletion = rig.change_in_background(delete("disk.old"));
+    rig.host.await_begun("stop disk.old");
+    rig.change(apply("disk.other = {}")).unwrap();
+
+    let error = rig.change(apply("disk.new = { on = 'file' }")).unwrap_err();
+    assert!(error.contains("the last user of disk.file still waits for its storage"), "{error}");
+    assert_eq!(rig.host.attempts("start disk.new"), 0);
+    rig.host.repair();
+    deletion.join().unwrap().unwrap();
+}

@@ -1,8 +1,11 @@
 //! Starting what was saved, and retrying what has failed.
 
+use std::thread;
 use std::time::Duration;
 
-use crate::fake::{Rig, TIMEOUT, apply, delete, wait_until};
+use engine::ChangeOptions;
+
+use crate::fake::{Rig, TIMEOUT, apply, delete, id, wait_until};
 
 const TWO: &str = "disk.a = {}\nvm.a = { on = 'a' }\ndisk.b = {}\nvm.b = { on = 'b' }\n";
 
@@ -90,4 +93,38 @@ fn shutdown_does_not_wait_for_a_start_that_hangs() {
     assert_eq!(rig.host.open_count(), 0);
     rig.host.repair();
     rig.host.await_done("stop disk.a");
+}
+
+#[test]
+fn a_start_that_is_abandoned_keeps_its_storage_from_new_users_until_it_ends() {
+    let rig = with_hung_disk("disk.file = {}\ndisk.a = { on = 'file' }");
+    rig.change(delete("disk.a")).unwrap();
+    let error = rig.change(apply("vm.new = { on = 'file' }")).unwrap_err();
+    assert!(error.contains("the last user of disk.file still waits for its storage"), "{error}");
+    rig.host.repair();
+    wait_until("the start to end", || rig.engine.unreleased().is_empty());
+    assert_eq!(rig.engine.pins.get::<u32>(&id("disk.a")), None);
+    rig.change(apply("vm.new = { on = 'file' }")).unwrap();
+}
+
+#[test]
+fn a_resource_that_a_refused_change_had_started_is_still_retried() {
+    let rig = Rig::declaring("disk.a = {}");
+    rig.host.fail("start disk.a", true);
+    rig.engine.restore_all();
+    assert!(rig.engine.wait_for_starts(TIMEOUT));
+    let mut session = rig.engine.session();
+    session.lock([id("disk.a")]).unwrap();
+    rig.host.repair();
+    rig.host.hang("start vm.a");
+    let change = thread::spawn(move || {
+        session.change(apply("vm.a = { on = 'a' }"), ChangeOptions::default()).is_ok()
+    });
+    rig.host.await_begun("start vm.a");
+    // This has the supervisor look while disk.a runs.
+    rig.engine.restore([id("disk.a")]);
+    assert!(rig.engine.wait_for_starts(TIMEOUT));
+    rig.host.release_to_fail("start vm.a");
+    assert!(!change.join().unwrap());
+    rig.await_running("disk.a");
 }
