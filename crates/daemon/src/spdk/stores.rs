@@ -174,6 +174,7 @@ fn delete(spdk: &Spdk, session: &mut Session, args: &Args) -> Reply {
 
 /// Erases a bdev that nothing uses. The caller has locked it, so nothing can begin to.
 pub(super) fn wipe(engine: &Engine, id: &Id) -> Result<(), Problem> {
+    engine.check_released(id)?;
     let running = engine.instance(id).and_then(|instance| instance.running.bdev());
     let mut bdev = running.ok_or_else(|| engine.why_not_running(id).of(id))?;
     while let Some(stored) = bdev.ciphertext() {

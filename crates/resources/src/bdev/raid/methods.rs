@@ -122,6 +122,7 @@ fn add(session: &mut Session, params: AddParams) -> Result<Arrays, ChangeError> 
     let AddParams { array, member, force } = params;
     let (id, base, engine) = (bdev(&array)?, bdev(&member)?, session.engine());
     session.lock([id.clone(), base.clone()])?;
+    engine.check_released(&base)?;
     let (array, mut spec) = (running(&engine, &id)?, spec(&engine, &id)?);
     let was_listed = spec.lists(&member);
     if !was_listed {
