@@ -146,7 +146,8 @@ impl Options {
         let Inherited { info, history, socket } = Inherited::read(fds).map_err(|error| {
             Error::new(format_args!("cannot take over its connection: {error}"), "open it afresh")
         })?;
-        self.assume(info).deferred(socket.is_none()).open_with(uri, Some(history), socket)
+        let is_deferred = self.is_deferred || socket.is_none();
+        self.assume(info).deferred(is_deferred).open_with(uri, Some(history), socket)
     }
 
     fn connect(&self, uri: &Uri, previous: Option<&OwnedFd>) -> Result<NewConnection, Error> {
@@ -208,6 +209,8 @@ impl Options {
         let mut link =
             Link::new(self.history(&label, history)?, info.block_size().bytes(), wakeup.clone());
         link.has_abandoned_writes = link.history.take_abandoned_writes() || last.is_some();
+        let last = last.map(Arc::new);
+        link.last_socket = last.as_ref().map(Arc::downgrade).unwrap_or_default();
         let now = Instant::now();
         link.trouble = Some(match &first {
             Ok(_) => (Error::new("it is checking the disk", "wait"), now),

@@ -50,7 +50,7 @@ impl From<(BlockingStream, ExportParams)> for NewConnection {
 pub(super) struct Reconnector {
     pub(super) shared: Arc<Shared>,
     /// The connection in use, or the last one until the server has closed it.
-    pub(super) socket: Option<OwnedFd>,
+    pub(super) socket: Option<Arc<OwnedFd>>,
 }
 
 impl Reconnector {
@@ -182,7 +182,7 @@ impl Reconnector {
         shared.link().has_shrunk = params.size < shared.shape.info().size();
         let size = shared.fit(params)?;
         self.await_abandoned_writes();
-        self.socket = Some(peer.stream.as_fd().try_clone_to_owned().map_err(Error::of_link)?);
+        self.watch(&peer.stream)?;
         let resumed = Resume { shared: &shared, peer: &mut peer, params }.run();
         let usable = resumed.and_then(|resumed| self.act_on(resumed));
         usable.inspect_err(|_| _ = shutdown(&peer.stream, Shutdown::Write))?;
@@ -194,13 +194,21 @@ impl Reconnector {
         Ok(())
     }
 
+    /// Makes `stream` the connection whose end is waited for, also by the next process.
+    fn watch(&mut self, stream: &Stream) -> Result<(), Error> {
+        let socket = Arc::new(stream.as_fd().try_clone_to_owned().map_err(Error::of_link)?);
+        self.shared.link().last_socket = Arc::downgrade(self.socket.insert(socket));
+        Ok(())
+    }
+
     fn finish_inherited(&mut self, requests: Unanswered, stream: &mut Stream) -> Result<(), Error> {
+        self.watch(stream)?;
         let finished = requests.finish(stream, DEFAULT_TIMEOUT);
         if finished.is_ok() {
             self.shared.link().has_abandoned_writes = false;
+            self.socket = None;
         } else {
             let _ = shutdown(&*stream, Shutdown::Write);
-            self.socket = stream.as_fd().try_clone_to_owned().ok();
         }
         finished
     }

@@ -40,6 +40,7 @@ fn requests_that_a_silent_server_has_half_received_are_finished_first() {
     let Some(site) = Site::new() else { return };
     let mut server = qemu(&site, &[]);
     let device = site.open(patient());
+    await_reachable(&device, true);
     server.set_frozen(true).unwrap();
     let mut user = User::new(&device, true);
     user.submit(User::request(Op::Read, 0, &vec![0; 1 << 20]));
@@ -53,6 +54,27 @@ fn requests_that_a_silent_server_has_half_received_are_finished_first() {
     let mut user = User::new(&device, true);
     user.write(512, &[2; 512]).unwrap();
     assert_eq!(user.read(0, 1536).unwrap(), [[1; 512], [2; 512], [1; 512]].concat());
+}
+
+#[test]
+fn a_receiver_that_is_still_finishing_old_writes_passes_their_socket_on() {
+    let Some(site) = Site::new() else { return };
+    let mut server = qemu(&site, &["--persistent"]);
+    let device = site.open(patient());
+    await_reachable(&device, true);
+    server.set_frozen(true).unwrap();
+    let mut user = User::new(&device, true);
+    user.submit(User::request(Op::Write, 0, &vec![1; 8 << 20]));
+    (0..100).for_each(|_| assert!(user.poll().is_empty()));
+    drop(user);
+    let fds = hand_over(take_over(&patient(), &site.uri(), &hand_over(device)));
+    assert_eq!(fds.len(), 3, "the state, the unflushed writes and the socket");
+    server.set_frozen(false).unwrap();
+
+    let device = take_over(&patient(), &site.uri(), &fds);
+    let mut user = User::new(&device, true);
+    user.write(0, &[2; 512]).unwrap();
+    assert_eq!(user.read(0, 512).unwrap(), [2; 512]);
 }
 
 #[test]
@@ -73,7 +95,9 @@ fn the_sender_goes_on_after_a_receiver_that_died_idle_and_repeats_no_old_write()
 fn the_sender_connects_anew_after_a_receiver_that_died_amid_a_request() {
     let Some(site) = Site::new() else { return };
     let mut server = qemu(&site, &["--persistent"]);
-    let fds = hand_over(site.open(patient()));
+    let device = site.open(patient());
+    await_reachable(&device, true);
+    let fds = hand_over(device);
     let dead = take_over(&patient(), &site.uri(), &fds);
     await_reachable(&dead, true);
     server.set_frozen(true).unwrap();

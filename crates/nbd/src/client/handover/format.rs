@@ -17,8 +17,8 @@ pub(super) const USAGE_WORD: usize = 1;
 pub(super) enum SocketKind {
     Plain = 0,
     IdleTls = 1,
-    /// A TLS connection with changes that are unanswered or unflushed.
-    BusyTls = 2,
+    /// A connection that cannot be used again, with changes that are unanswered or unflushed.
+    Busy = 2,
 }
 
 /// The replies that are due, the unsent bytes and the received bytes follow the header.
@@ -87,7 +87,7 @@ impl Saved {
         let (replies, rest) = <[Reply]>::ref_from_prefix_with_elems(rest, count).ok()?;
         let (unsent, received) = rest.split_at_checked(header.unsent.get() as usize)?;
         let info = Info::new(header.size.get(), header.block_size.get().try_into().ok()?).ok()?;
-        let kinds = [SocketKind::Plain, SocketKind::IdleTls, SocketKind::BusyTls];
+        let kinds = [SocketKind::Plain, SocketKind::IdleTls, SocketKind::Busy];
         let replies = replies.iter().map(|it| (it.cookie.get(), it.data_len.get() as usize));
         Some(Self {
             info: info.with_read_only(header.read_only != 0),
@@ -126,7 +126,7 @@ mod tests {
         .concat();
         let saved = Saved {
             info: Info::new(8192, BlockSize::B4096).unwrap().with_read_only(true),
-            kind: SocketKind::BusyTls,
+            kind: SocketKind::Busy,
             params: ExportParams { size: 9000, flags: 5, least: 1, most: 65536 },
             unanswered: Unanswered {
                 replies: [(7, 512)].into(),

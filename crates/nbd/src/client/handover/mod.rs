@@ -43,8 +43,8 @@ impl UsageMark {
 /// The connection that the last process has left.
 pub(super) enum InheritedSocket {
     Usable(OwnedFd, ExportParams, Unanswered, UsageMark),
-    /// The socket has a TLS session, or a request of a dead process. It stays open only until the
-    /// server has accepted the next.
+    /// The socket has a TLS session, or requests that no one can finish. It stays open only until
+    /// the server has accepted the next.
     Unusable {
         socket: OwnedFd,
         may_have_writes: bool,
@@ -95,15 +95,18 @@ impl Inherited {
 /// The first descriptor and the socket, if there is one. This changes nothing.
 fn export_connection(link: &Link, info: Info) -> io::Result<(OwnedFd, Option<OwnedFd>)> {
     let Some(connection) = &link.connection else {
+        // Only the end of that socket tells the next process that its changes can no longer land.
+        let last = link.last_socket.upgrade().filter(|_| link.has_abandoned_writes);
+        let last = last.map(|socket| socket.try_clone()).transpose()?;
+        let kind = if last.is_some() { SocketKind::Busy } else { SocketKind::Plain };
         let (params, unanswered) = Default::default();
-        let saved = Saved { info, kind: SocketKind::Plain, params, unanswered };
-        return Ok((memfd(&saved.encode())?.into(), None));
+        return Ok((memfd(&Saved { info, kind, params, unanswered }.encode())?.into(), last));
     };
     let (kind, unanswered) = match connection.stream.is_tls() {
         false => (SocketKind::Plain, link.unanswered()),
         // A server may write the cache of a connection back when that ends.
         true if link.changes > 0 || !link.history.unflushed.is_empty() => {
-            (SocketKind::BusyTls, Unanswered::default())
+            (SocketKind::Busy, Unanswered::default())
         }
         true => (SocketKind::IdleTls, Unanswered::default()),
     };

@@ -9,8 +9,8 @@ mod replies;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::Instant;
 
@@ -124,6 +124,8 @@ pub(super) struct Link {
     pub(super) changes: usize,
     /// Whether a connection was given up with changes on it that may still land.
     pub(super) has_abandoned_writes: bool,
+    /// The reconnector's socket. While there is no connection, those changes are on it.
+    pub(super) last_socket: Weak<OwnedFd>,
     /// Whether a flush is on the wire. A host tells of lost pages only once, so of two flushes one
     /// could succeed without them.
     pub(super) is_flushing: bool,
@@ -149,6 +151,7 @@ impl Link {
             abandoned: 0,
             changes: 0,
             has_abandoned_writes: false,
+            last_socket: Weak::new(),
             is_flushing: false,
             wakeup,
         }
