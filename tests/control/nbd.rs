@@ -86,7 +86,7 @@ fn an_upgrade_keeps_the_connection_to_a_server_that_exits_with_its_last_client()
     let mut attached = daemon.attach("vda.sock");
     for seed in 1..3 {
         attached.fill(seed).unwrap();
-        daemon.ok("upgrade");
+        daemon.ok("upgrade --drain-timeout 60s");
         attached.check(seed).unwrap();
     }
 }

@@ -161,7 +161,7 @@ fn new_parts_that_wait_for_a_file_or_a_folder_start_by_themselves_also_after_an_
     await_running(&daemon, "blk", "vdb");
 
     daemon.write("topology.toml", [RAM, LATE, NEW].concat());
-    daemon.ok("upgrade");
+    daemon.ok("upgrade --drain-timeout 60s");
     daemon.write("whole.raw", [0; 4096]);
     fs::rename(daemon.path("whole.raw"), daemon.path("late.raw")).unwrap();
     await_running(&daemon, "blk", "late");
@@ -283,7 +283,7 @@ fn with_no_record_the_later_of_the_file_and_the_saved_state_wins() {
 fn an_upgrade_makes_the_record_that_the_state_directory_lacks() {
     let mut daemon = start(RAM);
     fs::remove_dir_all(daemon.path("state/applied")).unwrap();
-    daemon.ok("upgrade");
+    daemon.ok("upgrade --drain-timeout 60s");
     let is_record = |file: fs::DirEntry| file.path().extension().is_some_and(|it| it == "json");
     let record = || {
         Ok(daemon

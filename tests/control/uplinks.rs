@@ -119,9 +119,9 @@ fn upgrades_close_no_socket_lose_no_frame_and_forget_no_address() {
 
     under_traffic(exchange, || {
         for daemon in &daemons {
-            daemon.ok("upgrade");
+            daemon.ok("upgrade --drain-timeout 60s");
             fail_upgrades(daemon);
-            daemon.ok("upgrade");
+            daemon.ok("upgrade --drain-timeout 60s");
         }
     });
     assert_eq!(kernel_objects(), before);
@@ -133,7 +133,7 @@ fn upgrades_close_no_socket_lose_no_frame_and_forget_no_address() {
     }
     for (daemon, ports) in daemons[1..].iter().zip([["right", "overlay"], ["overlay", "b"]]) {
         let (_, at_peer) = learned(daemon);
-        daemon.ok("upgrade");
+        daemon.ok("upgrade --drain-timeout 60s");
         assert_eq!(learned(daemon), (ports.map(|port| Some(port.into())), at_peer));
         assert!(at_peer > 0);
     }
@@ -150,7 +150,7 @@ fn an_upgrade_goes_ahead_while_an_uplink_is_gone_which_is_opened_when_it_returns
     let why_down = || daemon.status()["port"]["left"]["why_down"].to_string();
     let is_closed = || Ok(why_down().contains("there is no interface").then_some(()));
     wait_until("the port to close", WAIT_TIMEOUT, is_closed).unwrap();
-    daemon.ok("upgrade");
+    daemon.ok("upgrade --drain-timeout 60s");
     assert_says(&why_down(), &["there is no interface"]);
 
     home.run(VETH).unwrap();
@@ -179,6 +179,9 @@ fn whatever_waits_for_an_interface_an_address_or_a_port_starts_when_that_comes()
     let address = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 4789);
     let socket =
         wait_until("the port", WAIT_TIMEOUT, || Ok(home.udp_socket(address).ok())).unwrap();
+    // The kernel may close a dead process's descriptors some time after its end.
+    wait_until("the TAP device to go", WAIT_TIMEOUT, || Ok(home.run("ip link show dev t").err()))
+        .unwrap();
     let rival = another(&home, "switch.s = {}\nport.t = { kind = 'tap', switch = 's' }");
 
     daemon.restart().unwrap();
@@ -190,8 +193,13 @@ fn whatever_waits_for_an_interface_an_address_or_a_port_starts_when_that_comes()
         ("port", "far", "192.0.2.1"),
         ("port", "busy", "in use"),
     ];
-    let status = daemon.status();
-    assert_eq!(status["blk"]["vda"]["state"], "running");
+    let has_tried = |status: &Value| {
+        status["blk"]["vda"]["state"] == "running"
+            && waiting.iter().all(|(section, name, _)| status[section][name]["error"].is_string())
+    };
+    let status =
+        wait_until("each start", WAIT_TIMEOUT, || Ok(Some(daemon.status()).filter(has_tried)));
+    let status = status.unwrap();
     for (section, name, words) in waiting {
         assert_says(&status[section][name]["error"].to_string(), &[words]);
     }

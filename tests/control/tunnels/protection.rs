@@ -217,7 +217,7 @@ fn no_number_is_used_twice_nor_packet_taken_twice_across_kills_an_upgrade_and_a_
             3 => {
                 a.daemon.kill().map(|()| fs::remove_dir_all(a.daemon.state_dir()).unwrap()).unwrap()
             }
-            4 => _ = a.daemon.ok("upgrade"),
+            4 => _ = a.daemon.ok("upgrade --drain-timeout 60s"),
             _ => return,
         }
         if round < 4 {
@@ -239,7 +239,7 @@ fn upgrades_that_fail_or_succeed_keep_the_numbers_and_the_window_with_no_key_fil
         fs::remove_file(end.daemon.path("keys")).unwrap();
         fs::remove_dir_all(end.daemon.path("state/esp")).unwrap();
     }
-    b.daemon.ok("upgrade");
+    b.daemon.ok("upgrade --drain-timeout 60s");
     b.inject(&early);
     b.assert_opens(&late, 0);
     await_drops(&b.daemon, "esp", "replayed", 1);
@@ -256,7 +256,7 @@ fn upgrades_that_fail_or_succeed_keep_the_numbers_and_the_window_with_no_key_fil
     under_traffic(traffic, || {
         for end in [a, b] {
             fail_upgrades(&end.daemon);
-            end.daemon.ok("upgrade");
+            end.daemon.ok("upgrade --drain-timeout 60s");
         }
     });
 }

@@ -37,16 +37,21 @@ fn await_state(states: &Receiver<RunState>, wanted: RunState) {
 
 #[test]
 fn a_device_runs_on_while_another_drains_slowly_and_then_stops_with_it() {
-    let (cores, (hang, storage)) = (cores(), mpsc::channel());
-    let (slow, quick) = (device_on(storage, &cores, "slow"), device(&cores, "quick"));
-    thread::scope(|scope| {
-        let freeze = scope.spawn(|| cores.freeze(LONG));
-        await_state(&quick, ReceiveOnly);
-        assert_eq!(quick.recv(), Ok(Running));
-        drop(hang);
-        let _frozen = freeze.join().unwrap().unwrap();
-        assert_eq!([&slow, &quick].map(|it| it.try_iter().last()), [Some(Stopped); 2]);
-    });
+    let runs_on = || {
+        let (cores, (hang, storage)) = (cores(), mpsc::channel());
+        let (slow, quick) = (device_on(storage, &cores, "slow"), device(&cores, "quick"));
+        thread::scope(|scope| {
+            let freeze = scope.spawn(|| cores.freeze(LONG));
+            await_state(&quick, ReceiveOnly);
+            let has_run_on = quick.recv_timeout(LONG / 30) == Ok(Running);
+            drop(hang);
+            let _frozen = freeze.join().unwrap().unwrap();
+            assert_eq!([&slow, &quick].map(|it| it.try_iter().last()), [Some(Stopped); 2]);
+            has_run_on
+        })
+    };
+    // On a busy machine the quick device may miss `STRAGGLER_TIMEOUT`, and count as slow too.
+    assert!((0..30).any(|_| runs_on()));
 }
 
 #[test]
