@@ -238,7 +238,7 @@ fn the_old_daemon_goes_on_at_whichever_step_the_new_one_fails() {
 fn the_first_process_id_still_stops_the_daemon_and_kills_it() {
     let mut daemon = Daemon::start(BINARY, &one_disk(&ram())).unwrap();
     for is_orderly in [false, true] {
-        (0..2).for_each(|_| drop(daemon.cli(["upgrade"]).unwrap()));
+        (0..2).for_each(|_| drop(daemon.cli(["upgrade", "--drain-timeout", "60s"]).unwrap()));
         let last = pid(&daemon);
         if is_orderly {
             assert!(daemon.terminate().unwrap().success());
@@ -266,7 +266,7 @@ fn a_service_manager_hears_who_serves_and_no_process_stands_by() {
     daemon.run(&one_disk(&ram())).unwrap();
     assert_eq!(hear(), "READY=1");
 
-    daemon.cli(["upgrade"]).unwrap();
+    daemon.cli(["upgrade", "--drain-timeout", "60s"]).unwrap();
     let new = pid(&daemon);
     let (mut heard, old) = ([hear(), hear()], daemon.process().wait(WAIT_TIMEOUT));
     let mut kill = std::process::Command::new("sh");

@@ -229,7 +229,7 @@ fn an_upgrade_and_a_stop_below_quorum_lose_nothing() {
     put(&daemon, "r", 1);
     drop(servers);
     await_report(&daemon, |it| it["health"] == "below-quorum");
-    daemon.ok("upgrade");
+    daemon.ok("upgrade --drain-timeout 60s");
     assert_eq!(get(&daemon, "r"), Some(vec![1]));
     let servers = serve_two(&daemon);
     put(&daemon, "r", 2);

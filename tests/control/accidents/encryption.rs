@@ -82,7 +82,7 @@ fn a_key_file_that_was_overwritten_is_refused_until_it_is_put_back_or_adopted() 
     let mut daemon = serving(&disk("key_file = 'k1'"));
     daemon.write("k1", pattern(2, 0..64));
     assert_says(&daemon.refused("set crypt c --discard --force"), &["another key"]);
-    daemon.ok("upgrade");
+    daemon.ok("upgrade --drain-timeout 60s");
     assert_eq!(get(&daemon, "c"), Some(vec![1]));
     daemon.terminate().unwrap();
     assert_restart_fails(&mut daemon, "another key");

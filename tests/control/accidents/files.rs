@@ -151,7 +151,7 @@ fn replace_while_served() -> Daemon {
 fn a_file_that_is_replaced_while_served_is_saved_by_a_clean_stop() {
     let mut daemon = replace_while_served();
     daemon.write("a.raw.rescued-1", "earlier");
-    daemon.ok("upgrade");
+    daemon.ok("upgrade --drain-timeout 60s");
     assert_says(&daemon.ok("status"), &["the only copy"]);
     assert!(daemon.terminate().unwrap().success());
     assert_says(&daemon.log(), &["a.raw.rescued-2"]);

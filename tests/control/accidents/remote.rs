@@ -123,7 +123,7 @@ fn a_stop_while_the_server_is_away_fails_nothing_and_loses_nothing() {
 fn an_upgrade_while_the_server_is_away_fails_nothing_and_loses_nothing() {
     let Some((daemon, server)) = site() else { return };
     let mut client = hold_flush(&daemon, server);
-    daemon.ok("upgrade");
+    daemon.ok("upgrade --drain-timeout 60s");
     let _server = serve(&daemon);
     client.reply_within(WAIT_TIMEOUT).unwrap().unwrap();
     assert_eq!((flush(&daemon), get(&daemon, "n")), (Ok(()), Some(vec![2])));
@@ -252,7 +252,7 @@ fn an_upgrade_leaves_the_report_of_lost_writes_to_the_client_of_an_encrypted_dis
     let _server = serve(&daemon);
     daemon.restart().unwrap();
     await_status(&daemon, "the next flush will fail");
-    daemon.ok("upgrade");
+    daemon.ok("upgrade --drain-timeout 60s");
     assert_eq!([flush(&daemon), flush(&daemon)], [Err(EIO), Ok(())]);
 }
 

@@ -146,7 +146,7 @@ fn the_folder_for_sockets_outlasts_an_upgrade() {
         }
     });
     daemon.run("").unwrap();
-    daemon.ok("upgrade");
+    daemon.ok("upgrade --drain-timeout 60s");
     spdk.try_on(Some(&daemon), "vhost_create_scsi_controller vhost.0").unwrap();
     assert!(daemon.path("sockets/vhost.0").exists());
 }

@@ -18,16 +18,27 @@ use crate::{ChangeError, Declared, Session, Use};
 /// How long a change waits for a busy resource that it could do without.
 const GRACE: Duration = Duration::from_secs(2);
 
+/// A file is applied in two passes, so that a change which hangs has locked only its own stacks.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Pass {
+    /// The resources that differ, with what they need. If none differs, all of the file.
+    First,
+    /// The rest of the file, which may have grown, drifted or failed. A problem there is a warning.
+    Rest,
+}
+
 /// A change that has its locks.
 pub(super) struct Admitted {
     pub(super) delta: Arc<Delta>,
     /// The resources that it may start, stop or update.
     pub(super) exclusive: BTreeSet<Id>,
-    /// The locked resources and all under them, as they are declared now. The goal has them as they are to be.
+    /// The locked resources and all under them, as they are declared now.
     pub(super) current: Topology,
     pub(super) goal: Goal,
     /// Failed stacks that a file names and leaves as they are. They are tried after the change.
     pub(super) unchanged_failures: BTreeSet<Id>,
+    /// Whether the request has resources that are left to [`Pass::Rest`].
+    pub(super) has_rest: bool,
     pub(super) warnings: Vec<Problem>,
 }
 
@@ -36,14 +47,14 @@ impl Session {
         &self,
         request: &Request,
         options: &ChangeOptions,
+        pass: Pass,
     ) -> Result<Admitted, ChangeError> {
-        self.wait_for_new_paths(request);
         let mut stuck = self.unresponsive(request);
         let (start, mut table) = (Instant::now(), self.locks.table());
         let mut deadline = start + GRACE;
         loop {
             table.ensure_active()?;
-            let (admitted, scope) = self.draft(request, options, &table, &stuck)?;
+            let (admitted, scope) = self.draft(request, (options, pass), &table, &stuck)?;
             let Some(conflict) = self.obstacle(&table, &admitted.delta, &scope) else {
                 table.grant(self.owner, scope, Some(admitted.delta.clone()));
                 return Ok(admitted);
@@ -69,20 +80,6 @@ impl Session {
                 if table.abandon(id, before.topology.with_storage(&[id.clone()].into())) {
                     self.inventory().failures.insert(id.clone(), "its start has not ended".into());
                 }
-            }
-        }
-    }
-
-    /// Looks at the paths that a file brings. If one hangs, the change waits here, and not with all
-    /// that the file names locked.
-    fn wait_for_new_paths(&self, request: &Request) {
-        let Request::Apply { topology, .. } = request else { return };
-        let declared = self.declared();
-        for (id, resource) in &topology.resources {
-            let old = declared.topology.resources.get(id).and_then(Resource::path);
-            if let Some(path) = resource.path().filter(|&path| Some(path) != old) {
-                // The preflight reports what is wrong with the path.
-                let _ = path.metadata();
             }
         }
     }
@@ -113,12 +110,16 @@ impl Session {
     fn draft(
         &self,
         request: &Request,
-        options: &ChangeOptions,
+        (options, pass): (&ChangeOptions, Pass),
         table: &Table,
         stuck: &BTreeSet<Id>,
     ) -> Result<(Admitted, Scope), ChangeError> {
         let (before, users) = self.graph();
-        let mut goal = request.clone().goal(self.registry(), &before)?;
+        let mut goal = match (request, pass) {
+            // The file's specs are not applied again, since a later command may have changed them.
+            (Request::Apply { topology, .. }, Pass::Rest) => Goal::refreshing(topology, &before),
+            _ => request.clone().goal(self.registry(), &before)?,
+        };
         let Consent { erase, adopt } = &options.consent;
         goal.erased = Consent::resolve("erase", erase, &before.topology, &goal.declared.topology)?;
         goal.adopted = Consent::resolve("adopt", adopt, &before.topology, &goal.declared.topology)?;
@@ -130,8 +131,19 @@ impl Session {
         let mut changed = &goal.erased | &goal.adopted;
         changed.extend(delta.ids.iter().cloned());
         let (mut unchanged_failures, mut warnings) = (BTreeSet::new(), Vec::new());
+        let mut has_rest = false;
         if !goal.is_single {
-            let affected = desired.with_bases(&users.above(&changed));
+            let (above, count) = (users.above(&changed), goal.named.len());
+            let affected = desired.with_bases(&above);
+            if pass == Pass::First && !changed.is_empty() && !options.dry_run {
+                let is_needed = |id: &Id| affected.contains(id) && !self.is_running(id);
+                // Each device's `cores` are checked against the daemon's.
+                let is_checked = |id: &Id| delta.changes_settings() && id.section.is_device();
+                goal.named.retain(|id| {
+                    above.contains(id) || is_needed(id) || is_checked(id) && self.is_running(id)
+                });
+                has_rest = goal.named.len() < count;
+            }
             let stuck = &(stuck & &goal.named) - &changed;
             warnings.extend(stuck.iter().map(|id| {
                 let cause = "it is busy or its storage does not answer, so it is left as it is";
@@ -139,7 +151,7 @@ impl Session {
             }));
             let left_alone = &(&users.above(&stuck) | &desired.with_bases(&stuck)) - &changed;
             goal.named.retain(|id| !left_alone.contains(id));
-            if !changed.is_empty() {
+            if pass == Pass::Rest || !changed.is_empty() {
                 let is_down = |id: &Id| {
                     let stack = || users.above(&[id.clone()].into());
                     !self.is_running(id) && !stack().iter().any(|id| self.is_running(id))
@@ -176,7 +188,10 @@ impl Session {
         let part = Declared { topology: desired.part(&concerned), demo: delta.after.demo.clone() };
         let current = current.part(&concerned);
         goal.narrow(part, &current);
-        Ok((Admitted { delta, exclusive, current, goal, unchanged_failures, warnings }, scope))
+        Ok((
+            Admitted { delta, exclusive, current, goal, unchanged_failures, has_rest, warnings },
+            scope,
+        ))
     }
 
     /// What a change must wait for: a lock, or a change in progress that would clash with it.

@@ -1,6 +1,6 @@
 //! Which resources of a desired topology have had storage before, and so must not be made blank.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 
 use crate::topology::{Id, Resource, Topology};
 
@@ -60,7 +60,7 @@ pub(super) fn with_saved_path(
     if files.is_empty() {
         return BTreeSet::new();
     }
-    let mut unused: HashSet<_> = files.iter().map(|(_, path)| path.as_os_str()).collect();
+    let mut unused: BTreeSet<_> = files.iter().map(|(_, path)| path.as_os_str()).collect();
     let stored = current.resources.iter().filter(|(id, _)| id.section.stores_data());
     stored.filter_map(|(_, it)| it.path()).for_each(|path| _ = unused.remove(path.as_os_str()));
     let saved = files.into_iter().filter(|(_, path)| !unused.contains(path.as_os_str()));

@@ -24,7 +24,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use control_api::{Action, Change, DAEMON, Outcome};
 
-use self::admission::Admitted;
+use self::admission::{Admitted, Pass};
 pub use self::consent::Consent;
 use self::request::Goal;
 pub use self::request::Request;
@@ -59,10 +59,34 @@ impl Session {
         request: Request,
         options: ChangeOptions,
     ) -> Result<Outcome, ChangeError> {
-        let admitted = self.admit(&request, &options)?;
-        let outcome = self.execute(admitted, &options);
+        let (mut outcome, has_rest) = self.run_pass(&request, &options, Pass::First)?;
+        if has_rest && matches!(request, Request::Apply { .. }) {
+            let options = ChangeOptions { force: options.force, ..ChangeOptions::default() };
+            match self.run_pass(&request, &options, Pass::Rest) {
+                Ok((Outcome { mut changes, mut warnings }, _)) => {
+                    warnings.retain(|it| !outcome.warnings.contains(it));
+                    outcome.changes.append(&mut changes);
+                    outcome.warnings.append(&mut warnings);
+                }
+                Err(ChangeError::Invalid(problems) | ChangeError::Refused(problems)) => {
+                    outcome.warnings.extend(problems);
+                }
+            }
+        }
+        Ok(outcome)
+    }
+
+    fn run_pass(
+        &self,
+        request: &Request,
+        options: &ChangeOptions,
+        pass: Pass,
+    ) -> Result<(Outcome, bool), ChangeError> {
+        let admitted = self.admit(request, options, pass)?;
+        let has_rest = admitted.has_rest;
+        let outcome = self.execute(admitted, options);
         self.locks.clear_pending(self.owner);
-        Ok(outcome?)
+        Ok((outcome?, has_rest))
     }
 
     fn execute(&self, mut change: Admitted, options: &ChangeOptions) -> Result<Outcome, Problems> {

@@ -1,6 +1,6 @@
 //! Whether the host allows a plan. Only the storage of what the plan concerns is looked at.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 
 use bdev::Info;
 use control_api::Action;
@@ -68,7 +68,7 @@ impl Engine {
     /// those whose paths led to the same file when they started.
     fn possible_holders(&self, whole: &Topology, pending: &Topology) -> BTreeSet<Id> {
         let claims = pending.resources.values().filter_map(|it| it.claim());
-        let paths: HashSet<_> = claims.map(|claim| claim.path.as_os_str()).collect();
+        let paths: BTreeSet<_> = claims.map(|claim| claim.path.as_os_str()).collect();
         if paths.is_empty() {
             return BTreeSet::new();
         }

@@ -69,6 +69,8 @@ pub(super) struct Goal {
     pub(super) users: Users,
     /// The resources that the request names. These must run afterwards, even if they had failed before.
     pub(super) named: BTreeSet<Id>,
+    /// All that the request has, also where that has been taken out of `named`.
+    mentioned: BTreeSet<Id>,
     /// Bases that something named could do without, and should have from its start.
     pub(super) wanted: BTreeSet<Id>,
     pub(super) names_cores: bool,
@@ -126,6 +128,7 @@ impl Request {
         }
         registry.derive(desired);
         goal.saved_files = known::with_saved_path(&current.topology, desired, &goal.named);
+        goal.mentioned.clone_from(&goal.named);
         goal.has_had_file.clone_from(&goal.saved_files);
         // A new path counts as a mistyped one, unless `create` or `set` has given it with a size.
         let has_file = |id: &&Id| {
@@ -138,6 +141,13 @@ impl Request {
 }
 
 impl Goal {
+    /// Changes no spec, and names those resources of `file` that are still declared.
+    pub(super) fn refreshing(file: &Topology, current: &Declared) -> Self {
+        let is_declared = |id: &&Id| current.topology.resources.contains_key(id);
+        let named: BTreeSet<_> = file.resources.keys().filter(is_declared).cloned().collect();
+        Self { declared: current.clone(), mentioned: named.clone(), named, ..Self::default() }
+    }
+
     /// Keeps to the `part` of the desired topology that the change concerns, which is `current` now.
     pub(super) fn narrow(&mut self, part: Declared, current: &Topology) {
         let desired = &part.topology;
@@ -145,7 +155,7 @@ impl Goal {
         self.known = known::resources(current, desired);
         self.with_dropped_base = known::with_dropped_base(current, desired);
         if !self.is_single {
-            self.known.extend(known::renamed_volumes(current, desired, &self.named));
+            self.known.extend(known::renamed_volumes(current, desired, &self.mentioned));
         }
         self.declared = part;
     }

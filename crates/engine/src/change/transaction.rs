@@ -129,11 +129,11 @@ impl<'a> Transaction<'a> {
         self.stop(&self.leaving.iter().filter(|id| is_device(id)).cloned().collect());
         self.stop(&self.evicted());
         self.retired = self.engine.take(&self.leaving);
-        self.engine.inventory().running.append(&mut self.fresh);
+        self.engine.inventory().running.extend(mem::take(&mut self.fresh));
         self.switched = true;
         self.update(self.new)?;
         let devices = self.start(is_device);
-        self.engine.inventory().running.append(&mut self.fresh);
+        self.engine.inventory().running.extend(mem::take(&mut self.fresh));
         devices?;
         // A named resource may have had its file grown from outside.
         self.grow(&(&self.goal.users.above(&self.goal.named) | &self.touched))
@@ -310,7 +310,7 @@ impl<'a> Transaction<'a> {
             self.fresh = self.engine.take(self.plan.ids(Action::starts));
             let devices = self.fresh.extract_if(.., |id, _| is_device(id)).collect();
             self.warnings.extend(self.engine.end_or_detach(devices, self.new, Running::undo));
-            self.engine.inventory().running.append(&mut self.retired);
+            self.engine.inventory().running.extend(mem::take(&mut self.retired));
             // To let go of the fresh bases. What fails for want of an old one is tried again below.
             let _ = self.update(self.old);
         }

@@ -55,6 +55,23 @@ fn a_file_that_names_a_stuck_resource_and_leaves_it_as_it_is_is_applied() {
 }
 
 #[test]
+fn a_file_whose_new_disk_hangs_keeps_none_of_its_other_resources_locked() {
+    let rig = Rig::running(TWO);
+    rig.host.hang("start disk.c");
+    let file = rig.change_in_background(apply(&format!("{TWO}disk.c = {{ shares = 'pool' }}")));
+    rig.host.await_begun("start disk.c");
+    rig.change(apply("vm.a = { on = 'a', tuning = 1 }")).unwrap();
+    rig.change(delete("vm.b")).unwrap();
+    rig.host.repair();
+    assert_eq!(file.join().unwrap().unwrap().changes.len(), 1);
+    let kept = TWO.replace("on = 'a'", "on = 'a', tuning = 1");
+    assert_eq!(
+        rig.saved(),
+        topology(&kept.replace("vm.b = { on = 'b' }", "disk.c = { shares = 'pool' }"))
+    );
+}
+
+#[test]
 fn a_change_waits_for_one_under_it_and_then_sees_its_result() {
     let rig = Rig::running("");
     rig.host.hang("start disk.a");

@@ -79,6 +79,11 @@ impl Leasing {
         Some(Self { folder, name, is_known: options.id.is_some(), resumes: options.resumes })
     }
 
+    /// A member that joins or returns later was in no handover, and needs its record.
+    pub(super) fn after_start(self) -> Self {
+        Self { resumes: false, ..self }
+    }
+
     /// How to take the lease of the member with this id.
     pub(super) fn options(&self, table: &Table, device: &Device, id: u64) -> lease::Options {
         let subject = (table.array >> u64::BITS << u64::BITS | u128::from(id)).to_be_bytes();

@@ -70,7 +70,8 @@ pub(crate) async fn manage(
         let mut state = State::new(table, member_list, options.rebuild_rate, waker.clone());
         (state.is_new, state.quorum_timing) =
             (is_new, options.quorum.unwrap_or(state.quorum_timing));
-        (state.leasing, state.continues_run) = (Leasing::of(&options), continues_run);
+        (state.leasing, state.continues_run) =
+            (Leasing::of(&options).map(Leasing::after_start), continues_run);
         let mut last_primary = LastPrimary::load(options.last_primary.as_ref());
         if is_new {
             // Without the record, the array merely needs more replicas at its next start.

@@ -125,7 +125,7 @@ fn interrupt(host: &mut Host) -> Result<()> {
 }
 
 fn upgrade(host: &mut Host) -> Result<()> {
-    host.command("upgrade")?;
+    host.command("upgrade --drain-timeout 60s")?;
     host.hang_up();
     Ok(())
 }
