@@ -14,6 +14,10 @@ use serde::de::DeserializeOwned;
 /// A query waits for nothing in a healthy daemon. A change has no bound, as a drain has none.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// How often, and after what pause, a change that has met an upgrade is sent again.
+const UPGRADE_RETRIES: usize = 20;
+const UPGRADE_PAUSE: Duration = Duration::from_millis(50);
+
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum RemoteError {
     #[error(
@@ -69,6 +73,25 @@ impl Remote {
     }
 
     fn send<R: DeserializeOwned>(
+        &self,
+        method: &str,
+        params: impl Serialize,
+        timeout: Option<Duration>,
+    ) -> Result<R, RemoteError> {
+        let just_upgraded = Problems::from(control_api::Problem::just_upgraded());
+        for _ in 0..UPGRADE_RETRIES {
+            match self.send_once(method, &params, timeout) {
+                // The old daemon may still be accepting connections for a moment.
+                Err(RemoteError::Refused(problems)) if problems == just_upgraded => {
+                    std::thread::sleep(UPGRADE_PAUSE);
+                }
+                result => return result,
+            }
+        }
+        self.send_once(method, &params, timeout)
+    }
+
+    fn send_once<R: DeserializeOwned>(
         &self,
         method: &str,
         params: impl Serialize,

@@ -38,6 +38,11 @@ impl Problem {
         Self { may_pass: true, ..self }
     }
 
+    /// The refusal of a change that has waited for an upgrade. The new daemon can make it.
+    pub fn just_upgraded() -> Self {
+        Self::new("the daemon has just been upgraded", "try again")
+    }
+
     /// Places the problem inside `key`.
     pub fn under(mut self, key: &str) -> Self {
         self.place.insert(0, key.to_owned());

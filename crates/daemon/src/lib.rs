@@ -52,6 +52,9 @@ const READY_TIMEOUT: Duration = Duration::from_secs(5);
 /// How much longer `ready` waits for a card that is making its VFs, which VMs may need to start.
 const CARD_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// How long a stop may take before the log names what it waits for.
+const SLOW_STOP: Duration = Duration::from_secs(10);
+
 /// How long calls in progress may keep a daemon that has handed over, and with it the locks.
 const LAST_CALLS: Duration = Duration::from_secs(1);
 
@@ -186,7 +189,16 @@ async fn serve(
         () = signals.first() => {
             tracing::info!("stopping; signal again to exit without waiting for the devices");
             let _ = asked.send(());
-            signals.unless_repeated(server).await?
+            let report_delay = async {
+                tokio::time::sleep(SLOW_STOP).await;
+                let busy = control_api::text::list(daemon.engine.busy());
+                tracing::warn!("the stop still waits for {busy}; check that storage");
+                future::pending().await
+            };
+            tokio::select! {
+                stopped = signals.unless_repeated(server) => stopped?,
+                never = report_delay => never,
+            }
         }
     };
     if let Some(exit_mode) = daemon.process.lock().exit_mode.take() {

@@ -57,6 +57,8 @@ pub(crate) struct Inventory {
     /// The index of `declared`.
     pub(crate) users: Arc<Users>,
     pub(crate) running: Instances,
+    /// The resources whose stops have begun and not ended.
+    pub(crate) stopping: BTreeSet<Id>,
     /// Why a declared resource is not running.
     pub(crate) failures: BTreeMap<Id, String>,
     /// What each resource's path led to at its last start. Looking again could hang.
@@ -224,6 +226,12 @@ impl Engine {
     /// All running resources. None can stop until they are dropped.
     pub fn instances(&self) -> Instances {
         self.inventory().running.clone()
+    }
+
+    /// The resources that are being started, changed or stopped at this moment.
+    pub fn busy(&self) -> BTreeSet<Id> {
+        let locked = self.locks.table().busy(0);
+        &locked | &self.inventory().stopping
     }
 
     /// Why each failed resource is not running.

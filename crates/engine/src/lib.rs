@@ -68,6 +68,7 @@ mod engine;
 #[cfg(test)]
 mod fake;
 mod handover;
+mod headroom;
 pub mod jobs;
 mod lifecycle;
 mod locks;
@@ -90,6 +91,7 @@ pub use self::change::{ChangeOptions, Consent, Request};
 pub use self::cores::check_cores;
 pub use self::engine::{Declared, Engine, Instances};
 pub use self::handover::HandoverStates;
+pub use self::headroom::check_headroom;
 pub use self::lifecycle::{Ending, KeptSockets};
 pub use self::probe::Probe;
 pub use self::resource::{

@@ -5,11 +5,16 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use crate::headroom::check_headroom;
 use crate::topology::host::Identity;
 use crate::topology::settings::Cpus;
 use crate::topology::{Id, Problem, Problems, Resource, Topology, Users};
 use crate::workers::{Next, Steps};
 use crate::{Context, Engine, Instance, Instances, Role, Running, Socket, StartOptions};
+
+/// More threads and descriptors than the start of one resource usually takes.
+const START_THREADS: usize = 24;
+const START_FDS: usize = 32;
 
 /// Sockets that still listen although their devices are leaving.
 pub type KeptSockets = BTreeMap<Identity, Arc<Socket>>;
@@ -86,12 +91,14 @@ impl Engine {
         let resource = topology.find(id)?;
         self.context(id, resource).check_bases(resource.bases())?;
         let is_retry = self.inventory().failures.contains_key(id);
-        self.start(Start {
-            id: id.clone(),
-            socket: socket_for(resource, kept)?,
-            stack: topology.stack(id),
-            fresh: Instances::new(),
-            options: StartOptions { is_retry, ..StartOptions::to_restart(topology, users, id) },
+        let options = StartOptions { is_retry, ..StartOptions::to_restart(topology, users, id) };
+        let (id, stack, fresh) = (id.clone(), topology.stack(id), Instances::new());
+        let started = socket_for(resource, kept)
+            .and_then(|socket| self.start(Start { id, stack, fresh, options, socket }));
+        // A lack of threads or descriptors shows in many errors, so it is looked for directly.
+        started.map_err(|problem| {
+            let may_pass = problem.may_pass || check_headroom(START_THREADS, START_FDS).is_err();
+            Problem { may_pass, ..problem }
         })
     }
 
@@ -190,9 +197,15 @@ impl Engine {
         let mut steps = Steps::new(&self.workers, order.len(), users_first);
         let (mut results, mut problems) = (BTreeMap::new(), BTreeMap::new());
         while let Some(next) = steps.next() {
+            if let Next::Done(step, _) = next {
+                self.inventory().stopping.remove(order[step]);
+            }
             match next {
                 Next::Ready(step) => match instances.remove(order[step]) {
-                    Some(instance) => steps.run(step, move || end_one(instance, how)),
+                    Some(instance) => {
+                        self.inventory().stopping.insert(order[step].clone());
+                        steps.run(step, move || end_one(instance, how));
+                    }
                     None => steps.skip(step),
                 },
                 Next::Done(step, Ok(result)) => _ = results.insert(order[step].clone(), result),

@@ -89,9 +89,7 @@ impl Table {
         match self.phase {
             Phase::Active => Ok(()),
             Phase::Stopping => Err(Problem::new("the daemon is stopping", "start it again first")),
-            Phase::HandedOver => {
-                Err(Problem::new("the daemon has just been upgraded", "try again"))
-            }
+            Phase::HandedOver => Err(Problem::just_upgraded()),
         }
     }
 

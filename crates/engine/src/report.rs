@@ -98,7 +98,12 @@ impl Engine {
             ),
             (None, None) => (State::Changing, None),
         };
-        let warnings = instance.map(|instance| instance.running.warnings()).unwrap_or_default();
+        let mut warnings = instance.as_ref().map(|it| it.running.warnings()).unwrap_or_default();
+        let filesystem = instance.and_then(|instance| instance.filesystem());
+        if filesystem.is_some_and(|it| self.probe().is_overdue(it)) {
+            warnings
+                .push(Problem::new("its filesystem does not answer", "check that mount").message);
+        }
         let (kind, demo) = (resource.kind().map(str::to_owned), declared.demo.contains(id));
         Health { kind, state, error, warnings, demo }
     }

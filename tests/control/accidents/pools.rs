@@ -54,8 +54,8 @@ fn on_a_full_filesystem_a_pool_says_so_opens_and_gives_space_back() {
     assert!(daemon.status()["pool"]["p"]["free"].as_u64().unwrap() < 24 << 20);
     let held = write_until_held(&daemon, "greedy");
     await_pool(&daemon, "the pool to look full", |pool| pool["free"] == 0);
-    let held = || Ok(Some(daemon.ok("status")).filter(|it| it.contains("\"greedy\" are held")));
-    assert_says(&rig::wait_until("the hold", rig::WAIT_TIMEOUT, held).unwrap(), &["100% full"]);
+    let says_so = || Ok(Some(daemon.ok("status")).filter(|it| it.contains("\"greedy\" are held")));
+    assert_says(&rig::wait_until("the hold", rig::WAIT_TIMEOUT, says_so).unwrap(), &["100% full"]);
     put(&daemon, "a", 2);
     daemon.ok("lvol snapshot a s");
     daemon.kill().unwrap();

@@ -15,6 +15,9 @@ use super::{handover_problem, spawn};
 /// How long a resource's descriptors and files may take to answer, at the least.
 const INSPECTION_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// The threads that an upgrade takes, beyond as many again as the daemon has.
+const SPARE_THREADS: usize = 32;
+
 /// How long a flush may take, at the least.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -27,6 +30,7 @@ const OUTAGE: Duration = Duration::from_secs(5);
 /// Refuses a device that does not drain, a resource that cannot be passed on or opened again, and
 /// a file whose filesystem hangs.
 pub(super) fn check(engine: &Engine, plan: &Plan, drain_timeout: Duration) -> Result<(), Problem> {
+    check_threads()?;
     engine.cores.check_drain(drain_timeout).map_err(handover_problem)?;
     let closed: BTreeSet<_> = plan.stacks.iter().flatten().cloned().collect();
     let all = plan.overlapping.iter().chain(&closed).cloned().collect();
@@ -34,11 +38,24 @@ pub(super) fn check(engine: &Engine, plan: &Plan, drain_timeout: Duration) -> Re
     side_by_side(vec![all], drain_timeout.max(INSPECTION_TIMEOUT), move |id| {
         // Closing the descriptors of this state waits for their filesystem, as the successor would.
         let state = engine.instance(id).map(|it| it.running.save()).transpose();
-        match state.map_err(|problem| problem.of(id))? {
+        let state = state.map_err(|problem| problem.of(id))?;
+        // A filesystem that hangs may answer all else from its cache. Only the wait counts here.
+        state.iter().flat_map(|state| &state.fds).for_each(|fd| _ = rustix::fs::fstatfs(fd));
+        match state {
             // If its files have gone, neither daemon could start it again.
             Some(state) if state.fds.is_empty() && closed.contains(id) => check_restart(id),
             _ => Ok(()),
         }
+    })
+}
+
+/// Both daemons run for a while. If they ran short of threads then, an array that is taken back
+/// could lose members.
+fn check_threads() -> Result<(), Problem> {
+    let needed = SPARE_THREADS + std::fs::read_dir("/proc/self/task").map_or(0, Iterator::count);
+    engine::check_headroom(needed, 0).map_err(|error| {
+        let cause = format!("an upgrade needs {needed} more threads for a moment: {error}");
+        Problem::new(cause, "raise the daemon's limit on tasks")
     })
 }
 

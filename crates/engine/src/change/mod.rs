@@ -63,7 +63,7 @@ impl Session {
         if has_rest && matches!(request, Request::Apply { .. }) {
             let options = ChangeOptions { force: options.force, ..ChangeOptions::default() };
             match self.run_pass(&request, &options, Pass::Rest) {
-                Ok((Outcome { mut changes, mut warnings }, _)) => {
+                Ok((Outcome { mut changes, mut warnings, .. }, _)) => {
                     warnings.retain(|it| !outcome.warnings.contains(it));
                     outcome.changes.append(&mut changes);
                     outcome.warnings.append(&mut warnings);

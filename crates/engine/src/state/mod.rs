@@ -65,6 +65,11 @@ impl StateDir {
     pub fn lock(path: &Path) -> Result<Self, StateError> {
         durable_file::create_folder(path).map_err(|error| failed("create", path)(error.cause))?;
         let opened = File::options().append(true).create(true).mode(0o600).open(path.join(LOCK));
+        // A directory that has become read-only still has a topology to serve.
+        let opened = opened.or_else(|error| match error.kind() {
+            io::ErrorKind::ReadOnlyFilesystem => File::open(path.join(LOCK)).map_err(|_| error),
+            _ => Err(error),
+        });
         let lock = opened.map_err(failed("lock", path))?;
         // A killed daemon keeps its lock while the kernel frees its memory.
         match durable_file::lock(&lock, durable_file::LOCK_TIMEOUT) {

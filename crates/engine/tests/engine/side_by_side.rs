@@ -121,6 +121,9 @@ fn at_shutdown_a_stop_that_hangs_keeps_no_other_stack_open() {
     thread::scope(|scope| {
         let stopping = scope.spawn(|| rig.engine.stop());
         rig.host.await_done("stop disk.b");
+        crate::fake::wait_until("only vm.a to be busy", || {
+            rig.engine.busy() == [id("vm.a")].into()
+        });
         assert_eq!(rig.host.attempts("stop disk.a") + rig.host.attempts("stop disk.pool"), 0);
         rig.host.repair();
         stopping.join().unwrap().unwrap();
