@@ -90,8 +90,12 @@ fn a_plain_disk_grows_and_survives_a_restart_and_its_key_shows_nowhere() {
     daemon.attach("vdb.sock").check(2).unwrap();
     let mut said =
         ["config", "status", "status --json", "stats"].map(|line| daemon.ok(line)).concat();
-    for entry in fs::read_dir(daemon.state_dir()).unwrap() {
-        said += &fs::read_to_string(entry.unwrap().path()).unwrap();
+    let mut paths = vec![daemon.state_dir()];
+    while let Some(path) = paths.pop() {
+        match fs::read_dir(&path) {
+            Ok(entries) => paths.extend(entries.map(|entry| entry.unwrap().path())),
+            Err(_) => said += &fs::read_to_string(path).unwrap(),
+        }
     }
     assert!(!(said + &daemon.log()).contains("sesame"));
 

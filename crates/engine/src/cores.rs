@@ -43,5 +43,9 @@ fn poll_mode(settings: &Settings) -> PollMode {
 }
 
 fn cores_problem(error: io::Error) -> Problem {
-    Problem::new(format_args!("cannot start the cores: {error}"), "choose others").under("cores")
+    let remedy = match error.kind() {
+        io::ErrorKind::WouldBlock => "raise the daemon's limit on tasks",
+        _ => "choose others",
+    };
+    Problem::new(format_args!("cannot start the cores: {error}"), remedy).under("cores")
 }

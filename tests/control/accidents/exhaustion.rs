@@ -63,6 +63,17 @@ fn with_no_thread_to_be_had_guests_and_reports_go_on_and_the_stop_is_clean() {
 }
 
 #[test]
+fn an_upgrade_that_would_run_short_of_threads_is_refused_before_anything_is_closed() {
+    let daemon = start_unprivileged(&format!("{}{}", file("a"), export("a")));
+    let threads = fs::read_dir(format!("/proc/{}/task", daemon.pid())).unwrap().count();
+    // Other processes of the same user count too, so the call itself may get no thread.
+    limit(&daemon, "nproc", Some(threads as u64 + 20));
+    assert_says(&daemon.refused("upgrade"), &["thread", "limit on tasks"]);
+    limit(&daemon, "nproc", getrlimit(Resource::Nproc).maximum);
+    put(&daemon, "a", 1);
+}
+
+#[test]
 fn with_no_descriptor_to_be_had_reports_go_on_and_a_peer_that_waited_is_served_later() {
     let mut daemon = start_unprivileged(&format!("{}{}{FILE}", file("a"), export("a")));
     daemon.ok("status");

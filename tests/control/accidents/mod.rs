@@ -5,6 +5,7 @@ mod consent;
 mod encryption;
 mod exhaustion;
 mod files;
+mod hung_mount;
 mod identity;
 mod pools;
 mod remote;

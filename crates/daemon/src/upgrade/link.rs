@@ -65,7 +65,12 @@ impl Link {
         let this =
             this.unwrap_or(Err(io::Error::from(io::ErrorKind::TimedOut))).map_err(|error| {
                 let cause = format!("cannot start {binary:?}: {error}");
-                Problem::new(cause, "give a --binary that the daemon can run")
+                match rustix::io::Errno::from_io_error(&error) {
+                    Some(rustix::io::Errno::MFILE) => {
+                        Problem::new(cause, "raise the limit on open files")
+                    }
+                    _ => Problem::new(cause, "give a --binary that the daemon can run"),
+                }
             })?;
         match this.wire.receive().map_err(|error| this.lose(&error))?.body {
             Progress::Hello { version, protocols } if protocols.contains(&PROTOCOL) => {
