@@ -1,8 +1,8 @@
 //! Stops that go on in the background, because their storage hangs.
 //!
-//! Stopping a resource waits for its storage. A change that has waited long, with another waiting
-//! for a lock, leaves the stop to finish by itself. Until it has, a write may still land, so nothing
-//! new may have that storage.
+//! Stopping a resource waits for its storage. A change that has waited long, while others have
+//! come or wait, leaves the stop to finish by itself. Until it has, a write may still land, so
+//! nothing new may have that storage.
 
 use std::collections::BTreeSet;
 use std::sync::mpsc::{self, RecvTimeoutError};

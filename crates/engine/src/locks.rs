@@ -179,9 +179,10 @@ impl Locks {
         !is_blocked(table)
     }
 
-    /// Whether anyone is waiting for a lock.
+    /// Whether anyone is waiting for a lock, or has begun a session after one that still has locks.
     pub(crate) fn is_contended(&self) -> bool {
-        self.waiting.load(Relaxed) > 0
+        let table = self.table();
+        self.waiting.load(Relaxed) > 0 || table.sessions.keys().any(|&it| it < table.next_owner)
     }
 
     pub(crate) fn acquire(&self, owner: Owner, scope: Scope) -> Result<(), Problem> {

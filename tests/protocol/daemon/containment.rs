@@ -227,5 +227,5 @@ fn storage_that_hangs_shows_in_status_and_holds_up_no_other_device_and_no_change
         guest.reap(scsi::A);
         guest.end(2)
     });
-    assert_eq!(ends[1], End::Good, "after the news that a LUN has gone");
+    assert_eq!(ends[1], End::Good, "after the event of a LUN that has gone");
 }

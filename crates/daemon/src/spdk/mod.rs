@@ -1,6 +1,6 @@
 //! SPDK's JSON-RPC methods and configuration files, as a translation onto our specs.
 //!
-//! Most methods only edit a [`Draft`] of the topology. Over RPC the daemon then applies what was
+//! Most methods only edit a `Draft` of the topology. Over RPC the daemon then applies what was
 //! edited, and for a [file](mod@file) the edits add up to the topology to run. So nothing is stored
 //! that a topology cannot say, apart from keys.
 
