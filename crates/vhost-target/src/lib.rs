@@ -3,7 +3,7 @@
 //! This is the library under the `vhost-target` daemon. Without the default `daemon` feature it
 //! needs neither tokio nor clap.
 //!
-//! [`Cores`] are the threads. A [`Blk`] puts any [`bdev::Bdev`] behind a socket, and its queues
+//! [`Cores`] are the threads. A [`Blk`] puts any `bdev::Bdev` behind a socket, and its queues
 //! are spread over the cores as a VMM starts them. A [`Scsi`] controller does that for many.
 //! A [`Nic`] puts a switch's port behind a socket, and a [`HostPort`] joins one to the host.
 //!

@@ -7,7 +7,7 @@
 //! | [`Topology::read`] | unknown keys, bad values | nothing |
 //! | [`rules::check`] | missing bases, cycles, unsafe sharing | nothing |
 //! | [`plan::plan`] | what must change, in order | nothing |
-//! | [`host::preflight`] | missing files, sizes that do not fit, paths used twice | reads metadata |
+//! | [`host::check`] | missing files, sizes that do not fit, paths used twice | reads metadata |
 
 pub mod access;
 #[cfg(test)]
