@@ -13,7 +13,8 @@ use super::vmm::VmmArgs;
 
 /// Serves virtual machines their disks and their network over vhost-user
 #[derive(Debug, Parser)]
-#[command(version, after_help = "To try it, `vhost-target run` serves a demo disk and switch.")]
+#[command(name = "vhost-target", version)]
+#[command(after_help = "To try it, `vhost-target run` serves a demo disk and switch.")]
 pub(super) struct Cli {
     /// The daemon's control socket [default: control.sock in $XDG_RUNTIME_DIR/vhost-target, or for
     /// root in /run/vhost-target]
@@ -186,5 +187,10 @@ mod tests {
     #[test]
     fn no_key_of_any_spec_clashes_with_another_flag() {
         super::Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn the_version_names_the_program_and_not_this_crate() {
+        assert!(super::Cli::command().render_version().starts_with("vhost-target "));
     }
 }
