@@ -17,7 +17,8 @@ pub fn allowed() -> Result<Vec<usize>> {
 /// Runs `work` on a thread of its own, pinned to `cpu`.
 pub fn run_on<T: Send>(cpu: usize, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     let pinned = || {
-        pin_this_thread(cpu).with_context(|| format!("pinning to CPU {cpu}"))?;
+        sched_setaffinity(None, &mask_of(&[cpu]))
+            .with_context(|| format!("pinning to CPU {cpu}"))?;
         work()
     };
     std::thread::scope(|scope| scope.spawn(pinned).join())
@@ -26,15 +27,19 @@ pub fn run_on<T: Send>(cpu: usize, work: impl FnOnce() -> Result<T> + Send) -> R
 
 /// Confines the process that `command` starts, with all its threads, to `cpu`.
 pub fn confine(command: &mut Command, cpu: usize) {
-    // SAFETY: the closure makes one system call, and neither allocates nor locks.
-    unsafe { command.pre_exec(move || Ok(pin_this_thread(cpu)?)) };
+    confine_to(command, &[cpu]);
 }
 
-fn pin_this_thread(cpu: usize) -> rustix::io::Result<()> {
+/// Confines the process that `command` starts, with all its threads, to `cpus`.
+pub fn confine_to(command: &mut Command, cpus: &[usize]) {
+    let mask = mask_of(cpus);
+    // SAFETY: the closure makes one system call, and neither allocates nor locks.
+    unsafe { command.pre_exec(move || Ok(sched_setaffinity(None, &mask)?)) };
+}
+
+fn mask_of(cpus: &[usize]) -> CpuSet {
     let mut mask = CpuSet::new();
     // The kernel refuses a mask that is left empty.
-    if cpu < CpuSet::MAX_CPU {
-        mask.set(cpu);
-    }
-    sched_setaffinity(None, &mask)
+    cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| mask.set(cpu));
+    mask
 }

@@ -7,6 +7,7 @@
 mod blk;
 mod cpus;
 mod crypto;
+mod disk;
 mod disks;
 mod experiment;
 mod fair;

@@ -54,6 +54,8 @@ pub(super) struct Pair {
     pub(super) product: f64,
     pub(super) peer: f64,
     pub(super) ratio: f64,
+    /// The 99th percentile of the latencies of the product and of the peer, where they were timed.
+    pub(super) p99: Option<[Duration; 2]>,
 }
 
 impl Pair {
@@ -61,12 +63,17 @@ impl Pair {
     const BEST_COST_RATIO: f64 = 1000.0;
 
     pub(super) fn of_rates(product: f64, peer: f64) -> Self {
-        Self { product, peer, ratio: product / peer }
+        Self { product, peer, ratio: product / peer, p99: None }
     }
 
     /// For a figure that must stay under `limit`.
     pub(super) fn of_cost(product: f64, limit: f64) -> Self {
-        Self { product, peer: limit, ratio: (limit / product).min(Self::BEST_COST_RATIO) }
+        Self {
+            product,
+            peer: limit,
+            ratio: (limit / product).min(Self::BEST_COST_RATIO),
+            p99: None,
+        }
     }
 }
 

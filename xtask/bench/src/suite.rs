@@ -6,7 +6,8 @@ use clap::ValueEnum;
 use super::experiment::Experiment;
 use super::report::{Outcome, Peer, Row};
 use super::{
-    Bench, Comparison, Options, blk, crypto, fair, growth, lvol, net, papers, raid, scsi, tunnel,
+    Bench, Comparison, Options, blk, crypto, disk, fair, growth, lvol, net, papers, raid, scsi,
+    tunnel,
 };
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -17,6 +18,8 @@ pub(super) enum Suite {
     Fair,
     /// Volumes and splits against their base, first writes, and opening a large pool
     Lvol,
+    /// Volumes, files, arrays and images on a real filesystem, against QEMU 10 and nbdkit
+    Disk,
     /// mbuf-crypto on one core, against intel-ipsec-mb, OpenSSL and RustCrypto
     Crypto,
     /// Arrays on mapped memory, against memcpy, libpmem, ISA-L and one another
@@ -63,6 +66,7 @@ impl Suite {
             Self::Blk => blk::comparisons(&options.peer),
             Self::Fair => fair::comparisons(),
             Self::Lvol => lvol::comparisons(),
+            Self::Disk => disk::comparisons(),
             Self::Crypto => crypto::comparisons(&options.crypto),
             Self::Raid => raid::comparisons(),
             Self::Remote => blk::remote::comparisons(),
@@ -88,9 +92,10 @@ impl Suite {
     }
 
     pub(super) fn peers(self) -> &'static [Peer] {
-        use Peer::{Crate, Ovs, Package};
+        use Peer::{Crate, Ovs, Package, QemuUtils};
         match self {
             Self::Blk => &[Package("qemu-system-common"), Package("fio")],
+            Self::Disk => &[QemuUtils, Package("nbdkit")],
             Self::Crypto => &[
                 Package("libipsec-mb-dev"),
                 Package("libssl-dev"),

@@ -11,6 +11,7 @@ mod client;
 mod fleet;
 mod load;
 mod model;
+mod player;
 mod sweep;
 
 pub use checker::Checker;
@@ -18,4 +19,5 @@ pub use client::{Memory, Notify, Options};
 pub use fleet::Fleet;
 pub use load::{Load, Timing};
 pub use model::pattern;
+pub use player::{Operation, Player, Request};
 pub use sweep::{Sweep, read_whole};

@@ -92,7 +92,7 @@ impl Apt {
     }
 
     /// `names` from backports, and whatever they need.
-    pub(super) fn backports_closure(&self, names: &[&str]) -> Result<Vec<String>> {
+    pub(crate) fn backports_closure(&self, names: &[&str]) -> Result<Vec<String>> {
         self.closure(names, &["--target-release", &self.backports])
     }
 

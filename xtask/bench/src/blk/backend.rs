@@ -50,10 +50,10 @@ impl Storage {
     }
 }
 
-pub(super) struct Backend {
-    pub(super) socket: PathBuf,
+pub(crate) struct Backend {
+    pub(crate) socket: PathBuf,
     /// `None` for another's process that we may not stop.
-    pub(super) pid: Option<u32>,
+    pub(crate) pid: Option<u32>,
     pub(super) memory: Memory,
     pub(super) notify: Notify,
     /// How much of the disk is used.
@@ -88,7 +88,7 @@ impl Backend {
     }
 
     /// The product, serving the one of `bdevs` that is called `disk`.
-    pub(super) fn product_on(bench: &Bench, mut daemon: Daemon, bdevs: &str) -> Result<Self> {
+    pub(crate) fn product_on(bench: &Bench, mut daemon: Daemon, bdevs: &str) -> Result<Self> {
         let core = bench.backend_cpu;
         daemon.configure(move |command| cpu::confine(command, core));
         daemon.run(&format!(
@@ -97,8 +97,23 @@ impl Backend {
              {bdevs}
              blk.vda = {{ bdev = 'disk', socket = '{SOCKET}' }}"
         ))?;
-        let backend = Self::at(daemon.path(SOCKET), Some(daemon.pid()));
-        Ok(backend.owning(daemon))
+        Ok(Self::of(daemon))
+    }
+
+    /// The product, which is already running.
+    pub(crate) fn of(daemon: Daemon) -> Self {
+        Self::at(daemon.path(SOCKET), Some(daemon.pid())).owning(daemon)
+    }
+
+    /// The product's daemon, which answers commands only while it is [`awake`](Self::awake).
+    pub(crate) fn daemon(&self) -> Result<&Daemon> {
+        self.owner.downcast_ref().context("this is not the product")
+    }
+
+    /// The product's daemon, which is no longer stopped.
+    pub(crate) fn into_daemon(mut self) -> Result<Daemon> {
+        let owner = std::mem::replace(&mut self.owner, Box::new(()));
+        Ok(*owner.downcast().ok().context("this is not the product")?)
     }
 
     /// qemu-storage-daemon at its fastest: an I/O thread, io_uring, and a null
@@ -122,9 +137,17 @@ impl Backend {
     /// qemu-storage-daemon, serving the `--blockdev` that `node` describes.
     pub(super) fn storage_daemon_on(bench: &Bench, node: &str) -> Result<Self> {
         xtask::setup::program(PROGRAM, "qemu-system-common")?;
+        Self::storage_daemon_from(bench, Command::new(rig::program(PROGRAM)?), node)
+    }
+
+    /// The qemu-storage-daemon that `command` runs, serving the `--blockdev` that `node` describes.
+    pub(crate) fn storage_daemon_from(
+        bench: &Bench,
+        mut command: Command,
+        node: &str,
+    ) -> Result<Self> {
         let dir = rig::scratch_dir()?;
         let socket = dir.path().join(SOCKET);
-        let mut command = Command::new(rig::program(PROGRAM)?);
         command.args([
             "--object",
             "iothread,id=io",
@@ -191,8 +214,7 @@ impl Backend {
 
     /// Changes how the product polls, from its default of "adaptive".
     pub(super) fn set_poll(&self, mode: &str) -> Result<()> {
-        let daemon: &Daemon = self.owner.downcast_ref().context("this is not the product")?;
-        self.awake(|| daemon.cli(["set", "daemon", "--poll", mode])).map(drop)
+        self.awake(|| self.daemon()?.cli(["set", "daemon", "--poll", mode])).map(drop)
     }
 
     pub(super) fn options(&self) -> Options {
@@ -206,7 +228,7 @@ impl Backend {
 
     /// Lets the back end run for the length of `work`. Both sides of a comparison
     /// share a core, where an idle poller would take half from the other.
-    pub(super) fn awake<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(crate) fn awake<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.signal(Signal::CONT)?;
         let outcome = work()?;
         self.signal(Signal::STOP)?;

@@ -60,7 +60,8 @@ pub(crate) fn cpu_percent_during<T>(pid: u32, work: impl FnOnce() -> Result<T>) 
     Ok(100.0 * (cpu_time(pid)? - before).div_duration_f64(start.elapsed()))
 }
 
-fn cpu_time(pid: u32) -> Result<std::time::Duration> {
+/// The CPU time that all the threads of `pid` have used.
+pub(crate) fn cpu_time(pid: u32) -> Result<std::time::Duration> {
     let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
     // SAFETY: each call writes one value, through a valid pointer.
     let is_read = unsafe {

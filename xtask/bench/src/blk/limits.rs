@@ -72,7 +72,7 @@ fn sample(bench: &Bench, limit: &str, judge: fn(&[f64]) -> Option<Pair>) -> Resu
 
 /// The ratio is 1 less the error, whichever way that goes.
 fn closeness(rate: f64, limit: f64) -> Pair {
-    Pair { product: rate, peer: limit, ratio: 1.0 - (rate / limit - 1.0).abs() }
+    Pair { ratio: 1.0 - (rate / limit - 1.0).abs(), ..Pair::of_rates(rate, limit) }
 }
 
 fn each_device(bench: &Bench) -> Result<Vec<Pair>> {

@@ -1,6 +1,6 @@
 //! The `blk` suite: 4 KiB random I/O on one core, driven by libblkio.
 
-mod backend;
+pub(super) mod backend;
 mod copy;
 pub(super) mod encrypted;
 mod external;

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use rig::net::Dpdk;
-use rig::{Process, WAIT_TIMEOUT};
+use rig::{Process, QemuUtils, WAIT_TIMEOUT};
 use serde::{Deserialize, Serialize};
 
 /// The field names are the JSON keys.
@@ -27,6 +27,8 @@ pub(crate) enum Peer {
     Crate(&'static str),
     /// Open vSwitch with DPDK, which are unpacked and not installed.
     Ovs,
+    /// qemu-storage-daemon and qemu-img from backports, which are unpacked too.
+    QemuUtils,
 }
 
 impl Origin {
@@ -71,6 +73,7 @@ impl Peer {
                 let version = entry.and_then(|(_, rest)| rest.split('"').next());
                 Ok(format!("{name} {}", version.context("it is not in Cargo.lock")?))
             }
+            Self::QemuUtils => Ok(format!("QEMU {}", QemuUtils::find()?.version()?)),
             Self::Ovs => {
                 let dir = rig::scratch_dir()?;
                 let mut command = Dpdk::find()?.command("ovs-vswitchd-dpdk", dir.path())?;

@@ -68,8 +68,8 @@ impl Style {
                 row.floor.to_string(),
                 row.goal.to_string(),
                 row.verdict().into(),
-                figure(row.product, &row.unit),
-                figure(row.peer, &row.unit),
+                figure(row.product, &row.unit) + &latency(row.product_p99_us),
+                figure(row.peer, &row.unit) + &latency(row.peer_p99_us),
                 row.against.clone(),
             ]
         };
@@ -110,6 +110,14 @@ fn points(matrix: &Matrix) -> Table {
 
 fn with_spread(median: f64, min: f64, max: f64) -> String {
     format!("{} ({}–{})", number(median), number(min), number(max))
+}
+
+fn latency(p99_us: Option<f64>) -> String {
+    match p99_us {
+        Some(micros) if micros >= 1e3 => format!(", p99 {} ms", number(micros / 1e3)),
+        Some(micros) => format!(", p99 {} µs", number(micros)),
+        None => String::new(),
+    }
 }
 
 fn figure(value: f64, unit: &str) -> String {
