@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
-use std::{fmt, io, mem};
+use std::{fmt, io, mem, thread};
 
 use slab::Slab;
 
@@ -16,6 +16,7 @@ use crate::poller::{Next, Polled, Task, Turn, Work};
 use crate::reactor::Reactor;
 use crate::timer::Timers;
 use crate::uring::Uring;
+use crate::yielding::Yielding;
 use crate::{Handle, PollMode, Poller, SchedulingGroup, Sleep};
 
 /// A poller or task with its waker.
@@ -46,6 +47,7 @@ pub(crate) struct Services {
     mode: Cell<PollMode>,
     stopped: Cell<bool>,
     gives_way: Cell<bool>,
+    yielding: RefCell<Yielding>,
 }
 
 /// Reaches an executor from its own thread.
@@ -83,12 +85,23 @@ impl Local {
         Handle(self.0.mailbox.clone())
     }
 
-    /// Says that the poller being polled waits for threads which may need this CPU. If it has
-    /// found no work, it then parks at once, unless the mode is [`PollMode::Busy`].
+    /// Says that the poller being polled waits for slow storage, or for threads which may need
+    /// this CPU. If it has found no work, it then parks at once, unless the mode is
+    /// [`PollMode::Busy`].
     #[doc(hidden)]
     #[inline]
     pub fn give_way(&self) {
         self.0.gives_way.set(true);
+    }
+
+    /// Says that a thread has been given work, for which the executor yields once it is idle.
+    pub(crate) fn yield_when_idle(&self) {
+        self.0.yielding.borrow_mut().request(self.now());
+    }
+
+    #[inline]
+    pub(crate) fn is_about_to_yield(&self) -> bool {
+        self.0.yielding.borrow().is_due
     }
 
     pub(crate) fn stop(&self) {
@@ -180,6 +193,7 @@ impl Executor {
             mode: Cell::new(mode),
             stopped: Cell::new(false),
             gives_way: Cell::new(false),
+            yielding: RefCell::default(),
         };
         let local = Local(Rc::new(services));
         let (running, mail, shares) = Default::default();
@@ -255,6 +269,9 @@ impl Executor {
     pub fn wait(&mut self, limit: Option<Duration>) {
         if self.running.is_empty() && self.local.0.ready.borrow().is_empty() {
             self.sleep(limit);
+        } else if self.local.is_about_to_yield() && self.busy_since.is_none() {
+            thread::yield_now();
+            self.local.0.yielding.borrow_mut().done(self.local.now(), Instant::now());
         }
     }
 
@@ -283,6 +300,7 @@ impl Executor {
         let now = Instant::now();
         self.account(now);
         let services = &self.local.0;
+        services.yielding.borrow_mut().is_due = false;
         let timeout = limit.into_iter().chain(services.timers.borrow().time_to_next(now)).min();
         services.mailbox.sleep(|| services.reactor.borrow_mut().block(timeout));
     }

@@ -12,7 +12,7 @@
 //! [`Handle`]. A [`Core`] is an executor on a thread of its own; an embedder with a loop of its
 //! own calls [`Executor::turn`] instead.
 //!
-//! Syncs and other file operations that block run on one bounded pool of threads, which all the
+//! Syncs, buffered writes and other file operations that block run on one bounded pool of threads, which all the
 //! executors of a process share. Where io_uring is forbidden, transfers run there too, and the
 //! executor sleeps in epoll.
 //!
@@ -50,6 +50,7 @@ mod reactor;
 mod timer;
 mod uring;
 mod watch;
+mod yielding;
 
 #[doc(hidden)]
 pub use affinity::unpin;

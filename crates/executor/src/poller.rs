@@ -94,6 +94,8 @@ pub(crate) struct Polled<P> {
     member: Member,
     idle: IdleWindow,
     parked: bool,
+    /// Whether the poller parked before its window had passed, so that the pause teaches nothing.
+    gave_way: bool,
     /// Whether the last poll worked. The window starts when that work ended, which is the time
     /// of the turn after it.
     worked: bool,
@@ -107,7 +109,16 @@ impl<P> Polled<P> {
     pub(crate) fn new(poller: P, group: &SchedulingGroup) -> Self {
         let member = Member::of(group);
         let idle = IdleWindow::new(Instant::now());
-        Self { poller, member, idle, parked: false, worked: true, idle_since: None, is_slow: false }
+        Self {
+            poller,
+            member,
+            idle,
+            parked: false,
+            gave_way: false,
+            worked: true,
+            idle_since: None,
+            is_slow: false,
+        }
     }
 
     #[inline]
@@ -125,7 +136,11 @@ impl<P: Poller> Work for Polled<P> {
         }
         if self.parked {
             self.parked = false;
-            self.idle.woken(turn.now);
+            if self.gave_way {
+                self.idle.worked(turn.now)
+            } else {
+                self.idle.woken(turn.now)
+            }
             self.poller.unpark();
         } else {
             self.worked |= turn.woken;
@@ -166,6 +181,7 @@ impl<P: Poller> Work for Polled<P> {
             && turn.mode == PollMode::Adaptive
             && (turn.gives_way.get() || self.idle.has_passed(turn.now, turn.last_work))
         {
+            self.gave_way = turn.gives_way.get();
             self.parked = self.poller.park();
             if self.parked {
                 return Next::WhenWoken { worked: false };

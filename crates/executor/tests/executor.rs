@@ -262,6 +262,37 @@ fn more_operations_than_the_ring_holds_each_complete_once() {
 }
 
 #[test]
+fn serial_changes_are_made_in_order_and_each_completes_once() {
+    const COUNT: u32 = 1000;
+    for mut executor in both(PollMode::Adaptive) {
+        let (file, local) = (Arc::new(tempfile::tempfile().unwrap()), executor.local().clone());
+        let written = file.clone();
+        let results = executor.block_on(async move {
+            let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+            let mut queue = IoQueue::new(&local, file, 8, &waker);
+            for tag in 0..COUNT {
+                let (offset, buffers) =
+                    (4 * u64::from(tag % 100), leaked(tag.to_le_bytes().into()));
+                // SAFETY: the buffer lives for ever.
+                unsafe { queue.submit_serial(FileOp::Write { offset, buffers }, tag, tag == 7) };
+            }
+            let mut results = Vec::new();
+            poll_fn(|_| {
+                results.extend(std::iter::from_fn(|| queue.pop()).map(|(tag, it)| (tag, it.ok())));
+                queue.end_poll();
+                if results.len() < COUNT as usize { Poll::Pending } else { Poll::Ready(()) }
+            })
+            .await;
+            results
+        });
+        assert_eq!(results, (0..COUNT).map(|tag| (tag, Some(4))).collect::<Vec<_>>());
+        let mut bytes = vec![0; 400];
+        written.read_exact_at(&mut bytes, 0).unwrap();
+        assert_eq!(bytes, (COUNT - 100..COUNT).flat_map(u32::to_le_bytes).collect::<Vec<_>>());
+    }
+}
+
+#[test]
 fn dropping_a_queue_finishes_its_operations_and_lets_go_of_the_file() {
     for executor in both(PollMode::Adaptive) {
         let file = Arc::new(tempfile::tempfile().unwrap());
@@ -269,8 +300,13 @@ fn dropping_a_queue_finishes_its_operations_and_lets_go_of_the_file() {
         let write = FileOp::Write { offset: 0, buffers: leaked(vec![7; 1 << 20]) };
         // SAFETY: the buffer lives for ever.
         unsafe { queue.submit(write, 0) };
+        for nth in 1..4 {
+            let write = FileOp::Write { offset: nth << 20, buffers: leaked(vec![7; 1 << 20]) };
+            // SAFETY: the buffer lives for ever.
+            unsafe { queue.submit_serial(write, 1, false) };
+        }
         drop(queue);
-        assert_eq!((file.metadata().unwrap().len(), Arc::strong_count(&file)), (1 << 20, 1));
+        assert_eq!((file.metadata().unwrap().len(), Arc::strong_count(&file)), (4 << 20, 1));
     }
 }
 

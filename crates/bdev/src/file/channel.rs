@@ -138,7 +138,8 @@ impl FileChannel {
         Ok(self.start(op, len, tag))
     }
 
-    /// Starts a sync, or the call that slot `tag` has just made up. Returns `len`.
+    /// Starts a sync, or the call that slot `tag` has just made up, of `len` bytes. Returns the
+    /// bytes that count against the poll's budget.
     #[inline]
     #[allow(unsafe_code)]
     fn start(&mut self, op: FileOp, len: usize, tag: u32) -> usize {
@@ -146,6 +147,11 @@ impl FileChannel {
         let is_blocking = self.slots.get(tag as usize).is_some_and(|it| it.progress.is_blocking);
         let is_inline = is_quick && self.medium.is_tmpfs()
             || self.medium.is_local && matches!(op, FileOp::CheckLength { .. });
+        let is_write = matches!(op, FileOp::Write { .. });
+        let is_serial = match op {
+            FileOp::PunchHole { .. } | FileOp::ZeroRange { .. } => self.medium.is_local,
+            _ => is_write && self.medium.batches_writes(),
+        };
         // SAFETY: the buffer list belongs to the slot, whose lists keep their memory mapped. The
         // slot is left alone until `tag` is popped or `io` is dropped.
         unsafe {
@@ -153,6 +159,11 @@ impl FileChannel {
                 self.io.submit_blocking(op, tag);
             } else if is_inline {
                 self.io.run(op, tag);
+            } else if is_serial {
+                let write_back =
+                    is_write && self.medium.is_local && self.syncs.is_write_back_due(len);
+                self.io.submit_serial(op, tag, write_back);
+                return 0;
             } else {
                 self.io.submit(op, tag);
             }
@@ -232,9 +243,11 @@ impl Channel for FileChannel {
         while let Some(copied) = self.step(done) {
             spent += copied.max(STEP_COST);
             if spent >= BUDGET {
-                return self.waker.wake_by_ref();
+                self.waker.wake_by_ref();
+                break;
             }
         }
+        self.io.end_poll();
     }
 }
 

@@ -16,6 +16,7 @@ mod space;
 mod steps;
 mod syncs;
 mod tmpfs;
+mod write_back;
 mod write_lock;
 
 use std::io;

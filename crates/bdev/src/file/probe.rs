@@ -68,6 +68,11 @@ impl Medium {
         matches!(self.kind, Kind::Device { .. })
     }
 
+    /// Whether writes go to a thread in batches. io_uring would hand each to a worker of its own.
+    pub(super) fn batches_writes(self) -> bool {
+        self.direct.is_none() && self.kind == Kind::File
+    }
+
     pub(super) fn block_size(self) -> u32 {
         match self.kind {
             Kind::Device { block_size } => block_size,

@@ -7,10 +7,10 @@ use super::probe::Medium;
 use super::steps::{Progress, Step};
 use crate::{IoError, Op, Request};
 
-/// The most that one call moves. The kernel copies cached data on our core, so for buffered I/O
-/// this bounds how long one call keeps the core from its other devices.
-const MAX_BUFFERED: usize = 256 << 10;
-const MAX_DIRECT: usize = 1 << 20;
+/// The most that one call moves. Where the kernel copies cached data on our core, the limit bounds
+/// how long one call keeps the core from its other devices.
+const MAX_ON_CORE: usize = 256 << 10;
+const MAX_OFF_CORE: usize = 1 << 20;
 
 /// The most buffers that one call takes.
 const MAX_BUFFERS: usize = libc::UIO_MAXIOV as usize;
@@ -80,7 +80,9 @@ impl Slot {
         }
 
         let left = usize::try_from(len).unwrap_or(usize::MAX);
-        let most = if medium.direct.is_some() { MAX_DIRECT } else { MAX_BUFFERED };
+        let is_off_core =
+            medium.direct.is_some() || request.op() != Op::Read && medium.batches_writes();
+        let most = if is_off_core { MAX_OFF_CORE } else { MAX_ON_CORE };
         let mut source = request.data();
         let skip = source.len().saturating_sub(left);
         if step == Step::Transfer && (moved > 0 || left > most) {

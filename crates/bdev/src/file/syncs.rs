@@ -11,6 +11,7 @@ use std::{fmt, io};
 
 use parking_lot::{Mutex, MutexGuard};
 
+use super::write_back::WriteBack;
 use crate::{IoError, Opening, Request};
 
 type Callback = Box<dyn Fn(Option<IoError>) + Send>;
@@ -42,12 +43,15 @@ pub(super) fn cause_of(error: &io::Error) -> IoError {
 pub(super) struct Syncs {
     state: Arc<Mutex<State>>,
     reported: Arc<Mutex<Option<IoError>>>,
+    /// It has a lock of its own, since writes must not wait for the callback either.
+    write_back: Arc<Mutex<WriteBack>>,
 }
 
 impl Default for Syncs {
     fn default() -> Self {
         let state = State::default();
-        Self { reported: state.reported.clone(), state: Arc::new(state.into()) }
+        let (reported, write_back) = (state.reported.clone(), Arc::default());
+        Self { reported, write_back, state: Arc::new(state.into()) }
     }
 }
 
@@ -183,10 +187,16 @@ impl SyncQueue {
         }
         if !state.running {
             (state.begun, state.running, self.leading) = (state.begun + 1, true, true);
+            self.shared.write_back.lock().sync_begins();
         } else if !state.waiters.iter().any(|waiter| waiter.will_wake(&self.waker)) {
             state.waiters.push(self.waker.clone());
         }
         self.leading
+    }
+
+    /// Counts a buffered write of `len` bytes, and says whether a sync is likely to want it soon.
+    pub(super) fn is_write_back_due(&self, len: usize) -> bool {
+        self.shared.write_back.lock().is_due(len as u64)
     }
 
     pub(super) fn sync_ended(&mut self, result: Result<(), IoError>) {

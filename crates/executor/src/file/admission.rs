@@ -72,11 +72,16 @@ impl<J> Admission<J> {
         }
     }
 
+    /// Whether a job on this file would get its share at once.
+    pub(super) fn admits(&self, FileKey(key): FileKey) -> bool {
+        self.files.get(key).waiting.is_empty() && self.has_room_for(key)
+    }
+
     pub(super) fn submit(&mut self, FileKey(key): FileKey, job: J) {
-        let is_first = self.files.get(key).waiting.is_empty();
-        if is_first && self.has_room_for(key) {
+        if self.admits(FileKey(key)) {
             return self.admit(key, job);
         }
+        let is_first = self.files.get(key).waiting.is_empty();
         self.files.get_mut(key).waiting.push_back(job);
         if is_first {
             self.backlog.push_back(key);

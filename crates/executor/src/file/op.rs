@@ -23,6 +23,8 @@ pub enum FileOp {
     Read { offset: u64, buffers: *const [libc::iovec] },
     /// Writes from `buffers`.
     Write { offset: u64, buffers: *const [libc::iovec] },
+    /// Starts writing the dirty pages of a range to the disk, and waits for none of them.
+    StartWriteBack { offset: u64, len: u64 },
     /// `fdatasync`.
     Sync,
     /// Gives a count of 1 if the file is shorter than `least`, and otherwise 0.
@@ -105,6 +107,10 @@ impl FileOp {
                 }
                 Self::Write { offset, buffers } => {
                     libc::pwritev(fd, buffers.cast(), count(buffers), offset.cast_signed())
+                }
+                Self::StartWriteBack { offset, len } => {
+                    let (offset, len) = (offset.cast_signed(), len.cast_signed());
+                    libc::sync_file_range(fd, offset, len, libc::SYNC_FILE_RANGE_WRITE) as isize
                 }
                 Self::Sync => libc::fdatasync(fd) as isize,
                 Self::CheckLength { least } => is_shorter(least),
