@@ -5,15 +5,16 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
 
 use anyhow::{Context, Result};
+use rig::blk::{Options, Sweep};
 use rig::{Daemon, cpu};
 
 use super::cpus::{Lane, deal};
-use super::generator::{self, Generator, Load, MOST_DEPTH, Protocol, REQUEST_LEN};
+use super::generator::{self, Generator, Load, MOST_DEPTH, Protocol};
 use super::pairs::Schedule;
 use super::{Bench, start_on};
 
-/// A pool's default.
-const CLUSTER: u32 = 1 << 20;
+/// A disk that keeps no data may be large, so it is filled with requests of this many bytes.
+const LARGE_REQUEST: usize = 1 << 20;
 
 /// The layer between a device and the base.
 #[derive(Clone, Copy)]
@@ -84,12 +85,20 @@ impl Client {
         let ((orders, ordered), (report, rates)) = (channel(), channel());
         thread::spawn(move || {
             let outcome = cpu::run_on(cpu, || {
+                if !plan.keeps_data {
+                    let range = 0..plan.size.try_into()?;
+                    let sweep = Sweep { range, request_len: LARGE_REQUEST, byte: 1, flushes: true };
+                    for (_, path) in &disks {
+                        sweep.run(path, Options::default())?;
+                    }
+                }
                 let connect = |(_, path): &(_, PathBuf)| {
                     Generator::connect(path, plan.protocol, plan.size, plan.buffers)
                 };
                 let mut generators = disks.iter().map(connect).collect::<Result<Vec<_>>>()?;
-                let stride = if plan.keeps_data { 1 } else { CLUSTER / REQUEST_LEN };
-                generator::fill(&mut generators, stride)?;
+                if plan.keeps_data {
+                    generator::fill(&mut generators)?;
+                }
                 report.send(Ok(0.0))?;
                 ordered.into_iter().try_for_each(|(busy, load, schedule)| {
                     let own = &mut generators[..disks.partition_point(|&(n, _)| n < busy)];

@@ -104,9 +104,9 @@ fn run(disks: &mut [Generator], load: Load, length: Duration) -> Result<f64> {
     Ok(f64::from(completed) / start.elapsed().as_secs_f64())
 }
 
-/// Writes every `stride`th place of `disks`, which have one size, all at the same time.
-pub(super) fn fill(disks: &mut [Generator], stride: u32) -> Result<()> {
-    let places: Vec<_> = (0..disks[0].places).step_by(stride.try_into()?).collect();
+/// Writes every place of `disks`, which have one size, all at the same time.
+pub(super) fn fill(disks: &mut [Generator]) -> Result<()> {
+    let places: Vec<_> = (0..disks[0].places).collect();
     for batch in places.chunks(MOST_DEPTH) {
         for disk in disks.iter_mut() {
             batch.iter().enumerate().try_for_each(|(slot, &place)| disk.send(slot, place, true))?;

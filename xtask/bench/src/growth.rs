@@ -130,7 +130,7 @@ fn volumes_with_one_buffer(bench: &Bench, count: usize) -> Result<Subject> {
     served(bench, Plan { buffers: 1, ..plan })
 }
 
-/// Every cluster is mapped. With no data to copy, the lookup is all the more of a request's cost.
+/// Every block is written. With no data to copy, the lookup is all the more of a request's cost.
 fn capacity(bench: &Bench, gib: usize) -> Result<Subject> {
     let plan = Plan::on_ram(Protocol::Blk, Layer::Volume, 1, (gib as u64) << 30);
     served(bench, Plan { keeps_data: false, ..plan })

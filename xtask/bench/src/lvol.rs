@@ -170,7 +170,7 @@ fn open(bench: &Bench) -> Result<Vec<[Pair; 2]>> {
     let devices = (1..VOLUMES).map(|n| format!("blk.d{n} = {{ bdev = 'v{n}', socket = '{n}' }}\n"));
     let mut daemon = bench.start(&(volumes.clone() + &devices.collect::<String>()))?;
     for n in 1..VOLUMES {
-        // Across the border of two leaves.
+        // Each volume writes on both sides of another multiple of 64 MiB, so in two parts of its map.
         let border = (n + 1) << 26;
         write(bench, &daemon, &n.to_string(), border - REQUEST_LEN..border + REQUEST_LEN)?;
     }
