@@ -22,6 +22,11 @@ impl Schedule {
         Self { warmup: self.warmup / 5, length: self.length / 5, ..self }
     }
 
+    /// A schedule with three quarters of the runs, for comparisons whose turns take long to prepare.
+    pub(super) fn fewer(self) -> Self {
+        Self { pairs: self.pairs * 3 / 4, ..self }
+    }
+
     /// One item for each time that a figure is to be sampled. It shows the progress.
     pub(super) fn rounds(&self) -> impl Iterator<Item = usize> + use<> {
         (0..self.pairs).inspect(|_| eprint!("."))

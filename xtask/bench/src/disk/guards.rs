@@ -12,7 +12,7 @@ use rustix::fs::{Advice, fadvise};
 use super::load::{in_order, scattered_writes};
 use super::pool::Pool;
 use super::turns::{Turn, against_best, sync};
-use super::{BLOCK, MIB, SPAN, mib, row};
+use super::{BLOCK, MIB, SPAN, mib, row, together};
 use crate::pairs::Pair;
 use crate::{Bench, Comparison, anonymous_kib};
 
@@ -35,10 +35,16 @@ type Read = fn(&Pool) -> Result<Turn>;
 pub(super) fn comparisons() -> Vec<Comparison> {
     let mut all = Vec::new();
     for (name, history) in [("read-scattered", at_random as History), ("read-deep", in_layers)] {
-        all.extend([("", read_cached as Read), ("-cold", read_cold)].map(|(suffix, read)| {
-            let name = format!("{name}{suffix}");
-            row(&name, "a fresh volume", "MiB/s", [0.8, 1.0], move |it| reads(it, history, read))
-        }));
+        let measures = together(move |bench| reads(bench, history));
+        for (suffix, measure) in ["", "-cold"].into_iter().zip(measures) {
+            all.push(row(
+                &format!("{name}{suffix}"),
+                "a fresh volume",
+                "MiB/s",
+                [0.8, 1.0],
+                measure,
+            ));
+        }
     }
     all.push(row("full-tib-memory", "the limit", "MiB", [1.0, 1.0], memory));
     all.push(row("open-snapshots", "2 snapshots", "ms", [0.8, 1.0], opening));
@@ -62,14 +68,18 @@ fn in_layers(pool: &Pool, volume: &str) -> Result<()> {
     Ok(())
 }
 
-fn reads(bench: &Bench, history: History, read: Read) -> Result<Vec<Pair>> {
+/// Reads from the page cache, and then from the disk.
+fn reads(bench: &Bench, history: History) -> Result<[Vec<Pair>; 2]> {
     let (mut aged, mut fresh) = (Pool::new(bench)?, Pool::new(bench)?);
     let volume = aged.add_volume(SPAN)?;
     history(&aged, &volume)?;
     fresh.add_volume(SPAN)?;
     fresh.disk().fill()?;
-    let rate = |pool: &Pool| Ok(read(pool)?.times(mib(READ_LEN)));
-    against_best(bench, || rate(&aged), &[fresh], rate)
+    let compare = |read: Read| {
+        let rate = |pool: &Pool| Ok(read(pool)?.times(mib(READ_LEN)));
+        against_best(bench, || rate(&aged), std::slice::from_ref(&fresh), rate)
+    };
+    Ok([compare(read_cached)?, compare(read_cold)?])
 }
 
 fn read_cached(pool: &Pool) -> Result<Turn> {

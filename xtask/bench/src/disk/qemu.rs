@@ -15,6 +15,9 @@ use super::load::Disk;
 use crate::Bench;
 use crate::blk::backend::Backend;
 
+/// The peer's name in the report.
+pub(super) const QCOW2: &str = "qemu-storage-daemon, qcow2";
+
 /// The ways to reach a file through the page cache. Neither is the faster for every load.
 pub(super) const BUFFERED: [&str; 2] = ["aio=io_uring", "aio=threads"];
 pub(super) const DIRECT: &str = "aio=native,cache.direct=on";

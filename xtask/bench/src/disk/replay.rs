@@ -7,42 +7,42 @@ use anyhow::Result;
 
 use super::load::Disk;
 use super::pool::{Pool, allocated};
-use super::qemu::{BUFFERED, Qemu};
+use super::qemu::{BUFFERED, QCOW2, Qemu};
 use super::trace::Trace;
 use super::turns::{Turn, against_best};
-use super::{mib, row};
+use super::{mib, row, together, with_fewer_pairs};
 use crate::pairs::Pair;
 use crate::{Bench, Comparison};
-
-const QCOW2: &str = "qemu-storage-daemon, qcow2";
 
 /// The trace never has more requests in flight.
 const DEPTH: usize = 16;
 
-/// Space varies little, and each sample takes two replays.
-const SPACE_SAMPLES: usize = 2;
-
 pub(super) fn comparisons() -> Vec<Comparison> {
+    let [time, space] = together(|bench| measure(&with_fewer_pairs(bench)));
     vec![
         row("first-boot-time", QCOW2, "s", [1.0, 2.0], time),
         row("first-boot-space", QCOW2, "MiB", [0.9, 1.0], space),
     ]
 }
 
-fn time(bench: &Bench) -> Result<Vec<Pair>> {
+/// The time of each replay, and the space of each on a clone against the least that an overlay took.
+fn measure(bench: &Bench) -> Result<[Vec<Pair>; 2]> {
     let replay = Replay::new(bench)?;
-    let ours = || Ok(replay.on_clone()?.0);
-    let pairs = against_best(bench, ours, &BUFFERED, |access| Ok(replay.on_overlay(access)?.0))?;
+    let (mut clones, mut overlay) = (Vec::new(), usize::MAX);
+    let ours = || {
+        let (turn, bytes) = replay.on_clone()?;
+        clones.push(bytes);
+        Ok(turn)
+    };
+    let rates = against_best(bench, ours, &BUFFERED, |access| {
+        let (turn, bytes) = replay.on_overlay(access)?;
+        overlay = overlay.min(bytes);
+        Ok(turn)
+    })?;
     let count = replay.trace.requests.len() as f64;
-    let in_seconds = |it: Pair| Pair { product: count / it.product, peer: count / it.peer, ..it };
-    Ok(pairs.into_iter().map(in_seconds).collect())
-}
-
-fn space(bench: &Bench) -> Result<Vec<Pair>> {
-    let replay = Replay::new(bench)?;
-    let sample =
-        |_| Ok(Pair::of_cost(mib(replay.on_clone()?.1), mib(replay.on_overlay(BUFFERED[0])?.1)));
-    bench.schedule.rounds().take(SPACE_SAMPLES).map(sample).collect()
+    let time = |it: Pair| Pair { product: count / it.product, peer: count / it.peer, ..it };
+    let space = |bytes| Pair::of_cost(mib(bytes), mib(overlay));
+    Ok([rates.into_iter().map(time).collect(), clones.into_iter().map(space).collect()])
 }
 
 /// Each replay has new files, and returns how many of the host's bytes they gained.

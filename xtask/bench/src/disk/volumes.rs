@@ -6,13 +6,11 @@ use anyhow::Result;
 
 use super::load::{Disk, scattered_writes};
 use super::pool::Pool;
-use super::qemu::{BUFFERED, Qemu};
+use super::qemu::{BUFFERED, QCOW2, Qemu};
 use super::turns::{Turn, against_best};
-use super::{BLOCK, SPAN, row};
+use super::{BLOCK, SPAN, row, together};
 use crate::pairs::Pair;
 use crate::{Bench, Comparison};
-
-const QCOW2: &str = "qemu-storage-daemon, qcow2";
 
 /// First writes are scattered over this many bytes, all of which a clone's base has.
 const VOLUME_LEN: usize = 1 << 30;
@@ -29,9 +27,8 @@ enum Start {
 }
 
 pub(super) fn comparisons() -> Vec<Comparison> {
-    let space = |name, [limit, hope]: [f64; 2], taken: fn(&Pool) -> Result<usize>| {
-        row(name, "the limit", "B/B", [1.0, limit / hope], move |it| space(it, limit, taken))
-    };
+    let [host_bytes, capacity] = together(space);
+    let under = |[limit, hope]: [f64; 2]| [1.0, limit / hope];
     vec![
         row("clone-first-write", QCOW2, "IOPS", [1.0, 2.0], |bench| {
             first_writes(bench, Start::Clone, burst)
@@ -42,8 +39,8 @@ pub(super) fn comparisons() -> Vec<Comparison> {
         row("clone-flushed", QCOW2, "IOPS", [1.5, 3.0], |bench| {
             first_writes(bench, Start::Clone, flushed)
         }),
-        space("clone-host-bytes", HOST_BYTES, |pool| pool.allocated()),
-        space("clone-capacity", CAPACITY, |pool| pool.used()),
+        row("clone-host-bytes", "the limit", "B/B", under(HOST_BYTES), host_bytes),
+        row("clone-capacity", "the limit", "B/B", under(CAPACITY), capacity),
         row("volume-overwrite", QCOW2, "IOPS", [1.0, 2.0], overwrites),
     ]
 }
@@ -75,22 +72,26 @@ fn first_writes(bench: &Bench, start: Start, load: fn(Disk) -> Result<Turn>) -> 
     })
 }
 
-/// The growth of what is `taken`, for each byte of 1,000 scattered writes to each of several clones.
-/// Each sample covers all clones so far, since the median of single ones would miss space that is
-/// taken in rare, large steps.
-fn space(bench: &Bench, limit: f64, taken: fn(&Pool) -> Result<usize>) -> Result<Vec<Pair>> {
+/// The growth of the pool's file and of its `used`, for each byte of 1,000 scattered writes to each
+/// of several clones. Each sample covers all clones so far, since the median of single ones would
+/// miss space that is taken in rare, large steps.
+fn space(bench: &Bench) -> Result<[Vec<Pair>; 2]> {
     const WRITES: usize = 1000;
     let qemu = Qemu::new(bench)?;
     let mut pool = Pool::with_base(bench, &qemu.raw_image(VOLUME_LEN, once(0..VOLUME_LEN))?)?;
-    let before = taken(&pool)?;
-    let sample = |round: usize| {
+    let (allocated, used) = (pool.allocated()?, pool.used()?);
+    let (mut host_bytes, mut capacity) = (Vec::new(), Vec::new());
+    for round in bench.schedule.rounds() {
         pool.add_clone()?;
         pool.disk().then_flush(DEPTH, BLOCK, scattered_writes(round as u64, WRITES, VOLUME_LEN))?;
-        let (growth, written) =
-            (taken(&pool)?.saturating_sub(before), (round + 1) * WRITES * BLOCK);
-        Ok(Pair::of_cost(growth as f64 / written as f64, limit))
-    };
-    bench.schedule.rounds().map(sample).collect()
+        let per_byte = |growth: usize| growth as f64 / ((round + 1) * WRITES * BLOCK) as f64;
+        host_bytes.push(Pair::of_cost(
+            per_byte(pool.allocated()?.saturating_sub(allocated)),
+            HOST_BYTES[0],
+        ));
+        capacity.push(Pair::of_cost(per_byte(pool.used()?.saturating_sub(used)), CAPACITY[0]));
+    }
+    Ok([host_bytes, capacity])
 }
 
 fn overwrites(bench: &Bench) -> Result<Vec<Pair>> {
