@@ -10,6 +10,7 @@ use executor::{FileOp, IoQueue};
 use super::File;
 use super::length::Length;
 use super::probe::Medium;
+use super::route::Route;
 use super::slot::{Bounces, Slot};
 use super::steps::{NextStep, Progress, Step};
 use super::syncs::{SyncQueue, Syncs};
@@ -19,9 +20,6 @@ use crate::{Channel, IoError, Op, Opening, Request};
 /// the core's other devices. Every step counts as at least `STEP_COST`.
 const BUDGET: usize = 256 << 10;
 const STEP_COST: usize = 2 << 10;
-
-/// Up to this size, a tmpfs transfer is done at once: io_uring would hand it to another thread.
-const MAX_INLINE: usize = 32 << 10;
 
 /// The tag of a sync. Every other tag is a slot's index.
 const SYNC: u32 = u32::MAX;
@@ -38,12 +36,17 @@ pub(super) struct FileChannel {
     awaiting_bounce: VecDeque<u32>,
     bounces: Bounces,
     syncs: SyncQueue,
+    /// Whether a write may sync by itself. It could otherwise hear of a failed write-back of the
+    /// file's buffered last block, which the next flush has to report.
+    writes_durably: bool,
     waker: Waker,
 }
 
 impl FileChannel {
     pub(super) fn new(file: &File, opening: &Opening<'_>) -> Self {
-        Self::on(&file.file, file.medium, &file.length, &file.syncs, opening)
+        let mut this = Self::on(&file.file, file.medium, &file.length, &file.syncs, opening);
+        this.writes_durably = file.realignment.as_ref().is_none_or(|it| it.buffered.is_none());
+        this
     }
 
     /// For a direct file, through `descriptor`, which is open without `O_DIRECT`.
@@ -69,6 +72,7 @@ impl FileChannel {
             awaiting_bounce: VecDeque::with_capacity(depth),
             bounces: Bounces::new(),
             syncs: SyncQueue::new(syncs, opening),
+            writes_durably: false,
             waker: opening.waker().clone(),
         }
     }
@@ -142,30 +146,29 @@ impl FileChannel {
     /// bytes that count against the poll's budget.
     #[inline]
     #[allow(unsafe_code)]
-    fn start(&mut self, op: FileOp, len: usize, tag: u32) -> usize {
-        let is_quick = (1..=MAX_INLINE).contains(&len) || tag == SYNC;
-        let is_blocking = self.slots.get(tag as usize).is_some_and(|it| it.progress.is_blocking);
-        let is_inline = is_quick && self.medium.is_tmpfs()
-            || self.medium.is_local && matches!(op, FileOp::CheckLength { .. });
-        let is_write = matches!(op, FileOp::Write { .. });
-        let is_serial = match op {
-            FileOp::PunchHole { .. } | FileOp::ZeroRange { .. } => self.medium.is_local,
-            _ => is_write && self.medium.batches_writes(),
+    fn start(&mut self, mut op: FileOp, len: usize, tag: u32) -> usize {
+        let slot = self.slots.get_mut(tag as usize);
+        let route = match slot.as_ref().is_some_and(|it| it.progress.is_blocking) {
+            true => Route::Thread,
+            false => Route::of(op, len, self.medium, || self.syncs.forecast(len)),
         };
+        if let Some(slot) = slot {
+            slot.is_durable = route == Route::Durable && self.writes_durably;
+            if let (true, FileOp::Write { offset, buffers }) = (slot.is_durable, op) {
+                op = FileOp::WriteDurably { offset, buffers };
+            }
+        }
         // SAFETY: the buffer list belongs to the slot, whose lists keep their memory mapped. The
         // slot is left alone until `tag` is popped or `io` is dropped.
         unsafe {
-            if is_blocking {
-                self.io.submit_blocking(op, tag);
-            } else if is_inline {
-                self.io.run(op, tag);
-            } else if is_serial {
-                let write_back =
-                    is_write && self.medium.is_local && self.syncs.is_write_back_due(len);
-                self.io.submit_serial(op, tag, write_back);
-                return 0;
-            } else {
-                self.io.submit(op, tag);
+            match route {
+                Route::Thread => self.io.submit_blocking(op, tag),
+                Route::Inline => self.io.run(op, tag),
+                Route::Ring | Route::Durable => self.io.submit(op, tag),
+                Route::Serial { write_back } => {
+                    self.io.submit_serial(op, tag, write_back);
+                    return 0;
+                }
             }
         }
         if self.medium.direct.is_some() {
@@ -183,6 +186,9 @@ impl FileChannel {
         done: &mut Vec<Request>,
     ) -> Result<usize, IoError> {
         let slot = &mut self.slots[tag as usize];
+        if slot.request.as_ref().is_some_and(|request| request.op() != Op::Read) {
+            self.syncs.change_ended(slot.is_durable && outcome.is_ok());
+        }
         let copied = outcome.as_ref().map_or(Ok(0), |&count| slot.deliver(count))?;
         if let (Some(_), Ok(count)) = (slot.length, &mut outcome) {
             *count = slot.pad(*count)?;

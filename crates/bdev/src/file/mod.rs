@@ -4,6 +4,7 @@ mod cache;
 mod channel;
 mod file_io;
 mod fingerprint;
+mod forecast;
 mod gate;
 mod length;
 mod lock;
@@ -11,12 +12,12 @@ mod open;
 mod probe;
 mod ranges;
 mod realign;
+mod route;
 mod slot;
 mod space;
 mod steps;
 mod syncs;
 mod tmpfs;
-mod write_back;
 mod write_lock;
 
 use std::io;
@@ -247,7 +248,9 @@ impl Bdev for File {
         match self.clip(range) {
             Some(_) if self.is_cut_short() => Err(io::Error::other(IoError::Truncated)),
             Some(range) if !self.medium.is_device() && !self.info().read_only() => {
-                space::reserve(&self.file, range)
+                let reserved = space::reserve(&self.file, range);
+                self.syncs.mark_dirty();
+                reserved
             }
             _ => Ok(()),
         }

@@ -9,6 +9,7 @@ use rustix::fs::{AtFlags, StatxFlags};
 
 const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
 
+const XFS: u32 = 0x5846_5342;
 const NFS: u32 = 0x6969;
 const FAT: u32 = 0x4d44;
 const EXFAT: u32 = 0x2011_bab0;
@@ -19,13 +20,13 @@ const LOCAL_FILESYSTEMS: &[u32] = &[
     0x0102_1994, // tmpfs
     0x8584_58f6, // ramfs
     0x0000_ef53, // ext2, ext3 and ext4
-    0x5846_5342, // XFS
     0x9123_683e, // Btrfs
     0x2fc1_2fc1, // ZFS
     0xca45_1a4e, // bcachefs
     0xf2f5_2010, // F2FS
     0x3153_464a, // JFS
     0x794c_7630, // OverlayFS, whose upper layer is local
+    XFS,
     FAT,
     EXFAT,
     NTFS,
@@ -55,6 +56,8 @@ pub(super) struct Medium {
     kind: Kind,
     /// Whether no other host can write the file.
     pub(super) is_local: bool,
+    /// Whether io_uring does a buffered write as it is submitted, unless that would block.
+    pub(super) has_nowait_writes: bool,
     /// Set if the file is open for direct I/O.
     pub(super) direct: Option<Alignment>,
 }
@@ -68,7 +71,7 @@ impl Medium {
         matches!(self.kind, Kind::Device { .. })
     }
 
-    /// Whether writes go to a thread in batches. io_uring would hand each to a worker of its own.
+    /// Whether writes may go to a thread in batches, where io_uring would hand each to a worker.
     pub(super) fn batches_writes(self) -> bool {
         self.direct.is_none() && self.kind == Kind::File
     }
@@ -95,7 +98,15 @@ pub(super) fn medium(file: &File) -> io::Result<Medium> {
         Kind::File
     };
     let is_local = !matches!(kind, Kind::Device { .. }) && is_on_local_filesystem(file);
-    Ok(Medium { kind, is_local, direct: None })
+    let has_nowait_writes = filesystem(file) == Some(XFS) && is_linux_6_or_later();
+    Ok(Medium { kind, is_local, has_nowait_writes, direct: None })
+}
+
+/// Only a write would tell for sure what the kernel can do, and a wrong guess costs only speed.
+fn is_linux_6_or_later() -> bool {
+    let names = rustix::system::uname();
+    let release = names.release().to_string_lossy();
+    release.split('.').next().and_then(|major| major.parse().ok()).is_some_and(|it: u32| it >= 6)
 }
 
 /// The alignment for a file that is open for direct I/O, and not empty. `None` if the filesystem
@@ -183,7 +194,8 @@ mod tests {
 
     #[test]
     fn a_reported_alignment_gives_way_to_a_smaller_read_that_works() {
-        let medium = Medium { kind: Kind::File, is_local: true, direct: None };
+        let medium =
+            Medium { kind: Kind::File, is_local: true, has_nowait_writes: false, direct: None };
         let block = |told: Option<u32>, probed| {
             let told = told.map(|block| Alignment { memory: 512, block });
             required(told, medium, || probed).map(|it| it.block)

@@ -48,6 +48,8 @@ pub(super) struct Slot {
     pub(super) progress: Progress,
     /// The file's length when the request came, if the request reaches near that.
     pub(super) length: Option<u64>,
+    /// Whether the current call is a write that is durable by itself.
+    pub(super) is_durable: bool,
     bounce: Option<Scatter>,
     /// The buffers of the current call, where they are not simply the request's.
     part: Scatter,
@@ -55,7 +57,14 @@ pub(super) struct Slot {
 
 impl Slot {
     pub(super) fn new(progress: Progress) -> Self {
-        Self { request: None, progress, length: None, bounce: None, part: Scatter::new() }
+        Self {
+            request: None,
+            progress,
+            length: None,
+            is_durable: false,
+            bounce: None,
+            part: Scatter::new(),
+        }
     }
 
     /// The next call and the bytes that it moves, or `None` if it has to wait for a bounce buffer.

@@ -5,13 +5,14 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::task::Waker;
 use std::time::Duration;
 use std::{fmt, io};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::write_back::WriteBack;
+use super::forecast::{Flushed, Forecast};
 use crate::{IoError, Opening, Request};
 
 type Callback = Box<dyn Fn(Option<IoError>) + Send>;
@@ -43,15 +44,22 @@ pub(super) fn cause_of(error: &io::Error) -> IoError {
 pub(super) struct Syncs {
     state: Arc<Mutex<State>>,
     reported: Arc<Mutex<Option<IoError>>>,
-    /// It has a lock of its own, since writes must not wait for the callback either.
-    write_back: Arc<Mutex<WriteBack>>,
+    changes: Arc<Changes>,
+}
+
+/// What writes tell the syncs. It is apart from `State`, since they must not wait for the callback.
+#[derive(Default)]
+struct Changes {
+    forecast: Mutex<Forecast>,
+    /// Whether each change that has ended since the last sync began was durable by itself.
+    is_clean: AtomicBool,
 }
 
 impl Default for Syncs {
     fn default() -> Self {
         let state = State::default();
-        let (reported, write_back) = (state.reported.clone(), Arc::default());
-        Self { reported, write_back, state: Arc::new(state.into()) }
+        let (reported, changes) = (state.reported.clone(), Arc::default());
+        Self { reported, changes, state: Arc::new(state.into()) }
     }
 }
 
@@ -118,6 +126,7 @@ impl Syncs {
         if let Err(error) = state.result() {
             state.cleared = Some((state.ended, error));
             state.set_failure(None);
+            self.mark_dirty();
         }
     }
 
@@ -129,6 +138,16 @@ impl Syncs {
             }
             drop(state);
             std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    /// Records a change that has ended, and that only a sync makes durable. Call this before
+    /// anyone is told of that end.
+    #[inline]
+    pub(super) fn mark_dirty(&self) {
+        // It is read first, so that the cores which write one file do not fight over it.
+        if self.changes.is_clean.load(SeqCst) {
+            self.changes.is_clean.store(false, SeqCst);
         }
     }
 
@@ -156,17 +175,34 @@ pub(super) struct SyncQueue {
     waiting: VecDeque<(u64, Request)>,
     /// Whether the running sync is this channel's.
     leading: bool,
+    /// Whether a write that was durable by itself has ended since this channel's last flush.
+    has_durable_write: bool,
     waker: Waker,
 }
 
 impl SyncQueue {
     pub(super) fn new(shared: &Syncs, opening: &Opening<'_>) -> Self {
         let waiting = VecDeque::with_capacity(opening.depth());
-        Self { shared: shared.clone(), waiting, leading: false, waker: opening.waker().clone() }
+        Self {
+            shared: shared.clone(),
+            waiting,
+            leading: false,
+            has_durable_write: false,
+            waker: opening.waker().clone(),
+        }
     }
 
     pub(super) fn push(&mut self, request: Request) {
-        self.waiting.push_back((self.shared.lock().begun + 1, request));
+        let (state, changes) = (self.shared.lock(), &self.shared.changes);
+        // Only the flush that a durable write foresaw is spared its sync. Any other may be meant
+        // for changes that came by another way than a channel.
+        let is_covered = std::mem::take(&mut self.has_durable_write)
+            && !state.running
+            && changes.is_clean.load(SeqCst);
+        if is_covered {
+            changes.forecast.lock().flush();
+        }
+        self.waiting.push_back((if is_covered { state.ended } else { state.begun + 1 }, request));
     }
 
     /// Returns the requests that a sync has covered. If this gives true, the caller is to start a
@@ -187,16 +223,31 @@ impl SyncQueue {
         }
         if !state.running {
             (state.begun, state.running, self.leading) = (state.begun + 1, true, true);
-            self.shared.write_back.lock().sync_begins();
+            self.shared.changes.is_clean.store(true, SeqCst);
+            self.shared.changes.forecast.lock().flush();
         } else if !state.waiters.iter().any(|waiter| waiter.will_wake(&self.waker)) {
             state.waiters.push(self.waker.clone());
         }
         self.leading
     }
 
-    /// Counts a buffered write of `len` bytes, and says whether a sync is likely to want it soon.
-    pub(super) fn is_write_back_due(&self, len: usize) -> bool {
-        self.shared.write_back.lock().is_due(len as u64)
+    /// Counts a write of `len` bytes that is about to start.
+    #[inline]
+    pub(super) fn forecast(&self, len: usize) -> Flushed {
+        let changes = &self.shared.changes;
+        match changes.forecast.lock().write(len) {
+            Flushed::Next if !changes.is_clean.load(SeqCst) => Flushed::Soon,
+            flushed => flushed,
+        }
+    }
+
+    /// Records the end of a call that may have changed the file, even if it has failed.
+    #[inline]
+    pub(super) fn change_ended(&mut self, is_durable: bool) {
+        match is_durable {
+            true => self.has_durable_write = true,
+            false => self.shared.mark_dirty(),
+        }
     }
 
     pub(super) fn sync_ended(&mut self, result: Result<(), IoError>) {
@@ -264,5 +315,40 @@ mod tests {
         assert_eq!(poll(&mut a), (true, vec![Err(IoError::Os(libc::EIO))]));
         a.sync_ended(Ok(()));
         assert_eq!(poll(&mut a), (false, vec![Ok(())]));
+    }
+
+    #[test]
+    fn a_flush_needs_no_sync_only_after_a_durable_write_with_nothing_else_unsynced() {
+        let [mut a, mut b] = two_channels();
+        let mut flush = |is_durable: bool| {
+            if is_durable {
+                a.change_ended(true);
+            }
+            a.push(Request::new());
+            let (syncs, mut results) = poll(&mut a);
+            if syncs {
+                a.sync_ended(Ok(()));
+                results = poll(&mut a).1;
+            }
+            (syncs, results[0])
+        };
+        // What the file held when it was opened may not be durable.
+        assert_eq!([true, true, false].map(&mut flush), [true, false, true].map(|it| (it, Ok(()))));
+        b.change_ended(false);
+        assert_eq!([true, true].map(&mut flush), [(true, Ok(())), (false, Ok(()))]);
+        b.shared.fail(IoError::WritesLost);
+        assert_eq!(flush(true), (false, Err(IoError::WritesLost)));
+        b.shared.clear_failure();
+        assert_eq!([true, true].map(&mut flush), [(true, Ok(())), (false, Ok(()))]);
+    }
+
+    #[test]
+    fn a_flush_after_a_durable_write_waits_while_another_channels_sync_runs() {
+        let [mut a, mut b] = two_channels();
+        b.push(Request::new());
+        assert!(poll(&mut b).0);
+        a.change_ended(true);
+        a.push(Request::new());
+        assert_eq!(poll(&mut a), (false, vec![]));
     }
 }

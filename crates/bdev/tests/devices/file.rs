@@ -40,6 +40,21 @@ fn a_direct_file_conforms() {
 }
 
 #[test]
+fn writes_that_are_each_flushed_reach_the_file_however_they_are_made() {
+    let Some(dir) = rig::require(rig::disk_dir()) else { return };
+    for (direct, io_uring) in [(false, true), (true, true), (true, false)] {
+        let path = dir.path().join(format!("{direct}-{io_uring}"));
+        let mut user = User::new(&creating().direct(direct).open(&path).unwrap(), io_uring);
+        for nth in 0..16 {
+            user.write(u64::from(nth) * 4096, &[nth + 1; 4096]).unwrap();
+            user.run(Op::Flush, 0, &[]).unwrap();
+        }
+        let expected = Vec::from_iter((1..=16).flat_map(|value| [value; 4096]));
+        assert!(fs::read(&path).unwrap().starts_with(&expected));
+    }
+}
+
+#[test]
 fn small_blocks_on_storage_with_large_ones_conform() {
     let Some(dir) = rig::require(rig::disk_dir()) else { return };
     let options = creating().direct(true).least_direct_block(4096);

@@ -23,6 +23,8 @@ pub enum FileOp {
     Read { offset: u64, buffers: *const [libc::iovec] },
     /// Writes from `buffers`.
     Write { offset: u64, buffers: *const [libc::iovec] },
+    /// Writes from `buffers`, and ends once those bytes are durable (`RWF_DSYNC`).
+    WriteDurably { offset: u64, buffers: *const [libc::iovec] },
     /// Starts writing the dirty pages of a range to the disk, and waits for none of them.
     StartWriteBack { offset: u64, len: u64 },
     /// `fdatasync`.
@@ -48,8 +50,12 @@ impl FileOp {
     /// `buffers` is valid.
     #[inline]
     pub(super) unsafe fn entry(self, fd: RawFd) -> Option<squeue::Entry> {
-        let (Self::Read { offset, buffers } | Self::Write { offset, buffers }) = self else {
-            return None;
+        let (offset, buffers, flags) = match self {
+            Self::Read { offset, buffers } | Self::Write { offset, buffers } => {
+                (offset, buffers, 0)
+            }
+            Self::WriteDurably { offset, buffers } => (offset, buffers, libc::RWF_DSYNC),
+            _ => return None,
         };
         let fd = types::Fd(fd);
         let narrow = |len: usize| u32::try_from(len).unwrap_or(u32::MAX);
@@ -60,13 +66,15 @@ impl FileOp {
                 .build(),
             (false, [one]) => opcode::Write::new(fd, one.iov_base.cast(), narrow(one.iov_len))
                 .offset(offset)
+                .rw_flags(flags)
                 .build(),
             (true, many) => {
                 opcode::Readv::new(fd, many.as_ptr(), narrow(many.len())).offset(offset).build()
             }
-            (false, many) => {
-                opcode::Writev::new(fd, many.as_ptr(), narrow(many.len())).offset(offset).build()
-            }
+            (false, many) => opcode::Writev::new(fd, many.as_ptr(), narrow(many.len()))
+                .offset(offset)
+                .rw_flags(flags)
+                .build(),
         })
     }
 
@@ -107,6 +115,10 @@ impl FileOp {
                 }
                 Self::Write { offset, buffers } => {
                     libc::pwritev(fd, buffers.cast(), count(buffers), offset.cast_signed())
+                }
+                Self::WriteDurably { offset, buffers } => {
+                    let (count, offset) = (count(buffers), offset.cast_signed());
+                    libc::pwritev2(fd, buffers.cast(), count, offset, libc::RWF_DSYNC)
                 }
                 Self::StartWriteBack { offset, len } => {
                     let (offset, len) = (offset.cast_signed(), len.cast_signed());
