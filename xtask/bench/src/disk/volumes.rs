@@ -28,7 +28,7 @@ enum Start {
 
 pub(super) fn comparisons() -> Vec<Comparison> {
     let [host_bytes, capacity] = together(space);
-    let under = |[limit, hope]: [f64; 2]| [1.0, limit / hope];
+    let under = |[limit, hope]: [f64; 2]| [1.0, (100.0 * limit / hope).ceil() / 100.0];
     vec![
         row("clone-first-write", QCOW2, "IOPS", [1.0, 2.0], |bench| {
             first_writes(bench, Start::Clone, burst)
