@@ -1,7 +1,7 @@
 //! Arrays as an operator meets them: created, degraded, repaired and restarted.
 
 use std::fs;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use rig::{Daemon, WAIT_TIMEOUT, wait_until};
 use serde_json::Value;
@@ -250,9 +250,21 @@ fn a_member_is_put_to_another_use_only_once_it_is_out_of_service() {
 
 #[test]
 fn a_new_volume_shows_nothing_of_a_deleted_one_though_the_array_ignores_discards() {
+    fill_and_delete_volumes("kind = 'pmem', size = '8MiB', persist = 'cpu'");
+}
+
+#[test]
+fn a_pool_on_an_array_gives_the_space_of_deleted_volumes_back_to_the_members_files() {
+    let daemon = fill_and_delete_volumes("kind = 'file', size = '8MiB'");
+    let allocated = |n| fs::metadata(daemon.path(format!("p{n}.img"))).unwrap().blocks() * 512;
+    let is_freed = || Ok((0..3).all(|n| allocated(n) < 2 << 20).then_some(()));
+    wait_until("the files to shrink", WAIT_TIMEOUT, is_freed).unwrap();
+}
+
+/// Checks that each new volume on an array reads as zeros. `keys` are added to each member.
+fn fill_and_delete_volumes(keys: &str) -> Daemon {
     let pool = "[pool.main]\nbase = 'array'\ncluster_size = '64K'\n";
-    let members = topology("kind = 'pmem', size = '8MiB'");
-    let daemon = start(&(members.split("[blk").next().unwrap().to_owned() + pool));
+    let daemon = start(&(topology(keys).split("[blk").next().unwrap().to_owned() + pool));
     // The third volume cannot but get clusters that an earlier one had.
     for provisioning in ["", "", " --thick"] {
         daemon.ok(&format!("create lvol data --pool main --size 6M{provisioning}"));
@@ -262,6 +274,7 @@ fn a_new_volume_shows_nothing_of_a_deleted_one_though_the_array_ignores_discards
         daemon.await_connected("vda", false);
         ["delete blk vda", "lvol delete data"].into_iter().for_each(|line| _ = daemon.ok(line));
     }
+    daemon
 }
 
 #[test]

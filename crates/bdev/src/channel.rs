@@ -128,6 +128,12 @@ pub trait Bdev: Send + Sync + fmt::Debug {
         }
     }
 
+    /// Whether a [`WriteZeroes`](crate::Op::WriteZeroes) that may unmap is done without writing
+    /// the zeros. Only then can it stand in for a discard whose result must be known. It may block.
+    fn unmaps_zeroes(&self) -> bool {
+        self.base().is_none_or(Bdev::unmaps_zeroes)
+    }
+
     /// How many more bytes the device's storage can allocate, if it is sparse and that is known. It
     /// may block.
     fn free_space(&self) -> Option<u64> {

@@ -207,6 +207,10 @@ impl Bdev for Crypt {
         Some(&*self.data)
     }
 
+    fn unmaps_zeroes(&self) -> bool {
+        false
+    }
+
     fn offset_in_base(&self) -> Option<u64> {
         Some(0)
     }

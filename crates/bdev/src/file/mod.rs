@@ -236,6 +236,10 @@ impl Bdev for File {
         }
     }
 
+    fn unmaps_zeroes(&self) -> bool {
+        probe::unmaps_zeroes(&self.file, self.medium)
+    }
+
     fn free_space(&self) -> Option<u64> {
         if self.medium.is_device() { None } else { space::free(&self.file) }
     }

@@ -184,6 +184,19 @@ pub(super) fn has_lasting_inode(file: &File) -> bool {
     }
 }
 
+/// Whether the storage is known to zero a range without being sent the zeros.
+pub(super) fn unmaps_zeroes(file: &File, medium: Medium) -> bool {
+    if !medium.is_device() {
+        return medium.is_local && !matches!(filesystem(file), Some(FAT | EXFAT | NTFS));
+    }
+    let Ok(folder) = file.metadata().map(|found| sysfs_folder(found.rdev())) else { return false };
+    ["discard_max_bytes", "write_zeroes_max_bytes"].into_iter().all(|limit| {
+        // A partition has its disk's queue.
+        let read = |queue| fs::read_to_string(folder.join(queue).join(limit)).ok();
+        read("queue").or_else(|| read("../queue")).is_some_and(|bytes| bytes.trim() != "0")
+    })
+}
+
 fn filesystem(file: &File) -> Option<u32> {
     rustix::fs::fstatfs(file).ok()?.f_type.try_into().ok()
 }

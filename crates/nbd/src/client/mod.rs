@@ -202,6 +202,11 @@ impl Bdev for Nbd {
         self.0.status.is_connected()
     }
 
+    fn unmaps_zeroes(&self) -> bool {
+        let params = self.0.link().connection.as_ref().map(|connection| connection.params);
+        params.is_some_and(|params| params.has(can::WRITE_ZEROES) && params.has(can::TRIM))
+    }
+
     fn reconnect_generation(&self) -> u64 {
         self.0.status.connections()
     }

@@ -47,6 +47,13 @@ impl Bdev for Array {
         !self.shared.geometry.survives_on(view.readable & view.local)
     }
 
+    fn unmaps_zeroes(&self) -> bool {
+        match self.shared.guards_writes() {
+            true => self.shared.passes_discards,
+            false => self.serving().iter().all(|(_, device)| device.bdev.unmaps_zeroes()),
+        }
+    }
+
     fn is_exclusive(&self) -> bool {
         self.serving().iter().all(|(_, device)| device.io().is_exclusive())
     }

@@ -2,14 +2,15 @@
 //! [`mapped`] for DAX members, [`passthrough`] for I/O that needs no lock, and a [`stripe_worker`]
 //! for everything else.
 //!
-//! A request is acknowledged only once its rows are unlocked, so a channel that is not being
-//! polled holds nothing that another could need.
+//! A request is acknowledged only once its rows are unlocked or [handed over](Shared::retire_later),
+//! so a channel that is not being polled holds nothing that another could need.
 
 mod mapped;
 mod passthrough;
 mod quorum_wait;
 mod stripe_worker;
 mod work;
+mod zeroing;
 
 use std::cell::RefCell;
 use std::io;
@@ -30,7 +31,7 @@ use quorum_wait::QuorumWaitQueue;
 use stripe_worker::{StripeWorker, WorkKind};
 use work::Work;
 
-/// A logged write takes three rounds of I/O, so this many keep the members busy.
+/// A logged write takes several rounds of I/O, so this many keep the members busy.
 const STRIPE_WORKERS: usize = 4;
 
 /// The requests that each path keeps in flight on each member.
@@ -143,6 +144,9 @@ impl ArrayChannel {
                 } else if let Some(error) = self.cached.view.stall {
                     work.writes.fail_all(&mut work.in_flight, error);
                     self.mapped.rest();
+                } else if !progressed {
+                    // The array had other members when those transactions were written.
+                    self.cached.shared.hurry_retirement();
                 }
             }
         }
@@ -165,6 +169,7 @@ impl ArrayChannel {
             }
             work.stripe_reads.fail_all(&mut work.in_flight, error);
             work.stripe_writes.fail_all(&mut work.in_flight, error);
+            work.zeroings.fail_all(&self.cached.shared.geometry, &mut work.in_flight, error);
         }
         // The workers release the lanes that they had claimed for the failed requests.
         self.poll_workers();
@@ -188,9 +193,12 @@ impl Channel for ArrayChannel {
             Op::Write => work.writes.push(span),
             Op::Flush => work.forwarded.push(span),
             _ if !self.cached.shared.guards_writes() => work.forwarded.push(span),
+            _ if self.cached.shared.passes_discards => {
+                work.admit_zeroing(span, &self.cached.shared.geometry);
+            }
             Op::WriteZeroes { .. } => work.writes.push(span),
-            // Discards are ignored: each member may or may not zero the range, and they would then
-            // differ.
+            // A plain discard cannot be passed on: each member may or may not zero the range, and
+            // they would then differ.
             _ => work.in_flight.finish(span, Ok(())),
         }
     }

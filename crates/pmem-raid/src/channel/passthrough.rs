@@ -2,6 +2,7 @@
 //! changes to an array without redundancy.
 
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -25,8 +26,9 @@ pub(super) struct Passthrough {
     pub(super) channels: MemberChannels,
     /// The spans in flight on members, by the tags of their requests.
     spans: Slab<Span>,
-    /// Flushes in flight. Each keeps the last byte of its request until it may be acknowledged.
-    flushes: VecDeque<Span>,
+    /// Flushes in flight, each with its number, or 0 if it has none. Each keeps the last byte of its
+    /// request until it may be acknowledged.
+    flushes: VecDeque<(Span, u64)>,
     /// Whether requests fail fast. Without redundancy, they wait as long as the member holds them.
     is_redundant: bool,
     /// When the next stamp is due, or `None` if the members have no leases.
@@ -77,6 +79,10 @@ impl Passthrough {
     fn fan_out(&mut self, span: Span, work: &mut Work, cached: &CachedView) {
         let (geometry, op) = (&cached.shared.geometry, work.in_flight.request(span).op());
         let is_needless = op == Op::Flush && cached.view.is_direct;
+        // A mirror that leaves later need not be given again what this flush has covered.
+        let is_numbered = op == Op::Flush && self.is_redundant && !is_needless;
+        let locks = &cached.shared.locks;
+        let number = if is_numbered { locks.next_flush.fetch_add(1, SeqCst) } else { 0 };
         for member in each(if is_needless { 0 } else { cached.view.writable }) {
             let (op, start) = if op == Op::Flush {
                 (op, 0)
@@ -94,7 +100,7 @@ impl Passthrough {
             self.channels.submit(member, request);
         }
         match op {
-            Op::Flush => self.flushes.push_back(span),
+            Op::Flush => self.flushes.push_back((span, number)),
             _ => work.in_flight.finish(span, Ok(())),
         }
     }
@@ -153,11 +159,14 @@ impl Passthrough {
         if self.spans.len() < before && !work.forwarded.is_empty() {
             waker.wake_by_ref();
         }
-        while let Some(&span) = self.flushes.front()
+        while let Some(&(span, number)) = self.flushes.front()
             && *work.in_flight.left(span) == 1
             && let Poll::Ready(result) = poll_flush_result(cached, waker)
         {
             self.flushes.pop_front();
+            if number > 0 && result.and(work.in_flight.request(span).result()).is_ok() {
+                cached.shared.locks.flushed.fetch_max(number, SeqCst);
+            }
             work.in_flight.finish(span, result);
         }
     }

@@ -10,6 +10,7 @@ use bdev::IoError;
 use futures_lite::future::yield_now;
 
 use super::work::{BatchLimit, Piece, Span, Work};
+use super::zeroing::{Zeroing, may_unmap};
 use crate::geometry::{ROW, bit};
 use crate::shared::{AGAIN, LOST};
 use crate::stripe::StripeBatch;
@@ -28,6 +29,9 @@ enum BatchOp {
     Read,
     Write,
     Flush,
+    Zero,
+    /// Retires earlier transactions, which may hold the rows or the lanes that requests wait for.
+    Retire,
 }
 
 pub(super) struct StripeWorker {
@@ -36,11 +40,15 @@ pub(super) struct StripeWorker {
     work_kind: WorkKind,
     batch: Vec<Piece>,
     flushes: Vec<Span>,
+    zeroing: Option<Zeroing>,
+    /// This worker's share of [`Work::logging`].
+    logging: u64,
 }
 
 impl StripeWorker {
     pub(super) fn new(stripes: StripeBatch, work: &Rc<RefCell<Work>>, work_kind: WorkKind) -> Self {
-        Self { stripes, work: work.clone(), work_kind, batch: Vec::new(), flushes: Vec::new() }
+        let (batch, flushes) = (Vec::new(), Vec::new());
+        Self { stripes, work: work.clone(), work_kind, batch, flushes, zeroing: None, logging: 0 }
     }
 
     /// Serves batches for as long as the channel lives.
@@ -49,7 +57,10 @@ impl StripeWorker {
         loop {
             op = poll_fn(|cx| self.poll_op(op, cx.waker())).await;
             let barrier = self.stripes.cached.view.barrier;
-            let result = match (self.stripes.begin(), op) {
+            let buffered = if op == BatchOp::Zero { 0 } else { self.stripes.guard.rows().len() };
+            let result = match (self.stripes.begin_part(0..buffered), op) {
+                (_, BatchOp::Retire) => self.retire().await,
+                (Ok(()), BatchOp::Zero) => self.zero().await,
                 (Ok(()), BatchOp::Read) => self.read().await,
                 (Ok(()), BatchOp::Flush) => self.flush().await,
                 (Ok(()), _) if self.stripes.shared.replays_writes() => {
@@ -59,6 +70,8 @@ impl StripeWorker {
                 (stopped, _) => stopped,
             };
             match result {
+                // The row that the guard has reserved may have become free just now.
+                _ if op == BatchOp::Retire => {}
                 Ok(()) | Err(AGAIN) => self.stripes.guard.release(),
                 Err(_) => self.stripes.guard.abandon(),
             }
@@ -76,13 +89,21 @@ impl StripeWorker {
         let reads = self.work_kind != WorkKind::Write && (!view.is_cut_off || view.is_stopped);
         let writes = self.work_kind != WorkKind::Read && (view.has_quorum || view.is_stopped);
         let flushes = writes || self.work_kind == WorkKind::Write && view.is_unwritten;
-        let wants_rows =
-            reads && !work.stripe_reads.is_empty() || writes && !work.stripe_writes.is_empty();
+        if work.is_retiring {
+            return Poll::Pending;
+        }
+        let has_writes = !work.stripe_writes.is_empty() || !work.zeroings.0.is_empty();
+        let wants_rows = reads && !work.stripe_reads.is_empty() || writes && has_writes;
         if !wants_rows {
             stripes.guard.release();
         }
-        let mut ops = [(BatchOp::Read, reads), (BatchOp::Write, writes), (BatchOp::Flush, flushes)];
-        ops.rotate_left(last as usize + 1);
+        let mut ops = [
+            (BatchOp::Read, reads),
+            (BatchOp::Write, writes),
+            (BatchOp::Flush, flushes),
+            (BatchOp::Zero, writes),
+        ];
+        ops.rotate_left((last as usize + 1) % 4);
         for (op, _) in ops.into_iter().filter(|(_, is_allowed)| *is_allowed) {
             let merges = op == BatchOp::Read || stripes.shared.replays_writes();
             let limit =
@@ -91,17 +112,33 @@ impl StripeWorker {
                 (&stripes.shared, (&mut stripes.guard, limit), &mut self.batch);
             let has_taken = match op {
                 BatchOp::Read => work.stripe_reads.take_batch(shared, taker, batch, waker),
+                BatchOp::Write if !work.has_batch_to_log(limit.rows) => false,
                 BatchOp::Write => work.stripe_writes.take_batch(shared, taker, batch, waker),
                 BatchOp::Flush => {
                     self.flushes.extend(work.flushes.queue.drain(..));
                     !self.flushes.is_empty()
                 }
+                BatchOp::Zero | BatchOp::Retire => {
+                    self.zeroing = work.zeroings.take(shared, taker.0, waker);
+                    self.zeroing.is_some()
+                }
             };
             if has_taken {
+                if op == BatchOp::Write && merges && !stripes.cached.view.is_direct {
+                    self.logging = self.batch.iter().map(|piece| piece.span.len).sum();
+                    work.logging += self.logging;
+                }
                 work.busy_workers += 1;
                 work.writing_workers += usize::from(op != BatchOp::Read);
                 return Poll::Ready(op);
             }
+        }
+        // While other workers write, their flushes retire earlier transactions.
+        if wants_rows && work.writing_workers == 0 && stripes.shared.unretired.any() {
+            work.busy_workers += 1;
+            work.writing_workers += 1;
+            work.is_retiring = true;
+            return Poll::Ready(BatchOp::Retire);
         }
         Poll::Pending
     }
@@ -111,6 +148,10 @@ impl StripeWorker {
     fn conclude(&mut self, op: BatchOp, result: Result<(), IoError>, barrier: u64) {
         let (stripes, work) = (&mut self.stripes, &mut *self.work.borrow_mut());
         work.writing_workers -= usize::from(op != BatchOp::Read);
+        work.logging -= std::mem::take(&mut self.logging);
+        if let Some(zeroing) = self.zeroing.take() {
+            work.in_flight.finish(zeroing.span(stripes.geometry()), result);
+        }
         let may_retry = stripes.shared.replicas.is_some() && {
             stripes.cached.refresh();
             stripes.cached.view.barrier != barrier
@@ -149,6 +190,22 @@ impl StripeWorker {
         self.stripes.cached.lost_writes().map_or(result, Err)
     }
 
+    async fn retire(&mut self) -> Result<(), IoError> {
+        self.stripes.advance_retirement().await;
+        self.work.borrow_mut().is_retiring = false;
+        Ok(())
+    }
+
+    async fn zero(&mut self) -> Result<(), IoError> {
+        let Some(zeroing) = self.zeroing.clone() else { return Ok(()) };
+        let (unmap, durable) = {
+            let work = self.work.borrow();
+            let request = work.in_flight.request(zeroing.span(self.stripes.geometry()));
+            (may_unmap(request), request.is_fua())
+        };
+        self.stripes.zero_rows((zeroing.group, zeroing.rows), unmap, durable).await
+    }
+
     async fn read(&mut self) -> Result<(), IoError> {
         for piece in &self.batch {
             let (index, home) = (self.stripes.index_of(piece.id()), self.home(piece));
@@ -172,12 +229,16 @@ impl StripeWorker {
     fn take_data(&mut self) -> bool {
         let (in_flight, mut durable) = (&self.work.borrow().in_flight, false);
         for piece in &self.batch {
-            let range =
-                self.stripes.memory.content(piece.place.member, self.stripes.index_of(piece.id()));
+            let (index, member) = (self.stripes.index_of(piece.id()), piece.place.member);
+            let range = self.stripes.memory.content(member, index);
             in_flight
                 .window(piece.span)
                 .read_into(&mut self.stripes.memory.buffer[range][piece.range()]);
-            durable |= in_flight.request(piece.span).is_fua();
+            let request = in_flight.request(piece.span);
+            durable |= request.is_fua();
+            if may_unmap(request) && self.stripes.shared.passes_discards {
+                self.stripes.allow_unmapping(index, member);
+            }
         }
         durable
     }
@@ -190,8 +251,8 @@ impl StripeWorker {
             row.replaced |= if piece.len() == ROW { bit(home) } else { 0 };
         }
         self.stripes.prepare_change().await?;
-        self.take_data();
-        self.stripes.commit_change().await
+        let durable = self.take_data();
+        self.stripes.commit_change(durable).await
     }
 
     async fn write_to_mirrors(&mut self) -> Result<(), IoError> {

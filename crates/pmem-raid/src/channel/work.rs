@@ -6,6 +6,7 @@ use std::task::Waker;
 use bdev::{IoError, Op, Request};
 use slab::Slab;
 
+use super::zeroing::Zeroings;
 use crate::geometry::{Geometry, Place, ROW, ROW_BYTES, bytes};
 use crate::pmem::window::Window;
 use crate::shared::{RowId, Shared, StripeGuard};
@@ -104,7 +105,13 @@ impl Spans {
         for is_last in [false, true] {
             let Some(first) = self.queue.front().map(|span| span.offset) else { break };
             if !limit.needs_lane || guard.claim_lane() {
-                self.gather(shared, guard, limit, batch);
+                match limit.merges {
+                    true => self.gather_rows(shared, guard, limit.rows, batch),
+                    false => self.gather(shared, guard, limit.rows, batch),
+                }
+                while let Some(span) = self.deferred.pop() {
+                    self.queue.push_front(span);
+                }
                 if !batch.is_empty() {
                     guard.unreserve();
                     return true;
@@ -119,20 +126,20 @@ impl Spans {
         false
     }
 
-    /// Locks rows and fills `batch`. Pieces whose rows are locked are skipped, and hold up no
-    /// others.
+    /// Locks up to `rows` and fills `batch` with one piece for each. Pieces whose rows are locked
+    /// are skipped, and hold up no others.
     #[inline]
     fn gather(
         &mut self,
         shared: &Shared,
         guard: &mut StripeGuard,
-        limit: BatchLimit,
+        rows: usize,
         batch: &mut Vec<Piece>,
     ) {
-        let mut budget = limit.rows * shared.geometry.needed().clamp(2, 8);
+        let mut budget = rows * shared.geometry.needed().clamp(2, 8);
         loop {
-            let (start, room) = (batch.len(), limit.rows - guard.rows().len());
-            for _ in 0..room.max(limit.merges.into()).min(budget) {
+            let start = batch.len();
+            for _ in 0..(rows - start).min(budget) {
                 let Some(piece) = self.carve(&shared.geometry, ROW_BYTES) else { break };
                 shared.locks.prefetch(piece.id());
                 batch.push(piece);
@@ -140,9 +147,7 @@ impl Spans {
             let (end, mut kept) = (batch.len(), start);
             for index in start..end {
                 let piece = batch[index];
-                if room > 0 && guard.try_lock(piece.id())
-                    || limit.merges && guard.rows().contains(&piece.id())
-                {
+                if guard.try_lock(piece.id()) {
                     batch[kept] = piece;
                     kept += 1;
                 } else {
@@ -151,12 +156,47 @@ impl Spans {
             }
             batch.truncate(kept);
             budget -= end - start;
-            if end == start || room == 0 && kept == start {
+            if end == start {
                 break;
             }
         }
-        while let Some(span) = self.deferred.pop() {
-            self.queue.push_front(span);
+    }
+
+    /// Like [`gather`](Self::gather), but with any number of pieces for a row. A full batch still
+    /// looks at the rest of its last stripe, since a row that gets all its data need not be read.
+    fn gather_rows(
+        &mut self,
+        shared: &Shared,
+        guard: &mut StripeGuard,
+        rows: usize,
+        batch: &mut Vec<Piece>,
+    ) {
+        let geometry = &shared.geometry;
+        let stripe_of = |piece: &Piece| (piece.place.group, piece.place.offset / geometry.stripe);
+        while self.deferred.len() < 2 * rows
+            && let Some(piece) = self.carve(geometry, ROW_BYTES)
+        {
+            let is_full = guard.rows().len() == rows;
+            if !is_full && guard.try_lock(piece.id()) || guard.rows().contains(&piece.id()) {
+                batch.push(piece);
+                continue;
+            }
+            let (span, room) = (piece.span, piece.place.room);
+            match self.deferred.last_mut() {
+                // The spans of different chunks stay apart, so that their number limits the search.
+                Some(last)
+                    if (last.key, last.offset + last.len) == (span.key, span.offset)
+                        && room != geometry.stripe
+                        && geometry.parities() > 0 =>
+                {
+                    last.len += span.len;
+                }
+                _ => self.deferred.push(span),
+            }
+            let ends_stripe = batch.last().map(stripe_of) != Some(stripe_of(&piece));
+            if is_full && (ends_stripe || geometry.parities() == 0) {
+                break;
+            }
         }
     }
 }
@@ -223,12 +263,19 @@ pub(super) struct Work {
     pub(super) stripe_reads: Spans,
     /// Writes for the stripe workers.
     pub(super) stripe_writes: Spans,
+    /// Whole rows to zero, for the stripe workers.
+    pub(super) zeroings: Zeroings,
     /// Flushes of an array of replicas, for the stripe workers.
     pub(super) flushes: Spans,
     /// How many stripe workers have a batch.
     pub(super) busy_workers: usize,
     /// How many stripe workers have a batch of writes or flushes.
     pub(super) writing_workers: usize,
+    /// The bytes in the batches that are being written through a log with flushes.
+    pub(super) logging: u64,
+    /// Whether a stripe worker is only retiring earlier transactions. No batch is taken meanwhile,
+    /// so that a request remains for which the channel is polled until that is done.
+    pub(super) is_retiring: bool,
 }
 
 impl Work {
@@ -241,15 +288,29 @@ impl Work {
             forwarded: spans(),
             stripe_reads: spans(),
             stripe_writes: spans(),
+            zeroings: Zeroings::default(),
             flushes: spans(),
             busy_workers: 0,
             writing_workers: 0,
+            logging: 0,
+            is_retiring: false,
         }
     }
 
     #[inline]
     pub(super) fn has_stripe_work(&self) -> bool {
         !(self.stripe_reads.is_empty() && self.stripe_writes.is_empty() && self.flushes.is_empty())
+            || !self.zeroings.0.is_empty()
+    }
+
+    /// Whether enough writes wait for another batch of up to `rows`. A record and its flush cost
+    /// as much as several writes, so a batch is either full or as large as all that are under way.
+    pub(super) fn has_batch_to_log(&self, rows: usize) -> bool {
+        let (enough, mut waiting) = (self.logging.min((rows * ROW) as u64), 0);
+        self.stripe_writes.queue.iter().any(|span| {
+            waiting += span.len;
+            waiting >= enough
+        })
     }
 
     pub(super) fn is_writing(&self) -> bool {

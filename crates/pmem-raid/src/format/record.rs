@@ -11,8 +11,10 @@ const MAGIC: [u8; 8] = *b"VHTRLOG1";
 
 pub(crate) const MAX_ENTRIES: usize = (ROW - size_of::<Head>()) / size_of::<Entry>();
 
-/// The most bytes that one entry of an intent covers.
+/// The most bytes that one entry of an intent covers, unless the log is extended.
 pub(crate) const EXTENT: u64 = 1 << 20;
+/// The most bytes that any entry covers.
+pub(crate) const WIDE_EXTENT: u64 = 64 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -23,6 +25,8 @@ pub(crate) enum Kind {
     /// The payload is this member's parity without one unit of data. It was durable before the
     /// header.
     Partial = 3,
+    /// This member is to hold zeros in these rows. The record has no payload.
+    Zeros = 4,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -43,7 +47,8 @@ struct Head {
 pub(crate) struct Entry {
     offset: U64,
     len: U32,
-    /// For an intent, the group. For a partial parity, the member whose data it lacks.
+    /// For an intent, the group. For a partial parity, the member whose data it lacks. For
+    /// zeros, 1 if the member may unmap them.
     subject: U32,
 }
 
@@ -114,7 +119,7 @@ impl Record {
         let (head, rest) = Head::ref_from_prefix(row).ok().filter(|(h, _)| h.magic == MAGIC)?;
         let count = usize::from(head.count.get());
         let (entries, rest) = <[Entry]>::ref_from_prefix_with_elems(rest, count).ok()?;
-        let kinds = [Kind::Intent, Kind::Redo, Kind::Partial];
+        let kinds = [Kind::Intent, Kind::Redo, Kind::Partial, Kind::Zeros];
         let kind = kinds.into_iter().find(|&kind| kind as u16 == head.kind.get())?;
         let record = Self {
             kind,
@@ -137,9 +142,10 @@ fn makes_sense(entry: Entry, kind: Kind, geometry: &Geometry, member: usize) -> 
         && match kind {
             Kind::Intent => {
                 let mirrored = geometry.level.is_redundant() && geometry.parities() == 0;
-                mirrored && len <= EXTENT && geometry.groups().contains(&subject)
+                mirrored && len <= WIDE_EXTENT && geometry.groups().contains(&subject)
             }
             Kind::Redo => len == ROW_BYTES && offset % ROW_BYTES == 0,
+            Kind::Zeros => len <= WIDE_EXTENT && (offset | len) % ROW_BYTES == 0 && subject <= 1,
             Kind::Partial if geometry.parities() == 0 || subject >= geometry.members() => false,
             Kind::Partial => {
                 let parity = geometry.roles(offset / ROW_BYTES).parity_mask();

@@ -15,6 +15,8 @@ const VERSION: u32 = 1;
 
 /// An incompatible feature: the members are replicas, with a write quorum.
 const REPLICAS: u64 = 1;
+/// An incompatible feature: see [`Table::has_extended_log`].
+const EXTENDED_LOG: u64 = 2;
 
 /// The bytes in each of a member's two copies.
 pub(crate) const SIZE: usize = 2 * ROW;
@@ -135,10 +137,11 @@ pub(crate) enum Unlabelled {
 pub(crate) fn encode(table: &Table, member: usize, copy: &mut [u8]) {
     let Table { geometry, scrub, .. } = table;
     let level = LEVELS.iter().find(|(level, _)| *level == geometry.level);
+    let extended_log = if table.has_extended_log { EXTENDED_LOG } else { 0 };
     let mut wire = Wire {
         magic: MAGIC,
         version: VERSION.into(),
-        incompatible: table.quorum.map_or(0, |_| REPLICAS).into(),
+        incompatible: (table.quorum.map_or(0, |_| REPLICAS) | extended_log).into(),
         quorum: (table.quorum.unwrap_or(0) as u64).into(),
         confirmed: table.confirmed.into(),
         array: table.array.to_be_bytes(),
@@ -195,7 +198,7 @@ fn decode_copy(bytes: &[u8], copy: usize) -> Result<Label, Unlabelled> {
     if wire.checksum.get() != checksum(bytes) {
         return Err(Unlabelled::Damaged);
     }
-    if wire.version.get() != VERSION || wire.incompatible.get() & !REPLICAS != 0 {
+    if wire.version.get() != VERSION || wire.incompatible.get() & !(REPLICAS | EXTENDED_LOG) != 0 {
         return Err(Unlabelled::TooNew);
     }
     let table = table(wire).ok_or(Unlabelled::Damaged)?;
@@ -224,6 +227,7 @@ fn table(wire: &Wire) -> Option<Table> {
     }
     Some(Table {
         quorum,
+        has_extended_log: wire.incompatible.get() & EXTENDED_LOG != 0,
         confirmed: quorum.map_or(0, |_| wire.confirmed.get()),
         array: u128::from_be_bytes(wire.array),
         commit: count(wire.commit)?,

@@ -110,6 +110,9 @@ pub(crate) struct Table {
     pub(crate) quorum: Option<usize>,
     /// The last commit that is known to have reached a quorum.
     pub(crate) confirmed: u64,
+    /// Whether the logs may hold wide intents or records of zeros. A program that does not know
+    /// those would take them for damage and skip their recovery, so it must refuse the array.
+    pub(crate) has_extended_log: bool,
 }
 
 /// A *run* lasts from one start of the array to the next. Replicas number the commits of each run

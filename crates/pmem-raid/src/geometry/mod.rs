@@ -225,6 +225,16 @@ impl Geometry {
         self.data_start + start..self.data_start + end
     }
 
+    /// With redundancy: the largest part of a range of the array that fills the same rows of every
+    /// group, and those rows.
+    pub(crate) fn whole_rows(&self, range: Range<u64>) -> Option<(Range<u64>, Range<u64>)> {
+        let across = (self.groups().len() * self.needed()) as u64;
+        let unit = if across == 1 { ROW_BYTES } else { self.stripe * across };
+        let (start, end) = (range.start.next_multiple_of(unit), range.end / unit * unit);
+        let row = |offset| offset / across / ROW_BYTES;
+        (start < end).then(|| (start..end, row(start)..row(end)))
+    }
+
     /// The member to read `place` from: one of `readable`, and of `near` if possible.
     #[inline]
     pub(crate) fn source(&self, place: &Place, readable: Mask, near: Mask) -> Option<usize> {

@@ -111,6 +111,7 @@ fn plan(options: &ArrayOptions, devices: &[Arc<Device>]) -> Result<Table, Error>
         commit: 0,
         quorum: options.quorum.map(|quorum| quorum.members),
         confirmed: 0,
+        has_extended_log: false,
         block_size: devices.iter().map(|d| d.bdev.info().block_size()).max().unwrap_or_default(),
         slots: geometry.rows.iter().map(slot).collect::<Result<_, Error>>()?,
         synced: geometry.rows[0],

@@ -52,10 +52,11 @@ pub(super) async fn quiesce(shared: &Shared) -> Result<(), IoError> {
     let has_ended = shared.locks.under_way();
     poll_fn(|cx| {
         shared.waiters.add(cx.waker());
-        match has_ended() {
-            true => Poll::Ready(Ok(())),
-            false => shared.state().orphan_stall.map_or(Poll::Pending, |error| Err(error).into()),
+        if has_ended() {
+            return Poll::Ready(Ok(()));
         }
+        shared.hurry_retirement();
+        shared.state().orphan_stall.map_or(Poll::Pending, |error| Err(error).into())
     })
     .await
 }
@@ -260,7 +261,9 @@ async fn join(
     }
     stripes.channels.set(slot, Some(device));
     stripes.alive = bit(slot);
-    if returns {
+    // What a mirror had not flushed was marked when it left, if that was in this run.
+    let is_marked = !shared.replays_writes() && shared.state().served_this_run & bit(slot) != 0;
+    if returns && !is_marked {
         // The member's own log may be the only record of the writes that it was in the middle of.
         let records = recover::read_logs(stripes, 0..shared.geometry.lanes).await?;
         recover::mark_changed(&shared, &records.unwrap_or_default());

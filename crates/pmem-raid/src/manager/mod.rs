@@ -16,6 +16,7 @@ mod history;
 mod hot_add;
 mod last_primary;
 mod leasing;
+pub(crate) mod narrow;
 mod re_add;
 mod recover;
 mod replica_monitor;
@@ -89,9 +90,9 @@ pub(crate) async fn manage(
             last_primary,
             history,
         )?;
-        Ok((superblock_writer, stripes(lane_rows)?, stripes(resync_rows(&shared))?))
+        Ok((superblock_writer, [stripes(lane_rows)?, stripes(1)?, stripes(resync_rows(&shared))?]))
     };
-    let (superblock_writer, orphan_stripes, mut stripes) = match set_up.await {
+    let (superblock_writer, [orphan_stripes, narrow_stripes, mut stripes]) = match set_up.await {
         Ok(parts) => parts,
         Err(error) => return ready(Err(error)),
     };
@@ -120,7 +121,7 @@ pub(crate) async fn manage(
     };
     or(
         or(or(drain_on_close, main), recover::finish_orphans(orphan_stripes)),
-        superblock_writer.serve(),
+        or(superblock_writer.serve(), narrow::narrow_intents(narrow_stripes)),
     )
     .await;
     leasing::release_where(&shared, &channels, |_| true).await;
@@ -223,12 +224,16 @@ async fn run_background(local: &Local, stripes: &mut StripeBatch) {
 async fn close(stripes: &mut StripeBatch) -> Result<(), Error> {
     hot_add::quiesce(&stripes.shared).await?;
     stripes.follow();
-    if stripes.cached.view.is_unwritten || stripes.shared.replays_writes() {
+    if !stripes.cached.view.is_unwritten && !stripes.shared.replays_writes() {
+        stripes.flush().await?;
+        match stripes.shared.locks.lanes_used() {
+            0 => {}
+            used => recover::clear_logs(stripes, 0..used).await?,
+        }
+    }
+    if !stripes.cached.view.has_extended_log {
         return Ok(());
     }
-    stripes.flush().await?;
-    match stripes.shared.locks.lanes_used() {
-        0 => Ok(()),
-        used => recover::clear_logs(stripes, 0..used).await,
-    }
+    stripes.shared.set_extended_log(false);
+    stripes.shared.commit().await
 }

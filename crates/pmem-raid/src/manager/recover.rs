@@ -53,9 +53,8 @@ async fn defer(stripes: &mut StripeBatch) -> Result<(), Error> {
         for part in parts.iter().filter(|part| part.lane == lane) {
             guard.is_live = guard.claim_lane();
             let group = part.member / stripes.geometry().width();
-            part.entries
-                .iter()
-                .for_each(|it| _ = guard.try_lock(RowId { group, row: it.rows().start }));
+            let rows = part.entries.iter().flat_map(|entry| entry.rows());
+            rows.for_each(|row| _ = guard.try_lock(RowId { group, row }));
         }
         guard.abandon();
     }
@@ -63,7 +62,8 @@ async fn defer(stripes: &mut StripeBatch) -> Result<(), Error> {
 }
 
 /// Finishes each [`Orphan`](crate::shared::Orphan), and never returns. An orphan that meets a
-/// transient error keeps its rows, and is tried again.
+/// transient error keeps its rows, and is tried again. This also retires transactions for those
+/// who wait and have no flush of their own to make.
 pub(super) async fn finish_orphans(mut stripes: StripeBatch) {
     let (shared, mut timer) = (stripes.shared.clone(), stripes.channels.new_timer());
     loop {
@@ -74,9 +74,13 @@ pub(super) async fn finish_orphans(mut stripes: StripeBatch) {
             if orphan.is_none() {
                 shared.set_stall(|state| &mut state.orphan_stall, None);
             }
-            orphan.map_or(Poll::Pending, Poll::Ready)
+            let has_work = orphan.is_some() || shared.unretired.take_urgency();
+            if has_work { Poll::Ready(orphan) } else { Poll::Pending }
         });
-        let orphan = orphan.await;
+        let Some(orphan) = orphan.await else {
+            stripes.advance_retirement().await;
+            continue;
+        };
         stripes.guard.adopt(orphan);
         stripes.follow();
         let finished = finish_orphan(&mut stripes).await;
@@ -101,6 +105,8 @@ pub(super) async fn finish_orphans(mut stripes: StripeBatch) {
 async fn finish_orphan(stripes: &mut StripeBatch) -> Result<(), Error> {
     let (shared, lane) = (stripes.shared.clone(), stripes.guard.lane());
     if shared.replays_writes() {
+        // A header that reads as struck must stay so before its rows are unlocked.
+        stripes.flush().await?;
         return recover_lanes(stripes, lane..lane + 1).await;
     }
     stripes.repair_rows(RepairMode::Resync, &mut RepairStats::default()).await?;
@@ -127,7 +133,11 @@ async fn recover_lanes(stripes: &mut StripeBatch, lanes: Range<usize>) -> Result
                 && other.record.kind == part.record.kind
         };
         if part.record.kind != Kind::Intent && !parts[..index].iter().any(|other| is_peer(&other)) {
-            replay(stripes, &parts.iter().filter(is_peer).collect::<Vec<_>>()).await?;
+            let parts: Vec<_> = parts.iter().filter(is_peer).collect();
+            match part.record.kind {
+                Kind::Zeros => replay_zeros(stripes, &parts).await?,
+                _ => replay(stripes, &parts).await?,
+            }
         }
     }
     for (group, rows) in intended(&parts) {
@@ -277,6 +287,18 @@ async fn replay(stripes: &mut StripeBatch, parts: &[&Part]) -> Result<(), Error>
         }
     }
     stripes.complete("a write").await?;
+    Ok(())
+}
+
+/// Like [`replay`], for a record of zeros. All its peers have the same entries.
+async fn replay_zeros(stripes: &mut StripeBatch, parts: &[&Part]) -> Result<(), Error> {
+    let logged = parts.iter().fold(0, |all, part| all | bit(part.member));
+    stripes.settle().await?;
+    if parts[0].record.peers & stripes.alive & !logged == 0 {
+        for &entry in &parts[0].entries {
+            stripes.store_zeros(entry, logged, true).await?;
+        }
+    }
     Ok(())
 }
 

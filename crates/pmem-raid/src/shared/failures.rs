@@ -39,6 +39,7 @@ impl<'a> Failures<'a> {
     #[cold]
     pub(crate) fn add(&mut self, &Outcome { device, op, .. }: &Outcome<'_>, error: IoError) {
         let (shared, why) = (self.shared, format!("{} failed: {error}", self.what));
+        shared.note_failure();
         let is_replica = shared.replicas.is_some() && device.is_remote;
         if is_replica && is_outage(error) {
             shared.lose(device, &why);
@@ -47,7 +48,7 @@ impl<'a> Failures<'a> {
         if error == IoError::Fenced {
             return shared.fence(device);
         }
-        // Writes through the log are durable, so a lost cache has held none of the array's.
+        // What a lost cache has held of writes through the log is replayed from there.
         let is_harmless = error == IoError::WritesLost && shared.replays_writes();
         let error = if is_harmless { IoError::Unavailable } else { error };
         let state = &mut *shared.state();

@@ -5,9 +5,11 @@
 
 mod backlog;
 mod failures;
+mod intents;
 mod replicas;
 mod state;
 mod stripe_lock;
+mod unretired;
 mod view;
 mod waiters;
 
@@ -21,9 +23,11 @@ use parking_lot::{Mutex, MutexGuard};
 
 pub(crate) use backlog::Backlog;
 pub(crate) use failures::{Failures, RETRY_INTERVAL};
+pub(crate) use intents::{IntentLimits, Intents};
 pub(crate) use replicas::{AGAIN, DISCONNECTED, Replicas, is_outage};
 pub(crate) use state::{Addition, ListedMember, MemberRole, State};
-pub(crate) use stripe_lock::{Intents, Locks, Orphan, RowId, StripeGuard};
+pub(crate) use stripe_lock::{Locks, Orphan, RowId, StripeGuard};
+pub(crate) use unretired::{Epoch, Round, Stage, Unretired};
 pub(crate) use view::{CachedView, ChannelHandle, View};
 pub(crate) use waiters::Waiters;
 
@@ -41,10 +45,14 @@ pub(crate) struct Shared {
     pub(crate) geometry: Geometry,
     pub(crate) info: Info,
     pub(crate) atomic_sectors: bool,
+    /// Whether an array with redundancy zeroes and frees all that is discarded. Otherwise it ignores
+    /// every discard. This never changes, since a pool tries out once whether a discard leaves zeros.
+    pub(crate) passes_discards: bool,
     /// The version of the state's current view, which the data path reads without the lock.
     version: AtomicU64,
     state: Mutex<State>,
     pub(crate) locks: Locks,
+    pub(crate) unretired: Unretired,
     pub(crate) waiters: Waiters,
     /// The state of the replicas, if the array has a write quorum.
     pub(crate) replicas: Option<Replicas>,
@@ -60,11 +68,16 @@ impl Shared {
             name: name.into(),
             info: info.map_err(std::io::Error::other)?,
             atomic_sectors,
+            passes_discards: geometry.level.is_redundant()
+                && state.table.quorum.is_none()
+                && !state.view.is_direct
+                && state.view.serving().all(|(_, device)| device.bdev.unmaps_zeroes()),
             version: state.view.version.into(),
             replicas: state.table.quorum.map(|_| Replicas::new(&geometry)),
             state: Mutex::new(state),
             locks: Locks::new(&geometry)?,
             geometry,
+            unretired: Unretired::default(),
             waiters: Waiters::default(),
             part_of_block: Mutex::new(()),
         }))
@@ -99,6 +112,14 @@ impl Shared {
         self.publish(state);
         // An idle channel has to let go of a device that has left.
         state.handles.iter().for_each(|handle| handle.waker.wake_by_ref());
+    }
+
+    /// Sets or clears [`Table::has_extended_log`](crate::format::table::Table), for the next commit.
+    pub(crate) fn set_extended_log(&self, is_extended: bool) {
+        let mut state = self.state();
+        if std::mem::replace(&mut state.table.has_extended_log, is_extended) != is_extended {
+            self.change(&mut state);
+        }
     }
 
     /// Takes a device that failed out of service, or stops the array if it cannot do without.

@@ -107,7 +107,7 @@ pub(crate) struct State {
     pub(crate) quorum_timing: Quorum,
     /// Whether the last current replica is out of reach. Nothing is written meanwhile.
     pub(crate) is_cut_off: bool,
-    /// The slots whose replicas have served in this run, so that their own logs tell nothing new.
+    /// The slots whose mirrors have served in this run, so that their own logs tell nothing new.
     pub(crate) served_this_run: Mask,
     /// The slots of the replicas that are in the last steps of catching up. No resync runs
     /// meanwhile.
@@ -242,6 +242,7 @@ impl State {
             readable: self.table.in_sync(),
             writable: self.table.in_service(),
             is_direct: self.table.quorum.is_none() && devices.iter().flatten().all(is_direct),
+            has_extended_log: self.table.has_extended_log,
             is_unwritten: self.requested == 0,
             is_committed: self.written >= self.barrier,
             is_stopped: self.stopped.is_some(),

@@ -10,7 +10,7 @@ use std::{io, mem, ptr};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::Shared;
+use super::{Intents, Shared};
 use crate::format::record::Entry;
 use crate::format::table::random_id;
 use crate::geometry::{Geometry, bytes};
@@ -24,20 +24,6 @@ const NO_LOCK: usize = usize::MAX;
 pub(crate) struct RowId {
     pub(crate) group: usize,
     pub(crate) row: u64,
-}
-
-/// The extents in which a lane has let mirrors with caches differ.
-#[derive(Debug, Default)]
-pub(crate) struct Intents {
-    /// The extents, oldest first, each with the number of the first flush that covers it, or
-    /// [`Self::UNFLUSHED`].
-    pub(crate) extents: Vec<(Entry, u64)>,
-    /// The header to write next. The other must last until that is durable.
-    pub(crate) next: usize,
-}
-
-impl Intents {
-    pub(crate) const UNFLUSHED: u64 = u64::MAX;
 }
 
 #[derive(Debug, Default)]
@@ -66,9 +52,9 @@ pub(crate) struct Locks {
     lanes: Box<[Lane]>,
     /// Makes transaction numbers differ from those of earlier runs.
     base: u64,
-    /// The number of the next flush of the replicas.
+    /// The number of the next flush of the mirrors.
     pub(crate) next_flush: AtomicU64,
-    /// The number of the last flush that all replicas in service have completed.
+    /// The number of the last flush that all mirrors in service have completed.
     pub(crate) flushed: AtomicU64,
 }
 
@@ -101,9 +87,28 @@ impl Locks {
     pub(crate) fn each_unflushed(&self, mut visit: impl FnMut(Entry)) {
         let flushed = self.flushed.load(SeqCst);
         for lane in &self.lanes {
-            let intents = lane.intents();
-            let unflushed = intents.extents.iter().filter(|(_, flush)| *flush > flushed);
-            unflushed.for_each(|&(extent, _)| visit(extent));
+            lane.intents().unflushed(flushed).for_each(&mut visit);
+        }
+    }
+
+    pub(crate) fn is_wide(&self, lane: usize) -> bool {
+        self.lanes[lane].intents().is_wide()
+    }
+
+    /// How many transactions `lane` has had since the array was opened.
+    pub(crate) fn transactions(&self, lane: usize) -> u64 {
+        self.lanes[lane].turns.load(Relaxed) / 2
+    }
+
+    /// Unlocks and forgets `rows`, and releases `lane`. The caller wakes the waiters.
+    #[inline]
+    pub(super) fn unlock(&self, rows: &mut Vec<RowId>, lane: Option<usize>) {
+        for id in rows.drain(..) {
+            self.rows[self.index(id)].store(false, Release);
+        }
+        if let Some(lane) = lane {
+            let turns = &self.lanes[lane].turns;
+            turns.store(turns.load(Relaxed) + 1, Release);
         }
     }
 
@@ -126,8 +131,16 @@ impl Locks {
 /// manager finishes it.
 #[derive(Debug)]
 pub(crate) struct Orphan {
-    lane: usize,
-    rows: Vec<RowId>,
+    pub(super) lane: usize,
+    pub(super) rows: Vec<RowId>,
+}
+
+impl Shared {
+    pub(super) fn add_orphan(&self, orphan: Orphan) {
+        let mut state = self.state();
+        state.orphans.push_back(orphan);
+        state.manager.wake_by_ref();
+    }
 }
 
 /// The rows and the lane that one transaction holds.
@@ -180,19 +193,22 @@ impl StripeGuard {
         self.shared.locks.base.wrapping_add(self.lane_state().turns.load(Relaxed))
     }
 
+    /// Claims any lane, unless the guard has one.
     #[inline]
     pub(crate) fn claim_lane(&mut self) -> bool {
-        let lanes = &self.shared.locks.lanes;
-        let claim = |&index: &usize| {
-            let turns = &lanes[index].turns;
-            let turn = turns.load(Relaxed);
-            turn.is_multiple_of(2)
-                && turns.compare_exchange(turn, turn + 1, SeqCst, Relaxed).is_ok()
-        };
-        if !self.has_lane
-            && let Some(lane) = (self.lane..lanes.len()).chain(0..self.lane).find(claim)
-        {
-            (self.lane, self.has_lane) = (lane, true);
+        let (first, count) = (self.lane, self.shared.locks.lanes.len());
+        self.has_lane || (first..count).chain(0..first).any(|lane| self.claim(lane))
+    }
+
+    /// Claims `lane` if it is free. The guard has none.
+    #[inline]
+    pub(crate) fn claim(&mut self, lane: usize) -> bool {
+        let turns = &self.shared.locks.lanes[lane].turns;
+        let turn = turns.load(Relaxed);
+        self.has_lane = turn.is_multiple_of(2)
+            && turns.compare_exchange(turn, turn + 1, SeqCst, Relaxed).is_ok();
+        if self.has_lane {
+            self.lane = lane;
         }
         self.has_lane
     }
@@ -232,26 +248,22 @@ impl StripeGuard {
         if self.rows.is_empty() && !self.has_lane {
             return;
         }
-        let locks = &self.shared.locks;
-        for id in self.rows.drain(..) {
-            locks.rows[locks.index(id)].store(false, Release);
-        }
-        if mem::take(&mut self.has_lane) {
-            let turns = &locks.lanes[self.lane].turns;
-            turns.store(turns.load(Relaxed) + 1, Release);
-        }
+        let lane = mem::take(&mut self.has_lane).then_some(self.lane);
+        self.shared.locks.unlock(&mut self.rows, lane);
         self.shared.waiters.wake();
+    }
+
+    /// Gives up the lane and the rows, which stay locked, and goes on with `empty` as its list.
+    pub(super) fn hand_over(&mut self, empty: Vec<RowId>) -> Orphan {
+        (self.has_lane, self.is_live) = (false, false);
+        Orphan { lane: self.lane, rows: mem::replace(&mut self.rows, empty) }
     }
 
     /// Releases the rows and the lane, except that a transaction which is live goes to the manager.
     pub(crate) fn abandon(&mut self) {
         if self.is_live {
-            self.has_lane = false;
-            let mut state = self.shared.state();
-            state
-                .orphans
-                .push_back(Orphan { lane: self.lane, rows: self.rows.drain(..).collect() });
-            state.manager.wake_by_ref();
+            let orphan = self.hand_over(Vec::new());
+            self.shared.add_orphan(orphan);
         }
         self.release();
     }

@@ -30,6 +30,7 @@ pub(crate) struct View {
     pub(crate) is_cut_off: bool,
     /// Whether every device is a mapping that needs only a fence, and none is a replica.
     pub(crate) is_direct: bool,
+    pub(crate) has_extended_log: bool,
     /// Whether nothing has been written since the array was opened.
     pub(crate) is_unwritten: bool,
     /// Whether the members' superblocks say who is in service.
@@ -54,6 +55,7 @@ impl View {
             has_quorum: false,
             is_cut_off: false,
             is_direct: false,
+            has_extended_log: false,
             is_unwritten: true,
             is_committed: false,
             is_stopped: false,

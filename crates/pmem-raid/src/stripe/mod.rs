@@ -5,6 +5,7 @@
 //! rebuilds and scrubs are the same few steps on it: load, compute, store.
 
 pub(crate) mod buffer;
+mod log;
 pub(crate) mod member_io;
 mod parity;
 mod precopy;
@@ -13,6 +14,7 @@ mod redo;
 mod repair;
 mod transfer;
 mod write_intent;
+mod zero;
 
 use std::future::poll_fn;
 use std::io;
@@ -22,8 +24,9 @@ use std::sync::Arc;
 use bdev::IoError;
 
 use crate::geometry::{Geometry, Mask, Place, ROW, ROW_BYTES, bit};
-use crate::shared::{CachedView, LOST, RowId, Shared, StripeGuard};
+use crate::shared::{CachedView, Epoch, LOST, Round, RowId, Shared, StripeGuard};
 use buffer::Buffer;
+pub(crate) use log::Flush;
 use member_io::MemberChannels;
 pub(crate) use repair::{RepairMode, RepairStats};
 
@@ -45,6 +48,8 @@ pub(crate) struct StripeRow {
     pub(crate) replaced: Mask,
     /// The members that the next store writes.
     write: Mask,
+    /// The members on which the next store leaves a hole, if their whole block is zeros.
+    unmap: Mask,
     /// Whether the parity is updated by read-modify-write, and not computed afresh.
     by_difference: bool,
     /// Whether the needed content can be neither read nor reconstructed.
@@ -62,6 +67,7 @@ impl StripeRow {
             touched: 0,
             replaced: 0,
             write: 0,
+            unmap: 0,
             by_difference: false,
             is_lost: false,
         }
@@ -69,7 +75,7 @@ impl StripeRow {
 }
 
 /// The stripe batch's memory: a column of rows for each member of a group, two more for intermediate
-/// results, and a header for each member. A group of mirrors has its agreed content in column 0.
+/// results, a row of zeros, and a header for each member. A group of mirrors has its agreed content in column 0.
 pub(crate) struct StripeBuffer {
     pub(crate) buffer: Buffer,
     rows: usize,
@@ -94,14 +100,19 @@ impl StripeBuffer {
     }
 
     fn header(&self, member: usize) -> Range<usize> {
-        self.at(self.width + 2, member)
+        self.at(self.width + 2, 1 + member)
+    }
+
+    fn zeros(&self) -> Range<usize> {
+        self.at(self.width + 2, 0)
     }
 }
 
 pub(crate) struct StripeBatch {
-    /// Declared before `guard`, so that the rows are unlocked only once no I/O is in flight.
+    /// Declared before `guard` and `round`, so that the rows are unlocked only once no I/O is in flight.
     pub(crate) channels: MemberChannels,
     pub(crate) guard: StripeGuard,
+    round: Round,
     pub(crate) cached: CachedView,
     pub(crate) shared: Arc<Shared>,
     pub(crate) memory: StripeBuffer,
@@ -109,6 +120,10 @@ pub(crate) struct StripeBatch {
     pub(crate) rows: Vec<StripeRow>,
     /// The members in service when the work began, less those that have failed it since.
     pub(crate) alive: Mask,
+    /// The epoch in which the work began.
+    epoch: Epoch,
+    /// Whether the work began on mappings, to which a write is durable at no cost.
+    is_direct: bool,
     /// The reads that are to be tried again: a member, and a range of indexes into `rows`.
     retries: Vec<(usize, Range<usize>)>,
 }
@@ -121,15 +136,18 @@ impl StripeBatch {
     ) -> io::Result<Self> {
         let geometry = &cached.shared.geometry;
         let (width, is_parity) = (geometry.width(), geometry.parities() > 0);
-        let buffer = Buffer::new(((width + 2) * rows + geometry.members()) * ROW)?;
+        let buffer = Buffer::new(((width + 2) * rows + 1 + geometry.members()) * ROW)?;
         Ok(Self {
             channels: channels.for_replicas(cached.shared.replicas.is_some()),
             guard: StripeGuard::new(&cached.shared),
+            round: Round::new(&cached.shared),
             cached: cached.clone(),
             shared: cached.shared.clone(),
             memory: StripeBuffer { buffer, rows, width, is_parity },
             rows: Vec::with_capacity(rows),
             alive: 0,
+            epoch: Epoch::default(),
+            is_direct: false,
             retries: Vec::new(),
         })
     }
@@ -152,9 +170,15 @@ impl StripeBatch {
 
     /// Starts work on the locked rows, under a view that is taken after they were locked.
     pub(crate) fn begin(&mut self) -> Result<(), IoError> {
+        self.begin_part(0..self.guard.rows().len())
+    }
+
+    /// Like [`begin`](Self::begin), but with only these of the locked rows in the buffer.
+    pub(crate) fn begin_part(&mut self, part: Range<usize>) -> Result<(), IoError> {
         self.follow();
+        (self.epoch, self.is_direct) = (self.cached.epoch(), self.cached.view.is_direct);
         self.rows.clear();
-        self.rows.extend(self.guard.rows().iter().map(|&id| StripeRow::new(id)));
+        self.rows.extend(self.guard.rows()[part].iter().map(|&id| StripeRow::new(id)));
         self.rows.sort_unstable_by_key(|row| row.id);
         if self.cached.view.is_stopped { Err(LOST) } else { Ok(()) }
     }

@@ -1,12 +1,12 @@
 //! A write through the redo log: every member logs the rows that it is to get, then gets them.
 //!
-//! The record is retired before its rows are unlocked. So live records never overlap, and recovery
+//! The record is [retired](super::log) before its rows are unlocked. So live records never overlap, and recovery
 //! needs no order among the lanes.
 
 use bdev::{IoError, Op};
 
 use super::StripeBatch;
-use crate::format::record::{Entry, Kind, Record};
+use crate::format::record::{Entry, Kind};
 use crate::geometry::{Mask, ROW, ROW_BYTES, bit, each};
 
 impl StripeBatch {
@@ -38,7 +38,7 @@ impl StripeBatch {
     }
 
     /// Writes the rows, whose new data is in the buffer, except those that are lost.
-    pub(crate) async fn commit_change(&mut self) -> Result<(), IoError> {
+    pub(crate) async fn commit_change(&mut self, durable: bool) -> Result<(), IoError> {
         for index in 0..self.rows.len() {
             let row = &self.rows[index];
             let redundancy = match (row.is_lost, self.memory.is_parity) {
@@ -55,24 +55,10 @@ impl StripeBatch {
         }
         self.settle().await?;
         let peers = self.rows.iter().fold(0, |any, row| any | row.write) & self.alive;
-        self.guard.is_live = true;
         each(peers).for_each(|member| self.log(member, peers));
-        self.complete("a write to its log").await?;
-        self.settle().await?;
-
-        self.store(true).await?;
-        self.settle_rows().await?;
-
-        let header = self.geometry().header(self.guard.lane(), 0);
-        for member in each(peers & self.alive) {
-            // Retire the record by a plain write, since `WriteZeroes` makes a file change its
-            // extents.
-            let range = self.memory.header(member);
-            self.memory.buffer[range.clone()].fill(0);
-            self.channels.transfer(member, (Op::Write, header), &self.memory.buffer, range);
-        }
-        self.complete("a write to its log").await?;
-        self.settle().await
+        self.sync_log(peers).await?;
+        self.store(durable || self.is_direct).await?;
+        self.end_logged(peers).await
     }
 
     fn log(&mut self, member: usize, peers: Mask) {
@@ -81,20 +67,15 @@ impl StripeBatch {
         let blocks = own.clone().map(|(index, _)| self.memory.content(member, index));
         let mut sum = crc32fast::Hasher::new();
         blocks.clone().for_each(|block| sum.update(&self.memory.buffer[block]));
-        let record = Record {
-            kind: Kind::Redo,
-            transaction: self.guard.transaction(),
-            peers,
-            payload_checksum: sum.finalize(),
-        };
+        let record = self.record(Kind::Redo, peers, sum.finalize());
         let mut payload = self.channels.request(Op::Write, geometry.payload(lane), 0);
         self.memory.buffer.lend(blocks, payload.data_mut());
-        payload.set_fua(true);
+        payload.set_fua(self.is_direct);
         self.channels.submit(member, payload);
 
         let entries = own.map(|(_, row)| Entry::new(row.id.row * ROW_BYTES, ROW, 0));
-        let (range, to) = (self.memory.header(member), geometry.header(lane, 0));
-        record.encode(entries, &mut self.memory.buffer[range.clone()]);
-        self.channels.transfer(member, (Op::Write, to), &self.memory.buffer, range);
+        let range = self.memory.header(member);
+        record.encode(entries, &mut self.memory.buffer[range]);
+        self.submit_header(member);
     }
 }

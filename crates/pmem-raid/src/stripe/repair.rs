@@ -42,7 +42,20 @@ impl StripeBatch {
         mode: RepairMode,
         stats: &mut RepairStats,
     ) -> Result<(), IoError> {
-        self.begin()?;
+        // A transaction that was zeroing has locked more rows than the buffer holds.
+        let (count, most) = (self.guard.rows().len(), self.capacity());
+        for start in (0..count).step_by(most) {
+            self.begin_part(start..count.min(start + most))?;
+            self.repair_part(mode, stats).await?;
+        }
+        Ok(())
+    }
+
+    async fn repair_part(
+        &mut self,
+        mode: RepairMode,
+        stats: &mut RepairStats,
+    ) -> Result<(), IoError> {
         let (shared, readable) = (self.shared.clone(), self.readable());
         let targets = match mode {
             RepairMode::Rebuild(members) => members & self.alive,
@@ -118,6 +131,7 @@ impl StripeBatch {
                     self.guard.reserve(first);
                     self.shared.waiters.add(cx.waker());
                     if !self.guard.try_lock(first) {
+                        self.shared.hurry_retirement();
                         let stall = self.shared.state().orphan_stall;
                         return stall.map_or(Poll::Pending, |error| Err(error).into());
                     }

@@ -17,6 +17,9 @@ const MAX_READ_ERRORS: u64 = 1024;
 /// A request's tag holds a range of row indexes: the start above this bit, and the end below it.
 const HALF: u32 = 32;
 
+/// Leaves a hole. Each run of rows gives it its own length.
+const UNMAP: Op = Op::WriteZeroes { len: 0, unmap: true };
+
 /// Whether a read's error says nothing about its blocks. Writing them again would then repair nothing,
 /// and would fill a file that was cut short up with zeros.
 fn is_of_whole_device(error: IoError) -> bool {
@@ -83,6 +86,8 @@ impl StripeBatch {
         let range = start + first.range.start..start + (rows.len() - 1) * ROW + last.range.end;
         let offset = self.geometry().data_start + first.id.row * ROW_BYTES;
         let tag = (rows.start as u64) << HALF | rows.end as u64;
+        let op =
+            if op == UNMAP { Op::WriteZeroes { len: range.len() as u64, unmap: true } } else { op };
         let mut request = self.channels.request(op, offset + first.range.start as u64, tag);
         if matches!(op, Op::Read | Op::Write) {
             self.memory.buffer.lend([range], request.data_mut());
@@ -165,7 +170,10 @@ impl StripeBatch {
     /// Writes each row to the members in its `write` mask that are alive.
     pub(crate) async fn store(&mut self, durable: bool) -> Result<(), IoError> {
         let alive = self.alive;
-        self.submit_runs(Op::Write, durable, |row| row.write & alive);
+        if self.find_holes() {
+            self.submit_runs(UNMAP, durable, |row| row.unmap & alive);
+        }
+        self.submit_runs(Op::Write, durable, |row| row.write & !row.unmap & alive);
         let stored = self.complete("a write").await;
         for row in &self.rows {
             self.shared.replicas.iter().for_each(|it| it.miss(row.id.row, row.write & !self.alive));
@@ -181,8 +189,7 @@ impl StripeBatch {
         let rows = 0..self.rows.len();
         let is_zero = |index| self.memory.buffer[self.memory.content(member, index)] == [0; ROW];
         if self.run(member, 0, |row| row.write) == Some(rows.clone()) && rows.clone().all(is_zero) {
-            let op = Op::WriteZeroes { len: (rows.len() * ROW) as u64, unmap: true };
-            self.submit_run(member, op, rows, false);
+            self.submit_run(member, UNMAP, rows, false);
             self.rows.iter_mut().for_each(|row| row.write &= !bit(member));
         }
     }
@@ -192,16 +199,27 @@ impl StripeBatch {
     pub(crate) async fn complete(&mut self, what: &str) -> Result<(), IoError> {
         let kind =
             if self.guard.rows().is_empty() { WaitKind::Background } else { WaitKind::Writes };
-        self.complete_with(what, kind).await
+        self.complete_as(what, kind, None).await
     }
 
-    async fn complete_with(&mut self, what: &str, kind: WaitKind) -> Result<(), IoError> {
+    /// Waits for the flushes that make records durable. Their failure counts as that of a durable
+    /// write, since no acknowledged write depends on them.
+    pub(super) async fn complete_log_flush(&mut self) -> Result<(), IoError> {
+        self.complete_as("a write to its log", WaitKind::Writes, Some(Op::Write)).await
+    }
+
+    async fn complete_as(
+        &mut self,
+        what: &str,
+        kind: WaitKind,
+        op: Option<Op>,
+    ) -> Result<(), IoError> {
         let Self { channels, shared, alive, cached, .. } = self;
         let mut failures = Failures::new(shared, what);
         let report = |outcome: Outcome<'_>| {
             if let Err(error) = outcome.result {
-                failures.add(&outcome, error);
                 *alive &= !bit(outcome.member);
+                failures.add(&Outcome { op: op.unwrap_or(outcome.op), ..outcome }, error);
             }
         };
         let abandoned = channels.gather(cached, kind, report).await;
@@ -231,7 +249,7 @@ impl StripeBatch {
         let number = self.shared.locks.next_flush.fetch_add(1, SeqCst);
         self.follow();
         self.channels.flush(self.alive);
-        self.complete_with("a flush", kind).await?;
+        self.complete_as("a flush", kind, None).await?;
         if self.cached.view.writable & !self.alive == 0 {
             self.shared.locks.flushed.fetch_max(number, SeqCst);
         }

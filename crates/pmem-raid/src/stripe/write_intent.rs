@@ -7,80 +7,84 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use bdev::{IoError, Op};
 
-use super::StripeBatch;
-use crate::format::record::{EXTENT, Entry, Kind, MAX_ENTRIES, Record};
-use crate::geometry::{MAX_LANE_ROWS, ROW_BYTES, bytes, each};
-use crate::shared::{Intents, RowId};
-
-/// The most extents in a lane's header, which bounds what recovery compares after a crash. Half of
-/// it makes room for any transaction.
-const MAX_EXTENTS: usize = 2 * MAX_LANE_ROWS;
-const _: () = assert!(MAX_EXTENTS <= MAX_ENTRIES);
+use super::{Flush, StripeBatch};
+use crate::format::record::Kind;
+use crate::geometry::each;
 
 impl StripeBatch {
     /// Writes each row's range to all of its mirrors.
     pub(crate) async fn commit_to_mirrors(&mut self, durable: bool) -> Result<(), IoError> {
-        self.settle().await?;
         self.declare().await?;
         for row in &mut self.rows {
             row.write = self.shared.geometry.group(row.id.group);
         }
-        self.guard.is_live = true;
         self.store(durable).await?;
-        if self.shared.replicas.is_some() {
-            let next = self.shared.locks.next_flush.load(SeqCst);
-            let extents = &mut self.guard.lane_state().intents().extents;
-            let written = extents.iter_mut().filter(|(_, flush)| *flush == Intents::UNFLUSHED);
-            written.for_each(|(_, flush)| *flush = next);
-        }
-        self.settle_rows().await
+        self.end_intent().await
     }
 
-    fn extent_of(&self, id: RowId) -> Entry {
-        let start = id.row * ROW_BYTES / EXTENT * EXTENT;
-        let len = EXTENT.min(self.geometry().rows[0] * ROW_BYTES - start);
-        Entry::new(start, bytes(len), id.group)
-    }
-
-    /// Adds the rows' extents to the lane's, and returns whether all of them had room.
-    fn add_extents(&self) -> bool {
-        let lane = self.guard.lane_state();
-        let mut intents = lane.intents();
-        let mut last = None;
-        for extent in self.rows.iter().map(|row| self.extent_of(row.id)) {
-            if last.replace(extent) == Some(extent) {
-            } else if let Some(known) = intents.extents.iter_mut().find(|(it, _)| *it == extent) {
-                known.1 = Intents::UNFLUSHED;
-            } else if intents.extents.len() == MAX_EXTENTS {
-                return false;
-            } else {
-                intents.extents.push((extent, Intents::UNFLUSHED));
-                lane.logged_under.store(0, Relaxed);
+    /// Makes sure that the lane's header on every member covers the locked rows, which may then be
+    /// written in place.
+    pub(super) async fn declare(&mut self) -> Result<(), IoError> {
+        self.settle().await?;
+        if !self.add_extents() {
+            self.flush_intended().await?;
+            while !self.add_extents() {
+                self.guard.lane_state().intents().make_room();
             }
         }
-        true
-    }
-
-    async fn declare(&mut self) -> Result<(), IoError> {
-        if !self.add_extents() {
-            self.flush().await?;
-            self.settle().await?;
-            self.guard.lane_state().intents().extents.drain(..MAX_EXTENTS / 2);
-            self.guard.lane_state().logged_under.store(0, Relaxed);
-            self.add_extents();
+        if self.guard.lane_state().intents().is_wide() {
+            self.extend_log().await?;
         }
         // A member that has joined since does not have the header.
         let barrier =
             if self.alive == self.cached.view.writable { self.cached.view.barrier } else { 0 };
-        if barrier != 0 && self.guard.lane_state().logged_under.load(Relaxed) == barrier {
-            return Ok(());
+        if barrier == 0 || self.guard.lane_state().logged_under.load(Relaxed) != barrier {
+            self.write_intents().await?;
+            self.guard.lane_state().logged_under.store(barrier, Relaxed);
         }
-        let (transaction, range) = (self.guard.transaction(), self.memory.header(0));
-        let record = Record { kind: Kind::Intent, transaction, peers: 0, payload_checksum: 0 };
+        self.guard.is_live = true;
+        Ok(())
+    }
+
+    /// Makes the writes under the lane's extents durable, so that those may be dropped.
+    pub(crate) async fn flush_intended(&mut self) -> Result<(), IoError> {
+        self.channels.flush(Flush::Intended.of(self.alive));
+        self.complete("a flush").await?;
+        self.settle().await
+    }
+
+    /// Ends what [`declare`](Self::declare) has begun, once the members have answered.
+    pub(super) async fn end_intent(&mut self) -> Result<(), IoError> {
+        self.guard.lane_state().intents().end_writes(self.shared.locks.next_flush.load(SeqCst));
+        self.settle_rows().await
+    }
+
+    /// Adds the locked rows' extents to the lane's, and returns whether all of them had room.
+    fn add_extents(&self) -> bool {
+        let (lane, geometry, rows) = (self.guard.lane_state(), self.geometry(), self.guard.rows());
+        // Whatever a replica has not flushed when it leaves is copied to it over the network, and
+        // mappings have no flush to save.
+        let may_widen = self.shared.replicas.is_none() && !self.cached.view.is_direct;
+        let mut intents = lane.intents();
+        let mut fits = intents.add(geometry, rows);
+        if !intents.take_change() && fits {
+            return true;
+        }
+        lane.logged_under.store(0, Relaxed);
+        if may_widen && intents.widen(geometry) {
+            fits = intents.add(geometry, rows);
+            // The state's lock is taken before a lane's.
+            drop(intents);
+            self.shared.state().manager.wake_by_ref();
+        }
+        fits
+    }
+
+    async fn write_intents(&mut self) -> Result<(), IoError> {
+        let (record, range) = (self.record(Kind::Intent, 0, 0), self.memory.header(0));
         let header = {
             let intents = self.guard.lane_state().intents();
-            let entries = intents.extents.iter().map(|&(extent, _)| extent);
-            record.encode(entries, &mut self.memory.buffer[range.clone()]);
+            record.encode(intents.entries(), &mut self.memory.buffer[range.clone()]);
             self.shared.geometry.header(self.guard.lane(), intents.next)
         };
         for member in each(self.alive) {
@@ -89,7 +93,6 @@ impl StripeBatch {
         self.complete("a write to its log").await?;
         self.settle().await?;
         self.guard.lane_state().intents().next ^= 1;
-        self.guard.lane_state().logged_under.store(barrier, Relaxed);
         Ok(())
     }
 }

@@ -1,16 +1,20 @@
 //! Power loss at thousands of moments, with members lost as well, on both kinds of member.
 
+use std::time::Instant;
+
 use bdev::{Bdev, Op};
 use fastrand::Rng;
 use guest_mem::Scatter;
 
-use super::CHOSEN_KERNELS;
 use super::power::{Lines, TAKEN_OUT};
 use super::sectors::{PRETEND, Sectors};
 use super::stepped::SteppedArray;
 use super::workload::{CRAWL, History, Workload};
+use super::{CHOSEN_KERNELS, INTENT_LIMITS, TAKEN_OUT_FLUSH, TIME};
 use crate::geometry::{Geometry, Mask, ROW_BYTES, bit};
 use crate::kernels::Fence;
+use crate::shared::IntentLimits;
+use crate::stripe::Flush;
 use crate::{Array, ArrayOptions, Error, Health, Kernels, Level, Member};
 
 /// The logs, and six rows of data.
@@ -71,6 +75,10 @@ fn trial<M: Medium>(level: Level, seed: u64, coverage: &mut Coverage) -> Result<
     };
     let is_atomic = !level.is_redundant() || rng.u8(..6) == 0;
     let options = Array::options(level).stripe(ROW_BYTES << rng.u8(..2)).atomic_sectors(is_atomic);
+    // These let six rows fill a lane's header, and merge into wide extents or not.
+    let limits = IntentLimits { count: 4, narrow: ROW_BYTES, wide: ROW_BYTES << rng.u8(..3) };
+    INTENT_LIMITS.set((rng.u8(..4) > 0).then_some(limits));
+    TIME.set(Some(Instant::now()));
     let mut medium = M::blank(members + 1, MEMBER_SIZE, seed);
     medium.record();
     let chosen = (0..members).map(|device| medium.member(device)).collect();
@@ -87,6 +95,7 @@ fn trial<M: Medium>(level: Level, seed: u64, coverage: &mut Coverage) -> Result<
     };
     let last = medium.moment();
     drop(stepped);
+    TIME.set(None);
     let mut moments: Vec<_> =
         (0..POINTS_A_WORKLOAD).map(|_| trial.rng.usize(first..=last)).collect();
     moments.sort_unstable();
@@ -228,9 +237,16 @@ fn taking_out_any_fence_loses_data() {
 }
 
 #[test]
-fn disks_that_only_pretend_to_flush_the_log_lose_data() {
+fn mirrors_that_only_pretend_to_make_their_intents_durable_lose_data() {
     PRETEND.set(4 * ROW_BYTES..16 * ROW_BYTES);
-    for level in [Level::Raid1, Level::Raid5] {
-        assert!(simulate::<Sectors>(level, POINTS).is_err(), "{level} did without its log");
+    assert!(simulate::<Sectors>(Level::Raid1, POINTS).is_err());
+}
+
+#[test]
+fn taking_out_any_flush_loses_data() {
+    let parity = [Flush::Record, Flush::Rows].map(|flush| (Level::Raid5, flush));
+    for (level, flush) in parity.into_iter().chain([(Level::Raid10, Flush::Intended)]) {
+        TAKEN_OUT_FLUSH.set(Some(flush));
+        assert!(simulate::<Sectors>(level, POINTS).is_err(), "{level} did without {flush:?}");
     }
 }

@@ -6,12 +6,14 @@ use std::path::PathBuf;
 use bdev::Op;
 use fastrand::Rng;
 
+use super::INTENT_LIMITS;
 use super::crashes::Medium;
 use super::fixture::*;
 use super::power::Lines;
 use super::stepped::SteppedArray;
 use crate::format::superblock::SIZE;
 use crate::geometry::LOG_START;
+use crate::shared::IntentLimits;
 use crate::{Health, Level, Quorum};
 
 /// The logs and four rows.
@@ -24,12 +26,19 @@ fn path(name: &str) -> PathBuf {
 }
 
 fn load(name: &str, disks: &Disks) {
-    let mut all = vec![0; disks.0.len() * MEMBER];
+    let size = disks.0[0].bdev().info().size() as usize;
+    let mut all = vec![0; disks.0.len() * size];
     for sector in fs::read(path(name)).unwrap().chunks(514) {
         let number = usize::from(u16::from_le_bytes([sector[0], sector[1]]));
         all[number * 512..][..512].copy_from_slice(&sector[2..]);
     }
-    disks.0.iter().zip(all.chunks(MEMBER)).for_each(|(disk, image)| disk.write(0, image));
+    disks.0.iter().zip(all.chunks(size)).for_each(|(disk, image)| disk.write(0, image));
+}
+
+fn save(name: &str, all: &[u8]) {
+    let sectors = all.chunks(512).enumerate().filter(|(_, sector)| *sector != [0; 512]);
+    let image = sectors.flat_map(|(n, sector)| [&(n as u16).to_le_bytes(), sector].concat());
+    fs::write(path(name), image.collect::<Vec<_>>()).unwrap();
 }
 
 /// The first sector of each 4 KiB is noise, so that an image stays small.
@@ -94,9 +103,55 @@ fn write_golden_images() {
         let moment = medium.first_write_from(before, stepped.array.shared.geometry.data_start);
         drop(stepped);
         let all = medium.cut(moment, &mut Rng::with_seed(3)).images().concat();
-        let sectors = all.chunks(512).enumerate().filter(|(_, sector)| *sector != [0; 512]);
-        let image = sectors.flat_map(|(n, sector)| [&(n as u16).to_le_bytes(), sector].concat());
-        fs::write(path(name), image.collect::<Vec<_>>()).unwrap();
+        save(name, &all);
+    }
+}
+
+/// Both have the extended log, and lost the power after their first mirror or unit was changed.
+/// The mirrors have a wide intent, and the parity array a record of zeros for its first two rows.
+const EXTENDED: [(&str, Level, usize); 2] =
+    [("raid1-wide", Level::Raid1, 2), ("raid5-zeros", Level::Raid5, 3)];
+
+/// Enough for more than a narrow extent.
+const LARGE_MEMBER: usize = 2 * MIB;
+
+#[test]
+fn golden_images_of_the_extended_log_recover_and_a_clean_stop_clears_the_feature() {
+    for (name, level, members) in EXTENDED {
+        for gone in 0..=members {
+            let disks = Disks::block(members, LARGE_MEMBER);
+            load(name, &disks);
+            let features = |n: usize| [0, SIZE as u64].map(|at| disks.0[n].read(at, 512)[24]);
+            assert_eq!(features(0), [2, 2]);
+            let array = disks.open(&crate::Array::options(level), !(1 << gone)).unwrap();
+            let data = contents(&array).unwrap();
+            if level == Level::Raid5 {
+                assert!(data[..4 * 4096] == [0; 4 * 4096], "{name}, {gone}");
+                assert!(data[4 * 4096..8 * 4096] == pattern(8 * 4096, 0)[4 * 4096..]);
+            }
+            assert!(gone < members || scrub(&array, false) == 0);
+            drop(array);
+            assert_eq!(features((gone + 1) % members), [0, 0]);
+        }
+    }
+}
+
+#[test]
+#[ignore = "it writes the images of a new feature, and never replaces any"]
+fn write_golden_images_of_the_extended_log() {
+    for (name, level, members) in EXTENDED.into_iter().filter(|(n, ..)| !path(n).exists()) {
+        INTENT_LIMITS.set(Some(IntentLimits { count: 4, narrow: 4096, wide: 64 << 20 }));
+        let disks = Disks::block(members, LARGE_MEMBER);
+        let chosen = (0..members).map(|n| disks.member(n)).collect();
+        let mut stepped = SteppedArray::open(&options(level).stripe(4096), chosen).unwrap();
+        let (old, start) = (pattern(8 * 4096, 0), stepped.array.shared.geometry.data_start);
+        stepped.run(Op::Write, 0, conformance::User::request(Op::Write, 0, &old).data()).unwrap();
+        stepped.mismatches();
+        let before = disks.0[1].read(start, 8192);
+        stepped.run(Op::Discard { len: 4 * 4096 }, 0, &guest_mem::Scatter::new()).unwrap();
+        drop(stepped);
+        disks.0[1].write(start, &before);
+        save(name, &disks.0.iter().flat_map(Disk::image).collect::<Vec<_>>());
     }
 }
 
@@ -116,7 +171,7 @@ fn a_later_version_or_an_incompatible_feature_is_refused_and_a_compatible_one_is
     for (at, opens) in [(12, false), (16, true), (24, false)] {
         let disks = Disks::block(3, MEMBER);
         load("raid5", &disks);
-        forge(&disks.0[1], |copy| copy[at] |= 2);
+        forge(&disks.0[1], |copy| copy[at] |= 4);
         match disks.open(&crate::Array::options(Level::Raid5).force(true), !0) {
             Ok(array) => assert!(opens && array.status().health == Health::Healthy),
             refused => assert_refused(refused.inspect_err(|_| assert!(!opens)), "a later release"),

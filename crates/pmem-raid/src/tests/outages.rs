@@ -120,6 +120,23 @@ fn writes_that_were_lost_with_the_last_run_fail_one_flush() {
 }
 
 #[test]
+fn a_write_that_a_member_of_a_parity_array_loses_from_its_cache_is_replayed_from_the_log() {
+    let disks = Disks::block(3, SIZE);
+    let (array, mut data) = disks.filled(&options(Level::Raid5), 3);
+    array.fail("1").unwrap();
+    let start = array.shared.geometry.data_start;
+    let old = disks.0[0].read(start, 4096);
+    change(&array, &mut data, 0, 4096);
+    disks.0[0].write(start, &old);
+    let mut is_first = true;
+    disks.0[0]
+        .fail_with(IoError::WritesLost, move |it| it.op() == Op::Flush && take(&mut is_first));
+    insist(|| array.session().unwrap().persist());
+    await_status(&array, |_| disks.0[0].read(start, 4096) == data[..4096]);
+    assert!(contents(&array) == Ok(data));
+}
+
+#[test]
 fn a_mirror_that_was_full_comes_back_by_itself() {
     let disks = Disks::block(2, SIZE);
     let (array, mut data) = disks.filled(&options(Level::Raid1), 2);

@@ -1,4 +1,4 @@
-//! Random writes from two channels while members fail, return and are replaced, and a record of
+//! Random writes and discards from two channels while members fail, return and are replaced, and a record of
 //! what each sector may hold after a crash at any moment of that.
 
 use std::ops::Range;
@@ -12,6 +12,7 @@ use fastrand::Rng;
 use super::crashes::Medium;
 use super::stepped::{SteppedArray, pass};
 use crate::geometry::{Mask, bit, each};
+use crate::manager::narrow::PERIOD;
 use crate::shared::MemberRole;
 use crate::{Error, Health, MemberState};
 
@@ -30,6 +31,8 @@ struct Write {
     begun: usize,
     durable: usize,
     is_acknowledged: bool,
+    /// A discard is a write of zeros that need never show.
+    is_discard: bool,
 }
 
 #[derive(Default)]
@@ -130,6 +133,9 @@ impl<'a, M: Medium> Workload<'a, M> {
             let channel = this.rng.usize(..2);
             if this.stepped.array.shared.replicas.is_some() {
                 this.weather(is_calm, submitted < REQUESTS);
+            } else if this.rng.u8(..100) == 0 {
+                let manager = this.stepped.array.shared.state().manager.clone();
+                pass(PERIOD, &manager);
             }
             match this.rng.u8(..100) {
                 0..25 if submitted < REQUESTS => {
@@ -150,6 +156,9 @@ impl<'a, M: Medium> Workload<'a, M> {
     fn submit(&mut self, channel: usize, tag: usize) -> bool {
         let sectors = self.stepped.array.info().size() as usize / SECTOR;
         let (unit, most) = [(8, 1), (8, 1), (1, 12), (8, 5)][self.rng.usize(..4)];
+        // Zeros come in longer runs, so that they cover whole stripes.
+        let is_zeros = self.rng.u8(..5) == 0;
+        let most = if is_zeros && self.rng.u8(..4) > 0 { sectors / unit } else { most };
         let len = self.rng.usize(1..=most) * unit;
         let start = self.rng.usize(..=(sectors - len) / unit) * unit;
         let (range, writes) = (start * SECTOR..(start + len) * SECTOR, &mut self.history.writes);
@@ -165,15 +174,27 @@ impl<'a, M: Medium> Workload<'a, M> {
             (Request::new(), (0..writes.len()).filter(needs).collect())
         } else {
             let mut bytes = vec![0; range.len()];
-            let mut op = Op::WriteZeroes { len: range.len() as u64, unmap: false };
-            if self.rng.u8(..12) > 0 {
-                self.rng.fill(&mut bytes);
-                op = Op::Write;
-            }
+            let (len, unmap) = (range.len() as u64, self.rng.bool());
+            let is_discard = is_zeros && self.rng.bool();
+            let op = match (is_zeros, is_discard) {
+                (true, true) => Op::Discard { len },
+                (true, false) => Op::WriteZeroes { len, unmap },
+                (false, _) => {
+                    self.rng.fill(&mut bytes);
+                    Op::Write
+                }
+            };
             let mut request = User::request(op, range.start as u64, &bytes);
             request.set_fua(self.rng.u8(..4) == 0);
             let begun = self.medium.moment();
-            writes.push(Write { range, bytes, begun, durable: NEVER, is_acknowledged: false });
+            writes.push(Write {
+                range,
+                bytes,
+                begun,
+                durable: NEVER,
+                is_acknowledged: false,
+                is_discard,
+            });
             (request, vec![writes.len() - 1])
         };
         request.set_tag(tag as u64);
@@ -192,7 +213,8 @@ impl<'a, M: Medium> Workload<'a, M> {
             for covered in in_flight.remove(index).1 {
                 let write = &mut self.history.writes[covered];
                 write.is_acknowledged = true;
-                if !M::NEEDS_FLUSH || request.is_fua() || request.op() == Op::Flush {
+                let is_durable = !M::NEEDS_FLUSH || request.is_fua() || request.op() == Op::Flush;
+                if is_durable && !write.is_discard {
                     write.durable = write.durable.min(self.medium.moment());
                 }
             }
