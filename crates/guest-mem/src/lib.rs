@@ -32,11 +32,13 @@ mod copier;
 mod dirty;
 mod kernels;
 mod lease;
+mod lent;
 mod map;
 mod mapping;
 #[cfg(feature = "rust-vmm")]
 mod rust_vmm;
 mod scatter;
+mod send;
 mod shared;
 mod sigbus;
 mod span;
@@ -46,6 +48,8 @@ pub use canary::Canary;
 pub use copier::Copier;
 pub use dirty::DirtyLog;
 pub use lease::{Lease, Unmapped, View};
+#[doc(hidden)]
+pub use lent::LendableBuffer;
 pub use map::{GuestAddr, MapError, MemoryMap, Region};
 pub use mapping::{Mapping, OutOfRange};
 pub use scatter::Scatter;

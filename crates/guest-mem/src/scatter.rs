@@ -45,7 +45,14 @@ impl Scatter {
 
     /// One new, page-aligned buffer of zeros that no guest can reach.
     pub fn allocate(len: usize) -> io::Result<Self> {
-        let region = Region::new(GuestAddr(0), Mapping::anonymous(len)?);
+        Self::of_mapping(Mapping::anonymous(len)?)
+    }
+
+    /// One buffer that is all of `mapping`.
+    #[doc(hidden)]
+    pub fn of_mapping(mapping: Mapping) -> io::Result<Self> {
+        let len = mapping.size();
+        let region = Region::new(GuestAddr(0), mapping);
         let mut scatter = Self::new();
         scatter.reset(&MemoryMap::new().with(region).map_err(io::Error::other)?.lease());
         scatter.push(GuestAddr(0), len).map_err(io::Error::other)?;
@@ -270,7 +277,7 @@ impl Scatter {
 
     /// Visits the parts of segments that make up `len` bytes at `offset`.
     #[inline(always)]
-    fn for_each_piece(
+    pub(crate) fn for_each_piece(
         &self,
         offset: usize,
         len: usize,
