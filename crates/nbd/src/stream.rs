@@ -2,10 +2,12 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use guest_mem::Scatter;
 use rustix::net::{RecvFlags, SendFlags, recv, send, sockopt};
 use rustls::Connection;
 
@@ -133,6 +135,18 @@ impl Stream {
             }
         }
         Ok(taken)
+    }
+
+    /// Takes some of `header` and then of `part` of `data`. The stream must not be under TLS.
+    #[inline]
+    pub(crate) fn write_plain(
+        &mut self,
+        header: &[u8],
+        data: &Scatter,
+        part: Range<usize>,
+    ) -> io::Result<usize> {
+        assert!(self.tls.is_none(), "plain text would leave a TLS session");
+        or_zero(data.send(self.as_fd(), header, part))
     }
 
     /// Returns whether the socket has all that was taken.

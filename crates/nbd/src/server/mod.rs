@@ -13,6 +13,7 @@ mod exports;
 mod handover;
 mod handshake;
 mod options;
+mod pacing;
 mod permit;
 mod replies;
 mod selection;

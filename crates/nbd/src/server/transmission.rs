@@ -16,6 +16,7 @@ use queue_runtime::{Metered, can_repeat};
 use super::block_status::BlockStatus;
 use super::connection::{Connection, Phase, Stage, Transmission};
 use super::decode::{decode, prepare};
+use super::pacing::Pacing;
 use super::replies::{Replies, error_code};
 use super::slots::{DEPTH, Slots};
 use super::socket::{Client, Readiness};
@@ -46,6 +47,7 @@ pub(super) struct Transmitter {
     done: Vec<Request>,
     status: BlockStatus,
     replies: Replies,
+    pacing: Pacing,
     state: Box<Transmission>,
     /// Whether the client has left or said that it will, so that no request is held for it.
     has_left: bool,
@@ -75,6 +77,8 @@ impl Transmitter {
             can_read: true,
             can_write: true,
             may_have_hung_up: true,
+            replies: Replies::new(&client.stream),
+            pacing: Pacing::default(),
             client,
             shared,
             slots: Slots::new(&state.memory),
@@ -83,7 +87,6 @@ impl Transmitter {
             in_flight: 0,
             done: Vec::new(),
             status: BlockStatus::new(state.negotiated.clone(), waker.clone()),
-            replies: Replies::default(),
             state,
             has_left: false,
             is_draining: false,
@@ -151,6 +154,10 @@ impl Transmitter {
                 return Activity::Finished;
             }
         }
+        if !moved && !self.can_write {
+            // The client has a full socket to read, for which it may need this CPU.
+            self.local.give_way();
+        }
         if moved { Activity::Worked } else { Activity::Idle }
     }
 
@@ -206,7 +213,8 @@ impl Transmitter {
     /// dealt with before the end is looked for.
     fn receive(&mut self) -> io::Result<bool> {
         let Transmission { input, is_disconnecting, .. } = &mut *self.state;
-        if !self.can_read || *is_disconnecting || input.bytes().len() >= size_of::<Header>() {
+        let is_behind = input.bytes().len() >= size_of::<Header>() && !self.pacing.is_holding();
+        if !self.can_read || *is_disconnecting || is_behind {
             return Ok(false);
         }
         input.fill_with(|space| {
@@ -219,6 +227,7 @@ impl Transmitter {
 
     fn accept(&mut self) -> io::Result<bool> {
         let (before, mut moved) = (self.state.input.bytes().len(), false);
+        self.pacing.begin_turn();
         if !self.unstarted.is_empty() && self.may_start() {
             std::mem::take(&mut self.unstarted).into_iter().for_each(|it| self.start(it));
             moved = true;
@@ -266,6 +275,9 @@ impl Transmitter {
         let op = decode(order, &self.state.negotiated);
         let len = op.map_or(0, |_| order.payload() + order.yields());
         if !self.slots.has_room(len) || !self.may_start() {
+            return Ok(false);
+        }
+        if !self.pacing.admits(order, self.state.input.bytes(), !self.replies.queue.is_empty()) {
             return Ok(false);
         }
         self.state.input.consume(size_of::<Header>());
@@ -347,9 +359,7 @@ impl Transmitter {
             return Ok(false);
         }
         let (output, stream) = (&mut self.state.output, &mut self.client.stream);
-        let before = output.bytes().len();
-        let is_all_sent = output.drain(stream)?;
-        let moved = output.bytes().len() != before;
+        let (moved, is_all_sent) = self.replies.send(output, &mut self.slots, stream)?;
         // After a short write the socket is tried once more, so that it is sure to report new room.
         self.can_write = is_all_sent || moved;
         Ok(moved)

@@ -1,6 +1,7 @@
 //! Our server, under our client.
 
 use std::fs;
+use std::io::Write;
 use std::net::TcpListener;
 use std::num::NonZeroU64;
 use std::os::unix::net::UnixListener;
@@ -11,8 +12,10 @@ use bdev::{Bdev, BlockSize, Fault, Faulty, IoError, Ram};
 use conformance::{Keeps, User};
 use nbd::{ClientTls, Export, Server, ServerOptions, ServerTls, Trust};
 use queue_runtime::Limit;
+use rig::blk::pattern;
 use rig::remote::make_certificates;
 
+use crate::raw::{READ, Raw, WRITE};
 use crate::{Site, patient};
 
 pub(crate) fn ram() -> Arc<dyn Bdev> {
@@ -77,4 +80,25 @@ fn clients_are_kept_to_the_bandwidth_and_the_number_of_connections() {
     assert!(start.elapsed() > Duration::from_millis(350));
     let refusal = patient().open(&site.uri()).unwrap_err().to_string();
     assert!(refusal.contains("as many connections as it allows"), "{refusal}");
+}
+
+#[test]
+fn a_write_behind_large_reads_is_taken_before_any_reply_is() {
+    let Some(site) = Site::new() else { return };
+    let _server = site.serve(Server::options(), Export::new(ram()));
+    let (mut raw, data) = (Raw::attach(&site), pattern(1, 0..1 << 20));
+    raw.0.set_write_timeout(Some(rig::WAIT_TIMEOUT)).unwrap();
+    raw.request(WRITE, 0, 0, 1 << 20);
+    raw.0.write_all(&data).unwrap();
+    assert_eq!(raw.error(), 0);
+
+    // Neither the replies nor the write fit in the socket.
+    (0..20).for_each(|_| raw.request(READ, 0, 0, 1 << 20));
+    raw.request(WRITE, 0, 32 << 20, 10 << 20);
+    raw.0.write_all(&vec![7; 10 << 20]).unwrap();
+    for _ in 0..20 {
+        assert_eq!(raw.error(), 0);
+        assert!(raw.take(1 << 20) == data);
+    }
+    assert_eq!(raw.error(), 0);
 }
