@@ -1,13 +1,16 @@
 //! `image import` and `image export`, against qemu-img.
 
 use std::fs::{self, File};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::process::{Command, Stdio};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use rig::blk::pattern;
 use rig::{Daemon, Process, WAIT_TIMEOUT, program, require, wait_until};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{Operator, assert_says, start};
 
@@ -26,6 +29,18 @@ fn prepared() -> Option<Daemon> {
     disk.write_all_at(&vec![0; MIB], 100 << 20).unwrap();
     disk.write_all_at(&pattern(2, 0..512), (1 << 30) - 512).unwrap();
     Some(daemon)
+}
+
+/// Writes `endless`: a qcow2 image of a tebibyte, in which each 4 KiB is the same cluster of zeros.
+/// Only reading them all shows that they are zeros, so no test sees its import end.
+pub(crate) fn write_endless(daemon: &Daemon) {
+    let [data, l2, l1] = [1_u64, 2, 3].map(|cluster| (cluster << 12).to_be_bytes());
+    let mut image = [&b"QFI\xfb\0\0\0\x02"[..], &[0; 8184]].concat();
+    image[20..24].copy_from_slice(&12_u32.to_be_bytes());
+    image[24..32].copy_from_slice(&(1_u64 << 40).to_be_bytes());
+    image[36..40].copy_from_slice(&(1_u32 << 19).to_be_bytes());
+    image[40..48].copy_from_slice(&l1);
+    daemon.write("endless", [image, data.repeat(512), l2.repeat(1 << 19)].concat());
 }
 
 /// Runs one of QEMU's tools for each line.
@@ -187,12 +202,9 @@ fn damage_anywhere_in_an_images_tables_ends_in_a_verdict() {
 #[test]
 fn an_interrupted_import_never_has_the_volumes_name() {
     let Some(daemon) = prepared() else { return };
-    // A tebibyte to look through: its tables refer to a file of holes.
-    qemu(&daemon, "qemu-img create -f qcow2 -u -b holes -F raw endless 1T");
-    File::create(daemon.path("holes")).unwrap().set_len(1 << 40).unwrap();
+    write_endless(&daemon);
     for (signal, job, end) in [(Signal::INT, 1, "was cancelled"), (Signal::KILL, 2, "has failed")] {
-        let mut command =
-            daemon.command("image import endless new -f qcow2 --allow-backing".split(' '));
+        let mut command = daemon.command("image import endless new -f qcow2".split(' '));
         command.stderr(Stdio::null());
         let mut import = Process::spawn(command).unwrap();
         let name = wait_until("the import", WAIT_TIMEOUT, || Ok(volumes(&daemon).pop())).unwrap();
@@ -226,4 +238,83 @@ fn a_disk_in_use_is_exported_only_through_a_snapshot() {
         assert!(fs::read(daemon.path(format!("{name}.raw"))).unwrap() == pattern(seed, 0..MIB));
     }
     assert_eq!(volumes(&daemon), ["root"]);
+}
+
+#[test]
+fn many_batches_keep_their_places_and_holes_in_any_file_are_not_read() {
+    let Some(_) = require(program("qemu-img")) else { return };
+    let daemon = start(&POOL.replace("8MiB", "128MiB"));
+    let disk = File::create(daemon.path("disk.raw")).unwrap();
+    disk.write_all_at(&pattern(1, 0..9 * MIB), (509 << 20) + 512).unwrap();
+    for index in 0..300 {
+        disk.write_all_at(&pattern(2, 0..512), index * 41 * 512).unwrap();
+    }
+    disk.set_len(1 << 40).unwrap();
+    qemu(
+        &daemon,
+        "qemu-img create -f qcow2 -b disk.raw -F raw backed
+        qemu-img create -f qcow2 -o preallocation=metadata allocated 1G
+        qemu-io -f qcow2 -c write+-P5+700M+4k allocated",
+    );
+    for name in ["backed", "allocated"] {
+        daemon.ok(&format!("image import {name} {name} -f qcow2 --allow-backing"));
+        daemon.ok(&format!("image export {name} {name}.out -f qcow2"));
+        qemu(&daemon, &format!("qemu-img check -f qcow2 {name}.out"));
+        qemu(&daemon, &format!("qemu-img compare -f qcow2 -F qcow2 {name} {name}.out"));
+    }
+}
+
+fn memfd(len: u64, seals: SealFlags) -> File {
+    let file = File::from(memfd_create("buffer", MemfdFlags::ALLOW_SEALING).unwrap());
+    file.set_len(len).unwrap();
+    fcntl_add_seals(&file, seals).unwrap();
+    file
+}
+
+#[test]
+fn a_program_moves_pieces_in_base64_or_in_a_sealed_buffer() {
+    let daemon = start(POOL);
+    let mut client = rpc::Client::connect(daemon.control_socket()).unwrap();
+    let mut call = |method: &str, params: Value, buffer: Option<&File>| {
+        let result = client.call_with::<Value>(method, params, buffer.map(AsFd::as_fd));
+        result.map_err(|error| error.to_string())
+    };
+    let begun = call("image_begin_import", json!({ "name": "new", "size": MIB }), None).unwrap();
+    let write =
+        |pieces: Value| json!({ "transfer": begun["transfer"], "pieces": pieces, "flush": true });
+    let shared =
+        |start: u64, end: u64| json!({ "offset": 4096, "shared": { "start": start, "end": end } });
+    let inline = json!({ "offset": 0, "data": BASE64_STANDARD.encode([1; 4096]) });
+    let buffer = memfd(1 << 16, SealFlags::SHRINK);
+    buffer.write_all_at(&[2; 4096], 512).unwrap();
+    call("image_write", write(json!([inline])), None).unwrap();
+    call("image_write", write(json!([shared(512, 4608)])), Some(&buffer)).unwrap();
+
+    let (unsealed, huge) = (memfd(1 << 16, SealFlags::empty()), memfd(17 << 20, SealFlags::SHRINK));
+    for (pieces, buffer, words) in [
+        (json!([shared(0, 512)]), None, "none has come"),
+        (json!([shared(0, 512)]), Some(&unsealed), "F_SEAL_SHRINK"),
+        (json!([shared(0, 512)]), Some(&huge), "to 16MiB"),
+        (json!([shared(512, 0)]), Some(&buffer), "not within"),
+        (json!([shared(0, u64::MAX)]), Some(&buffer), "not within"),
+        (json!(vec![shared(0, 1 << 16); 2]), Some(&buffer), "too much"),
+        (json!(vec![shared(0, 0); 1025]), Some(&buffer), "too much"),
+        (json!([{ "offset": 0 }]), None, "does not say"),
+    ] {
+        assert_says(&call("image_write", write(pieces), buffer).unwrap_err(), &[words]);
+    }
+    call("image_finish_import", json!({ "transfer": begun["transfer"] }), None).unwrap();
+
+    let begun = call("image_begin_export", json!({ "name": "new" }), None).unwrap();
+    let read = json!({ "transfer": begun["transfer"], "offset": 0 });
+    let expected = [[1; 4096], [2; 4096]].concat();
+    let pieces = json!([{ "offset": 0, "data": BASE64_STANDARD.encode(&expected) }]);
+    assert_eq!(
+        call("image_read", read.clone(), None),
+        Ok(json!({ "pieces": pieces, "next": MIB }))
+    );
+    let piece = call("image_read", read, Some(&buffer)).unwrap()["pieces"][0].take();
+    let mut bytes = vec![0; 8192];
+    buffer.read_exact_at(&mut bytes, piece["shared"]["start"].as_u64().unwrap()).unwrap();
+    assert!(piece["offset"] == 0 && bytes == expected);
 }

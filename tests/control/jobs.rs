@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
-use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 
@@ -206,18 +205,8 @@ fn the_initial_sync_is_a_job_that_cannot_be_cancelled() {
 #[test]
 fn an_import_ends_with_its_command_and_its_command_with_the_job() {
     let daemon = start(POOL);
-    // A qcow2 image of a tebibyte, all of which has to be looked for in a file of holes.
-    let mut header = [&b"QFI\xfb\0\0\0\x02"[..], &[0; 64]].concat();
-    header[8..24].copy_from_slice(&[0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 5, 0, 0, 0, 16]);
-    header[24..32].copy_from_slice(&(1_u64 << 40).to_be_bytes());
-    header[36..48].copy_from_slice(&[0, 0, 8, 0, 0, 0, 0, 0, 0, 1, 0, 0]);
-    header.extend(b"\xe2\x79\x2a\xca\0\0\0\x03raw");
-    let image = File::create(daemon.path("endless")).unwrap();
-    image.set_len(1 << 17).unwrap();
-    image.write_all_at(&header, 0).unwrap();
-    image.write_all_at(b"holes", 256).unwrap();
-    File::create(daemon.path("holes")).unwrap().set_len(1 << 40).unwrap();
-    let line = "image import endless new -f qcow2 --allow-backing";
+    crate::images::write_endless(&daemon);
+    let line = "image import endless new -f qcow2";
 
     let mut import = spawn(&daemon, line);
     assert_eq!(await_progress(&daemon, 1)["total_bytes"], 1_u64 << 40);

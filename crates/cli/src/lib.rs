@@ -44,7 +44,7 @@ use self::paths::{CONTROL, Defaults};
 use self::remote::{Remote, RemoteError};
 
 /// A command's error. It is only printed, since its text already has the cause and the remedy.
-pub(crate) type Failure = Box<dyn std::error::Error>;
+pub(crate) type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 /// Exits with 0 for success, 1 for failure and, through clap, 2 for usage.
 pub fn main() -> ExitCode {

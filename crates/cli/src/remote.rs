@@ -1,6 +1,7 @@
 //! Calls to a running daemon.
 
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -51,7 +52,7 @@ impl Remote {
         method: Method<P, R>,
         params: P,
     ) -> Result<R, RemoteError> {
-        self.send(method.name, params, Some(QUERY_TIMEOUT))
+        self.send(method.name, params, None, Some(QUERY_TIMEOUT))
     }
 
     /// Calls a method, and waits for as long as it takes.
@@ -60,27 +61,29 @@ impl Remote {
         method: Method<P, R>,
         params: P,
     ) -> Result<R, RemoteError> {
-        self.send(method.name, params, None)
+        self.send(method.name, params, None, None)
     }
 
-    /// Like [`Self::call`], for large parameters that may be needed again.
-    pub(crate) fn call_by_ref<P: Serialize, R: DeserializeOwned>(
+    /// Like [`Self::call`], and passes `descriptor` to the daemon with the call.
+    pub(crate) fn call_with<P: Serialize, R: DeserializeOwned>(
         &self,
         method: Method<P, R>,
         params: &P,
+        descriptor: Option<BorrowedFd<'_>>,
     ) -> Result<R, RemoteError> {
-        self.send(method.name, params, None)
+        self.send(method.name, params, descriptor, None)
     }
 
     fn send<R: DeserializeOwned>(
         &self,
         method: &str,
         params: impl Serialize,
+        descriptor: Option<BorrowedFd<'_>>,
         timeout: Option<Duration>,
     ) -> Result<R, RemoteError> {
         let just_upgraded = Problems::from(control_api::Problem::just_upgraded());
         for _ in 0..UPGRADE_RETRIES {
-            match self.send_once(method, &params, timeout) {
+            match self.send_once(method, &params, descriptor, timeout) {
                 // The old daemon may still be accepting connections for a moment.
                 Err(RemoteError::Refused(problems)) if problems == just_upgraded => {
                     std::thread::sleep(UPGRADE_PAUSE);
@@ -88,13 +91,14 @@ impl Remote {
                 result => return result,
             }
         }
-        self.send_once(method, &params, timeout)
+        self.send_once(method, &params, descriptor, timeout)
     }
 
     fn send_once<R: DeserializeOwned>(
         &self,
         method: &str,
         params: impl Serialize,
+        descriptor: Option<BorrowedFd<'_>>,
         timeout: Option<Duration>,
     ) -> Result<R, RemoteError> {
         let socket = self.socket.clone();
@@ -106,7 +110,7 @@ impl Remote {
             }
             _ => RemoteError::Connect(socket.clone(), error),
         })?;
-        client.call(method, params).map_err(|error| {
+        client.call_with(method, params, descriptor).map_err(|error| {
             let problems = match &error {
                 CallError::Refused(refusal) => errors::problems(refusal),
                 _ => None,

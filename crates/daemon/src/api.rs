@@ -17,6 +17,7 @@ use crate::threads::{self, ThreadError};
 /// How many calls of each class have a thread at once. The rest wait for their turn.
 const MAX_REPORTS: usize = 8;
 const MAX_QUERIES: usize = 32;
+const MAX_TRANSFERS: usize = 32;
 const MAX_CHANGES: usize = 128;
 
 /// How many calls may wait for a job. They have no thread, but each takes up a connection.
@@ -28,6 +29,7 @@ pub(super) struct Api {
     /// For `status`, `stats` and `config`, which never wait for storage.
     reports: Arc<Semaphore>,
     queries: Arc<Semaphore>,
+    transfers: Arc<Semaphore>,
     changes: Arc<Semaphore>,
     job_waiters: Semaphore,
 }
@@ -43,13 +45,15 @@ impl Handler for Api {
 
 impl Api {
     pub(super) fn new(daemon: Arc<Daemon>) -> Self {
-        let [reports, queries, changes] =
-            [MAX_REPORTS, MAX_QUERIES, MAX_CHANGES].map(|most| Arc::new(Semaphore::new(most)));
+        let [reports, queries, transfers, changes] =
+            [MAX_REPORTS, MAX_QUERIES, MAX_TRANSFERS, MAX_CHANGES]
+                .map(|most| Arc::new(Semaphore::new(most)));
         Self {
             daemon,
             routes: Routes::new(),
             reports,
             queries,
+            transfers,
             changes,
             job_waiters: Semaphore::new(MAX_JOB_WAITERS),
         }
@@ -68,6 +72,7 @@ impl Api {
         match class {
             Class::Report => self.report(call).await,
             Class::Query => self.run(&self.queries, call).await,
+            Class::Transfer => self.run(&self.transfers, call).await,
             Class::Change => self.run(&self.changes, call).await,
         }
     }

@@ -1,5 +1,6 @@
 //! The daemon's own methods. Here alone their parameters and results are converted from and to JSON.
 
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use control_api::job::JobId;
@@ -23,6 +24,8 @@ pub(crate) enum Class {
     Report,
     /// The method may wait for storage, but not for a change.
     Query,
+    /// The method moves a disk's data, and so waits for storage all the time.
+    Transfer,
     /// The method may wait for other changes.
     Change,
 }
@@ -120,6 +123,16 @@ impl Methods for Routes {
         handler: fn(&Engine, P) -> Result<R, ChangeError>,
     ) {
         self.add(method, Class::Query, move |daemon, params| Ok(handler(&daemon.engine, params)?));
+    }
+
+    fn transfer<P: DeserializeOwned + 'static, R: Serialize + 'static>(
+        &mut self,
+        method: Method<P, R>,
+        handler: fn(&Engine, P, Option<BorrowedFd<'_>>) -> Result<R, ChangeError>,
+    ) {
+        self.push(method.name, Class::Transfer, move |daemon, params| {
+            to_reply(handler(&daemon.engine, params.parse()?, params.descriptor())?)
+        });
     }
 
     fn change<P: DeserializeOwned + 'static, R: Serialize + 'static>(

@@ -40,6 +40,8 @@ pub mod section;
 pub mod sriov;
 pub mod switch;
 
+use std::os::fd::BorrowedFd;
+
 use control_api::ChangeError;
 use control_api::methods::Method;
 use engine::jobs::JobKind;
@@ -84,6 +86,14 @@ pub trait Methods {
         &mut self,
         method: Method<P, R>,
         handler: fn(&Engine, P) -> Result<R, ChangeError>,
+    );
+
+    /// Adds a method that moves a disk's data, and gets the descriptor that came with the call. It
+    /// waits for no change, and takes no thread that a [query](Self::query) could need.
+    fn transfer<P: DeserializeOwned + 'static, R: Serialize + 'static>(
+        &mut self,
+        method: Method<P, R>,
+        handler: fn(&Engine, P, Option<BorrowedFd<'_>>) -> Result<R, ChangeError>,
     );
 
     /// Adds a method that locks the resources that it uses, with [`Session::lock`] or by changing them.

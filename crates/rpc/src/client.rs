@@ -1,10 +1,14 @@
 //! A blocking client, for command lines and tests.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, IoSlice, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
+use rustix::io::retry_on_intr;
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -79,10 +83,20 @@ impl Client {
         method: &str,
         params: impl Serialize,
     ) -> Result<T, CallError> {
+        self.call_with(method, params, None)
+    }
+
+    /// Like [`call`](Self::call), and passes `descriptor` to the server with the request.
+    pub fn call_with<T: DeserializeOwned>(
+        &mut self,
+        method: &str,
+        params: impl Serialize,
+        descriptor: Option<BorrowedFd<'_>>,
+    ) -> Result<T, CallError> {
         self.last_id += 1;
         let params = serde_json::to_value(params)?;
         let call = Call { jsonrpc: VERSION, id: self.last_id, method, params };
-        match self.stream.get_mut().write_all(&serde_json::to_vec(&call)?) {
+        match self.send(&serde_json::to_vec(&call)?, descriptor.as_slice()) {
             // A server that hangs up on a request leaves its reason to be read.
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => return Err(classify(error)),
             _ => {}
@@ -102,6 +116,19 @@ impl Client {
             Reply { outcome: Outcome::Error(error), .. } => Err(error.into()),
             Reply { outcome: Outcome::Result(value), .. } => Ok(serde_json::from_value(value)?),
         }
+    }
+
+    fn send(&mut self, mut bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let stream = self.stream.get_mut();
+        if !descriptors.is_empty() {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            control.push(SendAncillaryMessage::ScmRights(descriptors));
+            let send =
+                || sendmsg(&*stream, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL);
+            bytes = &bytes[retry_on_intr(send)?..];
+        }
+        stream.write_all(bytes)
     }
 }
 

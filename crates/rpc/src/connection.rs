@@ -1,6 +1,7 @@
 //! One peer's conversation: read a message, answer it, repeat.
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::frame::Framer;
 use crate::message::{Message, Request, Response};
+use crate::socket::Socket;
 use crate::{Error, Handler, Limits};
 
 /// How long a refused peer may go on sending. Many read nothing until they have sent it all, and
@@ -61,7 +63,9 @@ enum Received {
 }
 
 pub(crate) struct Connection<H> {
-    stream: BufReader<UnixStream>,
+    stream: BufReader<Socket>,
+    /// The descriptor of the message that is being received or answered.
+    descriptor: Option<Arc<OwnedFd>>,
     handler: Arc<H>,
     limits: Limits,
     slot: Arc<ConnectionSlot>,
@@ -74,7 +78,8 @@ impl<H: Handler> Connection<H> {
         limits: Limits,
         slot: Arc<ConnectionSlot>,
     ) -> Self {
-        Self { stream: BufReader::new(stream), handler, limits, slot }
+        let stream = BufReader::new(Socket { stream, descriptor: None });
+        Self { stream, descriptor: None, handler, limits, slot }
     }
 
     pub(crate) async fn run(mut self) -> io::Result<()> {
@@ -91,6 +96,7 @@ impl<H: Handler> Connection<H> {
     async fn receive(&mut self) -> io::Result<Received> {
         let mut framer = Framer::new(self.limits);
         let mut deadline = None;
+        self.descriptor = None;
         loop {
             let fill = self.slot.unless_closing(self.stream.fill_buf());
             let filled = match deadline {
@@ -109,6 +115,12 @@ impl<H: Handler> Connection<H> {
             }
             let fed = framer.feed(&mut input);
             let used = available - input.len();
+            // Linux ends a read with the bytes that carry a descriptor, so it is the last message's.
+            if input.trim_ascii().is_empty()
+                && let Some(descriptor) = self.stream.get_mut().descriptor.take()
+            {
+                self.descriptor = Some(Arc::new(descriptor));
+            }
             self.stream.consume(used);
             match fed {
                 Ok(Some(frame)) => return Ok(Received::Frame(frame)),
@@ -145,10 +157,11 @@ impl<H: Handler> Connection<H> {
     }
 
     async fn call<'a>(&self, request: &'a RawValue) -> Option<Response<'a>> {
-        let Request { id, method, params } = match Request::parse(request) {
+        let Request { id, method, mut params } = match Request::parse(request) {
             Ok(request) => request,
             Err(response) => return Some(response),
         };
+        params.descriptor.clone_from(&self.descriptor);
         self.slot.set_waiting_since(None);
         // Notifications touch no socket, so a flood of them would otherwise never yield.
         tokio::task::coop::consume_budget().await;
@@ -158,13 +171,13 @@ impl<H: Handler> Connection<H> {
     }
 
     async fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
-        let write = tokio::task::unconstrained(self.stream.write_all(bytes));
+        let write = tokio::task::unconstrained(self.stream.get_mut().stream.write_all(bytes));
         timeout(self.limits.stall, self.slot.unless_closing(write)).await?
     }
 
     async fn refuse(mut self, error: Error) -> io::Result<()> {
         self.send(&Response::refusal(error).between("", "\n")).await?;
-        self.stream.shutdown().await?;
+        self.stream.get_mut().stream.shutdown().await?;
         let mut sink = tokio::io::sink();
         let discard = tokio::io::copy_buf(&mut self.stream, &mut sink);
         timeout(LINGER, self.slot.unless_closing(discard)).await?.map(drop)

@@ -39,6 +39,12 @@
 //! byte is scanned once however the request is cut up. A reply is one line, ending in a newline.
 //! One connection's requests are answered in order; connections are served concurrently.
 //!
+//! # Descriptors
+//!
+//! A request may come with one file descriptor, as `SCM_RIGHTS` on a `sendmsg` that has no bytes of
+//! another request. The handler finds it in [`Params::descriptor`], and it is closed after the call.
+//! The calls of a batch share it.
+//!
 //! # Peers that misbehave
 //!
 //! [`Limits`] bounds what a peer can cost. A peer that passes a limit, or sends bytes in which no
@@ -57,6 +63,7 @@ mod frame;
 mod limits;
 mod message;
 mod server;
+mod socket;
 
 pub use client::{CallError, Client};
 pub use error::Error;

@@ -1,5 +1,8 @@
 //! Requests and responses (JSON-RPC 2.0, sections 4 to 6).
 
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
@@ -11,7 +14,10 @@ pub(crate) const VERSION: &str = "2.0";
 
 /// A call's parameters, by name or by position.
 #[derive(Debug)]
-pub struct Params(Option<Box<RawValue>>);
+pub struct Params {
+    text: Option<Box<RawValue>>,
+    pub(crate) descriptor: Option<Arc<OwnedFd>>,
+}
 
 impl Params {
     /// Reads the parameters as a `T`. Absent parameters read as an empty object.
@@ -20,8 +26,13 @@ impl Params {
     ///
     /// [`Error::INVALID_PARAMS`], saying what does not fit.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        serde_json::from_str(self.0.as_deref().map_or("{}", RawValue::get))
+        serde_json::from_str(self.text.as_deref().map_or("{}", RawValue::get))
             .map_err(|error| Error::new(Error::INVALID_PARAMS, format!("bad parameters: {error}")))
+    }
+
+    /// The descriptor that came with the request. There is none if the process had no room for it.
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.descriptor.as_ref().map(AsFd::as_fd)
     }
 }
 
@@ -97,7 +108,7 @@ impl<'a> Request<'a> {
         if params.as_ref().is_some_and(|params| !params.get().starts_with(['{', '['])) {
             return Err(invalid(id, r#""params" must be an object or an array"#));
         }
-        Ok(Self { id, method, params: Params(params) })
+        Ok(Self { id, method, params: Params { text: params, descriptor: None } })
     }
 }
 

@@ -1,27 +1,21 @@
 //! `image export`. The image is written under another name, and gets its own once it is durable.
 
-use std::fs::File;
 use std::io;
 use std::path::{self, Path, PathBuf};
 
 use clap::Args;
 use control_api::methods::image as api;
-use control_api::methods::image::{BeginResult, ReadParams, ReadResult, Transfer};
+use control_api::methods::image::{BeginResult, Transfer};
 use control_api::text::printable;
 use durable_file::Existing;
 use engine::topology::size::Size;
-use imago::qcow2::Qcow2;
-use imago::raw::Raw;
-use imago::{DenyImplicitOpenGate, FormatAccess, FormatCreateBuilder};
 use resources::bdev::file::mark_raw;
-use resources::pool::image::pieces::decode;
 
+use super::download::Download;
 use super::progress::Progress;
 use super::{Format, discard, fault};
 use crate::remote::Remote;
 use crate::{Failure, print};
-
-type Storage = imago::file::File;
 
 #[derive(Args, Debug)]
 pub(crate) struct Export {
@@ -35,16 +29,6 @@ pub(crate) struct Export {
     /// The volume's pool, where several things have that name
     #[arg(long)]
     pool: Option<String>,
-}
-
-fn create(file: File, format: Format, size: u64) -> io::Result<FormatAccess<Storage>> {
-    if format == Format::Raw {
-        file.set_len(size)?;
-        return Raw::open_image(file.try_into()?, true).map(FormatAccess::new);
-    }
-    let blank = Qcow2::<Storage>::create_builder(file.try_into()?).size(size);
-    let open = |file| Ok(Qcow2::builder(file).backing(None));
-    blank.create_open(DenyImplicitOpenGate::default(), open).map(FormatAccess::new)
 }
 
 impl Export {
@@ -80,34 +64,12 @@ impl Export {
         let partial =
             tempfile::Builder::new().prefix("export-").suffix(".partial").tempfile_in(folder);
         let mut partial = partial.map_err(failed)?;
-        let image =
-            partial.as_file().try_clone().and_then(|it| create(it, self.format, begun.size));
-        let image = image.map_err(failed)?;
-
-        let (mut offset, mut copied) = (0, 0);
-        while offset < begun.size {
-            let params = ReadParams { transfer: begun.transfer.clone(), offset };
-            let ReadResult { pieces, next } = remote.call(api::READ, params)?;
-            if next <= offset {
-                return Err("the disk has been replaced by a smaller one; export it again".into());
-            }
-            for piece in pieces {
-                // The disk may have grown since the export began.
-                let (mut bytes, rest) = (
-                    decode(&piece).map_err(|it| it.message)?,
-                    begun.size.saturating_sub(piece.offset),
-                );
-                bytes.truncate(rest.try_into().unwrap_or(usize::MAX));
-                image.write(&bytes[..], piece.offset.min(begun.size)).map_err(failed)?;
-                copied += bytes.len() as u64;
-            }
-            offset = next;
-            progress.reach(offset.min(begun.size), begun.size)?;
-        }
+        let download =
+            Download { remote, begun, progress, file: partial.as_file(), failed: &failed };
+        let copied = download.copy(self.format)?;
         if self.format == Format::Raw {
             mark_raw(partial.as_file(), begun.size);
         }
-        image.flush().map_err(failed)?;
         let published =
             durable_file::publish(partial.as_file(), partial.path(), &path, Existing::Keep);
         published.map_err(|error| failed(error.into()))?;

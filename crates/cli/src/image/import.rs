@@ -1,33 +1,21 @@
 //! `image import`.
 
 use std::path::PathBuf;
-use std::sync::mpsc;
-use std::time::{Duration, Instant};
-use std::{fs, process, thread};
+use std::{fs, process};
 
 use clap::Args;
 use control_api::job::{JobId, JobState};
-use control_api::methods::Method;
 use control_api::methods::image::{
-    self as api, BeginParams, BeginResult, Client, DiscardParams, FinishParams, Transfer, WINDOW,
-    WriteParams,
+    self as api, BeginParams, BeginResult, Client, DiscardParams, FinishParams, Transfer,
 };
-use resources::pool::image::pieces::encode;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 use super::progress::Progress;
 use super::source::{Source, Trust};
+use super::upload::Upload;
 use super::{Format, detach};
 use crate::job::{self, Detach};
-use crate::remote::{Remote, RemoteError};
+use crate::remote::Remote;
 use crate::{Failure, print_outcome};
-
-/// How often the daemon hears how far the import is, while that finds only zeros.
-const REPORT_INTERVAL: Duration = Duration::from_millis(200);
-/// How long, and how often, a call is repeated while the daemon restarts or is upgraded.
-const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
-const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Args, Debug)]
 pub(crate) struct Import {
@@ -56,7 +44,7 @@ impl Import {
         if detach && !detach::enter_background()? {
             return detach::spawn_copy();
         }
-        let (mut source, progress) = (Source::open(&file, format, trust)?, Progress::start()?);
+        let (source, progress) = (Source::open(&file, format, trust)?, Progress::start()?);
         let pid_namespace = fs::read_link("/proc/self/ns/pid").unwrap_or_default();
         let client = Some(Client { pid: process::id(), pid_namespace });
         let params = BeginParams { pool, name, size: source.size(), client };
@@ -66,9 +54,10 @@ impl Import {
             job::announce_start(remote, id)?;
         }
         let upload = Upload { remote, id, transfer, size, progress: &progress };
-        let finished = copy(&mut source, &upload).and_then(|()| {
+        let finished = upload.copy(&source).and_then(|()| {
+            progress.reach(size, size)?;
             let params = FinishParams { transfer: upload.transfer.clone(), snapshot };
-            Ok(upload.call(api::FINISH_IMPORT, &params)?)
+            Ok(upload.call(api::FINISH_IMPORT, &params, None)?)
         });
         let (transfer, was_interrupted) = (upload.transfer, progress.is_interrupted());
         drop(progress);
@@ -100,80 +89,4 @@ fn give_up(
         JobState::Cancelled if !was_interrupted => Err(job.failure().map_or(error, Failure::from)),
         _ => Err(error),
     }
-}
-
-/// An import that the daemon has begun.
-struct Upload<'a> {
-    remote: &'a Remote,
-    id: JobId,
-    transfer: Transfer,
-    /// The staging volume's size, which is the image's rounded up to whole blocks.
-    size: u64,
-    progress: &'a Progress,
-}
-
-impl Upload<'_> {
-    /// Repeats a call until it succeeds or the job stops, which it does for any lasting error.
-    fn call<P: Serialize, R: DeserializeOwned>(
-        &self,
-        method: Method<P, R>,
-        params: &P,
-    ) -> Result<R, RemoteError> {
-        let began = Instant::now();
-        loop {
-            let error = match self.remote.call_by_ref(Method::<P, R>::new(method.name), params) {
-                Err(error) => error,
-                done => return done,
-            };
-            let goes_on = match job::status(self.remote, self.id) {
-                Ok(job) => matches!(job.state, JobState::Running | JobState::Waiting),
-                Err(error) => !matches!(error, RemoteError::Refused(_)),
-            };
-            if !goes_on || self.progress.is_interrupted() || began.elapsed() > RETRY_TIMEOUT {
-                return Err(error);
-            }
-            thread::sleep(RETRY_INTERVAL);
-        }
-    }
-}
-
-/// One thread decompresses the next window while another waits for the daemon to write the last.
-fn copy(source: &mut Source, upload: &Upload) -> Result<(), Failure> {
-    let (size, progress) = (source.size(), upload.progress);
-    let (windows, received) = mpsc::sync_channel::<WriteParams>(1);
-    let write =
-        move || received.into_iter().try_for_each(|params| upload.call(api::WRITE, &params));
-    let mut read = |windows: mpsc::SyncSender<_>| -> Result<(), Failure> {
-        let (mut offset, mut buffer, mut reported) = (0, vec![0; WINDOW], Instant::now());
-        while offset < size {
-            progress.reach(offset, size)?;
-            let skipped = source.zeros_at(offset)? / WINDOW as u64 * WINDOW as u64;
-            let mut pieces = Vec::new();
-            if skipped == 0 {
-                let length = usize::try_from(upload.size - offset).unwrap_or(WINDOW).min(WINDOW);
-                source.read(offset, &mut buffer[..length])?;
-                pieces = encode(offset, &buffer[..length]);
-                offset += length as u64;
-            }
-            offset += skipped;
-            if pieces.is_empty() && reported.elapsed() < REPORT_INTERVAL {
-                continue;
-            }
-            let params =
-                WriteParams { transfer: upload.transfer.clone(), pieces, position: Some(offset) };
-            if windows.send(params).is_err() {
-                // The writer has stopped, and reports why.
-                break;
-            }
-            reported = Instant::now();
-        }
-        Ok(())
-    };
-    thread::scope(|scope| {
-        let writer = thread::Builder::new().spawn_scoped(scope, write)?;
-        // Dropping the sender is what ends the writer.
-        let read = read(windows);
-        writer.join().map_err(|_| "the thread that writes has failed")??;
-        read.and_then(|()| progress.reach(size, size))
-    })
 }

@@ -1,12 +1,19 @@
 //! `image import` and `image export`. The image is parsed here and never in the daemon, so a
 //! hostile one can reach only what this user can, and can cost only this process.
+//!
+//! `source`, `reader` and `qcow2` know images and nothing of the daemon. `upload` and `download`
+//! move plain bytes to and from it through shared buffers, on the threads of `pipeline`.
 
 mod detach;
+mod download;
 mod export;
 mod import;
+mod pipeline;
 mod progress;
 mod qcow2;
+mod reader;
 mod source;
+mod upload;
 
 use std::fmt::Display;
 use std::path::Path;

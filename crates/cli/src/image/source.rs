@@ -9,16 +9,12 @@ use clap::Args;
 use control_api::text::quoted;
 use resources::bdev::file::check_raw;
 use rustix::fs::OFlags;
-use rustix::io::Errno;
 
-use super::qcow2::{self, Header, Place, Qcow2};
+use super::qcow2::{self, Header, Qcow2};
 use super::{Format, fault};
 use crate::{Failure, complain};
 
 const MOST_LAYERS: usize = 16;
-
-/// The most of a qcow2 image that is looked through at once, so that a signal is soon heard.
-const LONGEST_SKIP: u64 = 1 << 30;
 
 #[derive(Args, Clone, Copy, Debug)]
 pub(super) struct Trust {
@@ -33,24 +29,21 @@ pub(super) struct Trust {
     force: bool,
 }
 
-enum Contents {
+pub(super) enum Contents {
     Raw(File),
     Qcow2(Box<Qcow2>),
 }
 
-struct Layer {
-    path: PathBuf,
-    size: u64,
-    contents: Contents,
+pub(super) struct Layer {
+    pub(super) path: PathBuf,
+    pub(super) size: u64,
+    pub(super) contents: Contents,
 }
 
-/// The layer that has some bytes, and where it has them.
-type Found<'a> = (&'a mut Layer, Place);
-
-/// The image, and then each backing file.
+/// The image, and then each backing file. A [`Reader`](super::reader::Reader) reads them.
 pub(super) struct Source(Vec<Layer>);
 
-fn damaged<E: Into<qcow2::Error>>(path: &Path) -> impl Fn(E) -> Failure {
+pub(super) fn damaged<E: Into<qcow2::Error>>(path: &Path) -> impl Fn(E) -> Failure {
     move |error| format!("{path:?} {}", error.into()).into()
 }
 
@@ -145,74 +138,7 @@ impl Source {
         self.0.first().map_or(0, |layer| layer.size)
     }
 
-    /// Where the byte at `offset` is, unless it is a zero that no layer stores, and
-    /// how many of the next `most` bytes follow it.
-    fn locate(&mut self, offset: u64, mut most: u64) -> Result<(Option<Found<'_>>, u64), Failure> {
-        for layer in self.0.iter_mut().take_while(|layer| offset < layer.size) {
-            let (place, len) = match &mut layer.contents {
-                Contents::Raw(_) => (Place::Plain(offset), most),
-                Contents::Qcow2(image) => image.locate(offset).map_err(damaged(&layer.path))?,
-            };
-            most = most.min(len).min(layer.size - offset);
-            match place {
-                Place::Backing => {}
-                Place::Zeros => break,
-                _ => return Ok((Some((layer, place)), most)),
-            }
-        }
-        Ok((None, most))
-    }
-
-    /// How many bytes from `offset` on are known to be zeros without reading them.
-    pub(super) fn zeros_at(&mut self, offset: u64) -> Result<u64, Failure> {
-        let rest = self.size() - offset;
-        if let [Layer { contents: Contents::Raw(file), path, size }] = &self.0[..] {
-            return match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(offset)) {
-                Ok(data) => Ok(data.saturating_sub(offset).min(rest)),
-                // A file that was cut short meanwhile gives the same answer as a last hole.
-                Err(Errno::NXIO) => {
-                    qcow2::read_at(file, &mut [0], size - 1).map(|()| rest).map_err(damaged(path))
-                }
-                Err(_) => Ok(0),
-            };
-        }
-        let mut zeros = 0;
-        while zeros < rest.min(LONGEST_SKIP)
-            && let (None, len) = self.locate(offset + zeros, rest - zeros)?
-        {
-            zeros += len;
-        }
-        Ok(zeros)
-    }
-
-    /// Reads the disk. Bytes past the disk's end read as zeros, but a file that ends early is an error.
-    pub(super) fn read(&mut self, mut offset: u64, mut buffer: &mut [u8]) -> Result<(), Failure> {
-        while !buffer.is_empty() {
-            let (found, len) = self.locate(offset, buffer.len() as u64)?;
-            let (part, rest) = buffer.split_at_mut(len.try_into()?);
-            match found {
-                Some((layer, place)) => {
-                    layer.read(place, offset, part).map_err(damaged(&layer.path))?;
-                }
-                None => part.fill(0),
-            }
-            (offset, buffer) = (offset + len, rest);
-        }
-        Ok(())
-    }
-}
-
-impl Layer {
-    /// Reads the disk's bytes from `from` on, which are at `place`.
-    fn read(&mut self, place: Place, from: u64, buffer: &mut [u8]) -> Result<(), qcow2::Error> {
-        match (&mut self.contents, place) {
-            (Contents::Raw(file), _) => qcow2::read_at(file, buffer, from)?,
-            (Contents::Qcow2(image), Place::Plain(offset)) => image.read_plain(offset, buffer)?,
-            (Contents::Qcow2(image), Place::Compressed { offset, len }) => {
-                buffer.copy_from_slice(&image.expand(offset, len, from)?[..buffer.len()]);
-            }
-            (_, Place::Zeros | Place::Backing) => buffer.fill(0),
-        }
-        Ok(())
+    pub(super) fn layers(&self) -> &[Layer] {
+        &self.0
     }
 }

@@ -1,5 +1,9 @@
 //! The `image_*` methods, which move a disk's plain bytes in and out in bounded pieces.
+//!
+//! A call of [`WRITE`] or [`READ`] may come with a *shared buffer*: the descriptor of a memfd that is
+//! sealed against shrinking. Without one, the bytes are in the messages.
 
+use std::ops::Range;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -21,8 +25,12 @@ pub const READ: Method<ReadParams, ReadResult> = Method::new("image_read");
 /// Deletes the staging volume of a transfer.
 pub const DISCARD: Method<DiscardParams, ()> = Method::new("image_discard");
 
-/// The most bytes in one call. This is qcow2's largest cluster, and in base64 it fits a message.
-pub const WINDOW: usize = 2 << 20;
+/// The most bytes in a call with no shared buffer. In base64, they fit a message.
+pub const MAX_INLINE: usize = 2 << 20;
+/// The largest shared buffer, and the most bytes in a call that has one.
+pub const MAX_SHARED: usize = 16 << 20;
+/// The most pieces in one call.
+pub const MAX_PIECES: usize = 1024;
 
 /// The volume or bdev that is transferred.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -79,11 +87,14 @@ pub struct BeginResult {
 pub struct WriteParams {
     /// The staging volume.
     pub transfer: Transfer,
-    /// The data, of at most [`WINDOW`] bytes together.
+    /// The data.
     pub pieces: Vec<Piece>,
     /// How far the client is in the image, if that is past the last piece.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub position: Option<u64>,
+    /// Whether to flush the volume afterwards, which leaves less for [`FINISH_IMPORT`] to wait for.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub flush: bool,
 }
 
 /// The parameters of [`FINISH_IMPORT`].
@@ -129,12 +140,16 @@ pub struct ReadResult {
     pub next: u64,
 }
 
-/// A run of a disk's bytes.
+/// A run of a disk's bytes. It has either `data` or `shared`.
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Piece {
     /// Where the bytes lie on the disk.
     pub offset: u64,
     /// The bytes, in base64.
-    pub data: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub data: Option<String>,
+    /// Where the bytes lie in the call's shared buffer, as `start` and `end`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shared: Option<Range<usize>>,
 }

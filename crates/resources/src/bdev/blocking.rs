@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use bdev::{Bdev, Blocking, IoError, Op, Request, execute};
 use executor::Handle;
 
-fn hurried(bdev: &Arc<dyn Bdev>) -> Result<Blocking, IoError> {
+pub(crate) fn hurried(bdev: &Arc<dyn Bdev>) -> Result<Blocking, IoError> {
     Ok(Blocking::new(bdev.clone())?.hurry_when(|| true))
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use engine::topology::{Id, Problem};
 use lvol::{Pool, Volume};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use uuid::Uuid;
 
 use super::pool_problem;
@@ -28,6 +28,7 @@ struct Shared {
     /// The bdev that has each volume. An entry counts while its `Weak` lives.
     served: Mutex<HashMap<Uuid, (Id, Weak<Volume>)>>,
     is_stopping: AtomicBool,
+    import_turn: Mutex<()>,
 }
 
 impl PoolHandle {
@@ -61,6 +62,11 @@ impl PoolHandle {
     /// Whether the pool has begun to stop, so that an error may be no more than that.
     pub(super) fn is_stopping(&self) -> bool {
         self.shared.is_stopping.load(SeqCst)
+    }
+
+    /// Imports write in turns, so that no two of their calls count on the same free space.
+    pub(super) fn import_turn(&self) -> MutexGuard<'_, ()> {
+        self.shared.import_turn.lock()
     }
 
     /// Flushes the pool, waits for the other handles, and closes it.

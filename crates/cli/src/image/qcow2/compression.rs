@@ -1,11 +1,10 @@
 //! Compressed clusters.
 
-use std::io::Read;
+use structured_zstd::decoding::{FrameDecoder, find_frame_compressed_size};
+use zlib_rs::{Inflate, InflateFlush};
 
-use miniz_oxide::inflate::TINFLStatus;
-use miniz_oxide::inflate::core::inflate_flags::TINFL_FLAG_USING_NON_WRAPPING_OUTPUT_BUF;
-use miniz_oxide::inflate::core::{DecompressorOxide, decompress};
-use ruzstd::decoding::StreamingDecoder;
+/// The largest window of deflate. QEMU's is smaller.
+const WINDOW_BITS: u8 = 15;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Compression {
@@ -14,25 +13,38 @@ pub(super) enum Compression {
     Zstd,
 }
 
-impl Compression {
+/// A decompressor, which keeps its tables from one cluster to the next.
+pub(super) enum Decompressor {
+    Deflate(Box<Inflate>),
+    Zstd(Box<FrameDecoder>),
+}
+
+impl Decompressor {
+    pub(super) fn new(compression: Compression) -> Self {
+        match compression {
+            Compression::Deflate => Self::Deflate(Inflate::new(false, WINDOW_BITS).into()),
+            Compression::Zstd => Self::Zstd(FrameDecoder::new().into()),
+        }
+    }
+
     /// Fills all of `cluster`, or returns `None`. Other bytes may follow the compressed ones,
     /// since their length is known only to a sector.
-    pub(super) fn expand(self, mut compressed: &[u8], mut cluster: &mut [u8]) -> Option<()> {
-        if self == Self::Deflate {
-            let (mut state, flags) =
-                (DecompressorOxide::new(), TINFL_FLAG_USING_NON_WRAPPING_OUTPUT_BUF);
-            let (status, _, written) = decompress(&mut state, compressed, cluster, 0, flags);
-            let has_ended = matches!(status, TINFLStatus::Done | TINFLStatus::HasMoreOutput);
-            return (has_ended && written == cluster.len()).then_some(());
-        }
-        // A cluster may be several frames, of which none reaches past its end.
-        while !cluster.is_empty() {
-            let mut frame = StreamingDecoder::new(&mut compressed).ok()?;
-            while let count @ 1.. = frame.read(cluster).ok()? {
-                cluster = &mut cluster[count..];
+    pub(super) fn expand(&mut self, mut compressed: &[u8], mut cluster: &mut [u8]) -> Option<()> {
+        match self {
+            Self::Deflate(state) => {
+                state.reset(false);
+                state.decompress(compressed, cluster, InflateFlush::Finish).ok()?;
+                (state.total_out() == cluster.len() as u64).then_some(())
             }
-            (frame.read(&mut [0]).ok()? == 0).then_some(())?;
+            Self::Zstd(decoder) => {
+                // A cluster may be several frames, of which none reaches past its end.
+                while !cluster.is_empty() {
+                    let len = find_frame_compressed_size(compressed).ok()?;
+                    let count = decoder.decode_all(compressed.split_off(..len)?, cluster).ok()?;
+                    cluster = cluster.get_mut(count..)?;
+                }
+                Some(())
+            }
         }
-        Some(())
     }
 }

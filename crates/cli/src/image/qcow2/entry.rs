@@ -8,7 +8,7 @@ use super::header::Header;
 pub(super) const OFFSET: u64 = (1 << 56) - (1 << 9);
 const ZERO: u64 = 1 << 0;
 const COMPRESSED: u64 = 1 << 62;
-const COPIED: u64 = 1 << 63;
+pub(super) const COPIED: u64 = 1 << 63;
 
 const SECTOR: u64 = 512;
 const SUBCLUSTERS: u64 = 32;
@@ -26,6 +26,17 @@ pub(in crate::image) enum Place {
         offset: u64,
         len: u64,
     },
+}
+
+impl Place {
+    /// The place of the byte `len` further on if it lies in the same run, where a run can go on.
+    pub(super) fn continued(self, len: u64) -> Option<Self> {
+        match self {
+            Self::Zeros | Self::Backing => Some(self),
+            Self::Plain(offset) => Some(Self::Plain(offset + len)),
+            Self::Compressed { .. } => None,
+        }
+    }
 }
 
 /// Where the byte at `within` of a cluster is, and how many bytes from there on follow it.

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use zerocopy::big_endian::{U32, U64};
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::compression::Compression;
 use super::{Error, read_at};
@@ -17,7 +17,7 @@ const CLUSTER_BITS: std::ops::RangeInclusive<u32> = 9..=21;
 /// With subclusters, a cluster is at least 16 KiB.
 const LEAST_EXTENDED_BITS: u32 = 14;
 /// QEMU's own limits on the L1 table, of 32 MiB, and on a backing file's name.
-const MOST_L1_ENTRIES: u32 = 4 << 20;
+pub(super) const MOST_L1_ENTRIES: u32 = 4 << 20;
 const LONGEST_NAME: u32 = 1023;
 
 /// The incompatible features.
@@ -33,7 +33,7 @@ const END: u32 = 0;
 const BACKING_FORMAT: u32 = 0xe279_2aca;
 const DATA_FILE_NAME: u32 = 0x4441_5441;
 
-#[derive(FromBytes, IntoBytes)]
+#[derive(FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 struct Version2 {
     magic: [u8; 4],
@@ -45,18 +45,46 @@ struct Version2 {
     crypt_method: U32,
     l1_size: U32,
     l1_table_offset: U64,
-    _refcount_table: [u8; 12],
+    refcount_table_offset: U64,
+    refcount_table_clusters: U32,
     nb_snapshots: U32,
     _snapshots_offset: U64,
 }
 
 /// The header fields that version 3 adds. If the header is longer still, its next byte is the compression type.
-#[derive(FromBytes)]
+#[derive(FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 struct Version3 {
     incompatible_features: U64,
-    _other_features_and_refcount_order: [u8; 20],
+    _other_features: [u8; 16],
+    refcount_order: U32,
     header_length: U32,
+}
+
+/// The header of a new image, which has no optional feature and 16-bit refcounts.
+#[derive(Immutable, IntoBytes)]
+#[repr(C)]
+pub(super) struct NewHeader(Version2, Version3);
+
+impl NewHeader {
+    /// The L1 table is an offset and a count of entries, and the refcount table one of clusters.
+    pub(super) fn new(size: u64, cluster_bits: u32, l1: (u64, u32), refcounts: (u64, u32)) -> Self {
+        let fixed = Version2 {
+            magic: MAGIC,
+            version: 3.into(),
+            cluster_bits: cluster_bits.into(),
+            size: size.into(),
+            l1_table_offset: l1.0.into(),
+            l1_size: l1.1.into(),
+            refcount_table_offset: refcounts.0.into(),
+            refcount_table_clusters: refcounts.1.into(),
+            ..Version2::new_zeroed()
+        };
+        #[expect(clippy::cast_possible_truncation, reason = "it is 104")]
+        let header_length = U32::new(size_of::<Self>() as u32);
+        let refcount_order = u16::BITS.ilog2().into();
+        Self(fixed, Version3 { refcount_order, header_length, ..Version3::new_zeroed() })
+    }
 }
 
 #[derive(FromBytes)]

@@ -1,19 +1,22 @@
-//! A reader of qcow2 images, by QEMU's `docs/interop/qcow2.rst`. It opens no file by itself, and it
-//! never reads the missing end of a short file as zeros.
+//! Reads and writes qcow2 images, by QEMU's `docs/interop/qcow2.rst`. It opens no file by itself,
+//! and it never reads the missing end of a short file as zeros.
 
 mod compression;
 mod entry;
 mod header;
+mod writer;
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use zerocopy::IntoBytes;
 use zerocopy::big_endian::U64;
 
+use compression::Decompressor;
 pub(super) use entry::Place;
 pub(super) use header::Header;
+pub(super) use writer::Writer;
 
 /// Each message follows the image's path, and ends with the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -54,16 +57,30 @@ fn narrow(number: u64) -> usize {
     usize::try_from(number).unwrap_or(usize::MAX)
 }
 
+/// Clusters that follow each other are located together up to this length, and so read together.
+const LONGEST_RUN: u64 = 2 << 20;
+
+/// The unit of `st_blocks`.
+const STAT_BLOCK: u64 = 512;
+
 /// One image, without its backing file.
 pub(super) struct Qcow2 {
     header: Header,
     file: File,
     length: u64,
     data_file: Option<File>,
+    is_sparse: bool,
     l1: Vec<U64>,
-    /// The last L2 table and the last compressed cluster that were read, each by its offset.
+}
+
+/// What one thread keeps between its reads of one image.
+#[derive(Default)]
+pub(super) struct Cache {
+    /// The last L2 table, and the last compressed cluster that was read in part, each by its offset.
     l2: (Option<u64>, Vec<U64>),
     expanded: (Option<u64>, Vec<u8>),
+    compressed: Vec<u8>,
+    decompressor: Option<Decompressor>,
 }
 
 impl Qcow2 {
@@ -82,45 +99,89 @@ impl Qcow2 {
                 return Err(Error::BadEntry);
             }
         }
-        let l2 = (None, vec![U64::ZERO; narrow(cluster / 8)]);
-        let expanded = (None, vec![0; narrow(cluster)]);
-        Ok(Self { header, file, length, data_file, l1, l2, expanded })
+        let plain = data_file.as_ref().unwrap_or(&file).metadata()?;
+        let is_sparse = plain.blocks() < plain.len() / STAT_BLOCK / 10 * 9;
+        Ok(Self { header, file, length, data_file, is_sparse, l1 })
+    }
+
+    /// The file that a [`Place::Plain`] is in.
+    pub(super) fn plain_file(&self) -> &File {
+        self.data_file.as_ref().unwrap_or(&self.file)
+    }
+
+    /// Whether over a tenth of the [`plain_file`](Self::plain_file) is holes, as after preallocation.
+    pub(super) fn is_sparse(&self) -> bool {
+        self.is_sparse
     }
 
     /// Where the disk's byte at `offset` is, and how many bytes from there on follow it.
-    pub(super) fn locate(&mut self, offset: u64) -> Result<(Place, u64), Error> {
+    pub(super) fn locate(&self, offset: u64, cache: &mut Cache) -> Result<(Place, u64), Error> {
         let (span, cluster) = (self.header.l2_span(), self.header.cluster_size());
         let table =
             self.l1.get(narrow(offset / span)).ok_or(Error::BadEntry)?.get() & entry::OFFSET;
+        let rest = span - offset % span;
         if table == 0 {
-            return Ok((Place::Backing, span - offset % span));
+            return Ok((Place::Backing, rest));
         }
-        if self.l2.0 != Some(table) {
-            self.l2.0 = None;
-            read_at(&self.file, self.l2.1.as_mut_bytes(), table)?;
-            self.l2.0 = Some(table);
+        let (held, l2) = &mut cache.l2;
+        if *held != Some(table) {
+            *held = None;
+            l2.resize(narrow(cluster / 8), U64::ZERO);
+            read_at(&self.file, l2.as_mut_bytes(), table)?;
+            *held = Some(table);
         }
-        let index = narrow(offset % span / cluster * self.header.l2_entry_words());
-        let word = |index: usize| self.l2.1.get(index).map_or(0, |word| word.get());
-        entry::decode(&self.header, (word(index), word(index + 1)), offset % cluster)
+        let decode = |offset: u64| {
+            let index = narrow(offset % span / cluster * self.header.l2_entry_words());
+            let word = |index: usize| l2.get(index).map_or(0, |word| word.get());
+            entry::decode(&self.header, (word(index), word(index + 1)), offset % cluster)
+        };
+        let (place, mut len) = decode(offset)?;
+        while len < rest.min(LONGEST_RUN)
+            && let Some(expected) = place.continued(len)
+            && let Ok((next, more)) = decode(offset + len)
+            && next == expected
+        {
+            len += more;
+        }
+        Ok((place, len))
     }
 
-    /// Reads from a [`Place::Plain`].
-    pub(super) fn read_plain(&self, offset: u64, buffer: &mut [u8]) -> Result<(), Error> {
-        read_at(self.data_file.as_ref().unwrap_or(&self.file), buffer, offset)
-    }
-
-    /// The bytes of a [`Place::Compressed`], from the disk's byte `from` on.
-    pub(super) fn expand(&mut self, offset: u64, len: u64, from: u64) -> Result<&[u8], Error> {
-        if self.expanded.0 != Some(offset) {
-            self.expanded.0 = None;
+    /// Reads the disk's bytes from `from` on, which were [located](Self::locate) at `place`.
+    pub(super) fn read(
+        &self,
+        place: Place,
+        from: u64,
+        buffer: &mut [u8],
+        cache: &mut Cache,
+    ) -> Result<(), Error> {
+        let Cache { expanded: (held, expanded), compressed, decompressor, .. } = cache;
+        let mut expand = |offset: u64, len: u64, cluster: &mut [u8]| {
             // The file may end within the last sector.
-            let held = self.length.checked_sub(offset).ok_or(Error::CutShort)?;
-            let mut compressed = vec![0; narrow(len.min(held))];
-            read_at(&self.file, &mut compressed, offset)?;
-            let expanded = self.header.compression.expand(&compressed, &mut self.expanded.1);
-            self.expanded.0 = Some(expanded.map(|()| offset).ok_or(Error::BadCluster)?);
+            let rest = self.length.checked_sub(offset).ok_or(Error::CutShort)?;
+            let len = narrow(len.min(rest));
+            compressed.resize(compressed.len().max(len), 0);
+            read_at(&self.file, &mut compressed[..len], offset)?;
+            let decompressor =
+                decompressor.get_or_insert_with(|| Decompressor::new(self.header.compression));
+            decompressor.expand(&compressed[..len], cluster).ok_or(Error::BadCluster)
+        };
+        let cluster = self.header.cluster_size();
+        match place {
+            Place::Zeros | Place::Backing => buffer.fill(0),
+            Place::Plain(offset) => read_at(self.plain_file(), buffer, offset)?,
+            Place::Compressed { offset, len } if buffer.len() as u64 == cluster => {
+                expand(offset, len, buffer)?;
+            }
+            Place::Compressed { offset, len } => {
+                if *held != Some(offset) {
+                    *held = None;
+                    expanded.resize(narrow(cluster), 0);
+                    expand(offset, len, expanded)?;
+                    *held = Some(offset);
+                }
+                buffer.copy_from_slice(&expanded[narrow(from % cluster)..][..buffer.len()]);
+            }
         }
-        Ok(&self.expanded.1[narrow(from % self.header.cluster_size())..])
+        Ok(())
     }
 }

@@ -1,15 +1,19 @@
 //! An export reads one instant: a snapshot, or a bdev that nothing is writing.
 
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use bdev::{Bdev, IoError, Op};
+use bdev::{Bdev, Extent, IoError, Op};
 use control_api::ChangeError;
-use control_api::methods::image::{BeginResult, ReadParams, ReadResult, Transfer, WINDOW};
+use control_api::methods::image::{BeginResult, MAX_PIECES, ReadParams, ReadResult, Transfer};
 use engine::topology::{Id, Name, Problem};
 use engine::{Engine, Session};
-use guest_mem::Scatter;
 
-use super::{EXPORTING, staging_name, transfer};
+use super::buffer::Buffer;
+use super::runs;
+use super::{EXPORTING, staging_name};
+use crate::bdev::blocking;
+use crate::bdev::file::OpenFile;
 use crate::bdev::lvol::LvolSpec;
 use crate::pool::lookup::{Found, Lock, Pools, find_locked};
 use crate::pool::pool_problem;
@@ -89,30 +93,35 @@ pub(super) fn begin(session: &mut Session, params: Transfer) -> Result<BeginResu
     Ok(BeginResult { transfer, size, temporary, job: None })
 }
 
-pub(super) fn read(engine: &Engine, params: ReadParams) -> Result<ReadResult, ChangeError> {
+pub(super) fn read(
+    engine: &Engine,
+    params: ReadParams,
+    shared: Option<BorrowedFd<'_>>,
+) -> Result<ReadResult, ChangeError> {
     let ReadParams { transfer: named, offset } = params;
+    let buffer = Buffer::new(shared)?;
     let pools = Pools::of(engine, named.pool.as_deref())?;
     let source = Source::find(&pools, &named)?;
     // While the instance is held, the bdev cannot be closed and then opened by another daemon.
-    let _held = if let Source::Other(id) = &source { engine.instance(id) } else { None };
+    let held = if let Source::Other(id) = &source { engine.instance(id) } else { None };
     let bdev = source.at_rest(engine, &pools)?;
 
-    let (extent, block) = (bdev.extent(offset), u64::from(bdev.info().block_size().bytes()));
-    if !extent.is_allocated() && extent.size() >= block {
-        return Ok(ReadResult { pieces: Vec::new(), next: offset + extent.size() / block * block });
-    }
-    let rest = bdev.info().size().saturating_sub(offset);
-    let mut bytes = vec![0; usize::try_from(rest).unwrap_or(WINDOW).min(WINDOW)];
-    let mut fill = || -> Result<(), IoError> {
-        let buffer = Scatter::allocate(WINDOW)?;
-        transfer(&bdev, Op::Read, &buffer, [(offset, 0..bytes.len())])?;
-        Ok(buffer.read_into(0, &mut bytes)?)
+    let (file, size) = (held.as_ref().and_then(|it| it.downcast::<OpenFile>()), bdev.info().size());
+    let extent = |at| match file {
+        Some(open) => Ok::<_, Problem>(Extent::in_file(&*open.file, at, size)),
+        None => Ok(bdev.extent(at)),
     };
-    fill().map_err(|error| {
+    let (runs, next) = runs::gather(offset..size, buffer.len(), MAX_PIECES, extent)?;
+    let fill = || {
+        blocking::run_all(&bdev, buffer.requests(Op::Read, &runs)?)?;
+        // What a file has lost looks like a hole.
+        match file.is_some_and(|open| open.file.is_cut_short()) {
+            true => Err(IoError::Truncated),
+            false => buffer.pack(&runs),
+        }
+    };
+    let pieces = fill().map_err(|error| {
         Problem::new(format_args!("cannot read from byte {offset} on: {error}"), "see `status`")
     })?;
-    Ok(ReadResult {
-        pieces: super::pieces::encode(offset, &bytes),
-        next: offset + bytes.len() as u64,
-    })
+    Ok(ReadResult { pieces, next })
 }

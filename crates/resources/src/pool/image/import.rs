@@ -1,12 +1,11 @@
 //! An import fills a staging volume, which gets its real name once all of it is durable.
 
 use std::collections::BTreeSet;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use bdev::{Bdev, IoError, Op};
-use control_api::methods::image::{
-    BeginParams, BeginResult, FinishParams, Piece, Transfer, WINDOW, WriteParams,
-};
+use control_api::methods::image::{BeginParams, BeginResult, FinishParams, Transfer, WriteParams};
 use control_api::text::{list, printable};
 use control_api::{Action, Change, Outcome};
 use engine::jobs::Progress;
@@ -14,12 +13,12 @@ use engine::topology::size::Size;
 use engine::topology::spec::Table;
 use engine::topology::{Id, Name, Problem};
 use engine::{ChangeError, ChangeOptions, Engine, Request, Session};
-use guest_mem::Scatter;
 use lvol::{Pool, Provisioning};
 use serde_json::json;
 
-use super::pieces::{GRAIN, decode};
-use super::{IMPORTING, Import, find_staging, lock_staging, staged_name, staging_name, transfer};
+use super::buffer::Buffer;
+use super::runs::Run;
+use super::{IMPORTING, Import, find_staging, lock_staging, staged_name, staging_name};
 use crate::bdev::blocking;
 use crate::pool::lookup::{Found, Lock, Pools, running_pool};
 use crate::pool::pool_problem;
@@ -92,10 +91,9 @@ pub(super) fn begin(
     Ok(BeginResult { transfer, size, temporary: true, job: Some(job) })
 }
 
-fn check_room(pool: &Pool, places: impl Iterator<Item = (u64, usize)>) -> Result<(), Problem> {
+fn check_room(pool: &Pool, runs: &[Run]) -> Result<(), Problem> {
     let (usage, cluster) = (pool.measure(), pool.cluster_size());
-    let clusters =
-        places.flat_map(|(at, len)| at / cluster..at.saturating_add(len as u64).div_ceil(cluster));
+    let clusters = runs.iter().flat_map(|run| run.offset / cluster..run.end().div_ceil(cluster));
     let needed = BTreeSet::from_iter(clusters).len() as u64 * cluster;
     if usage.free >= needed + usage.capacity() / 100 * SPARED_PERCENT {
         return Ok(());
@@ -115,41 +113,42 @@ fn failed(error: IoError) -> Problem {
     Problem::new(format_args!("cannot write the volume: {error}"), "see `status`")
 }
 
-pub(super) fn write(engine: &Engine, params: WriteParams) -> Result<(), ChangeError> {
-    let WriteParams { transfer: Transfer { pool, name }, pieces, position } = params;
-    let data: Vec<_> = pieces.iter().map(decode).collect::<Result<_, _>>()?;
-    if pieces.len() > WINDOW / GRAIN || data.iter().map(Vec::len).sum::<usize>() > WINDOW {
-        let remedy = format!("give at most {} in {} pieces", Size(WINDOW as u64), WINDOW / GRAIN);
-        return Err(Problem::new("that is too much for one call", remedy).into());
-    }
+pub(super) fn write(
+    engine: &Engine,
+    params: WriteParams,
+    shared: Option<BorrowedFd<'_>>,
+) -> Result<(), ChangeError> {
+    let WriteParams { transfer: Transfer { pool, name }, pieces, position, flush } = params;
+    let buffer = Buffer::new(shared)?;
+    let runs = buffer.unpack(&pieces)?;
     let found = find_staging(&Pools::of(engine, pool.as_deref())?, &name, &[IMPORTING])?;
     let driver = Import::driver(engine, &name)?;
-    if !pieces.is_empty() {
-        let written = write_pieces(&found, &pieces, &data);
+    if !runs.is_empty() {
+        let written = write_runs(&found, &buffer, &runs);
         written.inspect_err(|error| Import::note_failure(engine, &name, &found.pool, error))?;
     }
-    if let Some(driver) = driver {
-        let ends = pieces.iter().zip(&data).map(|(it, bytes)| it.offset + bytes.len() as u64);
-        let reached = ends.chain(position).max().unwrap_or(0);
+    if let Some(driver) = &driver {
+        let reached = runs.iter().map(Run::end).chain(position).max().unwrap_or(0);
         driver.set_progress(|it| Progress { done: it.done.max(reached).min(it.total), ..it });
+    }
+    if flush {
+        flush_staging(engine, &found)?;
     }
     Ok(())
 }
 
-fn write_pieces(staging: &Found, pieces: &[Piece], data: &[Vec<u8>]) -> Result<(), Problem> {
-    check_room(
-        &staging.pool,
-        pieces.iter().zip(data).map(|(piece, bytes)| (piece.offset, bytes.len())),
-    )?;
+fn write_runs(staging: &Found, buffer: &Buffer, runs: &[Run]) -> Result<(), Problem> {
+    let volume = open(staging)?;
+    let mut io = blocking::hurried(&volume).map_err(failed)?;
+    let requests = buffer.requests(Op::Write, runs).map_err(failed)?;
+    let _turn = staging.pool.import_turn();
+    check_room(&staging.pool, runs)?;
+    io.run_all(requests).map(drop).map_err(failed)
+}
 
-    let buffer = Scatter::allocate(WINDOW).map_err(|error| failed(error.into()))?;
-    let (mut parts, mut end) = (Vec::new(), 0);
-    for (piece, bytes) in pieces.iter().zip(data) {
-        buffer.write(end, bytes).map_err(|error| failed(error.into()))?;
-        parts.push((piece.offset, end..end + bytes.len()));
-        end += bytes.len();
-    }
-    transfer(&open(staging)?, Op::Write, &buffer, parts).map_err(failed)
+fn flush_staging(engine: &Engine, staging: &Found) -> Result<(), Problem> {
+    let flushed = blocking::run(&open(staging)?, Op::Flush, 0).map_err(failed);
+    flushed.inspect_err(|error| Import::note_failure(engine, &staging.name, &staging.pool, error))
 }
 
 pub(super) fn finish(session: &mut Session, params: FinishParams) -> Result<Outcome, ChangeError> {
@@ -158,8 +157,7 @@ pub(super) fn finish(session: &mut Session, params: FinishParams) -> Result<Outc
     let found = find_staging(&Pools::of(&engine, pool.as_deref())?, &name, &[IMPORTING])?;
     let driver = Import::driver(&engine, &name)?;
     // The flush may take long, so it comes before the lock.
-    let flushed = blocking::run(&open(&found)?, Op::Flush, 0).map_err(failed);
-    flushed.inspect_err(|error| Import::note_failure(&engine, &name, &found.pool, error))?;
+    flush_staging(&engine, &found)?;
     drop(found);
 
     let found = lock_staging(session, pool.as_deref(), &name, &[IMPORTING], Lock::Exclusive)?;

@@ -3,36 +3,32 @@
 //! The daemon never opens or parses an image: the command does, with its user's rights. An
 //! unfinished transfer is a staging volume with a telling name, and for an import also a job.
 
+mod buffer;
 mod export;
 mod import;
 mod job;
-pub mod pieces;
+pub mod runs;
 
 use std::hash::{BuildHasher, RandomState};
-use std::ops::Range;
-use std::sync::Arc;
 
-use bdev::{Bdev, IoError, Op, Request};
 use control_api::ChangeError;
 use control_api::methods::image as api;
 use control_api::methods::image::DiscardParams;
-use guest_mem::Scatter;
 
 pub(crate) use self::job::Import;
 use super::lookup::{Found, Lock, Pools, find_locked};
 use super::pool_problem;
 use crate::Methods;
-use crate::bdev::blocking;
 use control_api::text::quoted;
 use engine::Session;
 use engine::topology::Problem;
 
 pub(crate) fn register(methods: &mut impl Methods) {
     methods.change(api::BEGIN_IMPORT, import::begin);
-    methods.query(api::WRITE, import::write);
+    methods.transfer(api::WRITE, import::write);
     methods.change(api::FINISH_IMPORT, import::finish);
     methods.change(api::BEGIN_EXPORT, export::begin);
-    methods.query(api::READ, export::read);
+    methods.transfer(api::READ, export::read);
     methods.change(api::DISCARD, discard);
 }
 
@@ -90,20 +86,4 @@ fn discard(session: &mut Session, params: DiscardParams) -> Result<(), ChangeErr
         Ok(()) | Err(lvol::Error::NoSuchVolume(_)) => Ok(()),
         Err(error) => Err(pool_problem(error).into()),
     }
-}
-
-/// Reads or writes ranges of `buffer`, each at its own offset in the bdev.
-fn transfer(
-    bdev: &Arc<dyn Bdev>,
-    op: Op,
-    buffer: &Scatter,
-    parts: impl IntoIterator<Item = (u64, Range<usize>)>,
-) -> Result<(), IoError> {
-    let request = |(offset, range)| {
-        let mut request = Request::new();
-        request.data_mut().assign(buffer, range)?;
-        request.prepare(op, offset);
-        Ok(request)
-    };
-    blocking::run_all(bdev, parts.into_iter().map(request).collect::<Result<_, IoError>>()?)
 }
