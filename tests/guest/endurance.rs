@@ -3,9 +3,9 @@
 
 use rig::guest::Qemu;
 use rig::net::Namespace;
-use rig::{Daemon, Process, Release, require};
+use rig::{Daemon, Release, require};
 
-use crate::{BINARY, Ring, guest};
+use crate::{BINARY, Ring, guest, start_echo};
 
 /// Each round has a `kill -9` and an upgrade. `cargo xtask soak` sets this.
 const ROUNDS: (&str, u32) = ("VHOST_TARGET_SOAK_ROUNDS", 20);
@@ -44,9 +44,7 @@ fn a_busy_guest_notices_no_crash_and_no_upgrade_from_the_release_on() {
     };
     let Some(mut guest) = guest(&qemu, Ring::Split, &["fio"]) else { return };
     lan.run("ip tuntap add lan mode tap; ip address add 10.0.0.1/24 dev lan").unwrap();
-    let mut echo = lan.command("busybox").unwrap();
-    echo.args(["nc", "-l", "-p", "5000", "-e", "cat"]);
-    let _echo = Process::spawn(echo).unwrap();
+    let _echo = start_echo(&lan);
     let mut daemon = Daemon::new(release).unwrap();
     daemon.configure(lan.entrance());
     std::fs::write(daemon.path("key"), rig::blk::pattern(1, 0..64)).unwrap();

@@ -88,3 +88,11 @@ fn allocated(image: &std::path::Path) -> usize {
     use std::os::unix::fs::MetadataExt;
     usize::try_from(image.metadata().unwrap().blocks()).unwrap() * 512
 }
+
+/// Serves one TCP stream on port 5000 of `lan`, and sends it back as it comes.
+fn start_echo(lan: &rig::net::Namespace) -> rig::Process {
+    let mut echo = lan.command("busybox").unwrap();
+    echo.args(["nc", "-l", "-p", "5000", "-e", "/bin/sh", "-c"]);
+    echo.arg(include_str!("scripts/streaming_echo.sh"));
+    rig::Process::spawn(echo).unwrap()
+}

@@ -4,10 +4,10 @@ use std::path::Path;
 
 use rig::guest::{Monitor, Qemu, Running};
 use rig::net::Namespace;
-use rig::{Daemon, Process, WAIT_TIMEOUT, require, wait_until};
+use rig::{Daemon, WAIT_TIMEOUT, require, wait_until};
 use serde_json::{Value, json};
 
-use crate::{BINARY, Ring, guest};
+use crate::{BINARY, Ring, guest, start_echo};
 
 const FILES: [&str; 4] = ["split", "packed", "lun-split", "file-packed"];
 const SILENT_MAC: &str = "02:00:00:00:00:02";
@@ -123,9 +123,7 @@ fn a_busy_guest_migrates_and_outlives_its_new_daemon(qemu: &Qemu) {
          ip address add 10.0.0.1/24 dev lan",
     )
     .unwrap();
-    let mut echo = lan.command("busybox").unwrap();
-    echo.args(["nc", "-l", "-p", "5000", "-e", "cat"]);
-    let _echo = Process::spawn(echo).unwrap();
+    let _echo = start_echo(&lan);
     let start = |tap, more| Host::start(qemu, &lan, shared.path(), tap, more);
     let Some(mut old) = start("tap-old", &[]) else { return };
     let mut new = start("tap-new", &["-incoming", "defer"]).unwrap();

@@ -11,19 +11,16 @@ device() {
     return 1
 }
 
-mkfifo /tmp/silence
-
-# await WHAT COMMAND...: the kernel scans, and takes events, in the background. It starts no
-# process of its own, since in a busy emulated guest each takes longer than the pause.
+# await WHAT COMMAND...: the kernel scans, and takes events, in the background.
 await() {
     what=$1
     shift
     IFS=. read -r began _ </proc/uptime
     until "$@" >/dev/null; do
         IFS=. read -r now _ </proc/uptime
-        [ $((now - began)) -lt 120 ] || fail "gave up waiting for $what"
-        # shellcheck disable=SC3045 # The shell is busybox's.
-        read -r -t 0.1 _ <>/tmp/silence || true
+        [ $((now - began)) -lt 120 ] ||
+            fail "gave up waiting for $what; the sockets are $(cat /proc/net/tcp)"
+        sleep 0.1
     done
 }
 
