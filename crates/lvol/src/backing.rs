@@ -36,7 +36,7 @@ impl Backing {
 pub(crate) fn measure(base: &dyn Bdev, shared: &Shared) -> Option<u64> {
     let measured = base.free_space().map(|free| {
         let holes = base.unallocated().unwrap_or(u64::MAX);
-        let unbacked = shared.geometry.bytes(shared.space().free_unbacked());
+        let unbacked = shared.space().free_unbacked();
         free.saturating_add(unbacked.saturating_sub(holes))
     });
     *shared.backing.free_space.lock() = measured;

@@ -7,6 +7,7 @@ use bdev::Bdev;
 use uuid::Uuid;
 
 use crate::Error;
+use crate::format::{LEAF, Mask, Piece};
 use crate::store::{Disk, Loaded, load};
 
 /// What [`check`] found.
@@ -17,7 +18,7 @@ pub struct Findings {
     pub uuid: Uuid,
     /// The pool's size in bytes.
     pub size: u64,
-    /// The bytes of the clusters that the pool's volumes have.
+    /// The bytes of the subclusters that the pool's volumes have.
     pub used: u64,
     /// How many volumes and snapshots the pool has.
     pub volumes: usize,
@@ -28,7 +29,7 @@ pub struct Findings {
 /// Reads both copies of all metadata, and checks it against itself. Nothing is written, and no one
 /// else may write meanwhile.
 pub fn check(base: &dyn Bdev) -> Result<Findings, Error> {
-    let loaded = load(&mut Disk::open(base)?, base.info())?;
+    let mut loaded = load(&mut Disk::open(base)?, base.info())?;
     let (superblock, geometry) = (loaded.superblocks.newest, loaded.superblocks.geometry);
     let repaired = "opening the pool rewrites it";
 
@@ -45,35 +46,71 @@ pub fn check(base: &dyn Bdev) -> Result<Findings, Error> {
         let damaged = |damage| Error::Damaged { name: volume.record.name.clone(), damage };
         problems.extend(volume.damage(geometry).map(|damage| damaged(damage).to_string()));
     }
-    let used = cross_check(&loaded, &mut problems);
+    if loaded.log.has_gap() {
+        problems.push(
+            "a record of the log is bad in both copies; verify the data of all volumes".into(),
+        );
+    }
+    cross_check(&loaded, &mut problems);
+    for places in loaded.log.entries().filter_map(|logged| logged.entry.places()) {
+        let part =
+            geometry.part_of(&places).filter(|part| loaded.space.can_hold_data(part.cluster));
+        part.into_iter().for_each(|part| loaded.space.share_part(part));
+    }
     Ok(Findings {
         uuid: Uuid::from_bytes(superblock.uuid),
         size: geometry.bytes(superblock.clusters.get()),
-        used: geometry.bytes(used),
+        used: loaded.space.referenced_bytes(),
         volumes: loaded.volumes.len(),
         problems,
     })
 }
 
-/// Checks that each mapped cluster is in the bitmap, and is shared only by relatives and at the
-/// same index. Returns how many clusters are mapped.
-fn cross_check(loaded: &Loaded, problems: &mut Vec<String>) -> u64 {
-    let (mut places, mut seen, mut sole) = (HashMap::new(), HashSet::new(), 0);
+/// Checks that each mapped cluster is in the bitmap, that a subcluster is shared only by relatives
+/// and at the same offset, and that no volume maps one of its own twice.
+fn cross_check(loaded: &Loaded, problems: &mut Vec<String>) {
+    let (geometry, mut seen) = (loaded.superblocks.geometry, HashSet::new());
+    // For each of the pool's clusters, the subclusters that each family has at each offset.
+    let mut uses: HashMap<u32, Vec<(_, Mask)>> = HashMap::new();
     for volume in &loaded.volumes {
-        let (family, name) = (volume.record.family, &volume.record.name);
+        let (family, name, mappings) =
+            (volume.record.family, &volume.record.name, &volume.mappings);
         let (mut unmarked, mut misplaced) = (0_u64, 0_u64);
-        for (&number, leaf) in &volume.leaves {
-            if !seen.insert((Arc::as_ptr(leaf), family, number)) {
-                continue;
-            }
-            for (index, cluster) in leaf.mappings(number) {
-                unmarked += u64::from(!loaded.is_marked(cluster) && loaded.bitmap.lost.is_empty());
-                if loaded.space.count(cluster) == 1 && Arc::strong_count(leaf) == 1 {
-                    sole += 1;
-                } else if *places.entry(cluster).or_insert((family, index)) != (family, index) {
-                    misplaced += 1;
+        let mut visit = |piece: Piece, is_leaf_shared: bool| {
+            unmarked +=
+                u64::from(!loaded.is_marked(piece.cluster) && loaded.bitmap.lost.is_empty());
+            let (who, mask) = ((family, piece.index, piece.shift), piece.in_pool());
+            if is_leaf_shared || !(mask - loaded.space.sole(piece.cluster)).is_empty() {
+                let others = uses.entry(piece.cluster).or_default();
+                let clashes = |(other, its): &(_, Mask)| *other != who && !(*its & mask).is_empty();
+                misplaced += u64::from(others.iter().any(clashes));
+                match others.iter_mut().find(|(other, _)| *other == who) {
+                    Some((_, its)) => *its = *its | mask,
+                    None => others.push((who, mask)),
                 }
             }
+        };
+        for (&number, leaf) in &mappings.leaves {
+            if seen.insert((Arc::as_ptr(leaf).addr(), family)) {
+                let whole =
+                    leaf.mappings(number).map(|(index, it)| Piece::whole(index, it, geometry));
+                whole.for_each(|piece| visit(piece, Arc::strong_count(leaf) > 1));
+            }
+        }
+        for leaf in mappings.pieces.leaves() {
+            if seen.insert((Arc::as_ptr(leaf).addr(), family)) {
+                leaf.pieces().iter().for_each(|piece| visit(*piece, Arc::strong_count(leaf) > 1));
+            }
+        }
+        let mut mapped = (u32::MAX, Mask::EMPTY);
+        for (&Piece { index, mask, .. }, _) in mappings.pieces.range(0..u32::MAX) {
+            if mapped.0 != index {
+                let is_whole =
+                    mappings.leaves.get(&(index / LEAF)).is_some_and(|it| it.get(index) != 0);
+                mapped = (index, if is_whole { geometry.all() } else { Mask::EMPTY });
+            }
+            misplaced += u64::from(!(mapped.1 & mask).is_empty());
+            mapped.1 = mapped.1 | mask;
         }
         if unmarked > 0 {
             problems.push(format!(
@@ -86,5 +123,4 @@ fn cross_check(loaded: &Loaded, problems: &mut Vec<String>) -> u64 {
             ));
         }
     }
-    sole + places.len() as u64
 }

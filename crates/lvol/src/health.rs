@@ -1,11 +1,18 @@
 //! Whether a pool can store changes, and whether its base has lost writes.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
 
 use bdev::IoError;
 use parking_lot::Mutex;
 
 use crate::journal::Journal;
+
+/// The pool is of version 2, or the next commit is to convert it.
+const CONVERT: u8 = 0;
+/// The pool is of version 1, and stays that until something is to be changed.
+const CONVERT_ON_CHANGE: u8 = 1;
+/// The pool is of version 1, and the release that had it open may take it back.
+const CONVERT_AFTER_UPGRADE: u8 = 2;
 
 #[derive(Default)]
 struct State {
@@ -25,6 +32,7 @@ pub(crate) struct Health {
     is_marked_open: AtomicBool,
     /// How often the commit thread has dropped what a failed flush may have lost.
     recoveries: AtomicU64,
+    conversion: AtomicU8,
     state: Mutex<State>,
 }
 
@@ -59,6 +67,27 @@ impl Health {
         if state.losses == losses {
             journal.set_void(false);
             self.is_suspended.store(false, Ordering::Release);
+        }
+    }
+
+    /// Leaves a pool of version 1 as it is for now.
+    pub(crate) fn defer_conversion(&self, is_upgrading: bool) {
+        let when = if is_upgrading { CONVERT_AFTER_UPGRADE } else { CONVERT_ON_CHANGE };
+        self.conversion.store(when, Ordering::SeqCst);
+    }
+
+    pub(crate) fn defers_conversion(&self) -> bool {
+        self.conversion.load(Ordering::SeqCst) != CONVERT
+    }
+
+    #[inline]
+    pub(crate) fn awaits_upgrade(&self) -> bool {
+        self.conversion.load(Ordering::Relaxed) == CONVERT_AFTER_UPGRADE
+    }
+
+    pub(crate) fn allow_conversion(&self) {
+        if self.defers_conversion() {
+            self.conversion.store(CONVERT, Ordering::SeqCst);
         }
     }
 

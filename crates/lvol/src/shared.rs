@@ -27,7 +27,7 @@ pub(crate) struct Shared {
     pub(crate) health: Health,
     /// Wakes the commit thread.
     pub(crate) commit_thread: Arc<Notifier>,
-    /// Whether something was discarded, whose space the next commit will return.
+    /// Whether something was discarded, whose space the next checkpoint will return.
     pub(crate) has_discards: AtomicBool,
     pub(crate) is_closing: AtomicBool,
     /// Whether the commit thread's requests are to wait for nothing, since the pool is about to close.
@@ -40,8 +40,14 @@ pub(crate) struct Shared {
     pub(crate) committed: AtomicU64,
     /// The number of the last requested commit whose space has been freed.
     pub(crate) reclaimed: AtomicU64,
-    /// The ids of the volumes that are dirty, so that a commit need not look at the rest.
+    /// The ids of the volumes whose flush takes a commit, so that one need not look at the rest.
     pub(crate) dirty: Mutex<BTreeSet<u64>>,
+    /// The ids of the volumes that have changed since the last checkpoint.
+    pub(crate) changed: Mutex<BTreeSet<u64>>,
+    /// The ids of the volumes that have copies for the commit thread to make.
+    pub(crate) copying: Mutex<BTreeSet<u64>>,
+    /// Whether a flush can go to the log now.
+    pub(crate) has_log: AtomicBool,
     pub(crate) backing: Backing,
     space: Mutex<Space>,
     progress: (Mutex<()>, Condvar),
@@ -69,6 +75,9 @@ impl Shared {
             committed: 0.into(),
             reclaimed: 0.into(),
             dirty: Mutex::default(),
+            changed: Mutex::default(),
+            copying: Mutex::default(),
+            has_log: false.into(),
             space: Mutex::new(space),
             health: Health::default(),
             backing: Backing::default(),
@@ -93,6 +102,13 @@ impl Shared {
             lacking => return Err(Error::NoSpace(self.geometry.bytes(lacking))),
         }
         Ok(())
+    }
+
+    /// Has a checkpoint come soon, to free what has been retired.
+    pub(crate) fn note_discard(&self) {
+        if !self.has_discards.swap(true, Ordering::Relaxed) {
+            self.commit_thread.notify();
+        }
     }
 
     /// Has the commit thread recover, unless the error says that nothing is lost.
@@ -128,7 +144,7 @@ impl Shared {
         }
     }
 
-    /// Has the commit thread commit, and returns the number of that commit.
+    /// Has the commit thread make a checkpoint, and returns the number of that commit.
     pub(crate) fn ask_commit(&self) -> u64 {
         let number = self.asked.fetch_add(1, Ordering::AcqRel) + 1;
         self.commit_thread.notify();
@@ -138,6 +154,12 @@ impl Shared {
     /// Waits until what has been changed is durable, and returns the number of that commit. After
     /// an error the changes stay, and the commit thread tries again.
     pub(crate) fn commit(&self) -> Result<u64, Error> {
+        self.health.allow_conversion();
+        self.commit_or_flush()
+    }
+
+    /// Like [`commit`](Self::commit), but only flushes a pool whose conversion is deferred.
+    pub(crate) fn commit_or_flush(&self) -> Result<u64, Error> {
         let number = self.ask_commit();
         let outcome = || match self.committed.load(Ordering::Acquire) >= number {
             true => Some(Ok(())),

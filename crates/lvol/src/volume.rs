@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use crate::activity::Activity;
 use crate::channel::VolumeChannel;
-use crate::format::{Geometry, Kind};
+use crate::format::{Geometry, Kind, LEAF, Mask, Piece};
 use crate::map::{Condition, Map};
 use crate::shared::Shared;
 use crate::space::Runs;
@@ -37,7 +37,9 @@ pub(crate) struct VolumeState {
 
 impl VolumeState {
     pub(crate) fn new(map: Map, geometry: Geometry) -> Result<Arc<Self>, Error> {
-        let info = geometry.volume_info(map.record.size)?;
+        let is_fine = map.record.has_fine_granule;
+        let granule = if is_fine { geometry.subcluster_size() } else { geometry.cluster_size() };
+        let info = geometry.volume_info(map.record.size)?.with_granule(granule);
         let shape = Shape::new(info.with_read_only(map.record.kind == Kind::Snapshot));
         Ok(Arc::new(Self { shape, activity: map.activity.clone(), map: Mutex::new(map) }))
     }
@@ -58,10 +60,24 @@ impl VolumeState {
         }
     }
 
-    /// The pool's clusters that the volume shares with no other. This reads its whole map.
+    /// Shows `visit` each mapping as a piece, with its subclusters that the volume owns. The map is
+    /// locked for one leaf's clusters at a time.
+    pub(crate) fn for_each_reference(&self, mut visit: impl FnMut(Piece, Mask)) {
+        let mut next = 0;
+        loop {
+            let map = self.lock();
+            let start = map.next_mapped(next);
+            if start >= map.clusters() {
+                return;
+            }
+            next = (start + 1).next_multiple_of(LEAF);
+            map.references(start..next).for_each(|(piece, owned)| visit(piece, owned));
+        }
+    }
+
+    /// The pool's clusters that the volume has to itself. This reads its whole map.
     pub(crate) fn owned(&self) -> Runs {
-        let leaves: Vec<_> = self.lock().leaves.keys().copied().collect();
-        leaves.into_iter().flat_map(|number| self.lock().sole_in(number)).collect()
+        self.lock().kept_clusters().collect()
     }
 
     /// Whether the volume has a change that is not durable.
@@ -88,7 +104,7 @@ pub struct Description {
     pub uuid: Uuid,
     /// The volume's size in bytes.
     pub size: u64,
-    /// The bytes of the volume's clusters, shared or not.
+    /// The bytes of the volume's subclusters, shared or not.
     pub allocated: u64,
     /// Whether the volume is thin or thick, or `None` for a snapshot.
     pub provisioning: Option<Provisioning>,
@@ -135,7 +151,7 @@ impl Volume {
             name: record.name,
             uuid: record.uuid,
             size: record.size,
-            allocated: self.shared().geometry.bytes(allocated),
+            allocated: self.shared().geometry.offset_of(allocated),
             provisioning: match record.kind {
                 Kind::Thin => Some(Provisioning::Thin),
                 Kind::Thick => Some(Provisioning::Thick),
@@ -151,12 +167,12 @@ impl Volume {
         }
     }
 
-    /// The bytes of the clusters that the volume shares with no other, which deleting it would
+    /// The bytes of the subclusters that the volume shares with no other, which deleting it would
     /// free. This reads its whole map.
     pub fn exclusive(&self) -> u64 {
-        let leaves: Vec<_> = self.state.lock().leaves.keys().copied().collect();
-        let owned = leaves.into_iter().map(|number| self.state.lock().owned_in(number));
-        self.shared().geometry.bytes(owned.sum::<u64>())
+        let mut count = 0;
+        self.state.for_each_reference(|_, owned| count += u64::from(owned.count()));
+        self.shared().geometry.offset_of(count)
     }
 
     pub(crate) fn shared(&self) -> &Arc<Shared> {

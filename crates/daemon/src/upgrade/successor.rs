@@ -54,7 +54,9 @@ pub(crate) fn take_over() -> io::Result<Daemon> {
     let mut inherited = Inherited::default();
     let failure = match inherited.await_go(&wire, crate::registry()) {
         Ok(engine) => {
-            return Ok(Daemon::new(engine, inherited.serve(&wire).ok_or(io::ErrorKind::Other)?));
+            let process = inherited.serve(&wire).ok_or(io::ErrorKind::Other)?;
+            engine.instances().values().for_each(|instance| instance.running.end_upgrade());
+            return Ok(Daemon::new(engine, process));
         }
         Err(Failure(cause)) => cause,
     };

@@ -104,6 +104,10 @@ pub trait Running: Any + Send + Sync {
         Ok(None)
     }
 
+    /// Says that the upgrade which started this instance can no longer fail, so that it may store
+    /// what the former daemon cannot read. It must not block.
+    fn end_upgrade(&self) {}
+
     /// Stops a resource that does not overlap, and gives what it needs to start again: in the other
     /// daemon, or in this one if the upgrade fails. A copy of the state may be used after the other
     /// daemon has died with it in use. As with [`Self::stop`], it has stopped even if this fails.

@@ -4,9 +4,10 @@ use std::sync::atomic::Ordering;
 
 use bdev::{IoError, Op, Request};
 
+use super::Claimed;
 use super::split::{SplitRequest, SplitRequests, Stage};
 use crate::Volume;
-use crate::map::Map;
+use crate::map::{Map, Outcome};
 
 /// A flush, or a change that has to be durable, on its way through a commit.
 pub(super) struct Flushing {
@@ -71,14 +72,17 @@ impl SplitRequests {
     pub(super) fn part_ended(
         &mut self,
         key: usize,
-        claim: Option<(u64, u32)>,
+        claim: Option<Claimed>,
         part: Request,
         volume: &Volume,
     ) {
         let (split, mut result) = (&mut self.splits[key], part.result());
         split.parts -= 1;
         self.credit += 1;
-        self.ended.extend(claim.map(|(offset, len)| (offset, len, result.is_ok())));
+        if let Some(Claimed { place, checksum }) = claim {
+            self.ended.push((place, Outcome::of(result.map(|()| checksum))));
+            checksum.inspect(|_| self.bounce.release());
+        }
         if let (Op::Flush, &Stage::Verifying(moved, mark)) = (part.op(), &split.stage) {
             result.unwrap_or_else(|error| volume.shared().flush_failed(error));
             split.is_verified = result.is_ok() && !volume.shared().health.is_suspended();
@@ -106,8 +110,8 @@ impl SplitRequests {
     pub(super) fn end_parts(&mut self, volume: &Volume, done: &mut Vec<Request>) {
         if !self.ended.is_empty() {
             let mut map = volume.state.lock();
-            self.ended.drain(..).for_each(|(offset, len, ok)| map.end_claim(offset, len, ok));
-            map.notify();
+            self.ended.drain(..).for_each(|(place, outcome)| map.end_claim(place, outcome));
+            map.claims_ended();
         }
         for number in 0..self.finished.len() {
             self.conclude_if_done(self.finished[number], volume, done);

@@ -3,6 +3,7 @@
 //! A read or write within one cluster that the table knows goes to the base as it is. Any other
 //! request becomes a split request, which sends its parts there as requests of its own.
 
+mod bounce;
 mod completion;
 mod split;
 
@@ -16,7 +17,7 @@ use slab::Slab;
 use crate::Volume;
 use crate::epoch::{EpochSlot, Pin};
 use crate::format::Geometry;
-use crate::map::Table;
+use crate::map::{Outcome, Table};
 use split::SplitRequests;
 
 /// A request that is in flight on the base, by its tag there.
@@ -25,9 +26,15 @@ enum InFlight {
     Whole { tag: u64, offset: u64, epoch_slot: EpochSlot },
     /// The user's own flush, and the mark of the changes that it covers. It reaches no cluster.
     Flush { tag: u64, mark: u64 },
-    /// A part of a split request, at `offset` in the volume. If the part has claimed sectors of a
-    /// COW cluster, `claim` is their length.
-    Part { split: usize, offset: u64, claim: Option<u32>, epoch_slot: EpochSlot },
+    /// A part of a split request.
+    Part { split: usize, claim: Option<Claimed>, epoch_slot: EpochSlot },
+}
+
+/// The place that a first write has claimed, and the checksum of its data if that was bounced.
+#[derive(Clone, Copy)]
+struct Claimed {
+    place: u64,
+    checksum: Option<u32>,
 }
 
 /// What the channel holds of its volume, and gives back when it is dropped.
@@ -40,7 +47,7 @@ struct ChannelGuard {
 }
 
 pub(crate) struct VolumeChannel {
-    /// Declared first: its I/O has ended before the guard lets anyone reuse those sectors.
+    /// Declared first: its I/O has ended before the guard lets anyone reuse those places.
     base: Box<dyn Channel>,
     guard: ChannelGuard,
     splits: SplitRequests,
@@ -92,9 +99,8 @@ impl VolumeChannel {
                     request.set_tag(tag);
                     self.splits.conclude_flush(request, mark, &guard.volume, done);
                 }
-                InFlight::Part { split, offset, claim, epoch_slot } => {
+                InFlight::Part { split, claim, epoch_slot } => {
                     guard.pin.release(epoch_slot);
-                    let claim = claim.map(|len| (offset, len));
                     self.splits.part_ended(split, claim, request, &guard.volume);
                 }
             }
@@ -156,8 +162,8 @@ impl Drop for ChannelGuard {
     fn drop(&mut self) {
         let mut map = self.volume.state.lock();
         for sent in self.in_flight.drain() {
-            if let InFlight::Part { offset, claim: Some(len), .. } = sent {
-                map.end_claim(offset, len, false);
+            if let InFlight::Part { claim: Some(claim), .. } = sent {
+                map.end_claim(claim.place, Outcome::Failed);
             }
         }
         map.detach(self.pin.participant());

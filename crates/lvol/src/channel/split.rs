@@ -6,11 +6,12 @@ use bdev::{IoError, Op, Request};
 use guest_mem::Scatter;
 use slab::Slab;
 
+use super::bounce::Bounce;
 use super::completion::{Flushing, finish};
-use super::{ChannelGuard, InFlight};
+use super::{ChannelGuard, Claimed, InFlight};
 use crate::epoch::Participant;
 use crate::format::Kind;
-use crate::map::{Hint, Mark, Route};
+use crate::map::{Hint, Mark, Outcome, Route};
 
 /// The work that one poll may do, counted in bytes zeroed. Every step counts as at least
 /// `STEP_COST`.
@@ -48,8 +49,9 @@ pub(super) struct SplitRequests {
     /// How many more parts may be in flight. They are made as they are needed.
     pub(super) credit: usize,
     view: Scatter,
-    /// Claims that have ended in this poll: offset, length, and whether they were written.
-    pub(super) ended: Vec<(u64, u32, bool)>,
+    pub(super) bounce: Bounce,
+    /// The places of the claims that have ended in this poll, and how.
+    pub(super) ended: Vec<(u64, Outcome)>,
     /// The split requests whose last part has ended in this poll.
     pub(super) finished: Vec<usize>,
     pub(super) is_draining: bool,
@@ -64,6 +66,7 @@ impl SplitRequests {
             spare: Vec::new(),
             credit: depth,
             view: Scatter::with_capacity(32),
+            bounce: Bounce::default(),
             ended: Vec::with_capacity(depth),
             finished: Vec::with_capacity(depth),
             is_draining: false,
@@ -148,7 +151,7 @@ impl SplitRequests {
             let route = match (op, hint.cluster(op == Op::Read)) {
                 (Op::Read | Op::Write, Some(cluster)) => {
                     let at = geometry.bytes(cluster) + u64::from(start);
-                    Route::Base { at, len, is_claim: false }
+                    Route::Base { at, len }
                 }
                 (Op::Read, None) if hint == Hint::HOLE => Route::Done { len: len.into() },
                 _ => map.get_or_insert_with(|| volume.state.lock()).route(
@@ -164,7 +167,7 @@ impl SplitRequests {
                 _ => route,
             };
             let mut send = |mut part: Request, split: &mut SplitRequest, claim| {
-                let sent = InFlight::Part { split: key, offset, claim, epoch_slot: pin.hold() };
+                let sent = InFlight::Part { split: key, claim, epoch_slot: pin.hold() };
                 part.set_tag(in_flight.insert(sent) as u64);
                 part.set_failfast(split.request.is_failfast());
                 to_base.push(part);
@@ -172,11 +175,29 @@ impl SplitRequests {
                 self.credit -= 1;
             };
             let step = match route {
-                Route::Base { at, len, is_claim } => {
+                Route::Claim { place, len, wants_checksum } => {
+                    let mut part = self.spare.pop().unwrap_or_default();
+                    make_part(
+                        &mut part,
+                        &split.request,
+                        moved,
+                        geometry.offset_of(place),
+                        len,
+                        false,
+                    );
+                    // The commit that makes the mapping durable flushes the data as well.
+                    part.set_fua(false);
+                    let wants_checksum = wants_checksum && op == Op::Write;
+                    let checksum = wants_checksum.then(|| self.bounce.take(&mut part)).flatten();
+                    spent += checksum.map_or(0, |_| len);
+                    send(part, split, Some(Claimed { place, checksum }));
+                    len.into()
+                }
+                Route::Base { at, len } => {
                     let mut part = self.spare.pop().unwrap_or_default();
                     let may_unmap = map.as_ref().is_some_and(|it| it.record.kind != Kind::Thick);
                     make_part(&mut part, &split.request, moved, at, len, may_unmap);
-                    send(part, split, is_claim.then_some(len));
+                    send(part, split, None);
                     len.into()
                 }
                 Route::Verify(mark) => {
@@ -195,8 +216,8 @@ impl SplitRequests {
                     len.into()
                 }
                 Route::Done { len } => {
-                    // The step may have unmapped a whole leaf, so it costs more.
-                    spent += BUDGET / 8;
+                    // A step over many clusters may have unmapped a whole leaf, so it costs more.
+                    spent += if len > room.into() { BUDGET / 8 } else { STEP_COST };
                     len
                 }
                 Route::Full if self.is_draining || split.request.is_failfast() => {
@@ -220,7 +241,9 @@ impl SplitRequests {
                 split.stage = Stage::Routing(moved + step);
                 // A transfer keeps its turn, so that the base sees it in order.
                 match route {
-                    Route::Base { .. } if self.credit > 0 => self.ready.push_front(key),
+                    Route::Base { .. } | Route::Claim { .. } if self.credit > 0 => {
+                        self.ready.push_front(key)
+                    }
                     _ => self.ready.push_back(key),
                 }
             } else {

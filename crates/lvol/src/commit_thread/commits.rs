@@ -1,6 +1,5 @@
 //! When the commit thread commits, and what it does when a commit fails.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -9,8 +8,7 @@ use bdev::IoError;
 
 use super::CommitThread;
 use crate::Error;
-use crate::space::Runs;
-use crate::store::{Commit, Transfer};
+use crate::store::{Commit, Transfer, flush};
 use crate::volume::VolumeState;
 
 /// The first pause after a failed commit. It doubles with each failure, up to `LONGEST_PAUSE`.
@@ -20,6 +18,16 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// How much of the volumes that are being deleted is discarded to make room for the commit that
 /// deletes them.
 const ROOM: u64 = 64 << 20;
+
+/// What a commit is for.
+pub(super) enum Goal {
+    /// To answer the flushes of these volumes, which a record of the log may do.
+    Flushes(Vec<Arc<VolumeState>>),
+    /// To store all changes, and to free what they have retired.
+    Checkpoint,
+    /// To make a checkpoint that writes the superblock even if nothing has changed.
+    Superblock,
+}
 
 #[derive(Default)]
 pub(super) struct Retry {
@@ -46,47 +54,61 @@ impl Retry {
 
 impl CommitThread {
     /// Commits if anything calls for it, and returns whether it tried.
-    pub(super) fn commit_if_due(
-        &mut self,
-        dirty: &[(u32, Arc<VolumeState>)],
-        is_crowded: bool,
-    ) -> bool {
-        let now = Instant::now();
+    pub(super) fn commit_if_due(&mut self) -> bool {
+        let (shared, now) = (&self.shared, Instant::now());
         if self.retry.at.is_some_and(|at| at > now) {
             return false;
         }
-        let is_wanted = self.shared.space().is_wanted;
-        let (mut flushes, mut would_help) = (HashMap::new(), false);
-        for (index, volume) in dirty {
-            let mut map = volume.lock();
-            flushes.extend(map.take_ready_flush().map(|ticket| (*index, ticket)));
-            would_help |= is_wanted && map.has_retired() || is_crowded && map.has_slots();
-        }
-        let is_forced = self.retry.at.is_some()
-            || self.shared.asked.load(Ordering::Acquire)
-                > self.shared.committed.load(Ordering::Relaxed);
-        let is_due = is_forced
-            || would_help
-            || !flushes.is_empty()
-            || self.discards_at.is_some_and(|at| at <= now);
-        if is_due {
-            self.commit(&flushes, is_forced);
-        }
-        is_due
+        let (health, is_wanted, is_crowded) =
+            (&shared.health, shared.space().is_wanted, shared.journal.is_crowded());
+        let would_help = || {
+            self.catalog.lock().listed(&shared.changed).iter().any(|(_, volume)| {
+                let map = volume.lock();
+                is_wanted && map.has_retired() || is_crowded && map.has_slots()
+            })
+        };
+        let goal = if self.retry.at.is_some()
+            || shared.asked.load(Ordering::Acquire) > shared.committed.load(Ordering::Relaxed)
+            || !health.is_marked_open() && !health.defers_conversion()
+        {
+            Goal::Superblock
+        } else if health.defers_conversion() {
+            return false;
+        } else if [self.discards_at, self.write_back_at].iter().flatten().any(|at| *at <= now)
+            || (is_wanted || is_crowded) && would_help()
+        {
+            Goal::Checkpoint
+        } else {
+            let dirty = self.dirty().into_iter().map(|(_, volume)| volume);
+            match Vec::from_iter(dirty.filter(|volume| volume.lock().pending_ticket().is_some())) {
+                none if none.is_empty() => return false,
+                flushing => Goal::Flushes(flushing),
+            }
+        };
+        self.commit(goal);
+        true
     }
 
-    pub(super) fn commit(&mut self, flushes: &HashMap<u32, u64>, is_forced: bool) {
-        let shared = self.shared.clone();
+    pub(super) fn commit(&mut self, goal: Goal) {
+        let (shared, is_forced) = (self.shared.clone(), matches!(goal, Goal::Superblock));
         let number = if is_forced { &shared.asked } else { &shared.committed };
-        let number = number.load(Ordering::Acquire);
-        shared.has_discards.store(false, Ordering::Relaxed);
-        self.discards_at = None;
+        let number = number.load(Ordering::SeqCst);
 
-        let mut outcome = self.try_commit(flushes, is_forced.then_some(number));
-        if outcome == Err(IoError::NoSpace) && self.make_room() {
-            outcome = self.try_commit(flushes, is_forced.then_some(number));
+        let was_open = shared.health.is_marked_open();
+        let without_checkpoint = match goal {
+            _ if shared.health.defers_conversion() => Some(flush(&mut self.disk, &shared)),
+            Goal::Flushes(volumes) => self.store.append(&volumes, &mut self.disk, &shared),
+            _ => None,
+        };
+        let outcome =
+            without_checkpoint.unwrap_or_else(|| self.checkpoint(is_forced.then_some(number)));
+        if outcome.is_ok() {
+            self.recovery.note_flush();
         }
-        if outcome == Err(IoError::NoSpace) && !self.retry.is_pending() {
+        if outcome == Err(IoError::NoSpace)
+            && !self.retry.is_pending()
+            && !shared.health.defers_conversion()
+        {
             // If that fails too, the error that is reported stays true.
             let _ = self.serve_overwrites();
         }
@@ -114,24 +136,28 @@ impl CommitThread {
                 }
             }
         }
-        if was_failing || outcome.is_err() {
+        if was_failing || outcome.is_err() || !was_open {
             self.notify_channels();
         }
         shared.notify_waiters();
     }
 
-    /// Makes one attempt at a commit. A forced commit has a `number`.
-    fn try_commit(
-        &mut self,
-        flushes: &HashMap<u32, u64>,
-        number: Option<u64>,
-    ) -> Result<(), IoError> {
+    /// Makes a checkpoint. A forced one has a `number`.
+    fn checkpoint(&mut self, number: Option<u64>) -> Result<(), IoError> {
+        self.shared.has_discards.store(false, Ordering::Relaxed);
+        (self.discards_at, self.write_back_at) = (None, None);
+        match self.try_checkpoint(number) {
+            Err(IoError::NoSpace) if self.make_room() => self.try_checkpoint(number),
+            outcome => outcome,
+        }
+    }
+
+    fn try_checkpoint(&mut self, number: Option<u64>) -> Result<(), IoError> {
         if let Some(pending) = self.retry.pending.take() {
             self.conclude(pending, None)?;
         }
         let shared = &*self.shared;
-        let commit =
-            self.store.stage(&mut self.catalog.lock(), flushes, number.is_some(), shared)?;
+        let commit = self.store.stage(&mut self.catalog.lock(), number.is_some(), shared)?;
         if let Err(error) = self.store.write_pages(&commit, &mut self.disk, shared) {
             self.store.unstage(commit, &mut self.catalog.lock(), shared);
             return Err(error);
@@ -171,11 +197,7 @@ impl CommitThread {
         }
         let retired = self.store.finish(commit, &mut self.disk, shared);
         self.reclaim.add(retired, number, shared);
-        if shared.journal.is_faulted() {
-            // The journal's file no longer follows the commits, and its clusters are about to be
-            // reused.
-            shared.journal.remove();
-        }
+        shared.journal.remove_if_faulted();
         Ok(())
     }
 
@@ -184,10 +206,15 @@ impl CommitThread {
     fn make_room(&mut self) -> bool {
         let (geometry, catalog) = (self.shared.geometry, self.catalog.lock());
         let deleting = catalog.deleted.iter().flat_map(|it| it.changes.retired.sole(&self.shared));
-        let deleting = Runs::from_iter(deleting.take(geometry.locate(ROOM).0 as usize));
+        let mut room = 0;
+        let spans =
+            Vec::from_iter(deleting.flat_map(|part| geometry.spans(part)).take_while(|span| {
+                room += span.end - span.start;
+                room - (span.end - span.start) < ROOM
+            }));
         drop(catalog);
-        let discards = deleting.iter().map(|run| Transfer::discard(geometry.span(&run)));
-        deleting.count() > 0
+        let discards = spans.iter().cloned().map(Transfer::discard);
+        !spans.is_empty()
             && self.shared.passes_discards.load(Ordering::Relaxed)
             && self.disk.run_all(discards).is_ok()
     }

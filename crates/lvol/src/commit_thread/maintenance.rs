@@ -55,9 +55,11 @@ impl CommitThread {
         }
         let is_due = self.maintenance.at.take_if(|at| *at <= now).is_some();
         let backing = &shared.backing;
+        let is_open = shared.health.is_marked_open();
         let mut has_backed = false;
         // A caller that holds `turn` is already backing all that is lacking.
-        if (is_due || !backing.is_short.load(Ordering::Relaxed))
+        if is_open
+            && (is_due || !backing.is_short.load(Ordering::Relaxed))
             && let Some(turn) = backing.turn.try_lock()
         {
             let (audited, backed) = (self.audit(), back_some(&*self.base, &shared, &turn));
@@ -68,7 +70,7 @@ impl CommitThread {
         if is_due {
             measure(&*self.base, &shared);
         }
-        if shared.journal.is_missing() {
+        if is_open && shared.journal.is_missing() {
             self.repair_journal(is_due);
         }
         if backing.free_space().is_some()
@@ -107,6 +109,8 @@ impl CommitThread {
         let space = self.shared.space();
         let (metadata, backed) = (Runs::from_iter(space.metadata()), space.backed());
         drop(space);
+        let log = self.store.superblock.log();
+        (!log.is_empty()).then(|| self.base.reserve(log)).transpose()?;
         fill_holes(&*self.base, &self.shared, metadata.iter().chain(backed))?;
         let volumes = Vec::from_iter(self.catalog.lock().all().map(|(_, it)| it.clone()));
         for volume in volumes.iter().filter(|it| it.lock().record.kind == Kind::Thick) {
@@ -124,7 +128,8 @@ impl CommitThread {
         if is_due && journal.make_file(self.store.superblock.generation.get()).is_ok() {
             self.maintenance.has_reported_journal = journal.is_missing();
             // The superblock is to say that the journal counts again.
-            journal.is_working().then(|| self.shared.ask_commit());
+            // A file can be made only while no entry is in use, which takes a checkpoint too.
+            self.shared.ask_commit();
         }
     }
 }

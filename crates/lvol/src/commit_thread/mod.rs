@@ -1,14 +1,13 @@
-//! A pool's thread, which completes COW clusters, commits, and frees space. It never waits for a
+//! A pool's thread, which copies subclusters, commits, and frees space. It never waits for a
 //! channel.
 
 mod commits;
-mod cow;
+mod copies;
 mod maintenance;
 mod reclaim;
 mod recovery;
 mod space_watch;
 
-use std::collections::HashMap;
 use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -24,13 +23,13 @@ use crate::shared::Shared;
 use crate::store::{Assembled, Disk, Store, Transfer, assemble, load};
 use crate::volume::VolumeState;
 use crate::{Error, Options};
-use commits::Retry;
+use commits::{Goal, Retry};
 use maintenance::Maintenance;
 use reclaim::Reclaim;
 use recovery::Recovery;
 use space_watch::SpaceWatch;
 
-/// How long a change stays in the journal if no one flushes.
+/// How long a change waits for a checkpoint.
 const WRITE_BACK: Duration = Duration::from_secs(5);
 /// How long a discard stays in the journal.
 const DISCARD_DELAY: Duration = Duration::from_millis(100);
@@ -48,6 +47,8 @@ pub(crate) struct CommitThread {
     maintenance: Maintenance,
     write_back_at: Option<Instant>,
     discards_at: Option<Instant>,
+    /// When to look again whether the writes have ended for which copies wait.
+    copies_at: Option<Instant>,
 }
 
 impl CommitThread {
@@ -68,7 +69,7 @@ impl CommitThread {
         }
 
         let Assembled { shared, catalog, store, pending_discards, has_inherited_writes } =
-            assemble(loaded, &*base, options, disk.new_notifier())?;
+            assemble(loaded, &*base, options, &mut disk)?;
         let closing = shared.clone();
         disk.is_draining = Box::new(move || closing.is_draining.load(Ordering::Acquire));
         let mut this = Self {
@@ -84,12 +85,13 @@ impl CommitThread {
             maintenance: Maintenance::new(),
             write_back_at: None,
             discards_at: None,
+            copies_at: None,
         };
         this.back_metadata();
         measure(&*this.base, &this.shared);
         // This commit names the journal, and so voids any other. Its first flush covers what a
         // process that was killed has left in a cache.
-        this.run_with_recovery(|this| this.commit(&HashMap::new(), true));
+        this.run_with_recovery(|this| this.commit(Goal::Superblock));
         match this.shared.health.failure().filter(|_| !this.shared.health.is_marked_open()) {
             Some(cause) if !cause.is_transient() => {
                 this.leave_journal(false);
@@ -118,21 +120,33 @@ impl CommitThread {
         if self.shared.health.is_suspended() {
             return Some(self.recovery.next_look());
         }
-        let commit_at = self.retry.at().or(self.discards_at);
+        let commit_at =
+            self.retry.at().or(self.discards_at.into_iter().chain(self.write_back_at).min());
         let is_open = self.shared.health.is_marked_open();
-        let timers = [self.reclaim.next_look(), self.maintenance.next_look()]
-            .map(|at| at.filter(|_| is_open));
-        [self.write_back_at, commit_at, self.space_watch.next_look()]
-            .into_iter()
-            .chain(timers)
-            .flatten()
-            .min()
+        let reclaim_at = self.reclaim.next_look().filter(|_| is_open);
+        [
+            commit_at,
+            self.copies_at,
+            reclaim_at,
+            self.maintenance.next_look(),
+            self.space_watch.next_look(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     fn close(&mut self) {
         self.run_with_recovery(|this| {
             this.retry.retry_now();
-            this.dirty().iter().for_each(|(_, volume)| _ = volume.lock().ask_flush());
+            this.catalog
+                .lock()
+                .listed(&this.shared.copying)
+                .iter()
+                .for_each(|(_, it)| it.lock().cancel_copies());
+            if !this.dirty().is_empty() {
+                this.shared.ask_commit();
+            }
             while this.round() {}
         });
         let (health, journal) = (&self.shared.health, &self.shared.journal);
@@ -142,7 +156,7 @@ impl CommitThread {
             && (journal.is_working() || journal.is_empty());
         if is_closed {
             self.store.superblock.flags &= !Superblock::IS_OPEN;
-            self.commit(&HashMap::new(), true);
+            self.commit(Goal::Superblock);
             self.recover();
             is_closed = self.shared.health.failure().is_none();
         }
@@ -172,7 +186,7 @@ impl CommitThread {
     }
 
     fn dirty(&self) -> Vec<(u32, Arc<VolumeState>)> {
-        self.catalog.lock().dirty(&self.shared)
+        self.catalog.lock().listed(&self.shared.dirty)
     }
 
     /// Does one round of all the thread's work. Returns whether there was any, and so may be more.
@@ -181,23 +195,18 @@ impl CommitThread {
             return self.recover();
         }
 
-        let (dirty, now) = (self.dirty(), Instant::now());
-        let is_overdue = self.write_back_at.take_if(|at| *at <= now || dirty.is_empty()).is_some();
-        if !dirty.is_empty() {
+        let (shared, now) = (&self.shared, Instant::now());
+        if shared.changed.lock().is_empty() || shared.health.defers_conversion() {
+            self.write_back_at = None;
+        } else {
             self.write_back_at.get_or_insert(now + WRITE_BACK);
         }
-        let is_crowded = self.shared.journal.is_crowded();
-        if is_overdue || is_crowded {
-            let maps = dirty.iter().map(|(_, volume)| volume.lock());
-            maps.filter(|map| is_overdue || map.can_use_flush())
-                .for_each(|mut it| _ = it.ask_flush());
-        }
-        if self.shared.has_discards.load(Ordering::Relaxed) {
+        if shared.has_discards.load(Ordering::Relaxed) && !shared.health.defers_conversion() {
             self.discards_at.get_or_insert(now + DISCARD_DELAY);
         }
 
-        let mut is_busy = self.complete_cows(&dirty);
-        let mut has_more_space = self.commit_if_due(&dirty, is_crowded);
+        let mut is_busy = self.copy();
+        let mut has_more_space = self.commit_if_due();
         if self.shared.health.is_suspended() {
             return true;
         }
@@ -205,8 +214,9 @@ impl CommitThread {
         if self.shared.health.is_marked_open() {
             has_more_space |=
                 self.reclaim.step(&mut self.disk, &*self.base, &self.shared, &self.catalog);
-            has_more_space |= self.maintain();
+            self.compact_after_deletions();
         }
+        has_more_space |= self.maintain();
         has_more_space |= self.space_watch.look(&*self.base, &self.shared);
         // A channel that finds the pool full after this check has seen the space that was freed.
         if has_more_space && self.shared.journal.take_shortage() | self.shared.space().is_wanted {

@@ -1,4 +1,4 @@
-//! Returns the clusters that a commit has dropped to the free list, and discards them from the
+//! Returns what a checkpoint has dropped to the free list, and discards it from the
 //! base.
 
 use std::collections::VecDeque;
@@ -11,8 +11,8 @@ use bdev::{Bdev, IoError};
 use parking_lot::Mutex;
 
 use crate::backing::{back, measure};
-use crate::format::{PAGE, SCRATCH};
-use crate::map::Retired;
+use crate::format::{PAGE, Part, SCRATCH};
+use crate::map::{Retired, Unused};
 use crate::pool::Catalog;
 use crate::shared::{Shared, backoff};
 use crate::space::Runs;
@@ -37,9 +37,9 @@ struct Batch {
 
 pub(super) struct Reclaim {
     batches: VecDeque<Batch>,
-    /// Clusters that are yet to be discarded from the base. Each is counted once, so that the
-    /// bitmap has it and the pool's next user can take over.
-    unused: Runs,
+    /// What is yet to be discarded from the base. Each cluster is counted, so that the bitmap has it
+    /// and the pool's next user can take over.
+    unused: Unused,
     /// Clusters that were freed without a discard.
     pending_discards: Runs,
     /// When to discard those of `pending_discards` that are still free.
@@ -54,7 +54,7 @@ impl Reclaim {
     pub(super) fn new(pending_discards: Runs) -> Self {
         Self {
             batches: VecDeque::new(),
-            unused: Runs::default(),
+            unused: Unused::default(),
             pending_discards,
             pending_discards_at: Instant::now() + PAUSE,
             released: None,
@@ -82,6 +82,11 @@ impl Reclaim {
         batch_at.into_iter().chain(pending_discards_at).min()
     }
 
+    /// Whether all that was retired is free.
+    pub(super) fn is_idle(&self) -> bool {
+        self.batches.is_empty() && self.unused.parts.is_empty() && self.unused.clusters.count() == 0
+    }
+
     /// Releases and discards some clusters, and returns whether anything has changed.
     pub(super) fn step(
         &mut self,
@@ -100,12 +105,13 @@ impl Reclaim {
         }
 
         has_changed |= self.keep_backed(base, shared);
-        let runs = take_some(&mut self.unused, shared);
+        let runs = take_some(&mut self.unused.clusters, shared);
         for (run, is_zeroed) in self.discard(runs, disk, shared) {
-            free(&run, shared);
+            shared.space().free(run.clone());
             is_zeroed.then(|| shared.space().note_zeroed(run));
             has_changed = true;
         }
+        has_changed |= self.free_parts(disk, shared);
         let is_due = self.pending_discards_at <= Instant::now();
         let runs = if is_due { take_some(&mut self.pending_discards, shared) } else { Vec::new() };
         has_changed |= !runs.is_empty();
@@ -130,28 +136,44 @@ impl Reclaim {
 
     /// Stops counting the references that no request can have seen any more.
     fn release(&mut self, shared: &Shared) -> bool {
-        let (mut clusters, before) = (Vec::new(), self.batches.len());
+        let before = self.batches.len();
         let has_passed = |batch: &mut Batch| shared.epochs.has_passed(batch.epoch, |_| true);
         while let Some(batch) = self.batches.pop_front_if(has_passed) {
-            batch.retired.release(shared, &mut clusters);
+            batch.retired.release(shared, &mut self.unused);
             self.released = batch.number.or(self.released);
         }
-        clusters.iter().for_each(|&cluster| shared.space().share(cluster));
-        Runs::from_iter(clusters).iter().for_each(|run| self.unused.insert(run));
         self.batches.len() < before
     }
 
     /// Keeps in the base the unused clusters that thick volumes or metadata need.
     fn keep_backed(&mut self, base: &dyn Bdev, shared: &Shared) -> bool {
         let lacking = shared.space().unbacked().min(shared.geometry.locate(DISCARD_BYTES).0);
-        let Some(run) = self.unused.take_lowest(lacking) else { return false };
-        free(&run, shared);
+        let Some(run) = self.unused.clusters.take_lowest(lacking) else { return false };
+        shared.space().free(run.clone());
         let parts = shared.space().lend(run);
         for part in parts {
             // What the base cannot allocate in full is discarded after all.
             back(base, shared, part.clone()).unwrap_or_else(|_| self.pending_discards.insert(part));
         }
         true
+    }
+
+    /// Discards and frees some unused subclusters of clusters that are still in use.
+    fn free_parts(&mut self, disk: &mut Disk, shared: &Shared) -> bool {
+        let (mut parts, mut spans) = (Vec::new(), Vec::new());
+        while spans.len() < DISCARDS
+            && let Some((cluster, mask)) = self.unused.parts.pop_first()
+        {
+            spans.extend(shared.geometry.spans(Part { cluster, mask }));
+            parts.push((Part { cluster, mask }, spans.len()));
+        }
+        let (outcomes, mut first) = (self.discard_spans(&spans, disk, shared), 0);
+        for &(part, end) in &parts {
+            let is_zeroed = outcomes[first..end].iter().all(|outcome| *outcome == Ok(true));
+            shared.space().free_part(part, is_zeroed);
+            first = end;
+        }
+        !parts.is_empty()
     }
 
     /// Discards the runs, and returns each run with whether it now reads as zeros. A base that
@@ -162,22 +184,37 @@ impl Reclaim {
         disk: &mut Disk,
         shared: &Shared,
     ) -> Vec<(Range<u32>, bool)> {
-        let mut outcomes = Vec::from_iter(runs.iter().map(|run| (run.clone(), false)));
-        if runs.is_empty() || !shared.passes_discards.load(Ordering::Relaxed) {
-            return outcomes;
-        }
-        let discards = runs.iter().map(|run| Transfer::discard(shared.geometry.span(run)));
-        disk.run(discards, |number, outcome| {
-            outcomes[number].1 = outcome.is_ok();
+        let spans = Vec::from_iter(runs.iter().map(|run| shared.geometry.span(run)));
+        let outcomes = runs.into_iter().zip(self.discard_spans(&spans, disk, shared));
+        Vec::from_iter(outcomes.map(|(run, outcome)| {
             if outcome.is_err_and(IoError::is_transient) {
-                self.pending_discards.insert(runs[number].clone());
+                self.pending_discards.insert(run.clone());
                 self.pending_discards_at = Instant::now() + PAUSE;
             }
-        });
-        if outcomes.iter().any(|&(_, is_done)| is_done) {
+            (run, outcome == Ok(true))
+        }))
+    }
+
+    /// Discards ranges of bytes, and returns for each whether it now reads as zeros.
+    fn discard_spans(
+        &mut self,
+        spans: &[Range<u64>],
+        disk: &mut Disk,
+        shared: &Shared,
+    ) -> Vec<Result<bool, IoError>> {
+        let mut outcomes = vec![Ok(false); spans.len()];
+        if spans.is_empty() || !shared.passes_discards.load(Ordering::Relaxed) {
+            return outcomes;
+        }
+        let discards = spans.iter().cloned().map(Transfer::discard);
+        disk.run(discards, |number, outcome| outcomes[number] = outcome.map(|_| true));
+        if outcomes.contains(&Ok(true)) {
             self.discards_zero = self.discards_zero.or_else(|| try_discard(disk).ok());
         }
-        outcomes.iter_mut().for_each(|outcome| outcome.1 &= self.discards_zero == Some(true));
+        outcomes
+            .iter_mut()
+            .flatten()
+            .for_each(|is_zeroed| *is_zeroed = self.discards_zero == Some(true));
         outcomes
     }
 }
@@ -194,12 +231,6 @@ fn lend_surplus(shared: &Shared) -> Vec<Range<u32>> {
     let most = shared.geometry.locate(DISCARD_BYTES).0;
     let mut space = shared.space();
     space.take_surplus(most).map(|run| space.lend(run)).unwrap_or_default()
-}
-
-fn free(run: &Range<u32>, shared: &Shared) {
-    let mut space = shared.space();
-    run.clone().for_each(|cluster| _ = space.unshare(cluster));
-    space.free(run.clone());
 }
 
 /// Whether the base has zeros where it has discarded, as a file does and a cipher does not.

@@ -55,13 +55,13 @@ impl CommitThread {
         let mut catalog = self.catalog.lock();
         let tentative = catalog.all().map(|(_, it)| it.lock()).filter(|map| map.is_tentative);
         for name in Vec::from_iter(tentative.map(|map| map.record.name.clone())) {
-            // Such a snapshot may share clusters whose data is lost. The call that took it reports
+            // Such a snapshot may share subclusters whose data is lost. The call that took it reports
             // the loss.
             let _ = catalog.delete(&name);
         }
-        // A kill would bring these volumes back, and must not bring those clusters with them.
+        // A kill would bring these volumes back, and must not bring those mappings with them.
         let slots = catalog.deleted.iter().flat_map(|deleted| &deleted.changes.slots);
-        slots.for_each(|&slot| shared.journal.set_sequence(slot, 0));
+        slots.for_each(|&slot| shared.journal.cancel(slot));
         for (_, volume) in catalog.all() {
             let mut map = volume.lock();
             if map.roll_back(self.recovery.has_inherited_writes) {

@@ -1,13 +1,21 @@
 //! What is stored, as `docs/formats.md` specifies it.
 
+mod entry;
 mod geometry;
+mod log;
+mod mask;
+mod piece;
 mod record;
 mod superblock;
 
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+pub(crate) use entry::Entry;
 pub(crate) use geometry::Geometry;
+pub(crate) use log::{LOG_ENTRIES, LOG_SLOT, LogEntry, MAX_CHECKSUMMED, MAX_LOG};
+pub(crate) use mask::Mask;
+pub(crate) use piece::{PIECES, Part, Piece, PieceKey};
 pub(crate) use record::{Kind, Record, is_valid_name};
 pub(crate) use superblock::{Copies, LEASE, SCRATCH, SLOTS, Superblock};
 
@@ -19,6 +27,8 @@ pub(crate) type Page = [u8; PAGE];
 pub(crate) const LEAF: u32 = 1024;
 /// The pointers in a node of a tree.
 pub(crate) const FANOUT: u32 = 256;
+/// The most pages of a tree.
+pub(crate) const MAX_TREE_PAGES: u32 = FANOUT.pow(3);
 /// The clusters that one page of the bitmap covers.
 pub(crate) const BITMAP_PAGE: u32 = 32768;
 /// The pages of the directory: one for each volume or snapshot.

@@ -8,6 +8,8 @@ use super::{Geometry, Page, Root, page_of};
 
 const MAGIC: [u8; 8] = *b"VHT-LVOL";
 const MAX_NAME: usize = 255;
+/// The flag for [`Record::has_fine_granule`].
+const FINE_GRANULE: u32 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -39,6 +41,9 @@ pub(crate) struct Record {
     pub(crate) content: u64,
     /// Changes when the volume is reverted, since it is then another disk to a guest.
     pub(crate) incarnation: u64,
+    /// Whether the volume's users are told to discard subclusters. A volume of version 1 has told
+    /// them of clusters, and what a guest sees must not change.
+    pub(crate) has_fine_granule: bool,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -59,6 +64,8 @@ struct Stored {
     name: [u8; MAX_NAME],
     content: U64,
     incarnation: U64,
+    pieces: Root,
+    flags: U32,
 }
 
 pub(crate) fn is_valid_name(name: &str) -> bool {
@@ -66,7 +73,8 @@ pub(crate) fn is_valid_name(name: &str) -> bool {
 }
 
 impl Record {
-    pub(crate) fn encode(&self, map: Root) -> Page {
+    /// The record's page, with the roots of the volume's leaves and of its pieces.
+    pub(crate) fn encode(&self, [map, pieces]: [Root; 2]) -> Page {
         let mut name = [0; MAX_NAME];
         name.iter_mut().zip(self.name.bytes()).for_each(|(to, from)| *to = from);
         let stored = Stored {
@@ -85,11 +93,13 @@ impl Record {
             name,
             content: self.content.into(),
             incarnation: self.incarnation.into(),
+            pieces,
+            flags: if self.has_fine_granule { FINE_GRANULE } else { 0 }.into(),
         };
         page_of(stored.as_bytes())
     }
 
-    pub(crate) fn decode(page: &Page, geometry: Geometry) -> Option<(Self, Root)> {
+    pub(crate) fn decode(page: &Page, geometry: Geometry) -> Option<(Self, [Root; 2])> {
         let (stored, _) = Stored::ref_from_prefix(page).ok()?;
         let kinds = [Kind::Thin, Kind::Thick, Kind::Snapshot];
         let record = Self {
@@ -105,13 +115,14 @@ impl Record {
             sequence: stored.sequence.get(),
             content: stored.content.get(),
             incarnation: stored.incarnation.get(),
+            has_fine_granule: stored.flags.get() & FINE_GRANULE != 0,
         };
         let is_sound = stored.magic == MAGIC
             && record.id != 0
             && record.sequence < 1 << 63
             && is_valid_name(&record.name)
             && geometry.volume_info(record.size).is_ok();
-        is_sound.then_some((record, stored.map))
+        is_sound.then_some((record, [stored.map, stored.pieces]))
     }
 
     /// A placeholder for the lost record of directory page `index`.
@@ -129,6 +140,7 @@ impl Record {
             sequence: 0,
             content: 0,
             incarnation: 0,
+            has_fine_granule: false,
         }
     }
 }

@@ -6,7 +6,7 @@ use bdev::BlockSize;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-use super::{Geometry, Page, Root, page_of};
+use super::{Geometry, LOG_SLOT, MAX_LOG, Page, Root, page_of};
 use crate::Error;
 
 /// The offsets of the two superblocks.
@@ -18,7 +18,7 @@ pub(crate) const LEASE: Range<u64> = 32 << 10..36 << 10;
 pub(crate) const SCRATCH: Range<u64> = 96 << 10..128 << 10;
 
 const MAGIC: [u8; 8] = *b"VHT-POOL";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -54,7 +54,11 @@ pub(crate) struct Superblock {
     pub(crate) write_through: U64,
     /// The start and end of the longest runs of free clusters that are allocated in the base.
     backed: [[U32; 2]; 32],
-    unused: [u8; 96],
+    /// Where the log begins and ends. This field and the next are 0 in version 1.
+    log: [U64; 2],
+    /// Names the records of the log that follow this checkpoint.
+    pub(crate) log_id: U64,
+    unused: [u8; 72],
 }
 
 const _: () = assert!(size_of::<Superblock>() == 512);
@@ -76,6 +80,24 @@ impl Superblock {
     pub(crate) const HAS_IDS: u32 = 2;
     /// A volume may have been overwritten since its content id was stored.
     pub(crate) const HAS_STALE_IDS: u32 = 4;
+
+    /// The log has changes of a damaged volume, which no checkpoint has.
+    pub(crate) const KEEPS_LOG: u32 = 8;
+    /// Under either of these flags, the log may have records.
+    pub(crate) const HAS_LOG: u32 = Self::IS_OPEN | Self::KEEPS_LOG;
+
+    pub(crate) fn version(&self) -> u32 {
+        self.version.get()
+    }
+
+    /// The bytes of the log, which may be none.
+    pub(crate) fn log(&self) -> Range<u64> {
+        self.log[0].get()..self.log[1].get()
+    }
+
+    pub(crate) fn set_log(&mut self, bytes: Range<u64>) {
+        self.log = [bytes.start.into(), bytes.end.into()];
+    }
 
     pub(crate) fn has(&self, flag: u32) -> bool {
         self.flags.get() & flag != 0
@@ -108,7 +130,7 @@ impl Superblock {
     }
 
     pub(crate) fn encode(mut self) -> Page {
-        (self.compatible, self.unused) = (0.into(), [0; _]);
+        (self.version, self.compatible, self.unused) = (VERSION.into(), 0.into(), [0; _]);
         self.crc = self.checksum().into();
         page_of(self.as_bytes())
     }
@@ -132,7 +154,7 @@ impl Superblock {
         let newest = sound[slot].ok_or(Error::PoolDamaged("superblock"))?;
 
         let (version, features) = (newest.version.get(), newest.incompatible.get());
-        if version != VERSION || features != 0 {
+        if !(1..=VERSION).contains(&version) || features != 0 {
             return Err(Error::Unsupported { version, features });
         }
         let geometry = newest.geometry().ok_or(Error::PoolDamaged("superblock"))?;
@@ -146,6 +168,13 @@ impl Superblock {
         let geometry = Geometry::new(block, self.cluster_size.get().into()).ok()?;
         let sizes = geometry.first_cluster() + 1..=Geometry::MAX_POOL_CLUSTERS;
         let can_count_on = self.generation.get().max(self.next_id.get()) < 1 << 63;
-        (sizes.contains(&self.clusters.get()) && can_count_on).then_some(geometry)
+        let (log, room) =
+            (self.log(), super::geometry::HEADER..=geometry.bytes(self.clusters.get()));
+        let has_sound_log = log == (0..0)
+            || [log.start, log.end]
+                .iter()
+                .all(|it| room.contains(it) && it.is_multiple_of(LOG_SLOT))
+                && (log.start..=log.start + MAX_LOG).contains(&log.end);
+        (sizes.contains(&self.clusters.get()) && can_count_on && has_sound_log).then_some(geometry)
     }
 }

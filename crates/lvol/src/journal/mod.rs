@@ -1,4 +1,4 @@
-//! The changes of maps since the last commit, in a mapped file that outlives the process.
+//! The changes of maps since the last checkpoint, in a mapped file that outlives the process.
 //!
 //! A guest does not notice that its daemon was killed, so it counts on unflushed writes as well.
 //! Their data is in the base's cache, and the journal says where. The journal is never synced, and
@@ -6,57 +6,67 @@
 //! last store.
 
 mod file;
+pub(crate) mod version_1;
 
+use std::array;
 use std::ops::Range;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
-pub(crate) use file::Found;
+pub(crate) use file::{Found, Previous};
 
-use crate::format::{Geometry, random_id};
-use crate::map::Sectors;
+use crate::format::{Entry, random_id};
 use file::{Mapped, Place};
 
-const MAGIC: u64 = u64::from_le_bytes(*b"VHTJRNL\x01");
+const MAGIC: u64 = u64::from_le_bytes(*b"VHTJRNL\x02");
 
 /// How many words the header has. The first is the magic number.
-const HEADER: usize = 8;
+const HEADER: usize = 16;
 const BOOT: Range<usize> = 1..3;
 const GENERATION: usize = 3;
 const BASE_EPOCH: usize = 4;
 const HAS_BASE_EPOCH: usize = 5;
 const UNLISTED: usize = 6;
+const LOG_END: usize = 7;
+const HIGH_WATER: usize = 8;
 
-/// How many words an entry has before its bitmap.
-const ENTRY: usize = 8;
-const SEQUENCE: usize = 0;
-const VOLUME: usize = 1;
-const START: usize = 2;
-const END: usize = 3;
-const CLUSTER: usize = 4;
-const CONTENT: usize = 5;
+/// How many words the file has, which makes 2 MiB.
+const WORDS: usize = 1 << 18;
+/// How many entries the file has.
+#[expect(clippy::cast_possible_truncation, reason = "a small constant")]
+pub(crate) const SLOTS: u32 = ((WORDS - HEADER) / Entry::WORDS) as u32;
 
-/// The sequence number of a COW cluster that is not complete.
-pub(crate) const OPEN: u64 = u64::MAX;
+const CROWDED: usize = SLOTS as usize / 2;
+
 /// The sequence number of an entry which says that its volume has lost writes.
 pub(crate) const LOST: u64 = 1 << 63;
 
 /// The index of an entry that is in use.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Slot(usize);
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Slot(u32);
 
-#[derive(Debug, Default)]
-pub(crate) struct Entry {
-    pub(crate) sequence: u64,
-    pub(crate) volume: u64,
-    /// The volume's clusters that the entry covers: one, unless they are unmapped.
-    pub(crate) range: Range<u32>,
-    /// The pool's cluster that the range now maps to, or 0.
-    pub(crate) cluster: u32,
-    /// The volume's new content id, if the range is empty.
-    pub(crate) content: u64,
+impl Slot {
+    #[inline]
+    fn start(self) -> usize {
+        HEADER + self.0 as usize * Entry::WORDS
+    }
+}
+
+#[derive(Default)]
+struct Slots {
+    /// No slot from this one on is in use.
+    end: u32,
+    /// The slots below `end` that are not in use.
+    free: Vec<Slot>,
+}
+
+impl Slots {
+    #[inline]
+    fn in_use(&self) -> usize {
+        self.end as usize - self.free.len()
+    }
 }
 
 pub(crate) struct Journal {
@@ -67,32 +77,30 @@ pub(crate) struct Journal {
     /// How many volumes have lost writes, and have no entry that says so.
     unlisted: Mutex<i64>,
     pub(crate) session: u64,
-    stride: usize,
-    slots: usize,
-    free: Mutex<Vec<Slot>>,
-    /// Whether a caller has found no free slot. It is set under the lock of `free`.
+    slots: Mutex<Slots>,
+    /// The header's words `LOG_END` and `HIGH_WATER`, for a file that is made late.
+    log_end: AtomicU64,
+    high_water: AtomicU64,
+    /// Whether a caller has found no free slot. It is set under the lock of `slots`.
     was_short: AtomicBool,
 }
 
 impl Journal {
-    pub(crate) fn detached(geometry: Geometry) -> Self {
-        let stride = ENTRY + Sectors::words_for(geometry);
-        let slots = ((1 << 18) / stride).min(2048);
-        let free = Mutex::new((0..slots).rev().map(Slot).collect());
+    pub(crate) fn detached() -> Self {
         Self {
             file: OnceLock::new(),
             place: None,
             unlisted: Mutex::new(0),
             session: random_id(),
-            stride,
-            slots,
-            free,
+            slots: Mutex::default(),
+            log_end: 0.into(),
+            high_water: 0.into(),
             was_short: false.into(),
         }
     }
 
     /// Whether a file is wanted, and its filesystem had no space for it. A write then completes
-    /// only once its cluster is in a commit.
+    /// only once its mapping is in a commit.
     #[inline]
     pub(crate) fn is_missing(&self) -> bool {
         self.place.is_some() && !self.is_working()
@@ -104,10 +112,12 @@ impl Journal {
         self.file.get().is_some_and(|file| !file.mapping.is_faulted())
     }
 
-    /// Whether the journal has a file that it can no longer write, as on a full copy-on-write
-    /// filesystem.
-    pub(crate) fn is_faulted(&self) -> bool {
-        self.file.get().is_some() && !self.is_working()
+    /// Removes a file that can no longer be written, as on a full copy-on-write filesystem. It does
+    /// not follow the commits, so the next user must not believe it.
+    pub(crate) fn remove_if_faulted(&self) {
+        if self.file.get().is_some() && !self.is_working() {
+            self.remove();
+        }
     }
 
     fn load(&self, index: usize) -> u64 {
@@ -116,32 +126,34 @@ impl Journal {
 
     /// The entries that the last user left, oldest first. Their slots are then in use.
     pub(crate) fn recover(&self) -> Vec<(Slot, Entry)> {
-        let mut entries = Vec::new();
-        self.free.lock().retain(|&slot| {
-            let word = |index: usize| self.load(self.start_of(slot) + index);
-            let number = |index| u32::try_from(word(index)).unwrap_or(u32::MAX);
-            let (sequence, volume, cluster) = (word(SEQUENCE), word(VOLUME), number(CLUSTER));
-            let (range, content) = (number(START)..number(END), word(CONTENT));
-            let entry = Entry { sequence, volume, range, cluster, content };
-            entries.extend((sequence != 0).then_some((slot, entry)));
-            sequence == 0
-        });
+        if !self.is_inherited() {
+            return Vec::new();
+        }
+        let read =
+            |slot: Slot| Entry::from_words(array::from_fn(|word| self.load(slot.start() + word)));
+        let is_used = |slot: &Slot| self.load(slot.start()) != 0;
+        let mut entries =
+            Vec::from_iter((0..SLOTS).map(Slot).filter(is_used).map(|it| (it, read(it))));
+        let end = entries.last().map_or(0, |(slot, _)| slot.0 + 1);
+        *self.slots.lock() =
+            Slots { end, free: (0..end).map(Slot).filter(|it| !is_used(it)).collect() };
         entries.sort_by_key(|(_, entry)| entry.sequence);
         entries
     }
 
-    /// The words of the bitmap of a recovered entry.
-    pub(crate) fn written(&self, slot: Slot) -> impl Iterator<Item = u64> {
-        let bitmap = self.start_of(slot) + ENTRY..self.start_of(slot) + self.stride;
-        bitmap.map(|index| self.load(index))
-    }
-
-    pub(crate) fn take(&self) -> Option<Slot> {
-        let mut free = self.free.lock();
-        if free.is_empty() {
+    /// Takes a slot if there is one, and says whether the journal [is crowded](Self::is_crowded).
+    #[inline]
+    pub(crate) fn take(&self) -> (Option<Slot>, bool) {
+        let mut slots = self.slots.lock();
+        let slot = slots.free.pop().or_else(|| {
+            let slot = (slots.end < SLOTS).then_some(Slot(slots.end))?;
+            slots.end += 1;
+            Some(slot)
+        });
+        if slot.is_none() {
             self.was_short.store(true, Ordering::Relaxed);
         }
-        free.pop()
+        (slot, slots.in_use() > CROWDED)
     }
 
     /// Whether anyone has found no slot since the last call.
@@ -149,34 +161,63 @@ impl Journal {
         self.was_short.swap(false, Ordering::Relaxed)
     }
 
-    /// Whether it is time for a commit, so that no one has to wait for a slot.
+    /// Whether it is time for a checkpoint, so that no one has to wait for a slot.
     pub(crate) fn is_crowded(&self) -> bool {
-        self.free.lock().len() < self.slots / 2
+        self.slots.lock().in_use() > CROWDED
     }
 
+    /// Writes an entry, which counts from its sequence number on. So that comes last.
+    #[inline]
     pub(crate) fn record(&self, slot: Slot, entry: &Entry) {
-        let start = self.start_of(slot);
-        (ENTRY..self.stride).for_each(|index| self.store(start + index, 0));
-        self.store(start + VOLUME, entry.volume);
-        self.store(start + START, entry.range.start.into());
-        self.store(start + END, entry.range.end.into());
-        self.store(start + CLUSTER, entry.cluster.into());
-        self.store(start + CONTENT, entry.content);
-        self.set_sequence(slot, entry.sequence);
+        for (word, value) in entry.to_words().into_iter().enumerate().rev() {
+            self.store(slot.start() + word, value);
+        }
+    }
+
+    /// Replaces the range of an entry, which is one word.
+    #[inline]
+    pub(crate) fn extend(&self, slot: Slot, entry: &Entry) {
+        const RANGE: usize = 2;
+        self.store(slot.start() + RANGE, entry.to_words()[RANGE]);
+    }
+
+    /// Makes an entry count no more. Its slot stays in use.
+    #[inline]
+    pub(crate) fn cancel(&self, slot: Slot) {
+        self.store(slot.start(), 0);
     }
 
     #[inline]
-    pub(crate) fn set_written(&self, slot: Slot, index: usize, word: u64) {
-        self.store(self.start_of(slot) + ENTRY + index, word);
-    }
-
-    pub(crate) fn set_sequence(&self, slot: Slot, sequence: u64) {
-        self.store(self.start_of(slot) + SEQUENCE, sequence);
-    }
-
     pub(crate) fn release(&self, slot: Slot) {
-        self.set_sequence(slot, 0);
-        self.free.lock().push(slot);
+        self.release_all(&[slot]);
+    }
+
+    #[inline]
+    pub(crate) fn release_all(&self, released: &[Slot]) {
+        released.iter().for_each(|&slot| self.cancel(slot));
+        let mut slots = self.slots.lock();
+        slots.free.extend(released.iter().rev());
+        if slots.in_use() == 0 {
+            slots.end = 0;
+            slots.free.clear();
+        }
+    }
+
+    /// Notes how many records of a log are known to be flushed.
+    pub(crate) fn note_log(&self, id: u64, len: u32) {
+        let end = id.wrapping_add(len.into());
+        self.log_end.store(end, Ordering::Relaxed);
+        self.store(LOG_END, end);
+    }
+
+    /// Notes that no cluster from this one on has been written. The caller holds the lock of the
+    /// pool's space.
+    #[inline]
+    pub(crate) fn note_high_water(&self, cluster: u32) {
+        if self.high_water.load(Ordering::Relaxed) < cluster.into() {
+            self.high_water.store(cluster.into(), Ordering::Relaxed);
+            self.store(HIGH_WATER, cluster.into());
+        }
     }
 
     pub(crate) fn note_commit(&self, generation: u64) {
@@ -190,8 +231,8 @@ impl Journal {
 
     /// Notes that a volume has lost writes, in an entry if one can be spared.
     pub(crate) fn record_loss(&self, volume: u64) -> Option<Slot> {
-        let can_spare = self.is_working() && self.free.lock().len() > self.slots / 4 * 3;
-        let slot = can_spare.then(|| self.take()).flatten();
+        let can_spare = self.is_working() && self.slots.lock().in_use() < CROWDED / 2;
+        let slot = can_spare.then(|| self.take().0).flatten();
         match slot {
             Some(slot) => self.record(slot, &Entry { sequence: LOST, volume, ..Entry::default() }),
             None => self.count_unlisted(1),
@@ -210,11 +251,6 @@ impl Journal {
         self.store(UNLISTED, (*unlisted > 0).into());
     }
 
-    /// Whether any volume may have lost writes, though it has no entry that says so.
-    pub(crate) fn has_unlisted_losses(&self) -> bool {
-        self.load(UNLISTED) != 0
-    }
-
     /// Stores the count of unlisted losses, once each volume has recorded its loss again after
     /// opening.
     pub(crate) fn recount_losses(&self) {
@@ -223,13 +259,8 @@ impl Journal {
 
     /// Whether the journal holds nothing that the pool does not.
     pub(crate) fn is_empty(&self) -> bool {
-        let is_unused = self.free.lock().len() == self.slots;
+        let is_unused = self.slots.lock().in_use() == 0;
         is_unused && *self.unlisted.lock() == 0
-    }
-
-    #[inline]
-    fn start_of(&self, slot: Slot) -> usize {
-        HEADER + slot.0 * self.stride
     }
 
     #[inline]

@@ -6,7 +6,6 @@
 
 use super::{Map, Route};
 use crate::format::{Kind, random_id};
-use crate::journal::Entry;
 
 impl Map {
     pub(crate) fn content_id(&mut self) -> Option<u64> {
@@ -26,15 +25,13 @@ impl Map {
     #[cold]
     pub(super) fn unseal(&mut self) -> Result<(), Route> {
         if !self.shared.health.is_marked_open() {
+            self.shared.health.allow_conversion();
+            self.shared.commit_thread.notify();
             return Err(Route::Blocked);
         }
-        let (slot, content) = (self.take_slot().ok_or(Route::Blocked)?, random_id());
-        self.record.sequence += 1;
-        let (sequence, volume) = (self.record.sequence, self.record.id);
-        self.shared.journal.record(slot, &Entry { sequence, volume, content, ..Entry::default() });
-        self.changes.slots.push(slot);
-        self.set_content(content);
-        self.is_sealed = false;
+        let (slot, content) = (self.take_slot()?, random_id());
+        self.record(slot, 0..0, content, None);
+        (self.record.content, self.is_sealed) = (content, false);
         Ok(())
     }
 
@@ -45,9 +42,9 @@ impl Map {
     }
 
     /// Replaces a content id that may be stale after a crash, or clears it if `is_unknown`. Any
-    /// change of a volume that owns no cluster is stored along with its id.
+    /// change of a volume that owns no subcluster is stored along with its id.
     pub(crate) fn invalidate_content(&mut self, is_unknown: bool) {
-        let owns_any = || self.leaves.keys().any(|&number| self.owned_in(number) > 0);
+        let owns_any = || self.references(0..self.clusters()).any(|(_, owned)| !owned.is_empty());
         if self.record.content != 0 && self.record.kind != Kind::Snapshot && owns_any() {
             self.set_content(if is_unknown { 0 } else { random_id() });
         }

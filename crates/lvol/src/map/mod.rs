@@ -1,57 +1,66 @@
-//! One volume's map from its clusters to the pool's, and all else that is under its lock.
+//! One volume's map from its subclusters to the pool's, and all else that is under its lock.
 
+mod claims;
 mod content;
-mod cow;
+mod copies;
+mod erase;
 mod extent;
 mod flush;
+mod layout;
 mod leaf;
 mod loss;
+mod pending;
+mod pieces;
 mod replay;
 mod reservation;
+mod retired;
 mod route;
-mod sectors;
 mod table;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
-pub(crate) use cow::Gap;
-pub(crate) use leaf::{Leaf, Retired};
+pub(crate) use claims::Outcome;
+pub(crate) use copies::CopyOrder;
+pub(crate) use leaf::{Leaf, Stored};
 pub(crate) use loss::Mark;
+pub(crate) use pieces::{PieceLeaf, Pieces};
+pub(crate) use retired::{Retired, Unused};
 pub(crate) use route::Route;
-pub(crate) use sectors::Sectors;
 pub(crate) use table::{Hint, Table};
 
 use crate::activity::Activity;
 use crate::epoch::Participant;
-use crate::format::{LEAF, Record};
+use crate::format::{Part, Record};
 use crate::journal::Slot;
 use crate::shared::Shared;
 use crate::space::Reservation;
-use cow::CowClusters;
+use claims::{Claim, Stream};
+use copies::Copies;
 use flush::Flushes;
 use loss::Unflushed;
+use pending::Pending;
 
 pub(crate) type Leaves = BTreeMap<u32, Arc<Leaf>>;
 
-/// What the next commit is to store, and what it then sets free.
+/// All that a volume has mapped. A clone shares the leaves.
+#[derive(Clone, Default)]
+pub(crate) struct Mappings {
+    pub(crate) leaves: Leaves,
+    pub(crate) pieces: Pieces,
+}
+
+/// What the next checkpoint is to store, and what it then sets free.
 #[derive(Default)]
 pub(crate) struct Changes {
     pub(crate) any: bool,
     pub(crate) leaves: BTreeSet<u32>,
+    pub(crate) has_pieces: bool,
+    /// Whether the changes, when they were taken, had mappings that the log does not have either.
+    had_pending_mappings: bool,
     pub(crate) retired: Retired,
     pub(crate) slots: Vec<Slot>,
-}
-
-impl Changes {
-    pub(crate) fn append(&mut self, mut other: Self) {
-        self.any |= other.any;
-        self.leaves.append(&mut other.leaves);
-        self.retired.append(&mut other.retired);
-        self.slots.append(&mut other.slots);
-    }
 }
 
 /// Whether a volume can be used.
@@ -68,8 +77,13 @@ pub(crate) struct Map {
     shared: Arc<Shared>,
     pub(crate) record: Record,
     pub(crate) leaves: Leaves,
+    pub(crate) pieces: Pieces,
     pub(crate) condition: Condition,
     pub(crate) reservation: Reservation,
+    /// The pages of the reservation that are for pieces.
+    piece_pages: u64,
+    /// For a thick volume, the unwritten subclusters of the home of each cluster that it has begun.
+    spare: BTreeMap<u32, Part>,
     /// Whether a write waits for the pool to have space.
     pub(crate) is_held: bool,
     /// Whether the volume is a snapshot whose data no commit has flushed yet.
@@ -81,7 +95,10 @@ pub(crate) struct Map {
     is_sealed: bool,
     unflushed: Unflushed,
     changes: Changes,
-    cows: CowClusters,
+    pending: Pending,
+    claims: Vec<Claim>,
+    stream: Stream,
+    copies: Copies,
     flushes: Flushes,
     table: Option<Arc<Table>>,
     channels: usize,
@@ -90,11 +107,14 @@ pub(crate) struct Map {
 
 impl Map {
     /// A map as it is stored, with nothing reserved yet.
-    pub(crate) fn new(shared: &Arc<Shared>, record: Record, leaves: Leaves) -> Self {
+    pub(crate) fn new(shared: &Arc<Shared>, record: Record, mappings: Mappings) -> Self {
         Self {
             shared: shared.clone(),
             record,
-            leaves,
+            leaves: mappings.leaves,
+            pieces: mappings.pieces,
+            piece_pages: 0,
+            spare: BTreeMap::new(),
             condition: Condition::Sound,
             reservation: Reservation::default(),
             is_held: false,
@@ -104,7 +124,10 @@ impl Map {
             is_sealed: true,
             unflushed: Unflushed::default(),
             changes: Changes::default(),
-            cows: CowClusters::default(),
+            pending: Pending::default(),
+            claims: Vec::new(),
+            stream: Stream::default(),
+            copies: Copies::default(),
             flushes: Flushes::default(),
             table: None,
             channels: 0,
@@ -117,114 +140,77 @@ impl Map {
         self.shared.geometry.clusters_for(self.record.size)
     }
 
-    /// The pool's cluster for cluster `index` of the volume, or 0.
-    fn get(&self, index: u32) -> u32 {
-        self.leaves.get(&(index / LEAF)).map_or(0, |leaf| leaf.get(index))
-    }
-
-    /// Whether the cluster is mapped, and no other map has it, now or after a crash.
-    pub(crate) fn owns(&self, index: u32) -> bool {
-        let leaf = self.leaves.get(&(index / LEAF)).filter(|leaf| Arc::strong_count(leaf) == 1);
-        leaf.is_some_and(|leaf| self.shared.space().count(leaf.get(index)) == 1)
-    }
-
-    /// Maps a cluster to one that was counted for it, or to none.
-    fn set(&mut self, index: u32, cluster: u32) {
-        let leaf = self.leaves.entry(index / LEAF).or_insert_with(|| Arc::new(Leaf::empty()));
-        // A leaf gains an owner only under the lock of a map that has it.
-        if Arc::strong_count(leaf) > 1 {
-            let mut space = self.shared.space();
-            leaf.clusters().for_each(|cluster| space.share(cluster));
-            let copy = Arc::new(leaf.copy());
-            self.changes.retired.leaves.push(mem::replace(leaf, copy));
-        }
-        let old = Arc::get_mut(leaf).map_or(0, |leaf| leaf.replace(index, cluster));
-        self.changes.retired.clusters.extend((old != 0).then_some(old));
-        self.changes.leaves.insert(index / LEAF);
-        self.touch();
-    }
-
-    fn hint(&self, index: u32, hint: Hint) {
-        self.table.iter().for_each(|table| table.set(index, hint));
-    }
-
-    /// Lets requests go straight to what is mapped at `index`, as far as that is safe.
-    fn publish(&self, index: u32, is_owned: bool) {
-        let cluster = self.get(index);
-        let may_write = is_owned
-            && self.condition == Condition::Sound
-            && !self.is_sealed
-            && !self.shared.health.is_suspended();
-        let hint = if may_write { Hint::writable(cluster) } else { Hint::read_only(cluster) };
-        self.hint(index, if self.unflushed.is_unverified(index) { Hint::IN_COW } else { hint });
-    }
-
     /// Makes every write look its cluster up in the map again, and not in the table.
     pub(crate) fn protect(&self) {
         self.table.iter().for_each(|table| table.protect());
     }
 
-    /// Marks the record as changed, for the next commit to store.
-    pub(crate) fn touch(&mut self) {
-        self.changes.any = true;
-        self.mark_dirty();
+    pub(crate) fn mappings(&self) -> Mappings {
+        Mappings { leaves: self.leaves.clone(), pieces: self.pieces.clone() }
     }
 
-    fn mark_dirty(&self) {
-        if !self.activity.is_dirty.load(Ordering::Relaxed) {
-            self.activity.is_dirty.store(true, Ordering::Release);
-            self.shared.dirty.lock().insert(self.record.id);
-            self.shared.commit_thread.notify();
-        }
-    }
-
-    /// Replaces all leaves. The volume must have no channel and no COW cluster.
-    pub(crate) fn replace_leaves(&mut self, leaves: Leaves) {
+    /// Replaces all mappings. The volume must have no channel.
+    pub(crate) fn replace_mappings(&mut self, Mappings { leaves, pieces }: Mappings) {
+        self.cancel_copies();
+        self.give_up_homes();
         for (number, old) in mem::replace(&mut self.leaves, leaves) {
-            // An empty leaf keeps the page reserved until a commit has dropped it.
-            self.leaves.entry(number).or_insert_with(|| Arc::new(Leaf::empty()));
+            // An empty leaf keeps the page reserved until a checkpoint has dropped it.
+            self.leaves.entry(number).or_default();
             self.changes.retired.leaves.push(old);
         }
         self.changes.leaves.extend(self.leaves.keys());
+        self.piece_pages = self.piece_pages.max(pieces.pages_with(0));
+        let old = mem::replace(&mut self.pieces, pieces);
+        self.changes.retired.piece_leaves.extend(old.into_leaves());
+        self.changes.has_pieces = true;
         self.touch();
     }
 
     /// Marks the volume as deleted, and returns all that it held.
     pub(crate) fn delete(&mut self) -> Changes {
-        self.condition = Condition::Deleted;
-        self.abandon_cows();
+        self.replace_mappings(Mappings::default());
+        (self.condition, self.leaves) = (Condition::Deleted, Leaves::new());
         self.forget_loss();
-        self.shared.dirty.lock().remove(&self.record.id);
-        self.changes.retired.leaves.extend(mem::take(&mut self.leaves).into_values());
+        for list in [&self.shared.dirty, &self.shared.changed, &self.shared.copying] {
+            list.lock().remove(&self.record.id);
+        }
         mem::take(&mut self.changes)
     }
 
-    /// What has changed since the last call. Leaves that have become empty are dropped.
+    /// What has changed since the last checkpoint. Leaves that have become empty are dropped.
     pub(crate) fn take_changes(&mut self) -> Changes {
         for number in &self.changes.leaves {
-            let is_empty = self.leaves.get(number).is_some_and(|leaf| leaf.mapped() == 0);
-            if is_empty && !self.cows.indexes().any(|index| index / LEAF == *number) {
+            if self.leaves.get(number).is_some_and(|leaf| leaf.mapped() == 0) {
                 self.leaves.remove(number);
             }
         }
-        mem::take(&mut self.changes)
+        self.shared.changed.lock().remove(&self.record.id);
+        let had_pending_mappings = self.pending.has_mappings;
+        self.pending.reset();
+        Changes { had_pending_mappings, ..mem::take(&mut self.changes) }
     }
 
-    /// Takes back the changes of a commit that has failed.
-    pub(crate) fn restore_changes(&mut self, changes: Changes) {
+    /// Takes back the changes of a checkpoint that has failed.
+    pub(crate) fn restore_changes(&mut self, mut changes: Changes) {
         for &number in &changes.leaves {
-            // The empty leaf stays reserved until a commit has dropped it.
-            self.leaves.entry(number).or_insert_with(|| Arc::new(Leaf::empty()));
+            // The empty leaf stays reserved until a checkpoint has dropped it.
+            self.leaves.entry(number).or_default();
         }
-        self.changes.append(changes);
+        if changes.any {
+            self.commit_failed(changes.had_pending_mappings);
+        }
+        self.changes.leaves.append(&mut changes.leaves);
+        self.changes.has_pieces |= changes.has_pieces;
+        self.changes.retired.append(&mut changes.retired);
+        self.changes.slots.append(&mut changes.slots);
     }
 
-    /// Whether a commit would return space.
+    /// Whether a checkpoint would return space.
     pub(crate) fn has_retired(&self) -> bool {
         !self.changes.retired.is_empty()
     }
 
-    /// Whether a commit would make room in the journal.
+    /// Whether a checkpoint would make room in the journal.
     pub(crate) fn has_slots(&self) -> bool {
         !self.changes.slots.is_empty()
     }
@@ -236,8 +222,8 @@ impl Map {
             let table = Arc::new(Table::new());
             let mappings = self.leaves.iter().flat_map(|(&number, leaf)| leaf.mappings(number));
             mappings.for_each(|(index, cluster)| table.set(index, Hint::read_only(cluster)));
-            let unsettled = self.cows.indexes().chain(self.unflushed.unverified());
-            unsettled.for_each(|index| table.set(index, Hint::IN_COW));
+            let split = self.pieces.range(0..u32::MAX).map(|(piece, _)| piece.index);
+            split.chain(self.unflushed.unverified()).for_each(|index| table.set(index, Hint::ASK));
             table
         };
         self.table.get_or_insert_with(build).clone()
@@ -248,6 +234,7 @@ impl Map {
         // Other held writes set `is_held` again when they retry.
         self.notify();
         self.channels -= 1;
+        self.copies.failures.clear();
         self.table.take_if(|_| self.channels == 0);
     }
 

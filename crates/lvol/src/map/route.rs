@@ -1,22 +1,26 @@
 //! Where the next part of a request goes, when the table cannot say.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering;
 
 use bdev::{IoError, Op};
 
+use super::copies::Purpose;
 use super::{Condition, Hint, Map, Mark};
-use crate::format::{Kind, LEAF};
-use crate::journal::Entry;
+use crate::format::{Kind, Mask};
 
 /// What becomes of the first bytes of a range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Route {
-    /// The bytes go to the base. If `is_claim`, the map must be told how the write ended.
+    /// The bytes go to the base.
     Base {
         at: u64,
         len: u32,
-        is_claim: bool,
+    },
+    /// The bytes go to a new place in the base, and the map must be told how the write ended.
+    Claim {
+        place: u64,
+        len: u32,
+        wants_checksum: bool,
     },
     /// The bytes need no I/O: a read finds zeros, and any other operation is done with them.
     Done {
@@ -42,16 +46,33 @@ impl Map {
         let (index, start) = geometry.locate(offset);
         let room = geometry.cluster_size() - start;
         let part = start..start + u32::try_from(len).map_or(room, |len| len.min(room));
-        if op == Op::Read {
-            return self.route_read(index, part, is_verified);
+        let route = match op {
+            Op::Read => return self.route_read(index, part, is_verified),
+            Op::Write if self.is_written_as_version_1(index) => {
+                let at = geometry.bytes(self.get(index)) + u64::from(start);
+                return Route::Base { at, len: part.end - start };
+            }
+            Op::Write => self.admit_change().map(|()| self.route_write(index, part)),
+            _ => self.admit_change().map(|()| self.route_erase(op, index, part, offset + len)),
+        };
+        let (Ok(route) | Err(route)) = route;
+        if route == Route::Full {
+            self.is_held = true;
+            self.shared.space().is_wanted = true;
+            self.shared.commit_thread.notify();
         }
-        if let Err(refusal) = self.admit_change() {
-            return refusal;
-        }
-        match op {
-            Op::Write => self.route_write(index, part),
-            _ => self.route_erase(op, index, part, offset + len),
-        }
+        route
+    }
+
+    /// Whether a write can leave a pool of version 1 as that, while an upgrade may yet fail. What
+    /// stands on a volume, such as another pool, writes as it opens.
+    #[inline]
+    fn is_written_as_version_1(&self, index: u32) -> bool {
+        self.shared.health.awaits_upgrade()
+            && self.record.content == 0
+            && self.condition == Condition::Sound
+            && !self.shared.health.is_suspended()
+            && self.owns(index)
     }
 
     #[inline]
@@ -67,140 +88,102 @@ impl Map {
         }
     }
 
-    fn route_read(&self, index: u32, mut part: Range<u32>, is_verified: bool) -> Route {
-        let mut cluster = self.get(index);
-        if let Some(cow) = self.cows.find(index) {
-            let (is_written, end) = cow.written.run(part.clone());
-            (cluster, part.end) = (if is_written { cow.cluster } else { cluster }, end);
-        }
-        if self.unflushed.is_unverified(index) && self.is_new(index, cluster) {
+    #[inline]
+    fn route_read(&self, index: u32, part: Range<u32>, is_verified: bool) -> Route {
+        let subs = self.shared.geometry.touched(&part);
+        let run = self.lookup(index, subs.clone());
+        if run.place != 0
+            && self.unflushed.has_unverified(index, Mask::of(subs.start..subs.start + run.len))
+        {
             match (self.shared.health.is_suspended(), is_verified) {
                 (true, _) => return Route::Wait,
                 (false, false) => return Route::Verify(self.mark()),
                 (false, true) => {}
             }
         }
-        match cluster {
-            0 => Route::Done { len: (part.end - part.start).into() },
-            _ => self.to_base(cluster, part, false),
-        }
+        let (at, len) = self.bytes_of(run.place, run.len, &part);
+        if run.place == 0 { Route::Done { len: len.into() } } else { Route::Base { at, len } }
+    }
+
+    /// Where `part` of a cluster begins in the base, and how many of its bytes lie there, if the
+    /// first `count` subclusters that it touches are at `place`.
+    #[inline]
+    fn bytes_of(&self, place: u64, count: u32, part: &Range<u32>) -> (u64, u32) {
+        let (geometry, size) = (self.shared.geometry, self.shared.geometry.subcluster_size());
+        let skip = part.start & (size - 1);
+        (
+            geometry.offset_of(place) + u64::from(skip),
+            (count * size - skip).min(part.end - part.start),
+        )
     }
 
     #[inline]
-    fn route_write(&mut self, index: u32, part: Range<u32>) -> Route {
-        if self.cows.find(index).is_none() && self.owns(index) {
-            self.publish(index, true);
-            return self.to_base(self.get(index), part, false);
-        }
-        if self.cows.find(index).is_none()
-            && let Err(refusal) = self.start_cow(index)
-        {
-            return refusal;
-        }
-        let Some(cow) = self.cows.find_mut(index) else { return Route::Wait };
-        let (end, is_claim) = match cow.claimed.run(part.clone()) {
-            (false, end) => (end, true),
-            (true, _) => match cow.written.run(part.clone()) {
-                (true, end) => (end, false),
-                (false, _) => return Route::Wait,
-            },
-        };
-        if is_claim {
-            cow.claim(part.start..end);
-        }
-        cow.is_copy = false;
-        let cluster = cow.cluster;
-        self.to_base(cluster, part.start..end, is_claim)
-    }
-
-    /// Routes a discard or zeroing that ends at byte `end` of the volume.
-    fn route_erase(&mut self, op: Op, index: u32, part: Range<u32>, end: u64) -> Route {
+    pub(super) fn route_write(&mut self, index: u32, part: Range<u32>) -> Route {
         let geometry = self.shared.geometry;
-        let offset = geometry.bytes(index) + u64::from(part.start);
-        let done_to = |index: u32| Route::Done { len: geometry.bytes(index).min(end) - offset };
-        let next = self.next_in_leaf(index);
-        if next > index {
-            return done_to(next);
+        let Range { start, end: touched_end } = geometry.touched(&part);
+        let end = start + self.unclaimed(index, &(start..touched_end));
+        if end == start {
+            return Route::Wait;
+        }
+        let (run, is_owned) = self.lookup_owned(index, start..end);
+        if is_owned {
+            let (at, len) = self.bytes_of(run.place, run.len, &part);
+            let admitted = self.admit_overwrite(&(run.place..run.place + u64::from(run.len)));
+            return admitted.map_or_else(
+                |refusal| refusal,
+                |()| {
+                    self.publish_writable(index);
+                    Route::Base { at, len }
+                },
+            );
         }
 
-        let whole_end =
-            if end == self.record.size { self.clusters() } else { geometry.locate(end).0 };
-        let is_whole = part.start == 0 && index < whole_end;
-        // A thick volume keeps its own clusters, so that it never has to wait for them again.
-        let keeps_own =
-            self.record.kind == Kind::Thick || matches!(op, Op::WriteZeroes { unmap: false, .. });
-        let stays = |index| keeps_own && (self.cows.find(index).is_some() || self.owns(index));
-        if is_whole && !stays(index) {
-            let limit = whole_end.min((index + 1).next_multiple_of(LEAF));
-            let range = index..Self::run_of(index..limit, stays).1;
-            return self.unmap(range.clone()).err().unwrap_or_else(|| done_to(range.end));
-        }
-
-        let is_in_cow = self.cows.find(index).is_some();
-        match op {
-            _ if !is_in_cow && self.get(index) == 0 => done_to(index + 1),
-            // The base must keep the space too.
-            Op::Discard { .. } => done_to(index + 1),
-            _ => self.route_write(index, part),
-        }
-    }
-
-    /// Makes holes of clusters of one leaf.
-    fn unmap(&mut self, range: Range<u32>) -> Result<(), Route> {
-        let in_cow: Vec<_> = self.cows.indexes().filter(|index| range.contains(index)).collect();
-        if in_cow.is_empty() && range.clone().all(|index| self.get(index) == 0) {
-            return Ok(());
-        }
-        if in_cow.iter().filter_map(|&index| self.cows.find(index)).any(|it| it.in_flight > 0) {
-            return Err(Route::Wait);
-        }
-        let slot = self.take_slot().ok_or(Route::Blocked)?;
-        self.record.sequence += 1;
-        let (sequence, volume) = (self.record.sequence, self.record.id);
-        self.shared
-            .journal
-            .record(slot, &Entry { sequence, volume, range: range.clone(), ..Entry::default() });
-        self.changes.slots.push(slot);
-        self.changes.leaves.insert(range.start / LEAF);
-        self.touch();
-        for index in in_cow {
-            self.cancel_cow(index);
-            self.hint(index, Hint::HOLE);
-        }
-        self.clear(range);
-        self.notify();
-        if !self.shared.has_discards.swap(true, Ordering::Relaxed) {
-            self.shared.commit_thread.notify();
-        }
-        Ok(())
-    }
-
-    pub(super) fn clear(&mut self, range: Range<u32>) {
-        for index in range {
-            self.unflushed.forget(index);
-            if self.get(index) != 0 {
-                self.set(index, 0);
-                self.hint(index, Hint::HOLE);
+        let covered = geometry.covered(&part);
+        let route = match covered.start == start && !covered.is_empty() {
+            true => {
+                let (mut unowned, limit) = (start + run.len, end.min(covered.end));
+                while unowned < limit
+                    && let (next, false) = self.lookup_owned(index, unowned..limit)
+                {
+                    unowned += next.len;
+                }
+                self.route_claim(index, start..unowned.min(limit), touched_end - start)
             }
+            false => self.copy_for_write(index, start, run.place),
+        };
+        match route {
+            Route::Full if self.record.kind == Kind::Thick => {
+                self.complete_home(index, Purpose::Write)
+            }
+            route => route,
         }
-    }
-
-    /// Starts giving the volume its own copy of a cluster, and returns whether it shares one there.
-    pub(crate) fn start_copy(&mut self, index: u32) -> Result<bool, Route> {
-        let is_shared = self.get(index) != 0 && !self.owns(index);
-        if self.shared.health.is_suspended() {
-            return Err(Route::Blocked);
-        }
-        if is_shared && self.cows.find(index).is_none() {
-            self.start_cow(index)?;
-            self.cows.find_mut(index).into_iter().for_each(|cow| cow.is_copy = true);
-        }
-        Ok(is_shared)
     }
 
     #[inline]
-    fn to_base(&self, cluster: u32, part: Range<u32>, is_claim: bool) -> Route {
-        let at = self.shared.geometry.bytes(cluster) + u64::from(part.start);
-        Route::Base { at, len: part.end - part.start, is_claim }
+    fn route_claim(&mut self, index: u32, subs: Range<u32>, wanted: u32) -> Route {
+        let size = self.shared.geometry.subcluster_size();
+        match self.claim(index, subs, wanted) {
+            Ok(claim) => {
+                let (place, len) = (claim.place, (claim.subs.end - claim.subs.start) * size);
+                Route::Claim { place, len, wants_checksum: self.wants_checksum(len) }
+            }
+            Err(refusal) => refusal,
+        }
+    }
+
+    /// Lets writes go straight to a cluster that the volume owns whole, if nothing needs to hear of
+    /// them.
+    #[inline]
+    fn publish_writable(&self, index: u32) {
+        let (geometry, cluster) = (self.shared.geometry, self.get(index));
+        if let Some(table) = &self.table
+            && cluster != 0
+            && !self.unflushed.is_unverified(index)
+            && !self.has_claims(index..index + 1)
+            && !self.pending.is_checksummed(&geometry.range_of(cluster, 0..geometry.subclusters()))
+            && self.owns(index)
+        {
+            table.set(index, Hint::writable(cluster));
+        }
     }
 }

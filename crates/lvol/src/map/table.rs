@@ -13,8 +13,8 @@ pub(crate) struct Hint(u32);
 
 impl Hint {
     pub(crate) const HOLE: Self = Self(0);
-    /// The cluster is in COW or is unverified, so only the map knows where each sector is.
-    pub(crate) const IN_COW: Self = Self(!WRITABLE);
+    /// The cluster has pieces or is unverified, so only the map knows where each subcluster is.
+    pub(crate) const ASK: Self = Self(!WRITABLE);
 
     /// A hint that lets only reads go straight to `cluster`, which is 0 for a hole.
     pub(crate) fn read_only(cluster: u32) -> Self {
@@ -28,7 +28,7 @@ impl Hint {
     /// The pool's cluster, if a request may go straight there.
     #[inline]
     pub(crate) fn cluster(self, is_read: bool) -> Option<u32> {
-        let is_usable = self.0 >= WRITABLE || is_read && self != Self::HOLE && self != Self::IN_COW;
+        let is_usable = self.0 >= WRITABLE || is_read && self != Self::HOLE && self != Self::ASK;
         is_usable.then_some(self.0 & !WRITABLE)
     }
 }

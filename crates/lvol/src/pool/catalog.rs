@@ -1,21 +1,22 @@
 //! A pool's volumes by name. Whatever changes under one hold of its lock is in one commit.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::mem;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use uuid::Uuid;
 
 use crate::Error;
 use crate::format::{Kind, MAX_VOLUMES, Record, is_valid_name};
-use crate::map::{Changes, Condition};
-use crate::shared::Shared;
+use crate::map::{Changes, Condition, Retired};
 use crate::space::Reservation;
 use crate::volume::VolumeState;
 
 /// A deleted volume, which the next commit is to drop.
 pub(crate) struct Deleted {
     pub(crate) index: u32,
+    pub(crate) family: u32,
     pub(crate) changes: Changes,
     pub(crate) reservation: Reservation,
 }
@@ -30,7 +31,7 @@ pub(crate) struct Catalog {
     pub(crate) deleted: Vec<Deleted>,
     pub(crate) has_damage: bool,
     /// References that stand in for those of damaged volumes, until no damaged volume is left.
-    pub(crate) quarantine: Vec<u32>,
+    pub(crate) quarantine: Retired,
 }
 
 impl Catalog {
@@ -43,7 +44,7 @@ impl Catalog {
             next_id,
             deleted: Vec::new(),
             has_damage: false,
-            quarantine: Vec::new(),
+            quarantine: Retired::default(),
         }
     }
 
@@ -79,7 +80,7 @@ impl Catalog {
         if map.is_in_use() {
             return Err(Error::InUse(name.to_owned()));
         }
-        let Record { id, uuid, parent, kind, .. } = map.record;
+        let Record { id, uuid, parent, kind, family, .. } = map.record;
         let (mut changes, reservation) = (map.delete(), mem::take(&mut map.reservation));
         drop(map);
 
@@ -97,9 +98,9 @@ impl Catalog {
         }
         self.has_damage = has_damage;
         if !has_damage {
-            changes.retired.clusters.append(&mut self.quarantine);
+            changes.retired.append(&mut self.quarantine);
         }
-        self.deleted.push(Deleted { index, changes, reservation });
+        self.deleted.push(Deleted { index, family, changes, reservation });
         Ok(())
     }
 
@@ -170,11 +171,12 @@ impl Catalog {
         self.volumes.iter().map(|(&index, volume)| (index, volume))
     }
 
-    pub(crate) fn dirty(&self, shared: &Shared) -> Vec<(u32, Arc<VolumeState>)> {
+    /// The volumes whose ids are in a list, each with its page in the directory.
+    pub(crate) fn listed(&self, ids: &Mutex<BTreeSet<u64>>) -> Vec<(u32, Arc<VolumeState>)> {
         let find = |id| {
             let index = self.indexes.get(self.names.get(id)?)?;
             Some((*index, self.volumes.get(index)?.clone()))
         };
-        shared.dirty.lock().iter().filter_map(find).collect()
+        ids.lock().iter().filter_map(find).collect()
     }
 }

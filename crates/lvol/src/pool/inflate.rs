@@ -1,21 +1,22 @@
-//! Inflating: giving a volume its own copy of each cluster that it shares, a step at a time.
+//! Inflating: giving a volume its own copy of all that it shares, a step at a time.
 //!
-//! An inflate takes no lock on the pool. It starts COW clusters as a guest's writes do, and the
-//! commit thread fills them. A snapshot or a revert between two steps makes the volume share
-//! clusters again, so the inflate ends only after a pass that leaves none.
+//! An inflate takes no lock on the pool. It claims places as a guest's writes do, and the commit
+//! thread copies to them. A snapshot or a revert between two steps makes the volume share
+//! data again, so the inflate ends only after a pass that leaves none.
 
 use std::thread;
 use std::time::Duration;
 
 use super::Pool;
 use super::volumes::changeable;
+use crate::format::Kind;
 use crate::map::{Condition, Map, Route};
 use crate::{Error, Volume};
 
 /// The most bytes in one step, which bounds how long a snapshot of the volume waits for it.
 const MAX_STEP: u64 = 16 << 20;
-/// How long a step pauses when it finds the volume frozen for a snapshot or a revert.
-const FROZEN_PAUSE: Duration = Duration::from_millis(5);
+/// How long a step pauses when it has to wait for a snapshot, a revert or the volume's writes.
+const PAUSE: Duration = Duration::from_millis(5);
 
 /// How far the inflate of one volume has come. It does not keep the pool open, and to drop it
 /// ends the inflate: the copies that were made stay.
@@ -38,13 +39,17 @@ impl Inflation {
     /// Counts what `volume` shares, and fails if its pool has no room for a copy of that.
     pub fn new(volume: &Volume) -> Result<Self, Error> {
         let (shared, map) = (volume.shared(), changeable(&volume.state)?);
-        let (lineage, leaves) = (lineage(&map), Vec::from_iter(map.leaves.keys().copied()));
+        let (lineage, is_thick) = (lineage(&map), map.record.kind == Kind::Thick);
         drop(map);
-        let count = leaves.into_iter().map(|number| volume.state.lock().shared_in(number)).sum();
-        let reserved = volume.state.lock().reservation.clusters;
-        match u64::saturating_sub(count, shared.space().available() + reserved) {
-            0 => Ok(Self { cursor: 0, lineage, left: shared.geometry.bytes(count), copied: 0 }),
-            lacking => Err(Error::NoSpace(shared.geometry.bytes(lacking))),
+        let mut count = 0;
+        volume
+            .state
+            .for_each_reference(|piece, owned| count += u64::from((piece.mask - owned).count()));
+        let left = shared.geometry.offset_of(count);
+        // A thick volume has room reserved for all that it does not own.
+        match if is_thick { 0 } else { left.saturating_sub(shared.space().available_bytes()) } {
+            0 => Ok(Self { cursor: 0, lineage, left, copied: 0 }),
+            lacking => Err(Error::NoSpace(lacking)),
         }
     }
 
@@ -70,7 +75,7 @@ impl Inflation {
         let is_at_end = self
             .copy(volume, budget)
             .and_then(|is_at_end| pool.check_losses(losses).map(|()| is_at_end));
-        if !is_at_end.inspect_err(|_| volume.state.lock().drop_copies())? {
+        if !is_at_end? {
             return Ok(false);
         }
         *self = Self { copied: self.copied, ..Self::new(volume)? };
@@ -87,10 +92,9 @@ impl Inflation {
     /// Copies the next shared clusters, and returns whether the cursor has reached the end.
     fn copy(&mut self, volume: &Volume, budget: u64) -> Result<bool, Error> {
         let (shared, mut copied) = (volume.shared(), 0);
-        let cluster_size = volume.pool.cluster_size();
         let stop = loop {
             let mut map = volume.state.usable()?;
-            self.cursor = map.next_in_leaf(self.cursor);
+            self.cursor = map.next_mapped(self.cursor);
             if self.cursor >= map.clusters() {
                 break Ok(true);
             } else if copied >= budget.clamp(1, MAX_STEP) {
@@ -98,22 +102,20 @@ impl Inflation {
             } else if map.condition == Condition::Frozen {
                 break Err(None);
             }
-            match map.start_copy(self.cursor) {
-                Ok(is_shared) => copied += u64::from(is_shared) * cluster_size,
+            match map.start_inflate(self.cursor) {
+                Ok(count) => copied += shared.geometry.offset_of(count.into()),
                 Err(route) => break Err(Some(route)),
             }
             self.cursor += 1;
         };
-        if stop == Err(Some(Route::Full)) {
-            // No guest's write is held.
-            volume.state.lock().notify();
-            return Err(Error::NoSpace(cluster_size));
-        }
-        volume.pool.settle(std::slice::from_ref(&volume.state), None)?;
+        let failed = |cause| Error::Io { action: "copy data on", cause };
+        shared.wait_for(None, || Some(volume.state.lock().inflate_outcome()?.map_err(failed)))?;
         (self.left, self.copied) = (self.left.saturating_sub(copied), copied);
         match stop {
             Err(Some(Route::Blocked)) => _ = shared.commit()?,
-            Err(None) => thread::sleep(FROZEN_PAUSE),
+            Err(Some(Route::Full)) => return Err(Error::NoSpace(volume.pool.cluster_size())),
+            Err(Some(Route::Fail(cause))) => return Err(failed(cause)),
+            Err(_) if copied == 0 => thread::sleep(PAUSE),
             _ => {}
         }
         Ok(stop == Ok(true))
@@ -121,7 +123,7 @@ impl Inflation {
 }
 
 impl Pool {
-    /// Gives a volume, in use or not, its own copy of each cluster that it shares, and ends its tie
+    /// Gives a volume, in use or not, its own copy of all that it shares, and ends its tie
     /// to its parent. Other changes go on meanwhile. If the pool fills up, the copies that were
     /// made stay. [`Inflation`] does the same in steps.
     pub fn inflate(&self, name: &str) -> Result<(), Error> {

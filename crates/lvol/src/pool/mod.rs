@@ -66,9 +66,23 @@ impl Pool {
         self.0.uuid
     }
 
-    /// The unit of allocation, in bytes.
+    /// The size of a cluster, in bytes.
     pub fn cluster_size(&self) -> u64 {
         self.shared().geometry.cluster_size().into()
+    }
+
+    /// The unit in which thin volumes take space, in bytes.
+    pub fn subcluster_size(&self) -> u64 {
+        self.shared().geometry.subcluster_size().into()
+    }
+
+    /// Converts a pool of version 1 soon, if it was [resumed](Options::resume) in an upgrade that
+    /// can no longer fail.
+    pub fn end_upgrade(&self) {
+        if self.shared().health.awaits_upgrade() {
+            self.shared().health.allow_conversion();
+            self.shared().commit_thread.notify();
+        }
     }
 
     /// How the pool's space is used. This waits for no I/O.
@@ -131,7 +145,7 @@ impl Pool {
             let _change = self.0.change_lock.lock();
             shared.space().grow(clusters);
             // A pool that is opened fills its base, so no crash undoes this.
-            drop(shared.commit());
+            drop(shared.commit_or_flush());
             measure(self.base(), shared);
         }
         Ok(())
@@ -143,10 +157,12 @@ impl Pool {
         let losses = self.shared().health.losses();
         let all =
             Vec::from_iter(self.catalog().all().map(|(_, it)| (it.clone(), it.lock().mark())));
-        let dirty = self.catalog().dirty(self.shared());
-        let dirty: Vec<_> = dirty.into_iter().map(|(_, volume)| volume).collect();
-        self.settle(&dirty, None)?;
-        self.shared().commit()?;
+        // A pool of version 1 that closes leaves the changes in the journal that it found them in.
+        let shared = self.shared();
+        if !shared.dirty.lock().is_empty() && !shared.is_draining.load(Ordering::Acquire) {
+            shared.health.allow_conversion();
+        }
+        shared.commit_or_flush()?;
         self.check_losses(losses)?;
         all.into_iter().for_each(|(volume, mark)| volume.lock().flushed(mark));
         Ok(())
@@ -205,7 +221,7 @@ impl Pool {
         if !self.base().is_reachable() {
             return Err(Error::Failed(IoError::Unavailable));
         }
-        self.shared().health.failure().map_or(Ok(()), |_| self.shared().commit().map(drop))
+        self.shared().health.failure().map_or(Ok(()), |_| self.shared().commit_or_flush().map(drop))
     }
 
     /// Fails if a flush has failed since `losses` was read.
@@ -230,17 +246,6 @@ impl Pool {
         }
         measure(self.base(), shared);
         Ok(())
-    }
-
-    /// Waits until the COW clusters that these volumes have are complete.
-    fn settle(&self, volumes: &[Arc<VolumeState>], limit: Option<Duration>) -> Result<(), Error> {
-        let marks: Vec<_> = volumes.iter().map(|volume| volume.lock().ask_settle()).collect();
-        self.shared().commit_thread.notify();
-        volumes.iter().zip(marks).try_for_each(|(volume, mark)| {
-            let failed = |cause| Error::Io { action: "fill a cluster on", cause };
-            let outcome = || volume.lock().settled(mark).map(|outcome| outcome.map_err(failed));
-            self.shared().wait_for(limit, outcome)
-        })
     }
 
     /// Commits, and waits a moment for the space that the commit frees.

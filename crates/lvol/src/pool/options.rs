@@ -48,7 +48,8 @@ impl Options {
         }
     }
 
-    /// The unit of allocation of a new pool: a power of two from 16 KiB to 64 MiB. 1 MiB by default.
+    /// The cluster size of a new pool: a power of two from 16 KiB to 64 MiB. 1 MiB by default.
+    /// Volumes take space in subclusters, which have 4 KiB, or 1/256 of a cluster above 1 MiB.
     pub fn cluster_size(self, cluster_size: u64) -> Self {
         Self { cluster_size, ..self }
     }
@@ -56,7 +57,7 @@ impl Options {
     /// An existing folder on a local filesystem, in which the pool keeps a file of up to 2 MiB while
     /// it is open. If the process is killed, the next one that is given the same folder loses no
     /// completed write. Without it, being killed is like a power failure. While the folder is full,
-    /// each write to a new cluster waits for a commit instead.
+    /// each first write waits for a commit instead.
     pub fn journal_dir(self, dir: impl Into<PathBuf>) -> Self {
         Self { journal_dir: Some(dir.into()), ..self }
     }
@@ -74,7 +75,8 @@ impl Options {
     }
 
     /// Says that the pool's guests are waiting for it, as in an upgrade. It then also opens if its
-    /// [journal's folder](Self::journal_dir) cannot be used, and works as if that were full.
+    /// [journal's folder](Self::journal_dir) cannot be used, and works as if that were full. A pool
+    /// of version 1 stays that until [`Pool::end_upgrade`], or until a change needs version 2.
     pub fn resume(self, is_resumed: bool) -> Self {
         Self { is_resumed, ..self }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Pool;
 use super::volumes::{changeable, new_record};
 use crate::format::{Kind, Record, random_id};
-use crate::map::{Leaves, Map};
+use crate::map::{Map, Mappings};
 use crate::space::Reservation;
 use crate::volume::VolumeState;
 use crate::{Error, Provisioning, Volume};
@@ -40,14 +40,11 @@ impl Pool {
         let ids: Vec<u64> = ids?;
 
         let losses = shared.health.losses();
-        // Complete the COW clusters once before the pause, so that the pause is short.
-        self.settle(&volumes, Some(6 * FREEZE_TIMEOUT))?;
         volumes.iter().for_each(|volume| volume.lock().freeze());
         let frozen = Frozen(&volumes);
         let epoch = shared.epochs.advance();
         let has_drained = || shared.epochs.has_passed(epoch, |id| ids.contains(&id));
         shared.wait_for(Some(FREEZE_TIMEOUT), || has_drained().then_some(Ok(())))?;
-        self.settle(&volumes, Some(FREEZE_TIMEOUT))?;
         self.take_snapshots(&volumes, &names)?;
         drop(frozen);
         let undo = || names.iter().for_each(|name| drop(self.catalog().delete(name)));
@@ -75,10 +72,13 @@ impl Pool {
                 parent: map.record.parent,
                 source: map.record.id,
                 content: map.record.content,
+                has_fine_granule: map.record.has_fine_granule,
                 ..new_record(&mut catalog, name, Kind::Snapshot, map.record.size)
             };
-            let mut snapshot = Map::new(shared, record, Leaves::new());
-            snapshot.replace_leaves(map.leaves.clone());
+            let mut snapshot = Map::new(shared, record, Mappings::default());
+            map.cancel_copies();
+            map.give_up_homes();
+            snapshot.replace_mappings(map.mappings());
             snapshot.update_reservation();
             snapshot.is_tentative = true;
             map.seal();
@@ -100,10 +100,10 @@ impl Pool {
         how: Provisioning,
     ) -> Result<Volume, Error> {
         let _change = self.lock_for_change()?;
-        let (origin, leaves) = self.contents_of(snapshot)?;
+        let (origin, mappings) = self.contents_of(snapshot)?;
         let record = new_record(&mut self.catalog(), name, how.kind(), origin.size);
         let Record { family, id: parent, content, .. } = origin;
-        self.add(Record { family, parent, content, ..record }, leaves)
+        self.add(Record { family, parent, content, ..record }, mappings)
     }
 
     /// Gives a volume that has no channel open the data of a snapshot, its own or a relative's.
@@ -111,7 +111,7 @@ impl Pool {
     pub fn revert(&self, name: &str, snapshot: &str) -> Result<(), Error> {
         let _change = self.lock_for_change()?;
         let volumes = [self.catalog().get(name)?];
-        let (origin, leaves) = self.contents_of(snapshot)?;
+        let (origin, mappings) = self.contents_of(snapshot)?;
         let mut map = changeable(&volumes[0])?;
         if map.record.family != origin.family {
             return Err(Error::Unrelated { volume: name.to_owned(), snapshot: origin.name });
@@ -123,7 +123,6 @@ impl Pool {
         let is_smaller = map.record.size < origin.size;
         drop(map);
         let _frozen = Frozen(&volumes);
-        self.settle(&volumes, None)?;
         if is_smaller {
             self.grow(&volumes[0], origin.size)?;
         }
@@ -132,9 +131,9 @@ impl Pool {
         if map.is_in_use() {
             return Err(Error::InUse(name.to_owned()));
         }
-        let reservation = Reservation { pages: map.pages_with(&leaves), ..map.reservation };
+        let reservation = Reservation { pages: map.pages_with(&mappings), ..map.reservation };
         map.reserve(reservation)?;
-        map.replace_leaves(leaves);
+        map.replace_mappings(mappings);
         (map.record.parent, map.record.incarnation) = (origin.id, random_id());
         map.set_content(origin.content);
         map.awaits_commit = true;
@@ -147,11 +146,11 @@ impl Pool {
         Ok(())
     }
 
-    fn contents_of(&self, snapshot: &str) -> Result<(Record, Leaves), Error> {
+    fn contents_of(&self, snapshot: &str) -> Result<(Record, Mappings), Error> {
         let volume = self.catalog().get(snapshot)?;
         let map = volume.usable()?;
         match map.record.kind {
-            Kind::Snapshot => Ok((map.record.clone(), map.leaves.clone())),
+            Kind::Snapshot => Ok((map.record.clone(), map.mappings())),
             _ => Err(Error::NotSnapshot(snapshot.to_owned())),
         }
     }

@@ -12,7 +12,7 @@ use crate::shared::Shared;
 pub struct Usage {
     /// The pool's size: the sum of `used`, `reserved`, `metadata`, `free` and `overcommitted`.
     pub size: u64,
-    /// Clusters that hold data.
+    /// The subclusters that hold data, and the rest of the clusters that thick volumes have begun.
     pub used: u64,
     /// The space that is reserved for thick volumes.
     pub reserved: u64,
@@ -35,20 +35,25 @@ pub struct Usage {
 impl Usage {
     pub(crate) fn of(shared: &Shared) -> Self {
         let (geometry, space) = (shared.geometry, shared.space());
-        let (total, used, unused) = (u64::from(space.total()), space.data(), space.available());
-        let reserved = space.promised().min(total - used - unused);
+        let (size, used, unused) =
+            (geometry.bytes(space.total()), space.data_bytes(), space.available_bytes());
+        let reserved = geometry.bytes(space.promised()).min(size - used - unused);
         let has_promises = reserved > 0 && (space.unbacked_promises() > 0 || space.needs_audit);
-        let (unbacked, needed) = (space.unbacked_promises(), u64::from(space.free_unbacked()));
+        let (unbacked, needed) = (geometry.bytes(space.unbacked_promises()), space.free_unbacked());
         drop(space);
-        let room = shared.backing.free_space().map_or(u64::MAX, |it| it / geometry.bytes(1_u32));
-        let free = if room >= needed { unused } else { unused.min(room.saturating_sub(unbacked)) };
+        let free = match shared.backing.free_space().filter(|&room| room < needed) {
+            Some(room) => {
+                unused.min((room - room % geometry.bytes(1_u32)).saturating_sub(unbacked))
+            }
+            None => unused,
+        };
         let usage = Self {
-            size: geometry.bytes(total),
-            used: geometry.bytes(used),
-            reserved: geometry.bytes(reserved),
-            metadata: geometry.bytes(total - used - reserved - unused),
-            free: geometry.bytes(free),
-            overcommitted: geometry.bytes(unused - free),
+            size,
+            used,
+            reserved,
+            metadata: size - used - reserved - unused,
+            free,
+            overcommitted: unused - free,
             is_low: false,
             lacks_reserve: has_promises && shared.backing.is_short.load(Ordering::Relaxed),
             lacks_journal: shared.journal.is_missing(),

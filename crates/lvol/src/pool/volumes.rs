@@ -9,7 +9,7 @@ use uuid::Uuid;
 use super::{Catalog, Pool, deferred};
 use crate::backing::fill_holes;
 use crate::format::{Kind, Record, random_id};
-use crate::map::{Leaves, Map};
+use crate::map::{Map, Mappings};
 use crate::volume::VolumeState;
 use crate::{Error, Provisioning, Volume};
 
@@ -40,6 +40,7 @@ pub(super) fn new_record(catalog: &mut Catalog, name: &str, kind: Kind, size: u6
         sequence: 0,
         content: random_id(),
         incarnation: 0,
+        has_fine_granule: true,
     }
 }
 
@@ -58,15 +59,15 @@ impl Pool {
         let _change = self.lock_for_change()?;
         self.shared().geometry.volume_info(size)?;
         let record = new_record(&mut self.catalog(), name, how.kind(), size);
-        self.add(record, Leaves::new())
+        self.add(record, Mappings::default())
     }
 
-    pub(super) fn add(&self, record: Record, leaves: Leaves) -> Result<Volume, Error> {
+    pub(super) fn add(&self, record: Record, mappings: Mappings) -> Result<Volume, Error> {
         let mut catalog = self.catalog();
         catalog.admit(&[&record.name])?;
         let (name, kind) = (record.name.clone(), record.kind);
-        let mut map = Map::new(self.shared(), record, Leaves::new());
-        map.replace_leaves(leaves);
+        let mut map = Map::new(self.shared(), record, Mappings::default());
+        map.replace_mappings(mappings);
         map.reserve(map.reservation_as(map.record.kind, map.record.size))?;
         let volume = VolumeState::new(map, self.shared().geometry)?;
         catalog.add(volume.clone());
@@ -115,6 +116,9 @@ impl Pool {
         let promises_more = reservation.clusters > map.reservation.clusters;
         map.reserve(reservation)?;
         (map.record.kind, map.record.size) = (kind, size);
+        if kind != before.0 {
+            map.update_reservation();
+        }
         map.touch();
         drop(map);
         self.store_or_undo(promises_more, || {

@@ -34,9 +34,9 @@ impl Space {
         u64::from(self.lacking(self.set_aside(self.reserved))).min(self.reserved.clusters)
     }
 
-    /// How many free clusters are not backed.
-    pub(crate) fn free_unbacked(&self) -> u32 {
-        self.free.count() + self.lent
+    /// How many free bytes are not backed.
+    pub(crate) fn free_unbacked(&self) -> u64 {
+        self.geometry.bytes(self.free.count() + self.lent) + self.vacant_bytes()
     }
 
     pub(crate) fn backed(&self) -> Vec<Range<u32>> {
@@ -49,7 +49,8 @@ impl Space {
 
     /// Stops counting some clusters as backed, if there are more than needed, and returns them.
     pub(crate) fn take_surplus(&mut self, most: u32) -> Option<Range<u32>> {
-        let needed = self.backing_for_metadata() + self.reserved.clusters;
+        // One more is kept, since the pages for writes in flight come and go.
+        let needed = self.backing_for_metadata() + self.reserved.clusters + 1;
         let surplus = self.backed.count().saturating_sub(needed.try_into().ok()?);
         self.backed.take_lowest(surplus.min(most)).inspect(|run| self.free.insert(run.clone()))
     }

@@ -3,6 +3,7 @@
 //! Nothing here is stored but the bitmap: the counts are those of the maps, taken at opening.
 
 mod backed;
+mod partial;
 mod runs;
 
 use std::collections::BTreeSet;
@@ -11,16 +12,27 @@ use std::ops::Range;
 
 pub(crate) use runs::Runs;
 
-use crate::format::{BITMAP_PAGE, FANOUT, Geometry, PAGE, Page};
+use crate::format::{BITMAP_PAGE, FANOUT, Geometry, Mask, PAGE, Page, Part};
+use partial::{Partial, Vacancies};
 
 const CHUNK: u32 = 1024;
 const CHUNK_BITS: usize = CHUNK as usize / 8;
+/// The bit of a cluster's count which says that pieces refer to it.
+const HAS_PIECES: u32 = 1 << 31;
+/// The bytes of the pool for each page that data leaves free, so that every cluster of the default
+/// size can be given a piece when the pool is full.
+const BYTES_PER_SLACK_PAGE: u64 = 32 << 20;
+/// Data takes a free cluster only while those are more than this fraction of the vacant subclusters.
+/// To fill the vacant ones takes pages, and those need free clusters.
+const VACANT_PER_FREE: u64 = 8;
 
 struct Chunk {
-    /// How many leaves refer to each cluster.
+    /// How many leaves refer to each cluster as a whole, with `HAS_PIECES`.
     counts: [u32; CHUNK as usize],
     /// Which counts are not 0.
     bits: [u8; CHUNK_BITS],
+    /// An entry for each cluster, or none before a piece refers to any.
+    partials: Vec<Option<Box<Partial>>>,
 }
 
 /// What the pool has reserved for a volume.
@@ -37,7 +49,9 @@ pub(crate) struct Space {
     geometry: Geometry,
     total: u32,
     chunks: Vec<Option<Box<Chunk>>>,
+    /// The clusters that hold pages, and those of the log.
     metadata: BTreeSet<u32>,
+    log_clusters: usize,
     /// The free clusters that are not backed. The lowest is used first, to keep `chunks` few.
     free: Runs,
     /// The free clusters that are allocated in the base.
@@ -48,6 +62,8 @@ pub(crate) struct Space {
     unzeroed: Runs,
     /// No cluster from this one on has been counted since the pool was opened.
     counted_to: u32,
+    vacancies: Vacancies,
+    is_sealed: bool,
     reserved: Reservation,
     /// The pages of the bitmap that have changed since they were taken.
     stale: BTreeSet<u32>,
@@ -65,11 +81,14 @@ impl Space {
             total,
             chunks: Vec::new(),
             metadata: BTreeSet::new(),
+            log_clusters: 0,
             free: Runs::default(),
             backed: Runs::default(),
             lent: 0,
             unzeroed: Runs::default(),
             counted_to: 0,
+            vacancies: Vacancies::default(),
+            is_sealed: false,
             reserved: Reservation::default(),
             stale: BTreeSet::new(),
             is_wanted: false,
@@ -92,18 +111,17 @@ impl Space {
             }
             self.free.insert(mem::replace(&mut start, used + 1)..used);
         }
-        self.chunks = chunks;
+        (self.chunks, self.is_sealed) = (chunks, true);
         self.unzeroed.insert(0..self.counted_to.max(high_water.min(self.total)));
+    }
+
+    pub(crate) fn is_sealed(&self) -> bool {
+        self.is_sealed
     }
 
     /// No cluster from this one on holds data, in use or not.
     pub(crate) fn high_water(&self) -> u32 {
         self.counted_to.max(self.unzeroed.end())
-    }
-
-    /// Whether a cluster that was just allocated may still hold what it held before.
-    pub(crate) fn is_unzeroed(&self, cluster: u32) -> bool {
-        self.unzeroed.contains(cluster)
     }
 
     /// Notes that free clusters read as zeros.
@@ -129,15 +147,38 @@ impl Space {
         self.widen(total);
     }
 
-    /// The clusters that hold data, or did and are not free yet.
-    pub(crate) fn data(&self) -> u64 {
+    /// The bytes that hold data, or did and are not free yet.
+    pub(crate) fn data_bytes(&self) -> u64 {
         let usable = self.total - self.geometry.first_cluster();
-        u64::from(usable - self.free_count()) - self.metadata.len() as u64
+        let clusters = u64::from(usable - self.free_count()) - self.metadata.len() as u64;
+        self.geometry.bytes(clusters) - self.vacant_bytes()
+    }
+
+    /// The bytes that are referred to. This looks at every count, and also works before sealing.
+    pub(crate) fn referenced_bytes(&self) -> u64 {
+        let counts = self.chunks.iter().flatten().flat_map(|chunk| &chunk.counts);
+        self.geometry.bytes(counts.filter(|&&count| count > 0).count() as u64) - self.vacant_bytes()
+    }
+
+    pub(crate) fn vacant_bytes(&self) -> u64 {
+        self.geometry.offset_of(self.vacancies.count)
     }
 
     /// The clusters that are neither in use nor set aside.
-    pub(crate) fn available(&self) -> u64 {
+    fn unreserved(&self) -> u64 {
         u64::from(self.free_count()).saturating_sub(self.set_aside(self.reserved))
+    }
+
+    /// The clusters that thin volumes can take.
+    pub(crate) fn available(&self) -> u64 {
+        let slack = 2 + self.geometry.bytes(self.total) / BYTES_PER_SLACK_PAGE;
+        self.unreserved().saturating_sub((2 * slack).div_ceil(self.geometry.pages_per_cluster()))
+    }
+
+    /// The bytes that thin volumes can take. Vacant subclusters are of no use without room for pieces.
+    pub(crate) fn available_bytes(&self) -> u64 {
+        let vacant = if self.unreserved() > 0 { self.vacant_bytes() } else { 0 };
+        self.geometry.bytes(self.available()) + vacant
     }
 
     pub(crate) fn promised(&self) -> u64 {
@@ -149,7 +190,8 @@ impl Space {
         // The bitmap's pages, the nodes over them, its root and the directory's.
         let pages = reserved.pages + u64::from(bitmap + bitmap.div_ceil(FANOUT) + 2);
         let needed = (2 * pages).div_ceil(self.geometry.pages_per_cluster());
-        needed.saturating_sub(self.metadata.len() as u64) + reserved.clusters
+        needed.saturating_sub(self.metadata.len().saturating_sub(self.log_clusters) as u64)
+            + reserved.clusters
     }
 
     fn replacing(&self, old: Reservation, new: Reservation) -> Reservation {
@@ -171,28 +213,39 @@ impl Space {
         self.reserved = self.replacing(mem::replace(reservation, new), new);
     }
 
-    /// Allocates a cluster for data, out of `reservation` if that has any. The reservation gains
-    /// `pages`.
-    pub(crate) fn allocate(&mut self, reservation: &mut Reservation, pages: u64) -> Option<u32> {
-        let new = Reservation {
-            pages: reservation.pages + pages,
-            clusters: reservation.clusters.saturating_sub(1),
-        };
-        let mut after = self.replacing(*reservation, new);
-        if reservation.clusters > 0 {
-            // Other volumes' reservations do not count here: clusters that meet them may be about
-            // to be freed.
-            after.clusters = 0;
-        }
-        let has_room = u64::from(self.free_count()) > self.set_aside(after);
-        let prefers_backed = reservation.clusters > 0
-            && u64::from(self.backed.count()) > self.backing_for_metadata();
-        let cluster = has_room.then(|| self.take_lowest(prefers_backed)).flatten();
-        self.is_wanted |= cluster.is_none();
-        let cluster = cluster?;
+    /// Takes a free cluster for a thin volume, which the caller is to count at once.
+    fn take_for_data(&mut self) -> Option<u32> {
+        let has_room =
+            self.geometry.bytes(self.available()) > self.vacant_bytes() / VACANT_PER_FREE;
+        has_room.then(|| self.take_lowest(false)).flatten()
+    }
+
+    /// Allocates all subclusters of a cluster out of a thick volume's reservation.
+    pub(crate) fn allocate_promised(&mut self, reservation: &mut Reservation) -> Option<Part> {
+        let new = Reservation { clusters: reservation.clusters.checked_sub(1)?, ..*reservation };
+        // Other volumes' reservations do not count here: clusters that meet them may be about to be
+        // freed.
+        let for_pages = self.set_aside(Reservation { clusters: 0, ..self.reserved });
+        let prefers_backed = u64::from(self.backed.count()) > for_pages;
+        let has_room = u64::from(self.free_count()) > for_pages;
+        let cluster = has_room.then(|| self.take_lowest(prefers_backed)).flatten()?;
         self.update_reservation(reservation, new);
-        self.share(cluster);
-        Some(cluster)
+        let part = Part { cluster, mask: self.geometry.all() };
+        self.begin(part, false);
+        Some(part)
+    }
+
+    /// Allocates up to `most` clusters in a row for the log, if that leaves plenty.
+    pub(crate) fn allocate_log(&mut self, most: u32) -> Option<Range<u32>> {
+        let has_room = self.available() >= 4 * u64::from(most);
+        let run = has_room.then(|| self.free.take_lowest(most)).flatten()?;
+        self.declare_log(run.clone());
+        Some(run)
+    }
+
+    pub(crate) fn declare_log(&mut self, run: Range<u32>) {
+        self.log_clusters = run.len();
+        run.for_each(|cluster| self.declare_metadata(cluster));
     }
 
     pub(crate) fn allocate_metadata(&mut self) -> Option<u32> {
@@ -215,34 +268,53 @@ impl Space {
             && !self.metadata.contains(&cluster)
     }
 
+    /// How many leaves refer to the whole cluster. It is above any such number if pieces refer to it.
     #[inline]
     pub(crate) fn count(&self, cluster: u32) -> u32 {
         let chunk = self.chunks.get((cluster / CHUNK) as usize).and_then(Option::as_ref);
         chunk.map_or(0, |chunk| chunk.counts[(cluster % CHUNK) as usize])
     }
 
-    /// Counts one more reference.
+    /// Counts one more reference to the whole cluster.
     #[inline]
     pub(crate) fn share(&mut self, cluster: u32) {
-        self.set_count(cluster, self.count(cluster) + 1);
+        match self.count(cluster) {
+            count @ ..HAS_PIECES => self.set_count(cluster, count + 1),
+            count => self.edit(cluster, |this| this.set_count(cluster, count + 1)),
+        }
     }
 
-    /// Counts one reference less. If that was the last, the caller is to [`free`](Self::free) the
-    /// cluster.
-    pub(crate) fn unshare(&mut self, cluster: u32) -> bool {
-        let count = self.count(cluster);
-        self.set_count(cluster, count.saturating_sub(1));
-        count == 1
+    /// Counts one reference to the whole cluster less, except for the subclusters whose last it is.
+    /// Returns those. The caller is to [`free`](Self::free) the cluster if they are all, and
+    /// otherwise to [`free_part`](Self::free_part).
+    pub(crate) fn release(&mut self, cluster: u32) -> Mask {
+        match self.count(cluster) {
+            0 | HAS_PIECES => {}
+            1 => return self.geometry.all(),
+            count @ ..HAS_PIECES => self.set_count(cluster, count - 1),
+            count => {
+                self.edit(cluster, |this| this.set_count(cluster, count - 1));
+                let last = self.vacant(cluster);
+                self.share_part(Part { cluster, mask: last });
+                return last;
+            }
+        }
+        Mask::EMPTY
+    }
+
+    #[inline]
+    fn chunk_mut(&mut self, cluster: u32) -> &mut Chunk {
+        let index = (cluster / CHUNK) as usize;
+        if self.chunks.len() <= index {
+            self.chunks.resize_with(index + 1, || None);
+        }
+        let new = || Box::new(Chunk { counts: [0; _], bits: [0; _], partials: Vec::new() });
+        self.chunks[index].get_or_insert_with(new)
     }
 
     #[inline]
     fn set_count(&mut self, cluster: u32, count: u32) {
-        let (index, within) = ((cluster / CHUNK) as usize, (cluster % CHUNK) as usize);
-        if self.chunks.len() <= index {
-            self.chunks.resize_with(index + 1, || None);
-        }
-        let chunk = self.chunks[index]
-            .get_or_insert_with(|| Box::new(Chunk { counts: [0; _], bits: [0; _] }));
+        let (chunk, within) = (self.chunk_mut(cluster), (cluster % CHUNK) as usize);
         if (mem::replace(&mut chunk.counts[within], count) == 0) != (count == 0) {
             chunk.bits[within / 8] ^= 1 << (within % 8);
             self.counted_to = self.counted_to.max(cluster + 1);
@@ -250,8 +322,9 @@ impl Space {
         }
     }
 
-    /// Makes clusters free that nothing refers to, and that no request can reach.
+    /// Frees clusters that have at most one reference, and that no request can reach.
     pub(crate) fn free(&mut self, run: Range<u32>) {
+        run.clone().for_each(|cluster| self.set_count(cluster, 0));
         self.unzeroed.insert(run.clone());
         self.free.insert(run);
     }

@@ -1,25 +1,24 @@
 //! Makes a running pool of what was loaded.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::mem;
 use std::sync::Arc;
 
 use bdev::Bdev;
 
+use super::log::{Log, place_log};
 use super::pages::Pages;
+use super::replay::{Maps, replay_journal, replay_log};
 use super::tree::Tree;
-use super::{Loaded, Notifier, Store};
-use crate::format::{BITMAP_PAGE, PAGE, Superblock, random_id};
-use crate::journal::{Found, Journal};
-use crate::map::{Condition, Map};
+use super::{Disk, Loaded, Store, version_1};
+use crate::format::{BITMAP_PAGE, LEAF, PAGE, Part, Superblock, random_id};
+use crate::journal::{self, Found, Journal, Previous};
+use crate::map::{Condition, Map, Retired};
 use crate::pool::Catalog;
 use crate::shared::Shared;
 use crate::space::{Runs, Space};
 use crate::volume::VolumeState;
 use crate::{Error, Options};
-
-/// The most clusters that a process can have written without a commit.
-const UNCOMMITTED: u32 = 2048;
 
 pub(crate) struct Assembled {
     pub(crate) shared: Arc<Shared>,
@@ -35,7 +34,7 @@ pub(crate) fn assemble(
     mut loaded: Loaded,
     base: &dyn Bdev,
     options: &Options,
-    commit_thread: Arc<Notifier>,
+    disk: &mut Disk,
 ) -> Result<Assembled, Error> {
     let (mut superblock, geometry) = (loaded.superblocks.newest, loaded.superblocks.geometry);
     let has_damage = loaded.volumes.iter().any(|volume| !volume.map.lost.is_empty());
@@ -47,41 +46,43 @@ pub(crate) fn assemble(
     catalog.quarantine = maybe_shared_with_damage(&loaded);
     let mut space = mem::replace(&mut loaded.space, Space::new(geometry, 0));
     space.widen(geometry.clusters_in(base.info()));
-    catalog.quarantine.iter().for_each(|&cluster| space.share(cluster));
+    catalog.quarantine.clusters.iter().for_each(|&cluster| space.share(cluster));
+    catalog.quarantine.parts.iter().for_each(|&part| space.share_part(part));
 
     let is_discarded = options.discards_journal;
-    let (journal, found) = match &options.journal_dir {
+    let (journal, mut previous) = match &options.journal_dir {
         Some(dir) => Journal::open(dir, &superblock, geometry, base.cache_epoch(), options)?,
-        None => (Journal::detached(geometry), Found::Nothing),
+        None => (Journal::detached(), Previous::default()),
     };
-    let found = match (is_discarded, options.is_restored) {
+    previous.found = match (is_discarded, options.is_restored) {
         (true, true) => {
             superblock.cache_epoch = random_id().into();
             Found::Nothing
         }
         (true, false) => Found::Void,
-        (false, _) => found,
+        (false, _) => previous.found,
     };
-    let shared = Arc::new(Shared::new(geometry, options, space, journal, commit_thread));
+    let shared = Arc::new(Shared::new(geometry, options, space, journal, disk.new_notifier()));
 
     let (mut trees, mut maps) = (HashMap::new(), HashMap::new());
     for volume in mem::take(&mut loaded.volumes) {
         let (damage, id) = (volume.damage(geometry), volume.record.id);
-        let mut map = Map::new(&shared, volume.record, volume.leaves);
+        let mut map = Map::new(&shared, volume.record, volume.mappings);
         if let Some(damage) = damage {
             map.condition = Condition::Damaged(damage.clone());
             let name = map.record.name.clone();
             tracing::error!("{}: {}", shared.label, Error::Damaged { name, damage });
         }
-        trees.insert(volume.index, volume.map.tree);
+        trees.insert(volume.index, [volume.map.tree, volume.piece_tree]);
         maps.insert(id, (volume.index, map));
     }
-    for (slot, entry) in shared.journal.recover() {
-        let map = maps.get_mut(&entry.volume).filter(|(_, map)| map.condition == Condition::Sound);
-        if !map.is_some_and(|(_, map)| map.replay(slot, &entry)) {
-            shared.journal.release(slot);
-        }
-    }
+    // The journal has the changes of a record whose flush has not ended, as unflushed ones.
+    let flushed = previous.log_len.and_then(|len| usize::try_from(len).ok());
+    loaded.log.records.truncate(flushed.unwrap_or(usize::MAX));
+    let replayed = replay_log(&loaded.log, &mut maps, disk, &shared)?;
+    previous.has_unlisted_losses |= replayed.has_losses;
+    replay_journal(&mut maps, &shared);
+    version_1::replay(&previous.version_1, &mut maps, disk, &shared)?;
     if is_discarded && options.is_restored {
         // A guest that is still running has had a later state, so this is another disk to it.
         for (_, map) in maps.values_mut().filter(|(_, map)| map.condition == Condition::Sound) {
@@ -89,10 +90,21 @@ pub(crate) fn assemble(
             map.touch();
         }
     }
-    let high_water = take_up_last_use(&mut superblock, found, &shared, &mut maps);
+    let high_water = take_up_last_use(&mut superblock, &previous, &shared, &mut maps);
 
     let holes = base.unallocated();
     let mut space = shared.space();
+    if has_damage {
+        // What a lost map has may lie among the subclusters of any other volume.
+        let orphans = replayed.orphans.iter().filter(|part| space.can_hold_data(part.cluster));
+        let orphans = Vec::from_iter(orphans.copied());
+        orphans.iter().for_each(|&part| space.share_part(part));
+        let vacant =
+            space.with_vacancies().map(|cluster| Part { cluster, mask: space.vacant(cluster) });
+        let vacant = Vec::from_iter(vacant);
+        vacant.iter().for_each(|&part| space.share_part(part));
+        catalog.quarantine.parts.extend(orphans.into_iter().chain(vacant));
+    }
     let pages = loaded.bitmap_pages.keys();
     let unmapped = pages.flat_map(|page| page * BITMAP_PAGE..(page + 1) * BITMAP_PAGE);
     let mut unmapped = Vec::from_iter(unmapped.filter(|&cluster| {
@@ -100,7 +112,7 @@ pub(crate) fn assemble(
     }));
     if has_damage {
         unmapped.iter().for_each(|&cluster| space.share(cluster));
-        catalog.quarantine.append(&mut unmapped);
+        catalog.quarantine.clusters.append(&mut unmapped);
     }
     space.seal(high_water);
     for run in superblock.backed() {
@@ -109,11 +121,11 @@ pub(crate) fn assemble(
     let mut pending_discards = Runs::from_iter(unmapped);
     // Discarding costs little where most of the base is holes, and a preallocated base is left
     // alone.
-    if holes.is_some_and(|holes| holes > geometry.bytes(space.free_unbacked()) / 2) {
+    if holes.is_some_and(|holes| holes > space.free_unbacked() / 2) {
         pending_discards.insert(0..space.high_water());
     }
 
-    let all = trees.values().chain([&loaded.directory, &loaded.bitmap.tree]);
+    let all = trees.values().flatten().chain([&loaded.directory, &loaded.bitmap.tree]);
     let mut pages = Pages::new(geometry, all.flat_map(Tree::pointers), has_damage);
     if !loaded.bitmap.lost.is_empty() {
         loaded.bitmap.tree.truncate(0, &mut pages);
@@ -134,12 +146,23 @@ pub(crate) fn assemble(
         map.update_reservation();
         catalog.insert(index, VolumeState::new(map, geometry)?);
     }
+    if superblock.log().is_empty() {
+        place_log(&mut superblock, &shared);
+    }
+    let needs_commit =
+        loaded.superblocks.newest.has(Superblock::IS_OPEN) || !shared.changed.lock().is_empty();
+    if superblock.version() == 1 && (options.is_resumed || !needs_commit) {
+        shared.health.defer_conversion(options.is_resumed);
+    }
     let (spare, directory, bitmap) =
         (loaded.superblocks.spare, loaded.directory, loaded.bitmap.tree);
-    let store = Store { superblock, spare, pages, directory, bitmap, maps: trees };
+    let (log, thinned_families) =
+        (Log::new(&loaded.log, has_damage && replayed.has_orphans), HashSet::new());
+    let store =
+        Store { superblock, spare, pages, directory, bitmap, maps: trees, log, thinned_families };
     let was_open = loaded.superblocks.newest.flags != Superblock::HAS_IDS;
-    let has_inherited_writes =
-        was_open && (found == Found::Sound || wrote_through(&loaded.superblocks.newest, &shared));
+    let has_inherited_writes = was_open
+        && (previous.found == Found::Sound || wrote_through(&loaded.superblocks.newest, &shared));
     Ok(Assembled { shared, catalog, store, pending_discards, has_inherited_writes })
 }
 
@@ -152,14 +175,14 @@ fn wrote_through(superblock: &Superblock, shared: &Shared) -> bool {
 /// Returns the first cluster above all that have held data.
 fn take_up_last_use(
     superblock: &mut Superblock,
-    found: Found,
+    &Previous { found, high_water, has_unlisted_losses, .. }: &Previous,
     shared: &Shared,
-    maps: &mut HashMap<u64, (u32, Map)>,
+    maps: &mut Maps,
 ) -> u32 {
     let is_untraced = superblock.has(Superblock::IS_OPEN) && found != Found::Sound;
     let has_stale_ids = is_untraced || superblock.has(Superblock::HAS_STALE_IDS);
     let has_ids = superblock.has(Superblock::HAS_IDS);
-    let has_losses = found == Found::Void || shared.journal.has_unlisted_losses();
+    let has_losses = found == Found::Void || has_unlisted_losses;
     for (_, map) in maps.values_mut().filter(|(_, map)| map.condition == Condition::Sound) {
         if has_stale_ids || !has_ids {
             map.invalidate_content(!has_ids);
@@ -180,27 +203,35 @@ fn take_up_last_use(
         0 => superblock.clusters.get(),
         known if is_untraced => {
             let backed = superblock.backed().map(|run| run.end);
-            backed.fold(known, u32::max).saturating_add(UNCOMMITTED)
+            // Each cluster that is written without a checkpoint takes an entry of the journal.
+            backed.fold(known, u32::max).saturating_add(journal::SLOTS)
         }
-        known => known,
+        known => known.max(high_water),
     }
 }
 
-/// The clusters that a lost leaf may refer to as well: those in the same place of a relative. They
-/// get one more reference, so that they are neither overwritten nor freed.
-fn maybe_shared_with_damage(loaded: &Loaded) -> Vec<u32> {
+/// What a lost leaf may refer to as well: all that a relative has in the same part of its map. That
+/// gets one more reference, so that it is neither overwritten nor freed.
+fn maybe_shared_with_damage(loaded: &Loaded) -> Retired {
     let mut lost: HashMap<_, Vec<_>> = HashMap::new();
     for volume in &loaded.volumes {
         lost.entry(volume.record.family).or_default().extend(volume.map.lost.iter().cloned());
     }
-    let (mut seen, mut clusters) = (BTreeSet::new(), Vec::new());
+    let (mut seen, mut parts, mut found) = (BTreeSet::new(), HashMap::new(), Retired::default());
     for volume in &loaded.volumes {
-        let ranges = lost.get(&volume.record.family).into_iter().flatten();
-        for (_, leaf) in ranges.flat_map(|range| volume.leaves.range(range.clone())) {
-            if seen.insert(Arc::as_ptr(leaf)) {
-                clusters.extend(leaf.clusters());
+        for range in lost.get(&volume.record.family).into_iter().flatten() {
+            for (_, leaf) in volume.mappings.leaves.range(range.clone()) {
+                if seen.insert(Arc::as_ptr(leaf)) {
+                    found.clusters.extend(leaf.clusters());
+                }
+            }
+            let indexes = range.start.saturating_mul(LEAF)..range.end.saturating_mul(LEAF);
+            for (piece, _) in volume.mappings.pieces.range(indexes) {
+                let mask = parts.entry(piece.cluster).or_default();
+                *mask = piece.in_pool() | *mask;
             }
         }
     }
-    clusters
+    found.parts.extend(parts.into_iter().map(|(cluster, mask)| Part { cluster, mask }));
+    found
 }

@@ -1,20 +1,21 @@
-//! Makes the maps durable: new pages, a flush, a superblock, a flush.
+//! A checkpoint, which makes all maps durable: new pages, a flush, a superblock, a flush.
 //!
-//! The first flush also covers the data of every cluster that the new pages map. A commit that
+//! The first flush also covers the data of every place that the new pages map. A commit that
 //! fails before that has ended is taken back. From then on its superblock may be on the disk, so it
 //! can only be finished.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::mem;
 use std::sync::Arc;
 
 use bdev::IoError;
 
+use super::log::Log;
 use super::pages::Pages;
 use super::tree::Tree;
 use super::{Disk, Transfer};
-use crate::format::{PAGE, Pointer, SLOTS, Superblock};
-use crate::map::{Changes, Condition, Map, Mark, Retired};
+use crate::format::{PAGE, Page, Pointer, SLOTS, Superblock, random_id};
+use crate::map::{Changes, Condition, Map, Mark, Retired, Stored};
 use crate::pool::{Catalog, Deleted};
 use crate::shared::Shared;
 use crate::space::Reservation;
@@ -29,8 +30,11 @@ pub(crate) struct Store {
     pub(super) pages: Pages,
     pub(super) directory: Tree,
     pub(super) bitmap: Tree,
-    /// The tree of each volume's map, by its page in the directory.
-    pub(super) maps: HashMap<u32, Tree>,
+    /// The trees of each volume's leaves and of its pieces, by its page in the directory.
+    pub(super) maps: HashMap<u32, [Tree; 2]>,
+    pub(super) log: Log,
+    /// The families that have lost a volume since this was last emptied.
+    pub(crate) thinned_families: HashSet<u32>,
 }
 
 /// A volume's part of a commit.
@@ -42,6 +46,8 @@ struct Staged {
     ticket: Option<u64>,
     mark: Mark,
     has_dropped_leaf: bool,
+    /// The pages that the commit has for the volume's pieces.
+    piece_pages: u64,
     is_reverted: bool,
 }
 
@@ -64,18 +70,17 @@ impl Commit {
 }
 
 impl Store {
-    /// Takes the changes of all volumes, and the given flushes, by page of the directory. Without
-    /// changes, and unless `is_forced`, the commit is one flush.
+    /// Takes the changes and the flushes of all volumes. Without changes, and unless `is_forced`,
+    /// the commit is one flush.
     pub(crate) fn stage(
         &mut self,
         catalog: &mut Catalog,
-        flushes: &HashMap<u32, u64>,
         is_forced: bool,
         shared: &Shared,
     ) -> Result<Commit, IoError> {
         let mut commit = Commit { has_damage: catalog.has_damage, ..Commit::default() };
         self.pages.begin();
-        match self.stage_into(&mut commit, catalog, flushes, is_forced, shared) {
+        match self.stage_into(&mut commit, catalog, is_forced, shared) {
             Ok(()) => Ok(commit),
             Err(error) => {
                 self.unstage(commit, catalog, shared);
@@ -106,17 +111,18 @@ impl Store {
         &mut self,
         commit: &mut Commit,
         catalog: &mut Catalog,
-        flushes: &HashMap<u32, u64>,
         is_forced: bool,
         shared: &Shared,
     ) -> Result<(), IoError> {
         let mut records = Vec::new();
         commit.deleted = mem::take(&mut catalog.deleted);
         for deleted in &commit.deleted {
-            self.maps.entry(deleted.index).or_default().truncate(0, &mut self.pages);
+            let trees = self.maps.entry(deleted.index).or_default();
+            trees.iter_mut().for_each(|tree| tree.truncate(0, &mut self.pages));
             records.push((deleted.index, None));
         }
-        for (index, volume) in catalog.dirty(shared) {
+        let lists = [&shared.dirty, &shared.changed].map(|list| catalog.listed(list));
+        for (index, volume) in BTreeMap::from_iter(lists.into_iter().flatten()) {
             let mut map = volume.lock();
             let before = map.leaves.len();
             let changes = map.take_changes();
@@ -125,23 +131,28 @@ impl Store {
                 index,
                 volume: volume.clone(),
                 changes,
-                ticket: flushes.get(&index).copied(),
+                ticket: map.pending_ticket(),
                 mark: map.mark(),
                 has_dropped_leaf: map.leaves.len() < before,
+                piece_pages: map.pieces.pages_with(0),
                 is_reverted: map.awaits_commit,
             });
             records.extend(record.transpose()?.map(|pointer| (index, Some(pointer))));
         }
 
-        if is_forced || !records.is_empty() {
+        if is_forced || !records.is_empty() || self.needs_new_log(shared) {
             self.directory.update(records, &mut self.pages, shared)?;
             // The bitmap comes after the maps, so that it has all their clusters, and those of
             // their pages.
             commit.bitmap_pages = shared.space().take_stale();
             self.stage_bitmap(&commit.bitmap_pages, shared)?;
             let mut superblock = self.next_superblock(shared);
-            let doubts = Superblock::HAS_STALE_IDS;
+            let doubts = Superblock::HAS_STALE_IDS | Superblock::KEEPS_LOG;
             superblock.flags = (superblock.flags.get() & !doubts | Superblock::HAS_IDS).into();
+            match self.log.is_kept && catalog.has_damage {
+                true => superblock.flags |= Superblock::KEEPS_LOG,
+                false => superblock.log_id = random_id().into(),
+            }
             superblock.next_id = catalog.next_id.into();
             (superblock.directory, superblock.bitmap) = (self.directory.root(), self.bitmap.root());
             commit.superblock = Some(superblock);
@@ -156,17 +167,23 @@ impl Store {
         changes: &Changes,
         shared: &Shared,
     ) -> Result<Pointer, IoError> {
-        let mut leaves = Vec::new();
+        let ([leaves, pieces], pages) = (self.maps.entry(index).or_default(), &mut self.pages);
+        let mut changed = Vec::new();
         for &number in &changes.leaves {
             let leaf = map.leaves.get(&number).filter(|leaf| leaf.mapped() > 0);
-            if let Some(leaf) = leaf.filter(|leaf| leaf.stored().is_none()) {
-                leaf.set_stored(Some(self.pages.stage(&leaf.encode(), shared)?));
-            }
-            leaves.push((number, leaf.and_then(|leaf| leaf.stored())));
+            let pointer = leaf.map(|leaf| store(&leaf.stored, || leaf.encode(), pages, shared));
+            changed.push((number, pointer.transpose()?));
         }
-        let tree = self.maps.entry(index).or_default();
-        tree.update(leaves, &mut self.pages, shared)?;
-        let pointer = self.pages.stage(&map.record.encode(tree.root()), shared)?;
+        leaves.update(changed, pages, shared)?;
+        if changes.has_pieces {
+            let all = map
+                .pieces
+                .leaves()
+                .map(|leaf| store(&leaf.stored, || leaf.encode(), pages, shared));
+            let all = all.collect::<Result<Vec<_>, _>>()?;
+            pieces.update(pieces.differences(&all), pages, shared)?;
+        }
+        let pointer = pages.stage(&map.record.encode([leaves.root(), pieces.root()]), shared)?;
         Ok(Pointer { family: map.record.family.into(), ..pointer })
     }
 
@@ -187,8 +204,9 @@ impl Store {
         for (_, volume) in catalog.all() {
             let is_undone = |it: Pointer| places.contains(&it.offset.get());
             let map = volume.lock();
-            let undone = map.leaves.values().filter(|leaf| leaf.stored().is_some_and(is_undone));
-            undone.for_each(|leaf| leaf.set_stored(None));
+            let all = map.leaves.values().map(|leaf| &leaf.stored);
+            let all = all.chain(map.pieces.leaves().map(|leaf| &leaf.stored));
+            all.filter(|it| it.get().is_some_and(is_undone)).for_each(|it| it.set(None));
         }
         commit.bitmap_pages.into_iter().for_each(|index| shared.space().mark_stale(index));
         catalog.deleted.extend(commit.deleted);
@@ -198,6 +216,7 @@ impl Store {
                 Condition::Deleted => {
                     catalog.deleted.push(Deleted {
                         index,
+                        family: map.record.family,
                         changes,
                         reservation: Reservation::default(),
                     });
@@ -210,9 +229,9 @@ impl Store {
     fn end_trees(&mut self, commit: &Commit, end: fn(&mut Tree)) {
         [&mut self.directory, &mut self.bitmap].into_iter().for_each(end);
         for index in commit.indexes() {
-            if self.maps.get_mut(&index).is_some_and(|tree| {
-                end(tree);
-                tree.is_empty()
+            if self.maps.get_mut(&index).is_some_and(|trees| {
+                trees.iter_mut().for_each(end);
+                trees.iter().all(Tree::is_empty)
             }) {
                 self.maps.remove(&index);
             }
@@ -249,10 +268,12 @@ impl Store {
     /// Tells the volumes of a commit that is durable, and returns the references that it has ended.
     pub(crate) fn finish(&mut self, commit: Commit, disk: &mut Disk, shared: &Shared) -> Retired {
         if let Some(superblock) = commit.superblock {
-            self.superblock = superblock;
+            let has_new_log =
+                mem::replace(&mut self.superblock, superblock).log_id != superblock.log_id;
+            self.end_log(has_new_log, shared);
             shared.journal.note_commit(superblock.generation.get());
             if shared.health.mark_open() {
-                shared.journal.remove_void();
+                shared.journal.remove_previous();
             }
             if !commit.is_bare {
                 self.pages.committed(shared, commit.has_damage);
@@ -261,16 +282,19 @@ impl Store {
 
         let mut retired = Retired::default();
         let mut release = |mut changes: Changes| {
-            changes.slots.into_iter().for_each(|slot| shared.journal.release(slot));
+            shared.journal.release_all(&changes.slots);
             retired.append(&mut changes.retired);
         };
-        for Deleted { changes, mut reservation, .. } in commit.deleted {
+        for Deleted { changes, mut reservation, family, .. } in commit.deleted {
+            self.thinned_families.insert(family);
             release(changes);
             shared.space().update_reservation(&mut reservation, Reservation::default());
         }
         for staged in commit.volumes {
             release(staged.changes);
             let mut map = staged.volume.lock();
+            map.confirm(u64::MAX);
+            map.trim_piece_pages(staged.piece_pages);
             if staged.has_dropped_leaf {
                 map.update_reservation();
             }
@@ -291,7 +315,18 @@ impl Store {
     }
 }
 
-fn flush(disk: &mut Disk, shared: &Shared) -> Result<(), IoError> {
+/// Where a leaf is stored. It is staged if it has changed.
+fn store(
+    stored: &Stored,
+    encode: impl FnOnce() -> Page,
+    pages: &mut Pages,
+    shared: &Shared,
+) -> Result<Pointer, IoError> {
+    let staged = || pages.stage(&encode(), shared).inspect(|&pointer| stored.set(Some(pointer)));
+    stored.get().map_or_else(staged, Ok)
+}
+
+pub(crate) fn flush(disk: &mut Disk, shared: &Shared) -> Result<(), IoError> {
     disk.run_all([Transfer::Flush]).inspect_err(|&error| shared.flush_failed(error))?;
     // A channel's flush may have been the one to hear of a loss.
     if shared.health.is_suspended() { Err(IoError::WritesLost) } else { Ok(()) }

@@ -206,3 +206,15 @@ impl Disk {
 fn index_of(request: &Request) -> usize {
     request.tag() as usize
 }
+
+/// The CRC-32 of data that no one is changing.
+pub(crate) fn checksum_of(data: &Scatter) -> u32 {
+    let (mut hasher, mut page) = (crc32fast::Hasher::new(), [0; PAGE]);
+    for start in (0..data.len()).step_by(PAGE) {
+        let bytes = &mut page[..PAGE.min(data.len() - start)];
+        let outcome = data.read_into(start, bytes);
+        debug_assert!(outcome.is_ok());
+        hasher.update(bytes);
+    }
+    hasher.finalize()
+}

@@ -38,6 +38,17 @@ impl Tree {
         self.levels.iter().take(1).flatten().map(|(&index, &pointer)| (index, pointer))
     }
 
+    /// The changes with which the tree has these pages from page 0 on, and no others.
+    pub(super) fn differences(&self, pages: &[Pointer]) -> Vec<(u32, Option<Pointer>)> {
+        let old = |index: &u32| self.levels.first().and_then(|level| level.get(index));
+        let changed = (0..).zip(pages).filter(|(index, new)| old(index) != Some(*new));
+        let surplus = self.pages().filter(|(index, _)| *index as usize >= pages.len());
+        changed
+            .map(|(index, new)| (index, Some(*new)))
+            .chain(surplus.map(|it| (it.0, None)))
+            .collect()
+    }
+
     /// The pointers to the tree's pages and nodes.
     pub(super) fn pointers(&self) -> impl Iterator<Item = Pointer> {
         self.levels.iter().flat_map(BTreeMap::values).copied()

@@ -12,6 +12,7 @@ const PAGE: u64 = 4096;
 const DIRECTORY: u64 = 88;
 const BITMAP: u64 = 112;
 const MAP: u64 = 80;
+const PIECES: u64 = 376;
 
 /// The offsets of the pointers that lead from the superblock to some page.
 #[derive(Clone)]
@@ -53,13 +54,6 @@ impl Path {
         }
         write_superblocks(base, &mut page);
     }
-}
-
-fn write_superblocks(base: &dyn Bdev, page: &mut [u8]) {
-    page[12..16].fill(0);
-    let crc = crc32fast::hash(&page[..512]);
-    page[12..16].copy_from_slice(&crc.to_le_bytes());
-    [0, 64 << 10].into_iter().for_each(|at| User::new(base, true).write(at, page).unwrap());
 }
 
 /// Volumes 0 and 1 are clones of one snapshot, since deleted, and 2 has no relative.
@@ -141,15 +135,15 @@ fn a_damaged_volume_leaves_the_others_in_service_and_keeps_its_clusters_until_de
 
 #[test]
 fn a_volume_whose_record_was_unreadable_for_a_while_comes_back_whole() {
-    let base = Arc::new(Faulty::new(ram(24 * MIB)));
+    let base = Arc::new(Faulty::new(ram(32 * MIB)));
     let (pool, leaf) = (pool_on(base.clone()), 1024 * CLUSTER);
     // Its map fills clusters of its own, and shares its other leaves.
     let volume = thin(&pool, "a", 40 * leaf);
-    (0..10).for_each(|n| fill(&volume, n * leaf, 512, 1));
+    (0..10).for_each(|n| fill(&volume, n * leaf, CLUSTER + 512, 1));
     pool.snapshot(&[("a", "s")]).unwrap();
     pool.create_clone("s", "b", Provisioning::Thin).unwrap();
     pool.delete("s").unwrap();
-    (10..40).for_each(|n| fill(&volume, n * leaf, 512, 1));
+    (10..40).for_each(|n| fill(&volume, n * leaf, CLUSTER + 512, 1));
     drop((volume, pool));
 
     let at = Path::record(&*base, 0).target(&*base);
@@ -169,7 +163,7 @@ fn a_volume_whose_record_was_unreadable_for_a_while_comes_back_whole() {
     base.heal();
     assert_clean(&*base);
     let volume = options().open(base).unwrap().volume("a").unwrap();
-    (0..40).for_each(|n| assert_runs(&volume, n * leaf, &[(1, 512), (0, CLUSTER)]));
+    (0..40).for_each(|n| assert_runs(&volume, n * leaf, &[(1, CLUSTER + 512), (0, CLUSTER)]));
 }
 
 #[test]
@@ -179,7 +173,9 @@ fn a_full_pool_with_a_damaged_volume_still_commits() {
         let volume = pool.volume("c").unwrap();
         let mut user = User::new(&volume, true);
         user.hurry();
-        assert!((0..64).any(|n| user.write(n * CLUSTER, &[6; 512]) == Err(IoError::NoSpace)));
+        assert!(
+            (0..64).any(|n| user.write(n * CLUSTER, &bytes(CLUSTER, 6)) == Err(IoError::NoSpace))
+        );
     };
     fill_up(&options().open(base.clone()).unwrap());
     Path::record(&*base, 0).wreck(&*base);
@@ -199,7 +195,7 @@ fn a_map_that_has_one_leaf_in_two_places_is_damaged() {
     let base = ram(4 * MIB);
     let pool = pool_on(base.clone());
     let [volume, _] = ["a", "b"].map(|name| thin(&pool, name, 1 << 40));
-    fill(&volume, 1024 * CLUSTER, 512, 1);
+    fill(&volume, 1024 * CLUSTER, CLUSTER, 1);
     drop((volume, pool));
     Path::record(&*base, 0).then(&*base, MAP).forge(&*base, |node| node.copy_within(16..32, 32));
     let pool = options().open(base).unwrap();
@@ -218,11 +214,11 @@ fn a_pool_of_a_later_format_or_without_its_directory_is_refused_and_untouched() 
     };
     let set = |base: &dyn Bdev, byte: usize| {
         let mut page = read(base, 0, PAGE);
-        page[byte] = 2;
+        page[byte] = 3;
         write_superblocks(base, &mut page);
     };
-    assert!(matches!(refusal(&|base| set(base, 8)), Error::Unsupported { version: 2, .. }));
-    assert!(matches!(refusal(&|base| set(base, 24)), Error::Unsupported { features: 2, .. }));
+    assert!(matches!(refusal(&|base| set(base, 8)), Error::Unsupported { version: 3, .. }));
+    assert!(matches!(refusal(&|base| set(base, 24)), Error::Unsupported { features: 3, .. }));
     assert!(matches!(refusal(&|base| Path(vec![DIRECTORY]).wreck(base)), Error::PoolDamaged(_)));
     assert!(matches!(refusal(&|base| fill(base, 0, 128 << 10, 0)), Error::Occupied(_)));
 
@@ -244,11 +240,14 @@ fn fsck_finds_a_cluster_that_strangers_share() {
 
 #[test]
 fn made_up_metadata_with_sound_checksums_causes_no_panic() {
-    let (sound, mut rng) = (read(&*three_volumes(), 0, 4 * MIB), fastrand::Rng::with_seed(3));
-    let base = ram(4 * MIB);
+    let base = three_volumes();
+    for volume in options().open(base.clone()).unwrap().volumes() {
+        [1, 9, 200].into_iter().for_each(|block| fill(&volume, block * BLOCK, BLOCK, 6));
+    }
+    let (sound, mut rng) = (read(&*base, 0, 4 * MIB), fastrand::Rng::with_seed(3));
     for _ in 0..250 {
         User::new(&*base, true).write(0, &sound).unwrap();
-        let (record, choice) = (Path::record(&*base, rng.u64(..3)), rng.u8(..6));
+        let (record, choice) = (Path::record(&*base, rng.u64(..3)), rng.u8(..10));
         let mut spoil = |page: &mut [u8], len: usize| {
             let values = [0, 1, 2, 3, rng.u32(..70), rng.u32(..1024) << 12, rng.u32(..), u32::MAX];
             let value = rng.choice(values).unwrap();
@@ -258,9 +257,15 @@ fn made_up_metadata_with_sound_checksums_causes_no_panic() {
             0 => Path(vec![DIRECTORY]).forge(&*base, |page| spoil(page, 64)),
             1 | 2 => record.forge(&*base, |page| spoil(page, 112)),
             3 => record.then(&*base, MAP).forge(&*base, |page| spoil(page, 96)),
+            4 => record.forge(&*base, |page| spoil(&mut page[376..], 28)),
+            5 | 6 => record.then(&*base, PIECES).forge(&*base, |page| spoil(page, 180)),
             _ => {
                 let mut page = read(&*base, 0, PAGE);
-                spoil(&mut page[48..], 88);
+                if choice == 7 {
+                    spoil(&mut page[416..], 24)
+                } else {
+                    spoil(&mut page[48..], 92)
+                }
                 write_superblocks(&*base, &mut page);
             }
         }
@@ -276,4 +281,59 @@ fn made_up_metadata_with_sound_checksums_causes_no_panic() {
             pool.delete(&described.name).unwrap();
         }
     }
+}
+
+#[test]
+fn subclusters_that_a_lost_page_of_pieces_maps_are_kept_from_their_neighbours() {
+    let base = Arc::new(Faulty::new(ram(4 * MIB)));
+    let pool = pool_on(base.clone());
+    let volumes = ["a", "b"].map(|name| thin(&pool, name, 8 * MIB));
+    for cluster in 0..20 {
+        volumes.iter().zip(1..).for_each(|(it, byte)| fill(it, cluster * CLUSTER, BLOCK, byte));
+    }
+    drop((volumes, pool));
+
+    let at = Path::record(&*base, 0).then(&*base, PIECES).target(&*base);
+    base.set_rule(move |it| {
+        let is_page = it.op() == Op::Read && [at, at + CLUSTER / 2].contains(&it.offset());
+        is_page.then_some(Fault::Fail(IoError::Os(5)))
+    });
+    for byte in [3, 4] {
+        let pool = options().open(base.clone()).unwrap();
+        assert!(pool.volume("a").unwrap().describe().damage.is_some());
+        let b = pool.volume("b").unwrap();
+        run(&b, Op::Discard { len: 8 * MIB }, 0);
+        pool.flush().unwrap();
+        (0..128).for_each(|cluster| fill(&b, cluster * CLUSTER, BLOCK, byte));
+    }
+
+    base.heal();
+    assert_clean(&*base);
+    let a = options().open(base).unwrap().volume("a").unwrap();
+    (0..20).for_each(|cluster| assert_runs(&a, cluster * CLUSTER, &[(1, BLOCK), (0, BLOCK)]));
+}
+
+#[test]
+fn the_log_keeps_the_flushed_writes_of_a_volume_that_is_unreadable_for_a_while() {
+    let storage = storage::Storage::new(8 * MIB);
+    let pool = options().create(storage.clone()).unwrap();
+    let [a, _] = ["a", "b"].map(|name| thin(&pool, name, 8 * MIB));
+    fill(&a, 0, BLOCK, 1);
+    flush(&a).unwrap();
+    let base = Arc::new(Faulty::new(storage.cut(&mut fastrand::Rng::with_seed(1))));
+
+    let at = Path::record(&*base, 0).target(&*base);
+    base.set_rule(move |it| {
+        let is_record = it.op() == Op::Read && [at, at + CLUSTER / 2].contains(&it.offset());
+        is_record.then_some(Fault::Fail(IoError::Os(5)))
+    });
+    for byte in [2, 3] {
+        let b = options().open(base.clone()).unwrap().volume("b").unwrap();
+        for cluster in 0..20 {
+            fill(&b, cluster * CLUSTER + u64::from(byte) * BLOCK, BLOCK, byte);
+            flush(&b).unwrap();
+        }
+    }
+    base.heal();
+    assert_runs(&options().open(base).unwrap().volume("a").unwrap(), 0, &[(1, BLOCK), (0, MIB)]);
 }

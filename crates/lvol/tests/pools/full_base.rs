@@ -9,9 +9,12 @@ use lvol::{Error, Pool, Provisioning, Volume};
 use crate::storage::Storage;
 use crate::*;
 
+/// The log of a pool of this size, which is allocated in the base.
+const LOG: u64 = MIB;
+
 fn small_storage() -> (Arc<Storage>, Pool) {
     let base = Storage::new(64 * MIB);
-    base.state().capacity = 4 * MIB;
+    base.state().capacity = 4 * MIB + LOG;
     (base.clone(), options().create(base).unwrap())
 }
 
@@ -44,7 +47,7 @@ fn on_a_full_base_a_pool_opens_reads_overwrites_flushes_discards_and_deletes() {
     flush(&a).unwrap();
     assert_runs(&a, 0, &[(2, 512), (1, CLUSTER - 512), (0, CLUSTER), (1, 512), (0, CLUSTER)]);
     ["s", "greedy"].into_iter().for_each(|name| pool.delete(name).unwrap());
-    eventually(|| base.state().allocated() < MIB && pool.usage().free > 3 * MIB);
+    eventually(|| base.state().allocated() < MIB + LOG && pool.usage().free > 3 * MIB);
 }
 
 #[test]
@@ -91,7 +94,7 @@ fn a_thick_volume_has_its_space_in_the_base_or_is_refused() {
     let (base, pool) = small_storage();
     let is_refused = |outcome| matches!(outcome, Err(Error::BaseFull(_)));
     assert!(is_refused(pool.create("thick", 8 * MIB, Provisioning::Thick).map(drop)));
-    assert!(pool.volumes().is_empty() && base.state().allocated() < MIB);
+    assert!(pool.volumes().is_empty() && base.state().allocated() < MIB + LOG);
     let thick = pool.create("thick", 2 * MIB, Provisioning::Thick).unwrap();
     fill(&thick, 0, MIB, 1);
     run(&thick, Op::WriteZeroes { len: MIB, unmap: true }, 0);
@@ -114,13 +117,13 @@ fn a_thick_volume_gets_its_space_again_in_a_sparse_copy_and_gives_it_back_when_d
     pool.create("thick", 2 * MIB, Provisioning::Thick).unwrap();
     drop(pool);
     base.state().make_sparse();
-    base.state().capacity = MIB;
+    base.state().capacity = MIB + LOG;
     let pool = options().open(base.clone()).unwrap();
     eventually(|| pool.usage().lacks_reserve);
-    base.state().capacity = 4 * MIB;
-    eventually(|| !pool.usage().lacks_reserve && base.state().allocated() > 2 * MIB);
+    base.state().capacity = 4 * MIB + LOG;
+    eventually(|| !pool.usage().lacks_reserve && base.state().allocated() > 2 * MIB + LOG);
     pool.delete("thick").unwrap();
-    eventually(|| base.state().allocated() < MIB);
+    eventually(|| base.state().allocated() < MIB + LOG);
 }
 
 #[test]
@@ -131,7 +134,7 @@ fn commits_go_on_while_the_base_is_slow_to_allocate_what_thick_volumes_have() {
     let (mut first, mut second) = (User::new(&a, false), User::new(&b, false));
     for offset in (0..128).map(|n| n * CLUSTER) {
         for user in [&mut first, &mut second] {
-            user.write(offset, &bytes(512, 1)).unwrap();
+            user.write(offset, &bytes(CLUSTER, 1)).unwrap();
         }
     }
     pool.set_provisioning("a", Provisioning::Thick).unwrap();
@@ -169,7 +172,7 @@ fn space_that_was_freed_without_a_discard_returns_to_a_sparse_base_at_the_next_o
     fill(&thin(&pool, "a", 2 * MIB), 0, 2 * MIB, 1);
     pool.delete("a").unwrap();
     drop(pool);
-    assert!(base.state().allocated() > 2 * MIB);
+    assert!(base.state().allocated() > 2 * MIB + LOG);
     let _pool = options().open(base.clone()).unwrap();
-    eventually(|| base.state().allocated() < MIB);
+    eventually(|| base.state().allocated() < MIB + LOG);
 }

@@ -1,4 +1,5 @@
-//! An image of format version 1, which every later release must open. It is never made again.
+//! An image of each version of the format, which every later release must open. They are never made
+//! again.
 
 use std::sync::Arc;
 
@@ -8,14 +9,15 @@ use conformance::User;
 use crate::*;
 
 const SIZE: u64 = 2 * MIB;
-const SMALL: u64 = 16 << 10;
-const FAR: u64 = 5000 * SMALL;
+pub(crate) const SMALL: u64 = 16 << 10;
+pub(crate) const FAR: u64 = 5000 * SMALL;
 
 /// Each sector that is not zeros: its number, a length and that many bytes, the last of which
 /// fills the rest. Both numbers are 16 bits, little-endian.
-const IMAGE: &[u8] = include_bytes!("pool-v1.sectors");
+pub(crate) const IMAGE: &[u8] = include_bytes!("pool-v1.sectors");
+const IMAGE_2: &[u8] = include_bytes!("pool-v2.sectors");
 
-fn unpack(mut packed: &[u8]) -> Arc<Ram> {
+pub(crate) fn unpack(mut packed: &[u8]) -> Arc<Ram> {
     let base = ram(SIZE);
     let mut user = User::new(&*base, true);
     while let [a, b, c, d, rest @ ..] = packed {
@@ -63,11 +65,15 @@ fn the_first_format_still_opens() {
     pool.create("new", SMALL, Provisioning::Thin).unwrap();
 }
 
-/// A folder with a journal for the image. Its words are those that `docs/formats.md` specifies.
-fn journal_of(entries: &[[u64; 9]]) -> tempfile::TempDir {
+fn boot_id() -> [u64; 2] {
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
     let boot = boot.trim().replace('-', "");
-    let [high, low] = [&boot[..16], &boot[16..]].map(|half| u64::from_str_radix(half, 16).unwrap());
+    [&boot[..16], &boot[16..]].map(|half| u64::from_str_radix(half, 16).unwrap())
+}
+
+/// A folder with a journal for the image of version 1. Its words are those that `docs/formats.md` specifies.
+pub(crate) fn journal_of(entries: &[[u64; 9]]) -> tempfile::TempDir {
+    let [high, low] = boot_id();
     let mut words = vec![u64::from_le_bytes(*b"VHTJRNL\x01"), high, low, 6, 0, 0, 0, 0];
     words.extend(entries.concat());
     words.resize(8 + 2048 * 9, 0);
@@ -102,9 +108,6 @@ fn what_was_added_to_the_first_format_is_stored_where_it_is_specified() {
     let base = ram(SIZE);
     let pool = Pool::options().cluster_size(SMALL).create(base.clone()).unwrap();
     let volume = pool.create("a", 40 * SMALL, Provisioning::Thick).unwrap();
-    let number = |page: &[u8], at: usize, len: usize| {
-        page[at..at + len].iter().rev().fold(0, |sum, &byte| sum << 8 | u64::from(byte))
-    };
     let superblock = read(&*base, 0, 512);
     assert_eq!([136, 140].map(|at| number(&superblock, at, 4)), [0b11, 8], "flags, high water");
     assert_eq!([144, 152].map(|at| number(&superblock, at, 8)), [0, 0], "epoch, write-through");
@@ -123,4 +126,43 @@ fn the_entries_that_were_added_to_the_journal_are_replayed() {
     let [root, clone] = ["root", "clone"].map(|name| pool.volume(name).unwrap());
     assert_eq!((flush(&root), flush(&clone)), (Err(IoError::WritesLost), Ok(())));
     assert_eq!(clone.content_id(), Some(77));
+}
+
+/// The power failed after two flushes that are only in the log.
+#[test]
+fn the_second_format_still_opens() {
+    let base = unpack(IMAGE_2);
+    assert_clean(&*base);
+    assert_eq!(versions(&*base), [2, 2]);
+    let pool = options().open(base).unwrap();
+    let [clone, monday, root] = &pool.volumes()[..] else { unreachable!() };
+    assert_runs(monday, 0, &[(1, 2 * SMALL), (0, BLOCK), (2, BLOCK), (0, SMALL)]);
+    assert_runs(root, 0, &[(1, BLOCK), (3, BLOCK), (1, 6 * BLOCK), (0, BLOCK), (2, BLOCK)]);
+    assert_runs(clone, 0, &[(1, SMALL), (0, BLOCK), (1, 3 * BLOCK), (0, BLOCK), (2, BLOCK)]);
+    assert_runs(root, FAR - BLOCK, &[(0, BLOCK), (4, BLOCK), (0, BLOCK), (5, BLOCK), (0, BLOCK)]);
+    assert_eq!((pool.usage().used, root.info().granule()), (12 * BLOCK, 4096));
+}
+
+/// The words are those that `docs/formats.md` specifies.
+#[test]
+fn the_second_format_of_the_journal_is_still_replayed() {
+    let (base, dir) = (unpack(IMAGE_2), tempfile::tempdir().unwrap());
+    let superblock = read(&*base, 0, 512);
+    let [generation, session, log_id] = [48, 56, 432].map(|at| number(&superblock, at, 8));
+    let [high, low] = boot_id();
+    // Only the first record of the log is known to be flushed.
+    let mut words = vec![u64::from_le_bytes(*b"VHTJRNL\x02"), high, low, generation, 0, 0, 0];
+    words.push(log_id.wrapping_add(1));
+    words.resize(16, 0);
+    words.extend([[101, 1, 1 << 24 | 2, 0], [100, 1, 12 << 24 | 2, 401], [102, 1, 0, 77]].concat());
+    words.resize(1 << 18, 0);
+    let journal: Vec<_> = words.into_iter().flat_map(u64::to_ne_bytes).collect();
+    std::fs::write(dir.path().join(format!("pool-{session:016x}.journal")), journal).unwrap();
+    fill(&*base, 400 * BLOCK, SMALL, 6);
+
+    let root = options().journal_dir(dir.path()).open(base).unwrap().volume("root").unwrap();
+    assert_runs(&root, 0, &[(1, BLOCK), (0, 2 * BLOCK), (1, 5 * BLOCK)]);
+    assert_runs(&root, 11 * BLOCK, &[(0, BLOCK), (6, 2 * BLOCK), (0, BLOCK)]);
+    assert_runs(&root, FAR, &[(4, BLOCK), (0, SMALL)]);
+    assert_eq!(root.content_id(), Some(77));
 }

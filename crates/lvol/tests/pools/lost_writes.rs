@@ -91,6 +91,8 @@ fn a_superblock_that_was_dropped_is_written_again_and_its_clusters_stay() {
     let dir = tempfile::tempdir().unwrap();
     let (base, pool) = recycled(dir.path());
     let volume = thin(&pool, "a", MIB);
+    // What has been written twice takes a checkpoint.
+    fill(&volume, 0, CLUSTER, 2);
     fill(&volume, 0, CLUSTER, 1);
     base.state().failure_in = Some(1);
     assert!(flush(&volume).is_err());

@@ -1,22 +1,26 @@
 //! Pools and volumes, through the library.
 
 mod changes;
+mod conversion;
 mod damage;
 mod full_base;
 mod golden;
 mod identity;
 mod killed;
+mod log;
 mod lost_writes;
 mod outages;
 mod power_loss;
 mod snapshots;
 mod space;
 mod storage;
+mod subclusters;
 mod volumes;
 
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use bdev::{Bdev, BlockSize, Fault, Faulty, IoError, Op, Ram};
@@ -25,6 +29,8 @@ use lvol::{Options, Pool, Provisioning, Volume};
 
 const MIB: u64 = 1 << 20;
 const CLUSTER: u64 = 64 << 10;
+/// A subcluster, for clusters of up to 1 MiB.
+const BLOCK: u64 = 4096;
 
 fn ram(size: u64) -> Arc<Ram> {
     Arc::new(Ram::new(size, BlockSize::B512).unwrap())
@@ -75,6 +81,40 @@ fn kill(pool: Pool, base: &Faulty, dir: &Path) {
     drop(pool);
     fs::write(journal, saved).unwrap();
     base.heal();
+}
+
+/// Replaces both superblocks with `page`, and gives that its checksum.
+fn write_superblocks(base: &dyn Bdev, page: &mut [u8]) {
+    page[12..16].fill(0);
+    let crc = crc32fast::hash(&page[..512]);
+    page[12..16].copy_from_slice(&crc.to_le_bytes());
+    [0, 64 << 10].into_iter().for_each(|at| User::new(base, true).write(at, page).unwrap());
+}
+
+/// The little-endian number of `len` bytes at `at`.
+fn number(page: &[u8], at: usize, len: usize) -> u64 {
+    page[at..at + len].iter().rev().fold(0, |sum, &byte| sum << 8 | u64::from(byte))
+}
+
+/// The format version of each superblock.
+fn versions(base: &dyn Bdev) -> [u64; 2] {
+    [0, 64 << 10].map(|at| number(&read(base, at, 512), 8, 4))
+}
+
+/// Counts the flushes and the bytes that are read, written or zeroed from now on.
+fn count_requests(base: &Faulty) -> impl Fn() -> [u64; 3] + use<> {
+    let counts = Arc::new([0; 3].map(AtomicU64::new));
+    let counted = counts.clone();
+    base.set_rule(move |request| {
+        let (which, amount) = match request.op() {
+            Op::Flush => (0, 1),
+            Op::Read => (1, request.size()),
+            _ => (2, request.size()),
+        };
+        counted[which].fetch_add(amount, Relaxed);
+        None
+    });
+    move || counts.each_ref().map(|count| count.swap(0, Relaxed))
 }
 
 /// What a device holds from `offset` on, as each run's byte and length.

@@ -26,7 +26,7 @@ fn a_snapshot_with_clones_and_its_volume_are_deleted_in_any_order() {
             fill(&pool.volume(name).unwrap(), 0, 512, byte);
             left.push((name, byte));
         }
-        assert_eq!(pool.usage().used, 7 * CLUSTER);
+        assert_eq!(pool.usage().used, 4 * CLUSTER + 3 * BLOCK);
         let described = pool.volume("b").unwrap().describe();
         assert_eq!((described.parent.as_deref(), described.allocated), (Some("s"), 4 * CLUSTER));
 

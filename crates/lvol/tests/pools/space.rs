@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bdev::{Bdev, File, IoError, Op};
 use conformance::User;
-use lvol::{Error, Pool, Provisioning, Volume};
+use lvol::{Error, Provisioning, Volume};
 
 use crate::*;
 
@@ -45,7 +45,7 @@ fn a_full_pool_holds_new_writes_until_space_is_freed_and_serves_the_rest() {
     assert_eq!(user.reap()[0].result(), Ok(()));
 
     while pool.usage().free > 0 {
-        user.write(offset + (pool.usage().free + CLUSTER), &[1; 512]).unwrap();
+        user.write(offset + (pool.usage().free + CLUSTER), &bytes(BLOCK, 1)).unwrap();
     }
     user.submit(User::request(Op::Write, 32 * MIB, &[1; 512]));
     eventually(|| user.poll().is_empty() && a.describe().held);
@@ -138,13 +138,10 @@ fn a_discard_returns_space_to_the_pool_and_to_the_base_without_a_flush() {
     let volume = thin(&pool, "a", 4 * MIB);
     fill(&volume, 0, 4 * MIB, 0xcc);
     run(&volume, Op::Discard { len: 4 * MIB - 512 }, 512);
-    eventually(|| pool.usage().used == CLUSTER);
-    assert_runs(&volume, 0, &[(0xcc, CLUSTER), (0, 4 * MIB - CLUSTER)]);
+    eventually(|| pool.usage().used == BLOCK);
+    assert_runs(&volume, 0, &[(0xcc, BLOCK), (0, 4 * MIB - BLOCK)]);
     let all = read(&*base, 0, base.info().size());
-    assert_eq!(
-        all.chunks(4096).filter(|page| *page == [0xcc; 4096]).count() as u64,
-        CLUSTER / 4096
-    );
+    assert_eq!(all.chunks(4096).filter(|page| *page == [0xcc; 4096]).count(), 1);
 }
 
 #[test]
@@ -158,12 +155,16 @@ fn a_discard_of_a_thick_volume_takes_no_space_from_the_base() {
 
 #[test]
 fn more_first_writes_than_the_journal_holds_need_no_flush() {
-    let base = ram(96 * MIB);
-    let pool = Pool::options().cluster_size(16 << 10).create(base.clone()).unwrap();
+    const COUNT: u64 = 70_000;
+    let pool = options().create(ram(1 << 30)).unwrap();
     let volume = thin(&pool, "a", 1 << 30);
-    fill(&volume, 0, 40 * MIB, 1);
-    let mut user = User::new(&volume, true);
-    (0..2500).for_each(|n| user.write(40 * MIB + (n << 14), &[2; 512]).unwrap());
-    assert_runs(&volume, 0, &[(1, 40 * MIB), (2, 512), (0, (16 << 10) - 512), (2, 512)]);
-    assert_eq!(pool.usage().used, 40 * MIB + (2500 << 14));
+    let (mut user, mut write) =
+        (User::new(&volume, true), User::request(Op::Write, 0, &bytes(BLOCK, 1)));
+    for block in 0..COUNT {
+        write.prepare(Op::Write, 2 * block * BLOCK);
+        user.submit(write);
+        write = user.reap().remove(0);
+        write.result().unwrap();
+    }
+    assert_eq!(volume.describe().allocated, COUNT * BLOCK);
 }

@@ -95,6 +95,7 @@ fn the_largest_volume_keeps_data_under_every_level_of_its_tree() {
     let places = [0, CLUSTER << 10, CLUSTER << 18, CLUSTER << 26, size - CLUSTER];
     let volume = thin(&pool_on(base.clone()), "vast", size);
     for (offset, byte) in places.into_iter().zip(1..) {
+        fill(&volume, offset, CLUSTER, 0);
         fill(&volume, offset + 512, 512, byte);
         run(&volume, Op::Flush, 0);
     }
@@ -151,7 +152,7 @@ fn sequential_first_writes_are_not_zeroed_first_and_share_one_commit() {
     user.run(Op::Flush, 0, &[]).unwrap();
     // A slow machine may see a timed commit as well.
     let [moved, flushes] = counts.each_ref().map(|count| count.load(Relaxed));
-    assert!(moved < 8 * MIB + 8 * CLUSTER && (2..=8).contains(&flushes), "{moved}, {flushes}");
+    assert!(moved < 8 * MIB + 8 * CLUSTER && (1..=8).contains(&flushes), "{moved}, {flushes}");
 }
 
 #[test]

@@ -31,7 +31,7 @@ spec! {
     struct PoolSpec {
         /// The bdev that holds the pool
         base: Name,
-        /// The unit of allocation, fixed at creation: a power of two from 16K to 64M [default: 1M]
+        /// How much of a volume is kept in one place, fixed at creation: a power of two from 16K to 64M [default: 1M]
         cluster_size: Option<Size>,
         /// How full the pool gets before it warns [default: 80%]
         warn_at: Percent = Percent(80),
@@ -207,6 +207,10 @@ impl Running for OpenPool {
                 .extend(volume.damage.map(|damage| Error::Damaged { name, damage }.to_string()));
         }
         warnings
+    }
+
+    fn end_upgrade(&self) {
+        self.pool.end_upgrade();
     }
 
     fn stop(self: Box<Self>) -> Result<(), Problem> {

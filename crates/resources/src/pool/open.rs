@@ -35,10 +35,15 @@ impl PoolSpec {
             return Err(self.lease_problem(IoError::Unavailable.into()));
         }
         let found = self.find(&base, cx)?;
-        let uuid = found.map_or_else(|| self.format(&base, &options, cx), Ok)?;
-        if cx.options.is_volatile {
-            return Ok((options.open(base).map_err(crate::pool::pool_problem)?, None));
-        }
+        let uuid = match (found, cx.options.is_volatile) {
+            // A null disk does not keep what is written, so the pool is not opened again.
+            (None, true) => return Ok((self.format(&base, &options, cx)?, None)),
+            (Some(_), true) => {
+                return Ok((options.open(base).map_err(crate::pool::pool_problem)?, None));
+            }
+            (None, false) => self.format(&base, &options, cx)?.uuid().as_u128(),
+            (Some(uuid), false) => uuid,
+        };
 
         let lease = lease::Options::new(LEASE_OFFSET, uuid.to_be_bytes())
             .record(lease_record(cx, uuid))
@@ -59,21 +64,16 @@ impl PoolSpec {
         Ok((pool, Some(leased)))
     }
 
-    /// Makes an empty pool, unless another daemon is using the base, and returns its identity.
+    /// Makes an empty pool, unless another daemon is using the base.
     fn format(
         &self,
         base: &Arc<dyn Bdev>,
         options: &lvol::Options,
         cx: &Context,
-    ) -> Result<u128, Problem> {
+    ) -> Result<Pool, Problem> {
         pmem_raid::check_unleased(base, &cx.id.to_string(), cx.options.adopt)
             .map_err(|it| self.lease_problem(it))?;
-        Ok(options
-            .clone()
-            .overwrite(base.clone())
-            .map_err(crate::pool::pool_problem)?
-            .uuid()
-            .as_u128())
+        options.clone().overwrite(base.clone()).map_err(crate::pool::pool_problem)
     }
 
     /// Refuses a base that is running, and on which the pool could be neither opened nor made.

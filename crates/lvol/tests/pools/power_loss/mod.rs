@@ -3,6 +3,8 @@
 //! Each moment is judged by a model that has every request begun by then, and only completions
 //! from before it. The commit thread is a thread, so a seed does not fix the order of all events.
 
+mod base;
+mod cases;
 mod model;
 mod troubles;
 mod viewer;
@@ -14,12 +16,12 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use bdev::{Bdev, BlockSize, Info, Op, Request};
+use bdev::{Bdev, BlockSize, Info, IoError};
 use conformance::PowerLoss;
 use fastrand::Rng;
 use lvol::{Error, Pool, Provisioning, Volume};
 
-use crate::MIB;
+use base::Base;
 use model::{Model, Stamp};
 use viewer::Viewer;
 use workload::{Models, Workload};
@@ -29,11 +31,13 @@ const CLUSTER: u64 = 16 << 10;
 const START: u64 = 1022 * CLUSTER;
 const SECTORS: usize = 128;
 const SIZE: u64 = START + 4 * CLUSTER;
+/// The size of a pool that has room for few volumes.
+const SMALL_POOL: u64 = 56 * CLUSTER;
 
 type Contents = BTreeMap<String, Vec<Stamp>>;
 
 struct Simulation {
-    disk: PowerLoss,
+    disk: Base,
     pool: Pool,
     work: Workload,
     rng: Rng,
@@ -41,6 +45,12 @@ struct Simulation {
     judged: u64,
     points: usize,
     names: u32,
+    /// How many cuts are judged for every four moments.
+    density: u32,
+    /// How often a change was refused for lack of space.
+    refusals: usize,
+    /// Changes what a power failure has left, before the pool is opened.
+    tamper: fn(&Base),
 }
 
 fn stamps(volume: &Volume) -> Vec<Stamp> {
@@ -63,16 +73,42 @@ fn agree(models: &Models, contents: &Contents) -> Result<(), String> {
         return Err(format!("there are {:?}, not {:?}", contents.keys(), models.keys()));
     }
     models.iter().try_for_each(|(name, model)| {
+        if contents[name].len() < model.len {
+            return Err(format!("{name} has {} sectors, not {}", contents[name].len(), model.len));
+        }
         model.allows_after_loss(0, &contents[name]).map_err(|error| format!("{name}: {error}"))
     })
 }
 
 impl Simulation {
-    fn new(seed: u64) -> Self {
-        let disk = PowerLoss::new(Info::new(256 * MIB, BlockSize::B512).unwrap(), seed);
+    /// A simulation on a pool that has no volume yet. In a small one, writes and changes may fail.
+    fn new(seed: u64, size: u64) -> Self {
+        let disk =
+            Base::new(PowerLoss::new(Info::new(1 << 30, BlockSize::B512).unwrap(), seed), size);
         let pool = Pool::options().cluster_size(CLUSTER).overwrite(Arc::new(disk.clone())).unwrap();
-        let (work, rng, judged) = (Workload::default(), Rng::with_seed(seed), disk.now());
-        Self { disk, pool, work, rng, judged, points: 0, names: 0 }
+        let (mut work, rng, judged) = (Workload::default(), Rng::with_seed(seed), disk.now());
+        work.is_failfast = size == SMALL_POOL;
+        work.errors.extend(work.is_failfast.then_some((IoError::NoSpace, 0)));
+        Self {
+            disk,
+            pool,
+            work,
+            rng,
+            judged,
+            points: 0,
+            names: 0,
+            density: 1,
+            refusals: 0,
+            tamper: |_| {},
+        }
+    }
+
+    /// What the volumes hold if the power fails at `time`.
+    fn cut(&mut self, time: u64) -> Result<Contents, String> {
+        let left = self.disk.cut(time, self.rng.u64(..));
+        (self.tamper)(&left);
+        self.points += 1;
+        Ok(recover(&left)?.1)
     }
 
     /// Cuts the power at moments since the last call. A manager's change may have been under way,
@@ -81,14 +117,13 @@ impl Simulation {
         let (first, last) = (self.judged + 1, self.disk.now());
         self.judged = last;
         for time in first..=last {
-            if self.rng.u8(..4) > 0 {
-                continue;
+            for _ in 0..(self.density + self.rng.u32(..4)) / 4 {
+                let contents = self.cut(time)?;
+                let verdict = agree(&self.work.models, &contents);
+                verdict.or_else(|error| {
+                    before.and_then(|it| agree(it, &contents).ok()).ok_or(error)
+                })?;
             }
-            let (_, contents) = recover(&self.disk.cut(time, self.rng.u64(..)))?;
-            let verdict = agree(&self.work.models, &contents);
-            verdict
-                .or_else(|error| before.and_then(|it| agree(it, &contents).ok()).ok_or(error))?;
-            self.points += 1;
         }
         Ok(())
     }
@@ -98,8 +133,8 @@ impl Simulation {
         self.judge(None)?;
         if self.work.acknowledge() && self.rng.u8(..4) == 0 {
             // The hardest moment for a flush is the one at which it completes.
-            agree(&self.work.models, &recover(&self.disk.cut(self.judged, self.rng.u64(..)))?.1)?;
-            self.points += 1;
+            let contents = self.cut(self.judged)?;
+            agree(&self.work.models, &contents)?;
         }
         Ok(())
     }
@@ -123,14 +158,19 @@ impl Simulation {
     }
 
     /// Makes a change while the requests in flight go on.
-    fn change<T: Send>(&mut self, change: impl FnOnce(&Pool) -> Result<T, Error> + Send) {
-        thread::scope(|scope| {
-            let manager = scope.spawn(|| change(&self.pool).unwrap());
+    /// Returns false if the pool had no room for it.
+    fn change<T: Send>(&mut self, change: impl FnOnce(&Pool) -> Result<T, Error> + Send) -> bool {
+        let outcome = thread::scope(|scope| {
+            let manager = scope.spawn(|| change(&self.pool));
             while !manager.is_finished() {
                 self.work.poll();
                 thread::sleep(Duration::from_micros(20));
             }
+            manager.join().unwrap()
         });
+        let is_refused = self.work.is_failfast && matches!(outcome, Err(Error::NoSpace(_)));
+        self.refusals += usize::from(is_refused);
+        !is_refused && outcome.map(|_| true).unwrap()
     }
 
     /// Starts using a volume that has what `origin` has, or zeros.
@@ -149,7 +189,7 @@ impl Simulation {
         let how = if self.rng.u8(..4) == 0 { Provisioning::Thick } else { Provisioning::Thin };
         let family = snapshot.as_ref().map(|name| self.work.models[name].family);
         let relative = self.pick(|it| !it.is_snapshot && Some(it.family) == family);
-        let choice = if self.work.models.len() > 4 { 0 } else { self.rng.u8(1..10) };
+        let choice = if self.work.models.len() > 4 { 0 } else { self.rng.u8(1..12) };
         let leaving = match choice {
             0 => self.pick(|_| true),
             1 | 2 => relative,
@@ -167,30 +207,49 @@ impl Simulation {
                 self.work.models.remove(&name);
             }
             (_, Some(name), _, Some(snapshot)) => {
-                self.change(|pool| pool.revert(&name, &snapshot));
-                self.adopt(&name, Some(&snapshot), false);
+                match self.change(|pool| pool.revert(&name, &snapshot)) {
+                    true => self.adopt(&name, Some(&snapshot), false),
+                    false => self.work.attach(&name, &self.pool.volume(&name).unwrap()),
+                }
             }
             (3 | 4, _, _, Some(snapshot)) => {
-                self.change(|pool| pool.create_clone(&snapshot, &new, Provisioning::Thin));
-                self.adopt(&new, Some(&snapshot), false);
+                if self.change(|pool| pool.create_clone(&snapshot, &new, how)) {
+                    self.adopt(&new, Some(&snapshot), false);
+                }
             }
-            (5, _, Some(name), _) => self.change(|pool| pool.inflate(&name)),
-            (..9, _, Some(name), _) => {
+            (5, _, Some(name), _) => _ = self.change(|pool| pool.inflate(&name)),
+            (10, _, Some(name), _) => {
+                let len = self.rng.usize(self.work.models[&name].len..=SECTORS);
+                let size =
+                    (START + 512 * len as u64).max(self.pool.volume(&name).unwrap().info().size());
+                if self.change(|pool| pool.resize(&name, size)) {
+                    self.work.models.get_mut(&name).unwrap().len = len;
+                }
+            }
+            (11, ..) if self.work.is_failfast && self.rng.u8(..4) == 0 => {
+                self.disk.grow(CLUSTER);
+                self.change(Pool::refresh);
+            }
+            (..=8, _, Some(name), _) => {
                 let other = self.pick(|it| !it.is_snapshot).filter(|other| *other != name);
                 let newer = self.new_name();
                 let pairs =
                     [(&*name, &*new)].into_iter().chain(other.as_deref().zip(Some(&*newer)));
                 let pairs: Vec<_> = pairs.collect();
-                self.change(|pool| pool.snapshot(&pairs));
-                pairs.iter().for_each(|(name, new)| self.adopt(new, Some(name), true));
+                if self.change(|pool| pool.snapshot(&pairs)) {
+                    pairs.iter().for_each(|(name, new)| self.adopt(new, Some(name), true));
+                }
             }
             _ => {
-                self.change(|pool| pool.create(&new, SIZE, how));
-                self.adopt(&new, None, false);
+                let size = SIZE - 512 * self.rng.u64(..50);
+                if self.change(|pool| pool.create(&new, size, how)) {
+                    self.adopt(&new, None, false);
+                }
             }
         }
         self.judge(Some(&before))?;
-        agree(&self.work.models, &recover(&self.disk.cut(self.judged, self.rng.u64(..)))?.1)
+        let contents = self.cut(self.judged)?;
+        agree(&self.work.models, &contents)
     }
 
     /// Loses power for real, and goes on with what is left.
@@ -220,48 +279,5 @@ impl Simulation {
             }
         }
         Ok(self.points)
-    }
-}
-
-#[test]
-fn ten_thousand_power_failures_lose_nothing_flushed_and_show_nothing_foreign() {
-    let points = thread::scope(|scope| {
-        let run =
-            |seed| Simulation::new(seed).run(1001, true).map_err(|it| format!("{seed}: {it}"));
-        let halves = [0..5, 5..10]
-            .map(|seeds| scope.spawn(move || seeds.map(run).sum::<Result<usize, _>>()));
-        halves.map(|half| half.join().unwrap()).into_iter().sum::<Result<usize, _>>()
-    });
-    assert!(points.unwrap() > 10_000);
-}
-
-#[test]
-fn without_any_one_of_the_flushes_the_simulation_fails() {
-    // Each tells by the request before it, on the commit thread's thread or another, which flush it is.
-    type Rule = fn(bool, bool) -> bool;
-    let flushes: [(&str, Rule); 3] = [
-        ("before the superblock", |is_commit_thread, follows_superblock| {
-            is_commit_thread && !follows_superblock
-        }),
-        ("after the superblock", |is_commit_thread, follows_superblock| {
-            is_commit_thread && follows_superblock
-        }),
-        ("of a volume whose map is durable", |is_commit_thread, _| !is_commit_thread),
-    ];
-    for (which, is_taken_out) in flushes {
-        let mut simulation = Simulation::new(1);
-        let mut last = [None; 2];
-        simulation.disk.ignore_flushes(move |request: &Request| {
-            let is_commit_thread = thread::current().name() == Some("pool");
-            let is_superblock = request.op() == Op::Write && request.offset() < 128 << 10;
-            let follows_superblock = last == [Some(Op::Flush), Some(Op::Write)];
-            if is_commit_thread && (is_superblock || request.op() == Op::Flush) {
-                last = [last[1], Some(request.op())];
-            } else if is_commit_thread {
-                last = [None; 2];
-            }
-            request.op() == Op::Flush && is_taken_out(is_commit_thread, follows_superblock)
-        });
-        assert!(simulation.run(20_000, false).is_err(), "the flush {which} made no difference");
     }
 }

@@ -11,6 +11,8 @@ pub(super) struct Model {
     pub(super) is_snapshot: bool,
     /// Only relatives can be reverted to.
     pub(super) family: u32,
+    /// How many of the sectors lie within the volume.
+    pub(super) len: usize,
     now: Sectors,
     after_loss: Sectors,
     /// What `after_loss` becomes when the flush in flight completes.
@@ -20,8 +22,16 @@ pub(super) struct Model {
 impl Model {
     /// A volume whose sectors are known, and durable.
     pub(super) fn holding(stamps: &[Stamp], is_snapshot: bool, family: u32) -> Self {
-        let now: Sectors = stamps.iter().map(|&stamp| vec![stamp]).collect();
-        Self { is_snapshot, family, after_loss: now.clone(), now, after_flush: None }
+        let mut now: Sectors = stamps.iter().map(|&stamp| vec![stamp]).collect();
+        now.resize(super::SECTORS, vec![0]);
+        Self {
+            is_snapshot,
+            family,
+            len: stamps.len(),
+            after_loss: now.clone(),
+            now,
+            after_flush: None,
+        }
     }
 
     pub(super) fn change_began(&mut self, sectors: Range<usize>, stamp: Stamp) {

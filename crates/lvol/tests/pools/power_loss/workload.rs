@@ -8,8 +8,8 @@ use conformance::User;
 use fastrand::Rng;
 use lvol::Volume;
 
+use super::START;
 use super::model::{Model, Stamp};
-use super::{SECTORS, START};
 
 /// What may be found under each name.
 pub(super) type Models = BTreeMap<String, Model>;
@@ -25,6 +25,9 @@ pub(super) struct Workload {
     pub(super) models: Models,
     /// The errors that requests may end with, each with how many have.
     pub(super) errors: Vec<(IoError, usize)>,
+    /// Whether writes fail where they would wait for space.
+    pub(super) is_failfast: bool,
+    is_aligned: bool,
     users: BTreeMap<String, [User; 2]>,
     flights: BTreeMap<Stamp, InFlight>,
     /// Requests that have completed, but that the models still have as in flight.
@@ -57,14 +60,19 @@ impl Workload {
     /// Starts a request, unless it would overlap one in flight.
     pub(super) fn issue(&mut self, rng: &mut Rng) {
         let Some((name, model)) = rng.choice(&mut self.models) else { return };
-        let len = *rng.choice(&[1, 1, 3, 8, 32, 32, 70]).unwrap();
-        let unit = if len == 32 { 32 } else { 1 };
-        let start = rng.usize(..=(SECTORS - len) / unit) * unit;
+        // Only whole subclusters reach the log, so most turns have nothing else.
+        self.is_aligned ^= rng.u8(..if self.is_aligned { 200 } else { 100 }) == 0;
+        let shapes: &[(usize, usize)] = match self.is_aligned {
+            true => &[(8, 8), (8, 8), (8, 8), (16, 8), (32, 32)],
+            false => &[(1, 1), (1, 1), (3, 1), (8, 1), (8, 8), (32, 32), (32, 32), (70, 1)],
+        };
+        let (len, unit) = *rng.choice(shapes).unwrap();
+        let start = rng.usize(..=(model.len - len) / unit) * unit;
         let size = 512 * len as u64;
         let op = match rng.u8(..20) {
             _ if model.is_snapshot => Op::Read,
-            0..2 if !model.is_flushing() => Op::Flush,
-            2..6 => Op::Discard { len: size },
+            0..3 if !model.is_flushing() => Op::Flush,
+            3..6 => Op::Discard { len: size },
             6..8 => Op::WriteZeroes { len: size, unmap: rng.bool() },
             8..11 => Op::Read,
             _ => Op::Write,
@@ -89,6 +97,7 @@ impl Workload {
         let mut request = User::request(op, START + 512 * start as u64, &data);
         request.set_tag(self.last_stamp.into());
         request.set_fua(rng.u8(..12) == 0);
+        request.set_failfast(self.is_failfast);
         self.users.get_mut(name).unwrap()[rng.usize(..2)].submit(request);
         self.flights.insert(self.last_stamp, InFlight { volume: name.clone(), sectors, stamp });
     }
