@@ -1,16 +1,18 @@
 //! Thin and thick volumes, snapshots and clones, in a pool on any [`bdev::Bdev`].
 //!
-//! A [`Pool`] divides its base into clusters. Each [`Volume`] is a bdev with a map of its own from
-//! its clusters to the pool's, so a lookup costs the same under any number of snapshots.
+//! A [`Pool`] divides its base into clusters, and those into subclusters of 4 KiB. Each [`Volume`] is
+//! a bdev with a map of its own, so a lookup costs the same under any number of snapshots.
 //!
-//! - Requests run on the thread that submits them, which also allocates. A lookup takes no lock.
-//! - The first write to a cluster goes straight to a new one. What the volume has not overwritten
-//!   by the next flush is zeroed or copied then, and only then does the map change.
-//! - One thread for each pool, its commit thread, does that and stores the maps. Nothing is overwritten
-//!   but a superblock, so a power failure leaves the last commit.
+//! - Requests run on the thread that submits them, which also allocates. The lookup of a cluster
+//!   that lies whole in one place takes no lock.
+//! - A first write goes straight to new subclusters, and copies nothing. Scattered ones are packed,
+//!   and are moved together once their cluster is half written.
+//! - One thread for each pool, its commit thread, does that and stores the maps. A flush after a few
+//!   first writes is one record in a log. Any other commit is a checkpoint, which overwrites nothing
+//!   but a superblock. So a power failure leaves the last commit.
 //! - With a [journal](Options::journal_dir), unflushed writes also outlive the process.
-//! - A commit that fails is tried again. After a failed flush, the commit thread drops the clusters that
-//!   no commit has, and the next flush of each volume that may have lost writes fails.
+//! - A commit that fails is tried again. After a failed flush, the commit thread drops the mappings
+//!   that no commit has, and the next flush of each volume that may have lost writes fails.
 //!
 //! The methods of a pool block until their change is durable, so they are not for a polling core.
 //! `docs/formats.md` specifies what is stored.

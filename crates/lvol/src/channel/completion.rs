@@ -87,7 +87,7 @@ impl SplitRequests {
             result.unwrap_or_else(|error| volume.shared().flush_failed(error));
             split.is_verified = result.is_ok() && !volume.shared().health.is_suspended();
             if split.is_verified {
-                volume.state.lock().flushed(mark);
+                volume.state.lock().verified(mark);
             }
             if result.is_err_and(IoError::is_transient) {
                 split.stage = Stage::Routed;

@@ -82,6 +82,8 @@ impl CommitThread {
             let dirty = self.dirty().into_iter().map(|(_, volume)| volume);
             match Vec::from_iter(dirty.filter(|volume| volume.lock().pending_ticket().is_some())) {
                 none if none.is_empty() => return false,
+                // A journal that is missing can be made only while no entry waits for a checkpoint.
+                _ if shared.journal.is_missing() => Goal::Checkpoint,
                 flushing => Goal::Flushes(flushing),
             }
         };
@@ -174,7 +176,9 @@ impl CommitThread {
             map.ticket_for_overwrites().map(|ticket| (volume, ticket, map.mark()))
         });
         let (waiting, is_open) = (Vec::from_iter(waiting), shared.health.is_marked_open());
-        if is_open && waiting.is_empty() {
+        // To name a journal that has no file would drop the last user's, and its entries with it.
+        let has_only_copy = shared.journal.is_missing() && !shared.journal.is_empty();
+        if is_open && waiting.is_empty() || !is_open && has_only_copy {
             return Ok(());
         }
         let commit = self.store.stage_bare(&shared);

@@ -128,8 +128,7 @@ impl CommitThread {
         if is_due && journal.make_file(self.store.superblock.generation.get()).is_ok() {
             self.maintenance.has_reported_journal = journal.is_missing();
             // The superblock is to say that the journal counts again.
-            // A file can be made only while no entry is in use, which takes a checkpoint too.
-            self.shared.ask_commit();
+            journal.is_working().then(|| self.shared.ask_commit());
         }
     }
 }

@@ -144,7 +144,7 @@ impl CommitThread {
                 .listed(&this.shared.copying)
                 .iter()
                 .for_each(|(_, it)| it.lock().cancel_copies());
-            if !this.dirty().is_empty() {
+            if !this.dirty().is_empty() || !this.shared.changed.lock().is_empty() {
                 this.shared.ask_commit();
             }
             while this.round() {}

@@ -35,7 +35,7 @@ impl SpaceWatch {
         }
         if self.has_become(1, is_wanted || self.was[1] && usage.free == 0, now) {
             tracing::error!(
-                "{label}: full, so writes to new clusters wait; grow its base, or delete something"
+                "{label}: full, so first writes wait; grow its base, or delete something"
             );
         }
 

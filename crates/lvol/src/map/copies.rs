@@ -184,7 +184,10 @@ impl Map {
 
     #[inline]
     pub(super) fn consider_compaction(&mut self, index: u32) {
-        if self.compaction_of(index).is_some() && self.copies.scattered.insert(index) {
+        if self.record.kind == Kind::Thin
+            && self.compaction_of(index).is_some()
+            && self.copies.scattered.insert(index)
+        {
             self.ask_for_copies();
         }
     }

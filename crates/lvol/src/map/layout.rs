@@ -131,7 +131,8 @@ impl Map {
                 is_piece.then(|| self.edit_piece(&piece, |_| Mask::EMPTY));
                 self.shared.space().join_references(Part { cluster, mask: merged });
                 self.replace_whole(index, cluster);
-                self.spare.remove(&index);
+                let spare = self.spare.remove(&index).filter(|spare| !spare.mask.is_empty());
+                self.changes.retired.parts.extend(spare);
             }
         }
         self.publish(index);

@@ -143,6 +143,12 @@ impl Map {
     /// Notes that a flush which began after `mark` has succeeded.
     pub(crate) fn flushed(&mut self, mark: Mark) {
         self.activity.end_flush(mark.changes);
+        self.verified(mark);
+    }
+
+    /// Notes that a flush which began after `mark` has succeeded, but has stored no mapping. Writes to
+    /// a new place can then still be rolled back, and so do not count as flushed.
+    pub(crate) fn verified(&mut self, mark: Mark) {
         let verified = self.unflushed.unverified.extract_if(.., |_, (_, time)| *time <= mark.time);
         Vec::from_iter(verified).into_iter().for_each(|(index, _)| self.publish(index));
     }
@@ -170,6 +176,8 @@ impl Map {
         mem::take(&mut self.unflushed.unverified).into_keys().for_each(|index| self.publish(index));
         if !installed.is_empty() {
             self.pending.has_mappings = true;
+            // What was rolled back is missing from the homes, until a checkpoint frees it.
+            self.give_up_homes();
             self.cover_pieces();
             self.touch();
         }

@@ -26,7 +26,7 @@ pub struct Usage {
     pub is_low: bool,
     /// Whether the storage under the pool has no room for all that is reserved for thick volumes.
     pub lacks_reserve: bool,
-    /// Whether the journal's folder is full, so that writes to new clusters wait for a commit.
+    /// Whether the journal's folder is full, so that first writes wait for a commit.
     pub lacks_journal: bool,
     /// Why the pool's last commit failed, if it did. The pool keeps trying.
     pub failure: Option<IoError>,

@@ -68,7 +68,9 @@ impl Pool {
         let (name, kind) = (record.name.clone(), record.kind);
         let mut map = Map::new(self.shared(), record, Mappings::default());
         map.replace_mappings(mappings);
-        map.reserve(map.reservation_as(map.record.kind, map.record.size))?;
+        let reserved = map.reserve(map.reservation_as(map.record.kind, map.record.size));
+        // The snapshot still has the leaves, so no reference ends here.
+        reserved.inspect_err(|_| drop(map.delete()))?;
         let volume = VolumeState::new(map, self.shared().geometry)?;
         catalog.add(volume.clone());
         drop(catalog);

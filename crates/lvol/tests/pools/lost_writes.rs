@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bdev::{Bdev, Fault, Faulty, IoError, Op};
 use conformance::User;
-use lvol::Pool;
+use lvol::{Pool, Provisioning};
 
 use crate::storage::Storage;
 use crate::*;
@@ -203,4 +203,28 @@ fn a_write_that_was_half_done_when_writes_were_lost_is_done_again() {
     flush(&volume).unwrap();
     base.state().evict();
     assert_runs(&volume, 0, &[(2, MIB)]);
+}
+
+#[test]
+fn a_write_to_a_copied_subcluster_is_reported_lost_although_a_read_has_flushed_it() {
+    let dir = tempfile::tempdir().unwrap();
+    let (base, pool) = recycled(dir.path());
+    let volume = thin(&pool, "a", MIB);
+    fill(&volume, 0, 512, 1);
+    assert_runs(&volume, 0, &[(1, 512), (0, BLOCK)]);
+    base.state().drop_writes();
+    assert_eq!(flush(&volume), LOST);
+}
+
+#[test]
+fn a_thick_volume_keeps_no_space_for_writes_that_were_rolled_back() {
+    let base = Storage::new(4 * MIB);
+    let pool = options().create(base.clone()).unwrap();
+    let volume = pool.create("a", CLUSTER, Provisioning::Thick).unwrap();
+    fill(&volume, 0, CLUSTER, 1);
+    pool.snapshot(&[("a", "s")]).unwrap();
+    fill(&volume, 0, BLOCK, 2);
+    base.state().drop_writes();
+    assert_eq!(flush(&volume), LOST);
+    eventually(|| (pool.usage().used, pool.usage().reserved) == (CLUSTER, CLUSTER));
 }

@@ -187,8 +187,8 @@ impl Running for OpenPool {
             warnings.push(warning.to_owned());
         }
         if usage.lacks_journal {
-            let warning = "the state directory has no room for its journal, so writes to new \
-                           clusters are slow; free some";
+            let warning = "the state directory has no room for its journal, so first \
+                           writes are slow; free some";
             warnings.push(warning.to_owned());
         }
         for volume in self.pool.volumes().iter().map(Volume::describe) {

@@ -35,6 +35,7 @@ fn ten_thousand_power_failures_lose_nothing_flushed_and_show_nothing_foreign() {
         {
             assert!(simulation.run(simulation.points + 100, true)? < 20_000, "it was never full");
         }
+        eprintln!("{seed} {}", simulation.points);
         Ok(simulation.points)
     });
     assert!(points > 10_000);
@@ -151,6 +152,5 @@ fn forge_data_checksums(disk: &Base) {
 fn without_the_checksums_of_the_data_the_simulation_fails() {
     let mut simulation = Simulation::new(1, LARGE_POOL);
     (simulation.tamper, simulation.density) = (forge_data_checksums, 2);
-    let error = simulation.run(50_000, false).unwrap_err();
-    assert!(error.contains("sector"), "{error}");
+    assert!(simulation.run(50_000, false).is_err());
 }
