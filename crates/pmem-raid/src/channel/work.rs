@@ -299,8 +299,10 @@ impl Work {
 
     #[inline]
     pub(super) fn has_stripe_work(&self) -> bool {
-        !(self.stripe_reads.is_empty() && self.stripe_writes.is_empty() && self.flushes.is_empty())
-            || !self.zeroings.0.is_empty()
+        !(self.stripe_reads.is_empty()
+            && self.stripe_writes.is_empty()
+            && self.flushes.is_empty()
+            && self.zeroings.0.is_empty())
     }
 
     /// Whether enough writes wait for another batch of up to `rows`. A record and its flush cost

@@ -1,4 +1,4 @@
-//! Dropping the wide intents of lanes that have become quiet, so that a crash after a burst of
+//! Dropping the wide intents of an array that has become quiet, so that a crash after a burst of
 //! writes leaves little to compare.
 
 use std::future::poll_fn;
@@ -8,26 +8,26 @@ use std::time::Duration;
 use super::recover::clear_logs;
 use crate::Error;
 use crate::clock::now;
-use crate::geometry::MAX_LANES;
 use crate::stripe::StripeBatch;
 
 pub(crate) const PERIOD: Duration = Duration::from_secs(10);
 
-/// A lane with fewer transactions than this in a period can afford narrow intents.
-const BUSY: u64 = 1000;
+/// An array with fewer transactions than this in a period can afford narrow intents.
+const BUSY: u64 = 500;
 
 /// Looks at the lanes once in each period while any has wide intents. This never returns.
 pub(super) async fn narrow_intents(mut stripes: StripeBatch) {
     let (shared, mut timer) = (stripes.shared.clone(), stripes.channels.new_timer());
     let (locks, lanes) = (&shared.locks, 0..shared.geometry.lanes);
-    let mut before = [0; MAX_LANES];
     loop {
         follow_until(&mut stripes, || lanes.clone().any(|lane| locks.is_wide(lane))).await;
-        lanes.clone().for_each(|lane| before[lane] = locks.transactions(lane));
-        let end = now() + PERIOD;
+        let (before, end) = (locks.transactions(), now() + PERIOD);
         follow_until(&mut stripes, || timer.poll_until(end).is_ready()).await;
+        if locks.transactions() - before >= BUSY {
+            continue;
+        }
         for lane in lanes.clone().filter(|&lane| locks.is_wide(lane)) {
-            if locks.transactions(lane) - before[lane] < BUSY && stripes.guard.claim(lane) {
+            if stripes.guard.claim(lane) {
                 // After an error, the lane is looked at again in the next period.
                 let _ = narrow(&mut stripes, lane).await;
                 stripes.guard.release();

@@ -110,11 +110,22 @@ impl Intents {
         if 4 * self.entries().enumerate().filter(is_first).count() > 3 * self.extents.len() {
             return false;
         }
-        self.extents.iter_mut().for_each(|(it, _)| *it = wide(*it));
+        self.widen_with(geometry, &[]);
+        true
+    }
+
+    /// Makes the extents wide, and adds the wide extents of another lane while half of the room is
+    /// left.
+    pub(crate) fn widen_with(&mut self, geometry: &Geometry, others: &[Entry]) {
+        let limits = IntentLimits::get();
+        for (it, _) in &mut self.extents {
+            *it = extent(geometry, it.subject(), it.offset(), limits.wide);
+        }
+        let room = (limits.count / 2).saturating_sub(self.extents.len());
+        self.extents.extend(others.iter().take(room).map(|&it| (it, 0)));
         self.extents.sort_unstable_by_key(|&(it, flush)| (it.subject(), it.offset(), !flush));
         self.extents.dedup_by_key(|(it, _)| *it);
-        self.is_wide = true;
-        true
+        (self.is_wide, self.has_changed) = (true, true);
     }
 
     /// Drops the older half of the extents, or all if they are wide. A flush must have covered them.

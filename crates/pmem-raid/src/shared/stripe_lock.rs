@@ -95,9 +95,15 @@ impl Locks {
         self.lanes[lane].intents().is_wide()
     }
 
-    /// How many transactions `lane` has had since the array was opened.
-    pub(crate) fn transactions(&self, lane: usize) -> u64 {
-        self.lanes[lane].turns.load(Relaxed) / 2
+    /// The extents of the first lane that has wide ones.
+    pub(crate) fn wide_extents(&self) -> Option<Vec<Entry>> {
+        let mut intents = self.lanes.iter().map(Lane::intents);
+        intents.find(|it| it.is_wide()).map(|it| it.entries().collect())
+    }
+
+    /// How many transactions there have been since the array was opened.
+    pub(crate) fn transactions(&self) -> u64 {
+        self.lanes.iter().map(|lane| lane.turns.load(Relaxed) / 2).sum()
     }
 
     /// Unlocks and forgets `rows`, and releases `lane`. The caller wakes the waiters.

@@ -66,17 +66,27 @@ impl StripeBatch {
         // mappings have no flush to save.
         let may_widen = self.shared.replicas.is_none() && !self.cached.view.is_direct;
         let mut intents = lane.intents();
-        let mut fits = intents.add(geometry, rows);
+        let fits = intents.add(geometry, rows);
         if !intents.take_change() && fits {
             return true;
         }
         lane.logged_under.store(0, Relaxed);
-        if may_widen && intents.widen(geometry) {
-            fits = intents.add(geometry, rows);
-            // The state's lock is taken before a lane's.
-            drop(intents);
-            self.shared.state().manager.wake_by_ref();
+        if !may_widen || intents.is_wide() {
+            return fits;
         }
+        // Only one lane's lock is held at a time, and none while the state's is taken.
+        drop(intents);
+        // Each header flushes all that a buffered file has cached, so a lane that is seldom used
+        // must not find its extents one by one.
+        match self.shared.locks.wide_extents() {
+            Some(others) => lane.intents().widen_with(geometry, &others),
+            None if lane.intents().widen(geometry) => {}
+            None => return fits,
+        }
+        self.shared.state().manager.wake_by_ref();
+        let mut intents = lane.intents();
+        let fits = intents.add(geometry, rows);
+        intents.take_change();
         fits
     }
 

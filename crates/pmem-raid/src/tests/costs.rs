@@ -116,6 +116,10 @@ fn scattered_writes_to_mirrors_come_to_take_no_flush_and_a_pause_empties_the_log
     (0..3).for_each(|_| assert_eq!(array.scatter(&mut rng), Counts::default()));
     assert!(array.intended() > 400 * MIB);
 
+    // Three batches at once need three logs, of which the others take the first one's extents.
+    let three = |array: &mut Counted, at| array.write(3 * 64 * 4096, [at]).syncs;
+    assert_eq!([0, 300 << 20].map(|at| three(&mut array, at)), [4, 0]);
+
     let manager = array.stepped.array.shared.state().manager.clone();
     array.stepped.executor.turn();
     pass(PERIOD, &manager);
