@@ -76,14 +76,19 @@ impl SplitRequests {
         part: Request,
         volume: &Volume,
     ) {
-        let (split, mut result) = (&mut self.splits[key], part.result());
-        split.parts -= 1;
+        let (op, mut result) = (part.op(), part.result());
+        self.spare.push(part);
         self.credit += 1;
-        if let Some(Claimed { place, checksum }) = claim {
-            self.ended.push((place, Outcome::of(result.map(|()| checksum))));
-            checksum.inspect(|_| self.bounce.release());
+        match claim {
+            Some(Claimed::Shared { place }) => return self.shared_part_ended(key, place, result),
+            Some(Claimed::Own { place, checksum }) => {
+                self.ended.push((place, Outcome::of(result.map(|()| checksum))));
+                checksum.inspect(|_| self.bounce.release());
+            }
+            None => {}
         }
-        if let (Op::Flush, &Stage::Verifying(moved, mark)) = (part.op(), &split.stage) {
+        let split = &mut self.splits[key];
+        if let (Op::Flush, &Stage::Verifying(moved, mark)) = (op, &split.stage) {
             result.unwrap_or_else(|error| volume.shared().flush_failed(error));
             split.is_verified = result.is_ok() && !volume.shared().health.is_suspended();
             if split.is_verified {
@@ -97,8 +102,14 @@ impl SplitRequests {
                 self.ready.push_back(key);
             }
         }
+        self.count_part(key, result);
+    }
+
+    #[inline]
+    pub(super) fn count_part(&mut self, key: usize, result: Result<(), IoError>) {
+        let split = &mut self.splits[key];
+        split.parts -= 1;
         split.request.set_result(split.request.result().and(result));
-        self.spare.push(part);
         if let SplitRequest { stage: Stage::Routed, parts: 0, .. } = split {
             self.finished.push(key);
         }

@@ -5,6 +5,7 @@
 
 mod bounce;
 mod completion;
+mod merge;
 mod split;
 
 use std::io;
@@ -30,11 +31,13 @@ enum InFlight {
     Part { split: usize, claim: Option<Claimed>, epoch_slot: EpochSlot },
 }
 
-/// The place that a first write has claimed, and the checksum of its data if that was bounced.
+/// The place that a first write has claimed.
 #[derive(Clone, Copy)]
-struct Claimed {
-    place: u64,
-    checksum: Option<u32>,
+enum Claimed {
+    /// The write has the claim to itself. Its data has a checksum if it was bounced.
+    Own { place: u64, checksum: Option<u32> },
+    /// The write shares the claim with its neighbours.
+    Shared { place: u64 },
 }
 
 /// What the channel holds of its volume, and gives back when it is dropped.
@@ -163,7 +166,8 @@ impl Drop for ChannelGuard {
         let mut map = self.volume.state.lock();
         for sent in self.in_flight.drain() {
             if let InFlight::Part { claim: Some(claim), .. } = sent {
-                map.end_claim(claim.place, Outcome::Failed);
+                let (Claimed::Own { place, .. } | Claimed::Shared { place }) = claim;
+                map.end_claim(place, Outcome::Failed);
             }
         }
         map.detach(self.pin.participant());

@@ -8,6 +8,7 @@ use slab::Slab;
 
 use super::bounce::Bounce;
 use super::completion::{Flushing, finish};
+use super::merge::Merged;
 use super::{ChannelGuard, Claimed, InFlight};
 use crate::epoch::Participant;
 use crate::format::Kind;
@@ -39,6 +40,18 @@ pub(super) struct SplitRequest {
     pub(super) recoveries: u64,
 }
 
+impl SplitRequest {
+    /// Makes `part` write `len` bytes of the request, from byte `skip` on, to a place that is claimed.
+    #[inline]
+    pub(super) fn first_write(&self, mut part: Request, skip: u64, at: u64, len: u32) -> Request {
+        make_part(&mut part, &self.request, skip, at, len, false);
+        // The commit that makes the mapping durable flushes the data as well.
+        part.set_fua(false);
+        part.set_failfast(self.request.is_failfast());
+        part
+    }
+}
+
 pub(super) struct SplitRequests {
     pub(super) splits: Slab<SplitRequest>,
     pub(super) ready: VecDeque<usize>,
@@ -50,6 +63,9 @@ pub(super) struct SplitRequests {
     pub(super) credit: usize,
     view: Scatter,
     pub(super) bounce: Bounce,
+    pub(super) merged: Vec<Merged>,
+    /// The place of each shared claim, with a request whose part of it has ended.
+    pub(super) sharing: Vec<(u64, usize)>,
     /// The places of the claims that have ended in this poll, and how.
     pub(super) ended: Vec<(u64, Outcome)>,
     /// The split requests whose last part has ended in this poll.
@@ -67,6 +83,8 @@ impl SplitRequests {
             credit: depth,
             view: Scatter::with_capacity(32),
             bounce: Bounce::default(),
+            merged: Vec::new(),
+            sharing: Vec::new(),
             ended: Vec::with_capacity(depth),
             finished: Vec::with_capacity(depth),
             is_draining: false,
@@ -147,50 +165,62 @@ impl SplitRequests {
             let (index, start) = geometry.locate(offset);
             let room = geometry.cluster_size() - start;
             let len = u32::try_from(left).map_or(room, |left| left.min(room));
-            let hint = table.get(index);
+            let (hint, is_verified) = (table.get(index), split.is_verified);
             let route = match (op, hint.cluster(op == Op::Read)) {
                 (Op::Read | Op::Write, Some(cluster)) => {
                     let at = geometry.bytes(cluster) + u64::from(start);
                     Route::Base { at, len }
                 }
                 (Op::Read, None) if hint == Hint::HOLE => Route::Done { len: len.into() },
-                _ => map.get_or_insert_with(|| volume.state.lock()).route(
-                    op,
-                    offset,
-                    left,
-                    split.is_verified,
-                ),
+                _ => {
+                    let map = map.get_or_insert_with(|| volume.state.lock());
+                    // The log takes a checksum of each write by itself.
+                    let can_merge = op == Op::Write && !map.is_loggable();
+                    let most = if can_merge { (room - len).into() } else { 0 };
+                    map.route(
+                        op,
+                        offset,
+                        left + self.bytes_following(offset + left, most),
+                        is_verified,
+                    )
+                }
             };
 
             let route = match route {
                 Route::Blocked => volume.shared().health.failure().map_or(route, Route::Fail),
+                Route::Base { at, len: all } => Route::Base { at, len: all.min(len) },
                 _ => route,
             };
-            let mut send = |mut part: Request, split: &mut SplitRequest, claim| {
-                let sent = InFlight::Part { split: key, claim, epoch_slot: pin.hold() };
+            let mut pass = |mut part: Request, split, claim| {
+                let sent = InFlight::Part { split, claim, epoch_slot: pin.hold() };
                 part.set_tag(in_flight.insert(sent) as u64);
-                part.set_failfast(split.request.is_failfast());
                 to_base.push(part);
+            };
+            if let Route::Claim { place, len: all, .. } = route
+                && all > len
+            {
+                let claim = (place, geometry.offset_of(place), all);
+                let recoveries = volume.shared().health.recoveries();
+                self.share_claim(key, claim, recoveries, |part, key, claim| {
+                    pass(part, key, Some(claim))
+                });
+                continue;
+            }
+            let split = &mut self.splits[key];
+            let mut send = |mut part: Request, split: &mut SplitRequest, claim| {
+                part.set_failfast(split.request.is_failfast());
+                pass(part, key, claim);
                 split.parts += 1;
                 self.credit -= 1;
             };
             let step = match route {
                 Route::Claim { place, len, wants_checksum } => {
-                    let mut part = self.spare.pop().unwrap_or_default();
-                    make_part(
-                        &mut part,
-                        &split.request,
-                        moved,
-                        geometry.offset_of(place),
-                        len,
-                        false,
-                    );
-                    // The commit that makes the mapping durable flushes the data as well.
-                    part.set_fua(false);
+                    let part = self.spare.pop().unwrap_or_default();
+                    let mut part = split.first_write(part, moved, geometry.offset_of(place), len);
                     let wants_checksum = wants_checksum && op == Op::Write;
                     let checksum = wants_checksum.then(|| self.bounce.take(&mut part)).flatten();
                     spent += checksum.map_or(0, |_| len);
-                    send(part, split, Some(Claimed { place, checksum }));
+                    send(part, split, Some(Claimed::Own { place, checksum }));
                     len.into()
                 }
                 Route::Base { at, len } => {

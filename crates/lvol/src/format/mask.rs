@@ -37,6 +37,11 @@ impl Mask {
     }
 
     #[inline]
+    pub(crate) fn contains(self, sub: u32) -> bool {
+        self.0[usize::from(sub >= u128::BITS)] >> (sub % u128::BITS) & 1 == 1
+    }
+
+    #[inline]
     pub(crate) fn count(self) -> u32 {
         self.0[0].count_ones() + self.0[1].count_ones()
     }

@@ -37,18 +37,13 @@ impl Map {
                 (geometry.join(cluster, start), Arc::strong_count(leaf) > 1);
             return Run { place, len: subs.end - start, is_leaf_shared };
         }
-        let mut hole_end = subs.end;
-        for (piece, is_leaf_shared) in self.pieces.of(index) {
-            match piece.mask.run(start..subs.end) {
-                (true, end) => {
-                    let place =
-                        geometry.join(piece.cluster, start.wrapping_add_signed(piece.shift));
-                    return Run { place, len: end - start, is_leaf_shared };
-                }
-                (false, end) => hole_end = hole_end.min(end),
-            }
-        }
-        Run { place: 0, len: hole_end - start, is_leaf_shared: false }
+        let mut pieces = self.pieces.of(index);
+        let Some((piece, is_leaf_shared)) = pieces.find(|(it, _)| it.mask.contains(start)) else {
+            let mapped = self.pieces.of(index).fold(Mask::EMPTY, |all, (it, _)| all | it.mask);
+            return Run { place: 0, len: mapped.run(subs).1 - start, is_leaf_shared: false };
+        };
+        let place = geometry.join(piece.cluster, start.wrapping_add_signed(piece.shift));
+        Run { place, len: piece.mask.run(subs).1 - start, is_leaf_shared }
     }
 
     /// Like [`lookup`](Self::lookup), and whether the volume *owns* the run: it is mapped, and no

@@ -84,7 +84,7 @@ impl Map {
     }
 
     #[inline]
-    pub(super) fn is_loggable(&self) -> bool {
+    pub(crate) fn is_loggable(&self) -> bool {
         !self.pending.needs_checkpoint && self.shared.has_log.load(Ordering::Relaxed)
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bdev::{Bdev, Extent, Faulty, IoError, Op};
+use bdev::{Bdev, Extent, Fault, Faulty, IoError, Op};
 use conformance::User;
 use fastrand::Rng;
 use lvol::{Pool, Provisioning, Volume};
@@ -170,5 +170,37 @@ fn random_work_agrees_with_a_plain_array_for_every_size_of_cluster() {
         }
         pool.volumes().iter().map(Volume::name).for_each(|name| pool.delete(&name).unwrap());
         eventually(|| pool.usage().used == 0);
+    }
+}
+
+#[test]
+fn first_writes_in_a_row_that_are_in_flight_together_end_alike_and_show_no_stale_data() {
+    let base = Arc::new(Faulty::new(ram(16 * MIB)));
+    let volume = thin(&pool_on(base.clone()), "a", 8 * MIB);
+    let (mut user, mut rng) = (User::new(&volume, true), Rng::with_seed(4));
+    // This is too much for the log, whose writes are never merged.
+    user.write(7 * MIB, &bytes(MIB, 1)).unwrap();
+    let (mut dice, mut offset) = (Rng::with_seed(5), 0);
+    base.set_rule(move |request| match (request.op(), dice.u8(..40)) {
+        (Op::Write, 0) if std::thread::current().name() != Some("pool") => {
+            Some(Fault::Fail(IoError::Os(5)))
+        }
+        (_, delay) => Some(Fault::Delay((delay % 4).into())),
+    });
+    while offset < 6 * MIB {
+        for _ in 0..8 {
+            let len = rng.choice([512, 3584, BLOCK, BLOCK, BLOCK, 5 * BLOCK]).unwrap();
+            user.submit(User::request(Op::Write, offset, &bytes(len, rng.u8(1..100))));
+            offset += len;
+        }
+        let mut done = Vec::new();
+        while done.len() < 8 {
+            done.extend(user.reap());
+        }
+        for write in done {
+            let (byte, found) =
+                (write.data().read::<u8>(0).unwrap(), read(&volume, write.offset(), write.size()));
+            assert!(found.iter().all(|&it| it == byte || it == 0 && write.result().is_err()));
+        }
     }
 }

@@ -8,7 +8,7 @@ use lvol::Provisioning;
 
 use super::base::Base;
 use super::model::Model;
-use super::{CLUSTER, SIZE, SMALL_POOL, START, Simulation, stamps};
+use super::{CLUSTER, FILLER, SIZE, SMALL_POOL, START, Simulation, stamps};
 use crate::{BLOCK, MIB, number, read, run, versions, write_superblocks};
 
 const LARGE_POOL: u64 = 64 * MIB;
@@ -35,7 +35,6 @@ fn ten_thousand_power_failures_lose_nothing_flushed_and_show_nothing_foreign() {
         {
             assert!(simulation.run(simulation.points + 100, true)? < 20_000, "it was never full");
         }
-        eprintln!("{seed} {}", simulation.points);
         Ok(simulation.points)
     });
     assert!(points > 10_000);
@@ -61,7 +60,7 @@ impl Simulation {
         this.pool.snapshot(&[("a", "s")]).unwrap();
         write(&volume, 2);
         write(&this.pool.create_clone("s", "b", Provisioning::Thin).unwrap(), 3);
-        for volume in this.pool.volumes() {
+        for volume in this.pool.volumes().into_iter().filter(|it| it.name() != FILLER) {
             let name = volume.name();
             this.work.models.insert(name.clone(), Model::holding(&stamps(&volume), name == "s", 0));
         }

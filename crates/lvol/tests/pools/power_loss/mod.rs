@@ -16,11 +16,12 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use bdev::{Bdev, BlockSize, Info, IoError};
-use conformance::PowerLoss;
+use bdev::{Bdev, BlockSize, Info, IoError, Op};
+use conformance::{PowerLoss, User};
 use fastrand::Rng;
 use lvol::{Error, Pool, Provisioning, Volume};
 
+use crate::{BLOCK, bytes};
 use base::Base;
 use model::{Model, Stamp};
 use viewer::Viewer;
@@ -33,6 +34,8 @@ const SECTORS: usize = 128;
 const SIZE: u64 = START + 4 * CLUSTER;
 /// The size of a pool that has room for few volumes.
 const SMALL_POOL: u64 = 56 * CLUSTER;
+/// A volume that has no model, and takes up a small pool's space.
+const FILLER: &str = "filler";
 
 type Contents = BTreeMap<String, Vec<Stamp>>;
 
@@ -64,8 +67,19 @@ fn recover(disk: &(impl Bdev + Clone + 'static)) -> Result<(Pool, Contents), Str
         return Err(problems.join("; "));
     }
     let pool = Pool::options().open(Arc::new(disk.clone())).map_err(|error| error.to_string())?;
-    let contents = pool.volumes().iter().map(|it| (it.describe().name, stamps(it))).collect();
+    let modelled = pool.volumes().into_iter().filter(|volume| volume.name() != FILLER);
+    let contents = modelled.map(|volume| (volume.name(), stamps(&volume))).collect();
     Ok((pool, contents))
+}
+
+/// Writes until the pool is full, and then discards the first `freed` bytes.
+fn fill_up(filler: &Volume, freed: u64) -> Result<(), Error> {
+    let (mut user, data) = (User::new(filler, true), bytes(2 * BLOCK, 0xff));
+    user.hurry();
+    let mut offsets = (0..2 * SMALL_POOL / BLOCK).map(|n| 2 * n * BLOCK);
+    assert_eq!(offsets.find_map(|offset| user.write(offset, &data).err()), Some(IoError::NoSpace));
+    user.run(Op::Discard { len: freed }, 0, &[]).unwrap();
+    filler.pool().flush()
 }
 
 fn agree(models: &Models, contents: &Contents) -> Result<(), String> {
@@ -86,6 +100,7 @@ impl Simulation {
         let disk =
             Base::new(PowerLoss::new(Info::new(1 << 30, BlockSize::B512).unwrap(), seed), size);
         let pool = Pool::options().cluster_size(CLUSTER).overwrite(Arc::new(disk.clone())).unwrap();
+        pool.create(FILLER, 4 * SMALL_POOL, Provisioning::Thin).unwrap();
         let (mut work, rng, judged) = (Workload::default(), Rng::with_seed(seed), disk.now());
         work.is_failfast = size == SMALL_POOL;
         work.errors.extend(work.is_failfast.then_some((IoError::NoSpace, 0)));
@@ -225,6 +240,10 @@ impl Simulation {
                 if self.change(|pool| pool.resize(&name, size)) {
                     self.work.models.get_mut(&name).unwrap().len = len;
                 }
+            }
+            (9, ..) if self.work.is_failfast => {
+                let freed = if self.rng.bool() { SMALL_POOL } else { self.rng.u64(1..8) * BLOCK };
+                self.change(|pool| fill_up(&pool.volume(FILLER)?, freed));
             }
             (11, ..) if self.work.is_failfast && self.rng.u8(..4) == 0 => {
                 self.disk.grow(CLUSTER);

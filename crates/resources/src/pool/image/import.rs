@@ -1,6 +1,5 @@
 //! An import fills a staging volume, which gets its real name once all of it is durable.
 
-use std::collections::BTreeSet;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
@@ -92,9 +91,9 @@ pub(super) fn begin(
 }
 
 fn check_room(pool: &Pool, runs: &[Run]) -> Result<(), Problem> {
-    let (usage, cluster) = (pool.measure(), pool.cluster_size());
-    let clusters = runs.iter().flat_map(|run| run.offset / cluster..run.end().div_ceil(cluster));
-    let needed = BTreeSet::from_iter(clusters).len() as u64 * cluster;
+    let (usage, unit) = (pool.measure(), pool.subcluster_size());
+    let touched = runs.iter().map(|run| run.end().div_ceil(unit) - run.offset / unit);
+    let needed = touched.sum::<u64>() * unit;
     if usage.free >= needed + usage.capacity() / 100 * SPARED_PERCENT {
         return Ok(());
     }
