@@ -65,7 +65,10 @@ fn a_full_and_an_incremental_backup_restore_byte_for_byte() {
     let changed = [[68, 4], [256, 64], [512, 128], [1024, 4], [9216, 64]];
     assert_eq!(runs(&daemon, "--map=qemu:dirty-bitmap:monday $(uri tuesday)", 1), changed);
     assert_eq!(runs(&daemon, "--map=qemu:dirty-bitmap:monday $root", 1), changed);
-    assert_eq!(runs(&daemon, "--map $(uri tuesday)", 0), [[0, 512], [640, 384], [1028, 1020], [9216, 64]]);
+    assert_eq!(
+        runs(&daemon, "--map $(uri tuesday)", 0),
+        [[0, 512], [640, 384], [1028, 1020], [9216, 64]]
+    );
 
     // These are the recipes of docs/backup.md.
     let read = || {

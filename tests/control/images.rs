@@ -206,7 +206,7 @@ fn an_interrupted_import_never_has_the_volumes_name() {
     for (signal, job, end) in [(Signal::INT, 1, "was cancelled"), (Signal::KILL, 2, "has failed")] {
         let mut command = daemon.command("image import endless new -f qcow2".split(' '));
         command.stderr(Stdio::null());
-        let mut import = Process::spawn(command).unwrap();
+        let mut import = Process::spawn_nicely(command).unwrap();
         let name = wait_until("the import", WAIT_TIMEOUT, || Ok(volumes(&daemon).pop())).unwrap();
         assert!(name.starts_with("new.partial-"), "{name}");
         import.signal(signal).unwrap();

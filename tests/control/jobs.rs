@@ -50,7 +50,7 @@ fn volume(daemon: &Daemon, name: &str) -> Option<Value> {
 fn spawn(daemon: &Daemon, line: &str) -> Process {
     let mut command = daemon.command(line.split(' '));
     command.stdout(Stdio::null()).stderr(File::create(daemon.path("complaints")).unwrap());
-    Process::spawn(command).unwrap()
+    Process::spawn_nicely(command).unwrap()
 }
 
 /// Sends a call, and returns what reads its answer.

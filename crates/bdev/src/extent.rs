@@ -28,16 +28,32 @@ impl Extent {
     #[doc(hidden)]
     pub fn in_file(file: impl AsFd, offset: u64, size: u64) -> Self {
         let rest = size.saturating_sub(offset);
+        Self::in_file_with(&file, offset, rest, || match seek(&file, SeekFrom::Hole(offset)) {
+            Ok(hole) if hole > offset => hole - offset,
+            _ => rest,
+        })
+    }
+
+    /// Like [`in_file`](Self::in_file), but takes data to go on for 256 KiB. To find its real end
+    /// scans the file, which a caller that asks at each step of a copy would have done again and again.
+    #[doc(hidden)]
+    pub fn roughly_in_file(file: impl AsFd, offset: u64, size: u64) -> Self {
+        Self::in_file_with(file, offset, size.saturating_sub(offset), || 256 << 10)
+    }
+
+    fn in_file_with(
+        file: impl AsFd,
+        offset: u64,
+        rest: u64,
+        data_len: impl FnOnce() -> u64,
+    ) -> Self {
         if !fstat(&file).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_file()) {
             return Self::allocated(rest);
         }
         match seek(&file, SeekFrom::Data(offset)) {
             Err(Errno::NXIO) => Self::hole(rest),
             Ok(data) if data > offset => Self::hole(rest.min(data - offset)),
-            _ => match seek(&file, SeekFrom::Hole(offset)) {
-                Ok(hole) if hole > offset => Self::allocated(rest.min(hole - offset)),
-                _ => Self::allocated(rest),
-            },
+            _ => Self::allocated(rest.min(data_len())),
         }
     }
 

@@ -41,14 +41,15 @@ fn a_full_filesystem_holds_a_write_through_an_upgrade_and_a_restart_until_there_
 #[test]
 fn choosing_to_fail_ends_the_wait_of_a_write_in_a_full_pool() {
     let daemon = start(
-        "bdev.ram = { kind = 'ram', size = '24M' }
-         pool.main = { base = 'ram', cluster_size = '1M' }
+        "bdev.ram = { kind = 'ram', size = '2M' }
+         pool.main = { base = 'ram', cluster_size = '64K' }
          bdev.volume = { kind = 'lvol', pool = 'main', size = '32M' }
          blk.vda = { bdev = 'volume', socket = 'vda' }",
     );
     let mut vmm = Vmm::boot(&daemon.path("vda"), 0);
     vmm.put(DATA, &[7; 512]);
-    (0..32).for_each(|slot| _ = vmm.submit(0, slot, header(T_OUT, slot << 11), &SECTOR));
+    let data = [Buffer { len: 128 << 10, ..SECTOR[0] }];
+    (0..32).for_each(|slot| _ = vmm.submit(0, slot, header(T_OUT, slot << 11), &data));
     await_status(&daemon, "", "are held");
     assert!((0..32).all(|slot| vmm.status(slot) != S_IOERR));
     daemon.cli(["set", "blk", "vda", "--on-error", "fail"]).unwrap();

@@ -38,6 +38,13 @@ impl Process {
         child.map(Self).with_context(|| format!("starting {}", program.display()))
     }
 
+    /// Starts `command` with a lower priority, so that its threads do not starve other tests.
+    pub fn spawn_nicely(mut command: Command) -> Result<Self> {
+        // SAFETY: the closure makes system calls, and neither allocates nor locks.
+        unsafe { command.pre_exec(|| Ok(rustix::process::nice(5).map(drop)?)) };
+        Self::spawn(command)
+    }
+
     /// Runs `command` to its end, with no input, and collects what it prints.
     pub fn output(mut command: Command, timeout: Duration) -> Result<Output> {
         let shown = format!("{command:?}");

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use rustix::fs::{SealFlags, fcntl_get_seals, fstat, fstatfs};
+use rustix::fs::{OFlags, SealFlags, fcntl_get_seals, fcntl_getfl, fstat, fstatfs};
 
 use super::{HUGE_PAGE, Mapping, OutOfRange, READ_WRITE};
 
@@ -26,10 +26,20 @@ impl Mapping {
     /// [`make_huge`](Self::make_huge) gives huge pages.
     #[doc(hidden)]
     pub fn memfd_huge(memfd: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
-        let is_sealed = fcntl_get_seals(memfd).is_ok_and(|it| it.contains(SealFlags::SHRINK));
-        if !is_sealed || fstat(memfd)?.st_size.cast_unsigned() < len as u64 {
+        let seals = fcntl_get_seals(memfd).unwrap_or(SealFlags::empty());
+        if seals.intersects(SealFlags::WRITE | SealFlags::FUTURE_WRITE) {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                "it is sealed against writing",
+            ));
+        }
+        if !seals.contains(SealFlags::SHRINK) || fstat(memfd)?.st_size.cast_unsigned() < len as u64
+        {
             let problem = format!("it is no sealed memfd of {len} bytes");
             return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
+        }
+        if fcntl_getfl(memfd)? & OFlags::ACCMODE != OFlags::RDWR {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not open for writing"));
         }
         // On hugetlbfs, Linux would round the mapping up to a page, and so past the end of `room`.
         if fstatfs(memfd)?.f_type != TMPFS_MAGIC {
@@ -41,7 +51,10 @@ impl Mapping {
         // SAFETY: this replaces pages of `room`, to which nothing refers, and which unmaps them.
         let mapped = unsafe { libc::mmap(start, len, READ_WRITE, flags, memfd.as_raw_fd(), 0) };
         if mapped == libc::MAP_FAILED {
-            return Err(io::Error::last_os_error());
+            let error = io::Error::last_os_error();
+            // An older Linux has unmapped the room by now, and another thread may have that range.
+            std::mem::forget(room);
+            return Err(error);
         }
         room.hint(libc::MADV_HUGEPAGE);
         room.hint(libc::MADV_DONTDUMP);

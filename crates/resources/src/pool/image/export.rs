@@ -108,13 +108,17 @@ pub(super) fn read(
 
     let (file, size) = (held.as_ref().and_then(|it| it.downcast::<OpenFile>()), bdev.info().size());
     let extent = |at| match file {
-        Some(open) => Ok::<_, Problem>(Extent::in_file(&*open.file, at, size)),
+        Some(open) => Ok::<_, Problem>(Extent::roughly_in_file(&*open.file, at, size)),
         None => Ok(bdev.extent(at)),
     };
     let (runs, next) = runs::gather(offset..size, buffer.len(), MAX_PIECES, extent)?;
     let fill = || {
         blocking::run_all(&bdev, buffer.requests(Op::Read, &runs)?)?;
-        // What a file has lost looks like a hole.
+        // What a file has lost looks like a hole, so the last call also reads its last block.
+        if file.is_some() && next == size {
+            let block = bdev.info().block_size().bytes();
+            bdev::Blocking::new(bdev.clone())?.read(size - u64::from(block), block as usize)?;
+        }
         match file.is_some_and(|open| open.file.is_cut_short()) {
             true => Err(IoError::Truncated),
             false => buffer.pack(&runs),

@@ -7,8 +7,7 @@ use bdev::Extent;
 /// Runs start and end on multiples of the largest block size, or at the ends of what is searched.
 const BLOCK: usize = 4096;
 
-/// Fewer zeros than this between data are moved with it, since each run costs a request. This is
-/// a pool's smallest cluster.
+/// Fewer zeros than this between data are moved with it, since each run costs a request.
 const SHORTEST_HOLE: usize = 16 << 10;
 
 /// The most extents that one search asks for, so that its caller soon hears of a cancellation.
