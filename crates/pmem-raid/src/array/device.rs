@@ -83,7 +83,11 @@ impl Bdev for Array {
     }
 
     fn clear_flush_failure(&self) {
+        // A member may forget a loss that no flush has reported. No transaction that began before
+        // or during that may be retired without a replay.
+        self.shared.note_lost_cache();
         self.serving().iter().for_each(|(_, device)| device.bdev.clear_flush_failure());
+        self.shared.note_lost_cache();
         let mut state = self.shared.state();
         if state.flush_failure.take().is_some() {
             self.shared.publish(&mut state);

@@ -110,6 +110,12 @@ impl Array {
         !view.is_cut_off && self.shared.geometry.survives_on(view.readable & in_reach)
     }
 
+    /// Says that the upgrade in which the array was [resumed](ArrayOptions::resume) can no longer
+    /// fail. This waits for no I/O.
+    pub fn end_upgrade(&self) {
+        *self.shared.upgrade_deadline.lock() = None;
+    }
+
     /// The array's health, members and background work. This waits for no I/O.
     pub fn status(&self) -> Status {
         Status::of(&self.shared)

@@ -128,6 +128,8 @@ impl ArrayOptions {
 
     /// Says that this host was running the array until a moment ago, as in an upgrade. Replicas
     /// then go on with any members that the [state directory](Self::state_dir) shows to be current.
+    /// Until [`Array::end_upgrade`], or for ten minutes, the array stores nothing that an earlier
+    /// release refuses, so with parity a discard costs as much as a write.
     pub fn resume(self, resumes: bool) -> Self {
         Self { resumes, ..self }
     }

@@ -193,9 +193,11 @@ impl Channel for ArrayChannel {
             Op::Write => work.writes.push(span),
             Op::Flush => work.forwarded.push(span),
             _ if !self.cached.shared.guards_writes() => work.forwarded.push(span),
-            _ if self.cached.shared.passes_discards => {
+            _ if self.cached.shared.zeroes_rows() => {
                 work.admit_zeroing(span, &self.cached.shared.geometry);
             }
+            // A pool relies on every discard leaving zeros, also during an upgrade.
+            _ if self.cached.shared.passes_discards => work.writes.push(span),
             Op::WriteZeroes { .. } => work.writes.push(span),
             // A plain discard cannot be passed on: each member may or may not zero the range, and
             // they would then differ.

@@ -121,7 +121,7 @@ impl Passthrough {
                 // A request that has the guest's buffer cannot be abandoned.
                 let is_dependable = |&m: &usize| view.quorum.is_none() || view.local & bit(m) != 0;
                 let source = cached.source(&piece.place, view.readable).filter(is_dependable);
-                let Some(member) = source else {
+                let Some(member) = source.filter(|_| !cached.shared.awaits_replay()) else {
                     work.stripe_reads.push(piece.span);
                     continue;
                 };

@@ -28,12 +28,14 @@ mod takeover;
 use std::future::{pending, poll_fn};
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::Duration;
 
 use bdev::{IoError, Opening};
 use executor::Local;
 use futures_lite::future::{or, yield_now};
 
 use crate::array::tasks::report_new_tasks;
+use crate::clock::now;
 use crate::format::table::Table;
 use crate::shared::{CachedView, MemberRole, RETRY_INTERVAL, Shared, State};
 use crate::stripe::StripeBatch;
@@ -50,6 +52,10 @@ use resync::Resync;
 pub(crate) use takeover::TAKEOVER_JUMP;
 
 const DEPTH: usize = 16;
+
+/// An upgrade counts as ended after this long. An array that is resumed because the upgrade has
+/// failed is never told so.
+pub(crate) const LONGEST_UPGRADE: Duration = Duration::from_secs(600);
 
 /// The rows that a resync takes at a time: up to 1 MiB of each member.
 fn resync_rows(shared: &Shared) -> usize {
@@ -79,6 +85,7 @@ pub(crate) async fn manage(
             let _ = last_primary.note(&state.table, state.view.local);
         }
         let shared = Shared::new(&options.name, options.atomic_sectors, state)?;
+        *shared.upgrade_deadline.lock() = options.resumes.then(|| now() + LONGEST_UPGRADE);
         shared.publish(&mut shared.state());
         let history = open_history(&shared, &options, stored.as_ref())?;
         inherit_failed_flushes(&shared);
@@ -235,5 +242,23 @@ async fn close(stripes: &mut StripeBatch) -> Result<(), Error> {
         return Ok(());
     }
     stripes.shared.set_extended_log(false);
-    stripes.shared.commit().await
+    let committed = stripes.shared.commit().await;
+    warn_of_extended_logs(&stripes.shared);
+    committed
+}
+
+/// Names the members that the commit has not reached, and which may so keep the feature.
+fn warn_of_extended_logs(shared: &Shared) {
+    use MemberRole::{Foreign, Serving, Spare};
+    let state = shared.state();
+    let listed = state.member_list.iter();
+    let out = listed.filter(|it| !matches!(it.role, Serving(_) | Spare { .. } | Foreign));
+    let names: Vec<_> = out.map(|it| &it.name).collect();
+    if !names.is_empty() {
+        tracing::warn!(
+            "array {:?}: an earlier release may refuse it, as {names:?} are out of service; add \
+             them again or leave them out before you go back to one",
+            shared.name
+        );
+    }
 }

@@ -39,7 +39,10 @@ impl<'a> Failures<'a> {
     #[cold]
     pub(crate) fn add(&mut self, &Outcome { device, op, .. }: &Outcome<'_>, error: IoError) {
         let (shared, why) = (self.shared, format!("{} failed: {error}", self.what));
-        shared.note_failure();
+        match error {
+            IoError::WritesLost => shared.note_lost_cache(),
+            _ => shared.note_failure(),
+        }
         let is_replica = shared.replicas.is_some() && device.is_remote;
         if is_replica && is_outage(error) {
             shared.lose(device, &why);
@@ -52,6 +55,10 @@ impl<'a> Failures<'a> {
         let is_harmless = error == IoError::WritesLost && shared.replays_writes();
         let error = if is_harmless { IoError::Unavailable } else { error };
         let state = &mut *shared.state();
+        if error == IoError::WritesLost {
+            // A loss is reported once, so another channel's flush may have succeeded since.
+            shared.locks.each_written(|entry| _ = state.table.changed.mark(entry.rows()));
+        }
         // A device that has failed a flush may fail durable writes too, until that is cleared.
         let follows_flush = state.flush_failure.is_some() && !matches!(op, Op::Flush | Op::Read);
         if error.is_transient() || follows_flush && !state.can_spare(state.slot_mask(device)) {

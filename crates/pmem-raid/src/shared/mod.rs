@@ -17,6 +17,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::task::{Poll, Waker};
+use std::time::Instant;
 
 use bdev::{Info, IoError};
 use parking_lot::{Mutex, MutexGuard};
@@ -32,6 +33,7 @@ pub(crate) use view::{CachedView, ChannelHandle, View};
 pub(crate) use waiters::Waiters;
 
 use crate::Error;
+use crate::clock::now;
 use crate::format::table::Condition;
 use crate::geometry::{Geometry, bit};
 use crate::member::Device;
@@ -48,6 +50,8 @@ pub(crate) struct Shared {
     /// Whether an array with redundancy zeroes and frees all that is discarded. Otherwise it ignores
     /// every discard. This never changes, since a pool tries out once whether a discard leaves zeros.
     pub(crate) passes_discards: bool,
+    /// Until when the upgrade that opened the array may still fail.
+    pub(crate) upgrade_deadline: Mutex<Option<Instant>>,
     /// The version of the state's current view, which the data path reads without the lock.
     version: AtomicU64,
     state: Mutex<State>,
@@ -72,6 +76,7 @@ impl Shared {
                 && state.table.quorum.is_none()
                 && !state.view.is_direct
                 && state.view.serving().all(|(_, device)| device.bdev.unmaps_zeroes()),
+            upgrade_deadline: Mutex::new(None),
             version: state.view.version.into(),
             replicas: state.table.quorum.map(|_| Replicas::new(&geometry)),
             state: Mutex::new(state),
@@ -112,6 +117,19 @@ impl Shared {
         self.publish(state);
         // An idle channel has to let go of a device that has left.
         state.handles.iter().for_each(|handle| handle.waker.wake_by_ref());
+    }
+
+    /// Whether the log may be extended. The daemon that takes over after a failed upgrade may not
+    /// know that feature.
+    pub(crate) fn may_extend_log(&self) -> bool {
+        let mut deadline = self.upgrade_deadline.lock();
+        deadline.take_if(|deadline| now() >= *deadline);
+        deadline.is_none()
+    }
+
+    /// Whether whole rows can be zeroed with no data. Mirrors need no extended log for that.
+    pub(crate) fn zeroes_rows(&self) -> bool {
+        self.passes_discards && (!self.replays_writes() || self.may_extend_log())
     }
 
     /// Sets or clears [`Table::has_extended_log`](crate::format::table::Table), for the next commit.

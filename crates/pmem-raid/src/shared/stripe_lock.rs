@@ -91,6 +91,13 @@ impl Locks {
         }
     }
 
+    /// Visits every extent that was written, whatever has been flushed.
+    pub(super) fn each_written(&self, mut visit: impl FnMut(Entry)) {
+        for lane in &self.lanes {
+            lane.intents().unflushed(0).for_each(&mut visit);
+        }
+    }
+
     pub(crate) fn is_wide(&self, lane: usize) -> bool {
         self.lanes[lane].intents().is_wide()
     }
@@ -125,11 +132,18 @@ impl Locks {
 
     /// A test of whether every transaction that is under way now has ended.
     pub(crate) fn under_way(&self) -> impl Fn() -> bool {
-        let turns: Vec<_> = self.lanes.iter().map(|lane| lane.turns.load(SeqCst)).collect();
-        move || {
-            let mut lanes = self.lanes.iter().zip(&turns);
-            lanes.all(|(lane, &turn)| turn % 2 == 0 || lane.turns.load(SeqCst) != turn)
-        }
+        let turns = self.turns();
+        move || self.have_ended(&turns)
+    }
+
+    pub(super) fn turns(&self) -> Vec<u64> {
+        self.lanes.iter().map(|lane| lane.turns.load(SeqCst)).collect()
+    }
+
+    /// Whether every transaction has ended that was under way when the lanes had these `turns`.
+    pub(super) fn have_ended(&self, turns: &[u64]) -> bool {
+        let mut lanes = self.lanes.iter().zip(turns);
+        lanes.all(|(lane, &turn)| turn % 2 == 0 || lane.turns.load(SeqCst) != turn)
     }
 }
 

@@ -55,6 +55,10 @@ pub(crate) struct Unretired {
     /// Whether the manager is to make a round of flushes.
     is_urgent: AtomicBool,
     failures: AtomicU64,
+    /// The lanes' turns when a member last lost its cache.
+    turns_at_loss: Mutex<Vec<u64>>,
+    /// Whether a transaction of those turns may still be under way. It changes under their lock.
+    awaits_replay: AtomicBool,
 }
 
 impl Unretired {
@@ -104,6 +108,32 @@ impl Shared {
     pub(super) fn note_failure(&self) {
         self.unretired.failures.fetch_add(1, SeqCst);
         self.hurry_retirement();
+    }
+
+    /// Ends the epoch, since a member may have lost what the transactions under way wrote in place.
+    pub(crate) fn note_lost_cache(&self) {
+        self.note_failure();
+        if self.replays_writes() {
+            let mut turns = self.unretired.turns_at_loss.lock();
+            *turns = self.locks.turns();
+            self.unretired.awaits_replay.store(true, SeqCst);
+        }
+    }
+
+    /// Whether a member may lack acknowledged writes until they are replayed. Reads must then lock
+    /// their rows.
+    #[inline]
+    pub(crate) fn awaits_replay(&self) -> bool {
+        self.unretired.awaits_replay.load(SeqCst) && self.still_awaits_replay()
+    }
+
+    #[cold]
+    fn still_awaits_replay(&self) -> bool {
+        self.hurry_retirement();
+        let turns = self.unretired.turns_at_loss.lock();
+        let awaits = !self.locks.have_ended(&turns);
+        self.unretired.awaits_replay.store(awaits, SeqCst);
+        awaits
     }
 }
 

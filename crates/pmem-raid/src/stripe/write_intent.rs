@@ -71,7 +71,7 @@ impl StripeBatch {
             return true;
         }
         lane.logged_under.store(0, Relaxed);
-        if !may_widen || intents.is_wide() {
+        if !may_widen || intents.is_wide() || !self.shared.may_extend_log() {
             return fits;
         }
         // Only one lane's lock is held at a time, and none while the state's is taken.

@@ -36,13 +36,16 @@ impl StripeBatch {
         self.end_logged(peers).await
     }
 
-    /// Lets the next store free the block of `member` in a row, and the blocks that protect it.
+    /// Lets the next store free the block of `member` in a row, and its mirrors. Parity is freed
+    /// only with all of the row's data, since space may be reserved for the rest.
     pub(crate) fn allow_unmapping(&mut self, index: usize, member: usize) {
         let (geometry, row) = (&self.shared.geometry, &mut self.rows[index]);
-        row.unmap |= match self.memory.is_parity {
-            true => bit(member) | geometry.roles(row.id.row).parity_mask(),
-            false => geometry.group(row.id.group),
-        };
+        row.unmap |= bit(member);
+        let members = geometry.group(row.id.group);
+        if !self.memory.is_parity || row.unmap | geometry.roles(row.id.row).parity_mask() == members
+        {
+            row.unmap = members;
+        }
     }
 
     /// Leaves only the blocks of zeros in the rows' `unmap` masks, and returns whether there is any.

@@ -40,13 +40,58 @@ fn a_discard_frees_the_space_in_the_files_of_all_members() {
         }
         run(&array, Op::Discard { len: len / 2 }, len as usize / 2).unwrap();
         array.session().unwrap().persist().unwrap();
+        // The parity of the first half stays.
+        let geometry = &array.shared.geometry;
+        let parity = geometry.rows[0] * 4096 / 2 * geometry.parities() as u64 / members as u64;
         for n in 0..members {
             let allocated = fs::metadata(path(n)).unwrap().blocks() * 512;
             assert!(
-                allocated < array.shared.geometry.data_start + 32768,
+                allocated < geometry.data_start + parity + 32768,
                 "{level}: member {n} keeps {allocated} bytes"
             );
         }
+    }
+}
+
+#[test]
+fn a_discard_of_a_part_of_a_row_leaves_its_parity_allocated() {
+    let disks = Disks::block(3, MIB);
+    let array = options(Level::Raid5).open((0..3).map(|n| disks.member(n))).unwrap();
+    await_rest(&array);
+    let (sender, unmapped) = std::sync::mpsc::channel();
+    for (n, disk) in disks.0.iter().enumerate() {
+        let sender = sender.clone();
+        disk.fail_if(move |request| {
+            if matches!(request.op(), Op::WriteZeroes { unmap: true, .. }) {
+                let _ = sender.send(n);
+            }
+            false
+        });
+    }
+    run(&array, Op::Discard { len: 4096 }, 0).unwrap();
+    assert_eq!(unmapped.try_iter().collect::<Vec<_>>(), [array.shared.geometry.locate(0).member]);
+}
+
+#[test]
+fn a_resumed_array_extends_its_log_only_once_the_upgrade_has_ended_or_is_long_past() {
+    for is_told in [true, false] {
+        let disks = Disks::block(3, MIB);
+        let (_, mut data) = disks.filled(&options(Level::Raid5), 3);
+        let array = disks.open(&options(Level::Raid5).resume(true), !0).unwrap();
+        let discard = Op::Discard { len: data.len() as u64 };
+        run(&array, Op::WriteZeroes { len: 65536, unmap: true }, 0).unwrap();
+        run(&array, Op::Discard { len: 65536 }, 65536).unwrap();
+        data[..2 * 65536].fill(0);
+        assert!(contents(&array) == Ok(data.clone()));
+        assert!(!array.shared.state().table.has_extended_log);
+        match is_told {
+            true => array.end_upgrade(),
+            false => super::TIME.set(Some(crate::clock::now() + crate::manager::LONGEST_UPGRADE)),
+        }
+        run(&array, discard, 0).unwrap();
+        super::TIME.set(None);
+        assert!(contents(&array) == Ok(vec![0; data.len()]));
+        assert!(array.shared.state().table.has_extended_log);
     }
 }
 

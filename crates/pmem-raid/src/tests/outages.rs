@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bdev::{Bdev, IoError, Op, Request};
 use fastrand::Rng;
+use guest_mem::Scatter;
 
 use super::fixture::*;
 use super::stepped::SteppedArray;
@@ -108,7 +109,7 @@ fn writes_that_were_lost_with_the_last_run_fail_one_flush() {
     let disks = Disks::block(2, SIZE);
     let members = || vec![disks.member(0), disks.member(1)];
     let mut stepped = SteppedArray::open(&options(Level::Raid1), members()).unwrap();
-    stepped.run(Op::Write, 0, &guest_mem::Scatter::allocate(4096).unwrap()).unwrap();
+    stepped.run(Op::Write, 0, &Scatter::allocate(4096).unwrap()).unwrap();
     drop(stepped);
     for disk in &disks.0 {
         let mut is_first = true;
@@ -119,21 +120,57 @@ fn writes_that_were_lost_with_the_last_run_fail_one_flush() {
     assert_eq!(flushes, [Err(IoError::WritesLost), Ok(())]);
 }
 
-#[test]
-fn a_write_that_a_member_of_a_parity_array_loses_from_its_cache_is_replayed_from_the_log() {
+/// Has member 0 of a degraded RAID 5 lose a write from its cache, calls `notice`, and reads the
+/// block before the manager has had a turn.
+fn assert_lost_write_is_read(notice: impl FnOnce(&Disks, &mut SteppedArray)) {
     let disks = Disks::block(3, SIZE);
-    let (array, mut data) = disks.filled(&options(Level::Raid5), 3);
-    array.fail("1").unwrap();
-    let start = array.shared.geometry.data_start;
-    let old = disks.0[0].read(start, 4096);
+    let (_, old) = disks.filled(&options(Level::Raid5), 3);
+    let members = vec![disks.member(0), disks.member(2)];
+    let mut stepped = SteppedArray::open(&options(Level::Raid5), members).unwrap();
+    let (block, start) =
+        (Scatter::allocate(4096).unwrap(), stepped.array.shared.geometry.data_start);
+    block.write(0, &[7; 4096]).unwrap();
+    stepped.run(Op::Write, 0, &block).unwrap();
+    assert!(disks.0[0].read(start, 4096) == [7; 4096]);
+    disks.0[0].write(start, &old[..4096]);
+    notice(&disks, &mut stepped);
+    let mut seen = [0; 4096];
+    block.write(0, &seen).unwrap();
+    stepped.run(Op::Read, 0, &block).unwrap();
+    block.read_into(0, &mut seen).unwrap();
+    assert!(seen == [7; 4096] && disks.0[0].read(start, 4096) == seen);
+    assert!(!stepped.array.shared.awaits_replay());
+}
+
+#[test]
+fn a_write_that_a_member_of_a_parity_array_loses_from_its_cache_is_replayed_before_it_is_read() {
+    assert_lost_write_is_read(|disks, stepped| {
+        let mut is_first = true;
+        disks.0[0]
+            .fail_with(IoError::WritesLost, move |it| it.op() == Op::Flush && take(&mut is_first));
+        let nothing = Scatter::allocate(4096).unwrap();
+        insist(|| stepped.run(Op::Flush, 0, &nothing));
+    });
+}
+
+#[test]
+fn a_loss_that_is_cleared_before_a_flush_has_reported_it_is_replayed_from_the_log() {
+    assert_lost_write_is_read(|_, stepped| stepped.array.clear_flush_failure());
+}
+
+#[test]
+fn a_mirror_that_reports_a_loss_after_another_flush_has_succeeded_is_given_the_writes_again() {
+    let disks = Disks::block(2, SIZE);
+    let (array, mut data) = disks.filled(&options(Level::Raid1), 2);
+    let old = data[..4096].to_vec();
     change(&array, &mut data, 0, 4096);
-    disks.0[0].write(start, &old);
+    disks.0[0].write(array.shared.geometry.data_start, &old);
+    array.session().unwrap().persist().unwrap();
     let mut is_first = true;
     disks.0[0]
         .fail_with(IoError::WritesLost, move |it| it.op() == Op::Flush && take(&mut is_first));
-    insist(|| array.session().unwrap().persist());
-    await_status(&array, |_| disks.0[0].read(start, 4096) == data[..4096]);
-    assert!(contents(&array) == Ok(data));
+    array.session().unwrap().persist().unwrap();
+    assert_recovers(&array, &data);
 }
 
 #[test]
