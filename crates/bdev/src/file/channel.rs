@@ -186,6 +186,9 @@ impl FileChannel {
         done: &mut Vec<Request>,
     ) -> Result<usize, IoError> {
         let slot = &mut self.slots[tag as usize];
+        if let (true, Err(error)) = (slot.is_durable, &outcome) {
+            self.syncs.durable_write_failed(error);
+        }
         if slot.request.as_ref().is_some_and(|request| request.op() != Op::Read) {
             self.syncs.change_ended(slot.is_durable && outcome.is_ok());
         }

@@ -91,7 +91,7 @@ impl Progress {
 }
 
 /// io_uring cancels a transfer that would block if the kernel cannot start a worker for it.
-fn may_succeed_on_a_thread(error: &io::Error) -> bool {
+pub(super) fn may_succeed_on_a_thread(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EINTR | libc::EAGAIN | libc::ECANCELED))
 }
 

@@ -13,6 +13,7 @@ use std::{fmt, io};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::forecast::{Flushed, Forecast};
+use super::steps::may_succeed_on_a_thread;
 use crate::{IoError, Opening, Request};
 
 type Callback = Box<dyn Fn(Option<IoError>) + Send>;
@@ -250,6 +251,22 @@ impl SyncQueue {
         }
     }
 
+    /// Treats the failure of a write that syncs by itself as that of a sync, if other changes are
+    /// not yet durable. Call this before [`Self::change_ended`].
+    #[cold]
+    pub(super) fn durable_write_failed(&self, error: &io::Error) {
+        let cause = cause_of(error);
+        let is_refused =
+            matches!(error.raw_os_error(), Some(libc::EFAULT | libc::EINVAL | libc::EFBIG));
+        if is_refused || cause.is_transient() || may_succeed_on_a_thread(error) {
+            return;
+        }
+        let mut state = self.shared.lock();
+        if state.running || !self.shared.changes.is_clean.load(SeqCst) {
+            state.fail(cause);
+        }
+    }
+
     pub(super) fn sync_ended(&mut self, result: Result<(), IoError>) {
         self.leading = false;
         self.shared.lock().end(result);
@@ -302,6 +319,25 @@ mod tests {
             assert_eq!(poll(queue), (false, vec![Err(IoError::WritesLost)]));
         }
         assert_eq!(heard.try_iter().collect::<Vec<_>>(), [Some(IoError::NoSpace)]);
+    }
+
+    #[test]
+    fn a_failed_durable_write_fails_later_flushes_only_if_it_may_have_lost_other_changes() {
+        let [mut a, mut b] = two_channels();
+        a.push(Request::new());
+        assert!(poll(&mut a).0);
+        a.sync_ended(Ok(()));
+        a.durable_write_failed(&io::Error::from_raw_os_error(libc::EIO));
+        b.change_ended(false);
+        for errno in [libc::ENOSPC, libc::EAGAIN, libc::EFAULT] {
+            a.durable_write_failed(&io::Error::from_raw_os_error(errno));
+        }
+        assert_eq!(a.shared.failure(), None);
+        a.durable_write_failed(&io::Error::from_raw_os_error(libc::EIO));
+        b.push(Request::new());
+        assert!(poll(&mut b).0);
+        b.sync_ended(Ok(()));
+        assert_eq!(poll(&mut b), (false, vec![Err(IoError::Os(libc::EIO))]));
     }
 
     #[test]
