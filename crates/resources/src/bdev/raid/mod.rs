@@ -349,6 +349,10 @@ impl Running for OpenArray {
         report::warnings(&report::status(&self.array))
     }
 
+    fn end_upgrade(&self) {
+        self.array.end_upgrade();
+    }
+
     fn undo(self: Box<Self>) -> Result<(), Problem> {
         let restored = self.identity.restore(self.array.id());
         let created = Arc::into_inner(self.array).filter(Array::was_created);
