@@ -318,3 +318,21 @@ fn a_program_moves_pieces_in_base64_or_in_a_sealed_buffer() {
     buffer.read_exact_at(&mut bytes, piece["shared"]["start"].as_u64().unwrap()).unwrap();
     assert!(piece["offset"] == 0 && bytes == expected);
 }
+
+#[test]
+fn an_export_goes_on_through_an_upgrade() {
+    let daemon = start(&POOL.replace("8MiB", "64MiB"));
+    let data = pattern(3, 0..MIB).repeat(32);
+    daemon.write("disk.raw", &data);
+    daemon.ok("image import disk.raw disk -f raw");
+    let mut command = daemon.command("image export disk copy.raw -f raw".split(' '));
+    command.stdout(Stdio::null());
+    let mut export = Process::spawn(command).unwrap();
+    let has_begun =
+        || Ok((volumes(&daemon).len() > 1 || daemon.path("copy.raw").exists()).then_some(()));
+    wait_until("the export", WAIT_TIMEOUT, has_begun).unwrap();
+    daemon.ok("upgrade --drain-timeout 60s");
+    assert!(export.wait(WAIT_TIMEOUT).unwrap().success());
+    assert!(fs::read(daemon.path("copy.raw")).unwrap() == data);
+    assert_eq!(volumes(&daemon), ["disk"]);
+}

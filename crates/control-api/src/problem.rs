@@ -43,6 +43,11 @@ impl Problem {
         Self::new("the daemon has just been upgraded", "try again")
     }
 
+    /// Why a resource is not running while a change or an upgrade has it.
+    pub fn being_changed() -> Self {
+        Self::new("it is being changed", "try again")
+    }
+
     /// Places the problem inside `key`.
     pub fn under(mut self, key: &str) -> Self {
         self.place.insert(0, key.to_owned());

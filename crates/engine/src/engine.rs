@@ -247,7 +247,7 @@ impl Engine {
             None if self.supervisor.is_starting(id) => {
                 Problem::new("it is still starting", "see `status`")
             }
-            None => Problem::new("it is being changed", "try again"),
+            None => Problem::being_changed(),
         }
     }
 

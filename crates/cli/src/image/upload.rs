@@ -24,15 +24,15 @@ use crate::{Failure, job};
 /// How often the daemon hears how far the import is, while that finds only zeros.
 const REPORT_INTERVAL: Duration = Duration::from_millis(200);
 /// How long, and how often, a call is repeated while the daemon restarts or is upgraded.
-const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
-const RETRY_INTERVAL: Duration = Duration::from_millis(50);
+pub(super) const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
+pub(super) const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The most CPUs that decompress.
 const MAX_CPUS: usize = 8;
 /// The most writes that the daemon has at once. It prepares one while it carries out the other,
 /// and more would only take up its connections.
 const WRITES: usize = 2;
-/// The most scattered runs in a batch. The daemon wants room for all the clusters that they touch.
+/// The most scattered runs in a batch.
 const MAX_RUNS: usize = 128;
 
 /// An import that the daemon has begun.

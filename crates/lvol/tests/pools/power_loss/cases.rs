@@ -96,23 +96,25 @@ fn ten_thousand_power_failures_around_a_conversion_lose_nothing() {
 fn without_any_one_of_the_flushes_the_simulation_fails() {
     #[derive(Clone, Copy, Debug, PartialEq)]
     enum Flush {
-        OfPages,
-        OfSuperblock,
-        OfRecord,
-        OfOverwrites,
+        AfterPages,
+        AfterSuperblock,
+        AfterRecord,
+        OfVolume,
     }
-    for taken_out in [Flush::OfPages, Flush::OfSuperblock, Flush::OfRecord, Flush::OfOverwrites] {
-        let (mut simulation, mut next) = (Simulation::new(1, LARGE_POOL), Flush::OfPages);
+    for taken_out in
+        [Flush::AfterPages, Flush::AfterSuperblock, Flush::AfterRecord, Flush::OfVolume]
+    {
+        let (mut simulation, mut next) = (Simulation::new(1, LARGE_POOL), Flush::AfterPages);
         simulation.density = 2;
         // The commit thread's last write tells which flush follows.
         simulation.disk.ignore_flushes(move |request: &Request| {
             if thread::current().name() != Some("pool") {
-                return request.op() == Op::Flush && taken_out == Flush::OfOverwrites;
+                return request.op() == Op::Flush && taken_out == Flush::OfVolume;
             } else if request.op() == Op::Write {
                 next = match request.data().read::<[u8; 8]>(0).as_ref() {
-                    Ok(b"VHT-POOL") => Flush::OfSuperblock,
-                    Ok(b"VHT-PLOG") => Flush::OfRecord,
-                    _ => Flush::OfPages,
+                    Ok(b"VHT-POOL") => Flush::AfterSuperblock,
+                    Ok(b"VHT-PLOG") => Flush::AfterRecord,
+                    _ => Flush::AfterPages,
                 };
             }
             request.op() == Op::Flush && next == taken_out
