@@ -336,3 +336,25 @@ fn an_export_goes_on_through_an_upgrade() {
     assert!(fs::read(daemon.path("copy.raw")).unwrap() == data);
     assert_eq!(volumes(&daemon), ["disk"]);
 }
+
+#[test]
+fn an_import_whose_writes_were_lost_with_the_journal_is_never_finished() {
+    let mut daemon = start(POOL);
+    let call = |daemon: &Daemon, method: &str, params: Value| {
+        rpc::Client::connect(daemon.control_socket()).unwrap().call::<Value>(method, params)
+    };
+    let begun = call(&daemon, "image_begin_import", json!({ "name": "new", "size": MIB })).unwrap();
+    let (transfer, data) = (&begun["transfer"], BASE64_STANDARD.encode([1; 4096]));
+    let pieces = json!([{ "offset": 0, "data": data }]);
+    call(&daemon, "image_write", json!({ "transfer": transfer, "pieces": pieces })).unwrap();
+    daemon.kill().unwrap();
+    for file in fs::read_dir(daemon.state_dir()).unwrap().map(|file| file.unwrap().path()) {
+        if file.extension().is_some_and(|it| it == "journal") {
+            fs::remove_file(file).unwrap();
+        }
+    }
+    daemon.restart().unwrap();
+    assert!(call(&daemon, "image_finish_import", json!({ "transfer": transfer })).is_err());
+    assert_says(&daemon.refused("job wait 1"), &["without its last writes"]);
+    assert_eq!(volumes(&daemon), [""; 0]);
+}

@@ -68,8 +68,14 @@ impl CommitThread {
             tracing::warn!("{label}: {bad} bad copies of metadata {outcome}; check the storage");
         }
 
-        let Assembled { shared, catalog, store, pending_discards, has_inherited_writes } =
-            assemble(loaded, &*base, options, &mut disk)?;
+        let Assembled {
+            shared,
+            catalog,
+            store,
+            pending_discards,
+            has_undiscarded_parts,
+            has_inherited_writes,
+        } = assemble(loaded, &*base, options, &mut disk)?;
         let closing = shared.clone();
         disk.is_draining = Box::new(move || closing.is_draining.load(Ordering::Acquire));
         let mut this = Self {
@@ -78,7 +84,7 @@ impl CommitThread {
             store,
             base,
             disk,
-            reclaim: Reclaim::new(pending_discards),
+            reclaim: Reclaim::new(pending_discards, has_undiscarded_parts),
             space_watch: SpaceWatch::default(),
             retry: Retry::default(),
             recovery: Recovery::new(has_inherited_writes),

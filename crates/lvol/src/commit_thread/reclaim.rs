@@ -42,6 +42,9 @@ pub(super) struct Reclaim {
     unused: Unused,
     /// Clusters that were freed without a discard.
     pending_discards: Runs,
+    /// The cluster from which on vacant subclusters are to be discarded, since the pool's last user
+    /// did not get round to all.
+    vacant_from: Option<u32>,
     /// When to discard those of `pending_discards` that are still free.
     pending_discards_at: Instant,
     /// The number of the last commit whose batch has been released.
@@ -51,11 +54,12 @@ pub(super) struct Reclaim {
 }
 
 impl Reclaim {
-    pub(super) fn new(pending_discards: Runs) -> Self {
+    pub(super) fn new(pending_discards: Runs, has_undiscarded_parts: bool) -> Self {
         Self {
             batches: VecDeque::new(),
             unused: Unused::default(),
             pending_discards,
+            vacant_from: has_undiscarded_parts.then_some(0),
             pending_discards_at: Instant::now() + PAUSE,
             released: None,
             discards_zero: None,
@@ -77,8 +81,8 @@ impl Reclaim {
     /// When to look again whether the channels have moved on, or to do the pending discards.
     pub(super) fn next_look(&self) -> Option<Instant> {
         let batch_at = self.batches.front().map(|batch| Instant::now() + backoff(batch.since));
-        let pending_discards_at =
-            (self.pending_discards.count() > 0).then_some(self.pending_discards_at);
+        let has_pending = self.pending_discards.count() > 0 || self.vacant_from.is_some();
+        let pending_discards_at = has_pending.then_some(self.pending_discards_at);
         batch_at.into_iter().chain(pending_discards_at).min()
     }
 
@@ -111,8 +115,11 @@ impl Reclaim {
             is_zeroed.then(|| shared.space().note_zeroed(run));
             has_changed = true;
         }
-        has_changed |= self.free_parts(disk, shared);
         let is_due = self.pending_discards_at <= Instant::now();
+        if is_due && self.unused.parts.is_empty() {
+            self.take_vacant(shared);
+        }
+        has_changed |= self.free_parts(disk, shared);
         let runs = if is_due { take_some(&mut self.pending_discards, shared) } else { Vec::new() };
         has_changed |= !runs.is_empty();
         let mut runs = Vec::from_iter(runs.into_iter().flat_map(|run| shared.space().lend(run)));
@@ -156,6 +163,19 @@ impl Reclaim {
             back(base, shared, part.clone()).unwrap_or_else(|_| self.pending_discards.insert(part));
         }
         true
+    }
+
+    /// Takes the next vacant subclusters that may still be allocated in the base, as unused ones.
+    fn take_vacant(&mut self, shared: &Shared) {
+        let Some(from) = self.vacant_from.take() else { return };
+        let mut space = shared.space();
+        let next = space.with_vacancies(from).next();
+        if let Some(cluster) = next.filter(|_| shared.passes_discards.load(Ordering::Relaxed)) {
+            let mask = space.vacant(cluster);
+            space.share_part(Part { cluster, mask });
+            self.unused.parts.insert(cluster, mask);
+            self.vacant_from = Some(cluster + 1);
+        }
     }
 
     /// Discards and frees some unused subclusters of clusters that are still in use.

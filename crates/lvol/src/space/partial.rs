@@ -116,9 +116,9 @@ impl Space {
         self.partial(part.cluster).is_none_or(|it| !(it.unzeroed & part.mask).is_empty())
     }
 
-    /// The clusters that have vacant subclusters.
-    pub(crate) fn with_vacancies(&self) -> impl Iterator<Item = u32> {
-        self.vacancies.some.iter().copied()
+    /// The clusters from `first` on that have vacant subclusters.
+    pub(crate) fn with_vacancies(&self, first: u32) -> impl Iterator<Item = u32> {
+        self.vacancies.some.range(first..).copied()
     }
 
     /// Changes the references to a cluster that pieces refer to, or are about to.

@@ -26,6 +26,8 @@ pub(crate) struct Assembled {
     pub(crate) store: Store,
     /// Free clusters that the last user may not have got round to discarding.
     pub(crate) pending_discards: Runs,
+    /// Whether the same goes for vacant subclusters.
+    pub(crate) has_undiscarded_parts: bool,
     /// Whether the base may have writes of the last user that are not flushed.
     pub(crate) has_inherited_writes: bool,
 }
@@ -100,7 +102,7 @@ pub(crate) fn assemble(
         let orphans = Vec::from_iter(orphans.copied());
         orphans.iter().for_each(|&part| space.share_part(part));
         let vacant =
-            space.with_vacancies().map(|cluster| Part { cluster, mask: space.vacant(cluster) });
+            space.with_vacancies(0).map(|cluster| Part { cluster, mask: space.vacant(cluster) });
         let vacant = Vec::from_iter(vacant);
         vacant.iter().for_each(|&part| space.share_part(part));
         catalog.quarantine.parts.extend(orphans.into_iter().chain(vacant));
@@ -121,9 +123,15 @@ pub(crate) fn assemble(
     let mut pending_discards = Runs::from_iter(unmapped);
     // Discarding costs little where most of the base is holes, and a preallocated base is left
     // alone.
-    if holes.is_some_and(|holes| holes > space.free_unbacked() / 2) {
+    let is_sparse = holes.is_some_and(|holes| holes > space.free_unbacked() / 2);
+    if is_sparse {
         pending_discards.insert(0..space.high_water());
     }
+    // There may be very many vacant runs, so they are discarded only if the base has kept some.
+    // The slack is for a file's own metadata.
+    let slack = (1 << 20) + space.data_bytes() / 256;
+    let has_undiscarded_parts =
+        is_sparse && holes.is_some_and(|holes| holes.saturating_add(slack) < space.free_unbacked());
 
     let all = trees.values().flatten().chain([&loaded.directory, &loaded.bitmap.tree]);
     let mut pages = Pages::new(geometry, all.flat_map(Tree::pointers), has_damage);
@@ -163,7 +171,14 @@ pub(crate) fn assemble(
     let was_open = loaded.superblocks.newest.flags != Superblock::HAS_IDS;
     let has_inherited_writes = was_open
         && (previous.found == Found::Sound || wrote_through(&loaded.superblocks.newest, &shared));
-    Ok(Assembled { shared, catalog, store, pending_discards, has_inherited_writes })
+    Ok(Assembled {
+        shared,
+        catalog,
+        store,
+        pending_discards,
+        has_undiscarded_parts,
+        has_inherited_writes,
+    })
 }
 
 /// Whether the last user, in this boot, had no journal and acknowledged only what it had committed.

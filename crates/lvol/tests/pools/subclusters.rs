@@ -204,3 +204,18 @@ fn first_writes_in_a_row_that_are_in_flight_together_end_alike_and_show_no_stale
         }
     }
 }
+
+#[test]
+fn parts_that_were_freed_without_a_discard_return_to_a_sparse_base_at_the_next_opening() {
+    let base = Storage::new(64 * MIB);
+    let pool = Pool::options().create(base.clone()).unwrap();
+    pool.set_passes_discards(false);
+    let volume = thin(&pool, "a", 8 * MIB);
+    fill(&volume, 0, 8 * MIB, 1);
+    (0..8).for_each(|n| run(&volume, Op::Discard { len: MIB - BLOCK }, n * MIB));
+    drop((volume, pool));
+    let before = base.state().allocated();
+    let volume = Pool::options().open(base.clone()).unwrap().volume("a").unwrap();
+    eventually(|| base.state().allocated() <= before - 8 * (MIB - BLOCK));
+    assert_runs(&volume, 0, &[(0, MIB - BLOCK), (1, BLOCK)].repeat(8));
+}

@@ -81,9 +81,10 @@ pub(super) fn begin(
     let block = base.map_or(1, |base| base.info().block_size().bytes().into());
     let size = size.checked_next_multiple_of(block).unwrap_or(size);
     let staging = staging_name(name.as_str(), IMPORTING);
-    pool.create(&staging, size, Provisioning::Thin).map_err(pool_problem)?;
-    let volume = pool.volume(&staging).map_err(pool_problem)?.uuid().to_string();
-    let job = Import { staging: staging.clone(), volume, size, client };
+    let made = pool.create(&staging, size, Provisioning::Thin).map_err(pool_problem)?;
+    let (volume, cache_epoch) = (made.uuid().to_string(), made.cache_epoch());
+    drop(made);
+    let job = Import { staging: staging.clone(), volume, size, client, cache_epoch };
     let job = session.jobs.start(&pool_id, Some(name.as_str()), None, job);
     let job = job.inspect_err(|_| drop(pool.delete(&staging)))?;
     let transfer = Transfer { pool: Some(pool_name.to_owned()), name: staging };
@@ -155,6 +156,7 @@ pub(super) fn finish(session: &mut Session, params: FinishParams) -> Result<Outc
     let engine = session.engine();
     let found = find_staging(&Pools::of(&engine, pool.as_deref())?, &name, &[IMPORTING])?;
     let driver = Import::driver(&engine, &name)?;
+    Import::check_epoch(&engine, &found.pool.volume(&name).map_err(pool_problem)?)?;
     // The flush may take long, so it comes before the lock.
     flush_staging(&engine, &found)?;
     drop(found);

@@ -3,6 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
+use bdev::Bdev;
 use control_api::methods::image::Client;
 use engine::Engine;
 use engine::jobs::{CleanUp, Driver, Job, JobContext, Progress, Step};
@@ -29,6 +30,8 @@ pub(crate) struct Import {
     pub(super) volume: String,
     pub(super) size: u64,
     pub(super) client: Option<Client>,
+    /// The volume's cache epoch when the import began. Another means that writes may be lost.
+    pub(super) cache_epoch: u64,
 }
 
 /// Whether the client's process still runs, or `None` if that cannot be told from here.
@@ -42,6 +45,10 @@ fn is_alive(client: &Client) -> Option<bool> {
     // The descriptor is readable once the process has ended, even if no one has waited for it.
     let ready = poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&Timespec::default()));
     ready.ok().map(|count| count == 0)
+}
+
+fn writes_lost() -> Problem {
+    Problem::new("the pool was opened again without its last writes", "import the image again")
 }
 
 impl Import {
@@ -72,6 +79,13 @@ impl Import {
         }
     }
 
+    /// Fails if a restart may have lost writes to the volume `staging`, which no flush would report.
+    pub(super) fn check_epoch(engine: &Engine, staging: &Volume) -> Result<(), Problem> {
+        let (name, epoch) = (staging.name(), staging.cache_epoch());
+        let job = engine.jobs.find(|job: &Self| job.staging == name && job.cache_epoch != epoch);
+        job.map_or(Ok(()), |_| Err(writes_lost()))
+    }
+
     /// The staging volume, or how the job ends if there is none any more.
     fn staging_volume(&self, pool: &PoolHandle) -> Result<Volume, Step> {
         match Uuid::parse_str(&self.volume).ok().and_then(|uuid| pool.volume_by_uuid(uuid)) {
@@ -93,8 +107,10 @@ impl Job for Import {
 
     fn step(&mut self, cx: &JobContext) -> Result<Step, Problem> {
         let pool = cx.with_resource(|own: &OpenPool| own.handle.clone())?;
-        if let Err(end) = self.staging_volume(&pool) {
-            return Ok(end);
+        match self.staging_volume(&pool) {
+            Err(end) => return Ok(end),
+            Ok(volume) if volume.cache_epoch() != self.cache_epoch => return Err(writes_lost()),
+            Ok(_) => {}
         }
         let timeout = match self.client.as_ref().map(is_alive) {
             Some(Some(false)) => return Err(Problem::new("its command has ended", "run it again")),
