@@ -9,7 +9,7 @@ pause() {
     read -r _
 }
 
-expect_attribute root queue/discard_granularity 1048576
+expect_attribute root queue/discard_granularity 4096
 mkfs.ext4 -q -b 4096 /dev/disk/root
 mkdir /mnt/root
 mount -t ext4 /dev/disk/root /mnt/root
