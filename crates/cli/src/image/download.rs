@@ -1,23 +1,19 @@
 //! The copying of an export: one thread at a time has the daemon read, while others write and flush.
 
 use std::fs::File;
+use std::io;
 use std::os::unix::fs::FileExt;
-use std::time::Instant;
-use std::{io, thread};
 
-use control_api::Problem;
 use control_api::methods::image::{self as api, BeginResult, Piece, ReadParams, ReadResult};
 use guest_mem::LendableBuffer;
 use parking_lot::Mutex;
 use resources::pool::image::runs::Run;
-use rpc::CallError;
 
 use super::pipeline::{LazyBuffer, Pipeline};
 use super::progress::Progress;
-use super::upload::{RETRY_INTERVAL, RETRY_TIMEOUT};
-use super::{Format, qcow2};
+use super::{Format, qcow2, through_upgrades};
 use crate::Failure;
-use crate::remote::{Remote, RemoteError};
+use crate::remote::Remote;
 
 /// One thread can read, one flush, and two write.
 const THREADS: usize = 4;
@@ -79,32 +75,12 @@ impl Download<'_> {
         }
     }
 
-    /// Asks the daemon to read, and asks again for as long as an upgrade is in the way.
-    fn call(
-        &self,
-        params: &ReadParams,
-        buffer: &mut LendableBuffer,
-    ) -> Result<ReadResult, RemoteError> {
-        let (began, changing) = (Instant::now(), Problem::being_changed().message);
-        loop {
-            let outcome = self.remote.call_with(api::READ, params, Some(buffer.lend()));
-            let may_pass = match &outcome {
-                Err(RemoteError::Refused(problems)) => problems.to_string().contains(&changing),
-                Err(RemoteError::Call(_, CallError::Io(_) | CallError::Closed)) => true,
-                _ => false,
-            };
-            if !may_pass || self.progress.is_interrupted() || began.elapsed() > RETRY_TIMEOUT {
-                return outcome;
-            }
-            thread::sleep(RETRY_INTERVAL);
-        }
-    }
-
     /// Reads the next data from `offset` on, and moves that past it.
     fn read(&self, offset: &mut u64, buffer: &mut LendableBuffer) -> Result<Vec<Run>, Failure> {
         let BeginResult { transfer, size, .. } = self.begun;
         let params = ReadParams { transfer: transfer.clone(), offset: *offset };
-        let ReadResult { pieces, next } = self.call(&params, buffer)?;
+        let ReadResult { pieces, next } =
+            through_upgrades(|| self.remote.call_with(api::READ, &params, Some(buffer.lend())))?;
         if next <= *offset {
             return Err("the disk has been replaced by a smaller one; export it again".into());
         }

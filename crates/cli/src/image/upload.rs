@@ -18,14 +18,12 @@ use super::pipeline::{BATCH, LazyBuffer, Pipeline};
 use super::progress::Progress;
 use super::reader::Reader;
 use super::source::Source;
+use super::{RETRY_INTERVAL, RETRY_TIMEOUT};
 use crate::remote::{Remote, RemoteError};
 use crate::{Failure, job};
 
 /// How often the daemon hears how far the import is, while that finds only zeros.
 const REPORT_INTERVAL: Duration = Duration::from_millis(200);
-/// How long, and how often, a call is repeated while the daemon restarts or is upgraded.
-pub(super) const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
-pub(super) const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The most CPUs that decompress.
 const MAX_CPUS: usize = 8;

@@ -19,6 +19,8 @@ use crate::format::{Kind, Mask, Part};
 
 /// How long copies wait for the writes in flight to what they replace, while they hold up others.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(100);
+/// How long compaction then pauses.
+const COMPACTION_PAUSE: Duration = Duration::from_secs(1);
 /// Compaction starts no further cluster in a round once it has this many claims.
 const COMPACTION_CLAIMS: usize = 32;
 /// The most clusters that compaction looks at in a round.
@@ -60,6 +62,20 @@ pub(super) struct Copies {
     scattered: BTreeSet<u32>,
     /// The cluster from which on all are to be looked at for compaction.
     scan: Option<u32>,
+    /// When compaction last gave up waiting for writes, until it goes on.
+    paused: Option<Instant>,
+}
+
+impl Copies {
+    fn waits_since(&self) -> Option<Instant> {
+        self.drain.map(|(_, since)| since).or(self.paused)
+    }
+}
+
+impl Claim {
+    fn is_copy_for(&self, purpose: Purpose) -> bool {
+        self.copy.is_some_and(|copy| copy.purpose == purpose)
+    }
 }
 
 impl Map {
@@ -162,8 +178,7 @@ impl Map {
 
     /// How the copies for an inflate have ended, or `None` while some are under way.
     pub(crate) fn inflate_outcome(&mut self) -> Option<Result<(), IoError>> {
-        let is_inflate = |it: &Claim| it.copy.is_some_and(|copy| copy.purpose == Purpose::Inflate);
-        let has_ended = !self.claims.iter().any(is_inflate);
+        let has_ended = !self.claims.iter().any(|claim| claim.is_copy_for(Purpose::Inflate));
         has_ended.then(|| self.copies.inflate_failure.take().map_or(Ok(()), Err))
     }
 
@@ -229,7 +244,9 @@ impl Map {
 
     /// The copies that the commit thread can make now.
     pub(crate) fn take_copies(&mut self, may_compact: bool) -> Vec<CopyOrder> {
-        if may_compact && self.condition == Condition::Sound && self.copies.drain.is_none() {
+        self.copies.paused.take_if(|since| since.elapsed() > COMPACTION_PAUSE);
+        if may_compact && self.condition == Condition::Sound && self.copies.waits_since().is_none()
+        {
             self.start_compaction();
         }
         if let Some((epoch, since)) = self.copies.drain.take()
@@ -237,7 +254,12 @@ impl Map {
         {
             match since.elapsed() < DRAIN_TIMEOUT {
                 true => self.copies.drain = Some((epoch, since)),
-                false => self.cancel_copies(),
+                false => {
+                    let moves = self.claims.iter().filter(|it| it.is_copy_for(Purpose::Compaction));
+                    self.copies.scattered.extend(moves.map(|claim| claim.index));
+                    self.copies.paused = Some(Instant::now());
+                    self.cancel_copies();
+                }
             }
             return Vec::new();
         }
@@ -263,8 +285,8 @@ impl Map {
         if !has_more {
             self.shared.copying.lock().remove(&self.record.id);
         }
-        let drain = self.copies.drain.map(|(_, since)| since);
-        (has_more && drain.is_none() && self.condition == Condition::Sound, drain)
+        let waits_since = self.copies.waits_since().filter(|_| has_more);
+        (has_more && waits_since.is_none() && self.condition == Condition::Sound, waits_since)
     }
 
     /// Ends the claim of a copy.

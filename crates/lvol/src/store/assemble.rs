@@ -1,6 +1,6 @@
 //! Makes a running pool of what was loaded.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::mem;
 use std::sync::Arc;
 
@@ -164,10 +164,19 @@ pub(crate) fn assemble(
     }
     let (spare, directory, bitmap) =
         (loaded.superblocks.spare, loaded.directory, loaded.bitmap.tree);
-    let (log, thinned_families) =
-        (Log::new(&loaded.log, has_damage && replayed.has_orphans), HashSet::new());
-    let store =
-        Store { superblock, spare, pages, directory, bitmap, maps: trees, log, thinned_families };
+    let log = Log::new(&loaded.log, has_damage && replayed.has_orphans);
+    let (thinned_families, last_thinned) = Default::default();
+    let store = Store {
+        superblock,
+        spare,
+        pages,
+        directory,
+        bitmap,
+        maps: trees,
+        log,
+        thinned_families,
+        last_thinned,
+    };
     let was_open = loaded.superblocks.newest.flags != Superblock::HAS_IDS;
     let has_inherited_writes = was_open
         && (previous.found == Found::Sound || wrote_through(&loaded.superblocks.newest, &shared));

@@ -33,8 +33,11 @@ pub(crate) struct Store {
     /// The trees of each volume's leaves and of its pieces, by its page in the directory.
     pub(super) maps: HashMap<u32, [Tree; 2]>,
     pub(super) log: Log,
-    /// The families that have lost a volume since this was last emptied.
+    /// The families that have lost a volume in this checkpoint or the one before, until the commit
+    /// thread takes them. What a relative retired during the former is released only by the latter.
     pub(crate) thinned_families: HashSet<u32>,
+    /// The families that have lost a volume in the last checkpoint.
+    pub(super) last_thinned: HashSet<u32>,
 }
 
 /// A volume's part of a commit.
@@ -280,13 +283,16 @@ impl Store {
             }
         }
 
+        let thinned = HashSet::from_iter(commit.deleted.iter().map(|deleted| deleted.family));
+        let before = mem::replace(&mut self.last_thinned, thinned);
+        self.thinned_families.extend(before.union(&self.last_thinned));
+
         let mut retired = Retired::default();
         let mut release = |mut changes: Changes| {
             shared.journal.release_all(&changes.slots);
             retired.append(&mut changes.retired);
         };
-        for Deleted { changes, mut reservation, family, .. } in commit.deleted {
-            self.thinned_families.insert(family);
+        for Deleted { changes, mut reservation, .. } in commit.deleted {
             release(changes);
             shared.space().update_reservation(&mut reservation, Reservation::default());
         }

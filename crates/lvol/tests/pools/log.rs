@@ -30,7 +30,8 @@ fn reopened(base: &Arc<Storage>) -> Volume {
 fn a_first_write_copies_nothing_and_its_flush_is_one_flush_of_the_base() {
     let base = Arc::new(Faulty::new(ram(32 * MIB)));
     let clone = clone_on(base.clone());
-    eventually(|| read(&*base, 0, 512) == read(&*base, 64 << 10, 512));
+    clone.pool().set_passes_discards(false);
+    clone.pool().flush().unwrap();
     let counts = count_requests(&base);
     for (block, is_fua) in [(3, false), (300, true), (77, false)] {
         let (mut user, mut write) =
@@ -44,7 +45,6 @@ fn a_first_write_copies_nothing_and_its_flush_is_one_flush_of_the_base() {
         assert_eq!(counts(), [1, 0, 3 * BLOCK], "the data, and both copies of the record");
         // A checkpoint now keeps the one that comes after five seconds out of the next count.
         clone.pool().flush().unwrap();
-        eventually(|| read(&*base, 0, 512) == read(&*base, 64 << 10, 512));
         counts();
     }
 }

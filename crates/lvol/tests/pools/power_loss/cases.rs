@@ -11,7 +11,7 @@ use super::model::Model;
 use super::{CLUSTER, FILLER, SIZE, SMALL_POOL, START, Simulation, stamps};
 use crate::{BLOCK, MIB, number, read, run, versions, write_superblocks};
 
-const LARGE_POOL: u64 = 64 * MIB;
+const LARGE_POOL: u64 = 256 * MIB;
 
 /// Runs two simulations at a time, and adds up what they return.
 fn for_seeds(count: u64, simulate: impl Fn(u64) -> Result<usize, String> + Sync) -> usize {
